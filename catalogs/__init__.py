@@ -1,0 +1,1 @@
+"""Price snapshots per cloud, and the table of GPU names."""

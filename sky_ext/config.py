@@ -1,0 +1,43 @@
+"""The optional settings in config.yaml."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from sky_ext import home
+from sky_ext.task.model import Limits
+
+
+@dataclass(frozen=True)
+class Config:
+    """Times are in seconds."""
+
+    owner_id: str | None = None
+    allowed_clouds: tuple[str, ...] | None = None
+    limits: Limits = field(default_factory=Limits)  # keys: autostop, max_cost, max_duration
+    provision_timeout: float = 900
+    boot_guard: float | None = None  # default: five minutes past provision_timeout
+    grace_period: float = 60  # from SIGTERM to SIGKILL when a hard limit is reached
+    bucket_sync_interval: float = 60
+    clouds: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # a section per cloud
+
+    @property
+    def owner(self) -> str:
+        """Eight hex digits, as names on a cloud need."""
+        if self.owner_id is None:
+            return home.default_owner_id()
+        import hashlib
+
+        digits = len(self.owner_id) == 8 and not self.owner_id.strip("0123456789abcdef")
+        return self.owner_id if digits else hashlib.sha256(self.owner_id.encode()).hexdigest()[:8]
+
+
+def load() -> Config:
+    path = home.path() / "config.yaml"
+    if not path.exists():
+        return Config()
+    from sky_ext.config_file import read  # YAML and pydantic are slow to import
+
+    return read(path)

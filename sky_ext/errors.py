@@ -1,0 +1,134 @@
+"""Every error raised on purpose. Cloud errors are typed by the launcher's next move."""
+
+from __future__ import annotations
+
+
+class SkyExtError(Exception):
+    """Says what failed, and in `hint` what to do next. Carries no secret."""
+
+    exit_code = 1
+
+    def __init__(self, message: str, hint: str = "") -> None:
+        super().__init__(message, hint)
+        self.message = message
+        self.hint = hint
+
+    def __str__(self) -> str:
+        return f"{self.message}\n{self.hint}" if self.hint else self.message
+
+
+class UsageError(SkyExtError):
+    """A bad argument, name or settings file."""
+
+    exit_code = 2
+
+
+class TaskError(UsageError):
+    """A task that cannot be run as written."""
+
+
+class StateError(SkyExtError):
+    """The local state cannot be read or written."""
+
+
+class PluginError(SkyExtError):
+    """A provisioner cannot be loaded, or breaks the contract."""
+
+
+class ClusterError(SkyExtError):
+    """The cluster's state does not allow what was asked."""
+
+
+class ClusterNotFound(ClusterError):
+    """No cluster has that name."""
+
+
+class NodeError(SkyExtError):
+    """A node answered, but could not do what was asked."""
+
+
+class NodeUnreachable(NodeError):
+    """No login to the node, or the connection was lost."""
+
+
+class LaunchFailed(SkyExtError):
+    """No offer fits, or every one that was tried failed."""
+
+
+class Cancelled(SkyExtError):
+    """The user declined, or `down` interrupted the command."""
+
+
+class CloudError(SkyExtError):
+    """Base of what provisioners raise. Raised as itself, it makes the launcher skip the cloud."""
+
+
+# Next move: try the next offer.
+
+
+class OfferUnavailable(CloudError):
+    """This offer cannot be had: sold out, no quota for its family, or not allowed."""
+
+
+class BadHost(OfferUnavailable):
+    """The machine was rented but is broken, vanished or falls short. Its host is skipped."""
+
+
+class WaitTimeout(OfferUnavailable):
+    """A wait reached its deadline."""
+
+
+# Next move: skip the region.
+
+
+class RegionUnavailable(CloudError):
+    """Nothing can be rented in this region."""
+
+
+# Next move: skip the cloud.
+
+
+class CloudUnreachable(CloudError):
+    """No usable answer: network failure, 5xx, lasting 429 or a malformed reply. Never "gone"."""
+
+
+class CredentialsMissing(CloudError):
+    """The user has not set this cloud up."""
+
+
+class CredentialsRejected(CloudError):
+    """The cloud refuses the key, or the key lacks a permission."""
+
+
+class ExtraMissing(CloudError):
+    """The cloud's SDK is not installed."""
+
+    @classmethod
+    def named(cls, extra: str) -> ExtraMissing:
+        return cls(
+            f"The '{extra}' extra is not installed.",
+            f"In the sky-ext checkout, run: pip install '.[{extra}]'",
+        )
+
+
+class LowBalance(CloudError):
+    """The account cannot pay."""
+
+
+class Unsupported(CloudError):
+    """The cloud cannot do what the task asks. The message is the true reason."""
+
+
+class AccountMismatch(CloudError):
+    """The present credentials belong to another account than the one that launched."""
+
+
+# Next move: stop.
+
+
+class InvalidRequest(CloudError):
+    """The request itself is wrong, such as a bad image name. Another offer would not help."""
+
+
+class TeardownIncomplete(CloudError):
+    """The cloud has not confirmed that everything is gone. The message names the survivors."""

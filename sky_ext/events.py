@@ -1,0 +1,57 @@
+"""Progress, as data. The launcher prints nothing: it hands these to a callback, from any thread."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Step:
+    """A new phase has begun."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class NodeProgress:
+    """What one node is doing, in the cloud's own words where it has any."""
+
+    node: str
+    status: str
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """Bytes moved so far. `total` is None when it is not known in advance."""
+
+    label: str
+    done: int
+    total: int | None
+
+
+@dataclass(frozen=True)
+class Notice:
+    text: str
+    warning: bool = False
+
+
+@dataclass(frozen=True)
+class JobSubmitted:
+    cluster: str
+    job_id: int
+
+
+@dataclass(frozen=True)
+class Output:
+    """A piece of a job's log. It may end inside a line or a character."""
+
+    data: bytes
+
+
+Event = Step | NodeProgress | Transfer | Notice | JobSubmitted | Output
+Report = Callable[[Event], None]
+
+
+def ignore(event: Event) -> None:
+    """The default callback."""

@@ -1,0 +1,66 @@
+"""Cluster names, and the names that things carry on a cloud.
+
+A name on a cloud holds the cluster's name, the owner id and a nonce. On Vast it is the only tag,
+so it must be enough to recognise a machine with no record.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import NamedTuple
+
+from sky_ext.errors import UsageError
+
+MAX_NAME = 63
+_MAX_SLUG = 30  # keeps the longest node name within the 60 characters that every cloud takes
+_NAME = re.compile(r"[a-zA-Z]([-_.a-zA-Z0-9]*[a-zA-Z0-9])?")
+_ON_CLOUD = re.compile(r"(sx-([a-z0-9-]+)-([0-9a-f]{8})-[0-9a-f]{6})(-[a-z0-9-]+)?")
+
+
+class CloudName(NamedTuple):
+    name_on_cloud: str
+    slug: str
+    owner: str
+
+
+def check(name: str, kind: str = "cluster") -> str:
+    if len(name) > MAX_NAME or not _NAME.fullmatch(name):
+        raise UsageError(
+            f"{name!r} is not a valid {kind} name.",
+            f"Use up to {MAX_NAME} letters, digits, '-', '_' or '.'; start with a letter and end "
+            f"with a letter or digit, as in {slug(name)!r}.",
+        )
+    return name
+
+
+def slug(name: str) -> str:
+    """The name in the alphabet that every cloud accepts."""
+    plain = re.sub(r"[^a-z0-9]+", "-", name.lower()).lstrip("0123456789-")
+    return plain[:_MAX_SLUG].rstrip("-") or "cluster"
+
+
+def on_cloud(name: str, owner: str) -> str:
+    """A new name at each call, so that a reused cluster name never adopts old machines."""
+    return f"sx-{slug(name)}-{owner}-{os.urandom(3).hex()}"
+
+
+def parse(resource_name: str) -> CloudName | None:
+    """Recognise a name from `on_cloud`, with or without a suffix such as `-head` or `-net`."""
+    match = _ON_CLOUD.fullmatch(resource_name)
+    return CloudName(match[1], match[2], match[3]) if match else None
+
+
+def node(name_on_cloud: str, rank: int) -> str:
+    return f"{name_on_cloud}-head" if rank == 0 else f"{name_on_cloud}-worker-{rank}"
+
+
+def rank_of(name_on_cloud: str, node_name: str) -> int | None:
+    """The inverse of `node`; None for a machine of another cluster."""
+    match = re.fullmatch(re.escape(name_on_cloud) + r"-(?:head|worker-([1-9][0-9]*))", node_name)
+    return int(match[1] or 0) if match else None
+
+
+def label(rank: int) -> str:
+    """What users see a node called."""
+    return "head" if rank == 0 else f"worker{rank}"

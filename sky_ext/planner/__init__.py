@@ -1,0 +1,1 @@
+"""A Task and the clouds' offers become a ranked Plan."""

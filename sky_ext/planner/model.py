@@ -1,0 +1,49 @@
+"""What planning yields."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from sky_ext.provision.offers import Offer, OfferRequest
+from sky_ext.task.model import Limits
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    """An offer that fits, with the request that it answers."""
+
+    offer: Offer
+    request: OfferRequest
+    labels: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def hourly_cost(self) -> float:
+        """For the whole cluster, disk included."""
+        return self.offer.node_cost * self.request.num_nodes
+
+
+@dataclass(frozen=True)
+class RuledOut:
+    cloud: str
+    reason: str
+    hint: str = ""
+
+
+@dataclass(frozen=True)
+class Plan:
+    choices: tuple[Choice, ...]  # in the order to try them; empty when nothing fits
+    ceiling: float  # the highest hourly cost that failover may reach without asking again
+    limits: Limits  # the task's, over the defaults in config.yaml
+    ruled_out: tuple[RuledOut, ...] = ()
+    notices: tuple[str, ...] = ()  # about the task as a whole
+
+
+@dataclass(frozen=True)
+class NodeFacts:
+    """What a rented node reports about itself."""
+
+    gpus: tuple[tuple[str, float], ...]  # the driver's name and the GiB of each
+    cuda: tuple[int, int] | None
+    disk_gb: float  # size of the file system that holds the workdir, in GiB
+    gpu_error: str = ""  # why nvidia-smi or rocm-smi gave nothing

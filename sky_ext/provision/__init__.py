@@ -1,0 +1,1 @@
+"""The provisioner contract, the registry, and one package per cloud."""

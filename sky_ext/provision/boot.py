@@ -1,0 +1,89 @@
+"""The boot script for one cluster, in the forms that clouds take it."""
+
+from __future__ import annotations
+
+import base64
+import gzip
+import json
+import re
+import shlex
+from dataclasses import dataclass
+from importlib import resources
+
+from sky_ext.provision.instances import NodeSetup
+
+# What the script and the agent write to the node's console, for `read_console` to bring back.
+FAILED_MARK = "sky-ext: boot failed: "
+HALTED_MARK = "sky-ext: halting: "
+
+
+@dataclass(frozen=True)
+class BootScript:
+    text: str
+    user: str
+    public_key: str
+
+    @property
+    def command(self) -> str:
+        """For `/bin/sh -c` in a container's docker args. It never exits."""
+        return f'eval "$(echo {_base64(self.text.encode())}|base64 -d)"'
+
+    @property
+    def short_command(self) -> str:
+        """`command` in under 4,000 characters, for images that have gzip."""
+        packed = _base64(gzip.compress(self.text.encode(), mtime=0))
+        return f'eval "$(echo {packed}|base64 -d|gzip -d)"'
+
+    @property
+    def cloud_init(self) -> str:
+        """User data for a VM: makes the user, and starts the script at each boot."""
+        start = "#!/bin/sh\nsetsid sh /var/lib/sky-ext-boot.sh </dev/null >>/var/log/sky-ext.log"
+        files = {
+            "/var/lib/sky-ext-boot.sh": self.text,
+            "/var/lib/cloud/scripts/per-boot/sky-ext.sh": f"{start} 2>&1 &\n",
+        }
+        user = {
+            "name": self.user,
+            "shell": "/bin/bash",
+            "sudo": "ALL=(ALL) NOPASSWD:ALL",
+            "ssh_authorized_keys": [self.public_key],
+        }
+        write_files = [
+            {
+                "path": path,
+                "permissions": "0755",
+                "encoding": "b64",
+                "content": _base64(text.encode()),
+            }
+            for path, text in files.items()
+        ]
+        return "#cloud-config\n" + json.dumps({"users": [user], "write_files": write_files}) + "\n"
+
+
+def build(
+    setup: NodeSetup, public_key: str, guard_seconds: float, container: bool, ssh_port: int = 22
+) -> BootScript:
+    values = {
+        "KEY": public_key,
+        "LOGIN": setup.user,
+        "STORAGE": setup.storage or "",
+        "ID_VARIABLE": setup.id_variable or "",
+        "HIDDEN": " ".join(setup.hidden_variables),
+        "PORT": str(ssh_port) if setup.start_sshd else "",
+        "CONTAINER": "1" if container else "",
+        "GUARD": str(round(guard_seconds)),
+        "HALT": setup.halt_script,
+    }
+    assignments = [f"{name}={shlex.quote(value)}" for name, value in values.items()]
+    text = "\n".join([setup.prelude, *assignments, script("boot.sh")])
+    return BootScript(text, setup.user, public_key)
+
+
+def script(name: str) -> str:
+    """A bundled shell script, without its comment lines and indentation."""
+    source = (resources.files("sky_ext.templates") / name).read_text(encoding="utf-8")
+    return re.sub(r"(?m)^[ \t]*(#.*\n|\n)?", "", source)
+
+
+def _base64(data: bytes) -> str:
+    return base64.b64encode(data).decode()

@@ -1,0 +1,141 @@
+"""The functions that a cloud's package provides. docs/plugins.md is the guide.
+
+They raise only the `CloudError` family, print nothing, and are safe to call from threads. They
+wait through `sky_ext.waiting` and fan out through `sky_ext.parallel`, so that they can be
+interrupted. Importing the package is cheap: SDKs load inside functions, after credentials are
+found. `settings` is an instance of the package's `Settings`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from sky_ext.provision.instances import (
+    Account,
+    CloudCluster,
+    ClusterInfo,
+    InstanceState,
+    InstanceStatus,
+    NodeSetup,
+    ProviderConfig,
+    ProvisionConfig,
+    ProvisionRecord,
+)
+from sky_ext.provision.offers import Capabilities, Offer, OfferRequest, Volume
+
+# Called on each poll of a wait, with the statuses by instance id.
+Progress = Callable[[dict[str, InstanceStatus]], None]
+
+
+class Provisioner(Protocol):
+    CAPABILITIES: Capabilities
+    TEMPLATE: Path  # Jinja that renders to YAML with the sections `provider` and `node`
+    Settings: type  # a frozen dataclass with defaults: the cloud's section of config.yaml
+
+    def check_credentials(self, settings: Any) -> Account:
+        """Make a real read-only call that proves the key and its permissions."""
+
+    def get_account(self, settings: Any) -> str:
+        """The account's id or, where the API has none, a fingerprint of the key. Cheap."""
+
+    def list_offers(self, request: OfferRequest, settings: Any) -> list[Offer]:
+        """What this account can rent now. Raises `Unsupported` with the reason if nothing can."""
+
+    def list_clusters(self, settings: Any) -> list[CloudCluster]:
+        """Everything on the account that `names.parse` recognises, whoever the owner is.
+
+        The number of calls must not grow with the number of clusters. A partial listing is an
+        error.
+        """
+
+    def node_setup(
+        self, cluster_name_on_cloud: str, offer: Offer, request: OfferRequest, settings: Any
+    ) -> NodeSetup:
+        """Tell the boot script about this cloud. Makes no call."""
+
+    def bootstrap_instances(
+        self, region: str, cluster_name_on_cloud: str, config: ProvisionConfig
+    ) -> ProvisionConfig:
+        """Create or reuse what the nodes need, and return the completed config."""
+
+    def run_instances(
+        self, region: str, cluster_name: str, cluster_name_on_cloud: str, config: ProvisionConfig
+    ) -> ProvisionRecord:
+        """Converge on `count` nodes: adopt, resume, then create. Return without waiting.
+
+        A create is never repeated blindly: after a timeout or 5xx, look for it by name first.
+        Deletes nothing that holds data; after a failure the launcher terminates or stops.
+        """
+
+    def wait_instances(
+        self,
+        region: str,
+        cluster_name_on_cloud: str,
+        state: InstanceState,
+        provider_config: ProviderConfig,
+        timeout: float,
+        progress: Progress,
+    ) -> None:
+        """Wait until all nodes are STOPPED, or RUNNING with an SSH endpoint.
+
+        Fails early on a dead or vanished node. `WaitTimeout` carries the cloud's own reason.
+        """
+
+    def query_instances(
+        self, cluster_name_on_cloud: str, provider_config: ProviderConfig
+    ) -> dict[str, InstanceStatus]:
+        """The nodes that exist, by instance id. Empty only if the cloud confirms there is none."""
+
+    def get_cluster_info(
+        self, region: str, cluster_name_on_cloud: str, provider_config: ProviderConfig
+    ) -> ClusterInfo:
+        """Addresses as of now."""
+
+    def terminate_instances(
+        self, cluster_name_on_cloud: str, provider_config: ProviderConfig, worker_only: bool = False
+    ) -> None:
+        """Delete the nodes and all that bootstrap made; return once the cloud confirms it.
+
+        Already gone is success. One refused delete stops no other: `TeardownIncomplete` names
+        each survivor, its hourly cost and the cloud's answer.
+        """
+
+
+class Optional(Protocol):
+    """Functions that a package may leave out."""
+
+    def stop_instances(
+        self, cluster_name_on_cloud: str, provider_config: ProviderConfig, worker_only: bool = False
+    ) -> None:
+        """Ask for a stop that ends compute billing, and cancel any start that is queued."""
+
+    def open_ports(
+        self, cluster_name_on_cloud: str, ports: Sequence[int], provider_config: ProviderConfig
+    ) -> None:
+        """Open more TCP ports on a running cluster. `terminate_instances` closes them."""
+
+    def read_console(self, instance_id: str, provider_config: ProviderConfig) -> str:
+        """The end of the boot script's output, even when the node is stopped. Takes seconds.
+
+        The launcher looks in it for why a boot failed and why a node stopped itself.
+        """
+
+    def canonical_region(self, region: str) -> str:
+        """Turn a region as users spell it into the one that offers carry."""
+
+    def catalog_offers(self, request: OfferRequest, settings: Any) -> list[Offer]:
+        """Offers from the price snapshot. Needs no credentials, network or SDK."""
+
+    def fetch_catalog(self, settings: Any) -> list[dict[str, str]]:
+        """Rows for a new snapshot, from the cloud's own API."""
+
+    def create_volume(self, name_on_cloud: str, size_gb: int, zone: str, settings: Any) -> Volume:
+        """Create it, or adopt the one that already has this name."""
+
+    def list_volumes(self, settings: Any) -> list[Volume]:
+        """All volumes on the account."""
+
+    def delete_volume(self, volume_id: str, settings: Any) -> None:
+        """Refuse while a machine uses it; else return once the cloud confirms that it is gone."""

@@ -1,0 +1,97 @@
+"""Finds provisioners through the entry-point group `sky_ext.provisioners`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Any, cast
+
+from sky_ext.config import Config
+from sky_ext.errors import PluginError, Unsupported, UsageError
+from sky_ext.provision import contract
+from sky_ext.provision.offers import Capabilities, Feature, Offer
+
+GROUP = "sky_ext.provisioners"
+REQUIRED = (
+    *contract.Provisioner.__annotations__,
+    *(name for name in vars(contract.Provisioner) if not name.startswith("_")),
+)
+
+
+@dataclass(frozen=True)
+class Cloud:
+    """A provisioner, with the user's settings for it."""
+
+    name: str
+    api: contract.Provisioner
+    settings: Any
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return self.api.CAPABILITIES
+
+    @property
+    def title(self) -> str:
+        return self.capabilities.title
+
+    @property
+    def optional(self) -> contract.Optional:
+        """The optional functions. Ask `has` or `lacks` first."""
+        return cast(contract.Optional, self.api)
+
+    def has(self, function: str) -> bool:
+        return hasattr(self.api, function)
+
+    def lacks(self, feature: Feature, offer: Offer | None = None) -> str | None:
+        """Why the cloud, or this offer of it, cannot do that; None if it can."""
+        return self.capabilities.lacks.get(feature) or (offer.lacks.get(feature) if offer else None)
+
+
+@functools.cache
+def _entry_points() -> dict[str, metadata.EntryPoint]:
+    return {entry.name: entry for entry in metadata.entry_points(group=GROUP)}
+
+
+def installed() -> list[str]:
+    return sorted(_entry_points())
+
+
+def load(name: str, config: Config, overrides: Mapping[str, Any] | None = None) -> Cloud:
+    """`overrides` are a task's own settings for the cloud."""
+    if name not in _entry_points():
+        raise Unsupported(
+            f"No provisioner named {name!r} is installed.", f"Installed: {', '.join(installed())}."
+        )
+    entry = _entry_points()[name]
+    hint = f"Update or uninstall the package that provides {entry.value}."
+    try:
+        api = entry.load()
+    except (Exception, SystemExit) as error:
+        raise PluginError(f"The {name} plugin failed to load: {error!r}.", hint) from error
+    if missing := [member for member in REQUIRED if not hasattr(api, member)]:
+        raise PluginError(f"The {name} plugin lacks {', '.join(missing)}.", hint)
+    given = {**config.clouds.get(name, {}), **(overrides or {})}
+    return Cloud(name, api, _settings(name, api.Settings, given))
+
+
+def _settings(cloud: str, model: type, given: Mapping[str, Any]) -> Any:
+    if not given:
+        return model()
+    import pydantic
+
+    adapter: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(model)
+    known = list(adapter.json_schema().get("properties", ()))
+    hint = f"Its settings are: {', '.join(known) or 'none'}."
+    if unknown := [key for key in given if key not in known]:
+        raise UsageError(f"{cloud}.{unknown[0]} is not a setting.", hint)
+    try:
+        return adapter.validate_python(given)
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]
+        key = ".".join(map(str, (cloud, *problem["loc"])))
+        raise UsageError(
+            f"The setting {key} is wrong: {problem['msg']}.",
+            "Mend it in config.yaml, or under the task's `config`.",
+        ) from error

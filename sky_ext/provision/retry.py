@@ -1,0 +1,41 @@
+"""Repeating calls that are safe to repeat: reads and deletes, never a create."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable
+from typing import TypeVar
+
+from sky_ext import waiting
+from sky_ext.errors import CloudUnreachable
+
+T = TypeVar("T")
+
+ATTEMPTS = 5
+LONGEST_PAUSE = 60.0
+
+
+class Transient(CloudUnreachable):
+    """Worth another try: a network failure, a 5xx or a garbled reply. It may have had effect."""
+
+    retry_after: float | None = None
+
+
+class Throttled(Transient):
+    """A 429. The call had no effect, so even a create may be sent again."""
+
+    def __init__(self, message: str, hint: str = "", retry_after: float | None = None) -> None:
+        super().__init__(message, hint)
+        self.retry_after = retry_after
+
+
+def retrying(call: Callable[[], T], on: type[Transient] = Transient) -> T:
+    """Call with backoff, or at the pace that the cloud asks for. A create passes `Throttled`."""
+    for attempt in range(ATTEMPTS - 1):
+        try:
+            return call()
+        except on as error:
+            if (error.retry_after or 0) > LONGEST_PAUSE:
+                raise
+            waiting.sleep(error.retry_after or 0.15 * 2**attempt * random.uniform(1, 1.3))
+    return call()

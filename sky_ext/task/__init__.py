@@ -1,0 +1,1 @@
+"""A task file becomes a validated, immutable Task."""

@@ -1,0 +1,49 @@
+"""Waits that end: at a deadline, or when the command they belong to is called off."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+_checks: ContextVar[tuple[Callable[[], None], ...]] = ContextVar("checks", default=())
+
+
+@contextmanager
+def interruptible(check: Callable[[], None]) -> Iterator[None]:
+    """Have every wait inside the block call `check`, which raises to end it."""
+    token = _checks.set((*_checks.get(), check))
+    try:
+        yield
+    finally:
+        _checks.reset(token)
+
+
+def checkpoint() -> None:
+    for check in _checks.get():
+        check()
+
+
+def sleep(seconds: float) -> None:
+    """Like `time.sleep`, but Ctrl-C and `down` cut it short in any thread."""
+    end = time.monotonic() + seconds
+    checkpoint()
+    while (left := end - time.monotonic()) > 0:
+        time.sleep(min(left, 0.1))
+        checkpoint()
+
+
+def poll(timeout: float, first: float = 0.1, longest: float = 5.0) -> Iterator[None]:
+    """Yield at once, then at growing gaps, and last at the deadline.
+
+    The code after the loop is the timeout path. Growing gaps notice a quick change quickly and
+    keep a long wait inside the clouds' rate limits.
+    """
+    deadline = time.monotonic() + timeout
+    gap = first
+    yield
+    while (left := deadline - time.monotonic()) > 0:
+        sleep(min(gap, left))
+        gap = min(gap * 1.5, longest)
+        yield

@@ -1,0 +1,130 @@
+# Runs at every boot of every node. POSIX sh, safe to run again, and it never exits: a container
+# that exits is restarted and keeps billing.
+#
+# sky_ext/provision/boot.py sets these above it, and strips comments and indentation:
+#   KEY          the cluster's public key          LOGIN      who logs in
+#   STORAGE      the folder that lasts, if only one does
+#   ID_VARIABLE  the variable that names this node HIDDEN     variables that hold credentials
+#   PORT         where to start sshd, if we must   CONTAINER  set when the image's ENV matters
+#   GUARD        seconds until an unclaimed node stops itself
+#   HALT         Python that stops or deletes this node
+
+# The image's PATH is kept for jobs, but may lack the system's own folders.
+IMAGE_PATH=$PATH
+PATH=$PATH:/usr/sbin:/usr/bin:/sbin:/bin
+eval "H=~$LOGIN"
+# S lasts. M is in memory, and holds secrets and whatever must not outlive a boot.
+S=$H/.sky_ext
+M=/run/sky-ext
+if [ "$CONTAINER" ] || [ ! -w /run ]; then M=/dev/shm/sky-ext; fi
+
+has() { command -v "$1" >/dev/null; }
+rest() { while :; do sleep 86400 & wait; done; }
+fail() { echo "sky-ext: boot failed: $*" | tee "$M/failed"; rest; }
+# Moves what the image has at $1 into lasting storage $2, and links it back.
+keep() {
+  [ -L "$1" ] && return
+  [ -e "$2" ] || { mkdir -p "$2"; cp -a "$1/." "$2" 2>/dev/null; }
+  rm -rf "$1"
+  ln -s "$2" "$1"
+}
+trap 'exit 0' TERM
+
+rm -f "$M/ready" "$M/failed"
+mkdir -p -m 700 "$M"
+mkdir -p "$H/.ssh" || fail "$(id -un) cannot write to $H; the image must run as $LOGIN"
+if [ "$STORAGE" ]; then
+  D=$STORAGE/.sky-ext
+  [ "$ID_VARIABLE" ] && eval "D=\$D/\$$ID_VARIABLE"
+  keep "$S" "$D/agent"
+  keep "$H/sky_workdir" "$D/workdir"
+  keep "$H/.cache" "$D/cache"
+fi
+mkdir -p "$S" "$H/sky_workdir"
+ln -sfn "$M" "$S/memory"
+
+# The boot guard comes before anything that can hang. It only ever stops: the node may hold data.
+if [ "$HALT" ]; then
+  printf '%s\n' "$HALT" >"$M/halt.py"
+  for name in $HIDDEN; do eval "echo \"export $name='\$$name'\""; done >"$M/halt"
+  echo "PATH='$PATH' exec python3 -I $M/halt.py \"\$@\"" >>"$M/halt"
+  (
+    sleep "$GUARD"
+    until [ -e "$S/claimed" ]; do
+      echo "sky-ext: halting: unclaimed"
+      sh "$M/halt" stop unclaimed
+      sleep 30
+    done
+  ) &
+fi
+unset $HIDDEN
+
+# sshd gives logins a fresh environment, so save the image's.
+if [ "$CONTAINER" ]; then
+  (PATH=$IMAGE_PATH; unset HOME PWD OLDPWD SHLVL TERM HOSTNAME _; export PATH; export -p) >"$M/env"
+  line=". $M/env 2>/dev/null"
+  mkdir -p /etc/profile.d
+  echo "$line" >/etc/profile.d/sky-ext.sh
+  # At the top: most .bashrc files return early for `ssh node command`.
+  grep -qs "$M/env" "$H/.bashrc" ||
+    { printf '%s\n' "$line" "$(cat "$H/.bashrc" 2>/dev/null)" >"$M/rc"; cat "$M/rc" >"$H/.bashrc"; }
+else
+  echo '. /etc/profile >/dev/null 2>&1 </dev/null' >"$M/env"
+fi
+
+lacking() {
+  need=
+  has python3 || need=python3
+  [ -z "$PORT" ] || has sshd || need="$need openssh-server"
+  [ "$need" ]
+}
+if lacking; then
+  echo "sky-ext: installing $need"
+  for try in 1 2 3; do
+    if has apt-get; then
+      apt-get update -qq
+      DEBIAN_FRONTEND=noninteractive apt-get install -qqy --no-install-recommends $need ca-certificates
+    elif has dnf; then dnf install -qy $need
+    elif has apk; then apk add -q $need
+    else fail "the image lacks $need, and has no apt, dnf or apk to install with"
+    fi >"$M/install.log" 2>&1 || tail -n 1 "$M/install.log"
+    lacking || break
+    sleep 1
+  done
+  lacking && fail "the image lacks $need, and installing failed: $(tail -n 1 "$M/install.log")"
+fi
+python3 -Ic 'import sys;sys.exit(sys.version_info<(3,8))' || fail "the image's python3 is older than 3.8"
+ln -sf "$(python3 -Ic 'import sys;print(sys.executable)')" "$M/python"
+
+grep -qsF "$KEY" "$H/.ssh/authorized_keys" || printf '\n%s\n' "$KEY" >>"$H/.ssh/authorized_keys"
+chown -R "$LOGIN" "$H/.ssh" "$M"
+chown "$LOGIN" "$S" "$H/sky_workdir" 2>/dev/null
+chmod go-w "$H"
+chmod 700 "$H/.ssh" "$S"
+chmod 600 "$H/.ssh/authorized_keys"
+
+# A claimed node that restarts gets its agent back, and with it its limits.
+if [ -e "$S/claimed" ]; then
+  start=". $M/env; exec $M/python -I $S/agent/main.py wake"
+  if [ "$(id -un)" = "$LOGIN" ]; then HOME=$H sh -c "$start"; else su "$LOGIN" -c "$start"; fi
+fi
+
+if [ "$PORT" ]; then
+  # Our own host key, as images often ship one that all their users share. Volumes may ignore
+  # file modes, which sshd checks, so it reads a copy.
+  [ -s "$S/host_key" ] || ssh-keygen -qt ed25519 -N '' -f "$S/host_key"
+  cp "$S/host_key" "$M/host_key"
+  chmod 600 "$M/host_key"
+  mkdir -p /run/sshd
+  # Without PAM, sshd refuses an account whose password is locked with "!".
+  sed -i "s/^$LOGIN:![^:]*/$LOGIN:*/" /etc/shadow 2>/dev/null
+  printf '%s\n' "Port $PORT" "HostKey $M/host_key" "PidFile $M/sshd.pid" "MaxStartups 100" \
+    "PermitRootLogin prohibit-password" "PasswordAuthentication no" "ClientAliveInterval 30" \
+    "Subsystem sftp internal-sftp" >"$M/sshd_config"
+  kill -0 "$(cat "$M/sshd.pid" 2>/dev/null)" 2>/dev/null ||
+    "$(command -v sshd)" -f "$M/sshd_config" -E "$M/sshd.log" ||
+    fail "sshd did not start: $(tail -n 1 "$M/sshd.log")"
+fi
+: >"$M/ready"
+echo "sky-ext: ready"
+rest
