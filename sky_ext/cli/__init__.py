@@ -1,0 +1,1 @@
+"""Parses arguments, prompts and draws. The logic is in sky_ext.cluster."""

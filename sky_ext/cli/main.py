@@ -1,0 +1,118 @@
+"""The `sky-ext` command: finds the verb, and turns errors into messages and exit codes."""
+
+from __future__ import annotations
+
+import gc
+import importlib
+import logging
+import os
+import signal
+import sys
+from typing import NoReturn
+
+import click
+
+import sky_ext
+from sky_ext.cli import terminal
+from sky_ext.cli.debug_log import DebugLog
+from sky_ext.errors import Cancelled, SkyExtError, UsageError
+
+# Verb -> module and summary. Only the verb that runs is imported, and none for `--help`.
+VERBS = {
+    "launch": ("launch", "Rent machines if needed, and run a task on them."),
+    "status": ("status", "Show clusters and what they cost."),
+    "down": ("lifecycle", "Delete clusters, which ends their bill."),
+    "stop": ("lifecycle", "Stop clusters and keep their disks."),
+    "start": ("lifecycle", "Start stopped clusters."),
+    "autostop": ("lifecycle", "Set idle, cost and time limits."),
+    "exec": ("launch", "Run a task on an existing cluster."),
+    "queue": ("jobs", "List a cluster's jobs."),
+    "logs": ("jobs", "Show a job's output."),
+    "cancel": ("jobs", "Cancel jobs."),
+    "download": ("access", "Copy files from a cluster."),
+    "ssh": ("access", "Log in to a node."),
+    "validate": ("validate", "Check task files, offline."),
+    "check": ("check", "Check each cloud's credentials."),
+    "gpus": ("gpus", "Show GPU prices and stock."),
+    "catalog": ("catalog", "Refresh the price snapshots."),
+    "cost-report": ("cost_report", "Show estimated spend per cluster."),
+    "volumes": ("volumes", "Create, list and delete volumes."),
+}
+ALIASES = {"show-gpus": "gpus"}
+INTERRUPTED = 130
+
+
+class Verbs(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(VERBS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        verb = ALIASES.get(cmd_name, cmd_name)
+        if verb not in VERBS:
+            import difflib
+
+            near = difflib.get_close_matches(verb, VERBS, 1)
+            if near and not ctx.resilient_parsing:
+                ctx.fail(f"No such command {verb!r}. Did you mean {near[0]!r}?")
+            return None
+        module = importlib.import_module(f"sky_ext.cli.{VERBS[verb][0]}")
+        command: click.Command = getattr(module, verb.replace("-", "_"))
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(verb, summary) for verb, (_, summary) in VERBS.items()])
+
+
+@click.group(cls=Verbs, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(sky_ext.__version__, prog_name="sky-ext", message="%(prog)s %(version)s")
+def cli() -> None:
+    """Rent the cheapest GPUs that fit, run a task on them, and end the bill.
+
+    \b
+    Example:
+      sky-ext launch cluster.yaml
+      sky-ext status --refresh
+      sky-ext down mycluster
+    """
+
+
+def main() -> NoReturn:
+    # Imports allocate much and free nothing, so collecting during them only costs time.
+    gc.set_threshold(100_000)
+    # A closed terminal or a `kill` gets the same clean-up as Ctrl-C, unless nohup is in use.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is signal.SIG_DFL:
+            signal.signal(number, signal.default_int_handler)
+    verb = next((word for word in sys.argv[1:2] if word in VERBS), "main")
+    code = _run(DebugLog(verb))
+    gc.freeze()  # spares the interpreter a last pass over every imported object
+    sys.exit(code)
+
+
+def _run(log: DebugLog) -> int:
+    try:
+        return int(cli.main(prog_name="sky-ext", standalone_mode=False) or 0)
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    except (click.Abort, KeyboardInterrupt):
+        terminal.say("Interrupted.")
+        return INTERRUPTED
+    except (UsageError, Cancelled) as error:
+        terminal.error(error)
+        return error.exit_code
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except Exception as error:
+        logging.getLogger(__name__).exception("The command failed.")
+        bug = SkyExtError(
+            f"Unexpected {type(error).__name__}: {error}",
+            "This is a bug. `sky-ext status --refresh` shows what is running.",
+        )
+        problem = error if isinstance(error, SkyExtError) else bug
+        terminal.error(problem)
+        if log.path:
+            terminal.say(f"Debug log: {log.path}", dim=True)
+        return problem.exit_code
