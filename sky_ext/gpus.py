@@ -5,8 +5,15 @@ from __future__ import annotations
 import csv
 import functools
 import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from importlib import resources
+
+from sky_ext.errors import TaskError
+from sky_ext.task.model import Accelerator
+
+# Drivers report less than the label says: 45 GiB on a 48 GB card with error correction on.
+MEMORY_SLACK = 0.85
 
 
 @dataclass(frozen=True)
@@ -34,11 +41,64 @@ def known() -> tuple[Gpu, ...]:
 
 
 def identify(name: str, memory_gb: float | None = None) -> Gpu | None:
-    """The model that a cloud or a driver means. Memory tells apart models that share a name."""
-    models = [gpu for gpu in known() if _key(name) in map(_key, (gpu.name, *gpu.aliases))]
+    """The model that a cloud or a driver means. Memory tells apart models that share a name.
+
+    A bare family name, such as H100, stands for the first of its models in the table.
+    """
+    models = _index(_as_clouds_say).get(_key(name)) or _index(_as_users_say).get(_key(name), [])
     if memory_gb is None:
         return models[0] if models else None
     return min(models, key=lambda gpu: abs(gpu.memory_gb - memory_gb), default=None)
+
+
+def select(wanted: Accelerator) -> tuple[Gpu, ...]:
+    """Every model that a user's words cover. Raises TaskError when there is none."""
+    models = known() if wanted.name is None else _named(wanted.name)
+    if wanted.vendor:
+        models = tuple(gpu for gpu in models if gpu.vendor == wanted.vendor.lower())
+    if memory := wanted.memory_gb:
+        models = tuple(
+            gpu
+            for gpu in models
+            if gpu.memory_gb == memory.value or (memory.at_least and gpu.memory_gb > memory.value)
+        )
+    if not models:
+        sizes = ", ".join(f"{size:g}" for size in sorted({gpu.memory_gb for gpu in known()}))
+        raise TaskError(
+            f"No known GPU matches {wanted}.",
+            f"The vendors are nvidia and amd, and the sizes in GB are {sizes}. "
+            "A plus, as in 24GB+, means at least.",
+        )
+    return models
+
+
+def _named(name: str) -> tuple[Gpu, ...]:
+    models = _index(_as_users_say).get(_key(name)) or _index(_as_clouds_say).get(_key(name))
+    if models:
+        return tuple(models)
+    import difflib
+
+    names = {_key(word): word for gpu in known() for word in _as_users_say(gpu)}
+    near = [names[key] for key in difflib.get_close_matches(_key(name), names, n=4)]
+    guess = f"Did you mean {', '.join(near)}? " if near else ""
+    raise TaskError(f"{name!r} is not a known GPU.", f"{guess}`sky-ext gpus --names` lists all.")
+
+
+def _as_users_say(gpu: Gpu) -> Iterable[str]:
+    return (gpu.name, *gpu.groups)
+
+
+def _as_clouds_say(gpu: Gpu) -> Iterable[str]:
+    return (gpu.name, *gpu.aliases)
+
+
+@functools.cache
+def _index(words: Callable[[Gpu], Iterable[str]]) -> dict[str, list[Gpu]]:
+    index: dict[str, list[Gpu]] = {}
+    for gpu in known():
+        for key in set(map(_key, words(gpu))):
+            index.setdefault(key, []).append(gpu)
+    return index
 
 
 @functools.cache
