@@ -28,6 +28,8 @@ class RuledOut:
     cloud: str
     reason: str
     hint: str = ""
+    routine: bool = False  # no news to the user, such as a cloud that they never set up
+    may_change: bool = False  # asking again later could give offers
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,11 @@ class Plan:
     limits: Limits  # the task's, over the defaults in config.yaml
     ruled_out: tuple[RuledOut, ...] = ()
     notices: tuple[str, ...] = ()  # about the task as a whole
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def worth_retrying(self) -> bool:
+        return bool(self.choices) or any(item.may_change for item in self.ruled_out)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,173 @@
+"""Draws a plan, for people and for scripts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from datetime import date
+from typing import Any
+
+from sky_ext.cli import terminal
+from sky_ext.cli.terminal import duration, money
+from sky_ext.planner.images import cuda_text
+from sky_ext.planner.model import Choice, Plan, RuledOut
+from sky_ext.provision.offers import Offer
+from sky_ext.task.model import Limits, Task
+
+HEADERS = ("", "INFRA", "INSTANCE", "GPUS", "VCPUS", "MEMORY", "DISK", "$/HOUR", "STOCK", "PRICE")
+FIRST_ROWS = 3  # then each other cloud's best
+
+
+def show(plan: Plan, task: Task, err: bool = True) -> None:
+    """`err=False` is a dry run: it goes to stdout, and leaves out no ruled-out cloud."""
+    write = terminal.say if err else terminal.result
+    if plan.choices:
+        write(_heading(plan.choices[0], task), bold=True)
+        shown = _shown(plan.choices)
+        terminal.table(HEADERS, [_row(choice, choice is shown[0]) for choice in shown], err=err)
+        for line in _terms(plan):
+            write(line)
+        for note in _notes(plan, shown):
+            write(f"- {note}")
+    for notice in plan.notices:
+        write(f"- {notice}")
+    everything = not err or not plan.choices
+    if ruled_out := [item for item in plan.ruled_out if everything or not item.routine]:
+        write("Ruled out:", bold=True)
+        for line in _reasons(ruled_out):
+            write(f"- {line}")
+    for warning in plan.warnings if plan.choices else ():
+        terminal.warn(warning)
+
+
+def as_json(plan: Plan) -> dict[str, Any]:
+    return {
+        "choices": [
+            {
+                **offer_json(choice.offer),
+                "num_nodes": choice.request.num_nodes,
+                "hourly_cost": round(choice.hourly_cost, 6),
+                "image": choice.request.docker_image or choice.request.vm_image,
+                "min_cuda": _version(choice.request.min_cuda),
+            }
+            for choice in plan.choices
+        ],
+        "ceiling": round(plan.ceiling, 6),
+        "limits": asdict(plan.limits),
+        "ruled_out": [
+            {"cloud": item.cloud, "reason": item.reason, "hint": item.hint}
+            for item in plan.ruled_out
+        ],
+        "notices": list(plan.notices),
+        "warnings": list(plan.warnings),
+    }
+
+
+def offer_json(offer: Offer) -> dict[str, Any]:
+    """Without `details` and `lacks`, which are between a cloud and the launcher."""
+    public = {k: v for k, v in offer.to_json().items() if k not in ("details", "lacks")}
+    live = offer.price_date is None
+    return {"infra": offer.infra, **public, "cuda": _version(offer.cuda), "live": live}
+
+
+def price_age(offer: Offer) -> str:
+    if offer.price_date is None:
+        return "live"
+    try:
+        days = (date.today() - date.fromisoformat(offer.price_date)).days
+    except ValueError:
+        return offer.price_date
+    return "from today" if days <= 0 else f"{days} day{'s' * (days > 1)} old"
+
+
+def gpu_cell(offer: Offer) -> str:
+    return f"{offer.gpu}:{offer.gpu_count:g}" if offer.gpu else "-"
+
+
+def size_cell(value: float | None, unit: str = "") -> str:
+    return f"{round(value, 1):g}{unit}" if value else "-"
+
+
+def _heading(first: Choice, task: Task) -> str:
+    request = first.request
+    parts = [
+        f"{request.num_nodes} node{'s' * (request.num_nodes > 1)}",
+        request.docker_image or request.vm_image,
+        request.min_cuda and f"{cuda_text(request.min_cuda)} or newer",
+    ]
+    return f"Plan{f' for {task.name}' if task.name else ''}: {', '.join(filter(None, parts))}"
+
+
+def _shown(choices: Sequence[Choice]) -> list[Choice]:
+    shown = list(choices[:FIRST_ROWS])
+    for choice in choices[FIRST_ROWS:]:
+        if all(other.offer.cloud != choice.offer.cloud for other in shown):
+            shown.append(choice)
+    return shown
+
+
+def _row(choice: Choice, first: bool) -> tuple[str, ...]:
+    offer = choice.offer
+    return (
+        "*" if first else "",
+        offer.infra,
+        offer.instance_type + " (spot)" * offer.spot,
+        gpu_cell(offer),
+        size_cell(offer.cpus),
+        size_cell(offer.memory_gb, " GB"),
+        size_cell(offer.disk_gb, " GB"),
+        money(choice.hourly_cost),
+        offer.stock or "-",
+        price_age(offer),
+    )
+
+
+def _terms(plan: Plan) -> Iterator[str]:
+    first, *others = plan.choices
+    if first.hourly_cost:
+        stopped = first.offer.stopped_price * first.request.num_nodes
+        when_stopped = f"; {money(stopped)}/h while stopped" if stopped else ""
+        yield f"Cost: {money(first.hourly_cost)}/h in all, disk included{when_stopped}."
+    if others:
+        within = sum(choice.hourly_cost <= plan.ceiling for choice in others)
+        dearer = len(others) - within
+        yield (
+            f"Failover: {within or 'no'} more offer{'s' * (within != 1)}, "
+            f"at up to {money(plan.ceiling)}/h."
+            + f" {dearer} dearer would need your consent."
+            * (dearer > 0)
+        )
+    if plan.limits.any:
+        yield f"Limits: {_limits(plan.limits)}."
+
+
+def _limits(limits: Limits) -> str:
+    idle = limits.idle_seconds
+    triggers = [
+        idle is not None and idle >= 0 and f"after {duration(idle)} idle",
+        limits.max_duration is not None and f"after {duration(limits.max_duration)} of running",
+        limits.max_cost is not None and f"at {money(limits.max_cost)} spent",
+    ]
+    action = "delete the cluster" if limits.down else "stop"
+    return f"{action} {' or '.join(each for each in triggers if each)}"
+
+
+def _notes(plan: Plan, shown: Sequence[Choice]) -> Iterator[str]:
+    """Approving the plan approves failover, so the notes of each cloud in its reach count."""
+    best: dict[str, Offer] = {}
+    for choice in shown:
+        if choice.hourly_cost <= plan.ceiling:
+            best.setdefault(choice.offer.cloud, choice.offer)
+    for cloud, offer in best.items():
+        yield from (f"{cloud}: {note}" for note in offer.notes)
+
+
+def _reasons(ruled_out: Sequence[RuledOut]) -> Iterator[str]:
+    clouds: dict[str, list[str]] = {}
+    for item in ruled_out:
+        clouds.setdefault(" ".join(f"{item.reason} {item.hint}".split()), []).append(item.cloud)
+    return (f"{', '.join(dict.fromkeys(names))}: {reason}" for reason, names in clouds.items())
+
+
+def _version(cuda: tuple[int, int] | None) -> str | None:
+    return f"{cuda[0]}.{cuda[1]}" if cuda else None

@@ -1,0 +1,91 @@
+"""Asks several clouds at once, and leaves the slow ones behind."""
+
+from __future__ import annotations
+
+import contextvars
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from sky_ext import waiting
+from sky_ext.config import Config
+from sky_ext.errors import Cancelled, CloudUnreachable, PluginError, SkyExtError
+from sky_ext.provision import registry
+
+T = TypeVar("T")
+
+LAST_HOPE = 30.0  # for the clouds that remain, when those that answered had nothing
+SOLE_CLOUD = 120.0
+
+
+class TooSlow(CloudUnreachable):
+    """The cloud had not answered when we stopped waiting."""
+
+
+def enabled(config: Config) -> list[str]:
+    allowed = config.allowed_clouds
+    return [name for name in registry.installed() if allowed is None or name in allowed]
+
+
+def ask_all(
+    names: Sequence[str],
+    ask: Callable[[str], T],
+    grace: float | None = None,
+    useful: Callable[[T], object] = bool,
+    timeout: float | None = None,
+) -> dict[str, T | SkyExtError]:
+    """Each cloud's answer or error, in the order of `names`.
+
+    Once one answer is `useful`, the others get `grace` more seconds. The threads are daemons, so
+    a cloud that is left behind does not hold up the process's exit: ask only to read.
+    """
+    arrivals: queue.SimpleQueue[tuple[str, T | SkyExtError]] = queue.SimpleQueue()
+    over = threading.Event()
+
+    def check() -> None:
+        if over.is_set():
+            raise Cancelled("Nobody waits for this answer any more.")
+
+    def work(name: str) -> None:
+        with waiting.interruptible(check):
+            arrivals.put((name, guarded(name, lambda: ask(name))))
+
+    started = time.monotonic()
+    deadline = started + (timeout or max(grace or 0, LAST_HOPE if names[1:] else SOLE_CLOUD))
+    answers: dict[str, T | SkyExtError] = {}
+    try:
+        for name in names:
+            run = contextvars.copy_context().run
+            threading.Thread(target=run, args=(work, name), daemon=True).start()
+        while len(answers) < len(names) and (left := deadline - time.monotonic()) > 0:
+            waiting.checkpoint()
+            try:
+                name, answer = arrivals.get(timeout=min(left, 0.1))
+            except queue.Empty:
+                continue
+            if isinstance(answer, Cancelled):
+                raise answer
+            answers[name] = answer
+            if grace is not None and not isinstance(answer, SkyExtError) and useful(answer):
+                deadline = min(deadline, time.monotonic() + grace)
+    finally:
+        over.set()
+    waited = f"It did not answer within {time.monotonic() - started:.0f} s."
+    return {
+        name: answers.get(name, TooSlow(waited, f"Ask it alone, as with --infra {name}."))
+        for name in names
+    }
+
+
+def guarded(name: str, call: Callable[[], T]) -> T | SkyExtError:
+    """A plugin's bug becomes that cloud's error, and breaks no other cloud."""
+    try:
+        return call()
+    except SkyExtError as error:
+        return error
+    except (Exception, SystemExit) as error:
+        logging.getLogger(__name__).debug("The %s plugin failed.", name, exc_info=True)
+        return PluginError(f"The {name} plugin failed: {error!r}.", "Report this to its author.")

@@ -1,0 +1,166 @@
+"""Turns a task's candidates into the requests that clouds are asked."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from sky_ext import gpus
+from sky_ext.errors import TaskError, Unsupported
+from sky_ext.planner import images
+from sky_ext.provision import registry
+from sky_ext.provision.offers import Feature, OfferRequest, Volume
+from sky_ext.provision.registry import Cloud
+from sky_ext.task.model import DEFAULT_DISK_GB, Resources, Task
+
+Volumes = Mapping[str, tuple[str, Volume]]  # mount path -> cloud and volume
+
+
+@dataclass(frozen=True)
+class Candidate:
+    rank: int  # lower wins whatever the price; the same for all unless the task is ordered
+    resources: Resources  # with at most one image
+    models: tuple[gpus.Gpu, ...]
+    label: str  # tells it apart in messages
+
+
+def read(task: Task) -> tuple[list[Candidate], list[str]]:
+    """The candidates that can be planned, and a notice for those that cannot."""
+    installed = registry.installed()
+    lacking = sorted({each.cloud for each in task.candidates if each.cloud} - {*installed})
+    notices = [f"Skipped the candidates on {', '.join(lacking)}: {_we_have()}"] if lacking else []
+    candidates: list[Candidate] = []
+    problems: list[TaskError] = []
+    for position, resources in enumerate(task.candidates):
+        if resources.cloud in lacking:
+            continue
+        try:
+            models = gpus.select(resources.accelerator) if resources.accelerator else ()
+            rank = position if task.ordered else 0
+            candidates += [Candidate(rank, one, models, _label(one)) for one in _placed(resources)]
+        except TaskError as problem:
+            problems.append(problem)
+    if not candidates:
+        raise problems[0] if problems else _no_such_cloud(lacking)
+    notices += [f"Skipped a candidate: {each.message} {each.hint}" for each in problems]
+    return _merged(candidates), list(dict.fromkeys(notices))
+
+
+def request(candidate: Candidate, cloud: Cloud, task: Task, volumes: Volumes) -> OfferRequest:
+    """Raises `Unsupported` where the task's volumes are out of the candidate's reach."""
+    wanted = candidate.resources
+    image = wanted.image_id if isinstance(wanted.image_id, str) else None
+    vm_cloud_named = cloud.capabilities.machines == "vm" and wanted.cloud is not None
+    docker_image, vm_image = images.split(image, vm_cloud_named)
+    nvidia = tuple(gpu for gpu in candidate.models if gpu.vendor == "nvidia")
+    any_gpu = wanted.instance_type is not None and not candidate.models
+    min_cuda = (wanted.min_cuda or images.implied_cuda(docker_image)) if nvidia or any_gpu else None
+    region = wanted.region
+    if region and cloud.has("canonical_region"):
+        region = cloud.optional.canonical_region(region)
+    needs = {
+        Feature.MULTI_NODE: (task.num_nodes or 1) > 1,
+        Feature.SPOT: wanted.use_spot,
+        Feature.PORTS: wanted.ports,
+        Feature.VOLUMES: volumes,
+        Feature.DOCKER_IMAGE: docker_image,
+        Feature.PRIVATE_IMAGE: docker_image and task.registry_login,
+        Feature.MOUNT_ANYWHERE: any(map(_outside_home, _mount_paths(task))),
+    }
+    return OfferRequest(
+        gpus=nvidia if min_cuda else candidate.models,
+        gpu_count=wanted.accelerator.count if wanted.accelerator else None if any_gpu else 0,
+        num_nodes=task.num_nodes or 1,
+        cpus=wanted.cpus,
+        memory_gb=wanted.memory_gb,
+        disk_gb=wanted.disk_gb or DEFAULT_DISK_GB,
+        disk_tier=wanted.disk_tier,
+        region=region,
+        zone=_zone(wanted, cloud, volumes),
+        instance_type=wanted.instance_type,
+        spot=bool(wanted.use_spot),
+        min_cuda=min_cuda,
+        max_hourly_cost=wanted.max_hourly_cost,
+        docker_image=docker_image,
+        vm_image=vm_image,
+        ports=wanted.ports,
+        volumes={path: volume for path, (_, volume) in volumes.items()},
+        needs=frozenset(feature for feature, needed in needs.items() if needed),
+    )
+
+
+def _we_have() -> str:
+    return f"the installed clouds are {', '.join(registry.installed())}."
+
+
+def _no_such_cloud(lacking: Sequence[str]) -> TaskError:
+    return TaskError(
+        f"The task names only {', '.join(lacking)}, and {_we_have()}",
+        "Choose one with --infra CLOUD, or let the cheapest win with --infra '*'.",
+    )
+
+
+def _placed(resources: Resources) -> list[Resources]:
+    """Images by region make one candidate for each region."""
+    if resources.image_id is None or isinstance(resources.image_id, str):
+        return [resources]
+    placed = [
+        replace(resources, region=region, image_id=image)
+        for region, image in resources.image_id.items()
+        if resources.region is None or resources.region.lower() == region.lower()
+    ]
+    if not placed:
+        raise TaskError(
+            f"image_id has no image for the region {resources.region}.",
+            "Add one, or give a single image for all regions.",
+        )
+    return placed
+
+
+def _label(resources: Resources) -> str:
+    parts = (resources.instance_type, resources.accelerator, resources.use_spot and "spot")
+    what = " ".join(str(part) for part in parts if part) or "CPU"
+    place = resources.zone or resources.region
+    return f"{what} in {place}" if place else what
+
+
+def _merged(candidates: list[Candidate]) -> list[Candidate]:
+    """Join those that differ only in the GPU model: Vast allows ten searches a minute."""
+
+    def rest(candidate: Candidate) -> tuple[object, ...]:
+        wanted = candidate.resources.accelerator
+        others = replace(candidate.resources, accelerator=None)
+        return candidate.rank, wanted and wanted.count, others
+
+    merged: list[Candidate] = []
+    for candidate in candidates:
+        for position, twin in enumerate(merged):
+            if rest(twin) == rest(candidate):
+                models = tuple(dict.fromkeys(twin.models + candidate.models))
+                label = f"{twin.label} or {candidate.label}"
+                merged[position] = replace(twin, models=models, label=label)
+                break
+        else:
+            merged.append(candidate)
+    return merged
+
+
+def _mount_paths(task: Task) -> Iterator[str]:
+    yield from task.file_mounts
+    yield from task.volumes
+    yield from (bucket.path for bucket in task.buckets)
+
+
+def _outside_home(path: str) -> bool:
+    return posixpath.normpath(path.removeprefix("~/")).split("/")[0] in ("", "..")
+
+
+def _zone(wanted: Resources, cloud: Cloud, volumes: Volumes) -> str | None:
+    """A volume pins the cloud and the zone."""
+    zone = wanted.zone
+    for path, (home, volume) in volumes.items():
+        if home != cloud.name or (zone or volume.zone).lower() != volume.zone.lower():
+            raise Unsupported(f"The volume at {path} is in {home}/{volume.zone}.")
+        zone = volume.zone
+    return zone

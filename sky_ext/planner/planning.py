@@ -1,0 +1,202 @@
+"""Asks the clouds that a task can use for offers, and ranks those that fit."""
+
+from __future__ import annotations
+
+import functools
+import heapq
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from sky_ext import errors
+from sky_ext.config import Config
+from sky_ext.planner import asking, candidates, fit, notes
+from sky_ext.planner import limits as limit_rules
+from sky_ext.planner.candidates import Candidate, Volumes
+from sky_ext.planner.limits import unenforceable
+from sky_ext.planner.model import Choice, Plan, RuledOut
+from sky_ext.provision import registry
+from sky_ext.provision.offers import Feature, Offer, OfferRequest
+from sky_ext.provision.registry import Cloud
+from sky_ext.task.model import Limits, Task
+
+__all__ = ["plan", "unenforceable"]
+
+# Each failed try takes from seconds to minutes, so failover never gets further than this.
+KEPT_PER_REQUEST = 200
+# Without max_hourly_cost, failover may reach twice the first price, or this much more an hour.
+CEILING_FACTOR = 2.0
+CEILING_MARGIN = 0.5
+
+_MAY_CHANGE = (errors.OfferUnavailable, errors.RegionUnavailable, errors.CloudUnreachable)
+
+
+@dataclass
+class _Findings:
+    """Filled by one cloud's thread as it goes, so that a slow cloud keeps its early answers."""
+
+    choices: list[tuple[int, Choice]] = field(default_factory=list)  # with the candidate's rank
+    ruled_out: list[RuledOut] = field(default_factory=list)
+    own: bool = False
+
+
+@dataclass(frozen=True)
+class _Search:
+    task: Task
+    config: Config
+    volumes: Volumes
+    limits: Limits
+    accept_unenforced: bool
+
+    def cloud(self, name: str, wanted: Sequence[Candidate], found: _Findings) -> bool:
+        cloud = registry.load(name, self.config, self.task.cloud_settings.get(name))
+        found.own = cloud.capabilities.machines == "own"
+        if found.own:
+            wanted = [each for each in wanted if each.resources.cloud == name]
+        if not wanted:
+            hint = f"Name it with --infra {name}."
+            found.ruled_out.append(RuledOut(name, "It is used only when named.", hint, True))
+        for candidate in wanted:
+            try:
+                found.choices += [(candidate.rank, one) for one in self._choices(cloud, candidate)]
+            except (errors.OfferUnavailable, errors.RegionUnavailable, errors.Unsupported) as error:
+                label = f"For {candidate.label}: " if wanted[1:] else ""
+                found.ruled_out.append(_ruled_out(name, error, label))
+        return any(choice.offer.stock != "none" for _, choice in found.choices)
+
+    def _choices(self, cloud: Cloud, candidate: Candidate) -> list[Choice]:
+        request = candidates.request(candidate, cloud, self.task, self.volumes)
+        for feature in Feature:
+            if feature in request.needs and (reason := cloud.lacks(feature)):
+                raise errors.Unsupported(reason)
+        asked = replace(request, needs=request.needs.union(limit_rules.needs(self.limits)))
+        offers = cloud.api.list_offers(asked, cloud.settings)
+        if not offers:
+            raise errors.OfferUnavailable("Nothing on offer fits the request right now.")
+        offers_left = fit.fitting(offers, self._demands(cloud, request))
+        choices = []
+        for offer in heapq.nsmallest(KEPT_PER_REQUEST, offers_left, key=_offer_order):
+            enforced = not unenforceable(self.limits, cloud, offer)
+            choice = Choice(offer, asked if enforced else request, candidate.resources.labels)
+            interval = self.config.bucket_sync_interval
+            sentences = notes.about(choice, cloud, self.task, self.limits, interval)
+            choices.append(replace(choice, offer=replace(offer, notes=sentences)))
+        return choices
+
+    def _demands(self, cloud: Cloud, request: OfferRequest) -> Iterator[fit.Demand]:
+        own = cloud.capabilities.machines == "own"
+        yield from fit.demands(request, hardware=not own)
+        yield from (fit.feature(feature) for feature in Feature if feature in request.needs)
+        # A default in config.yaml is there to end a bill, and one's own machines have none.
+        if self.limits.any and (self.task.limits.any or not own):
+            yield limit_rules.demand(self.limits, cloud, self.accept_unenforced)
+        if request.max_hourly_cost is not None:
+            yield fit.price(request.max_hourly_cost, request.num_nodes)
+
+
+def plan(
+    task: Task, config: Config, volumes: Volumes | None = None, accept_unenforced: bool = False
+) -> Plan:
+    """When nothing fits, `choices` is empty and `ruled_out` says why.
+
+    Raises `UsageError` for a request or a setting that is wrong in itself.
+    """
+    wanted, notices = candidates.read(task)
+    limits = task.limits.over(config.limits)
+    search = _Search(task, config, volumes or {}, limits, accept_unenforced)
+    by_cloud, passed_over = _clouds_to_ask(wanted, config, search.volumes)
+    found = {name: _Findings() for name in by_cloud}
+    answers = asking.ask_all(
+        list(by_cloud),
+        lambda name: search.cloud(name, by_cloud[name], found[name]),
+        grace=getattr(config, "plan_timeout", 5),
+    )
+    ruled_out: list[RuledOut] = []
+    for name, answer in answers.items():
+        if isinstance(answer, errors.UsageError):
+            raise answer
+        ruled_out += found[name].ruled_out
+        if isinstance(answer, errors.SkyExtError):
+            ruled_out.append(_ruled_out(name, answer))
+    ranked = _ranked([entry for each in found.values() for entry in each.choices])
+    if not limits.any and any(not found[name].own for name in found if found[name].choices):
+        notices.append(limit_rules.no_limit_notice())
+    return Plan(
+        choices=tuple(choice for _, choice in ranked),
+        ceiling=_ceiling(ranked),
+        limits=limits,
+        ruled_out=(*ruled_out, *passed_over),
+        notices=tuple(notices),
+        warnings=tuple(limit_rules.warnings(limits, task)),
+    )
+
+
+def _clouds_to_ask(
+    wanted: Sequence[Candidate], config: Config, volumes: Volumes
+) -> tuple[dict[str, list[Candidate]], list[RuledOut]]:
+    """Decided without loading a cloud, since each import costs start-up time."""
+    homes = sorted({f"{cloud}/{volume.zone}" for cloud, volume in volumes.values()})
+    if homes[1:]:
+        raise errors.TaskError(
+            f"The task's volumes are in different places: {', '.join(homes)}.",
+            "A machine can mount only the volumes of its own zone.",
+        )
+    by_cloud: dict[str, list[Candidate]] = {}
+    passed_over: list[RuledOut] = []
+    for name in registry.installed():
+        usable = [each for each in wanted if each.resources.cloud in (None, name)]
+        skip = functools.partial(
+            RuledOut, name, routine=all(each.resources.cloud is None for each in usable)
+        )
+        if not usable:
+            passed_over.append(skip("The task names another cloud."))
+        elif name not in asking.enabled(config):
+            passed_over.append(skip("It is not among allowed_clouds in config.yaml."))
+        elif any(cloud != name for cloud, _ in volumes.values()):
+            passed_over.append(skip(f"The task's volume is in {homes[0]}."))
+        else:
+            by_cloud[name] = usable
+    return by_cloud, passed_over
+
+
+def _ruled_out(cloud: str, error: errors.SkyExtError, label: str = "") -> RuledOut:
+    return RuledOut(
+        cloud,
+        label + error.message,
+        error.hint,
+        routine=isinstance(error, errors.CredentialsMissing),
+        may_change=isinstance(error, _MAY_CHANGE),
+    )
+
+
+def _offer_order(offer: Offer) -> tuple[bool, float]:
+    return offer.stock == "none", offer.price + offer.disk_price
+
+
+def _ranked(entries: list[tuple[int, Choice]]) -> list[tuple[int, Choice]]:
+    """Stock is only a hint, so what is reported sold out is still tried, last."""
+
+    def order(entry: tuple[int, Choice]) -> tuple[bool, int, float, int]:
+        rank, choice = entry
+        stock = choice.offer.stock
+        return stock == "none", rank, choice.hourly_cost, {"high": 0, "low": 2}.get(stock or "", 1)
+
+    # Candidates may overlap, as H100 and 80GB+ do.
+    distinct: dict[tuple[object, ...], tuple[int, Choice]] = {}
+    for entry in sorted(entries, key=order):
+        offer, request = entry[1].offer, entry[1].request
+        machine = (offer.infra, offer.instance_type, offer.host, offer.spot, offer.node_cost)
+        contents = (repr(offer.details), request.disk_gb, request.docker_image, request.vm_image)
+        distinct.setdefault((*machine, offer.gpu, *contents), entry)
+    return list(distinct.values())
+
+
+def _ceiling(ranked: Sequence[tuple[int, Choice]]) -> float:
+    """Each entry of an ordered list was asked for by name, so each has a reach of its own."""
+    reach: dict[int, float] = {}
+    within = [0.0]
+    for rank, choice in ranked:
+        cost = choice.hourly_cost
+        reach.setdefault(rank, max(cost * CEILING_FACTOR, cost + CEILING_MARGIN))
+        if cost <= reach[rank] or choice.request.max_hourly_cost is not None:
+            within.append(cost)
+    return max(within)

@@ -1,0 +1,122 @@
+"""Compares a rented machine with the offer that the user approved."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+from sky_ext import gpus
+from sky_ext.planner import images
+from sky_ext.planner.model import Choice, NodeFacts
+
+# A disk sold in decimal gigabytes is 7% smaller in GiB, and its file system takes a share too.
+DISK_SLACK = 0.85
+# Clouds round their rates, and count a month's hours in different ways.
+RATE_FACTOR = 1.02
+RATE_MARGIN = 0.01
+
+# A wedged driver makes its tools hang, hence `timeout`.
+PROBE = """\
+PATH="$PATH:/usr/local/nvidia/bin:/opt/rocm/bin"
+ask() {
+  printf '\\n== %s\\n' "$1"; shift
+  command -v "$1" >/dev/null 2>&1 || return 0
+  if command -v timeout >/dev/null 2>&1; then set -- timeout -s KILL 20 "$@"; fi
+  LC_ALL=C "$@" 2>&1 </dev/null || echo "(exit status $?)"
+}
+ask disk df -Pk .
+ask nvidia nvidia-smi --query-gpu=name,memory.total --format=csv,noheader,nounits
+ask cuda nvidia-smi
+ask amd rocm-smi --showproductname --showmeminfo vram --json
+"""
+
+
+def read_facts(output: str) -> NodeFacts:
+    """Read what `PROBE` printed. What is missing or garbled reads as nothing, and falls short."""
+    parts = re.split(r"(?m)^== (disk|nvidia|cuda|amd)\r?$", output)
+    said = dict(zip(parts[1::2], parts[2::2], strict=True))
+    nvidia, amd = said.get("nvidia", ""), said.get("amd", "")
+    rows = re.findall(r"(?m)^(.+), *(\d{1,9})\s*$", nvidia)
+    cards = (*((name.strip(), int(mib) / 1024) for name, mib in rows), *_amd_cards(amd))
+    cuda = re.search(r"CUDA (?:UMD )?Version *: *(\d{1,3})\.(\d{1,3})", said.get("cuda", ""))
+    disk = re.search(r"\s(\d{1,18})\s+\d+\s+-?\d+\s+\d+%", said.get("disk", ""))
+    complaint = " ".join((nvidia + amd).split())[:300] or "neither nvidia-smi nor rocm-smi is there"
+    return NodeFacts(
+        gpus=cards,
+        cuda=(int(cuda[1]), int(cuda[2])) if cuda else None,
+        disk_gb=int(disk[1]) / 2**20 if disk else 0.0,
+        gpu_error="" if cards else complaint,
+    )
+
+
+def shortfalls(choice: Choice, facts: NodeFacts, hourly_cost: float | None) -> list[str]:
+    """How one node falls short. `hourly_cost` is the rate that the cloud reports for it."""
+    found = list(_gpu_shortfalls(choice, facts))
+    if facts.disk_gb < choice.request.disk_gb * DISK_SLACK:
+        found.append(f"its disk has {facts.disk_gb:.0f} GB, not {choice.request.disk_gb} GB")
+    if hourly_cost is not None:
+        found += _rate_shortfalls(choice, hourly_cost)
+    return found
+
+
+def _gpu_shortfalls(choice: Choice, facts: NodeFacts) -> Iterator[str]:
+    offer = choice.offer
+    if not offer.gpu or not offer.gpu_count:
+        return
+    promised = f"{offer.gpu}:{offer.gpu_count:g}"
+    if not facts.gpus:
+        yield f"it shows no GPU in place of {promised}: {facts.gpu_error}"
+        return
+    model = gpus.identify(offer.gpu)
+    right = [card for card in facts.gpus if not model or _is(model, *card, offer.gpu_count)]
+    if len(right) < math.ceil(offer.gpu_count):
+        kinds = Counter((name, round(memory)) for name, memory in facts.gpus)
+        seen = ", ".join(f"{count} x {name} ({size} GB)" for (name, size), count in kinds.items())
+        yield f"it has {seen}, not {promised}"
+    needed = choice.request.min_cuda
+    if needed and not (model and model.vendor == "amd") and (facts.cuda or (0, 0)) < needed:
+        runs = images.cuda_text(facts.cuda) if facts.cuda else "no known CUDA version"
+        yield f"its driver runs {runs}, and the task needs {images.cuda_text(needed)}"
+
+
+def _is(model: gpus.Gpu, name: str, memory_gb: float, count: float) -> bool:
+    share = min(count, 1)
+    if memory_gb < model.memory_gb * share * gpus.MEMORY_SLACK:
+        return False
+    # Drivers add words, as in "NVIDIA A10-4Q" for a share of a GPU: the longest known run wins.
+    words = re.findall(r"[A-Za-z0-9]+", name)[:12]
+    for length in range(len(words), 0, -1):
+        for start in range(len(words) - length + 1):
+            if seen := gpus.identify(" ".join(words[start : start + length]), model.memory_gb):
+                return seen == model
+    return model.vendor == "amd" and name.startswith("AMD GPU")
+
+
+def _rate_shortfalls(choice: Choice, rate: float) -> Iterator[str]:
+    quote, cap = choice.offer.node_cost, choice.request.max_hourly_cost
+    if not rate <= quote * RATE_FACTOR + RATE_MARGIN:
+        yield f"it bills ${rate:.2f}/h, not the quoted ${quote:.2f}/h"
+    elif cap is not None and rate * choice.request.num_nodes > cap + RATE_MARGIN:
+        yield f"it bills ${rate:.2f}/h, which takes the cluster past max_hourly_cost of ${cap:g}"
+
+
+def _amd_cards(output: str) -> list[tuple[str, float]]:
+    try:
+        report = json.loads(output[output.index("{") : output.rindex("}") + 1])
+        cards = [
+            {key.lower(): value for key, value in card.items()}  # the case varies by release
+            for label, card in report.items()
+            if label.startswith("card")
+        ]
+        return [(_amd_name(card), int(card["vram total memory (b)"]) / 2**30) for card in cards]
+    except (ValueError, KeyError, AttributeError, TypeError):
+        return []
+
+
+def _amd_name(card: dict[str, object]) -> str:
+    """Without the list of PCI names, rocm-smi gives N/A or a number. Memory alone decides then."""
+    names = (str(card.get(key, "N/A")) for key in ("card series", "marketing name"))
+    return next((name for name in names if not re.fullmatch(r"N/A|0x\w+|", name)), "AMD GPU")
