@@ -1,0 +1,179 @@
+"""The VM sizes that we rent, their snapshot prices, and the offer that a size makes.
+
+The hardware columns are our own, since Azure's `GPUs` capability miscounts several sizes.
+"""
+
+from __future__ import annotations
+
+import datetime
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from sky_ext import gpus, parallel
+from sky_ext.errors import CloudUnreachable, Unsupported
+from sky_ext.provision import snapshots
+from sky_ext.provision.azure import images, prices
+from sky_ext.provision.azure.settings import Settings, canonical_region
+from sky_ext.provision.offers import Offer, OfferRequest
+from sky_ext.task.model import Amount
+
+HARDWARE = ("instance_type", "gpu", "gpu_count", "cpus", "memory_gb", "infiniband")
+LARGEST_DISK_GB = 4095
+HOURS_A_MONTH = 730
+# Dollars a month by size in GiB: westeurope, 2026-08-22, from andy-diericks/azure-pricing-radar.
+DISK_PRICES = {
+    "StandardSSD_LRS": {64: 4.80, 128: 9.60, 256: 19.20, 512: 38.40},
+    "Premium_LRS": {64: 11.23, 128: 21.68, 256: 41.81, 512: 80.54},
+}
+
+
+@dataclass(frozen=True)
+class Size:
+    name: str
+    gpu: str | None
+    gpu_count: float
+    cpus: int
+    memory_gb: float
+    infiniband: bool
+
+    @classmethod
+    def from_row(cls, row: Mapping[str, str]) -> Size:
+        name, gpu, count, cpus, memory, infiniband = (row[column] for column in HARDWARE)
+        return cls(name, gpu or None, float(count), int(cpus), float(memory), infiniband == "yes")
+
+    def fits(self, request: OfferRequest) -> bool:
+        if request.instance_type:
+            return request.instance_type.lower() == self.name.lower()
+        wanted = [gpu.name for gpu in request.gpus]
+        count = request.gpu_count
+        return (
+            (self.gpu in wanted if wanted else self.gpu is None or count is None)
+            and (count is None or math.isclose(count, self.gpu_count, abs_tol=0.01))
+            and _meets(self.cpus, request.cpus)
+            and _meets(self.memory_gb, request.memory_gb)
+        )
+
+
+def _meets(have: float, want: Amount | None) -> bool:
+    return want is None or have == want.value or (want.at_least and have > want.value)
+
+
+class Snapshot:
+    def __init__(self) -> None:
+        self.rows = snapshots.read("azure")
+        self.sizes = list(dict.fromkeys(map(Size.from_row, self.rows)))
+        self._by_place = {(row["instance_type"], row["region"]): row for row in self.rows}
+
+    def regions(self, settings: Settings) -> list[str]:
+        """Where to look when the task names no region."""
+        by_network = settings.vpc_name if isinstance(settings.vpc_name, dict) else ()
+        regions = settings.regions or by_network or [row["region"] for row in self.rows]
+        return list(dict.fromkeys(map(canonical_region, regions)))
+
+    def price(self, size: Size, region: str, spot: bool) -> tuple[float, str] | None:
+        """The price and its date."""
+        row = self._by_place.get((size.name, region), {})
+        price = row.get("spot_price" if spot else "price")
+        return (float(price), row["date"]) if price else None
+
+
+def check_disk(request: OfferRequest) -> None:
+    if request.disk_gb > LARGEST_DISK_GB:
+        raise Unsupported(f"Azure's OS disks hold at most {LARGEST_DISK_GB} GB.")
+    if request.disk_tier == "ultra":
+        raise Unsupported("An Azure VM cannot boot from an Ultra disk.", "Use `disk_tier: best`.")
+
+
+def disk_price(kind: str, size_gb: int) -> float:
+    """Dollars an hour. Azure bills the next power of two; past the table, we scale its last row."""
+    tier = max(64, 1 << (size_gb - 1).bit_length())
+    known = min(tier, 512)
+    return DISK_PRICES[kind][known] * tier / known / HOURS_A_MONTH
+
+
+def offer(size: Size, region: str, price: float, date: str | None, request: OfferRequest) -> Offer:
+    image = images.choose(size.gpu, request.vm_image)
+    disk_gb = max(request.disk_gb, image.disk_gb)
+    disk_kind = "StandardSSD_LRS" if request.disk_tier == "low" else "Premium_LRS"
+    disk = disk_price(disk_kind, disk_gb)
+    model = gpus.identify(size.gpu) if size.gpu else None
+    linked = size.infiniband and request.num_nodes > 1
+    in_set = linked and not request.spot and not request.zone
+
+    notes = ["The disk price is an estimate. Azure bills public IP addresses and traffic on top."]
+    if disk_gb > request.disk_gb:
+        notes.append(f"The disk is {disk_gb} GB, the least that the image fits on.")
+    if linked and not in_set:
+        notes.append(
+            "No InfiniBand between the nodes: it needs an availability set, which takes neither "
+            "spot VMs nor a zone."
+        )
+    if image.grid:
+        notes.append("Azure installs the GRID driver at launch, which may reboot the VM.")
+    return Offer(
+        cloud="azure",
+        instance_type=size.name,
+        region=region,
+        zone=request.zone,
+        price=price,
+        disk_price=disk,
+        stopped_price=disk,
+        gpu=size.gpu,
+        gpu_count=size.gpu_count,
+        gpu_memory_gb=model.memory_gb if model else None,
+        cpus=size.cpus,
+        memory_gb=size.memory_gb,
+        disk_gb=disk_gb,
+        spot=request.spot,
+        cuda=image.cuda,
+        price_date=date,
+        notes=tuple(notes),
+        details={
+            "image": image.reference,
+            "grid": image.grid,
+            "disk_kind": disk_kind,
+            "availability_set": in_set,
+        },
+    )
+
+
+def catalog_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
+    check_disk(request)
+    snapshot = Snapshot()
+    regions = [canonical_region(request.region)] if request.region else snapshot.regions(settings)
+    return [
+        offer(size, region, *quote, request)
+        for size in snapshot.sizes
+        if size.fits(request)
+        for region in regions
+        if (quote := snapshot.price(size, region, request.spot))
+    ]
+
+
+def fetch_catalog(settings: Settings) -> list[dict[str, str]]:
+    snapshot = Snapshot()
+    hardware = {row["instance_type"]: {key: row[key] for key in HARDWARE} for row in snapshot.rows}
+    regions = list(dict.fromkeys(snapshot.regions(Settings()) + snapshot.regions(settings)))
+    lists = parallel.map_all(lambda region: prices.fetch(region, hardware, patient=True), regions)
+    rows = [
+        {
+            **columns,
+            "region": region,
+            "price": str(found[size, False]),
+            "spot_price": str(found.get((size, True), "")),
+            "date": datetime.date.today().isoformat(),
+            "source": "Azure Retail Prices API",
+        }
+        for size, columns in hardware.items()
+        for region, found in zip(regions, lists, strict=True)
+        if (size, False) in found
+    ]
+    if not rows:
+        raise CloudUnreachable("Azure's price list holds none of the sizes that we know.")
+    # The snapshot is also the table of sizes, so one that has no price today keeps a row.
+    priced = {row["instance_type"] for row in rows}
+    unpriced = {"price": "", "spot_price": ""}
+    return rows + [
+        {**rows[0], **hardware[size], **unpriced} for size in hardware if size not in priced
+    ]

@@ -1,0 +1,126 @@
+"""Who calls Azure: a service principal from the environment, else the Azure CLI's user.
+
+`DefaultAzureCredential` is avoided. It probes the metadata address, and on an Azure VM prefers
+that VM's identity to the user's own login.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import threading
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from sky_ext.errors import CredentialsMissing, CredentialsRejected
+from sky_ext.provision.retry import Transient
+
+HINT = "Run `az login`, or set AZURE_TENANT_ID, AZURE_CLIENT_ID and AZURE_CLIENT_SECRET."
+PROOFS = ("AZURE_CLIENT_SECRET", "AZURE_CLIENT_CERTIFICATE_PATH", "AZURE_FEDERATED_TOKEN_FILE")
+CLI = "the Azure CLI"
+
+
+@dataclass(frozen=True)
+class Login:
+    source: str  # one of PROOFS, or CLI
+    tenant: str = ""
+    client: str = ""
+    proof: str = field(default="", repr=False)
+
+
+def variable(name: str) -> str:
+    return os.environ.get(name, "").strip()
+
+
+def find() -> Login:
+    """Imports no SDK, so that people without Azure never wait for one."""
+    ids = {name: variable(name) for name in ("AZURE_TENANT_ID", "AZURE_CLIENT_ID")}
+    if source := next(filter(variable, PROOFS), None):
+        if unset := [name for name, value in ids.items() if not value]:
+            raise CredentialsRejected(f"{source} is set, but not {' or '.join(unset)}.", HINT)
+        return Login(source, ids["AZURE_TENANT_ID"], ids["AZURE_CLIENT_ID"], variable(source))
+    if cli_subscription() and shutil.which("az"):
+        return Login(CLI)
+    if ids["AZURE_CLIENT_ID"]:
+        raise CredentialsMissing("AZURE_CLIENT_ID is set, but not AZURE_CLIENT_SECRET.", HINT)
+    raise CredentialsMissing("No Azure credentials were found.", HINT)
+
+
+def cli_subscription() -> str | None:
+    """The subscription that `az account show` would print, without its second of start-up."""
+    profile = Path(variable("AZURE_CONFIG_DIR") or "~/.azure").expanduser() / "azureProfile.json"
+    try:
+        entries = json.loads(profile.read_text(encoding="utf-8-sig")).get("subscriptions", [])
+        return next((str(entry["id"]) for entry in entries if entry["isDefault"]), None)
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise CredentialsRejected(f"Cannot read {profile}: {error}.", HINT) from error
+
+
+class Tokens:
+    """A credential for all SDK clients to share. Left alone, each would run `az` by itself."""
+
+    def __init__(self, login: Login, subscription: str) -> None:
+        self._login = login
+        self._subscription = subscription
+        self._lock = threading.Lock()
+        self._token: Any = None
+
+    def get_token(self, *scopes: str, **_: Any) -> Any:
+        with self._lock:
+            if self._token is None or self._token.expires_on < time.time() + 300:
+                self._token = self._fetch(scopes)
+            return self._token
+
+    def _fetch(self, scopes: tuple[str, ...]) -> Any:
+        from azure.core.exceptions import ClientAuthenticationError
+
+        source = self._login.source
+        try:
+            return self._credential().get_token(*scopes)
+        except (ClientAuthenticationError, OSError, ValueError) as error:
+            said = " ".join(str(getattr(error, "message", error)).split())
+            if source != CLI and _unanswered(error):
+                raise Transient(f"Azure's login service gave no usable answer: {said}") from error
+            raise CredentialsRejected(
+                f"Logging in to Azure with {source} failed: {said}", HINT
+            ) from error
+
+    def _credential(self) -> Any:
+        from azure import identity
+
+        login = self._login
+        if login.source == CLI:
+            # Naming the subscription gets a token of its tenant, whichever is the CLI's default.
+            return identity.AzureCliCredential(subscription=self._subscription, process_timeout=30)
+        options: dict[str, Any] = {
+            "tenant_id": login.tenant,
+            "client_id": login.client,
+            # Otherwise MSAL asks the public login service about any other AZURE_AUTHORITY_HOST.
+            "disable_instance_discovery": True,
+            "retry_total": 0,
+            "connection_timeout": 10,
+            "read_timeout": 30,
+        }
+        if login.source == "AZURE_CLIENT_SECRET":
+            return identity.ClientSecretCredential(client_secret=login.proof, **options)
+        if login.source == "AZURE_FEDERATED_TOKEN_FILE":
+            return identity.WorkloadIdentityCredential(token_file_path=login.proof, **options)
+        password = os.environ.get("AZURE_CLIENT_CERTIFICATE_PASSWORD")
+        return identity.CertificateCredential(
+            certificate_path=login.proof, password=password, **options
+        )
+
+
+def _unanswered(error: Exception) -> bool:
+    """The SDK raises one type both for a refusal and for a service that is down."""
+    if getattr(getattr(error, "response", None), "status_code", None) == 429:
+        return True
+    cause = error.__cause__
+    # An unknown tenant is refused in the first of the two login calls, and arrives wrapped.
+    refused = "AADSTS" in f"{cause} {cause and cause.__context__}"
+    return cause is not None and not refused and not isinstance(cause, FileNotFoundError)
