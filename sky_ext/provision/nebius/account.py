@@ -1,0 +1,105 @@
+"""Whose account this is: the tenant, and the project that serves each region."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from sky_ext import parallel
+from sky_ext.errors import CredentialsRejected, InvalidRequest
+from sky_ext.provision.instances import Account
+from sky_ext.provision.nebius import failures, identity, kinds
+from sky_ext.provision.nebius.api import NebiusApi
+from sky_ext.provision.nebius.kinds import Json, dig, id_of, name_of
+from sky_ext.provision.nebius.settings import Settings
+
+NAME_PROJECTS = "List the projects to use, one per region, as nebius.projects in config.yaml."
+
+
+@dataclass(frozen=True)
+class Tenant:
+    id: str
+    projects: dict[str, str]  # ids by region: requests name no region, so the project decides
+
+
+def check_credentials(settings: Settings) -> Account:
+    api = NebiusApi.of(vars(settings))
+    found = tenant(api, settings)
+    parallel.map_all(lambda id: api.list_all(kinds.VM, parent_id=id), found.projects.values())
+    notes = []
+    if api.credential.kind == "token":
+        notes.append("An IAM token expires. For long runs, use a service account's key.")
+    if not identity.grantable(api) & {found.id, *found.projects.values()}:
+        notes.append(identity.NOT_ADMIN)
+    return Account(found.id, api.credential.source, notes=tuple(notes))
+
+
+def get_account(settings: Settings) -> str:
+    api = NebiusApi.of(vars(settings))
+    return tenant(api, settings).id if settings.projects else _tenant_id(api, settings)
+
+
+def tenant(api: NebiusApi, settings: Settings) -> Tenant:
+    if settings.projects:
+        return _named_projects(api, settings.projects)
+    tenant_id = _tenant_id(api, settings)
+    try:
+        listed = api.list_all(kinds.PROJECT, parent_id=tenant_id)
+    except failures.Denied as error:
+        raise CredentialsRejected(error.message, NAME_PROJECTS) from error
+    active = [p for p in listed if dig(p, "status", "container_state") in (None, "ACTIVE")]
+    by_region: dict[str, str] = {}
+    # Oldest first among equals, so that a new project does not hide the clusters in an old one.
+    for project in sorted(active, key=_preference):
+        by_region.setdefault(_region(project), id_of(project))
+    if not by_region:
+        raise CredentialsRejected(
+            f"The Nebius tenant {tenant_id} has no active project.", "Make one in the console."
+        )
+    return Tenant(tenant_id, by_region)
+
+
+def _tenant_id(api: NebiusApi, settings: Settings) -> str:
+    try:
+        visible = [id_of(item) for item in api.list_all(kinds.TENANT)]
+    except failures.Denied as error:
+        raise CredentialsRejected(error.message, NAME_PROJECTS) from error
+    except (InvalidRequest, failures.NotFound) as error:  # no argument can be wrong but the key
+        raise CredentialsRejected(error.message, api.credential.remedy) from error
+    chosen = [each for each in visible if settings.tenant_id in (None, each)]
+    if len(chosen) == 1:
+        return chosen[0]
+    if not visible:
+        raise CredentialsRejected("This Nebius credential can see no tenant.", NAME_PROJECTS)
+    problem = "belongs to several tenants" if chosen else f"cannot see {settings.tenant_id}"
+    raise CredentialsRejected(
+        f"This Nebius credential {problem}.",
+        f"Set nebius.tenant_id in config.yaml to one of: {', '.join(visible)}.",
+    )
+
+
+def _named_projects(api: NebiusApi, ids: tuple[str, ...]) -> Tenant:
+    def get(project_id: str) -> Json:
+        try:
+            return api.read(kinds.PROJECT, "Get", id=project_id)
+        except (failures.NotFound, failures.Denied, InvalidRequest) as error:
+            raise CredentialsRejected(
+                f"The project {project_id} is out of reach. {error.message}", NAME_PROJECTS
+            ) from error
+
+    projects = parallel.map_all(get, dict.fromkeys(ids))
+    tenants = {dig(project, "metadata", "parent_id") for project in projects}
+    by_region = {_region(project): id_of(project) for project in projects}
+    if len(tenants) > 1 or len(by_region) < len(projects):
+        problem = "lie in different tenants" if len(tenants) > 1 else "share a region"
+        raise CredentialsRejected(
+            f"Two of the configured Nebius projects {problem}.", NAME_PROJECTS
+        )
+    return Tenant(tenants.pop(), by_region)
+
+
+def _preference(project: Json) -> tuple[bool, str]:
+    return not name_of(project).startswith("default"), dig(project, "metadata", "created_at") or ""
+
+
+def _region(project: Json) -> str:
+    return str(dig(project, "status", "region") or dig(project, "spec", "region"))

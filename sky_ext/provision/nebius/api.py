@@ -1,0 +1,212 @@
+"""Nebius's API as JSON in and out: deadlines, retries, paging and operations."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import json
+import re
+import time
+import uuid
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from sky_ext import parallel, waiting
+from sky_ext.errors import CloudError, CloudUnreachable, WaitTimeout
+from sky_ext.provision import retry
+from sky_ext.provision.nebius import credentials, failures, sdk
+from sky_ext.provision.nebius.kinds import VM, Json, Kind, id_of, name_of
+
+CALL_TIMEOUT = 20.0
+OPERATION_TIMEOUT = 600.0  # a VM that waits for capacity is busy for up to six minutes
+PAGE_SIZE = 100
+
+
+class NebiusApi:
+    def __init__(self, credentials_file: str | None = None, profile: str | None = None) -> None:
+        self.credential = credentials.find(credentials_file, profile)
+        self._sdk = sdk.connect(self.credential)
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any]) -> NebiusApi:
+        """From a provider config, or from `vars(settings)`."""
+        return cls(config.get("credentials_file"), config.get("profile"))
+
+    def read(self, kind: Kind, method: str, **request: Any) -> Json:
+        return _as_json(self._call(kind, method, request))
+
+    def list_all(self, kind: Kind, **request: Any) -> list[Json]:
+        found: list[Json] = []
+        tokens = [""]
+        while True:
+            page = self.read(
+                kind, kind.lister, page_size=PAGE_SIZE, page_token=tokens[-1], **request
+            )
+            found += page.get(kind.items, [])
+            if not (token := page.get("next_page_token")):
+                return found
+            if token in tokens:
+                raise CloudUnreachable(f"Nebius's list of {kind.word}s repeats a page.")
+            tokens.append(token)
+
+    def find(self, kind: Kind, parent: str, name: str) -> Json | None:
+        listed = self.list_all(kind, parent_id=parent)
+        return next((item for item in listed if name_of(item) == name), None)
+
+    def create(self, kind: Kind, metadata: Json, spec: Json, wait: bool = True) -> str:
+        """Create it once, whatever happens to the reply, and return its id."""
+        key = str(uuid.uuid4())
+        in_doubt = False
+
+        def existing() -> str | None:
+            # Permits and memberships have no names.
+            for item in self.list_all(kind, parent_id=metadata["parent_id"]):
+                if (
+                    name_of(item) == metadata["name"]
+                    if "name" in metadata
+                    else item["spec"] == spec
+                ):
+                    return id_of(item)
+            return None
+
+        def attempt() -> Any:
+            nonlocal in_doubt
+            if in_doubt and (found := existing()):
+                return found
+            in_doubt = True
+            try:
+                return self._send(kind, "Create", {"metadata": metadata, "spec": spec}, key)
+            except failures.AlreadyExists:
+                if found := existing():
+                    return found
+                raise
+
+        outcome = retry.retrying(attempt)
+        if isinstance(outcome, str):
+            return outcome
+        if wait:
+            self._finish(kind, outcome, f"create the {kind.word}")
+        return str(outcome.resource_id)
+
+    def ensure(self, kind: Kind, parent: str, name: str, spec: Json) -> str:
+        found = self.find(kind, parent, name)
+        return (
+            id_of(found) if found else self.create(kind, {"parent_id": parent, "name": name}, spec)
+        )
+
+    def change(self, kind: Kind, method: str, resource_id: str) -> Any:
+        """Start, stop or delete, as soon as no other operation is in the way."""
+        for _ in waiting.poll(OPERATION_TIMEOUT):
+            try:
+                return self._call(kind, method, {"id": resource_id})
+            except failures.Busy as error:
+                busy = error
+        raise busy
+
+    def delete(self, kind: Kind, resource_id: str) -> None:
+        """Delete it and its children, and wait for that. Already gone is success."""
+        for child in kind.children:
+            with contextlib.suppress(failures.NotFound):
+                doomed = [(child, id_of(c)) for c in self.list_all(child, parent_id=resource_id)]
+                parallel.map_all(lambda pair: self.delete(*pair), doomed)
+        with contextlib.suppress(failures.NotFound):
+            self._finish(kind, self.change(kind, "Delete", resource_id), f"delete the {kind.word}")
+
+    def last_operation(self, vm_id: str) -> tuple[bool, CloudError | None]:
+        """Whether the VM's newest operation has ended, and how it failed if it did."""
+        service = self._client(VM).operation_service()
+        request = _package("common.v1").ListOperationsRequest(resource_id=vm_id, page_size=1000)
+        listed = retry.retrying(
+            lambda: self._wait(lambda **options: service.list(request, **options), "read the VM")
+        )
+        operations = [operation.raw() for operation in listed.operations]
+        if not operations:
+            return True, None
+        status = max(operations, key=lambda operation: operation.created_at).status
+        return status is not None, self._failure(status, "start the VM")
+
+    def _finish(self, kind: Kind, operation: Any, action: str) -> None:
+        """Not the SDK's own wait: that one cannot be interrupted, and polls once a second."""
+        service = self._client(kind).operation_service()
+        request = _package("common.v1").GetOperationRequest(id=operation.id)
+
+        def poll() -> Any:
+            return self._wait(lambda **options: service.get(request, **options), action)
+
+        for _ in waiting.poll(OPERATION_TIMEOUT, longest=2):
+            if not operation.done():
+                operation = retry.retrying(poll)
+            if operation.done():
+                if failure := self._failure(operation.status(), action):
+                    raise failure
+                return
+        raise WaitTimeout(f"Nebius did not {action} within {OPERATION_TIMEOUT:.0f} seconds.")
+
+    def _failure(self, status: Any, action: str) -> CloudError | None:
+        if status is None or status.code.name == "OK":
+            return None
+        return failures.classify(status, action, self.credential)
+
+    def _call(self, kind: Kind, method: str, request: Json) -> Any:
+        key = str(uuid.uuid4())
+        return retry.retrying(lambda: self._send(kind, method, request, key))
+
+    def _client(self, kind: Kind) -> Any:
+        return getattr(_package(kind.package), f"{kind.service}ServiceClient")(self._sdk)
+
+    def _send(self, kind: Kind, method: str, request: Json, key: str) -> Any:
+        client = self._client(kind)
+        input_type = client.get_descriptor().methods_by_name[method].input_type
+        model = _package(kind.package).REGISTRY.message_class(input_type.full_name)
+        message = model.from_json(json.dumps(request))
+        words = [word.lower() for word in re.findall("[A-Z][a-z]*", method)]
+        function = getattr(client, "_".join(words))
+        return self._wait(
+            lambda **options: function(message, metadata=[("x-idempotency-key", key)], **options),
+            f"list {kind.word}s" if words[0] == "list" else f"{words[0]} the {kind.word}",
+        )
+
+    def _wait(self, begin: Callable[..., Any], action: str) -> Any:
+        """One attempt. The SDK would repeat at once what is better repeated with a pause."""
+        from nebius.aio.service_error import RequestError
+        from nebius.aio.token import options
+
+        def run(_: None) -> Any:
+            call = begin(
+                retries=1,
+                timeout=CALL_TIMEOUT,
+                per_retry_timeout=CALL_TIMEOUT,
+                # Without these, a rejected key blocks for 15 minutes and looks like a timeout.
+                auth_timeout=CALL_TIMEOUT,
+                auth_options={
+                    options.OPTION_RENEW_SYNCHRONOUS: "true",
+                    options.OPTION_RENEW_REQUEST_TIMEOUT: "5",
+                },
+            )
+            call.wait_for_ready = False  # a dead endpoint fails now, not at the deadline
+            started = time.monotonic()
+            try:
+                return call.wait()
+            except RequestError as error:
+                failure = failures.classify(error.status, action, self.credential)
+            except Exception as error:  # a reply that cannot be decoded, or a failed token renewal
+                failure = retry.Transient(f"Nebius could not {action}: {error!r}.")
+            if (
+                isinstance(failure, retry.Transient)
+                and time.monotonic() - started > CALL_TIMEOUT / 2
+            ):
+                # Five such waits in a row would look like a hang.
+                raise CloudUnreachable(failure.message, failure.hint)
+            raise failure
+
+        # On a thread of its own, since the SDK refuses to block inside an event loop (a notebook).
+        return parallel.map_all(run, [None])[0]
+
+
+def _package(name: str) -> Any:
+    return importlib.import_module(f"nebius.api.nebius.{name}")
+
+
+def _as_json(message: Any) -> Json:
+    parsed: Json = json.loads(message.to_json(preserving_proto_field_name=True))
+    return parsed

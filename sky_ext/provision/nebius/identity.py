@@ -1,0 +1,58 @@
+"""A service account per cluster, with rights on that cluster's VMs and nothing else."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from sky_ext import parallel
+from sky_ext.provision.nebius import failures, kinds
+from sky_ext.provision.nebius.api import NebiusApi
+from sky_ext.provision.nebius.kinds import dig, id_of
+
+NOT_ADMIN = (
+    "A Nebius VM can delete itself only if this account may grant it the right. "
+    "For --down, add the account to the `admins` group; stopping works without."
+)
+NOT_ASKED = "A Nebius VM gets the right to delete itself only when it is launched with a limit."
+
+
+def grantable(api: NebiusApi) -> set[str]:
+    """The tenants and projects in which the caller is an admin. No call asks this directly."""
+    profile = api.read(kinds.PROFILE, "Get")
+    subjects = [
+        dig(profile, "service_account_profile", "info", "metadata", "id"),
+        *(t.get("tenant_user_account_id") for t in dig(profile, "user_profile", "tenants") or ()),
+    ]
+    scopes: set[str] = set()
+    for subject in filter(None, subjects):
+        try:
+            groups = api.list_all(kinds.OWN_GROUP, subject_id=subject)
+            permits = parallel.map_all(
+                lambda group: api.list_all(kinds.PERMIT, parent_id=id_of(group)), groups
+            )
+        except failures.Denied:
+            continue
+        specs = [permit["spec"] for listed in permits for permit in listed]
+        scopes |= {spec["resource_id"] for spec in specs if spec.get("role") == "admin"}
+    return scopes
+
+
+def create(api: NebiusApi, project: str, name: str) -> dict[str, str]:
+    """Roles go to groups only, so the account gets a group of its own."""
+    account, group = parallel.map_all(
+        lambda kind: api.ensure(kind, project, name, {}), [kinds.SERVICE_ACCOUNT, kinds.GROUP]
+    )
+    if not api.list_all(kinds.MEMBERSHIP, parent_id=group):
+        api.create(kinds.MEMBERSHIP, {"parent_id": group}, {"member_id": account})
+    return {"service_account_id": account, "group_id": group}
+
+
+def grant(api: NebiusApi, group: str, vm_ids: Iterable[str]) -> None:
+    permits = api.list_all(kinds.PERMIT, parent_id=group)
+    granted = {dig(permit, "spec", "resource_id") for permit in permits}
+    parallel.map_all(
+        lambda vm_id: api.create(
+            kinds.PERMIT, {"parent_id": group}, {"resource_id": vm_id, "role": "editor"}
+        ),
+        set(vm_ids) - granted,
+    )

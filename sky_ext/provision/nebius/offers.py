@@ -1,0 +1,226 @@
+"""Turns presets into offers: one per region, or per fabric for a GPU cluster."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Literal
+
+from sky_ext import parallel
+from sky_ext.errors import CloudError, Unsupported
+from sky_ext.provision.nebius import account, boot_disk, catalog, identity, network, prices
+from sky_ext.provision.nebius.api import NebiusApi
+from sky_ext.provision.nebius.boot_disk import BootDisk
+from sky_ext.provision.nebius.catalog import Preset
+from sky_ext.provision.nebius.kinds import Json
+from sky_ext.provision.nebius.settings import Settings
+from sky_ext.provision.offers import Feature, Offer, OfferRequest
+from sky_ext.task.model import Amount
+
+Stock = Literal["none", "low", "medium", "high"]
+_STOCK: dict[str, Stock] = {  # best first
+    "AVAILABILITY_LEVEL_HIGH": "high",
+    "AVAILABILITY_LEVEL_MEDIUM": "medium",
+    "AVAILABILITY_LEVEL_LOW": "low",
+    "AVAILABILITY_LEVEL_LIMIT_REACHED": "none",
+}
+
+
+def catalog_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
+    disk = _check(request)
+    offers = [
+        _offer(preset, fabric, request, disk, disk.list_price)
+        for preset in _fitting(catalog.snapshot(), request)
+        for fabric in _fabrics(preset, request)
+    ]
+    return _allowed(offers, settings)
+
+
+def list_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
+    api = NebiusApi.of(vars(settings))
+    disk = _check(request)
+    tenant = account.tenant(api, settings)
+    regions = _regions(tenant, request)
+    reports = catalog.advice(api, tenant.id) if request.gpus or request.instance_type else {}
+    market = prices.spot_market(api) if request.spot else None
+    has_limit = bool(request.needs & {Feature.SELF_STOP, Feature.SELF_DELETE})
+    admin_of = identity.grantable(api) if has_limit else set()
+
+    def in_region(region: str) -> list[Offer]:
+        project = tenant.projects[region]
+        presets = parallel.map_all(
+            lambda preset: catalog.priced(api, project, preset, market),
+            _fitting(catalog.live(api, region, project, reports), request),
+        )
+        disk_price = prices.disk(api, project, disk.type, disk.size_gb) if presets else 0
+        granted = bool(admin_of & {tenant.id, project})
+        why_not = identity.NOT_ADMIN if has_limit else identity.NOT_ASKED
+        return [
+            replace(
+                offer := _offer(preset, fabric, request, disk, disk_price),
+                stock=_stock(reports.get((region, preset.platform, preset.name)), fabric, request),
+                lacks={} if granted else {Feature.SELF_DELETE: why_not},
+                details={**offer.details, "project_id": project, "identity": granted},
+            )
+            for preset in presets
+            for fabric in _fabrics(preset, request)
+        ]
+
+    return _allowed(
+        _from_those_that_answer(regions, parallel.attempt_all(in_region, regions)), settings
+    )
+
+
+def _from_those_that_answer(
+    regions: list[str], outcomes: list[list[Offer] | Exception]
+) -> list[Offer]:
+    """One region's outage does not rule out the rest, but the plan names it."""
+    offers = [offer for outcome in outcomes if isinstance(outcome, list) for offer in outcome]
+    notes = []
+    for region, outcome in zip(regions, outcomes, strict=True):
+        if isinstance(outcome, Exception):
+            if not offers or not isinstance(outcome, CloudError):
+                raise outcome
+            notes.append(f"Nebius's region {region} is left out. {outcome.message}")
+    return [replace(offer, notes=(*offer.notes, *notes)) for offer in offers]
+
+
+def _check(request: OfferRequest) -> BootDisk:
+    network.check_ports(request.ports)
+    if request.spot and not request.gpus and not request.instance_type:
+        raise Unsupported("Nebius has spot VMs with GPUs only.", "Leave out use_spot.")
+    return boot_disk.choose(request)
+
+
+def _regions(tenant: account.Tenant, request: OfferRequest) -> list[str]:
+    wanted = (request.region or "").lower()
+    if wanted in tenant.projects:
+        return [wanted]
+    if any(preset.region == wanted for preset in catalog.snapshot()):
+        raise Unsupported(
+            f"This Nebius account has no project in {wanted}.",
+            "Make one in the Nebius console, and add it to nebius.projects if that is set.",
+        )
+    return list(tenant.projects)  # no region was named, or a fabric was
+
+
+def _fitting(presets: Iterable[Preset], request: OfferRequest) -> list[Preset]:
+    """Of presets that differ only in CPUs and memory, the smallest that fits is the cheapest."""
+    smallest: dict[tuple[str, str, int], Preset] = {}
+    for preset in sorted(presets, key=lambda preset: (preset.cpus, preset.memory_gb)):
+        if _fits(preset, request):
+            smallest.setdefault((preset.region, preset.platform, preset.gpu_count), preset)
+    return list(smallest.values())
+
+
+def _fits(preset: Preset, request: OfferRequest) -> bool:
+    if request.instance_type and request.instance_type.lower() != preset.instance_type:
+        return False
+    if request.gpus:
+        right_gpus = preset.gpu in request.gpus and request.gpu_count in (None, preset.gpu_count)
+    else:
+        right_gpus = not preset.gpu_count or bool(request.instance_type and preset.gpu)
+    return (
+        right_gpus
+        and (preset.spot_allowed or not request.spot)
+        and _enough(preset.cpus, request.cpus)
+        and _enough(preset.memory_gb, request.memory_gb)
+    )
+
+
+def _enough(value: float, wanted: Amount | None) -> bool:
+    return wanted is None or (value >= wanted.value if wanted.at_least else value == wanted.value)
+
+
+def _fabrics(preset: Preset, request: OfferRequest) -> list[str | None]:
+    """A fabric is the offer's zone, so failover moves across fabrics as it does across zones."""
+    named = {(request.zone or "").lower(), (request.region or "").lower()} & set(preset.fabrics)
+    if named:
+        return [*named]
+    return [*preset.fabrics] if request.num_nodes > 1 and preset.fabrics else [None]
+
+
+def _allowed(offers: list[Offer], settings: Settings) -> list[Offer]:
+    allowed = {None, *(fabric.lower() for fabric in settings.fabrics)}
+    kept = [offer for offer in offers if not settings.fabrics or offer.zone in allowed]
+    if offers and not kept:
+        fabrics = ", ".join(sorted({str(offer.zone) for offer in offers}))
+        raise Unsupported(
+            f"The setting nebius.fabrics allows none of the fabrics that fit: {fabrics}.",
+            "Add one of them, or remove the setting.",
+        )
+    return kept
+
+
+def _stock(
+    by_fabric: Mapping[str, Json] | None, fabric: str | None, request: OfferRequest
+) -> Stock | None:
+    levels = set()
+    for name, status in (by_fabric or {}).items():
+        report = status.get("preemptible" if request.spot else "on_demand", {})
+        if fabric in (None, name) and report.get("data_state") == "DATA_STATE_FRESH":
+            too_few = report.get("available", 0) < (request.num_nodes if fabric else 1)
+            level = _STOCK.get(report.get("availability_level"))
+            levels.add("none" if level and too_few else level)
+    return next((level for level in _STOCK.values() if level in levels), None)
+
+
+def _offer(
+    preset: Preset, fabric: str | None, request: OfferRequest, disk: BootDisk, disk_price: float
+) -> Offer:
+    price, notes, cap = preset.price, [], None
+    if request.spot:
+        ceiling = prices.spot_ceiling(preset.price, preset.gpu_count)
+        price = preset.spot_price or ceiling  # the advertised floor is no estimate
+        if prices.floats(preset.platform):
+            cap = _price_cap(request, preset.gpu_count, disk_price, ceiling)
+            notes.append(_floating_note(ceiling, cap and cap * preset.gpu_count))
+    if request.num_nodes > 1 and preset.gpu_count and not fabric:
+        notes.append("These Nebius nodes are joined by Ethernet: InfiniBand needs 8 SXM GPUs each.")
+    gpu, image = preset.gpu, boot_disk.image(request, preset.gpu_count)
+    return Offer(
+        cloud="nebius",
+        instance_type=preset.instance_type,
+        region=preset.region,
+        zone=fabric,
+        price=price,
+        disk_price=disk_price,
+        stopped_price=disk_price,
+        gpu=gpu.name if gpu else None,
+        gpu_count=preset.gpu_count,
+        gpu_memory_gb=gpu.memory_gb if gpu else None,
+        cpus=preset.cpus,
+        memory_gb=preset.memory_gb,
+        disk_gb=disk.size_gb,
+        spot=request.spot,
+        cuda=boot_disk.CUDA_OF_IMAGE.get(image) if gpu else None,
+        price_date=preset.date,
+        notes=tuple(notes),
+        details={
+            "platform": preset.platform,
+            "preset": preset.name,
+            "disk_type": disk.type,
+            "image": image,
+            "max_gpu_price": cap and f"{cap:.3f}",
+        },
+    )
+
+
+def _price_cap(
+    request: OfferRequest, gpu_count: int, disk_price: float, ceiling: float
+) -> float | None:
+    """`max_hourly_cost` as Nebius takes it: per GPU, without disks, to three decimals."""
+    if request.max_hourly_cost is None:
+        return None
+    per_vm = request.max_hourly_cost / request.num_nodes - disk_price
+    return math.floor(per_vm / gpu_count * 1000) / 1000 if 0 < per_vm < ceiling else None
+
+
+def _floating_note(ceiling: float, cap: float | None) -> str:
+    limit = (
+        f"; above ${cap:.2f}/h a node, Nebius preempts it"
+        if cap
+        else f", up to ${ceiling:.2f}/h a node (max_hourly_cost caps it)"
+    )
+    return f"Nebius's spot price moves every 15 minutes{limit}. Spend is counted at today's."
