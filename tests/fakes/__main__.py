@@ -1,0 +1,54 @@
+"""Runs a command, or a shell, with every fake cloud up, credentials set and a scratch home."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+
+from tests.fakes import cloud, fork_server, linux, network
+from tests.fakes.laptop import Laptop
+
+KEPT_VARIABLES = ("TERM", "COLORTERM", "NO_COLOR", "COLUMNS", "TZ", "PYTHONPATH")
+USAGE = """usage: python -m tests.fakes [COMMAND...]
+
+Runs COMMAND, or a shell, in a private network with every fake cloud. All of it is gone when the
+command ends. FAKE_BOOT_DELAY sets the seconds that a machine takes to start."""
+
+
+def main(command):
+    if command[:1] in (["-h"], ["--help"]):
+        print(USAGE)
+        return 0
+    linux.become_root()
+    linux.prctl(linux.ADOPT_ORPHANS, 1)
+    with network.inside(), contextlib.ExitStack() as stack:
+        stack.callback(fork_server.end_descendants, {})
+        fakes = [stack.enter_context(cloud.load(name)()) for name in cloud.names()]
+        for fake in fakes:
+            fake.boot_delay = float(os.environ.get("FAKE_BOOT_DELAY", fake.boot_delay))
+            fake.share_python()
+        laptop = Laptop(fakes)
+        kept = {name: os.environ[name] for name in KEPT_VARIABLES if name in os.environ}
+        if not command:
+            print(f"Fake clouds: {', '.join(cloud.names())}. `exit` ends them.", file=sys.stderr)
+        code = run(command or ["bash", "--norc"], kept | laptop.environment())
+        for fake in fakes:
+            if holdings := fake.holdings():
+                print(f"The fake {fake.name} still held: {', '.join(holdings)}", file=sys.stderr)
+        return code
+
+
+def run(command, environment):
+    signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is for the command
+    process = subprocess.Popen(command, env=environment)
+    signal.signal(signal.SIGTERM, lambda *_: process.terminate())
+    code = process.wait()
+    return code if code >= 0 else 128 - code
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main(sys.argv[1:]))
+    except (RuntimeError, FileNotFoundError) as error:
+        sys.exit(str(error))

@@ -1,0 +1,201 @@
+"""Builds the root file systems of the fake clouds' machines: `python -m tests.fakes.prepare`.
+
+Packages come from this machine's own apt sources and go into `.cache/`. Nothing is installed on
+this machine, and no service is started.
+"""
+
+import fcntl
+import functools
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.fakes import linux
+
+CACHE = Path(__file__).resolve().parents[2] / ".cache" / "machines"
+ROOTS = CACHE / "roots"
+REPOSITORY = CACHE / "repository"  # what a bare node can install, with no network
+HOST_BIN = CACHE / "host" / "wrappers"
+
+BARE = ["?essential", "apt", "mawk"]
+INSTALLABLE = ["python3", "openssh-server", "ca-certificates"]
+STANDARD = [*INSTALLABLE, "curl", "git", "iproute2", "procps", "rsync", "tmux", "unzip"]
+VM = ["crun", "fuse3", "podman", "sudo"]
+HOST_PROGRAMS = {"git": "git", "ip": "iproute2", "rclone": "rclone", "ssh": "openssh-client"}
+
+SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+DPKG_SETTINGS = """force-unsafe-io
+path-exclude=/usr/share/doc/*
+path-exclude=/usr/share/locale/*
+"""
+
+
+@functools.cache
+def ensure():
+    """Build whatever is missing or out of date. Safe to call from many processes at once."""
+    linux.require_root()
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with open(CACHE / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        _step("bare", _build_bare, BARE)
+        _step("repository", _build_repository, BARE, INSTALLABLE)
+        _step("standard", lambda: _derive("standard", "bare", STANDARD), BARE, STANDARD)
+        _step("vm", lambda: _derive("vm", "standard", VM), BARE, STANDARD, VM)
+        _step("host", _fetch_host_programs, _missing_programs())
+
+
+def path():
+    """A PATH on which the programs that this machine lacked are found."""
+    return f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin:{HOST_BIN}"
+
+
+def _step(name, build, *inputs):
+    stamp = CACHE / f"{name}.done"
+    digest = hashlib.sha256(repr(inputs).encode()).hexdigest()
+    if stamp.exists() and stamp.read_text() == digest:
+        return
+    print(f"Preparing test machines: {name}", file=sys.stderr, flush=True)
+    stamp.unlink(missing_ok=True)
+    build()
+    stamp.write_text(digest)
+
+
+def _run(*command, check=True, **options):
+    done = subprocess.run(
+        command, stdin=subprocess.DEVNULL, capture_output=True, text=True, **options
+    )
+    if check and done.returncode:
+        output = (done.stdout + done.stderr)[-3000:]
+        raise RuntimeError(f"{' '.join(map(str, command))[:200]} failed:\n{output}")
+    return done.stdout
+
+
+def _empty(folder):
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    return folder
+
+
+@functools.cache
+def _apt():
+    """apt-get with package lists of its own."""
+    if not shutil.which("apt-get"):
+        raise RuntimeError("The fake clouds' machines are built with apt: use Debian or Ubuntu.")
+    lists = CACHE / "lists"
+    (lists / "partial").mkdir(parents=True, exist_ok=True)
+    settings = [f"Dir::State::lists={lists}", f"Dir::Cache={CACHE}", "APT::Sandbox::User=root"]
+    command = ["apt-get", "-qy", "-oDebug::NoLocking=1", *(f"-o{each}" for each in settings)]
+    # A third party's source may be down. If one that matters is, the download says so.
+    _run(*command, "update", check=False)
+    return command
+
+
+def _download(packages, root, folder):
+    """Fetch the packages, and what they need that `root` lacks."""
+    (_empty(folder) / "partial").mkdir()
+    places = [
+        f"-oDir::State::status={root}/var/lib/dpkg/status",
+        f"-oDir::Cache::archives={folder}",
+    ]
+    _run(*_apt(), *places, "install", "--download-only", "--no-install-recommends", *packages)
+    return sorted(folder.glob("*.deb"))
+
+
+def _inside(root, script):
+    """Run a script in `root`, with no network, in namespaces that end with it."""
+    mounts = 'mount -t proc proc "$0/proc" && mount --rbind /dev "$0/dev" && exec chroot "$0" "$@"'
+    environment = {"PATH": SYSTEM_PATH, "DEBIAN_FRONTEND": "noninteractive", "LC_ALL": "C"}
+    namespaces = ["unshare", "--mount", "--net", "--pid", "--uts", "--kill-child"]
+    _run(*namespaces, "sh", "-c", mounts, root, "sh", "-ec", script, env=environment)
+
+
+def _write(file, text, mode=0o644):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(text)
+    file.chmod(mode)
+
+
+def _build_bare():
+    """What debootstrap does, but with this machine's apt sources, proxies and keys."""
+    root = _empty(ROOTS / "bare")
+    for name in ("bin", "sbin", "lib", "lib64"):
+        (root / "usr" / name).mkdir(parents=True)
+        (root / name).symlink_to(f"usr/{name}")
+    _write(root / "var/lib/dpkg/status", "")
+    _write(root / "etc/dpkg/dpkg.cfg.d/small", DPKG_SETTINGS)
+    _write(root / "usr/sbin/policy-rc.d", "#!/bin/sh\nexit 101\n", 0o755)
+    for package in _download(BARE, root, root / "debs"):
+        unpack = 'dpkg-deb --fsys-tarfile "$0" | tar -x --keep-directory-symlink -C "$1"'
+        _run("sh", "-c", unpack, package, root)
+    _inside(
+        root,
+        """ln -s mawk /usr/bin/awk
+        dpkg --force-depends -i /debs/base-passwd_* /debs/base-files_*
+        dpkg --force-depends -i /debs/dpkg_* /debs/libc6_*
+        rm /usr/bin/awk
+        dpkg --force-depends -i /debs/mawk_*
+        dpkg --force-depends -i /debs/debconf_*
+        dpkg --force-depends --skip-same-version --unpack /debs/*.deb
+        dpkg --force-depends --configure -a
+        rm -r /debs""",
+    )
+    _write(root / "etc/apt/sources.list", "deb [trusted=yes] file:/srv/repository ./\n")
+
+
+def _build_repository():
+    _index(_download(INSTALLABLE, ROOTS / "bare", REPOSITORY), REPOSITORY)
+
+
+def _index(packages, folder):
+    entries = []
+    for package in packages:
+        package = package.rename(package.with_name(package.name.replace("%", "_")))
+        data = package.read_bytes()
+        entries.append(
+            f"{_run('dpkg-deb', '--field', package).rstrip()}\nFilename: ./{package.name}\n"
+            f"Size: {len(data)}\nSHA256: {hashlib.sha256(data).hexdigest()}\n"
+        )
+    (folder / "Packages").write_text("\n".join(entries))
+
+
+def _derive(name, base, packages):
+    root = _empty(ROOTS / name)
+    _run("cp", "-a", f"{ROOTS / base}/.", root)
+    repository = root / "srv/repository"
+    _index(_download(packages, root, repository), repository)
+    _inside(
+        root,
+        f"""apt-get update
+        apt-get install -y --no-install-recommends {" ".join(packages)}
+        rm -rf /srv/repository /etc/ssh/ssh_host_*""",
+    )
+
+
+def _missing_programs():
+    search = f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin"
+    search = ":".join(folder for folder in search.split(":") if folder != str(HOST_BIN))
+    return [name for name in HOST_PROGRAMS if not shutil.which(name, path=search)]
+
+
+def _fetch_host_programs():
+    folder = _empty(HOST_BIN.parent)
+    missing = _missing_programs()
+    for package in _download([HOST_PROGRAMS[name] for name in missing], "", folder / "debs"):
+        _run("dpkg-deb", "--extract", package, folder)
+    shutil.rmtree(folder / "debs")
+    libraries = ":".join(map(str, [*folder.glob("lib/*-gnu*"), *folder.glob("usr/lib/*-gnu*")]))
+    programs = [*folder.glob("usr/bin/*"), *folder.glob("bin/*")]
+    for program in programs:
+        script = f'#!/bin/sh\nLD_LIBRARY_PATH="{libraries}" exec "{program}" "$@"\n'
+        _write(HOST_BIN / program.name, script, 0o755)
+
+
+if __name__ == "__main__":
+    linux.become_root()
+    try:
+        ensure()
+    except RuntimeError as error:
+        sys.exit(str(error))

@@ -1,0 +1,90 @@
+"""What makes a machine a VM: an init that starts sshd, and a stand-in for cloud-init."""
+
+import base64
+import gzip
+import shlex
+from pathlib import PurePosixPath
+
+import yaml
+
+from tests.fakes import images
+
+INIT = """#!/bin/sh
+trap 'exit 0' USR1
+if [ ! -e /var/lib/cloud/booted ]; then
+  ssh-keygen -qt ed25519 -N '' -f /etc/ssh/ssh_host_ed25519_key
+  sh /var/lib/cloud/first-boot
+fi
+mkdir -p /run/sshd
+/usr/sbin/sshd -h /etc/ssh/ssh_host_ed25519_key
+(
+  for script in /var/lib/cloud/scripts/per-boot/*; do [ ! -x "$script" ] || "$script"; done
+  [ -e /var/lib/cloud/booted ] || { : >/var/lib/cloud/booted; /var/lib/cloud/runcmd; }
+  echo "Cloud-init finished"
+) &
+while :; do sleep 86400 & wait; done
+"""
+POWER_OFF = "#!/bin/sh\nexec kill -USR1 1\n"
+FULL_SUDO = "ALL=(ALL) NOPASSWD:ALL"
+MODULES = {"users", "write_files", "runcmd"}
+
+
+def image(machine):
+    first_boot, commands = _interpret(machine.user_data or "", machine.users)
+    files = {
+        "/sbin/init": INIT,
+        "/var/lib/cloud/first-boot": first_boot,
+        "/var/lib/cloud/runcmd": commands,
+        **{f"/sbin/{name}": POWER_OFF for name in ("poweroff", "shutdown", "halt")},
+    }
+    return images.Image("vm", files=files, command=("/sbin/init",))
+
+
+def _interpret(user_data, logins):
+    """The scripts for before and after sshd starts, on the first boot."""
+    config = yaml.safe_load(user_data) or {} if user_data.startswith("#cloud-config") else {}
+    assert set(config) <= MODULES, f"The cloud-init stand-in knows only {MODULES}."
+    users = [
+        {"name": name, "shell": "/bin/bash", "sudo": FULL_SUDO, "ssh_authorized_keys": keys}
+        for name, keys in logins.items()
+    ]
+    users += [user for user in config.get("users", []) if user != "default"]
+    # In cloud-init's own order: a file cannot belong to a user who is made later.
+    steps = [*map(_write_file, config.get("write_files", [])), *map(_add_user, users)]
+    commands = [c if isinstance(c, str) else shlex.join(c) for c in config.get("runcmd", [])]
+    script = user_data if user_data.startswith("#!") else "\n".join(["#!/bin/sh", *commands, ""])
+    return "\n".join(steps), script
+
+
+def _write_file(entry):
+    content = entry.get("content", "").encode()
+    encoding = entry.get("encoding", "")
+    if "b64" in encoding or "base64" in encoding:
+        content = base64.b64decode(content)
+    if "gz" in encoding:
+        content = gzip.decompress(content)
+    path = PurePosixPath(entry["path"])
+    target = shlex.quote(str(path))
+    return (
+        f"mkdir -p {shlex.quote(str(path.parent))}\n"
+        f"echo '{base64.b64encode(content).decode()}' | base64 -d >{target}\n"
+        f"chmod {entry.get('permissions', '0644')} {target}\n"
+        f"chown {entry.get('owner', 'root:root')} {target}"
+    )
+
+
+def _add_user(user):
+    name = shlex.quote(user["name"])
+    groups = user.get("groups", [])
+    groups = groups.replace(",", " ").split() if isinstance(groups, str) else groups
+    keys = shlex.quote("\n".join(user.get("ssh_authorized_keys", [])))
+    lines = [
+        f"id {name} >/dev/null 2>&1 || useradd -m -s {user.get('shell', '/bin/sh')} {name}",
+        *(f"groupadd -f {group}; usermod -aG {group} {name}" for group in groups),
+        f"mkdir -p -m 700 ~{name}/.ssh",
+        f"echo {keys} >>~{name}/.ssh/authorized_keys",
+        f"chown -R {name}: ~{name}/.ssh",
+    ]
+    if user.get("sudo"):
+        lines.append(f"echo {name} {shlex.quote(user['sudo'])} >>/etc/sudoers.d/90-cloud-init")
+    return "\n".join(lines)
