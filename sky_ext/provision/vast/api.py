@@ -1,0 +1,255 @@
+"""Vast's REST API through the SDK's bare client: wire format, paging and retries.
+
+The SDK's own methods are passed over. They repeat a create after a 5xx, and read a refused
+listing as an empty account. Paths keep their trailing slash, without which Vast does nothing.
+"""
+
+from __future__ import annotations
+
+import os
+import random
+import shlex
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from sky_ext import waiting
+from sky_ext.errors import CloudError, CloudUnreachable, ExtraMissing
+from sky_ext.provision.retry import Throttled, Transient, retrying
+from sky_ext.provision.vast import credentials, pacing, refusals
+
+T = TypeVar("T")
+Row = dict[str, Any]
+
+TIMEOUT = 30
+PAGE_SIZE = 25  # the most that Vast gives
+LOG_TIMEOUT = 10
+
+
+def endpoint_url() -> str:
+    return (os.environ.get("SKY_EXT_VAST_URL") or "https://console.vast.ai").rstrip("/")
+
+
+class VastApi:
+    def __init__(self) -> None:
+        self._keys = credentials.find()
+        self.key = self._keys[0]
+        self.url = endpoint_url()
+        try:
+            from vastai.api.client import VastClient
+        except ImportError as error:
+            raise ExtraMissing.named("vast") from error
+        self._client = VastClient
+
+    def user(self) -> Row:
+        def read(reply: Row) -> Row:
+            return {"id": int(reply["id"]), "credit": _number(reply.get("credit"))}
+
+        return retrying(lambda: self._call("user", "show the account", "/users/current/", read))
+
+    def search(self, query: Row, patient: bool = True) -> list[Row]:
+        def once() -> list[Row]:
+            return self._call(
+                "search",
+                "search its offers",
+                "/bundles/",
+                lambda reply: _rows(reply["offers"]),
+                method="post",
+                body=query,
+                paced=patient,
+            )
+
+        return retrying(once) if patient else once()
+
+    def create(self, offer_id: int, body: Row) -> int:
+        """Sent again only after a 429, which has no effect."""
+
+        def once() -> int:
+            return self._call(
+                "create",
+                f"rent offer {offer_id}",
+                f"/asks/{offer_id}/",
+                lambda reply: int(reply["new_contract"]),
+                method="put",
+                body=body,
+            )
+
+        # Launches in other processes share the account's few creates a minute, so wait longer.
+        return retrying(lambda: retrying(once, Throttled), Throttled)
+
+    def instances(self) -> list[Row]:
+        """All on the account, or an error: never a part."""
+        return retrying(self._all_pages)
+
+    def exists(self, instance_id: int) -> bool:
+        def once() -> bool:
+            return self._call(
+                "show",
+                f"show instance {instance_id}",
+                f"/instances/{instance_id}/",
+                lambda reply: reply["instances"] is not None,
+                query={"owner": "me"},
+            )
+
+        try:
+            return retrying(once)
+        except refusals.InstanceGone:
+            return False
+
+    def start(self, instance_id: int) -> None:
+        self._change("change", "start", instance_id, "put", {"state": "running"})
+
+    def stop(self, instance_id: int) -> None:
+        self._change("change", "stop", instance_id, "put", {"state": "stopped"})
+
+    def relabel(self, instance_id: int, label: str) -> None:
+        self._change("change", "label", instance_id, "put", {"label": label})
+
+    def destroy(self, instance_id: int) -> None:
+        with suppress(refusals.InstanceGone):
+            self._change("destroy", "destroy", instance_id, "delete", {})
+
+    def attach_key(self, instance_id: int, public_key: str) -> None:
+        """To this instance alone: account keys are refused for teams."""
+        try:
+            self._change(
+                "key", "add a key to", instance_id, "post", {"ssh_key": public_key}, "ssh/"
+            )
+        except CloudError as error:
+            if "already associated" not in error.message:
+                raise
+
+    def logs(self, instance_id: int) -> str:
+        import requests
+
+        address = retrying(
+            lambda: self._call(
+                "logs",
+                f"fetch the log of instance {instance_id}",
+                f"/instances/request_logs/{instance_id}/",
+                lambda reply: str(reply["result_url"]),
+                method="put",
+                body={"tail": "200"},
+            )
+        )
+        # The host uploads the log to another service, which must not be sent the key.
+        for _ in waiting.poll(LOG_TIMEOUT):
+            with suppress(requests.RequestException):
+                response = requests.get(address, timeout=LOG_TIMEOUT)
+                if response.status_code == 200:
+                    return response.content.decode(errors="replace")
+        raise CloudUnreachable(f"The host of instance {instance_id} did not send its log.")
+
+    def _all_pages(self) -> list[Row]:
+        found: dict[int, Row] = {}
+        query: Row = {"limit": PAGE_SIZE, "order_by": [{"col": "id", "dir": "asc"}]}
+        while True:
+            rows, token, total = retrying(
+                lambda: self._call(
+                    "list", "list the instances", "/api/v1/instances/", _page, query=query
+                ),
+                Throttled,
+            )
+            before = len(found)
+            found.update({row["id"]: row for row in rows})
+            if not token or len(found) == before:
+                break
+            query["after_token"] = token
+        if token or len(found) < total:
+            raise Transient(f"Vast.ai listed only {len(found)} of {total} instances.", "Try again.")
+        return list(found.values())
+
+    def _change(
+        self, endpoint: str, verb: str, instance_id: int, method: str, body: Row, tail: str = ""
+    ) -> None:
+        retrying(
+            lambda: self._call(
+                endpoint,
+                f"{verb} instance {instance_id}",
+                f"/instances/{instance_id}/{tail}",
+                lambda reply: reply["success"],
+                method=method,
+                body=body,
+            )
+        )
+
+    def _call(
+        self,
+        endpoint: str,
+        action: str,
+        path: str,
+        read: Callable[[Row], T],
+        *,
+        method: str = "get",
+        query: Row | None = None,
+        body: Row | None = None,
+        paced: bool = True,
+    ) -> T:
+        """One request. `read` takes what matters out of the reply, and fails on any other shape."""
+        if paced:
+            pacing.wait_for_turn(self.url, endpoint)
+        try:
+            try:
+                reply = self._send(action, method, path, query, body)
+            except refusals.SessionExpired:
+                self.key = self._keys[-1]
+                reply = self._send(action, method, path, query, body)
+        except Throttled as error:
+            pacing.slow_down(self.url, endpoint)
+            error.retry_after = error.retry_after or pacing.gap(endpoint) * random.uniform(1, 1.3)
+            raise
+        try:
+            return read(reply)
+        except (KeyError, TypeError, ValueError) as error:
+            raise Transient(
+                f"Vast.ai gave a malformed reply when asked to {action}.", "Try again later."
+            ) from error
+
+    def _send(
+        self, action: str, method: str, path: str, query: Row | None, body: Row | None
+    ) -> Row:
+        import requests
+
+        # `retry` counts attempts, so 1 switches the SDK's retries off.
+        client = self._client(self.key.value, self.url, retry=1, timeout=TIMEOUT)
+        try:
+            response = getattr(client, method)(path, query, body)
+        except requests.RequestException as error:
+            raise Transient(
+                f"Vast.ai did not answer when asked to {action} ({type(error).__name__}).",
+                f"Check your connection to {self.url}.",
+            ) from error
+        try:
+            reply = dict(response.json())
+        except (TypeError, ValueError):
+            reply = {}
+        if response.status_code == 200 and reply.get("success", True) and not reply.get("error"):
+            return reply
+        said = _without_secrets(reply or {"msg": response.reason}, self.key.value, body)
+        pause = _number(response.headers.get("Retry-After")) or _number(reply.get("retry_after"))
+        raise refusals.classify(action, response.status_code, said, pause, self.key.source)
+
+
+def _page(reply: Row) -> tuple[list[Row], str | None, int]:
+    return _rows(reply["instances"]), reply["next_token"], int(reply.get("total_instances") or 0)
+
+
+def _rows(value: Any) -> list[Row]:
+    if not isinstance(value, list):
+        raise TypeError("not a list")
+    return [{**row, "id": int(row["id"])} for row in value]
+
+
+def _number(value: Any) -> float | None:
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        return None
+
+
+def _without_secrets(reply: Mapping[str, Any], key: str, body: Row | None) -> Row:
+    """In case Vast quotes the request back."""
+    text = str(reply.get("msg") or reply.get("detail") or "").replace(key, "***")
+    if login := (body or {}).get("image_login"):
+        text = text.replace(login, "***").replace(shlex.split(login)[3], "***")
+    return {**reply, "msg": text}

@@ -1,0 +1,179 @@
+"""Live offers: one listing for each node, from as few searches as will do."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from sky_ext import parallel
+from sky_ext.errors import Unsupported
+from sky_ext.gpus import Gpu
+from sky_ext.provision.offers import Offer, OfferRequest
+from sky_ext.provision.vast import gpu_names, listings, search_cache
+from sky_ext.provision.vast.api import Row, VastApi
+from sky_ext.provision.vast.listings import Listing
+from sky_ext.provision.vast.settings import Settings, is_country
+
+LAUNCH_ROWS = 32
+LISTING_ROWS = 128
+MAX_ROWS = 512  # the most that one search gives
+MAX_PORTS = 63  # Vast publishes 64, and SSH takes one
+# A listing of many models searches each class apart, or small cards would fill every row.
+MEMORY_CLASSES_GB = (24, 48, 100, 10_000)
+NO_PRIVATE_NETWORK = (
+    "Vast.ai's machines share no private network, so ranks cannot talk to each other."
+)
+
+
+def list_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
+    api = VastApi()
+    check_request(request, settings)
+    listing = request.gpu_count is None and not request.instance_type
+    limit = min(LISTING_ROWS if listing else LAUNCH_ROWS * request.num_nodes, MAX_ROWS)
+
+    def search(gpu_filters: dict[str, Row]) -> list[Offer]:
+        conditions = {**listings.filters(request, settings), **gpu_filters}
+        rows, age = search_cache.search(api, listings.query(conditions, request, limit))
+        found = [
+            item for row in rows if (item := listings.read(row, conditions, request, settings))
+        ]
+        offers = [_offer(group, request) for group in _groups(found, request.num_nodes)]
+        return offers if age is None else [_aged(offer, age) for offer in offers]
+
+    classes = by_memory(request.gpus) if listing else [request.gpus]
+    searches = [wanted for models in classes if (wanted := gpu_filters(models, request))]
+    if not searches:
+        raise Unsupported(f"Vast.ai lists no {' or '.join(gpu.name for gpu in request.gpus)}.")
+    batches = parallel.map_all(search, searches)
+    offers = {offer.details["asks"][0]["id"]: offer for batch in batches for offer in batch}
+    return sorted(offers.values(), key=lambda offer: offer.node_cost)
+
+
+def canonical_region(region: str) -> str:
+    return listings.country(region)
+
+
+def check_request(request: OfferRequest, settings: Settings) -> None:
+    """Raise the reason if no listing could meet the request."""
+    if request.instance_type and not gpu_names.parse_instance_type(request.instance_type):
+        raise Unsupported(
+            f"Vast.ai has no instance type {request.instance_type!r}.",
+            "Its types are a GPU count and name, as in 2x-RTX_4090.",
+        )
+    if not request.gpus and not request.instance_type:
+        raise Unsupported("Vast.ai rents only machines with GPUs.", "Ask for `accelerators`.")
+    if (request.gpu_count or 0) % 1:
+        raise Unsupported("Vast.ai rents only whole GPUs.")
+    if request.num_nodes > 1 and not settings.allow_multi_node:
+        raise Unsupported(
+            NO_PRIVATE_NETWORK, "If yours need not, set vast.allow_multi_node to true."
+        )
+    if request.vm_image:
+        raise Unsupported("Vast.ai runs Docker images.", "Write `image_id: docker:IMAGE`.")
+    if len(set(request.ports) - {22}) > MAX_PORTS:
+        raise Unsupported(f"Vast.ai publishes at most {MAX_PORTS} ports beside SSH.")
+    if request.zone or (request.region and not is_country(listings.country(request.region))):
+        raise Unsupported("Vast.ai has no zones, and its regions are countries, as in vast/US.")
+    allowed = [code.upper() for code in settings.countries]
+    if request.region and allowed and listings.country(request.region) not in allowed:
+        raise Unsupported(f"{request.region} is not among vast.countries ({', '.join(allowed)}).")
+
+
+def by_memory(models: Sequence[Gpu]) -> list[tuple[Gpu, ...]]:
+    classes: dict[int, list[Gpu]] = defaultdict(list)
+    for gpu in models:
+        classes[min(size for size in MEMORY_CLASSES_GB if gpu.memory_gb <= size)].append(gpu)
+    return [tuple(group) for group in classes.values()]
+
+
+def gpu_filters(models: Sequence[Gpu], request: OfferRequest) -> dict[str, Row]:
+    """Empty if Vast has a name for none of the models."""
+    spellings, count = gpu_names.spellings(models), request.gpu_count
+    if exact := gpu_names.parse_instance_type(request.instance_type or ""):
+        spellings, count = [exact[0]], exact[1]
+    if not spellings:
+        return {}
+    found: dict[str, Row] = {"gpu_name": {"in": spellings}}
+    found["num_gpus"] = {"eq": int(count)} if count else {"gte": 1}
+    if models:
+        most = max(gpu.memory_gb for gpu in models) * 1024 * 1.1
+        found["gpu_ram"] = {"gte": min(map(gpu_names.least_mib, models)), "lte": int(most)}
+    return found
+
+
+def _groups(found: list[Listing], size: int) -> Iterator[list[Listing]]:
+    """Sets of like listings. No machine is in two, so skipping a bad set skips a bad host."""
+    filling: dict[tuple[str, int], list[Listing]] = defaultdict(list)
+    machines: set[tuple[int, int]] = set()
+    for item in sorted(found, key=lambda item: item.price + item.disk_price):
+        machine = (item.row["machine_id"], item.count)
+        if size > 1 and machine in machines:
+            continue
+        machines.add(machine)
+        kind = (item.gpu.name, item.count)
+        filling[kind].append(item)
+        if len(filling[kind]) == size:
+            yield filling.pop(kind)
+
+
+def _offer(group: list[Listing], request: OfferRequest) -> Offer:
+    """Several hosts are quoted as the dearest and the smallest of them."""
+    dearest, rows = group[-1], [item.row for item in group]
+    cuda, memory = _least(rows, "cuda_max_good"), _least(rows, "cpu_ram")
+    major, _, minor = str(cuda).partition(".")
+    return Offer(
+        cloud="vast",
+        instance_type=gpu_names.instance_type(dearest.row["gpu_name"], dearest.count),
+        region="+".join(sorted({listings.country(row.get("geolocation")) for row in rows})),
+        price=dearest.price,
+        disk_price=dearest.disk_price,
+        stopped_price=max(item.disk_price for item in group),
+        gpu=dearest.gpu.name,
+        gpu_count=dearest.count,
+        gpu_memory_gb=dearest.gpu.memory_gb,
+        cpus=_least(rows, "cpu_cores_effective"),
+        memory_gb=memory and round(memory / 1024, 1),
+        disk_gb=dearest.disk_gb,
+        spot=request.spot,
+        cuda=(int(major), int(minor)) if cuda else None,
+        host="+".join(str(row["machine_id"]) for row in rows),
+        notes=tuple(_notes(group, request)),
+        details={
+            "asks": [item.ask for item in group],
+            "image": request.docker_image or listings.DEFAULT_IMAGE,
+        },
+    )
+
+
+def _notes(group: list[Listing], request: OfferRequest) -> Iterator[str]:
+    rows = [item.row for item in group]
+    down, up = (max(row[key] for row in rows) * 1024 for key in ("inet_down_cost", "inet_up_cost"))
+    yield f"Bandwidth is extra: ${down:.2f}/TB in (the image pull counts) and ${up:.2f}/TB out."
+    if request.spot:
+        yield (
+            f"The price is a bid (on-demand: ${group[-1].on_demand:.2f}/h). When outbid, the "
+            "node stops and keeps its disk; it may resume by itself and bill again."
+        )
+    if len(group) > 1:
+        yield f"{NO_PRIVATE_NETWORK} Each node is quoted at the price of the dearest."
+    if (left := _least(rows, "duration")) and left < 7 * 24 * 3600:
+        yield f"The host's listing ends in {left / 3600:.0f} h; copy your results off before then."
+    if request.disk_tier:
+        yield "Vast.ai has no disk tiers: the disk is whatever the host has."
+
+
+def _aged(offer: Offer, age: float) -> Offer:
+    note = (
+        f"Today's search quota on Vast.ai is used up, so this offer is {age / 60:.0f} min old. "
+        "The rate is checked again once rented."
+    )
+    date = time.strftime("%Y-%m-%d", time.gmtime(time.time() - age))
+    return replace(offer, notes=(*offer.notes, note), price_date=date)
+
+
+def _least(rows: list[Row], key: str) -> float | None:
+    values = [row.get(key) for row in rows]
+    known = [float(value) for value in values if isinstance(value, int | float)]
+    return min(known) if len(known) == len(values) else None

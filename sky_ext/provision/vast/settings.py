@@ -1,0 +1,34 @@
+"""The `vast` section of config.yaml."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Settings:
+    min_reliability: float = 0.98
+    min_download_mbps: float = 100
+    min_upload_mbps: float = 0
+    max_bandwidth_cost: float | None = None  # dollars per TB, in either direction
+    min_hours_left: float = 24  # until the host's listing ends
+    verified_only: bool = True
+    datacenter_only: bool = False
+    countries: tuple[str, ...] = ()
+    bid_margin: float = 0.1  # how far above the lowest bid to go, as a fraction of it
+    allow_multi_node: bool = False
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if isinstance(value, float | int) and not 0 <= value < math.inf:
+                raise ValueError(f"{name} must be zero or more")
+        if self.min_reliability > 1:
+            raise ValueError("min_reliability is a fraction, such as 0.98")
+        for country in self.countries:
+            if not is_country(country):
+                raise ValueError(f"countries takes two-letter codes such as US, not {country!r}")
+
+
+def is_country(code: str) -> bool:
+    return len(code) == 2 and code.isascii() and code.isalpha()
