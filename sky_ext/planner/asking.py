@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from sky_ext import waiting
 from sky_ext.config import Config
-from sky_ext.errors import Cancelled, CloudUnreachable, PluginError, SkyExtError
+from sky_ext.errors import Cancelled, CloudUnreachable, PluginError, SkyExtError, UsageError
 from sky_ext.provision import registry
 
 T = TypeVar("T")
@@ -25,9 +25,16 @@ class TooSlow(CloudUnreachable):
     """The cloud had not answered when we stopped waiting."""
 
 
-def enabled(config: Config) -> list[str]:
-    allowed = config.allowed_clouds
-    return [name for name in registry.installed() if allowed is None or name in allowed]
+def enabled(config: Config, named: Sequence[str] = ()) -> list[str]:
+    """The clouds named on the command line, else all that config.yaml allows."""
+    installed = registry.installed()
+    for name in named:
+        if name.lower() not in installed:
+            raise UsageError(
+                f"There is no cloud named {name!r}.", f"The clouds are: {', '.join(installed)}."
+            )
+    allowed = [name.lower() for name in named] or config.allowed_clouds
+    return [name for name in installed if allowed is None or name in allowed]
 
 
 def ask_all(
@@ -74,10 +81,10 @@ def ask_all(
     finally:
         over.set()
     waited = f"It did not answer within {time.monotonic() - started:.0f} s."
-    return {
-        name: answers.get(name, TooSlow(waited, f"Ask it alone, as with --infra {name}."))
-        for name in names
-    }
+    hint = (
+        "To wait longer, name it alone or raise plan_timeout in config.yaml." if names[1:] else ""
+    )
+    return {name: answers.get(name, TooSlow(waited, hint if grace else "")) for name in names}
 
 
 def guarded(name: str, call: Callable[[], T]) -> T | SkyExtError:

@@ -16,6 +16,8 @@ from sky_ext.task.model import DEFAULT_DISK_GB, Resources, Task
 
 Volumes = Mapping[str, tuple[str, Volume]]  # mount path -> cloud and volume
 
+_USE_INFRA = "Choose one with --infra CLOUD, or let the cheapest win with --infra '*'."
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -29,7 +31,8 @@ def read(task: Task) -> tuple[list[Candidate], list[str]]:
     """The candidates that can be planned, and a notice for those that cannot."""
     installed = registry.installed()
     lacking = sorted({each.cloud for each in task.candidates if each.cloud} - {*installed})
-    notices = [f"Skipped the candidates on {', '.join(lacking)}: {_we_have()}"] if lacking else []
+    skipped = f"Skipped the candidates on {', '.join(lacking)}: {_we_have()} {_USE_INFRA}"
+    notices = [skipped] if lacking else []
     candidates: list[Candidate] = []
     problems: list[TaskError] = []
     for position, resources in enumerate(task.candidates):
@@ -56,9 +59,6 @@ def request(candidate: Candidate, cloud: Cloud, task: Task, volumes: Volumes) ->
     nvidia = tuple(gpu for gpu in candidate.models if gpu.vendor == "nvidia")
     any_gpu = wanted.instance_type is not None and not candidate.models
     min_cuda = (wanted.min_cuda or images.implied_cuda(docker_image)) if nvidia or any_gpu else None
-    region = wanted.region
-    if region and cloud.has("canonical_region"):
-        region = cloud.optional.canonical_region(region)
     needs = {
         Feature.MULTI_NODE: (task.num_nodes or 1) > 1,
         Feature.SPOT: wanted.use_spot,
@@ -76,7 +76,7 @@ def request(candidate: Candidate, cloud: Cloud, task: Task, volumes: Volumes) ->
         memory_gb=wanted.memory_gb,
         disk_gb=wanted.disk_gb or DEFAULT_DISK_GB,
         disk_tier=wanted.disk_tier,
-        region=region,
+        region=canonical_region(cloud, wanted.region),
         zone=_zone(wanted, cloud, volumes),
         instance_type=wanted.instance_type,
         spot=bool(wanted.use_spot),
@@ -90,15 +90,18 @@ def request(candidate: Candidate, cloud: Cloud, task: Task, volumes: Volumes) ->
     )
 
 
+def canonical_region(cloud: Cloud, region: str | None) -> str | None:
+    if region and cloud.has("canonical_region"):
+        return cloud.optional.canonical_region(region)
+    return region
+
+
 def _we_have() -> str:
     return f"the installed clouds are {', '.join(registry.installed())}."
 
 
 def _no_such_cloud(lacking: Sequence[str]) -> TaskError:
-    return TaskError(
-        f"The task names only {', '.join(lacking)}, and {_we_have()}",
-        "Choose one with --infra CLOUD, or let the cheapest win with --infra '*'.",
-    )
+    return TaskError(f"The task names only {', '.join(lacking)}, and {_we_have()}", _USE_INFRA)
 
 
 def _placed(resources: Resources) -> list[Resources]:

@@ -1,58 +1,53 @@
-"""Checks a cloud's offers against the request, and says which demand none of them met."""
+"""Checks a cloud's offers against the request, one demand at a time.
+
+Each function returns the offers that pass. When none does, it raises a `CloudError` that names the
+demand, and what the offers that came this far have instead.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from sky_ext import gpus
 from sky_ext.errors import OfferUnavailable, Unsupported
-from sky_ext.planner import images
+from sky_ext.planner.images import cuda_text
 from sky_ext.provision.offers import Feature, Offer, OfferRequest
 from sky_ext.task.model import Amount
 
-# Whether an offer passes, and what to say of the offers that came this far if none does.
-Demand = tuple[Callable[[Offer], object], Callable[[Sequence[Offer]], Exception]]
+Offers = Sequence[Offer]
 
 _LISTED = 8
 
 
-def fitting(offers: Sequence[Offer], demands: Iterable[Demand]) -> Sequence[Offer]:
-    """Raises a `CloudError` with the reason when no offer is left."""
-    for passes, explain in demands:
-        passed = list(filter(passes, offers))
-        if not passed:
-            raise explain(offers)
-        offers = passed
+def fitting(offers: Offers, request: OfferRequest, hardware: bool = True) -> Offers:
+    if not offers:
+        raise OfferUnavailable("Nothing on offer fits the request right now.")
+    kept = [each for each in offers if 0 <= each.price + each.disk_price < math.inf]
+    offers = _some(kept, offers, "has a usable price")
+    if hardware:
+        offers = _with_gpus(offers, request)
+    offers = _in_place(offers, request)
+    if hardware:
+        offers = _large_enough(offers, request)
+    kept = [each for each in offers if each.spot == request.spot]
+    offers = _some(kept, offers, "is spot" if request.spot else "is on demand")
+    for feature in Feature:
+        if feature in request.needs:
+            offers = _able(offers, feature)
     return offers
 
 
-def demands(request: OfferRequest, hardware: bool = True) -> Iterator[Demand]:
-    yield (lambda offer: 0 <= offer.node_cost < math.inf), _none("has a usable price")
-    if hardware:
-        yield from _gpu(request)
-    yield from _place(request)
-    if hardware:
-        yield from _size(request)
-    kind = "spot" if request.spot else "on demand"
-    yield (lambda offer: offer.spot == request.spot), _none(f"is {kind}")
-
-
-def feature(needed: Feature) -> Demand:
-    return (
-        lambda offer: not offer.lacks or needed not in offer.lacks,
-        lambda offers: Unsupported(offers[0].lacks[needed]),
+def affordable(offers: Offers, request: OfferRequest) -> Offers:
+    if (cap := request.max_hourly_cost) is None:
+        return offers
+    most = cap / request.num_nodes + 1e-9
+    if kept := [each for each in offers if each.price + each.disk_price <= most]:
+        return kept
+    least = min(each.node_cost for each in offers) * request.num_nodes
+    raise OfferUnavailable(
+        f"The cheapest fit costs ${least:.2f}/h, above max_hourly_cost of ${cap:g}."
     )
-
-
-def price(cap: float, num_nodes: int) -> Demand:
-    def explain(offers: Sequence[Offer]) -> Exception:
-        least = min(offer.node_cost for offer in offers) * num_nodes
-        return OfferUnavailable(
-            f"The cheapest fit costs ${least:.2f}/h, above max_hourly_cost of ${cap:g}."
-        )
-
-    return (lambda offer: offer.node_cost * num_nodes <= cap + 1e-9), explain
 
 
 def same_count(have: float, wanted: float) -> bool:
@@ -60,85 +55,84 @@ def same_count(have: float, wanted: float) -> bool:
 
 
 def meets(have: float | None, wanted: Amount) -> bool:
-    """A size that the cloud does not state passes: it was told the minimum."""
+    """A size that the cloud does not state passes: the cloud was told what is wanted."""
     if have is None:
         return True
     return have >= wanted.value if wanted.at_least else abs(have - wanted.value) < 0.5
 
 
-def _gpu(request: OfferRequest) -> Iterator[Demand]:
+def _with_gpus(offers: Offers, request: OfferRequest) -> Offers:
     if name := request.instance_type:
-        yield (
-            lambda offer: offer.instance_type.lower() == name.lower(),
-            _none(f"is of type {name}", lambda offer: offer.instance_type),
-        )
+        kept = [each for each in offers if each.instance_type.lower() == name.lower()]
+        offers = _some(kept, offers, f"is of type {name}", lambda each: each.instance_type)
     if not request.gpus:
-        if not name:
-            yield (lambda offer: not offer.gpu_count), _none("comes without a GPU")
-        return
+        kept = [each for each in offers if name or not each.gpu_count]
+        return _some(kept, offers, "comes without a GPU")
     least = {gpu.name: gpu.memory_gb * gpus.MEMORY_SLACK for gpu in request.gpus}
+    kept = [
+        each
+        for each in offers
+        if each.gpu in least
+        and (each.gpu_count < 1 or (each.gpu_memory_gb or math.inf) >= least[each.gpu])
+    ]
+    offers = _some(kept, offers, "has that GPU", lambda each: each.gpu or "no GPU")
+    if (count := request.gpu_count) is None:
+        return offers
+    counts = {have for have in {each.gpu_count for each in offers} if same_count(have, count)}
+    kept = [each for each in offers if each.gpu_count in counts]
+    demand = f"has exactly {count:g} of that GPU in a node"
+    return _some(kept, offers, demand, lambda each: each.gpu_count)
 
-    def right_model(offer: Offer) -> bool:
-        share = min(offer.gpu_count, 1)
-        return offer.gpu in least and (offer.gpu_memory_gb or math.inf) >= least[offer.gpu] * share
 
-    yield right_model, _none("has that GPU", lambda offer: offer.gpu or "no GPU")
-    if (count := request.gpu_count) is not None:
-        yield (
-            lambda offer: same_count(offer.gpu_count, count),
-            _none(f"has exactly {count:g} of that GPU in a node", lambda offer: offer.gpu_count),
-        )
-
-
-def _place(request: OfferRequest) -> Iterator[Demand]:
+def _in_place(offers: Offers, request: OfferRequest) -> Offers:
     if region := (request.region or "").lower():
-        yield (
-            lambda offer: region in (offer.region.lower(), (offer.zone or "").lower()),
-            _none(f"is in {request.region}", lambda offer: offer.region),
-        )
+        kept = [
+            each
+            for each in offers
+            if each.region.lower() == region or (each.zone or "").lower() == region
+        ]
+        offers = _some(kept, offers, f"is in {request.region}", lambda each: each.region)
     if zone := (request.zone or "").lower():
-        yield (
-            lambda offer: zone == (offer.zone or offer.region).lower(),
-            _none(f"is in {request.zone}", lambda offer: offer.zone or offer.region),
-        )
+        kept = [each for each in offers if (each.zone or each.region).lower() == zone]
+        offers = _some(kept, offers, f"is in {request.zone}", lambda each: each.zone or each.region)
+    return offers
 
 
-def _size(request: OfferRequest) -> Iterator[Demand]:
+def _large_enough(offers: Offers, request: OfferRequest) -> Offers:
     if cpus := request.cpus:
-        yield (
-            lambda offer: meets(offer.cpus, cpus),
-            _none(f"has {_amount(cpus)} vCPUs", lambda offer: offer.cpus),
-        )
+        kept = [each for each in offers if meets(each.cpus, cpus)]
+        offers = _some(kept, offers, f"has {_amount(cpus)} vCPUs", lambda each: each.cpus)
     if memory := request.memory_gb:
-        yield (
-            lambda offer: meets(offer.memory_gb, memory),
-            _none(f"has {_amount(memory)} GB of memory", lambda offer: offer.memory_gb),
-        )
-    yield (
-        lambda offer: offer.disk_gb >= request.disk_gb,
-        _none(f"has {request.disk_gb} GB of disk", lambda offer: offer.disk_gb),
-    )
+        kept = [each for each in offers if meets(each.memory_gb, memory)]
+        demand = f"has {_amount(memory)} GB of memory"
+        offers = _some(kept, offers, demand, lambda each: each.memory_gb)
     if cuda := request.min_cuda:
-        yield (
-            lambda offer: offer.cuda is None or offer.cuda >= cuda,
-            _none(
-                f"has a driver for {images.cuda_text(cuda)}",
-                lambda offer: offer.cuda and images.cuda_text(offer.cuda),
-            ),
-        )
+        kept = [each for each in offers if each.cuda is None or each.cuda >= cuda]
+        demand = f"has a driver for {cuda_text(cuda)}"
+        offers = _some(kept, offers, demand, lambda each: each.cuda and cuda_text(each.cuda))
+    kept = [each for each in offers if each.disk_gb >= request.disk_gb]
+    return _some(kept, offers, f"has {request.disk_gb} GB of disk", lambda each: each.disk_gb)
+
+
+def _able(offers: Offers, feature: Feature) -> Offers:
+    if kept := [each for each in offers if not each.lacks or feature not in each.lacks]:
+        return kept
+    raise Unsupported(offers[0].lacks[feature])
 
 
 def _amount(amount: Amount) -> str:
     return f"{'at least' if amount.at_least else 'exactly'} {amount.value:g}"
 
 
-def _none(
-    demand: str, value: Callable[[Offer], str | float | None] | None = None
-) -> Callable[[Sequence[Offer]], Exception]:
-    def explain(offers: Sequence[Offer]) -> Exception:
-        found = sorted({value(offer) or 0 for offer in offers}) if value else []
-        words = [each if isinstance(each, str) else f"{each:g}" for each in found]
-        listed = ", ".join(words[:_LISTED]) + (" and more" if words[_LISTED:] else "")
-        return OfferUnavailable(f"No offer {demand}" + (f"; it has {listed}." if words else "."))
-
-    return explain
+def _some(
+    kept: Offers,
+    offers: Offers,
+    demand: str,
+    value: Callable[[Offer], str | float | None] | None = None,
+) -> Offers:
+    if kept:
+        return kept
+    found = sorted({value(each) or 0 for each in offers}) if value else []
+    words = [each if isinstance(each, str) else f"{each:g}" for each in found]
+    listed = ", ".join(words[:_LISTED]) + (" and more" if words[_LISTED:] else "")
+    raise OfferUnavailable(f"No offer {demand}" + (f"; it has {listed}." if words else "."))

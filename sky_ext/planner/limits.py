@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from sky_ext import home
 from sky_ext.errors import Unsupported
-from sky_ext.planner.fit import Demand
+from sky_ext.planner.fit import Offers
 from sky_ext.provision.offers import Feature, Offer
 from sky_ext.provision.registry import Cloud
 from sky_ext.task.model import Limits, Task
@@ -28,20 +28,24 @@ def unenforceable(limits: Limits, cloud: Cloud, offer: Offer | None) -> str | No
     return reason
 
 
-def demand(limits: Limits, cloud: Cloud, accepted: bool) -> Demand:
-    """Accepting is for limits that cannot work, not for those that only lack --down."""
+def guarded(offers: Offers, limits: Limits, cloud: Cloud, accepted: bool) -> Offers:
+    """The offers that the limits allow. Raises `Unsupported` with the reason if there is none.
 
-    def passes(offer: Offer) -> bool:
+    `accepted` waives limits that cannot work, and not those that only lack --down.
+    """
+
+    def passes(offer: Offer | None) -> bool:
         if accepted:
             return not _needs_down(limits, cloud, offer)
-        return not any(cloud.lacks(feature, offer) for feature in needed)
+        return not unenforceable(limits, cloud, offer)
 
-    def explain(offer: Offer) -> Unsupported:
-        reason = f"The limits cannot be enforced. {unenforceable(limits, cloud, offer)}"
-        return Unsupported(reason, "" if _needs_down(limits, cloud, offer) else ACCEPT)
-
-    needed = needs(limits)
-    return passes, lambda offers: explain(offers[0])
+    usually = passes(None)  # most offers lack nothing beyond what their cloud lacks
+    if kept := [each for each in offers if (passes(each) if each.lacks else usually)]:
+        return kept
+    raise Unsupported(
+        f"The limits cannot be enforced. {unenforceable(limits, cloud, offers[0])}",
+        "" if _needs_down(limits, cloud, offers[0]) else ACCEPT,
+    )
 
 
 def no_limit_notice() -> str:

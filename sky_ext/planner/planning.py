@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import heapq
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from sky_ext import errors
@@ -22,7 +22,7 @@ from sky_ext.task.model import Limits, Task
 __all__ = ["plan", "unenforceable"]
 
 # Each failed try takes from seconds to minutes, so failover never gets further than this.
-KEPT_PER_REQUEST = 200
+KEPT_PER_REQUEST = 100
 # Without max_hourly_cost, failover may reach twice the first price, or this much more an hour.
 CEILING_FACTOR = 2.0
 CEILING_MARGIN = 0.5
@@ -69,12 +69,9 @@ class _Search:
             if feature in request.needs and (reason := cloud.lacks(feature)):
                 raise errors.Unsupported(reason)
         asked = replace(request, needs=request.needs.union(limit_rules.needs(self.limits)))
-        offers = cloud.api.list_offers(asked, cloud.settings)
-        if not offers:
-            raise errors.OfferUnavailable("Nothing on offer fits the request right now.")
-        offers_left = fit.fitting(offers, self._demands(cloud, request))
+        offers = self._fitting(cloud.api.list_offers(asked, cloud.settings), request, cloud)
         choices = []
-        for offer in heapq.nsmallest(KEPT_PER_REQUEST, offers_left, key=_offer_order):
+        for offer in heapq.nsmallest(KEPT_PER_REQUEST, offers, key=_offer_order):
             enforced = not unenforceable(self.limits, cloud, offer)
             choice = Choice(offer, asked if enforced else request, candidate.resources.labels)
             interval = self.config.bucket_sync_interval
@@ -82,15 +79,13 @@ class _Search:
             choices.append(replace(choice, offer=replace(offer, notes=sentences)))
         return choices
 
-    def _demands(self, cloud: Cloud, request: OfferRequest) -> Iterator[fit.Demand]:
+    def _fitting(self, offers: fit.Offers, request: OfferRequest, cloud: Cloud) -> fit.Offers:
         own = cloud.capabilities.machines == "own"
-        yield from fit.demands(request, hardware=not own)
-        yield from (fit.feature(feature) for feature in Feature if feature in request.needs)
+        offers = fit.fitting(offers, request, hardware=not own)
         # A default in config.yaml is there to end a bill, and one's own machines have none.
         if self.limits.any and (self.task.limits.any or not own):
-            yield limit_rules.demand(self.limits, cloud, self.accept_unenforced)
-        if request.max_hourly_cost is not None:
-            yield fit.price(request.max_hourly_cost, request.num_nodes)
+            offers = limit_rules.guarded(offers, self.limits, cloud, self.accept_unenforced)
+        return fit.affordable(offers, request)
 
 
 def plan(

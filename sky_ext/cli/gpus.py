@@ -1,0 +1,137 @@
+"""`gpus`: prices and stock across the clouds."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import click
+
+from sky_ext import config
+from sky_ext import gpus as vocabulary
+from sky_ext.cli import plan, terminal
+from sky_ext.errors import CredentialsMissing, SkyExtError, Unsupported, UsageError
+from sky_ext.planner import prices
+from sky_ext.planner.images import cuda_text
+from sky_ext.provision.offers import Offer
+from sky_ext.task.model import Resources
+
+HEADERS = ("GPUS", "VRAM", "$/HOUR", "$/GPU", "INFRA", "STOCK", "PRICE")
+MORE_HEADERS = ("INSTANCE", "VCPUS", "MEMORY", "DRIVER")
+
+
+@click.command()
+@click.argument("words", nargs=-1, metavar="[list] [GPU[:COUNT]]")
+@click.option("--infra", metavar="CLOUD[/REGION[/ZONE]]", help="Only this place.")
+@click.option("--cloud", hidden=True)
+@click.option("--region", hidden=True)
+@click.option("--use-spot", is_flag=True, help="Prices of preemptible machines.")
+@click.option("-a", "--all", "every_size", is_flag=True, help="Every machine size.")
+@click.option("--all-regions", is_flag=True, help="Every place, not only the cheapest.")
+@click.option("--names", is_flag=True, help="List the GPU names that tasks can use. Offline.")
+@click.option("-v", "--verbose", is_flag=True, help="Also show instance types and their sizes.")
+@terminal.output_option
+def gpus(
+    words: tuple[str, ...],
+    use_spot: bool,
+    every_size: bool,
+    all_regions: bool,
+    names: bool,
+    verbose: bool,
+    output: str,
+    **place: str | None,
+) -> None:
+    """Show GPU prices and stock, cheapest first.
+
+    Prices are live where you have credentials, and from a dated snapshot elsewhere. They are for
+    one machine, without its disk.
+
+    \b
+    Example:
+      sky-ext gpus
+      sky-ext gpus H100:8
+      sky-ext gpus 24GB+ --infra runpod --all-regions
+    """
+    query = _query(words[1:] if words[:1] == ("list",) else words, place, use_spot)
+    if names:
+        _show_names(query.models, output)
+        return
+    found = prices.listing(query, config.load())
+    by_count = every_size or query.models != vocabulary.known()
+    offers = prices.cheapest(
+        found.offers,
+        lambda offer: (
+            (offer.cloud, offer.gpu, by_count and offer.gpu_count),
+            every_size and (offer.cpus, offer.memory_gb),
+            all_regions and offer.infra,
+        ),
+    )
+    if output == "json":
+        terminal.print_json([plan.offer_json(offer) for offer in offers])
+    elif offers:
+        columns = len(HEADERS) + len(MORE_HEADERS) * (verbose or every_size)
+        terminal.table((*HEADERS, *MORE_HEADERS)[:columns], [_row(one)[:columns] for one in offers])
+    else:
+        terminal.say("No cloud has such an offer.")
+    _explain(found.not_live)
+
+
+def _query(words: Sequence[str], place: Mapping[str, str | None], spot: bool) -> prices.Query:
+    if words[1:]:
+        raise UsageError("`gpus` takes one GPU name.", "Write it as one word, as in RTX4090:2.")
+    wanted = Resources()
+    given = {key: value for key, value in {**place, "gpus": "".join(words)}.items() if value}
+    if given:
+        from sky_ext.task import reader
+
+        task = reader.read_mapping(
+            {}, given, label=lambda key: "GPU" if key == "gpus" else f"--{key}"
+        )
+        wanted = task.candidates[0]
+    accelerator = wanted.accelerator
+    counted = accelerator and ":" in words[0] and words[0].rstrip()[-1].isdigit()
+    return prices.Query(
+        models=vocabulary.select(accelerator) if accelerator else vocabulary.known(),
+        count=accelerator.count if accelerator and counted else None,
+        cloud=wanted.cloud,
+        region=wanted.region,
+        zone=wanted.zone,
+        spot=spot,
+    )
+
+
+def _row(offer: Offer) -> tuple[str, ...]:
+    model = vocabulary.identify(offer.gpu or "")
+    return (
+        plan.gpu_cell(offer),
+        plan.size_cell(model and model.memory_gb * min(offer.gpu_count, 1), " GB"),
+        terminal.money(offer.price),
+        terminal.money(offer.price / (offer.gpu_count or 1)),
+        offer.infra,
+        offer.stock or "-",
+        plan.price_age(offer),
+        offer.instance_type,
+        plan.size_cell(offer.cpus),
+        plan.size_cell(offer.memory_gb, " GB"),
+        cuda_text(offer.cuda) if offer.cuda else "-",
+    )
+
+
+def _explain(not_live: Mapping[str, SkyExtError]) -> None:
+    keyless = [name for name, error in not_live.items() if isinstance(error, CredentialsMissing)]
+    if keyless:
+        terminal.say(f"No live prices for {', '.join(keyless)} until set up: see `sky-ext check`.")
+    for name, error in not_live.items():
+        if isinstance(error, Unsupported):
+            terminal.say(f"{name}: {error.message}")
+        elif name not in keyless:
+            terminal.warn(f"No live prices for {name}. {error.message} {error.hint}".rstrip())
+
+
+def _show_names(models: Sequence[vocabulary.Gpu], output: str) -> None:
+    if output == "json":
+        terminal.print_json([vars(gpu) for gpu in models])
+        return
+    rows = [
+        (gpu.name, gpu.vendor, f"{gpu.memory_gb:g} GB", ", ".join(gpu.groups)) for gpu in models
+    ]
+    terminal.table(("NAME", "VENDOR", "VRAM", "ALSO SELECTED BY"), rows)
