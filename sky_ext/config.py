@@ -18,10 +18,15 @@ class Config:
     allowed_clouds: tuple[str, ...] | None = None
     limits: Limits = field(default_factory=Limits)  # keys: autostop, max_cost, max_duration
     provision_timeout: float = 900
+    plan_timeout: float = 5  # how long a plan waits for the other clouds once one has offers
     boot_guard: float | None = None  # default: five minutes past provision_timeout
     grace_period: float = 60  # from SIGTERM to SIGKILL when a hard limit is reached
     bucket_sync_interval: float = 60
     clouds: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # a section per cloud
+
+    @property
+    def guard_seconds(self) -> float:
+        return self.provision_timeout + 300 if self.boot_guard is None else self.boot_guard
 
     @property
     def owner(self) -> str:

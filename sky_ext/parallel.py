@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextvars import copy_context
 from typing import TypeVar
 
@@ -14,55 +13,62 @@ from sky_ext.errors import Cancelled
 T = TypeVar("T")
 R = TypeVar("R")
 
-MAX_THREADS = 64
+MAX_THREADS = 48
 
 
 def attempt_all(function: Callable[[T], R], items: Iterable[T]) -> list[R | Exception]:
     """Return each item's result or exception, in order. One failure stops no other."""
-    outcomes: list[R | Exception] = []
-    for future in _run(function, items, stop_on_error=False)[0]:
-        try:
-            outcomes.append(future.result())
-        except Exception as error:
-            outcomes.append(error)
-    return outcomes
+    results, errors = _run(function, list(items), stop_on_error=False)
+    outcomes: dict[int, R | Exception] = {**results, **errors}
+    return [outcomes[index] for index in sorted(outcomes)]
 
 
 def map_all(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """Return the results in order. The first failure ends the others' waits and is raised."""
-    futures, errors = _run(function, items, stop_on_error=True)
+    results, errors = _run(function, list(items), stop_on_error=True)
     if errors:
-        raise errors[0]
-    return [future.result() for future in futures]
+        raise next(iter(errors.values()))
+    return [results[index] for index in sorted(results)]
 
 
 def _run(
-    function: Callable[[T], R], items: Iterable[T], stop_on_error: bool
-) -> tuple[list[Future[R]], list[Exception]]:
+    function: Callable[[T], R], items: list[T], stop_on_error: bool
+) -> tuple[dict[int, R], dict[int, Exception]]:
     called_off = threading.Event()
-    errors: list[Exception] = []
+    results: dict[int, R] = {}
+    errors: dict[int, Exception] = {}
+    todo = enumerate(items)
 
     def check() -> None:
         if called_off.is_set():
             raise Cancelled("Interrupted.")
 
-    def call(item: T) -> R:
+    def work(finished: threading.Event) -> None:
         try:
-            with waiting.interruptible(check):
-                check()
-                return function(item)
-        except Exception as error:
-            errors.append(error)
-            if stop_on_error:
-                called_off.set()
-            raise
-
-    # Leaving the block joins the threads. After Ctrl-C, a create that is already on the wire
-    # must land before the clean-up lists what exists.
-    with ThreadPoolExecutor(MAX_THREADS) as pool:
-        try:
-            futures = [pool.submit(copy_context().run, call, item) for item in items]
-            wait(futures)
+            for index, item in todo:
+                try:
+                    with waiting.interruptible(check):
+                        check()
+                        results[index] = function(item)
+                except Exception as error:
+                    errors[index] = error
+                    if stop_on_error:
+                        called_off.set()
         finally:
-            called_off.set()
-    return futures, errors
+            finished.set()
+
+    # Events and not `join`, which counts a thread as ended once Ctrl-C has interrupted it.
+    workers: list[threading.Event] = []
+    try:
+        for _ in items[:MAX_THREADS]:
+            finished = threading.Event()
+            threading.Thread(target=copy_context().run, args=(work, finished)).start()
+            workers.append(finished)
+        for finished in workers:
+            finished.wait()
+    finally:
+        # After Ctrl-C, a create that is on the wire must land before the clean-up looks.
+        called_off.set()
+        for finished in workers:
+            finished.wait()
+    return results, errors

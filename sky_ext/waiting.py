@@ -47,3 +47,13 @@ def poll(timeout: float, first: float = 0.1, longest: float = 5.0) -> Iterator[N
         sleep(min(gap, left))
         gap = min(gap * 1.5, longest)
         yield
+
+
+@contextmanager
+def uninterruptible() -> Iterator[None]:
+    """For clean-up, which must finish even though its command was called off."""
+    token = _checks.set(())
+    try:
+        yield
+    finally:
+        _checks.reset(token)

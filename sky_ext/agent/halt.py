@@ -1,0 +1,68 @@
+"""A node stops or deletes itself, through the script that its cloud put in the boot script."""
+
+from __future__ import annotations
+
+import os
+import time
+from contextlib import suppress
+from typing import Any
+
+from . import buckets, jobs, ledger, node, shell
+from .wire import Refusal
+
+LAST = f"{node.LASTING}/last_halt.json"
+_MARK = "sky-ext: halting: "  # the launcher looks for this in the console
+_DELETE_TRIES = 3
+_RETRY_SECONDS = 20
+
+
+def order(action: str, reason: str) -> None:
+    """From now on no job is accepted, and the guard carries the order out."""
+    node.save(jobs.HALTING, {"action": action, "reason": reason, "tried": 0, "problem": ""})
+
+
+def obey(action: str, reason: str) -> None:
+    """The head's order to a worker. Returns once the worker's cloud has been asked."""
+    if not os.path.exists(jobs.HALTING):
+        order(action, reason)
+    deadline = time.monotonic() + 60
+    while not node.load(jobs.HALTING)["tried"] and time.monotonic() < deadline:
+        time.sleep(0.1)
+
+
+def carry_out(halting: dict[str, Any], limits: dict[str, Any]) -> None:
+    """Try once. The guard calls this again for as long as the node is still there."""
+    from . import peers
+
+    if time.time() - halting["tried"] < _RETRY_SECONDS:
+        return
+    action, reason = halting["action"], halting["reason"]
+    is_head = node.settings()["rank"] == 0
+    with suppress(Refusal):
+        jobs.cancel(None, f"the cluster reached its {reason} limit", limits["grace"])
+    unsaved = buckets.flush()
+    for problems in peers.ask_all("flush").values() if is_head else ():
+        unsaved += problems
+    if unsaved and action == "down":
+        action, reason = "stop", f"{reason}, and a bucket could not be written"
+    with suppress(OSError):
+        node.save(LAST, {"reason": reason, "at": time.time()})
+    with suppress(OSError), open(f"{node.MEMORY}/console", "a") as console:
+        console.write(f"{_MARK}{reason} at {time.time():.0f}\n")
+    if is_head:
+        peers.ask_all("halt", action=action, reason=reason)
+    ledger.count(limits, stopped=True)
+    problem = _ask_cloud(action, halting["reason"])
+    if os.path.exists(jobs.HALTING):
+        node.save(jobs.HALTING, {**halting, "tried": time.time(), "problem": problem})
+
+
+def _ask_cloud(action: str, reason: str) -> str:
+    """Returns the cloud's objection, or nothing once it has accepted."""
+    for attempt in (*(["down"] * _DELETE_TRIES if action == "down" else []), "stop"):
+        env = {"HALT": f"{node.MEMORY}/halt", "ACTION": attempt, "REASON": reason}
+        done = shell.run('sh "$HALT" "$ACTION" "$REASON"', env, 120)
+        if done["code"] == 0:
+            return ""
+        time.sleep(1)
+    return str(done["output"]).strip().rpartition("\n")[2] or "no answer"

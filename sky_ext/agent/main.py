@@ -1,0 +1,16 @@
+"""The agent's entry point on a node: `python -I main.py serve|rank|wake|shell|tool`."""
+
+import os
+import sys
+
+if __name__ == "__main__":
+    # On a node this folder is the top-level package `agent`.
+    sys.path.insert(0, os.path.dirname(os.path.dirname(os.path.realpath(__file__))))
+    module, function = {
+        "serve": ("server", "serve"),
+        "wake": ("server", "wake"),
+        "rank": ("rank", "serve"),
+        "shell": ("shell", "interactive"),
+        "tool": ("tools", "run"),
+    }[sys.argv[1]]
+    getattr(__import__(f"agent.{module}", fromlist=[function]), function)(*sys.argv[2:])

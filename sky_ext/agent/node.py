@@ -1,0 +1,137 @@
+"""This node's files, locks and background processes."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+HOME = os.path.expanduser("~")
+WORKDIR = f"{HOME}/sky_workdir"
+LASTING = f"{HOME}/.sky_ext"  # survives stops and restarts
+MEMORY = f"{LASTING}/memory"  # owner-only, and empty after each boot
+SETTINGS = f"{LASTING}/node.json"
+
+
+def settings() -> dict[str, Any]:
+    """What the launcher said about this node and its cluster when it claimed it."""
+    return dict(load(SETTINGS) or {})
+
+
+def label(rank: int) -> str:
+    return "head" if rank == 0 else f"worker{rank}"
+
+
+def resolve(path: str) -> str:
+    """A user's path: `~` is the home, and a relative one starts in the workdir."""
+    return os.path.normpath(os.path.join(WORKDIR, os.path.expanduser(path)))
+
+
+def load(path: str) -> Any:
+    """None when the file is missing, or was cut short by a power loss."""
+    try:
+        with open(path, encoding="utf-8") as file:
+            return json.load(file)
+    except (FileNotFoundError, ValueError):
+        return None
+
+
+def save(path: str, data: Any) -> None:
+    write(path, json.dumps(data))
+
+
+def write(path: str, text: str, mode: int = 0o600) -> None:
+    draft = f"{path}.{os.urandom(4).hex()}"
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT, mode), "w", encoding="utf-8") as file:
+            file.write(text)
+        os.replace(draft, path)
+    finally:
+        remove(draft)
+
+
+def remove(path: str) -> None:
+    with suppress(FileNotFoundError):
+        os.unlink(path)
+
+
+def lock(name: str, how: int = fcntl.LOCK_EX) -> int:
+    """Held until every copy of the descriptor is closed, so it dies with its process."""
+    descriptor = os.open(f"{MEMORY}/{name}.lock", os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(descriptor, how)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+@contextmanager
+def locked(name: str) -> Iterator[None]:
+    descriptor = lock(name)
+    try:
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def is_held(name: str) -> bool:
+    try:
+        os.close(lock(name, fcntl.LOCK_EX | fcntl.LOCK_NB))
+    except BlockingIOError:
+        return True
+    return False
+
+
+def close_other_files(*kept: int) -> None:
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        if descriptor > 2 and descriptor not in kept:
+            with suppress(OSError):
+                os.close(descriptor)
+
+
+def detach(work: Callable[[], object], *kept: int) -> None:
+    """Run `work` in a process that outlives this one and its SSH session."""
+    if child := os.fork():
+        os.waitpid(child, 0)
+        return
+    try:
+        os.setsid()
+        if os.fork() == 0:
+            os.chdir("/")
+            nothing = os.open(os.devnull, os.O_RDWR)
+            for descriptor in (0, 1, 2):
+                os.dup2(nothing, descriptor)
+            close_other_files(*kept)
+            work()
+    except BaseException:
+        log_exception()
+    finally:
+        os._exit(0)
+
+
+def start_daemon(name: str, work: Callable[[], object]) -> None:
+    """Detach `work`, unless a daemon of this name is running."""
+    with suppress(BlockingIOError), locked("daemons"):
+        descriptor = lock(name, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        detach(work, descriptor)
+        os.close(descriptor)
+
+
+def daemon_runs(name: str) -> bool:
+    with locked("daemons"):  # or this look could make `start_daemon` think that it runs
+        return is_held(name)
+
+
+def log_exception() -> None:
+    import traceback
+
+    path = f"{LASTING}/agent.log"
+    with suppress(OSError), open(path, "a", encoding="utf-8") as file:
+        if file.tell() < 1 << 20:
+            file.write(f"{time.ctime()} {sys.argv[1:2]}\n{traceback.format_exc()}")

@@ -1,0 +1,98 @@
+"""How the head reaches its workers."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import threading
+from typing import Any
+
+from . import node, tools
+from .wire import Link, Refusal
+
+# A login script that switches the shell's folder or prints must not matter, hence full paths.
+_START = (
+    ". ~/.sky_ext/memory/env >/dev/null 2>&1 </dev/null; "
+    "exec ~/.sky_ext/memory/python -IS -X utf8 ~/.sky_ext/agent/main.py"
+)
+_SSH_OPTIONS = (
+    "BatchMode=yes",
+    "IdentitiesOnly=yes",
+    "StrictHostKeyChecking=yes",
+    "CheckHostIP=no",
+    "UpdateHostKeys=no",
+    "ConnectTimeout=15",
+    "ServerAliveInterval=5",
+    "ServerAliveCountMax=6",
+    "LogLevel=ERROR",
+    # The default key exchange costs several times the CPU, once per worker.
+    "KexAlgorithms=curve25519-sha256,ecdh-sha2-nistp256",
+)
+
+
+class Peer:
+    """An agent that runs on a worker, at the other end of a pipe."""
+
+    def __init__(self, rank: int, mode: str) -> None:
+        pipe = subprocess.PIPE
+        command = [*_prefix(rank), f"{_START} {mode}"]
+        self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe)
+        assert self._process.stdin and self._process.stdout
+        self.reader = self._process.stdout.fileno()
+        self.link = Link.over(self.reader, self._process.stdin.fileno())
+
+    def close(self) -> str:
+        """End it, and return the last thing that ssh said."""
+        try:
+            errors = self._process.communicate(timeout=2)[1]
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+            return ""
+        return errors.decode(errors="replace").strip().rpartition("\n")[2]
+
+
+def ask_all(op: str, **arguments: Any) -> dict[int, Any]:
+    """The answers by rank. A worker that cannot be reached, or refuses, is left out."""
+    answers: dict[int, Any] = {}
+
+    def ask(rank: int) -> None:
+        try:
+            peer = Peer(rank, "serve")
+            try:
+                peer.link.greeting()
+                peer.link.reply()  # who it is
+                peer.link.send({"op": op, **arguments})
+                answers[rank] = peer.link.reply()
+            finally:
+                peer.close()
+        except (EOFError, OSError, Refusal):
+            pass
+
+    ranks = range(1, len(node.settings()["nodes"]))
+    threads = [threading.Thread(target=ask, args=(rank,)) for rank in ranks]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    return answers
+
+
+def _prefix(rank: int) -> list[str]:
+    settings = node.settings()
+    worker = settings["nodes"][rank]
+    if worker["folder"]:
+        return ["env", f"HOME={worker['folder']}", "sh", "-c"]
+    # ssh checks file modes, which volumes may not keep, so it reads copies in memory.
+    key, known = f"{node.MEMORY}/peer_key", f"{node.MEMORY}/peer_host_{rank}"
+    if not os.path.exists(key):
+        node.write(key, settings["private_key"])
+    node.write(known, f"worker {worker['host_key']}\n")
+    options = (*_SSH_OPTIONS, "HostKeyAlias=worker", f"UserKnownHostsFile={known}")
+    host, port = worker["ssh"]
+    return [
+        tools.ensure("ssh"),
+        *("-T", "-F", os.devnull, "-i", key, "-p", str(port), "-l", worker["user"]),
+        *(f"-o{option}" for option in options),
+        *("--", host),
+    ]

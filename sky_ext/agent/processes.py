@@ -1,0 +1,71 @@
+"""The process table, for ending whole trees and for spotting logins."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def table() -> dict[int, tuple[int, str]]:
+    """The parent and program name of each live process."""
+    if sys.platform != "linux":  # the local provisioner, on a Mac
+        import subprocess
+
+        rows = subprocess.check_output(["ps", "-Ao", "pid=,ppid=,state="], text=True).splitlines()
+        cells = map(str.split, rows)
+        return {int(pid): (int(parent), "") for pid, parent, state in cells if state[0] != "Z"}
+    found = {}
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with suppress(OSError, ValueError), open(f"/proc/{pid}/stat", "rb") as file:
+            name, _, rest = file.read().partition(b"(")[2].rpartition(b")")
+            state, parent = rest.split()[:2]
+            if state != b"Z":
+                found[int(pid)] = (int(parent), name.decode(errors="replace"))
+    return found
+
+
+def descendants(spared: Collection[int] = ()) -> list[int]:
+    """Everything below this process, parents first, less the trees under `spared`."""
+    children: dict[int, list[int]] = {}
+    for pid, (parent, _) in table().items():
+        if pid not in spared:
+            children.setdefault(parent, []).append(pid)
+    found = [os.getpid()]
+    for pid in found:
+        found += children.get(pid, ())
+    return [pid for pid in found[1:] if sys.platform == "linux" or _exists(pid)]
+
+
+def signal_all(pids: Iterable[int], number: int) -> None:
+    denied = []
+    for pid in pids:
+        try:
+            os.kill(pid, number)
+        except PermissionError:
+            denied.append(str(pid))
+        except ProcessLookupError:
+            pass
+    if denied:  # the job started them through sudo
+        os.system(f"sudo -n sh -c 'kill -{int(number)} {' '.join(denied)}' >/dev/null 2>&1 <&-")
+
+
+def adopt_orphans() -> None:
+    """Keep daemons and `setsid` children below this process, where they can be found."""
+    if sys.platform == "linux":
+        with suppress(ImportError):  # minimal Python builds have no ctypes
+            import ctypes
+
+            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def _exists(pid: int) -> bool:
+    """`ps` lists itself, and has ended by now."""
+    try:
+        os.getpgid(pid)
+    except ProcessLookupError:
+        return False
+    return True

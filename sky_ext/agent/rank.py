@@ -1,0 +1,148 @@
+"""One node's part in a job: runs the scripts that the supervisor sends, and ends their trees."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import select
+import signal
+import subprocess
+import time
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from . import activity, buckets, node, processes, shell, tools
+from .wire import CHUNK, Link, Refusal
+
+# On the ordinary disk, so that it is wiped whenever what the setup installed is wiped.
+SETUP_DONE = f"{node.HOME}/.sky_ext_setup"
+_SILENCE_SECONDS = 90  # without a heartbeat for this long, the head is gone
+_ORPHAN_GRACE = 5.0
+
+
+class _Runner:
+    def __init__(self) -> None:
+        self.link = Link.over(0, 1)
+        self.output, self.output_writer = os.pipe()
+        self.signals, signal_writer = os.pipe()
+        for descriptor in (self.output, signal_writer):
+            os.set_blocking(descriptor, False)
+        signal.set_wakeup_fd(signal_writer)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        self.script_path = f"{node.MEMORY}/script-{os.getpid()}"
+        self.script: subprocess.Popen[bytes] | None = None
+        self.setup_key: str | None = None  # while a setup runs
+        self.spared: list[int] = []  # daemons of a setup that succeeded
+
+    def serve(self) -> float | None:
+        """Obey until told to end. Returns the grace period, or None to leave daemons running."""
+        self.link.greet()
+        heard = time.monotonic()
+        while True:
+            ready = select.select([0, self.output, self.signals], [], [], 1)[0]
+            if self.output in ready:
+                self.forward()
+            if self.signals in ready:
+                os.read(self.signals, CHUNK)
+                self.reap()
+            if 0 in ready:
+                heard, order = time.monotonic(), self.link.receive()
+                assert isinstance(order, dict)
+                if "end" in order:
+                    return None if order["grace"] is None else float(order["grace"])
+                if "script" in order:
+                    self.start(order)
+            elif time.monotonic() - heard > _SILENCE_SECONDS:
+                raise EOFError
+
+    def start(self, order: dict[str, Any]) -> None:
+        if order["phase"] == "setup":
+            if node.load(SETUP_DONE) == order["key"] and not order["repeat"]:
+                self.link.send({"exit": 0, "skipped": 1})
+                return
+            node.remove(SETUP_DONE)
+            self.setup_key = order["key"]
+        try:
+            bash = tools.ensure("bash")
+            os.makedirs(node.WORKDIR, exist_ok=True)
+            node.write(self.script_path, order["script"])
+            self.script = subprocess.Popen(
+                [bash, self.script_path],
+                cwd=node.WORKDIR,
+                env=tools.on_path({**order["defaults"], **shell.environment(), **order["env"]}),
+                stdin=subprocess.DEVNULL,
+                stdout=self.output_writer,
+                stderr=self.output_writer,
+                start_new_session=True,
+            )
+        except (Refusal, OSError, ValueError) as error:
+            text = " ".join(error.args) if isinstance(error, Refusal) else str(error)
+            self.link.send(f"sky-ext: cannot start the script: {text}\n".encode(errors="replace"))
+            self.link.send({"exit": 127})
+
+    def forward(self) -> None:
+        """Pass on what is in the pipe now, and no more: a daemon may never fall silent."""
+        with suppress(BlockingIOError):
+            self.link.send(os.read(self.output, 1 << 20))
+
+    def reap(self) -> None:
+        with suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if self.script and ended[0] == self.script.pid:
+                    killed_by = os.WTERMSIG(ended[1]) if os.WIFSIGNALED(ended[1]) else 0
+                    self.script_ended(128 + killed_by if killed_by else os.WEXITSTATUS(ended[1]))
+
+    def script_ended(self, code: int) -> None:
+        assert self.script
+        self.script.returncode = code
+        if self.setup_key and code == 0:
+            node.save(SETUP_DONE, self.setup_key)
+            self.spared = processes.descendants()
+        self.setup_key = None
+        self.forward()
+        self.link.send({"exit": code})
+
+    def kill(self, grace: float) -> None:
+        """SIGTERM to the whole tree, and SIGKILL to what is left of it after `grace`."""
+        deadline = time.monotonic() + grace
+        processes.signal_all(processes.descendants(self.spared), signal.SIGTERM)
+        while (left := processes.descendants(self.spared)) and time.monotonic() < deadline + 10:
+            if time.monotonic() > deadline:
+                processes.signal_all(left, signal.SIGKILL)
+            if select.select([self.output], [], [], 0.05)[0]:
+                with suppress(OSError):
+                    self.forward()
+        if self.script:  # where orphans cannot be adopted, the group is the best that we know
+            with suppress(OSError):
+                os.killpg(self.script.pid, signal.SIGKILL)
+        with suppress(OSError):
+            self.forward()
+
+
+def serve() -> None:
+    processes.adopt_orphans()
+    activity.hold()
+    runner = _Runner()
+    grace: float | None = _ORPHAN_GRACE
+    try:
+        with suppress(EOFError, BrokenPipeError, ConnectionError):
+            grace = runner.serve()
+    finally:
+        if grace is not None:
+            runner.kill(grace)
+        node.remove(runner.script_path)
+    signal.set_wakeup_fd(-1)
+    os.close(runner.output_writer)
+    node.detach(partial(_discard, runner.output), runner.output)
+    problems = buckets.flush()
+    activity.touch()
+    with suppress(OSError):
+        runner.link.send({"problems": problems})
+
+
+def _discard(output: int) -> None:
+    """A daemon that prints would die of SIGPIPE if nobody read the pipe any more."""
+    fcntl.fcntl(output, fcntl.F_SETFL, 0)
+    while os.read(output, CHUNK):
+        pass

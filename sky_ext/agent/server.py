@@ -1,0 +1,116 @@
+"""Answers requests from the launcher, or from the head, on stdin and stdout."""
+
+from __future__ import annotations
+
+import _thread
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from . import activity, buckets, files, guard, halt, jobs, node, shell, tools
+from .wire import HEARTBEAT_SECONDS, PROTOCOL, Link, Refusal
+
+_BOOT = f"{node.MEMORY}/boot"
+
+
+def serve() -> None:
+    link = Link.over(0, 1)
+    operations = _operations(link)
+    link.greet()
+    link.send({"result": _identity()})
+    _thread.start_new_thread(_beat, (link,))
+    with suppress(EOFError, BrokenPipeError):
+        while True:
+            request = link.receive()
+            assert isinstance(request, dict)
+            link.send(_answer(operations[request.pop("op")], request))
+    os._exit(0)
+
+
+def _operations(link: Link) -> dict[str, Callable[..., Any]]:
+    return {
+        "claim": _claim,
+        "hold": activity.hold,
+        "run": shell.run,
+        "compare": files.compare,
+        "receive": partial(files.receive, link),
+        "send": partial(files.send, link),
+        "attach": partial(buckets.attach, link),
+        "flush": buckets.flush,
+        "submit": jobs.submit,
+        "job": jobs.get,
+        "queue": _queue,
+        "cancel": jobs.cancel,
+        "tail_offset": jobs.tail_offset,
+        "log": partial(_log, link),
+        "arm": guard.arm,
+        "guard": guard.state,
+        "expect_stop": guard.expect_stop,
+        "ping": guard.ping,
+        "halt": halt.obey,
+    }
+
+
+def wake() -> None:
+    """The boot script calls this when a claimed node has restarted."""
+    guard.wake()
+    buckets.wake()
+    if script := node.settings().get("on_boot"):
+        shell.run(script, {}, 300)
+
+
+def _answer(operation: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
+    try:
+        if (stored := node.settings().get("protocol", PROTOCOL)) > PROTOCOL:
+            raise Refusal(f"A newer sky-ext (protocol {stored}) set it up.", "Upgrade sky-ext.")
+        return {"result": operation(**arguments)}
+    except Refusal as refusal:
+        return {"error": refusal.args}
+    except (EOFError, BrokenPipeError):
+        raise
+    except Exception as error:
+        node.log_exception()
+        return {"error": [f"{type(error).__name__}: {error}", "See ~/.sky_ext/agent.log there."]}
+
+
+def _beat(link: Link) -> None:
+    """Lets the launcher tell slow work from a dead connection, and ends us when it has left."""
+    with suppress(OSError):
+        while True:
+            time.sleep(HEARTBEAT_SECONDS)
+            link.send({})
+    os._exit(0)
+
+
+def _identity() -> dict[str, Any]:
+    """`boot` changes at every boot, which is how the launcher learns of a restart."""
+    with node.locked("boot"):
+        if not os.path.exists(_BOOT):
+            node.save(_BOOT, os.urandom(6).hex())
+    return {"boot": node.load(_BOOT), "claimed": os.path.exists(f"{node.LASTING}/claimed")}
+
+
+def _claim(settings: dict[str, Any], guarding: dict[str, Any] | None, busy: bool) -> None:
+    """Take the node into its cluster. The boot guard leaves it alone from here on."""
+    if busy:
+        activity.hold()
+    node.save(node.SETTINGS, {**settings, "protocol": PROTOCOL})
+    tools.write_shims(settings["local"])
+    if guarding:
+        guard.arm(**guarding)
+    node.write(f"{node.LASTING}/claimed", "")
+
+
+def _queue() -> list[dict[str, Any]]:
+    jobs.advance()  # in case a supervisor was killed before it could
+    return jobs.listing()
+
+
+def _log(link: Link, job_id: int, offset: int, follow: bool) -> dict[str, Any]:
+    for data in jobs.read_log(job_id, offset, follow):
+        link.send(data)
+    link.send(b"")
+    return jobs.get(job_id)

@@ -1,0 +1,200 @@
+"""One job on the head: gang-starts setup and run on the nodes, and ends them together."""
+
+from __future__ import annotations
+
+import os
+import selectors
+import time
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any
+
+from . import activity, jobs, node, rank
+from .joblog import JobLog
+from .wire import HEARTBEAT_SECONDS, Link, Refusal
+
+_ENDING_SECONDS = 3600  # past the grace period; mostly for buckets to be written back
+
+
+class _Ended(Exception):
+    def __init__(self, status: str, code: int, reason: str, grace: float = jobs.CANCEL_GRACE):
+        self.status, self.code, self.reason, self.grace = status, code, reason, grace
+
+
+class _Member:
+    """A node's part in the job."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.name = node.label(number)
+        self.prefix = b""
+        self.greeted = False
+        self.peer = None
+        if number:
+            from .peers import Peer
+
+            self.peer = Peer(number, "rank")
+            self.reader, self.link = self.peer.reader, self.peer.link
+        else:
+            self.reader, self.link = _fork_runner()
+
+    def send(self, message: dict[str, Any]) -> None:
+        with suppress(OSError):  # reading from it will tell that it is gone
+            self.link.send(message)
+
+
+class _Gang:
+    def __init__(self, job: dict[str, Any], spec: dict[str, Any]) -> None:
+        self.job, self.spec = job, spec
+        self.settings = node.settings()
+        self.log = JobLog(jobs.log_path(job["id"]))
+        self.members: dict[int, _Member] = {}
+        self.selector = selectors.DefaultSelector()
+        self.last_heartbeat = time.monotonic()
+
+    def work(self) -> None:
+        running = {int(number): devices for number, devices in self.job["devices"].items()}
+        everyone = range(len(self.settings["nodes"]))
+        for number in everyone if self.spec["setup"] else running:
+            self.members[number] = member = _Member(number)
+            self.selector.register(member.reader, selectors.EVENT_READ, member)
+        if self.spec["setup"]:
+            self.phase("setup", {number: self.setup_env(number) for number in everyone})
+            with node.locked("queue"):
+                node.save(jobs.record_path(self.job["id"]), {**self.job, "status": "RUNNING"})
+            jobs.advance()
+        if self.spec["run"]:
+            self.phase("run", {number: self.run_env(number, running) for number in running})
+
+    def setup_env(self, number: int) -> dict[str, str]:
+        nodes = self.settings["nodes"]
+        return {
+            "SKYPILOT_NUM_NODES": str(len(nodes)),
+            "SKYPILOT_SETUP_NODE_RANK": str(number),
+            "SKYPILOT_SETUP_NODE_IPS": "\n".join(entry["ip"] for entry in nodes),
+            "SKYPILOT_SETUP_NUM_GPUS_PER_NODE": str(self.settings["gpus"]),
+        }
+
+    def run_env(self, number: int, running: dict[int, list[int]]) -> dict[str, str]:
+        started = time.strftime("%Y-%m-%d-%H-%M-%S", time.gmtime(self.job["submitted"]))
+        env = {
+            "SKYPILOT_NUM_NODES": str(len(running)),
+            "SKYPILOT_NODE_RANK": str(list(running).index(number)),
+            "SKYPILOT_NODE_IPS": "\n".join(self.settings["nodes"][n]["ip"] for n in running),
+            "SKYPILOT_NUM_GPUS_PER_NODE": str(len(running[number])),
+            "SKYPILOT_INTERNAL_JOB_ID": str(self.job["id"]),
+            "SKYPILOT_TASK_ID": f"sky-{started}_{self.settings['cluster']}_{self.job['id']}",
+        }
+        if running[number]:
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, running[number]))
+        return env
+
+    def phase(self, phase: str, envs: dict[int, dict[str, str]]) -> None:
+        """Return when every node's script has succeeded."""
+        names = {}
+        for index, (number, env) in enumerate(envs.items()):
+            member = self.members[number]
+            names[number] = f"rank {index} ({member.name})"
+            if len(self.settings["nodes"]) > 1:
+                detail = "setup" if phase == "setup" else f"rank={index}"
+                member.prefix = f"({member.name}, {detail}) ".encode()
+            order = {"phase": phase, "script": self.spec[phase], "env": {**self.spec["env"], **env}}
+            order.update(defaults=self.settings["envs"], key=self.spec["setup_key"])
+            member.send({**order, "repeat": self.spec["repeat_setup"]})
+        failed = "FAILED_SETUP" if phase == "setup" else "FAILED"
+        waiting, skipped = set(envs), 0
+        while waiting:
+            for member, message in self.listen(waiting):
+                name = names[member.number]
+                if "lost" in message:
+                    raise _Ended(failed, 1, f"{name} was lost: {message['lost']}")
+                if code := message["exit"]:
+                    raise _Ended(failed, code, f"{phase} on {name} exited with code {code}")
+                waiting.remove(member.number)
+                skipped += message.get("skipped", 0)
+            if order_to_cancel := node.load(jobs.cancel_path(self.job["id"])):
+                raise _Ended("CANCELLED", 130, **order_to_cancel)
+        self.log.flush(0)
+        self.job["setup_skipped"] = self.job.get("setup_skipped") or skipped == len(envs)
+
+    def end(self, grace: float | None) -> list[str]:
+        """Release the nodes, ending their processes unless `grace` is None. Returns problems."""
+        for member in self.members.values():
+            member.send({"end": True, "grace": grace})
+        deadline = time.monotonic() + (grace or 0) + _ENDING_SECONDS
+        problems = []
+        while self.members and time.monotonic() < deadline:
+            for member, message in self.listen(list(self.members)):
+                problems += [f"{member.name}: {text}" for text in message.get("problems", ())]
+                if "problems" in message:
+                    self.drop(member)
+        self.log.flush(0)
+        return problems
+
+    def listen(self, awaited: Collection[int]) -> list[tuple[_Member, dict[str, Any]]]:
+        """Log output for a moment, and return what the awaited nodes said."""
+        if time.monotonic() - self.last_heartbeat > HEARTBEAT_SECONDS:
+            self.last_heartbeat = time.monotonic()
+            for member in self.members.values():
+                member.send({})
+        messages = []
+        for key, _ in self.selector.select(0.1):
+            member = key.data
+            try:
+                if not member.greeted:
+                    member.greeted = bool(member.link.greeting())
+                    continue
+                frame = member.link.receive()
+            except (EOFError, OSError):
+                frame = {"lost": self.drop(member) or "its connection closed"}
+            if isinstance(frame, bytes):
+                self.log.add(member.prefix, frame)
+            elif member.number in awaited:
+                messages.append((member, frame))
+        self.log.flush()
+        return messages
+
+    def drop(self, member: _Member) -> str:
+        self.selector.unregister(member.reader)
+        del self.members[member.number]
+        return member.peer.close() if member.peer else ""
+
+
+def supervise(job: dict[str, Any], spec: dict[str, Any]) -> None:
+    gang = _Gang(job, spec)
+    ended = _Ended("SUCCEEDED", 0, "")
+    try:
+        gang.work()
+    except _Ended as early:
+        ended = early
+    except (Refusal, OSError) as error:
+        node.log_exception()
+        text = " ".join(error.args) if isinstance(error, Refusal) else str(error)
+        ended = _Ended("FAILED", 1, f"the head could not run it: {text}")
+    problems = gang.end(None if ended.status == "SUCCEEDED" else ended.grace)
+    for problem in problems:
+        gang.log.remark(problem)
+    activity.touch()
+    with node.locked("queue"):
+        jobs.finish(
+            job, ended.status, ended.code, "; ".join(filter(None, (ended.reason, *problems)))
+        )
+    jobs.advance()
+
+
+def _fork_runner() -> tuple[int, Link]:
+    """The head's own rank. A fork is much quicker than a new interpreter."""
+    orders, answers = os.pipe(), os.pipe()
+    if os.fork() == 0:
+        try:
+            os.dup2(orders[0], 0)
+            os.dup2(answers[1], 1)
+            node.close_other_files()
+            rank.serve()
+        except BaseException:
+            node.log_exception()
+        finally:
+            os._exit(0)
+    os.close(orders[0])
+    os.close(answers[1])
+    return answers[0], Link.over(answers[0], orders[1])

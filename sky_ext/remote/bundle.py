@@ -1,0 +1,58 @@
+"""The agent's source, and the command that starts it on a node or first asks for it."""
+
+from __future__ import annotations
+
+import functools
+import json
+import shlex
+import zlib
+from pathlib import Path
+
+from sky_ext import agent
+from sky_ext.agent.wire import GREETING
+
+# Each version gets a folder of its own, so jobs that are running keep the code that they have.
+_INSTALL = """
+import json, os, sys, zlib
+def read(size):
+    data = b""
+    while len(data) < size:
+        data += os.read(0, size - len(data)) or sys.exit()
+    return data
+folder = sys.argv[1]
+draft = "%s.%s" % (folder, os.urandom(4).hex())
+sources = json.loads(zlib.decompress(read(int(read(8)))))
+os.makedirs(draft + "/agent")
+for name, text in sources.items():
+    with open(draft + "/agent/" + name, "wb") as file:
+        file.write(text.encode())
+os.symlink(folder + "/agent", draft + ".link")
+if not os.path.isdir(folder):
+    os.rename(draft, folder)
+os.replace(draft + ".link", os.path.dirname(folder) + "/agent")
+"""
+_START = """
+S=$HOME/.sky_ext; M=$S/memory; A=$S/agent-{version}
+[ -e "$M/failed" ] && {{ echo; echo {greeting} failed $(cat "$M/failed"); exit; }}
+[ -e "$M/ready" ] || {{ echo; echo {greeting} booting; exit; }}
+[ -d "$A" ] || {{ echo; echo {greeting} install; "$M/python" -ISc {install} "$A" || exit; }}
+. "$M/env" >/dev/null 2>&1 </dev/null
+exec "$HOME/.sky_ext/memory/python" -IS -X utf8 "$HOME/.sky_ext/agent-{version}/agent/main.py" serve
+"""
+
+
+@functools.cache
+def _sources() -> bytes:
+    files = sorted(Path(agent.__file__).parent.glob("*.py"))
+    return json.dumps({file.name: file.read_text(encoding="utf-8") for file in files}).encode()
+
+
+def payload() -> bytes:
+    packed = zlib.compress(_sources(), 1)
+    return b"%8d%b" % (len(packed), packed)
+
+
+def command() -> str:
+    version = f"{zlib.crc32(_sources()):08x}"
+    script = _START.format(version=version, greeting=GREETING, install=shlex.quote(_INSTALL))
+    return f"exec sh -c {shlex.quote(script)}"

@@ -1,0 +1,116 @@
+"""A live connection to one node's agent. Every request shares one channel: one round trip each."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from sky_ext.agent.wire import Link, Refusal
+from sky_ext.errors import NodeError, NodeUnreachable
+from sky_ext.remote import bundle, pipe
+from sky_ext.state.records import Login
+
+log = logging.getLogger(__name__)
+
+
+class BootFailed(NodeError):
+    """The boot script gave up. The message is its reason."""
+
+
+class Agent:
+    """Raises `NodeUnreachable` when the connection is lost, and `NodeError` when refused."""
+
+    def __init__(self, label: str, channel: pipe.Pipe) -> None:
+        self.label = label
+        self._pipe = channel
+        self._link = Link(channel.read, channel.write)
+        with self._errors():
+            word, detail = self._link.greeting()
+            if word == "install":
+                channel.write(bundle.payload())
+                word, detail = self._link.greeting()
+            if word == "failed":
+                raise BootFailed(detail)
+            if word != "ready":
+                raise NodeUnreachable("the boot script is still running")
+            self.boot: str = self._link.reply()["boot"]
+
+    def call(self, op: str, upload: Iterable[bytes] | None = None, **arguments: Any) -> Any:
+        self._request(op, arguments)
+        if upload is not None:
+            for piece in upload:
+                with self._errors():
+                    self._link.send(piece)
+            with self._errors():
+                self._link.send(b"")
+        return self.reply()
+
+    def stream(self, op: str, **arguments: Any) -> Iterator[bytes]:
+        """The data that a request brings. Its result is then read with `reply`."""
+        self._request(op, arguments)
+        with self._errors():
+            yield from self._link.stream()
+
+    def reply(self) -> Any:
+        with self._errors():
+            return self._link.reply()
+
+    def run(self, what: str, script: str, env: Mapping[str, str], timeout: float) -> str:
+        """The output of a POSIX sh script that must succeed. Values belong in `env`."""
+        done = self.call("run", script=script, env=dict(env), timeout=timeout)
+        if done["code"] == 0:
+            return str(done["output"])
+        tail = " ".join(done["output"].strip().splitlines()[-3:])
+        how = f"took over {timeout:g} s" if done["code"] is None else "failed"
+        raise NodeError(f"{what} on {self.label} {how}: {tail}")
+
+    def close(self) -> None:
+        self._pipe.close()
+
+    def _request(self, op: str, arguments: dict[str, Any]) -> None:
+        log.debug("request %s to %s", op, self.label)
+        with self._errors():
+            self._link.send({"op": op, **arguments})
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Refusal as refusal:
+            raise NodeError(f"On {self.label}: {refusal.args[0]}", *refusal.args[1:2]) from None
+        except (EOFError, OSError, ValueError) as error:
+            said = self._pipe.complaint()
+            raise NodeUnreachable(
+                f"The connection to {self.label} was lost: {error}{f' ({said})' if said else ''}.",
+                "`sky-ext status --refresh` shows its state. The command is safe to run again.",
+            ) from error
+
+
+def connect(label: str, login: Login, key_path: Path) -> Agent:
+    """Try each address once. The one that works moves to the front of `login`."""
+    if login.folder:
+        return _greet(label, pipe.open_local(login.folder, bundle.command()))
+    from sky_ext.remote.ssh import open_ssh
+
+    problems = []
+    for address in list(login.addresses):
+        try:
+            log.debug("connecting to %s at %s", label, address)
+            agent = _greet(label, open_ssh(login, address, key_path, bundle.command()))
+        except NodeUnreachable as error:
+            problems.append(error.message)
+        else:
+            login.addresses.sort(key=lambda other: other != address)
+            return agent
+    raise NodeUnreachable("; ".join(problems) or "the cloud gives no SSH address")
+
+
+def _greet(label: str, channel: pipe.Pipe) -> Agent:
+    try:
+        return Agent(label, channel)
+    except BaseException:
+        channel.close()
+        raise

@@ -1,0 +1,1 @@
+"""What this machine remembers: cluster records, history, volumes and locks."""

@@ -1,0 +1,95 @@
+"""A lock per cluster name. The system releases it when its holder dies, so none goes stale."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+
+from sky_ext import home, waiting
+from sky_ext.errors import Cancelled, ClusterError
+
+_mine: ContextVar[frozenset[str]] = ContextVar("locks", default=frozenset())
+
+
+class Busy(ClusterError):
+    """Another command holds the lock."""
+
+
+@contextmanager
+def cluster(
+    name: str, timeout: float, on_wait: Callable[[], None] = lambda: None
+) -> Iterator[None]:
+    """Hold a cluster's lock. Its holder may take it again."""
+    if name in _mine.get():
+        yield
+        return
+    with _flock(_path(name, "lock"), name, timeout, on_wait):
+        token = _mine.set(_mine.get() | {name})
+        try:
+            yield
+        finally:
+            _mine.reset(token)
+
+
+@contextmanager
+def going_down(name: str, timeout: float) -> Iterator[None]:
+    """While this is held, whatever `yields_to_down` on the cluster gives up."""
+    with _flock(_path(name, "down"), name, timeout, lambda: None):
+        yield
+
+
+@contextmanager
+def yields_to_down(name: str) -> Iterator[None]:
+    path = _path(name, "down")
+
+    def check() -> None:
+        with _opened(path) as descriptor:
+            if not _try(descriptor, fcntl.LOCK_SH):
+                raise Cancelled(f"`sky-ext down {name}` interrupted this command.")
+
+    with waiting.interruptible(check):
+        yield
+
+
+def _path(name: str, kind: str) -> Path:
+    return home.folder("locks") / f"{name}.{kind}"
+
+
+@contextmanager
+def _flock(path: Path, name: str, timeout: float, on_wait: Callable[[], None]) -> Iterator[None]:
+    with _opened(path) as descriptor:
+        for attempt, _ in enumerate(waiting.poll(timeout, 0.02, 0.2)):
+            if _try(descriptor, fcntl.LOCK_EX):
+                break
+            if attempt == 7:
+                on_wait()
+        else:
+            raise Busy(
+                f"Another sky-ext command is still working on {name!r}.",
+                "Wait for it or end it, then try again.",
+            )
+        yield
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[int]:
+    try:
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    except OSError as error:
+        raise home.unwritable(path, error) from error
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _try(descriptor: int, how: int) -> bool:
+    try:
+        fcntl.flock(descriptor, how | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
