@@ -133,6 +133,12 @@ class Machine:
         assert self.running, "The machine is not running."
         return Path(f"/proc/{self._pid}/root") / str(inside).lstrip("/")
 
+    def install(self, files):
+        """Write programs into the running machine, by path."""
+        for inside, text in files.items():
+            self.path(inside).write_text(text)
+            self.path(inside).chmod(0o755)
+
     def run(self, script, check=True):
         """Run a shell script as root on the machine, and return its output."""
         process = self._enter(script, subprocess.PIPE, subprocess.PIPE)
@@ -202,6 +208,9 @@ class Machine:
         binds = [(target, str(disk.path), False) for target, disk in self.mounts.items()]
         binds += [(target, str(source), True) for target, source in image.binds.items()]
         binds += [(str(path), str(path), True) for path in self.shared]
+        if self.vm:  # podman cannot keep its overlays on an overlay
+            (storage := self._disk.path / "containers").mkdir(exist_ok=True)
+            binds.append(("/var/lib/containers", str(storage), False))
         files = {**self._hardware(), **image.files, **self.files}
         return {
             "network": self._stack.descriptor,
@@ -218,6 +227,8 @@ class Machine:
     def _hardware(self):
         own = self.lans["eth0"][1].partition("/")[0] if "eth0" in self.lans else self.address
         files = {"/etc/hosts": f"127.0.0.1 localhost\n{own} {self._name()}\n"}
+        if self.vm:
+            files["/etc/hosts"] += virtual_machine.HOSTS
         if self.gpus:
             files |= self.gpus.programs()
         if self.cpus:

@@ -7,6 +7,7 @@ this machine, and no service is started.
 import fcntl
 import functools
 import hashlib
+import json
 import os
 import shutil
 import subprocess
@@ -18,6 +19,7 @@ from tests.fakes import linux
 CACHE = Path(__file__).resolve().parents[2] / ".cache" / "machines"
 ROOTS = CACHE / "roots"
 REPOSITORY = CACHE / "repository"  # what a bare node can install, with no network
+LAYERS = ROOTS / "vm/var/lib/layers"  # a podman store that holds the other roots
 HOST_BIN = CACHE / "host" / "wrappers"
 
 BARE = ["?essential", "apt", "mawk"]
@@ -44,12 +46,18 @@ def ensure():
         _step("repository", _build_repository, BARE, INSTALLABLE)
         _step("standard", lambda: _derive("standard", "bare", STANDARD), BARE, STANDARD)
         _step("vm", lambda: _derive("vm", "standard", VM), BARE, STANDARD, VM)
+        _step("layers", _build_layers, BARE, STANDARD, VM)
         _step("host", _fetch_host_programs, _missing_programs())
 
 
 def path():
     """A PATH on which the programs that this machine lacked are found."""
     return f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin:{HOST_BIN}"
+
+
+def layer(root):
+    """The digest and size of a root as a Docker layer."""
+    return json.loads((LAYERS / f"{root}.json").read_text())
 
 
 def _step(name, build, *inputs):
@@ -106,10 +114,11 @@ def _download(packages, root, folder):
 
 def _inside(root, script):
     """Run a script in `root`, with no network, in namespaces that end with it."""
-    mounts = 'mount -t proc proc "$0/proc" && mount --rbind /dev "$0/dev" && exec chroot "$0" "$@"'
+    mounts = """mount --bind "$0" "$0"; mount -t proc proc "$0/proc"; mount --rbind /dev "$0/dev"
+        cd "$0"; mount --move . /; exec chroot . "$@" """
     environment = {"PATH": SYSTEM_PATH, "DEBIAN_FRONTEND": "noninteractive", "LC_ALL": "C"}
     namespaces = ["unshare", "--mount", "--net", "--pid", "--uts", "--kill-child"]
-    _run(*namespaces, "sh", "-c", mounts, root, "sh", "-ec", script, env=environment)
+    _run(*namespaces, "sh", "-ec", mounts, root, "sh", "-ec", script, env=environment)
 
 
 def _write(file, text, mode=0o644):
@@ -172,6 +181,28 @@ def _derive(name, base, packages):
         apt-get install -y --no-install-recommends {" ".join(packages)}
         rm -rf /srv/repository /etc/ssh/ssh_host_*""",
     )
+
+
+def _build_layers():
+    """Unpack the roots once for podman, so that a pull on a VM copies next to nothing."""
+    names = ("bare", "standard")
+    for root in names:
+        _run("tar", "-cf", ROOTS / f"vm/{root}.tar", "-C", ROOTS / root, ".")
+    _empty(LAYERS)
+    podman = "podman --root /mnt --storage-driver overlay --cgroup-manager cgroupfs"
+    _inside(
+        ROOTS / "vm",
+        f"""mkdir -p /var/lib/containers
+        for folder in /run /mnt /var/tmp /var/lib/containers /dev/shm; do
+            mount -t tmpfs scratch $folder
+        done
+        for root in {" ".join(names)}; do {podman} import /$root.tar; rm /$root.tar; done
+        cp -a /mnt/overlay* /var/lib/layers""",
+    )
+    stored = json.loads((LAYERS / "overlay-layers/layers.json").read_text())
+    for root, entry in zip(names, stored, strict=True):
+        facts = {"digest": entry["diff-digest"], "size": entry["diff-size"]}
+        (LAYERS / f"{root}.json").write_text(json.dumps(facts))
 
 
 def _missing_programs():

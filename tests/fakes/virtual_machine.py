@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 
 import yaml
 
-from tests.fakes import images
+from tests.fakes import images, network, registry
 
 INIT = """#!/bin/sh
 trap 'exit 0' USR1
@@ -18,21 +18,73 @@ fi
 mkdir -p /run/sshd
 /usr/sbin/sshd -h /etc/ssh/ssh_host_ed25519_key
 (
+  # What Docker's daemon does as it starts.
+  [ ! -d /var/lib/containers/storage ] || podman start --all --filter restart-policy=always
   for script in /var/lib/cloud/scripts/per-boot/*; do [ ! -x "$script" ] || "$script"; done
   [ -e /var/lib/cloud/booted ] || { : >/var/lib/cloud/booted; /var/lib/cloud/runcmd; }
   echo "Cloud-init finished"
 ) &
 while :; do sleep 86400 & wait; done
 """
+DOCKER = """#!/bin/sh
+if [ "$(id -u)" != 0 ]; then
+  if id -nG | grep -qw docker; then exec sudo -n "$0" "$@"; fi
+  echo "permission denied while trying to connect to the Docker daemon socket" >&2
+  exit 1
+fi
+# Stands in for NVIDIA's container runtime, which brings nvidia-smi into the container.
+previous=
+for word; do
+  shift
+  if [ "$previous" = --gpus ]; then
+    if [ ! -e /usr/bin/nvidia-smi ]; then
+      echo 'docker: could not select device driver "" with capabilities: [[gpu]]' >&2
+      exit 125
+    fi
+    set -- "$@" --volume /usr/bin/nvidia-smi:/usr/bin/nvidia-smi:ro
+  elif [ "$word" != --gpus ]; then
+    set -- "$@" "$word"
+  fi
+  previous=$word
+done
+exec podman "$@"
+"""
+PODMAN_SETTINGS = {
+    "containers.conf": """
+        [containers]
+        cgroups = "disabled"
+        default_sysctls = []
+        default_ulimits = []
+        log_driver = "k8s-file"
+        netns = "host"
+        [engine]
+        cgroup_manager = "cgroupfs"
+        events_logger = "none"
+    """,
+    "storage.conf": """
+        [storage]
+        driver = "overlay"
+        graphroot = "/var/lib/containers/storage"
+        runroot = "/run/containers/storage"
+        [storage.options]
+        additionalimagestores = ["/var/lib/layers"]
+    """,
+    "registries.conf": 'unqualified-search-registries = ["docker.io"]\n'
+    + "".join(f'[[registry]]\nlocation = "{host}"\ninsecure = true\n' for host in registry.HOSTS),
+}
+HOSTS = f"{network.HUB} {' '.join(registry.HOSTS)}\n"
 POWER_OFF = "#!/bin/sh\nexec kill -USR1 1\n"
 FULL_SUDO = "ALL=(ALL) NOPASSWD:ALL"
 MODULES = {"users", "write_files", "runcmd"}
 
 
 def image(machine):
+    registry.start()
     first_boot, commands = _interpret(machine.user_data or "", machine.users)
     files = {
         "/sbin/init": INIT,
+        "/usr/bin/docker": DOCKER,
+        **{f"/etc/containers/{name}": text for name, text in PODMAN_SETTINGS.items()},
         "/var/lib/cloud/first-boot": first_boot,
         "/var/lib/cloud/runcmd": commands,
         **{f"/sbin/{name}": POWER_OFF for name in ("poweroff", "shutdown", "halt")},

@@ -124,8 +124,8 @@ class Server(socketserver.ThreadingTCPServer):
     daemon_threads = True
     request_queue_size = 128
 
-    def __init__(self, respond, crashes, tls_context=None):
-        super().__init__((network.HUB, 0), _Handler)
+    def __init__(self, respond, crashes, tls_context=None, port=0):
+        super().__init__((network.HUB, port), _Handler)
         self.respond = respond
         self.crashes = crashes
         self.tls_context = tls_context

@@ -1,5 +1,6 @@
 """The fake clouds' machines are what the other tests take them to be."""
 
+import shlex
 import socket
 import subprocess
 import sys
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.fakes import images
 from tests.fakes.machine import Disk, Gpus
 from tests.fakes.waiting import eventually
 
@@ -89,6 +91,23 @@ def test_only_a_vm_has_fuse_and_a_user_who_can_power_it_off(started):
     vm.run("test -e /ran -a -c /dev/fuse")
     vm.run("su ann -c 'sudo -n poweroff'", check=False)
     eventually(lambda: not vm.running)
+
+
+def test_a_vm_runs_images_with_its_gpus_and_starts_them_again_after_a_reboot(started):
+    vm = started(vm=True, gpus=Gpus())
+    script = "image-tool; nvidia-smi -L; sleep 999"
+    vm.run(f"docker run -d --name c --restart always --gpus all {images.WITH_ENV} sh -c '{script}'")
+    eventually(lambda: "image tool\nGPU 0: NVIDIA L4" in vm.run("docker logs c"))
+    vm.restart()
+    eventually(lambda: vm.run("docker logs c").count("NVIDIA L4") == 2)
+
+
+def test_a_vm_pulls_a_private_image_only_after_a_login(started):
+    vm = started(vm=True)
+    assert "denied" in vm.run(f"docker pull {images.PRIVATE} 2>&1", check=False)
+    user, password = map(shlex.quote, images.LOGIN)
+    vm.run(f"echo {password} | docker login -u {user} --password-stdin docker.io")
+    assert vm.run(f"docker run {images.PRIVATE} cat /etc/private-image") == "private\n"
 
 
 def test_nvidia_smi_answers_as_the_real_one_does(started):
