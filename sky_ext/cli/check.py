@@ -8,7 +8,7 @@ import click
 
 from sky_ext import config
 from sky_ext.cli import terminal
-from sky_ext.errors import CredentialsMissing, SkyExtError
+from sky_ext.errors import CredentialsMissing
 from sky_ext.planner import accounts
 from sky_ext.planner.accounts import Checked
 from sky_ext.provision import registry
@@ -38,13 +38,14 @@ def check(clouds: tuple[str, ...], verbose: bool, output: str) -> None:
     left_out = sorted({*registry.installed()} - {each.cloud for each in results})
     if left_out and not clouds:
         terminal.say(f"Not among allowed_clouds in config.yaml: {', '.join(left_out)}.")
-    if clouds and (failed := [each.cloud for each in results if each.problem]):
-        raise SkyExtError(f"Not ready: {', '.join(failed)}.")
+    if clouds and any(each.problem for each in results):
+        raise click.exceptions.Exit(1)
     if not clouds and not any(each.account and not each.own for each in results):
-        raise SkyExtError(
-            "No cloud is ready to rent from.",
-            "Set one up as shown. `sky-ext gpus` and `launch --infra local` need no account.",
+        terminal.say(
+            "No cloud is ready to rent from. `sky-ext gpus` and `sky-ext launch --infra local` "
+            "need no account."
         )
+        raise click.exceptions.Exit(1)
 
 
 def _show(checked: Checked, verbose: bool) -> None:

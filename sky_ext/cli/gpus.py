@@ -68,8 +68,7 @@ def gpus(
     if output == "json":
         terminal.print_json([plan.offer_json(offer) for offer in offers])
     elif offers:
-        columns = len(HEADERS) + len(MORE_HEADERS) * (verbose or every_size)
-        terminal.table((*HEADERS, *MORE_HEADERS)[:columns], [_row(one)[:columns] for one in offers])
+        _show(offers, verbose or every_size)
     else:
         terminal.say("No cloud has such an offer.")
     _explain(found.not_live)
@@ -97,6 +96,20 @@ def _query(words: Sequence[str], place: Mapping[str, str | None], spot: bool) ->
         zone=wanted.zone,
         spot=spot,
     )
+
+
+def _show(offers: Sequence[Offer], verbose: bool) -> None:
+    """Notes on a price that cannot be had as listed are always shown; the rest when verbose."""
+    headers = (*HEADERS, *MORE_HEADERS) if verbose else HEADERS
+    numbers: dict[str, int] = {}
+    rows = []
+    for offer in offers:
+        notes = offer.notes if verbose or offer.price_date or offer.stock == "none" else ()
+        marks = "".join(f"[{numbers.setdefault(note, len(numbers) + 1)}]" for note in notes)
+        rows.append((*_row(offer)[: len(headers)], marks))
+    terminal.table((*headers, ""), rows)
+    for note, number in numbers.items():
+        terminal.result(f"[{number}] {note}", dim=True)
 
 
 def _row(offer: Offer) -> tuple[str, ...]:
