@@ -8,9 +8,12 @@
 #   PORT         where to start sshd, if we must   CONTAINER  set when the image's ENV matters
 #   GUARD        seconds until an unclaimed node stops itself
 #   HALT         Python that stops or deletes this node
+#   IMAGE_ENV    `export -p` from before those were set: an image may have its own PORT or KEY
 
-# The image's PATH is kept for jobs, but may lack the system's own folders.
-IMAGE_PATH=$PATH
+# Some clouds run this with bash, whose `export -p` only bash could read otherwise.
+[ "$BASH" ] && set -o posix
+IMAGE_ENV=${IMAGE_ENV:-$(export -p)}
+# The image's PATH may lack the system's own folders.
 PATH=$PATH:/usr/sbin:/usr/bin:/sbin:/bin
 eval "H=~$LOGIN"
 # S lasts. M is in memory, and holds secrets and whatever must not outlive a boot.
@@ -32,22 +35,13 @@ trap 'exit 0' TERM
 
 rm -f "$M/ready" "$M/failed"
 mkdir -p -m 700 "$M"
-mkdir -p "$H/.ssh" || fail "$(id -un) cannot write to $H; the image must run as $LOGIN"
-if [ "$STORAGE" ]; then
-  D=$STORAGE/.sky-ext
-  [ "$ID_VARIABLE" ] && eval "D=\$D/\$$ID_VARIABLE"
-  keep "$S" "$D/agent"
-  keep "$H/sky_workdir" "$D/workdir"
-  keep "$H/.cache" "$D/cache"
-fi
-mkdir -p "$S" "$H/sky_workdir"
-ln -sfn "$M" "$S/memory"
+ln -sf /proc/$$/fd/1 "$M/console"
 
-# The boot guard comes before anything that can hang. It only ever stops: the node may hold data.
+# The boot guard comes before anything that can hang or fail. It only ever stops: the node may
+# hold data.
 if [ "$HALT" ]; then
   printf '%s\n' "$HALT" >"$M/halt.py"
-  for name in $HIDDEN; do eval "echo \"export $name='\$$name'\""; done >"$M/halt"
-  echo "PATH='$PATH' exec python3 -I $M/halt.py \"\$@\"" >>"$M/halt"
+  (export PATH $HIDDEN; export -p; echo "exec python3 -I $M/halt.py \"\$@\"") >"$M/halt"
   (
     sleep "$GUARD"
     until [ -e "$S/claimed" ]; do
@@ -59,10 +53,26 @@ if [ "$HALT" ]; then
 fi
 unset $HIDDEN
 
+mkdir -p "$H/.ssh" || fail "$(id -un) cannot write to $H; the image must run as $LOGIN"
+if [ "$STORAGE" ]; then
+  D=$STORAGE/.sky-ext
+  [ "$ID_VARIABLE" ] && eval "D=\$D/\$$ID_VARIABLE"
+  keep "$S" "$D/agent"
+  keep "$H/sky_workdir" "$D/workdir"
+  keep "$H/.cache" "$D/cache"
+fi
+mkdir -p "$S" "$H/sky_workdir"
+ln -sfn "$M" "$S/memory"
+
 # sshd gives logins a fresh environment, so save the image's.
 if [ "$CONTAINER" ]; then
-  (PATH=$IMAGE_PATH; unset HOME PWD OLDPWD SHLVL TERM HOSTNAME _; export PATH; export -p) >"$M/env"
-  line=". $M/env 2>/dev/null"
+  (
+    set -- $HIDDEN HOME PWD OLDPWD SHLVL TERM HOSTNAME _
+    eval "$IMAGE_ENV"
+    unset "$@"
+    export -p
+  ) >"$M/env"
+  line="[ ! -r $M/env ] || . $M/env"
   mkdir -p /etc/profile.d
   echo "$line" >/etc/profile.d/sky-ext.sh
   # At the top: most .bashrc files return early for `ssh node command`.
@@ -75,18 +85,19 @@ fi
 lacking() {
   need=
   has python3 || need=python3
-  [ -z "$PORT" ] || has sshd || need="$need openssh-server"
+  [ -z "$PORT" ] || has sshd || need="$need${need:+ }openssh-server"
   [ "$need" ]
 }
 if lacking; then
   echo "sky-ext: installing $need"
+  has apt-get || has dnf || has apk ||
+    fail "the image lacks $need, and has no apt, dnf or apk to install with"
   for try in 1 2 3; do
     if has apt-get; then
       apt-get update -qq
       DEBIAN_FRONTEND=noninteractive apt-get install -qqy --no-install-recommends $need ca-certificates
     elif has dnf; then dnf install -qy $need
-    elif has apk; then apk add -q $need
-    else fail "the image lacks $need, and has no apt, dnf or apk to install with"
+    else apk add -q $need
     fi >"$M/install.log" 2>&1 || tail -n 1 "$M/install.log"
     lacking || break
     sleep 1

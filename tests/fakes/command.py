@@ -22,8 +22,8 @@ from tests.fakes.laptop import Laptop
 from tests.fakes.waiting import eventually
 
 PRELOAD = """
-    click concurrent.futures difflib dotenv filelock importlib.metadata jinja2 paramiko pathspec
-    pydantic.main pydantic.type_adapter requests rich.console rich.live rich.table sqlite3 tarfile
+    click concurrent.futures difflib dotenv importlib.metadata jinja2 paramiko pathspec
+    pydantic.main pydantic.type_adapter requests sqlite3 tarfile
     yaml
 """.split()  # noqa: SIM905
 CRASH_MARKS = ("Traceback (most recent call last)", "This is a bug.")

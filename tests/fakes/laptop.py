@@ -7,6 +7,9 @@ import sys
 import yaml
 
 from tests.fakes import network, prepare
+from tests.fakes.cloud import names
+
+NOWHERE = "https://127.0.0.1:1"
 
 
 class Laptop:
@@ -37,6 +40,8 @@ class Laptop:
             "USER": "root",
             "LANG": "C.UTF-8",
         }
+        # Some calls need no credentials, so a cloud with no fake must still lead nowhere real.
+        variables |= {f"SKY_EXT_{name.upper()}_URL": NOWHERE for name in names()}
         for cloud in self.clouds:
             cloud.write_home(self.home)
             variables |= cloud.client_env()
