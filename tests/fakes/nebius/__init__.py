@@ -1,0 +1,106 @@
+"""A fake Nebius: gRPC for the real SDK, REST and metadata for its VMs, which are real machines."""
+
+from tests.fakes.cloud import FakeCloud
+from tests.fakes.nebius import services, wire
+from tests.fakes.nebius.compute import Compute
+from tests.fakes.nebius.iam import Iam, Tenant
+from tests.fakes.nebius.market import Market
+from tests.fakes.nebius.store import Store
+
+PACKAGES = ("compute.v1", "vpc.v1", "iam.v1", "capacity.v1", "billing.v1", "billing.v1alpha1")
+
+
+class FakeNebius(FakeCloud):
+    name = "nebius"
+    one_node = {"infra": "nebius", "accelerators": "L40S:1"}  # noqa: RUF012
+    two_nodes = {"infra": "nebius", "accelerators": "H100:8"}  # noqa: RUF012
+    credential_variables = ("NEBIUS_IAM_TOKEN",)
+    preload = ("nebius.sdk", *(f"nebius.api.nebius.{package}" for package in PACKAGES))
+
+    longest_page = 100
+    operation_delay = 0  # for all but VMs
+    overlaps_fail = False  # otherwise a stop or delete aborts the operation under way
+    remembers_keys = False  # how long Nebius remembers an idempotency key is unconfirmed
+
+    def start(self):
+        super().start()
+        self.store, self.market = Store(self), Market()
+        self.iam, self.compute = Iam(self.store), Compute(self)
+        self.images = {}  # the user's own: id -> the family that it was made from
+        self.tenant = Tenant(self.store)
+        self.token = self._good_token = self.iam.issue_token(self.tenant.subject)
+        answers = services.Services(self)
+        server = wire.Server(self, answers.router(), answers.handle)
+        self.on_close(server.close)
+        self.url = server.url
+
+    @property
+    def env(self):
+        return {"SKY_EXT_NEBIUS_URL": self.url, "NEBIUS_IAM_TOKEN": self.token}
+
+    @property
+    def nodes(self):
+        with self.lock:
+            return sorted(self.compute.vms.values(), key=lambda vm: vm.name)
+
+    def holdings(self):
+        """All that lies in a project, but for what the tenant came with."""
+        with self.lock:
+            return [
+                f"{kind} {resource['metadata']['name'] or resource['metadata']['id']}"
+                for kind in (*services.PARENTS, "Disk")
+                for resource in self.store.all(kind)
+                if resource["metadata"]["name"] != "launcher" and self._in_project(resource)
+            ]
+
+    def _in_project(self, resource):
+        return any(
+            id.startswith("project") for id in self.store.lineage(resource["metadata"]["id"])
+        )
+
+    def is_billing(self, node):
+        return node.state in ("STARTING", "RUNNING") or node.machine.running
+
+    def stop_node(self, node):
+        with self.lock:
+            node.spec["stopped"] = True
+            self.compute.halt(node)
+
+    def preempt(self, node):
+        with self.lock:
+            self.compute.halt(node)
+
+    def break_node(self, node):
+        with self.lock:
+            self.compute.halt(node, "ERROR")
+
+    def delete_node(self, node):
+        with self.lock:
+            self.compute.remove(node)
+
+    def restart_node(self, node):
+        """A reboot keeps the address; a start from STOPPED gets a new one."""
+        with self.lock:
+            if node.state == "STOPPED":
+                self.compute.start(node)
+            else:
+                node.machine.restart()
+
+    def use_wrong_key(self):
+        self.token = "ne1wrong"
+
+    def switch_account(self):
+        with self.lock:
+            self.token = self.iam.issue_token(Tenant(self.store).subject)
+
+    def rotate_key(self):
+        with self.lock:
+            del self.iam.tokens[self._good_token]
+            self.token = self._good_token = self.iam.issue_token(self.tenant.subject)
+
+    def restore_key(self):
+        super().restore_key()
+        self.token = self._good_token
+
+
+Fake = FakeNebius

@@ -1,0 +1,75 @@
+"""Calls the provisioner in this process, in the launcher's order."""
+
+import dataclasses
+
+import pytest
+
+from sky_ext import gpus, names
+from sky_ext.provision import boot, template
+from sky_ext.provision import nebius as provisioner
+from sky_ext.provision.instances import InstanceState
+from sky_ext.provision.offers import OfferRequest
+
+PUBLIC_KEY = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAA"
+OWNER = "0123abcd"
+
+
+def wish(gpu="L40S", count=1, **fields):
+    """An offer request."""
+    return OfferRequest((gpus.identify(gpu),) if gpu else (), count if gpu else 0, **fields)
+
+
+class Cluster:
+    def __init__(self, request=None, settings=None, name="train", labels=None, guard=600):
+        request, settings = request or wish(), settings or provisioner.Settings()
+        self.name = names.on_cloud(name, OWNER)
+        self.offer = provisioner.list_offers(request, settings)[0]
+        setup = provisioner.node_setup(self.name, self.offer, request, settings)
+        script = boot.build(setup, PUBLIC_KEY, guard, container=False)
+        context = template.TemplateContext(
+            name, self.name, OWNER, "tenant", self.offer, request, settings, script, labels or {}
+        )
+        self.config = template.render(provisioner.TEMPLATE, context)
+        self.seen = []
+
+    @property
+    def provider(self):
+        return self.config.provider_config
+
+    def bootstrap(self):
+        self.config = provisioner.bootstrap_instances(self.offer.region, self.name, self.config)
+        return self
+
+    def run(self, **changes):
+        config = dataclasses.replace(self.config, **changes)
+        return provisioner.run_instances(self.offer.region, "train", self.name, config)
+
+    def wait(self, state=InstanceState.RUNNING, timeout=60):
+        provisioner.wait_instances(
+            self.offer.region, self.name, state, self.provider, timeout, self.seen.append
+        )
+        return self
+
+    def up(self):
+        self.bootstrap().run()
+        return self.wait()
+
+    def stop(self):
+        provisioner.stop_instances(self.name, self.provider)
+        return self.wait(InstanceState.STOPPED)
+
+    def statuses(self):
+        return list(provisioner.query_instances(self.name, self.provider).values())
+
+    def info(self):
+        return provisioner.get_cluster_info(self.offer.region, self.name, self.provider).instances
+
+    def down(self, **options):
+        provisioner.terminate_instances(self.name, self.provider, **options)
+
+
+@pytest.fixture
+def cloud(nebius, cloud_env):
+    """The fake, with no delays, and this process logged in to it."""
+    nebius.boot_delay = 0
+    return nebius
