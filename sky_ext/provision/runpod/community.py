@@ -1,0 +1,130 @@
+"""Creates Community Cloud pods through the `runpod` SDK. Nothing else uses it.
+
+Only GraphQL can ask for a host with a public address, or in a country. Once created, the pod is
+managed through REST like any other. When RunPod retires GraphQL, this file goes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import json
+import os
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from sky_ext.errors import CloudError, CredentialsRejected, ExtraMissing, OfferUnavailable
+from sky_ext.provision.retry import Transient
+from sky_ext.provision.runpod import credentials, refusals
+from sky_ext.provision.runpod.api import Api
+from sky_ext.provision.runpod.replies import Json
+
+_URL_VARIABLE = "RUNPOD_API_BASE_URL"
+_lock = threading.Lock()  # the SDK takes its key and its address from globals
+
+
+def require_sdk() -> None:
+    """Without importing it, which takes over a second."""
+    if importlib.util.find_spec("runpod") is None:
+        raise ExtraMissing.named("runpod")
+
+
+def create_pod(api: Api, body: Json) -> str:
+    """Take the node template's pod, and return its id. After `Transient` it may exist."""
+    runpod = _import_sdk()
+    arguments = _arguments(body)
+    try:
+        with _configured(runpod, api):
+            return str(runpod.create_pod(**arguments)["id"])
+    except runpod.error.AuthenticationError:
+        message = f"RunPod's GraphQL API rejects the key in {api.key.source}."
+        raise CredentialsRejected(message, credentials.HOW_TO) from None
+    except runpod.error.QueryError as error:
+        raise _refusal(str(error)) from None  # the original holds the whole query
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise _swallowed(api, error) from None
+
+
+def _import_sdk() -> Any:
+    require_sdk()
+    try:
+        import runpod
+    except KeyError as error:
+        raise OfferUnavailable(
+            "The runpod SDK cannot load: ~/.runpod/config.toml has [default] without api_key.",
+            "Add the key to that table, or remove the table.",
+        ) from error
+    return runpod
+
+
+@contextlib.contextmanager
+def _configured(runpod: Any, api: Api) -> Iterator[None]:
+    with _lock:
+        key, url = runpod.api_key, os.environ.get(_URL_VARIABLE)
+        runpod.api_key, os.environ[_URL_VARIABLE] = api.key.secret, api.url
+        try:
+            yield
+        finally:
+            runpod.api_key = key
+            del os.environ[_URL_VARIABLE]
+            if url is not None:
+                os.environ[_URL_VARIABLE] = url
+
+
+def _arguments(body: Json) -> Any:
+    gpu, mount = body["gpu"], body["mounts"]["persistent"]
+    return _escaped(
+        {
+            "name": body["name"],
+            "image_name": body["image"],
+            "template_id": body.get("templateId"),
+            "cloud_type": "COMMUNITY",
+            "support_public_ip": True,
+            "start_ssh": False,
+            "country_code": body.get("countryCode"),
+            "gpu_type_id": gpu["id"],
+            "gpu_count": gpu["count"],
+            "allowed_cuda_versions": gpu.get("allowedCudaVersions"),
+            "min_vcpu_count": gpu.get("minVcpuCountPerGpu", 1) * gpu["count"],
+            "min_memory_in_gb": gpu.get("minRamPerGpu", 1) * gpu["count"],
+            "container_disk_in_gb": body["disk"],
+            "volume_in_gb": mount["size"],
+            "volume_mount_path": mount["path"],
+            "ports": ",".join(body["ports"]),
+            "env": body["env"],
+            # As plain text the arguments would lose their boundaries, and the image's
+            # ENTRYPOINT would stay.
+            "docker_args": json.dumps({"entrypoint": body["entrypoint"], "cmd": body["cmd"]}),
+        }
+    )
+
+
+def _escaped(value: Any) -> Any:
+    """The SDK pastes text between quotes as it is. GraphQL's escapes are JSON's."""
+    if isinstance(value, dict):
+        return {_escaped(key): _escaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_escaped(item) for item in value]
+    return json.dumps(value, ensure_ascii=False)[1:-1] if isinstance(value, str) else value
+
+
+def _refusal(message: str) -> CloudError:
+    """The SDK drops the error's code, which leaves its words."""
+    if "balance is too low" in message:
+        return refusals.low_balance(message)
+    return refusals.not_placed(message[:500])
+
+
+def _swallowed(api: Api, error: Exception) -> CloudError:
+    """The SDK checks no status but 401 and trips over the body, so ask for the status ourselves."""
+    status = api.graphql_status()
+    if status == 410:
+        return OfferUnavailable(
+            "RunPod has retired its GraphQL API (HTTP 410), the only way to rent a Community "
+            "Cloud pod with a public address.",
+            "Remove runpod.community_cloud from your settings. Secure Cloud is not affected.",
+        )
+    # Even a 429 now does not prove that the create had no effect.
+    cause = "is rate-limited (HTTP 429)" if status == 429 else f"failed ({type(error).__name__})"
+    return Transient(f"RunPod's GraphQL API {cause}.", refusals.TRY_LATER)

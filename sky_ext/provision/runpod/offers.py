@@ -1,0 +1,271 @@
+"""Turns RunPod's catalog into offers for one request."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from sky_ext import gpus, parallel
+from sky_ext.errors import Unsupported
+from sky_ext.provision.offers import Feature, Offer, OfferRequest
+from sky_ext.provision.runpod import capabilities, catalog, community, places, storage
+from sky_ext.provision.runpod.api import Api
+from sky_ext.provision.runpod.catalog import CLUSTER, COMMUNITY, CPU, LOWEST, SECURE, Product
+from sky_ext.provision.runpod.places import Place
+from sky_ext.provision.runpod.refusals import Forbidden
+from sky_ext.provision.runpod.settings import Settings
+
+CLUSTER_GPUS = 8
+CLUSTER_NODES = range(2, 9)
+MAX_VOLUMES = 4
+_VCPU_COUNTS = [2**power for power in range(1, 9)]
+_STOCK: dict[str | None, Any] = {level: level for level in ("none", "low", "medium", "high")}
+_CLUSTER_SIZES = (
+    "Several nodes on RunPod are an Instant Cluster: 2 to 8 nodes, each with 8 GPUs of type B200, "
+    "H200-SXM, H100-SXM or A100-80GB-SXM."
+)
+_NOTES = {
+    COMMUNITY: "Community Cloud hosts are run by third parties, who can read a pod's disk.",
+    LOWEST: "This price is for the cheaper of RunPod's two tiers; Secure Cloud may cost more.",
+    CLUSTER: "An Instant Cluster cannot stop or delete itself: it bills until `down`.",
+}
+
+
+class _Wish(NamedTuple):
+    """The request in RunPod's terms."""
+
+    tiers: tuple[str, ...]
+    gpu_count: int
+    place: Place
+    gpu_name: str | None = None  # from the instance type
+
+
+def list_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
+    api = Api()
+    wish = _wish(request, settings)
+    if COMMUNITY in wish.tiers:
+        community.require_sdk()
+
+    def fetch(tier: str) -> list[Product]:
+        if tier == CPU:
+            return catalog.live_cpus(api)
+        filters = {"minCudaVersion": _dotted(request.min_cuda)} if request.min_cuda else {}
+        if tier == COMMUNITY and wish.place.region != places.ANYWHERE:
+            filters["countryCodes"] = wish.place.region
+        products = catalog.live_gpus(api, tier, wish.gpu_count, **filters)
+        return _at_cluster_prices(products) if tier == CLUSTER else products
+
+    try:
+        listings = parallel.map_all(fetch, wish.tiers)
+    except Forbidden:  # a key may be scoped to pods alone
+        return catalog_offers(request, settings)
+    return _offers([product for each in listings for product in each], wish, request, settings)
+
+
+def catalog_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
+    wish = _wish(request, settings)
+    snapshot = catalog.from_snapshot()
+    products = [product for product in snapshot if product.tier in wish.tiers]
+    if SECURE in wish.tiers:
+        priced = {product.id for product in products}
+        products += [each for each in snapshot if each.tier == LOWEST and each.id not in priced]
+    return _offers(products, wish, request, settings)
+
+
+def _wish(request: OfferRequest, settings: Settings) -> _Wish:
+    if request.spot:
+        raise Unsupported(capabilities.CAPABILITIES.lacks[Feature.SPOT], "Leave use_spot out.")
+    if len(request.volumes) > MAX_VOLUMES:
+        raise Unsupported(f"A RunPod pod mounts at most {MAX_VOLUMES} network volumes.")
+    place, count, gpu_name = places.wanted(request), request.gpu_count, None
+    tiers: tuple[str, ...] = (SECURE, COMMUNITY) if settings.community_cloud else (SECURE,)
+    named = (request.instance_type or "").upper()
+    if match := re.fullmatch(r"([1-9][0-9]?)X_(.+)_(SECURE|COMMUNITY)", named):
+        count, gpu_name, tiers = int(match[1]), match[2], (match[3],)
+    elif named and not named.startswith("CPU"):
+        raise Unsupported(
+            f"RunPod has no instance type {request.instance_type!r}.",
+            "Its types look like 1x_L4_SECURE and cpu3c-2-4.",
+        )
+    elif named or not request.gpus:
+        count, tiers = 0, (CPU,)
+    if request.num_nodes > 1:
+        if request.num_nodes not in CLUSTER_NODES or count not in (None, CLUSTER_GPUS):
+            raise Unsupported(_CLUSTER_SIZES)
+        if SECURE not in tiers:
+            raise Unsupported("RunPod's Instant Clusters are on Secure Cloud only.")
+        return _Wish((CLUSTER,), CLUSTER_GPUS, place, gpu_name)
+    if count is not None and count != int(count):
+        raise Unsupported("RunPod rents whole GPUs only.")
+    if place.zone:
+        if tiers == (COMMUNITY,):
+            raise Unsupported("Community Cloud has neither network volumes nor data centres.")
+        tiers = tuple(tier for tier in tiers if tier != COMMUNITY)
+    return _Wish(tiers, 1 if count is None else int(count), place, gpu_name)
+
+
+def _at_cluster_prices(products: list[Product]) -> list[Product]:
+    """The live catalog has a cluster's stock, but only a pod's price."""
+    known = {product.id: product for product in catalog.from_snapshot() if product.tier == CLUSTER}
+    return [
+        replace(each, price=max(each.price, known[each.id].price), date=known[each.id].date)
+        for each in products
+        if each.id in known
+    ]
+
+
+def _offers(
+    products: list[Product], wish: _Wish, request: OfferRequest, settings: Settings
+) -> list[Offer]:
+    if wish.tiers == (CPU,):
+        shapes = _cpu_shapes(products, request)
+    else:
+        shapes = _gpu_shapes(products, wish, request, settings)
+    offers = [
+        offer
+        for product, shape in shapes
+        for offer in _placed(_with_disks(shape, product, request, settings), product, wish.place)
+    ]
+    if shapes and not offers:
+        raise places.unknown(wish.place.region)
+    return offers
+
+
+def _gpu_shapes(
+    products: list[Product], wish: _Wish, request: OfferRequest, settings: Settings
+) -> list[tuple[Product, Offer]]:
+    models = [(product, gpus.identify(product.id, product.gpu_memory_gb)) for product in products]
+    matches = [(product, gpu) for product, gpu in models if gpu and _is_wanted(gpu, wish, request)]
+    if not matches and wish.tiers == (CLUSTER,):
+        raise Unsupported(_CLUSTER_SIZES)
+    largest = max((product.max_count for product, _ in matches), default=wish.gpu_count)
+    if largest < wish.gpu_count:
+        raise Unsupported(f"A RunPod pod has at most {largest} of these GPUs.")
+    return [
+        (product, _gpu_shape(product, gpu, wish.gpu_count, request, settings))
+        for product, gpu in matches
+        if product.max_count >= wish.gpu_count
+    ]
+
+
+def _is_wanted(gpu: gpus.Gpu, wish: _Wish, request: OfferRequest) -> bool:
+    named = wish.gpu_name is None or wish.gpu_name in map(str.upper, (gpu.name, *gpu.groups))
+    return named and (not request.gpus or gpu in request.gpus)
+
+
+def _gpu_shape(
+    product: Product, gpu: gpus.Gpu, count: int, request: OfferRequest, settings: Settings
+) -> Offer:
+    cloud = COMMUNITY if product.tier == COMMUNITY else SECURE
+    price, date = product.price, product.date
+    if product.tier == CLUSTER and settings.cluster_gpu_price:
+        price, date = settings.cluster_gpu_price, "undated"
+    own_name = f"{count}x_{gpu.name}" + ("" if product.tier == LOWEST else f"_{cloud}")
+    min_cuda = request.min_cuda if gpu.vendor == "nvidia" else None
+    return Offer(
+        "runpod",
+        request.instance_type or own_name,
+        places.ANYWHERE,
+        round(price * count, 6),
+        gpu=gpu.name,
+        gpu_count=count,
+        gpu_memory_gb=gpu.memory_gb,
+        cpus=product.cpus and round(product.cpus * count, 2),
+        memory_gb=product.memory_gb and round(product.memory_gb * count, 2),
+        cuda=max(map(catalog.version, product.cuda_versions), default=None),
+        price_date=date,
+        notes=(_NOTES[product.tier],) if product.tier in _NOTES else (),
+        details={
+            "id": product.id,
+            "cloud": cloud,
+            "min_cuda": min_cuda and _dotted(min_cuda),
+            "cuda_versions": list(product.cuda_versions),
+        },
+    )
+
+
+def _cpu_shapes(products: list[Product], request: OfferRequest) -> list[tuple[Product, Offer]]:
+    shapes = [
+        (product, _cpu_shape(product, count))
+        for product in products
+        for count in _VCPU_COUNTS
+        if product.min_count <= count <= product.max_count
+    ]
+    wanted = [(product, shape) for product, shape in shapes if _cpu_fits(shape, request)]
+    roomy = [(product, shape) for product, shape in wanted if shape.disk_gb >= request.disk_gb]
+    if wanted and not roomy:
+        largest = max(shape.disk_gb for _, shape in wanted)
+        raise Unsupported(
+            f"RunPod caps a CPU pod's disk by its vCPUs: at this size, at {largest} GB.",
+            f"Set disk_size to {largest} or less, or ask for more cpus.",
+        )
+    return roomy
+
+
+def _cpu_shape(product: Product, count: int) -> Offer:
+    """With the largest disk that it may have."""
+    memory_gb = (product.memory_gb or 0) * count
+    return Offer(
+        "runpod",
+        f"{product.id}-{count}-{memory_gb:g}",
+        places.ANYWHERE,
+        round(product.price * count, 6),
+        cpus=count,
+        memory_gb=memory_gb,
+        disk_gb=count * (15 if product.id.startswith("cpu5") else 10),
+        price_date=product.date,
+        details={"id": product.id, "cloud": SECURE},
+    )
+
+
+def _cpu_fits(shape: Offer, request: OfferRequest) -> bool:
+    if request.instance_type and request.instance_type.lower() != shape.instance_type:
+        return False
+    return all(
+        asked is None or has == asked.value or (asked.at_least and (has or 0) > asked.value)
+        for asked, has in ((request.cpus, shape.cpus), (request.memory_gb, shape.memory_gb))
+    )
+
+
+def _with_disks(shape: Offer, product: Product, request: OfferRequest, settings: Settings) -> Offer:
+    disks = storage.layout(request, product.tier not in (CPU, CLUSTER), settings.container_disk_gb)
+    lacks = {} if disks.lasting_path else capabilities.DISKLESS_LACKS
+    notes = shape.notes
+    if request.volumes:
+        notes += (
+            f"The workdir is on the volume, in {disks.lasting_path}/.sky-ext, and stays there "
+            "after `down`. disk_size is the container's disk.",
+        )
+    return replace(
+        shape,
+        disk_gb=disks.workdir_gb,
+        disk_price=storage.running_price(disks.container_gb + disks.persistent_gb),
+        stopped_price=storage.stopped_price(disks.persistent_gb),
+        lacks=capabilities.CLUSTER_LACKS if product.tier == CLUSTER else lacks,
+        notes=notes,
+        details={**shape.details, **disks._asdict()},
+    )
+
+
+def _placed(shape: Offer, product: Product, place: Place) -> Iterator[Offer]:
+    """An offer for each data centre with stock. Stock is only a hint, so else one for them all."""
+
+    def there(place: Place, stock: str | None) -> Offer:
+        details = {**shape.details, "data_centers": list(place.data_centers)}
+        return replace(
+            shape, region=place.region, zone=place.zone, stock=_STOCK.get(stock), details=details
+        )
+
+    levels = product.stock_by_data_center
+    if product.tier == COMMUNITY:  # its hosts are chosen by country
+        yield there(Place(place.region), product.stock)
+    elif stocked := places.stocked(place, levels):
+        yield from (there(places.at(name), levels[name]) for name in stocked)
+    elif place.data_centers or place.region == places.ANYWHERE:
+        yield there(place, "none" if levels else product.stock)
+
+
+def _dotted(version: tuple[int, int]) -> str:
+    return f"{version[0]}.{version[1]}"

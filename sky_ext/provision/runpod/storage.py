@@ -1,0 +1,44 @@
+"""Where a pod's workdir lives, and what its disks cost.
+
+Prices are dollars per GB and month, from RunPod's pricing documentation of 2026-08-20.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from sky_ext.provision.offers import OfferRequest
+
+PERSISTENT_PATH = "/workspace"
+_SMALLEST_PERSISTENT_GB = 10
+_HOURS_A_MONTH = 730
+
+
+class Layout(NamedTuple):
+    container_gb: int  # wiped by every stop and restart
+    persistent_gb: int  # on the host, kept until the pod is deleted
+    workdir_gb: int
+    lasting_path: str | None
+
+
+def layout(request: OfferRequest, gpu_pod: bool, container_gb: int) -> Layout:
+    """A pod has network volumes or, if it has GPUs, a persistent mount. Never both."""
+    if request.volumes:
+        path = min(request.volumes)
+        return Layout(request.disk_gb, 0, request.volumes[path].size_gb, path)
+    if gpu_pod:
+        size = max(request.disk_gb, _SMALLEST_PERSISTENT_GB)
+        return Layout(container_gb, size, size, PERSISTENT_PATH)
+    return Layout(request.disk_gb, 0, request.disk_gb, None)
+
+
+def running_price(disk_gb: int) -> float:
+    return disk_gb * 0.10 / _HOURS_A_MONTH
+
+
+def stopped_price(persistent_gb: int) -> float:
+    return persistent_gb * 0.20 / _HOURS_A_MONTH
+
+
+def volume_price(size_gb: int) -> float:
+    return (min(size_gb, 1000) * 0.07 + max(size_gb - 1000, 0) * 0.05) / _HOURS_A_MONTH
