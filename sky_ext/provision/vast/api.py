@@ -26,6 +26,10 @@ PAGE_SIZE = 25  # the most that Vast gives
 LOG_TIMEOUT = 10
 
 
+class _PartialListing(Transient):
+    """The pages do not add up, perhaps because instances came and went in between."""
+
+
 def endpoint_url() -> str:
     return (os.environ.get("SKY_EXT_VAST_URL") or "https://console.vast.ai").rstrip("/")
 
@@ -79,7 +83,7 @@ class VastApi:
 
     def instances(self) -> list[Row]:
         """All on the account, or an error: never a part."""
-        return retrying(self._all_pages)
+        return retrying(self._all_pages, _PartialListing)
 
     def exists(self, instance_id: int) -> bool:
         def once() -> bool:
@@ -147,8 +151,7 @@ class VastApi:
             rows, token, total = retrying(
                 lambda: self._call(
                     "list", "list the instances", "/api/v1/instances/", _page, query=query
-                ),
-                Throttled,
+                )
             )
             before = len(found)
             found.update({row["id"]: row for row in rows})
@@ -156,7 +159,9 @@ class VastApi:
                 break
             query["after_token"] = token
         if token or len(found) < total:
-            raise Transient(f"Vast.ai listed only {len(found)} of {total} instances.", "Try again.")
+            raise _PartialListing(
+                f"Vast.ai listed only {len(found)} of {total} instances.", "Try again."
+            )
         return list(found.values())
 
     def _change(

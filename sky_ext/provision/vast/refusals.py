@@ -37,6 +37,10 @@ class StartQueued(OfferUnavailable):
     """The GPU is taken, and Vast will start the instance whenever it comes free."""
 
 
+class Declined(CloudError):
+    """A 200 that reports failure, with no reason that we know."""
+
+
 class RentedAnyway(BadHost):
     """A create that reports failure, yet names a contract."""
 
@@ -63,9 +67,10 @@ def classify(
         return Throttled(text, "Try again in a minute.", retry_after)
     if status >= 500:
         return Transient(text, "Try again later.")
-    return _about_the_key(status, code, words, said, key_source) or _about_the_call(
-        status, code, words, text
+    known = _about_the_call(code, words, text) or _about_the_key(
+        status, code, words, said, key_source
     )
+    return known or (Declined(text) if status == 200 else CloudError(text))
 
 
 def _about_the_key(status: int, code: str, words: str, said: str, source: str) -> CloudError | None:
@@ -81,7 +86,7 @@ def _about_the_key(status: int, code: str, words: str, said: str, source: str) -
     return None
 
 
-def _about_the_call(status: int, code: str, words: str, text: str) -> CloudError:
+def _about_the_call(code: str, words: str, text: str) -> CloudError | None:
     if "no_such_ask" in code + words:
         return OfferUnavailable(text)
     if code in ("no_such_instance", "not_found"):
@@ -94,4 +99,4 @@ def _about_the_call(status: int, code: str, words: str, text: str) -> CloudError
         return LowBalance(text, "Vast.ai caps what a new account may spend; try a cheaper GPU.")
     if code == "invalid_args":
         return InvalidRequest(text, "Check the task's image, disk size and ports.")
-    return OfferUnavailable(text) if status == 200 else CloudError(text)
+    return None

@@ -6,7 +6,7 @@ import shlex
 from typing import Any
 
 from sky_ext import names, waiting
-from sky_ext.errors import CloudError, OfferUnavailable, TeardownIncomplete
+from sky_ext.errors import BadHost, CloudError, OfferUnavailable, TeardownIncomplete
 from sky_ext.provision.instances import ProvisionConfig
 from sky_ext.provision.retry import Throttled, Transient
 from sky_ext.provision.vast import listings, nodes, refusals, search_cache
@@ -89,6 +89,10 @@ def _send(api: VastApi, offer_id: int, body: Row) -> int:
     except refusals.RentedAnyway as error:
         discard(api, error.contract)
         raise
+    except refusals.Declined as error:
+        for instance_id in _look_for(api, body["label"]):
+            discard(api, instance_id)
+        raise BadHost(error.message) from error
 
 
 def _look_for(api: VastApi, name: str) -> list[int]:
