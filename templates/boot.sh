@@ -37,6 +37,9 @@ rm -f "$M/ready" "$M/failed"
 mkdir -p -m 700 "$M"
 ln -sf /proc/$$/fd/1 "$M/console"
 
+for name in $HIDDEN; do
+  eval "[ \"\$$name\" ]" || { HALT=; echo "sky-ext: cannot halt without $name"; }
+done
 # The boot guard comes before anything that can hang or fail. It only ever stops: the node may
 # hold data.
 if [ "$HALT" ]; then

@@ -5,8 +5,9 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
-from tests.fakes import cloud, fork_server, linux, network
+from tests.fakes import cloud, linux, network
 from tests.fakes.laptop import Laptop
 
 KEPT_VARIABLES = ("TERM", "COLORTERM", "NO_COLOR", "COLUMNS", "TZ", "PYTHONPATH")
@@ -21,9 +22,7 @@ def main(command):
         print(USAGE)
         return 0
     linux.become_root()
-    linux.prctl(linux.ADOPT_ORPHANS, 1)
     with network.inside(), contextlib.ExitStack() as stack:
-        stack.callback(fork_server.end_descendants, {})
         fakes = [stack.enter_context(cloud.load(name)()) for name in cloud.names()]
         for fake in fakes:
             fake.boot_delay = float(os.environ.get("FAKE_BOOT_DELAY", fake.boot_delay))
@@ -41,14 +40,16 @@ def main(command):
 
 def run(command, environment):
     signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is for the command
-    process = subprocess.Popen(command, env=environment)
+    project = str(Path(__file__).parents[2])
+    script = f"import sys; sys.path[0] = {project!r}; from tests.fakes import orphans as o; "
+    script += "o.main(sys.argv[1:])"
+    process = subprocess.Popen([sys.executable, "-c", script, *command], env=environment)
     signal.signal(signal.SIGTERM, lambda *_: process.terminate())
-    code = process.wait()
-    return code if code >= 0 else 128 - code
+    return process.wait()
 
 
 if __name__ == "__main__":
     try:
         sys.exit(main(sys.argv[1:]))
-    except (RuntimeError, FileNotFoundError) as error:
+    except RuntimeError as error:
         sys.exit(str(error))

@@ -18,13 +18,12 @@ import sys
 import termios
 import threading
 import traceback
-from pathlib import Path
 
-from tests.fakes import linux
+from tests.fakes import orphans
 
 
 def serve(control):
-    linux.prctl(linux.ADOPT_ORPHANS, 1)
+    orphans.adopt()
     woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(wake)
     signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -36,7 +35,7 @@ def serve(control):
             continue
         message, descriptors, _, _ = socket.recv_fds(control, 1 << 20, 4)
         if not descriptors:
-            end_descendants(reports)
+            orphans.end_all(lambda pid: reap(reports, pid, 0))
             if not message:
                 return
             control.send(b"0")
@@ -59,29 +58,14 @@ def preload(modules):
     gc.freeze()
 
 
-def reap(reports):
+def reap(reports, pid=-1, options=os.WNOHANG):
+    """Collect children that have ended, and report the exit codes of those that are commands."""
     with contextlib.suppress(ChildProcessError):
-        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+        while (ended := os.waitpid(pid, options))[0]:
             if (report := reports.pop(ended[0], None)) is not None:
                 with contextlib.suppress(BrokenPipeError):
                     os.write(report, str(os.waitstatus_to_exitcode(ended[1])).encode())
                 os.close(report)
-
-
-def end_descendants(reports):
-    """Kill our children, then theirs, which have become ours."""
-    while pids := list(children()):
-        for pid in pids:
-            os.kill(pid, signal.SIGKILL)
-            os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
-        reap(reports)
-
-
-def children():
-    for status in Path("/proc").glob("[0-9]*/stat"):
-        with contextlib.suppress(OSError):
-            if int(status.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
-                yield int(status.parent.name)
 
 
 def run(request, streams):

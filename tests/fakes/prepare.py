@@ -39,7 +39,7 @@ path-exclude=/usr/share/locale/*
 def ensure():
     """Build whatever is missing or out of date. Safe to call from many processes at once."""
     linux.require_root()
-    CACHE.mkdir(parents=True, exist_ok=True)
+    CACHE.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds set-uid programs
     with open(CACHE / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         _step("bare", _build_bare, BARE)
@@ -67,7 +67,11 @@ def _step(name, build, *inputs):
         return
     print(f"Preparing test machines: {name}", file=sys.stderr, flush=True)
     stamp.unlink(missing_ok=True)
-    build()
+    umask = os.umask(0o022)
+    try:
+        build()
+    finally:
+        os.umask(umask)
     stamp.write_text(digest)
 
 

@@ -144,6 +144,13 @@ def test_an_unclaimed_node_asks_to_be_stopped_even_if_its_boot_failed(bench):
     assert boot.FAILED_MARK in machine.console()
 
 
+def test_a_node_that_was_given_no_credential_does_not_pretend_that_it_can_halt(bench):
+    machine = bench.container(env={"NODE_KEY": ""})
+    shows(machine, READY)
+    assert "cannot halt without NODE_KEY" in machine.console()
+    assert not machine.path("/dev/shm/sky-ext/halt").exists()
+
+
 def test_a_claimed_node_that_restarts_wakes_its_agent_and_is_left_alone(bench):
     agent = "import sys; print('agent:', sys.argv[1])"
     files = {"/root/.sky_ext/claimed": "", "/root/.sky_ext/agent/main.py": agent}

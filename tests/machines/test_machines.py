@@ -121,6 +121,16 @@ def test_nvidia_smi_answers_as_the_real_one_does(started):
     assert "CUDA Version: 12.8" in machine.run("nvidia-smi")
 
 
+def test_a_command_under_the_fakes_has_credentials_and_leaves_no_process():
+    script = "setsid sleep 999 >/dev/null 2>&1 & echo $! $SKY_EXT_HOME $RUNPOD_API_KEY; exit 3"
+    command = [sys.executable, "-m", "tests.fakes", "sh", "-c", script]
+    done = subprocess.run(command, cwd=PROJECT, capture_output=True, text=True)
+    assert done.returncode == 3, done.stderr
+    pid, home, _key = done.stdout.split()
+    assert not Path(f"/proc/{pid}").exists()
+    assert not Path(home).exists()
+
+
 KILLED_TEST = """
 import os
 from tests.fakes import command, machine, network
