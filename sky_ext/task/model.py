@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -81,7 +82,7 @@ class Limits:
 
 @dataclass(frozen=True)
 class GitSource:
-    url: str
+    url: str = field(repr=False)  # may hold a secret, filled in from `$VAR`
     ref: str | None = None
 
 
@@ -97,6 +98,7 @@ class Bucket:
     account: str | None = None  # the storage account, where an Azure URL names it
     create: bool = False  # given by `name`, so it is made when missing
     uploads: tuple[Path, ...] = ()  # local `source` paths that go into the bucket first
+    region: str | None = None  # where an IBM URL names it
 
 
 @dataclass(frozen=True)
@@ -124,3 +126,17 @@ class Task:
     registry_login: RegistryLogin | None = None
     cloud_settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # from `config`
     notices: tuple[str, ...] = ()  # one line each: ignored hints, keys given twice
+
+    @staticmethod
+    def from_yaml(path: str | os.PathLike[str], **overrides: Any) -> Task:
+        """Read a task file. Overrides are named as its keys: `infra="runpod"`, `envs={...}`."""
+        from sky_ext.task import reader
+
+        return reader.read_file(Path(path), overrides)
+
+    @staticmethod
+    def from_dict(mapping: Mapping[str, Any], **overrides: Any) -> Task:
+        """Read a mapping with a task file's keys."""
+        from sky_ext.task import reader
+
+        return reader.read_mapping(mapping, overrides)

@@ -1,0 +1,194 @@
+"""The flags that describe a task, spelled as `sky` spells them.
+
+Commands collect them as `**options`. They stay text here: the task reader judges them as it
+judges a file's keys, and is imported only when there is something to read.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from sky_ext.errors import UsageError
+from sky_ext.task.model import Limits, Task
+
+_Command = TypeVar("_Command", bound=Callable[..., Any])
+Options = Mapping[str, Any]
+
+# Flags that stand for the key of the same name: metavar and help. With no help, it is hidden.
+_KEY_FLAGS = {
+    "--infra": ("CLOUD[/REGION[/ZONE]]", "Where to run, in place of the file's cloud."),
+    "--gpus": ("NAME[:COUNT]", "GPUs per node, such as H100:8 or 24GB+."),
+    "--num-nodes": ("N", "The number of nodes."),
+    "--cpus": ("N[+]", "vCPUs per node."),
+    "--memory": ("GB[+]", "Memory per node."),
+    "--disk-size": ("GB", "Disk per node."),
+    "--disk-tier": ("TIER", "low, medium, high, ultra or best."),
+    "--image-id": ("IMAGE", "docker:IMAGE or a cloud's image id; none drops the file's."),
+    "--min-cuda": ("VERSION", "The oldest CUDA version that the driver may have."),
+    "--max-hourly-cost": ("DOLLARS", "The most that the whole cluster may cost an hour."),
+    "--workdir": ("FOLDER", "The folder to send to ~/sky_workdir."),
+    "--git-url": ("URL", "Clone the workdir from this repository."),
+    "--git-ref": ("REF", "The branch, tag or commit to clone."),
+    **dict.fromkeys(
+        ("--cloud", "--region", "--zone", "--network-tier", "--local-disk", "--priority"), ("", "")
+    ),
+}
+_OVERRIDES = (
+    *(flag[2:].replace("-", "_") for flag in _KEY_FLAGS),
+    *("instance_type", "use_spot", "ports"),
+)
+
+
+def _all(*options: Callable[[Any], Any]) -> Callable[[_Command], _Command]:
+    def decorate(command: _Command) -> _Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+def _repeated(*names: str, metavar: str, help: str) -> Callable[[Any], Any]:
+    return click.option(*names, multiple=True, metavar=metavar, help=help)
+
+
+secret_options = _all(
+    _repeated("--env", metavar="NAME[=VALUE]", help="A variable; with no value, your shell's."),
+    _repeated("--env-file", metavar="FILE", help="Variables from a .env file."),
+    _repeated("--secret", metavar="NAME[=VALUE]", help="As --env, but never stored or logged."),
+    _repeated("--secret-file", metavar="FILE", help="Secrets from a .env file."),
+)
+
+task_options = _all(
+    click.option("-n", "--name", "task_name", metavar="NAME", help="The task's name."),
+    *(
+        click.option(flag, metavar=metavar, help=text, hidden=not text)
+        for flag, (metavar, text) in _KEY_FLAGS.items()
+    ),
+    click.option("-t", "--instance-type", metavar="TYPE", help="The cloud's name for the machine."),
+    click.option("--use-spot/--no-use-spot", default=None, help="Rent preemptible machines."),
+    _repeated("--ports", metavar="PORT[-PORT]", help="TCP ports to publish."),
+    secret_options,
+    _repeated("--config", "task_config", metavar="CLOUD.KEY=VALUE", help="A cloud's setting."),
+    click.option("--async", "run_async", is_flag=True, hidden=True),
+)
+
+limit_options = _all(
+    click.option(
+        "-i",
+        "--idle-minutes-to-autostop",
+        "--idle-minutes",
+        "idle_minutes",
+        metavar="MINUTES",
+        help="Stop after this long idle: minutes, or a time such as 90s. -1 switches it off.",
+    ),
+    click.option("--wait-for", metavar="WHAT", help="Activity is jobs_and_ssh, jobs or none."),
+    click.option("--down", is_flag=True, help="At a limit, delete in place of stopping."),
+    click.option("--max-cost", metavar="DOLLARS", help="Stop once the cluster has cost this much."),
+    click.option("--max-duration", metavar="TIME", help="Stop after this long, such as 12h."),
+)
+
+
+def read_task(entrypoint: Sequence[str], options: Options) -> Task:
+    """The task of a file or a command, with the flags applied."""
+    from sky_ext.task import reader, variables
+
+    if options.get("run_async"):
+        raise UsageError("--async is not supported.", "Use -d to return once the job is queued.")
+    given = {name: options[name] for name in _OVERRIDES if options.get(name) not in (None, ())}
+    given.update(name=options.get("task_name"), config=_settings(options.get("task_config", ())))
+    notices = []
+    for kind in ("env", "secret"):
+        pairs, files = options.get(kind, ()), options.get(f"{kind}_file", ())
+        given[f"{kind}s"], more = variables.from_flags(f"--{kind}", pairs, files)
+        notices += more
+    if path := _task_file(entrypoint):
+        task = reader.read_file(path, given, label=_flag)
+    else:
+        task = reader.read_mapping({"run": _command(entrypoint)}, given, label=_flag)
+    return replace(task, limits=_limits(task, options), notices=(*task.notices, *notices))
+
+
+def read_limits(options: Options) -> Limits:
+    """Exactly what the flags give; the rest is None."""
+    from sky_ext.task import limits
+    from sky_ext.task.problems import Report
+    from sky_ext.task.tree import from_python
+
+    report = Report("The command", UsageError)
+    forms = {name: key.form for name, key in limits.KEYS.items() if name != "autostop"}
+    forms.update(idle_minutes=limits.IDLE, wait_for=limits.WAIT_FOR)
+    found = {
+        name: form.read(from_python(options.get(name), report), _flag(name), report)
+        for name, form in forms.items()
+    }
+    report.raise_problems()
+    return Limits(found.pop("idle_minutes"), **found, down=options.get("down") or None)
+
+
+def read_secrets(options: Options) -> dict[str, str]:
+    """The values of all four variable flags: for `start`, each can supply a secret."""
+    from sky_ext.task import reader, variables
+
+    found: dict[str, str] = {}
+    for kind in ("env", "secret"):
+        pairs, files = options.get(kind, ()), options.get(f"{kind}_file", ())
+        found.update(variables.from_flags(f"--{kind}", pairs, files)[0])
+    return dict(reader.read_mapping({}, {"secrets": found}, label=_flag).secrets)
+
+
+def _limits(task: Task, options: Options) -> Limits:
+    from sky_ext.task.limits import SHORTEST_IDLE
+
+    flags = read_limits(options)
+    limits = flags.over(task.limits)
+    if flags.down and flags.idle_seconds is None and not limits.any:
+        # As with `sky`, --down alone deletes the cluster once its jobs have finished.
+        return replace(limits, idle_seconds=SHORTEST_IDLE)
+    return limits
+
+
+def _flag(name: str) -> str:
+    return "--" + {"envs": "env", "secrets": "secret"}.get(name, name).replace("_", "-")
+
+
+def _settings(pairs: Sequence[str]) -> dict[str, dict[str, str]]:
+    settings: dict[str, dict[str, str]] = {}
+    for pair in pairs:
+        if not (found := re.fullmatch(r"([-\w]+)\.([-\w]+)=(.*)", pair, re.DOTALL)):
+            raise UsageError(
+                "--config takes one setting of a cloud, and no file.",
+                "Write it as --config vast.datacenter_only=true, or put it in config.yaml.",
+            )
+        settings.setdefault(found[1], {})[found[2]] = found[3]
+    return settings
+
+
+def _task_file(entrypoint: Sequence[str]) -> Path | None:
+    """A mistyped file name must not be run as a command, on a machine rented for it."""
+    first = entrypoint[0] if entrypoint else ""
+    named = re.search(r"\.(ya?ml|json)(\.txt)?$|^/dev/(stdin|fd/[0-9]+)$", first, re.IGNORECASE)
+    path = os.path.expanduser(first)
+    if not named or (" " in first and not os.path.exists(path)):
+        return None
+    if len(entrypoint) > 1:
+        raise UsageError(
+            f"{first} is a task file, so nothing can follow it but flags.",
+            "Give one file or one command. Pass values to a file with --env NAME=VALUE.",
+        )
+    return Path(path)
+
+
+def _command(words: Sequence[str]) -> str:
+    """As with `sky`, the node's shell reads the words; but one that needed quotes stays one."""
+    if len(words) == 1:
+        return words[0]
+    return " ".join(shlex.quote(w) if re.search(r"""^$|[\s'"()\\]""", w) else w for w in words)

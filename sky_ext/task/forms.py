@@ -1,0 +1,262 @@
+"""The shapes that a value can have. Each reads a tree and describes itself in JSON Schema.
+
+They stand in for pydantic, whose import alone would take a sixth of a launch's time. A form that
+finds a problem reports it and returns None, so that reading goes on.
+"""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from sky_ext.task.problems import Invalid, Report, inside, nearest, quoted
+from sky_ext.task.tree import Node
+
+Schema = dict[str, Any]
+
+
+class Form(abc.ABC):
+    shape: type = object  # of the node's value
+    usage = ""  # how to write it, as a sentence
+
+    def read(self, node: Node, place: str, report: Report) -> Any:
+        if node.value is None or node.pending:
+            return None
+        if not isinstance(node.value, self.shape):
+            found = {str: "a single value", list: "a list", dict: "a mapping"}[type(node.value)]
+            report.problem(node.line, f"{place or 'The top level'} cannot be {found}.", self.usage)
+            return None
+        try:
+            return self.convert(node.value, node, place, report)
+        except Invalid as error:
+            subject = f"{place}: {node.shown}" if isinstance(node.value, str) else place
+            report.problem(node.line, f"{subject} {error.complaint}.", error.fix)
+            return None
+
+    @abc.abstractmethod
+    def convert(self, value: Any, node: Node, place: str, report: Report) -> Any:
+        """Given a value of the right shape. May raise Invalid."""
+
+    @abc.abstractmethod
+    def schema(self) -> Schema: ...
+
+
+class Text(Form):
+    """Text that is kept as it is. Messages never show it, since it may be a secret."""
+
+    shape = str
+    usage = "Write text. Put it in quotes if it starts with '[', '{' or '- ', or holds ': '."
+
+    def convert(self, value: str, node: Node, place: str, report: Report) -> str | None:
+        if "\0" in value or value.encode(errors="replace").decode() != value:
+            cause = f"{place} holds a NUL character, or bytes that are not UTF-8."
+            report.problem(node.line, cause, "Remove them, or encode the value as base64.")
+            return None
+        return value
+
+    def schema(self) -> Schema:
+        return {"type": ["string", "number", "boolean"]}
+
+
+class Scalar(Text):
+    """Text that `parse` understands. It raises Invalid, or ValueError to get the usual words."""
+
+    def __init__(
+        self, parse: Callable[[str], Any], kind: str, usage: str, schema: Schema | None = None
+    ) -> None:
+        self.parse = parse
+        self.kind = kind
+        self.usage = usage
+        self._schema = schema or {"type": ["string", "number"]}
+
+    def convert(self, value: str, node: Node, place: str, report: Report) -> Any:
+        if super().convert(value, node, place, report) is None:
+            return None
+        try:
+            return self.parse(value.strip())
+        except ValueError:
+            raise Invalid(f"is not {self.kind}", self.usage) from None
+
+    def schema(self) -> Schema:
+        return self._schema
+
+
+class ListOf(Form):
+    shape = list
+
+    def __init__(self, item: Form, usage: str, limit: int = 200) -> None:
+        self.item = item
+        self.usage = usage
+        self.limit = limit
+
+    def convert(self, value: list[Node], node: Node, place: str, report: Report) -> list[Any]:
+        if len(value) > self.limit:
+            raise Invalid(f"is past the limit of {self.limit} items", "Shorten the list.")
+        items = [self.item.read(item, place, report) for item in value]
+        return [item for item in items if item is not None]
+
+    def schema(self) -> Schema:
+        return {"type": "array", "items": _or_null(self.item.schema()), "maxItems": self.limit}
+
+
+class Fields(dict[str, Any]):
+    """What a mapping held. `nodes` also has the entries that were wrong, or are pending."""
+
+    def __init__(self, line: int = 0, place: str = "") -> None:
+        self.line = line
+        self.place = place
+        self.nodes: dict[str, Node] = {}
+
+    def line_of(self, key: str) -> int:
+        return self.nodes[key].line if key in self.nodes else self.line
+
+
+class MapOf(Form):
+    """A mapping whose keys the user chooses. A null entry is kept, as None."""
+
+    shape = dict
+
+    def __init__(self, item: Form, usage: str) -> None:
+        self.item = item
+        self.usage = usage
+
+    def convert(self, value: dict[str, Node], node: Node, place: str, report: Report) -> Fields:
+        fields = Fields(node.line, place)
+        fields.nodes = value
+        for key, child in value.items():
+            if Text().read(Node(key, child.line), f"A key of {place}", report) is not None:
+                fields[key] = self.item.read(child, inside(place, key), report)
+        return fields
+
+    def schema(self) -> Schema:
+        return {"type": "object", "additionalProperties": _or_null(self.item.schema())}
+
+
+class Either(Form):
+    """One of several forms, told apart by shape: a single value, a list or a mapping."""
+
+    def __init__(self, *forms: Form) -> None:
+        self.forms = forms
+
+    def convert(self, value: Any, node: Node, place: str, report: Report) -> Any:
+        fitting = (form for form in self.forms if isinstance(value, form.shape))
+        return next(fitting, self.forms[0]).read(node, place, report)
+
+    def schema(self) -> Schema:
+        return {"anyOf": [form.schema() for form in self.forms]}
+
+
+class Settings(Form):
+    """A mapping that someone else validates, handed on with its scalars as text."""
+
+    shape = dict
+    usage = "Write its settings under it, indented, as `key: value`."
+
+    def convert(self, value: Any, node: Node, place: str, report: Report) -> Any:
+        return _plain(node)
+
+    def schema(self) -> Schema:
+        return {"type": "object"}
+
+
+class Ignored(Form):
+    """Only a hint: any value draws a notice."""
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+
+    def convert(self, value: Any, node: Node, place: str, report: Report) -> None:
+        report.notice(node.line, f"{place} is ignored. {self.reason}")
+
+    def schema(self) -> Schema:
+        return {}
+
+
+class Refused(Form):
+    def __init__(self, instead: str) -> None:
+        self.instead = instead
+
+    def convert(self, value: Any, node: Node, place: str, report: Report) -> None:
+        report.problem(node.line, f"{place} is not supported.", self.instead)
+
+    def schema(self) -> Schema:
+        return {"not": {}, "errorMessage": self.instead}
+
+
+class Key(NamedTuple):
+    form: Form
+    about: str  # for editors
+
+
+def ignored(reason: str) -> Key:
+    return Key(Ignored(reason), f"Ignored. {reason}")
+
+
+def refused(instead: str) -> Key:
+    return Key(Refused(instead), f"Not supported. {instead}")
+
+
+class Section(Form):
+    """A mapping with known keys. A key that is null counts as absent."""
+
+    shape = dict
+    usage = "Write its keys one to a line, as `key: value` with a space after the colon."
+
+    def __init__(
+        self,
+        keys: Mapping[str, Key],
+        misplaced: Mapping[str, str] | None = None,
+        others: Form | None = None,
+    ) -> None:
+        self.keys = keys
+        self.misplaced = misplaced or {}  # an unknown key -> the fix
+        self.others = others
+
+    def convert(self, value: dict[str, Node], node: Node, place: str, report: Report) -> Fields:
+        fields = Fields(node.line, place)
+        for key, child in value.items():
+            form = self.keys[key].form if key in self.keys else self.others
+            if form is None:
+                cause = f"{quoted(key)} is not a key{f' of {place}' if place else ''}."
+                report.problem(child.line, cause, self._advice(key))
+            elif child.value is not None:
+                fields.nodes[key] = child
+                if (item := form.read(child, inside(place, key), report)) is not None:
+                    fields[key] = item
+        return fields
+
+    def _advice(self, key: str) -> str:
+        if key[:1].isspace():
+            return "It is indented with non-breaking or other special spaces. Use plain ones."
+        if key in self.misplaced:
+            return self.misplaced[key]
+        working = (name for name, known in self.keys.items() if not _set_aside(known))
+        return suggest(key, self.keys, f"Check its indentation. The keys: {', '.join(working)}.")
+
+    def schema(self) -> Schema:
+        described = {
+            name: {"description": key.about, **_or_null(key.form.schema())}
+            for name, key in self.keys.items()
+        }
+        others = _or_null(self.others.schema()) if self.others else False
+        return {"type": "object", "properties": described, "additionalProperties": others}
+
+
+def suggest(word: str, known: Iterable[str], otherwise: str) -> str:
+    near = nearest(word, known)
+    return f"Did you mean {near!r}?" if near else otherwise
+
+
+def _set_aside(key: Key) -> bool:
+    return isinstance(key.form, Ignored | Refused)
+
+
+def _or_null(schema: Schema) -> Schema:
+    return {"anyOf": [*schema.get("anyOf", [schema]), {"type": "null"}]}
+
+
+def _plain(node: Node) -> Any:
+    if isinstance(node.value, dict):
+        return {key: _plain(item) for key, item in node.value.items() if item.value is not None}
+    return [_plain(item) for item in node.value] if isinstance(node.value, list) else node.value

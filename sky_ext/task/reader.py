@@ -1,0 +1,135 @@
+"""A file or a mapping, with overrides, becomes a Task or an error that lists every problem."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from sky_ext.task import candidates, keys, mounts, resources, tree
+from sky_ext.task.forms import Fields, Form, suggest
+from sky_ext.task.model import Task
+from sky_ext.task.problems import Report
+from sky_ext.task.tree import Node
+from sky_ext.task.variables import Variables
+
+_OVERRIDES: dict[str, Form] = {
+    **{name: key.form for name, key in resources.KEYS.items() if name != "volumes"},
+    **{
+        name: keys.KEYS[name].form
+        for name in ("name", "num_nodes", "workdir", "setup", "run", "envs", "secrets", "config")
+    },
+    "git_url": mounts.GIT_URL,
+    "git_ref": mounts.GIT_REF,
+}
+# As with `sky`, the word "none" takes the file's value away.
+_CLEARABLE = (
+    *("gpus", "accelerators", "cpus", "memory", "instance_type", "image_id", "disk_tier"),
+    *("ports", "min_cuda", "max_hourly_cost", *resources.PLACE),
+)
+
+Label = Callable[[str], str]  # what messages call an override
+
+
+def read_file(
+    path: Path, overrides: Mapping[str, Any], *, label: Label = str, offline: bool = False
+) -> Task:
+    """`offline` is for `validate`: local paths and the values of variables are not needed."""
+    from sky_ext.task import yaml_file  # a plain command has no use for YAML
+
+    report = Report(str(path))
+    documents = yaml_file.documents(path, report)
+    if not documents:
+        report.fatal(0, f"{path} holds no task.", "Add a key such as `run` or `resources`.")
+    if len(documents) > 1:
+        report.fatal(
+            documents[1].line,
+            "A second YAML document makes a pipeline, which is not supported.",
+            "Put each task in a file of its own, and launch or exec them in turn.",
+        )
+    return _read(documents[0], _flags(overrides, label, report), report, offline)
+
+
+def read_mapping(
+    mapping: Mapping[str, Any], overrides: Mapping[str, Any], *, label: Label = str
+) -> Task:
+    report = Report()
+    return _read(tree.from_python(mapping, report), _flags(overrides, label, report), report, False)
+
+
+def _flags(overrides: Mapping[str, Any], label: Label, report: Report) -> Fields:
+    flags = Fields()
+    for name, value in overrides.items():
+        if name not in _OVERRIDES:
+            fix = suggest(name, _OVERRIDES, "Put it in the task itself.")
+            report.problem(0, f"{name!r} is not an override.", fix)
+        elif name in _CLEARABLE and str(value).lower() in ("none", "('none',)") and value:
+            flags[name] = None
+        elif value is not None:
+            flags.nodes[name] = node = tree.from_python(value, report)
+            if (item := _OVERRIDES[name].read(node, label(name), report)) is not None:
+                flags[name] = item
+    return flags
+
+
+def _read(root: Node, flags: Fields, report: Report, offline: bool) -> Task:
+    fields, variables = _fields(root, flags, report, offline)
+    placed = mounts.Mounts(variables, report, offline)
+    workdir = placed.workdir(fields, flags)
+    placed.add_file_mounts(fields.get("file_mounts", Fields()))
+    placed.add_volumes(fields.get("volumes", Fields()))
+    found, ordered, limits = candidates.build(fields.get("resources", Fields()), flags, report)
+    if login := variables.registry_login():
+        found = tuple(candidates.from_registry(candidate, login) for candidate in found)
+    if not offline:
+        variables.require_values()
+    report.raise_problems()
+    given = {**fields, **flags}
+    return Task(
+        name=given.get("name"),
+        run=_script(given.get("run")),
+        setup=_script(given.get("setup")),
+        num_nodes=given.get("num_nodes"),
+        workdir=workdir,
+        envs=variables.known(secret=False),
+        secrets=variables.known(secret=True),
+        file_mounts=placed.files,
+        buckets=tuple(placed.buckets),
+        volumes=placed.volumes,
+        candidates=found,
+        ordered=ordered,
+        limits=limits,
+        registry_login=login,
+        cloud_settings=_cloud_settings(fields, flags),
+        notices=report.notices,
+    )
+
+
+def _fields(root: Node, flags: Fields, report: Report, offline: bool) -> tuple[Fields, Variables]:
+    """Read the variables first, so that they are filled in before the mounts are judged."""
+    if not isinstance(root.value, dict):
+        fix = "A task is lines of `key: value`, such as `run: python train.py`."
+        report.fatal(root.line, "This is not a task: its top level is not a mapping.", fix)
+    first = {key: node for key, node in root.value.items() if key not in keys.FILLED}
+    fields: Fields = keys.FORM.read(Node(first, root.line), "", report)
+    variables = Variables(report, offline)
+    for source in (fields, flags):
+        for key in ("envs", "secrets", "managed_secrets"):
+            variables.add(source.get(key), source.line_of(key), secret=key != "envs")
+    rest = {key: variables.fill(root.value[key]) for key in keys.FILLED if key in root.value}
+    filled = keys.FORM.read(Node(rest, root.line), "", report)
+    fields.update(filled)
+    fields.nodes.update(filled.nodes)
+    return fields, variables
+
+
+def _script(text: str | None) -> str | None:
+    return text.replace("\r\n", "\n") if text and text.strip() else None
+
+
+def _cloud_settings(*sources: Fields) -> dict[str, dict[str, Any]]:
+    settings: dict[str, dict[str, Any]] = {}
+    for source in sources:
+        for cloud, section in source.get("config", {}).items():
+            settings.setdefault(cloud.lower(), {}).update(section)
+    return settings
