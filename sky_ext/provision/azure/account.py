@@ -69,9 +69,9 @@ def preflight(api: Api, settings: Settings) -> roles.Grant:
 
 def list_clusters(settings: Settings) -> list[CloudCluster]:
     api = connect(get_account(settings))
+    filters = {GROUP: None, RESOURCE: "substringof('sx-', name)"}
     groups, resources = parallel.map_all(
-        lambda listing: listing(),
-        (lambda: api.items(GROUP), lambda: api.items(RESOURCE, filter="substringof('sx-', name)")),
+        lambda kind: api.items(kind, filter=filters[kind]), filters
     )
     things: dict[tuple[str, str], list[Json]] = {}
     for thing in groups + resources:

@@ -80,17 +80,22 @@ class Tokens:
         from azure.core.exceptions import ClientAuthenticationError
 
         source = self._login.source
+        statuses: list[int] = []
         try:
-            return self._credential().get_token(*scopes)
+            return self._credential(statuses).get_token(*scopes)
         except (ClientAuthenticationError, OSError, ValueError) as error:
             said = " ".join(str(getattr(error, "message", error)).split())
-            if source != CLI and _unanswered(error):
+            # The SDK raises one type both for a refusal and for a service that is down.
+            asked = isinstance(error, ClientAuthenticationError) and source != CLI
+            refused = {400, 401, 403}.intersection(statuses)
+            if asked and not refused and not isinstance(error.__cause__, FileNotFoundError):
                 raise Transient(f"Azure's login service gave no usable answer: {said}") from error
             raise CredentialsRejected(
                 f"Logging in to Azure with {source} failed: {said}", HINT
             ) from error
 
-    def _credential(self) -> Any:
+    def _credential(self, statuses: list[int]) -> Any:
+        """Notes the HTTP status of each of its calls in `statuses`."""
         from azure import identity
 
         login = self._login
@@ -105,6 +110,7 @@ class Tokens:
             "retry_total": 0,
             "connection_timeout": 10,
             "read_timeout": 30,
+            "raw_response_hook": lambda reply: statuses.append(reply.http_response.status_code),
         }
         if login.source == "AZURE_CLIENT_SECRET":
             return identity.ClientSecretCredential(client_secret=login.proof, **options)
@@ -114,13 +120,3 @@ class Tokens:
         return identity.CertificateCredential(
             certificate_path=login.proof, password=password, **options
         )
-
-
-def _unanswered(error: Exception) -> bool:
-    """The SDK raises one type both for a refusal and for a service that is down."""
-    if getattr(getattr(error, "response", None), "status_code", None) == 429:
-        return True
-    cause = error.__cause__
-    # An unknown tenant is refused in the first of the two login calls, and arrives wrapped.
-    refused = "AADSTS" in f"{cause} {cause and cause.__context__}"
-    return cause is not None and not refused and not isinstance(cause, FileNotFoundError)

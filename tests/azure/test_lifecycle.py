@@ -1,0 +1,375 @@
+"""Creating, watching, stopping and starting VMs."""
+
+import dataclasses
+
+import pytest
+
+from sky_ext.errors import (
+    BadHost,
+    CloudError,
+    CloudUnreachable,
+    InvalidRequest,
+    LowBalance,
+    OfferUnavailable,
+    RegionUnavailable,
+    Unsupported,
+    WaitTimeout,
+)
+from sky_ext.provision.azure import Settings, list_clusters, refusals
+from sky_ext.provision.azure.cluster import Vm
+from sky_ext.provision.instances import InstanceState as State
+from tests.azure.conftest import H100, OWNER, T4, Cluster, called, kinds, offers
+from tests.fakes import faults
+from tests.fakes.waiting import eventually
+
+GALLERY = "/CommunityGalleries/lab/Images/cuda/Versions/latest"
+A10 = "Standard_NV6ads_A10_v5"
+
+
+def creates(cloud):
+    return [call for call in cloud.calls if call.kind == "create"]
+
+
+def test_running_again_adopts_what_exists_and_rewrites_nothing(cloud):
+    cluster = Cluster(num_nodes=2)
+    first = cluster.run()
+    cloud.calls.clear()
+
+    second = cluster.run()
+
+    assert first.created_instance_ids == tuple(node.id for node in cloud.nodes)
+    assert (second.head_instance_id, second.created_instance_ids) == (cloud.nodes[0].id, ())
+    assert all("roleAssignments" in call.name for call in called(cloud, "PUT"))
+    assert kinds(cloud).count("roleAssignments") == 2
+
+
+def test_vms_are_created_side_by_side(cloud):
+    meet = faults.before(lambda: eventually(lambda: len(creates(cloud)) == 3))
+    cloud.inject(meet, on="create", times=3)
+
+    Cluster(num_nodes=3).run()
+
+    assert len(cloud.nodes) == len(creates(cloud)) == 3
+
+
+@pytest.mark.parametrize(
+    ("fault", "sent"),
+    [
+        (faults.lost_reply(), 1),
+        (faults.garbled(), 1),
+        (faults.status_after_effect(500), 1),
+        (faults.status(500), 2),
+        (faults.throttled(), 2),
+    ],
+)
+def test_a_create_is_sent_again_only_when_the_vm_is_not_there(cloud, fault, sent):
+    cloud.inject(fault, on="create")
+
+    Cluster().up()
+
+    assert (len(cloud.nodes), len(creates(cloud))) == (1, sent)
+    assert "roleAssignments" in kinds(cloud)
+
+
+@pytest.mark.parametrize("polled", ["GET /operations/", "virtualMachines/{name}"])
+def test_throttling_in_mid_poll_delays_a_launch_at_azures_pace(cloud, pauses, polled):
+    rule = cloud.inject(
+        faults.throttled(retry_after=7),
+        on=lambda call: polled in call.name and call.kind == "read",
+        times=12,  # the SDK's own poller dies at the fourth
+    )
+
+    cluster = Cluster().up()
+
+    assert rule.hits == 12
+    assert 7 in pauses
+    assert cluster.states() == [State.RUNNING]
+    assert len(creates(cloud)) == 1
+
+
+def test_a_long_wait_ends_with_azures_state_and_keeps_under_the_read_limit(cloud, pauses):
+    cloud.spoil_next(never_starts=True)
+    cluster = Cluster()
+    cluster.run()
+
+    with pytest.raises(WaitTimeout, match="head: creating"):
+        cluster.wait(timeout=0)
+
+    cloud.inject(faults.before(lambda: cloud.delete_node(cloud.nodes[0])), on="read", nth=16)
+    with pytest.raises(BadHost, match="vanished"):
+        cluster.wait()
+    assert pauses[-1] >= 60 / 12
+
+
+@pytest.mark.parametrize(
+    ("spoil", "kind", "said"),
+    [
+        (lambda c: c.restrict("eastus", T4), OfferUnavailable, "SkuNotAvailable"),
+        (lambda c: c.no_capacity.add("eastus"), OfferUnavailable, "AllocationFailed"),
+        (lambda c: c.set_quota("eastus", 0, of=T4), OfferUnavailable, "NCASv3_T4 Family"),
+        (lambda c: c.set_quota("eastus", 0), RegionUnavailable, "Total Regional"),
+        (lambda c: c.out_of_addresses.add("eastus"), RegionUnavailable, "PublicIPCount"),
+        (lambda c: setattr(c, "required_tag", "team"), OfferUnavailable, "resources.labels"),
+        (lambda c: setattr(c, "low_balance", True), LowBalance, "disabled"),
+    ],
+)
+def test_a_refusal_after_the_plan_says_what_to_try_next(cloud, spoil, kind, said):
+    cluster = Cluster()
+    spoil(cloud)
+
+    with pytest.raises(CloudError, match=said) as caught:
+        cluster.up()
+    cluster.down()
+
+    assert type(caught.value) is kind
+    assert cloud.holdings() == []
+
+
+@pytest.mark.parametrize(
+    ("fields", "kind"),
+    [
+        ({"vm_image": "Canonical:nothing:server:latest"}, InvalidRequest),
+        ({"vm_image": GALLERY, "disk_gb": 149}, InvalidRequest),
+        ({"vm_image": GALLERY, "disk_gb": 150, "region": "westus3"}, RegionUnavailable),
+    ],
+)
+def test_a_wrong_image_stops_the_launch_and_an_absent_one_skips_the_region(cloud, fields, kind):
+    with pytest.raises(kind):
+        Cluster(**fields).run()
+
+
+def test_an_error_nested_in_details_decides():
+    error = {"code": "DeploymentFailed", "details": [{"code": "ZonalAllocationFailed"}]}
+
+    assert type(refusals.classify(error)) is OfferUnavailable
+
+
+@pytest.mark.parametrize(
+    ("size", "tool", "name"),
+    [
+        (T4, "nvidia-smi -L", "T4"),
+        (A10, "nvidia-smi -L", "A10-4Q"),
+        ("Standard_ND40rs_v2", "nvidia-smi -L", "V100"),
+        ("Standard_ND96isr_MI300X_v5", "rocm-smi", "MI300X"),
+    ],
+)
+def test_each_family_has_a_working_driver_when_the_wait_ends(cloud, size, tool, name):
+    Cluster(instance_type=size, region="westus3" if "MI300X" in size else "eastus").up()
+
+    assert name in cloud.nodes[0].machine.run(tool)
+    assert bool(cloud.nodes[0].extensions) == (size == A10)
+
+
+def test_a_failed_grid_installation_is_reported_in_azures_words(cloud):
+    cloud.driver_error = "The kernel is not supported."
+    cluster = Cluster(instance_type=A10)
+
+    with pytest.raises(BadHost, match="The kernel is not supported"):
+        cluster.up()
+    assert [s.reason for s in cluster.seen[0].values()] == ["installing the GRID driver"]
+
+
+def test_infiniband_sizes_share_an_availability_set_unless_they_are_spot(cloud):
+    Cluster(instance_type=H100, num_nodes=2).run()
+    sets = {node.data["properties"]["availabilitySet"]["id"] for node in cloud.nodes}
+    spot = Cluster(instance_type=H100, num_nodes=2, spot=True)
+    spot.run()
+
+    assert len(sets) == kinds(cloud).count("availabilitySets") == 1
+    assert any("No InfiniBand" in note for note in spot.offer.notes)
+
+
+def test_labels_become_tags_unchanged(cloud):
+    cloud.required_tag = "team"
+    labels = {"team": "{{ x }}: 'ü' $(id)\n- y", "Cost centre": "007"}
+
+    cluster = Cluster(labels=labels, instance_type=A10).up()
+
+    group = cloud.store.find(f"/subscriptions/{cloud.subscription}/resourceGroups/{cluster.name}")
+    for tags in (group["tags"], cloud.nodes[0].data["tags"]):
+        assert tags.items() >= {**labels, "sky-ext-owner": OWNER}.items()
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        {"app.kubernetes.io/name": "x"},
+        {"note": "x" * 257},
+        {"Team": "a", "team": "b"},
+        {"sky-ext-owner": "me"},
+        {f"key{number}": "" for number in range(46)},
+    ],
+)
+def test_a_label_that_azure_would_refuse_is_refused_before_anything_is_made(cloud, labels):
+    with pytest.raises(InvalidRequest, match=r"resources\.labels"):
+        Cluster(labels=labels).run()
+    assert cloud.holdings() == []
+
+
+def test_stop_deallocates_and_start_brings_back_the_disk_and_the_address(cloud):
+    cluster = Cluster().up()
+    (node,), before = cloud.nodes, cluster.info()
+    node.machine.run("echo kept >/opt/result")
+
+    cluster.stop()
+
+    assert not cloud.is_billing(node)
+    assert cluster.statuses()[0].hourly_cost == pytest.approx(cluster.offer.stopped_price, abs=1e-5)
+    assert cluster.run().resumed_instance_ids == (node.id,)
+    cluster.wait()
+    assert (node.machine.run("cat /opt/result"), cluster.info()) == ("kept\n", before)
+
+
+def test_a_deallocated_vm_still_counts_against_the_quota(cloud):
+    cloud.set_quota("eastus", 4, of=T4)
+    Cluster().up().stop()
+
+    with pytest.raises(Unsupported, match="is 4, and must be 8"):
+        offers()
+
+
+def test_a_vm_shut_down_from_inside_is_shown_as_still_billing_until_stopped(cloud):
+    cluster = Cluster().up()
+    (node,) = cloud.nodes
+    eventually(lambda: "Cloud-init finished" in node.machine.console())
+    node.machine.run("shutdown -h now", check=False)
+    eventually(lambda: node.power == "stopped")
+
+    (status,) = cluster.statuses()
+
+    assert status.state is State.HALTED
+    assert "still bills" in status.reason
+    assert status.hourly_cost == pytest.approx(cluster.offer.node_cost, abs=1e-5)
+    cluster.stop()
+    assert not cloud.is_billing(node)
+
+
+def test_an_eviction_is_told_from_a_stop_also_after_a_restart(cloud):
+    cluster = Cluster(spot=True).up()
+    (node,) = cloud.nodes
+    assert node.data["properties"]["evictionPolicy"] == "Deallocate"
+
+    cluster.stop()
+    assert cluster.states() == [State.STOPPED]
+    cluster.up()
+    cloud.stop_node(node)
+
+    assert cluster.states() == [State.PREEMPTED]
+    assert cluster.up().states() == [State.RUNNING]
+
+
+def test_a_start_without_capacity_keeps_the_disk_and_can_be_tried_again(cloud):
+    cluster = Cluster().up()
+    cluster.stop()
+    cloud.sold_out = True
+
+    with pytest.raises(OfferUnavailable, match="AllocationFailed"):
+        cluster.up()
+    cluster.stop()
+
+    assert cluster.states() == [State.STOPPED]
+    cloud.sold_out = False
+    assert cluster.up().states() == [State.RUNNING]
+
+
+def test_a_start_waits_for_a_deallocation_that_is_under_way(cloud):
+    cluster = Cluster().up()
+    (node,) = cloud.nodes
+    node.power = "deallocating"
+    reads = lambda call: call.name.endswith("virtualMachines/{name}")  # noqa: E731
+    cloud.inject(faults.before(lambda: cloud.stop_node(node)), on=reads, nth=3)
+
+    assert cluster.up().states() == [State.RUNNING]
+    assert node.machine.boots == 2
+
+
+def test_a_resume_rebuilds_nothing_that_has_been_deleted(cloud):
+    cluster = Cluster()
+    cluster.config = dataclasses.replace(cluster.config, create_missing=False)
+
+    with pytest.raises(BadHost, match="no longer has"):
+        cluster.run()
+    assert cloud.holdings() == []
+
+
+@pytest.mark.parametrize(
+    ("provisioning", "codes", "state"),
+    [
+        ("Creating", [], State.PENDING),
+        ("Creating", ["PowerState/running"], State.PENDING),
+        ("Creating", ["PowerState/stopped"], State.PENDING),
+        ("Updating", ["PowerState/stopped"], State.PENDING),
+        ("Updating", ["PowerState/deallocating"], State.STOPPING),
+        ("Updating", ["", None, "PowerState/running"], State.RUNNING),
+        ("Failed", ["ProvisioningState/failed/AllocationFailed"], State.FAILED),
+        ("Failed", ["PowerState/running"], State.RUNNING),
+        ("Deleting", ["PowerState/running"], State.DELETING),
+        ("Succeeded", ["PowerState/unknown"], State.UNKNOWN),
+        ("Succeeded", [], State.UNKNOWN),
+    ],
+)
+def test_both_of_azures_states_decide(provisioning, codes, state):
+    view = {"statuses": [{"code": code} for code in codes]}
+    properties = {"provisioningState": provisioning, "instanceView": view}
+
+    assert Vm({"name": "vm", "properties": properties}).status.state is state
+
+
+def test_the_listing_has_every_cluster_with_its_cost_and_leftovers_in_four_calls(cloud):
+    cloud.add_resource("sx-notes", "Microsoft.Compute/disks/sx-data")
+    shared = Cluster({"resource_group_vm": "SX-Notes"}).up()
+    own, empty = Cluster(num_nodes=2).up(), Cluster()
+    empty.bootstrap()
+    cloud.calls.clear()
+
+    found = {each.name_on_cloud: each for each in list_clusters(Settings())}
+
+    assert len(cloud.calls) == 4
+    assert found.keys() == {shared.name, own.name, empty.name}
+    assert list(found[own.name].instances.values()) == own.statuses()
+    assert own.statuses()[1].hourly_cost == pytest.approx(own.offer.node_cost, abs=1e-5)
+    assert f"resource group {empty.name}" in found[empty.name].leftovers
+    assert f"disk {shared.name}-head-disk" in found[shared.name].leftovers
+    for each in (shared, own, empty):
+        each.provider = found[each.name].provider_config
+        each.down()
+    assert cloud.holdings() == []
+
+
+def test_the_listing_follows_pages_and_asks_for_power_states_that_it_lacks(cloud):
+    cluster = Cluster(num_nodes=2).up()
+    cloud.page_size, cloud.lists_power = 1, False
+
+    (found,) = list_clusters(Settings())
+
+    assert [each.state for each in found.instances.values()] == [State.RUNNING] * 2
+    assert len(cluster.info()) == 2
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        faults.status(200, {}),
+        faults.status(200, {"value": None}),
+        faults.status(404, "<html>"),
+        faults.status(404, {"error": {"code": "SubscriptionNotFound"}}),
+        faults.garbled(),
+        faults.html_502(),
+    ],
+)
+def test_a_listing_that_fails_is_never_an_empty_one(cloud, fault):
+    cluster = Cluster()
+    cloud.inject(fault, times=None)
+
+    for ask in (cluster.statuses, cluster.down, lambda: list_clusters(Settings())):
+        with pytest.raises(CloudError):
+            ask()
+
+
+def test_a_listing_that_fails_on_a_later_page_is_an_error(cloud):
+    cluster = Cluster(num_nodes=2).up()
+    cloud.page_size = 1
+    cloud.inject(faults.status(500), lambda call: "$skiptoken" in call.request.query, times=None)
+
+    with pytest.raises(CloudUnreachable):
+        cluster.statuses()

@@ -1,0 +1,190 @@
+"""The fake as tests see it: its knobs, and what a user could do in the portal."""
+
+import secrets
+import uuid
+
+from tests.fakes import tls
+from tests.fakes.azure.access import ROLES, TENANT, Access
+from tests.fakes.azure.groups import Groups
+from tests.fakes.azure.networks import Networks
+from tests.fakes.azure.sizes import Sizes, sizes
+from tests.fakes.azure.store import Store
+from tests.fakes.azure.vms import BILLED, Vms
+from tests.fakes.azure.wire import NETWORK, refusal
+from tests.fakes.cloud import FakeCloud
+from tests.fakes.web import Response, Router
+
+SUBSCRIPTION_ID = "5ab5c41b-0000-4000-8000-00000000000a"
+OTHER_SUBSCRIPTION_ID = "5ab5c41b-0000-4000-8000-00000000000b"
+SCOPE = f"/subscriptions/{SUBSCRIPTION_ID}"
+
+
+class FakeAzure(FakeCloud):
+    name = "azure"
+    credential_variables = ("AZURE_TENANT_ID", "AZURE_CLIENT_ID", "AZURE_CLIENT_SECRET")
+    preload = (
+        "azure.identity",
+        "azure.mgmt.resource.resources",
+        "azure.mgmt.compute",
+        "azure.mgmt.network",
+    )
+
+    page_size = 20
+    role = "Owner"  # the user's
+    role_scope = None  # a group's id; by default the role covers the subscription
+    roles_propagated = True  # a new assignment can take minutes to work
+    lists_power = True  # the status-only listing sometimes lacks power states
+    cascades = True  # `deleteOption` works; it is unconfirmed for a VM that deletes itself
+    required_tag = None  # by a policy
+    driver_error = None  # what the GPU extension fails with
+
+    def __init__(self):
+        super().__init__()
+        self.one_node = {"infra": "azure", "accelerators": "T4:1"}
+        self.unregistered = set()  # provider namespaces
+        self.no_capacity = set()  # regions, sizes, or nodes such as "worker-1"
+        self.out_of_addresses = set()  # regions
+        self.gallery_regions = {"eastus", "westus2"}  # where gallery images are replicated
+        self.users_own = set()  # ids that no launch made
+        self.store = Store(self)
+        self.access = Access(self)
+        self.groups = Groups(self)
+        self.networks = Networks(self)
+        self.sizes = Sizes(self)
+        self.vms = Vms(self)
+        self.secret = self._good_secret = self._new_secret(SUBSCRIPTION_ID)
+        self.subscription = SUBSCRIPTION_ID
+
+    def start(self):
+        super().start()
+        router = Router(ignore_case=True)
+        router.before = self._screen
+        for part in (self.access, self.sizes, self.vms, self.networks, self.groups):
+            part.routes(router)
+        self.url = self.serve(router, tls=True)
+        self.settings = {"metadata_url": self.url}
+
+    def _screen(self, request):
+        self.access.authorize(request)
+        for namespace in self.unregistered:
+            if f"/providers/{namespace}/".lower() in request.path.lower():
+                message = f"The subscription is not registered to use namespace '{namespace}'."
+                raise refusal(409, "MissingSubscriptionRegistration", message)
+        if self.low_balance and request.method == "PUT":
+            message = "The subscription is disabled and therefore marked as read only."
+            raise refusal(409, "ReadOnlyDisabledSubscription", message)
+
+    def error_response(self, status, message):
+        codes = {404: "InvalidResourceType", 429: "TooManyRequests"}
+        code = codes.get(status, "InternalServerError" if status >= 500 else "BadRequest")
+        return Response(status, {"error": {"code": code, "message": message}})
+
+    @property
+    def env(self):
+        return {
+            "SKY_EXT_AZURE_URL": self.url,
+            "AZURE_AUTHORITY_HOST": self.url,
+            "REQUESTS_CA_BUNDLE": str(tls.ca_file()),
+            "AZURE_TENANT_ID": TENANT,
+            "AZURE_CLIENT_ID": "c11e47c1-0000-4000-8000-000000000001",
+            "AZURE_CLIENT_SECRET": self.secret,
+            "AZURE_SUBSCRIPTION_ID": self.subscription,
+        }
+
+    @property
+    def nodes(self):
+        with self.lock:
+            return sorted(self.vms.all.values(), key=lambda vm: vm.id)
+
+    def holdings(self):
+        with self.lock:
+            things = [
+                f"{thing['type'].split('/')[1]} {thing['name']}"
+                for id, thing in self.store.things.items()
+                if id not in self.users_own
+            ]
+            roles = [id for id in self.access.assignments if id not in self.users_own]
+            return things + [f"roleAssignments {id}" for id in roles]
+
+    def is_billing(self, node):
+        return node.power in BILLED
+
+    def stop_node(self, node):
+        """Also what an eviction does to a spot VM."""
+        with self.lock:
+            self.vms.release(node)
+
+    def delete_node(self, node):
+        with self.lock:
+            self.vms.destroy(node)
+
+    def restart_node(self, node):
+        with self.lock:
+            node.machine.restart()
+            node.power = "running"
+
+    def _new_secret(self, *subscriptions):
+        self.access.secrets[secret := f"fake~{secrets.token_hex(16)}"] = subscriptions
+        return secret
+
+    def use_wrong_key(self):
+        self.secret = "wrong~secret"
+
+    def switch_account(self):
+        self.subscription = OTHER_SUBSCRIPTION_ID
+        self.secret = self._new_secret(OTHER_SUBSCRIPTION_ID)
+
+    def rotate_key(self):
+        del self.access.secrets[self._good_secret]
+        self.secret = self._good_secret = self._new_secret(SUBSCRIPTION_ID)
+
+    def restore_key(self):
+        super().restore_key()
+        self.secret, self.subscription = self._good_secret, SUBSCRIPTION_ID
+
+    def set_quota(self, region, limit, of="cores"):
+        """`of` is "cores", "lowPriorityCores", or a size that stands for its family."""
+        self.sizes.limits[region, sizes()[of].family if of in sizes() else of] = limit
+
+    def restrict(self, region, size, zones=None):
+        rule = {"type": "Zone" if zones else "Location", "values": [region]}
+        rule |= {"restrictionInfo": {"zones": zones}, "reasonCode": "NotAvailableForSubscription"}
+        self.sizes.restrictions.setdefault((region, size), []).append(rule)
+
+    # Things that the user already has.
+
+    def add_resource(self, group, path="", region="eastus", **properties):
+        """`path` is like "Microsoft.Compute/disks/data". Without one, only the group is made."""
+        ids = [group_id := f"{SCOPE}/resourceGroups/{group}"]
+        ids += [f"{group_id}/providers/{path}"] if path else []
+        for id in ids:
+            self.users_own.add(id.lower())
+            if not self.store.find(id):
+                own = properties if id != group_id else {}
+                self.store.add(id, {"location": region, "properties": own})
+        return ids[-1]
+
+    def add_network(self, name, region, subnets=("default",), block="10.1.0.0/16", **subnet):
+        id = f"{SCOPE}/resourceGroups/networks{NETWORK}/virtualNetworks/{name}"
+        if routes := subnet.pop("routes", None):
+            self.networks.routes_by_table[name] = routes
+            subnet["routeTable"] = {"id": id.replace("virtualNetworks", "routeTables")}
+        return self.add_resource(
+            "networks",
+            f"Microsoft.Network/virtualNetworks/{name}",
+            region,
+            addressSpace={"addressPrefixes": [block]},
+            subnets=[{"name": s, "id": f"{id}/subnets/{s}", "properties": subnet} for s in subnets],
+        )
+
+    def add_identity(self, name, role=None):
+        """A managed identity, with that role on the subscription."""
+        id = f"{SCOPE}/resourceGroups/ids/providers/Microsoft.ManagedIdentity"
+        id += f"/userAssignedIdentities/{name}"
+        principal = {"principalId": str(uuid.uuid4())}
+        self.access.identities.append({"id": id, "name": name, "properties": principal})
+        if role:
+            self.users_own.add(name)
+            held = {"scope": SCOPE, "roleDefinitionId": f"/roleDefinitions/{ROLES[role]}"}
+            self.access.assignments[name] = principal | held
+        return id
