@@ -1,17 +1,19 @@
 """Calls the provisioner in this process, in the launcher's order."""
 
 import dataclasses
+import types
 
 import pytest
 
 from sky_ext import gpus, names
-from sky_ext.provision import boot, template
+from sky_ext.provision import boot, retry, template
 from sky_ext.provision import nebius as provisioner
 from sky_ext.provision.instances import InstanceState
-from sky_ext.provision.offers import OfferRequest
+from sky_ext.provision.offers import Feature, OfferRequest
 
 PUBLIC_KEY = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAA"
 OWNER = "0123abcd"
+AUTODOWN = frozenset({Feature.SELF_DELETE})
 
 
 def wish(gpu="L40S", count=1, **fields):
@@ -73,3 +75,9 @@ def cloud(nebius, cloud_env):
     """The fake, with no delays, and this process logged in to it."""
     nebius.boot_delay = 0
     return nebius
+
+
+@pytest.fixture
+def no_pauses(monkeypatch):
+    """Retries follow each other at once."""
+    monkeypatch.setattr(retry, "waiting", types.SimpleNamespace(sleep=lambda seconds: None))

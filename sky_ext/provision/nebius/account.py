@@ -46,7 +46,7 @@ def tenant(api: NebiusApi, settings: Settings) -> Tenant:
         listed = api.list_all(kinds.PROJECT, parent_id=tenant_id)
     except failures.Denied as error:
         raise CredentialsRejected(error.message, NAME_PROJECTS) from error
-    active = [p for p in listed if dig(p, "status", "container_state") in (None, "ACTIVE")]
+    active = [p for p in listed if dig(p, "status", "project_state") in (None, "ACTIVE")]
     by_region: dict[str, str] = {}
     # Oldest first among equals, so that a new project does not hide the clusters in an old one.
     for project in sorted(active, key=_preference):
@@ -102,4 +102,4 @@ def _preference(project: Json) -> tuple[bool, str]:
 
 
 def _region(project: Json) -> str:
-    return str(dig(project, "status", "region") or dig(project, "spec", "region"))
+    return str(project["spec"]["region"])

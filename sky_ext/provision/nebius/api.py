@@ -119,10 +119,9 @@ class NebiusApi:
         listed = retry.retrying(
             lambda: self._wait(lambda **options: service.list(request, **options), "read the VM")
         )
-        operations = [operation.raw() for operation in listed.operations]
-        if not operations:
+        if not listed.operations:
             return True, None
-        status = max(operations, key=lambda operation: operation.created_at).status
+        status = max(listed.operations, key=lambda operation: operation.created_at).status
         return status is not None, self._failure(status, "start the VM")
 
     def _finish(self, kind: Kind, operation: Any, action: str) -> None:
@@ -186,10 +185,13 @@ class NebiusApi:
             call.wait_for_ready = False  # a dead endpoint fails now, not at the deadline
             started = time.monotonic()
             try:
-                return call.wait()
+                if (reply := call.wait()) is not None:
+                    return reply
+                # gRPC logs a reply that it cannot decode, and hands on None.
+                failure: CloudError = retry.Transient(f"Nebius could not {action}: garbled reply.")
             except RequestError as error:
                 failure = failures.classify(error.status, action, self.credential)
-            except Exception as error:  # a reply that cannot be decoded, or a failed token renewal
+            except Exception as error:  # a garbled operation, or a failed token renewal
                 failure = retry.Transient(f"Nebius could not {action}: {error!r}.")
             if (
                 isinstance(failure, retry.Transient)

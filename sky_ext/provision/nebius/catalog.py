@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from sky_ext import gpus, parallel
+from sky_ext.errors import CloudError
 from sky_ext.provision import snapshots
-from sky_ext.provision.nebius import account, failures, kinds, prices
+from sky_ext.provision.nebius import account, kinds, prices
 from sky_ext.provision.nebius.api import NebiusApi
 from sky_ext.provision.nebius.kinds import Json, dig, name_of
 from sky_ext.provision.nebius.settings import Settings
@@ -66,10 +67,10 @@ def snapshot() -> list[Preset]:
 
 
 def advice(api: NebiusApi, tenant_id: str) -> Advice:
-    """Empty for an account that has rights in its projects only."""
+    """Only a hint, so a failure is no error: an account with project rights alone is refused."""
     try:
         listed = api.list_all(kinds.ADVICE, parent_id=tenant_id)
-    except failures.Denied:
+    except CloudError:
         return {}
     reports: dict[tuple[str, str, str], dict[str, Json]] = {}
     for item in listed:

@@ -17,8 +17,8 @@ class Kind(NamedTuple):
     children: tuple[Kind, ...] = ()  # these must go before it can
 
 
-TENANT = Kind("tenant", "iam.v1", "Tenant")
-PROJECT = Kind("project", "iam.v1", "Project")
+TENANT = Kind("tenant", "iam.v2", "Tenant")  # support for v1 of these two ended on 2026-12-16
+PROJECT = Kind("project", "iam.v2", "Project")
 PROFILE = Kind("profile", "iam.v1", "Profile")
 SUBNET = Kind("subnet", "vpc.v1", "Subnet")
 PLATFORM = Kind("platform", "compute.v1", "Platform")

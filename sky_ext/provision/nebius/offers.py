@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 from sky_ext import parallel
 from sky_ext.errors import CloudError, Unsupported
@@ -42,10 +42,14 @@ def list_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
     disk = _check(request)
     tenant = account.tenant(api, settings)
     regions = _regions(tenant, request)
-    reports = catalog.advice(api, tenant.id) if request.gpus or request.instance_type else {}
-    market = prices.spot_market(api) if request.spot else None
     has_limit = bool(request.needs & {Feature.SELF_STOP, Feature.SELF_DELETE})
-    admin_of = identity.grantable(api) if has_limit else set()
+    # Side by side: each is another service, and a plan waits only seconds for a cloud.
+    questions: list[Callable[[], Any]] = [
+        lambda: catalog.advice(api, tenant.id) if request.gpus or request.instance_type else {},
+        lambda: prices.spot_market(api) if request.spot else None,
+        lambda: identity.grantable(api) if has_limit else set(),
+    ]
+    reports, market, admin_of = parallel.map_all(lambda ask: ask(), questions)
 
     def in_region(region: str) -> list[Offer]:
         project = tenant.projects[region]
@@ -67,9 +71,8 @@ def list_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
             for fabric in _fabrics(preset, request)
         ]
 
-    return _allowed(
-        _from_those_that_answer(regions, parallel.attempt_all(in_region, regions)), settings
-    )
+    outcomes = parallel.attempt_all(in_region, regions)
+    return _allowed(_from_those_that_answer(regions, outcomes), settings)
 
 
 def _from_those_that_answer(

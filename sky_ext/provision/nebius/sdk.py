@@ -29,7 +29,8 @@ def _open(credential: Credential, url: str | None) -> Any:
     # gRPC and the SDK would write to the user's terminal, at every fork and every failed call.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
-    logging.getLogger("nebius").addHandler(logging.NullHandler())
+    for library in ("nebius", "deprecation", "grpc"):
+        logging.getLogger(library).addHandler(logging.NullHandler())
     try:
         from nebius.sdk import SDK
     except ImportError as error:
@@ -37,7 +38,12 @@ def _open(credential: Credential, url: str | None) -> Any:
 
     route = _route(url) if url else {}
     try:
-        sdk = SDK(user_agent_prefix=f"sky-ext/{__version__}", **_login(credential), **route)
+        sdk = SDK(
+            user_agent_prefix=f"sky-ext/{__version__}",
+            max_free_channels_per_address=16,  # or most parallel calls pay for a new handshake
+            **_login(credential),
+            **route,
+        )
     except Exception as error:  # the SDK lets its JSON, YAML and key parsers' errors through
         raise CredentialsRejected(
             f"The Nebius credential in {credential.source} is unusable: {_flaw(error)}.", SET_UP

@@ -54,7 +54,9 @@ def state(vm: Json) -> tuple[InstanceState, str]:
         return InstanceState.PREEMPTED, "STOPPED unasked: preempted, or powered off from inside"
     if word == "ERROR":
         return InstanceState.FAILED, "ERROR: such a VM can only be deleted"
-    return _STATES.get(word, InstanceState.UNKNOWN), word
+    if word not in _STATES:  # a state newer than the SDK comes as a number
+        return InstanceState.UNKNOWN, f"in the unknown state {word}"
+    return _STATES[word], word
 
 
 def is_off(vm: Json) -> bool:

@@ -7,7 +7,15 @@ from tests.fakes.nebius.iam import Iam, Tenant
 from tests.fakes.nebius.market import Market
 from tests.fakes.nebius.store import Store
 
-PACKAGES = ("compute.v1", "vpc.v1", "iam.v1", "capacity.v1", "billing.v1", "billing.v1alpha1")
+PACKAGES = (
+    "compute.v1",
+    "vpc.v1",
+    "iam.v1",
+    "iam.v2",
+    "capacity.v1",
+    "billing.v1",
+    "billing.v1alpha1",
+)
 
 
 class FakeNebius(FakeCloud):
@@ -16,6 +24,7 @@ class FakeNebius(FakeCloud):
     two_nodes = {"infra": "nebius", "accelerators": "H100:8"}  # noqa: RUF012
     credential_variables = ("NEBIUS_IAM_TOKEN",)
     preload = ("nebius.sdk", *(f"nebius.api.nebius.{package}" for package in PACKAGES))
+    new_state = "9042"  # on the wire, a new state is a number that the SDK has no name for
 
     longest_page = 100
     operation_delay = 0  # for all but VMs

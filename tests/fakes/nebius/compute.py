@@ -10,7 +10,6 @@ from tests.fakes.nebius import market
 from tests.fakes.nebius.store import require
 from tests.fakes.nebius.wire import Refusal
 
-UNKNOWN_STATE = 99  # on the wire, a new state is a number that the SDK has no name for
 NO_CAPACITY = "VM schedule timeout, most likely due to insufficient hardware resources"
 
 
@@ -45,7 +44,7 @@ class Compute:
 
     def describe(self, resource):
         vm = self.vms[resource["metadata"]["id"]]
-        state = UNKNOWN_STATE if vm.unknown_state else vm.state
+        state = int(self._cloud.new_state) if vm.unknown_state else vm.state
         status = {"state": state, "reconciling": bool(vm.operation)}
         if vm.machine.boots:  # the list of interfaces is empty early on
             interface = {"ip_address": {"address": f"{vm.private_ip}/32"}}
@@ -58,7 +57,7 @@ class Compute:
 
     def create(self, metadata, spec):
         project = metadata["parent_id"]
-        region = self._store.get("Project", project)["status"]["region"]
+        region = self._store.get("Project", project)["spec"]["region"]
         platform, preset = market.check(region, spec.get("resources", {}))
         disk, family = self._check_disk(spec)
         self._check_network(spec)

@@ -36,7 +36,7 @@ class Tenant:
         store.add("AccessPermit", group, spec=self.permit)
 
     def add_project(self, name, region):
-        status = {"region": region, "container_state": "ACTIVE"}
+        status = {"project_state": "ACTIVE"}
         project = self._store.add("Project", self.id, name, {"region": region}, status)
         project_id = project["metadata"]["id"]
         for subnet in ("databases", f"default-subnet-{secrets.token_hex(4)}"):

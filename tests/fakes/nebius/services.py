@@ -88,7 +88,7 @@ class Services:
         return self._compute.describe(resource) if kind == "Instance" else resource
 
     def _region(self, project):
-        return self._store.get("Project", project)["status"]["region"]
+        return self._store.get("Project", project)["spec"]["region"]
 
     def _estimate(self, subject, resource_spec):
         [(field, create)] = resource_spec.items()

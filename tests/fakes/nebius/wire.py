@@ -115,7 +115,13 @@ class _Handler(grpc.GenericRpcHandler):
             return json.dumps(self._handle(service, method, request, headers))
 
         reply = self._cloud.dispatch(Call(f"{service}/{method}", kind, request=request), effect)
-        return reply_type.from_json(reply).SerializeToString()
+        return _encode(reply_type, reply)
+
+
+@functools.lru_cache(256)
+def _encode(reply_type, text):
+    """Cached, since the SDK's protobuf is slow Python and the same lists recur."""
+    return reply_type.from_json(text).SerializeToString()
 
 
 @functools.cache
@@ -124,6 +130,8 @@ def _signature(path):
     _, full_name, method = path.split("/")
     package, _, service = full_name.rpartition(".")
     client = getattr(importlib.import_module(f"nebius.api.{package}"), f"{service}Client")
+    if retired := client.__service_deprecation_details__:
+        raise Refusal("UNIMPLEMENTED", retired)
     described = client.get_descriptor().methods_by_name[method]
     types = (described.input_type, described.output_type)
     classes = [REGISTRY.message_class(each.full_name) for each in types]
