@@ -194,7 +194,8 @@ def _cpu_shapes(products: list[Product], request: OfferRequest) -> list[tuple[Pr
         if product.min_count <= count <= product.max_count
     ]
     wanted = [(product, shape) for product, shape in shapes if _cpu_fits(shape, request)]
-    roomy = [(product, shape) for product, shape in wanted if shape.disk_gb >= request.disk_gb]
+    needed = 0 if request.volumes else request.disk_gb
+    roomy = [(product, shape) for product, shape in wanted if shape.disk_gb >= needed]
     if wanted and not roomy:
         largest = max(shape.disk_gb for _, shape in wanted)
         raise Unsupported(
@@ -230,13 +231,16 @@ def _cpu_fits(shape: Offer, request: OfferRequest) -> bool:
 
 
 def _with_disks(shape: Offer, product: Product, request: OfferRequest, settings: Settings) -> Offer:
-    disks = storage.layout(request, product.tier not in (CPU, CLUSTER), settings.container_disk_gb)
+    container_gb = settings.container_disk_gb
+    if product.tier == CPU:
+        container_gb = min(container_gb, shape.disk_gb)
+    disks = storage.layout(request, product.tier not in (CPU, CLUSTER), container_gb)
     lacks = {} if disks.lasting_path else capabilities.DISKLESS_LACKS
     notes = shape.notes
     if request.volumes:
         notes += (
             f"The workdir is on the volume, in {disks.lasting_path}/.sky-ext, and stays there "
-            "after `down`. disk_size is the container's disk.",
+            "after `down`.",
         )
     return replace(
         shape,

@@ -25,7 +25,7 @@ def layout(request: OfferRequest, gpu_pod: bool, container_gb: int) -> Layout:
     """A pod has network volumes or, if it has GPUs, a persistent mount. Never both."""
     if request.volumes:
         path = min(request.volumes)
-        return Layout(request.disk_gb, 0, request.volumes[path].size_gb, path)
+        return Layout(container_gb, 0, request.volumes[path].size_gb, path)
     if gpu_pod:
         size = max(request.disk_gb, _SMALLEST_PERSISTENT_GB)
         return Layout(container_gb, size, size, PERSISTENT_PATH)
