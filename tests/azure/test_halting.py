@@ -1,5 +1,7 @@
 """A VM stops or deletes itself, with its managed identity alone."""
 
+import re
+
 import pytest
 
 from sky_ext.errors import CredentialsRejected, Unsupported
@@ -30,7 +32,7 @@ def test_a_spot_vm_that_stops_itself_says_why_and_is_not_taken_as_evicted(cloud,
     halt(node, "stop idle")
 
     eventually(lambda: cluster.states() == [InstanceState.STOPPED])
-    assert read_console(node.id, cluster.provider) == "sky-ext: halting: idle\n"
+    assert re.fullmatch(r"sky-ext: halting: idle at \d+\n", read_console(node.id, cluster.provider))
     assert cloud.secret not in node.machine.user_data + cluster.config.node_config["cloud_init"]
 
 

@@ -316,7 +316,7 @@ def test_both_of_azures_states_decide(provisioning, codes, state):
 
 
 def test_the_listing_has_every_cluster_with_its_cost_and_leftovers_in_four_calls(cloud):
-    cloud.add_resource("sx-notes", "Microsoft.Compute/disks/sx-data")
+    cloud.add_resource("sx-notes", "Microsoft.Compute/disks/sx-old-0123abcd-456789-head-disk-copy")
     shared = Cluster({"resource_group_vm": "SX-Notes"}).up()
     own, empty = Cluster(num_nodes=2).up(), Cluster()
     empty.bootstrap()

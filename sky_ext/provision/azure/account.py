@@ -4,24 +4,18 @@ from __future__ import annotations
 
 import re
 
-from sky_ext import names, parallel
+from sky_ext import parallel
 from sky_ext.errors import CredentialsRejected, Unsupported
 from sky_ext.provision.azure import login, quota, roles
-from sky_ext.provision.azure.api import GROUP, PROVIDER, RESOURCE, VM, Api, Json, connect
-from sky_ext.provision.azure.cluster import Vm
+from sky_ext.provision.azure.api import GROUP, PROVIDER, RESOURCE, VM, Api, Json, Kind, connect
+from sky_ext.provision.azure.cluster import SUFFIXES, Vm, cluster_of
 from sky_ext.provision.azure.settings import Settings, canonical_region
 from sky_ext.provision.instances import Account, CloudCluster
 
 NAMESPACES = ("Microsoft.Compute", "Microsoft.Network")
 _HINT = "Set azure.subscription_id in config.yaml, or AZURE_SUBSCRIPTION_ID."
-_LEFTOVERS = {
-    "microsoft.compute/disks": "disk",
-    "microsoft.compute/availabilitysets": "availability set",
-    "microsoft.network/networkinterfaces": "network interface",
-    "microsoft.network/publicipaddresses": "public IP address",
-    "microsoft.network/networksecuritygroups": "network security group",
-    "microsoft.network/virtualnetworks": "virtual network",
-}
+# A listing of any resources gives their types like "Microsoft.Network/publicIPAddresses".
+_KINDS = {kind.operations.replace("_", ""): kind for kind in SUFFIXES}
 
 
 def get_account(settings: Settings) -> str:
@@ -73,43 +67,29 @@ def list_clusters(settings: Settings) -> list[CloudCluster]:
     groups, resources = parallel.map_all(
         lambda kind: api.items(kind, filter=filters[kind]), filters
     )
-    things: dict[tuple[str, str], list[Json]] = {}
-    for thing in groups + resources:
-        if place := _place(thing):
-            things.setdefault(place, []).append(thing)
+    typed = [(_KINDS.get(each["type"].split("/")[-1].lower()), each) for each in resources]
+    things = [(GROUP, each) for each in groups] + [(kind, each) for kind, each in typed if kind]
+    things = [(kind, each) for kind, each in things if cluster_of(kind, each["name"])]
     # With nothing of ours, the compute SDK is not loaded and its provider need not be registered.
-    vms = _vms(api) if things else []
-    for vm in vms:
-        things.setdefault(_place(vm.data) or ("", ""), []).append(vm.data)
-    return [
-        CloudCluster(
-            name_on_cloud=name,
-            region=canonical_region(found[-1]["location"]),
-            provider_config={"subscription_id": api.subscription, "resource_group": group},
-            instances={vm.name: vm.status for vm in vms if _place(vm.data) == (name, group)},
-            leftovers=tuple(filter(None, map(_describe, found))),
-        )
-        for (name, group), found in things.items()
-    ]
+    vms = _vms(api) if things or settings.resource_group_vm else []
+    things = [thing for thing in things if thing[0] is not VM] + [(VM, vm.data) for vm in vms]
+
+    places: dict[tuple[str, str], list[tuple[Kind, Json]]] = {}
+    for kind, each in things:
+        group = each["id"].split("/")[4].lower()  # Azure may change the case of ids
+        places.setdefault((cluster_of(kind, each["name"]) or "", group), []).append((kind, each))
+    return [_cluster(api, name, group, found) for (name, group), found in places.items()]
 
 
-def _is_group(thing: Json) -> bool:
-    return bool(thing["id"].count("/") == 4)
-
-
-def _place(thing: Json) -> tuple[str, str] | None:
-    """The cluster that a thing belongs to, and its group. Azure may change the case of ids."""
-    name = thing["name"].lower()
-    parsed = names.parse(name)
-    # A group is ours by its whole name, and anything else by a suffix to that name.
-    if not parsed or _is_group(thing) != (name == parsed.name_on_cloud):
-        return None
-    return parsed.name_on_cloud, thing["id"].split("/")[4].lower()
-
-
-def _describe(thing: Json) -> str | None:
-    kind = GROUP.title if _is_group(thing) else _LEFTOVERS.get(thing.get("type", "").lower())
-    return kind and f"{kind} {thing['name']}"
+def _cluster(api: Api, name: str, group: str, things: list[tuple[Kind, Json]]) -> CloudCluster:
+    vms = sorted((Vm(each) for kind, each in things if kind is VM), key=lambda vm: vm.rank or 0)
+    return CloudCluster(
+        name_on_cloud=name,
+        region=canonical_region(things[-1][1]["location"]),
+        provider_config={"subscription_id": api.subscription, "resource_group": group},
+        instances={vm.name: vm.status for vm in vms},
+        leftovers=tuple(f"{kind.title} {each['name']}" for kind, each in things if kind is not VM),
+    )
 
 
 def _vms(api: Api) -> list[Vm]:

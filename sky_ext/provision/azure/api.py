@@ -46,7 +46,7 @@ class Kind(NamedTuple):
     slow: bool = True  # writes are long-running operations
 
 
-GROUP = Kind("resource group", "resource", "resource_groups")
+GROUP = Kind("resource group", "resource", "resource_groups")  # slow to delete, not to create
 RESOURCE = Kind("resource", "resource", "resources")
 PROVIDER = Kind("provider", "resource", "providers")
 TAGS = Kind("tags", "resource", "tags")

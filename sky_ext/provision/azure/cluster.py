@@ -2,12 +2,25 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
 from sky_ext import names, parallel
 from sky_ext.errors import CloudError
 from sky_ext.provision.azure import refusals
-from sky_ext.provision.azure.api import VM, Json, connect
+from sky_ext.provision.azure.api import (
+    ADDRESS,
+    AVAILABILITY_SET,
+    DISK,
+    FIREWALL,
+    GROUP,
+    NETWORK,
+    NIC,
+    VM,
+    Json,
+    Kind,
+    connect,
+)
 from sky_ext.provision.instances import InstanceState, InstanceStatus, ProviderConfig
 
 # Azure reports no rates, so a VM carries the ones it was quoted at. Orphans are priced by them.
@@ -16,6 +29,20 @@ DISK_PRICE_TAG = "sky-ext-disk-price"
 # Why a VM was deallocated. An evicted spot VM looks the same, except that it lacks this tag.
 STOPPED_TAG = "sky-ext-stopped"
 BY_USER = "user"
+
+# What follows the cluster's name. Exact, so that a user's "...-head-disk-copy" is never ours,
+# except where Azure itself lengthens the name.
+_NODE = r"-(head|worker-[1-9]\d*)"
+SUFFIXES = {
+    GROUP: "",
+    VM: _NODE,
+    DISK: f"{_NODE}-disk",
+    NIC: f"{_NODE}-nic.*",
+    ADDRESS: f"{_NODE}-ip.*",
+    FIREWALL: "-nsg",
+    NETWORK: "-net",
+    AVAILABILITY_SET: "-set",
+}
 
 _POWER = {
     "running": InstanceState.RUNNING,
@@ -29,6 +56,13 @@ _REASONS = {
     InstanceState.HALTED: "shut down but not deallocated, so Azure still bills it",
     InstanceState.PREEMPTED: "spot VM evicted, or deallocated outside sky-ext",
 }
+
+
+def cluster_of(kind: Kind, name: str) -> str | None:
+    """The name of the cluster that made a resource; None if it is not ours."""
+    match = re.fullmatch(f"(.+){SUFFIXES[kind]}", name.lower())
+    parsed = names.parse(match[1]) if match else None
+    return parsed.name_on_cloud if match and parsed and parsed.name_on_cloud == match[1] else None
 
 
 @dataclass(frozen=True)
@@ -100,7 +134,8 @@ class Vm:
             price, disk = float(self.tag(PRICE_TAG) or ""), float(self.tag(DISK_PRICE_TAG) or "")
         except ValueError:
             return None
-        return disk if self.power in ("deallocating", "deallocated", "") else price + disk
+        released = self.power.startswith("deallocat") or self.state is InstanceState.FAILED
+        return disk if released else price + disk
 
     @property
     def status(self) -> InstanceStatus:
@@ -122,17 +157,19 @@ class Cluster:
         self.group_id = f"{self.api.scope}/resourceGroups/{self.group}"
         self.owns_group = self.group.lower() == name_on_cloud
 
-    def owns(self, resource_name: str) -> bool:
-        """By prefix: Azure lengthens the names of the NICs and addresses that it makes."""
-        return resource_name.lower().startswith(f"{self.name}-")
-
     def vm(self, name: str) -> Vm | None:
         data = self.api.get(VM, self.group, name, expand="instanceView")
         return Vm(data) if data else None
 
     def vms(self, worker_only: bool = False) -> list[Vm]:
         """Those that exist, head first. No listing holds both tags and power state."""
-        listed = [Vm(data) for data in self.api.items(VM, self.group) if self.owns(data["name"])]
-        nodes = [vm for vm in listed if vm.rank is not None and (vm.rank or not worker_only)]
-        nodes.sort(key=lambda vm: vm.rank or 0)
-        return list(filter(None, parallel.map_all(self.vm, [vm.name for vm in nodes])))
+        found = filter(None, parallel.map_all(self.vm, self.names_of(VM, worker_only)))
+        return sorted(found, key=lambda vm: vm.rank or 0)
+
+    def names_of(self, kind: Kind, worker_only: bool = False) -> list[str]:
+        """Asks that kind's provider, since the subscription's index of resources lags."""
+        method = "list_by_resource_group" if kind is DISK else "list"
+        found = [each["name"] for each in self.api.items(kind, self.group, method=method)]
+        prefix = f"{self.name}-worker-" if worker_only else ""
+        ours = [name for name in found if cluster_of(kind, name) == self.name]
+        return [name for name in ours if name.lower().startswith(prefix)]

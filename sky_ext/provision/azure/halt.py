@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import json
 import sys
+import time
 from typing import Any
 from urllib import request
 from urllib.parse import quote
@@ -38,7 +39,8 @@ def halt(action: str, reason: str, api: str, metadata: str, identity: str, clust
 
     if action == "stop":
         # The tag tells `status` why, and tells this stop from a spot eviction.
-        tag = {"operation": "Merge", "properties": {"tags": {"sky-ext-stopped": reason[:256]}}}
+        why = f"{reason[:200]} at {time.time():.0f}"
+        tag = {"operation": "Merge", "properties": {"tags": {"sky-ext-stopped": why}}}
         with contextlib.suppress(OSError):
             call("PATCH", f"{vm}/providers/Microsoft.Resources/tags/default", RESOURCES, tag)
         call("POST", f"{vm}/deallocate", COMPUTE)

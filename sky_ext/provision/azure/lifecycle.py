@@ -10,7 +10,7 @@ from sky_ext import names, parallel, waiting
 from sky_ext.errors import BadHost, CloudError, WaitTimeout
 from sky_ext.provision.azure import bootstrap, roles
 from sky_ext.provision.azure.api import ADDRESS, NIC, POLL_GAP, TAGS, VM, Json
-from sky_ext.provision.azure.cluster import BY_USER, STOPPED_TAG, Cluster, Vm
+from sky_ext.provision.azure.cluster import BY_USER, STOPPED_TAG, Cluster, Vm, cluster_of
 from sky_ext.provision.boot import HALTED_MARK
 from sky_ext.provision.instances import (
     ClusterInfo,
@@ -151,7 +151,7 @@ def get_cluster_info(
         properties = nic["properties"]
         vm_name = properties.get("virtualMachine", {}).get("id", "").split("/")[-1].lower()
         rank = names.rank_of(cluster.name, vm_name)
-        if rank is not None and cluster.owns(nic["name"]):
+        if rank is not None and cluster_of(NIC, nic["name"]):
             configuration = properties["ipConfigurations"][0]
             by_rank[rank] = _info(cluster, vm_name, configuration, public, ports)
     return ClusterInfo(tuple(by_rank[rank] for rank in sorted(by_rank)))

@@ -59,7 +59,7 @@ _KINDS: dict[str, tuple[type[CloudError], str]] = {
         ),
         (
             LowBalance,
-            "Reactivate the subscription in the Azure portal.",
+            "Check the subscription's credit and payment in the Azure portal.",
             "ReadOnlyDisabledSubscription",
         ),
         (InvalidRequest, "Check `resources.image_id`.", "PlatformImageNotFound ImageNotFound"),
@@ -73,7 +73,8 @@ def classify(error: Mapping[str, Any], status: int = 200) -> CloudError:
     """`error` is Azure's `{"code", "message", "target", "details"}`."""
     code, target = str(error.get("code") or ""), str(error.get("target") or "")
     said = " ".join(str(error.get("message") or "").split())
-    message = f"Azure answered {code or f'HTTP {status}'}: {said}".removesuffix(": ")
+    label = f"HTTP {status} {code}".strip() if status >= 400 else code
+    message = f"Azure answered {label}: {said}".removesuffix(": ")
     if "exceeding approved" in said:
         # A family's quota and the spot quota leave the region's other offers open.
         kind = RegionUnavailable if "Total Regional Cores" in said else OfferUnavailable

@@ -60,15 +60,8 @@ def _delete_group(cluster: Cluster) -> None:
 
 
 def _find(cluster: Cluster, kinds: tuple[Kind, ...], worker_only: bool) -> list[Thing]:
-    """Asks each provider, since the subscription's own index of resources lags."""
-
-    def ours(kind: Kind) -> list[Thing]:
-        method = "list_by_resource_group" if kind is DISK else "list"
-        found = [each["name"] for each in cluster.api.items(kind, cluster.group, method=method)]
-        prefix = f"{cluster.name}-worker-" if worker_only else f"{cluster.name}-"
-        return [(kind, name) for name in found if name.lower().startswith(prefix)]
-
-    return [thing for things in parallel.map_all(ours, kinds) for thing in things]
+    found = parallel.map_all(lambda kind: cluster.names_of(kind, worker_only), kinds)
+    return [(kind, name) for kind, names in zip(kinds, found, strict=True) for name in names]
 
 
 def _delete_all(cluster: Cluster, things: list[Thing]) -> dict[Thing, str]:
@@ -109,8 +102,12 @@ def _incomplete(
         cost = f" (${vm.hourly_cost:.2f}/h)" if vm and vm.hourly_cost is not None else ""
         return f"  {kind.title} {name}{cost}: {causes.get(thing, 'Azure still lists it.')}"
 
+    # A VM that stays holds on to its disk, address and network, which need no line each.
+    shown = [thing for thing in survivors if thing[0] is VM] or survivors
+    others = len(survivors) - len(shown)
+    title = f"Azure still holds{f' {others} other resources and' if others else ''}:"
     return TeardownIncomplete(
-        "\n".join(["Azure still holds:", *map(line, survivors)]),
+        "\n".join([title, *map(line, shown)]),
         f"VMs, disks and addresses bill until they are gone. Run `down` again, or delete them in "
         f"the Azure portal, in the resource group {cluster.group}.",
     )
