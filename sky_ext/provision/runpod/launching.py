@@ -50,12 +50,14 @@ def bootstrap_instances(
     ensure = functools.partial(_ensure, Api(), cluster_name_on_cloud)
     secret = {"username": login.username, "password": login.password}
     pull = {"registry": ensure(REGISTRIES, {"name": f"{cluster_name_on_cloud}-login", **secret})}
+    made = [REGISTRIES.key]
     if config.count > 1 or node["cloud"] == "COMMUNITY":
         # Neither create takes a login, but both take a template that holds one.
         template = {"name": f"{cluster_name_on_cloud}-template", "image": node["image"], **pull}
         quiet = {"startSsh": False, "startJupyter": False}  # both default to true
         pull = {"templateId": ensure(TEMPLATES, {**template, **quiet})}
-    provider = {**config.provider_config, "private_image": True}
+        made.append(TEMPLATES.key)
+    provider = {**config.provider_config, "private_image": True, "made": made}
     return replace(config, provider_config=provider, node_config={**node, **pull})
 
 

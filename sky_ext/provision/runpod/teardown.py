@@ -11,7 +11,7 @@ from sky_ext.provision.instances import ProviderConfig
 from sky_ext.provision.runpod import inventory
 from sky_ext.provision.runpod.api import CLUSTERS, PODS, REGISTRIES, TEMPLATES, Api, Kind
 from sky_ext.provision.runpod.refusals import Forbidden
-from sky_ext.provision.runpod.replies import Pod
+from sky_ext.provision.runpod.replies import Named, Pod
 
 DELETE_TIMEOUT = 60.0
 
@@ -48,9 +48,9 @@ def terminate_instances(
 
     def pull_access() -> list[Target]:
         return [
-            target
+            Target(kind, item.id, f"{kind.noun} {item.name} (free)")
             for kind in (TEMPLATES, REGISTRIES)
-            for target in _free_targets(api, kind, cluster_name_on_cloud)
+            for item in _pull_items(api, kind, cluster_name_on_cloud, provider_config)
         ]
 
     delete_all(api, machines)
@@ -91,9 +91,12 @@ def _pod_target(pod: Pod) -> Target:
     return Target(PODS, pod.id, f"{pod.name} (pod {pod.id}{cost})", pod.cluster_id is None)
 
 
-def _free_targets(api: Api, kind: Kind, name_on_cloud: str) -> list[Target]:
+def _pull_items(
+    api: Api, kind: Kind, name_on_cloud: str, provider_config: ProviderConfig
+) -> list[Named]:
     try:
-        found = inventory.items(api, kind, name_on_cloud)
+        return inventory.items(api, kind, name_on_cloud)
     except Forbidden:
+        if kind.key in provider_config.get("made", ()):
+            raise
         return []  # bootstrap lists before it creates, so this key has made none
-    return [Target(kind, item.id, f"{kind.noun} {item.name} (free)") for item in found]
