@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from . import activity, halt, jobs, ledger, node
+from .wire import Refusal
 
 LIMITS = f"{node.LASTING}/limits.json"
 _HOLD = f"{node.MEMORY}/hold"
@@ -22,6 +23,8 @@ def arm(limits: dict[str, Any] | None, spent: float, ran: float) -> None:
     if limits is None:
         node.remove(LIMITS)
         ledger.forget()
+    elif not os.path.exists(f"{node.MEMORY}/halt"):
+        raise Refusal("Its host gave it no way to stop itself, so limits cannot be enforced.")
     else:
         ledger.begin(spent, ran)
         ledger.count(node.load(LIMITS) or limits, stopped=False)

@@ -57,3 +57,16 @@ class JobLog:
             data = _RETURN.sub(lambda _: b"\r" + prefix, data)
         with suppress(OSError):  # a full disk costs the log, not the job
             os.write(self._file, lead + data)
+
+
+def tail_offset(path: str, lines: int) -> int:
+    """Where a log's last `lines` lines begin."""
+    with open(path, "rb") as file:
+        end = file.seek(0, os.SEEK_END) - 1  # a final newline begins no line
+        while end > 0:
+            start = file.seek(max(0, end - CHUNK))
+            block = file.read(end - start)
+            if (count := block.count(b"\n")) >= lines:
+                return start + len(block.rsplit(b"\n", lines)[0]) + 1
+            lines, end = lines - count, start
+    return 0

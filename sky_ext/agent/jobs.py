@@ -137,19 +137,6 @@ def cancel(job_ids: list[int] | None, reason: str, grace: float = CANCEL_GRACE) 
     return [job["id"] for job in chosen]
 
 
-def tail_offset(job_id: int, lines: int) -> int:
-    """Where the log's last `lines` lines begin."""
-    with open(log_path(job_id), "rb") as file:
-        end = file.seek(0, os.SEEK_END) - 1  # a final newline begins no line
-        while end > 0:
-            start = file.seek(max(0, end - CHUNK))
-            block = file.read(end - start)
-            if (count := block.count(b"\n")) >= lines:
-                return start + len(block.rsplit(b"\n", lines)[0]) + 1
-            lines, end = lines - count, start
-    return 0
-
-
 def read_log(job_id: int, offset: int, follow: bool) -> Iterator[bytes]:
     with open(log_path(job_id), "rb", buffering=0) as file:
         size = file.seek(0, os.SEEK_END)

@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from . import activity, buckets, files, guard, halt, jobs, node, shell, tools
+from . import activity, buckets, files, guard, halt, joblog, jobs, node, shell, tools
 from .wire import HEARTBEAT_SECONDS, PROTOCOL, Link, Refusal
 
 _BOOT = f"{node.MEMORY}/boot"
@@ -44,7 +44,7 @@ def _operations(link: Link) -> dict[str, Callable[..., Any]]:
         "job": jobs.get,
         "queue": _queue,
         "cancel": jobs.cancel,
-        "tail_offset": jobs.tail_offset,
+        "tail_offset": lambda job_id, lines: joblog.tail_offset(jobs.log_path(job_id), lines),
         "log": partial(_log, link),
         "arm": guard.arm,
         "guard": guard.state,
@@ -90,7 +90,7 @@ def _identity() -> dict[str, Any]:
     with node.locked("boot"):
         if not os.path.exists(_BOOT):
             node.save(_BOOT, os.urandom(6).hex())
-    return {"boot": node.load(_BOOT), "claimed": os.path.exists(f"{node.LASTING}/claimed")}
+    return {"boot": node.load(_BOOT)}
 
 
 def _claim(settings: dict[str, Any], guarding: dict[str, Any] | None, busy: bool) -> None:

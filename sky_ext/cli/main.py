@@ -15,6 +15,7 @@ import click
 import sky_ext
 from sky_ext.cli import terminal
 from sky_ext.cli.debug_log import DebugLog
+from sky_ext.cli.outcome import INTERRUPTED
 from sky_ext.errors import Cancelled, SkyExtError, UsageError
 
 # Verb -> module and summary. Only the verb that runs is imported, and none for `--help`.
@@ -39,7 +40,6 @@ VERBS = {
     "volumes": ("volumes", "Create, list and delete volumes."),
 }
 ALIASES = {"show-gpus": "gpus"}
-INTERRUPTED = 130
 
 
 class Verbs(click.Group):

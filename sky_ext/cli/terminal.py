@@ -83,6 +83,21 @@ def duration(seconds: float) -> str:
     return " ".join(f"{count}{unit}" for count, unit in parts[first : first + 2] if count) or "0s"
 
 
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB"):
+        if count < 1000:
+            return f"{count:.3g} {unit}" if count < 999 else f"{count:.0f} {unit}"
+        count /= 1000
+    return f"{count:.1f} GB"
+
+
+def hints(rows: Sequence[tuple[str, str]]) -> None:
+    """Commands to type next, each after what it is for."""
+    width = max(len(purpose) for purpose, _ in rows) + 2
+    for purpose, command in rows:
+        _echo(clean(f"  {purpose:<{width}}{command}"), True, {})
+
+
 def confirm(question: str, default: bool = True) -> None:
     """Return only if the user agrees."""
     say(f"{question} {'[Y/n]' if default else '[y/N]'} ", nl=False)

@@ -75,7 +75,9 @@ def build(
         "HALT": setup.halt_script,
     }
     assignments = [f"{name}={shlex.quote(value)}" for name, value in values.items()]
-    text = "\n".join([setup.prelude, *assignments, script("boot.sh")])
+    # Saved first, since an image may have variables of the same names as ours.
+    save = ['[ "$BASH" ] && set -o posix', "IMAGE_ENV=$(export -p)"]
+    text = "\n".join([setup.prelude, *save, *assignments, script("boot.sh")])
     return BootScript(text, setup.user, public_key)
 
 

@@ -13,6 +13,7 @@ from sky_ext.remote.pipe import WAKE_SECONDS, Pipe
 from sky_ext.state.records import Address, Login
 
 _CONNECT_SECONDS = 5
+_BANNER_SECONDS = 8  # a dead forwarded port may accept and then stay silent
 _LOGIN_SECONDS = 20
 _WINDOW = 1 << 23
 
@@ -27,6 +28,7 @@ def open_ssh(login: Login, address: Address, key_path: Path, command: str) -> Pi
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             transport = paramiko.Transport(connection, default_window_size=_WINDOW)
             undo.callback(_hang_up, transport, connection)
+            transport.banner_timeout = _BANNER_SECONDS
             transport.start_client(timeout=_LOGIN_SECONDS)
             host_key = _checked_host_key(transport, login)
             transport.auth_timeout = _LOGIN_SECONDS

@@ -102,6 +102,7 @@ class Record:
     stale: str = ""  # why the last refresh could not ask the cloud
     created: float = field(default_factory=time.time)
     ended: float | None = None
+    up_since: float = 0.0  # the latest launch or start
     # From here on the cluster may hold data, and only `down` or autodown deletes it.
     setup_begun: bool = False
     nodes: list[Node] = field(default_factory=list)

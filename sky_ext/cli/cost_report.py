@@ -1,0 +1,48 @@
+"""`cost-report`."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+
+import click
+
+from sky_ext.cli import terminal
+from sky_ext.cli.status import size_text
+from sky_ext.cluster import overview
+
+
+@click.command("cost-report")
+@click.option("--days", type=click.IntRange(0), default=30, help="How far back; default 30.")
+@click.option("-a", "--all", "everything", is_flag=True, help="All past clusters.")
+@terminal.output_option
+def cost_report(days: int, everything: bool, output: str) -> None:
+    """Show the estimated spend of present and past clusters, stopped disks included.
+
+    \b
+    Example:
+      sky-ext cost-report --days 7
+    """
+    clusters = overview.cost_report(None if everything else days)
+    states = ["GONE" if cluster.ended else str(cluster.status) for cluster in clusters]
+    pairs = list(zip(clusters, states, strict=True))
+    if output == "json":
+        terminal.print_json([{**asdict(cluster), "status": state} for cluster, state in pairs])
+        return
+    rows = [
+        (
+            cluster.name,
+            state,
+            cluster.infra,
+            size_text(cluster),
+            terminal.duration(cluster.running_seconds or 0),
+            terminal.money(cluster.spent or 0),
+        )
+        for cluster, state in pairs
+    ]
+    terminal.table(("NAME", "STATUS", "INFRA", "NODES", "RAN", "SPENT"), rows)
+    terminal.result(f"Total: {terminal.money(sum(cluster.spent or 0 for cluster in clusters))}")
+    terminal.say(
+        "Estimated from the rates last seen, without volumes or traffic. The cloud's invoice is "
+        "what counts.",
+        dim=True,
+    )

@@ -1,0 +1,178 @@
+"""`launch` and `exec`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import sky_ext
+from sky_ext.cli import arguments, outcome, terminal
+from sky_ext.cli.progress import Progress
+from sky_ext.cli.task_options import limit_options, read_task, task_options
+from sky_ext.errors import Cancelled, LaunchFailed, UsageError
+
+if TYPE_CHECKING:
+    from sky_ext.planner.model import Plan
+
+_entrypoint = click.argument(
+    "entrypoint", metavar="FILE|COMMAND", nargs=-1, type=click.Path(readable=False)
+)
+_detach = click.option(
+    "-d", "--detach-run", "detach", is_flag=True, help="Return once the job is queued."
+)
+
+
+@click.command()
+@_entrypoint
+@arguments.cluster_option
+@terminal.yes_option
+@_detach
+@click.option("--dryrun", is_flag=True, help="Show the plan and rent nothing.")
+@terminal.output_option
+@click.option(
+    "-r", "--retry-until-up", is_flag=True, help="Keep trying while there is no capacity."
+)
+@click.option("--no-setup", is_flag=True, help="Skip setup.")
+@click.option("--repeat-setup", is_flag=True, help="Run setup even if it is unchanged.")
+@click.option("--fast", is_flag=True, hidden=True)  # what `launch` does anyway
+@limit_options
+@click.option(
+    "--accept-unenforced-limits",
+    is_flag=True,
+    help="Allow machines that cannot enforce the limits.",
+)
+@task_options
+def launch(
+    entrypoint: tuple[str, ...], name: str | None, yes: bool, detach: bool, **options: Any
+) -> int:
+    """Rent the cheapest machines that fit, or reuse the cluster's, and run a task on them.
+
+    \b
+    Example:
+      sky-ext launch cluster.yaml
+      sky-ext launch -c dev --gpus L4 -i 30 nvidia-smi
+    """
+    from sky_ext.cluster.launching import cluster_name
+
+    task = read_task(entrypoint, options)
+    name = cluster_name(task, name)
+    accept = options["accept_unenforced_limits"]
+    if options["dryrun"]:
+        return _dry_run(sky_ext.plan(task, name, accept_unenforced=accept), task, options["output"])
+    if options["output"] == "json":
+        raise UsageError("-o json is for a plan.", "Add --dryrun, or use `sky-ext status -o json`.")
+    progress = Progress()
+    try:
+        with progress:
+            result = sky_ext.launch(
+                task,
+                name,
+                detach=detach,
+                setup="never"
+                if options["no_setup"]
+                else ("always" if options["repeat_setup"] else "if-changed"),
+                retry_until_up=options["retry_until_up"],
+                accept_unenforced=accept,
+                confirm=_Confirmation(task, name, yes, progress),
+                report=progress,
+            )
+        return _finish(result, detach)
+    except KeyboardInterrupt:
+        if not progress.job:
+            raise
+        return outcome.interrupted(name, progress.job.job_id)
+    finally:
+        _whats_next(name)
+
+
+@click.command()
+@arguments.cluster
+@_entrypoint
+@_detach
+@task_options
+def exec(name: str, entrypoint: tuple[str, ...], detach: bool, **options: Any) -> int:
+    """Sync the workdir and run a task on a cluster, without its setup or mounts.
+
+    \b
+    Example:
+      sky-ext exec mycluster cluster.yaml
+      sky-ext exec mycluster --gpus L4:1 -- python train.py --epochs 3
+    """
+    task = read_task(entrypoint, options)
+    progress = Progress()
+    try:
+        with progress:
+            result = sky_ext.exec(name, task, detach=detach, report=progress)
+        return _finish(result, detach)
+    except KeyboardInterrupt:
+        if not progress.job:
+            raise
+        return outcome.interrupted(name, progress.job.job_id)
+
+
+class _Confirmation:
+    """-y approves the plan that was shown first, and never a dearer one."""
+
+    def __init__(self, task: sky_ext.Task, name: str, yes: bool, progress: Progress) -> None:
+        self._task, self._name, self._yes, self._progress = task, name, yes, progress
+        self._asked = False
+
+    def __call__(self, plan: Plan) -> bool:
+        from sky_ext.cli.plan import show
+
+        dearer, self._asked = self._asked, True
+        if dearer and self._yes:
+            return False
+        self._progress.pause()
+        if dearer:
+            terminal.say("Every offer within the approved price has failed. These cost more:")
+        show(plan, self._task)
+        try:
+            if not self._yes:
+                price = terminal.money(plan.choices[0].hourly_cost)
+                terminal.confirm(f"Launch {self._name} at {price}/h?", default=not dearer)
+        except (Cancelled, UsageError):
+            if not dearer:
+                raise
+            return False
+        return True
+
+
+def _dry_run(plan: Plan, task: sky_ext.Task, output: str) -> int:
+    from sky_ext.cli.plan import as_json, show
+
+    for notice in task.notices:
+        terminal.say(notice)
+    if output == "json":
+        terminal.print_json(as_json(plan))
+    else:
+        show(plan, task, err=False)
+    if not plan.choices:
+        raise LaunchFailed("No offer fits the task.", "The plan gives each cloud's reason.")
+    return 0
+
+
+def _finish(result: sky_ext.Result, detach: bool) -> int:
+    if result.job and detach:
+        outcome.detached(result.cluster, result.job.id)
+    return outcome.ended(result.job) if result.job and not detach else 0
+
+
+def _whats_next(name: str) -> None:
+    """However the launch ended, say what is left running."""
+    from sky_ext.remote import ssh_config
+
+    for cluster in [each for each in sky_ext.status() if each.name == name]:
+        rate = terminal.money(cluster.hourly_cost)
+        terminal.say(f"Cluster {name} is {cluster.status} on {cluster.infra}, at {rate}/h.")
+        rows = [("End the bill:" if cluster.hourly_cost else "Remove it:", f"sky-ext down {name}")]
+        if cluster.status == "UP":
+            rows[:0] = [("Run more:", f"sky-ext exec {name} COMMAND")]
+            rows[1:1] = [("Log in:", f"sky-ext ssh {name}")]
+            head = cluster.nodes[0]
+            rows[:0] = [(f"Port {port}:", at) for port, at in list(head.endpoints.items())[:5]]
+            if head.address and not ssh_config.is_included():
+                line = f"put `{ssh_config.include_line()}` atop ~/.ssh/config"
+                rows.insert(-1, ("For plain ssh:", line))
+        terminal.hints(rows)

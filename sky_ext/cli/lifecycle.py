@@ -1,0 +1,179 @@
+"""`down`, `stop`, `start` and `autostop`. Among many clusters, one failure stops no other."""
+
+from __future__ import annotations
+
+import logging
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+import click
+
+import sky_ext
+from sky_ext import parallel
+from sky_ext.cli import arguments, terminal
+from sky_ext.cli.progress import Progress
+from sky_ext.cli.task_options import limit_options, read_limits, read_secrets, secret_options
+from sky_ext.errors import SkyExtError
+from sky_ext.events import Notice, Report
+from sky_ext.state import database
+
+_DEFAULT_IDLE_SECONDS = 300.0
+
+_force = click.option("--force", is_flag=True, help="Go ahead even if a bucket cannot be saved.")
+
+
+@click.command()
+@arguments.clusters
+@arguments.all_option
+@terminal.yes_option
+@_force
+@click.option("-p", "--purge", is_flag=True, help="Forget the record even if deletion fails.")
+def down(patterns: tuple[str, ...], everything: bool, yes: bool, force: bool, purge: bool) -> int:
+    """Delete clusters with their disks, or an orphan by its name. --all leaves orphans alone.
+
+    \b
+    Example:
+      sky-ext down mycluster
+    """
+    names = arguments.select(patterns, everything)
+    if names and not yes:
+        terminal.confirm(f"Delete {', '.join(names)}, with all data on the nodes?")
+
+    def delete(name: str, report: Report) -> str:
+        sky_ext.down(name, purge=purge, force=force, report=report)
+        return f"{name} is {'no longer recorded' if purge else 'down'}."
+
+    return _for_each(names, delete)
+
+
+@click.command()
+@arguments.clusters
+@arguments.all_option
+@terminal.yes_option
+@_force
+def stop(patterns: tuple[str, ...], everything: bool, yes: bool, force: bool) -> int:
+    """Stop clusters: the compute bill ends, and the workdir is kept.
+
+    \b
+    Example:
+      sky-ext stop mycluster
+    """
+    from sky_ext.cluster.teardown import stop_effects
+
+    names, failed = [], 0
+    for name in arguments.select(patterns, everything):
+        try:
+            terminal.say(stop_effects(name))
+            names.append(name)
+        except SkyExtError as error:
+            terminal.error(error)
+            failed = error.exit_code
+    if failed and not names:
+        return failed
+    if names and not yes:
+        terminal.confirm(f"Stop {', '.join(names)}?")
+
+    def halt(name: str, report: Report) -> str:
+        sky_ext.stop(name, force=force, report=report)
+        return f"{name} is stopped. `sky-ext start {name}` brings it back."
+
+    return _for_each(names, halt) or failed
+
+
+@click.command()
+@arguments.clusters
+@arguments.all_option
+@terminal.yes_option
+@click.option(
+    "-r", "--retry-until-up", is_flag=True, help="Keep trying while there is no capacity."
+)
+@click.option("--no-setup", is_flag=True, help="Do not run setup or send mounts again.")
+@click.option("-f", "--force", is_flag=True, hidden=True)  # `start` always converges
+@limit_options
+@secret_options
+def start(patterns: tuple[str, ...], everything: bool, yes: bool, **options: Any) -> int:
+    """Start stopped clusters, and run their setup again.
+
+    \b
+    Example:
+      sky-ext start mycluster --secret HF_TOKEN
+    """
+    from sky_ext.cluster import stored, submitting
+
+    records = [stored.find(name) for name in arguments.select(patterns, everything)]
+    limits, secrets, setup = read_limits(options), read_secrets(options), not options["no_setup"]
+    if records and not yes:
+        rate = terminal.money(sum(record.running_cost for record in records))
+        terminal.confirm(f"Start {', '.join(record.name for record in records)} at {rate}/h?")
+    for name in [name for record in records for name in submitting.secrets_needed(record)]:
+        if setup and name not in secrets and sys.stdin.isatty():
+            secrets[name] = click.prompt(f"Secret {name}", hide_input=True, err=True)
+
+    def resume(name: str, report: Report) -> str:
+        retry = options["retry_until_up"]
+        result = sky_ext.start(
+            name, secrets=secrets, limits=limits, setup=setup, retry_until_up=retry, report=report
+        )
+        if result.job and result.job.exit_code:
+            hint = f"It is billing. See `sky-ext logs {name} {result.job.id}`."
+            raise SkyExtError(f"{name} is up, but {result.job.reason}.", hint)
+        return f"{name} is up."
+
+    return _for_each([record.name for record in records], resume)
+
+
+@click.command()
+@arguments.clusters
+@arguments.all_option
+@terminal.yes_option
+@click.option("--cancel", is_flag=True, help="Remove all limits.")
+@limit_options
+def autostop(
+    patterns: tuple[str, ...], everything: bool, yes: bool, cancel: bool, **options: Any
+) -> int:
+    """Set the limits that a cluster's nodes enforce. With none given: stop after 5 idle minutes.
+
+    \b
+    Example:
+      sky-ext autostop mycluster -i 30 --max-cost 20
+    """
+    from sky_ext.cli.status import limits_text
+
+    names, given = arguments.select(patterns, everything), read_limits(options)
+    if everything and names and not yes:
+        terminal.confirm(f"Change the limits of {', '.join(names)}?")
+
+    def arm(name: str, report: Report) -> str:
+        record = database.cluster(name)
+        limits = given.over(sky_ext.Limits(**record.limits)) if record else given
+        if not limits.any and given.idle_seconds is None:
+            limits = replace(limits, idle_seconds=_DEFAULT_IDLE_SECONDS)
+        # As with `sky`, this verb deletes only if it is given --down itself.
+        limits = replace(limits, down=bool(given.down))
+        armed = sky_ext.autostop(name, None if cancel else limits, report=report)
+        return f"{name} {limits_text(asdict(armed))}."
+
+    return _for_each(names, arm)
+
+
+def _for_each(names: Sequence[str], action: Callable[[str, Report], str]) -> int:
+    if not names:
+        terminal.say("There are no recorded clusters.")
+        return 0
+    with Progress() as progress:
+
+        def act(name: str) -> None:
+            progress(Notice(action(name, progress)))
+
+        if len(names) == 1:
+            act(names[0])
+            return 0
+        outcomes = parallel.attempt_all(act, names)
+    failures = [pair for pair in zip(names, outcomes, strict=True) if pair[1] is not None]
+    for name, error in failures:
+        logging.getLogger(__name__).error("%s failed.", name, exc_info=error)
+        problem = error if isinstance(error, SkyExtError) else SkyExtError(repr(error))
+        terminal.error(SkyExtError(f"{name}: {problem.message}", problem.hint))
+    return int(bool(failures))

@@ -1,0 +1,42 @@
+"""How a command that is attached to a job ends."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from sky_ext.cli import terminal
+
+if TYPE_CHECKING:
+    from sky_ext.cluster.jobs import Job
+
+INTERRUPTED = 130
+
+
+def ended(job: Job) -> int:
+    """Say how the job went, and return the exit code that it gives the command."""
+    if job.setup_skipped:
+        terminal.say("Setup was skipped: it is unchanged. --repeat-setup runs it again.", dim=True)
+    if job.status == "SUCCEEDED":
+        terminal.say(f"Job {job.id} succeeded.", fg="green")
+        if job.reason:
+            terminal.warn(job.reason)
+    elif job.exit_code is not None:
+        word = "was cancelled" if job.status == "CANCELLED" else "failed"
+        terminal.say(f"Job {job.id} {word}: {job.reason}.", fg="red")
+    return job.exit_code or 0
+
+
+def detached(cluster: str, job_id: int | None) -> None:
+    job = f" {job_id}" if job_id else ""
+    terminal.hints(
+        [
+            ("Follow it:", f"sky-ext logs {cluster}{job}"),
+            ("Cancel it:", f"sky-ext cancel {cluster}{job or ' JOB'}"),
+        ]
+    )
+
+
+def interrupted(cluster: str, job_id: int | None) -> int:
+    terminal.say(f"\nDetached. The job goes on, and {cluster} keeps running.")
+    detached(cluster, job_id)
+    return INTERRUPTED

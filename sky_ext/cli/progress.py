@@ -1,0 +1,151 @@
+"""Draws the launcher's events: a live area on a terminal, and plain lines anywhere else."""
+
+from __future__ import annotations
+
+import logging
+import os
+import shutil
+import sys
+import threading
+import time
+from collections import Counter
+
+from sky_ext import events
+from sky_ext.cli import terminal
+
+log = logging.getLogger(__name__)
+
+_SPINNER = "|/-\\"
+_FRAME_SECONDS = 0.15
+_REMINDER_SECONDS = 60  # between plain lines that say what a long wait is for
+_MOST_NODE_LINES = 8
+_BAR = 20
+
+
+class Progress:
+    """A `Report` callback. Leaving the `with` block clears the live area."""
+
+    def __init__(self, quiet_steps: bool = False) -> None:
+        self.job: events.JobSubmitted | None = None
+        self._quiet_steps = quiet_steps  # for commands that are usually over at once
+        self._live = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+        self._lock = threading.RLock()
+        self._closed = threading.Event()
+        self._step = ""
+        self._nodes: dict[str, str] = {}
+        self._transfer: events.Transfer | None = None
+        self._began = self._reminded = time.monotonic()
+        self._drawn = 0
+        self._mid_line = False  # a job's output has not ended its line
+
+    def __enter__(self) -> Progress:
+        threading.Thread(target=self._tick, daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closed.set()
+        self.pause()
+        self._end_line()
+
+    def pause(self) -> None:
+        """Give the terminal back, until the next step."""
+        with self._lock:
+            self._erase()
+            self._step, self._transfer = "", None
+
+    def __call__(self, event: events.Event) -> None:
+        with self._lock:
+            if isinstance(event, events.Output):
+                self._erase()
+                self._step = ""
+                self._mid_line = not event.data.endswith(b"\n")
+                sys.stdout.buffer.write(event.data)
+                sys.stdout.buffer.flush()
+            elif isinstance(event, events.Transfer):
+                self._on_transfer(event)
+            elif isinstance(event, events.NodeProgress):
+                self._on_node(event)
+            else:
+                self._on_news(event)
+
+    def _on_news(self, event: events.Step | events.Notice | events.JobSubmitted) -> None:
+        self._erase()
+        self._end_line()
+        if isinstance(event, events.Notice):
+            log.debug("notice: %s", event.text)
+            (terminal.warn if event.warning else terminal.say)(event.text)
+        elif isinstance(event, events.JobSubmitted):
+            self.job, self._step = event, ""
+            terminal.say(f"Job {event.job_id} submitted to {event.cluster}.", dim=True)
+        else:
+            log.debug("step: %s", event.text)
+            self._step, self._nodes = event.text, {}
+            self._began = self._reminded = time.monotonic()
+            if not self._quiet_steps:
+                terminal.say(event.text, dim=True)
+
+    def _on_node(self, event: events.NodeProgress) -> None:
+        if self._nodes.get(event.node) != event.status:
+            log.debug("%s: %s", event.node, event.status)
+            self._nodes[event.node] = event.status
+            if not self._live:
+                terminal.say(f"  {event.node}: {event.status} ({self._elapsed()})")
+
+    def _on_transfer(self, event: events.Transfer) -> None:
+        self._step, self._transfer = "", event
+        if event.done == event.total:
+            self._transfer = None
+            self._erase()
+            terminal.say(f"{event.label}: {terminal.size(event.done)}", dim=True)
+
+    def _tick(self) -> None:
+        while not self._closed.wait(_FRAME_SECONDS):
+            with self._lock:
+                if self._closed.is_set() or not (lines := self._lines()):
+                    continue
+                if self._live:
+                    self._draw(lines)
+                elif time.monotonic() - self._reminded > _REMINDER_SECONDS:
+                    self._reminded = time.monotonic()
+                    terminal.say("\n".join(lines))
+
+    def _lines(self) -> list[str]:
+        if transfer := self._transfer:
+            moved = terminal.size(max(0, transfer.done))
+            if not transfer.total:
+                return [f"{transfer.label}: {moved}"]
+            bar = "#" * (_BAR * transfer.done // transfer.total)
+            return [
+                f"[{bar:-<{_BAR}}] {moved} of {terminal.size(transfer.total)}: {transfer.label}"
+            ]
+        if not self._step:
+            return []
+        frame = _SPINNER[int(time.monotonic() / _FRAME_SECONDS) % len(_SPINNER)]
+        nodes = [f"  {node}: {status}" for node, status in self._nodes.items()]
+        if len(nodes) > _MOST_NODE_LINES:
+            common = Counter(self._nodes.values()).most_common(_MOST_NODE_LINES)
+            nodes = [f"  {count} x {status}" for status, count in common]
+        what = f" {self._step}" if self._quiet_steps or not self._live else ""
+        return [*nodes, f"{frame} {self._elapsed()}{what}"]
+
+    def _draw(self, lines: list[str]) -> None:
+        width = shutil.get_terminal_size().columns - 1
+        self._erase()
+        fitted = [terminal.clean(line).replace("\n", " ")[:width] for line in lines]
+        sys.stderr.write("".join(f"{line}\n" for line in fitted))
+        sys.stderr.flush()
+        self._drawn = len(lines)
+
+    def _erase(self) -> None:
+        if self._drawn:
+            sys.stderr.write(f"\x1b[{self._drawn}F\x1b[J")
+            sys.stderr.flush()
+            self._drawn = 0
+
+    def _end_line(self) -> None:
+        if self._mid_line and self._live:
+            terminal.say()
+        self._mid_line = False
+
+    def _elapsed(self) -> str:
+        return terminal.duration(time.monotonic() - self._began)

@@ -1,0 +1,1 @@
+"""The generic launcher. It names no cloud, and reports progress as events."""

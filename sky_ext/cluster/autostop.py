@@ -1,0 +1,53 @@
+"""Changing the limits of a cluster that exists."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+
+from sky_ext import config as config_file
+from sky_ext import errors, parallel
+from sky_ext.cluster import access, guards, stored
+from sky_ext.cluster.fleet import Fleet
+from sky_ext.config import Config
+from sky_ext.events import Report, ignore
+from sky_ext.planner.limits import unenforceable
+from sky_ext.state import database, locks
+from sky_ext.state.records import Record
+from sky_ext.task.model import Limits
+
+
+def autostop(name: str, limits: Limits | None, *, report: Report = ignore) -> Limits:
+    """Change the limits that `limits` names, or with None remove all. Returns those now armed."""
+    config = config_file.load()
+    with stored.locked(name, config, report), locks.yields_to_down(name):
+        with access.reach(stored.find(name), None, report) as nodes:
+            if limits is None:
+                nodes.record.limits = {}
+            else:
+                adopt(nodes.record, limits, config)
+            arm(nodes, config)
+        return Limits(**nodes.record.limits)
+
+
+def adopt(record: Record, given: Limits, config: Config, accept_unenforced: bool = False) -> bool:
+    """Lay the given limits over the record's. Returns whether there were any to arm."""
+    if given == Limits():
+        return False
+    limits = given.over(Limits(**record.limits))
+    if reason := unenforceable(limits, stored.cloud_of(record, config), stored.offer_of(record)):
+        if accept_unenforced:
+            return False
+        raise errors.Unsupported(
+            f"Cluster {record.name!r} cannot enforce these limits. {reason}",
+            f"Its limits are unchanged. `sky-ext down {record.name}` ends its bill.",
+        )
+    guards.check_not_used_up(record, limits)
+    record.limits = asdict(limits)
+    return True
+
+
+def arm(nodes: Fleet, config: Config) -> None:
+    arming = guards.arming(nodes.record, config)
+    parallel.map_all(lambda agent: agent.call("arm", **arming), nodes.agents)
+    nodes.record.reason = guards.read_back(nodes)
+    database.save(nodes.record)
