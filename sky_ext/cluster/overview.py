@@ -60,7 +60,8 @@ def status(
         found = survey.run(before, patterns, all_owners, report)
     records = [record for record in database.clusters() if selects(patterns, record.name)]
     clusters = [*map(describe, records), *found]
-    known = {*(each.name for each in (*before, *clusters)), *(each.name_on_cloud for each in found)}
+    known = {record.name for record in before}
+    known.update(name for each in clusters for name in (each.name, each.name_on_cloud))
     for pattern in patterns:
         if not is_wildcard(pattern) and not {pattern, names.slug(pattern)} & known:
             raise stored.not_found(pattern)

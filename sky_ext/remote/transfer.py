@@ -37,7 +37,7 @@ def sync(agents: Sequence[Agent], upload: Upload, report: Report) -> None:
     text = "\0".join([*upload.files, *upload.files.values()])
     digest = hashlib.sha256(os.fsencode(text)).hexdigest()
     where = {"destination": upload.destination, "digest": digest}
-    held = parallel.map_all(lambda agent: agent.call("compare", **where), agents)
+    held = parallel.map_all(lambda agent: agent.call("compare", None, **where), agents)
     behind = [(agent, has) for agent, has in zip(agents, held, strict=True) if has is not None]
     changes = [_changes(upload.files, has) for _, has in behind]
     total = sum(listing.size(signature) for changed, _ in changes for signature in changed.values())

@@ -41,8 +41,8 @@ def start(folder: Path) -> None:
     (memory / "halt").write_text(f'exec {halt} "$@"\n', encoding="utf-8")
     variables = {_MARK: str(folder), "VIRTUAL_ENV": str(environment)}
     lines = [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
-    path = "PATH=$VIRTUAL_ENV/bin:$PATH"
-    (memory / "env").write_text("\n".join([*lines, path, ""]), encoding="utf-8")
+    lines.append("PATH=$VIRTUAL_ENV/bin:$PATH\n")
+    (memory / "env").write_text("\n".join(lines), encoding="utf-8")
     (lasting / "started").write_text(memory.name, encoding="utf-8")
     (memory / "ready").touch()
 
