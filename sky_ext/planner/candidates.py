@@ -33,6 +33,11 @@ def read(task: Task) -> tuple[list[Candidate], list[str]]:
     lacking = sorted({each.cloud for each in task.candidates if each.cloud} - {*installed})
     skipped = f"Skipped the candidates on {', '.join(lacking)}: {_we_have()} {_USE_INFRA}"
     notices = [skipped] if lacking else []
+    notices += [
+        f"config.{section} is ignored: no such cloud is installed."
+        for section in task.cloud_settings
+        if section not in installed
+    ]
     candidates: list[Candidate] = []
     problems: list[TaskError] = []
     for position, resources in enumerate(task.candidates):
@@ -74,7 +79,7 @@ def request(candidate: Candidate, cloud: Cloud, task: Task, volumes: Volumes) ->
         num_nodes=task.num_nodes or 1,
         cpus=wanted.cpus,
         memory_gb=wanted.memory_gb,
-        disk_gb=wanted.disk_gb or DEFAULT_DISK_GB,
+        disk_gb=wanted.disk_gb or _default_disk(volumes),
         disk_tier=wanted.disk_tier,
         region=canonical_region(cloud, wanted.region),
         zone=_zone(wanted, cloud, volumes),
@@ -157,6 +162,11 @@ def _mount_paths(task: Task) -> Iterator[str]:
 
 def _outside_home(path: str) -> bool:
     return posixpath.normpath(path.removeprefix("~/")).split("/")[0] in ("", "..")
+
+
+def _default_disk(volumes: Volumes) -> int:
+    """A cloud may keep the workdir on the volume, and a small one must not rule it out."""
+    return min([DEFAULT_DISK_GB, *(volume.size_gb for _, volume in volumes.values())])
 
 
 def _zone(wanted: Resources, cloud: Cloud, volumes: Volumes) -> str | None:

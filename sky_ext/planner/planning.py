@@ -103,7 +103,7 @@ def plan(
     answers = asking.ask_all(
         list(by_cloud),
         lambda name: search.cloud(name, by_cloud[name], found[name]),
-        grace=getattr(config, "plan_timeout", 5),
+        grace=config.plan_timeout,
     )
     ruled_out: list[RuledOut] = []
     for name, answer in answers.items():
@@ -178,10 +178,9 @@ def _ranked(entries: list[tuple[int, Choice]]) -> list[tuple[int, Choice]]:
     # Candidates may overlap, as H100 and 80GB+ do.
     distinct: dict[tuple[object, ...], tuple[int, Choice]] = {}
     for entry in sorted(entries, key=order):
-        offer, request = entry[1].offer, entry[1].request
+        offer = entry[1].offer
         machine = (offer.infra, offer.instance_type, offer.host, offer.spot, offer.node_cost)
-        contents = (repr(offer.details), request.disk_gb, request.docker_image, request.vm_image)
-        distinct.setdefault((*machine, offer.gpu, *contents), entry)
+        distinct.setdefault((*machine, offer.gpu, repr(offer.details)), entry)
     return list(distinct.values())
 
 

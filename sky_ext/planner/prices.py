@@ -39,8 +39,8 @@ def listing(query: Query, config: Config) -> Listing:
     answers = asking.ask_all(
         names,
         lambda name: _offers(name, query, config, live=True),
-        grace=getattr(config, "plan_timeout", 5),
-        timeout=max(LISTING_TIMEOUT, getattr(config, "plan_timeout", 5)),
+        grace=config.plan_timeout,
+        timeout=max(LISTING_TIMEOUT, config.plan_timeout),
     )
     offers: list[Offer] = []
     not_live: dict[str, errors.SkyExtError] = {}

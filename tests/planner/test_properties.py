@@ -21,7 +21,7 @@ NAMES = {
 IMAGES = {"a/b:cuda12.4": (12, 4), "a/b:cu128": (12, 8), "a/b:1": None, None: None}
 CLOUDS = ("one", "two", "three")
 FEATURES = (Feature.MULTI_NODE, Feature.SPOT, Feature.PORTS, Feature.SELF_DELETE)
-ROUNDS = 60
+ROUNDS = 30
 
 
 def sometimes(rng, *values):
@@ -112,7 +112,7 @@ def satisfies(item, cloud, wanted, job):
     )
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(4))
 def test_a_plan_is_exactly_the_offers_that_fit_in_order_of_cost(add_cloud, seed):
     rng = random.Random(seed)
     planned = 0

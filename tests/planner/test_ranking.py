@@ -178,7 +178,7 @@ def test_a_lacking_feature_is_refused_in_the_clouds_words_unasked(add_cloud, fea
 
 
 def test_a_volume_pins_the_cloud_and_the_zone(add_cloud):
-    add_cloud("one", offer(1.0, zone="a"), offer(2.0, zone="b"))
+    add_cloud("one", offer(1.0, zone="a"), offer(2.0, zone="b", disk_gb=10))
     other = add_cloud("other", offer(0.5))
     volumes = {"/data": ("one", Volume("v1", "data", "b", 10, 0.001))}
 
@@ -220,6 +220,14 @@ def test_clouds_that_we_lack_are_skipped_with_a_notice_until_none_remains(add_cl
     assert "--infra" in made.notices[0]
     with pytest.raises(errors.TaskError, match=r"(?s)names only aws.*--infra"):
         plan(task(wants(cloud="aws")), CONFIG)
+
+
+def test_settings_for_a_cloud_that_we_lack_draw_a_notice(add_cloud):
+    add_cloud("one", offer())
+
+    made = plan(task(cloud_settings={"kubernetes": {"namespace": "a"}}), CONFIG)
+
+    assert "config.kubernetes is ignored" in made.notices[0]
 
 
 def test_an_unknown_gpu_is_an_error_alone_and_a_notice_among_others(add_cloud):
