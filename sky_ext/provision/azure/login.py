@@ -89,7 +89,8 @@ class Tokens:
             asked = isinstance(error, ClientAuthenticationError) and source != CLI
             refused = {400, 401, 403}.intersection(statuses)
             if asked and not refused and not isinstance(error.__cause__, FileNotFoundError):
-                raise Transient(f"Azure's login service gave no usable answer: {said}") from error
+                answer = f"answered HTTP {statuses[-1]}" if statuses else "did not answer"
+                raise Transient(f"Azure's login service {answer}: {said}") from error
             raise CredentialsRejected(
                 f"Logging in to Azure with {source} failed: {said}", HINT
             ) from error

@@ -49,13 +49,14 @@ def wait_instances(
 
 def _starting(cluster: Cluster) -> dict[str, InstanceStatus]:
     """By name, since a listing can lag behind a create."""
-    nodes = [names.node(cluster.name, rank) for rank in range(cluster.provider["count"])]
-    statuses = parallel.map_all(lambda name: _check(cluster, name), nodes)
-    return dict(zip(nodes, statuses, strict=True))
+    statuses = parallel.map_all(
+        lambda rank: _check(cluster, rank), range(cluster.provider["count"])
+    )
+    return {names.node(cluster.name, rank): each for rank, each in enumerate(statuses)}
 
 
-def _check(cluster: Cluster, name: str) -> InstanceStatus:
-    vm = cluster.vm(name)
+def _check(cluster: Cluster, rank: int) -> InstanceStatus:
+    vm, name = cluster.vm(names.node(cluster.name, rank)), f"The {names.label(rank)} VM"
     if vm is None or vm.state is InstanceState.DELETING:
         raise BadHost(f"{name} vanished from Azure while it was starting.")
     status, failure = vm.status, vm.failure

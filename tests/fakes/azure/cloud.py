@@ -40,9 +40,9 @@ class FakeAzure(FakeCloud):
 
     def __init__(self):
         super().__init__()
-        self.one_node = {"infra": "azure", "accelerators": "T4:1"}
+        self.one_node = {"infra": "azure/eastus", "accelerators": "T4:1"}
         self.unregistered = set()  # provider namespaces
-        self.no_capacity = set()  # regions, sizes, or nodes such as "worker-1"
+        self.no_capacity = set()  # regions, sizes, nodes such as "worker-1", or (region, node)
         self.out_of_addresses = set()  # regions
         self.gallery_regions = {"eastus", "westus2"}  # where gallery images are replicated
         self.users_own = set()  # ids that no launch made

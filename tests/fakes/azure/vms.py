@@ -206,7 +206,8 @@ class Vms:
     def _power_on(self, vm, provisioning):
         operation, headers = self._begin(vm, provisioning)
         cloud = self.cloud
-        place = (vm.data["location"], vm.size.name, *re.findall(r"(?:head|worker-\d+)$", vm.id))
+        region, node = vm.data["location"], re.sub(r".*-(head|worker-\d+)$", r"\1", vm.id)
+        place = (region, vm.size.name, node, (region, node))
         if vm.power != "running" and (cloud.sold_out or cloud.no_capacity.intersection(place)):
             # The VM stays behind, with its disk and address.
             zonal = "Zonal" if vm.data.get("zones") else ""

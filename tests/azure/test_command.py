@@ -1,0 +1,107 @@
+"""Azure's main promises, through the command."""
+
+import pytest
+
+from tests.azure.conftest import T4, kinds
+from tests.fakes.waiting import eventually
+
+
+@pytest.fixture
+def launch(azure, cli, task_file):
+    azure.boot_delay = 0
+    cli.configure(azure={"regions": ["eastus", "westus2"]})
+
+    def run(*flags, check=True, resources=(), run="echo hello", **keys):
+        resources = {"infra": "azure", "instance_type": T4, **dict(resources)}
+        task = task_file(resources=resources, run=run, **keys)
+        return cli.run("launch", task, "-c", "train", "-y", *flags, check=check)
+
+    return run
+
+
+def regions_tried(azure):
+    return [call.request.json["location"] for call in azure.calls if call.kind == "create"]
+
+
+def test_when_the_second_of_three_vms_fails_to_allocate_all_three_move_on(azure, launch):
+    azure.no_capacity.add(("eastus", "worker-1"))
+
+    result = launch(num_nodes=3, run='echo "$(whoami) sees" $SKYPILOT_NODE_IPS')
+
+    assert "worker1 VM failed. Azure answered AllocationFailed" in result.stderr
+    assert result.stdout.count("azureuser sees 10.8.0.") == 3
+    assert regions_tried(azure) == ["eastus"] * 3 + ["westus2"] * 3
+    assert {thing["location"] for thing in azure.store.things.values()} == {"westus2"}
+    assert kinds(azure).count("disks") == len(azure.nodes) == 3
+
+
+def test_a_disk_too_small_for_the_image_does_not_fail_over(azure, launch):
+    image = "microsoft-dsvm:ubuntu-hpc:2404:latest"
+
+    result = launch(resources={"image_id": image, "disk_size": 32}, check=False)
+
+    assert result.exit_code == 1
+    assert "64 GB" in result.stderr
+    assert "resources.disk_size" in result.stderr
+    assert regions_tried(azure) == ["eastus"]
+    assert azure.holdings() == []
+
+
+def test_an_unregistered_provider_is_named_with_its_command_and_nothing_is_made(azure, cli, launch):
+    azure.unregistered.add("Microsoft.Network")
+
+    for result in (cli.run("check", "azure", check=False), launch(check=False)):
+        assert result.exit_code == 1
+        assert "az provider register --namespace Microsoft.Network" in result.output
+    assert {call.kind for call in azure.calls} == {"read"}
+
+
+def test_without_quota_nothing_is_tried_and_the_quota_is_named(azure, launch):
+    for region in ("eastus", "westus2"):
+        azure.set_quota(region, 0, of=T4)
+
+    result = launch(check=False)
+
+    assert '"Standard NCASv3_T4 Family vCPUs" in eastus is 0, and must be 4' in result.stderr
+    assert {call.kind for call in azure.calls} == {"read"}
+
+
+def test_down_in_a_shared_group_leaves_the_users_own_resources(azure, cli, launch):
+    azure.role = "Contributor"
+    azure.add_resource("team", "Microsoft.Network/publicIPAddresses/website")
+    azure.add_network("corp", "eastus")
+    launch(config={"azure": {"resource_group_vm": "team", "vpc_name": "corp"}})
+    azure.add_resource("team", f"Microsoft.Compute/disks/{azure.nodes[0].id}-disk-copy")
+
+    cli.run("down", "train", "-y")
+
+    assert set(azure.store.things) == azure.users_own
+    assert len(azure.users_own) == 5
+    assert cli.status(refresh=True) == {}
+
+
+def test_a_contributors_limit_needs_their_explicit_word(azure, launch):
+    azure.role = "Contributor"
+
+    refused = launch("-i", "10", check=False)
+
+    assert refused.exit_code == 1
+    assert "roleAssignments/write" in refused.stderr
+    assert "--accept-unenforced-limits" in refused.stderr
+    assert azure.holdings() == []
+
+
+def test_status_tells_an_eviction_from_a_shutdown_that_still_bills(azure, cli, launch):
+    launch(resources={"use_spot": True})
+    (node,) = azure.nodes
+
+    node.machine.run("shutdown -h now", check=False)
+    eventually(lambda: node.power == "stopped")
+    halted = cli.status(refresh=True)["train"]
+    azure.stop_node(node)
+    evicted = cli.status(refresh=True)["train"]
+
+    assert (halted["status"], evicted["status"]) == ("DEGRADED", "DEGRADED")
+    assert "still bill" in halted["reason"]
+    assert "evicted" in evicted["reason"]
+    assert halted["hourly_cost"] - evicted["hourly_cost"] == pytest.approx(0.149174, abs=1e-4)
