@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,7 @@ KEYS = {
     "allowed_clouds": Key(Either(_CLOUD, ListOf(_CLOUD, "")), "The only clouds to rent from."),
     **limits.KEYS,
     "provision_timeout": Key(_WAIT, "How long a machine may take to come up."),
+    "plan_timeout": Key(_WAIT, "How long a plan waits for slower clouds once one has offers."),
     "boot_guard": Key(_WAIT, "When a node that no launcher has claimed stops itself."),
     "grace_period": Key(values.duration(bare=1, zero=True), "From SIGTERM to SIGKILL at a limit."),
     "bucket_sync_interval": Key(_WAIT, "Between write-backs to a bucket."),
@@ -50,11 +52,12 @@ def read(path: Path) -> Config:
         report.problem(documents[1].line, "A second YAML document starts.", "Remove the `---`.")
     root = documents[0]
     fields = _form(root).read(root, "", report)
+    if fields and "allowed_clouds" in fields and fields.nodes["allowed_clouds"].value == []:
+        fix = "Name a cloud, or remove the key to allow all."
+        report.problem(fields.line_of("allowed_clouds"), "allowed_clouds allows no cloud.", fix)
     report.raise_problems()
     for notice in report.notices:
-        import logging
-
-        logging.getLogger("sky_ext").warning("Warning: %s", notice)
+        print(f"Warning: {notice}", file=sys.stderr)  # here, since any command may read the file
     plain = {key: item for key, item in fields.items() if key in KEYS and key not in limits.KEYS}
     if (allowed := plain.get("allowed_clouds")) is not None:
         plain["allowed_clouds"] = (allowed,) if isinstance(allowed, str) else tuple(allowed)

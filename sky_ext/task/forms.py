@@ -25,6 +25,8 @@ class Form(abc.ABC):
             return None
         if not isinstance(node.value, self.shape):
             found = {str: "a single value", list: "a list", dict: "a mapping"}[type(node.value)]
+            if isinstance(node.value, str) and ":\xa0" in node.value:
+                found = "text with a non-breaking space after its colon"
             report.problem(node.line, f"{place or 'The top level'} cannot be {found}.", self.usage)
             return None
         try:
@@ -153,8 +155,13 @@ class Settings(Form):
     shape = dict
     usage = "Write its settings under it, indented, as `key: value`."
 
+    def __init__(self, keys: Mapping[str, Key] | None = None) -> None:
+        self.keys = keys or {}  # the few that are judged here
+
     def convert(self, value: Any, node: Node, place: str, report: Report) -> Any:
-        return _plain(node)
+        for key in self.keys.keys() & value:
+            self.keys[key].form.read(value[key], inside(place, key), report)
+        return {key: item for key, item in _plain(node).items() if key not in self.keys}
 
     def schema(self) -> Schema:
         return {"type": "object"}
@@ -253,7 +260,9 @@ def _set_aside(key: Key) -> bool:
 
 
 def _or_null(schema: Schema) -> Schema:
-    return {"anyOf": [*schema.get("anyOf", [schema]), {"type": "null"}]}
+    if types := schema.get("type"):  # editors explain a wrong type better than a failed anyOf
+        return {**schema, "type": [*([types] if isinstance(types, str) else types), "null"]}
+    return schema and {"anyOf": [*schema.get("anyOf", [schema]), {"type": "null"}]}
 
 
 def _plain(node: Node) -> Any:

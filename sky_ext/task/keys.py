@@ -8,9 +8,11 @@ from sky_ext.task.limits import NO_HOOKS
 
 FILLED = ("workdir", "file_mounts", "volumes")  # where `$VAR` is replaced
 _NO_ESTIMATES = "Data transfer is not part of the price."
+_NO_KWARGS = "Use image_id, disk_size, ports, envs and setup in its place."
 _CONFIG = Section(
     {
         "hooks": refused(NO_HOOKS),
+        "vast": Key(Settings({"create_instance_kwargs": refused(_NO_KWARGS)}), "Vast's settings."),
         "docker": ignored("Containers start with all GPUs and with no further options."),
         "nvidia_gpus": ignored("The GPUs' settings, such as ECC, stay as the cloud set them."),
     },

@@ -50,10 +50,12 @@ def build(fields: Mapping[str, Any]) -> Limits:
     autostop = fields.get("autostop")
     if not isinstance(autostop, dict):
         autostop = {"idle_minutes": autostop}
+    idle = autostop.get("idle_minutes", DEFAULT_IDLE)
     return Limits(
-        idle_seconds=autostop.get("idle_minutes", DEFAULT_IDLE),
+        idle_seconds=idle,
         wait_for=autostop.get("wait_for"),
-        down=autostop.get("down"),
+        # A task that asks for a stop must not be deleted by a `down` in config.yaml.
+        down=autostop.get("down", None if idle in (None, OFF) else False),
         max_cost=fields.get("max_cost"),
         max_duration=fields.get("max_duration"),
     )

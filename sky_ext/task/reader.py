@@ -29,15 +29,33 @@ _CLEARABLE = (
 )
 
 Label = Callable[[str], str]  # what messages call an override
+Review = Callable[[Fields, Report], None]
 
 
-def read_file(
-    path: Path, overrides: Mapping[str, Any], *, label: Label = str, offline: bool = False
+def read_file(path: Path, overrides: Mapping[str, Any], *, label: Label = str) -> Task:
+    report = Report(str(path))
+    return _read(_document(path, report), _flags(overrides, label, report), report)
+
+
+def read_mapping(
+    mapping: Mapping[str, Any], overrides: Mapping[str, Any], *, label: Label = str
 ) -> Task:
-    """`offline` is for `validate`: local paths and the values of variables are not needed."""
+    report = Report()
+    return _read(tree.from_python(mapping, report), _flags(overrides, label, report), report)
+
+
+def check_file(path: Path, review: Review) -> tuple[str, ...]:
+    """Judge a file without its local paths or its variables' values; return the notices.
+
+    `review` adds what only the layers above know, such as which clouds are installed.
+    """
+    report = Report(str(path))
+    return _read(_document(path, report), Fields(), report, review).notices
+
+
+def _document(path: Path, report: Report) -> Node:
     from sky_ext.task import yaml_file  # a plain command has no use for YAML
 
-    report = Report(str(path))
     documents = yaml_file.documents(path, report)
     if not documents:
         report.fatal(0, f"{path} holds no task.", "Add a key such as `run` or `resources`.")
@@ -47,14 +65,7 @@ def read_file(
             "A second YAML document makes a pipeline, which is not supported.",
             "Put each task in a file of its own, and launch or exec them in turn.",
         )
-    return _read(documents[0], _flags(overrides, label, report), report, offline)
-
-
-def read_mapping(
-    mapping: Mapping[str, Any], overrides: Mapping[str, Any], *, label: Label = str
-) -> Task:
-    report = Report()
-    return _read(tree.from_python(mapping, report), _flags(overrides, label, report), report, False)
+    return documents[0]
 
 
 def _flags(overrides: Mapping[str, Any], label: Label, report: Report) -> Fields:
@@ -63,7 +74,7 @@ def _flags(overrides: Mapping[str, Any], label: Label, report: Report) -> Fields
         if name not in _OVERRIDES:
             fix = suggest(name, _OVERRIDES, "Put it in the task itself.")
             report.problem(0, f"{name!r} is not an override.", fix)
-        elif name in _CLEARABLE and str(value).lower() in ("none", "('none',)") and value:
+        elif name in _CLEARABLE and _says_none(value):
             flags[name] = None
         elif value is not None:
             flags.nodes[name] = node = tree.from_python(value, report)
@@ -72,7 +83,13 @@ def _flags(overrides: Mapping[str, Any], label: Label, report: Report) -> Fields
     return flags
 
 
-def _read(root: Node, flags: Fields, report: Report, offline: bool) -> Task:
+def _says_none(value: object) -> bool:
+    word = value[0] if isinstance(value, tuple) and len(value) == 1 else value  # as --ports gives
+    return isinstance(word, str) and word.lower() == "none"
+
+
+def _read(root: Node, flags: Fields, report: Report, review: Review | None = None) -> Task:
+    offline = review is not None
     fields, variables = _fields(root, flags, report, offline)
     placed = mounts.Mounts(variables, report, offline)
     workdir = placed.workdir(fields, flags)
@@ -81,7 +98,9 @@ def _read(root: Node, flags: Fields, report: Report, offline: bool) -> Task:
     found, ordered, limits = candidates.build(fields.get("resources", Fields()), flags, report)
     if login := variables.registry_login():
         found = tuple(candidates.from_registry(candidate, login) for candidate in found)
-    if not offline:
+    if review:
+        review(fields, report)
+    else:
         variables.require_values()
     report.raise_problems()
     given = {**fields, **flags}

@@ -38,7 +38,7 @@ def _ports(text: str) -> list[range]:
         if first[0] == "0" or not int(first) <= int(last or first) <= 65535:
             raise ValueError
         spans.append(range(int(first), int(last or first) + 1))
-    if re.fullmatch(r"[0-9]{1,2},[0-9]{3}", text) and text != "80,443" and text != "22,443":
+    if re.fullmatch(r"[0-9]{1,2},[0-9]{3}", text) and not text.endswith(",443"):
         raise Invalid("could be one port or two", "Drop the comma, or put a space after it.")
     return spans
 

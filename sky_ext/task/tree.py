@@ -17,7 +17,7 @@ from sky_ext.task.problems import Report, quoted
 MAX_FILE_BYTES = 1_000_000
 MAX_DEPTH = 30
 MAX_VALUES = 20_000  # with aliases expanded, as is the next
-MAX_CHARACTERS = 4_000_000
+MAX_CHARACTERS = 2_000_000
 
 
 class Node(NamedTuple):

@@ -38,7 +38,7 @@ def match(pattern: str, text: str) -> re.Match[str]:
 
 
 def word(text: str) -> str:
-    if not text or not text.isprintable() or len(text) > _MAX_WORD:
+    if not text or len(text) > _MAX_WORD or re.search(r"[\x00-\x1f\x7f-\x9f]", text):
         raise ValueError
     return text
 

@@ -64,6 +64,8 @@ class Variables:
             self._values[name], self._lines[name] = value, line
         if secret:
             self._secret.add(name)
+        if name == "SKYPILOT_RUNPOD_DOCKER_USERNAME":
+            self._report.notice(line, f"{name} is ignored. The image must start as root.")
 
     def known(self, secret: bool) -> dict[str, str]:
         return {
@@ -97,14 +99,14 @@ class Variables:
         return None
 
     def fill(self, node: Node) -> Node:
-        """Replace `$VAR` and `${VAR}` in all values and keys, once. Unknown names stay."""
+        """Replace `$VAR` and `${VAR}` in all values, once. Unknown names stay."""
         if isinstance(node.value, list):
             return Node([self.fill(item) for item in node.value], node.line)
         if isinstance(node.value, dict):
             return Node({key: self.fill(item) for key, item in node.value.items()}, node.line)
         if node.value is None or "$" not in node.value:
             return node
-        parts = re.split(rf"(\${_NAME}|\$\{{{_NAME}\}})", node.value)
+        parts = re.split(rf"(\${_NAME}|\$\{{{_NAME}\}})", node.value, maxsplit=MAX_FILLED)
         filled = [self._value(part, node.line) if i % 2 else part for i, part in enumerate(parts)]
         if sum(len(part or "") for part in filled) > MAX_FILLED:
             cause = f"With its variables, {node.shown} is past the limit of {MAX_FILLED:,}"
@@ -165,7 +167,8 @@ def _env_file(path: Path, report: Report) -> dict[str, str]:
 
 def _assignment(name: str, value: str | None, line: int, report: Report) -> Mapping[str, str]:
     if not re.fullmatch(_NAME, name):
-        report.problem(line, f"{quoted(name)} is not a variable's name.", _NAME_RULE)
+        what = "What comes before '='" if line else quoted(name)  # in a file, maybe a secret
+        report.problem(line, f"{what} is not a variable's name.", _NAME_RULE)
     elif value is not None or name in os.environ:
         return {name: os.environ[name] if value is None else value}
     else:

@@ -5,13 +5,14 @@ The tree is built from the parser's events, so that the size limits apply while 
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from sky_ext.task.problems import Report, quoted
-from sky_ext.task.tree import Node, check_size, read_text
+from sky_ext.task.tree import MAX_DEPTH, Node, check_size, read_text
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _NULLS = ("", "~", "null", "Null", "NULL")
@@ -19,6 +20,13 @@ _STANDARD_TAG = "tag:yaml.org,2002:"
 _TAGS = {_STANDARD_TAG + name for name in ("str", "int", "float", "bool", "map", "seq", "set")}
 _NULL_TAG = _STANDARD_TAG + "null"
 _QUOTE_IT = "Put the value in quotes, or write it as a block under `|`."
+# What editors, chats and web pages do to a line, unseen.
+_SLIPS = (
+    (r" *\t", "The line is indented with a tab.", "Indent with plain spaces."),
+    (r" *[^\S ]", "The line is indented with a non-breaking space.", "Indent with plain spaces."),
+    (r"[^:]*:[^\S \t]", "A non-breaking space follows the colon.", "Type a plain space."),
+    (r"```", "The line is a Markdown fence.", "Remove the ``` lines."),
+)
 
 
 def documents(path: Path, report: Report) -> list[Node]:
@@ -29,6 +37,8 @@ def documents(path: Path, report: Report) -> list[Node]:
     try:
         return _Builder(text, report).documents()
     except yaml.MarkedYAMLError as error:
+        if "nesting depth" in (error.problem or ""):  # the scanner looks ahead, and has its own
+            check_size(_line(error) + 1, report, depth=MAX_DEPTH + 1)
         report.fatal(*_explain(error, text.splitlines()))
     except yaml.reader.ReaderError as error:
         report.fatal(
@@ -40,17 +50,21 @@ def documents(path: Path, report: Report) -> list[Node]:
         report.fatal(0, f"{path} has a value that starts with '!', a YAML tag.", _QUOTE_IT)
 
 
+def _line(error: yaml.MarkedYAMLError) -> int:
+    return error.problem_mark.line if error.problem_mark else 0
+
+
 def _explain(error: yaml.MarkedYAMLError, lines: list[str]) -> tuple[int, str, str]:
     """Line, cause and fix. The line's text is left out, since it may hold a secret."""
-    found = min(error.problem_mark.line if error.problem_mark else 0, len(lines) - 1)
+    found = min(_line(error), len(lines) - 1)
     begun = min(error.context_mark.line, found) if error.context_mark else found
-    for index in (found, begun):
-        indent = lines[index][: len(lines[index]) - len(lines[index].lstrip())]
-        if indent.strip(" "):
-            kind = "a tab" if "\t" in indent else "a non-breaking or other special space"
-            return index + 1, f"The line is indented with {kind}.", "Indent with plain spaces."
+    # The parser may stumble only on the line after the culprit.
+    for index in (found, begun, max(found - 1, 0)):
+        for pattern, cause, fix in _SLIPS:
+            if re.match(pattern, lines[index]):
+                return index + 1, cause, fix
     context, problem = error.context or "", error.problem or ""
-    if "quoted scalar" in context and "escape" in problem + context:
+    if "quoted scalar" in context and re.search("escape|hex", problem):
         return found + 1, "A backslash in double quotes starts no escape.", "Use single quotes."
     if "quoted scalar" in context:
         return begun + 1, "The quote that opens here is not closed properly.", "Close it."
@@ -130,7 +144,8 @@ class _Builder:
         merged: dict[str, Node] = {}
         for event in iter(self._next, None):
             key = self._node(event, depth)
-            node = Node(self._node(next(self._events), depth).value, key.line)
+            first = next(self._events)
+            node = Node(self._node(first, depth).value, key.line)
             name = getattr(event, "value", key.value)  # a key such as NULL is a name too
             if not isinstance(name, str):
                 fix = "Fill in any {{ placeholder }}, or put it in quotes."
@@ -141,6 +156,9 @@ class _Builder:
                 if name in own:
                     twice = f"{quoted(name)} is given twice, on lines {own[name].line} and"
                     self._report.notice(key.line, f"{twice} {key.line}. The later one counts.")
+                if name in ("setup", "run") and _is_folded(first):
+                    text = f"The lines of {name} are joined into one. To keep them apart, write"
+                    self._report.notice(key.line, f"{text} `{name}: |`.")
                 own[name] = node
         return {**merged, **own}
 
@@ -157,3 +175,8 @@ class _Builder:
 
 def _opens(event: Any) -> bool:
     return isinstance(event, yaml.DocumentStartEvent)
+
+
+def _is_folded(event: Any) -> bool:
+    plain = isinstance(event, yaml.ScalarEvent) and not event.style
+    return plain and event.end_mark.line > event.start_mark.line
