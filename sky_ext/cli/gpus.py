@@ -116,7 +116,7 @@ def _row(offer: Offer) -> tuple[str, ...]:
     model = vocabulary.identify(offer.gpu or "")
     return (
         plan.gpu_cell(offer),
-        plan.size_cell(model and model.memory_gb * min(offer.gpu_count, 1), " GB"),
+        plan.size_cell(model.memory_gb * min(offer.gpu_count, 1) if model else None, " GB"),
         terminal.money(offer.price),
         terminal.money(offer.price / (offer.gpu_count or 1)),
         offer.infra,

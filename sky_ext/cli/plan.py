@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import shutil
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from datetime import date
@@ -24,7 +26,7 @@ def show(plan: Plan, task: Task, err: bool = True) -> None:
     if plan.choices:
         write(_heading(plan.choices[0], task), bold=True)
         shown = _shown(plan.choices)
-        terminal.table(HEADERS, [_row(choice, choice is shown[0]) for choice in shown], err=err)
+        _table([_row(choice, choice is shown[0]) for choice in shown], err)
         for line in _terms(plan):
             write(line)
         for note in _notes(plan, shown):
@@ -106,17 +108,28 @@ def _shown(choices: Sequence[Choice]) -> list[Choice]:
     return shown
 
 
+def _table(rows: Sequence[Sequence[str]], err: bool) -> None:
+    """A narrow terminal loses the least needed columns, since wrapped rows cannot be read."""
+    columns = {column[0]: column for column in zip(HEADERS, *rows, strict=True)}
+    if (sys.stderr if err else sys.stdout).isatty():
+        room = shutil.get_terminal_size().columns
+        for header in ("INSTANCE", "STOCK", "MEMORY", "VCPUS"):
+            if sum(max(map(len, column)) + 2 for column in columns.values()) - 2 > room:
+                del columns[header]
+    terminal.table(list(columns), list(zip(*columns.values(), strict=True))[1:], err=err)
+
+
 def _row(choice: Choice, first: bool) -> tuple[str, ...]:
     offer = choice.offer
     return (
         "*" if first else "",
         offer.infra,
-        offer.instance_type + " (spot)" * offer.spot,
+        offer.instance_type,
         gpu_cell(offer),
         size_cell(offer.cpus),
         size_cell(offer.memory_gb, " GB"),
         size_cell(offer.disk_gb, " GB"),
-        money(choice.hourly_cost),
+        money(choice.hourly_cost) + " (spot)" * offer.spot,
         offer.stock or "-",
         price_age(offer),
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import logging
+import math
 import queue
 import threading
 import time
@@ -19,10 +20,36 @@ T = TypeVar("T")
 
 LAST_HOPE = 30.0  # for the clouds that remain, when those that answered had nothing
 SOLE_CLOUD = 120.0
+BUSY_ALLOWANCE = 10.0  # beyond the grace, while the delay is our own
 
 
 class TooSlow(CloudUnreachable):
     """The cloud had not answered when we stopped waiting."""
+
+
+class _Patience:
+    """When to stop waiting.
+
+    Importing the SDKs takes a slow laptop seconds, which is no fault of the clouds. So the grace
+    does not end until this process has been idle for a second.
+    """
+
+    def __init__(self, timeout: float) -> None:
+        self.started = self._checked = self._busy_at = time.monotonic()
+        self._cpu = time.process_time()
+        self._deadline = self.started + timeout
+        self._grace_ends = math.inf
+
+    def allow_only(self, seconds: float) -> None:
+        self._grace_ends = min(self._grace_ends, time.monotonic() + seconds)
+        self._deadline = min(self._deadline, self._grace_ends + BUSY_ALLOWANCE)
+
+    def lasts(self) -> bool:
+        now, cpu = time.monotonic(), time.process_time()
+        if cpu - self._cpu > 0.05 * (now - self._checked):
+            self._busy_at = now
+        self._checked, self._cpu = now, cpu
+        return now < min(self._deadline, max(self._grace_ends, self._busy_at + 1))
 
 
 def enabled(config: Config, named: Sequence[str] = ()) -> list[str]:
@@ -60,27 +87,26 @@ def ask_all(
         with waiting.interruptible(check):
             arrivals.put((name, guarded(name, lambda: ask(name))))
 
-    started = time.monotonic()
-    deadline = started + (timeout or max(grace or 0, LAST_HOPE if names[1:] else SOLE_CLOUD))
+    patience = _Patience(timeout or max(grace or 0, LAST_HOPE if names[1:] else SOLE_CLOUD))
     answers: dict[str, T | SkyExtError] = {}
     try:
         for name in names:
             run = contextvars.copy_context().run
             threading.Thread(target=run, args=(work, name), daemon=True).start()
-        while len(answers) < len(names) and (left := deadline - time.monotonic()) > 0:
+        while len(answers) < len(names) and patience.lasts():
             waiting.checkpoint()
             try:
-                name, answer = arrivals.get(timeout=min(left, 0.1))
+                name, answer = arrivals.get(timeout=0.1)
             except queue.Empty:
                 continue
             if isinstance(answer, Cancelled):
                 raise answer
             answers[name] = answer
             if grace is not None and not isinstance(answer, SkyExtError) and useful(answer):
-                deadline = min(deadline, time.monotonic() + grace)
+                patience.allow_only(grace)
     finally:
         over.set()
-    waited = f"It did not answer within {time.monotonic() - started:.0f} s."
+    waited = f"It did not answer within {time.monotonic() - patience.started:.0f} s."
     hint = (
         "To wait longer, name it alone or raise plan_timeout in config.yaml." if names[1:] else ""
     )

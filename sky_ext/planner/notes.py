@@ -18,7 +18,11 @@ def about(
     caveats = cloud.capabilities.caveats
     sentences = (
         *choice.offer.notes,
-        *(caveats[feature] for feature in caveats if feature in choice.request.needs),
+        *(
+            f"On {feature.value}: {caveat}"
+            for feature, caveat in caveats.items()
+            if feature in choice.request.needs
+        ),
         *_hardware(choice, cloud),
         *_halting(choice, cloud, limits),
         *_buckets(choice, cloud, task, sync_interval),
@@ -37,7 +41,7 @@ def _hardware(choice: Choice, cloud: Cloud) -> Iterator[str]:
     if (request.cpus and offer.cpus is None) or (request.memory_gb and offer.memory_gb is None):
         yield f"{cloud.title} does not state this machine's vCPUs or memory in advance."
     if offer.spot:
-        yield "A spot machine can be taken back at any time, and its job is not restarted."
+        yield "A job that loses its spot machine is not restarted."
     if offer.stock == "none":
         yield f"{cloud.title} reports this as sold out, so the launch may well fail."
 

@@ -132,7 +132,6 @@ def test_a_machine_that_does_not_come_up_in_time_is_given_up(cli, vast):
 def test_when_all_fails_one_table_gives_each_place_and_its_reason(cli, azure, runpod, vast):
     hosts(vast, 0.3, 0.4)
     runpod.sold_out = vast.low_balance = True
-    azure.use_wrong_key()
 
     result = cli.run("launch", "-y", "--gpus", "L4", "true", check=False)
 
@@ -141,6 +140,7 @@ def test_when_all_fails_one_table_gives_each_place_and_its_reason(cli, azure, ru
     assert "nothing is billing" in table
     assert re.search(r"(?m)^  vast/US L4:1 .*credit", table)
     assert len(re.findall(r"(?m)^  runpod/\S+ L4:1 .*no longer any instances", table)) >= 2
+    assert re.search(r"(?m)^  azure +Azure has no size with that GPU", table)
     assert len(creates(vast)) == 1, "an account that cannot pay is not tried again"
     assert runpod.holdings() == vast.holdings() == []
     assert cli.status() == {}

@@ -1,5 +1,7 @@
 """What a plan refuses and says about limits, stops and buckets."""
 
+import sys
+
 import pytest
 
 from sky_ext.cli import plan as display
@@ -158,3 +160,15 @@ def test_a_clouds_text_cannot_steer_the_terminal(add_cloud, shown):
 
     assert "a[2Jb" in text
     assert "\x1b" not in text
+
+
+def test_a_narrow_terminal_loses_columns_and_keeps_the_price(add_cloud, shown, monkeypatch):
+    add_cloud("one", offer(instance_type="gpu-h100-sxm_8gpu-128vcpu-1600gb"))
+    assert "INSTANCE" in shown(task())
+    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.setenv("NO_COLOR", "1")
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+
+    row = shown(task()).splitlines()[2]
+
+    assert " ".join(row.split()) == "* one/north H100-SXM:1 16 64 GB 100 GB $1.00 - live"

@@ -1,6 +1,7 @@
 """Which offers a plan holds, and in which order."""
 
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -294,3 +295,18 @@ def test_a_slow_cloud_is_awaited_while_no_other_has_offers(add_cloud):
     add_cloud("empty")
 
     assert costs(plan(task(), Config(plan_timeout=0.01))) == [0.5]
+
+
+def test_our_own_slow_start_is_not_held_against_a_cloud(add_cloud):
+    heavy = add_cloud("heavy", offer(0.5))
+    add_cloud("light", offer())
+
+    def import_slowly():
+        end = time.monotonic() + 1.5
+        while time.monotonic() < end:
+            pass
+        return heavy
+
+    heavy.load = import_slowly
+
+    assert costs(plan(task(), Config(plan_timeout=0.01))) == [0.5, 1.0]
