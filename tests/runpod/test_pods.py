@@ -76,7 +76,7 @@ def test_a_vanished_pod_ends_the_wait_early(idle_cloud, when):
     if when == "before":
         idle_cloud.delete_node(pod)
 
-    with pytest.raises(BadHost, match="no longer has pod"):
+    with pytest.raises(BadHost, match="vanished from RunPod"):
         launch.wait(progress=lambda _: idle_cloud.delete_node(pod))
 
 

@@ -19,14 +19,15 @@ CAPABILITIES = Capabilities(
         Feature.LABELS: "RunPod's published API has no labels.",
     },
     caveats={
-        Feature.MULTI_NODE: "As an Instant Cluster: 2 to 8 nodes of 8 B200, H200, H100 or A100.",
-        Feature.STOP: "Not Instant Clusters, nor CPU pods without a volume. A stopped pod gives "
-        "up its GPUs, and cannot start while others hold them.",
+        Feature.MULTI_NODE: "Several nodes are an Instant Cluster: 2 to 8 of them, each with 8 "
+        "B200, H200, H100 or A100 GPUs.",
+        Feature.STOP: "A stopped pod gives up its GPUs, and cannot start while others hold them. "
+        "Instant Clusters, and CPU pods without a volume, cannot stop.",
         Feature.PORTS: "TCP only. The public port is random, and changes at each start.",
         Feature.VOLUMES: "Secure Cloud only, in the volume's data centre.",
-        Feature.SELF_STOP: "Not Instant Clusters, nor CPU pods without a volume.",
-        Feature.SELF_DELETE: "Not Instant Clusters. RunPod may refuse a pod's request to delete "
-        "itself; the pod then stops.",
+        Feature.SELF_STOP: "A GPU pod, or a CPU pod with a volume, can stop itself.",
+        Feature.SELF_DELETE: "RunPod may refuse a pod's request to delete itself; the pod then "
+        "stops. An Instant Cluster can do neither.",
     },
     stop_loses="installed packages and all other files outside the workdir, ~/.cache and the "
     "pod's mount (/workspace, or its volumes)",

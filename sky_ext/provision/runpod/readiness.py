@@ -115,7 +115,7 @@ class _Watch:
         lagging = time.monotonic() - self.began < LAG
         if self.vanished or not (self.exists or lagging):
             raise BadHost(
-                f"RunPod no longer has pod {', '.join(self.vanished) or self.name_on_cloud}.",
+                f"Pod {', '.join(self.vanished) or self.name_on_cloud} vanished from RunPod.",
                 "RunPod deletes pods when the balance runs out. Check it, then launch again.",
             )
         for pod in self._awaited():
@@ -136,10 +136,15 @@ class _Watch:
         if len(self.pods) < self.provider_config["num_nodes"]:
             reasons.append(f"{len(self.pods)} of {self.provider_config['num_nodes']} pods exist")
         if self.goal is InstanceState.STOPPED:
-            hint = "It may still be billing. Run the command again."
+            verb, hint = "stop", "It may still be billing. Run the command again."
         else:
-            hint = "A large image may need a longer provision_timeout in config.yaml."
-        return WaitTimeout(f"After {timeout:g} s on RunPod, {'; '.join(reasons)}.", hint)
+            verb, hint = (
+                "start",
+                "A large image may need a longer provision_timeout in config.yaml.",
+            )
+        return WaitTimeout(
+            f"RunPod did not {verb} it in {timeout:.0f} s: {'; '.join(reasons)}.", hint
+        )
 
     def _list(self) -> None:
         held = inventory.machines(self.api, self.name_on_cloud, self.provider_config)
