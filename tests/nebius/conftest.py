@@ -10,6 +10,7 @@ from sky_ext.provision import boot, retry, template
 from sky_ext.provision import nebius as provisioner
 from sky_ext.provision.instances import InstanceState
 from sky_ext.provision.offers import Feature, OfferRequest
+from tests.fakes.nebius.market import PLATFORMS
 
 PUBLIC_KEY = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAA"
 OWNER = "0123abcd"
@@ -21,11 +22,22 @@ def wish(gpu="L40S", count=1, **fields):
     return OfferRequest((gpus.identify(gpu),) if gpu else (), count if gpu else 0, **fields)
 
 
+def quick_offer(cloud, request, settings):
+    """From the snapshot, which is much quicker than asking. test_commands.py rents live ones."""
+    offer = next(
+        offer
+        for offer in provisioner.catalog_offers(request, settings)
+        if offer.details["platform"] in PLATFORMS and request.region in (None, offer.region)
+    )
+    live = {"project_id": cloud.tenant.projects[offer.region], "identity": bool(request.needs)}
+    return dataclasses.replace(offer, details=offer.details | live)
+
+
 class Cluster:
-    def __init__(self, request=None, settings=None, name="train", labels=None, guard=600):
+    def __init__(self, cloud, request=None, settings=None, name="train", labels=None, guard=600):
         request, settings = request or wish(), settings or provisioner.Settings()
         self.name = names.on_cloud(name, OWNER)
-        self.offer = provisioner.list_offers(request, settings)[0]
+        self.offer = quick_offer(cloud, request, settings)
         setup = provisioner.node_setup(self.name, self.offer, request, settings)
         script = boot.build(setup, PUBLIC_KEY, guard, container=False)
         context = template.TemplateContext(

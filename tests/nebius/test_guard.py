@@ -22,7 +22,7 @@ def calls_from_nodes(cloud):
 
 
 def test_a_vm_with_no_credential_stops_by_powering_off_and_stays_off(cloud):
-    cluster = Cluster().up()
+    cluster = Cluster(cloud).up()
     [vm] = cloud.nodes
     assert halt(vm, "down") == "This VM cannot delete itself.\nexit 1\n"
 
@@ -34,7 +34,7 @@ def test_a_vm_with_no_credential_stops_by_powering_off_and_stays_off(cloud):
 
 
 def test_under_the_default_recovery_policy_a_poweroff_would_go_on_billing(cloud):
-    cluster = Cluster()
+    cluster = Cluster(cloud)
     del cluster.config.node_config["recovery_policy"]
     cluster.up()
     [vm] = cloud.nodes
@@ -46,7 +46,7 @@ def test_under_the_default_recovery_policy_a_poweroff_would_go_on_billing(cloud)
 
 
 def test_vms_stop_and_delete_themselves_with_rights_on_nothing_else(cloud):
-    cluster = Cluster(wish(num_nodes=2, spot=True, needs=AUTODOWN)).up()
+    cluster = Cluster(cloud, wish(num_nodes=2, spot=True, needs=AUTODOWN)).up()
     head, worker = cloud.nodes
     account = head.spec["service_account_id"]
     assert not cloud.iam.may(account, "viewer", cluster.provider["project_id"])
@@ -63,7 +63,7 @@ def test_vms_stop_and_delete_themselves_with_rights_on_nothing_else(cloud):
 
 
 def test_a_vm_that_the_api_refuses_says_so_and_still_stops(cloud):
-    Cluster(wish(needs=AUTODOWN)).up()
+    Cluster(cloud, wish(needs=AUTODOWN)).up()
     [vm] = cloud.nodes
     cloud.inject(faults.status(403), on=lambda c: c.from_node and c.kind != "read", times=None)
 
@@ -76,7 +76,7 @@ def test_a_vm_that_the_api_refuses_says_so_and_still_stops(cloud):
 
 
 def test_a_vm_that_no_launcher_claims_stops_itself(cloud):
-    Cluster(guard=0).bootstrap().run()
+    Cluster(cloud, guard=0).bootstrap().run()
     [vm] = cloud.nodes
 
     eventually(lambda: vm.machine.boots and not cloud.is_billing(vm))

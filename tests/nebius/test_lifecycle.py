@@ -19,7 +19,7 @@ from tests.nebius.conftest import AUTODOWN, Cluster, wish
 
 def test_a_new_vm_that_shows_stopped_is_pending_and_has_no_address(cloud):
     cloud.boot_delay = 600
-    cluster = Cluster().bootstrap()
+    cluster = Cluster(cloud).bootstrap()
     cluster.run()
 
     assert cloud.nodes[0].state == "STOPPED"
@@ -31,7 +31,7 @@ def test_a_new_vm_that_shows_stopped_is_pending_and_has_no_address(cloud):
 
 
 def test_a_gpu_cluster_comes_up_on_its_fabric_with_the_head_first(cloud):
-    cluster = Cluster(wish("H100", 8, num_nodes=2), Settings(fabrics=("fabric-4",))).up()
+    cluster = Cluster(cloud, wish("H100", 8, num_nodes=2), Settings(fabrics=("fabric-4",))).up()
 
     [group] = cloud.store.all("GpuCluster")
     assert group["spec"] == {"infiniband_fabric": "fabric-4"}
@@ -44,7 +44,7 @@ def test_a_gpu_cluster_comes_up_on_its_fabric_with_the_head_first(cloud):
 
 def test_no_capacity_is_read_from_the_operation_and_the_billed_disk_is_deleted(cloud):
     cloud.sold_out, cloud.boot_delay = True, 0.2
-    cluster = Cluster()
+    cluster = Cluster(cloud)
 
     with pytest.raises(OfferUnavailable, match=r"no capacity.*VM schedule timeout"):
         cluster.up()
@@ -56,7 +56,7 @@ def test_no_capacity_is_read_from_the_operation_and_the_billed_disk_is_deleted(c
 
 def test_no_quota_is_named_and_is_not_taken_for_a_rate_limit(cloud):
     with pytest.raises(OfferUnavailable, match=r"compute.instance.gpu allows 0; 1 are needed"):
-        Cluster(wish("H200", region="us-central1")).up()
+        Cluster(cloud, wish("H200", region="us-central1")).up()
 
     assert [call.kind for call in cloud.calls].count("create") == 1
 
@@ -68,7 +68,7 @@ def test_no_quota_is_named_and_is_not_taken_for_a_rate_limit(cloud):
 )
 def test_a_create_in_doubt_is_looked_for_before_it_is_sent_again(cloud, no_pauses, fault):
     cloud.boot_delay = 600
-    cluster = Cluster().bootstrap()
+    cluster = Cluster(cloud).bootstrap()
     cloud.inject(fault, on="create")
 
     record = cluster.run()
@@ -81,7 +81,7 @@ def test_a_create_in_doubt_is_looked_for_before_it_is_sent_again(cloud, no_pause
 def test_running_every_step_again_makes_nothing_twice(cloud):
     cloud.boot_delay = 600
     request = wish("H100", 8, num_nodes=2, spot=True, max_hourly_cost=40, needs=AUTODOWN)
-    cluster = Cluster(request).bootstrap()
+    cluster = Cluster(cloud, request).bootstrap()
     first, held = cluster.run(), cloud.holdings()
 
     again = cluster.bootstrap().run()
@@ -94,7 +94,7 @@ def test_running_every_step_again_makes_nothing_twice(cloud):
 
 
 def test_a_stop_keeps_the_disk_and_a_start_brings_a_new_address(cloud):
-    cluster = Cluster().up()
+    cluster = Cluster(cloud).up()
     [vm], [before] = cloud.nodes, cluster.info()
     vm.machine.run("echo kept >/root/result")
 
@@ -109,7 +109,7 @@ def test_a_stop_keeps_the_disk_and_a_start_brings_a_new_address(cloud):
 
 
 def test_a_start_that_fails_gives_its_own_reason_and_keeps_the_vm(cloud):
-    cluster = Cluster().up().stop()
+    cluster = Cluster(cloud).up().stop()
     cloud.sold_out = True
     cluster.run(create_missing=False)
     with pytest.raises(OfferUnavailable, match="no capacity"):
@@ -123,7 +123,7 @@ def test_a_start_that_fails_gives_its_own_reason_and_keeps_the_vm(cloud):
 
 def test_a_stop_cancels_a_start_that_is_waiting_for_capacity(cloud):
     cloud.spoil_next(never_starts=True)
-    cluster = Cluster().bootstrap()
+    cluster = Cluster(cloud).bootstrap()
     cluster.run()
 
     cluster.stop()
@@ -133,7 +133,7 @@ def test_a_stop_cancels_a_start_that_is_waiting_for_capacity(cloud):
 
 def test_a_refused_stop_does_not_keep_the_other_node_running(cloud):
     cloud.spoil_next(2, never_starts=True)
-    cluster = Cluster(wish(num_nodes=2)).bootstrap()
+    cluster = Cluster(cloud, wish(num_nodes=2)).bootstrap()
     cluster.run()
     cloud.inject(faults.status(403), on="stop")
 
@@ -144,7 +144,7 @@ def test_a_refused_stop_does_not_keep_the_other_node_running(cloud):
 
 
 def test_only_a_spot_vm_that_nobody_stopped_is_called_preempted(cloud):
-    spot, regular = Cluster(wish(spot=True), name="a").up(), Cluster(name="b").up()
+    spot, regular = Cluster(cloud, wish(spot=True), name="a").up(), Cluster(cloud, name="b").up()
     for vm in cloud.nodes:
         cloud.preempt(vm)
 
@@ -155,7 +155,7 @@ def test_only_a_spot_vm_that_nobody_stopped_is_called_preempted(cloud):
 
 
 def test_a_spot_vm_never_runs_above_the_users_cap(cloud):
-    cluster = Cluster(wish("H100", 8, spot=True, max_hourly_cost=16))
+    cluster = Cluster(cloud, wish("H100", 8, spot=True, max_hourly_cost=16))
     cloud.market.spot_prices["gpu-h100-sxm"] = 2.00  # 16 dollars, before the disk
 
     with pytest.raises(OfferUnavailable):
@@ -167,7 +167,7 @@ def test_a_spot_vm_never_runs_above_the_users_cap(cloud):
 
 def test_a_broken_or_vanished_vm_ends_the_wait_and_is_not_replaced(cloud):
     cloud.spoil_next(never_starts=True)
-    cluster = Cluster().bootstrap()
+    cluster = Cluster(cloud).bootstrap()
     cluster.run()
 
     cloud.break_node(cloud.nodes[0])
@@ -183,22 +183,22 @@ def test_a_broken_or_vanished_vm_ends_the_wait_and_is_not_replaced(cloud):
 
 def test_a_state_that_the_sdk_does_not_know_is_reported(cloud):
     cloud.boot_delay = 600
-    cluster = Cluster().bootstrap()
+    cluster = Cluster(cloud).bootstrap()
     cluster.run()
     cloud.nodes[0].unknown_state = cloud.new_state
 
     [status] = cluster.statuses()
 
-    assert (status.state, status.reason) == (InstanceState.UNKNOWN, "in the unknown state 9042")
+    assert (status.state, status.reason) == (InstanceState.UNKNOWN, "9042")
 
 
 def test_an_image_is_taken_by_family_or_by_id_and_a_wrong_one_stops_the_launch(cloud):
     cloud.boot_delay = 600
     cloud.images["computeimage-mine"] = "ubuntu24.04-cuda12"
-    Cluster(wish(vm_image="computeimage-mine"), labels={"team": "vision"}).bootstrap().run()
+    Cluster(cloud, wish(vm_image="computeimage-mine"), labels={"team": "vision"}).bootstrap().run()
 
     with pytest.raises(InvalidRequest, match="no such image"):
-        Cluster(wish(vm_image="ubuntu: {{ 1 }}\n- x")).up()
+        Cluster(cloud, wish(vm_image="ubuntu: {{ 1 }}\n- x")).up()
 
     [vm] = cloud.nodes
     assert vm.machine.gpus.cuda == "12.8"
@@ -209,7 +209,7 @@ def test_the_longest_cluster_name_fits_every_resource(cloud):
     cloud.boot_delay = 600
     request = wish(None, region="eu-west1", ports=tuple(range(65520, 65536)))
 
-    Cluster(request, name="n" * 63).bootstrap().run()
+    Cluster(cloud, request, name="n" * 63).bootstrap().run()
 
     assert len(cloud.nodes) == 1
 
@@ -218,15 +218,15 @@ def test_the_default_subnet_is_used_unless_another_is_named(cloud):
     def subnet_of(cluster):
         return cloud.store.get("Subnet", cluster.bootstrap().provider["subnet_id"])["metadata"]
 
-    assert subnet_of(Cluster())["name"].startswith("default-subnet")
-    assert subnet_of(Cluster(settings=Settings(subnet="databases")))["name"] == "databases"
+    assert subnet_of(Cluster(cloud))["name"].startswith("default-subnet")
+    assert subnet_of(Cluster(cloud, settings=Settings(subnet="databases")))["name"] == "databases"
     with pytest.raises(RegionUnavailable, match=r"(?s)no subnet 'typo'.*databases"):
-        Cluster(settings=Settings(subnet="typo")).bootstrap()
+        Cluster(cloud, settings=Settings(subnet="typo")).bootstrap()
 
 
 def test_only_ssh_and_the_requested_ports_are_open_and_more_can_follow(cloud):
     asked = tuple(range(8000, 8010))  # more than one rule holds
-    cluster = Cluster(wish(ports=asked)).up()
+    cluster = Cluster(cloud, wish(ports=asked)).up()
     [vm] = cloud.nodes
     assert set(vm.machine.published) == {22, *asked}
 

@@ -14,7 +14,7 @@ def launch(cloud):
     """VMs that stay in STARTING: no machine has to boot."""
 
     def start(request=None, **options):
-        cluster = Cluster(request, **options).bootstrap()
+        cluster = Cluster(cloud, request, **options).bootstrap()
         cloud.spoil_next(cluster.config.count, never_starts=True)
         cluster.run()
         return cluster
@@ -57,7 +57,7 @@ def test_other_clusters_on_any_page_are_listed_and_left_alone(cloud, launch):
 
 
 def test_a_launch_that_died_in_bootstrap_is_seen_and_cleared_from_its_first_record(cloud):
-    cluster = Cluster(wish("H100", 8, num_nodes=2, needs=AUTODOWN))
+    cluster = Cluster(cloud, wish("H100", 8, num_nodes=2, needs=AUTODOWN))
     cloud.inject(faults.status(403), on="GroupMembership/Create")
     with pytest.raises(CloudError):
         cluster.bootstrap()

@@ -56,7 +56,9 @@ def classify(status: Any, action: str, credential: Credential) -> CloudError:
             "Stopped VMs count too. Delete some, or ask for more quota in the Nebius console.",
         )
     if "too_many_requests" in details:
-        return Throttled(f"{message} Too many requests.", "Wait a minute and run the command again.")
+        return Throttled(
+            f"{message} Too many requests.", "Wait a minute and run the command again."
+        )
     if "not_enough_resources" in details:
         return OfferUnavailable(f"Nebius has no capacity: {said}.")
     if details.keys() & {"operation_conflict", "operation_aborted"}:

@@ -54,9 +54,7 @@ def state(vm: Json) -> tuple[InstanceState, str]:
         return InstanceState.PREEMPTED, "STOPPED unasked: preempted, or powered off from inside"
     if word == "ERROR":
         return InstanceState.FAILED, "ERROR: such a VM can only be deleted"
-    if word not in _STATES:  # a state newer than the SDK comes as a number
-        return InstanceState.UNKNOWN, f"in the unknown state {word}"
-    return _STATES[word], word
+    return _STATES.get(word, InstanceState.UNKNOWN), word  # one newer than the SDK is a number
 
 
 def is_off(vm: Json) -> bool:
