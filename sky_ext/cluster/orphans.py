@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 
 from sky_ext import errors, names, parallel
@@ -81,7 +82,11 @@ def in_listing(listing: Listing, known: Collection[str]) -> list[Orphan]:
     """Those of every owner. `known` is `recorded()` from before the listing."""
     cloud = listing.cloud
     things: list[tuple[str, CloudCluster | Volume]] = list(listing.clusters.items())
-    volumes = cloud.optional.list_volumes(cloud.settings) if cloud.has("list_volumes") else []
+    volumes = []
+    if cloud.has("list_volumes"):
+        # A key that may not list volumes cannot have made one, and must still see its machines.
+        with suppress(errors.CredentialsRejected):
+            volumes = cloud.optional.list_volumes(cloud.settings)
     known = {*known, *recorded()}  # a launch may have begun, or a down ended, meanwhile
     things += [(volume.name, volume) for volume in volumes if volume.id not in known]
     parsed = [(names.parse(name), thing) for name, thing in things if name not in known]
