@@ -4,9 +4,10 @@ import pytest
 
 from sky_ext import names
 from sky_ext.errors import CloudError, CloudUnreachable, OfferUnavailable, TeardownIncomplete
+from sky_ext.provision import retry
 from sky_ext.provision import vast as provisioner
 from sky_ext.provision.instances import InstanceState as State
-from sky_ext.provision.vast import lifecycle
+from sky_ext.provision.vast import lifecycle, pacing
 from tests.fakes import faults
 from tests.fakes.waiting import eventually
 from tests.vast.conftest import LIST, Rental, calls, wanting
@@ -209,6 +210,18 @@ def test_one_refused_destroy_stops_no_other_and_the_survivor_is_named(quick):
     with pytest.raises(TeardownIncomplete, match=rf"instance {stuck.id}, \$0.33/h.*HTTP 503"):
         rental.terminate()
     assert quick.nodes == [stuck]
+
+
+def test_more_destroys_at_once_than_there_are_retries_all_get_their_turn(quick, monkeypatch):
+    monkeypatch.setattr(retry, "ATTEMPTS", 5)
+    quick.spoil_next(8, never_starts=True)
+    rental = Rental(wanting(num_nodes=8))
+    rental.run()
+    quick.gaps["DELETE /api/v0/instances/{id}/"], pacing.GAPS["destroy"] = 0.05, 0.1
+
+    rental.terminate()
+
+    assert quick.holdings() == []
 
 
 def test_a_destroy_that_vast_accepts_but_does_not_carry_out_is_not_believed(quick, monkeypatch):

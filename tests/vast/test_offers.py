@@ -1,8 +1,10 @@
 """The search: what is asked, what is believed, what it costs, and how seldom it is made."""
 
+import time
+
 import pytest
 
-from sky_ext import gpus
+from sky_ext import gpus, parallel
 from sky_ext.config import Config
 from sky_ext.errors import CloudError, Unsupported, UsageError
 from sky_ext.provision import registry, snapshots
@@ -10,6 +12,7 @@ from sky_ext.provision import vast as provisioner
 from sky_ext.provision.offers import OfferRequest
 from sky_ext.provision.vast import gpu_names, search_cache
 from sky_ext.task.model import Amount
+from tests.fakes import faults
 from tests.vast.conftest import SEARCH, Rental, calls, offers, wanting
 
 
@@ -201,6 +204,14 @@ def test_a_repeated_search_comes_from_the_cache_until_that_is_old(quick, monkeyp
     monkeypatch.setattr(search_cache, "FRESH_SECONDS", 0)
     offers()
     assert len(calls(quick, SEARCH)) == 2
+
+
+def test_searches_at_the_same_time_share_one_call(quick):
+    quick.inject(faults.before(lambda: time.sleep(0.1)), on=SEARCH)
+
+    first, *others = parallel.map_all(lambda _: offers(), range(4))
+
+    assert others == [first] * 3 and len(quick.calls) == 1
 
 
 def test_a_damaged_cache_is_passed_over(quick, cli):

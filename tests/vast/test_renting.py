@@ -143,7 +143,7 @@ def test_an_offer_that_another_launch_took_is_unavailable_and_not_a_bad_request(
     first, second = Rental(), Rental()
     first.run()
 
-    with pytest.raises(OfferUnavailable, match="is not available"):
+    with pytest.raises(OfferUnavailable, match="no longer available"):
         second.run()
 
 

@@ -7,7 +7,6 @@ listing as an empty account. Paths keep their trailing slash, without which Vast
 from __future__ import annotations
 
 import os
-import random
 import shlex
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -200,8 +199,7 @@ class VastApi:
                 self.key = self._keys[-1]
                 reply = self._send(action, method, path, query, body)
         except Throttled as error:
-            pacing.slow_down(self.url, endpoint)
-            error.retry_after = error.retry_after or pacing.gap(endpoint) * random.uniform(1, 1.3)
+            error.retry_after = pacing.slow_down(self.url, endpoint, error.retry_after)
             raise
         try:
             return read(reply)

@@ -150,7 +150,10 @@ def _offer(group: list[Listing], request: OfferRequest) -> Offer:
 def _notes(group: list[Listing], request: OfferRequest) -> Iterator[str]:
     rows = [item.row for item in group]
     down, up = (max(row[key] for row in rows) * 1024 for key in ("inet_down_cost", "inet_up_cost"))
-    yield f"Bandwidth is extra: ${down:.2f}/TB in (the image pull counts) and ${up:.2f}/TB out."
+    yield (
+        f"A node's GPUs cost ${group[-1].price:.3f}/h and its disk ${group[-1].disk_price:.3f}/h. "
+        f"Bandwidth is extra: ${down:.2f}/TB in (the image pull counts) and ${up:.2f}/TB out."
+    )
     if request.spot:
         yield (
             f"The price is a bid (on-demand: ${group[-1].on_demand:.2f}/h). When outbid, the "

@@ -5,32 +5,41 @@ Waiting from the first call on would cost seconds in every command, for limits t
 
 from __future__ import annotations
 
+import random
 import threading
 import time
+from dataclasses import dataclass
 
 from sky_ext import waiting
 
-# The least seconds between calls that Vast documents.
+# The least seconds between calls that Vast documents. Any other endpoint is given one.
 GAPS = {"search": 6.0, "create": 4.5, "list": 1.0, "show": 2.0, "change": 1.0, "destroy": 3.0}
 
+
+@dataclass
+class _Pace:
+    gap: float = 0.0
+    next_turn: float = 0.0
+
+
 _lock = threading.Lock()
-_next_turn: dict[tuple[str, str], float] = {}
+_paces: dict[tuple[str, str], _Pace] = {}
 
 
-def gap(endpoint: str) -> float:
-    return GAPS.get(endpoint, 1.0)
-
-
-def slow_down(url: str, endpoint: str) -> None:
+def slow_down(url: str, endpoint: str, retry_after: float | None) -> float:
+    """Take note of a 429, and return how long its caller is to wait."""
+    documented = GAPS.get(endpoint, 1.0)
+    pause = retry_after if retry_after and retry_after > 0 else documented
     with _lock:
-        _next_turn.setdefault((url, endpoint), 0.0)
+        pace = _paces.setdefault((url, endpoint), _Pace())
+        pace.gap = max(pace.gap, min(pause, documented))
+    # Other processes were told the same, and must not all come back at once.
+    return pause * random.uniform(1, 1.3)
 
 
 def wait_for_turn(url: str, endpoint: str) -> None:
     with _lock:
-        if (url, endpoint) not in _next_turn:
-            return
-        now = time.monotonic()
-        turn = max(now, _next_turn[url, endpoint])
-        _next_turn[url, endpoint] = turn + gap(endpoint)
+        pace, now = _paces.get((url, endpoint), _Pace()), time.monotonic()
+        turn = max(now, pace.next_turn)
+        pace.next_turn = turn + pace.gap
     waiting.sleep(turn - now)

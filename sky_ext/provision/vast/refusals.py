@@ -88,7 +88,8 @@ def _about_the_key(status: int, code: str, words: str, said: str, source: str) -
 
 def _about_the_call(code: str, words: str, text: str) -> CloudError | None:
     if "no_such_ask" in code + words:
-        return OfferUnavailable(text)
+        # Vast's words add only the offer's id, which would keep like failures from being merged.
+        return OfferUnavailable("The offer on Vast.ai is no longer available (no_such_ask).")
     if code in ("no_such_instance", "not_found"):
         return InstanceGone(text)
     if code == "resources_unavailable":

@@ -8,13 +8,14 @@ from __future__ import annotations
 import hashlib
 import json
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from sky_ext import home
 from sky_ext.errors import StateError
-from sky_ext.provision.vast.api import Row, VastApi
+from sky_ext.provision.vast.api import TIMEOUT, Row, VastApi
 from sky_ext.provision.vast.refusals import QuotaExhausted
+from sky_ext.state import locks
 
 FRESH_SECONDS = 60.0
 KEPT_SECONDS = 24 * 3600.0  # to fall back on until the quota resets
@@ -23,7 +24,15 @@ KEPT_SECONDS = 24 * 3600.0  # to fall back on until the quota resets
 def search(api: VastApi, query: Row) -> tuple[list[Row], float | None]:
     """The rows, and their age in seconds if the quota forced older ones on us."""
     digest = hashlib.sha256(json.dumps([api.url, query], sort_keys=True).encode()).hexdigest()
-    file = _folder() / f"{digest[:24]}.json"
+    with ExitStack() as held:
+        # Launches that start together wait for one search, as Vast allows ten a minute. One
+        # digit of the name keeps the lock files few.
+        with suppress(locks.Busy, StateError):
+            held.enter_context(locks.cluster(f".vast-search-{digest[0]}", TIMEOUT))
+        return _search(api, query, _folder() / f"{digest[:24]}.json")
+
+
+def _search(api: VastApi, query: Row, file: Path) -> tuple[list[Row], float | None]:
     rows, age = _read(file)
     if rows and age < FRESH_SECONDS and _written(file) > _written(_folder() / "expired"):
         return rows, None

@@ -65,7 +65,8 @@ class FakeVast(FakeCloud):
 
     def error_response(self, status, message):
         code = {429: "rate_limit_exceeded", 500: "server_error"}.get(status)
-        return Response(status, {"success": False, "error": code, "msg": message})
+        hint = {"retry_after": 0.2} if status == 429 else {}  # a 429 from `gaps` has none
+        return Response(status, {"success": False, "error": code, "msg": message, **hint})
 
     # Keys.
 
