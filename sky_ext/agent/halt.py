@@ -41,9 +41,11 @@ def carry_out(halting: dict[str, Any], limits: dict[str, Any]) -> None:
     with suppress(Refusal):
         jobs.cancel(None, f"the cluster reached its {reason} limit", limits["grace"])
     unsaved = buckets.flush()
-    for problems in peers.ask_all("flush").values() if is_head else ():
-        unsaved += problems
-    if unsaved and action == "down":
+    if is_head and buckets.attached():
+        answers = peers.ask_all("flush")
+        for rank in range(1, len(node.settings()["nodes"])):
+            unsaved += answers.get(rank, ["no answer"])
+    if unsaved:
         action, reason = "stop", f"{reason}, and a bucket could not be written"
     with suppress(OSError):
         node.save(LAST, {"reason": reason, "at": time.time()})

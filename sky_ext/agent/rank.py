@@ -135,7 +135,7 @@ def serve() -> None:
     signal.set_wakeup_fd(-1)
     os.close(runner.output_writer)
     node.detach(partial(_discard, runner.output), runner.output)
-    problems = buckets.flush()
+    problems = buckets.flush(final=False)
     activity.touch()
     with suppress(OSError):
         runner.link.send({"problems": problems})

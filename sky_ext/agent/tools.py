@@ -23,6 +23,7 @@ _MANAGERS = {
     "apk": 'apk add -q "$0"',
 }
 _PACKAGES = {
+    "fusermount3": dict.fromkeys(_MANAGERS, "fuse3"),
     "ssh": {"apt-get": "openssh-client", "dnf": "openssh-clients", "apk": "openssh-client"},
     "pip3": {"apt-get": "python3-pip", "dnf": "python3-pip", "apk": "py3-pip"},
 }

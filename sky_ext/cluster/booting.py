@@ -27,8 +27,8 @@ _LONGEST_CHECK_SECONDS = 20.0
 
 def progress_of(report: Report) -> Progress:
     def progress(statuses: dict[str, InstanceStatus]) -> None:
-        for instance_id, status in statuses.items():
-            label = instance_id if status.rank is None else names.label(status.rank)
+        for index, status in enumerate(statuses.values()):
+            label = names.label(index if status.rank is None else status.rank)
             report(NodeProgress(label, status.reason or status.state.value))
 
     return progress

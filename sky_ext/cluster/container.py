@@ -44,6 +44,7 @@ options=
 for device in /dev/fuse /dev/infiniband /dev/kfd /dev/dri; do
   [ -e $device ] && options="$options --device $device"
 done
+[ -e /dev/infiniband ] && options="$options --ulimit memlock=-1"
 if [ "$GPUS" ] && [ ! -e /dev/kfd ]; then
   if "$runtime" --version | grep -qi podman
   then options="$options --device nvidia.com/gpu=all"
@@ -51,7 +52,7 @@ if [ "$GPUS" ] && [ ! -e /dev/kfd ]; then
   fi
 fi
 engine create --name sky-ext --restart unless-stopped --user 0 --network host $options \
-  --shm-size "$(awk '/MemTotal/ {printf "%.0fk", $2 / 2}' /proc/meminfo)" --ulimit memlock=-1 \
+  --shm-size "$(awk '/MemTotal/ {printf "%.0fk", $2 / 2}' /proc/meminfo)" \
   --cap-add IPC_LOCK --cap-add SYS_ADMIN --security-opt apparmor=unconfined \
   -v "$relay:/.sky-ext-relay" --entrypoint /bin/sh -- "$IMAGE" -c "$BOOT"
 """

@@ -117,7 +117,13 @@ class Failover:
         return bool((hoped | {item.cloud for item in plan.ruled_out if item.may_change}) - spent)
 
     def _failure(self, plan: Plan) -> errors.LaunchFailed:
-        rows = [(_place(choice), error.message, error.hint) for choice, error in self.failures]
+        tried = Counter(
+            (_place(choice), error.message, error.hint) for choice, error in self.failures
+        )
+        rows = [
+            (f"{place} ({count} offers)" if count > 1 else place, reason, hint)
+            for (place, reason, hint), count in tried.items()
+        ]
         news = [item for item in plan.ruled_out if not item.routine]
         shown = news if rows or news else plan.ruled_out
         rows += [(item.cloud, item.reason, item.hint) for item in shown]

@@ -53,7 +53,7 @@ def stop(name: str, *, force: bool = False, report: Report = ignore) -> None:
             raise errors.ClusterError(
                 f"Cluster {name!r} has no nodes left to stop.", f"Run `sky-ext down {name}`."
             )
-        _save_work(record, config, force, report)
+        _save_work(record, config, force or record.status is Status.STOPPED, report)
         halt(record, cloud, config, report)
 
 
