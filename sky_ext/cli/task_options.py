@@ -136,13 +136,19 @@ def read_limits(options: Options) -> Limits:
 
 def read_secrets(options: Options) -> dict[str, str]:
     """The values of all four variable flags: for `start`, each can supply a secret."""
-    from sky_ext.task import reader, variables
+    from sky_ext.task import variables
+    from sky_ext.task.problems import Report
+    from sky_ext.task.tree import from_python
 
     found: dict[str, str] = {}
     for kind in ("env", "secret"):
         pairs, files = options.get(kind, ()), options.get(f"{kind}_file", ())
         found.update(variables.from_flags(f"--{kind}", pairs, files)[0])
-    return dict(reader.read_mapping({}, {"secrets": found}, label=_flag).secrets)
+    report = Report("The command", UsageError)
+    checked = variables.Variables(report, offline=False)
+    checked.add(variables.ENVS.read(from_python(found, report), "--secret", report), 0, secret=True)
+    report.raise_problems()
+    return checked.known(secret=True)
 
 
 def _limits(task: Task, options: Options) -> Limits:

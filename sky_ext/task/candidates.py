@@ -14,7 +14,6 @@ from sky_ext.task.problems import Report, quoted
 from sky_ext.task.resources import PLACE
 
 MAX_CANDIDATES = 500
-MAX_PORTS = 2000
 _BARE_IS_DOCKER = ("runpod", "vast", "k8s", "kubernetes")
 _MACHINE_IMAGES = ("ami-", "projects/", "skypilot:", "ocid1.")  # of clouds that we lack
 
@@ -90,22 +89,10 @@ def _layer(fields: Fields, report: Report) -> Layer:
     layer = {**fields, **(fields.get("infra") or {})}
     if "gpus" in layer:
         layer["accelerators"] = layer["gpus"]
-    if layer.get("ports"):
-        layer["ports"] = _ports(fields, report)
     for key in ("image_id", "labels"):
         if isinstance(layer.get(key), dict):
             layer[key] = {name: text for name, text in layer[key].items() if text is not None}
     return {key: None if key in PLACE and item == "*" else item for key, item in layer.items()}
-
-
-def _ports(fields: Fields, report: Report) -> tuple[int, ...]:
-    groups = fields["ports"] if isinstance(fields["ports"][0], list) else [fields["ports"]]
-    spans = [span for group in groups for span in group]
-    if sum(map(len, spans)) > MAX_PORTS:
-        cause = f"ports is past the limit of {MAX_PORTS:,} ports."
-        report.problem(fields.line_of("ports"), cause, "Publish fewer, or forward them over SSH.")
-        return ()
-    return tuple(sorted({port for span in spans for port in span}))
 
 
 def _merge(base: Layer, inner: Layer) -> Layer:

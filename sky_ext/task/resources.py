@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import re
-
 from sky_ext.task import limits, values
 from sky_ext.task.accelerators import NO_TPUS, Accelerators
 from sky_ext.task.forms import Either, Key, ListOf, MapOf, Scalar, Section, ignored, refused
+from sky_ext.task.ports import Ports
 from sky_ext.task.problems import Invalid
 
 PLACE = ("cloud", "region", "zone")
@@ -31,18 +30,6 @@ def _infra(text: str) -> dict[str, str]:
     return dict(zip(PLACE, parts + ["*"] * (len(PLACE) - len(parts)), strict=True))
 
 
-def _ports(text: str) -> list[range]:
-    spans = []
-    for part in re.sub(r" ?- ?", "-", values.word(text)).split(","):
-        first, last = values.match(r"([0-9]{1,5})(?:-([0-9]{1,5}))?", part.strip()).groups()
-        if first[0] == "0" or not int(first) <= int(last or first) <= 65535:
-            raise ValueError
-        spans.append(range(int(first), int(last or first) + 1))
-    if re.fullmatch(r"[0-9]{1,2},[0-9]{3}", text) and not text.endswith(",443"):
-        raise Invalid("could be one port or two", "Drop the comma, or put a space after it.")
-    return spans
-
-
 def _image(text: str) -> str:
     prefix, name = values.match(r"(docker: ?)?(\S+)", text).groups()
     if name.lower() == "docker:" or name.startswith("-"):
@@ -50,7 +37,6 @@ def _image(text: str) -> str:
     return ("docker:" if prefix else "") + values.word(name)
 
 
-_PORTS = Scalar(_ports, "a port or a range of ports", "Write 8080 or 8000-8010, from 1 to 65535.")
 _IMAGE = Scalar(_image, "an image", "Write docker:IMAGE, with no spaces, or a cloud's image id.")
 _GPUS = Key(Accelerators(), "GPUs per node: H100, H100:8, 80GB+:2, a set or an ordered list.")
 
@@ -76,7 +62,7 @@ KEYS = {
     ),
     "min_cuda": Key(values.CUDA, "The oldest CUDA version that the driver may have: 12.4."),
     "max_hourly_cost": Key(values.DOLLARS, "Dollars an hour for the whole cluster, with disks."),
-    "ports": Key(Either(_PORTS, ListOf(_PORTS, "")), "TCP ports to publish: 8080 or 8000-8010."),
+    "ports": Key(Ports(), "TCP ports to publish: 8080 or 8000-8010."),
     "labels": Key(MapOf(values.TEXT, "Write `name: value` lines."), "Tags for the machines."),
     **limits.KEYS,
     "network_tier": ignored("Nodes get the network that comes with their machine."),

@@ -95,7 +95,7 @@ class _Builder:
     def _node(self, event: Any, depth: int) -> Node:
         line = event.start_mark.line + 1
         if isinstance(event, yaml.AliasEvent):
-            return self._alias(event.anchor, line, depth)
+            return self._alias(str(event.anchor), line, depth)
         values, characters, deepest = self._values, self._characters, self._deepest
         self._deepest = depth
         self._grow(line, depth, 1, len(getattr(event, "value", "")))

@@ -117,6 +117,7 @@ PAST_A_LIMIT = {
     "2,000,000 characters": f"run: &a {'x' * 900_000}\nenvs: {{A: *a, B: *a}}",
     "256 nodes": "num_nodes: 257",
     "2,000 ports": "resources: {ports: 1-65535}",
+    "2,000 ports.": f"resources: {{ports: '{'1,' * 400_000}1'}}",
     "200 items": f"resources: {{any_of: [{some(201, 'region: rN')}]}}",
     "100 choices": f"resources: {{gpus: [{some(101, 'GN')}]}}",
     "500 candidates": f"resources: {{gpus: {{A, B, C}}, any_of: [{some(200, 'region: rN')}]}}",

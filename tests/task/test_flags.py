@@ -105,6 +105,11 @@ def test_commands_without_a_task_get_just_what_the_flags_give():
     assert read_secrets({"env": ["A=1"], "secret": ["B=x=y"]}) == {"A": "1", "B": "x=y"}
 
 
+def test_start_can_be_given_the_registry_password_alone():
+    name = "SKYPILOT_DOCKER_PASSWORD"
+    assert read_secrets({"secret": [f"{name}=x"]}) == {name: "x"}
+
+
 @pytest.mark.parametrize(
     ("words", "script"),
     [

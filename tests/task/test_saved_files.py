@@ -136,3 +136,17 @@ def test_a_file_that_cannot_be_read_gets_its_cause(refusal, text, words):
 def test_a_name_that_windows_extended_is_still_a_task_file(read):
     shutil.copy(SAMPLES / "finetune.yaml", "my task.yaml.txt")
     assert read(None, "my task.yaml.txt", "--secret", "HF_TOKEN=x").name == "finetune"
+
+
+def test_a_file_from_windows_for_another_cloud_runs_with_its_values_as_typed(cli, task_file):
+    path = Path(task_file(text=""))
+    text = (
+        "\ufeffname: moved\nresources: {cloud: AWS, instance_type: p4d}\n"
+        "envs: {A: 3.10, B: 010, C: no, D: 1e-4}\nrun: |\n  echo [$A $B \\  \n    $C $D]\n"
+    )
+    path.write_bytes(text.replace("\n", "\r\n").encode())
+    assert "--infra" in cli.run("launch", str(path), "-y", check=False).stderr
+    result = cli.run("launch", str(path), "-y", "--infra", "local")
+    cli.run("down", "moved", "-y")
+    assert "[3.10 010 no 1e-4]\n" in result.stdout
+    assert "'p4d' is dropped" in result.stderr
