@@ -10,9 +10,6 @@
 #   HALT         Python that stops or deletes this node
 #   IMAGE_ENV    `export -p` from before those were set: an image may have its own PORT or KEY
 
-# Some clouds run this with bash, whose `export -p` only bash could read otherwise.
-[ "$BASH" ] && set -o posix
-IMAGE_ENV=${IMAGE_ENV:-$(export -p)}
 # The image's PATH may lack the system's own folders.
 PATH=$PATH:/usr/sbin:/usr/bin:/sbin:/bin
 eval "H=~$LOGIN"

@@ -58,6 +58,8 @@ class FakeCloud:
     credential_variables: tuple[str, ...] = ()  # which of `env` go when the key is removed
     preload: tuple[str, ...] = ()  # SDK modules that read no environment when imported
 
+    new_state = "HIBERNATING"  # a state that the client cannot know, as its wire can carry it
+
     sold_out = False
     low_balance = False
     boot_delay = 0.3  # zero means that nothing at all takes time

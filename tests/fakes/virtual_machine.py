@@ -19,7 +19,8 @@ mkdir -p /run/sshd
 /usr/sbin/sshd -h /etc/ssh/ssh_host_ed25519_key
 (
   # What Docker's daemon does as it starts.
-  [ ! -d /var/lib/containers/storage ] || podman start --all --filter restart-policy=always
+  [ ! -d /var/lib/containers/storage ] ||
+    podman start --all --filter restart-policy=always --filter restart-policy=unless-stopped
   for script in /var/lib/cloud/scripts/per-boot/*; do [ ! -x "$script" ] || "$script"; done
   [ -e /var/lib/cloud/booted ] || { : >/var/lib/cloud/booted; /var/lib/cloud/runcmd; }
   echo "Cloud-init finished"
@@ -33,6 +34,7 @@ if [ "$(id -u)" != 0 ]; then
   exit 1
 fi
 # Stands in for NVIDIA's container runtime, which brings nvidia-smi into the container.
+# Drops --ulimit, as the machine that runs the tests may not allow limits to be raised.
 previous=
 for word; do
   shift
@@ -42,7 +44,7 @@ for word; do
       exit 125
     fi
     set -- "$@" --volume /usr/bin/nvidia-smi:/usr/bin/nvidia-smi:ro
-  elif [ "$word" != --gpus ]; then
+  elif [ "$word" != --gpus ] && [ "$word" != --ulimit ] && [ "$previous" != --ulimit ]; then
     set -- "$@" "$word"
   fi
   previous=$word

@@ -1,0 +1,136 @@
+"""One cloud, the command and a cluster's name: what every scenario works with."""
+
+import json
+import re
+import shutil
+from types import SimpleNamespace
+
+import pytest
+
+from sky_ext.config import Config
+from sky_ext.provision import registry
+from tests.fakes import cloud as fakes
+
+NAME = "train"
+CLOUDS = ["local", *fakes.names()]
+
+
+def capabilities(cloud):
+    return registry.load(cloud, Config()).capabilities
+
+
+def every_cloud(having=None, lacking=None, rented=False):
+    """Run a scenario on each cloud whose declared capabilities call for it."""
+
+    def applies(cloud):
+        declared = capabilities(cloud)
+        return (
+            having not in declared.lacks
+            and (lacking is None or lacking in declared.lacks)
+            and not (rented and declared.machines == "own")
+        )
+
+    return pytest.mark.parametrize("trial", list(filter(applies, CLOUDS)), indirect=True)
+
+
+class LocalMachines:
+    """As much of a fake cloud's interface as makes sense for `local`, which needs no fake."""
+
+    name = "local"
+    one_node = two_nodes = {"infra": "local"}  # noqa: RUF012
+    calls = ()
+
+    def __init__(self, cli):
+        self._cli = cli
+        self._root = cli.state / "local"
+
+    @property
+    def nodes(self):
+        folders = sorted(path for path in self._root.glob("*/*") if path.is_dir())
+        return [SimpleNamespace(id=f"{f.parent.name}/{f.name}", folder=f) for f in folders]
+
+    def holdings(self):
+        return [path.name for path in self._root.glob("*")]
+
+    def is_billing(self, node):
+        return (node.folder / ".sky_ext/memory/ready").exists()
+
+    def stop_node(self, node):
+        self._act("stop", node)
+
+    def delete_node(self, node):
+        self._act("delete", node)
+        if not self.nodes:
+            shutil.rmtree(node.folder.parent)
+
+    def restart_node(self, node):
+        self._act("stop", node)
+        self._act("start", node)
+
+    def _act(self, verb, node):
+        from sky_ext.provision.local import machine
+
+        getattr(machine, verb)(node.folder)
+
+
+class Trial:
+    def __init__(self, cli, cloud):
+        self.cli = cli
+        self.cloud = cloud
+        self.capabilities = capabilities(cloud.name)
+        # On a busy machine, a slow fake must not be left out of the plan.
+        cli.configure(plan_timeout=120)
+
+    def task(self, run="echo hello from $SKYPILOT_NODE_RANK", num_nodes=1, resources=(), **keys):
+        """Write a task for this cloud, and return the arguments that launch it."""
+        shape = self.cloud.one_node if num_nodes == 1 else self.cloud.two_nodes
+        task = {"num_nodes": num_nodes, "resources": shape | dict(resources), "run": run, **keys}
+        (self.cli.cwd / "task.yaml").write_text(json.dumps(task, indent=1))
+        return "launch", "task.yaml", "-c", NAME, "-y"
+
+    def launch(self, check=True, **task):
+        return self.cli.run(*self.task(**task), check=check)
+
+    def cheapest(self):
+        """`resources` that leave few offers, for a failure that would repeat on every one."""
+        best = self.cli.run(*self.task(), "--dryrun", "-o", "json").json["choices"][0]
+        return {"infra": best["infra"], "max_hourly_cost": best["hourly_cost"] + 0.00001}
+
+    def run(self, verb, *arguments, check=True):
+        confirmed = ["-y"] if verb in ("stop", "start", "down") else []
+        return self.cli.run(verb, NAME, *confirmed, *arguments, check=check)
+
+    def row(self, refresh=True):
+        """The cluster's row in `status`, or None."""
+        return self.cli.status(refresh).get(NAME)
+
+    def status(self, refresh=True):
+        return (self.row(refresh) or {}).get("status")
+
+    def node_ids(self):
+        return [node.id for node in self.cloud.nodes]
+
+    def billing(self):
+        return [node.id for node in self.cloud.nodes if self.cloud.is_billing(node)]
+
+    def creates(self):
+        return [call for call in self.cloud.calls if call.kind == "create"]
+
+    def down(self):
+        self.run("down")
+        self.assert_nothing_is_left()
+
+    def assert_nothing_is_left(self):
+        assert self.cloud.holdings() == []
+        assert self.cli.status() == {}
+
+
+def assert_explains(result, cause, exit_code=1):
+    """A failure ends in a short error that names its cause, and a line with the next step."""
+    assert result.exit_code == exit_code, result
+    assert re.search(cause, result.stderr, re.IGNORECASE), result
+    assert "Error:" in result.stderr, result
+    error = result.stderr.rpartition("Error:")[2].splitlines()
+    error = [line for line in error if line.strip() and not line.startswith("Debug log")]
+    assert 2 <= len(error) <= 12, result
+    assert "<html" not in result.stderr, result
