@@ -19,7 +19,7 @@ INTERNAL = "SkyPilot writes it for its own use."
 def _cloud(text: str) -> str:
     if "/" in text:
         raise Invalid("names more than a cloud", "Use `infra` for cloud/region/zone.")
-    return values.match(r"\*|[a-z][-\w.]*", text)[0].lower()
+    return values.match(r"\*|[a-z][-\w]*", text)[0].lower()
 
 
 def _infra(text: str) -> dict[str, str]:

@@ -65,7 +65,7 @@ class Variables:
         if secret:
             self._secret.add(name)
         if name == "SKYPILOT_RUNPOD_DOCKER_USERNAME":
-            self._report.notice(line, f"{name} is ignored. The image must start as root.")
+            self._report.notice(line, f"{name} is ignored. The login user cannot be chosen.")
 
     def known(self, secret: bool) -> dict[str, str]:
         return {

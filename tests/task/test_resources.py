@@ -136,6 +136,7 @@ def test_an_outer_set_of_gpus_multiplies_any_of(read):
     [
         ("{infra: runpod, region: US}", "infra and region cannot be given together"),
         ("infra: a/b/c/d", "cloud/region/zone"),
+        ("infra: local.", "'local.' is not a place"),
         ("cloud: runpod/US", "Use `infra`"),
         ("cloud: [runpod, vast]", "use any_of"),
         ("{gpus: L4, accelerators: T4}", "cannot be given together"),

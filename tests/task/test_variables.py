@@ -121,3 +121,8 @@ def test_the_docker_variables_give_the_registry_login(read, server, image, pulle
     assert task.registry_login == RegistryLogin(server, "me", "hunter2")
     assert task.candidates[0].image_id == pulled
     assert "hunter2" not in repr(task)
+
+
+def test_the_runpod_login_user_is_ignored_with_a_notice(read):
+    (notice,) = read("envs: {SKYPILOT_RUNPOD_DOCKER_USERNAME: me}").notices
+    assert "SKYPILOT_RUNPOD_DOCKER_USERNAME is ignored" in notice
