@@ -14,28 +14,28 @@ SSH_PORT = 10022
 
 _RUNTIME = """
 runtime=$(command -v docker || command -v podman)
-engine() { if [ "$(id -u)" = 0 ]; then "$runtime" "$@"; else sudo -n "$runtime" "$@"; fi; }
+root() { if [ "$(id -u)" = 0 ]; then "$@"; else sudo -n "$@"; fi; }
+engine() { root "$runtime" "$@"; }
 relay=$HOME/.sky_ext/relay
 """
 _INSTALL = """
 [ "$runtime" ] && exit
 [ -z "$GPUS" ] || { echo "the VM's image has neither docker nor podman"; exit 1; }
-sudo -n sh -c 'apt-get update -qq; DEBIAN_FRONTEND=noninteractive apt-get install -qqy docker.io'
+root sh -c 'apt-get update -qq; DEBIAN_FRONTEND=noninteractive apt-get install -qqy docker.io'
 """
 # The login lasts only for the pull, and only in memory.
 _PULL = """
 engine inspect --type container sky-ext >/dev/null 2>&1 && exit
 [ "$PASSWORD" ] || { engine pull -q -- "$IMAGE"; exit; }
 logins=$HOME/.sky_ext/memory/registry
-trap 'sudo -n rm -rf "$logins" || rm -rf "$logins"' EXIT
+trap 'root rm -rf "$logins"' EXIT
 mkdir -p "$logins"
-if "$runtime" --version | grep -qi podman
-then before=; after=--authfile=$logins/auth.json
-else before=--config=$logins; after=
-fi
+engine() {
+  root env "DOCKER_CONFIG=$logins" "REGISTRY_AUTH_FILE=$logins/config.json" "$runtime" "$@"
+}
 printf %s "$PASSWORD" |
-  engine $before login $after "--username=$USERNAME" --password-stdin -- ${SERVER:+"$SERVER"} &&
-  engine $before pull $after -q -- "$IMAGE"
+  engine login "--username=$USERNAME" --password-stdin -- ${SERVER:+"$SERVER"} &&
+  engine pull -q -- "$IMAGE"
 """
 _CREATE = """
 engine inspect --type container sky-ext >/dev/null 2>&1 && exit
