@@ -9,6 +9,7 @@ from sky_ext import gpus, names
 from sky_ext.provision import boot, retry, template
 from sky_ext.provision import nebius as provisioner
 from sky_ext.provision.instances import InstanceState
+from sky_ext.provision.nebius import sdk
 from sky_ext.provision.offers import Feature, OfferRequest
 from tests.fakes.nebius.market import PLATFORMS
 
@@ -86,7 +87,8 @@ class Cluster:
 def cloud(nebius, cloud_env):
     """The fake, with no delays, and this process logged in to it."""
     nebius.boot_delay = 0
-    return nebius
+    yield nebius
+    sdk.close_all()
 
 
 @pytest.fixture

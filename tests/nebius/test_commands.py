@@ -37,15 +37,13 @@ def test_an_editor_is_refused_autodown_but_its_vm_stops_itself(cli, nebius):
     assert (refused.exit_code, nebius.holdings()) == (1, [])
     assert "`admins`" in refused.stderr
 
-    cli.run("launch", "-c", "dev", "-y", *ONE, "true")
-    cli.run("autostop", "dev", "--max-duration", "5s")
+    cli.run("launch", "-c", "dev", "-y", *ONE, "-i", "1s", "true")
     eventually(lambda: not nebius.is_billing(nebius.nodes[0]))
     assert cli.status(refresh=True)["dev"]["status"] == "STOPPED"
 
 
 def test_autodown_deletes_the_vm_and_a_refresh_clears_the_rest(cli, nebius):
-    cli.run("launch", "-c", "dev", "-y", *ONE, "--down", "-i", "5", "true")
-    cli.run("autostop", "dev", "--max-duration", "5s", "--down")
+    cli.run("launch", "-c", "dev", "-y", *ONE, "--down", "-i", "1s", "true")
 
     eventually(lambda: not nebius.nodes)
 

@@ -168,10 +168,11 @@ def test_the_snapshot_is_read_without_the_sdk(tmp_path):
     assert json.loads(output) == [True, False, False]
 
 
-def test_an_editor_is_told_that_autodown_needs_more(cloud):
-    cloud.tenant.permit["role"] = "editor"
+@pytest.mark.parametrize(("role", "group"), [("viewer", "`editors`"), ("editor", "`admins`")])
+def test_a_lesser_role_is_told_which_group_it_lacks(cloud, role, group):
+    cloud.tenant.permit["role"] = role
 
-    assert any("`admins`" in note for note in check().notes)
+    assert group in check().notes[-1]
 
 
 def test_a_login_in_several_tenants_must_choose_one(cloud):
@@ -194,7 +195,7 @@ def test_the_default_project_is_found_on_any_page(cloud):
     cloud.store.remove(cloud.tenant.projects["eu-north1"])
     wanted = cloud.tenant.add_project("default-project", "eu-north1")
 
-    [offer] = provisioner.list_offers(wish(), Settings())
+    [offer] = provisioner.list_offers(wish("H100"), Settings())
 
     assert offer.details["project_id"] == wanted
 

@@ -26,7 +26,7 @@ def test_a_new_vm_that_shows_stopped_is_pending_and_has_no_address(cloud):
     assert [status.state for status in cluster.statuses()] == [InstanceState.PENDING]
     assert cluster.info()[0].ssh == ()
     assert cluster.run().resumed_instance_ids == ()
-    with pytest.raises(WaitTimeout, match="head is STOPPED, with an operation under way"):
+    with pytest.raises(WaitTimeout, match="head is being prepared"):
         cluster.wait(timeout=0)
 
 
@@ -119,6 +119,17 @@ def test_a_start_that_fails_gives_its_own_reason_and_keeps_the_vm(cloud):
     with pytest.raises(OfferUnavailable, match="more quota"):
         cluster.run(create_missing=False)
     assert len(cloud.nodes) == 1
+
+
+@pytest.mark.parametrize("remembered", [True, False])
+def test_a_start_whose_reply_is_lost_still_succeeds(cloud, no_pauses, remembered):
+    cloud.remembers_keys = remembered
+    cluster = Cluster(cloud).up().stop()
+    cloud.inject(faults.lost_reply(), on="start")
+
+    cluster.run(create_missing=False)
+
+    assert cluster.wait().statuses()[0].state is InstanceState.RUNNING
 
 
 def test_a_stop_cancels_a_start_that_is_waiting_for_capacity(cloud):

@@ -94,7 +94,7 @@ def test_a_refused_delete_stops_no_other_and_the_survivor_is_named(cloud, launch
         times=None,
     )
 
-    with pytest.raises(TeardownIncomplete, match=rf"{stuck.id}, \$1.83/h.*INTERNAL"):
+    with pytest.raises(TeardownIncomplete, match=rf"{stuck.id}, \$1.56/h.*INTERNAL"):
         cluster.down()
 
     assert cloud.nodes == [stuck]

@@ -28,7 +28,11 @@ def check_credentials(settings: Settings) -> Account:
     notes = []
     if api.credential.kind == "token":
         notes.append("An IAM token expires. For long runs, use a service account's key.")
-    if not identity.grantable(api) & {found.id, *found.projects.values()}:
+    scopes = {found.id, *found.projects.values()}
+    roles = {role for role, scope in identity.roles(api) if scope in scopes}
+    if roles and not roles & {"editor", "admin"}:
+        notes.append("This account seems able only to read. To launch, add it to `editors`.")
+    elif "admin" not in roles:
         notes.append(identity.NOT_ADMIN)
     return Account(found.id, api.credential.source, notes=tuple(notes))
 

@@ -60,14 +60,12 @@ class NebiusApi:
 
         def existing() -> str | None:
             # Permits and memberships have no names.
-            for item in self.list_all(kind, parent_id=metadata["parent_id"]):
-                if (
-                    name_of(item) == metadata["name"]
-                    if "name" in metadata
-                    else item["spec"] == spec
-                ):
-                    return id_of(item)
-            return None
+            listed = self.list_all(kind, parent_id=metadata["parent_id"])
+            name = metadata.get("name")
+            same = (
+                each for each in listed if (name_of(each) == name if name else each["spec"] == spec)
+            )
+            return next(map(id_of, same), None)
 
         def attempt() -> Any:
             nonlocal in_doubt
@@ -89,27 +87,33 @@ class NebiusApi:
         return str(outcome.resource_id)
 
     def ensure(self, kind: Kind, parent: str, name: str, spec: Json) -> str:
-        found = self.find(kind, parent, name)
-        return (
-            id_of(found) if found else self.create(kind, {"parent_id": parent, "name": name}, spec)
-        )
+        if found := self.find(kind, parent, name):
+            return id_of(found)
+        return self.create(kind, {"parent_id": parent, "name": name}, spec)
 
-    def change(self, kind: Kind, method: str, resource_id: str) -> Any:
-        """Start, stop or delete, as soon as no other operation is in the way."""
+    def change(
+        self, kind: Kind, method: str, resource_id: str, done: Callable[[], bool] = lambda: False
+    ) -> Any:
+        """Start, stop or delete, as soon as no other operation is in the way.
+
+        A repeat after a lost reply may be refused because the first try worked: `done` tells.
+        """
         for _ in waiting.poll(OPERATION_TIMEOUT):
             try:
                 return self._call(kind, method, {"id": resource_id})
-            except failures.Busy as error:
-                busy = error
-        raise busy
+            except (failures.Busy, failures.WrongState) as error:
+                if done():
+                    return None
+                if isinstance(refusal := error, failures.WrongState):
+                    break
+        raise refusal
 
     def delete(self, kind: Kind, resource_id: str) -> None:
         """Delete it and its children, and wait for that. Already gone is success."""
-        for child in kind.children:
-            with contextlib.suppress(failures.NotFound):
-                doomed = [(child, id_of(c)) for c in self.list_all(child, parent_id=resource_id)]
-                parallel.map_all(lambda pair: self.delete(*pair), doomed)
         with contextlib.suppress(failures.NotFound):
+            for child in kind.children:
+                for each in self.list_all(child, parent_id=resource_id):
+                    self.delete(child, id_of(each))
             self._finish(kind, self.change(kind, "Delete", resource_id), f"delete the {kind.word}")
 
     def last_operation(self, vm_id: str) -> tuple[bool, CloudError | None]:
@@ -193,11 +197,8 @@ class NebiusApi:
                 failure = failures.classify(error.status, action, self.credential)
             except Exception as error:  # a garbled operation, or a failed token renewal
                 failure = retry.Transient(f"Nebius could not {action}: {error!r}.")
-            if (
-                isinstance(failure, retry.Transient)
-                and time.monotonic() - started > CALL_TIMEOUT / 2
-            ):
-                # Five such waits in a row would look like a hang.
+            slow = time.monotonic() - started > CALL_TIMEOUT / 2
+            if slow and isinstance(failure, retry.Transient):  # five such tries look like a hang
                 raise CloudUnreachable(failure.message, failure.hint)
             raise failure
 

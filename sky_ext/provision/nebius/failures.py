@@ -26,6 +26,10 @@ class Busy(OfferUnavailable):
     """Another operation on the resource is under way. This call had no effect."""
 
 
+class WrongState(CloudError):
+    """The resource's state does not allow the call."""
+
+
 class Denied(CredentialsRejected):
     """The credential is good but lacks a role."""
 
@@ -33,9 +37,7 @@ class Denied(CredentialsRejected):
 _BY_CODE: dict[str, type[CloudError]] = {
     "NOT_FOUND": NotFound,
     "ALREADY_EXISTS": AlreadyExists,
-    "INVALID_ARGUMENT": InvalidRequest,
-    "OUT_OF_RANGE": InvalidRequest,
-    "FAILED_PRECONDITION": CloudError,
+    "FAILED_PRECONDITION": WrongState,
     "UNIMPLEMENTED": CloudError,
     "RESOURCE_EXHAUSTED": OfferUnavailable,
 }
@@ -68,7 +70,15 @@ def classify(status: Any, action: str, credential: Credential) -> CloudError:
             f"Nebius rejects the credential from {credential.source}: {said}.", credential.remedy
         )
     if code == "PERMISSION_DENIED":
-        return Denied(message, "Add the account to the `editors` group in the Nebius console.")
+        return Denied(
+            message, "In the Nebius console, check that the account is in `editors` and can pay."
+        )
+    if code in ("INVALID_ARGUMENT", "OUT_OF_RANGE"):
+        violations = getattr(details.get("bad_request"), "violations", ())
+        fields = [f" {v.field}: {v.message}." for v in violations if v.field]
+        return InvalidRequest(
+            message + "".join(fields), "Check the task's image_id, disk_size and labels."
+        )
     if code in _BY_CODE:
-        return _BY_CODE[code](message)
+        return _BY_CODE[code](message, "Look at the project in the Nebius console.")
     return Transient(message, "Check the network, then run the command again.")

@@ -16,14 +16,14 @@ NOT_ADMIN = (
 NOT_ASKED = "A Nebius VM gets the right to delete itself only when it is launched with a limit."
 
 
-def grantable(api: NebiusApi) -> set[str]:
-    """The tenants and projects in which the caller is an admin. No call asks this directly."""
+def roles(api: NebiusApi) -> set[tuple[str, str]]:
+    """Each role of the caller, with what it is on. No call asks for rights directly."""
     profile = api.read(kinds.PROFILE, "Get")
     subjects = [
         dig(profile, "service_account_profile", "info", "metadata", "id"),
         *(t.get("tenant_user_account_id") for t in dig(profile, "user_profile", "tenants") or ()),
     ]
-    scopes: set[str] = set()
+    found: set[tuple[str, str]] = set()
     for subject in filter(None, subjects):
         try:
             groups = api.list_all(kinds.OWN_GROUP, subject_id=subject)
@@ -33,8 +33,8 @@ def grantable(api: NebiusApi) -> set[str]:
         except failures.Denied:
             continue
         specs = [permit["spec"] for listed in permits for permit in listed]
-        scopes |= {spec["resource_id"] for spec in specs if spec.get("role") == "admin"}
-    return scopes
+        found |= {(spec["role"], spec["resource_id"]) for spec in specs}
+    return found
 
 
 def create(api: NebiusApi, project: str, name: str) -> dict[str, str]:
@@ -50,9 +50,5 @@ def create(api: NebiusApi, project: str, name: str) -> dict[str, str]:
 def grant(api: NebiusApi, group: str, vm_ids: Iterable[str]) -> None:
     permits = api.list_all(kinds.PERMIT, parent_id=group)
     granted = {dig(permit, "spec", "resource_id") for permit in permits}
-    parallel.map_all(
-        lambda vm_id: api.create(
-            kinds.PERMIT, {"parent_id": group}, {"resource_id": vm_id, "role": "editor"}
-        ),
-        set(vm_ids) - granted,
-    )
+    for vm_id in sorted(set(vm_ids) - granted):
+        api.create(kinds.PERMIT, {"parent_id": group}, {"resource_id": vm_id, "role": "editor"})

@@ -59,7 +59,7 @@ def run_instances(
     api = NebiusApi.of(provider)
     existing = _settled(api, cluster_name_on_cloud, provider)
     resumed = [id_of(vm) for vm in existing.values() if vms.is_off(vm)]
-    parallel.map_all(lambda vm_id: api.change(kinds.VM, "Start", vm_id), resumed)
+    parallel.map_all(lambda vm_id: _start(api, vm_id), resumed)
 
     missing = [r for r in range(config.count) if r not in existing and config.create_missing]
     created = parallel.map_all(
@@ -71,6 +71,11 @@ def run_instances(
     if group := provider.get("group_id"):
         identity.grant(api, group, ids.values())
     return ProvisionRecord(ids.get(0), tuple(created), tuple(resumed))
+
+
+def _start(api: NebiusApi, vm_id: str) -> None:
+    up = (InstanceState.PENDING, InstanceState.RUNNING)
+    api.change(kinds.VM, "Start", vm_id, lambda: vms.state_now(api, vm_id) in up)
 
 
 def _settled(api: NebiusApi, name: str, provider: ProviderConfig) -> dict[int, Json]:
@@ -146,7 +151,7 @@ def _is_up(api: NebiusApi, vm: Json) -> bool:
         if isinstance(failure, OfferUnavailable | InvalidRequest):
             raise failure
         # The start may have succeeded since the VM was listed.
-        if ended and vms.is_off(api.read(kinds.VM, "Get", id=id_of(vm))):
+        if ended and vms.state_now(api, id_of(vm)) in vms.OFF:
             cause = failure.message if failure else f"It is {reason}."
             raise BadHost(f"The Nebius VM {name_of(vm)} did not stay up. {cause}")
     return state is InstanceState.RUNNING and bool(vms.address(vm, public=True))
@@ -171,16 +176,19 @@ def stop_instances(
 ) -> None:
     api = NebiusApi.of(provider_config)
     found = vms.of_cluster(api, cluster_name_on_cloud, provider_config)
-    done = (InstanceState.STOPPED, InstanceState.STOPPING, InstanceState.DELETING)
+    down = (InstanceState.STOPPED, InstanceState.STOPPING, InstanceState.DELETING)
 
-    def stop(vm: Json) -> None:
+    def stop(vm_id: str) -> None:
         with contextlib.suppress(failures.NotFound):
-            api.change(kinds.VM, "Stop", id_of(vm))
+            api.change(
+                kinds.VM, "Stop", vm_id, lambda: vms.state_now(api, vm_id) in (*down, *vms.OFF)
+            )
 
+    # A preempted VM is asked too, so that it then counts as stopped by the user.
     targets = [
-        vm
+        id_of(vm)
         for rank, vm in found.items()
-        if (rank or not worker_only) and vms.state(vm)[0] not in done
+        if (rank or not worker_only) and vms.state(vm)[0] not in down
     ]
     # One refusal must not leave the other VMs running.
     for outcome in parallel.attempt_all(stop, targets):

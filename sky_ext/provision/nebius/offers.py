@@ -47,9 +47,9 @@ def list_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
     questions: list[Callable[[], Any]] = [
         lambda: catalog.advice(api, tenant.id) if request.gpus or request.instance_type else {},
         lambda: prices.spot_market(api) if request.spot else None,
-        lambda: identity.grantable(api) if has_limit else set(),
+        lambda: identity.roles(api) if has_limit else set(),
     ]
-    reports, market, admin_of = parallel.map_all(lambda ask: ask(), questions)
+    reports, market, roles = parallel.map_all(lambda ask: ask(), questions)
 
     def in_region(region: str) -> list[Offer]:
         project = tenant.projects[region]
@@ -58,7 +58,7 @@ def list_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
             _fitting(catalog.live(api, region, project, reports), request),
         )
         disk_price = prices.disk(api, project, disk.type, disk.size_gb) if presets else 0
-        granted = bool(admin_of & {tenant.id, project})
+        granted = bool(roles & {("admin", tenant.id), ("admin", project)})
         why_not = identity.NOT_ADMIN if has_limit else identity.NOT_ASKED
         return [
             replace(

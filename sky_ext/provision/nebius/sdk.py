@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import functools
 import logging
 import os
 import re
@@ -16,15 +15,25 @@ from sky_ext.errors import CloudUnreachable, CredentialsRejected, ExtraMissing
 from sky_ext.provision.nebius import settings
 from sky_ext.provision.nebius.credentials import SET_UP, Credential
 
-_opening = threading.Lock()
+_lock = threading.Lock()
+_connections: dict[tuple[Credential, str | None], Any] = {}
 
 
 def connect(credential: Credential) -> Any:
-    with _opening:
-        return _open(credential, settings.endpoint())
+    key = credential, settings.endpoint()
+    with _lock:
+        if key not in _connections:
+            _connections[key] = _open(*key)
+        return _connections[key]
 
 
-@functools.cache
+def close_all() -> None:
+    """Ends the SDK's threads, which otherwise go on renewing tokens."""
+    with _lock:
+        while _connections:
+            _connections.popitem()[1].sync_close()
+
+
 def _open(credential: Credential, url: str | None) -> Any:
     # gRPC and the SDK would write to the user's terminal, at every fork and every failed call.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
@@ -48,7 +57,7 @@ def _open(credential: Credential, url: str | None) -> Any:
         raise CredentialsRejected(
             f"The Nebius credential in {credential.source} is unusable: {_flaw(error)}.", SET_UP
         ) from None
-    atexit.register(sdk.sync_close)
+    atexit.register(close_all)  # now, so that it runs before gRPC's own clean-up
     return sdk
 
 

@@ -15,6 +15,7 @@ from sky_ext.provision.nebius.kinds import Json, dig, id_of, name_of
 RUNNING_RATE = "sky-ext-running-rate"
 STOPPED_RATE = "sky-ext-stopped-rate"
 
+OFF = (InstanceState.STOPPED, InstanceState.PREEMPTED)
 _STATES = {
     "CREATING": InstanceState.PENDING,
     "UPDATING": InstanceState.PENDING,
@@ -46,10 +47,9 @@ def statuses(ranked: dict[int, Json]) -> dict[str, InstanceStatus]:
 def state(vm: Json) -> tuple[InstanceState, str]:
     word = str(dig(vm, "status", "state") or "UNSPECIFIED")
     if word == "STOPPED" and dig(vm, "status", "reconciling"):
-        # A new VM, and one that was just asked to start, look like this at first.
-        asked_to_stop = dig(vm, "spec", "stopped")
-        now = InstanceState.STOPPING if asked_to_stop else InstanceState.PENDING
-        return now, "STOPPED, with an operation under way"
+        if dig(vm, "spec", "stopped"):
+            return InstanceState.STOPPING, "finishing its stop"
+        return InstanceState.PENDING, "being prepared"  # a new or just started VM begins so
     if word == "STOPPED" and "preemptible" in vm["spec"] and not dig(vm, "spec", "stopped"):
         return InstanceState.PREEMPTED, "STOPPED unasked: preempted, or powered off from inside"
     if word == "ERROR":
@@ -57,8 +57,12 @@ def state(vm: Json) -> tuple[InstanceState, str]:
     return _STATES.get(word, InstanceState.UNKNOWN), word  # one newer than the SDK is a number
 
 
+def state_now(api: NebiusApi, vm_id: str) -> InstanceState:
+    return state(api.read(kinds.VM, "Get", id=vm_id))[0]
+
+
 def is_off(vm: Json) -> bool:
-    return state(vm)[0] in (InstanceState.STOPPED, InstanceState.PREEMPTED)
+    return state(vm)[0] in OFF
 
 
 def hourly_cost(vm: Json) -> float | None:

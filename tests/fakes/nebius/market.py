@@ -47,8 +47,15 @@ PLATFORMS = {
         (1.80, 0, 0),
         card=("NVIDIA RTX PRO 6000 Blackwell Server Edition", 97887),
     ),
+    "gpu-l40s-a": Platform(
+        ("1gpu-8vcpu-32gb",),
+        {"eu-north1": ()},
+        (1.35, 0.012, 0.0032),
+        (0.65, 0.006, 0.0016),
+        ("NVIDIA L40S", 46068),
+    ),
     "gpu-l40s-d": Platform(
-        ("1gpu-16vcpu-96gb", "1gpu-32vcpu-192gb", "2gpu-64vcpu-384gb", "4gpu-128vcpu-768gb"),
+        ("1gpu-16vcpu-96gb", "4gpu-128vcpu-768gb"),
         {"eu-north1": ()},
         (1.35, 0.01, 0.0032),
         (0.65, 0.005, 0.0016),
