@@ -8,7 +8,7 @@ import pytest
 from sky_ext.errors import CredentialsMissing, CredentialsRejected
 from sky_ext.provision import runpod as provisioner
 from sky_ext.provision.runpod import credentials
-from tests.runpod.conftest import offers, prepare
+from tests.runpod.conftest import offers, prepare, prepare_cluster
 
 SETTINGS = provisioner.Settings()
 
@@ -94,6 +94,8 @@ def test_a_key_for_pods_alone_is_enough_for_a_pod(idle_cloud):
 
     assert len(provisioner.check_credentials(SETTINGS).notes) == 3
     assert [offer.price_date for offer in offers()] == ["2026-11-03"]
+    with pytest.raises(CredentialsRejected, match="may not list Instant Clusters"):
+        prepare_cluster()
     prepare().run()
     [found] = provisioner.list_clusters(SETTINGS)
     provisioner.terminate_instances(found.name_on_cloud, found.provider_config)

@@ -104,6 +104,18 @@ def test_a_country_without_stock_is_one_offer_over_all_its_data_centres(cloud):
     assert (offer.stock, offer.details["data_centers"]) == ("none", ["EU-SE-1", "EU-SE-2"])
 
 
+def test_region_any_leaves_the_choice_to_runpod(cloud):
+    [offer] = offers(region="any")
+
+    assert (offer.infra, offer.stock, offer.details["data_centers"]) == ("runpod/any", "high", [])
+
+
+def test_a_data_centre_newer_than_our_list_is_offered(cloud):
+    cloud.gpus["NVIDIA L4"].free = {"EU-PL-1": 1}
+
+    assert [offer.infra for offer in offers(region="PL")] == ["runpod/PL/EU-PL-1"]
+
+
 def test_a_data_centres_id_gives_its_country():
     ids = ["US-CA-2", "CA-MTL-1", "US-DE-1", "EUR-NO-1", "AP-JP-1", "OC-AU-1", "SEA-SG-1"]
 
@@ -136,7 +148,7 @@ def test_cpu_pods_are_large_enough_for_the_disk_and_cannot_stop(cloud):
 
     assert min((offer.price, offer.instance_type) for offer in listed) == (0.28, "cpu5c-8-16")
     assert all("wipe the workdir" in offer.lacks[Feature.STOP] for offer in listed)
-    assert all(Feature.SELF_DELETE not in offer.lacks for offer in listed)
+    assert all(set(offer.lacks) == {Feature.STOP} for offer in listed)
 
 
 def test_a_volume_pins_the_data_centre_and_lets_a_cpu_pod_stop(cloud):
@@ -154,6 +166,7 @@ def test_a_volume_pins_the_data_centre_and_lets_a_cpu_pod_stop(cloud):
         ({"count": 16}, "at most 10"),
         ({"region": "us-east1"}, "no region 'us-east1'"),
         ({"region": "XX"}, "no region 'XX'"),
+        ({"region": "eu-ro-11"}, "no region 'EU-RO-11'"),
         ({"region": "US", "zone": "EU-RO-1"}, "EU-RO-1 and US"),
         ({"instance_type": "p4d.24xlarge"}, "look like 1x_L4_SECURE"),
         ({"gpu": None, "cpus": Amount(2)}, "Set disk_size to 30 or less"),

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sky_ext.errors import InvalidRequest, TeardownIncomplete
+from sky_ext.errors import InvalidRequest, TeardownIncomplete, Unsupported
 from sky_ext.provision import runpod as provisioner
 from tests.fakes import faults
 from tests.fakes.waiting import eventually
@@ -57,6 +57,14 @@ def test_members_share_the_volume_but_not_a_workdir_and_the_data_outlives_them(c
     assert cloud.pods[0].data_center == "US-KS-2"
     launch.down()
     assert (cloud.account.volumes[volume.id].disk.path / "a").read_text() == "shared\n"
+
+
+@pytest.mark.parametrize(
+    "path", ["/root/.cache/huggingface", "/root/sky_workdir/", "/root", "//data/../root/.ssh", "/"]
+)
+def test_a_volume_is_not_mounted_where_the_boot_script_would_erase_it(cloud, path):
+    with pytest.raises(Unsupported, match="would overlap /root/"):
+        prepare(volumes={path: create()})
 
 
 def test_a_volume_is_deleted_only_when_no_pod_uses_it(idle_cloud):

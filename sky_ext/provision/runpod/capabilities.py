@@ -19,13 +19,13 @@ CAPABILITIES = Capabilities(
         Feature.LABELS: "RunPod's published API has no labels.",
     },
     caveats={
-        Feature.MULTI_NODE: "Several nodes are an Instant Cluster: 2 to 8 of them, each with 8 "
+        Feature.MULTI_NODE: "They are an Instant Cluster: 2 to 8 nodes, each with 8 "
         "B200, H200, H100 or A100 GPUs.",
         Feature.STOP: "A stopped pod gives up its GPUs, and cannot start while others hold them. "
         "Instant Clusters, and CPU pods without a volume, cannot stop.",
         Feature.PORTS: "TCP only. The public port is random, and changes at each start.",
         Feature.VOLUMES: "Secure Cloud only, in the volume's data centre.",
-        Feature.SELF_STOP: "A GPU pod, or a CPU pod with a volume, can stop itself.",
+        Feature.SELF_STOP: "A single pod can stop itself; an Instant Cluster cannot.",
         Feature.SELF_DELETE: "RunPod may refuse a pod's request to delete itself; the pod then "
         "stops. An Instant Cluster can do neither.",
     },
@@ -39,4 +39,5 @@ CLUSTER_LACKS = {
     Feature.SELF_DELETE: "A member of a RunPod Instant Cluster cannot be deleted singly, and its "
     "key is not known to be able to delete the cluster.",
 }
-DISKLESS_LACKS = {Feature.STOP: _CPU_POD_LOSES_WORKDIR, Feature.SELF_STOP: _CPU_POD_LOSES_WORKDIR}
+# Not SELF_STOP: the boot guard can stop such a pod, which has no workdir to lose by then.
+DISKLESS_LACKS = {Feature.STOP: _CPU_POD_LOSES_WORKDIR}

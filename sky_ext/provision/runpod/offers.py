@@ -11,7 +11,7 @@ from sky_ext import gpus, parallel
 from sky_ext.errors import Unsupported
 from sky_ext.provision.offers import Feature, Offer, OfferRequest
 from sky_ext.provision.runpod import capabilities, catalog, community, places, storage
-from sky_ext.provision.runpod.api import Api
+from sky_ext.provision.runpod.api import CLUSTERS, Api
 from sky_ext.provision.runpod.catalog import CLUSTER, COMMUNITY, CPU, LOWEST, SECURE, Product
 from sky_ext.provision.runpod.places import Place
 from sky_ext.provision.runpod.refusals import Forbidden
@@ -19,7 +19,6 @@ from sky_ext.provision.runpod.settings import Settings
 
 CLUSTER_GPUS = 8
 CLUSTER_NODES = range(2, 9)
-MAX_VOLUMES = 4
 _VCPU_COUNTS = [2**power for power in range(1, 9)]
 _STOCK: dict[str | None, Any] = {level: level for level in ("none", "low", "medium", "high")}
 _CLUSTER_SIZES = (
@@ -29,7 +28,7 @@ _CLUSTER_SIZES = (
 _NOTES = {
     COMMUNITY: "Community Cloud hosts are run by third parties, who can read a pod's disk.",
     LOWEST: "This price is for the cheaper of RunPod's two tiers; Secure Cloud may cost more.",
-    CLUSTER: "An Instant Cluster cannot stop or delete itself: it bills until `down`.",
+    CLUSTER: "RunPod quotes no live cluster price. If it has changed, set cluster_gpu_price.",
 }
 
 
@@ -47,6 +46,8 @@ def list_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
     wish = _wish(request, settings)
     if COMMUNITY in wish.tiers:
         community.require_sdk()
+    if CLUSTER in wish.tiers:
+        api.probe(CLUSTERS)  # without this right, not even a failed launch could be confirmed gone
 
     def fetch(tier: str) -> list[Product]:
         if tier == CPU:
@@ -77,8 +78,7 @@ def catalog_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
 def _wish(request: OfferRequest, settings: Settings) -> _Wish:
     if request.spot:
         raise Unsupported(capabilities.CAPABILITIES.lacks[Feature.SPOT], "Leave use_spot out.")
-    if len(request.volumes) > MAX_VOLUMES:
-        raise Unsupported(f"A RunPod pod mounts at most {MAX_VOLUMES} network volumes.")
+    storage.check_mounts(request.volumes)
     place, count, gpu_name = places.wanted(request), request.gpu_count, None
     tiers: tuple[str, ...] = (SECURE, COMMUNITY) if settings.community_cloud else (SECURE,)
     named = (request.instance_type or "").upper()
@@ -126,10 +126,12 @@ def _offers(
     offers = [
         offer
         for product, shape in shapes
-        for offer in _placed(_with_disks(shape, product, request, settings), product, wish.place)
+        for offer in _placed(
+            _with_disks(shape, product, request, settings), product, wish.place, request
+        )
     ]
     if shapes and not offers:
-        raise places.unknown(wish.place.region)
+        raise places.unknown(wish.place.zone or wish.place.region)
     return offers
 
 
@@ -253,7 +255,7 @@ def _with_disks(shape: Offer, product: Product, request: OfferRequest, settings:
     )
 
 
-def _placed(shape: Offer, product: Product, place: Place) -> Iterator[Offer]:
+def _placed(shape: Offer, product: Product, place: Place, request: OfferRequest) -> Iterator[Offer]:
     """An offer for each data centre with stock. Stock is only a hint, so else one for them all."""
 
     def there(place: Place, stock: str | None) -> Offer:
@@ -265,9 +267,11 @@ def _placed(shape: Offer, product: Product, place: Place) -> Iterator[Offer]:
     levels = product.stock_by_data_center
     if product.tier == COMMUNITY:  # its hosts are chosen by country
         yield there(Place(place.region), product.stock)
+    elif (request.region or "").lower() == places.ANYWHERE:  # as copied from a plan
+        yield there(place, product.stock)
     elif stocked := places.stocked(place, levels):
         yield from (there(places.at(name), levels[name]) for name in stocked)
-    elif place.data_centers or place.region == places.ANYWHERE:
+    elif request.volumes or places.exists(place, levels):
         yield there(place, "none" if levels else product.stock)
 
 

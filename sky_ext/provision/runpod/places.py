@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from sky_ext.errors import Unsupported
@@ -79,9 +79,15 @@ def stocked(place: Place, stock: Mapping[str, str]) -> list[str]:
     ]
 
 
+def exists(place: Place, listed: Collection[str]) -> bool:
+    """A mistyped data centre must not pass for one that is sold out."""
+    named = any(name in KNOWN or name in listed for name in place.data_centers)
+    return named or place.region == ANYWHERE
+
+
 def unknown(name: str) -> Unsupported:
     countries = ", ".join(sorted({country(name) for name in KNOWN}))
     return Unsupported(
-        f"RunPod has no region {name!r}.",
+        f"RunPod lists no region {name!r} for this machine.",
         f"Name a country ({countries}) or a data centre, such as EU-RO-1.",
     )

@@ -5,13 +5,20 @@ Prices are dollars per GB and month, from RunPod's pricing documentation of 2026
 
 from __future__ import annotations
 
+import posixpath
+from collections.abc import Collection
+from pathlib import PurePosixPath
 from typing import NamedTuple
 
+from sky_ext.errors import Unsupported
 from sky_ext.provision.offers import OfferRequest
 
 PERSISTENT_PATH = "/workspace"
 _SMALLEST_PERSISTENT_GB = 10
 _HOURS_A_MONTH = 730
+_MAX_VOLUMES = 4
+# The boot script replaces the first three with links, and keeps a pod's own keys in the last.
+_RESERVED = [PurePosixPath("/root", name) for name in (".cache", "sky_workdir", ".sky_ext", ".ssh")]
 
 
 class Layout(NamedTuple):
@@ -30,6 +37,19 @@ def layout(request: OfferRequest, gpu_pod: bool, container_gb: int) -> Layout:
         size = max(request.disk_gb, _SMALLEST_PERSISTENT_GB)
         return Layout(container_gb, size, size, PERSISTENT_PATH)
     return Layout(request.disk_gb, 0, request.disk_gb, None)
+
+
+def check_mounts(paths: Collection[str]) -> None:
+    if len(paths) > _MAX_VOLUMES:
+        raise Unsupported(f"A RunPod pod mounts at most {_MAX_VOLUMES} network volumes.")
+    for path in paths:
+        mount = PurePosixPath(posixpath.normpath("/" + path.lstrip("/")))
+        for folder in _RESERVED:
+            if mount.is_relative_to(folder) or folder.is_relative_to(mount):
+                raise Unsupported(
+                    f"A volume at {path} would overlap {folder}, which each pod sets up at boot.",
+                    "Mount it at a path such as /data. For a model cache, set HF_HOME to that.",
+                )
 
 
 def running_price(disk_gb: int) -> float:
