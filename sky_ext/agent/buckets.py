@@ -1,20 +1,127 @@
-"""Buckets on this node."""
+"""The buckets on this node. Every job imports this, so the rest loads only when there are some."""
 
 from __future__ import annotations
 
-from typing import Any
+import os
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
-from .wire import Link
+from . import activity, node
+from .wire import Link, Refusal
+
+if TYPE_CHECKING:
+    from .attachment import Attachment
+
+_WRITTEN_BACK = f"{node.LASTING}/buckets.json"  # by path; holds no credentials
+_INTERVAL = f"{node.MEMORY}/bucket-interval"
 
 
-def attach(link: Link, **arguments: Any) -> Any:
-    raise NotImplementedError
+def attach(link: Link, spec: dict[str, Any], options: dict[str, str], **how: Any) -> list[str]:
+    """Put one bucket in its place, and stream the count of bytes moved. Returns warnings."""
+    from .attachment import Attachment
+    from .rclone import Failure
+
+    activity.hold()
+    bucket = Attachment(spec)
+    try:
+        with node.locked("buckets"):
+            bucket.reach(options)
+            warnings = _place(bucket, link, **how)
+    except (Failure, OSError) as error:
+        hint = "Check the credentials' rights and the node's free disk space, then launch again."
+        raise Refusal(f"Copying {bucket.url} failed: {error}.", hint) from None
+    link.send(b"")
+    return warnings
 
 
-def flush() -> list[str]:
-    """Write back what has changed. Returns a sentence for each bucket that is not saved."""
-    return []
+def attached() -> bool:
+    """Whether anything on this node is written back."""
+    return os.path.exists(_WRITTEN_BACK)
+
+
+def flush(final: bool = True) -> list[str]:
+    """Write back what has changed. Returns a sentence for each bucket that is not saved.
+
+    A file that is open for writing is sent only if this is the `final` chance.
+    """
+    if not attached():
+        return []
+    try:
+        with node.locked("buckets"):
+            return list(filter(None, [bucket.flush(final) for bucket in _written_back()]))
+    except Exception as error:  # a halt must go on, and must not take this for success
+        node.log_exception()
+        return [f"the buckets could not be saved: {error!r}"]
 
 
 def wake() -> None:
-    """Called at each boot of a claimed node."""
+    """After a boot that wiped the disk, link the copies that have lasted back to their paths."""
+    with suppress(Refusal, OSError):
+        for bucket in _written_back() if attached() else ():
+            bucket.make_place()
+
+
+def _place(
+    bucket: Attachment, link: Link, source: str | None, may_mount: bool, busy: bool, interval: float
+) -> list[str]:
+    def progress(done: int) -> None:
+        link.send(str(done).encode())
+
+    others = _make_way(bucket, busy)
+    if source:
+        bucket.upload_source(source, progress)
+    if bucket.spec["mode"] == "COPY":
+        bucket.copy(progress)
+        return []
+    node.save(_WRITTEN_BACK, [*others, bucket.spec])
+    node.save(_INTERVAL, interval)
+    try:
+        return bucket.mount_or_copy(may_mount, busy, progress)
+    finally:
+        node.start_daemon("write-back", _write_back)
+
+
+def _make_way(bucket: Attachment, busy: bool) -> list[dict[str, Any]]:
+    """Remove what an earlier launch put at this path. Returns the specs at other paths."""
+    present = _written_back()
+    others = [each.spec for each in present if each.path != bucket.path]
+    old = next((each for each in present if each.path == bucket.path), None)
+    writes_back = bucket.spec["mode"] != "COPY"
+    if old and old.url == bucket.url and writes_back:
+        return others
+    if old and busy:
+        hint = "Wait for the jobs or cancel them, or choose another path."
+        raise Refusal(f"{old.path} is {old.url} for a job that has not ended.", hint)
+    if old:
+        old.remove()
+        node.save(_WRITTEN_BACK, others)
+    if writes_back:
+        bucket.check_is_empty()
+    return others
+
+
+def _written_back() -> list[Attachment]:
+    from .attachment import Attachment
+
+    specs = node.load(_WRITTEN_BACK)
+    if specs is None and attached():
+        raise Refusal(f"{_WRITTEN_BACK} is damaged.", "Download your files, then remove it.")
+    return [Attachment(spec) for spec in specs or ()]
+
+
+def _write_back() -> None:
+    """A failure here is tried again next time, and reported by the flush at the job's end."""
+    last = time.monotonic()
+    while (interval := node.load(_INTERVAL)) is not None:
+        time.sleep(min(1.0, interval))
+        if time.monotonic() - last < interval:
+            continue
+        try:
+            with node.locked("buckets"):
+                for bucket in _written_back():
+                    if not (bucket.is_mount and bucket.mount.is_live()):
+                        bucket.flush(final=False, patient=False)
+        except Exception:
+            node.log_exception()
+        last = time.monotonic()

@@ -113,6 +113,7 @@ class Record:
     stop_cause: str = ""  # idle, budget, duration or unclaimed, when a node stopped itself
     preparation: dict[str, Any] = field(default_factory=dict)  # what `start` repeats; no secrets
     writes_back: bool = False  # has buckets that must be saved before a stop or down
+    saved_for: float | None = None  # the `up_since` of the run whose last flush succeeded
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Record:

@@ -1,0 +1,62 @@
+"""Real mounts, on a VM that has FUSE."""
+
+import pytest
+
+from tests.buckets.conftest import mounted
+from tests.buckets.test_pods import SECRETS
+from tests.fakes.waiting import eventually
+
+
+@pytest.fixture
+def vms(with_rclone):
+    return with_rclone("nebius")
+
+
+def test_a_vm_mounts_the_bucket_and_its_cache_is_flushed(cli, vms, store, launch):
+    store.put("data", {"set/read.txt": "read\n", "set/unread.txt": "never\n"})
+    mounts = {
+        "/data": {"source": "s3://data/set", "mode": "MOUNT_CACHED"},
+        "/my out": {"name": "runs", "store": "s3"},
+    }
+    script = "grep -c fuse.rclone /proc/mounts; cat /data/read.txt | tee '/my out/last.pt'"
+
+    launched = launch(mounts, script, resources=vms.one_node)
+
+    assert launched.stdout == "2\nread\n"
+    assert store.files("runs") == {"last.pt": "read\n"}
+    assert store.downloads == ["data/set/read.txt"]
+
+    # A daemon never closes its file, so rclone itself would never send it.
+    cli.run("exec", "train", "exec 3>'/my out/daemon.log'; echo open >&3; sleep 600 &")
+    assert "daemon.log" not in store.files("runs")
+    cli.run("down", "-y", "train")
+    assert store.files("runs")["daemon.log"] == "open\n"
+
+
+def test_writes_that_a_mount_could_not_send_outlast_a_restart(cli, vms, store, launch):
+    store.put("runs", {"old.pt": "old\n"})
+    store.refuse_writes()
+    script = "echo cached >/out/cached.pt"
+
+    launched = launch({"/out": mounted("s3://runs")}, script, resources=vms.one_node)
+    assert "/out/cached.pt is not saved to s3://runs" in launched.output
+    assert "AccessDenied" in launched.output
+
+    machine = vms.nodes[0].machine
+    vms.restart_node(vms.nodes[0])
+    eventually(lambda: machine.boots == 2 and machine.path("/run/sky-ext/ready").exists())
+    cli.run("exec", "train", "echo stray >/out/stray.pt")
+    refused = cli.run("stop", "-y", "train", check=False)
+    assert refused.exit_code == 1
+    assert "/out/cached.pt and 1 more are not saved" in refused.stderr
+    assert vms.is_billing(vms.nodes[0])
+
+    store.refuse_writes(False)
+    store.key_id = "ROTATEDKEYID"
+    cli.run("start", "-y", "train", "--secret=AWS_ACCESS_KEY_ID=ROTATEDKEYID", SECRETS[1])
+    assert cli.run("exec", "train", "cat /out/*").stdout == "cached\nold\nstray\n"
+    assert store.files("runs") == {
+        "cached.pt": "cached\n",
+        "old.pt": "old\n",
+        "stray.pt": "stray\n",
+    }
