@@ -92,8 +92,9 @@ def _from_listing(
         if isinstance(listing, errors.SkyExtError):
             raise listing
         cloud = stored.cloud_of(record, config)
-        if listed := listing.clusters.get(record.name_on_cloud):
-            record.account = listing.account
+        listed = listing.clusters.get(record.name_on_cloud)
+        if listed and listing.account != record.account:
+            record.other_account = listing.account
         stored.confirm_account(record, cloud, listing.account)
         instances = listed.instances if listed else {}
         if len(instances) < record.num_nodes:  # absence is worth a second, direct question

@@ -56,7 +56,7 @@ def offer_of(record: Record) -> Offer:
 def confirm_account(record: Record, cloud: Cloud, account: str | None = None) -> None:
     """Under another account, every listing would say "gone". A new key must see the nodes."""
     account = account or cloud.api.get_account(cloud.settings)
-    if account == record.account:
+    if account in (record.account, record.other_account):
         return
     try:
         seen = bool(cloud.api.query_instances(record.name_on_cloud, record.provider_config))
@@ -69,7 +69,7 @@ def confirm_account(record: Record, cloud: Cloud, account: str | None = None) ->
             "Switch back to that account. If you know that the cluster is gone, forget it with "
             f"`sky-ext down --purge {record.name}`.",
         )
-    record.account = account
+    record.other_account = account
 
 
 def close(record: Record, reason: str = "") -> None:

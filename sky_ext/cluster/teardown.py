@@ -25,7 +25,7 @@ def down(name: str, *, purge: bool = False, force: bool = False, report: Report 
     `force` goes ahead although a bucket could not be saved. `purge` forgets the record even if
     the deletion cannot be confirmed.
     """
-    config = config_file.load()
+    config = _config(report)
     with locks.going_down(names.check(name), _LOCK_SECONDS), ExitStack() as stack:
         existed = database.cluster(name)
         waiting = Step(f"Interrupting the command that is working on {name}")
@@ -43,7 +43,7 @@ def down(name: str, *, purge: bool = False, force: bool = False, report: Report 
 
 def stop(name: str, *, force: bool = False, report: Report = ignore) -> None:
     """End a cluster's compute bill and keep its disk."""
-    config = config_file.load()
+    config = _config(report)
     with stored.locked(name, config, report), locks.yields_to_down(name):
         record = stored.find(name)
         cloud = stored.cloud_of(record, config)
@@ -60,7 +60,7 @@ def stop(name: str, *, force: bool = False, report: Report = ignore) -> None:
 def stop_effects(name: str) -> str:
     """What a stop loses and still costs. Raises if the cluster cannot stop."""
     record = stored.find(name)
-    cloud = stored.cloud_of(record, config_file.load())
+    cloud = stored.cloud_of(record, _config(ignore))
     _check_can_stop(record, cloud)
     loses = cloud.capabilities.stop_loses
     return (
@@ -100,6 +100,15 @@ def halt(record: Record, cloud: Cloud, config: Config, report: Report) -> None:
     record.status, record.reason, record.stale = Status.STOPPED, "", ""
     record.meter.change(record.stopped_cost, running=False)
     database.save(record)
+
+
+def _config(report: Report) -> Config:
+    """A typo in config.yaml must not keep a machine billing. The record has what is needed."""
+    try:
+        return config_file.load()
+    except errors.UsageError as error:
+        report(Notice(f"Going on with the default settings. {error.message}", warning=True))
+        return Config()
 
 
 def _down(record: Record, config: Config, purge: bool, force: bool, report: Report) -> None:

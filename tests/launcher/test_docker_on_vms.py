@@ -45,7 +45,7 @@ def test_a_private_image_needs_its_login_which_stays_nowhere(azure, launch):
     flags = [f"--secret=SKYPILOT_DOCKER_{key}={value}" for key, value in login.items()]
     assert launch(azure, images.PRIVATE, "cat /etc/private-image", *flags).stdout == "private\n"
 
-    assert azure.nodes[0].machine.run("find /run /root /home -name auth.json -o -name config.json") == ""
+    assert azure.nodes[0].machine.run("grep -rls '\"auths\"' /run /root /home", False) == ""
     assert not any(b"s3cret" in call.request.body for call in azure.calls)
 
 

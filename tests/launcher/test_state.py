@@ -76,3 +76,11 @@ def test_an_agent_refuses_a_node_that_a_newer_one_set_up(cli):
     assert "Upgrade sky-ext" in cli.run("exec", "work", "true", check=False).stderr
     cli.run("down", "-y", "work")
     assert cli.state.stat().st_mode & 0o777 == 0o700
+
+
+def test_a_typo_in_config_yaml_does_not_keep_a_machine_billing(cli, runpod):
+    cli.run(*LAUNCH)
+    cli.configure(autostpo=5)
+
+    assert "autostpo" in cli.run("down", "-y", "work").stderr
+    assert runpod.holdings() == []
