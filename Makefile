@@ -1,0 +1,64 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+# The fake clouds' machines are Linux namespaces, which need root.
+ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env)
+PYTEST := $(ROOT) $(BIN)/pytest
+DEMO := SKY_EXT_HOME=$(CURDIR)/.cache/demo $(BIN)/sky-ext
+
+.PHONY: demo test lint dev sweep engines installs bench live
+
+demo: .venv/.core
+	$(DEMO) launch --yes examples/cluster.yaml
+	$(DEMO) status --refresh mycluster
+	$(DEMO) down --yes mycluster
+
+test: lint dev
+	$(PYTEST) -n auto
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+dev: .venv/.dev
+	$(BIN)/python -m tests.fakes.prepare
+
+sweep: dev
+	$(PYTEST) -m slow -n auto tests/lifecycle/test_crash_sweep.py
+
+engines: dev .cache/engines/.done
+	$(PYTEST) -m slow tests/engines
+
+installs: dev .cache/pythons/.done
+	$(PYTEST) -m slow -n 2 tests/project/test_install.py
+
+bench: dev
+	$(BIN)/python -m compileall -q sky_ext
+	$(ROOT) $(BIN)/python -m benchmarks.commands
+	$(ROOT) $(BIN)/python -m benchmarks.growth
+	$(BIN)/python -m benchmarks.planning
+
+live: .venv/.dev
+	SKY_EXT_LIVE_CLOUD=$(CLOUD) $(BIN)/pytest -m live -s tests/lifecycle/test_live.py
+
+.venv/.core: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(PIP) --editable .
+	touch $@
+
+.venv/.dev: .venv/.core
+	$(PIP) --editable '.[dev]'
+	touch $@
+
+.cache/engines/.done: tests/engines/requirements.txt
+	$(PYTHON) -m venv .cache/engines
+	.cache/engines/bin/pip install --quiet --requirement $<
+	touch $@
+
+CONDA := micromamba create --quiet --yes --channel conda-forge --prefix $(CURDIR)/.cache/pythons
+.cache/pythons/.done:
+	$(CONDA)/agent python=3.8
+	$(CONDA)/oldest python=3.10
+	$(CONDA)/newest python
+	touch $@
