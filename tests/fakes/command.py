@@ -21,10 +21,12 @@ from tests.fakes import network
 from tests.fakes.laptop import Laptop
 from tests.fakes.waiting import eventually
 
+# None of these may read the environment as it is imported.
 PRELOAD = """
-    click concurrent.futures difflib dotenv importlib.metadata jinja2 paramiko pathspec
-    pydantic.main pydantic.type_adapter requests sqlite3 tarfile
-    yaml
+    click difflib dotenv jinja2 paramiko pathspec pydantic.types requests tarfile
+    sky_ext.cluster.launching sky_ext.cluster.overview sky_ext.config_file
+    sky_ext.planner.verification sky_ext.provision.local sky_ext.provision.template
+    sky_ext.remote.ssh sky_ext.task.reader
 """.split()  # noqa: SIM905
 CRASH_MARKS = ("Traceback (most recent call last)", "This is a bug.")
 
@@ -172,7 +174,7 @@ class Running:
         return result
 
     def _debug_log(self):
-        logs = sorted(self._logs.glob("*.log"), key=os.path.getmtime)
+        logs = sorted(self._logs.rglob("*.log"), key=os.path.getmtime)
         return logs[-1].read_text(errors="replace")[-4000:] if logs else ""
 
 
@@ -189,10 +191,14 @@ class Cli(Laptop):
             "arguments": [str(argument) for argument in arguments],
             "env": {k: str(v) for k, v in (self.environment() | screen | (env or {})).items()},
             "cwd": str(cwd or self.cwd),
-            "preload": [*PRELOAD, *(module for cloud in self.clouds for module in cloud.preload)],
+            "preload": [*PRELOAD, *self._modules_of_clouds()],
         }
         self._started.append(running := Running(request, self, input, terminal))
         return running
+
+    def _modules_of_clouds(self):
+        for cloud in self.clouds:
+            yield from (f"sky_ext.provision.{cloud.name}", *cloud.preload)
 
     def run(self, *arguments, check=True, timeout=120, **options):
         return self.start(*arguments, **options).wait(timeout, check)

@@ -1,4 +1,4 @@
-"""Runs `sky-ext` commands as forks of one process that has the slow libraries imported.
+"""Runs `sky-ext` commands as forks of one process that has the slow modules imported.
 
 It adopts whatever a command leaves running, such as `local` nodes, and ends all of it when told
 to, or when the test process dies. Run as a script by command.py, which holds the other end.
@@ -53,7 +53,7 @@ def serve(control):
 def preload(modules):
     for module in modules:
         if module not in sys.modules:
-            with contextlib.suppress(ImportError):
+            with contextlib.suppress(Exception):  # the command will meet it again, and say so
                 importlib.import_module(module)
     gc.freeze()
 
