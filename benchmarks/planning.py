@@ -73,24 +73,27 @@ def entry_point(cloud: str, count: int) -> SimpleNamespace:
     return SimpleNamespace(value=cloud, load=lambda: SimpleNamespace(**members))
 
 
-def measure(size: int) -> float:
+def measure(size: int) -> tuple[float, float]:
+    """Elapsed and processor seconds. They differ only when other programs are running."""
     entries = {cloud: entry_point(cloud, size // len(CLOUDS)) for cloud in CLOUDS}
-    times = []
+    elapsed, processor = [], []
     with mock.patch.object(registry, "_entry_points", lambda: entries):
         for _ in range(RUNS):
-            started = time.perf_counter()
+            started, used = time.perf_counter(), time.process_time()
             made = plan(TASK, Config())
-            times.append(time.perf_counter() - started)
+            elapsed.append(time.perf_counter() - started)
+            processor.append(time.process_time() - used)
             if made.ruled_out:
                 sys.exit(f"Every offer was meant to fit: {made.ruled_out}")
-    return statistics.median(times)
+    return statistics.median(elapsed), statistics.median(processor)
 
 
 def main() -> int:
-    medians = {size: measure(size) for size in SIZES}
     print(f"Planning, median of {RUNS} runs")
-    for size, seconds in medians.items():
-        print(f"{size:>7,} offers  {seconds:.3f} s  {seconds / size * 1e6:.1f} us per offer")
+    medians = {}
+    for size in SIZES:
+        medians[size], processor = measure(size)
+        print(f"{size:>7,} offers  {medians[size]:.3f} s  ({processor:.3f} s of processor time)")
     slowest = medians[SIZES[-1]]
     growth = slowest / medians[SIZES[0]]
     met = slowest < TARGET_SECONDS and growth < TARGET_GROWTH
