@@ -90,8 +90,15 @@ def pauses(monkeypatch):
 
 
 @pytest.fixture
-def cloud(azure, cloud_env, pauses):
+def real_machines():
+    """Asked for by the tests that look inside a VM. The others save the time of booting one."""
+
+
+@pytest.fixture
+def cloud(azure, cloud_env, pauses, request, monkeypatch):
     """The fake, answering at once, with this process logged in to it."""
+    if "real_machines" not in request.fixturenames:
+        monkeypatch.setattr("tests.fakes.machine.Machine.start", lambda machine: None)
     azure.boot_delay = 0
     return azure
 

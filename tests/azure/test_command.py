@@ -3,6 +3,7 @@
 import pytest
 
 from tests.azure.conftest import T4, kinds
+from tests.fakes.azure.cloud import OTHER_SUBSCRIPTION_ID, SUBSCRIPTION_ID
 from tests.fakes.waiting import eventually
 
 
@@ -105,3 +106,14 @@ def test_status_tells_an_eviction_from_a_shutdown_that_still_bills(azure, cli, l
     assert "still bill" in halted["reason"]
     assert "evicted" in evicted["reason"]
     assert halted["hourly_cost"] - evicted["hourly_cost"] == pytest.approx(0.149174, abs=1e-4)
+
+
+def test_a_cluster_stays_in_its_subscription_when_the_default_changes(azure, cli, launch):
+    launch()
+    azure.access.secrets[azure.secret] = (SUBSCRIPTION_ID, OTHER_SUBSCRIPTION_ID)
+    azure.subscription = OTHER_SUBSCRIPTION_ID
+
+    assert cli.status(refresh=True)["train"]["status"] == "UP"
+    cli.run("down", "train", "-y")
+
+    assert azure.holdings() == []

@@ -13,7 +13,7 @@ from tests.fakes.waiting import eventually
 
 
 @pytest.fixture
-def halt(cloud):
+def halt(cloud, real_machines):
     """Runs the halt script as the login user, and returns what it printed and its exit code."""
 
     def run(node, arguments):
@@ -36,6 +36,7 @@ def test_a_spot_vm_that_stops_itself_says_why_and_is_not_taken_as_evicted(cloud,
     assert cloud.secret not in node.machine.user_data + cluster.config.node_config["cloud_init"]
 
 
+@pytest.mark.usefixtures("real_machines")
 def test_the_boot_guard_stops_a_vm_that_nobody_claims(cloud):
     cluster = Cluster(guard=0)
     cloud.boot_delay = 1  # the role is in place by the first boot

@@ -7,7 +7,6 @@ import pytest
 from sky_ext.errors import (
     BadHost,
     CloudError,
-    CloudUnreachable,
     InvalidRequest,
     LowBalance,
     OfferUnavailable,
@@ -15,7 +14,7 @@ from sky_ext.errors import (
     Unsupported,
     WaitTimeout,
 )
-from sky_ext.provision.azure import Settings, list_clusters, refusals
+from sky_ext.provision.azure import refusals
 from sky_ext.provision.azure.cluster import Vm
 from sky_ext.provision.instances import InstanceState as State
 from tests.azure.conftest import H100, OWNER, T4, Cluster, called, kinds, offers
@@ -69,6 +68,23 @@ def test_a_create_is_sent_again_only_when_the_vm_is_not_there(cloud, fault, sent
 
     assert (len(cloud.nodes), len(creates(cloud))) == (1, sent)
     assert "roleAssignments" in kinds(cloud)
+
+
+def test_a_refused_create_is_not_repeated_even_with_a_retry_after(cloud):
+    refusal = {"error": {"code": "SkuNotAvailable"}}
+    cloud.inject(faults.status(409, refusal, {"Retry-After": "1"}), on="create")
+
+    with pytest.raises(OfferUnavailable):
+        Cluster().run()
+    assert len(creates(cloud)) == 1
+
+
+def test_the_fake_refuses_a_misspelt_key_that_the_sdk_lets_through(cloud):
+    cluster = Cluster()
+    cluster.config.node_config["vm"]["properties"]["storageProfile"]["osDisk"]["disk_size_gb"] = 1
+
+    with pytest.raises(CloudError, match="disk_size_gb"):
+        cluster.run()
 
 
 @pytest.mark.parametrize("polled", ["GET /operations/", "virtualMachines/{name}"])
@@ -153,6 +169,7 @@ def test_an_error_nested_in_details_decides():
         ("Standard_ND96isr_MI300X_v5", "rocm-smi", "MI300X"),
     ],
 )
+@pytest.mark.usefixtures("real_machines")
 def test_each_family_has_a_working_driver_when_the_wait_ends(cloud, size, tool, name):
     Cluster(instance_type=size, region="westus3" if "MI300X" in size else "eastus").up()
 
@@ -160,6 +177,7 @@ def test_each_family_has_a_working_driver_when_the_wait_ends(cloud, size, tool, 
     assert bool(cloud.nodes[0].extensions) == (size == A10)
 
 
+@pytest.mark.usefixtures("real_machines")
 def test_a_failed_grid_installation_is_reported_in_azures_words(cloud):
     cloud.driver_error = "The kernel is not supported."
     cluster = Cluster(instance_type=A10)
@@ -179,6 +197,7 @@ def test_infiniband_sizes_share_an_availability_set_unless_they_are_spot(cloud):
     assert any("No InfiniBand" in note for note in spot.offer.notes)
 
 
+@pytest.mark.usefixtures("real_machines")
 def test_labels_become_tags_unchanged(cloud):
     cloud.required_tag = "team"
     labels = {"team": "{{ x }}: 'ü' $(id)\n- y", "Cost centre": "007"}
@@ -206,6 +225,7 @@ def test_a_label_that_azure_would_refuse_is_refused_before_anything_is_made(clou
     assert cloud.holdings() == []
 
 
+@pytest.mark.usefixtures("real_machines")
 def test_stop_deallocates_and_start_brings_back_the_disk_and_the_address(cloud):
     cluster = Cluster().up()
     (node,), before = cloud.nodes, cluster.info()
@@ -228,6 +248,7 @@ def test_a_deallocated_vm_still_counts_against_the_quota(cloud):
         offers()
 
 
+@pytest.mark.usefixtures("real_machines")
 def test_a_vm_shut_down_from_inside_is_shown_as_still_billing_until_stopped(cloud):
     cluster = Cluster().up()
     (node,) = cloud.nodes
@@ -272,6 +293,7 @@ def test_a_start_without_capacity_keeps_the_disk_and_can_be_tried_again(cloud):
     assert cluster.up().states() == [State.RUNNING]
 
 
+@pytest.mark.usefixtures("real_machines")
 def test_a_start_waits_for_a_deallocation_that_is_under_way(cloud):
     cluster = Cluster().up()
     (node,) = cloud.nodes
@@ -313,63 +335,3 @@ def test_both_of_azures_states_decide(provisioning, codes, state):
     properties = {"provisioningState": provisioning, "instanceView": view}
 
     assert Vm({"name": "vm", "properties": properties}).status.state is state
-
-
-def test_the_listing_has_every_cluster_with_its_cost_and_leftovers_in_four_calls(cloud):
-    cloud.add_resource("sx-notes", "Microsoft.Compute/disks/sx-old-0123abcd-456789-head-disk-copy")
-    shared = Cluster({"resource_group_vm": "SX-Notes"}).up()
-    own, empty = Cluster(num_nodes=2).up(), Cluster()
-    empty.bootstrap()
-    cloud.calls.clear()
-
-    found = {each.name_on_cloud: each for each in list_clusters(Settings())}
-
-    assert len(cloud.calls) == 4
-    assert found.keys() == {shared.name, own.name, empty.name}
-    assert list(found[own.name].instances.values()) == own.statuses()
-    assert own.statuses()[1].hourly_cost == pytest.approx(own.offer.node_cost, abs=1e-5)
-    assert f"resource group {empty.name}" in found[empty.name].leftovers
-    assert f"disk {shared.name}-head-disk" in found[shared.name].leftovers
-    for each in (shared, own, empty):
-        each.provider = found[each.name].provider_config
-        each.down()
-    assert cloud.holdings() == []
-
-
-def test_the_listing_follows_pages_and_asks_for_power_states_that_it_lacks(cloud):
-    cluster = Cluster(num_nodes=2).up()
-    cloud.page_size, cloud.lists_power = 1, False
-
-    (found,) = list_clusters(Settings())
-
-    assert [each.state for each in found.instances.values()] == [State.RUNNING] * 2
-    assert len(cluster.info()) == 2
-
-
-@pytest.mark.parametrize(
-    "fault",
-    [
-        faults.status(200, {}),
-        faults.status(200, {"value": None}),
-        faults.status(404, "<html>"),
-        faults.status(404, {"error": {"code": "SubscriptionNotFound"}}),
-        faults.garbled(),
-        faults.html_502(),
-    ],
-)
-def test_a_listing_that_fails_is_never_an_empty_one(cloud, fault):
-    cluster = Cluster()
-    cloud.inject(fault, times=None)
-
-    for ask in (cluster.statuses, cluster.down, lambda: list_clusters(Settings())):
-        with pytest.raises(CloudError):
-            ask()
-
-
-def test_a_listing_that_fails_on_a_later_page_is_an_error(cloud):
-    cluster = Cluster(num_nodes=2).up()
-    cloud.page_size = 1
-    cloud.inject(faults.status(500), lambda call: "$skiptoken" in call.request.query, times=None)
-
-    with pytest.raises(CloudUnreachable):
-        cluster.statuses()

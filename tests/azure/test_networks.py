@@ -24,6 +24,7 @@ def default_route(hop):
     return [{"addressPrefix": "0.0.0.0/0", "nextHopType": hop}]
 
 
+@pytest.mark.usefixtures("real_machines")
 def test_the_laptop_uses_public_addresses_and_the_nodes_private_ones(cloud):
     head, worker = Cluster(num_nodes=2).up().info()
 
@@ -52,6 +53,7 @@ def test_ports_open_at_launch_and_later_and_the_users_rules_stay(cloud):
     assert changed["properties"]["sourceAddressPrefix"] == "198.18.0.0/15"
 
 
+@pytest.mark.usefixtures("real_machines")
 def test_a_private_cluster_has_no_public_address_and_leaves_the_network_alone(cloud):
     network = cloud.add_network("corp", "eastus", natGateway={"id": "nat"})
     cluster = Cluster(PRIVATE).up()

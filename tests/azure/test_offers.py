@@ -8,7 +8,7 @@ from sky_ext import gpus
 from sky_ext.errors import CloudUnreachable, Unsupported
 from sky_ext.provision import snapshots
 from sky_ext.provision.azure import Settings, catalog_offers, fetch_catalog
-from sky_ext.provision.offers import OfferRequest
+from sky_ext.provision.offers import Feature, OfferRequest
 from tests.azure.conftest import H100, T4, called, offers, request
 from tests.fakes import faults
 
@@ -97,6 +97,11 @@ def test_a_disk_grows_to_fit_our_own_image_and_the_plan_says_so():
 def test_what_azure_cannot_do_is_ruled_out_with_the_reason(cloud, fields, said):
     with pytest.raises(Unsupported, match=said):
         offers(**fields)
+
+
+def test_a10_sizes_admit_that_they_cannot_run_a_container(cloud):
+    assert all(Feature.DOCKER_IMAGE in offer.lacks for offer in offers(gpu="A10"))
+    assert offers()[0].lacks == {}
 
 
 def test_a_region_is_found_as_the_portal_spells_it():

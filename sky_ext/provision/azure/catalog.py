@@ -15,7 +15,7 @@ from sky_ext.errors import CloudUnreachable, Unsupported
 from sky_ext.provision import snapshots
 from sky_ext.provision.azure import images, prices
 from sky_ext.provision.azure.settings import Settings, canonical_region
-from sky_ext.provision.offers import Offer, OfferRequest
+from sky_ext.provision.offers import Feature, Offer, OfferRequest
 from sky_ext.task.model import Amount
 
 HARDWARE = ("instance_type", "gpu", "gpu_count", "cpus", "memory_gb", "infiniband")
@@ -26,6 +26,7 @@ DISK_PRICES = {
     "StandardSSD_LRS": {64: 4.80, 128: 9.60, 256: 19.20, 512: 38.40},
     "Premium_LRS": {64: 11.23, 128: 21.68, 256: 41.81, 512: 80.54},
 }
+NO_DOCKER = "The Ubuntu image for A10 sizes has no Docker with GPU support."
 
 
 @dataclass(frozen=True)
@@ -128,6 +129,7 @@ def offer(size: Size, region: str, price: float, date: str | None, request: Offe
         spot=request.spot,
         cuda=image.cuda,
         price_date=date,
+        lacks={Feature.DOCKER_IMAGE: NO_DOCKER} if image.grid else {},
         notes=tuple(notes),
         details={
             "image": image.reference,

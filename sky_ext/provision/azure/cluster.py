@@ -30,6 +30,8 @@ DISK_PRICE_TAG = "sky-ext-disk-price"
 STOPPED_TAG = "sky-ext-stopped"
 BY_USER = "user"
 
+OFF = (InstanceState.STOPPED, InstanceState.PREEMPTED)
+
 # What follows the cluster's name. Exact, so that a user's "...-head-disk-copy" is never ours,
 # except where Azure itself lengthens the name.
 _NODE = r"-(head|worker-[1-9]\d*)"
@@ -141,7 +143,8 @@ class Vm:
     def status(self) -> InstanceStatus:
         state, failure = self.state, self.failure
         busy = self.provisioning if self.provisioning != "succeeded" else ""
-        words = ", ".join(filter(None, (busy, self.power))) or "no power state"
+        power = "" if state is InstanceState.PENDING and busy else self.power
+        words = ", ".join(filter(None, (busy, power))) or "no power state"
         reason = failure.message if failure else _REASONS.get(state, words)
         return InstanceStatus(state, reason, self.rank, self.hourly_cost)
 

@@ -10,7 +10,7 @@ from sky_ext import names, parallel, waiting
 from sky_ext.errors import BadHost, CloudError, WaitTimeout
 from sky_ext.provision.azure import bootstrap, roles
 from sky_ext.provision.azure.api import ADDRESS, NIC, POLL_GAP, TAGS, VM, Json
-from sky_ext.provision.azure.cluster import BY_USER, STOPPED_TAG, Cluster, Vm, cluster_of
+from sky_ext.provision.azure.cluster import BY_USER, OFF, STOPPED_TAG, Cluster, Vm, cluster_of
 from sky_ext.provision.boot import HALTED_MARK
 from sky_ext.provision.instances import (
     ClusterInfo,
@@ -25,7 +25,6 @@ from sky_ext.provision.instances import (
 from sky_ext.provision.retry import Throttled, retrying
 
 TIMEOUT = 600.0
-_OFF = (InstanceState.STOPPED, InstanceState.PREEMPTED)
 
 
 def run_instances(
@@ -91,7 +90,7 @@ def _resume(cluster: Cluster, vm: Vm) -> bool:
     # A stale tag would hide the next eviction.
     if reason := vm.tag(STOPPED_TAG):
         _tag(cluster, vm, "Delete", reason)
-    if vm.state not in (*_OFF, InstanceState.HALTED):
+    if vm.state not in (*OFF, InstanceState.HALTED):
         return False
     cluster.api.act(VM, "start", cluster.group, vm.name)
     return True
@@ -108,7 +107,7 @@ def stop_instances(
             if vm.spot and not vm.tag(STOPPED_TAG):
                 _tag(cluster, vm, "Merge", BY_USER)
         finally:  # the bill matters more than the tag
-            if vm.state not in _OFF:
+            if vm.state not in OFF:
                 cluster.api.act(VM, "deallocate", cluster.group, vm.name)
 
     for outcome in parallel.attempt_all(stop, cluster.vms(worker_only)):

@@ -95,7 +95,7 @@ class Search:
         }
         guards = (Feature.SELF_STOP, Feature.SELF_DELETE)
         lacks = dict.fromkeys(guards, grant.lacking) if grant.lacking else {}
-        return replace(offer, details=details, lacks=lacks)
+        return replace(offer, details=details, lacks={**offer.lacks, **lacks})
 
 
 def list_offers(request: OfferRequest, settings: Settings) -> list[Offer]:

@@ -7,13 +7,12 @@ from dataclasses import replace
 from sky_ext import names, parallel, waiting
 from sky_ext.errors import BadHost, CloudError, WaitTimeout
 from sky_ext.provision.azure.api import EXTENSION, POLL_GAP
-from sky_ext.provision.azure.cluster import Cluster, Vm
+from sky_ext.provision.azure.cluster import OFF, Cluster, Vm
 from sky_ext.provision.contract import Progress
 from sky_ext.provision.instances import InstanceState, InstanceStatus, ProviderConfig
 from sky_ext.provision.retry import Transient
 
 DRIVER = "NvidiaGpuDriverLinux"
-_OFF = (InstanceState.STOPPED, InstanceState.PREEMPTED)
 
 
 def wait_instances(
@@ -27,7 +26,7 @@ def wait_instances(
     """Reads the VMs and not their operations, so that any later command can take up the wait."""
     cluster = Cluster(cluster_name_on_cloud, provider_config)
     starting = state is InstanceState.RUNNING
-    done = (state,) if starting else _OFF
+    done = (state,) if starting else OFF
     last = ""
     for _ in waiting.poll(timeout, longest=POLL_GAP):
         try:
@@ -64,7 +63,7 @@ def _check(cluster: Cluster, rank: int) -> InstanceStatus:
     if failure and (status.state is not InstanceState.RUNNING or isinstance(failure, BadHost)):
         kind = BadHost if type(failure) in (CloudError, Transient) else type(failure)
         raise kind(f"{name} failed. {failure.message}", failure.hint)
-    if status.state in _OFF:
+    if status.state in OFF:
         raise BadHost(f"{name} stopped while it was starting: {status.reason}.")
     if status.state is InstanceState.RUNNING and not _has_driver(cluster, vm):
         return replace(status, state=InstanceState.PENDING, reason="installing the GRID driver")
