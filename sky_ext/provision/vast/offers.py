@@ -155,12 +155,9 @@ def _notes(group: list[Listing], request: OfferRequest) -> Iterator[str]:
         f"Bandwidth is extra: ${down:.2f}/TB in (the image pull counts) and ${up:.2f}/TB out."
     )
     if request.spot:
-        yield (
-            f"The price is a bid (on-demand: ${group[-1].on_demand:.2f}/h). When outbid, the "
-            "node stops and keeps its disk; it may resume by itself and bill again."
-        )
+        yield f"The price is a bid; on-demand costs ${group[-1].on_demand:.3f}/h."
     if len(group) > 1:
-        yield f"{NO_PRIVATE_NETWORK} Each node is quoted at the price of the dearest."
+        yield "Each node is on another host, and is quoted at the price of the dearest."
     if (left := _least(rows, "duration")) and left < 7 * 24 * 3600:
         yield f"The host's listing ends in {left / 3600:.0f} h; copy your results off before then."
     if request.disk_tier:
