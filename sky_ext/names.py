@@ -8,6 +8,9 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import NamedTuple
 
 from sky_ext.errors import UsageError
@@ -16,6 +19,7 @@ MAX_NAME = 63
 _MAX_SLUG = 30  # keeps the longest node name within the 60 characters that every cloud takes
 _NAME = re.compile(r"[a-zA-Z]([-_.a-zA-Z0-9]*[a-zA-Z0-9])?")
 _ON_CLOUD = re.compile(r"(sx-([a-z0-9-]+)-([0-9a-f]{8})-[0-9a-f]{6})(-[a-z0-9-]+)?")
+_foreign: ContextVar[str] = ContextVar("foreign", default="")
 
 
 class CloudName(NamedTuple):
@@ -47,8 +51,20 @@ def on_cloud(name: str, owner: str) -> str:
 
 def parse(resource_name: str) -> CloudName | None:
     """Recognise a name from `on_cloud`, with or without a suffix such as `-head` or `-net`."""
+    if (foreign := _foreign.get()) and resource_name.rpartition("-")[0] == foreign:
+        return CloudName(foreign, foreign, "")
     match = _ON_CLOUD.fullmatch(resource_name)
     return CloudName(match[1], match[2], match[3]) if match else None
+
+
+@contextmanager
+def recognising(name_on_cloud: str) -> Iterator[None]:
+    """Inside the block, `parse` also knows the parts of one cluster that SkyPilot named."""
+    token = _foreign.set(name_on_cloud)
+    try:
+        yield
+    finally:
+        _foreign.reset(token)
 
 
 def node(name_on_cloud: str, rank: int) -> str:

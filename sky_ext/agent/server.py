@@ -98,7 +98,7 @@ def _claim(settings: dict[str, Any], guarding: dict[str, Any] | None, busy: bool
     if busy:
         activity.hold()
     node.save(node.SETTINGS, {**settings, "protocol": PROTOCOL})
-    tools.write_shims(settings["local"])
+    tools.write_shims(settings["own"])
     if guarding:
         guard.arm(**guarding)
     node.write(f"{node.LASTING}/claimed", "")

@@ -86,7 +86,7 @@ def make_folder(path: str) -> None:
     if os.path.isdir(path) and os.listdir(path):
         raise Refusal(f"{path} belongs to another user.", "Choose a new folder, or one under ~.")
     script = 'sudo -n mkdir -p "$FOLDER" && sudo -n chown "$(id -u):$(id -g)" "$FOLDER"'
-    if node.settings().get("local") or run(script, {"FOLDER": path}, 30)["code"] != 0:
+    if node.settings().get("own") or run(script, {"FOLDER": path}, 30)["code"] != 0:
         raise Refusal(f"{path} cannot be written.", "Choose a path under ~.")
 
 

@@ -29,12 +29,12 @@ _PACKAGES = {
 }
 
 
-def write_shims(local: bool) -> None:
-    """The local provisioner installs nothing on the machine; uv goes into the node's home."""
+def write_shims(own: bool) -> None:
+    """Nothing is installed on the user's own machines; uv goes into the node's home."""
     os.makedirs(SHIMS, exist_ok=True)
     agent = shlex.join([f"{node.MEMORY}/python", "-IS", f"{node.LASTING}/agent/main.py"])
     home = f"HOME={shlex.quote(node.HOME)}"  # a job may have changed it
-    for name in ("uv", "uvx") if local else ("uv", "uvx", "git", "sudo"):
+    for name in ("uv", "uvx") if own else ("uv", "uvx", "git", "sudo"):
         script = f'#!/bin/sh\nexec env "CALLER_HOME=$HOME" {home} {agent} tool {name} "$@"\n'
         node.write(f"{SHIMS}/{name}", script, 0o755)
 
@@ -96,7 +96,7 @@ def _uv(name: str) -> str:
 
 def _install(name: str) -> None:
     manager = next(filter(find, _MANAGERS), None)
-    if node.settings().get("local") or not manager:
+    if node.settings().get("own") or not manager:
         where = "has no apt, dnf or apk" if not manager else "is your own machine"
         raise Refusal(f"{name} is missing, and this node {where}.", f"Add {name} to it.")
     sudo = find("sudo") if os.getuid() else None

@@ -92,6 +92,7 @@ def _settings(record: Record, rank: int) -> dict[str, Any]:
         "rank": rank,
         "cluster": record.name,
         "local": bool(record.nodes[rank].login.folder),
+        "own": record.own_machines,
         "gpus": gpus_per_node(record),
         "envs": record.envs,
     }

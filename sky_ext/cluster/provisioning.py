@@ -59,6 +59,7 @@ def create(
         offer=offer.to_json(),
         request=existing.request_to_json(choice.request),
         provider_config={},
+        own_machines=cloud.capabilities.machines == "own",
         cloud_settings=settings,
         labels=dict(choice.labels),
         volumes=sorted(task.volumes.values()),
@@ -149,7 +150,7 @@ def _bring_up(
     try:
         with Fleet(record) as vms:
             starting.connect(nodes, vms, login)
-            if not record.setup_begun and cloud.capabilities.machines != "own":
+            if not record.setup_begun and not record.own_machines:
                 _verify(nodes, instances, report)
             _claim(nodes, vms, instances, config)
     except BaseException:
@@ -167,7 +168,7 @@ def _claim(nodes: Fleet, vms: Fleet, instances: list[InstanceInfo], config: Conf
     # A launcher that dies in here leaves nodes that are claimed and have their limits, or
     # unclaimed ones that stop themselves. Neither kind holds data before the save below.
     nodes.join(guards.arming(record, config), busy=True)
-    around = {"rank": 0, "local": False, "on_boot": container.ON_BOOT}
+    around = {"rank": 0, "own": record.own_machines, "on_boot": container.ON_BOOT}
     parallel.map_all(
         lambda vm: vm.call("claim", settings=around, guarding=None, busy=False), vms.agents
     )

@@ -94,6 +94,7 @@ class Record:
     offer: dict[str, Any]
     request: dict[str, Any]
     provider_config: dict[str, Any]
+    own_machines: bool = False  # the user's, on which nothing may be installed
     other_account: str = ""  # a changed key that has been seen to reach the nodes
     cloud_settings: dict[str, Any] = field(default_factory=dict)  # the task's own
     labels: dict[str, str] = field(default_factory=dict)

@@ -24,6 +24,9 @@ def launch(cli):
     def run(cloud, example, *flags):
         cloud.shared += {ENGINES, Path(sys.base_prefix)} - {Path("/usr")}
         cli.configure(plan_timeout=120)
+        if cloud.name == "azure":  # its login user is not root, and this Python may be in /root
+            same = ("-c", example, "--infra", "azure", "--num-nodes", 2, "--cpus", "4+", *flags)
+            cli.run("launch", "-y", *same, "sudo chmod o+x /root")
         path = f"PATH={ENGINES}/bin:{prepare.SYSTEM_PATH}"
         arguments = ("launch", f"examples/{example}.yaml", "-y", "--infra", cloud.name)
         return cli.run(*arguments, "--env", path, *flags, cwd=ROOT, timeout=600)
@@ -71,5 +74,5 @@ def test_jupyter_answers_through_a_forwarded_port(cli, runpod, launch):
     session = requests.Session()
     session.trust_env = False
     address = "http://127.0.0.1:8888/api/kernels"
-    assert session.get(address, params={"token": found[1]}, timeout=60).json() == []
     assert session.get(address, timeout=60).status_code == 403
+    assert session.get(address, params={"token": found[1]}, timeout=60).json() == []
