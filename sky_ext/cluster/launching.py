@@ -37,8 +37,10 @@ from sky_ext.task.model import Limits, Task
 
 def cluster_name(task: Task, name: str | None) -> str:
     """The name given, else the task's, else a new one."""
-    chosen = task.name if name is None else name
-    return f"sky-{os.urandom(3).hex()}" if chosen is None else names.check(chosen)
+    if name is None and task.name:
+        # A task may be named "7b-finetune", and a cluster may not.
+        name = f"sky-{task.name}" if task.name[0].isdigit() else task.name
+    return f"sky-{os.urandom(3).hex()}" if name is None else names.check(name)
 
 
 def plan(task: Task, name: str | None = None, *, accept_unenforced: bool = False) -> Plan:
@@ -110,7 +112,9 @@ def start(
             autostop.adopt(record, limits or Limits(), config)
             _check_can_resume(record, instances)
             resumed = failover.until_up(
-                lambda: provisioning.resume(record, None, config, report), retry_until_up, report
+                lambda: provisioning.resume(record, _is_off(instances), None, config, report),
+                retry_until_up,
+                report,
             )
             nodes = stack.enter_context(resumed)
             submitting.send_files(nodes, task, config, report, mounts=True)
@@ -179,12 +183,16 @@ def _revive(
 ) -> Fleet | None:
     if record.setup_begun:
         _check_can_resume(record, instances)
-        return provisioning.resume(record, task.registry_login, config, report)
+        return provisioning.resume(record, _is_off(instances), task.registry_login, config, report)
     try:
         return provisioning.adopt(record, task.registry_login, config, report)
     except (errors.OfferUnavailable, errors.RegionUnavailable, errors.NodeError) as error:
         report(Notice(f"The unfinished launch could not be completed: {error.message}"))
         return None
+
+
+def _is_off(instances: refresh.Instances) -> bool:
+    return all(each.state is not InstanceState.RUNNING for each in instances.values())
 
 
 def _check_can_resume(record: Record, instances: refresh.Instances) -> None:

@@ -81,12 +81,13 @@ def adopt(record: Record, login: RegistryLogin | None, config: Config, report: R
     return _finish(record, cloud, _render(record, cloud, config, login), login, config, report)
 
 
-def resume(record: Record, login: RegistryLogin | None, config: Config, report: Report) -> Fleet:
+def resume(
+    record: Record, was_off: bool, login: RegistryLogin | None, config: Config, report: Report
+) -> Fleet:
     """Start the stopped nodes of a cluster that may hold data. Nothing is replaced or deleted."""
     cloud = stored.cloud_of(record, config)
     rendered = _render(record, cloud, config, login)
     rendered = replace(rendered, provider_config=record.provider_config, create_missing=False)
-    was_off = not record.meter.running
     record.status, record.reason = Status.INIT, "starting"
     database.save(record)
     report(Step(f"Starting {record.name} on {record.infra}"))

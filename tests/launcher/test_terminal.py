@@ -72,3 +72,9 @@ def test_an_error_points_to_a_debug_log_that_holds_no_argument(cli, runpod):
     assert "Traceback" in log
     assert "zq8secret" not in log
     assert runpod.key not in log
+
+
+def test_a_task_whose_name_starts_with_a_digit_launches(cli, task_file):
+    cli.run("launch", "-y", task_file(name="7b-finetune", resources={"infra": "local"}))
+
+    assert list(cli.status()) == ["sky-7b-finetune"]
