@@ -126,6 +126,17 @@ def test_a_rejected_key_gives_its_true_cause_and_not_the_sdks_long_timeout(cloud
         check()
 
 
+@pytest.mark.parametrize("fault", [faults.status(500), faults.garbled()], ids=["500", "garbled"])
+def test_a_failing_token_service_is_not_blamed_on_the_key(cloud, save, no_pauses, fault):
+    save("credentials.json", cloud.iam.issue_key(cloud.tenant.subject))
+    failing = cloud.inject(fault, on="TokenExchange/Exchange", times=None)
+    with pytest.raises(CloudUnreachable):
+        check()
+
+    failing.cancel()
+    assert check().id == cloud.tenant.id
+
+
 def test_a_dead_endpoint_is_not_blamed_on_the_key(cloud, monkeypatch, no_pauses):
     monkeypatch.setenv("SKY_EXT_NEBIUS_URL", "http://127.0.0.1:1")  # in the private network
 

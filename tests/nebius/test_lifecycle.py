@@ -63,19 +63,30 @@ def test_no_quota_is_named_and_is_not_taken_for_a_rate_limit(cloud):
 
 @pytest.mark.parametrize(
     "fault",
-    [faults.lost_reply(), faults.garbled(), faults.status(500), faults.throttled()],
-    ids=["lost", "garbled", "500", "429"],
+    [faults.lost_reply(), faults.garbled(), faults.status(500)],
+    ids=["lost", "garbled", "500"],
 )
-def test_a_create_in_doubt_is_looked_for_before_it_is_sent_again(cloud, no_pauses, fault):
-    cloud.boot_delay = 600
-    cluster = Cluster(cloud).bootstrap()
-    cloud.inject(fault, on="create")
+def test_every_change_may_fail_once_and_each_thing_is_still_made_once(cloud, no_pauses, fault):
+    tried = []
 
-    record = cluster.run()
+    def first_try_of_a_change(call):
+        if call.kind == "read":
+            return False
+        tried.append((call.name, str(call.request)))
+        return tried.count(tried[-1]) == 1
 
-    assert list(record.created_instance_ids) == [vm.id for vm in cloud.nodes]
-    creates = [call.kind for call in cloud.calls].count("create")
-    assert creates == (1 if fault.takes_effect else 2)
+    cloud.inject(fault, on=first_try_of_a_change, times=None)
+    cloud.spoil_next(never_starts=True)
+    request = wish("H100", 8, zone="fabric-2", spot=True, max_hourly_cost=20, needs=AUTODOWN)
+    cluster = Cluster(cloud, request).bootstrap()
+
+    assert cluster.run().created_instance_ids == (cloud.nodes[0].id,)
+
+    creates = [each for each in tried if each[0].endswith("Create")]
+    assert len(creates) == len(set(creates)) * (1 if fault.takes_effect else 2)
+    assert len(cloud.holdings()) == len(set(creates)) + 1  # the disk comes with the VM
+    cluster.stop().down()
+    assert cloud.holdings() == []
 
 
 def test_running_every_step_again_makes_nothing_twice(cloud):
