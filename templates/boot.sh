@@ -24,6 +24,8 @@ fail() { echo "sky-ext: boot failed: $*" | tee "$M/failed"; rest; }
 # Moves what the image has at $1 into lasting storage $2, and links it back.
 keep() {
   [ -L "$1" ] && return
+  # A volume that is mounted in there must not be emptied.
+  grep -q " $1[/ ]" /proc/mounts && return
   [ -e "$2" ] || { mkdir -p "$2"; cp -a "$1/." "$2" 2>/dev/null; }
   rm -rf "$1"
   ln -s "$2" "$1"

@@ -27,9 +27,9 @@ def sky_ext(*arguments, check=True):
     return done.stdout
 
 
-def status(name):
-    rows = json.loads(sky_ext("status", "--refresh", "-o", "json", check=False))
-    return {row["name"]: row["status"] for row in rows}.get(name)
+def statuses(*names):
+    rows = json.loads(sky_ext("status", *names, "--refresh", "-o", "json", check=False))
+    return {row["name"]: row["status"] for row in rows}
 
 
 def test_a_real_machine_runs_a_job_stops_starts_and_goes_down(tmp_path):
@@ -49,12 +49,12 @@ def test_a_real_machine_runs_a_job_stops_starts_and_goes_down(tmp_path):
     sky_ext("check", cloud)
     try:
         assert "GPU 0" in sky_ext("launch", str(task), "-c", name, "-y")
-        assert status(name) == "UP"
+        assert statuses(name) == {name: "UP"}
         if Feature.STOP not in capabilities(cloud).lacks:
             sky_ext("stop", name, "-y")
-            assert status(name) == "STOPPED"
+            assert statuses(name) == {name: "STOPPED"}
             sky_ext("start", name, "-y")
         assert "GPU 0" in sky_ext("exec", name, "cat gpu.txt")
     finally:
         sky_ext("down", name, "-y", check=False)
-        assert status(name) is None, f"{name} may still be billing. Run: sky-ext down {name}"
+        assert name not in statuses(), f"{name} may still be billing. Run: sky-ext down {name}"

@@ -119,6 +119,15 @@ def test_the_workdir_cache_and_host_key_outlive_a_wiped_disk(bench):
     assert bench.ssh(machine, listing).split() == ["sky_workdir/a", ".cache/b"]
 
 
+def test_a_volume_mounted_inside_the_cache_keeps_its_files(bench):
+    models = Disk(10)
+    (models.path / "weights").touch()
+    mounts = {"/workspace": Disk(10), "/root/.cache/models": models}
+    machine = bench.container(bench.script(NodeSetup(storage="/workspace")), mounts=mounts)
+    shows(machine, READY)
+    assert (models.path / "weights").exists()
+
+
 def test_nodes_that_share_a_volume_keep_apart(bench):
     volume = Disk(10)
     script = bench.script(NodeSetup(storage="/data", id_variable="ID"))
