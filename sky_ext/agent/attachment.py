@@ -59,17 +59,17 @@ class Attachment:
         if changed := source.changed():
             source.push(changed, False, progress)
 
-    def copy(self, progress: Progress) -> None:
+    def copy(self, progress: Progress) -> list[str]:
+        """Returns warnings."""
         if self.version:
             inside = f"{self.path}/{self.spec['location'].rpartition('/')[2]}"
             folder, name = os.path.split(inside if os.path.isdir(self.path) else self.path)
             shell.make_folder(folder)
             self._mirror(folder).pull_object(name, self.version, progress)
-            return
+            return []
         self.make_place()
         self._mirror().pull(True, progress)
-        if not os.listdir(self.path) and "/" in self.spec["location"] and not self.spec["create"]:
-            raise Refusal(f"There is nothing at {self.url}.", "Check the path in the bucket.")
+        return [] if os.listdir(self.path) else [f"There is nothing at {self.url}."]
 
     def mount_or_copy(self, may_mount: bool, busy: bool, progress: Progress) -> list[str]:
         """Returns warnings."""

@@ -72,8 +72,7 @@ def _place(
     if source:
         bucket.upload_source(source, progress)
     if bucket.spec["mode"] == "COPY":
-        bucket.copy(progress)
-        return []
+        return bucket.copy(progress)
     node.save(_WRITTEN_BACK, [*others, bucket.spec])
     node.save(_INTERVAL, interval)
     try:

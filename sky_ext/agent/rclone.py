@@ -74,7 +74,8 @@ class Remote:
 
     def download(self, folder: str, unless_in: str | None, progress: Progress) -> None:
         """Fetch into `folder` all that is not, the same, in the folder `unless_in`."""
-        compare = [f"--compare-dest={unless_in}"] if unless_in else []
+        # Old versions would set the time of what they compare with, and so make it look changed.
+        compare = [f"--compare-dest={unless_in}", "--no-update-modtime"] if unless_in else []
         flags = ("--retries=3", "--use-server-modtime", *compare)
         for _ in self._copy([*flags, self.root, folder], "", progress):
             pass

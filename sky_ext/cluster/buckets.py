@@ -12,7 +12,7 @@ from typing import Any
 from urllib.parse import quote
 
 from sky_ext import errors, names, parallel
-from sky_ext.cluster import stored, stores, submitting
+from sky_ext.cluster import guards, stored, stores, submitting
 from sky_ext.cluster.fleet import Fleet
 from sky_ext.config import Config
 from sky_ext.events import Notice, Report, Step, Transfer
@@ -66,13 +66,15 @@ def save(nodes: Fleet, config: Config, force: bool, report: Report) -> None:
     record = nodes.record
     report(Step(f"Saving {record.name}'s files to its buckets"))
     problems = _reach(nodes, config, report)
-    # The jobs are ended only once it is clear that this will not be refused.
-    problems += _flush(nodes, final=False)
-    if nodes.agents and not problems:
+    if not force:  # the jobs are ended only once it looks as if this will not be refused
+        problems += _flush(nodes, final=False)
+    if force or not problems:
         with suppress(errors.NodeError, KeyError):  # a lost head has no jobs
             nodes.head.call("cancel", job_ids=None, reason="the cluster is being shut off")
-        problems = _flush(nodes, final=True)
+        problems += _flush(nodes, final=True)
     record.saved_for = None if problems else record.up_since
+    if record.status is Status.STOPPED and not problems:
+        record.stop_cause = guards.BY_USER  # `stop` clears the reason that says so
     with suppress(errors.StateError):
         database.save(record)
     lines = "".join(f"\n  {problem}." for problem in problems)
@@ -83,8 +85,9 @@ def save(nodes: Fleet, config: Config, force: bool, report: Report) -> None:
         secrets = "".join(f" --secret {name}" for name in submitting.secrets_needed(record))
         raise errors.ClusterError(
             message,
-            f"It was left as it is, and is billing. `sky-ext start {record.name}{secrets}` saves "
-            f"them, and `sky-ext download` fetches them. To go ahead anyway, add --force.",
+            f"It is kept, and still bills. `sky-ext start {record.name}{secrets}`, or a launch "
+            "with those buckets, saves them, and `sky-ext download` fetches them. To go ahead "
+            "without them, add --force.",
         )
 
 
@@ -178,7 +181,7 @@ def _attach_one(
     first = nodes.agents[: 1 if bucket.create else 0]  # the head makes it, and fills it
     parallel.map_all(place, first)
     parallel.map_all(place, nodes.agents[len(first) :])
-    if moved:
+    if any(moved.values()):
         report(Transfer(label, sum(moved.values()), sum(moved.values())))
     if access.public_url and bucket.mode != "COPY":
         report(Notice(f"The task has no credentials for {access.url}, so it can only be read."))
@@ -209,7 +212,7 @@ def _reach(nodes: Fleet, config: Config, report: Report) -> list[str]:
 
 def _saved_before_stop(record: Record) -> bool:
     """By our own flush, or by the word that the head left on its console."""
-    ours = bool(record.stop_cause) and record.saved_for == record.up_since
+    ours = record.stop_cause == guards.BY_USER and record.saved_for == record.up_since
     return ours or (record.reason.startswith("stopped itself") and "bucket" not in record.reason)
 
 

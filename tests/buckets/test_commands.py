@@ -94,11 +94,16 @@ def test_local_sources_go_into_a_new_bucket_once_and_reach_every_node(cli, store
 def test_a_public_bucket_needs_no_credentials_and_one_object_becomes_a_file(store, launch):
     store.put("open", {"set/a.txt": "a\n", "same/same": "same\n"})
     store.public.add("open")
-    mounts = {"renamed.txt": "s3://open/set/a.txt", "folder": "s3://open/same"}
+    mounts = {
+        "renamed.txt": "s3://open/set/a.txt",
+        "folder": "s3://open/same",
+        "no": "s3://open/typo",
+    }
 
     launched = launch(mounts, "cat renamed.txt folder/same", secrets={})
 
     assert launched.stdout == "a\nsame\n"
+    assert "There is nothing at s3://open/typo" in launched.stderr
 
 
 def test_a_private_bucket_without_credentials_is_refused_before_renting(cli, runpod, store, launch):
@@ -113,13 +118,12 @@ def test_a_private_bucket_without_credentials_is_refused_before_renting(cli, run
     assert "--secret AWS_ACCESS_KEY_ID --secret AWS_SECRET_ACCESS_KEY" in refused.stderr
 
 
-def test_a_wrong_key_bucket_or_path_is_named_and_nothing_runs(cli, store, launch):
+def test_a_wrong_key_bucket_or_mode_is_named_and_nothing_runs(cli, store, launch):
     store.put("data", {"a.txt": "a\n"})
     wrong_key = {**store.variables["secrets"], "AWS_ACCESS_KEY_ID": "WRONG"}
     cases = [
         ({"~/d": "s3://data"}, {"secrets": wrong_key}, "AccessDenied"),
         ({"~/d": mounted("s3://typo")}, {}, "The bucket of s3://typo does not exist"),
-        ({"~/d": "s3://data/typo"}, {}, "There is nothing at s3://data/typo"),
         ({"~/d": mounted("s3://data/a.txt")}, {}, "Use mode: COPY"),
     ]
     for mounts, keys, said in cases:

@@ -26,6 +26,11 @@ def test_a_vm_mounts_the_bucket_and_its_cache_is_flushed(cli, vms, store, launch
     assert store.files("runs") == {"last.pt": "read\n"}
     assert store.downloads == ["data/set/read.txt"]
 
+    # A mount whose rclone has died is put back, and what was written meanwhile is saved.
+    vms.nodes[0].machine.run("umount '/my out'; echo stray >'/my out/stray.pt'")
+    cli.run("exec", "train", "true")
+    assert store.files("runs") == {"last.pt": "read\n", "stray.pt": "stray\n"}
+
     # A daemon never closes its file, so rclone itself would never send it.
     cli.run("exec", "train", "exec 3>'/my out/daemon.log'; echo open >&3; sleep 600 &")
     assert "daemon.log" not in store.files("runs")
@@ -60,3 +65,14 @@ def test_writes_that_a_mount_could_not_send_outlast_a_restart(cli, vms, store, l
         "old.pt": "old\n",
         "stray.pt": "stray\n",
     }
+
+
+def test_a_vm_that_cannot_mount_says_so_and_copies(cli, vms, store, launch):
+    store.put("runs", {"old.pt": "old\n"})
+    launch({}, "sudo rm /dev/fuse", resources=vms.one_node)
+
+    script = "cp /out/old.pt /out/new.pt"
+    launched = launch({"/out": mounted("s3://runs")}, script, resources=vms.one_node)
+
+    assert "cannot be mounted (there is no /dev/fuse)" in launched.stderr
+    assert store.files("runs") == {"old.pt": "old\n", "new.pt": "old\n"}
