@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.fakes import cloud, linux, network
+from tests.fakes import cloud, network, prepare
 from tests.fakes.laptop import Laptop
 
 KEPT_VARIABLES = ("TERM", "COLORTERM", "NO_COLOR", "COLUMNS", "TZ", "PYTHONPATH")
@@ -21,7 +21,7 @@ def main(command):
     if command[:1] in (["-h"], ["--help"]):
         print(USAGE)
         return 0
-    linux.become_root()
+    prepare.become_root()
     with network.inside(), contextlib.ExitStack() as stack:
         fakes = [stack.enter_context(cloud.load(name)()) for name in cloud.names()]
         for fake in fakes:

@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import shutil
 import sys
 
 NEW_MOUNTS, NEW_UTS, NEW_IPC = 0x20000, 0x4000000, 0x8000000
@@ -38,11 +37,3 @@ def require_root():
             "The fake clouds' machines are Linux namespaces, which need root. "
             "Run `make test`, which uses sudo, or put sudo before this command."
         )
-
-
-def become_root():
-    """Start this very command again under sudo, if that is needed and possible."""
-    if os.geteuid() and shutil.which("sudo"):
-        print("The fake clouds' machines need root: using sudo.", file=sys.stderr)
-        keep = [f"PATH={os.environ['PATH']}", "PYTHONDONTWRITEBYTECODE=1"]
-        os.execvp("sudo", ["sudo", "env", *keep, sys.executable, *sys.orig_argv[1:]])

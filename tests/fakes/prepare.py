@@ -50,6 +50,15 @@ def ensure():
         _step("host", _fetch_host_programs, _missing_programs())
 
 
+def become_root():
+    """Start this very command again under sudo, if that is needed and possible."""
+    if os.geteuid() and shutil.which("sudo"):
+        CACHE.parent.mkdir(exist_ok=True)  # the user has other uses for it, so must own it
+        print("The fake clouds' machines need root: using sudo.", file=sys.stderr)
+        keep = [f"PATH={os.environ['PATH']}", "PYTHONDONTWRITEBYTECODE=1"]
+        os.execvp("sudo", ["sudo", "env", *keep, sys.executable, *sys.orig_argv[1:]])
+
+
 def path():
     """A PATH on which the programs that this machine lacked are found."""
     return f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin:{HOST_BIN}"
@@ -229,7 +238,7 @@ def _fetch_host_programs():
 
 
 if __name__ == "__main__":
-    linux.become_root()
+    become_root()
     try:
         ensure()
     except RuntimeError as error:
