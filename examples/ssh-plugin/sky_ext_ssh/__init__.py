@@ -1,0 +1,55 @@
+"""A sky-ext provisioner for machines that you own, listed by SSH address."""
+
+from pathlib import Path
+
+from sky_ext.provision.offers import Capabilities, Feature
+from sky_ext_ssh.lifecycle import (
+    bootstrap_instances,
+    get_cluster_info,
+    node_setup,
+    query_instances,
+    read_console,
+    run_instances,
+    stop_instances,
+    terminate_instances,
+    wait_instances,
+)
+from sky_ext_ssh.pool import Settings, check_credentials, get_account, list_clusters, list_offers
+
+_NO_IMAGES = "Tasks run as plain processes on your machines, with no image."
+CAPABILITIES = Capabilities(
+    title="Your machines",
+    machines="own",
+    lacks={
+        Feature.SPOT: "Your machines are not rented, so they have no spot price.",
+        Feature.VOLUMES: "Your machines have no volumes that sky-ext manages.",
+        Feature.DOCKER_IMAGE: _NO_IMAGES,
+        Feature.PRIVATE_IMAGE: _NO_IMAGES,
+        Feature.PORTS_LATER: "sky-ext leaves your machines' firewalls alone.",
+        Feature.FUSE: "sky-ext mounts nothing on your machines.",
+        Feature.MOUNT_ANYWHERE: "On your machines sky-ext writes only inside the node's own "
+        "home, so a mount's path must start with ~ or be relative.",
+        Feature.LABELS: "Your machines have no labels.",
+    },
+    caveats={Feature.PORTS: "A port is reachable only if the machine's firewall allows it."},
+)
+TEMPLATE = Path(__file__).with_name("node.yml.j2")
+
+__all__ = [
+    "CAPABILITIES",
+    "TEMPLATE",
+    "Settings",
+    "bootstrap_instances",
+    "check_credentials",
+    "get_account",
+    "get_cluster_info",
+    "list_clusters",
+    "list_offers",
+    "node_setup",
+    "query_instances",
+    "read_console",
+    "run_instances",
+    "stop_instances",
+    "terminate_instances",
+    "wait_instances",
+]

@@ -1,0 +1,296 @@
+"""The provisioner contract's checks, for an author to run on a plugin. See docs/plugins.md.
+
+They are plain functions that raise `AssertionError`, so any test runner will do.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import json
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from typing import Any
+
+from sky_ext import errors, names, waiting
+from sky_ext.config import Config
+from sky_ext.planner import fit
+from sky_ext.provision import boot, contract, registry, template
+from sky_ext.provision.instances import (
+    Account,
+    InstanceInfo,
+    InstanceState,
+    ProviderConfig,
+    ProvisionConfig,
+)
+from sky_ext.provision.offers import Capabilities, Feature, Offer, OfferRequest
+from sky_ext.provision.registry import Cloud
+from sky_ext.remote import connection, keys
+from sky_ext.state.records import Login
+
+__all__ = ["ContractBroken", "check_lifecycle", "check_package"]
+
+Outage = Callable[[], AbstractContextManager[object]]
+
+_FUNCTIONS_FOR = {
+    Feature.STOP: ("stop_instances",),
+    Feature.PORTS_LATER: ("open_ports",),
+    Feature.VOLUMES: ("create_volume", "list_volumes", "delete_volume"),
+}
+
+
+class ContractBroken(AssertionError):
+    """The message names the promise that the plugin does not keep."""
+
+
+def check_package(name: str) -> None:
+    """Check what an installed plugin declares. Makes no call to its cloud."""
+    with _promise("The package loads, and has every required member"):
+        cloud = registry.load(name, Config())
+    _expect(isinstance(cloud.capabilities, Capabilities), "CAPABILITIES must be a Capabilities.")
+    _expect(cloud.api.TEMPLATE.is_file(), f"TEMPLATE is no file: {cloud.api.TEMPLATE}.")
+    options = getattr(cloud.settings, "__dataclass_params__", None)
+    _expect(options and options.frozen, "Settings must be a frozen dataclass.")
+    for protocol in (contract.Provisioner, contract.Optional):
+        for function, model in vars(protocol).items():
+            if not function.startswith("_") and cloud.has(function):
+                wanted, found = _parameters(model)[1:], _parameters(getattr(cloud.api, function))
+                _expect(found == wanted, f"{function} must take ({', '.join(wanted)}).")
+    for feature, reason in cloud.capabilities.lacks.items():
+        _expect(reason, f"CAPABILITIES.lacks must give a reason for {feature.name}.")
+    for feature, functions in _FUNCTIONS_FOR.items():
+        for function in functions:
+            kept = cloud.has(function) or cloud.lacks(feature)
+            _expect(kept, f"Add {function}, or name {feature.name} in CAPABILITIES.lacks.")
+
+
+def check_lifecycle(
+    name: str,
+    request: OfferRequest,
+    settings: Mapping[str, Any] | None = None,
+    *,
+    outage: Outage | None = None,
+    timeout: float = 900,
+) -> None:
+    """Rent the cheapest offer for `request`, log in, stop, resume and delete it.
+
+    On a real account this costs money. `settings` is the plugin's section of config.yaml. Inside
+    the context that `outage` makes, the cloud must be unable to answer.
+    """
+    config = Config(provision_timeout=timeout)
+    with _promise("check_credentials and list_offers work"):
+        cloud = registry.load(name, config, settings)
+        trial = _Trial(cloud, request, _cheapest(cloud, request), config)
+    try:
+        trial.create()
+        trial.check_running()
+        trial.check_converges()
+        if outage:
+            with outage():
+                trial.check_outage()
+        if not cloud.lacks(Feature.STOP, trial.offer):
+            trial.check_stop()
+        trial.check_terminate()
+    finally:
+        trial.clean_up()
+
+
+class _Trial:
+    """One cluster, driven as the launcher drives it."""
+
+    def __init__(self, cloud: Cloud, request: OfferRequest, offer: Offer, config: Config) -> None:
+        self.cloud, self.api = cloud, cloud.api
+        self.request, self.offer, self.config = request, offer, config
+        self.name = names.on_cloud("contract-check", config.owner)
+        self.rendered: ProvisionConfig | None = None
+        self.provider: ProviderConfig = {}
+        self.ids: set[str] = set()
+
+    def create(self) -> None:
+        with _promise("node_setup works, and the template renders"):
+            rendered = self._render()
+        with _promise("query_instances and terminate_instances work before bootstrap"):
+            self.rendered, self.provider = rendered, _as_stored(rendered.provider_config)
+            _expect(not self._states(), "query_instances lists nodes of another cluster.")
+            self.api.terminate_instances(self.name, self.provider)
+        with _promise("bootstrap_instances works, and is safe to repeat"):
+            for _ in range(2):
+                completed = self.api.bootstrap_instances(self.offer.region, self.name, rendered)
+                self.provider = _as_stored(completed.provider_config)
+            self.rendered = completed
+        self._run(create_missing=True)
+        with _promise("query_instances works"):
+            self.ids = set(self._states())
+
+    def check_running(self) -> None:
+        with _promise("The running cluster can be listed and reached"):
+            count, states = self.request.num_nodes, self._states()
+            _expect(len(states) == count, f"query_instances lists {len(states)} of {count} nodes.")
+            self._expect_all(InstanceState.RUNNING)
+            listed = self._listed()
+            _expect(listed == self.ids, f"list_clusters gives {listed}, not the nodes {self.ids}.")
+            info = self.api.get_cluster_info(self.offer.region, self.name, self.provider)
+            statuses = self.api.query_instances(self.name, self.provider)
+            ranks = [statuses[each.instance_id].rank for each in info.instances]
+            _expect(ranks == [*range(count)], f"get_cluster_info must go by rank, not {ranks}.")
+            for instance in info.instances:
+                self._log_in(instance)
+
+    def check_converges(self) -> None:
+        self._run(create_missing=True)
+        with _promise("query_instances works"):
+            same = set(self._states()) == self.ids
+        _expect(same, "A second run_instances must adopt the nodes that exist, and create none.")
+
+    def check_outage(self) -> None:
+        calls: dict[str, Callable[[], object]] = {
+            "query_instances": self._states,
+            "list_clusters": self._listed,
+            "terminate_instances": lambda: self.api.terminate_instances(self.name, self.provider),
+        }
+        for function, call in calls.items():
+            with _promise(f"{function} raises only CloudError"), suppress(errors.CloudError):
+                call()
+                raise ContractBroken(f'{function} must raise when it cannot ask: never "gone".')
+
+    def check_stop(self) -> None:
+        with _promise("stop_instances works, and is safe to repeat"):
+            for _ in range(2):
+                self.cloud.optional.stop_instances(self.name, self.provider)
+                self._wait(InstanceState.STOPPED)
+            self._expect_all(InstanceState.STOPPED)
+            _expect(self._listed() == self.ids, "list_clusters must list stopped nodes too.")
+        resumed = self._run(create_missing=False)
+        _expect(resumed == self.ids, "run_instances must report the nodes that it resumed.")
+        self.check_running()
+
+    def check_terminate(self) -> None:
+        with _promise("terminate_instances works on what list_clusters gives, and is repeatable"):
+            clusters = self.api.list_clusters(self.cloud.settings)
+            found = next(each for each in clusters if each.name_on_cloud == self.name)
+            self.api.terminate_instances(self.name, found.provider_config)
+            gone = not self._states() and self._listed() is None
+            _expect(gone, "terminate_instances returned while the cloud still lists the cluster.")
+            self.api.terminate_instances(self.name, self.provider)
+        # A plugin may refuse, or do nothing.
+        with _promise("run_instances raises only CloudError"), suppress(errors.CloudError):
+            self._start(create_missing=False)
+        with _promise("query_instances works"):
+            _expect(not self._states(), "run_instances created a node despite create_missing.")
+
+    def clean_up(self) -> None:
+        keys.remove(self.name)
+        if self.rendered:
+            with _promise(f"{self.name} is deleted, or it may still be billing"):
+                self.api.terminate_instances(self.name, self.provider)
+
+    def _render(self) -> ProvisionConfig:
+        settings, pulls = self.cloud.settings, self.cloud.capabilities.machines == "container"
+        setup = self.api.node_setup(self.name, self.offer, self.request, settings)
+        # Nothing claims these nodes, so the boot guard must outlast every wait of the check.
+        guard = self.config.guard_seconds * 6
+        context = template.TemplateContext(
+            cluster_name="contract-check",
+            cluster_name_on_cloud=self.name,
+            owner=self.config.owner,
+            account=self.api.get_account(settings),
+            offer=self.offer,
+            request=self.request,
+            settings=settings,
+            boot=boot.build(setup, keys.public(self.name), guard, container=pulls),
+        )
+        return template.render(self.api.TEMPLATE, context)
+
+    def _start(self, create_missing: bool) -> set[str]:
+        assert self.rendered
+        config = dataclasses.replace(self.rendered, create_missing=create_missing)
+        made = self.api.run_instances(self.offer.region, "contract-check", self.name, config)
+        return set(made.resumed_instance_ids)
+
+    def _run(self, create_missing: bool) -> set[str]:
+        with _promise("run_instances and wait_instances bring the nodes up"):
+            resumed = self._start(create_missing)
+            self._wait(InstanceState.RUNNING)
+        return resumed
+
+    def _wait(self, state: InstanceState) -> None:
+        polls: list[object] = []
+        timeout = self.config.provision_timeout
+        self.api.wait_instances(
+            self.offer.region, self.name, state, self.provider, timeout, polls.append
+        )
+        _expect(polls, "wait_instances must call `progress`.")
+
+    def _states(self) -> dict[str, InstanceState]:
+        statuses = self.api.query_instances(self.name, self.provider)
+        return {instance: status.state for instance, status in statuses.items()}
+
+    def _expect_all(self, state: InstanceState) -> None:
+        states = self._states()
+        text = f"After wait_instances the same nodes must be {state.value}, not {states}."
+        _expect(states == dict.fromkeys(self.ids, state), text)
+
+    def _listed(self) -> set[str] | None:
+        clusters = self.api.list_clusters(self.cloud.settings)
+        return next((set(c.instances) for c in clusters if c.name_on_cloud == self.name), None)
+
+    def _log_in(self, instance: InstanceInfo) -> None:
+        login = Login([(host, port) for host, port in instance.ssh], instance.ssh_user)
+        login.folder, problem = instance.folder, ""
+        _expect(login.addresses or login.folder, "get_cluster_info must give an SSH endpoint.")
+        for _ in waiting.poll(self.config.provision_timeout, longest=1):
+            try:
+                agent = connection.connect(
+                    instance.instance_id, login, keys.private_path(self.name)
+                )
+            except errors.NodeUnreachable as error:
+                problem = error.message
+                continue
+            with closing(agent):
+                agent.run("A command", "true", {}, 60)
+                return
+        raise ContractBroken(f"The agent cannot be started on {instance.instance_id}: {problem}")
+
+
+def _cheapest(cloud: Cloud, request: OfferRequest) -> Offer:
+    account = cloud.api.check_credentials(cloud.settings)
+    _expect(isinstance(account, Account), "check_credentials must return an Account.")
+    same = account.id == cloud.api.get_account(cloud.settings)
+    _expect(same, "check_credentials and get_account must give the same id.")
+    offers = cloud.api.list_offers(request, cloud.settings)
+    for offer in offers:
+        _expect(offer.cloud == cloud.name, f"Offer.cloud must be {cloud.name!r}.")
+        _expect(0 <= offer.node_cost < math.inf, f"{offer.instance_type} has no usable price.")
+    fitting = fit.fitting(offers, request, hardware=cloud.capabilities.machines != "own")
+    best = min(fit.affordable(fitting, request), key=lambda o: (o.stock == "none", o.node_cost))
+    return Offer.from_json(_as_stored(best.to_json()))
+
+
+def _as_stored(data: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return dict(json.loads(json.dumps(data)))
+    except TypeError as error:
+        raise ContractBroken(f"Offer.details and provider_config must be JSON: {error}.") from None
+
+
+def _parameters(function: Callable[..., object]) -> list[str]:
+    return [
+        each.name if each.default is each.empty else f"{each.name}={each.default!r}"
+        for each in inspect.signature(function).parameters.values()
+    ]
+
+
+def _expect(kept: object, promise: str) -> None:
+    if not kept:
+        raise ContractBroken(promise)
+
+
+@contextmanager
+def _promise(text: str) -> Iterator[None]:
+    try:
+        yield
+    except ContractBroken:
+        raise
+    except Exception as error:
+        raise ContractBroken(f"Expected: {text}. Got {type(error).__name__}: {error}") from error
