@@ -1,5 +1,6 @@
 # A Ray head and workers. Ray stays up after the job, for `sky-ext exec` to use.
-#   sky-ext launch examples/ray.yaml
+#   export RAY_AUTH_TOKEN=$(openssl rand -hex 16)
+#   sky-ext launch examples/ray.yaml --secret RAY_AUTH_TOKEN
 name: ray
 num_nodes: 2
 
@@ -7,6 +8,12 @@ resources:
   cpus: 4+
 
 workdir: examples/ray
+
+envs:
+  RAY_AUTH_MODE: token
+
+secrets:
+  RAY_AUTH_TOKEN: null
 
 setup: |
   command -v ray >/dev/null || pip install ray

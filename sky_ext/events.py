@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 
@@ -51,6 +52,16 @@ class Output:
 
 Event = Step | NodeProgress | Transfer | Notice | JobSubmitted | Output
 Report = Callable[[Event], None]
+
+
+def harmless(report: Report) -> Report:
+    """For clean-up, which a closed terminal or a failing callback must not cut short."""
+
+    def guarded(event: Event) -> None:
+        with suppress(Exception):
+            report(event)
+
+    return guarded
 
 
 def ignore(event: Event) -> None:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from sky_ext.errors import UsageError
 
 MAX_NAME = 63
-_MAX_SLUG = 30  # keeps the longest node name within the 60 characters that every cloud takes
+MAX_SLUG = 30  # keeps the longest node name within the 60 characters that every cloud takes
 _NAME = re.compile(r"[a-zA-Z]([-_.a-zA-Z0-9]*[a-zA-Z0-9])?")
 _ON_CLOUD = re.compile(r"(sx-([a-z0-9-]+)-([0-9a-f]{8})-[0-9a-f]{6})(-[a-z0-9-]+)?")
 _foreign: ContextVar[str] = ContextVar("foreign", default="")
@@ -41,7 +41,7 @@ def check(name: str, kind: str = "cluster") -> str:
 def slug(name: str) -> str:
     """The name in the alphabet that every cloud accepts."""
     plain = re.sub(r"[^a-z0-9]+", "-", name.lower()).lstrip("0123456789-")
-    return plain[:_MAX_SLUG].rstrip("-") or "cluster"
+    return plain[:MAX_SLUG].rstrip("-") or "cluster"
 
 
 def on_cloud(name: str, owner: str) -> str:

@@ -7,7 +7,7 @@ import os
 import shutil
 import stat
 import tarfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -67,7 +67,13 @@ class _Reader(io.RawIOBase):
         return size
 
 
-def unpack(pieces: Iterator[bytes], root: str, trusted: bool, done: Callable[[str], None]) -> None:
+def unpack(
+    pieces: Iterator[bytes],
+    root: str,
+    trusted: bool,
+    done: Callable[[str], None],
+    skipped: Collection[str] = (),
+) -> None:
     """Write a stream under `root`. An untrusted one cannot reach outside it, even by links."""
     inside = os.path.realpath(root)
     with tarfile.open(fileobj=_Reader(pieces), mode="r|", bufsize=CHUNK) as tar:
@@ -75,7 +81,8 @@ def unpack(pieces: Iterator[bytes], root: str, trusted: bool, done: Callable[[st
             path = join(root, member.name)
             if not trusted:
                 _check(member, path, inside)
-            _write(tar, member, path, trusted)
+            if member.name not in skipped:
+                _write(tar, member, path, trusted)
             done(member.name)
     for _ in pieces:
         pass

@@ -16,6 +16,7 @@ from . import activity, node, shell
 from .wire import Link, Refusal
 
 _MANIFESTS = f"{node.LASTING}/synced"
+_JOBS = [-1]  # in place of a size and time: the file here is a job's, and not our copy
 
 
 def compare(destination: str, digest: str) -> dict[str, str] | None:
@@ -33,7 +34,8 @@ def compare(destination: str, digest: str) -> dict[str, str] | None:
 
 def receive(
     link: Link, destination: str, digest: str, changed: dict[str, str], removed: list[str]
-) -> None:
+) -> list[str]:
+    """Returns the names of the files that were left as jobs made them."""
     from . import archive
 
     activity.hold()
@@ -41,9 +43,11 @@ def receive(
     with node.locked("sync"):
         files = _load(root)["files"]
         complete = None
+        kept = _made_by_jobs(root, files, changed)
 
         def written(name: str) -> None:
-            files[name] = [changed[name], *_fingerprint(archive.join(root, name))]
+            here = _JOBS if name in kept else _fingerprint(archive.join(root, name))
+            files[name] = [changed[name], *here]
 
         try:
             for name in sorted(removed, reverse=True):  # a folder's content before the folder
@@ -52,13 +56,25 @@ def receive(
                 shell.make_folder(
                     root if changed[archive.ROOT][0] == "d" else os.path.dirname(root)
                 )
-            archive.unpack(pieces, root, True, written)
+            archive.unpack(pieces, root, True, written, kept)
             complete = digest
         finally:
             for _ in pieces:  # or the launcher would wait to send, and never read the error
                 pass
             os.makedirs(_MANIFESTS, exist_ok=True)
             node.save(_manifest_path(root), {"digest": complete, "files": files})
+    return sorted(kept)
+
+
+def _made_by_jobs(root: str, files: dict[str, list[Any]], changed: dict[str, str]) -> set[str]:
+    """A checkpoint that was downloaded into the workdir must not come back over a newer one."""
+    found = set()
+    for name, signature in changed.items() if root == node.WORKDIR and files else ():
+        if signature[0] == "f" and (name not in files or files[name][1:] == _JOBS):
+            with suppress(OSError):
+                if os.lstat(f"{root}/{name}").st_mtime_ns >= int(signature.split(":")[2]):
+                    found.add(name)
+    return found
 
 
 def send(link: Link, path: str) -> None:

@@ -6,6 +6,7 @@ The head decides, and has the workers act first. A worker acts alone when the he
 from __future__ import annotations
 
 import os
+import subprocess
 import time
 from contextlib import suppress
 from typing import Any
@@ -20,19 +21,20 @@ _HEAD_ALLOWANCE = 20  # seconds that a worker leaves the head, beyond what the h
 
 
 def arm(limits: dict[str, Any] | None, spent: float, ran: float) -> None:
-    if limits is None:
-        node.remove(LIMITS)
-        ledger.forget()
-    elif not os.path.exists(f"{node.MEMORY}/halt"):
+    if limits and not os.path.exists(f"{node.MEMORY}/halt"):
         raise Refusal("Its host gave it no way to stop itself, so limits cannot be enforced.")
-    else:
+    with node.locked("queue"):  # the guard decides under this lock, by the limits as they are
+        halt.call_off()
+        if limits is None:
+            node.remove(LIMITS)
+            ledger.forget()
+            return
         ledger.begin(spent, ran)
         ledger.count(node.load(LIMITS) or limits, stopped=False)
         node.save(LIMITS, {**limits, "armed": time.time()})
         activity.touch()
-        node.start_daemon("guard", _watch)
-    node.remove(_HOLD)
-    node.remove(jobs.HALTING)  # one that the cloud keeps refusing
+        node.remove(_HOLD)
+    node.start_daemon("guard", _watch)
 
 
 def wake() -> None:
@@ -50,14 +52,13 @@ def expect_stop() -> None:
 
 
 def state() -> dict[str, Any]:
-    """The limits that a running guard enforces, the spend so far, and the latest halt."""
+    """The limits that a running guard enforces, the spend so far, and any halt under way."""
     limits = node.load(LIMITS)
     armed = limits and node.daemon_runs("guard")
     return {
         "limits": limits if armed else None,
         "ledger": limits and ledger.count(limits),
         "halting": node.load(jobs.HALTING),
-        "last_halt": node.load(halt.LAST),
     }
 
 
@@ -80,10 +81,14 @@ class _Watch:
         if order := node.load(jobs.HALTING):
             halt.carry_out(order, limits)
         elif time.time() > (node.load(_HOLD) or 0) and counted:
+            if self.is_head:
+                with suppress(OSError):
+                    jobs.advance()  # a job must not wait for ever on a killed supervisor
             idle = self.is_idle(limits)
             reason = self.used_up(limits, counted) or ("idle" if idle else None)
             with node.locked("queue"):  # a job that arrives now is either seen or refused
-                if reason and not (reason == "idle" and self.has_work(limits)):
+                busy = reason == "idle" and self.has_work(limits)
+                if reason and not busy and node.load(LIMITS) == limits:
                     halt.order("down" if limits["down"] else "stop", reason)
 
     def used_up(self, limits: dict[str, Any], counted: dict[str, Any]) -> str | None:
@@ -126,6 +131,13 @@ class _Watch:
 def _watch() -> None:
     with suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
         file.write("-900")  # a job that eats the memory must not take the guard with it
+    # Starts a new guard if this one is killed. Its command line must not mention Python.
+    agent = {"RUNNER": f"{node.MEMORY}/python", "AGENT": f"{node.LASTING}/agent/main.py"}
+    understudy = subprocess.Popen(
+        ["sh", "-c", 'read -r _ || { sleep 1; exec "$RUNNER" -IS "$AGENT" guard; }'],
+        stdin=subprocess.PIPE,
+        env={**os.environ, **agent},
+    )
     watch = _Watch()
     while os.path.isdir(node.MEMORY):
         try:
@@ -134,6 +146,7 @@ def _watch() -> None:
             else:
                 with node.locked("daemons"):  # so that `arm` sees a guard that stays, or none
                     if not os.path.exists(LIMITS):
+                        understudy.communicate(b"dismissed\n")
                         node.close_other_files()
                         os._exit(0)
         except Exception:

@@ -10,7 +10,6 @@ from typing import Any
 from . import buckets, jobs, ledger, node, shell
 from .wire import Refusal
 
-LAST = f"{node.LASTING}/last_halt.json"
 _MARK = "sky-ext: halting: "  # the launcher looks for this in the console
 _DELETE_TRIES = 3
 _RETRY_SECONDS = 20
@@ -18,7 +17,21 @@ _RETRY_SECONDS = 20
 
 def order(action: str, reason: str) -> None:
     """From now on no job is accepted, and the guard carries the order out."""
-    node.save(jobs.HALTING, {"action": action, "reason": reason, "tried": 0, "problem": ""})
+    halting = {"action": action, "reason": reason, "tried": 0, "problem": "", "final": False}
+    try:
+        node.save(jobs.HALTING, halting)
+    except OSError:  # with no memory left for an orderly end, the bill still has to stop
+        _ask_cloud("stop" if buckets.attached() else action, reason)
+
+
+def call_off() -> None:
+    """Call with the queue locked."""
+    if (halting := node.load(jobs.HALTING)) and halting["final"]:
+        raise Refusal(
+            f"It is too late: the cloud is being asked for a {halting['action']}.",
+            "`sky-ext status --refresh` shows how that ends.",
+        )
+    node.remove(jobs.HALTING)
 
 
 def obey(action: str, reason: str) -> None:
@@ -38,7 +51,7 @@ def carry_out(halting: dict[str, Any], limits: dict[str, Any]) -> None:
         return
     action, reason = halting["action"], halting["reason"]
     is_head = node.settings()["rank"] == 0
-    with suppress(Refusal):
+    with suppress(Refusal, OSError):
         jobs.cancel(None, f"the cluster reached its {reason} limit", limits["grace"])
     unsaved = buckets.flush()
     if is_head and buckets.attached():
@@ -47,16 +60,18 @@ def carry_out(halting: dict[str, Any], limits: dict[str, Any]) -> None:
             unsaved += answers.get(rank, ["no answer"])
     if unsaved:
         action, reason = "stop", f"{reason}, and a bucket could not be written"
-    with suppress(OSError):
-        node.save(LAST, {"reason": reason, "at": time.time()})
+    with node.locked("queue"), suppress(OSError):
+        if node.load(jobs.HALTING) != halting:  # called off during the grace period
+            return
+        node.save(jobs.HALTING, {**halting, "final": True})
     with suppress(OSError), open(f"{node.MEMORY}/console", "a") as console:
         console.write(f"{_MARK}{reason} at {time.time():.0f}\n")
     if is_head:
         peers.ask_all("halt", action=action, reason=reason)
     ledger.count(limits, stopped=True)
     problem = _ask_cloud(action, halting["reason"])
-    if os.path.exists(jobs.HALTING):
-        node.save(jobs.HALTING, {**halting, "tried": time.time(), "problem": problem})
+    outcome = {"tried": time.time(), "problem": problem, "final": not problem}
+    node.save(jobs.HALTING, {**halting, **outcome})
 
 
 def _ask_cloud(action: str, reason: str) -> str:

@@ -151,7 +151,10 @@ def read_log(job_id: int, offset: int, follow: bool) -> Iterator[bytes]:
             else:
                 time.sleep(pause)
                 pause = min(pause * 1.1, 0.1)
-                ended = get(job_id)["status"] not in UNFINISHED
+                status = get(job_id)["status"]
+                ended = status not in UNFINISHED
+                if status == "PENDING":
+                    advance()  # in case the supervisor ahead of it was killed
 
 
 def _ids() -> list[int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import json
 import os
@@ -16,6 +17,7 @@ WORKDIR = f"{HOME}/sky_workdir"
 LASTING = f"{HOME}/.sky_ext"  # survives stops and restarts
 MEMORY = f"{LASTING}/memory"  # owner-only, and empty after each boot
 SETTINGS = f"{LASTING}/node.json"
+_RESERVE = f"{MEMORY}/reserve"
 
 
 def settings() -> dict[str, Any]:
@@ -46,6 +48,22 @@ def save(path: str, data: Any) -> None:
 
 
 def write(path: str, text: str, mode: int = 0o600) -> None:
+    try:
+        _write(path, text, mode)
+    except OSError as error:
+        if error.errno != errno.ENOSPC or not path.startswith(MEMORY):
+            raise
+        remove(_RESERVE)
+        _write(path, text, mode)
+
+
+def reserve_memory() -> None:
+    """In a container our memory folder shares /dev/shm with jobs, which may fill it."""
+    with suppress(OSError):
+        _write(_RESERVE, " " * (1 << 17), 0o600)
+
+
+def _write(path: str, text: str, mode: int) -> None:
     draft = f"{path}.{os.urandom(4).hex()}"
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT, mode), "w", encoding="utf-8") as file:

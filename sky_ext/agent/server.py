@@ -56,6 +56,7 @@ def _operations(link: Link) -> dict[str, Callable[..., Any]]:
 
 def wake() -> None:
     """The boot script calls this when a claimed node has restarted."""
+    node.reserve_memory()
     guard.wake()
     buckets.wake()
     if script := node.settings().get("on_boot"):
@@ -90,6 +91,7 @@ def _identity() -> dict[str, Any]:
     with node.locked("boot"):
         if not os.path.exists(_BOOT):
             node.save(_BOOT, os.urandom(6).hex())
+            node.reserve_memory()
     return {"boot": node.load(_BOOT)}
 
 

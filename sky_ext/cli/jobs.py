@@ -85,7 +85,9 @@ def logs(name: str, job_ids: tuple[int, ...], follow: bool, tail: int, only_stat
             job = sky_ext.logs(name, job_id, follow=follow, tail=tail, report=progress)
     except KeyboardInterrupt:
         return outcome.interrupted(name, job_id)
-    return outcome.ended(job) if job and follow else 0
+    if not follow:
+        return 0
+    return outcome.ended(job) if job else 1  # a local copy does not tell how the job ended
 
 
 @click.command()

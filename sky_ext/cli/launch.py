@@ -116,12 +116,11 @@ class _Confirmation:
 
     def __init__(self, task: sky_ext.Task, name: str, yes: bool, progress: Progress) -> None:
         self._task, self._name, self._yes, self._progress = task, name, yes, progress
-        self._asked = False
 
     def __call__(self, plan: Plan) -> bool:
         from sky_ext.cli.plan import show
 
-        dearer, self._asked = self._asked, True
+        dearer = plan.dearer
         if dearer and self._yes:
             return False
         self._progress.pause()
@@ -161,11 +160,14 @@ def _finish(result: sky_ext.Result, detach: bool) -> int:
 
 def _whats_next(name: str) -> None:
     """However the launch ended, say what is left running."""
+    from sky_ext.cli.status import limits_text
     from sky_ext.remote import ssh_config
 
     for cluster in [each for each in sky_ext.status() if each.name == name]:
         rate = terminal.money(cluster.hourly_cost)
         terminal.say(f"Cluster {name} is {cluster.status} on {cluster.infra}, at {rate}/h.")
+        if cluster.limits:
+            terminal.say(f"It {limits_text(cluster.limits)}.")
         rows = [("End the bill:" if cluster.hourly_cost else "Remove it:", f"sky-ext down {name}")]
         if cluster.status == "UP":
             rows[:0] = [("Run more:", f"sky-ext exec {name} COMMAND")]

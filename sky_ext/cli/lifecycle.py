@@ -17,7 +17,6 @@ from sky_ext.cli.progress import Progress
 from sky_ext.cli.task_options import limit_options, read_limits, read_secrets, secret_options
 from sky_ext.errors import SkyExtError
 from sky_ext.events import Notice, Report
-from sky_ext.state import database
 
 _DEFAULT_IDLE_SECONDS = 300.0
 
@@ -100,6 +99,7 @@ def start(patterns: tuple[str, ...], everything: bool, yes: bool, **options: Any
     Example:
       sky-ext start mycluster --secret HF_TOKEN
     """
+    from sky_ext.cli.status import limits_text
     from sky_ext.cluster import stored, submitting
 
     records = [stored.find(name) for name in arguments.select(patterns, everything)]
@@ -119,7 +119,8 @@ def start(patterns: tuple[str, ...], everything: bool, yes: bool, **options: Any
         if result.job and result.job.exit_code:
             hint = f"It is billing. See `sky-ext logs {name} {result.job.id}`."
             raise SkyExtError(f"{name} is up, but {result.job.reason}.", hint)
-        return f"{name} is up."
+        armed = stored.find(name).armed
+        return f"{name} is up{f', and {limits_text(armed)}' if armed else ''}."
 
     return _for_each([record.name for record in records], resume)
 
@@ -141,17 +142,15 @@ def autostop(
     """
     from sky_ext.cli.status import limits_text
 
-    names, given = arguments.select(patterns, everything), read_limits(options)
+    names, limits = arguments.select(patterns, everything), read_limits(options)
+    if not limits.any and limits.idle_seconds is None:
+        limits = replace(limits, idle_seconds=_DEFAULT_IDLE_SECONDS)
+    # As with `sky`, this verb deletes only if it is given --down itself.
+    limits = replace(limits, down=bool(limits.down))
     if everything and names and not yes:
         terminal.confirm(f"Change the limits of {', '.join(names)}?")
 
     def arm(name: str, report: Report) -> str:
-        record = database.cluster(name)
-        limits = given.over(sky_ext.Limits(**record.limits)) if record else given
-        if not limits.any and given.idle_seconds is None:
-            limits = replace(limits, idle_seconds=_DEFAULT_IDLE_SECONDS)
-        # As with `sky`, this verb deletes only if it is given --down itself.
-        limits = replace(limits, down=bool(given.down))
         armed = sky_ext.autostop(name, None if cancel else limits, report=report)
         return f"{name} {limits_text(asdict(armed))}."
 

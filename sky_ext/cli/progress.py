@@ -132,14 +132,12 @@ class Progress:
         width = shutil.get_terminal_size().columns - 1
         self._erase()
         fitted = [terminal.clean(line).replace("\n", " ")[:width] for line in lines]
-        sys.stderr.write("".join(f"{line}\n" for line in fitted))
-        sys.stderr.flush()
+        terminal.draw("".join(f"{line}\n" for line in fitted))
         self._drawn = len(lines)
 
     def _erase(self) -> None:
         if self._drawn:
-            sys.stderr.write(f"\x1b[{self._drawn}F\x1b[J")
-            sys.stderr.flush()
+            terminal.draw(f"\x1b[{self._drawn}F\x1b[J")
             self._drawn = 0
 
     def _end_line(self) -> None:

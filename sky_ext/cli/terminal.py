@@ -12,6 +12,7 @@ import shutil
 import sys
 import textwrap
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import click
@@ -41,6 +42,11 @@ def result(text: str = "", **style: Any) -> None:
 
 def say(text: str = "", **style: Any) -> None:
     _write(text, True, style)
+
+
+def draw(text: str) -> None:
+    """Our own control sequences, which `say` would remove."""
+    _echo(text, True, {"nl": False})
 
 
 def warn(text: str) -> None:
@@ -135,4 +141,6 @@ def _wrap(line: str, width: int) -> str:
 def _echo(text: str, err: bool, style: dict[str, Any]) -> None:
     newline = style.pop("nl", True)
     styled = click.style(text, **style) if style and not os.environ.get("NO_COLOR") else text
-    click.echo(styled, err=err, nl=newline)
+    # Progress that nobody reads any more, as after `2>&1 | head`, is no reason to give up.
+    with suppress(OSError) if err else nullcontext():
+        click.echo(styled, err=err, nl=newline)

@@ -17,9 +17,9 @@ from sky_ext.state import database
 from sky_ext.state.records import Record, Status
 
 
-def reach(record: Record, count: int | None, report: Report) -> Fleet:
-    """Connect to the first `count` nodes, or all. The cloud is asked only if that fails."""
-    if nodes := try_recorded(record, count):
+def reach(record: Record, ranks: Sequence[int] | None, report: Report) -> Fleet:
+    """Connect to these nodes, or all. The cloud is asked only if that fails."""
+    if nodes := try_recorded(record, ranks):
         return nodes
     from sky_ext.cluster import refresh
 
@@ -33,7 +33,7 @@ def reach(record: Record, count: int | None, report: Report) -> Fleet:
     if now.status not in (Status.UP, Status.DEGRADED) or not now.meter.running:
         raise not_up(now)
     nodes = Fleet(now)
-    if failures := nodes.connect(count):
+    if failures := nodes.connect(ranks):
         nodes.close()
         raise errors.NodeUnreachable(
             f"Cluster {now.name!r} is {now.status}: {now.reason or fleet.describe(failures)}.",
@@ -42,13 +42,13 @@ def reach(record: Record, count: int | None, report: Report) -> Fleet:
     return nodes
 
 
-def try_recorded(record: Record, count: int | None) -> Fleet | None:
+def try_recorded(record: Record, ranks: Sequence[int] | None) -> Fleet | None:
     """The connected nodes, if they are where and as the record says."""
     if record.status is not Status.UP:
         return None
     nodes = Fleet(record)
     try:
-        if not nodes.connect(count) and not nodes.restarted:
+        if not nodes.connect(ranks) and not nodes.restarted:
             return nodes
     except BaseException:
         nodes.close()
@@ -76,7 +76,7 @@ def download(
     from sky_ext.remote import transfer
 
     record, rank = _find_node(name)
-    with reach(record, rank + 1, report) as nodes:
+    with reach(record, [rank], report) as nodes:
         return transfer.download(nodes.by_rank[rank], remote, Path(local), report)
 
 
@@ -85,18 +85,22 @@ def shell_command(
 ) -> tuple[list[str], dict[str, str]]:
     """The program and environment that log in to a node."""
     record, rank = _find_node(name)
-    with reach(record, rank + 1, report) as nodes:
+    with reach(record, [rank], report) as nodes:
         record = nodes.record
     if folder := record.nodes[rank].login.folder:
         script = '. ~/.sky_ext/memory/env; exec "$0" -IS ~/.sky_ext/agent/main.py shell "$@"'
         return ["sh", "-c", script, sys.executable, *arguments], pipe.local_environment(folder)
     ssh_config.write(record)
     alias = ssh_config.alias(record.name, rank)
-    return ["ssh", "-F", str(ssh_config.path(record)), alias, *arguments], dict(os.environ)
+    return ["ssh", "-F", str(ssh_config.path(record.name_on_cloud)), alias, *arguments], dict(
+        os.environ
+    )
 
 
 def _find_node(name: str) -> tuple[Record, int]:
     """A cluster's name means its head, and NAME-worker1 its first worker."""
+    if not name.isprintable():
+        raise stored.not_found(name)
     cluster, _, label = name.rpartition("-")
     if database.cluster(name) or not (record := database.cluster(cluster)):
         return stored.find(name), 0

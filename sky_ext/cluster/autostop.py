@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from sky_ext import config as config_file
 from sky_ext import errors, parallel
@@ -14,6 +14,8 @@ from sky_ext.planner.limits import unenforceable
 from sky_ext.state import database, locks
 from sky_ext.state.records import Record
 from sky_ext.task.model import Limits
+
+_SHORTEST_IDLE = 60.0  # what --down means with no other limit
 
 
 def autostop(name: str, limits: Limits | None, *, report: Report = ignore) -> Limits:
@@ -33,7 +35,11 @@ def adopt(record: Record, given: Limits, config: Config, accept_unenforced: bool
     """Lay the given limits over the record's. Returns whether there were any to arm."""
     if given == Limits():
         return False
+    if given.idle_seconds is not None:  # as with `sky`, an idle time by itself means a stop
+        given = replace(given, down=bool(given.down))
     limits = given.over(Limits(**record.limits))
+    if given.down and not limits.any:
+        limits = replace(limits, idle_seconds=_SHORTEST_IDLE)
     if reason := unenforceable(limits, stored.cloud_of(record, config), stored.offer_of(record)):
         if accept_unenforced:
             return False
@@ -48,6 +54,7 @@ def adopt(record: Record, given: Limits, config: Config, accept_unenforced: bool
 
 def arm(nodes: Fleet, config: Config) -> None:
     arming = guards.arming(nodes.record, config)
-    parallel.map_all(lambda agent: agent.call("arm", **arming), nodes.agents)
+    nodes.head.call("arm", **arming)  # first, since it may answer that it is too late
+    parallel.map_all(lambda agent: agent.call("arm", **arming), nodes.agents[1:])
     nodes.record.reason = guards.read_back(nodes)
     database.save(nodes.record)

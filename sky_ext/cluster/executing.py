@@ -31,8 +31,8 @@ def exec(name: str, task: Task, *, detach: bool = False, report: Report = ignore
         with stored.locked(name, config, report), locks.yields_to_down(name):
             record = stored.find(name)
             size = (task.num_nodes or 1, fitting_gpus(task, record, for_exec=True))
-            count = None if task.workdir or size[0] > 1 else 1
-            nodes = stack.enter_context(access.reach(record, count, report))
+            ranks = None if task.workdir or size[0] > 1 else [0]
+            nodes = stack.enter_context(access.reach(record, ranks, report))
             submitting.send_files(nodes, task, config, report, mounts=False)
             job_id = submitting.submit(nodes, task, size, "never", report)
         return attach(nodes, job_id, task, detach, report)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from sky_ext import errors, waiting
 from sky_ext.cluster import provisioning
@@ -75,7 +75,7 @@ class Failover:
                 continue
             reach = left[0].hourly_cost * 1.25
             ceiling = max(choice.hourly_cost for choice in left if choice.hourly_cost <= reach)
-            dearer = replace(plan, choices=tuple(left), ceiling=ceiling, ruled_out=(), notices=())
+            dearer = Plan(tuple(left), ceiling, plan.limits, dearer=True)
             if not (ask_again and self.confirm and self.confirm(dearer)):
                 return
             self.ceiling = ceiling

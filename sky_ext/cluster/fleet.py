@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,8 +36,10 @@ class Fleet:
         ]
         return [names.label(rank) for rank in sorted(ranks)]
 
-    def connect(self, count: int | None = None, vms: bool = False) -> dict[int, NodeUnreachable]:
-        """Try once each unconnected node among the first `count`. Returns the failures."""
+    def connect(
+        self, ranks: Sequence[int] | None = None, vms: bool = False
+    ) -> dict[int, NodeUnreachable]:
+        """Try once each unconnected node of these ranks, or of all. Returns the failures."""
         key_path = keys.private_path(self.record.name_on_cloud)
         failures = {}
 
@@ -48,7 +51,7 @@ class Fleet:
             except NodeUnreachable as error:
                 failures[rank] = error
 
-        ranks = range(len(self.record.nodes))[:count]
+        ranks = range(len(self.record.nodes)) if ranks is None else ranks
         parallel.map_all(attempt, [rank for rank in ranks if rank not in self.by_rank])
         return dict(sorted(failures.items()))
 

@@ -39,13 +39,13 @@ class Job:
 
 def queue(name: str, *, report: Report = ignore) -> list[Job]:
     """All of a cluster's jobs, oldest first."""
-    with access.reach(stored.find(name), 1, report) as nodes:
+    with access.reach(stored.find(name), [0], report) as nodes:
         return [Job.from_json(job) for job in nodes.head.call("queue")]
 
 
 def job(name: str, job_id: int | None = None, *, report: Report = ignore) -> Job:
     """One job, by default the latest."""
-    with access.reach(stored.find(name), 1, report) as nodes:
+    with access.reach(stored.find(name), [0], report) as nodes:
         return Job.from_json(nodes.head.call("job", job_id=job_id))
 
 
@@ -54,7 +54,7 @@ def cancel(
 ) -> list[int]:
     """End these jobs, or all, on every node. Returns those that had not ended already."""
     ids = None if job_ids is None else list(job_ids)
-    with access.reach(stored.find(name), 1, report) as nodes:
+    with access.reach(stored.find(name), [0], report) as nodes:
         return list(nodes.head.call("cancel", job_ids=ids, reason="cancelled by the user"))
 
 
@@ -71,12 +71,14 @@ def logs(
     For a cluster that is stopped or gone, the local copy is reported and None is returned.
     """
     try:
-        nodes = access.reach(stored.find(name), 1, report)
+        nodes = access.reach(stored.find(name), [0], report)
     except errors.ClusterError as error:
         record = database.cluster(name) or database.last_closed(name)
-        if not (record and _replay(record, job_id or logcopy.latest(record), tail, report)):
+        job_id = job_id or (logcopy.latest(record) if record else 0)
+        if not (record and _replay(record, job_id, tail, report)):
             raise
-        report(Notice(f"{error.message} That was the local copy of the log."))
+        seen = f"That was the local copy of job {job_id}'s log, as far as it was followed"
+        report(Notice(f"{error.message} {seen}; how it ended, and later jobs, are not known here."))
         return None
     with nodes:
         found = nodes.head.call("job", job_id=job_id)
@@ -119,7 +121,7 @@ def stream(
 def _reconnect(record: Record, job_id: int, report: Report) -> Fleet:
     for _ in waiting.poll(RECONNECT_SECONDS, 0.5, 15):
         try:
-            return access.reach(record, 1, report)
+            return access.reach(record, [0], report)
         except (errors.NodeUnreachable, errors.CloudUnreachable) as error:
             problem = error.message
     raise errors.NodeUnreachable(

@@ -26,6 +26,7 @@ from sky_ext.cluster.executing import Result
 from sky_ext.cluster.fleet import Fleet, gpus_per_node
 from sky_ext.config import Config
 from sky_ext.events import Notice, Report, Step, ignore
+from sky_ext.planner import limits as limit_rules
 from sky_ext.planner import planning
 from sky_ext.planner.model import Plan
 from sky_ext.provision.instances import InstanceState
@@ -171,6 +172,8 @@ def _reuse(
             report(Notice(f"Reusing {record.name} on {record.infra}."))
             nodes.head.call("hold")
             if changed:
+                for warning in limit_rules.warnings(Limits(**record.limits), task):
+                    report(Notice(warning, warning=True))
                 autostop.arm(nodes, config)
         if ports:
             _open_ports(record, ports, config)

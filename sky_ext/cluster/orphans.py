@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from sky_ext import errors, names, parallel
+from sky_ext.cluster import stored
 from sky_ext.cluster.refresh import Listing, as_error
 from sky_ext.config import Config
 from sky_ext.provision import registry
@@ -56,6 +57,7 @@ class Orphan:
             self.cloud.optional.delete_volume(self.thing.id, self.cloud.settings)
         else:
             self.cloud.api.terminate_instances(self.name.name_on_cloud, self.thing.provider_config)
+            stored.remove_files(self.name.name_on_cloud)
 
 
 def recorded() -> set[str]:
@@ -108,4 +110,11 @@ def named(name: str, config: Config) -> tuple[list[Orphan], list[errors.SkyExtEr
     # A volume outlives its clusters on purpose, so a cluster's short name never selects one.
     exact = [each for each in found if each.name.name_on_cloud == name]
     by_slug = [each for each in found if each.name.slug == names.slug(name) and each.is_cluster]
+    # Short names are cut and folded, so only one that can mean nothing else will do.
+    if not exact and (by_slug[1:] or (by_slug and len(name) > names.MAX_SLUG)):
+        full = ", ".join(each.name.name_on_cloud for each in by_slug)
+        raise errors.UsageError(
+            f"{name!r} has no record, and may mean more than one cluster.",
+            f"Give `down` the full name of each orphan to delete: {full}",
+        )
     return exact or by_slug, [error for error in failures if not is_unused(error)]

@@ -86,7 +86,10 @@ def selects(patterns: Sequence[str], name: str) -> bool:
 def describe(record: Record) -> Cluster:
     spent, ran = record.meter.totals()
     # Until a launch has its answer, assume that the create went through.
-    rate = record.running_cost if record.status is Status.INIT else record.meter.rate
+    unsure = record.status is Status.INIT or not (record.setup_begun or record.meter.ran)
+    rate = (
+        record.running_cost if unsure and record.status is not Status.STOPPED else record.meter.rate
+    )
     shown = ("idle_seconds", "wait_for", "max_cost", "max_duration", "down")
     nodes = [
         NodeStatus(

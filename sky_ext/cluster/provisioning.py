@@ -12,7 +12,7 @@ from sky_ext import errors, names, parallel, waiting
 from sky_ext.cluster import addresses, booting, container, guards, stored, teardown
 from sky_ext.cluster.fleet import Fleet
 from sky_ext.config import Config
-from sky_ext.events import Notice, Report, Step
+from sky_ext.events import Notice, Report, Step, harmless
 from sky_ext.planner import existing, planning
 from sky_ext.planner.model import Choice
 from sky_ext.provision import boot, registry
@@ -95,7 +95,7 @@ def resume(
         return _bring_up(record, cloud, rendered, login, config, report)
     except BaseException as error:
         if was_off:  # else other nodes are at work, and must be left alone
-            _stop_again(record, cloud, config, report, error)
+            _stop_again(record, cloud, config, harmless(report), error)
         else:
             record.status, record.reason = Status.DEGRADED, "the last start failed"
             database.save(record)
@@ -121,7 +121,7 @@ def _finish(
     except BaseException as error:
         log.debug("The attempt failed.", exc_info=True)
         if not record.setup_begun:
-            _delete_attempt(record, cloud, report, error)
+            _delete_attempt(record, cloud, harmless(report), error)
         raise
 
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def find(name: str) -> Record:
-    if record := database.cluster(name):
+    if record := database.cluster(names.check(name)):
         return record
     raise not_found(name)
 
@@ -26,7 +26,7 @@ def find(name: str) -> Record:
 def not_found(name: str) -> ClusterNotFound:
     import difflib
 
-    if closed := database.last_closed(name):
+    if name.isprintable() and (closed := database.last_closed(name)):
         why = f": {closed.reason}" if closed.reason else ""
         return ClusterNotFound(
             f"Cluster {name!r} is gone{why}.", "`sky-ext launch` makes a new one."
@@ -74,9 +74,13 @@ def confirm_account(record: Record, cloud: Cloud, account: str | None = None) ->
 
 def close(record: Record, reason: str = "") -> None:
     """Only for a cluster that its cloud has confirmed gone, or that the user has purged."""
-    from sky_ext.remote import keys, ssh_config
-
     record.reason = reason
     database.close(record)
-    ssh_config.remove(record)
-    keys.remove(record.name_on_cloud)
+    remove_files(record.name_on_cloud)
+
+
+def remove_files(name_on_cloud: str) -> None:
+    from sky_ext.remote import keys, ssh_config
+
+    ssh_config.path(name_on_cloud).unlink(missing_ok=True)
+    keys.remove(name_on_cloud)

@@ -97,6 +97,7 @@ def recall(record: Record, secrets: dict[str, str], report: Report) -> Task:
     for gone in [source for source in mounts.values() if not source.exists()]:
         report(Notice(f"{gone} no longer exists here, so it is not sent again.", warning=True))
     buckets = [Bucket(**{**bucket, "uploads": ()}) for bucket in kept["buckets"]]
+    secrets = {name: secrets[name] for name in kept["secrets"] if name in secrets}  # only its own
     task = Task(name="setup", setup=kept["setup"], envs=kept["envs"], secrets=secrets)
     present = {path: source for path, source in mounts.items() if source.exists()}
     return replace(task, file_mounts=present, buckets=tuple(buckets))

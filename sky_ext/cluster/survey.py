@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 
 from sky_ext import config as config_file
@@ -43,7 +44,9 @@ def run(
             return []
 
     found = [each for some in parallel.map_all(ask, sorted(clouds)) for each in some]
+    meanings = Counter(each.name.slug for each in found if _is_own_cluster(each, config.owner))
     taken = {record.name for record in database.clusters()}
+    taken.update(slug for slug, count in meanings.items() if count > 1)
     rows = [_describe(each, config.owner, taken) for each in found]
     slugs = [
         pattern if overview.is_wildcard(pattern) else names.slug(pattern) for pattern in patterns
@@ -69,10 +72,14 @@ def gpu_use(name: str, report: Report) -> dict[str, list[list[str]]]:
         return {agent.label: rows for agent, rows in zip(nodes.agents, answers, strict=True)}
 
 
+def _is_own_cluster(orphan: orphans.Orphan, owner: str) -> bool:
+    return orphan.is_cluster and orphan.name.owner == owner
+
+
 def _describe(orphan: orphans.Orphan, owner: str, taken: set[str]) -> Cluster:
     """Under the name that `down` takes: the short one, unless that means something else."""
     name, ours = orphan.name, orphan.name.owner == owner
-    short = ours and orphan.is_cluster and name.slug not in taken
+    short = _is_own_cluster(orphan, owner) and name.slug not in taken
     return Cluster(
         name=name.slug if short else name.name_on_cloud,
         status=Status.ORPHAN,

@@ -8,7 +8,7 @@ from sky_ext import config as config_file
 from sky_ext import errors, names, parallel
 from sky_ext.cluster import stored
 from sky_ext.config import Config
-from sky_ext.events import Notice, Report, Step, ignore
+from sky_ext.events import Notice, Report, Step, harmless, ignore
 from sky_ext.provision.instances import InstanceState
 from sky_ext.provision.offers import Feature
 from sky_ext.provision.registry import Cloud
@@ -25,6 +25,7 @@ def down(name: str, *, purge: bool = False, force: bool = False, report: Report 
     `force` goes ahead although a bucket could not be saved. `purge` forgets the record even if
     the deletion cannot be confirmed.
     """
+    report = harmless(report)
     config = _config(report)
     with locks.going_down(names.check(name), _LOCK_SECONDS), ExitStack() as stack:
         existed = database.cluster(name)
@@ -43,6 +44,7 @@ def down(name: str, *, purge: bool = False, force: bool = False, report: Report 
 
 def stop(name: str, *, force: bool = False, report: Report = ignore) -> None:
     """End a cluster's compute bill and keep its disk."""
+    report = harmless(report)
     config = _config(report)
     with stored.locked(name, config, report), locks.yields_to_down(name):
         record = stored.find(name)

@@ -40,6 +40,7 @@ class Plan:
     ruled_out: tuple[RuledOut, ...] = ()
     notices: tuple[str, ...] = ()  # about the task as a whole
     warnings: tuple[str, ...] = ()
+    dearer: bool = False  # what is left of an approved plan, all of it above that one's ceiling
 
     @property
     def worth_retrying(self) -> bool:

@@ -20,7 +20,7 @@ def signatures(source: Path) -> dict[str, str]:
     """By relative name, parents first, with "." for the source itself.
 
     A signature starts with the kind (d, f or l) and changes whenever the file does. A file's
-    holds its size, second.
+    goes on with its size and its time of change, in nanoseconds.
     """
     try:
         found = {".": _signature(source.stat())}

@@ -13,8 +13,8 @@ from sky_ext.state.records import Record
 _PLAIN = re.compile(r"[A-Za-z0-9_][-A-Za-z0-9_.:]*")
 
 
-def path(record: Record) -> Path:
-    return home.path() / "ssh" / f"{record.name_on_cloud}.conf"
+def path(name_on_cloud: str) -> Path:
+    return home.path() / "ssh" / f"{name_on_cloud}.conf"
 
 
 def include_line() -> str:
@@ -63,11 +63,7 @@ def write(record: Record) -> None:
     if blocks:
         home.folder("ssh")
         home.write(known_hosts, "".join(pinned))
-        home.write(path(record), "\n".join(blocks))
-
-
-def remove(record: Record) -> None:
-    path(record).unlink(missing_ok=True)
+        home.write(path(record.name_on_cloud), "\n".join(blocks))
 
 
 def _quoted(file: Path) -> str:

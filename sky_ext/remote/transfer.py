@@ -13,7 +13,7 @@ from pathlib import Path
 from sky_ext import parallel, waiting
 from sky_ext.agent.wire import Refusal
 from sky_ext.errors import NodeError, SkyExtError, TaskError
-from sky_ext.events import Report, Transfer
+from sky_ext.events import Notice, Report, Transfer
 from sky_ext.remote import listing
 from sky_ext.remote.connection import Agent
 
@@ -46,7 +46,10 @@ def sync(agents: Sequence[Agent], upload: Upload, report: Report) -> None:
     def send(index: int) -> None:
         changed, removed = changes[index]
         pieces = progress.counted(_read(upload.source, list(changed)))
-        behind[index][0].call("receive", pieces, changed=changed, removed=removed, **where)
+        agent = behind[index][0]
+        if kept := agent.call("receive", pieces, changed=changed, removed=removed, **where):
+            more = f" and {len(kept) - 1} more" if kept[1:] else ""
+            report(Notice(f"Kept {kept[0]}{more} on {agent.label}: a job's copy there is newer."))
 
     if behind:
         parallel.map_all(send, range(len(behind)))
@@ -60,8 +63,8 @@ def download(agent: Agent, remote: str, local: Path, report: Report) -> Path:
     from sky_ext.agent import archive
 
     name = posixpath.basename(posixpath.normpath(remote))
-    target = local / name if local.is_dir() and name not in (".", "..", "~") else local
-    if target != local and target.is_symlink():
+    target = local / name if os.path.isdir(local) and name not in (".", "..", "~") else local
+    if target != local and os.path.islink(target):
         raise SkyExtError(f"{target} is a link, which may lead outside.", "Choose another folder.")
     progress = _Progress(f"Downloading {remote}", None, report)
     try:

@@ -7,6 +7,8 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
+from sky_ext.errors import StateError
+
 Address = tuple[str, int]
 
 
@@ -119,6 +121,8 @@ class Record:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Record:
+        if data.keys() - cls.__dataclass_fields__.keys():
+            raise StateError(f"A newer sky-ext recorded {data['name']!r}.", "Upgrade sky-ext.")
         typed = {
             "status": Status(data["status"]),
             "nodes": [Node.from_json(node) for node in data["nodes"]],

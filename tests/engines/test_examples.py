@@ -54,7 +54,7 @@ def test_torchrun_learns_what_neither_node_could_alone(cli, start_fake, launch, 
 
 
 def test_ray_shares_the_work_and_stays_up(cli, azure, launch):
-    result = launch(azure, "ray")
+    result = launch(azure, "ray", "--secret", "RAY_AUTH_TOKEN=0123456789abcdef")
 
     counted = dict(re.findall(r"(\S+) counted (\d+)", result.stdout))
     assert sorted(counted) == sorted(hostnames(azure))

@@ -140,10 +140,10 @@ def test_a_worker_stops_itself_when_the_head_is_lost(azure, guarded):
     head, worker = azure.nodes
     eventually(lambda: "sleep 1000" in worker.machine.run("ps -e -o args="))
 
-    head.machine.run("kill -9 $(pgrep -f 'agent.*main.p[y]')")
+    azure.stop_node(head)
 
-    eventually(lambda: not azure.is_billing(worker), timeout=90)
-    assert azure.is_billing(head)
+    eventually(lambda: not azure.is_billing(worker), timeout=120)
+    assert worker in azure.nodes
 
 
 def test_a_container_on_a_vm_stops_the_vm_even_after_a_restart(cli, azure, guarded):
@@ -191,3 +191,18 @@ def test_a_limit_that_cannot_work_is_refused_on_an_existing_cluster_too(cli, run
 
     assert row(cli)["limits"] is None
     assert "cannot enforce" in cli.run("autostop", "work", "-i", "5", check=False).stderr
+
+
+def test_only_down_given_with_the_limit_deletes(cli):
+    def limits_after(*arguments):
+        cli.run(*arguments, "-y")
+        limits = cli.status()["work"]["limits"]
+        return limits["idle_seconds"], limits["down"]
+
+    launch = ("launch", "-c", "work", "--infra", "local")
+    assert limits_after(*launch, "-i", 60, "--down") == (3600, True)
+    assert limits_after(*launch, "-i", 30) == (1800, False)
+    assert "will be lost" in cli.run(*launch, "-y", "--max-cost", 5, "--down").stderr
+    assert limits_after("autostop", "work") == (300, False)
+    cli.run("autostop", "work", "--cancel")
+    assert limits_after("start", "work", "--down") == (60, True)

@@ -99,3 +99,18 @@ def test_the_cost_report_has_past_clusters_and_stopped_disks(cli, runpod, guarde
     assert 0 < stopped["hourly_cost"] < running
     assert later["running_seconds"] == stopped["running_seconds"]
     assert later["spent"] >= stopped["spent"] > 0
+
+
+def test_a_short_name_that_fits_two_orphans_deletes_neither(cli):
+    long_names = [f"llama-finetune-experiment-2026-run{number}" for number in (1, 2)]
+    for name in long_names:
+        cli.run("launch", "-y", "-c", name, "--infra", "local")
+    (cli.state / "state.db").unlink()
+
+    first, second = cli.status(refresh=True)
+    assert cli.run("down", "-y", long_names[0], check=False).exit_code == 2
+    cli.run("down", "-y", first)
+    assert second in cli.run("down", "-y", long_names[0], check=False).stderr
+
+    assert [path.name for path in cli.state.glob("clusters/*")] == [second]
+    assert [path.name for path in cli.state.glob("local/*")] == [second]

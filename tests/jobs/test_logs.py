@@ -51,7 +51,8 @@ def test_any_bytes_arrive_unchanged_and_the_copy_outlives_the_cluster(cli, on_lo
 
     (copy,) = cli.state.glob("logs/sx-work-*/1.log")
     assert copy.read_bytes() == b"caf\xe9 \xff\n" + b"x" * 3_000_000
-    replayed = cli.run("logs", "work")
+    replayed = cli.run("logs", "work", "--no-follow")
+    assert cli.run("logs", "work", check=False).exit_code == 1
     assert replayed.stdout.endswith("x" * 1000)
     assert "local copy" in replayed.stderr
 

@@ -19,7 +19,7 @@ def test_a_secret_reaches_every_rank_and_nothing_else(cli, runpod, on_pod):
         assert MARK not in pod.machine.run("ps -e ww -o args=")
         pod.machine.install({"/tmp/words": f"{MARK}\n{runpod.key}\n"})
         assert pod.machine.run("grep -rlFf /tmp/words /root /workspace /etc /var/log", False) == ""
-        held = pod.machine.run("cat /proc/[0-9]*/environ; grep -r '' /dev/shm", check=False)
+        held = pod.machine.run("cat /proc/[0-9]*/environ; grep -r . /dev/shm", check=False)
         assert MARK in held  # so the search looks where secrets really are
         assert runpod.key not in held
         pod.machine.run("touch ~/go")
@@ -55,3 +55,13 @@ def test_start_asks_for_the_secrets_before_it_bills(cli, runpod, on_pod):
     asking.wait_for("Secret TOKEN")
     asking.send("second\n")
     assert "setup with second" in asking.wait(check=True).stdout
+
+
+def test_starting_several_clusters_gives_each_only_its_own_secrets(cli, task_file):
+    task = task_file(resources={"infra": "local"}, setup='echo "[$KEY]"')
+    cli.run("launch", task, "-y", "-c", "trusted", "--secret", "KEY=first")
+    cli.run("launch", task, "-y", "-c", "other")
+
+    result = cli.run("start", "--all", "-y", "--secret", "KEY=second")
+
+    assert sorted(result.stdout.split()) == ["[]", "[second]"]

@@ -10,6 +10,7 @@ import pytest
 from sky_ext.agent import archive
 from sky_ext.agent.wire import Refusal
 from sky_ext.errors import TaskError
+from sky_ext.provision.local import machine
 from sky_ext.remote import listing
 
 
@@ -185,3 +186,27 @@ def test_a_download_writes_nothing_outside_its_folder(tmp_path, members):
         archive.unpack(iter([data.getvalue()]), str(tmp_path / "local"), False, print)
 
     assert os.listdir(tmp_path) == ["local"]
+
+
+def test_a_downloaded_checkpoint_neither_replaces_nor_deletes_the_jobs(cli, on_local):
+    write(cli.cwd, {"train.py": ""})
+    on_local(workdir=str(cli.cwd), run="echo epoch1 > checkpoint")
+    cli.run("download", "work", "checkpoint")
+    cli.run("exec", "work", "echo epoch9 > checkpoint")
+
+    assert "Kept checkpoint" in sync(cli).stderr
+    (cli.cwd / "checkpoint").unlink()
+    sync(cli)
+
+    assert (workdirs(cli)[0] / "checkpoint").read_text() == "epoch9\n"
+
+
+def test_a_workers_files_can_be_saved_after_the_head_is_lost(cli, on_local):
+    on_local(num_nodes=2, run="echo result > file; mkdir -p ~/../stray")
+    machine.delete(workdirs(cli)[0].parent)
+
+    cli.run("download", "work-worker1", "file")
+
+    assert (cli.cwd / "file").read_text() == "result\n"
+    assert "head missing" in cli.run("status", "--refresh").stdout
+    cli.run("down", "-y", "work")

@@ -84,3 +84,13 @@ def test_a_typo_in_config_yaml_does_not_keep_a_machine_billing(cli, runpod):
 
     assert "autostpo" in cli.run("down", "-y", "work").stderr
     assert runpod.holdings() == []
+
+
+def test_a_healthy_file_is_never_called_corrupt(cli):
+    cli.run("launch", "-y", "-c", "work", "--infra", "local")
+    for verb in ("logs", "ssh", "status", "queue", "down"):
+        assert "corrupt" not in cli.run(verb, "caf\udce9", input="y\n", check=False).stderr
+    with sqlite3.connect(cli.state / "state.db") as connection:
+        connection.execute("UPDATE clusters SET data = json_set(data, '$.later', 1)")
+
+    assert "Upgrade sky-ext" in cli.run("status", check=False).stderr

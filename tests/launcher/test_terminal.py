@@ -1,6 +1,7 @@
 """What people see and type."""
 
 import re
+import subprocess
 
 from sky_ext import __version__
 
@@ -78,3 +79,15 @@ def test_a_task_whose_name_starts_with_a_digit_launches(cli, task_file):
     cli.run("launch", "-y", task_file(name="7b-finetune", resources={"infra": "local"}))
 
     assert list(cli.status()) == ["sky-7b-finetune"]
+
+
+def test_ctrl_c_cleans_up_even_when_it_has_ended_the_reader_too(cli, runpod):
+    """As with `sky-ext launch 2>&1 | tee log`."""
+    runpod.spoil_next(never_starts=True)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(["sky-ext", *LAUNCH, "-y"], env=cli.environment(), **pipes) as process:
+        assert any(b"PROVISIONING" in line for line in process.stdout)
+        process.stdout.close()
+        process.terminate()
+
+    assert runpod.holdings() == []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -61,7 +62,7 @@ def list_offers(request: OfferRequest, settings: Any) -> list[Offer]:
 
 def list_clusters(settings: Any) -> list[CloudCluster]:
     found = [folder.name for folder in _root().glob("*") if names.parse(folder.name)]
-    return [CloudCluster(name, "", {}, query_instances(name, {})) for name in found]
+    return [CloudCluster(name, "", {}, query_instances(name, {})) for name in found if _nodes(name)]
 
 
 def node_setup(
@@ -185,8 +186,11 @@ def _root() -> Path:
 
 
 def _nodes(cluster_name_on_cloud: str) -> dict[int, Path]:
-    folders = [path for path in (_root() / cluster_name_on_cloud).glob("*") if path.is_dir()]
-    ranked = {int(path.name.removeprefix("worker").replace("head", "0")): path for path in folders}
+    ranked = {
+        int(match[1] or 0): path
+        for path in (_root() / cluster_name_on_cloud).glob("*")
+        if (match := re.fullmatch(r"head|worker([1-9][0-9]*)", path.name))
+    }
     return dict(sorted(ranked.items()))
 
 

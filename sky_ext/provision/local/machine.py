@@ -33,7 +33,7 @@ def start(folder: Path) -> None:
     if not environment.exists():
         _make_environment(environment)
     _drop_memory(folder)
-    memory = Path(tempfile.mkdtemp(".node", "sky-ext-", _in_memory()))
+    memory = Path(tempfile.mkdtemp(".node", ".sky-ext-", _in_memory()))
     (lasting / "memory").symlink_to(memory)
     (memory / "python").symlink_to(os.path.realpath(sys.executable))
     (memory / "console").symlink_to(lasting / "console")
@@ -65,6 +65,8 @@ def delete(folder: Path) -> None:
     if folder.exists():  # some tools make their caches read-only
         subprocess.run(["chmod", "-R", "u+rwX", folder], check=False, capture_output=True)
         shutil.rmtree(folder)
+    if not any(path.is_dir() for path in folder.parent.glob("*")):  # it was the last node
+        shutil.rmtree(folder.parent, ignore_errors=True)
 
 
 def _make_environment(environment: Path) -> None:
