@@ -6,7 +6,7 @@ ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env)
 PYTEST := $(ROOT) $(BIN)/pytest
 DEMO := SKY_EXT_HOME=$(CURDIR)/.cache/demo $(BIN)/sky-ext
 
-.PHONY: demo test lint dev sweep engines installs bench live
+.PHONY: demo test lint dev sweep engines installs plugins bridge bench live
 
 demo: .venv/.core
 	$(DEMO) launch --yes examples/cluster.yaml
@@ -32,6 +32,12 @@ engines: dev .cache/engines/.done
 
 installs: dev .cache/pythons/.done
 	$(PYTEST) -m slow -n 2 tests/project/test_install.py
+
+plugins: dev
+	$(PYTEST) -m slow tests/plugins --ignore tests/plugins/test_bridge.py
+
+bridge: dev
+	$(PYTEST) -m slow tests/plugins/test_bridge.py
 
 bench: dev
 	$(BIN)/python -m compileall -q sky_ext

@@ -92,6 +92,10 @@ class CloudUnreachable(CloudError):
     """No usable answer: network failure, 5xx, lasting 429 or a malformed reply. Never "gone"."""
 
 
+class PluginCrashed(PluginError, CloudError):
+    """A provisioner raised an error that is not ours. What it had done by then is unknown."""
+
+
 class CredentialsMissing(CloudError):
     """The user has not set this cloud up."""
 

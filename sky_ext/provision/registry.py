@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import metadata
 from typing import Any, cast
 
 from sky_ext.config import Config
-from sky_ext.errors import PluginError, Unsupported, UsageError
+from sky_ext.errors import PluginCrashed, PluginError, SkyExtError, Unsupported, UsageError
 from sky_ext.provision import contract
 from sky_ext.provision.offers import Capabilities, Feature, Offer
 
@@ -49,6 +50,31 @@ class Cloud:
         return self.capabilities.lacks.get(feature) or (offer.lacks.get(feature) if offer else None)
 
 
+@dataclass(frozen=True)
+class _Guarded:
+    """Turns a crash in any of a plugin's functions into an error of that cloud alone."""
+
+    _name: str
+    _api: object
+
+    def __getattr__(self, member: str) -> Any:
+        found = getattr(self._api, member)
+        if not callable(found) or isinstance(found, type):
+            return found
+
+        def guarded(*arguments: Any, **named: Any) -> Any:
+            try:
+                return found(*arguments, **named)
+            except SkyExtError:
+                raise
+            except (Exception, SystemExit) as error:
+                logging.getLogger(__name__).debug("%s crashed.", member, exc_info=True)
+                message = f"The {self._name} plugin failed in {member}: {error!r}."
+                raise PluginCrashed(message, "Report this to its author.") from error
+
+        return guarded
+
+
 @functools.cache
 def _entry_points() -> dict[str, metadata.EntryPoint]:
     return {entry.name: entry for entry in metadata.entry_points(group=GROUP)}
@@ -73,7 +99,7 @@ def load(name: str, config: Config, overrides: Mapping[str, Any] | None = None) 
     if missing := [member for member in REQUIRED if not hasattr(api, member)]:
         raise PluginError(f"The {name} plugin lacks {', '.join(missing)}.", hint)
     given = {**config.clouds.get(name, {}), **(overrides or {})}
-    return Cloud(name, api, _settings(name, api.Settings, given))
+    return Cloud(name, cast(contract.Provisioner, _Guarded(name, api)), _settings(name, api.Settings, given))
 
 
 def _settings(cloud: str, model: type, given: Mapping[str, Any]) -> Any:
