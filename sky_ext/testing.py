@@ -11,6 +11,7 @@ import json
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from importlib import metadata
 from typing import Any
 
 from sky_ext import errors, names, waiting
@@ -52,10 +53,12 @@ def check_package(name: str) -> None:
     _expect(cloud.api.TEMPLATE.is_file(), f"TEMPLATE is no file: {cloud.api.TEMPLATE}.")
     options = getattr(cloud.settings, "__dataclass_params__", None)
     _expect(options and options.frozen, "Settings must be a frozen dataclass.")
+    # The registry wraps each function, which hides its signature.
+    package = metadata.entry_points(group=registry.GROUP)[name].load()
     for protocol in (contract.Provisioner, contract.Optional):
         for function, model in vars(protocol).items():
             if not function.startswith("_") and cloud.has(function):
-                wanted, found = _parameters(model)[1:], _parameters(getattr(cloud.api, function))
+                wanted, found = _parameters(model)[1:], _parameters(getattr(package, function))
                 _expect(found == wanted, f"{function} must take ({', '.join(wanted)}).")
     for feature, reason in cloud.capabilities.lacks.items():
         _expect(reason, f"CAPABILITIES.lacks must give a reason for {feature.name}.")

@@ -1,6 +1,7 @@
 """The example plugin, on machines with a real sshd."""
 
 import contextlib
+import subprocess
 
 import pytest
 import yaml
@@ -67,6 +68,9 @@ def test_a_reboot_reads_as_a_stop_and_keys_added_meanwhile_outlast_down(cli, own
     eventually(lambda: cli.status(refresh=True)["lab"]["status"] == "STOPPED")
     cli.run("start", "-y", "lab")
     assert "kept" in cli.run("exec", "lab", "cat result").stdout
+    copy = ["scp", "-F", next(cli.state.glob("ssh/*.conf")), "lab:sky_workdir/result", cli.cwd]
+    subprocess.run(copy, env=cli.environment(), check=True)
+    assert (cli.cwd / "result").read_text() == "kept\n"
 
     cli.run("down", "-y", "lab")
     assert machine.run(f"cat {KEYS}") == f"{own_keys}ssh-ed25519 AAAA colleague\n"
