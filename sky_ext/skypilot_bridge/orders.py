@@ -52,7 +52,8 @@ def _runpod(region: str, config: common.ProvisionConfig) -> Order:
         kind = f"{match[1]}_{gpu.name}_{match[3]}"
     zone = config.provider_config.get("availability_zone") or ""
     # Several zones are all those of the region. Community Cloud is placed by country alone.
-    zone = None if "," in zone or kind.endswith("_COMMUNITY") else zone or None
+    community = kind.endswith("_COMMUNITY")
+    zone = None if "," in zone or community else zone or None
     volumes = {
         mount["MountPath"]: Volume(
             mount["VolumeIdOnCloud"], mount["VolumeNameOnCloud"], zone, node["DiskSize"], 0.0
@@ -69,7 +70,8 @@ def _runpod(region: str, config: common.ProvisionConfig) -> Order:
             order.request, instance_type=kind, region=region, zone=zone, volumes=volumes
         ),
         # SkyPilot works in the home and never stops a pod, so all its disk is the container's.
-        details={"container_gb": node["DiskSize"], "persistent_gb": 0},
+        # Our Community Cloud create always has a mount, so that gets the smallest.
+        details={"container_gb": node["DiskSize"], "persistent_gb": 10 if community else 0},
         prelude=_RUNPOD_PRELUDE,
     )
 

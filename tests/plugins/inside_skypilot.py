@@ -190,6 +190,16 @@ def test_a_network_volume_is_mounted_and_outlasts_the_cluster(sky):
 
 
 @on_runpod
+def test_a_community_pod_is_created_with_the_sdk_that_skypilot_brings(sky):
+    sky.region = "US"
+
+    record = sky.run(InstanceType="1x_RTX4090_COMMUNITY")
+
+    assert [pod.id for pod in sky.cloud.nodes] == [record.head_instance_id]
+    assert any("graphql" in call.name for call in sky.cloud.calls)
+
+
+@on_runpod
 def test_all_of_a_regions_zones_mean_the_one_with_stock(sky):
     sky.region, sky.provider["availability_zone"] = "US", "US-CA-1,US-KS-2"
 

@@ -19,11 +19,9 @@ PACKAGES = ["skypilot[runpod,vast]==0.14.1", "pytest", "pytest-timeout", "jsonsc
 @pytest.mark.timeout(1800)
 def test_skypilot_provisions_through_the_bridge(tmp_path):
     python = ENVIRONMENT / "bin/python"
-    subprocess.run(
-        [UV, "venv", "-q", "--allow-existing", "-p", sys.executable, ENVIRONMENT], check=True
-    )
+    subprocess.run([UV, "venv", "-q", "--clear", "-p", sys.executable, ENVIRONMENT], check=True)
     # One resolution, which fails if SkyPilot's requirements and ours ever conflict.
-    install = [UV, "pip", "install", "-q", "-p", python, *PACKAGES, "-e", f"{ROOT}[runpod,vast]"]
+    install = [UV, "pip", "install", "-q", "-p", python, *PACKAGES, "-e", f"{ROOT}[vast]"]
     subprocess.run(install, check=True)
     variables = {
         "PATH": os.environ["PATH"],
