@@ -13,10 +13,11 @@
 # The image's PATH may lack the system's own folders.
 PATH=$PATH:/usr/sbin:/usr/bin:/sbin:/bin
 eval "H=~$LOGIN"
-# S lasts. M is in memory, and holds secrets and whatever must not outlive a boot.
+# S lasts. M is in memory, and holds secrets and whatever must not outlive a boot. Its dot
+# keeps it from the `rm -rf /dev/shm/*` that users run.
 S=$H/.sky_ext
 M=/run/sky-ext
-if [ "$CONTAINER" ] || [ ! -w /run ]; then M=/dev/shm/sky-ext; fi
+if [ "$CONTAINER" ] || [ ! -w /run ]; then M=/dev/shm/.sky-ext; fi
 
 has() { command -v "$1" >/dev/null; }
 rest() { while :; do sleep 86400 & wait; done; }
