@@ -76,11 +76,11 @@ def test_work_from_before_and_after_a_restart_is_reported_as_unsaved(cli, pods, 
     assert "restarted" in refused.stderr
     assert "--secret AWS_SECRET_ACCESS_KEY" in refused.stderr
 
-    pod.run("kill $(cat /dev/shm/sky-ext/sshd.pid)")
+    pod.run("kill $(cat /root/.sky_ext/memory/sshd.pid)")
     silent = cli.run("down", "-y", "train", check=False)
     assert (silent.exit_code, len(pods.nodes)) == (1, 1)
     assert "head does not answer" in silent.stderr
-    pod.run("/usr/sbin/sshd -f /dev/shm/sky-ext/sshd_config")
+    pod.run("/usr/sbin/sshd -f /root/.sky_ext/memory/sshd_config")
 
     cli.run("download", "train", "/out", "rescued")
     assert (cli.cwd / "rescued/before.pt").read_text() == "before\n"
