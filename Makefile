@@ -4,9 +4,11 @@ PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint const
 # The fake clouds' machines are Linux namespaces, which need root.
 ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env)
 PYTEST := $(ROOT) $(BIN)/pytest
+# More than the cores of a small machine, since the tests often wait.
+WORKERS ?= -n 5
 DEMO := SKY_EXT_HOME=$(CURDIR)/.cache/demo $(BIN)/sky-ext
 
-.PHONY: demo test lint dev sweep engines installs plugins bridge bench live
+.PHONY: demo test clouds lint dev sweep engines installs plugins bridge bench live
 
 demo: .venv/.core
 	$(DEMO) launch --yes examples/cluster.yaml
@@ -14,7 +16,10 @@ demo: .venv/.core
 	$(DEMO) down --yes mycluster
 
 test: lint dev
-	$(PYTEST) -n auto
+	$(PYTEST) $(WORKERS) -m 'not (clouds or slow or live)'
+
+clouds: dev
+	$(PYTEST) $(WORKERS) -m 'clouds and not (slow or live)'
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -25,7 +30,7 @@ dev: .venv/.dev
 	$(BIN)/python -m tests.fakes.prepare
 
 sweep: dev
-	$(PYTEST) -m slow -n auto tests/lifecycle/test_crash_sweep.py
+	$(PYTEST) -m slow $(WORKERS) tests/lifecycle/test_crash_sweep.py
 
 engines: dev .cache/engines/.done
 	$(PYTEST) -m slow tests/engines

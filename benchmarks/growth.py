@@ -37,7 +37,8 @@ def nodes() -> None:
 
 
 def clusters() -> None:
-    task = sky_ext.Task.from_dict({"resources": {"infra": "runpod", "accelerators": "L4"}})
+    """CPU pods, since 200 GPUs would pass the account's spend limit."""
+    task = sky_ext.Task.from_dict({"resources": {"infra": "runpod", "cpus": "2+"}})
     with bench() as on, mock.patch.dict(os.environ, on.laptop.environment(), clear=True):
         for number in range(1, 201):
             sky_ext.launch(task, f"c{number}")
@@ -84,7 +85,7 @@ def bulk() -> None:
             sample = on.run("exec", "b", script + peak)
             agent = max(int(line.split()[1]) for line in head.run("cat ~/peak").splitlines())
             print(
-                f"A job that prints {name}: {sample.seconds:.1f} s, client {sample.peak_mb:.0f} MB, "
+                f"Printing {name}: {sample.seconds:.1f} s, client {sample.peak_mb:.0f} MB, "
                 f"agent {agent / 1024:.0f} MB"
             )
             head.run("rm ~/.sky_ext/jobs/*.log")

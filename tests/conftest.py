@@ -116,6 +116,17 @@ def task_file(tmp_path):
     return write
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Whatever needs one of the three heavier fakes runs in `make clouds`."""
+    heavy = ("vast", "azure", "nebius")
+    for item in items:
+        params = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        used = [*item.fixturenames, *(params if "fakes" in item.fixturenames else ())]
+        if any(isinstance(name, str) and name in heavy for name in used):
+            item.add_marker("clouds")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     return _refuse_skip((yield), allowed=item.get_closest_marker("live"))

@@ -26,7 +26,7 @@ class DebugLog(logging.Handler):
         logger.setLevel(logging.DEBUG)
         logger.addHandler(self)
         logger.propagate = False
-        # Libraries would otherwise print their own tracebacks, as paramiko does on a reset.
+        # Libraries would otherwise print their own warnings and tracebacks.
         logging.getLogger().addHandler(logging.NullHandler())
 
     def emit(self, record: logging.LogRecord) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from sky_ext import errors, names, parallel
 from sky_ext.cluster import stored
-from sky_ext.cluster.refresh import Listing, as_error
+from sky_ext.cluster.refresh import Listing
 from sky_ext.config import Config
 from sky_ext.provision import registry
 from sky_ext.provision.instances import CloudCluster
@@ -102,9 +102,11 @@ def named(name: str, config: Config) -> tuple[list[Orphan], list[errors.SkyExtEr
         lambda cloud: in_listing(Listing.of(registry.load(cloud, config)), known), clouds
     )
     found, failures = [], []
-    for cloud, answer in zip(clouds, answers, strict=True):
-        if isinstance(answer, Exception):
-            failures.append(as_error(cloud, answer))
+    for answer in answers:
+        if isinstance(answer, errors.SkyExtError):
+            failures.append(answer)
+        elif isinstance(answer, Exception):
+            raise answer
         else:
             found += [each for each in answer if each.name.owner == config.owner]
     # A volume outlives its clusters on purpose, so a cluster's short name never selects one.

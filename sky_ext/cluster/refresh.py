@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,8 +15,6 @@ from sky_ext.provision.instances import CloudCluster, InstanceState, InstanceSta
 from sky_ext.provision.registry import Cloud
 from sky_ext.state import database, locks
 from sky_ext.state.records import Record, Status
-
-log = logging.getLogger(__name__)
 
 Instances = Mapping[str, InstanceStatus]
 _NOT_BILLING = (InstanceState.STOPPED, InstanceState.PREEMPTED)
@@ -58,20 +55,12 @@ def many(
     listing: Listing | errors.SkyExtError
     try:
         listing = Listing.of(registry.load(cloud_name, config))
-    except Exception as error:
-        listing = as_error(cloud_name, error)
+    except errors.Cancelled:
+        raise
+    except errors.SkyExtError as error:
+        listing = error
     parallel.map_all(lambda record: _if_free(record, listing, config, report), records)
     return listing
-
-
-def as_error(cloud: str, error: Exception) -> errors.SkyExtError:
-    """A plugin's crash must not hide the other clouds."""
-    if isinstance(error, errors.SkyExtError):
-        return error
-    log.error("The %s plugin crashed.", cloud, exc_info=error)
-    return errors.PluginError(
-        f"The {cloud} plugin crashed: {error!r}.", "Report this to its author."
-    )
 
 
 def _if_free(
@@ -102,8 +91,8 @@ def _from_listing(
         _apply(record, cloud, instances, listed.leftovers if listed else (), report)
     except errors.Cancelled:
         raise
-    except Exception as error:
-        record.stale = " ".join(str(as_error(record.cloud, error)).splitlines())
+    except errors.SkyExtError as error:
+        record.stale = " ".join(str(error).splitlines())
         database.save(record)
 
 

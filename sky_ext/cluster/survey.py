@@ -37,8 +37,7 @@ def run(
             if isinstance(listing, errors.SkyExtError):
                 raise listing
             return orphans.in_listing(listing, known) if searching else []
-        except Exception as caught:
-            error = refresh.as_error(cloud, caught)
+        except (errors.CloudError, errors.PluginError, errors.UsageError) as error:
             if searching and not orphans.is_unused(error):
                 report(Notice(f"Could not look for orphans on {cloud}: {error.message}", True))
             return []

@@ -99,7 +99,9 @@ def load(name: str, config: Config, overrides: Mapping[str, Any] | None = None) 
     if missing := [member for member in REQUIRED if not hasattr(api, member)]:
         raise PluginError(f"The {name} plugin lacks {', '.join(missing)}.", hint)
     given = {**config.clouds.get(name, {}), **(overrides or {})}
-    return Cloud(name, cast(contract.Provisioner, _Guarded(name, api)), _settings(name, api.Settings, given))
+    return Cloud(
+        name, cast(contract.Provisioner, _Guarded(name, api)), _settings(name, api.Settings, given)
+    )
 
 
 def _settings(cloud: str, model: type, given: Mapping[str, Any]) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import logging
 import socket
 import sys
 from contextlib import ExitStack, suppress
@@ -23,6 +24,9 @@ try:
 finally:
     if sys.modules["invoke"] is _invoke:
         del sys.modules["invoke"]
+
+# With no handler, Python would print a traceback for each node that is not listening yet.
+logging.getLogger("paramiko").addHandler(logging.NullHandler())
 
 _CONNECT_SECONDS = 5
 _BANNER_SECONDS = 8  # a dead forwarded port may accept and then stay silent

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -60,8 +59,6 @@ class LocalMachines:
 
     def delete_node(self, node):
         self._act("delete", node)
-        if not self.nodes:
-            shutil.rmtree(node.folder.parent)
 
     def restart_node(self, node):
         self._act("stop", node)

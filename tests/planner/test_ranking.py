@@ -244,8 +244,8 @@ def test_an_unknown_gpu_is_an_error_alone_and_a_notice_among_others(add_cloud):
     [
         (errors.CloudUnreachable("HTTP 503."), "HTTP 503.", True),
         (errors.CredentialsRejected("Bad key."), "Bad key.", False),
-        (KeyError("price"), "The bad plugin failed: KeyError('price').", False),
-        (SystemExit(3), "The bad plugin failed: SystemExit(3).", False),
+        (KeyError("price"), "The bad plugin failed in list_offers: KeyError('price').", False),
+        (SystemExit(3), "The bad plugin failed in list_offers: SystemExit(3).", False),
     ],
 )
 def test_a_failing_cloud_is_named_and_breaks_no_other(add_cloud, error, reason, may_change):

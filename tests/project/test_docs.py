@@ -48,7 +48,7 @@ def python(cli, *arguments):
         capture_output=True,
         text=True,
     )
-    assert done.returncode == 0, done.stderr
+    assert (done.returncode, done.stderr) == (0, "")
     assert cli.status() == {}
     return done.stdout
 
@@ -69,8 +69,9 @@ def test_the_python_examples_run_and_print_nothing(cli, code):
     assert python(cli, "-c", code) == ""
 
 
-def test_the_sweep_finds_the_best_rate(cli):
-    assert python(cli, "examples/sweep.py").endswith("best rate: 0.4\n")
+@pytest.mark.parametrize("where", [(), ("runpod", "L4")])
+def test_the_sweep_finds_the_best_rate(cli, runpod, where):
+    assert python(cli, "examples/sweep.py", *where).endswith("best rate: 0.4\n")
 
 
 def test_every_example_task_is_valid(cli):

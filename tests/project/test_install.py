@@ -65,7 +65,12 @@ def test_the_wheel_runs_the_main_job_with_no_cloud_sdk(wheel, tmp_path, version)
 
 def test_pip_installs_all_extras_from_a_git_url(tmp_path):
     run(sys.executable, "-m", "venv", tmp_path / "env")
-    run(tmp_path / "env/bin/pip", "install", "--no-compile", f"sky-ext[all] @ git+file://localhost{ROOT}")
+    run(
+        tmp_path / "env/bin/pip",
+        "install",
+        "--no-compile",
+        f"sky-ext[all] @ git+file://localhost{ROOT}",
+    )
 
     main_job(tmp_path)
     import_the_sdks(tmp_path)

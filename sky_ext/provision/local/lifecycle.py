@@ -173,7 +173,7 @@ def terminate_instances(
         for rank, folder in _nodes(cluster_name_on_cloud).items():
             if rank or not worker_only:
                 machine.delete(folder)
-        if cluster.exists() and not worker_only:
+        if not worker_only and cluster.exists():
             shutil.rmtree(cluster)
     except OSError as error:
         raise TeardownIncomplete(
