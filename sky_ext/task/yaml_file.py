@@ -58,8 +58,9 @@ def _explain(error: yaml.MarkedYAMLError, lines: list[str]) -> tuple[int, str, s
     """Line, cause and fix. The line's text is left out, since it may hold a secret."""
     found = min(_line(error), len(lines) - 1)
     begun = min(error.context_mark.line, found) if error.context_mark else found
-    # The parser may stumble only on the line after the culprit.
-    for index in (found, begun, max(found - 1, 0)):
+    # The parser may stumble only on the next line that has content.
+    above = (n for n in reversed(range(found)) if lines[n].strip()[:1] not in ("", "#"))
+    for index in (found, begun, next(above, 0)):
         for pattern, cause, fix in _SLIPS:
             if re.match(pattern, lines[index]):
                 return index + 1, cause, fix

@@ -111,6 +111,7 @@ def test_a_script_that_yaml_joins_into_one_line_draws_a_warning(read):
         ("run: |\n  a\n\tb", "line 3: The line is indented with a tab"),
         ("resources:\n\xa0\xa0cpus: 1", "non-breaking"),
         ("name:\xa0a\nrun: b", "line 1: A non-breaking space follows the colon"),
+        ("name:\xa0a\n\n\nrun: b", "line 1: A non-breaking space follows the colon"),
         ("resources:\n  cpus:\xa01", "non-breaking space after its colon"),
         ("```yaml\nrun: a\n```", "line 1: The line is a Markdown fence"),
         ("name: a\nrun: echo é: b", "line 2: A key cannot start here"),
