@@ -3,6 +3,7 @@
 import pytest
 
 from tests.azure.conftest import T4, kinds
+from tests.fakes import faults
 from tests.fakes.azure.cloud import OTHER_SUBSCRIPTION_ID, SUBSCRIPTION_ID
 from tests.fakes.waiting import eventually
 
@@ -116,4 +117,20 @@ def test_a_cluster_stays_in_its_subscription_when_the_default_changes(azure, cli
     assert cli.status(refresh=True)["train"]["status"] == "UP"
     cli.run("down", "train", "-y")
 
+    assert azure.holdings() == []
+
+
+def test_a_killed_launch_is_finished_in_its_own_subscription(azure, cli):
+    words = ("launch", "-c", "train", "-y", "--infra", "azure/eastus", "-t", T4, "--num-nodes", 2)
+    azure.inject(faults.after(lambda: launching.kill()), on="create")
+    launching = cli.start(*words)
+    launching.wait(check=False)
+    azure.access.secrets[azure.secret] = (SUBSCRIPTION_ID, OTHER_SUBSCRIPTION_ID)
+    azure.subscription = OTHER_SUBSCRIPTION_ID
+
+    cli.run(*words)
+
+    assert len(azure.store.under(f"/subscriptions/{SUBSCRIPTION_ID}", "virtualMachines")) == 2
+    assert azure.store.under(f"/subscriptions/{OTHER_SUBSCRIPTION_ID}", "resourceGroups") == []
+    cli.run("down", "train", "-y")
     assert azure.holdings() == []
