@@ -13,7 +13,7 @@ from typing import NoReturn
 import click
 
 import sky_ext
-from sky_ext.cli import terminal
+from sky_ext.cli import from_skypilot, terminal
 from sky_ext.cli.debug_log import DebugLog
 from sky_ext.cli.outcome import INTERRUPTED
 from sky_ext.errors import Cancelled, SkyExtError, UsageError
@@ -48,6 +48,8 @@ class Verbs(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         verb = ALIASES.get(cmd_name, cmd_name)
+        if verb in from_skypilot.VERBS and not ctx.resilient_parsing:
+            raise UsageError(f"SkyPilot's `{verb}` is not supported.", from_skypilot.VERBS[verb])
         if verb not in VERBS:
             import difflib
 
@@ -58,6 +60,15 @@ class Verbs(click.Group):
         module = importlib.import_module(f"sky_ext.cli.{VERBS[verb][0]}")
         command: click.Command = getattr(module, verb.replace("-", "_"))
         return command
+
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except click.NoSuchOption as error:
+            flag = error.option_name
+            if advice := from_skypilot.advice(ctx.invoked_subcommand, flag):
+                raise UsageError(f"SkyPilot's {flag} is not supported.", advice) from error
+            raise
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):

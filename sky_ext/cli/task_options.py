@@ -78,7 +78,6 @@ task_options = _all(
     _repeated("--ports", metavar="PORT[-PORT]", help="TCP ports to publish."),
     secret_options,
     _repeated("--config", "task_config", metavar="CLOUD.KEY=VALUE", help="A cloud's setting."),
-    click.option("--async", "run_async", is_flag=True, hidden=True),
 )
 
 limit_options = _all(
@@ -101,8 +100,6 @@ def read_task(entrypoint: Sequence[str], options: Options) -> Task:
     """The task of a file or a command, with the flags applied."""
     from sky_ext.task import reader, variables
 
-    if options.get("run_async"):
-        raise UsageError("--async is not supported.", "Use -d to return once the job is queued.")
     given = {name: options[name] for name in _OVERRIDES if options.get(name) not in (None, ())}
     given.update(name=options.get("task_name"), config=_settings(options.get("task_config", ())))
     notices = []

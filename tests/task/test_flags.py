@@ -136,7 +136,6 @@ def test_a_command_becomes_the_run_script(read, words, script):
         (["--git-url", "u", "--workdir", "."], "exclude each other"),
         (["--git-url=--upload-pack=x"], "is not a git URL"),
         (["--config", "other.yaml"], "takes one setting"),
-        (["--async"], "Use -d"),
     ],
 )
 def test_a_wrong_argument_is_named(refusal, words, message):

@@ -1,0 +1,37 @@
+"""The verbs and flags of `sky` that we lack, each with what to do in its place."""
+
+from __future__ import annotations
+
+_NO_WORKSPACES = "There are no workspaces. SKY_EXT_HOME gives a separate set of clusters."
+_NO_SERVER = "There is no server. `sky-ext status` shows your clusters."
+
+VERBS = {
+    "jobs": "Queue jobs with `sky-ext exec`. A preempted job is not recovered.",
+    "serve": "Launch with --ports, and read the address with `sky-ext status --endpoints`.",
+    "storage": "Name buckets under file_mounts, and manage them with their provider's tools.",
+    "api": _NO_SERVER,
+    "dashboard": _NO_SERVER,
+    "workspace": _NO_WORKSPACES,
+    "debug-dump": "Each command's debug log is in ~/.sky-ext/logs/debug.",
+}
+
+# The verbs that take them in `sky`, the spellings, and the advice.
+_FLAGS = (
+    ("launch exec", "--async", "Use -d to return once the job is queued."),
+    ("launch", "--resize", "Launch a cluster of the new size under another name."),
+    ("launch", "--clone-disk-from", "Move files with `sky-ext download`, a bucket or a volume."),
+    ("launch check", "-w --workspace", _NO_WORKSPACES),
+    ("logs", "-s --sync-down", "Save a log with `sky-ext logs CLUSTER --no-follow > FILE`."),
+    ("logs", "--provision", "A launch's steps are in its debug log, in ~/.sky-ext/logs/debug."),
+    ("logs", "-w --worker", "A job's log holds every node's lines, prefixed by rank."),
+    ("logs", "--hook", "There are no hooks."),
+    ("queue cancel stop down autostop", "-u --all-users", "Leave it out: all records are yours."),
+    ("stop down", "--graceful --graceful-timeout", "Leave it out: buckets are always flushed."),
+)
+
+
+def advice(verb: str | None, flag: str) -> str | None:
+    matches = (
+        text for verbs, flags, text in _FLAGS if verb in verbs.split() and flag in flags.split()
+    )
+    return next(matches, None)
