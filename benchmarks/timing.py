@@ -8,7 +8,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
@@ -69,10 +69,12 @@ class Bench:
 
 
 @contextmanager
-def bench(cloud_name: str = "runpod", boot_seconds: float = 0) -> Iterator[Bench]:
-    with network.inside(), fakes.load(cloud_name)() as cloud, closing(Laptop([cloud])) as laptop:
-        cloud.boot_delay = boot_seconds
-        yield Bench(cloud, laptop)
+def bench(first: str = "runpod", *others: str, boot_seconds: float = 0) -> Iterator[Bench]:
+    """The command has credentials for all the named clouds. API calls are counted on the first."""
+    with network.inside(), ExitStack() as stack:
+        clouds = [stack.enter_context(fakes.load(name)()) for name in (first, *others)]
+        clouds[0].boot_delay = boot_seconds
+        yield Bench(clouds[0], stack.enter_context(closing(Laptop(clouds))))
 
 
 def middle(samples: list[Sample], field: str = "seconds") -> float:
