@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from tests.fakes import images
+from tests.fakes.waiting import eventually
 from tests.vast.conftest import CREATE, calls
 
 LAUNCH = ("launch", "-y", "--infra", "vast", "--gpus", "L4")
@@ -22,6 +23,7 @@ def test_vasts_own_command_lists_and_destroys_an_instance_that_we_launched(cli, 
     (row,) = json.loads(vastai("show", "instances", "--raw"))
     assert row["label"].startswith("sx-train-") and row["actual_status"] == "running"
     assert "destroying instance" in vastai("destroy", "instance", str(row["id"]), "-y")
+    eventually(lambda: not vast.holdings())  # while it is listed, `down` rightly deletes it again
     cli.run("down", "-y", "train")
     assert vast.holdings() == [] and [call.kind for call in vast.calls].count("delete") == 1
 
