@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from sky_ext.cluster import container
+from sky_ext.cluster.nodes import container
 from sky_ext.errors import BadHost
+from sky_ext.planner import existing
 from sky_ext.provision.instances import InstanceInfo
 from sky_ext.provision.registry import Cloud
 from sky_ext.state.records import Address, Login, Node, Record
@@ -19,7 +20,7 @@ def update(record: Record, cloud: Cloud) -> list[InstanceInfo]:
             "`sky-ext status --refresh` shows what is left.",
         )
     known = {node.instance_id: node for node in record.nodes}
-    wrapped = container.is_needed(record, cloud)
+    wrapped = container.is_needed(existing.request_from_json(record.request), cloud)
     record.nodes = [_node(each, known.get(each.instance_id), wrapped) for each in info.instances]
     record.envs = dict(info.envs)
     return list(info.instances)

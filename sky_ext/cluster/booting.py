@@ -8,10 +8,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from sky_ext import names, parallel, waiting
-from sky_ext.cluster import addresses, container, fleet
+from sky_ext.cluster import addresses, fleet, stored
 from sky_ext.cluster.fleet import Fleet
+from sky_ext.cluster.nodes import container
 from sky_ext.errors import BadHost, CloudError, CloudUnreachable, InvalidRequest, WaitTimeout
 from sky_ext.events import NodeProgress, Report, Step
+from sky_ext.planner import existing
 from sky_ext.provision.boot import FAILED_MARK
 from sky_ext.provision.contract import Progress
 from sky_ext.provision.instances import InstanceState, InstanceStatus
@@ -48,14 +50,15 @@ class Boot:
     def connect(self, nodes: Fleet, vms: Fleet, login: RegistryLogin | None) -> None:
         """Fill `nodes`, and `vms` too where the task's image runs inside them."""
         self.report(Step("Connecting"))
-        if not container.is_needed(self.record, self.cloud):
+        if not container.is_needed(existing.request_from_json(self.record.request), self.cloud):
             self._wait(nodes, False, self._cloud_console)
             return
         self._wait(vms, True, self._cloud_console)
         self.report(Step(f"Starting {self.record.request['docker_image']}"))
         key = keys.public(self.record.name_on_cloud)
+        image, offer = self.record.request["docker_image"], stored.offer_of(self.record)
         parallel.map_all(
-            lambda vm: container.start(vm, self.record, key, login, self.time_left), vms.agents
+            lambda vm: container.start(vm, image, offer, key, login, self.time_left), vms.agents
         )
         self._wait(nodes, False, lambda rank: container.console(vms.by_rank[rank]))
 

@@ -9,8 +9,9 @@ from dataclasses import asdict, replace
 from typing import TypeVar
 
 from sky_ext import errors, names, parallel, waiting
-from sky_ext.cluster import addresses, booting, container, guards, stored, teardown
+from sky_ext.cluster import addresses, booting, guards, stored, teardown
 from sky_ext.cluster.fleet import Fleet
+from sky_ext.cluster.nodes import container
 from sky_ext.config import Config
 from sky_ext.events import Notice, Report, Step, harmless
 from sky_ext.planner import existing, planning
@@ -205,7 +206,7 @@ def _render(
 
     choice, name = choice_of(record), record.name_on_cloud
     request, pulls = choice.request, cloud.capabilities.machines == "container"
-    if container.is_needed(record, cloud):
+    if container.is_needed(request, cloud):
         request = replace(request, ports=(*request.ports, container.SSH_PORT))
     setup = cloud.api.node_setup(name, choice.offer, request, cloud.settings)
     context = template.TemplateContext(

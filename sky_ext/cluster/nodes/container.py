@@ -5,9 +5,9 @@ from __future__ import annotations
 from sky_ext.errors import BadHost, InvalidRequest, NodeError, NodeUnreachable
 from sky_ext.provision import boot
 from sky_ext.provision.instances import NodeSetup
+from sky_ext.provision.offers import Offer, OfferRequest
 from sky_ext.provision.registry import Cloud
 from sky_ext.remote.connection import Agent
-from sky_ext.state.records import Record
 from sky_ext.task.model import RegistryLogin
 
 SSH_PORT = 10022
@@ -86,20 +86,24 @@ sys.exit("the VM did not answer")
 _IMAGE_FAULTS = ("denied", "unauthorized", "unknown", "not found", "invalid", "authentication")
 
 
-def is_needed(record: Record, cloud: Cloud) -> bool:
-    return cloud.capabilities.machines != "container" and bool(record.request["docker_image"])
+def is_needed(request: OfferRequest, cloud: Cloud) -> bool:
+    return cloud.capabilities.machines != "container" and bool(request.docker_image)
 
 
 def start(
-    vm: Agent, record: Record, public_key: str, login: RegistryLogin | None, timeout: float
+    vm: Agent,
+    image: str,
+    offer: Offer,
+    public_key: str,
+    login: RegistryLogin | None,
+    timeout: float,
 ) -> None:
     """Pull, create and start, skipping what an earlier try has done."""
-    image = record.request["docker_image"]
     # The VM's own boot guard covers the container's start, so the container's is a late second.
     script = boot.build(
         NodeSetup(halt_script=_ASK_THE_VM), public_key, timeout + 600, True, SSH_PORT
     )
-    env = {"IMAGE": image, "BOOT": script.command, "GPUS": "1" if record.offer["gpu_count"] else ""}
+    env = {"IMAGE": image, "BOOT": script.command, "GPUS": "1" if offer.gpu_count else ""}
     credentials = {"PASSWORD": login.password if login else ""}
     if login:
         credentials.update(USERNAME=login.username, SERVER=login.server)

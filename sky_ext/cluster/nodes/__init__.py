@@ -1,0 +1,1 @@
+"""The nodes of a rental: their addresses, their agents, and the files that go to them."""
