@@ -2,28 +2,16 @@
 
 from __future__ import annotations
 
-import importlib
 import logging
 import socket
-import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from types import ModuleType
+
+import paramiko
 
 from sky_ext.errors import NodeUnreachable, StateError
 from sky_ext.remote.pipe import WAKE_SECONDS, Pipe
 from sky_ext.state.records import Address, Login
-
-# Half of paramiko's import time is `invoke`, which it needs only for `Match exec` in ssh configs.
-# It gets a stand-in that loads the real thing when touched.
-_invoke = ModuleType("invoke")
-vars(_invoke)["__getattr__"] = lambda name: getattr(importlib.import_module("invoke"), name)
-sys.modules.setdefault("invoke", _invoke)
-try:
-    import paramiko
-finally:
-    if sys.modules["invoke"] is _invoke:
-        del sys.modules["invoke"]
 
 # With no handler, Python would print a traceback for each node that is not listening yet.
 logging.getLogger("paramiko").addHandler(logging.NullHandler())
