@@ -182,6 +182,7 @@ def _gpu_shape(
         details={
             "id": product.id,
             "cloud": cloud,
+            "vendor": gpu.vendor,
             "min_cuda": min_cuda and _dotted(min_cuda),
             "cuda_versions": list(product.cuda_versions),
         },

@@ -14,8 +14,8 @@ from sky_ext.provision.vast import gpu_names
 from sky_ext.provision.vast.api import Row
 from sky_ext.provision.vast.settings import Settings
 
-DEFAULT_IMAGE = "vastai/base-image:cuda-12.8.1-cudnn-devel-ubuntu24.04-py312"
-DEFAULT_IMAGE_CUDA = (12, 8)
+DEFAULT_IMAGE = "vastai/base-image:cuda-12.9-mini-py312-2026-08-21"
+DEFAULT_IMAGE_CUDA = (12, 9)
 MIN_DISK_GB = 8
 HOURS_A_MONTH = 720
 LOWEST_BID, HIGHEST_BID = 0.001, 128.0
