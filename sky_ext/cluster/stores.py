@@ -85,12 +85,13 @@ def _s3(bucket: Bucket, given: _Variables) -> Access:
         raise given.missing(" and ".join(absent), " ".join(f"--secret {name}" for name in absent))
     region = bucket.region or given.word(f"{own}_REGION", f"{own}_DEFAULT_REGION")
     endpoint = _s3_endpoint(bucket, own, region, given)
+    placed = not endpoint or bucket.store == "coreweave"  # makes no bucket unless told where
     options = {
         "type": "s3",
         "provider": "Other" if endpoint else "AWS",
         "endpoint": endpoint,
         "region": region or ("auto" if bucket.store == "r2" else ""),
-        "location_constraint": "" if endpoint or region == "us-east-1" else region,
+        "location_constraint": region if placed and region != "us-east-1" else "",
         "force_path_style": "false" if bucket.store == "coreweave" else "",
         "access_key_id": key,
         "secret_access_key": secret,
@@ -109,6 +110,10 @@ def _s3_endpoint(bucket: Bucket, own: str, region: str, given: _Variables) -> st
         if not (account := given.word("R2_ACCOUNT_ID")):
             raise given.missing("R2_ACCOUNT_ID", "--env R2_ACCOUNT_ID=ID")
         return f"https://{account}.r2.cloudflarestorage.com"
+    if bucket.store == "oci" and region:
+        if not (namespace := given.word("OCI_NAMESPACE")):
+            raise given.missing("OCI_NAMESPACE or OCI_ENDPOINT_URL", "--env OCI_NAMESPACE=NAME")
+        return f"https://{namespace}.compat.objectstorage.{region}.oraclecloud.com"
     if re.fullmatch(r"[-\w]+", region) and bucket.store in _ENDPOINTS:
         return _ENDPOINTS[bucket.store].format(region)
     raise given.missing(f"{own}_ENDPOINT_URL", f"--env {own}_ENDPOINT_URL=https://HOST")

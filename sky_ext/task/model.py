@@ -98,7 +98,7 @@ class Bucket:
     account: str | None = None  # the storage account, where an Azure URL names it
     create: bool = False  # given by `name`, so it is made when missing
     uploads: tuple[Path, ...] = ()  # local `source` paths that go into the bucket first
-    region: str | None = None  # where an IBM URL names it
+    region: str | None = None  # where an IBM or OCI bucket is given with one
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,16 @@ GCS_KEY = {"project_id": "lab", "private_key": "line\nline"}
             {**NEBIUS, "NEBIUS_REGION": "eu-north1"},
             {"endpoint": "https://storage.eu-north1.nebius.cloud"},
         ),
+        (
+            "oci",
+            {"OCI_REGION": "uk-london-1", "OCI_NAMESPACE": "lab"},
+            {"endpoint": "https://lab.compat.objectstorage.uk-london-1.oraclecloud.com"},
+        ),
+        (
+            "coreweave",
+            {"COREWEAVE_ENDPOINT_URL": "https://s.example", "COREWEAVE_REGION": "US-EAST-04A"},
+            {"location_constraint": "US-EAST-04A"},
+        ),
         ("gcs", {}, {"anonymous": "true"}),
         (
             "gcs",
@@ -61,6 +71,7 @@ def test_each_store_is_reached_with_its_own_variables(store, variables, expected
         ("r2", AWS, "R2_ACCESS_KEY_ID and R2_SECRET_ACCESS_KEY"),
         ("r2", R2, "R2_ACCOUNT_ID"),
         ("nebius", NEBIUS, "NEBIUS_ENDPOINT_URL"),
+        ("oci", {"OCI_REGION": "uk-london-1"}, "OCI_NAMESPACE"),
         ("gcs", {}, "--secret GCP_SERVICE_ACCOUNT_JSON"),
         ("gcs", {"GCP_SERVICE_ACCOUNT_JSON": "~/hidden.json"}, "not a path"),
         ("azure", {}, "AZURE_STORAGE_ACCOUNT"),

@@ -34,6 +34,12 @@ def test_local_paths_become_absolute(read, monkeypatch):
         ("gs://b", Bucket("/m", "gcs", "b")),
         ("R2://b", Bucket("/m", "r2", "b")),
         ("oci://b", Bucket("/m", "oci", "b")),
+        ("oci://B@us-sanjose-1", Bucket("/m", "oci", "B", region="us-sanjose-1")),
+        ("oci://b@uk-london-1/x@y", Bucket("/m", "oci", "b", "x@y", region="uk-london-1")),
+        (
+            "{name: b@uk-london-1, store: oci, mode: COPY}",
+            Bucket("/m", "oci", "b", create=True, region="uk-london-1"),
+        ),
         ("nebius://b", Bucket("/m", "nebius", "b")),
         ("cw://b", Bucket("/m", "coreweave", "b")),
         ("vastdata://b", Bucket("/m", "vastdata", "b")),
