@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from sky_ext import gpus
 from sky_ext.errors import OfferUnavailable, Unsupported
@@ -59,6 +60,23 @@ def meets(have: float | None, wanted: Amount) -> bool:
     if have is None:
         return True
     return have >= wanted.value if wanted.at_least else abs(have - wanted.value) < 0.5
+
+
+def at_least(request: OfferRequest) -> OfferRequest:
+    """The request, with exact CPUs and memory taken as minimums."""
+    cpus, memory = (each and Amount(each.value, True) for each in (request.cpus, request.memory_gb))
+    return replace(request, cpus=cpus, memory_gb=memory)
+
+
+def plus_hint(offer: Offer, request: OfferRequest) -> str:
+    """What to write to get an offer that is larger than the request's exact sizes."""
+    sizes = {"cpus": (offer.cpus, request.cpus), "memory": (offer.memory_gb, request.memory_gb)}
+    mended = [
+        f"`{key}: {wanted.value:g}+`"
+        for key, (have, wanted) in sizes.items()
+        if wanted and not meets(have, wanted)
+    ]
+    return f"A plain number is exact. Write {' and '.join(mended)} to allow more." if mended else ""
 
 
 def _with_gpus(offers: Offers, request: OfferRequest) -> Offers:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from sky_ext.planner import images
 from sky_ext.planner.limits import unenforceable
 from sky_ext.planner.model import Choice
 from sky_ext.provision.offers import Feature
@@ -40,6 +41,8 @@ def _hardware(choice: Choice, cloud: Cloud) -> Iterator[str]:
         return
     if (request.cpus and offer.cpus is None) or (request.memory_gb and offer.memory_gb is None):
         yield f"{cloud.title} does not state this machine's vCPUs or memory in advance."
+    if offer.cuda and images.too_old_for_torch(offer.cuda, offer, request):
+        yield images.torch_warning(offer.cuda)
     if offer.spot:
         yield "A job that loses its spot machine is not restarted."
     if offer.stock == "none":

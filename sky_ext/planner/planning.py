@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from sky_ext import errors
 from sky_ext.config import Config
-from sky_ext.planner import asking, candidates, fit, notes
+from sky_ext.planner import asking, candidates, fit, images, notes
 from sky_ext.planner import limits as limit_rules
 from sky_ext.planner.candidates import Candidate, Volumes
 from sky_ext.planner.limits import unenforceable
@@ -69,15 +69,31 @@ class _Search:
             if feature in request.needs and (reason := cloud.lacks(feature)):
                 raise errors.Unsupported(reason)
         asked = replace(request, needs=request.needs.union(limit_rules.needs(self.limits)))
-        offers = self._fitting(cloud.api.list_offers(asked, cloud.settings), request, cloud)
+        try:
+            offers = self._fitting(cloud.api.list_offers(asked, cloud.settings), request, cloud)
+        except (errors.OfferUnavailable, errors.Unsupported) as error:
+            error.hint = self._plus_hint(cloud, asked, request) or error.hint
+            raise
         choices = []
-        for offer in heapq.nsmallest(KEPT_PER_REQUEST, offers, key=_offer_order):
+        order = functools.partial(_offer_order, request)
+        for offer in heapq.nsmallest(KEPT_PER_REQUEST, offers, key=order):
             enforced = not unenforceable(self.limits, cloud, offer)
             choice = Choice(offer, asked if enforced else request, candidate.resources.labels)
             interval = self.config.bucket_sync_interval
             sentences = notes.about(choice, cloud, self.task, self.limits, interval)
             choices.append(replace(choice, offer=replace(offer, notes=sentences)))
         return choices
+
+    def _plus_hint(self, cloud: Cloud, asked: OfferRequest, request: OfferRequest) -> str:
+        """Asks again, since a cloud may have left out the larger machines."""
+        if (larger := fit.at_least(request)) == request:
+            return ""
+        try:
+            listed = cloud.api.list_offers(fit.at_least(asked), cloud.settings)
+            offers = self._fitting(listed, larger, cloud)
+        except errors.CloudError:
+            return ""
+        return fit.plus_hint(min(offers, key=lambda offer: offer.node_cost), request)
 
     def _fitting(self, offers: fit.Offers, request: OfferRequest, cloud: Cloud) -> fit.Offers:
         own = cloud.capabilities.machines == "own"
@@ -115,6 +131,7 @@ def plan(
     ranked = _ranked([entry for each in found.values() for entry in each.choices])
     if not limits.any and any(not found[name].own for name in found if found[name].choices):
         notices.append(limit_rules.no_limit_notice())
+    notices += _driver_notice(ranked)
     return Plan(
         choices=tuple(choice for _, choice in ranked),
         ceiling=_ceiling(ranked),
@@ -163,8 +180,28 @@ def _ruled_out(cloud: str, error: errors.SkyExtError, label: str = "") -> RuledO
     )
 
 
-def _offer_order(offer: Offer) -> tuple[bool, float]:
-    return offer.stock == "none", offer.price + offer.disk_price
+def _reach(cost: float) -> float:
+    return max(cost * CEILING_FACTOR, cost + CEILING_MARGIN)
+
+
+def _offer_order(request: OfferRequest, offer: Offer) -> tuple[bool, float]:
+    """A driver that runs today's PyTorch is worth as much as failover may add, and no more."""
+    cost = offer.node_cost * request.num_nodes
+    old = images.too_old_for_torch(offer.cuda, offer, request)
+    return offer.stock == "none", _reach(cost) if old else cost
+
+
+def _driver_notice(ranked: Sequence[tuple[int, Choice]]) -> list[str]:
+    """Only an old driver puts a cheaper offer behind the first of its rank."""
+    for rank, choice in ranked:
+        offer, (first_rank, first) = choice.offer, ranked[0]
+        cheaper = rank == first_rank and choice.hourly_cost < first.hourly_cost
+        if cheaper and offer.cuda and offer.stock != "none":
+            return [
+                f"An offer at ${choice.hourly_cost:.2f}/h comes later, since a plain `pip install "
+                f"torch` needs a newer driver. `min_cuda: {offer.cuda[0]}` ranks by price alone."
+            ]
+    return []
 
 
 def _ranked(entries: list[tuple[int, Choice]]) -> list[tuple[int, Choice]]:
@@ -172,8 +209,8 @@ def _ranked(entries: list[tuple[int, Choice]]) -> list[tuple[int, Choice]]:
 
     def order(entry: tuple[int, Choice]) -> tuple[bool, int, float, int]:
         rank, choice = entry
-        stock = choice.offer.stock
-        return stock == "none", rank, choice.hourly_cost, {"high": 0, "low": 2}.get(stock or "", 1)
+        sold_out, cost = _offer_order(choice.request, choice.offer)
+        return sold_out, rank, cost, {"high": 0, "low": 2}.get(choice.offer.stock or "", 1)
 
     # Candidates may overlap, as H100 and 80GB+ do.
     distinct: dict[tuple[object, ...], tuple[int, Choice]] = {}
@@ -190,7 +227,7 @@ def _ceiling(ranked: Sequence[tuple[int, Choice]]) -> float:
     within = [0.0]
     for rank, choice in ranked:
         cost = choice.hourly_cost
-        reach.setdefault(rank, max(cost * CEILING_FACTOR, cost + CEILING_MARGIN))
+        reach.setdefault(rank, _reach(cost))
         if cost <= reach[rank] or choice.request.max_hourly_cost is not None:
             within.append(cost)
     return max(within)

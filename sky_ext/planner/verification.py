@@ -62,6 +62,18 @@ def shortfalls(choice: Choice, facts: NodeFacts, hourly_cost: float | None) -> l
     return found
 
 
+def warnings(choice: Choice, facts: NodeFacts) -> list[str]:
+    """What the user should know about a node that passes."""
+    if facts.cuda and images.too_old_for_torch(facts.cuda, choice.offer, choice.request):
+        return [images.torch_warning(facts.cuda)]
+    return []
+
+
+def driver_is_late(choice: Choice, facts: NodeFacts) -> bool:
+    """Whether to probe again: GPUs are missing, and this image loads its driver after SSH is up."""
+    return choice.offer.late_driver and len(facts.gpus) < choice.offer.gpu_count
+
+
 def _gpu_shortfalls(choice: Choice, facts: NodeFacts) -> Iterator[str]:
     offer = choice.offer
     if not offer.gpu or not offer.gpu_count:

@@ -112,6 +112,12 @@ def satisfies(item, cloud, wanted, job):
     )
 
 
+def weighed(cost, item, wanted):
+    old_driver = item.gpu and item.cuda and item.cuda[0] < 13
+    unspecific = wanted.image_id is None and wanted.min_cuda is None
+    return max(2 * cost, cost + 0.5) if old_driver and unspecific else cost
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_a_plan_is_exactly_the_offers_that_fit_in_order_of_cost(add_cloud, seed):
     rng = random.Random(seed)
@@ -133,12 +139,17 @@ def test_a_plan_is_exactly_the_offers_that_fit_in_order_of_cost(add_cloud, seed)
             if any(fits):
                 rank = fits.index(True) if job.ordered else 0
                 cost = (item.price + item.disk_price) * job.num_nodes
-                expected.append((item.stock == "none", rank, cost, item.cloud, item.host))
+                weight = min(
+                    weighed(cost, item, wanted)
+                    for position, wanted in enumerate(job.candidates)
+                    if fits[position] and (position == rank or not job.ordered)
+                )
+                expected.append((item.stock == "none", rank, weight, cost, item.cloud, item.host))
 
         made = plan(job, Config(plan_timeout=60))
 
         got = [(each.hourly_cost, each.offer.cloud, each.offer.host) for each in made.choices]
-        assert got == [entry[2:] for entry in sorted(expected)], job
+        assert got == [entry[3:] for entry in sorted(expected)], job
         assert all(each.hourly_cost <= made.ceiling for each in made.choices[:1])
         accounted_for = {each[1] for each in got} | {each.cloud for each in made.ruled_out}
         assert accounted_for == set(CLOUDS)

@@ -269,6 +269,50 @@ def test_a_plugin_that_returns_nonsense_breaks_no_other(add_cloud):
     assert "The bad plugin failed" in reasons(made)["bad"]
 
 
+OLD, NEW = {"cuda": (12, 8)}, {"cuda": (13, 0)}
+
+
+def test_a_default_image_prefers_a_cuda_13_driver_but_not_at_any_price(add_cloud):
+    add_cloud("one", *(offer(2 + n / 1000, **OLD) for n in range(150)), offer(3.0, **NEW))
+    add_cloud("two", offer(3.5), offer(12.0, **NEW))
+
+    made = plan(task(), CONFIG)
+
+    assert costs(made)[:3] == [3.0, 3.5, 2.0]
+    assert costs(made)[-1] == 12.0
+    assert "An offer at $2.00/h comes later" in made.notices[-1]
+    warned = ["pip install torch" in " ".join(each.offer.notes) for each in made.choices[:3]]
+    assert warned == [False, False, True]
+
+
+@pytest.mark.parametrize("asked", [{"min_cuda": (12, 0)}, {"image_id": "docker:team/train"}])
+def test_a_task_that_names_its_image_or_driver_is_ranked_by_price(add_cloud, asked):
+    add_cloud("one", offer(2.0, **OLD), offer(3.0, **NEW))
+
+    made = plan(task(wants(**asked)), CONFIG)
+
+    assert costs(made) == [2.0, 3.0]
+    assert "torch" not in str(made)
+
+
+@pytest.mark.parametrize(
+    ("asked", "mended"),
+    [
+        ({"memory_gb": Amount(32)}, "Write `memory: 32+` to"),
+        ({"cpus": Amount(6), "memory_gb": Amount(64)}, "Write `cpus: 6+` to"),
+        ({"cpus": Amount(6), "memory_gb": Amount(32)}, "Write `cpus: 6+` and `memory: 32+` to"),
+        ({"memory_gb": Amount(128)}, None),
+        ({"memory_gb": Amount(32), "gpu": "L4"}, None),
+    ],
+)
+def test_an_exact_size_suggests_the_plus_only_where_that_would_help(add_cloud, asked, mended):
+    add_cloud("one", offer())
+
+    (ruled_out,) = plan(task(wants(**asked)), CONFIG).ruled_out
+
+    assert mended in ruled_out.hint if mended else ruled_out.hint == ""
+
+
 def answer_after(cloud, release, timeout):
     def list_offers(request, settings):
         release.wait(timeout)

@@ -128,3 +128,39 @@ def test_a_small_disk_an_old_driver_or_a_higher_rate_falls_short(facts, problem)
     (found,) = shortfalls(offer(), [H100], **facts)
 
     assert problem in found
+
+
+@pytest.mark.parametrize(
+    ("cuda", "asked", "warned"),
+    [
+        ((12, 8), {}, True),
+        ((13, 0), {}, False),
+        (None, {}, False),
+        ((12, 8), {"min_cuda": (12, 0)}, False),
+        ((12, 8), {"docker_image": "team/train"}, False),
+        ((12, 8), {"vm_image": "ubuntu24.04-cuda12"}, False),
+    ],
+)
+def test_an_old_driver_under_a_default_image_draws_a_warning(cuda, asked, warned):
+    choice = Choice(offer(cuda=(13, 0)), OfferRequest(**asked))
+
+    said = verification.warnings(choice, NodeFacts((H100,), cuda, 100))
+
+    assert ["CUDA 12.8" in each and "min_cuda: 13" in each for each in said] == [True] * warned
+
+
+@pytest.mark.parametrize(
+    ("promised", "seen", "late"),
+    [
+        (offer(count=8, late_driver=True), 0, True),
+        (offer(count=8, late_driver=True), 7, True),
+        (offer(count=8, late_driver=True), 8, False),
+        (offer(count=0.5, late_driver=True), 0, True),
+        (offer(count=0.5, late_driver=True), 1, False),
+        (offer(count=8), 0, False),
+    ],
+)
+def test_missing_gpus_are_waited_for_only_where_the_driver_loads_late(promised, seen, late):
+    facts = NodeFacts((H100,) * seen, None, 100)
+
+    assert verification.driver_is_late(Choice(promised, OfferRequest()), facts) is late
