@@ -27,6 +27,17 @@ if TYPE_CHECKING:
     from sky_ext.cluster.teardown import down as down
     from sky_ext.cluster.teardown import stop as stop
     from sky_ext.errors import SkyExtError as SkyExtError
+    from sky_ext.gpus import Gpu as Gpu
+    from sky_ext.offers import Offer as Offer
+    from sky_ext.planner.accounts import Checked as Checked
+    from sky_ext.planner.clouds import check as check
+    from sky_ext.planner.clouds import gpu_models as gpu_models
+    from sky_ext.planner.clouds import list_gpus as list_gpus
+    from sky_ext.planner.clouds import refresh_catalog as refresh_catalog
+    from sky_ext.planner.model import Choice as Choice
+    from sky_ext.planner.model import Plan as Plan
+    from sky_ext.planner.model import RuledOut as RuledOut
+    from sky_ext.planner.validate import validate as validate
     from sky_ext.state.records import Status as Status
     from sky_ext.task.model import Limits as Limits
     from sky_ext.task.model import Task as Task
@@ -42,6 +53,12 @@ _MODULES = {
     "cluster.overview": ("Cluster", "cost_report", "status"),
     "cluster.teardown": ("down", "stop"),
     "errors": ("SkyExtError",),
+    "gpus": ("Gpu",),
+    "offers": ("Offer",),
+    "planner.accounts": ("Checked",),
+    "planner.clouds": ("check", "gpu_models", "list_gpus", "refresh_catalog"),
+    "planner.model": ("Choice", "Plan", "RuledOut"),
+    "planner.validate": ("validate",),
     "state.records": ("Status",),
     "task.model": ("Limits", "Task"),
 }

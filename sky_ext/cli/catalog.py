@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import click
 
-from sky_ext import config
+import sky_ext
 from sky_ext.cli import terminal
+from sky_ext.cli.progress import Progress
 from sky_ext.errors import CredentialsMissing, SkyExtError
-from sky_ext.planner import prices
 
 
 @click.group()
@@ -31,7 +31,7 @@ def refresh(clouds: tuple[str, ...]) -> None:
       sky-ext catalog refresh azure
     """
     terminal.say("Asking the clouds for their prices...")
-    outcomes = prices.refresh(config.load(), clouds)
+    outcomes = sky_ext.refresh_catalog(clouds, report=Progress())
     failed = []
     for name, outcome in outcomes.items():
         if isinstance(outcome, int):

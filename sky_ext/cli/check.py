@@ -6,12 +6,11 @@ from typing import Any
 
 import click
 
-from sky_ext import config
+import sky_ext
+from sky_ext import Checked
 from sky_ext.cli import terminal
+from sky_ext.cli.progress import Progress
 from sky_ext.errors import CredentialsMissing
-from sky_ext.planner import accounts
-from sky_ext.planner.accounts import Checked
-from sky_ext.provision import registry
 
 
 @click.command()
@@ -28,16 +27,12 @@ def check(clouds: tuple[str, ...], verbose: bool, output: str) -> None:
       sky-ext check
       sky-ext check runpod vast -o json
     """
-    settings = config.load()
-    results = accounts.check(settings, clouds)
+    results = sky_ext.check(clouds, report=Progress())
     if output == "json":
         terminal.print_json([_as_json(each) for each in results])
     else:
         for each in results:
             _show(each, verbose)
-    left_out = sorted({*registry.installed()} - {each.cloud for each in results})
-    if left_out and not clouds:
-        terminal.say(f"Not among allowed_clouds in config.yaml: {', '.join(left_out)}.")
     if clouds and any(each.problem for each in results):
         raise click.exceptions.Exit(1)
     if not clouds and not any(each.account and not each.own for each in results):

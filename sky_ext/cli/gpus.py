@@ -6,14 +6,11 @@ from collections.abc import Mapping, Sequence
 
 import click
 
-from sky_ext import config
-from sky_ext import gpus as vocabulary
+import sky_ext
+from sky_ext import Offer
 from sky_ext.cli import plan, terminal
+from sky_ext.cli.progress import Progress
 from sky_ext.errors import CredentialsMissing, SkyExtError, Unsupported, UsageError
-from sky_ext.planner import prices
-from sky_ext.planner.images import cuda_text
-from sky_ext.provision.offers import Offer
-from sky_ext.task.model import Resources
 
 HEADERS = ("GPUS", "VRAM", "$/HOUR", "$/GPU", "INFRA", "STOCK", "PRICE")
 MORE_HEADERS = ("INSTANCE", "VCPUS", "MEMORY", "DRIVER")
@@ -38,7 +35,9 @@ def gpus(
     names: bool,
     verbose: bool,
     output: str,
-    **place: str | None,
+    infra: str | None,
+    cloud: str | None,
+    region: str | None,
 ) -> None:
     """Show GPU prices and stock, cheapest first.
 
@@ -51,51 +50,25 @@ def gpus(
       sky-ext gpus H100:8
       sky-ext gpus 24GB+ --infra runpod --all-regions
     """
-    query = _query(words[1:] if words[:1] == ("list",) else words, place, use_spot)
+    gpu, *more = (words[1:] if words[:1] == ("list",) else words) or [None]
+    if more:
+        raise UsageError("`gpus` takes one GPU name.", "Write it as one word, as in RTX4090:2.")
     if names:
-        _show_names(query.models, output)
+        _show_names(sky_ext.gpu_models(gpu), output)
         return
-    found = prices.listing(query, config.load())
-    by_count = every_size or query.models != vocabulary.known()
-    offers = prices.cheapest(
-        found.offers,
-        lambda offer: (
-            (offer.cloud, offer.gpu, by_count and offer.gpu_count),
-            every_size and (offer.cpus, offer.memory_gb),
-            all_regions and offer.infra,
-        ),
-    )
+    if infra and (cloud or region):
+        raise UsageError("--infra already names the cloud and region.", "Give --infra alone.")
+    if cloud or region:
+        infra = f"{cloud or '*'}/{region or '*'}"
+    sizes = {"every_size": every_size, "all_regions": all_regions}
+    found = sky_ext.list_gpus(gpu, infra=infra, spot=use_spot, **sizes, report=Progress())
     if output == "json":
-        terminal.print_json([plan.offer_json(offer) for offer in offers])
-    elif offers:
-        _show(offers, verbose or every_size)
+        terminal.print_json([plan.offer_json(offer) for offer in found.offers])
+    elif found.offers:
+        _show(found.offers, verbose or every_size)
     else:
         terminal.say("No cloud has such an offer.")
     _explain(found.not_live)
-
-
-def _query(words: Sequence[str], place: Mapping[str, str | None], spot: bool) -> prices.Query:
-    if words[1:]:
-        raise UsageError("`gpus` takes one GPU name.", "Write it as one word, as in RTX4090:2.")
-    wanted = Resources()
-    given = {key: value for key, value in {**place, "gpus": "".join(words)}.items() if value}
-    if given:
-        from sky_ext.task import reader
-
-        task = reader.read_mapping(
-            {}, given, label=lambda key: "GPU" if key == "gpus" else f"--{key}"
-        )
-        wanted = task.candidates[0]
-    accelerator = wanted.accelerator
-    counted = accelerator and ":" in words[0] and words[0].rstrip()[-1].isdigit()
-    return prices.Query(
-        models=vocabulary.select(accelerator) if accelerator else vocabulary.known(),
-        count=accelerator.count if accelerator and counted else None,
-        cloud=wanted.cloud,
-        region=wanted.region,
-        zone=wanted.zone,
-        spot=spot,
-    )
 
 
 def _show(offers: Sequence[Offer], verbose: bool) -> None:
@@ -113,7 +86,7 @@ def _show(offers: Sequence[Offer], verbose: bool) -> None:
 
 
 def _row(offer: Offer) -> tuple[str, ...]:
-    model = vocabulary.identify(offer.gpu or "")
+    model = next((gpu for gpu in sky_ext.gpu_models() if gpu.name == offer.gpu), None)
     return (
         plan.gpu_cell(offer),
         plan.size_cell(model.memory_gb * min(offer.gpu_count, 1) if model else None, " GB"),
@@ -125,7 +98,7 @@ def _row(offer: Offer) -> tuple[str, ...]:
         offer.instance_type,
         plan.size_cell(offer.cpus),
         plan.size_cell(offer.memory_gb, " GB"),
-        cuda_text(offer.cuda) if offer.cuda else "-",
+        f"CUDA {plan.version(offer.cuda)}" if offer.cuda else "-",
     )
 
 
@@ -140,7 +113,7 @@ def _explain(not_live: Mapping[str, SkyExtError]) -> None:
             terminal.warn(f"No live prices for {name}. {error.message} {error.hint}".rstrip())
 
 
-def _show_names(models: Sequence[vocabulary.Gpu], output: str) -> None:
+def _show_names(models: Sequence[sky_ext.Gpu], output: str) -> None:
     if output == "json":
         terminal.print_json([vars(gpu) for gpu in models])
         return

@@ -9,12 +9,9 @@ from dataclasses import asdict
 from datetime import date
 from typing import Any
 
+from sky_ext import Choice, Limits, Offer, Plan, RuledOut, Task
 from sky_ext.cli import terminal
 from sky_ext.cli.terminal import duration, money
-from sky_ext.planner.images import cuda_text
-from sky_ext.planner.model import Choice, Plan, RuledOut
-from sky_ext.provision.offers import Offer
-from sky_ext.task.model import Limits, Task
 
 HEADERS = ("", "INFRA", "INSTANCE", "GPUS", "VCPUS", "MEMORY", "DISK", "$/HOUR", "STOCK", "PRICE")
 FIRST_ROWS = 3  # then each other cloud's best
@@ -50,7 +47,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
                 "num_nodes": choice.request.num_nodes,
                 "hourly_cost": round(choice.hourly_cost, 6),
                 "image": choice.request.docker_image or choice.request.vm_image,
-                "min_cuda": _version(choice.request.min_cuda),
+                "min_cuda": version(choice.request.min_cuda),
             }
             for choice in plan.choices
         ],
@@ -69,7 +66,7 @@ def offer_json(offer: Offer) -> dict[str, Any]:
     """Without `details` and `lacks`, which are between a cloud and the launcher."""
     public = {k: v for k, v in offer.to_json().items() if k not in ("details", "lacks")}
     live = offer.price_date is None
-    return {"infra": offer.infra, **public, "cuda": _version(offer.cuda), "live": live}
+    return {"infra": offer.infra, **public, "cuda": version(offer.cuda), "live": live}
 
 
 def price_age(offer: Offer) -> str:
@@ -95,7 +92,7 @@ def _heading(first: Choice, task: Task) -> str:
     parts = [
         f"{request.num_nodes} node{'s' * (request.num_nodes > 1)}",
         request.docker_image or request.vm_image,
-        request.min_cuda and f"{cuda_text(request.min_cuda)} or newer",
+        request.min_cuda and f"CUDA {version(request.min_cuda)} or newer",
     ]
     return f"Plan{f' for {task.name}' if task.name else ''}: {', '.join(filter(None, parts))}"
 
@@ -182,5 +179,5 @@ def _reasons(ruled_out: Sequence[RuledOut]) -> Iterator[str]:
     return (f"{', '.join(dict.fromkeys(names))}: {reason}" for reason, names in clouds.items())
 
 
-def _version(cuda: tuple[int, int] | None) -> str | None:
+def version(cuda: tuple[int, int] | None) -> str | None:
     return f"{cuda[0]}.{cuda[1]}" if cuda else None

@@ -7,10 +7,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from sky_ext import config as config_file
 from sky_ext import errors, names
 from sky_ext.cluster import fleet, stored
 from sky_ext.cluster.fleet import Fleet
+from sky_ext.config import reader as config_file
 from sky_ext.events import Report, ignore
 from sky_ext.remote import pipe, ssh_config
 from sky_ext.state import database

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import asdict, replace
 
-from sky_ext import config as config_file
 from sky_ext import errors, parallel
 from sky_ext.cluster import access, guards, stored
 from sky_ext.cluster.fleet import Fleet
 from sky_ext.config import Config
+from sky_ext.config import reader as config_file
 from sky_ext.events import Report, ignore
 from sky_ext.planner.limits import unenforceable
 from sky_ext.state import database, locks

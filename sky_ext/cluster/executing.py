@@ -5,9 +5,9 @@ from __future__ import annotations
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
-from sky_ext import config as config_file
 from sky_ext import errors
 from sky_ext.cluster import access, fleet, jobs, stored, submitting
+from sky_ext.config import reader as config_file
 from sky_ext.events import Notice, Report, ignore
 from sky_ext.state import locks
 from sky_ext.state.records import Record

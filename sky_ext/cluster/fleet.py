@@ -98,9 +98,8 @@ def _settings(record: Record, rank: int) -> dict[str, Any]:
         "own": record.own_machines,
         "gpus": gpus_per_node(record),
         "envs": record.envs,
-    }
-    if rank == 0:
-        settings["nodes"] = [
+        "default_image": not (record.request["docker_image"] or record.request["vm_image"]),
+        "nodes": [
             {
                 "ip": node.internal_ip,
                 "ssh": node.peer or next(iter(node.login.addresses), None),
@@ -109,7 +108,8 @@ def _settings(record: Record, rank: int) -> dict[str, Any]:
                 "folder": node.login.folder,
             }
             for node in record.nodes
-        ]
-        if record.num_nodes > 1:
-            settings["private_key"] = keys.private_path(record.name_on_cloud).read_text("ascii")
+        ],
+    }
+    if record.num_nodes > 1:
+        settings["private_key"] = keys.private_path(record.name_on_cloud).read_text("ascii")
     return settings

@@ -6,7 +6,6 @@ import os
 from collections.abc import Mapping
 from contextlib import ExitStack
 
-from sky_ext import config as config_file
 from sky_ext import errors, names
 from sky_ext.cluster import (
     access,
@@ -25,6 +24,7 @@ from sky_ext.cluster import (
 from sky_ext.cluster.executing import Result
 from sky_ext.cluster.fleet import Fleet, gpus_per_node
 from sky_ext.config import Config
+from sky_ext.config import reader as config_file
 from sky_ext.events import Notice, Report, Step, ignore
 from sky_ext.planner import limits as limit_rules
 from sky_ext.planner import planning

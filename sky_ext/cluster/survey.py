@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from sky_ext import config as config_file
 from sky_ext import errors, names, parallel
 from sky_ext.cluster import access, orphans, overview, refresh, stored
 from sky_ext.cluster.overview import Cluster
+from sky_ext.config import reader as config_file
 from sky_ext.events import Notice, Report, Step
 from sky_ext.remote.connection import Agent
 from sky_ext.state import database

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from contextlib import ExitStack, suppress
 
-from sky_ext import config as config_file
 from sky_ext import errors, names, parallel
 from sky_ext.cluster import stored
 from sky_ext.config import Config
+from sky_ext.config import reader as config_file
 from sky_ext.events import Notice, Report, Step, harmless, ignore
 from sky_ext.provision.instances import InstanceState
 from sky_ext.provision.offers import Feature
@@ -26,7 +26,7 @@ def down(name: str, *, purge: bool = False, force: bool = False, report: Report 
     the deletion cannot be confirmed.
     """
     report = harmless(report)
-    config = _config(report)
+    config = config_file.load(report, lenient=True)
     with locks.going_down(names.check(name), _LOCK_SECONDS), ExitStack() as stack:
         existed = database.cluster(name)
         waiting = Step(f"Interrupting the command that is working on {name}")
@@ -45,7 +45,7 @@ def down(name: str, *, purge: bool = False, force: bool = False, report: Report 
 def stop(name: str, *, force: bool = False, report: Report = ignore) -> None:
     """End a cluster's compute bill and keep its disk."""
     report = harmless(report)
-    config = _config(report)
+    config = config_file.load(report, lenient=True)
     with stored.locked(name, config, report), locks.yields_to_down(name):
         record = stored.find(name)
         cloud = stored.cloud_of(record, config)
@@ -62,7 +62,7 @@ def stop(name: str, *, force: bool = False, report: Report = ignore) -> None:
 def stop_effects(name: str) -> str:
     """What a stop loses and still costs. Raises if the cluster cannot stop."""
     record = stored.find(name)
-    cloud = stored.cloud_of(record, _config(ignore))
+    cloud = stored.cloud_of(record, config_file.load(lenient=True))
     _check_can_stop(record, cloud)
     loses = cloud.capabilities.stop_loses
     return (
@@ -102,15 +102,6 @@ def halt(record: Record, cloud: Cloud, config: Config, report: Report) -> None:
     record.status, record.reason, record.stale = Status.STOPPED, "", ""
     record.meter.change(record.stopped_cost, running=False)
     database.save(record)
-
-
-def _config(report: Report) -> Config:
-    """A typo in config.yaml must not keep a machine billing. The record has what is needed."""
-    try:
-        return config_file.load()
-    except errors.UsageError as error:
-        report(Notice(f"Going on with the default settings. {error.message}", warning=True))
-        return Config()
 
 
 def _down(record: Record, config: Config, purge: bool, force: bool, report: Report) -> None:

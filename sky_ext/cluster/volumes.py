@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from contextlib import AbstractContextManager
 
-from sky_ext import config as config_file
 from sky_ext import errors, names
 from sky_ext.config import Config
+from sky_ext.config import reader as config_file
 from sky_ext.provision import registry
 from sky_ext.provision.offers import Feature, Volume
 from sky_ext.provision.registry import Cloud

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata
 from typing import Any, cast
@@ -99,9 +101,17 @@ def load(name: str, config: Config, overrides: Mapping[str, Any] | None = None) 
     if missing := [member for member in REQUIRED if not hasattr(api, member)]:
         raise PluginError(f"The {name} plugin lacks {', '.join(missing)}.", hint)
     given = {**config.clouds.get(name, {}), **(overrides or {})}
-    return Cloud(
-        name, cast(contract.Provisioner, _Guarded(name, api)), _settings(name, api.Settings, given)
-    )
+    settings = (_usable_settings if config.lenient else _settings)(name, api.Settings, given)
+    return Cloud(name, cast(contract.Provisioner, _Guarded(name, api)), settings)
+
+
+def _usable_settings(cloud: str, model: type, given: Mapping[str, Any]) -> Any:
+    """Of the largest set of keys that is valid, since one may depend on another."""
+    for count in range(len(given), 0, -1):
+        for keys in itertools.islice(itertools.combinations(given, count), 100):
+            with suppress(UsageError):
+                return _settings(cloud, model, {key: given[key] for key in keys})
+    return model()
 
 
 def _settings(cloud: str, model: type, given: Mapping[str, Any]) -> Any:

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from sky_ext import config_file
+from sky_ext.config import file as config_file
 from sky_ext.errors import TaskError, UsageError
 from sky_ext.task import keys, reader
 from sky_ext.task.forms import Either, ListOf, MapOf, Section

@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from sky_ext import config_file
 from sky_ext.config import Config
+from sky_ext.config import file as config_file
 from sky_ext.errors import UsageError
 from sky_ext.provision import registry
 from sky_ext.task.model import Limits

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from sky_ext import config_file
+from sky_ext.config import file as config_file
 from sky_ext.task.model import Accelerator, Limits, Task
 
 SAMPLES = Path(__file__).parent / "samples"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +44,8 @@ _MISPLACED = {
 }
 
 
-def read(path: Path) -> Config:
+def read(path: Path, lenient: bool = False) -> Config:
+    """With `lenient`, the keys that are wrong are left out, and the others count."""
     report = Report(str(path), UsageError)
     documents = yaml_file.documents(path, report) or [Node({})]
     if len(documents) > 1:
@@ -55,16 +55,19 @@ def read(path: Path) -> Config:
     if fields and "allowed_clouds" in fields and fields.nodes["allowed_clouds"].value == []:
         fix = "Name a cloud, or remove the key to allow all."
         report.problem(fields.line_of("allowed_clouds"), "allowed_clouds allows no cloud.", fix)
-    report.raise_problems()
-    for notice in report.notices:
-        print(f"Warning: {notice}", file=sys.stderr)  # here, since any command may read the file
+    try:
+        report.raise_problems()
+    except UsageError as error:
+        if not (lenient and fields):
+            raise
+        report.notice(0, f"Going on without the settings that are wrong. {error.message}")
     plain = {key: item for key, item in fields.items() if key in KEYS and key not in limits.KEYS}
     if (allowed := plain.get("allowed_clouds")) is not None:
         plain["allowed_clouds"] = (allowed,) if isinstance(allowed, str) else tuple(allowed)
     clouds: dict[str, dict[str, Any]] = {}
     for name in (name for name in fields if name not in KEYS):
         clouds.setdefault(name.lower(), {}).update(fields[name])
-    return Config(**plain, limits=limits.build(fields), clouds=clouds)
+    return Config(**plain, limits=limits.build(fields), clouds=clouds, notices=report.notices)
 
 
 def _form(root: Node) -> Section:

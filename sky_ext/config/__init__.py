@@ -23,6 +23,8 @@ class Config:
     grace_period: float = 60  # from SIGTERM to SIGKILL when a hard limit is reached
     bucket_sync_interval: float = 60
     clouds: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # a section per cloud
+    notices: tuple[str, ...] = ()  # about the file, such as a key that it gives twice
+    lenient: bool = False  # a cloud's bad setting is left out, and not refused
 
     @property
     def guard_seconds(self) -> float:
@@ -37,12 +39,3 @@ class Config:
 
         digits = len(self.owner_id) == 8 and not self.owner_id.strip("0123456789abcdef")
         return self.owner_id if digits else hashlib.sha256(self.owner_id.encode()).hexdigest()[:8]
-
-
-def load() -> Config:
-    path = home.path() / "config.yaml"
-    if not path.exists():
-        return Config()
-    from sky_ext.config_file import read  # YAML and pydantic are slow to import
-
-    return read(path)
