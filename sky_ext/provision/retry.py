@@ -13,6 +13,7 @@ T = TypeVar("T")
 
 ATTEMPTS = 5
 LONGEST_PAUSE = 60.0
+OUTAGE = 15.0  # seconds
 
 
 class Transient(CloudUnreachable):
@@ -39,3 +40,13 @@ def retrying(call: Callable[[], T], on: type[Transient] = Transient) -> T:
                 raise
             waiting.sleep(error.retry_after or 0.15 * 2**attempt * random.uniform(1, 1.3))
     return call()
+
+
+def riding_out(call: Callable[[], T]) -> T:
+    """Outlast a short outage, for a call whose failure would waste a machine that is rented."""
+    for _ in waiting.poll(OUTAGE):
+        try:
+            return call()
+        except Transient as error:
+            last = error
+    raise last

@@ -25,10 +25,8 @@ _SOLD_OUT = re.compile(r"no (longer any )?instances available|does not have the 
 class Refused(CloudError):
     """A 400, 404 or 409 from the API itself. What it means depends on the call."""
 
-    def __init__(self, action: str, status: int, detail: str) -> None:
-        super().__init__(f"RunPod refused to {action} (HTTP {status}): {detail}")
-        self.status = status
-        self.detail = detail
+    status = 0
+    detail = ""
 
 
 class Forbidden(CredentialsRejected):
@@ -73,7 +71,9 @@ def classify(
             f"The RunPod API key in {key_source} may not {action} ({answer}).",
             "Give the key read and write access under Settings > API Keys in the RunPod console.",
         )
-    return Refused(action, status, detail)
+    refused = Refused(f"RunPod refused to {action} ({answer}).", TRY_LATER)
+    refused.status, refused.detail = status, detail
+    return refused
 
 
 def low_balance(answer: str) -> LowBalance:

@@ -1,0 +1,45 @@
+"""Deleting things, and believing it only when a listing no longer shows them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from sky_ext import parallel, waiting
+from sky_ext.errors import CloudError, TeardownIncomplete
+
+TIMEOUT = 120.0
+
+
+class Doomed(NamedTuple):
+    id: str
+    title: str  # for the user, with its cost: "head (pod k3x9q1, $2.69/h)"
+    delete: Callable[[], object] | None  # already gone is success; None if it goes with another
+
+
+def delete_and_confirm(
+    cloud: str, remaining: Callable[[], Sequence[Doomed]], hint: str = ""
+) -> None:
+    """Return once `remaining` lists nothing. One refused delete stops no other."""
+    hint = hint or f"Run the command again, or delete them in the {cloud} console."
+    answers: dict[str, str] = {}  # by id: why the delete was refused; empty if it was accepted
+    unconfirmed = f"{cloud} still lists it."
+    left = remaining()
+    for _ in waiting.poll(TIMEOUT) if left else ():
+        new = {each.id: each.delete for each in left if each.delete and each.id not in answers}
+        outcomes = parallel.attempt_all(lambda delete: delete(), new.values())
+        for key, outcome in zip(new, outcomes, strict=True):
+            if isinstance(outcome, Exception) and not isinstance(outcome, CloudError):
+                raise outcome
+            answers[key] = outcome.message if isinstance(outcome, CloudError) else ""
+        try:
+            left = remaining()
+        except CloudError as error:
+            unconfirmed = error.message
+            break
+        refusals = [answers.get(each.id) for each in left if each.delete]
+        if not left or (refusals and all(refusals)):
+            break
+    if left:
+        lines = [f"  {each.title}: {answers.get(each.id) or unconfirmed}" for each in left]
+        raise TeardownIncomplete("\n".join([f"Not confirmed deleted on {cloud}:", *lines]), hint)

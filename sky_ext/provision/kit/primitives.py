@@ -1,0 +1,157 @@
+"""What a cloud supplies so that the kit can run its clusters."""
+
+from __future__ import annotations
+
+import abc
+import functools
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Generic
+
+from sky_ext.errors import BadHost, CloudError, OfferUnavailable, Unsupported
+from sky_ext.provision.instances import ClusterInfo, InstanceState, ProviderConfig, ProvisionConfig
+from sky_ext.provision.kit import create
+from sky_ext.provision.kit.delete import Doomed, delete_and_confirm
+from sky_ext.provision.kit.nodes import AT_REST, N
+
+
+@dataclass(frozen=True)
+class Ready:
+    """The node has reached the state that is waited for."""
+
+
+@dataclass(frozen=True)
+class Waiting:
+    reason: str  # what for, in the cloud's own words
+
+
+@dataclass(frozen=True)
+class Dead:
+    error: CloudError  # why waiting is of no use; its class is the launcher's next move
+
+
+Outlook = Ready | Waiting | Dead
+
+
+class Primitives(abc.ABC, Generic[N]):
+    """One cluster on one cloud, for the length of one call of the contract.
+
+    `nodes`, `create` and `delete` make a cloud; `start` and `stop` make one that can stop. The
+    other methods have defaults, for a cloud to override where it differs.
+    """
+
+    cloud: ClassVar[str]  # its name in messages
+    noun: ClassVar[str] = "instance"
+    hint: ClassVar[str] = ""  # what to do about survivors of a delete, if not to use the console
+    one_at_a_time: ClassVar[bool] = False  # whether creates and starts must take turns
+    poll_gap: ClassVar[float] = 5.0  # the longest, in seconds
+    # States that must pass before a node can be started, or created again under its name.
+    unsettled: ClassVar[tuple[InstanceState, ...]] = (InstanceState.STOPPING,)
+
+    def __init__(self, name: str, provider: ProviderConfig) -> None:
+        self.name, self.provider = name, provider
+        self._began = time.monotonic()
+
+    @abc.abstractmethod
+    def nodes(self) -> Sequence[N]:
+        """All of this cluster's, oldest first, or an error: never a part."""
+
+    @abc.abstractmethod
+    def create(self, rank: int, config: ProvisionConfig) -> str:
+        """Send one create and return the id. Raise `Transient` if it may have had effect."""
+
+    @abc.abstractmethod
+    def delete(self, node: N) -> None:
+        """Ask for it. Already gone is success."""
+
+    def start(self, node: N, config: ProvisionConfig) -> None:
+        raise Unsupported(f"{self.cloud} cannot start {self.title(node)} again.")
+
+    def stop(self, node: N) -> None:
+        """Called whatever the node's state, so that a queued start can be cancelled."""
+        raise Unsupported(f"{self.cloud} cannot stop {self.title(node)}.")
+
+    # Converging
+
+    def needs_start(self, node: N) -> bool:
+        return node.state in (*AT_REST, InstanceState.HALTED)
+
+    def rent(self, rank: int, config: ProvisionConfig) -> str:
+        """`create`, exactly once."""
+        find = functools.partial(self.ids_of, rank)
+        return create.create_once(lambda: self.create(rank, config), find, self.discard)
+
+    def equip(self, ids: Sequence[str], config: ProvisionConfig) -> None:
+        """Give all nodes, new or not, what takes a call of its own, such as a key or a role."""
+
+    def ids_of(self, rank: int) -> list[str]:
+        return [node.id for node in self.nodes() if node.rank == rank]
+
+    def discard(self, node_id: str) -> None:
+        """Delete a node that nobody wanted, and see it gone."""
+        self.clear(lambda: [self.doom(node) for node in self.nodes() if node.id == node_id])
+
+    # Waiting
+
+    @property
+    def size(self) -> int:
+        return int(self.provider["num_nodes"])
+
+    @property
+    def lagging(self) -> bool:
+        """Whether the cloud may not yet show what was done just before this call."""
+        return time.monotonic() - self._began < create.LAG
+
+    @property
+    def expects_more(self) -> bool:
+        """Whether a node that was never listed may yet appear."""
+        return self.lagging
+
+    def look(self) -> Sequence[N]:
+        """One poll of a starting cluster."""
+        return self.nodes()
+
+    def starting(self, node: N) -> Outlook:
+        """What this node's state means to one who waits to log in."""
+        text = f"{self.cloud} reports {self.title(node)} as {node.reason}."
+        if node.state in (InstanceState.FAILED, InstanceState.DELETING):
+            return Dead(BadHost(text))
+        if node.state in AT_REST and not self.lagging:
+            return Dead(
+                (BadHost if node.state is InstanceState.STOPPED else OfferUnavailable)(text)
+            )
+        reachable = node.info and (node.info.ssh or node.info.folder)
+        return (
+            Ready() if node.state is InstanceState.RUNNING and reachable else Waiting(node.reason)
+        )
+
+    def stopping(self, node: N) -> Outlook:
+        return Ready() if node.state in AT_REST else Waiting(node.reason)
+
+    def diagnose(self, node: N) -> str:
+        """More on why it has not started by the deadline. May take seconds."""
+        return ""
+
+    def addresses(self, nodes: Sequence[N]) -> ClusterInfo:
+        return ClusterInfo(tuple(node.info for node in nodes if node.info))
+
+    # Stopping and deleting
+
+    def targets(self, worker_only: bool) -> Sequence[N]:
+        return [node for node in self.nodes() if node.rank != 0 or not worker_only]
+
+    def terminate(self, worker_only: bool) -> None:
+        """A cloud whose bootstrap makes things goes on to `clear` those."""
+        self.clear(lambda: [self.doom(node) for node in self.targets(worker_only)])
+
+    def clear(self, remaining: Callable[[], Sequence[Doomed]]) -> None:
+        delete_and_confirm(self.cloud, remaining, self.hint)
+
+    def doom(self, node: N) -> Doomed:
+        cost = "cost unknown" if node.hourly_cost is None else f"${node.hourly_cost:.2f}/h"
+        title = f"{node.label} ({self.noun} {node.id}, {cost})"
+        return Doomed(node.id, title, functools.partial(self.delete, node))
+
+    def title(self, node: N) -> str:
+        return f"{node.label} ({self.noun} {node.id})"
