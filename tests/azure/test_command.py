@@ -5,6 +5,7 @@ import pytest
 from tests.azure.conftest import T4, kinds
 from tests.fakes import faults
 from tests.fakes.azure.cloud import OTHER_SUBSCRIPTION_ID, SUBSCRIPTION_ID
+from tests.fakes.azure.store import DISALLOWED
 from tests.fakes.waiting import eventually
 
 
@@ -35,6 +36,15 @@ def test_when_the_second_of_three_vms_fails_to_allocate_all_three_move_on(azure,
     assert regions_tried(azure) == ["eastus"] * 3 + ["westus2"] * 3
     assert {thing["location"] for thing in azure.store.things.values()} == {"westus2"}
     assert kinds(azure).count("disks") == len(azure.nodes) == 3
+
+
+def test_a_closed_region_costs_only_that_region(azure, launch):
+    azure.disallowed["eastus"] = DISALLOWED["new tenant"]
+
+    result = launch()
+
+    assert "not accepting new customers" in result.stderr
+    assert regions_tried(azure) == ["westus2"]
 
 
 def test_a_disk_too_small_for_the_image_does_not_fail_over(azure, launch):

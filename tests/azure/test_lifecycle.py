@@ -7,6 +7,7 @@ import pytest
 from sky_ext.errors import (
     BadHost,
     CloudError,
+    CredentialsRejected,
     InvalidRequest,
     LowBalance,
     OfferUnavailable,
@@ -19,6 +20,7 @@ from sky_ext.provision.azure.cluster import Vm
 from sky_ext.provision.instances import InstanceState as State
 from tests.azure.conftest import H100, OWNER, T4, Cluster, called, kinds, offers
 from tests.fakes import faults
+from tests.fakes.azure.store import DISALLOWED
 from tests.fakes.waiting import eventually
 
 GALLERY = "/CommunityGalleries/lab/Images/cuda/Versions/latest"
@@ -117,6 +119,10 @@ def test_a_long_wait_ends_with_azures_state_and_keeps_under_the_read_limit(cloud
     assert pauses[-1] >= 60 / 12
 
 
+def disallow(why):
+    return lambda cloud: cloud.disallowed.update(eastus=DISALLOWED[why])
+
+
 @pytest.mark.parametrize(
     ("spoil", "kind", "said"),
     [
@@ -125,6 +131,9 @@ def test_a_long_wait_ends_with_azures_state_and_keeps_under_the_read_limit(cloud
         (lambda c: c.set_quota("eastus", 0, of=T4), OfferUnavailable, "NCASv3_T4 Family"),
         (lambda c: c.set_quota("eastus", 0), RegionUnavailable, "Total Regional"),
         (lambda c: c.out_of_addresses.add("eastus"), RegionUnavailable, "PublicIPCount"),
+        (disallow("new tenant"), RegionUnavailable, "not accepting new customers"),
+        (disallow("held to regions"), RegionUnavailable, "azure.regions"),
+        (disallow("no mfa"), CredentialsRejected, "MFA"),
         (lambda c: setattr(c, "required_tag", "team"), OfferUnavailable, "resources.labels"),
         (lambda c: setattr(c, "low_balance", True), LowBalance, "disabled"),
     ],
@@ -166,15 +175,28 @@ def test_an_error_nested_in_details_decides():
         (T4, "nvidia-smi -L", "T4"),
         (A10, "nvidia-smi -L", "A10-4Q"),
         ("Standard_ND40rs_v2", "nvidia-smi -L", "V100"),
-        ("Standard_ND96isr_MI300X_v5", "rocm-smi", "MI300X"),
     ],
 )
 @pytest.mark.usefixtures("real_machines")
 def test_each_family_has_a_working_driver_when_the_wait_ends(cloud, size, tool, name):
-    Cluster(instance_type=size, region="westus3" if "MI300X" in size else "eastus").up()
+    Cluster(instance_type=size).up()
 
     assert name in cloud.nodes[0].machine.run(tool)
     assert bool(cloud.nodes[0].extensions) == (size == A10)
+
+
+@pytest.mark.usefixtures("real_machines")
+def test_a_grid_version_is_sent_only_when_the_user_pins_one(cloud):
+    Cluster({"grid_driver": "535.161"}, instance_type=A10).up()
+
+    assert "No devices" in cloud.nodes[0].machine.run("nvidia-smi", check=False)
+
+
+@pytest.mark.parametrize("image", [None, "microsoft-dsvm:ubuntu-hpc:2404-rocm:latest"])
+def test_an_amd_offer_says_that_its_driver_loads_late(cloud, image):
+    (amd,) = offers(instance_type="Standard_ND96isr_MI300X_v5", region="westus3", vm_image=image)
+
+    assert (amd.late_driver, offers()[0].late_driver) == (True, False)
 
 
 @pytest.mark.usefixtures("real_machines")

@@ -128,6 +128,8 @@ def offer(size: Size, region: str, price: float, date: str | None, request: Offe
         disk_gb=disk_gb,
         spot=request.spot,
         cuda=image.cuda,
+        # The ROCm images load theirs minutes into each boot, and GRID's installer may reboot.
+        late_driver=image.grid or (model is not None and model.vendor == "amd"),
         price_date=date,
         lacks={Feature.DOCKER_IMAGE: NO_DOCKER} if image.grid else {},
         notes=tuple(notes),

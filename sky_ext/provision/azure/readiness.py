@@ -86,6 +86,6 @@ def _has_driver(cluster: Cluster, vm: Vm) -> bool:
         said = " ".join(each.get("message") or "" for each in statuses)
         raise BadHost(
             f"Azure could not install the GRID driver on {vm.name}. {said}",
-            "Try another version in azure.grid_driver, or an image that has the driver.",
+            "Change or remove azure.grid_driver, or name an image that has the driver.",
         )
     return bool(properties["provisioningState"] == "Succeeded")

@@ -24,6 +24,9 @@ from sky_ext.provision.retry import Transient
 QUOTA_HINT = "Request more in the Azure portal, under Quotas > Compute."
 REGISTER_HINT = "Run `az provider register --namespace NAME` for it, and wait a minute."
 
+# RequestDisallowedByAzure also refuses a whole login, such as one without MFA.
+_CLOSED_REGION = ("not accepting new customers", "locationineligible", "available regions")
+
 _KINDS: dict[str, tuple[type[CloudError], str]] = {
     code.lower(): (kind, hint)
     for kind, hint, codes in (
@@ -79,6 +82,8 @@ def classify(error: Mapping[str, Any], status: int = 200) -> CloudError:
         # A family's quota and the spot quota leave the region's other offers open.
         kind = RegionUnavailable if "Total Regional Cores" in said else OfferUnavailable
         return kind(message, QUOTA_HINT)
+    if code == "RequestDisallowedByAzure" and any(words in said for words in _CLOSED_REGION):
+        return RegionUnavailable(message, "Leave this region out of azure.regions.")
     if target == "osDisk.diskSizeGB":
         return InvalidRequest(message, "Raise `resources.disk_size` to at least the image's size.")
     known, hint = _KINDS.get(code.lower(), (None, ""))

@@ -20,7 +20,7 @@ class Settings:
     check_outbound: bool = True
     remote_identity: str | None = None
     assign_role: bool = True
-    grid_driver: str = "535.161"  # GRID 17.5 broke CUDA on the A10; this is the documented pin
+    grid_driver: str = ""  # a pin goes stale: two branches behind the host's, it finds no GPU
     metadata_url: str | None = None
 
 

@@ -37,6 +37,7 @@ class FakeAzure(FakeCloud):
     cascades = True  # `deleteOption` works; it is unconfirmed for a VM that deletes itself
     required_tag = None  # by a policy
     driver_error = None  # what the GPU extension fails with
+    amd_driver_delay = 1  # over two minutes on Azure; None leaves it to `load_driver`
 
     def __init__(self):
         super().__init__()
@@ -44,6 +45,7 @@ class FakeAzure(FakeCloud):
         self.unregistered = set()  # provider namespaces
         self.no_capacity = set()  # regions, sizes, nodes such as "worker-1", or (region, node)
         self.out_of_addresses = set()  # regions
+        self.disallowed = {}  # region -> a message from `store.DISALLOWED`
         self.gallery_regions = {"eastus", "westus2"}  # where gallery images are replicated
         self.users_own = set()  # ids that no launch made
         self.store = Store(self)
@@ -121,7 +123,11 @@ class FakeAzure(FakeCloud):
     def restart_node(self, node):
         with self.lock:
             node.machine.restart()
-            node.power = "running"
+            self.vms.booted(node)
+
+    def load_driver(self, node):
+        if node.machine.running:
+            node.machine.install(node.machine.gpus.programs())
 
     def _new_secret(self, *subscriptions):
         self.access.secrets[secret := f"fake~{secrets.token_hex(16)}"] = subscriptions

@@ -77,6 +77,7 @@ class Groups:
         data = wire.body(request, "resource.resources", "ResourceGroup")
         wire.check_tags(data.get("tags"))
         id = f"/subscriptions/{subscription}/resourceGroups/{group}"
+        self.store.check_region(id, data)
         if old := self.store.find(id):
             self.store.admit(id, data)
         return Response(200 if old else 201, self.store.add(id, data))

@@ -56,7 +56,7 @@ def _size(row):
     if gpu == "NVIDIA A10":  # a virtual GPU, named for its share of the memory
         share = min(count, 1)
         title = f"{gpu}-{round(24 * share)}Q"
-        gpus = Gpus(title, max(int(count), 1), int(memory * share), "535.161.08", "12.2")
+        gpus = Gpus(title, max(int(count), 1), int(memory * share), "570.195.03", "12.8")
     return Size(name, int(row["cpus"]), family, gpus)
 
 

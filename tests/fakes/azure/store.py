@@ -6,6 +6,14 @@ from urllib.parse import unquote
 from tests.fakes.azure.wire import check_tags, refusal
 from tests.fakes.web import HttpError, Response
 
+# One code, RequestDisallowedByAzure, with three meanings. Only the key phrases are Azure's.
+DISALLOWED = {
+    "new tenant": "The selected region is currently not accepting new customers: "
+    "https://aka.ms/locationineligible.",
+    "held to regions": "This policy maintains a set of best available regions.",
+    "no mfa": "You tried to create resources without authenticating through MFA.",
+}
+
 
 def group_of(id):
     return "/".join(id.split("/")[:5])
@@ -58,9 +66,15 @@ class Store:
         group = self.get(group_of(id))
         if group["properties"]["provisioningState"] == "Deleting":
             raise refusal(409, "ResourceGroupBeingDeleted", "The group is being deprovisioned.")
+        self.check_region(id, data)
         check_tags(data.get("tags"))
         if self.cloud.required_tag and self.cloud.required_tag not in data.get("tags", {}):
             raise refusal(403, "RequestDisallowedByPolicy", "Policy: 'Require a tag on resources'.")
+
+    def check_region(self, id, data):
+        if why := self.cloud.disallowed.get(data.get("location")):
+            message = f"Resource '{id.split('/')[-1]}' was disallowed by Azure: {why}"
+            raise refusal(403, "RequestDisallowedByAzure", message)
 
     def check_lock(self, id):
         if any(f"{each}/".lower().startswith(f"{id}/".lower()) for each in self.locked):

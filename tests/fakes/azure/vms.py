@@ -21,9 +21,17 @@ IMAGES = {
     "microsoft-dsvm:ubuntu-hpc:2404": (64, "T4|A100|H100|H200"),
     "microsoft-dsvm:ubuntu-hpc:2204-v100": (64, "V100"),
     "microsoft-dsvm:ubuntu-hpc:2204-rocm": (64, "MI300X"),
+    "microsoft-dsvm:ubuntu-hpc:2404-rocm": (64, "MI300X"),
 }
 GALLERY_IMAGE = (150, ".")
 BILLED = ("starting", "running", "stopping", "stopped")
+OLDEST_GRID = 550  # the A10 hosts run vGPU 18, and a guest may be one branch behind
+WRONG_GRID = {"/usr/bin/nvidia-smi": "#!/bin/sh\necho No devices were found\nexit 6\n"}
+# Counts its calls, so that a test can tell when the launcher has looked.
+NO_AMD_DRIVER = {
+    "/usr/bin/rocm-smi": "#!/bin/sh\necho >>/tmp/rocm-smi-calls\n"
+    "echo 'Driver not initialized (amdgpu not found in modules)' >&2\n"
+}
 
 
 @dataclass(eq=False, kw_only=True)
@@ -128,6 +136,8 @@ class Vms:
         machine = self._machine(quirks, properties, size.gpus if has_driver else None)
         vm = Vm(name, machine, quirks, data=self.store.add(id, data), size=size)
         machine.on_exit = lambda: self.cloud.later(0, lambda: self._guest_shutdown(vm))
+        if machine.gpus and "AMD" in machine.gpus.name:
+            machine.files |= NO_AMD_DRIVER
         self._give_identity(vm)
         self.cloud.networks.attach(vm, nic, network)
         disk = properties["storageProfile"]["osDisk"]
@@ -216,8 +226,16 @@ class Vms:
             cloud.later(cloud.boot_delay / 6, self._after(vm, operation, lambda: None, failure))
         else:
             vm.power = "running" if vm.machine.running else "stopped"  # seen briefly on the way
-            cloud.boot(vm, self._after(vm, operation, lambda: setattr(vm, "power", "running")))
+            cloud.boot(vm, self._after(vm, operation, lambda: self.booted(vm)))
         return headers
+
+    def booted(self, vm):
+        """The ROCm image loads its driver well after SSH is up, at every boot."""
+        vm.power, boots, delay = "running", vm.machine.boots, self.cloud.amd_driver_delay
+        if NO_AMD_DRIVER.items() <= vm.machine.files.items() and delay is not None:
+            self.cloud.later(
+                delay, lambda: vm.machine.boots == boots and self.cloud.load_driver(vm)
+            )
 
     def _alive(self, request):
         vm = self._named(request)
@@ -285,8 +303,12 @@ class Vms:
             status = {"code": "ProvisioningState/failed/1", "message": self.cloud.driver_error}
             properties.update(provisioningState="Failed", instanceView={"statuses": [status]})
             return
-        vm.machine.gpus = vm.quirks.gpu or vm.size.gpus
-        vm.machine.install(vm.machine.gpus.programs())
+        pin = (properties.get("settings") or {}).get("driverVersion")
+        if pin and int(pin.partition(".")[0]) < OLDEST_GRID:
+            vm.machine.install(WRONG_GRID)  # it installs well, and finds no GPU
+        else:
+            vm.machine.gpus = vm.quirks.gpu or vm.size.gpus
+            self.cloud.load_driver(vm)
         properties["provisioningState"] = "Succeeded"
 
     def read_extension(self, request, extension, **_):
