@@ -37,9 +37,21 @@ def test_an_editor_is_refused_autodown_but_its_vm_stops_itself(cli, nebius):
     assert (refused.exit_code, nebius.holdings()) == (1, [])
     assert "`admins`" in refused.stderr
 
-    cli.run("launch", "-c", "dev", "-y", *ONE, "-i", "1s", "true")
+    launched = cli.run("launch", "-c", "dev", "-y", *ONE, "-i", "1s", "true")
+    assert "only by powering off" in " ".join(launched.stderr.split())
     eventually(lambda: not nebius.is_billing(nebius.nodes[0]))
     assert cli.status(refresh=True)["dev"]["status"] == "STOPPED"
+
+
+def test_a_limit_that_is_set_after_the_launch_stops_the_vm_through_the_api(cli, nebius):
+    nebius.honours_fail_policy = False
+    cli.run("launch", "-c", "dev", "-y", *ONE, "true")
+    [vm] = nebius.nodes
+
+    cli.run("autostop", "dev", "-i", "1s", "-y")
+
+    eventually(lambda: vm.state == "STOPPED")
+    assert (vm.spec["stopped"], vm.machine.boots) == (True, 1)
 
 
 def test_autodown_deletes_the_vm_and_a_refresh_clears_the_rest(cli, nebius):

@@ -75,6 +75,18 @@ def test_a_vm_that_the_api_refuses_says_so_and_still_stops(cloud):
     eventually(lambda: not cloud.is_billing(vm))
 
 
+def test_a_passing_refusal_does_not_make_a_vm_power_off(cloud):
+    cloud.honours_fail_policy = False
+    Cluster(cloud, wish(needs=AUTODOWN)).up()
+    [vm] = cloud.nodes
+    cloud.inject(faults.status(503), on=lambda c: c.from_node and c.kind == "stop")
+
+    halt(vm, "stop")
+
+    eventually(lambda: vm.state == "STOPPED")
+    assert (vm.spec["stopped"], vm.machine.boots) == (True, 1)
+
+
 def test_a_vm_that_no_launcher_claims_stops_itself(cloud):
     Cluster(cloud, guard=0).bootstrap().run()
     [vm] = cloud.nodes

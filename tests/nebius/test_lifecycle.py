@@ -61,6 +61,33 @@ def test_no_quota_is_named_and_is_not_taken_for_a_rate_limit(cloud):
     assert [call.kind for call in cloud.calls].count("create") == 1
 
 
+def test_a_fourth_public_address_is_explained_and_rules_out_the_region(cloud):
+    cloud.boot_delay = 600
+    cluster = Cluster(cloud, wish(num_nodes=4))
+
+    with pytest.raises(RegionUnavailable, match=r"(?s)public.count allows 3.*Each node takes one"):
+        cluster.up()
+
+    assert "quota is 3" in " ".join(cluster.offer.notes)
+    assert "quota" not in " ".join(Cluster(cloud, wish(num_nodes=3)).offer.notes)
+
+
+def test_the_permit_is_asked_for_again_until_nebius_knows_the_vm(cloud):
+    cloud.spoil_next(never_starts=True)
+    cluster = Cluster(cloud, wish(needs=AUTODOWN)).bootstrap()
+    cluster.run()
+    [vm] = cloud.nodes
+
+    def come_up():
+        vm.machine.start()
+        cloud.compute.settle(vm, "RUNNING")
+
+    cloud.inject(faults.before(come_up), on="AccessPermit/Create", nth=3)
+    cluster.wait()
+
+    assert cloud.iam.may(vm.spec["service_account_id"], "editor", vm.id)
+
+
 @pytest.mark.parametrize(
     "fault",
     [faults.lost_reply(), faults.garbled(), faults.status(500)],

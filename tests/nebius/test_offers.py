@@ -200,7 +200,8 @@ def test_a_price_of_nothing_is_an_error_and_not_a_bargain(cloud, monkeypatch):
 
 def test_self_deletion_is_promised_only_where_the_right_can_be_granted(cloud):
     assert live(wish(needs=AUTODOWN))[0].lacks == {}
-    assert "launched with a limit" in live(wish())[0].lacks[Feature.SELF_DELETE]
+    assert live(wish())[0].details["identity"]
+    assert "assign_role" in live(wish(), assign_role=False)[0].lacks[Feature.SELF_DELETE]
 
     cloud.tenant.permit["role"] = "editor"
     [(feature, reason)] = live(wish(needs=AUTODOWN))[0].lacks.items()

@@ -28,7 +28,7 @@ CAPABILITIES = Capabilities(
     caveats={
         Feature.MULTI_NODE: "InfiniBand needs 8 GPUs a node; smaller nodes use Ethernet.",
         Feature.SPOT: "GPU machines only.",
-        Feature.SELF_DELETE: "A VM can delete itself if an admin launched it with a limit.",
+        Feature.SELF_DELETE: "A VM can delete itself if an admin launched it.",
     },
 )
 

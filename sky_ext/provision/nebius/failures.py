@@ -9,9 +9,17 @@ from sky_ext.errors import (
     CredentialsRejected,
     InvalidRequest,
     OfferUnavailable,
+    RegionUnavailable,
 )
 from sky_ext.provision.nebius.credentials import Credential
 from sky_ext.provision.retry import Throttled, Transient
+
+ADDRESS_QUOTA = "vpc.ipv4-address.public.count"
+DEFAULT_ADDRESSES = 3
+ADDRESS_HINT = (
+    f"Each node takes one public address, and a new account's quota is {DEFAULT_ADDRESSES}. "
+    f"To run more nodes at once, ask for more of {ADDRESS_QUOTA} in the Nebius console."
+)
 
 
 class NotFound(CloudError):
@@ -53,8 +61,11 @@ def classify(status: Any, action: str, credential: Credential) -> CloudError:
     if "quota_failure" in details or "Quota limit exceeded" in said:
         violations = getattr(details.get("quota_failure"), "violations", ())
         limits = [f" {v.quota} allows {v.limit}; {v.requested} are needed." for v in violations]
+        message += "".join(limits)
+        if ADDRESS_QUOTA in message:  # no other fabric or GPU would do better
+            return RegionUnavailable(message, ADDRESS_HINT)
         return OfferUnavailable(
-            message + "".join(limits),
+            message,
             "Stopped VMs count too. Delete some, or ask for more quota in the Nebius console.",
         )
     if "too_many_requests" in details:

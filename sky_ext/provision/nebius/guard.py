@@ -11,15 +11,16 @@ REST_URL = "https://api.nebius.cloud"
 METADATA_URL = "http://metadata.nebius.internal"
 
 # Nodes have no SDK, so this uses the REST face of the API, with the token of the cluster's own
-# service account. With no such account, or if that fails, powering off is a stop: the template's
-# recovery policy keeps Nebius from starting the VM again.
+# service account. Powering off is the last resort: the template's recovery policy should keep
+# Nebius from starting the VM again, but its manual names no such exception. All tries fit in the
+# two minutes that the agent allows.
 HALT = """
-import json, os, subprocess, sys, urllib.request
+import json, os, subprocess, sys, time, urllib.request
 
 def call(method, url, headers, body=None):
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     data = body and json.dumps(body).encode()
-    with opener.open(urllib.request.Request(url, data, headers, method=method), None, 20) as reply:
+    with opener.open(urllib.request.Request(url, data, headers, method=method), None, 10) as reply:
         return json.load(reply)
 
 def ask_nebius(action):
@@ -34,7 +35,9 @@ def ask_nebius(action):
         raise OSError(operation["status"].get("message"))
 
 action = sys.argv[1]
-if IDENTITY:
+pauses = [0, 2, 5] if action == "stop" else [0]  # the agent repeats a delete itself
+for pause in pauses if IDENTITY else []:
+    time.sleep(pause)
     try:
         ask_nebius(action)
         sys.exit(0)

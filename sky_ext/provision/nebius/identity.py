@@ -5,15 +5,20 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from sky_ext import parallel
+from sky_ext.errors import CloudError, InvalidRequest, OfferUnavailable
 from sky_ext.provision.nebius import failures, kinds
 from sky_ext.provision.nebius.api import NebiusApi
 from sky_ext.provision.nebius.kinds import dig, id_of
 
 NOT_ADMIN = (
     "A Nebius VM can delete itself only if this account may grant it the right. "
-    "For --down, add the account to the `admins` group; stopping works without."
+    "For --down, and for a stop through the API, add the account to the `admins` group."
 )
-NOT_ASKED = "A Nebius VM gets the right to delete itself only when it is launched with a limit."
+TURNED_OFF = "A Nebius VM needs a role to delete itself, and nebius.assign_role is off."
+POWERS_OFF = (
+    "These VMs can stop themselves only by powering off, which Nebius may answer with a restart. "
+    "Check with `sky-ext status --refresh` that the stop has held."
+)
 
 
 def roles(api: NebiusApi) -> set[tuple[str, str]]:
@@ -39,16 +44,25 @@ def roles(api: NebiusApi) -> set[tuple[str, str]]:
 
 def create(api: NebiusApi, project: str, name: str) -> dict[str, str]:
     """Roles go to groups only, so the account gets a group of its own."""
-    account, group = parallel.map_all(
-        lambda kind: api.ensure(kind, project, name, {}), [kinds.SERVICE_ACCOUNT, kinds.GROUP]
-    )
-    if not api.list_all(kinds.MEMBERSHIP, parent_id=group):
-        api.create(kinds.MEMBERSHIP, {"parent_id": group}, {"member_id": account})
+    try:
+        account, group = parallel.map_all(
+            lambda kind: api.ensure(kind, project, name, {}), [kinds.SERVICE_ACCOUNT, kinds.GROUP]
+        )
+        if not api.list_all(kinds.MEMBERSHIP, parent_id=group):
+            api.create(kinds.MEMBERSHIP, {"parent_id": group}, {"member_id": account})
+    except (failures.Denied, InvalidRequest, OfferUnavailable) as error:
+        hint = "Set nebius.assign_role to false to launch VMs that have no role."
+        raise CloudError(error.message, hint) from error
     return {"service_account_id": account, "group_id": group}
 
 
-def grant(api: NebiusApi, group: str, vm_ids: Iterable[str]) -> None:
+def grant(api: NebiusApi, group: str, vm_ids: Iterable[str]) -> bool:
+    """False while Nebius knows a VM too little for a permit, as it may until the create ends."""
     permits = api.list_all(kinds.PERMIT, parent_id=group)
     granted = {dig(permit, "spec", "resource_id") for permit in permits}
-    for vm_id in sorted(set(vm_ids) - granted):
-        api.create(kinds.PERMIT, {"parent_id": group}, {"resource_id": vm_id, "role": "editor"})
+    try:
+        for vm_id in sorted(set(vm_ids) - granted):
+            api.create(kinds.PERMIT, {"parent_id": group}, {"resource_id": vm_id, "role": "editor"})
+    except failures.NotFound:
+        return False
+    return True

@@ -7,7 +7,14 @@ import copy
 from dataclasses import replace
 
 from sky_ext import names, parallel, waiting
-from sky_ext.errors import BadHost, CloudError, InvalidRequest, OfferUnavailable, WaitTimeout
+from sky_ext.errors import (
+    BadHost,
+    CloudError,
+    InvalidRequest,
+    OfferUnavailable,
+    RegionUnavailable,
+    WaitTimeout,
+)
 from sky_ext.provision.contract import Progress
 from sky_ext.provision.instances import (
     ClusterInfo,
@@ -68,8 +75,6 @@ def run_instances(
     ids = {rank: id_of(vm) for rank, vm in existing.items()} | dict(
         zip(missing, created, strict=True)
     )
-    if group := provider.get("group_id"):
-        identity.grant(api, group, ids.values())
     return ProvisionRecord(ids.get(0), tuple(created), tuple(resumed))
 
 
@@ -120,8 +125,10 @@ def wait_instances(
         progress(vms.statuses(found))
         if starting:
             found = _complete(api, cluster_name_on_cloud, provider_config, found)
+        group = provider_config.get("group_id") if starting else None
+        granted = not group or identity.grant(api, group, map(id_of, found.values()))
         there = [_is_up(api, vm) if starting else _is_down(vm) for vm in found.values()]
-        if all(there):
+        if all(there) and granted:
             return
     raise _timeout(found, "start" if starting else "stop", timeout)
 
@@ -148,7 +155,7 @@ def _is_up(api: NebiusApi, vm: Json) -> bool:
         raise BadHost(f"The Nebius VM {name_of(vm)} is in the state {reason}.")
     if vms.is_off(vm):
         ended, failure = api.last_operation(id_of(vm))
-        if isinstance(failure, OfferUnavailable | InvalidRequest):
+        if isinstance(failure, OfferUnavailable | RegionUnavailable | InvalidRequest):
             raise failure
         # The start may have succeeded since the VM was listed.
         if ended and vms.state_now(api, id_of(vm)) in vms.OFF:

@@ -9,7 +9,15 @@ from typing import Any, Literal
 
 from sky_ext import parallel
 from sky_ext.errors import CloudError, Unsupported
-from sky_ext.provision.nebius import account, boot_disk, catalog, identity, network, prices
+from sky_ext.provision.nebius import (
+    account,
+    boot_disk,
+    catalog,
+    failures,
+    identity,
+    network,
+    prices,
+)
 from sky_ext.provision.nebius.api import NebiusApi
 from sky_ext.provision.nebius.boot_disk import BootDisk
 from sky_ext.provision.nebius.catalog import Preset
@@ -42,12 +50,11 @@ def list_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
     disk = _check(request)
     tenant = account.tenant(api, settings)
     regions = _regions(tenant, request)
-    has_limit = bool(request.needs & {Feature.SELF_STOP, Feature.SELF_DELETE})
     # Side by side: each is another service, and a plan waits only seconds for a cloud.
     questions: list[Callable[[], Any]] = [
         lambda: catalog.advice(api, tenant.id) if request.gpus or request.instance_type else {},
         lambda: prices.spot_market(api) if request.spot else None,
-        lambda: identity.roles(api) if has_limit else set(),
+        lambda: identity.roles(api) if settings.assign_role else set(),
     ]
     reports, market, roles = parallel.map_all(lambda ask: ask(), questions)
 
@@ -59,12 +66,16 @@ def list_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
         )
         disk_price = prices.disk(api, project, disk.type, disk.size_gb) if presets else 0
         granted = bool(roles & {("admin", tenant.id), ("admin", project)})
-        why_not = identity.NOT_ADMIN if has_limit else identity.NOT_ASKED
+        why_not = identity.NOT_ADMIN if settings.assign_role else identity.TURNED_OFF
+        unsure = (
+            (identity.POWERS_OFF,) if Feature.SELF_STOP in request.needs and not granted else ()
+        )
         return [
             replace(
                 offer := _offer(preset, fabric, request, disk, disk_price),
                 stock=_stock(reports.get((region, preset.platform, preset.name)), fabric, request),
                 lacks={} if granted else {Feature.SELF_DELETE: why_not},
+                notes=offer.notes + unsure,
                 details={**offer.details, "project_id": project, "identity": granted},
             )
             for preset in presets
@@ -181,6 +192,8 @@ def _offer(
             notes.append(_floating_note(ceiling, cap and cap * preset.gpu_count))
     if request.num_nodes > 1 and preset.gpu_count and not fabric:
         notes.append("These Nebius nodes are joined by Ethernet: InfiniBand needs 8 SXM GPUs each.")
+    if request.num_nodes > failures.DEFAULT_ADDRESSES:
+        notes.append(failures.ADDRESS_HINT)
     gpu, image = preset.gpu, boot_disk.image(request, preset.gpu_count)
     return Offer(
         cloud="nebius",

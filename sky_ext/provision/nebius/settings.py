@@ -16,6 +16,7 @@ class Settings:
     projects: tuple[str, ...] = ()  # ids, one per region; default: each region's default project
     subnet: str | None = None  # name or id; default: the project's default subnet
     fabrics: tuple[str, ...] = ()  # the InfiniBand fabrics that may be used; default: all
+    assign_role: bool = True  # let VMs stop and delete themselves through the API, if we may
     metadata_url: str | None = None  # where a VM asks for its id and token
 
 

@@ -29,6 +29,7 @@ class FakeNebius(FakeCloud):
     longest_page = 100
     operation_delay = 0  # for all but VMs
     overlaps_fail = False  # otherwise a stop or delete aborts the operation under way
+    honours_fail_policy = True  # the protos say so; the manual says that a poweroff is restarted
     remembers_keys = False  # how long Nebius remembers an idempotency key is unconfirmed
 
     def start(self):

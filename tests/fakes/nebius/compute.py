@@ -20,6 +20,11 @@ class Vm(Node):
     private_ip: str
     state: str = "STOPPED"
     operation: dict | None = None  # the one under way
+    creation: str = ""  # the id of its first operation
+
+    @property
+    def being_created(self):
+        return bool(self.operation) and self.operation["id"] == self.creation
 
     @property
     def spec(self):
@@ -34,6 +39,11 @@ class Vm(Node):
         return [
             each["id"] for each in self.spec["network_interfaces"][0].get("security_groups", ())
         ]
+
+
+def _over_quota(quota, limit, needed):
+    detail = {"violations": [{"quota": quota, "limit": str(limit), "requested": str(needed)}]}
+    return Refusal("RESOURCE_EXHAUSTED", "Quota limit exceeded", quota_failure=detail)
 
 
 class Compute:
@@ -68,6 +78,7 @@ class Compute:
                 not self._store.named("Disk", project, disk["name"]), "the disk's name is taken"
             )
             self._check_quota(project, region, preset)
+            self._check_addresses(region)
         resource = self._store.add("Instance", project, name, spec, labels=labels)
         self._store.add("Disk", project, disk["name"], disk["spec"], labels=disk.get("labels"))
         quirks = self._cloud.take_quirks()
@@ -86,7 +97,9 @@ class Compute:
         vm = Vm(vm_id, machine, quirks, resource=resource, region=region, private_ip=address)
         machine.on_exit = lambda: self._cloud.later(0, lambda: self._powered_off(vm))
         self.vms[vm_id] = vm
-        return self.start(vm)
+        operation = self.start(vm)
+        vm.creation = operation["id"]
+        return operation
 
     def _check_disk(self, spec):
         boot_disk = spec.get("boot_disk", {})
@@ -147,9 +160,14 @@ class Compute:
         }
         for unit, needed in needs.items():
             if needed > (limit := self._market.quotas[region, unit]):
-                violation = {"quota": f"compute.instance.{unit}", "limit": str(limit)}
-                detail = {"violations": [{**violation, "requested": str(needed)}]}
-                raise Refusal("RESOURCE_EXHAUSTED", "Quota limit exceeded", quota_failure=detail)
+                raise _over_quota(f"compute.instance.{unit}", limit, needed)
+
+    def _check_addresses(self, region):
+        """For one more VM. A stopped one has given its dynamic address back."""
+        holders = [vm for vm in self.vms.values() if vm.operation or vm.state != "STOPPED"]
+        needed = 1 + sum(vm.region == region for vm in holders)
+        if needed > (limit := self._market.public_addresses):
+            raise _over_quota("vpc.ipv4-address.public.count", limit, needed)
 
     def start(self, vm):
         """STOPPED and reconciling at first, then STARTING, which proves nothing about capacity."""
@@ -158,6 +176,7 @@ class Compute:
         if vm.state != "STOPPED":
             raise Refusal("FAILED_PRECONDITION", f"the VM is {vm.state}", bad_resource_state={})
         self._check_quota(vm.resource["metadata"]["parent_id"], vm.region)
+        self._check_addresses(vm.region)
         operation = vm.operation = self._store.begin(vm.id)
         vm.spec["stopped"] = False
         self._step(vm, 0.3, lambda: self._schedule(vm))
@@ -168,7 +187,7 @@ class Compute:
         full = self._cloud.sold_out or self._fabric(vm.spec) in self._market.full_fabrics
         if full or self._outbid(vm):
             refusal = Refusal("RESOURCE_EXHAUSTED", NO_CAPACITY, not_enough_resources={})
-            self._step(vm, 0.7, lambda: self._settle(vm, "STOPPED", refusal))
+            self._step(vm, 0.7, lambda: self.settle(vm, "STOPPED", refusal))
             return
         vm.machine.public_address = network.new_public_address()
         # Peers are in reach only where a rule lets the group's own members in.
@@ -179,7 +198,7 @@ class Compute:
         ]
         lan = next((group for group in vm.firewalls if group in peers), vm.id)
         vm.machine.lans = {"eth0": (lan if vm.firewalls else "nebius", f"{vm.private_ip}/16")}
-        self._cloud.boot(vm, lambda: self._settle(vm, "RUNNING"))
+        self._cloud.boot(vm, lambda: self.settle(vm, "RUNNING"))
 
     def _outbid(self, vm):
         if policy := vm.spec.get("spot_pricing_policy"):
@@ -193,7 +212,7 @@ class Compute:
             raise Refusal("FAILED_PRECONDITION", f"the VM is {vm.state}", bad_resource_state={})
         operation = self._take_over(vm, "STOPPING")
         vm.spec["stopped"] = True
-        self._step(vm, 0.5, lambda: self._settle(vm, "STOPPED"))
+        self._step(vm, 0.5, lambda: self.settle(vm, "STOPPED"))
         return operation
 
     def delete(self, vm):
@@ -205,7 +224,7 @@ class Compute:
         """Of two overlapping operations, either the later fails or the earlier is aborted."""
         if vm.operation and (self._cloud.overlaps_fail or vm.state in (state, "DELETING")):
             raise self._conflict(vm)
-        self._settle(vm, state, Refusal("ABORTED", "aborted", operation_aborted={}))
+        self.settle(vm, state, Refusal("ABORTED", "aborted", operation_aborted={}))
         vm.operation = self._store.begin(vm.id)
         return dict(vm.operation)
 
@@ -219,7 +238,7 @@ class Compute:
         delay = self._cloud.boot_delay * share
         self._cloud.later(delay, lambda: vm.operation is operation and callback())
 
-    def _settle(self, vm, state, refusal=None):
+    def settle(self, vm, state, refusal=None):
         if vm.operation:
             self._store.end(vm.operation, refusal)
         vm.state, vm.operation = state, None
@@ -229,16 +248,16 @@ class Compute:
 
     def halt(self, vm, state="STOPPED"):
         """Not through the API: a preemption, a host failure or a guest's poweroff."""
-        self._settle(vm, state)
+        self.settle(vm, state)
 
     def _powered_off(self, vm):
         if vm.state == "RUNNING" and not vm.machine.running:
             self.halt(vm)
-            if vm.spec.get("recovery_policy") != "FAIL":
+            if vm.spec.get("recovery_policy") != "FAIL" or not self._cloud.honours_fail_policy:
                 self.start(vm)
 
     def remove(self, vm):
-        self._settle(vm, "DELETING")
+        self.settle(vm, "DELETING")
         vm.machine.destroy()
         project = vm.resource["metadata"]["parent_id"]
         disk = self._store.named("Disk", project, vm.spec["boot_disk"]["managed_disk"]["name"])

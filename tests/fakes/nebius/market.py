@@ -97,6 +97,7 @@ class Market:
         self.spot_prices = {"gpu-h100-sxm": 1.37, "gpu-h200-sxm": 1.62, "gpu-rtx6000": 0.93}
         self.full_fabrics = set()  # a start there fails; the capacity report lags behind
         self.free_vms = {}  # by fabric, for the capacity report; otherwise plenty
+        self.public_addresses = 3  # the default quota
         self.quotas = {  # Nebius's defaults
             ("eu-north1", "gpu"): 32,
             ("eu-west1", "gpu"): 8,

@@ -150,7 +150,9 @@ class Services:
                 if not 0 < float(price) < per_gpu:
                     raise Refusal("OUT_OF_RANGE", "max_price is out of range", out_of_range={})
             case "AccessPermit":
-                self._store.get(None, spec["resource_id"])
+                self._store.get(None, target := spec["resource_id"])
+                if target in self._compute.vms and self._compute.vms[target].being_created:
+                    raise not_found(target)
 
     def _delete(self, resource_id):
         used = any(resource_id in json.dumps(vm.spec) for vm in self._cloud.nodes)
