@@ -28,6 +28,7 @@ lint: .venv/.dev
 
 dev: .venv/.dev
 	$(BIN)/python -m tests.fakes.prepare
+	$(BIN)/python -m tests.fakes.releases
 
 sweep: dev
 	$(PYTEST) -m slow $(WORKERS) tests/lifecycle/test_crash_sweep.py

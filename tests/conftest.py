@@ -87,6 +87,16 @@ def cloud_env(cli, request):
 
 
 @pytest.fixture
+def served_rclone(cli):
+    """Nodes whose rclone is missing or old fetch one from this server. It lists its `requests`."""
+    from tests.fakes import releases
+
+    with releases.served("rclone") as server:
+        cli.configure(**server.settings)
+        yield server
+
+
+@pytest.fixture
 def machines(private_network):
     """Makes machines that belong to no cloud. They are not started."""
     from tests.fakes.machine import Machine

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.fakes import cloud, network, prepare
+from tests.fakes import cloud, network, prepare, releases
 from tests.fakes.laptop import Laptop
 
 KEPT_VARIABLES = ("TERM", "COLORTERM", "NO_COLOR", "COLUMNS", "TZ", "PYTHONPATH")
@@ -28,6 +28,8 @@ def main(command):
             fake.boot_delay = float(os.environ.get("FAKE_BOOT_DELAY", fake.boot_delay))
             fake.share_python()
         laptop = Laptop(fakes)
+        with contextlib.suppress(releases.Missing):  # only buckets need it
+            laptop.configure(**stack.enter_context(releases.served("rclone")).settings)
         kept = {name: os.environ[name] for name in KEPT_VARIABLES if name in os.environ}
         if not command:
             print(f"Fake clouds: {', '.join(cloud.names())}. `exit` ends them.", file=sys.stderr)
