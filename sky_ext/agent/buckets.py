@@ -17,8 +17,16 @@ _WRITTEN_BACK = f"{node.LASTING}/buckets.json"  # by path; holds no credentials
 _INTERVAL = f"{node.MEMORY}/bucket-interval"
 
 
-def attach(link: Link, spec: dict[str, Any], options: dict[str, str], **how: Any) -> list[str]:
+def attach(
+    link: Link,
+    spec: dict[str, Any],
+    options: dict[str, str],
+    rclone_url: str | None,
+    rclone_sha256: str | None,
+    **how: Any,
+) -> list[str]:
     """Put one bucket in its place, and stream the count of bytes moved. Returns warnings."""
+    from . import rclone_version
     from .attachment import Attachment
     from .rclone import Failure
 
@@ -26,8 +34,9 @@ def attach(link: Link, spec: dict[str, Any], options: dict[str, str], **how: Any
     bucket = Attachment(spec)
     try:
         with node.locked("buckets"):
+            warnings = rclone_version.choose(rclone_url, rclone_sha256)
             bucket.reach(options)
-            warnings = _place(bucket, link, **how)
+            warnings += _place(bucket, link, **how)
     except (Failure, OSError) as error:
         hint = "Check the credentials' rights and the node's free disk space, then launch again."
         raise Refusal(f"Copying {bucket.url} failed: {error}.", hint) from None

@@ -9,7 +9,7 @@ import subprocess
 import time
 from contextlib import suppress
 
-from . import mirror, node, rclone, tools
+from . import mirror, node, rclone, rclone_version, tools
 from .wire import Refusal
 
 _MOUNT_SECONDS = 60
@@ -31,6 +31,10 @@ class Mount:
         """rclone takes up the uploads that it finds unfinished in the cache."""
         if not os.path.exists("/dev/fuse"):
             raise Refusal("there is no /dev/fuse")
+        _, version = rclone_version.chosen()
+        if version < rclone_version.OLDEST_TO_MOUNT:
+            raise Refusal(f"a mount by rclone {'.'.join(map(str, version))} can lose writes")
+        tools.ensure("fusermount3")
         os.makedirs(self.cache, exist_ok=True)
         flags = [
             f"--vfs-cache-mode={'full' if cache_reads else 'writes'}",
@@ -39,7 +43,7 @@ class Mount:
             *("--vfs-write-back=1s", "--dir-cache-time=10s", "--file-perms=0777"),
             *("--use-server-modtime", "--log-level=ERROR"),
             *(["--read-only"] if read_only else []),
-            *(["--allow-other"] if os.getuid() == 0 else []),
+            *(["--allow-other"] if _may_share() else []),
         ]
         self.stop(lazily=True)
         node.write(self.log, "")
@@ -98,3 +102,14 @@ class Mount:
     def _errors(self) -> bytes:
         with open(self.log, "rb") as file:
             return file.read()
+
+
+def _may_share() -> bool:
+    """Whether a mount can be open to other users, as `sudo` and `docker run -v` need."""
+    if os.getuid() == 0:
+        return True
+    if node.settings().get("own") or not (sudo := tools.find("sudo")):
+        return False  # the user's own machine may have other people on it
+    allow = 'grep -qsx "$0" "$1" || printf "\\n%s\\n" "$0" >>"$1"'
+    command = [sudo, "-n", "sh", "-c", allow, "user_allow_other", "/etc/fuse.conf"]
+    return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True).returncode == 0

@@ -1,4 +1,4 @@
-"""Runs rclone against one bucket. It uses only flags that Ubuntu 22.04's rclone 1.53 has."""
+"""Runs rclone against one bucket. It uses only flags that 1.53, the last resort, has too."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import IO, Any
 
-from . import node, tools
+from . import node, rclone_version
 from .wire import Refusal
 
 Progress = Callable[[int], None]  # gets the bytes moved so far
@@ -43,8 +43,15 @@ class Remote:
         self.root = f"bucket:{location}"
 
     def configure(self, options: dict[str, str]) -> bool:
-        """Returns whether these differ from the options so far."""
-        text = "[bucket]\n" + "".join(f"{name} = {value}\n" for name, value in options.items())
+        """Returns whether these, or the program, differ from those so far.
+
+        A backend's option belongs here: as a flag or variable it would rename a mount's cache.
+        """
+        program, version = rclone_version.chosen()
+        if options["type"] == "s3" and version[:2] == (1, 60):
+            options = {**options, "no_head": "true"}  # R2 refuses its check after an upload
+        lines = [f"# for {program}", "[bucket]", *map(" = ".join, options.items()), ""]
+        text = "\n".join(lines)
         with suppress(FileNotFoundError), open(self.config, encoding="utf-8") as file:
             if file.read() == text:
                 return False
@@ -52,7 +59,7 @@ class Remote:
         return True
 
     def command(self, *arguments: str) -> list[str]:
-        return [tools.ensure("rclone"), f"--config={self.config}", *_BOUNDS, *arguments]
+        return [rclone_version.chosen()[0], f"--config={self.config}", *_BOUNDS, *arguments]
 
     def probe(self) -> None:
         """Raise unless it can be listed. A folder that is not there lists quickly."""

@@ -51,6 +51,8 @@ def attach(nodes: Fleet, task: Task, config: Config, report: Report) -> None:
         "may_mount": not lacks and not record.nodes[0].login.folder,
         "busy": any(job["ended"] is None for job in nodes.head.call("queue")),
         "interval": config.bucket_sync_interval,
+        "rclone_url": config.rclone_url,
+        "rclone_sha256": config.rclone_sha256,
     }
     used = {name for bucket in task.buckets for name in _access(bucket, task).credentials}
     if exposed := sorted(name for name in used if task.envs.get(name) and "KEY_ID" not in name):

@@ -22,6 +22,8 @@ class Config:
     boot_guard: float | None = None  # default: five minutes past provision_timeout
     grace_period: float = 60  # from SIGTERM to SIGKILL when a hard limit is reached
     bucket_sync_interval: float = 60
+    rclone_url: str | None = None  # these two replace the release that the agent pins
+    rclone_sha256: str | None = None
     clouds: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # a section per cloud
     notices: tuple[str, ...] = ()  # about the file, such as a key that it gives twice
     lenient: bool = False  # a cloud's bad setting is left out, and not refused

@@ -37,6 +37,8 @@ KEYS = {
     "boot_guard": Key(_WAIT, "When a node that no launcher has claimed stops itself."),
     "grace_period": Key(values.duration(bare=1, zero=True), "From SIGTERM to SIGKILL at a limit."),
     "bucket_sync_interval": Key(_WAIT, "Between write-backs to a bucket."),
+    "rclone_url": Key(values.URL, "Where nodes fetch rclone: a .zip or .tar.gz."),
+    "rclone_sha256": Key(values.SHA256, "The checksum of that file."),
 }
 _MISPLACED = {
     "resources": "Write autostop, max_cost and max_duration at the top level.",

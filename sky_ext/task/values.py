@@ -163,3 +163,13 @@ DOLLARS = Scalar(
     "Write a number, such as 20 or 2.50.",
 )
 CUDA = Scalar(_cuda, "a CUDA version", "Write it as 12.4.")
+URL = Scalar(
+    lambda text: match(r"(?:https?://[^/\s]|file:///)[!-~]*", text)[0],
+    "an address",
+    "Write it like https://example.com/file.zip, with %20 for a space.",
+)
+SHA256 = Scalar(
+    lambda text: match(r"(?:sha256:)?([0-9a-f]{64})", text)[1].lower(),
+    "a SHA-256 checksum",
+    "Give only the 64 hex digits that `sha256sum FILE` prints.",
+)

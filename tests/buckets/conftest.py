@@ -1,6 +1,4 @@
 import contextlib
-import shutil
-from pathlib import Path
 
 import pytest
 
@@ -14,25 +12,22 @@ def store(private_network):
 
 
 @pytest.fixture
-def rclone(private_network):
-    """The program: this machine's own, or the one that the fakes fetched from apt."""
-    from tests.fakes import prepare
+def rclone():
+    from tests.fakes import releases
 
-    fetched = prepare.HOST_BIN.parent / "usr/bin/rclone"
-    return (
-        fetched if fetched.exists() and not shutil.which("rclone") else Path(shutil.which("rclone"))
-    )
+    return releases.program("rclone")
 
 
 @pytest.fixture
 def with_rclone(start_fake, rclone):
-    """Starts a fake cloud whose nodes have rclone, since they have no network to fetch it from."""
+    """Starts a fake cloud whose nodes have a recent rclone, which may claim to be another."""
 
-    def start(name):
+    def start(name, version=None):
         cloud = start_fake(name)
         cloud.boot_delay = 0
         cloud.shared.append(rclone)
-        script = f'#!/bin/sh\nexec {rclone} "$@"\n'
+        claim = f'[ "$1" = version ] && exec echo rclone v{version}\n' if version else ""
+        script = f'#!/bin/sh\n{claim}exec {rclone} "$@"\n'
         new_machine = cloud.new_machine
 
         def equipped(*arguments, **keys):
@@ -47,8 +42,9 @@ def with_rclone(start_fake, rclone):
 
 
 @pytest.fixture
-def launch(cli, store, task_file):
+def launch(cli, store, task_file, rclone, served_rclone):
     """Launches `train` with the store's credentials, on this machine unless told otherwise."""
+    cli.env["PATH"] = f"{rclone.parent}:{cli.environment()['PATH']}"
 
     def run(file_mounts, script, *flags, check=True, **keys):
         keys = {"resources": {"infra": "local"}, **store.variables, **keys}

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from sky_ext.agent import node, tools
+from sky_ext.agent import node, rclone_version
 from sky_ext.agent.mirror import Mirror
 from sky_ext.agent.rclone import Failure, Remote, last_reason
 from sky_ext.cluster import stores
@@ -25,7 +25,7 @@ def folder(tmp_path):
 def mirror(store, rclone, folder, tmp_path, monkeypatch):
     """Each call reads the manifest anew, as each run of the agent does."""
     monkeypatch.setattr(node, "MEMORY", str(tmp_path))
-    monkeypatch.setattr(tools, "ensure", lambda name: str(rclone))
+    monkeypatch.setattr(rclone_version, "chosen", lambda: (str(rclone), (1, 73)))
     monkeypatch.setenv("HOME", str(tmp_path))
     store.put("runs", {})
 

@@ -4,7 +4,10 @@ import pytest
 
 from tests.buckets.conftest import mounted
 from tests.buckets.test_pods import SECRETS
+from tests.fakes import images
 from tests.fakes.waiting import eventually
+
+CHECKPOINT = "cd /out && mkdir new && echo new >new/model.pt && rm -r latest && mv new latest"
 
 
 @pytest.fixture
@@ -65,6 +68,45 @@ def test_writes_that_a_mount_could_not_send_outlast_a_restart(cli, vms, store, l
         "old.pt": "old\n",
         "stray.pt": "stray\n",
     }
+
+
+def test_an_old_rclone_is_passed_over_and_a_renamed_checkpoint_arrives(
+    cli, with_rclone, served_rclone, store, launch
+):
+    vms = with_rclone("nebius", "1.53.3")
+    store.put("runs", {"latest/model.pt": "old\n"})
+    mounts = {"/out": mounted("s3://runs"), "/again": "s3://runs"}
+    script = f"""{CHECKPOINT}
+        sudo cat /out/latest/model.pt
+        sudo docker run --rm -v /out:/in {images.WITH_ENV} cat /in/latest/model.pt 2>/dev/null
+        pgrep -af 'rclone .* moun[t]' >&2"""
+
+    launched = launch(mounts, script, resources=vms.one_node)
+
+    assert launched.stdout.startswith("new\nnew\n")
+    assert "/.sky_ext/programs/rclone-" in launched.output
+    assert store.files("runs") == {"latest/model.pt": "new\n"}
+    assert len(served_rclone.requests) == 1
+
+
+def test_with_no_release_to_be_had_an_rclone_that_loses_writes_only_copies(
+    cli, with_rclone, served_rclone, store, launch
+):
+    vms = with_rclone("nebius", "1.53.3")
+    store.put("runs", {"latest/model.pt": "old\n"})
+    cli.configure(rclone_url=f"{served_rclone.url}/gone.zip")
+    script = f"! grep fuse.rclone /proc/mounts && {CHECKPOINT}"
+
+    launched = launch({"/out": mounted("s3://runs")}, script, resources=vms.one_node)
+
+    assert "rclone could not be fetched" in launched.stderr
+    assert "a mount by rclone 1.53.3 can lose writes" in launched.stderr
+    assert store.files("runs") == {"latest/model.pt": "new\n"}
+
+    cli.configure(**served_rclone.settings | {"rclone_sha256": "0" * 64})
+    refused = launch({"/out": mounted("s3://runs")}, "echo ran", check=False, resources={})
+    assert (refused.exit_code, refused.stdout) == (1, "")
+    assert "so it was not used" in refused.stderr
 
 
 def test_a_vm_that_cannot_mount_says_so_and_copies(cli, vms, store, launch):

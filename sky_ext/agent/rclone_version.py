@@ -1,0 +1,53 @@
+"""Which rclone this node runs. Those that distributions package are too old to trust."""
+
+from __future__ import annotations
+
+import time
+
+from . import node, pinned, tools
+from .wire import Refusal
+
+RELEASE = pinned.Release(
+    "rclone",
+    (1, 61),  # older ones fail on R2, and need the right to set ACLs
+    "https://github.com/rclone/rclone/releases/download/v1.75.0/rclone-v1.75.0-{os}-{arch}.zip",
+    {
+        "linux-amd64": "aa2804e08f48250e71009c727124b6341cd0288465804a9a09d14663cabafbaa",
+        "linux-arm64": "d0ad88ba4c8e285b7c9efa591e0ab643280a91741e13c27f3a9c0957ccfa5203",
+    },
+)
+# The caches of older ones lose writes, such as those in a folder that is then renamed.
+OLDEST_TO_MOUNT = (1, 56)
+_CHOICE_SECONDS = 300  # so that a launch with several buckets waits for a dead address once
+
+
+def choose(url: str | None, sha256: str | None) -> list[str]:
+    """Settle on a program, for all later work on buckets. Returns warnings."""
+    before = node.load(_choice())
+    if before and before["source"] == [url, sha256] and time.time() < before["until"]:
+        return []
+    warnings = []
+    try:
+        path = pinned.ensure(RELEASE, f"{node.LASTING}/programs", url, sha256)
+    except pinned.Unavailable as error:
+        cause, hint = error.args
+        try:  # an old one still copies, and some hosts reach only a package mirror
+            path = tools.ensure("rclone")
+        except Refusal as refusal:
+            raise Refusal(f"{cause} {refusal.args[0]}", hint) from None
+        warnings.append(f"{cause} The older {path} is used, which some stores refuse. {hint}")
+    choice = {"path": path, "version": pinned.version(path), "source": [url, sha256]}
+    node.save(_choice(), {**choice, "until": time.time() + _CHOICE_SECONDS})
+    return warnings
+
+
+def chosen() -> tuple[str, tuple[int, ...]]:
+    """The program and its version."""
+    if choice := node.load(_choice()):
+        return choice["path"], tuple(choice["version"])
+    path = tools.ensure("rclone")  # an earlier release attached the buckets, with the node's own
+    return path, pinned.version(path)
+
+
+def _choice() -> str:
+    return f"{node.MEMORY}/rclone.json"
