@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import pytest
 
 from sky_ext import gpus, names
-from sky_ext.provision import boot, retry, template
+from sky_ext.provision import boot, kit, retry, template
 from sky_ext.provision import runpod as provisioner
 from sky_ext.provision.instances import InstanceState, ProvisionConfig
 from sky_ext.provision.offers import Feature, Offer, OfferRequest
-from sky_ext.provision.runpod import api, creating, readiness
+from sky_ext.provision.runpod import api
 from sky_ext.task.model import Accelerator
 
 OWNER = "0123abcd"
@@ -85,8 +85,8 @@ def cloud(runpod, cloud_env, monkeypatch):
     """A fake that answers at once, and a provisioner that is not patient with it."""
     runpod.boot_delay = 0
     monkeypatch.setattr(retry, "ATTEMPTS", 2)
-    monkeypatch.setattr(creating, "SETTLE", 0.05)
-    monkeypatch.setattr(readiness, "LAG", 0.05)
+    monkeypatch.setattr(retry, "OUTAGE", 0)
+    monkeypatch.setattr(kit.create, "LAG", 0.05)
     yield runpod
     api._session().close()  # its connections lead into this test's network
 

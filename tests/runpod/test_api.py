@@ -5,9 +5,10 @@ import socket
 import pytest
 
 from sky_ext import errors, waiting
+from sky_ext.provision import kit
 from sky_ext.provision import runpod as provisioner
 from sky_ext.provision.retry import Throttled
-from sky_ext.provision.runpod import api, creating, teardown
+from sky_ext.provision.runpod import api
 from tests.fakes import faults
 from tests.runpod.conftest import prepare
 
@@ -111,7 +112,7 @@ def test_lasting_502s_end_with_a_short_message(cloud):
         launch.run()
 
     assert "<html" not in str(raised.value)
-    assert len(creates(cloud)) == creating.ATTEMPTS
+    assert len(creates(cloud)) == kit.create.ATTEMPTS
 
 
 def test_no_create_follows_a_look_that_failed(idle_cloud):
@@ -207,7 +208,7 @@ def test_a_refused_delete_names_the_pod_its_cost_and_the_answer(idle_cloud):
 
 
 def test_an_accepted_delete_counts_only_once_the_pod_is_unlisted(idle_cloud, monkeypatch):
-    monkeypatch.setattr(teardown, "DELETE_TIMEOUT", 0.2)
+    monkeypatch.setattr(kit.delete, "TIMEOUT", 0.2)
     launch = prepare()
     launch.run()
     idle_cloud.delete_delay = 600

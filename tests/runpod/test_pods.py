@@ -3,9 +3,10 @@
 import pytest
 
 from sky_ext.errors import BadHost, InvalidRequest, LowBalance, OfferUnavailable, WaitTimeout
+from sky_ext.provision import kit
 from sky_ext.provision import runpod as provisioner
 from sky_ext.provision.instances import InstanceState
-from sky_ext.provision.runpod import api, readiness
+from sky_ext.provision.runpod import api
 from sky_ext.task.model import Amount
 from tests.fakes import faults, images
 from tests.fakes.waiting import eventually
@@ -81,7 +82,7 @@ def test_a_vanished_pod_ends_the_wait_early(idle_cloud, when):
 
 
 def test_a_listing_that_lags_behind_the_create_is_not_a_vanished_pod(cloud, monkeypatch):
-    monkeypatch.setattr(readiness, "LAG", 60)
+    monkeypatch.setattr(kit.create, "LAG", 60)
     launch = prepare()
     launch.run()
     rule = cloud.inject(faults.status(200, {"pods": []}), on="GET /v2/pods")
@@ -191,7 +192,7 @@ def test_a_refused_start_keeps_the_pod_and_explains(idle_cloud, trouble, error, 
 
 
 def test_start_never_replaces_a_pod_that_is_gone(cloud):
-    with pytest.raises(BadHost, match="no longer has the pods of 'train'"):
+    with pytest.raises(BadHost, match="no longer has head of 'train'"):
         prepare().run(create_missing=False)
 
     assert cloud.holdings() == []

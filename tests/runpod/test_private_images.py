@@ -5,7 +5,7 @@ import pytest
 from sky_ext import names
 from sky_ext.errors import CredentialsRejected, InvalidRequest, TeardownIncomplete
 from sky_ext.provision import runpod as provisioner
-from sky_ext.provision.runpod import api, readiness
+from sky_ext.provision.runpod import api, lifecycle
 from sky_ext.task.model import RegistryLogin
 from tests.fakes import faults, images
 from tests.runpod.conftest import prepare, prepare_cluster
@@ -40,7 +40,7 @@ def test_a_private_image_is_pulled_and_down_removes_the_login(cloud, make, held)
 
 
 def test_a_wrong_login_ends_the_wait_with_the_registrys_words(cloud, monkeypatch):
-    monkeypatch.setattr(readiness, "LOG_INTERVAL", 0)
+    monkeypatch.setattr(lifecycle, "LOG_INTERVAL", 0)
     launch = prepare(docker_image=images.PRIVATE, login=RegistryLogin("docker.io", "robot", "no"))
 
     with pytest.raises(InvalidRequest, match=r"cannot pull the image.*pull access denied"):

@@ -9,11 +9,11 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from sky_ext import gpus, names
-from sky_ext.provision import boot, retry, template
+from sky_ext.provision import boot, kit, retry, template
 from sky_ext.provision import vast as provisioner
 from sky_ext.provision.instances import InstanceState
 from sky_ext.provision.offers import OfferRequest
-from sky_ext.provision.vast import pacing, renting
+from sky_ext.provision.vast import pacing
 from sky_ext.task.model import Accelerator
 from tests.fakes.waiting import eventually
 
@@ -111,6 +111,6 @@ def quick(vast, cloud_env, monkeypatch):
     """The fake for this process, with the waits that guard against a slow Vast cut short."""
     vast.boot_delay = 0.05
     monkeypatch.setattr(pacing, "GAPS", dict.fromkeys(pacing.GAPS, 0.02))
-    monkeypatch.setattr(renting, "LOOKUP_SECONDS", 0.05)
+    monkeypatch.setattr(kit.create, "LAG", 0.05)
     monkeypatch.setattr(retry, "ATTEMPTS", 2)
     return vast

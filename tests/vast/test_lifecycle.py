@@ -4,10 +4,10 @@ import pytest
 
 from sky_ext import names
 from sky_ext.errors import CloudError, CloudUnreachable, OfferUnavailable, TeardownIncomplete
-from sky_ext.provision import retry
+from sky_ext.provision import kit, retry
 from sky_ext.provision import vast as provisioner
 from sky_ext.provision.instances import InstanceState as State
-from sky_ext.provision.vast import lifecycle, pacing
+from sky_ext.provision.vast import pacing
 from tests.fakes import faults
 from tests.fakes.waiting import eventually
 from tests.vast.conftest import LIST, Rental, calls, wanting
@@ -225,7 +225,7 @@ def test_more_destroys_at_once_than_there_are_retries_all_get_their_turn(quick, 
 
 
 def test_a_destroy_that_vast_accepts_but_does_not_carry_out_is_not_believed(quick, monkeypatch):
-    monkeypatch.setattr(lifecycle, "TERMINATE_SECONDS", 0.2)
+    monkeypatch.setattr(kit.delete, "TIMEOUT", 0.2)
     rental = Rental()
     rental.run()
     quick.inject(faults.status(200, {"success": True}), on="delete", times=None)

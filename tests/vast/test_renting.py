@@ -12,7 +12,7 @@ from sky_ext.errors import (
     WaitTimeout,
 )
 from sky_ext.provision.instances import InstanceState
-from sky_ext.provision.vast import lifecycle, pacing
+from sky_ext.provision.vast import pacing
 from sky_ext.task.model import RegistryLogin
 from tests.fakes import faults, images
 from tests.vast.conftest import CREATE, SEARCH, Rental, calls, wanting
@@ -63,7 +63,8 @@ def test_running_again_adopts_what_exists_and_creates_the_rest(quick):
 def test_a_missing_node_is_not_replaced_once_setup_has_begun(quick):
     rental = Rental()
 
-    assert rental.run(create_missing=False).head_instance_id is None
+    with pytest.raises(BadHost, match="no longer has head"):
+        rental.run(create_missing=False)
     assert quick.nodes == []
 
 
@@ -104,15 +105,15 @@ def test_a_create_whose_reply_is_lost_is_found_and_not_sent_again(quick, fault):
     assert len(calls(quick, CREATE)) == 1
 
 
-def test_a_create_that_had_no_effect_is_sent_once_more_but_only_after_looking(quick):
+def test_a_create_that_had_no_effect_is_sent_again_but_only_after_looking(quick):
     rental = Rental()
-    quick.inject(faults.html_502(), on="create", times=2)
+    quick.inject(faults.html_502(), on="create", times=None)
 
     with pytest.raises(CloudUnreachable, match="502"):
         rental.run()
 
     kinds = [call.kind for call in quick.calls]
-    assert kinds.count("create") == 2 and kinds[kinds.index("create") + 1] == "read"
+    assert kinds.count("create") == 3 and kinds[kinds.index("create") + 1] == "read"
 
 
 @pytest.mark.parametrize("gpu_to_spare", [False, True])
@@ -271,8 +272,6 @@ def test_a_node_that_dies_while_loading_ends_the_wait(quick, mishap):
         rental.wait(progress=lambda statuses: mishap(quick, node))
 
 
-def test_a_node_that_is_never_listed_has_vanished(quick, monkeypatch):
-    monkeypatch.setattr(lifecycle, "LISTING_GRACE", 0.05)
-
+def test_a_node_that_is_never_listed_has_vanished(quick):
     with pytest.raises(BadHost, match="vanished"):
         Rental().wait()

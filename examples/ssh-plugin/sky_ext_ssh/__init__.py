@@ -1,20 +1,24 @@
 """A sky-ext provisioner for machines that you own, listed by SSH address."""
 
+# ruff: noqa: F401 (the contract says what a cloud exports)
+
 from pathlib import Path
 
-from sky_ext.provision.offers import Capabilities, Feature
-from sky_ext_ssh.lifecycle import (
-    bootstrap_instances,
-    get_cluster_info,
-    node_setup,
-    query_instances,
-    read_console,
-    run_instances,
-    stop_instances,
-    terminate_instances,
-    wait_instances,
-)
-from sky_ext_ssh.pool import Settings, check_credentials, get_account, list_clusters, list_offers
+from sky_ext.provision.instances import NodeSetup
+from sky_ext.provision.offers import Capabilities, Feature, Offer, OfferRequest
+from sky_ext_ssh.account import check_credentials, get_account
+from sky_ext_ssh.inventory import list_clusters
+from sky_ext_ssh.lifecycle import LIFECYCLE, read_console
+from sky_ext_ssh.offers import list_offers
+from sky_ext_ssh.settings import Settings
+
+bootstrap_instances = LIFECYCLE.bootstrap_instances
+run_instances = LIFECYCLE.run_instances
+wait_instances = LIFECYCLE.wait_instances
+query_instances = LIFECYCLE.query_instances
+get_cluster_info = LIFECYCLE.get_cluster_info
+stop_instances = LIFECYCLE.stop_instances
+terminate_instances = LIFECYCLE.terminate_instances
 
 _NO_IMAGES = "Tasks run as plain processes on your machines, with no image."
 CAPABILITIES = Capabilities(
@@ -35,21 +39,8 @@ CAPABILITIES = Capabilities(
 )
 TEMPLATE = Path(__file__).with_name("node.yml.j2")
 
-__all__ = [
-    "CAPABILITIES",
-    "TEMPLATE",
-    "Settings",
-    "bootstrap_instances",
-    "check_credentials",
-    "get_account",
-    "get_cluster_info",
-    "list_clusters",
-    "list_offers",
-    "node_setup",
-    "query_instances",
-    "read_console",
-    "run_instances",
-    "stop_instances",
-    "terminate_instances",
-    "wait_instances",
-]
+
+def node_setup(
+    cluster_name_on_cloud: str, offer: Offer, request: OfferRequest, settings: Settings
+) -> NodeSetup:
+    return NodeSetup()  # the boot script takes a machine over, so machine.py does its work

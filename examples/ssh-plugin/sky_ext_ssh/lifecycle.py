@@ -1,129 +1,79 @@
-"""A cluster's nodes, from start to deletion. An instance's id is its host, as listed."""
+"""A cluster on your machines. A node's id is its host, as listed."""
 
-from __future__ import annotations
+from collections.abc import Sequence
 
-from sky_ext import parallel
-from sky_ext.errors import BadHost, TeardownIncomplete
-from sky_ext.provision.contract import Progress
+from sky_ext.provision import kit
 from sky_ext.provision.instances import (
     ClusterInfo,
     Endpoint,
     InstanceInfo,
     InstanceState,
-    InstanceStatus,
-    NodeSetup,
     ProviderConfig,
     ProvisionConfig,
-    ProvisionRecord,
 )
-from sky_ext.provision.offers import Offer, OfferRequest
-from sky_ext_ssh.client import Report, Ssh
-from sky_ext_ssh.pool import Settings
+from sky_ext_ssh.api import Report, Ssh
 
 
-def node_setup(
-    cluster_name_on_cloud: str, offer: Offer, request: OfferRequest, settings: Settings
-) -> NodeSetup:
-    return NodeSetup()  # the boot script takes a machine over, so machine.py does its work
+class Machines(kit.Primitives[Report]):
+    cloud, noun = "ssh", "host"
+    hint = "Its files, key or jobs may remain there. Your own machines cost nothing meanwhile."
 
+    def __init__(self, name: str, provider: ProviderConfig) -> None:
+        super().__init__(name, provider)
+        self.ssh, self.hosts = Ssh(provider["ssh_config"]), list(provider["hosts"])
 
-def bootstrap_instances(
-    region: str, cluster_name_on_cloud: str, config: ProvisionConfig
-) -> ProvisionConfig:
-    return config
+    @property
+    def size(self) -> int:
+        return len(self.hosts)
 
+    def nodes(self) -> list[Report]:
+        return [node for node in self.ssh.look(self.hosts) if node.cluster == self.name]
 
-def run_instances(
-    region: str, cluster_name: str, cluster_name_on_cloud: str, config: ProvisionConfig
-) -> ProvisionRecord:
-    provider, key = config.provider_config, config.node_config["public_key"]
-    ssh, hosts = Ssh(provider["ssh_config"]), provider["hosts"]
-    known = {node.host: node for node in _nodes(cluster_name_on_cloud, provider)}
-    resumed = [host for host, node in known.items() if not node.started]
-    created = [host for host in hosts if host not in known and config.create_missing]
+    def create(self, rank: int, config: ProvisionConfig) -> str:
+        key = config.node_config["public_key"]
+        return self.ssh.call(self.hosts[rank], "start", cluster=self.name, rank=rank, key=key).id
 
-    def start(host: str) -> None:
-        ssh.call(host, "start", cluster=cluster_name_on_cloud, rank=hosts.index(host), key=key)
+    def start(self, node: Report, config: ProvisionConfig) -> None:
+        self.create(self.hosts.index(node.id), config)
 
-    parallel.map_all(start, resumed + created)
-    return ProvisionRecord(hosts[0], tuple(created), tuple(resumed))
+    def stop(self, node: Report) -> None:
+        """End the cluster's processes. The machine stays on, and stays reserved for it."""
+        self.ssh.call(node.id, "stop", cluster=self.name)
 
+    def delete(self, node: Report) -> None:
+        self.ssh.call(node.id, "down", cluster=self.name)
+        self.hosts.remove(node.id)  # its own answer confirms it
 
-def wait_instances(
-    region: str,
-    cluster_name_on_cloud: str,
-    state: InstanceState,
-    provider_config: ProviderConfig,
-    timeout: float,
-    progress: Progress,
-) -> None:
-    """Nodes change state at once, so there is only checking to do."""
-    statuses = query_instances(cluster_name_on_cloud, provider_config)
-    progress(statuses)
-    for host in provider_config["hosts"] if state is InstanceState.RUNNING else statuses:
-        if host not in statuses or statuses[host].state is not state:
-            now = statuses[host].reason if host in statuses else "gone"
-            raise BadHost(f"The node on {host} is {now}, not {state.value}.")
+    def targets(self, worker_only: bool) -> list[Report]:
+        """Without asking them, so that a machine that is off holds up no other."""
+        ranks = {host: self.provider["hosts"].index(host) for host in self.hosts}
+        return [
+            Report(id=host, cluster=self.name, rank=rank, state=InstanceState.UNKNOWN, reason="")
+            for host, rank in ranks.items()
+            if rank or not worker_only
+        ]
 
+    def starting(self, node: Report) -> kit.Outlook:
+        return kit.Ready() if node.started else super().starting(node)
 
-def query_instances(
-    cluster_name_on_cloud: str, provider_config: ProviderConfig
-) -> dict[str, InstanceStatus]:
-    return {node.host: node.status for node in _nodes(cluster_name_on_cloud, provider_config)}
+    def addresses(self, nodes: Sequence[Report]) -> ClusterInfo:
+        return ClusterInfo(tuple(map(self._addresses, nodes)))
 
-
-def get_cluster_info(
-    region: str, cluster_name_on_cloud: str, provider_config: ProviderConfig
-) -> ClusterInfo:
-    def addresses(node: Report) -> InstanceInfo:
-        user, name, port = Ssh(provider_config["ssh_config"]).resolve(node.host)
+    def _addresses(self, node: Report) -> InstanceInfo:
+        user, name, port = self.ssh.resolve(node.id)
         return InstanceInfo(
-            node.host,
+            node.id,
             internal_ip=node.address,
             ssh=(Endpoint(name, port),),
             ssh_user=user,
             peer_ssh=Endpoint(node.address, node.port),
-            ports={each: Endpoint(name, each) for each in provider_config.get("ports", ())},
+            ports={each: Endpoint(name, each) for each in self.provider.get("ports", ())},
             started=node.started,
         )
 
-    return ClusterInfo(tuple(map(addresses, _nodes(cluster_name_on_cloud, provider_config))))
+
+LIFECYCLE = kit.Lifecycle(Machines)
 
 
 def read_console(instance_id: str, provider_config: ProviderConfig) -> str:
     return Ssh(provider_config["ssh_config"]).call(instance_id, "look").console
-
-
-def stop_instances(
-    cluster_name_on_cloud: str, provider_config: ProviderConfig, worker_only: bool = False
-) -> None:
-    """End the cluster's processes. The machines stay on, and stay reserved for it."""
-    _, failures = Ssh(provider_config["ssh_config"]).call_all(
-        provider_config["hosts"][worker_only:], "stop", cluster=cluster_name_on_cloud
-    )
-    if failures:
-        raise failures[0]
-
-
-def terminate_instances(
-    cluster_name_on_cloud: str, provider_config: ProviderConfig, worker_only: bool = False
-) -> None:
-    _, failures = Ssh(provider_config["ssh_config"]).call_all(
-        provider_config["hosts"][worker_only:], "down", cluster=cluster_name_on_cloud
-    )
-    if failures:
-        raise TeardownIncomplete(
-            "\n".join(
-                ["Its files, key or jobs may remain:", *(f"  {f.message}" for f in failures)]
-            ),
-            "Your own machines cost nothing meanwhile.",
-        )
-
-
-def _nodes(cluster_name_on_cloud: str, provider_config: ProviderConfig) -> list[Report]:
-    reports, failures = Ssh(provider_config["ssh_config"]).call_all(
-        provider_config["hosts"], "look"
-    )
-    if failures:  # "could not ask" never means "gone"
-        raise failures[0]
-    return [report for report in reports if report.cluster == cluster_name_on_cloud]

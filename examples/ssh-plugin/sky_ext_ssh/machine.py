@@ -69,7 +69,7 @@ def look() -> dict[str, Any]:
     lasting = ROOT / claim.get("cluster", "none") / ".sky_ext"
     address, port = os.environ["SSH_CONNECTION"].split()[2:]
     return {
-        "cluster": claim.get("cluster"),
+        "cluster": claim.get("cluster", ""),
         "rank": claim.get("rank", 0),
         "started": _read(lasting / "memory/ready").decode() or None,
         "console": _read(lasting / "console")[-4000:].decode(errors="replace"),

@@ -3,7 +3,8 @@
 A cloud subclasses `Primitives`, and exports those functions of `Lifecycle(ItsPrimitives)` that
 fit it. `create_once` and `delete_and_confirm` serve for networks, volumes and the like too.
 
-Every cloud uses the same file name for the same job, and has only the files that it needs:
+Every cloud uses the same file name for the same job, and has only the files that it needs. A
+job of a few lines may stay in the first or in lifecycle.py.
 
     __init__.py      the contract's names, `CAPABILITIES` and `TEMPLATE`
     settings.py      its section of config.yaml

@@ -106,7 +106,7 @@ class Primitives(abc.ABC, Generic[N]):
     @property
     def expects_more(self) -> bool:
         """Whether a node that was never listed may yet appear."""
-        return self.lagging
+        return time.monotonic() - self._began < 2 * create.LAG
 
     def look(self) -> Sequence[N]:
         """One poll of a starting cluster."""

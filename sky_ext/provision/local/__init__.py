@@ -1,28 +1,30 @@
 """Nodes that are folders and processes on this machine, for trying a task before paying."""
 
+# ruff: noqa: F401 (the contract says what a cloud exports)
+
 from __future__ import annotations
 
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 
+from sky_ext.provision.instances import Account, NodeSetup
 from sky_ext.provision.local.lifecycle import (
+    LIFECYCLE,
     bootstrap_instances,
-    check_credentials,
-    get_account,
-    get_cluster_info,
     list_clusters,
-    list_offers,
-    node_setup,
     open_ports,
-    query_instances,
     read_console,
-    run_instances,
-    stop_instances,
-    terminate_instances,
-    wait_instances,
 )
-from sky_ext.provision.offers import Capabilities, Feature
+from sky_ext.provision.local.offers import list_offers
+from sky_ext.provision.offers import Capabilities, Feature, Offer, OfferRequest
+
+run_instances = LIFECYCLE.run_instances
+wait_instances = LIFECYCLE.wait_instances
+query_instances = LIFECYCLE.query_instances
+get_cluster_info = LIFECYCLE.get_cluster_info
+stop_instances = LIFECYCLE.stop_instances
+terminate_instances = LIFECYCLE.terminate_instances
 
 _NO_IMAGES = "Local nodes are plain processes, and run no image."
 CAPABILITIES = Capabilities(
@@ -48,22 +50,15 @@ class Settings:
     """There are none."""
 
 
-__all__ = [
-    "CAPABILITIES",
-    "TEMPLATE",
-    "Settings",
-    "bootstrap_instances",
-    "check_credentials",
-    "get_account",
-    "get_cluster_info",
-    "list_clusters",
-    "list_offers",
-    "node_setup",
-    "open_ports",
-    "query_instances",
-    "read_console",
-    "run_instances",
-    "stop_instances",
-    "terminate_instances",
-    "wait_instances",
-]
+def get_account(settings: Settings) -> str:
+    return "this machine"
+
+
+def check_credentials(settings: Settings) -> Account:
+    return Account(get_account(settings), "none needed")
+
+
+def node_setup(
+    cluster_name_on_cloud: str, offer: Offer, request: OfferRequest, settings: Settings
+) -> NodeSetup:
+    return NodeSetup()  # no boot script runs: `machine.start` does its work

@@ -1,52 +1,50 @@
 """RunPod, on REST v2: pods, Instant Clusters and network volumes. See docs/clouds/runpod.md."""
 
+# ruff: noqa: F401 (the contract says what a cloud exports)
+
 from importlib import resources
 from pathlib import Path
 
-from sky_ext.provision.runpod.capabilities import CAPABILITIES
+from sky_ext.provision.offers import Capabilities, Feature
+from sky_ext.provision.runpod.account import check_credentials, get_account
+from sky_ext.provision.runpod.boot import node_setup
+from sky_ext.provision.runpod.bootstrap import bootstrap_instances
 from sky_ext.provision.runpod.catalog import fetch_catalog
-from sky_ext.provision.runpod.inventory import (
-    check_credentials,
-    get_account,
-    list_clusters,
-    query_instances,
-)
-from sky_ext.provision.runpod.launching import (
-    bootstrap_instances,
-    node_setup,
-    run_instances,
-    stop_instances,
-)
-from sky_ext.provision.runpod.offers import catalog_offers, list_offers
+from sky_ext.provision.runpod.inventory import list_clusters
+from sky_ext.provision.runpod.lifecycle import LIFECYCLE, read_console, run_instances
+from sky_ext.provision.runpod.offers import NO_SPOT, catalog_offers, list_offers
 from sky_ext.provision.runpod.places import canonical_region
-from sky_ext.provision.runpod.readiness import get_cluster_info, read_console, wait_instances
 from sky_ext.provision.runpod.settings import Settings
-from sky_ext.provision.runpod.teardown import terminate_instances
 from sky_ext.provision.runpod.volumes import create_volume, delete_volume, list_volumes
+
+wait_instances = LIFECYCLE.wait_instances
+query_instances = LIFECYCLE.query_instances
+get_cluster_info = LIFECYCLE.get_cluster_info
+stop_instances = LIFECYCLE.stop_instances
+terminate_instances = LIFECYCLE.terminate_instances
 
 TEMPLATE = Path(str(resources.files("sky_ext.templates") / "runpod.yml.j2"))
 
-__all__ = [
-    "CAPABILITIES",
-    "TEMPLATE",
-    "Settings",
-    "bootstrap_instances",
-    "canonical_region",
-    "catalog_offers",
-    "check_credentials",
-    "create_volume",
-    "delete_volume",
-    "fetch_catalog",
-    "get_account",
-    "get_cluster_info",
-    "list_clusters",
-    "list_offers",
-    "list_volumes",
-    "node_setup",
-    "query_instances",
-    "read_console",
-    "run_instances",
-    "stop_instances",
-    "terminate_instances",
-    "wait_instances",
-]
+CAPABILITIES = Capabilities(
+    title="RunPod",
+    machines="container",
+    lacks={
+        Feature.SPOT: NO_SPOT,
+        Feature.PORTS_LATER: "RunPod resets a pod's container when its ports change.",
+        Feature.FUSE: "RunPod's containers are unprivileged, and cannot mount with FUSE.",
+        Feature.LABELS: "RunPod's published API has no labels.",
+    },
+    caveats={
+        Feature.MULTI_NODE: "They are an Instant Cluster: 2 to 8 nodes, each with 8 "
+        "B200, H200, H100 or A100 GPUs.",
+        Feature.STOP: "A stopped pod gives up its GPUs, and cannot start while others hold them. "
+        "Instant Clusters, and CPU pods without a volume, cannot stop.",
+        Feature.PORTS: "TCP only. The public port is random, and changes at each start.",
+        Feature.VOLUMES: "Secure Cloud only, in the volume's data centre.",
+        Feature.SELF_STOP: "A single pod can stop itself; an Instant Cluster cannot.",
+        Feature.SELF_DELETE: "RunPod may refuse a pod's request to delete itself; the pod then "
+        "stops. An Instant Cluster can do neither.",
+    },
+    stop_loses="installed packages and all other files outside the workdir, ~/.cache and the "
+    "pod's mount (/workspace, or its volumes)",
+)

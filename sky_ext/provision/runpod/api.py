@@ -15,9 +15,9 @@ from sky_ext import __version__
 from sky_ext.errors import InvalidRequest, OfferUnavailable
 from sky_ext.provision.offers import Volume
 from sky_ext.provision.retry import Throttled, Transient, retrying
-from sky_ext.provision.runpod import credentials, refusals, replies
+from sky_ext.provision.runpod import credentials, nodes, refusals
+from sky_ext.provision.runpod.nodes import Json, Named, Pod
 from sky_ext.provision.runpod.refusals import Forbidden, Refused
-from sky_ext.provision.runpod.replies import Json, Named, Pod
 
 if TYPE_CHECKING:
     import requests
@@ -67,14 +67,14 @@ class Api:
 
     def pods(self) -> list[Pod]:
         """Members of Instant Clusters included, but no addresses: `pod` has those."""
-        pods = self.listing(PODS, replies.pod, includeClusterPods="true")
-        return [pod for pod in pods if pod.status != "TERMINATED"]
+        pods = self.listing(PODS, nodes.pod, includeClusterPods="true")
+        return [pod for pod in pods if pod.reason != nodes.GONE]
 
     def named(self, kind: Kind) -> list[Named]:
-        return self.listing(kind, replies.named)
+        return self.listing(kind, nodes.named)
 
     def volumes(self) -> list[Volume]:
-        return self.listing(VOLUMES, replies.volume)
+        return self.listing(VOLUMES, nodes.volume)
 
     def listing(self, kind: Kind, read: Callable[[Json], T], **params: str | int) -> list[T]:
         """Every page, or an error."""
@@ -104,19 +104,19 @@ class Api:
 
     def pod(self, pod_id: str) -> Pod | None:
         try:
-            pod = self._get(f"read pod {pod_id}", _path(PODS, pod_id), replies.pod, {})
+            pod = self._get(f"read pod {pod_id}", _path(PODS, pod_id), nodes.pod, {})
         except Refused as error:
             if error.status == 404:
                 return None
             raise
-        return None if pod.status == "TERMINATED" else pod
+        return None if pod.reason == nodes.GONE else pod
 
     def create(self, kind: Kind, body: Json) -> str:
         """Return the new id. After `Transient` the thing may exist: there is no idempotency key."""
 
         def send() -> str:
             action = f"create the {kind.noun}"
-            return self._call(action, "POST", kind.path, replies.named, json=body).id
+            return self._call(action, "POST", kind.path, nodes.named, json=body).id
 
         try:
             return retrying(send, on=Throttled)

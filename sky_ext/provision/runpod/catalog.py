@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from sky_ext import parallel
 from sky_ext.provision import snapshots
 from sky_ext.provision.runpod.api import CPU_TYPES, GPU_TYPES, Api
-from sky_ext.provision.runpod.replies import Json
+from sky_ext.provision.runpod.nodes import Json
 from sky_ext.provision.runpod.settings import Settings
 
 SECURE = "SECURE"

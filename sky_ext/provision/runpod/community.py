@@ -18,7 +18,7 @@ from sky_ext.errors import CloudError, CredentialsRejected, ExtraMissing, OfferU
 from sky_ext.provision.retry import Transient
 from sky_ext.provision.runpod import credentials, refusals
 from sky_ext.provision.runpod.api import Api
-from sky_ext.provision.runpod.replies import Json
+from sky_ext.provision.runpod.nodes import Json
 
 _URL_VARIABLE = "RUNPOD_API_BASE_URL"
 _lock = threading.Lock()  # the SDK takes its key and its address from globals

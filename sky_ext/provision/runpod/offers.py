@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from sky_ext import gpus, parallel
 from sky_ext.errors import Unsupported
 from sky_ext.provision.offers import Feature, Offer, OfferRequest
-from sky_ext.provision.runpod import capabilities, catalog, community, places, storage
+from sky_ext.provision.runpod import catalog, community, places, storage
 from sky_ext.provision.runpod.api import CLUSTERS, Api
 from sky_ext.provision.runpod.catalog import CLUSTER, COMMUNITY, CPU, LOWEST, SECURE, Product
 from sky_ext.provision.runpod.places import Place
@@ -29,6 +29,19 @@ _NOTES = {
     COMMUNITY: "Community Cloud hosts are run by third parties, who can read a pod's disk.",
     LOWEST: "This price is for the cheaper of RunPod's two tiers; Secure Cloud may cost more.",
     CLUSTER: "RunPod quotes no live cluster price. If it has changed, set cluster_gpu_price.",
+}
+NO_SPOT = "RunPod withdrew spot pods in April 2026."
+CLUSTER_CANNOT_STOP = "RunPod cannot stop an Instant Cluster, only delete it."
+_CLUSTER_LACKS = {
+    Feature.STOP: CLUSTER_CANNOT_STOP,
+    Feature.SELF_STOP: CLUSTER_CANNOT_STOP,
+    Feature.SELF_DELETE: "A member of a RunPod Instant Cluster cannot be deleted singly, and its "
+    "key is not known to be able to delete the cluster.",
+}
+# Not SELF_STOP: the boot guard can stop such a pod, which has no workdir to lose by then.
+_DISKLESS_LACKS = {
+    Feature.STOP: "A stop would wipe the workdir of a RunPod CPU pod, unless it mounts a network "
+    "volume."
 }
 
 
@@ -77,7 +90,7 @@ def catalog_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
 
 def _wish(request: OfferRequest, settings: Settings) -> _Wish:
     if request.spot:
-        raise Unsupported(capabilities.CAPABILITIES.lacks[Feature.SPOT], "Leave use_spot out.")
+        raise Unsupported(NO_SPOT, "Leave use_spot out.")
     storage.check_mounts(request.volumes)
     place, count, gpu_name = places.wanted(request), request.gpu_count, None
     tiers: tuple[str, ...] = (SECURE, COMMUNITY) if settings.community_cloud else (SECURE,)
@@ -238,7 +251,7 @@ def _with_disks(shape: Offer, product: Product, request: OfferRequest, settings:
     if product.tier == CPU:
         container_gb = min(container_gb, shape.disk_gb)
     disks = storage.layout(request, product.tier not in (CPU, CLUSTER), container_gb)
-    lacks = {} if disks.lasting_path else capabilities.DISKLESS_LACKS
+    lacks = {} if disks.lasting_path else _DISKLESS_LACKS
     notes = shape.notes
     if request.volumes:
         notes += (
@@ -250,7 +263,7 @@ def _with_disks(shape: Offer, product: Product, request: OfferRequest, settings:
         disk_gb=disks.workdir_gb,
         disk_price=storage.running_price(disks.container_gb + disks.persistent_gb),
         stopped_price=storage.stopped_price(disks.persistent_gb),
-        lacks=capabilities.CLUSTER_LACKS if product.tier == CLUSTER else lacks,
+        lacks=_CLUSTER_LACKS if product.tier == CLUSTER else lacks,
         notes=notes,
         details={**shape.details, **disks._asdict()},
     )

@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 
 from sky_ext.errors import InvalidRequest
+from sky_ext.provision import kit
 from sky_ext.provision.offers import Volume
-from sky_ext.provision.runpod import creating, places, storage, teardown
+from sky_ext.provision.runpod import places, storage
 from sky_ext.provision.runpod.api import VOLUMES, Api
 from sky_ext.provision.runpod.settings import Settings
 
@@ -33,7 +34,7 @@ def create_volume(name_on_cloud: str, size_gb: int, zone: str, settings: Setting
 
     if existing := namesakes():
         return existing[0]
-    made = creating.once(
+    made = kit.create_once(
         lambda: api.create(VOLUMES, {"name": name_on_cloud, "size": size_gb, "dataCenter": zone}),
         lambda: [volume.id for volume in namesakes()],
         functools.partial(api.delete, VOLUMES),
@@ -50,16 +51,17 @@ def delete_volume(volume_id: str, settings: Settings) -> None:
     if users := [pod for pod in api.pods() if volume_id in pod.volume_ids]:
         raise InvalidRequest(
             f"Volume {volume_id} is in use by "
-            + ", ".join(f"{pod.name} (pod {pod.id}, {pod.status})" for pod in users)
+            + ", ".join(f"{pod.name} (pod {pod.id}, {pod.reason})" for pod in users)
             + ".",
             "Delete those pods first: a stopped one still needs its volume.",
         )
 
-    def remaining() -> list[teardown.Target]:
+    def remaining() -> list[kit.Doomed]:
+        delete = functools.partial(api.delete, VOLUMES, volume_id)
         return [
-            teardown.Target(VOLUMES, item.id, f"volume {item.id} (${item.hourly_cost:.3f}/h)")
+            kit.Doomed(item.id, f"volume {item.id} (${item.hourly_cost:.3f}/h)", delete)
             for item in api.volumes()
             if item.id == volume_id
         ]
 
-    teardown.delete_all(api, remaining)
+    kit.delete_and_confirm("RunPod", remaining)

@@ -1,25 +1,26 @@
 """Vast.ai: containers on a market of independent hosts. docs/clouds/vast.md is the manual."""
 
+# ruff: noqa: F401 (the contract says what a cloud exports)
+
 from importlib import resources
 from pathlib import Path
 
 from sky_ext.provision.offers import Capabilities, Feature
 from sky_ext.provision.vast.account import check_credentials, get_account
+from sky_ext.provision.vast.boot import node_setup
 from sky_ext.provision.vast.catalog import catalog_offers, fetch_catalog
-from sky_ext.provision.vast.container import node_setup
-from sky_ext.provision.vast.lifecycle import (
-    bootstrap_instances,
-    get_cluster_info,
-    list_clusters,
-    query_instances,
-    read_console,
-    run_instances,
-    stop_instances,
-    terminate_instances,
-    wait_instances,
-)
+from sky_ext.provision.vast.inventory import list_clusters
+from sky_ext.provision.vast.lifecycle import LIFECYCLE, read_console
 from sky_ext.provision.vast.offers import NO_PRIVATE_NETWORK, canonical_region, list_offers
 from sky_ext.provision.vast.settings import Settings
+
+bootstrap_instances = LIFECYCLE.bootstrap_instances
+run_instances = LIFECYCLE.run_instances
+wait_instances = LIFECYCLE.wait_instances
+query_instances = LIFECYCLE.query_instances
+get_cluster_info = LIFECYCLE.get_cluster_info
+stop_instances = LIFECYCLE.stop_instances
+terminate_instances = LIFECYCLE.terminate_instances
 
 TEMPLATE = Path(str(resources.files("sky_ext.templates") / "vast.yml.j2"))
 
@@ -43,25 +44,3 @@ CAPABILITIES = Capabilities(
         Feature.SELF_DELETE: _NEEDS_KEY,
     },
 )
-
-__all__ = [
-    "CAPABILITIES",
-    "TEMPLATE",
-    "Settings",
-    "bootstrap_instances",
-    "canonical_region",
-    "catalog_offers",
-    "check_credentials",
-    "fetch_catalog",
-    "get_account",
-    "get_cluster_info",
-    "list_clusters",
-    "list_offers",
-    "node_setup",
-    "query_instances",
-    "read_console",
-    "run_instances",
-    "stop_instances",
-    "terminate_instances",
-    "wait_instances",
-]

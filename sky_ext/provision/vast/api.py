@@ -64,15 +64,15 @@ class VastApi:
 
         return retrying(once) if patient else once()
 
-    def create(self, offer_id: int, body: Row) -> int:
+    def create(self, offer_id: int, body: Row) -> str:
         """Sent again only after a 429, which has no effect."""
 
-        def once() -> int:
+        def once() -> str:
             return self._call(
                 "create",
                 f"rent offer {offer_id}",
                 f"/asks/{offer_id}/",
-                lambda reply: int(reply["new_contract"]),
+                lambda reply: str(int(reply["new_contract"])),
                 method="put",
                 body=body,
             )
@@ -84,7 +84,7 @@ class VastApi:
         """All on the account, or an error: never a part."""
         return retrying(self._all_pages, _PartialListing)
 
-    def exists(self, instance_id: int) -> bool:
+    def exists(self, instance_id: str) -> bool:
         def once() -> bool:
             return self._call(
                 "show",
@@ -99,20 +99,20 @@ class VastApi:
         except refusals.InstanceGone:
             return False
 
-    def start(self, instance_id: int) -> None:
+    def start(self, instance_id: str) -> None:
         self._change("change", "start", instance_id, "put", {"state": "running"})
 
-    def stop(self, instance_id: int) -> None:
+    def stop(self, instance_id: str) -> None:
         self._change("change", "stop", instance_id, "put", {"state": "stopped"})
 
-    def relabel(self, instance_id: int, label: str) -> None:
+    def relabel(self, instance_id: str, label: str) -> None:
         self._change("change", "label", instance_id, "put", {"label": label})
 
-    def destroy(self, instance_id: int) -> None:
+    def destroy(self, instance_id: str) -> None:
         with suppress(refusals.InstanceGone):
             self._change("destroy", "destroy", instance_id, "delete", {})
 
-    def attach_key(self, instance_id: int, public_key: str) -> None:
+    def attach_key(self, instance_id: str, public_key: str) -> None:
         """To this instance alone: account keys are refused for teams."""
         try:
             self._change(
@@ -122,7 +122,7 @@ class VastApi:
             if "already associated" not in error.message:
                 raise
 
-    def logs(self, instance_id: int) -> str:
+    def logs(self, instance_id: str) -> str:
         import requests
 
         address = retrying(
@@ -164,7 +164,7 @@ class VastApi:
         return list(found.values())
 
     def _change(
-        self, endpoint: str, verb: str, instance_id: int, method: str, body: Row, tail: str = ""
+        self, endpoint: str, verb: str, instance_id: str, method: str, body: Row, tail: str = ""
     ) -> None:
         retrying(
             lambda: self._call(

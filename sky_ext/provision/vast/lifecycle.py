@@ -1,238 +1,160 @@
-"""Starts, stops, watches and destroys a cluster's instances."""
+"""A cluster on Vast.ai: an instance for each rank, each rented from an offer of its own."""
 
 from __future__ import annotations
 
-import time
-from collections import defaultdict
+import functools
+import shlex
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
-from sky_ext import names, parallel, waiting
-from sky_ext.errors import (
-    BadHost,
-    CloudError,
-    InvalidRequest,
-    OfferUnavailable,
-    TeardownIncomplete,
-    WaitTimeout,
-)
-from sky_ext.provision.contract import Progress
-from sky_ext.provision.instances import (
-    CloudCluster,
-    ClusterInfo,
-    InstanceState,
-    InstanceStatus,
-    ProviderConfig,
-    ProvisionConfig,
-    ProvisionRecord,
-)
-from sky_ext.provision.vast import listings, nodes, refusals, renting, search_cache
+from sky_ext import names
+from sky_ext.errors import BadHost, CloudError, InvalidRequest, OfferUnavailable
+from sky_ext.provision import kit
+from sky_ext.provision.instances import InstanceState, ProviderConfig, ProvisionConfig
+from sky_ext.provision.kit.create import look_for
+from sky_ext.provision.retry import Transient, riding_out
+from sky_ext.provision.vast import inventory, listings, nodes, refusals, search_cache
 from sky_ext.provision.vast.api import VastApi
-from sky_ext.provision.vast.nodes import Node
-from sky_ext.provision.vast.settings import Settings
+from sky_ext.provision.vast.nodes import Instance
 
 ONSTART_LIMIT = 4000  # the lowest of the limits that Vast's documents give
-LISTING_GRACE = 5.0  # for a new instance to appear in the list
-TERMINATE_SECONDS = 120.0
-
-_AT_REST = (InstanceState.STOPPED, InstanceState.PREEMPTED)
-_RESUMABLE = (*_AT_REST, InstanceState.STOPPING, InstanceState.HALTED)
 
 
-def bootstrap_instances(
-    region: str, cluster_name_on_cloud: str, config: ProvisionConfig
-) -> ProvisionConfig:
-    """An instance needs nothing else on the account, so this only checks what Vast will be sent."""
-    length = len(config.node_config["create"]["onstart"])
-    if length > ONSTART_LIMIT:
-        raise InvalidRequest(
-            f"The boot script has {length} characters, and Vast.ai takes {ONSTART_LIMIT}.",
-            "Undo any additions to the boot script.",
-        )
-    return config
+class Instances(kit.Primitives[Instance]):
+    cloud = "Vast.ai"
+    one_at_a_time = True  # Vast takes a create every few seconds, and the first failure ends it
+    unsettled = ()  # a start simply replaces a stop that is under way
 
+    def __init__(self, name: str, provider: ProviderConfig) -> None:
+        super().__init__(name, provider)
+        self.api = VastApi()
+        self.woke: set[str] = set()
 
-def run_instances(
-    region: str, cluster_name: str, cluster_name_on_cloud: str, config: ProvisionConfig
-) -> ProvisionRecord:
-    api = VastApi()
-    ids: dict[int, int] = {}
-    resumed, created = [], []
-    for node in nodes.of_cluster(api, cluster_name_on_cloud):
-        if node.state is InstanceState.DELETING:
-            continue
-        if node.rank in ids and config.create_missing:
-            renting.discard(api, node.id)  # the twin from a create that landed late
-            continue
-        ids.setdefault(node.rank, node.id)
-        if node.state in _RESUMABLE or node.start_is_queued:
-            _resume(api, node)
-            resumed.append(str(node.id))
-    if config.create_missing:
-        # One at a time: Vast takes a create every few seconds, and the first failure ends it.
-        for rank in range(config.count):
-            if rank not in ids:
-                ids[rank] = renting.rent(api, cluster_name_on_cloud, rank, config)
-                created.append(str(ids[rank]))
-            # The boot script writes the key too, but Vast rewrites that file after some hours.
-            api.attach_key(ids[rank], config.node_config["public_key"])
-    head = str(ids[0]) if 0 in ids else None
-    return ProvisionRecord(head, tuple(created), tuple(resumed))
+    @property
+    def size(self) -> int:
+        return int(self.provider["count"])
 
+    def nodes(self) -> list[Instance]:
+        return [node for node in inventory.on_account(self.api) if node.cluster == self.name]
 
-def _resume(api: VastApi, node: Node) -> None:
-    if node.marked_stopped:
-        api.relabel(node.id, node.name)
-    try:
-        api.start(node.id)
-    except refusals.StartQueued as refusal:
-        taken = f"Another renter has the GPU of {node.title}. {refusal.message}"
+    def rent(self, rank: int, config: ProvisionConfig) -> str:
+        if (length := len(config.node_config["create"]["onstart"])) > ONSTART_LIMIT:
+            raise InvalidRequest(
+                f"The boot script has {length} characters, and Vast.ai takes {ONSTART_LIMIT}.",
+                "Undo any additions to the boot script.",
+            )
+        ask = config.node_config["asks"][rank]
         try:
-            _stop(api, node)
-        except CloudError as error:
-            raise CloudError(
-                f"{taken} The start is still queued, and may begin billing later. {error.message}",
-                "Run `sky-ext stop` for this cluster to cancel it.",
-            ) from error
-        raise OfferUnavailable(
-            f"{taken} The queued start was cancelled, so it stays stopped.",
-            "Start it again later; its disk is kept.",
-        ) from refusal
+            self._check_quote(ask)
+            instance_id = super().rent(rank, config)
+        except OfferUnavailable:
+            search_cache.mark_taken(ask["id"])
+            raise
+        search_cache.mark_taken(ask["id"])
+        return instance_id
 
+    def _check_quote(self, ask: dict[str, Any]) -> None:
+        """Refuse an offer that has changed since the plan: a create names no price or GPU.
 
-def wait_instances(
-    region: str,
-    cluster_name_on_cloud: str,
-    state: InstanceState,
-    provider_config: ProviderConfig,
-    timeout: float,
-    progress: Progress,
-) -> None:
-    api = VastApi()
-    began = time.monotonic()
-    seen: dict[int, set[str | None]] = defaultdict(set)
-    late: list[str] = []
-    for _ in waiting.poll(timeout):
-        found = nodes.of_cluster(api, cluster_name_on_cloud)
-        progress(_statuses(found))
-        if state is InstanceState.STOPPED:
-            behind = [node for node in found if node.state not in _AT_REST]
-            missing = []
-        else:
-            for node in found:
-                _check_alive(node, seen[node.rank])
-                seen[node.rank].add(node.row.get("actual_status"))
-            behind = [node for node in found if node.state is not state or not node.info.ssh]
-            missing = sorted(set(range(provider_config["count"])) - {node.rank for node in found})
-        for rank in missing:
-            if seen[rank] or time.monotonic() - began > LISTING_GRACE:
-                raise BadHost(f"The {names.label(rank)} instance has vanished from Vast.ai.")
-        late = [f"{node.title} is {node.reason}" for node in behind]
-        late += [f"{names.label(rank)} is not listed" for rank in missing]
-        if not late:
-            return
-    raise WaitTimeout(f"Not {state.value} on Vast.ai after {timeout:g} s: {'; '.join(late)}.")
+        No answer, or no row, proves nothing. The create then decides, and the rented machine is
+        checked in any case.
+        """
+        with suppress(Transient, refusals.QuotaExhausted):
+            for row in self.api.search(listings.same_machine(ask), patient=False):
+                if row["id"] == ask["id"] and (change := listings.change_since(ask, row)):
+                    raise OfferUnavailable(f"Offer {ask['id']} on Vast.ai has changed: {change}.")
 
+    def create(self, rank: int, config: ProvisionConfig) -> str:
+        """Even a create that reports failure may have rented."""
+        ask, body = config.node_config["asks"][rank], config.node_config["create"]
+        name, login = names.node(self.name, rank), config.registry_login
+        env = {**body["env"], nodes.NAME_VARIABLE: name}
+        body = {**body, "label": name, "env": env, "price": ask["bid"], "image_login": None}
+        if login:  # the arguments of `docker login`, as one line
+            words = ["-u", login.username, "-p", login.password, login.server or "docker.io"]
+            body["image_login"] = shlex.join(words)
+        try:
+            return self.api.create(ask["id"], body)
+        except refusals.RentedAnyway as error:
+            self.discard(str(error.contract))
+            raise
+        except refusals.Declined as error:
+            for instance_id in look_for(lambda: self.ids_of(rank)):
+                self.discard(instance_id)
+            raise BadHost(error.message) from error
 
-def _check_alive(node: Node, earlier: set[str | None]) -> None:
-    if node.state is InstanceState.RUNNING or node.state is InstanceState.PENDING:
-        return
-    if node.failure:
-        raise node.failure
-    # `exited` is also how a resumed instance reads at first, so only a return to it is a crash.
-    crashed = node.state is InstanceState.HALTED and bool(earlier - set(nodes.EXITED))
-    if node.state is InstanceState.PREEMPTED:
-        raise OfferUnavailable(f"On Vast.ai, {node.title} was outbid before it was ready.")
-    if crashed or node.state in (InstanceState.FAILED, InstanceState.DELETING, *_AT_REST):
-        raise BadHost(f"Vast.ai gave up on {node.title}: it is {node.reason}.")
-
-
-def query_instances(
-    cluster_name_on_cloud: str, provider_config: ProviderConfig
-) -> dict[str, InstanceStatus]:
-    return _statuses(nodes.of_cluster(VastApi(), cluster_name_on_cloud))
-
-
-def get_cluster_info(
-    region: str, cluster_name_on_cloud: str, provider_config: ProviderConfig
-) -> ClusterInfo:
-    found = nodes.of_cluster(VastApi(), cluster_name_on_cloud)
-    return ClusterInfo(tuple(n.info for n in found if n.state is not InstanceState.DELETING))
-
-
-def list_clusters(settings: Settings) -> list[CloudCluster]:
-    clusters: dict[str, list[Node]] = defaultdict(list)
-    for node in nodes.on_account(VastApi()):
-        clusters[node.cluster].append(node)
-    return [
-        CloudCluster(
-            name,
-            listings.country(found[0].row.get("geolocation")),
-            {"count": found[-1].rank + 1},
-            _statuses(found),
+    def discard(self, node_id: str) -> None:
+        """By id, since the list may not show it yet."""
+        destroy = functools.partial(self.api.destroy, node_id)
+        stray = kit.Doomed(node_id, f"instance {node_id}, left by a failed create", destroy)
+        hint = f"Run `sky-ext down` for this cluster, or `vastai destroy instance {node_id}`."
+        kit.delete_and_confirm(
+            self.cloud, lambda: [stray] if self.api.exists(node_id) else [], hint
         )
-        for name, found in clusters.items()
-    ]
+
+    def equip(self, ids: Sequence[str], config: ProvisionConfig) -> None:
+        """The boot script writes the key too, but Vast rewrites that file after some hours."""
+        for node_id in ids if config.create_missing else ():
+            riding_out(
+                functools.partial(self.api.attach_key, node_id, config.node_config["public_key"])
+            )
+
+    def delete(self, node: Instance) -> None:
+        self.api.destroy(node.id)
+        search_cache.expire()  # its offer is back on the market
+
+    def needs_start(self, node: Instance) -> bool:
+        stopping = node.state is InstanceState.STOPPING
+        return stopping or nodes.start_is_queued(node.row) or super().needs_start(node)
+
+    def start(self, node: Instance, config: ProvisionConfig) -> None:
+        if node.row.get("label") == node.name + nodes.STOPPED_MARK:
+            self.api.relabel(node.id, node.name)
+        try:
+            self.api.start(node.id)
+        except refusals.StartQueued as refusal:
+            taken = f"Another renter has the GPU of {self.title(node)}. {refusal.message}"
+            try:
+                self.stop(node)
+            except CloudError as error:
+                raise CloudError(
+                    f"{taken} The start is still queued, and may bill later. {error.message}",
+                    "Run `sky-ext stop` for this cluster to cancel it.",
+                ) from error
+            raise OfferUnavailable(
+                f"{taken} The queued start was cancelled, so it stays stopped.",
+                "Start it again later; its disk is kept.",
+            ) from refusal
+
+    def stop(self, node: Instance) -> None:
+        """A node at rest is told too, which cancels a queued start or an outbid node's return."""
+        with suppress(refusals.InstanceGone):
+            self.api.stop(node.id)
+            if node.row.get("is_bid"):
+                self.api.relabel(node.id, node.name + nodes.STOPPED_MARK)
+        search_cache.expire()
+
+    def starting(self, node: Instance) -> kit.Outlook:
+        text = f"Vast.ai could not start {self.title(node)}, which is {node.reason}."
+        alive = node.state in (InstanceState.PENDING, InstanceState.RUNNING)
+        if not alive and (fault := nodes.fault(node.row)):
+            hint = "Check the image's name and tag, and for a private image the registry login."
+            return kit.Dead(fault(text, hint if fault is InvalidRequest else ""))
+        if node.state is InstanceState.PREEMPTED:
+            return kit.Dead(
+                OfferUnavailable(f"On Vast.ai, {self.title(node)} was outbid before it was ready.")
+            )
+        # `exited` is also how a resumed instance reads at first, so only a return to it is a crash.
+        if node.state is InstanceState.HALTED and node.id in self.woke:
+            return kit.Dead(BadHost(text))
+        if node.row.get("actual_status") not in nodes.EXITED:
+            self.woke.add(node.id)
+        return super().starting(node)
 
 
-def stop_instances(
-    cluster_name_on_cloud: str, provider_config: ProviderConfig, worker_only: bool = False
-) -> None:
-    """Nodes at rest are told too, which cancels a queued start or an outbid node's return."""
-    api = VastApi()
-    found = nodes.of_cluster(api, cluster_name_on_cloud, worker_only)
-    for outcome in parallel.attempt_all(lambda node: _stop(api, node), found):
-        if isinstance(outcome, Exception):
-            raise outcome
-    search_cache.expire()
-
-
-def _stop(api: VastApi, node: Node) -> None:
-    with suppress(refusals.InstanceGone):
-        api.stop(node.id)
-        if node.is_bid:
-            api.relabel(node.id, node.name + nodes.STOPPED_MARK)
-
-
-def terminate_instances(
-    cluster_name_on_cloud: str, provider_config: ProviderConfig, worker_only: bool = False
-) -> None:
-    api = VastApi()
-    asked: set[int] = set()
-    refused: dict[int, str] = {}
-    left: list[Node] = []
-    for _ in waiting.poll(TERMINATE_SECONDS):
-        left = nodes.of_cluster(api, cluster_name_on_cloud, worker_only)
-        if all(node.id in refused for node in left):
-            break
-        new = [node.id for node in left if node.id not in asked]
-        asked.update(new)
-        for instance_id, outcome in zip(new, parallel.attempt_all(api.destroy, new), strict=True):
-            if isinstance(outcome, CloudError):
-                refused[instance_id] = outcome.message
-            elif isinstance(outcome, Exception):
-                raise outcome
-    if asked:
-        search_cache.expire()  # their offers are back on the market
-    if left:
-        raise _incomplete(left, refused)
-
-
-def _incomplete(left: Sequence[Node], refused: dict[int, str]) -> TeardownIncomplete:
-    lines = []
-    for node in left:
-        rate = "rate unknown" if node.hourly_cost is None else f"${node.hourly_cost:.2f}/h"
-        cause = refused.get(node.id, "Vast.ai accepted the delete, but still lists it.")
-        lines.append(f"  {node.name} (instance {node.id}, {rate}): {cause}")
-    return TeardownIncomplete(
-        "\n".join(["Still on Vast.ai, and billing:", *lines]),
-        "Run `sky-ext down` again, or destroy them in the Vast.ai console.",
-    )
+LIFECYCLE = kit.Lifecycle(Instances)
 
 
 def read_console(instance_id: str, provider_config: ProviderConfig) -> str:
-    return VastApi().logs(int(instance_id))
-
-
-def _statuses(found: Sequence[Node]) -> dict[str, InstanceStatus]:
-    return {str(node.id): node.status for node in found}
+    return VastApi().logs(instance_id)

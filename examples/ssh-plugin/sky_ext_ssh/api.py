@@ -21,7 +21,8 @@ from sky_ext.errors import (
     OfferUnavailable,
     Unsupported,
 )
-from sky_ext.provision.instances import InstanceState, InstanceStatus
+from sky_ext.provision import kit
+from sky_ext.provision.instances import InstanceState
 
 TIMEOUT = 300.0  # deleting a large workdir takes a while
 ADDRESS = re.compile(
@@ -43,25 +44,22 @@ _LOADER = 'import json,sys;r=json.load(sys.stdin);m={};exec(r["source"],m);m["an
 _ANSWER = re.compile(r"^sky-ext-ssh (\{.*\})$", re.MULTILINE)  # a login script may print too
 
 
-@dataclass(frozen=True)
-class Report:
-    """What a machine says about itself."""
+@dataclass(frozen=True, kw_only=True)
+class Report(kit.Node):
+    """What a machine says about itself. Its `cluster` is empty while it is free."""
 
-    host: str
-    cluster: str | None  # the name on the cloud of the cluster that holds it
-    rank: int
-    started: str | None  # changes at each start; None while the node is stopped
-    console: str
-    address: str  # where its sshd listens, as the machine sees it
-    port: int
-    cpus: int
-    memory_gb: int
-    disk_gb: int
+    hourly_cost: float = 0.0
+    started: str | None = None  # changes at each start; None while the node is stopped
+    console: str = ""
+    address: str = ""  # where its sshd listens, as the machine sees it
+    port: int = 0
+    cpus: int = 0
+    memory_gb: int = 0
+    disk_gb: int = 0
 
     @property
-    def status(self) -> InstanceStatus:
-        state = InstanceState.RUNNING if self.started else InstanceState.STOPPED
-        return InstanceStatus(state, state.value, self.rank, 0.0)
+    def use(self) -> str:
+        return f"{self.id} is in use by {self.cluster}." if self.cluster else f"{self.id} is free."
 
 
 @dataclass(frozen=True)
@@ -80,21 +78,12 @@ class Ssh:
             raise OfferUnavailable(f"{host} {answer['taken']}.")
         if "error" in answer:
             raise BadHost(f"On {host}: {answer['error']}.", "Check its free space and permissions.")
-        return Report(host, **answer)
+        state = InstanceState.RUNNING if answer["started"] else InstanceState.STOPPED
+        return Report(id=host, state=state, reason=state.value, **answer)
 
-    def call_all(
-        self, hosts: Sequence[str], action: str, **arguments: Any
-    ) -> tuple[list[Report], list[CloudError]]:
-        """The reports in the order of `hosts`, and the failures. One failure stops no other."""
-        reports, failures = [], []
-        for outcome in parallel.attempt_all(lambda h: self.call(h, action, **arguments), hosts):
-            if isinstance(outcome, CloudError):
-                failures.append(outcome)
-            elif isinstance(outcome, Exception):
-                raise outcome
-            else:
-                reports.append(outcome)
-        return reports, failures
+    def look(self, hosts: Sequence[str]) -> list[Report]:
+        """All or an error: a machine that does not answer may hold a node."""
+        return parallel.map_all(lambda host: self.call(host, "look"), hosts)
 
     def resolve(self, host: str) -> tuple[str, str, int]:
         """The user, host name and port that `ssh` would use. Connects to nothing."""

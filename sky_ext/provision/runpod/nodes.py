@@ -6,12 +6,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from sky_ext.provision.instances import Endpoint, InstanceState, InstanceStatus
+from sky_ext import names
+from sky_ext.provision import kit
+from sky_ext.provision.instances import Endpoint, InstanceInfo, InstanceState
 from sky_ext.provision.offers import Volume
 from sky_ext.provision.runpod import storage
 
 Json = Mapping[str, Any]
 
+SSH_PORT = 22
+GONE = "TERMINATED"
 _STATES = {
     "PROVISIONING": InstanceState.PENDING,
     "STARTING": InstanceState.PENDING,
@@ -28,28 +32,22 @@ class Named(NamedTuple):
     name: str
 
 
-@dataclass(frozen=True)
-class Pod:
-    id: str
-    name: str
-    status: str
-    data_center: str | None
-    hourly_cost: float | None
-    created_at: str
-    started_at: str | None
-    volume_ids: tuple[str, ...]
-    ports: Mapping[int, Endpoint]  # always empty in a listing
-    cluster_id: str | None
-    rank: int | None  # None until an Instant Cluster has ordered its members
-    cluster_ip: str | None
+@dataclass(frozen=True, kw_only=True)
+class Pod(kit.Node):
+    """Its `reason` is RunPod's status word. From a listing, its `info` has no ports."""
 
-    @property
-    def state(self) -> InstanceState:
-        return _STATES.get(self.status, InstanceState.UNKNOWN)
+    name: str = ""
+    data_center: str | None = None
+    created_at: str = ""
+    volume_ids: tuple[str, ...] = ()
+    group_id: str | None = None  # of its Instant Cluster
+    group_ip: str | None = None
 
-    @property
-    def report(self) -> InstanceStatus:
-        return InstanceStatus(self.state, self.status, self.rank, self.hourly_cost)
+
+def cluster_of(resource_name: str) -> str:
+    """Empty for what is not ours."""
+    parsed = names.parse(resource_name)
+    return parsed.name_on_cloud if parsed else ""
 
 
 def named(reply: Json) -> Named:
@@ -61,18 +59,34 @@ def named(reply: Json) -> Named:
 def pod(reply: Json) -> Pod:
     member = reply.get("cluster") or {"id": None, "rank": 0}
     mounts = reply.get("mounts") or {}
+    pod_id, name = named(reply)
+    state = _STATES.get(reply["status"], InstanceState.UNKNOWN)
+    cost = _hourly_cost(reply, (mounts.get("persistent") or {}).get("size", 0))
+    # A stopped pod's port may belong to another tenant by now.
+    ports = _public_ports(reply.get("runtime") or {}) if state is InstanceState.RUNNING else {}
+    ssh, group_ip = ports.pop(SSH_PORT, None), member.get("ip")
     return Pod(
-        *named(reply),
-        status=str(reply["status"]),
-        data_center=reply.get("dataCenterId"),
-        hourly_cost=_hourly_cost(reply, (mounts.get("persistent") or {}).get("size", 0)),
-        created_at=reply.get("createdAt") or "",
-        started_at=reply.get("startedAt"),
-        volume_ids=tuple(mount["volumeId"] for mount in mounts.get("network") or ()),
-        ports=_public_ports(reply.get("runtime") or {}),
-        cluster_id=member["id"],
+        id=pod_id,
+        cluster=cluster_of(name),
         rank=member.get("rank"),
-        cluster_ip=member.get("ip"),
+        state=state,
+        reason=str(reply["status"]),
+        hourly_cost=cost,
+        info=InstanceInfo(
+            pod_id,
+            internal_ip=group_ip or "127.0.0.1",  # the public one leads only to published ports
+            ssh=(ssh,) if ssh else (),
+            peer_ssh=Endpoint(group_ip, SSH_PORT) if group_ip else None,
+            ports=ports,
+            hourly_cost=cost,
+            started=f"{reply.get('startedAt')} {ssh.port}" if ssh else None,  # a restart moves it
+        ),
+        name=name,
+        data_center=reply.get("dataCenterId"),
+        created_at=reply.get("createdAt") or "",
+        volume_ids=tuple(mount["volumeId"] for mount in mounts.get("network") or ()),
+        group_id=member["id"],
+        group_ip=group_ip,
     )
 
 

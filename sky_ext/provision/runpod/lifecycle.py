@@ -1,0 +1,227 @@
+"""A cluster on RunPod: a lone pod or, with several nodes, an Instant Cluster."""
+
+from __future__ import annotations
+
+import functools
+import re
+import time
+from collections.abc import Sequence
+
+from sky_ext import parallel
+from sky_ext.errors import BadHost, CloudError, InvalidRequest, OfferUnavailable, Unsupported
+from sky_ext.provision import kit
+from sky_ext.provision.instances import (
+    ClusterInfo,
+    InstanceState,
+    ProviderConfig,
+    ProvisionConfig,
+    ProvisionRecord,
+)
+from sky_ext.provision.runpod import community, inventory
+from sky_ext.provision.runpod.api import CLUSTERS, PODS, REGISTRIES, TEMPLATES, Api, Kind
+from sky_ext.provision.runpod.nodes import Pod
+from sky_ext.provision.runpod.offers import CLUSTER_CANNOT_STOP
+from sky_ext.provision.runpod.refusals import Forbidden, Refused
+
+LOG_INTERVAL = 20.0
+_PULL_REFUSED = re.compile(r"pull access denied|manifest unknown|unauthorized: ", re.I)
+
+
+class LonePod(kit.Primitives[Pod]):
+    """A poll takes few calls, since the quota may be as low as 60 a minute."""
+
+    cloud, noun = "RunPod", "pod"
+
+    def __init__(self, name: str, provider: ProviderConfig) -> None:
+        super().__init__(name, provider)
+        self.api = Api()
+        self.watched: list[str] = []
+        self.addressed: set[str] = set()
+        self.log_lines: dict[str, str] = {}
+        self.log_read = time.monotonic()
+
+    def nodes(self) -> list[Pod]:
+        return inventory.of_cluster(self.api, self.name).pods
+
+    def create(self, rank: int, config: ProvisionConfig) -> str:
+        if config.node_config["cloud"] == "COMMUNITY":
+            return community.create_pod(self.api, config.node_config)
+        return self.api.create(PODS, config.node_config)
+
+    def delete(self, node: Pod) -> None:
+        self.api.delete(PODS, node.id)
+
+    def needs_start(self, node: Pod) -> bool:
+        return node.state in (InstanceState.STOPPED, InstanceState.FAILED)
+
+    def start(self, node: Pod, config: ProvisionConfig) -> None:
+        try:
+            self.api.act(node.id, "start")
+        except Refused as error:
+            # A repeated start is refused when the first, whose reply was lost, has worked.
+            if (now := self.api.pod(node.id)) is None:
+                raise BadHost(f"RunPod no longer has pod {node.id}.") from error
+            if self.needs_start(now):
+                raise OfferUnavailable(
+                    f"RunPod cannot start pod {node.id}: {error.detail} A stopped pod gives up its "
+                    "GPUs but stays tied to its host. Its disk is kept, and still billed.",
+                    "Run `sky-ext start` later; or start the pod with zero GPUs in the RunPod "
+                    "console to copy its files; or give them up with `sky-ext down`. A network "
+                    "volume lets data move to any host of its data centre.",
+                ) from error
+
+    def stop(self, node: Pod) -> None:
+        try:
+            if node.state is not InstanceState.STOPPED:
+                self.api.act(node.id, "stop")
+        except Refused as error:
+            if (now := self.api.pod(node.id)) and now.state is not InstanceState.STOPPED:
+                raise BadHost(
+                    f"RunPod cannot stop pod {node.id}, which is {now.reason}: {error.detail}",
+                    "It may still be billing. See the RunPod console, or use `sky-ext down`.",
+                ) from error
+
+    def look(self) -> list[Pod]:
+        self.watched = self.watched or self.ids_of(0)[:1]
+        return [pod for pod in map(self._read, self.watched) if pod]
+
+    def starting(self, node: Pod) -> kit.Outlook:
+        """RUNNING comes before the image is pulled, and is a bare word: the system log says why."""
+        lack = ""
+        if node.state is InstanceState.RUNNING:
+            if node.id not in self.addressed:
+                lack = "no public SSH port yet"
+            elif node.group_id and (node.rank is None or not node.group_ip):
+                lack = "no rank or cluster address yet"
+            else:
+                return kit.Ready()
+        dead = isinstance(super().starting(node), kit.Dead)
+        if dead or time.monotonic() - self.log_read > LOG_INTERVAL:
+            self.log_lines[node.id] = self.diagnose(node)
+            self.log_read = time.monotonic()
+        line = self.log_lines.get(node.id, "")
+        if _PULL_REFUSED.search(line):
+            hint = "Check image_id and, for a private image, the registry login."
+            return kit.Dead(InvalidRequest(f"RunPod cannot pull the image: {line}", hint))
+        reason = ", ".join(filter(None, (node.reason, lack, line)))
+        if dead:
+            text = f"RunPod reports {self.title(node)} as {reason}."
+            return kit.Dead(BadHost(text, "Its logs are in the RunPod console."))
+        return kit.Waiting(reason)
+
+    def diagnose(self, node: Pod) -> str:
+        try:
+            return self.api.log(node.id, "system")[-1].strip()[:300]
+        except (CloudError, IndexError):
+            return ""
+
+    def addresses(self, nodes: Sequence[Pod]) -> ClusterInfo:
+        pods = parallel.map_all(self.api.pod, [node.id for node in nodes])
+        # eth0 does not connect the members of an Instant Cluster.
+        fabric = ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME") if nodes[0].group_id else ()
+        return ClusterInfo(
+            tuple(p.info for p in pods if p and p.info), dict.fromkeys(fabric, "ens1")
+        )
+
+    def terminate(self, worker_only: bool) -> None:
+        """The template and the login cannot go while a pod uses them."""
+        self.clear(lambda: self._machines(worker_only))
+        if self.provider["private_image"] and not worker_only:
+            self.clear(lambda: [*self._items(TEMPLATES), *self._items(REGISTRIES)])
+
+    def _machines(self, worker_only: bool) -> list[kit.Doomed]:
+        return [self.doom(pod) for pod in self.targets(worker_only)]
+
+    def _items(self, kind: Kind) -> list[kit.Doomed]:
+        try:
+            found = inventory.items(self.api, kind, self.name)
+        except Forbidden:
+            if kind.key in self.provider.get("made", ()):
+                raise
+            return []  # bootstrap lists before it creates, so this key has made none
+        return [self._doom_item(kind, item.id, f"{item.name} (free)") for item in found]
+
+    def _doom_item(self, kind: Kind, item_id: str, title: str) -> kit.Doomed:
+        delete = functools.partial(self.api.delete, kind, item_id)
+        return kit.Doomed(item_id, f"{kind.noun} {title}", delete)
+
+    def _read(self, pod_id: str) -> Pod | None:
+        pod = self.api.pod(pod_id)
+        if pod and pod.info and pod.info.ssh:
+            self.addressed.add(pod_id)
+        return pod
+
+
+class InstantCluster(LonePod):
+    """Its pods are created and deleted only together."""
+
+    listed = False  # whether the last look showed the Instant Cluster itself
+    members: frozenset[str] = frozenset()
+
+    def nodes(self) -> list[Pod]:
+        return inventory.of_cluster(self.api, self.name, CLUSTERS).nodes
+
+    def create(self, rank: int, config: ProvisionConfig) -> str:
+        return self.api.create(CLUSTERS, config.node_config)
+
+    def ids_of(self, rank: int) -> list[str]:
+        return [item.id for item in inventory.items(self.api, CLUSTERS, self.name)]
+
+    def discard(self, node_id: str) -> None:
+        self.api.delete(CLUSTERS, node_id)
+
+    @property
+    def expects_more(self) -> bool:
+        return self.listed or super().expects_more
+
+    def look(self) -> list[Pod]:
+        held = inventory.of_cluster(self.api, self.name, CLUSTERS)
+        self.listed = bool(held.others)
+        # A listing has no addresses. Ask pod by pod, up to the first that has none yet.
+        for pod in held.pods:
+            if pod.state is InstanceState.RUNNING and pod.id not in self.addressed:
+                self._read(pod.id)
+                if pod.id not in self.addressed:
+                    break
+        return held.pods
+
+    def targets(self, worker_only: bool) -> list[Pod]:
+        raise Unsupported(CLUSTER_CANNOT_STOP, "Download the results, then use `sky-ext down`.")
+
+    def _machines(self, worker_only: bool) -> list[kit.Doomed]:
+        if worker_only:
+            raise Unsupported("RunPod deletes an Instant Cluster only as a whole.")
+        held = inventory.of_cluster(self.api, self.name, CLUSTERS)
+        pods = held.pods
+        if self.members and not held.others:
+            # Members can outlast their cluster, which alone said whose they are.
+            pods = [
+                pod for pod in self.api.pods() if pod.id in self.members or pod.cluster == self.name
+            ]
+        self.members |= {pod.id for pod in pods}
+        groups = [self._doom_item(CLUSTERS, item.id, item.id) for _, item in held.others]
+        return groups + [
+            self.doom(p)._replace(delete=None) if p.group_id else self.doom(p) for p in pods
+        ]
+
+
+def _primitives(name: str, provider: ProviderConfig) -> LonePod:
+    return (InstantCluster if provider["instant_cluster"] else LonePod)(name, provider)
+
+
+LIFECYCLE = kit.Lifecycle(_primitives)
+
+
+def run_instances(
+    region: str, cluster_name: str, cluster_name_on_cloud: str, config: ProvisionConfig
+) -> ProvisionRecord:
+    if not config.provider_config["instant_cluster"]:
+        return LIFECYCLE.run_instances(region, cluster_name, cluster_name_on_cloud, config)
+    group = InstantCluster(cluster_name_on_cloud, config.provider_config)
+    if (pods := group.nodes()) or not config.create_missing:
+        return ProvisionRecord(next((pod.id for pod in pods if pod.rank == 0), None))
+    return ProvisionRecord(None, (group.rent(0, config),))
+
+
+def read_console(instance_id: str, provider_config: ProviderConfig) -> str:
+    return "\n".join(Api().log(instance_id, "container"))
