@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import re
+
+from sky_ext import gpus
 from sky_ext.errors import BadHost, InvalidRequest, NodeError, NodeUnreachable
 from sky_ext.provision import boot
 from sky_ext.provision.instances import NodeSetup
@@ -17,11 +20,23 @@ runtime=$(command -v docker || command -v podman)
 root() { if [ "$(id -u)" = 0 ]; then "$@"; else sudo -n "$@"; fi; }
 engine() { root "$runtime" "$@"; }
 relay=$HOME/.sky_ext/relay
+devices=$HOME/.sky_ext/container-devices
+patiently() {
+  left=${PATIENCE:-900}
+  until "$@" >/dev/null 2>&1; do [ $((left -= 1)) -gt 0 ] || return 1; sleep 1; done
+}
+# NVIDIA's driver makes its device files only when it is first used.
+wake_driver() {
+  root sh -c 'nvidia-smi -L; nvidia-modprobe -c0 -u; nvidia-modprobe -m'
+} >/dev/null 2>&1
 """
+# An update fails at once while the system's own holds the lock, as it may after a first boot.
 _INSTALL = """
 [ "$runtime" ] && exit
-[ -z "$GPUS" ] || { echo "the VM's image has neither docker nor podman"; exit 1; }
-root sh -c 'apt-get update -qq; DEBIAN_FRONTEND=noninteractive apt-get install -qqy docker.io'
+[ -z "$GPUS" ] && command -v apt-get >/dev/null ||
+  { echo "the VM's image has neither docker nor podman"; exit 1; }
+for try in 1 2 3; do root apt-get update -qq && break; sleep 5; done
+root env DEBIAN_FRONTEND=noninteractive apt-get install -qqy -o DPkg::Lock::Timeout=300 docker.io
 """
 # The login lasts only for the pull, and only in memory.
 _PULL = """
@@ -40,24 +55,46 @@ printf %s "$PASSWORD" |
 _CREATE = """
 engine inspect --type container sky-ext >/dev/null 2>&1 && exit
 mkdir -p "$relay"
-options=
-for device in /dev/fuse /dev/infiniband /dev/kfd /dev/dri; do
-  [ -e $device ] && options="$options --device $device"
+wanted="/dev/fuse /dev/infiniband /dev/kfd /dev/dri"
+set --
+[ "$GPUS" = unknown ] && [ -e /dev/kfd ] && GPUS=amd
+case $GPUS in
+  amd) patiently test -e /dev/kfd || { echo "AMD's driver has not loaded"; exit 1; } ;;
+  ?*)
+    [ -z "$LATE" ] || patiently nvidia-smi -L || { echo "NVIDIA's driver has not loaded"; exit 1; }
+    wake_driver
+    # With --gpus alone systemd does not know of the devices, and a daemon-reload takes them away.
+    wanted="$wanted $(find /dev -maxdepth 1 -name 'nvidia*' -type c)"
+    if "$runtime" --version | grep -qi podman
+    then set -- --device nvidia.com/gpu=all
+    else set -- --gpus all
+    fi ;;
+esac
+for device in $wanted; do
+  [ -e "$device" ] && set -- "$@" --device "$device" && echo "$device"
+done >"$devices"
+# The VM's own tuning of NCCL, and the topology files that it may name.
+for path in /etc/nccl.conf /opt/microsoft; do
+  [ -e $path ] && set -- "$@" -v $path:$path:ro
 done
-[ -e /dev/infiniband ] && options="$options --ulimit memlock=-1"
-if [ "$GPUS" ] && [ ! -e /dev/kfd ]; then
-  if "$runtime" --version | grep -qi podman
-  then options="$options --device nvidia.com/gpu=all"
-  else options="$options --gpus all"
-  fi
-fi
-engine create --name sky-ext --restart unless-stopped --user 0 --network host $options \
+engine create --name sky-ext --restart unless-stopped --user 0 --network host "$@" \
   --shm-size "$(awk '/MemTotal/ {printf "%.0fk", $2 / 2}' /proc/meminfo)" \
+  --ulimit nofile=1048576 --ulimit memlock=-1 --ulimit stack=67108864 \
   --cap-add IPC_LOCK --cap-add SYS_ADMIN --security-opt apparmor=unconfined \
   -v "$relay:/.sky-ext-relay" --entrypoint /bin/sh -- "$IMAGE" -c "$BOOT"
 """
+# After a boot, a runtime refuses to start a container until all of its devices are back.
+_START = """
+all_there() {
+  ! grep -qs nvidia "$devices" || wake_driver
+  # AMD's driver makes /dev/kfd first, and then a device for each GPU.
+  ls -d / $(cat "$devices") && ! grep -qs coming /sys/module/amdgpu/initstate
+}
+patiently all_there
+engine start sky-ext
+"""
 # A cloud's halt script may need the VM itself, so the container asks through a shared folder.
-ON_BOOT = f"""{_RUNTIME}
+_RELAY = """
 rm -f "$relay/request"
 setsid flock -n "$HOME/.sky_ext/memory/relay.lock" sh -c '
   while sleep 1; do
@@ -66,8 +103,8 @@ setsid flock -n "$HOME/.sky_ext/memory/relay.lock" sh -c '
     sh "$HOME/.sky_ext/memory/halt" "$action" "$reason" >"$0/output" 2>&1
     echo $? >"$0/draft" && mv "$0/draft" "$0/code"
   done' "$relay" </dev/null >/dev/null 2>&1 &
-engine start sky-ext
 """
+ON_BOOT = f"{_RUNTIME}{_RELAY}({_START}) </dev/null >/dev/null 2>&1 &"
 _ASK_THE_VM = """\
 import os, sys, time
 os.chdir("/.sky-ext-relay")
@@ -83,7 +120,23 @@ for _ in range(200):
         sys.exit(int(open("code").read()))
 sys.exit("the VM did not answer")
 """
-_IMAGE_FAULTS = ("denied", "unauthorized", "unknown", "not found", "invalid", "authentication")
+# Runtimes have no exit code that blames the image, so their words must do.
+_NO_SUCH_IMAGE = (
+    r"denied|unauthorized|authentication|(manifest|name) unknown|not found|invalid (ref|user)"
+    r"|no matching manifest|no image found in|must be lowercase"
+)
+_NO_RUNTIME = "has neither docker nor podman"
+_DISK_FULL = "no space left on device"
+_NO_SHELL = r"/bin/sh\W.*(no such file|not found)|exec format error"
+_NO_GPU_SUPPORT = "could not select device driver|unresolvable CDI devices"
+_HINTS = {
+    _NO_SUCH_IMAGE: "Check image_id. A private image needs SKYPILOT_DOCKER_USERNAME, "
+    "SKYPILOT_DOCKER_PASSWORD and SKYPILOT_DOCKER_SERVER.",
+    _NO_RUNTIME: "Use a VM image that has one, with GPU support.",
+    _DISK_FULL: "Raise disk_size.",
+    _NO_SHELL: "The image must have /bin/sh, and be built for the VM's processor.",
+    _NO_GPU_SUPPORT: "Use a VM image that has NVIDIA's container toolkit.",
+}
 
 
 def is_needed(request: OfferRequest, cloud: Cloud) -> bool:
@@ -98,27 +151,40 @@ def start(
     login: RegistryLogin | None,
     timeout: float,
 ) -> None:
-    """Pull, create and start, skipping what an earlier try has done."""
+    """Pull, create and start, skipping what an earlier try has done.
+
+    Raises `InvalidRequest` for a fault that every host would have, and else `BadHost`.
+    """
     # The VM's own boot guard covers the container's start, so the container's is a late second.
     script = boot.build(
         NodeSetup(halt_script=_ASK_THE_VM), public_key, timeout + 600, True, SSH_PORT
     )
-    env = {"IMAGE": image, "BOOT": script.command, "GPUS": "1" if offer.gpu_count else ""}
+    env = {
+        "IMAGE": image,
+        "BOOT": script.command,
+        "GPUS": _vendor(offer),
+        "LATE": "1" if offer.late_driver else "",
+        "PATIENCE": str(round(timeout * 0.9 if offer.late_driver else min(timeout / 2, 60))),
+    }
     credentials = {"PASSWORD": login.password if login else ""}
     if login:
         credentials.update(USERNAME=login.username, SERVER=login.server)
-    try:
-        vm.run("Installing Docker", _RUNTIME + _INSTALL, env, timeout)
-        _pull(vm, {**env, **credentials}, timeout)
-        vm.run("Creating the container", _RUNTIME + _CREATE, env, timeout)
-        vm.run("Starting the container", ON_BOOT, env, timeout)
-    except NodeUnreachable:
-        raise
-    except NodeError as error:
-        raise InvalidRequest(
-            error.message,
-            "The image must have /bin/sh, and the VM's image Docker with GPU support.",
-        ) from error
+
+    def run(what: str, steps: str, *faults: str, **secrets: str) -> None:
+        try:
+            vm.run(what, _RUNTIME + steps, {**env, **secrets}, timeout)
+        except NodeUnreachable:
+            raise
+        except NodeError as error:
+            for fault in faults:
+                if re.search(fault, error.message, re.IGNORECASE):
+                    raise InvalidRequest(error.message, _HINTS[fault]) from error
+            raise BadHost(error.message) from error
+
+    run("Installing Docker", _INSTALL, _NO_RUNTIME)
+    run(f"Pulling {image}", _PULL, _NO_SUCH_IMAGE, _DISK_FULL, **credentials)
+    run("Creating the container", _CREATE, _NO_GPU_SUPPORT, _DISK_FULL)
+    run("Starting the container", _RELAY + _START, _NO_GPU_SUPPORT, _NO_SHELL)
 
 
 def console(vm: Agent) -> str:
@@ -126,15 +192,7 @@ def console(vm: Agent) -> str:
     return str(done["output"])
 
 
-def _pull(vm: Agent, env: dict[str, str], timeout: float) -> None:
-    try:
-        vm.run(f"Pulling {env['IMAGE']}", _RUNTIME + _PULL, env, timeout)
-    except NodeError as error:
-        # Runtimes have no exit code for "no such image", so their words must do.
-        if any(word in error.message.lower() for word in _IMAGE_FAULTS):
-            raise InvalidRequest(
-                error.message,
-                "Check image_id. A private image needs SKYPILOT_DOCKER_USERNAME, "
-                "SKYPILOT_DOCKER_PASSWORD and SKYPILOT_DOCKER_SERVER.",
-            ) from error
-        raise BadHost(error.message) from error
+def _vendor(offer: Offer) -> str:
+    """By the offer, since the devices may not exist yet. Empty without GPUs."""
+    model = gpus.identify(offer.gpu) if offer.gpu else None
+    return "" if not offer.gpu_count else model.vendor if model else "unknown"
