@@ -59,6 +59,9 @@ def _document(path: Path, report: Report) -> Node:
     documents = yaml_file.documents(path, report)
     if not documents:
         report.fatal(0, f"{path} holds no task.", "Add a key such as `run` or `resources`.")
+    if len(documents) > 1 and _is_header(documents[0]):
+        header, task, *others = documents
+        documents = [_named_by(header, task, report), *others]
     if len(documents) > 1:
         report.fatal(
             documents[1].line,
@@ -66,6 +69,24 @@ def _document(path: Path, report: Report) -> Node:
             "Put each task in a file of its own, and launch or exec them in turn.",
         )
     return documents[0]
+
+
+def _is_header(document: Node) -> bool:
+    """SkyPilot's pipelines start with one, and may have a single task."""
+    given = document.value if isinstance(document.value, dict) else {}
+    serial = "execution" not in given or given["execution"].value == "serial"
+    return serial and given.keys() - {"execution"} == {"name"}
+
+
+def _named_by(header: Node, task: Node, report: Report) -> Node:
+    if not isinstance(task.value, dict):
+        return task
+    name, own = header.value["name"], task.value.get("name", Node(None))
+    if own.value is None:
+        return Node({**task.value, "name": name}, task.line)
+    if own.value != name.value:
+        report.notice(name.line, f"This name is ignored. The task has its own, on line {own.line}.")
+    return task
 
 
 def _flags(overrides: Mapping[str, Any], label: Label, report: Report) -> Fields:

@@ -123,7 +123,11 @@ def test_a_script_that_yaml_joins_into_one_line_draws_a_warning(read):
         ("name: {{ name }}", "placeholder"),
         ("run: !!python/name:os.system", "YAML tag"),
         ("run: [a, b]", "run cannot be a list"),
-        ("name: a\n---\nrun: b", "line 3: A second YAML document makes a pipeline"),
+        ("run: a\n---\nrun: b", "line 3: A second YAML document makes a pipeline"),
+        ("name: a\n---\nrun: b\n---\nrun: c", "line 5: A second YAML document makes a pipeline"),
+        ("name: a\nexecution: parallel\n---\nrun: b", "line 4: A second YAML document"),
+        ("name: [a]\n---\nrun: b", "line 1: name cannot be a list"),
+        ("name: a\n---\necho hello", "line 3: This is not a task"),
         ("echo hello", "not a task"),
         ("# nothing", "holds no task"),
         *(("run: é".encode(code), "not UTF-8") for code in ("utf-16", "cp1252")),
@@ -151,3 +155,17 @@ def test_a_file_from_windows_for_another_cloud_runs_with_its_values_as_typed(cli
     cli.run("down", "moved", "-y")
     assert "[3.10 010 no 1e-4]\n" in result.stdout
     assert "'p4d' is dropped" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "name", "notices"),
+    [
+        ("name: a\n---\nrun: b", "a", 0),
+        ("---\nname: a\nexecution: serial\n---\n---\nname:\nrun: b\n---", "a", 0),
+        ("name: a\n---\nname: a\nrun: b", "a", 0),
+        ("name: a\n---\nname: own\nrun: b", "own", 1),
+    ],
+)
+def test_a_header_may_name_the_one_task_after_it(read, text, name, notices):
+    task = read(text)
+    assert (task.name, task.run, len(task.notices)) == (name, "b", notices)
