@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from sky_ext.task import values
 from sky_ext.task.forms import Form, Scalar, Schema
-from sky_ext.task.model import Accelerator
+from sky_ext.task.parts import Accelerator
 from sky_ext.task.problems import Invalid, Report
 from sky_ext.task.tree import Node
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from sky_ext.task import values
 from sky_ext.task.forms import Either, Fields, Key, ListOf, Scalar, Section, ignored
-from sky_ext.task.model import Bucket
+from sky_ext.task.parts import Bucket
 from sky_ext.task.problems import Invalid, Report
 
 SCHEMES = {

@@ -9,7 +9,7 @@ from typing import Any
 
 from sky_ext.task import limits
 from sky_ext.task.forms import Fields
-from sky_ext.task.model import Limits, RegistryLogin, Resources
+from sky_ext.task.parts import Limits, RegistryLogin, Resources
 from sky_ext.task.problems import Report, quoted
 from sky_ext.task.resources import PLACE
 

@@ -1,4 +1,4 @@
-"""A file or a mapping, with overrides, becomes a Task or an error that lists every problem."""
+"""A file or a mapping, with overrides, becomes a Task's fields, or an error with every problem."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from typing import Any
 
 from sky_ext.task import candidates, keys, mounts, resources, tree
 from sky_ext.task.forms import Fields, Form, suggest
-from sky_ext.task.model import Task
 from sky_ext.task.problems import Report
 from sky_ext.task.tree import Node
 from sky_ext.task.variables import Variables
@@ -28,18 +27,19 @@ _CLEARABLE = (
     *("ports", "min_cuda", "max_hourly_cost", *resources.PLACE),
 )
 
+Contents = dict[str, Any]  # for `Task(**contents)`. Task imports this module, not the reverse.
 Label = Callable[[str], str]  # what messages call an override
 Review = Callable[[Fields, Report], None]
 
 
-def read_file(path: Path, overrides: Mapping[str, Any], *, label: Label = str) -> Task:
+def of_file(path: Path, overrides: Mapping[str, Any], label: Label = str) -> Contents:
     report = Report(str(path))
     return _read(_document(path, report), _flags(overrides, label, report), report)
 
 
-def read_mapping(
-    mapping: Mapping[str, Any], overrides: Mapping[str, Any], *, label: Label = str
-) -> Task:
+def of_mapping(
+    mapping: Mapping[str, Any], overrides: Mapping[str, Any], label: Label = str
+) -> Contents:
     report = Report()
     return _read(tree.from_python(mapping, report), _flags(overrides, label, report), report)
 
@@ -50,7 +50,8 @@ def check_file(path: Path, review: Review) -> tuple[str, ...]:
     `review` adds what only the layers above know, such as which clouds are installed.
     """
     report = Report(str(path))
-    return _read(_document(path, report), Fields(), report, review).notices
+    _read(_document(path, report), Fields(), report, review)
+    return report.notices
 
 
 def _document(path: Path, report: Report) -> Node:
@@ -109,7 +110,7 @@ def _says_none(value: object) -> bool:
     return isinstance(word, str) and word.lower() == "none"
 
 
-def _read(root: Node, flags: Fields, report: Report, review: Review | None = None) -> Task:
+def _read(root: Node, flags: Fields, report: Report, review: Review | None = None) -> Contents:
     offline = review is not None
     fields, variables = _fields(root, flags, report, offline)
     placed = mounts.Mounts(variables, report, offline)
@@ -125,24 +126,24 @@ def _read(root: Node, flags: Fields, report: Report, review: Review | None = Non
         variables.require_values()
     report.raise_problems()
     given = {**fields, **flags}
-    return Task(
-        name=given.get("name"),
-        run=_script(given.get("run")),
-        setup=_script(given.get("setup")),
-        num_nodes=given.get("num_nodes"),
-        workdir=workdir,
-        envs=variables.known(secret=False),
-        secrets=variables.known(secret=True),
-        file_mounts=placed.files,
-        buckets=tuple(placed.buckets),
-        volumes=placed.volumes,
-        candidates=found,
-        ordered=ordered,
-        limits=limits,
-        registry_login=login,
-        cloud_settings=_cloud_settings(fields, flags),
-        notices=report.notices,
-    )
+    return {
+        "name": given.get("name"),
+        "run": _script(given.get("run")),
+        "setup": _script(given.get("setup")),
+        "num_nodes": given.get("num_nodes"),
+        "workdir": workdir,
+        "envs": variables.known(secret=False),
+        "secrets": variables.known(secret=True),
+        "file_mounts": placed.files,
+        "buckets": tuple(placed.buckets),
+        "volumes": placed.volumes,
+        "candidates": found,
+        "ordered": ordered,
+        "limits": limits,
+        "registry_login": login,
+        "cloud_settings": _cloud_settings(fields, flags),
+        "notices": report.notices,
+    }
 
 
 def _fields(root: Node, flags: Fields, report: Report, offline: bool) -> tuple[Fields, Variables]:

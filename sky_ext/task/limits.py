@@ -7,7 +7,7 @@ from typing import Any
 
 from sky_ext.task import values
 from sky_ext.task.forms import Either, Key, Scalar, Section, refused
-from sky_ext.task.model import Limits
+from sky_ext.task.parts import Limits
 
 DEFAULT_IDLE = 300.0
 # What "0 minutes" becomes, as in SkyPilot: the first job must have time to arrive.

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from sky_ext.task import buckets, values
 from sky_ext.task.forms import Either, Fields, Key, MapOf, Scalar, Section, refused
-from sky_ext.task.model import Bucket, GitSource
+from sky_ext.task.parts import Bucket, GitSource
 from sky_ext.task.problems import Invalid, Report
 from sky_ext.task.tree import Node
 from sky_ext.task.variables import Variables

@@ -6,7 +6,7 @@ import math
 import re
 
 from sky_ext.task.forms import Scalar, Schema, Text
-from sky_ext.task.model import Amount
+from sky_ext.task.parts import Amount
 from sky_ext.task.problems import Invalid
 
 MAX_NODES = 256

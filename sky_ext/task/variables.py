@@ -10,7 +10,7 @@ from pathlib import Path
 from sky_ext.errors import UsageError
 from sky_ext.task import values
 from sky_ext.task.forms import Either, Fields, ListOf, MapOf, Scalar, Section, refused
-from sky_ext.task.model import RegistryLogin
+from sky_ext.task.parts import RegistryLogin
 from sky_ext.task.problems import Report, quoted
 from sky_ext.task.tree import Node, read_text
 

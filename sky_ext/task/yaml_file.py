@@ -14,7 +14,6 @@ import yaml
 from sky_ext.task.problems import Report, quoted
 from sky_ext.task.tree import MAX_DEPTH, Node, check_size, read_text
 
-_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _NULLS = ("", "~", "null", "Null", "NULL")
 _STANDARD_TAG = "tag:yaml.org,2002:"
 _TAGS = {_STANDARD_TAG + name for name in ("str", "int", "float", "bool", "map", "seq", "set")}
@@ -84,7 +83,8 @@ def _explain(error: yaml.MarkedYAMLError, lines: list[str]) -> tuple[int, str, s
 
 class _Builder:
     def __init__(self, text: str, report: Report) -> None:
-        self._events = yaml.parse(text, _LOADER)
+        # libyaml, which PyYAML's wheels have. The pure parser is slow, and refuses `key:<tab>`.
+        self._events = yaml.parse(text, yaml.CSafeLoader)
         self._report = report
         self._anchors: dict[str, tuple[Node, int, int, int]] = {}
         self._values = self._characters = self._deepest = 0

@@ -1,0 +1,107 @@
+"""What a task is made of. model.py exports these, and the reader builds them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+DEFAULT_DISK_GB = 100
+
+
+@dataclass(frozen=True)
+class Amount:
+    """`8` is exactly 8; `8+` is 8 or more."""
+
+    value: float
+    at_least: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.value:g}{'+' if self.at_least else ''}"
+
+
+@dataclass(frozen=True)
+class Accelerator:
+    """GPUs per node: by name as the user typed it, or by memory and optionally vendor."""
+
+    name: str | None = None
+    count: float = 1
+    memory_gb: Amount | None = None
+    vendor: str | None = None
+
+    def __str__(self) -> str:
+        memory = self.memory_gb
+        by_memory = f"{memory.value:g}GB{'+' if memory.at_least else ''}" if memory else None
+        return ":".join(filter(None, (self.vendor, self.name or by_memory, f"{self.count:g}")))
+
+
+@dataclass(frozen=True)
+class Resources:
+    """One acceptable kind of node. None means that the task does not care."""
+
+    cloud: str | None = None  # lower case; may name a cloud that we lack
+    region: str | None = None
+    zone: str | None = None
+    instance_type: str | None = None
+    accelerator: Accelerator | None = None
+    cpus: Amount | None = None
+    memory_gb: Amount | None = None
+    use_spot: bool | None = None
+    disk_gb: int | None = None  # a new cluster gets DEFAULT_DISK_GB
+    disk_tier: str | None = None
+    # As typed: `docker:IMAGE`, a bare name or a cloud's image id; or such values by region.
+    image_id: str | Mapping[str, str] | None = None
+    min_cuda: tuple[int, int] | None = None
+    max_hourly_cost: float | None = None  # dollars for the whole cluster, disk included
+    ports: tuple[int, ...] = ()
+    labels: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What the nodes enforce by themselves. Times are in seconds; None means not given."""
+
+    idle_seconds: float | None = None  # negative: switched off, whatever config.yaml says
+    wait_for: Literal["jobs_and_ssh", "jobs", "none"] | None = None
+    max_cost: float | None = None
+    max_duration: float | None = None
+    down: bool | None = None  # delete in place of stopping
+
+    @property
+    def any(self) -> bool:
+        idles = self.idle_seconds is not None and self.idle_seconds >= 0
+        return idles or self.max_cost is not None or self.max_duration is not None
+
+    def over(self, defaults: Limits) -> Limits:
+        """These limits, with what they leave open taken from `defaults`."""
+        given = {key: value for key, value in vars(self).items() if value is not None}
+        return Limits(**{**vars(defaults), **given})
+
+
+@dataclass(frozen=True)
+class GitSource:
+    url: str = field(repr=False)  # may hold a secret, filled in from `$VAR`
+    ref: str | None = None
+
+
+@dataclass(frozen=True)
+class Bucket:
+    """A bucket, or a folder in one, at a path on every node."""
+
+    path: str
+    store: str  # s3, r2, gcs, azure, nebius, coreweave, vastdata, ibm or oci
+    name: str
+    prefix: str = ""
+    mode: Literal["COPY", "MOUNT", "MOUNT_CACHED"] = "COPY"
+    account: str | None = None  # the storage account, where an Azure URL names it
+    create: bool = False  # given by `name`, so it is made when missing
+    uploads: tuple[Path, ...] = ()  # local `source` paths that go into the bucket first
+    region: str | None = None  # where an IBM or OCI bucket is given with one
+
+
+@dataclass(frozen=True)
+class RegistryLogin:
+    server: str
+    username: str
+    password: str = field(repr=False)
