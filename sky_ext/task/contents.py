@@ -80,7 +80,7 @@ def _is_header(document: Node) -> bool:
 
 
 def _named_by(header: Node, task: Node, report: Report) -> Node:
-    if not isinstance(task.value, dict):
+    if not (isinstance(header.value, dict) and isinstance(task.value, dict)):
         return task
     name, own = header.value["name"], task.value.get("name", Node(None))
     if own.value is None:
