@@ -117,3 +117,10 @@ class Offer:
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Offer:
         return codec.decode(cls, data)
+
+
+def meets(have: float | None, wanted: Amount | None) -> bool:
+    """A size that the cloud does not state passes: the cloud was told what is wanted."""
+    if have is None or wanted is None:
+        return True
+    return have >= wanted.value if wanted.at_least else abs(have - wanted.value) < 0.5

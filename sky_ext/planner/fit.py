@@ -12,8 +12,9 @@ from dataclasses import replace
 
 from sky_ext import gpus
 from sky_ext.errors import OfferUnavailable, Unsupported
+from sky_ext.offers import Feature, Offer, OfferRequest
+from sky_ext.offers import meets as meets
 from sky_ext.planner.images import cuda_text
-from sky_ext.provision.offers import Feature, Offer, OfferRequest
 from sky_ext.task.model import Amount
 
 Offers = Sequence[Offer]
@@ -53,13 +54,6 @@ def affordable(offers: Offers, request: OfferRequest) -> Offers:
 
 def same_count(have: float, wanted: float) -> bool:
     return abs(have - wanted) < 0.01  # a sixth of a GPU is written 0.167 or 0.166
-
-
-def meets(have: float | None, wanted: Amount) -> bool:
-    """A size that the cloud does not state passes: the cloud was told what is wanted."""
-    if have is None:
-        return True
-    return have >= wanted.value if wanted.at_least else abs(have - wanted.value) < 0.5
 
 
 def at_least(request: OfferRequest) -> OfferRequest:

@@ -81,6 +81,12 @@ def build(
     return BootScript(text, setup.user, public_key)
 
 
+def halt_script(package: str, **arguments: object) -> str:
+    """For `NodeSetup`: the source of a cloud's halt.py, and a call of its `main`."""
+    source = (resources.files(package) / "halt.py").read_text(encoding="utf-8")
+    return f"{source}\nmain(**{arguments!r})"
+
+
 def script(name: str) -> str:
     """A bundled shell script, without its comment lines and indentation."""
     source = (resources.files("sky_ext.templates") / name).read_text(encoding="utf-8")

@@ -99,6 +99,7 @@ def cloud(azure, cloud_env, pauses, request, monkeypatch):
     """The fake, answering at once, with this process logged in to it."""
     if "real_machines" not in request.fixturenames:
         monkeypatch.setattr("tests.fakes.machine.Machine.start", lambda machine: None)
+    monkeypatch.setattr("sky_ext.provision.kit.create.LAG", 0)
     azure.boot_delay = 0
     return azure
 

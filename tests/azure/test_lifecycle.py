@@ -15,8 +15,7 @@ from sky_ext.errors import (
     Unsupported,
     WaitTimeout,
 )
-from sky_ext.provision.azure import refusals
-from sky_ext.provision.azure.cluster import Vm
+from sky_ext.provision.azure import nodes, refusals
 from sky_ext.provision.instances import InstanceState as State
 from tests.azure.conftest import H100, OWNER, T4, Cluster, called, kinds, offers
 from tests.fakes import faults
@@ -110,7 +109,7 @@ def test_a_long_wait_ends_with_azures_state_and_keeps_under_the_read_limit(cloud
     cluster = Cluster()
     cluster.run()
 
-    with pytest.raises(WaitTimeout, match="head: creating"):
+    with pytest.raises(WaitTimeout, match=r"head .* is creating"):
         cluster.wait(timeout=0)
 
     cloud.inject(faults.before(lambda: cloud.delete_node(cloud.nodes[0])), on="read", nth=16)
@@ -301,6 +300,17 @@ def test_an_eviction_is_told_from_a_stop_also_after_a_restart(cloud):
     assert cluster.up().states() == [State.RUNNING]
 
 
+def test_a_spot_vm_that_was_started_in_the_portal_loses_the_mark_of_its_stop(cloud):
+    cluster = Cluster(spot=True).up()
+    cluster.stop()
+    cloud.restart_node(cloud.nodes[0])
+
+    assert cluster.run().resumed_instance_ids == ()
+    cloud.stop_node(cloud.nodes[0])
+
+    assert cluster.states() == [State.PREEMPTED]
+
+
 def test_a_start_without_capacity_keeps_the_disk_and_can_be_tried_again(cloud):
     cluster = Cluster().up()
     cluster.stop()
@@ -356,4 +366,6 @@ def test_both_of_azures_states_decide(provisioning, codes, state):
     view = {"statuses": [{"code": code} for code in codes]}
     properties = {"provisioningState": provisioning, "instanceView": view}
 
-    assert Vm({"name": "vm", "properties": properties}).status.state is state
+    assert (
+        nodes.read({"name": "sx-a-0123abcd-456789-head", "properties": properties}).state is state
+    )

@@ -47,6 +47,7 @@ def test_the_listing_follows_pages_and_asks_for_power_states_that_it_lacks(cloud
         faults.status(200, {"value": None}),
         faults.status(404, "<html>"),
         faults.status(404, {"error": {"code": "SubscriptionNotFound"}}),
+        faults.status(400, {"error": {"code": "BadRequest"}}),
         faults.garbled(),
         faults.html_502(),
     ],

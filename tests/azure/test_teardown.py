@@ -40,7 +40,7 @@ def test_a_locked_vm_is_named_with_its_cost_and_keeps_no_other_alive(cloud, sett
     stuck = cloud.nodes[0]
     cloud.store.locked.add(stuck.data["id"])
 
-    with pytest.raises(TeardownIncomplete, match=rf"VM {stuck.id} \(\$0.56/h\): .*ScopeLocked"):
+    with pytest.raises(TeardownIncomplete, match=rf"VM {stuck.id}, \$0.56/h\): .*ScopeLocked"):
         cluster.down()
 
     assert cloud.nodes == [stuck]
@@ -52,7 +52,7 @@ def test_a_locked_vm_is_named_with_its_cost_and_keeps_no_other_alive(cloud, sett
 def test_a_delete_that_azure_accepts_but_never_does_is_not_taken_as_done(
     cloud, settings, monkeypatch
 ):
-    monkeypatch.setattr("sky_ext.provision.azure.teardown.CONFIRM_TIMEOUT", 0)
+    monkeypatch.setattr("sky_ext.provision.kit.delete.TIMEOUT", 0)
     cluster = Cluster(settings).up()
     cloud.inject(faults.status(202, ""), on="delete", times=None)
 

@@ -5,7 +5,7 @@ import types
 
 import pytest
 
-from sky_ext import gpus, names
+from sky_ext import gpus, names, waiting
 from sky_ext.provision import boot, retry, template
 from sky_ext.provision import nebius as provisioner
 from sky_ext.provision.instances import InstanceState
@@ -84,8 +84,9 @@ class Cluster:
 
 
 @pytest.fixture
-def cloud(nebius, cloud_env):
+def cloud(nebius, cloud_env, monkeypatch):
     """The fake, with no delays, and this process logged in to it."""
+    monkeypatch.setattr("sky_ext.provision.kit.create.LAG", 0)
     nebius.boot_delay = 0
     yield nebius
     sdk.close_all()
@@ -94,4 +95,6 @@ def cloud(nebius, cloud_env):
 @pytest.fixture
 def no_pauses(monkeypatch):
     """Retries follow each other at once."""
-    monkeypatch.setattr(retry, "waiting", types.SimpleNamespace(sleep=lambda seconds: None))
+    monkeypatch.setattr(
+        retry, "waiting", types.SimpleNamespace(sleep=lambda seconds: None, poll=waiting.poll)
+    )

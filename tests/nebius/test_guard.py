@@ -103,6 +103,6 @@ def test_the_metadata_address_is_a_setting_and_follows_the_endpoint(cloud):
     def script(**settings):
         return provisioner.node_setup("name", offer, wish(), Settings(**settings)).halt_script
 
-    assert f"METADATA = '{cloud.url}'" in script()
-    assert f"METADATA = '{cloud.url}/other'" in script(metadata_url=f"{cloud.url}/other/")
+    assert f"'metadata': '{cloud.url}'" in script()
+    assert f"'metadata': '{cloud.url}/other'" in script(metadata_url=f"{cloud.url}/other/")
     assert "nebius.internal" not in script()

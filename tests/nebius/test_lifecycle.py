@@ -26,7 +26,7 @@ def test_a_new_vm_that_shows_stopped_is_pending_and_has_no_address(cloud):
     assert [status.state for status in cluster.statuses()] == [InstanceState.PENDING]
     assert cluster.info()[0].ssh == ()
     assert cluster.run().resumed_instance_ids == ()
-    with pytest.raises(WaitTimeout, match="head is being prepared"):
+    with pytest.raises(WaitTimeout, match=r"head .* is being prepared"):
         cluster.wait(timeout=0)
 
 
@@ -224,10 +224,21 @@ def test_a_broken_or_vanished_vm_ends_the_wait_and_is_not_replaced(cloud):
         cluster.wait()
 
     cloud.delete_node(cloud.nodes[0])
-    assert cluster.run(create_missing=False).head_instance_id is None
+    with pytest.raises(BadHost, match="no longer has head"):
+        cluster.run(create_missing=False)
     with pytest.raises(BadHost, match="vanished"):
         cluster.wait()
     assert cloud.nodes == []
+
+
+def test_a_wait_rides_out_an_outage(cloud, no_pauses):
+    cluster = Cluster(cloud).bootstrap()
+    cluster.run()
+    outage = cloud.inject(faults.status(502), times=12)
+
+    cluster.wait()
+
+    assert outage.hits == 12
 
 
 def test_a_state_that_the_sdk_does_not_know_is_reported(cloud):

@@ -85,6 +85,28 @@ def test_a_failed_listing_is_never_taken_for_an_empty_one(cloud, cloud_env, laun
             ask()
 
 
+@pytest.mark.parametrize("nth", [1, 2], ids=["before", "after"])
+def test_a_listing_that_is_refused_around_a_delete_gives_a_clear_error(cloud, launch, nth):
+    cluster = launch()
+    cloud.inject(faults.status(400), on="Instance/List", nth=nth)
+
+    with pytest.raises(CloudError, match="could not list VMs: INVALID_ARGUMENT"):
+        cluster.down()
+
+    cluster.down()
+    assert cloud.holdings() == []
+
+
+def test_a_delete_rides_out_an_outage_while_it_is_under_way(cloud, launch):
+    cluster = launch()
+    cloud.boot_delay = 0.2
+    outage = cloud.inject(faults.status(502), on="Operation/Get", times=3)
+
+    cluster.down()
+
+    assert (outage.hits, cloud.holdings()) == (3, [])
+
+
 def test_a_refused_delete_stops_no_other_and_the_survivor_is_named(cloud, launch, no_pauses):
     cluster = launch(wish(num_nodes=2))
     stuck = cloud.nodes[0]

@@ -1,24 +1,26 @@
 """Microsoft Azure: VMs in a resource group, through the Azure SDKs. See docs/clouds/azure.md."""
 
+# ruff: noqa: F401 (the contract says what a cloud exports)
+
 from importlib import resources
 from pathlib import Path
 
-from sky_ext.provision.azure.account import check_credentials, get_account, list_clusters
+from sky_ext.provision.azure.account import check_credentials, get_account
+from sky_ext.provision.azure.boot import node_setup
 from sky_ext.provision.azure.bootstrap import bootstrap_instances, open_ports
-from sky_ext.provision.azure.catalog import catalog_offers, fetch_catalog
-from sky_ext.provision.azure.lifecycle import (
-    get_cluster_info,
-    query_instances,
-    read_console,
-    run_instances,
-    stop_instances,
-)
-from sky_ext.provision.azure.node import node_setup
-from sky_ext.provision.azure.offers import list_offers
-from sky_ext.provision.azure.readiness import wait_instances
+from sky_ext.provision.azure.catalog import fetch_catalog
+from sky_ext.provision.azure.inventory import list_clusters
+from sky_ext.provision.azure.lifecycle import LIFECYCLE, read_console
+from sky_ext.provision.azure.offers import catalog_offers, list_offers
 from sky_ext.provision.azure.settings import Settings, canonical_region
-from sky_ext.provision.azure.teardown import terminate_instances
 from sky_ext.provision.offers import Capabilities, Feature
+
+run_instances = LIFECYCLE.run_instances
+wait_instances = LIFECYCLE.wait_instances
+query_instances = LIFECYCLE.query_instances
+get_cluster_info = LIFECYCLE.get_cluster_info
+stop_instances = LIFECYCLE.stop_instances
+terminate_instances = LIFECYCLE.terminate_instances
 
 _NEEDS_ROLE = "Needs the right to assign a role, or a managed identity that has one."
 
@@ -29,26 +31,3 @@ CAPABILITIES = Capabilities(
     caveats={Feature.SELF_STOP: _NEEDS_ROLE, Feature.SELF_DELETE: _NEEDS_ROLE},
 )
 TEMPLATE = Path(str(resources.files("sky_ext.templates") / "azure.yml.j2"))
-
-__all__ = [
-    "CAPABILITIES",
-    "TEMPLATE",
-    "Settings",
-    "bootstrap_instances",
-    "canonical_region",
-    "catalog_offers",
-    "check_credentials",
-    "fetch_catalog",
-    "get_account",
-    "get_cluster_info",
-    "list_clusters",
-    "list_offers",
-    "node_setup",
-    "open_ports",
-    "query_instances",
-    "read_console",
-    "run_instances",
-    "stop_instances",
-    "terminate_instances",
-    "wait_instances",
-]

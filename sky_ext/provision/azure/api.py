@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from sky_ext import __version__, waiting
 from sky_ext.errors import CloudError, ExtraMissing, UsageError, WaitTimeout
-from sky_ext.provision.azure import login, refusals
+from sky_ext.provision.azure import credentials, refusals
 from sky_ext.provision.azure.settings import MANAGEMENT_URL, endpoint
 from sky_ext.provision.retry import Throttled, Transient, retrying
 
@@ -78,11 +78,11 @@ def connect(subscription: str) -> Api:
     if not url.startswith("https://"):
         raise UsageError(f"SKY_EXT_AZURE_URL is {url}.", "The Azure SDKs need an https:// URL.")
     with _connecting:
-        return _connect(login.find(), subscription, url)
+        return _connect(credentials.find(), subscription, url)
 
 
 @functools.cache
-def _connect(who: login.Login, subscription: str, url: str) -> Api:
+def _connect(who: credentials.Login, subscription: str, url: str) -> Api:
     try:
         importlib.import_module("azure.identity")
     except ImportError as error:
@@ -91,12 +91,12 @@ def _connect(who: login.Login, subscription: str, url: str) -> Api:
 
 
 class Api:
-    def __init__(self, who: login.Login, subscription: str, url: str) -> None:
+    def __init__(self, who: credentials.Login, subscription: str, url: str) -> None:
         self.login = who
         self.subscription = subscription
         self.scope = f"/subscriptions/{subscription}"
         self._url = url
-        self._tokens = login.Tokens(who, subscription)
+        self._tokens = credentials.Tokens(who, subscription)
         self._clients: dict[str, Any] = {}
 
     def get(

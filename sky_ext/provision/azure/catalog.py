@@ -12,11 +12,10 @@ from dataclasses import dataclass
 
 from sky_ext import gpus, parallel
 from sky_ext.errors import CloudUnreachable, Unsupported
+from sky_ext.offers import Feature, Offer, OfferRequest, meets
 from sky_ext.provision import snapshots
 from sky_ext.provision.azure import images, prices
 from sky_ext.provision.azure.settings import Settings, canonical_region
-from sky_ext.provision.offers import Feature, Offer, OfferRequest
-from sky_ext.task.model import Amount
 
 HARDWARE = ("instance_type", "gpu", "gpu_count", "cpus", "memory_gb", "infiniband")
 LARGEST_DISK_GB = 4095
@@ -51,13 +50,9 @@ class Size:
         return (
             (self.gpu in wanted if wanted else self.gpu is None or count is None)
             and (count is None or math.isclose(count, self.gpu_count, abs_tol=0.01))
-            and _meets(self.cpus, request.cpus)
-            and _meets(self.memory_gb, request.memory_gb)
+            and meets(self.cpus, request.cpus)
+            and meets(self.memory_gb, request.memory_gb)
         )
-
-
-def _meets(have: float, want: Amount | None) -> bool:
-    return want is None or have == want.value or (want.at_least and have > want.value)
 
 
 class Snapshot:
@@ -66,11 +61,10 @@ class Snapshot:
         self.sizes = list(dict.fromkeys(map(Size.from_row, self.rows)))
         self._by_place = {(row["instance_type"], row["region"]): row for row in self.rows}
 
-    def regions(self, settings: Settings) -> list[str]:
-        """Where to look when the task names no region."""
+    def regions(self, settings: Settings, named: str | None = None) -> list[str]:
         by_network = settings.vpc_name if isinstance(settings.vpc_name, dict) else ()
         regions = settings.regions or by_network or [row["region"] for row in self.rows]
-        return list(dict.fromkeys(map(canonical_region, regions)))
+        return list(dict.fromkeys(map(canonical_region, [named] if named else regions)))
 
     def price(self, size: Size, region: str, spot: bool) -> tuple[float, str] | None:
         """The price and its date."""
@@ -140,19 +134,6 @@ def offer(size: Size, region: str, price: float, date: str | None, request: Offe
             "availability_set": in_set,
         },
     )
-
-
-def catalog_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
-    check_disk(request)
-    snapshot = Snapshot()
-    regions = [canonical_region(request.region)] if request.region else snapshot.regions(settings)
-    return [
-        offer(size, region, *quote, request)
-        for size in snapshot.sizes
-        if size.fits(request)
-        for region in regions
-        if (quote := snapshot.price(size, region, request.spot))
-    ]
 
 
 def fetch_catalog(settings: Settings) -> list[dict[str, str]]:

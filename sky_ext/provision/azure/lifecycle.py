@@ -1,65 +1,184 @@
-"""Creating, starting, stopping and finding a cluster's VMs. A VM's id is its name."""
+"""One cluster's VMs, for the kit. It reads VMs and not operations, so any command can take over."""
 
 from __future__ import annotations
 
 import base64
 import copy
-from collections.abc import Mapping
+import functools
+from collections.abc import Iterable, Sequence
 
-from sky_ext import names, parallel, waiting
-from sky_ext.errors import BadHost, CloudError, WaitTimeout
-from sky_ext.provision.azure import bootstrap, roles
-from sky_ext.provision.azure.api import ADDRESS, NIC, POLL_GAP, TAGS, VM, Json
-from sky_ext.provision.azure.cluster import BY_USER, OFF, STOPPED_TAG, Cluster, Vm, cluster_of
+from sky_ext import names, parallel
+from sky_ext.errors import BadHost, CloudError, TeardownIncomplete
+from sky_ext.provision import kit
+from sky_ext.provision.azure import addresses, api, nodes, roles
+from sky_ext.provision.azure.api import EXTENSION, GROUP, TAGS, VM, Json, Kind
+from sky_ext.provision.azure.cluster import Cluster
+from sky_ext.provision.azure.nodes import STOPPED_TAG, Vm
 from sky_ext.provision.boot import HALTED_MARK
-from sky_ext.provision.instances import (
-    ClusterInfo,
-    Endpoint,
-    InstanceInfo,
-    InstanceState,
-    InstanceStatus,
-    ProviderConfig,
-    ProvisionConfig,
-    ProvisionRecord,
+from sky_ext.provision.instances import ClusterInfo, InstanceState, ProviderConfig, ProvisionConfig
+from sky_ext.provision.retry import Throttled, Transient
+
+TIMEOUT = 900.0
+BY_USER = "user"
+DRIVER = "NvidiaGpuDriverLinux"
+# Each stage holds on to those after it.
+STAGES = (
+    (VM,),
+    (api.NIC, api.DISK, api.AVAILABILITY_SET),
+    (api.ADDRESS, api.FIREWALL, api.NETWORK),
 )
-from sky_ext.provision.retry import Throttled, retrying
+_FORCE: dict[Kind, Json] = {
+    VM: {"force_deletion": True},
+    GROUP: {"force_deletion_types": "Microsoft.Compute/virtualMachines"},
+}
 
-TIMEOUT = 600.0
 
+class Vms(kit.Primitives[Vm]):
+    cloud = "Azure"
+    noun = "VM"
+    hint = "VMs, disks and addresses bill until they are gone. Run `down` again, or use the portal."
+    poll_gap = api.POLL_GAP
 
-def run_instances(
-    region: str, cluster_name: str, cluster_name_on_cloud: str, config: ProvisionConfig
-) -> ProvisionRecord:
-    cluster = Cluster(cluster_name_on_cloud, config.provider_config)
-    existing = {vm.name: vm for vm in cluster.vms()}
-    wanted = [names.node(cluster.name, rank) for rank in range(config.count)]
-    missing = [name for name in wanted if name not in existing]
-    if missing and not config.create_missing:
-        raise BadHost(f"Azure no longer has {', '.join(missing)}.")
+    def __init__(self, name: str, provider: ProviderConfig) -> None:
+        super().__init__(name, provider)
+        self.cluster = Cluster(name, provider)
+        self.api, self.group = self.cluster.api, self.cluster.group
+        self._seen: dict[str, Vm | None] = {}  # so that `equip` needs no read, which could fail
 
-    def converge(name: str) -> bool:
-        vm = existing.get(name) or _create(cluster, name, config.node_config)
+    @property
+    def size(self) -> int:
+        return int(self.provider["count"])
+
+    def nodes(self) -> list[Vm]:
+        """No listing holds both tags and power state."""
+        return sorted(self._read(self.cluster.names_of(VM)), key=lambda vm: vm.rank or 0)
+
+    def look(self) -> list[Vm]:
+        """By name, since a listing can lag behind a create."""
+        return self._read(names.node(self.name, rank) for rank in range(self.size))
+
+    def ids_of(self, rank: int) -> list[str]:
+        return [vm.id for vm in self._read([names.node(self.name, rank)])]
+
+    def _read(self, named: Iterable[str]) -> list[Vm]:
+        found = self.cluster.vms(named)
+        self._seen |= {vm.id: vm for vm in found}
+        return found
+
+    def addresses(self, nodes: Sequence[Vm]) -> ClusterInfo:
+        return addresses.read(self.cluster, nodes)
+
+    def create(self, rank: int, config: ProvisionConfig) -> str:
+        name = names.node(self.name, rank)
+        body = _vm_body(name, config.node_config)
+        self._seen[name] = nodes.read(
+            self.api.put(VM, self.group, name, body=body, on=Throttled).body
+        )
+        return name
+
+    def equip(self, ids: Sequence[str], config: ProvisionConfig) -> None:
+        vms = [vm for name in ids if (vm := self._seen[name])]
+        # One that is running may have been started in the portal.
+        parallel.map_all(self._forget_stop, [vm for vm in vms if not self.needs_start(vm)])
         if config.create_missing:
-            roles.assign(cluster, vm)
-        return name in existing and _resume(cluster, vm)
+            parallel.map_all(functools.partial(roles.assign, self.cluster), vms)
 
-    resumed = parallel.map_all(converge, wanted)
-    started = (name for name, done in zip(wanted, resumed, strict=True) if done)
-    return ProvisionRecord(wanted[0], tuple(missing), tuple(started))
+    def start(self, node: Vm, config: ProvisionConfig) -> None:
+        self._forget_stop(node)
+        self.api.act(VM, "start", self.group, node.id)
+
+    def stop(self, node: Vm) -> None:
+        """Deallocate, since a VM that is merely powered off is still billed."""
+        try:
+            if node.spot and not node.stopped_by:
+                self._tag(node, "Merge", BY_USER)
+        finally:  # the bill matters more than the tag
+            if node.state not in kit.AT_REST:
+                self.api.act(VM, "deallocate", self.group, node.id)
+
+    def _forget_stop(self, node: Vm) -> None:
+        """A stale tag would hide the next eviction."""
+        if node.stopped_by:
+            self._tag(node, "Delete", node.stopped_by)
+
+    def _tag(self, node: Vm, operation: str, reason: str) -> None:
+        change = {"operation": operation, "properties": {"tags": {STOPPED_TAG: reason}}}
+        reply = self.api.act(TAGS, "update_at_scope", node.data["id"].lstrip("/"), change)
+        self.api.finish(reply, f"tagging {node.id}", TIMEOUT)
+
+    def starting(self, node: Vm) -> kit.Outlook:
+        running, failure = node.state is InstanceState.RUNNING, node.failure
+        # A running VM keeps the failure of any operation on it, such as a patch that a policy made.
+        if failure and (not running or isinstance(failure, BadHost)):
+            kind = BadHost if type(failure) in (CloudError, Transient) else type(failure)
+            return kit.Dead(kind(f"The {node.label} VM failed. {failure.message}", failure.hint))
+        return self._driver(node) if running else super().starting(node)
+
+    def _driver(self, node: Vm) -> kit.Outlook:
+        """Begins an installation that is due. Azure takes an extension only on a running VM."""
+        if not (body := self.provider["driver"]):
+            return kit.Ready()
+        path, tags = (self.group, node.id, DRIVER), node.data.get("tags") or {}
+        extension = self.api.get(EXTENSION, *path, expand="instanceView")
+        if extension is None:
+            self.api.put(EXTENSION, *path, body={**body, "tags": tags})
+        properties = extension["properties"] if extension else {}
+        if properties.get("provisioningState") == "Succeeded":
+            return kit.Ready()
+        if properties.get("provisioningState") != "Failed":
+            return kit.Waiting("installing the GRID driver")
+        statuses = (properties.get("instanceView") or {}).get("statuses") or []
+        said = " ".join(each.get("message") or "" for each in statuses)
+        hint = "Change or remove azure.grid_driver, or name an image that has the driver."
+        return kit.Dead(BadHost(f"The GRID driver did not install on {node.id}. {said}", hint))
+
+    def delete(self, node: Vm) -> None:
+        self._delete(VM, node.id)
+
+    def terminate(self, worker_only: bool) -> None:
+        """The cluster's whole group or, in the user's group, only what carries its name."""
+        of_group = None
+        if self.cluster.owns_group and not worker_only and not (of_group := self._clear((GROUP,))):
+            return
+        # One lock keeps the whole group. End as much of the bill as Azure lets us.
+        failures = [self._clear(kinds, worker_only) for kinds in STAGES]
+        if failure := next(filter(None, failures), of_group):
+            raise failure
+
+    def _clear(self, kinds: Sequence[Kind], worker_only: bool = False) -> TeardownIncomplete | None:
+        def remaining(kind: Kind) -> list[kit.Doomed]:
+            if kind is VM:
+                return [self.doom(vm) for vm in self.targets(worker_only)]
+            return [
+                kit.Doomed(
+                    name, f"{kind.title} {name}", functools.partial(self._delete, kind, name)
+                )
+                for name in self.cluster.names_of(kind, worker_only)
+            ]
+
+        try:
+            self.clear(
+                lambda: [each for some in parallel.map_all(remaining, kinds) for each in some]
+            )
+        except TeardownIncomplete as failure:
+            return failure
+        return None
+
+    def _delete(self, kind: Kind, name: str) -> None:
+        path = [name] if kind is GROUP else [self.group, name]
+        reply = self.api.act(kind, "delete", *path, **_FORCE.get(kind, {}))
+        self.api.finish(reply, f"deleting {name}", TIMEOUT)
 
 
-def _create(cluster: Cluster, name: str, node: Json) -> Vm:
-    body = _vm_body(name, node)
-    sent = False
+LIFECYCLE = kit.Lifecycle(Vms)
 
-    def attempt() -> Vm:
-        nonlocal sent
-        if sent and (landed := cluster.vm(name)):
-            return landed
-        sent = True
-        return Vm(cluster.api.put(VM, cluster.group, name, body=body, on=Throttled).body)
 
-    return retrying(attempt)
+def read_console(instance_id: str, provider_config: ProviderConfig) -> str:
+    """Only why the VM halted itself, which it leaves in a tag. The rest stays on its disk."""
+    place = kit.identify(instance_id)
+    vms = Cluster(place[0], provider_config).vms([instance_id]) if place else []
+    reason = vms[0].stopped_by if vms else None
+    return f"{HALTED_MARK}{reason}\n" if reason and reason != BY_USER else ""
 
 
 def _vm_body(name: str, node: Json) -> Json:
@@ -77,103 +196,3 @@ def _vm_body(name: str, node: Json) -> Json:
     ):
         address["name"] = f"{name}-ip"
     return body
-
-
-def _resume(cluster: Cluster, vm: Vm) -> bool:
-    """Start a VM that is off, or on its way there. True if it was."""
-    for _ in waiting.poll(TIMEOUT, longest=POLL_GAP):
-        if vm.state is not InstanceState.STOPPING:
-            break
-        vm = cluster.vm(vm.name) or vm
-    else:
-        raise WaitTimeout(f"{vm.name} is still {vm.power} after {TIMEOUT:g} s.")
-    # A stale tag would hide the next eviction.
-    if reason := vm.tag(STOPPED_TAG):
-        _tag(cluster, vm, "Delete", reason)
-    if vm.state not in (*OFF, InstanceState.HALTED):
-        return False
-    cluster.api.act(VM, "start", cluster.group, vm.name)
-    return True
-
-
-def stop_instances(
-    cluster_name_on_cloud: str, provider_config: ProviderConfig, worker_only: bool = False
-) -> None:
-    """Deallocate, since a VM that is merely powered off is still billed."""
-    cluster = Cluster(cluster_name_on_cloud, provider_config)
-
-    def stop(vm: Vm) -> None:
-        try:
-            if vm.spot and not vm.tag(STOPPED_TAG):
-                _tag(cluster, vm, "Merge", BY_USER)
-        finally:  # the bill matters more than the tag
-            if vm.state not in OFF:
-                cluster.api.act(VM, "deallocate", cluster.group, vm.name)
-
-    for outcome in parallel.attempt_all(stop, cluster.vms(worker_only)):
-        if isinstance(outcome, Exception):
-            raise outcome
-
-
-def _tag(cluster: Cluster, vm: Vm, operation: str, reason: str) -> None:
-    change = {"operation": operation, "properties": {"tags": {STOPPED_TAG: reason}}}
-    reply = cluster.api.act(TAGS, "update_at_scope", vm.data["id"].lstrip("/"), change)
-    cluster.api.finish(reply, f"tagging {vm.name}", TIMEOUT)
-
-
-def query_instances(
-    cluster_name_on_cloud: str, provider_config: ProviderConfig
-) -> dict[str, InstanceStatus]:
-    return {vm.name: vm.status for vm in Cluster(cluster_name_on_cloud, provider_config).vms()}
-
-
-def read_console(instance_id: str, provider_config: ProviderConfig) -> str:
-    """Only why the VM halted itself, which it leaves in a tag. The rest stays on its disk."""
-    parsed = names.parse(instance_id)
-    vm = Cluster(parsed.name_on_cloud, provider_config).vm(instance_id) if parsed else None
-    reason = vm and vm.tag(STOPPED_TAG)
-    return f"{HALTED_MARK}{reason}\n" if reason and reason != BY_USER else ""
-
-
-def get_cluster_info(
-    region: str, cluster_name_on_cloud: str, provider_config: ProviderConfig
-) -> ClusterInfo:
-    """Follows the ids from VM to NIC to address, as Azure picks the last two names."""
-    cluster = Cluster(cluster_name_on_cloud, provider_config)
-    nics, addresses = parallel.map_all(
-        lambda kind: cluster.api.items(kind, cluster.group), (NIC, ADDRESS)
-    )
-    public = {each["id"].lower(): each["properties"].get("ipAddress") for each in addresses}
-    ports = bootstrap.opened_ports(cluster)
-    by_rank = {}
-    for nic in nics:
-        properties = nic["properties"]
-        vm_name = properties.get("virtualMachine", {}).get("id", "").split("/")[-1].lower()
-        rank = names.rank_of(cluster.name, vm_name)
-        if rank is not None and cluster_of(NIC, nic["name"]):
-            configuration = properties["ipConfigurations"][0]
-            by_rank[rank] = _info(cluster, vm_name, configuration, public, ports)
-    return ClusterInfo(tuple(by_rank[rank] for rank in sorted(by_rank)))
-
-
-def _info(
-    cluster: Cluster,
-    name: str,
-    configuration: Json,
-    public: Mapping[str, str | None],
-    ports: list[int],
-) -> InstanceInfo:
-    provider, properties = cluster.provider, configuration["properties"]
-    private = properties.get("privateIPAddress")
-    if not private:
-        raise CloudError(f"Azure reports no private address for {name}.")
-    address_id = properties.get("publicIPAddress", {}).get("id", "").lower()
-    host = private if provider.get("use_internal_ips") else public.get(address_id)
-    return InstanceInfo(
-        instance_id=name,
-        internal_ip=private,
-        ssh=(Endpoint(host, 22),) if host else (),
-        ssh_user=provider.get("user", ""),
-        peer_ssh=Endpoint(private, 22),
-        ports={port: Endpoint(host, port) for port in ports} if host else {},
-    )

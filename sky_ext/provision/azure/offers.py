@@ -10,7 +10,7 @@ from sky_ext import parallel
 from sky_ext.errors import CloudUnreachable, RegionUnavailable, Unsupported
 from sky_ext.provision.azure import account, catalog, prices, quota, refusals, roles, subnets
 from sky_ext.provision.azure.api import Api, Json, connect
-from sky_ext.provision.azure.settings import Settings, canonical_region
+from sky_ext.provision.azure.settings import Settings
 from sky_ext.provision.offers import Feature, Offer, OfferRequest
 
 MOST_REASONS = 6
@@ -98,6 +98,18 @@ class Search:
         return replace(offer, details=details, lacks={**offer.lacks, **lacks})
 
 
+def catalog_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
+    catalog.check_disk(request)
+    snapshot = catalog.Snapshot()
+    return [
+        catalog.offer(size, region, *quote, request)
+        for size in snapshot.sizes
+        if size.fits(request)
+        for region in snapshot.regions(settings, request.region)
+        if (quote := snapshot.price(size, region, request.spot))
+    ]
+
+
 def list_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
     subscription = account.get_account(settings)
     catalog.check_disk(request)
@@ -108,7 +120,7 @@ def list_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
     api = connect(subscription)
     grant = account.preflight(api, settings)
     search = Search(api, request, settings, snapshot, sizes, grant, subnets.visible(api, settings))
-    regions = [canonical_region(request.region)] if request.region else snapshot.regions(settings)
+    regions = snapshot.regions(settings, request.region)
     found = _merge(regions, parallel.attempt_all(search.region, regions))
 
     offers = [each for each in found if isinstance(each, Offer)]

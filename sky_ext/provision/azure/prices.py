@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Collection
 from typing import Any
+from urllib.parse import quote
 
 from sky_ext.provision.azure.settings import endpoint
 from sky_ext.provision.retry import Transient, retrying
@@ -30,8 +31,6 @@ def fetch(region: str, sizes: Collection[str], patient: bool = False) -> Prices:
 
 
 def _query(region: str, sizes: list[str]) -> str:
-    from urllib.parse import quote
-
     def equals(field: str, value: str) -> str:
         return "{} eq '{}'".format(field, value.replace("'", "''"))
 

@@ -9,7 +9,8 @@ from urllib.parse import quote
 
 from sky_ext.errors import CredentialsRejected, Unsupported
 from sky_ext.provision.azure.api import GONE, Api, Json
-from sky_ext.provision.azure.cluster import Cluster, Vm
+from sky_ext.provision.azure.cluster import Cluster
+from sky_ext.provision.azure.nodes import Vm
 from sky_ext.provision.azure.settings import Settings
 
 CREATE_VM = "Microsoft.Compute/virtualMachines/write"
@@ -118,6 +119,6 @@ def assign(cluster: Cluster, vm: Vm) -> None:
         cluster.api.request("PUT", url, {"properties": properties}, ("RoleAssignmentExists",))
     except CredentialsRejected as error:
         raise CredentialsRejected(
-            f"{vm.name} could not be given the right to stop itself. {error.message}",
+            f"{vm.id} could not be given the right to stop itself. {error.message}",
             "Set azure.assign_role to false to launch without it.",
         ) from error

@@ -1,24 +1,26 @@
 """Nebius AI Cloud: VMs through its gRPC SDK. docs/clouds/nebius.md is the manual."""
 
+# ruff: noqa: F401 (the contract says what a cloud exports)
+
 from importlib import resources
 from pathlib import Path
 
 from sky_ext.provision.nebius.account import check_credentials, get_account
+from sky_ext.provision.nebius.boot import node_setup
+from sky_ext.provision.nebius.bootstrap import bootstrap_instances, open_ports
 from sky_ext.provision.nebius.catalog import fetch_catalog
-from sky_ext.provision.nebius.guard import node_setup
-from sky_ext.provision.nebius.inventory import list_clusters, terminate_instances
-from sky_ext.provision.nebius.lifecycle import (
-    bootstrap_instances,
-    get_cluster_info,
-    query_instances,
-    run_instances,
-    stop_instances,
-    wait_instances,
-)
-from sky_ext.provision.nebius.network import open_ports
+from sky_ext.provision.nebius.inventory import list_clusters
+from sky_ext.provision.nebius.lifecycle import LIFECYCLE
 from sky_ext.provision.nebius.offers import catalog_offers, list_offers
 from sky_ext.provision.nebius.settings import Settings
 from sky_ext.provision.offers import Capabilities, Feature
+
+run_instances = LIFECYCLE.run_instances
+wait_instances = LIFECYCLE.wait_instances
+query_instances = LIFECYCLE.query_instances
+get_cluster_info = LIFECYCLE.get_cluster_info
+stop_instances = LIFECYCLE.stop_instances
+terminate_instances = LIFECYCLE.terminate_instances
 
 TEMPLATE = Path(str(resources.files("sky_ext.templates") / "nebius.yml.j2"))
 CAPABILITIES = Capabilities(
@@ -31,24 +33,3 @@ CAPABILITIES = Capabilities(
         Feature.SELF_DELETE: "A VM can delete itself if an admin launched it.",
     },
 )
-
-__all__ = [
-    "CAPABILITIES",
-    "TEMPLATE",
-    "Settings",
-    "bootstrap_instances",
-    "catalog_offers",
-    "check_credentials",
-    "fetch_catalog",
-    "get_account",
-    "get_cluster_info",
-    "list_clusters",
-    "list_offers",
-    "node_setup",
-    "open_ports",
-    "query_instances",
-    "run_instances",
-    "stop_instances",
-    "terminate_instances",
-    "wait_instances",
-]

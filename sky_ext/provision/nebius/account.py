@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from sky_ext import parallel
 from sky_ext.errors import CredentialsRejected, InvalidRequest
 from sky_ext.provision.instances import Account
-from sky_ext.provision.nebius import failures, identity, kinds
+from sky_ext.provision.nebius import kinds, refusals, roles
 from sky_ext.provision.nebius.api import NebiusApi
 from sky_ext.provision.nebius.kinds import Json, dig, id_of, name_of
 from sky_ext.provision.nebius.settings import Settings
@@ -29,11 +29,11 @@ def check_credentials(settings: Settings) -> Account:
     if api.credential.kind == "token":
         notes.append("An IAM token expires. For long runs, use a service account's key.")
     scopes = {found.id, *found.projects.values()}
-    roles = {role for role, scope in identity.roles(api) if scope in scopes}
-    if roles and not roles & {"editor", "admin"}:
+    held = {role for role, scope in roles.held(api) if scope in scopes}
+    if held and not held & {"editor", "admin"}:
         notes.append("This account seems able only to read. To launch, add it to `editors`.")
-    elif "admin" not in roles:
-        notes.append(identity.NOT_ADMIN)
+    elif "admin" not in held:
+        notes.append(roles.NOT_ADMIN)
     return Account(found.id, api.credential.source, notes=tuple(notes))
 
 
@@ -48,7 +48,7 @@ def tenant(api: NebiusApi, settings: Settings) -> Tenant:
     tenant_id = _tenant_id(api, settings)
     try:
         listed = api.list_all(kinds.PROJECT, parent_id=tenant_id)
-    except failures.Denied as error:
+    except refusals.Denied as error:
         raise CredentialsRejected(error.message, NAME_PROJECTS) from error
     active = [p for p in listed if dig(p, "status", "project_state") in (None, "ACTIVE")]
     by_region: dict[str, str] = {}
@@ -65,9 +65,9 @@ def tenant(api: NebiusApi, settings: Settings) -> Tenant:
 def _tenant_id(api: NebiusApi, settings: Settings) -> str:
     try:
         visible = [id_of(item) for item in api.list_all(kinds.TENANT)]
-    except failures.Denied as error:
+    except refusals.Denied as error:
         raise CredentialsRejected(error.message, NAME_PROJECTS) from error
-    except (InvalidRequest, failures.NotFound) as error:  # no argument can be wrong but the key
+    except (InvalidRequest, refusals.NotFound) as error:  # no argument can be wrong but the key
         raise CredentialsRejected(error.message, api.credential.remedy) from error
     chosen = [each for each in visible if settings.tenant_id in (None, each)]
     if len(chosen) == 1:
@@ -85,7 +85,7 @@ def _named_projects(api: NebiusApi, ids: tuple[str, ...]) -> Tenant:
     def get(project_id: str) -> Json:
         try:
             return api.read(kinds.PROJECT, "Get", id=project_id)
-        except (failures.NotFound, failures.Denied, InvalidRequest) as error:
+        except (refusals.NotFound, refusals.Denied, InvalidRequest) as error:
             raise CredentialsRejected(
                 f"The project {project_id} is out of reach. {error.message}", NAME_PROJECTS
             ) from error

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import json
 import re
@@ -13,8 +14,8 @@ from typing import Any
 
 from sky_ext import parallel, waiting
 from sky_ext.errors import CloudError, CloudUnreachable, WaitTimeout
-from sky_ext.provision import retry
-from sky_ext.provision.nebius import credentials, failures, sdk
+from sky_ext.provision import kit, retry
+from sky_ext.provision.nebius import credentials, refusals, sdk
 from sky_ext.provision.nebius.kinds import VM, Json, Kind, id_of, name_of
 
 CALL_TIMEOUT = 20.0
@@ -33,7 +34,8 @@ class NebiusApi:
         return cls(config.get("credentials_file"), config.get("profile"))
 
     def read(self, kind: Kind, method: str, **request: Any) -> Json:
-        return _as_json(self._call(kind, method, request))
+        reply = self._call(kind, method, request)
+        return dict(json.loads(reply.to_json(preserving_proto_field_name=True)))
 
     def list_all(self, kind: Kind, **request: Any) -> list[Json]:
         found: list[Json] = []
@@ -49,47 +51,25 @@ class NebiusApi:
                 raise CloudUnreachable(f"Nebius's list of {kind.word}s repeats a page.")
             tokens.append(token)
 
-    def find(self, kind: Kind, parent: str, name: str) -> Json | None:
+    def find(self, kind: Kind, parent: str, name: str, spec: Json | None = None) -> list[str]:
+        """Ids by name or, for permits and memberships, which have no names, by `spec`."""
         listed = self.list_all(kind, parent_id=parent)
-        return next((item for item in listed if name_of(item) == name), None)
+        return [id_of(it) for it in listed if (name_of(it) == name if name else it["spec"] == spec)]
 
     def create(self, kind: Kind, metadata: Json, spec: Json, wait: bool = True) -> str:
-        """Create it once, whatever happens to the reply, and return its id."""
-        key = str(uuid.uuid4())
-        in_doubt = False
-
-        def existing() -> str | None:
-            # Permits and memberships have no names.
-            listed = self.list_all(kind, parent_id=metadata["parent_id"])
-            name = metadata.get("name")
-            same = (
-                each for each in listed if (name_of(each) == name if name else each["spec"] == spec)
-            )
-            return next(map(id_of, same), None)
-
-        def attempt() -> Any:
-            nonlocal in_doubt
-            if in_doubt and (found := existing()):
-                return found
-            in_doubt = True
-            try:
-                return self._send(kind, "Create", {"metadata": metadata, "spec": spec}, key)
-            except failures.AlreadyExists:
-                if found := existing():
-                    return found
-                raise
-
-        outcome = retry.retrying(attempt)
-        if isinstance(outcome, str):
-            return outcome
+        """Sends it once, and returns the id."""
+        operation = self._call(
+            kind, "Create", {"metadata": metadata, "spec": spec}, retry.Throttled
+        )
         if wait:
-            self._finish(kind, outcome, f"create the {kind.word}")
-        return str(outcome.resource_id)
+            self._finish(kind, operation, f"create the {kind.word}")
+        return str(operation.resource_id)
 
     def ensure(self, kind: Kind, parent: str, name: str, spec: Json) -> str:
-        if found := self.find(kind, parent, name):
-            return id_of(found)
-        return self.create(kind, {"parent_id": parent, "name": name}, spec)
+        find = functools.partial(self.find, kind, parent, name, spec)
+        create = functools.partial(self.create, kind, {"parent_id": parent, "name": name}, spec)
+        drop = functools.partial(self.delete, kind)
+        return found[0] if (found := find()) else kit.create_once(create, find, drop)
 
     def change(
         self, kind: Kind, method: str, resource_id: str, done: Callable[[], bool] = lambda: False
@@ -101,16 +81,16 @@ class NebiusApi:
         for _ in waiting.poll(OPERATION_TIMEOUT):
             try:
                 return self._call(kind, method, {"id": resource_id})
-            except (failures.Busy, failures.WrongState) as error:
+            except (refusals.Busy, refusals.WrongState) as error:
                 if done():
                     return None
-                if isinstance(refusal := error, failures.WrongState):
+                if isinstance(refusal := error, refusals.WrongState):
                     break
         raise refusal
 
     def delete(self, kind: Kind, resource_id: str) -> None:
         """Delete it and its children, and wait for that. Already gone is success."""
-        with contextlib.suppress(failures.NotFound):
+        with contextlib.suppress(refusals.NotFound):
             for child in kind.children:
                 for each in self.list_all(child, parent_id=resource_id):
                     self.delete(child, id_of(each))
@@ -120,9 +100,7 @@ class NebiusApi:
         """Whether the VM's newest operation has ended, and how it failed if it did."""
         service = self._client(VM).operation_service()
         request = _package("common.v1").ListOperationsRequest(resource_id=vm_id, page_size=1000)
-        listed = retry.retrying(
-            lambda: self._wait(lambda **options: service.list(request, **options), "read the VM")
-        )
+        listed = self._wait(functools.partial(service.list, request), "read the VM")
         if not listed.operations:
             return True, None
         status = max(listed.operations, key=lambda operation: operation.created_at).status
@@ -132,42 +110,41 @@ class NebiusApi:
         """Not the SDK's own wait: that one cannot be interrupted, and polls once a second."""
         service = self._client(kind).operation_service()
         request = _package("common.v1").GetOperationRequest(id=operation.id)
-
-        def poll() -> Any:
-            return self._wait(lambda **options: service.get(request, **options), action)
-
+        outage = ""
         for _ in waiting.poll(OPERATION_TIMEOUT, longest=2):
-            if not operation.done():
-                operation = retry.retrying(poll)
+            try:
+                if not operation.done():
+                    operation = self._wait(functools.partial(service.get, request), action)
+            except CloudUnreachable as error:  # the operation carries on
+                outage = f" {error.message}"
             if operation.done():
                 if failure := self._failure(operation.status(), action):
                     raise failure
                 return
-        raise WaitTimeout(f"Nebius did not {action} within {OPERATION_TIMEOUT:.0f} seconds.")
+        raise WaitTimeout(f"Nebius did not {action} within {OPERATION_TIMEOUT:.0f} s.{outage}")
 
     def _failure(self, status: Any, action: str) -> CloudError | None:
         if status is None or status.code.name == "OK":
             return None
-        return failures.classify(status, action, self.credential)
-
-    def _call(self, kind: Kind, method: str, request: Json) -> Any:
-        key = str(uuid.uuid4())
-        return retry.retrying(lambda: self._send(kind, method, request, key))
+        return refusals.classify(status, action, self.credential)
 
     def _client(self, kind: Kind) -> Any:
         return getattr(_package(kind.package), f"{kind.service}ServiceClient")(self._sdk)
 
-    def _send(self, kind: Kind, method: str, request: Json, key: str) -> Any:
+    def _call(
+        self, kind: Kind, method: str, request: Json, on: type[retry.Transient] = retry.Transient
+    ) -> Any:
         client = self._client(kind)
         input_type = client.get_descriptor().methods_by_name[method].input_type
         model = _package(kind.package).REGISTRY.message_class(input_type.full_name)
         message = model.from_json(json.dumps(request))
         words = [word.lower() for word in re.findall("[A-Z][a-z]*", method)]
         function = getattr(client, "_".join(words))
-        return self._wait(
-            lambda **options: function(message, metadata=[("x-idempotency-key", key)], **options),
-            f"list {kind.word}s" if words[0] == "list" else f"{words[0]} the {kind.word}",
+        send = functools.partial(
+            function, message, metadata=[("x-idempotency-key", str(uuid.uuid4()))]
         )
+        action = f"list {kind.word}s" if words[0] == "list" else f"{words[0]} the {kind.word}"
+        return retry.retrying(lambda: self._wait(send, action), on)
 
     def _wait(self, begin: Callable[..., Any], action: str) -> Any:
         """One attempt. The SDK would repeat at once what is better repeated with a pause."""
@@ -194,7 +171,7 @@ class NebiusApi:
                 # gRPC logs a reply that it cannot decode, and hands on None.
                 failure: CloudError = retry.Transient(f"Nebius could not {action}: garbled reply.")
             except RequestError as error:
-                failure = failures.classify(error.status, action, self.credential)
+                failure = refusals.classify(error.status, action, self.credential)
             except Exception as error:  # a garbled operation, or a failed token renewal
                 failure = retry.Transient(f"Nebius could not {action}: {error!r}.")
             slow = time.monotonic() - started > CALL_TIMEOUT / 2
@@ -208,8 +185,3 @@ class NebiusApi:
 
 def _package(name: str) -> Any:
     return importlib.import_module(f"nebius.api.nebius.{name}")
-
-
-def _as_json(message: Any) -> Json:
-    parsed: Json = json.loads(message.to_json(preserving_proto_field_name=True))
-    return parsed

@@ -9,22 +9,21 @@ from typing import Any, Literal
 
 from sky_ext import parallel
 from sky_ext.errors import CloudError, Unsupported
+from sky_ext.offers import Feature, Offer, OfferRequest, meets
 from sky_ext.provision.nebius import (
     account,
     boot_disk,
+    bootstrap,
     catalog,
-    failures,
-    identity,
-    network,
     prices,
+    refusals,
+    roles,
 )
 from sky_ext.provision.nebius.api import NebiusApi
 from sky_ext.provision.nebius.boot_disk import BootDisk
 from sky_ext.provision.nebius.catalog import Preset
 from sky_ext.provision.nebius.kinds import Json
 from sky_ext.provision.nebius.settings import Settings
-from sky_ext.provision.offers import Feature, Offer, OfferRequest
-from sky_ext.task.model import Amount
 
 Stock = Literal["none", "low", "medium", "high"]
 _STOCK: dict[str, Stock] = {  # best first
@@ -54,9 +53,9 @@ def list_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
     questions: list[Callable[[], Any]] = [
         lambda: catalog.advice(api, tenant.id) if request.gpus or request.instance_type else {},
         lambda: prices.spot_market(api) if request.spot else None,
-        lambda: identity.roles(api) if settings.assign_role else set(),
+        lambda: roles.held(api) if settings.assign_role else set(),
     ]
-    reports, market, roles = parallel.map_all(lambda ask: ask(), questions)
+    reports, market, held = parallel.map_all(lambda ask: ask(), questions)
 
     def in_region(region: str) -> list[Offer]:
         project = tenant.projects[region]
@@ -65,11 +64,9 @@ def list_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
             _fitting(catalog.live(api, region, project, reports), request),
         )
         disk_price = prices.disk(api, project, disk.type, disk.size_gb) if presets else 0
-        granted = bool(roles & {("admin", tenant.id), ("admin", project)})
-        why_not = identity.NOT_ADMIN if settings.assign_role else identity.TURNED_OFF
-        unsure = (
-            (identity.POWERS_OFF,) if Feature.SELF_STOP in request.needs and not granted else ()
-        )
+        granted = bool(held & {("admin", tenant.id), ("admin", project)})
+        why_not = roles.NOT_ADMIN if settings.assign_role else roles.TURNED_OFF
+        unsure = (roles.POWERS_OFF,) if Feature.SELF_STOP in request.needs and not granted else ()
         return [
             replace(
                 offer := _offer(preset, fabric, request, disk, disk_price),
@@ -101,7 +98,7 @@ def _from_those_that_answer(
 
 
 def _check(request: OfferRequest) -> BootDisk:
-    network.check_ports(request.ports)
+    bootstrap.check_ports(request.ports)
     if request.spot and not request.gpus and not request.instance_type:
         raise Unsupported("Nebius has spot VMs with GPUs only.", "Leave out use_spot.")
     return boot_disk.choose(request)
@@ -138,13 +135,9 @@ def _fits(preset: Preset, request: OfferRequest) -> bool:
     return (
         right_gpus
         and (preset.spot_allowed or not request.spot)
-        and _enough(preset.cpus, request.cpus)
-        and _enough(preset.memory_gb, request.memory_gb)
+        and meets(preset.cpus, request.cpus)
+        and meets(preset.memory_gb, request.memory_gb)
     )
-
-
-def _enough(value: float, wanted: Amount | None) -> bool:
-    return wanted is None or (value >= wanted.value if wanted.at_least else value == wanted.value)
 
 
 def _fabrics(preset: Preset, request: OfferRequest) -> list[str | None]:
@@ -192,8 +185,8 @@ def _offer(
             notes.append(_floating_note(ceiling, cap and cap * preset.gpu_count))
     if request.num_nodes > 1 and preset.gpu_count and not fabric:
         notes.append("These Nebius nodes are joined by Ethernet: InfiniBand needs 8 SXM GPUs each.")
-    if request.num_nodes > failures.DEFAULT_ADDRESSES:
-        notes.append(failures.ADDRESS_HINT)
+    if request.num_nodes > refusals.DEFAULT_ADDRESSES:
+        notes.append(refusals.ADDRESS_HINT)
     gpu, image = preset.gpu, boot_disk.image(request, preset.gpu_count)
     return Offer(
         cloud="nebius",

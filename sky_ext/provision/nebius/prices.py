@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from sky_ext.errors import CloudUnreachable
+from sky_ext.provision.instances import ProviderConfig
 from sky_ext.provision.nebius import kinds
 from sky_ext.provision.nebius.api import NebiusApi
 from sky_ext.provision.nebius.kinds import Json, dig
@@ -41,6 +42,21 @@ def vm(api: NebiusApi, project: str, platform: str, preset: str, spot: bool = Fa
 def disk(api: NebiusApi, project: str, disk_type: str, size_gb: int) -> float:
     spec = {"type": disk_type, "size_gibibytes": size_gb}
     return _estimate(api, project, "compute_disk_spec", spec)
+
+
+def rate(api: NebiusApi, provider: ProviderConfig, spec: Json) -> float | None:
+    """Today's price for the VM as Nebius describes it, not as we asked for it."""
+    project, spot = provider["project_id"], "preemptible" in spec
+    platform, preset = spec["resources"]["platform"], spec["resources"]["preset"]
+    boot_disk = dig(spec, "boot_disk", "managed_disk", "spec") or {}
+    if "size_gibibytes" not in boot_disk:
+        return None
+    if spot and floats(platform):
+        per_gpu = spot_market(api).get((provider["region"], platform))
+        compute = per_gpu and per_gpu * provider["gpu_count"]
+    else:
+        compute = vm(api, project, platform, preset, spot)
+    return compute and compute + disk(api, project, boot_disk["type"], boot_disk["size_gibibytes"])
 
 
 def _estimate(api: NebiusApi, project: str, field: str, spec: Json) -> float:

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 from sky_ext import parallel
 from sky_ext.errors import CloudError, InvalidRequest, OfferUnavailable
-from sky_ext.provision.nebius import failures, kinds
+from sky_ext.provision.nebius import kinds, refusals
 from sky_ext.provision.nebius.api import NebiusApi
 from sky_ext.provision.nebius.kinds import dig, id_of
 
@@ -21,7 +19,7 @@ POWERS_OFF = (
 )
 
 
-def roles(api: NebiusApi) -> set[tuple[str, str]]:
+def held(api: NebiusApi) -> set[tuple[str, str]]:
     """Each role of the caller, with what it is on. No call asks for rights directly."""
     profile = api.read(kinds.PROFILE, "Get")
     subjects = [
@@ -35,7 +33,7 @@ def roles(api: NebiusApi) -> set[tuple[str, str]]:
             permits = parallel.map_all(
                 lambda group: api.list_all(kinds.PERMIT, parent_id=id_of(group)), groups
             )
-        except failures.Denied:
+        except refusals.Denied:
             continue
         specs = [permit["spec"] for listed in permits for permit in listed]
         found |= {(spec["role"], spec["resource_id"]) for spec in specs}
@@ -48,21 +46,17 @@ def create(api: NebiusApi, project: str, name: str) -> dict[str, str]:
         account, group = parallel.map_all(
             lambda kind: api.ensure(kind, project, name, {}), [kinds.SERVICE_ACCOUNT, kinds.GROUP]
         )
-        if not api.list_all(kinds.MEMBERSHIP, parent_id=group):
-            api.create(kinds.MEMBERSHIP, {"parent_id": group}, {"member_id": account})
-    except (failures.Denied, InvalidRequest, OfferUnavailable) as error:
+        api.ensure(kinds.MEMBERSHIP, group, "", {"member_id": account})
+    except (refusals.Denied, InvalidRequest, OfferUnavailable) as error:
         hint = "Set nebius.assign_role to false to launch VMs that have no role."
         raise CloudError(error.message, hint) from error
     return {"service_account_id": account, "group_id": group}
 
 
-def grant(api: NebiusApi, group: str, vm_ids: Iterable[str]) -> bool:
-    """False while Nebius knows a VM too little for a permit, as it may until the create ends."""
-    permits = api.list_all(kinds.PERMIT, parent_id=group)
-    granted = {dig(permit, "spec", "resource_id") for permit in permits}
+def grant(api: NebiusApi, group: str, vm_id: str) -> bool:
+    """False while Nebius takes no permit for the VM, as may be until its create has ended."""
     try:
-        for vm_id in sorted(set(vm_ids) - granted):
-            api.create(kinds.PERMIT, {"parent_id": group}, {"resource_id": vm_id, "role": "editor"})
-    except failures.NotFound:
+        api.ensure(kinds.PERMIT, group, "", {"resource_id": vm_id, "role": "editor"})
+    except refusals.NotFound:
         return False
     return True

@@ -1,18 +1,46 @@
-"""The subnet, and a firewall per cluster. Without one, Nebius opens every port to the world."""
+"""What VMs need around them. Without a firewall of their own, every port is open to the world."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from sky_ext.errors import CloudError, RegionUnavailable, Unsupported
-from sky_ext.provision.instances import ProviderConfig
-from sky_ext.provision.nebius import kinds
+from sky_ext.provision.instances import ProviderConfig, ProvisionConfig
+from sky_ext.provision.nebius import kinds, roles
 from sky_ext.provision.nebius.api import NebiusApi
 from sky_ext.provision.nebius.kinds import Json, dig, id_of, name_of
 
 PORTS_PER_RULE = 8
 MAX_PORTS = 128  # ours: each rule is a call to make and a call to delete
 ANYWHERE = ["0.0.0.0/0"]
+
+
+def bootstrap_instances(
+    region: str, cluster_name_on_cloud: str, config: ProvisionConfig
+) -> ProvisionConfig:
+    name, provider = cluster_name_on_cloud, config.provider_config
+    api, project = NebiusApi.of(provider), provider["project_id"]
+    subnet = _subnet(api, provider)
+    # The firewall comes first and goes last, so it shows in any listing while anything is left.
+    made = {
+        "subnet_id": id_of(subnet),
+        "firewall_id": _firewall(api, name, provider, subnet["spec"]["network_id"]),
+    }
+    if fabric := provider["fabric"]:
+        spec: Json = {"infiniband_fabric": fabric}
+        made["gpu_cluster_id"] = api.ensure(kinds.GPU_CLUSTER, project, name, spec)
+    if cap := provider["max_gpu_price"]:
+        spec = {
+            "compute_instance_spec": {
+                "v1": {"platform": config.node_config["resources"]["platform"]}
+            },
+            "pricing": {"max_price_v1": {"max_price": cap}},
+        }
+        made["price_cap_id"] = api.ensure(kinds.PRICE_CAP, project, name, spec)
+    if provider["identity"]:
+        made |= roles.create(api, project, name)
+    return replace(config, provider_config={**provider, **made})
 
 
 def check_ports(ports: Sequence[int]) -> None:
@@ -24,7 +52,7 @@ def check_ports(ports: Sequence[int]) -> None:
         )
 
 
-def subnet(api: NebiusApi, provider: ProviderConfig) -> Json:
+def _subnet(api: NebiusApi, provider: ProviderConfig) -> Json:
     listed = api.list_all(kinds.SUBNET, parent_id=provider["project_id"])
     if wanted := provider.get("subnet"):
         fitting = [each for each in listed if wanted in (id_of(each), name_of(each))]
@@ -40,7 +68,7 @@ def subnet(api: NebiusApi, provider: ProviderConfig) -> Json:
     return fitting[0]
 
 
-def firewall(api: NebiusApi, name: str, provider: ProviderConfig, network_id: str) -> str:
+def _firewall(api: NebiusApi, name: str, provider: ProviderConfig, network_id: str) -> str:
     """Let in SSH, the task's ports and the cluster's own nodes. What no rule allows is denied."""
     group = api.ensure(kinds.FIREWALL, provider["project_id"], name, {"network_id": network_id})
     fixed: dict[str, Json] = {
@@ -56,31 +84,29 @@ def open_ports(
 ) -> None:
     check_ports(ports)
     api = NebiusApi.of(provider_config)
-    group = api.find(kinds.FIREWALL, provider_config["project_id"], cluster_name_on_cloud)
-    if group is None:
+    groups = api.find(kinds.FIREWALL, provider_config["project_id"], cluster_name_on_cloud)
+    if not groups:
         raise CloudError(
             f"The Nebius security group {cluster_name_on_cloud} is gone.",
             "Take the cluster down and launch it again.",
         )
-    _add_rules(api, cluster_name_on_cloud, id_of(group), ports, {})
+    _add_rules(api, cluster_name_on_cloud, groups[0], ports, {})
 
 
-def opened(rules: Sequence[Json]) -> set[int]:
+def opened_ports(api: NebiusApi, group: str) -> set[int]:
+    rules = api.list_all(kinds.RULE, parent_id=group)
     return {port for r in rules for port in dig(r, "spec", "ingress", "destination_ports") or ()}
 
 
 def _add_rules(
     api: NebiusApi, name: str, group: str, ports: Sequence[int], fixed: dict[str, Json]
 ) -> None:
-    rules = api.list_all(kinds.RULE, parent_id=group)
-    closed = sorted(set(ports) - opened(rules))
+    closed = sorted(set(ports) - opened_ports(api, group))
     wanted = dict(fixed)
     for start in range(0, len(closed), PORTS_PER_RULE):
         some = closed[start : start + PORTS_PER_RULE]
         ingress = {"source_cidrs": ANYWHERE, "destination_ports": some}
         wanted[f"tcp-{some[0]}"] = {"protocol": "TCP", "ingress": ingress}
-    present = set(map(name_of, rules))
     # One at a time: overlapping operations on a group may abort each other.
     for suffix, spec in wanted.items():
-        if (rule := f"{name}-{suffix}") not in present:
-            api.create(kinds.RULE, {"parent_id": group, "name": rule}, {"access": "ALLOW", **spec})
+        api.ensure(kinds.RULE, group, f"{name}-{suffix}", {"access": "ALLOW", **spec})

@@ -26,10 +26,6 @@ class NotFound(CloudError):
     """Nebius says that the resource, or its parent, does not exist."""
 
 
-class AlreadyExists(CloudError):
-    """The name is taken."""
-
-
 class Busy(OfferUnavailable):
     """Another operation on the resource is under way. This call had no effect."""
 
@@ -44,7 +40,7 @@ class Denied(CredentialsRejected):
 
 _BY_CODE: dict[str, type[CloudError]] = {
     "NOT_FOUND": NotFound,
-    "ALREADY_EXISTS": AlreadyExists,
+    "ALREADY_EXISTS": Transient,  # an earlier try has landed, so the caller looks for it
     "FAILED_PRECONDITION": WrongState,
     "UNIMPLEMENTED": CloudError,
     "RESOURCE_EXHAUSTED": OfferUnavailable,
@@ -87,9 +83,8 @@ def classify(status: Any, action: str, credential: Credential) -> CloudError:
     if code in ("INVALID_ARGUMENT", "OUT_OF_RANGE"):
         violations = getattr(details.get("bad_request"), "violations", ())
         fields = [f" {v.field}: {v.message}." for v in violations if v.field]
-        return InvalidRequest(
-            message + "".join(fields), "Check the task's image_id, disk_size and labels."
-        )
+        hint = "In a launch, check image_id, disk_size and labels. Otherwise run the command again."
+        return InvalidRequest(message + "".join(fields), hint)
     if code in _BY_CODE:
         return _BY_CODE[code](message, "Look at the project in the Nebius console.")
     return Transient(message, "Check the network, then run the command again.")

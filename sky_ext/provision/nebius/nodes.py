@@ -1,13 +1,13 @@
-"""Reads a cluster's VMs: which exist, in what state, and at what addresses."""
+"""Reads Nebius's description of a VM: its state, its cost and its addresses."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 
-from sky_ext import names
-from sky_ext.provision.instances import InstanceState, InstanceStatus, ProviderConfig
-from sky_ext.provision.nebius import kinds
-from sky_ext.provision.nebius.api import NebiusApi
+from sky_ext.provision import kit
+from sky_ext.provision.instances import Endpoint, InstanceInfo, InstanceState
+from sky_ext.provision.nebius.boot import USER
 from sky_ext.provision.nebius.kinds import Json, dig, id_of, name_of
 
 # A VM does not tell its price. The template writes the quote into these labels, in millionths of
@@ -15,7 +15,6 @@ from sky_ext.provision.nebius.kinds import Json, dig, id_of, name_of
 RUNNING_RATE = "sky-ext-running-rate"
 STOPPED_RATE = "sky-ext-stopped-rate"
 
-OFF = (InstanceState.STOPPED, InstanceState.PREEMPTED)
 _STATES = {
     "CREATING": InstanceState.PENDING,
     "UPDATING": InstanceState.PENDING,
@@ -28,20 +27,32 @@ _STATES = {
 }
 
 
-def of_cluster(api: NebiusApi, name: str, provider: ProviderConfig) -> dict[int, Json]:
-    """By rank. Nebius's lists have no filter."""
-    return by_rank(name, api.list_all(kinds.VM, parent_id=provider["project_id"]))
+@dataclass(frozen=True, kw_only=True)
+class Vm(kit.Node):
+    spec: Json
 
 
-def by_rank(name: str, listed: Iterable[Json]) -> dict[int, Json]:
-    ranked = {names.rank_of(name, name_of(vm)): vm for vm in listed}
-    return {rank: ranked[rank] for rank in sorted(rank for rank in ranked if rank is not None)}
+def read_all(listed: Iterable[Json]) -> list[Vm]:
+    """Those that are ours, by rank. Nebius's lists have no filter."""
+    ours = [_read(vm, *place) for vm in listed if (place := kit.identify(name_of(vm)))]
+    return sorted(ours, key=lambda vm: vm.rank or 0)
 
 
-def statuses(ranked: dict[int, Json]) -> dict[str, InstanceStatus]:
-    return {
-        id_of(vm): InstanceStatus(*state(vm), rank, hourly_cost(vm)) for rank, vm in ranked.items()
-    }
+def _read(vm: Json, cluster: str, rank: int) -> Vm:
+    now, reason = state(vm)
+    rate = dig(vm, "metadata", "labels", STOPPED_RATE if now in kit.AT_REST else RUNNING_RATE) or ""
+    private, public = _address(vm, "ip_address"), _address(vm, "public_ip_address")
+    ssh = (Endpoint(public, 22),) if public else ()
+    return Vm(
+        id=id_of(vm),
+        cluster=cluster,
+        rank=rank,
+        state=now,
+        reason=reason,
+        hourly_cost=int(rate) / 1e6 if rate.isdecimal() else None,
+        info=InstanceInfo(id_of(vm), private, ssh, USER, peer_ssh=Endpoint(private, 22)),
+        spec=vm["spec"],
+    )
 
 
 def state(vm: Json) -> tuple[InstanceState, str]:
@@ -51,26 +62,12 @@ def state(vm: Json) -> tuple[InstanceState, str]:
             return InstanceState.STOPPING, "finishing its stop"
         return InstanceState.PENDING, "being prepared"  # a new or just started VM begins so
     if word == "STOPPED" and "preemptible" in vm["spec"] and not dig(vm, "spec", "stopped"):
-        return InstanceState.PREEMPTED, "STOPPED unasked: preempted, or powered off from inside"
+        return InstanceState.PREEMPTED, "preempted, or powered off from inside"
     if word == "ERROR":
         return InstanceState.FAILED, "ERROR: such a VM can only be deleted"
     return _STATES.get(word, InstanceState.UNKNOWN), word  # one newer than the SDK is a number
 
 
-def state_now(api: NebiusApi, vm_id: str) -> InstanceState:
-    return state(api.read(kinds.VM, "Get", id=vm_id))[0]
-
-
-def is_off(vm: Json) -> bool:
-    return state(vm)[0] in OFF
-
-
-def hourly_cost(vm: Json) -> float | None:
-    rate = dig(vm, "metadata", "labels", STOPPED_RATE if is_off(vm) else RUNNING_RATE) or ""
-    return int(rate) / 1e6 if rate.isdecimal() else None
-
-
-def address(vm: Json, public: bool) -> str:
+def _address(vm: Json, field: str) -> str:
     """Empty until Nebius has given one. Addresses come with a suffix such as /32."""
-    field = "public_ip_address" if public else "ip_address"
     return str(dig(vm, "status", "network_interfaces", 0, field, "address") or "").split("/")[0]

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from importlib import resources
-
+from sky_ext.provision import boot
 from sky_ext.provision.azure.settings import Settings, endpoint
 from sky_ext.provision.instances import NodeSetup
 from sky_ext.provision.offers import Feature, Offer, OfferRequest
@@ -16,11 +15,11 @@ def node_setup(
 ) -> NodeSetup:
     if Feature.SELF_STOP in offer.lacks:
         return NodeSetup(user=USER, start_sshd=False)
-    places = {
-        "api": endpoint(),
-        "metadata": (settings.metadata_url or endpoint("http://169.254.169.254")).rstrip("/"),
-        "identity": offer.details.get("identity") or "",
-        "cluster": cluster_name_on_cloud,
-    }
-    source = (resources.files(__package__) / "halt.py").read_text(encoding="utf-8")
-    return NodeSetup(user=USER, start_sshd=False, halt_script=f"{source}\nmain(**{places!r})")
+    halt = boot.halt_script(
+        __package__,
+        api=endpoint(),
+        metadata=(settings.metadata_url or endpoint("http://169.254.169.254")).rstrip("/"),
+        identity=offer.details.get("identity") or "",
+        cluster=cluster_name_on_cloud,
+    )
+    return NodeSetup(user=USER, start_sshd=False, halt_script=halt)
