@@ -14,42 +14,17 @@ from typing import TypeVar
 from sky_ext import waiting
 from sky_ext.config import Config
 from sky_ext.errors import Cancelled, CloudUnreachable, PluginError, SkyExtError, UsageError
-from sky_ext.provision import registry
+from sky_ext.provision import registry, sdks
 
 T = TypeVar("T")
 
 LAST_HOPE = 30.0  # for the clouds that remain, when those that answered had nothing
 SOLE_CLOUD = 120.0
-BUSY_ALLOWANCE = 10.0  # beyond the grace, while the delay is our own
+LOADING_ALLOWANCE = 10.0  # the longest that our own imports put off the grace
 
 
 class TooSlow(CloudUnreachable):
     """The cloud had not answered when we stopped waiting."""
-
-
-class _Patience:
-    """When to stop waiting.
-
-    Importing the SDKs takes a slow laptop seconds, which is no fault of the clouds. So the grace
-    does not end until this process has been idle for a second.
-    """
-
-    def __init__(self, timeout: float) -> None:
-        self.started = self._checked = self._busy_at = time.monotonic()
-        self._cpu = time.process_time()
-        self._deadline = self.started + timeout
-        self._grace_ends = math.inf
-
-    def allow_only(self, seconds: float) -> None:
-        self._grace_ends = min(self._grace_ends, time.monotonic() + seconds)
-        self._deadline = min(self._deadline, self._grace_ends + BUSY_ALLOWANCE)
-
-    def lasts(self) -> bool:
-        now, cpu = time.monotonic(), time.process_time()
-        if cpu - self._cpu > 0.05 * (now - self._checked):
-            self._busy_at = now
-        self._checked, self._cpu = now, cpu
-        return now < min(self._deadline, max(self._grace_ends, self._busy_at + 1))
 
 
 def enabled(config: Config, named: Sequence[str] = ()) -> list[str]:
@@ -87,13 +62,16 @@ def ask_all(
         with waiting.interruptible(check):
             arrivals.put((name, guarded(name, lambda: ask(name))))
 
-    patience = _Patience(timeout or max(grace or 0, LAST_HOPE if names[1:] else SOLE_CLOUD))
+    started, useful_at = time.monotonic(), math.inf
+    deadline = started + (timeout or max(grace or 0, LAST_HOPE if names[1:] else SOLE_CLOUD))
     answers: dict[str, T | SkyExtError] = {}
     try:
         for name in names:
             run = contextvars.copy_context().run
             threading.Thread(target=run, args=(work, name), daemon=True).start()
-        while len(answers) < len(names) and patience.lasts():
+        while len(answers) < len(names):
+            if time.monotonic() >= min(deadline, _grace_end(useful_at, grace or 0)):
+                break
             waiting.checkpoint()
             try:
                 name, answer = arrivals.get(timeout=0.1)
@@ -103,14 +81,19 @@ def ask_all(
                 raise answer
             answers[name] = answer
             if grace is not None and not isinstance(answer, SkyExtError) and useful(answer):
-                patience.allow_only(grace)
+                useful_at = min(useful_at, time.monotonic())
     finally:
         over.set()
-    waited = f"It did not answer within {time.monotonic() - patience.started:.0f} s."
+    waited = f"It did not answer within {time.monotonic() - started:.0f} s."
     hint = (
         "To wait longer, name it alone or raise plan_timeout in config.yaml." if names[1:] else ""
     )
     return {name: answers.get(name, TooSlow(waited, hint if grace else "")) for name in names}
+
+
+def _grace_end(useful_at: float, grace: float) -> float:
+    """The grace does not run while SDKs load, so a slow import is not taken for a slow cloud."""
+    return min(max(useful_at, sdks.loaded_at()), useful_at + LOADING_ALLOWANCE) + grace
 
 
 def guarded(name: str, call: Callable[[], T]) -> T | SkyExtError:

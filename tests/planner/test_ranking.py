@@ -1,7 +1,6 @@
 """Which offers a plan holds, and in which order."""
 
 import threading
-import time
 from pathlib import Path
 
 import pytest
@@ -9,6 +8,7 @@ import pytest
 from sky_ext import errors
 from sky_ext.config import Config
 from sky_ext.planner.planning import plan
+from sky_ext.provision import sdks
 from sky_ext.provision.offers import Feature, Volume
 from sky_ext.task.model import Accelerator, Amount, RegistryLogin, Resources
 from tests.planner.stub_cloud import offer, task, wants
@@ -341,16 +341,11 @@ def test_a_slow_cloud_is_awaited_while_no_other_has_offers(add_cloud):
     assert costs(plan(task(), Config(plan_timeout=0.01))) == [0.5]
 
 
-def test_our_own_slow_start_is_not_held_against_a_cloud(add_cloud):
+def test_a_slow_import_is_not_held_against_a_cloud(add_cloud, monkeypatch, tmp_path):
+    (tmp_path / "heavy_sdk.py").write_text("import time; time.sleep(1.5)")
+    monkeypatch.syspath_prepend(tmp_path)
     heavy = add_cloud("heavy", offer(0.5))
+    heavy.list_offers = lambda *_: sdks.load("heavy_sdk", "heavy") and heavy.offers
     add_cloud("light", offer())
 
-    def import_slowly():
-        end = time.monotonic() + 1.5
-        while time.monotonic() < end:
-            pass
-        return heavy
-
-    heavy.load = import_slowly
-
-    assert costs(plan(task(), Config(plan_timeout=0.01))) == [0.5, 1.0]
+    assert costs(plan(task(), Config(plan_timeout=0.5))) == [0.5, 1.0]

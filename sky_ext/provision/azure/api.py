@@ -7,7 +7,6 @@ left out, since those sleep where Ctrl-C cannot reach, repeat creates, and have 
 from __future__ import annotations
 
 import functools
-import importlib
 import json
 import logging
 import threading
@@ -16,7 +15,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from sky_ext import __version__, waiting
-from sky_ext.errors import CloudError, ExtraMissing, UsageError, WaitTimeout
+from sky_ext.errors import CloudError, UsageError, WaitTimeout
+from sky_ext.provision import sdks
 from sky_ext.provision.azure import credentials, refusals
 from sky_ext.provision.azure.settings import MANAGEMENT_URL, endpoint
 from sky_ext.provision.retry import Throttled, Transient, retrying
@@ -83,10 +83,7 @@ def connect(subscription: str) -> Api:
 
 @functools.cache
 def _connect(who: credentials.Login, subscription: str, url: str) -> Api:
-    try:
-        importlib.import_module("azure.identity")
-    except ImportError as error:
-        raise ExtraMissing.named("azure") from error
+    sdks.load("azure.identity", "azure")
     return Api(who, subscription, url)
 
 
@@ -199,10 +196,7 @@ class Api:
             return self._clients[name]
 
     def _new_client(self, module: str, class_name: str) -> Any:
-        try:
-            client = getattr(importlib.import_module(module), class_name)
-        except ImportError as error:
-            raise ExtraMissing.named("azure") from error
+        client = getattr(sdks.load(module, "azure"), class_name)
         from azure.core.pipeline import policies
 
         pipeline = [

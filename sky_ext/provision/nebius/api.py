@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib
 import json
 import re
 import time
@@ -14,7 +13,7 @@ from typing import Any
 
 from sky_ext import parallel, waiting
 from sky_ext.errors import CloudError, CloudUnreachable, WaitTimeout
-from sky_ext.provision import kit, retry
+from sky_ext.provision import kit, retry, sdks
 from sky_ext.provision.nebius import credentials, refusals, sdk
 from sky_ext.provision.nebius.kinds import VM, Json, Kind, id_of, name_of
 
@@ -184,4 +183,4 @@ class NebiusApi:
 
 
 def _package(name: str) -> Any:
-    return importlib.import_module(f"nebius.api.nebius.{name}")
+    return sdks.load(f"nebius.api.nebius.{name}", "nebius")

@@ -11,7 +11,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from sky_ext import __version__
-from sky_ext.errors import CloudUnreachable, CredentialsRejected, ExtraMissing
+from sky_ext.errors import CloudUnreachable, CredentialsRejected
+from sky_ext.provision import sdks
 from sky_ext.provision.nebius import settings
 from sky_ext.provision.nebius.credentials import SET_UP, Credential
 
@@ -40,14 +41,10 @@ def _open(credential: Credential, url: str | None) -> Any:
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     for library in ("nebius", "deprecation", "grpc"):
         logging.getLogger(library).addHandler(logging.NullHandler())
-    try:
-        from nebius.sdk import SDK
-    except ImportError as error:
-        raise ExtraMissing.named("nebius") from error
-
+    module = sdks.load("nebius.sdk", "nebius")
     route = _route(url) if url else {}
     try:
-        sdk = SDK(
+        sdk = module.SDK(
             user_agent_prefix=f"sky-ext/{__version__}",
             max_free_channels_per_address=16,  # or most parallel calls pay for a new handshake
             **_login(credential),
