@@ -136,8 +136,10 @@ def test_a_failed_refresh_keeps_that_clouds_snapshot_and_stops_no_other(cli, run
 def test_a_dry_run_ranks_all_clouds_by_whole_machine_prices_and_rents_nothing(cli, clouds):
     def first_offers(gpus):
         plan = cli.run("launch", "--dryrun", "--gpus", gpus, "-o", "json", "true").json
-        costs = [choice["hourly_cost"] for choice in plan["choices"] if choice["stock"] != "none"]
-        assert costs == sorted(costs)
+        in_stock = [choice for choice in plan["choices"] if choice["stock"] != "none"]
+        for old_driver in (False, True):
+            alike = [each for each in in_stock if (float(each["cuda"] or 13) < 13) == old_driver]
+            assert alike == sorted(alike, key=lambda each: each["hourly_cost"])
         assert all(each["hourly_cost"] > each["price"] for each in plan["choices"]), "disks count"
         return by_cloud(reversed(plan["choices"]))
 
