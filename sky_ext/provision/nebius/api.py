@@ -14,7 +14,7 @@ from typing import Any
 from sky_ext import parallel, waiting
 from sky_ext.errors import CloudError, CloudUnreachable, WaitTimeout
 from sky_ext.provision import kit, retry, sdks
-from sky_ext.provision.nebius import credentials, refusals, sdk
+from sky_ext.provision.nebius import connection, credentials, refusals
 from sky_ext.provision.nebius.kinds import VM, Json, Kind, id_of, name_of
 
 CALL_TIMEOUT = 20.0
@@ -25,7 +25,7 @@ PAGE_SIZE = 100
 class NebiusApi:
     def __init__(self, credentials_file: str | None = None, profile: str | None = None) -> None:
         self.credential = credentials.find(credentials_file, profile)
-        self._sdk = sdk.connect(self.credential)
+        self._sdk = connection.connect(self.credential)
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> NebiusApi:
@@ -53,7 +53,9 @@ class NebiusApi:
     def find(self, kind: Kind, parent: str, name: str, spec: Json | None = None) -> list[str]:
         """Ids by name or, for permits and memberships, which have no names, by `spec`."""
         listed = self.list_all(kind, parent_id=parent)
-        return [id_of(it) for it in listed if (name_of(it) == name if name else it["spec"] == spec)]
+        if name or spec is None:
+            return [id_of(each) for each in listed if name_of(each) == name]
+        return [id_of(each) for each in listed if spec.items() <= each["spec"].items()]
 
     def create(self, kind: Kind, metadata: Json, spec: Json, wait: bool = True) -> str:
         """Sends it once, and returns the id."""

@@ -12,16 +12,16 @@ from sky_ext.errors import CloudError, Unsupported
 from sky_ext.offers import Feature, Offer, OfferRequest, meets
 from sky_ext.provision.nebius import (
     account,
-    boot_disk,
     bootstrap,
     catalog,
+    disks,
     prices,
     refusals,
     roles,
 )
 from sky_ext.provision.nebius.api import NebiusApi
-from sky_ext.provision.nebius.boot_disk import BootDisk
 from sky_ext.provision.nebius.catalog import Preset
+from sky_ext.provision.nebius.disks import BootDisk
 from sky_ext.provision.nebius.kinds import Json
 from sky_ext.provision.nebius.settings import Settings
 
@@ -101,7 +101,7 @@ def _check(request: OfferRequest) -> BootDisk:
     bootstrap.check_ports(request.ports)
     if request.spot and not request.gpus and not request.instance_type:
         raise Unsupported("Nebius has spot VMs with GPUs only.", "Leave out use_spot.")
-    return boot_disk.choose(request)
+    return disks.choose(request)
 
 
 def _regions(tenant: account.Tenant, request: OfferRequest) -> list[str]:
@@ -187,7 +187,7 @@ def _offer(
         notes.append("These Nebius nodes are joined by Ethernet: InfiniBand needs 8 SXM GPUs each.")
     if request.num_nodes > refusals.DEFAULT_ADDRESSES:
         notes.append(refusals.ADDRESS_HINT)
-    gpu, image = preset.gpu, boot_disk.image(request, preset.gpu_count)
+    gpu, image = preset.gpu, disks.image(request, preset.gpu_count)
     return Offer(
         cloud="nebius",
         instance_type=preset.instance_type,
@@ -203,7 +203,7 @@ def _offer(
         memory_gb=preset.memory_gb,
         disk_gb=disk.size_gb,
         spot=request.spot,
-        cuda=boot_disk.CUDA_OF_IMAGE.get(image) if gpu else None,
+        cuda=disks.CUDA_OF_IMAGE.get(image) if gpu else None,
         price_date=preset.date,
         notes=tuple(notes),
         details={
