@@ -1,123 +1,252 @@
-"""The node's side of sync and download.
-
-For each destination, a manifest lists what sync put there: the laptop's signature of the file,
-and its size and time here. Only such a file, while no job has changed it, is ever deleted.
-"""
+"""The node's side of a sync: `compare`, `prepare`, `receive` and `commit`, in that order."""
 
 from __future__ import annotations
 
+import errno
 import os
-import stat
+import shlex
+import threading
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from . import activity, node, shell
+from . import activity, blocks, node, peers, shell, signatures
+from .blocks import ROOT, Block
+from .manifest import Action, Change, Manifest, is_gits, partial_name
 from .wire import Link, Refusal
 
-_MANIFESTS = f"{node.LASTING}/synced"
-_JOBS = [-1]  # in place of a size and time: the file here is a job's, and not our copy
+_WRITES = (Action.WRITE, Action.WRITE_BESIDE)
+_prepared: dict[str, dict[str, Change]] = {}  # by root, so that the list crosses the network once
 
 
-def compare(destination: str, digest: str) -> dict[str, str] | None:
-    """None if nothing needs sending; else the signatures of the synced files that are here."""
+def compare(destination: str, digest: str) -> dict[str, Any]:
+    """`files` is None if nothing needs sending; else the signatures of the synced files here."""
+    manifest = Manifest(node.resolve(destination))
+    present = _present(manifest)
+    same = manifest.digest == digest and len(present) == len(manifest.files)
+    return {"rank": node.settings().get("rank"), "files": None if same else present}
+
+
+def preview(destination: str, changed: dict[str, list[Any]], removed: list[str]) -> bool | None:
+    """Whether a sync would change anything. None if that depends on checksums not given."""
+    manifest = Manifest(node.resolve(destination))
+    if any(manifest.may_delete(name) for name in removed):
+        return True
+    answer: bool | None = False
+    for name, fields in changed.items():
+        change = Change(*fields)
+        action = _decide(manifest, name, change)
+        if action in _WRITES or _has_new_mode(manifest, name, change, action):
+            return True
+        answer = None if action is Action.UNKNOWN else answer
+    return answer
+
+
+def prepare(
+    destination: str, is_folder: bool, changed: dict[str, list[Any]], removed: list[str]
+) -> dict[str, Any]:
+    """Delete what is to go, and return the offsets of the blocks that are needed, by file."""
+    activity.hold()
     root = node.resolve(destination)
-    manifest = _load(root)
-    present = {
-        name: entry[0]
-        for name, entry in manifest["files"].items()
-        if os.path.lexists(os.path.join(root, name) if name != "." else root)
-    }
-    same = manifest["digest"] == digest and len(present) == len(manifest["files"])
-    return None if same else present
+    changes = _prepared[root] = {name: Change(*fields) for name, fields in changed.items()}
+    partials, needed = blocks.partial_folder(root, is_folder), {}
+    with node.locked("sync"), _explained(root):
+        manifest = Manifest(root)
+        deleted = _delete(manifest, removed)
+        for name, change in changes.items():
+            if _decide(manifest, name, change) in _WRITES:
+                _make_way(blocks.join(root, name), change)
+                if signatures.is_file(change.signature):
+                    partial = f"{partials}/{partial_name(name, change)}"
+                    needed[name] = blocks.missing(partial, signatures.size(change.signature))
+        if ROOT in changes:
+            shell.make_folder(os.path.dirname(partials))
+    return {"partials": partials, "needed": needed, "deleted": deleted}
 
 
-def receive(
-    link: Link, destination: str, digest: str, changed: dict[str, str], removed: list[str]
-) -> list[str]:
-    """Returns the names of the files that were left as jobs made them."""
-    from . import archive
+def receive(link: Link, partials: str, expected: list[list[Any]]) -> None:
+    frames = link.stream()
+    try:
+        with _explained(os.path.dirname(partials)):
+            blocks.write(partials, [Block(*block) for block in expected], frames)
+    finally:
+        for _ in frames:  # or the sender would wait to send, and never read the error
+            pass
 
-    activity.hold()
-    root, pieces = node.resolve(destination), link.stream()
-    with node.locked("sync"):
-        files = _load(root)["files"]
-        complete = None
-        kept = _made_by_jobs(root, files, changed)
 
-        def written(name: str) -> None:
-            here = _JOBS if name in kept else _fingerprint(archive.join(root, name))
-            files[name] = [changed[name], *here]
+def pass_on(partials: str, workers: list[dict[str, Any]]) -> list[int]:
+    """Send workers the blocks that each needs from ours. Returns the ranks that got them."""
+    served = []
 
+    def serve(rank: int, theirs: str, expected: list[list[Any]]) -> None:
+        with suppress(EOFError, OSError, Refusal):
+            peer = peers.Peer(rank, "serve")
+            try:
+                peer.link.greeting()
+                peer.link.reply()  # who it is
+                peer.link.send({"op": "receive", "partials": theirs, "expected": expected})
+                ours = (Block(f"{partials}/{file}", *where) for file, *where in expected)
+                for frame in blocks.read(ours):
+                    peer.link.send(frame)
+                peer.link.send(b"")
+                peer.link.reply()
+                served.append(rank)
+            finally:
+                peer.close()
+
+    threads = [threading.Thread(target=serve, kwargs=worker) for worker in workers]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    return served
+
+
+def commit(destination: str, partials: str, digest: str | None) -> dict[str, Any]:
+    """Put what has arrived in place. Jobs may have written meanwhile, so it decides afresh."""
+    root = node.resolve(destination)
+    done: dict[str, Any] = {"changed": False, "kept": [], "beside": [], "unsent": []}
+    with node.locked("sync"), _explained(root):
+        manifest = Manifest(root)
+        manifest.digest = None
         try:
-            for name in sorted(removed, reverse=True):  # a folder's content before the folder
-                _remove(archive.join(root, name), files.pop(name, None))
-            if archive.ROOT in changed:
-                shell.make_folder(
-                    root if changed[archive.ROOT][0] == "d" else os.path.dirname(root)
-                )
-            archive.unpack(pieces, root, True, written, kept)
-            complete = digest
+            for name, change in _prepared.pop(root).items():
+                _apply(manifest, name, change, partials, done)
+            manifest.files = {name: manifest.files[name] for name in _present(manifest)}
+            manifest.digest = None if done["unsent"] else digest
         finally:
-            for _ in pieces:  # or the launcher would wait to send, and never read the error
-                pass
-            os.makedirs(_MANIFESTS, exist_ok=True)
-            node.save(_manifest_path(root), {"digest": complete, "files": files})
-    return sorted(kept)
+            manifest.save()
+        if os.path.isdir(partials):
+            import shutil
+
+            shutil.rmtree(partials, ignore_errors=True)
+    return done
 
 
-def _made_by_jobs(root: str, files: dict[str, list[Any]], changed: dict[str, str]) -> set[str]:
-    """A checkpoint that was downloaded into the workdir must not come back over a newer one."""
-    found = set()
-    for name, signature in changed.items() if root == node.WORKDIR and files else ():
-        if signature[0] == "f" and (name not in files or files[name][1:] == _JOBS):
-            with suppress(OSError):
-                if os.lstat(f"{root}/{name}").st_mtime_ns >= int(signature.split(":")[2]):
-                    found.add(name)
-    return found
+def _present(manifest: Manifest) -> dict[str, str]:
+    def exists(name: str, signature: str) -> bool:
+        test = os.path.isdir if signatures.is_folder(signature) else os.path.lexists
+        return test(blocks.join(manifest.root, name))
+
+    return {name: entry[0] for name, entry in manifest.files.items() if exists(name, entry[0])}
 
 
-def send(link: Link, path: str) -> None:
-    from . import archive
-
-    activity.hold()
-    root = node.resolve(path)
-    if not os.path.exists(root):
-        raise Refusal(f"{root} does not exist.", "A relative path starts in ~/sky_workdir.")
-    for piece in archive.pack(root, _names(root)):
-        link.send(piece)
-    link.send(b"")
+def _decide(manifest: Manifest, name: str, change: Change) -> Action:
+    if not signatures.is_folder(change.signature):
+        return manifest.decide(name, change)
+    return Action.NONE if os.path.isdir(blocks.join(manifest.root, name)) else Action.WRITE
 
 
-def _names(root: str) -> Iterator[str]:
-    def fail(error: OSError) -> None:
-        if not isinstance(error, (FileNotFoundError, NotADirectoryError)):
-            raise error
-
-    yield "."
-    for folder, folders, files in os.walk(root, onerror=fail):
-        yield from (os.path.relpath(f"{folder}/{name}", root) for name in (*folders, *files))
-
-
-def _manifest_path(root: str) -> str:
-    import zlib
-
-    path = os.fsencode(root)
-    return f"{_MANIFESTS}/{zlib.crc32(path):08x}{zlib.adler32(path):08x}.json"
+def _has_new_mode(manifest: Manifest, name: str, change: Change, action: Action) -> bool:
+    entry = manifest.entry(name)
+    if not entry or action not in (Action.NONE, Action.ADOPT):
+        return False
+    if not signatures.is_file(change.signature) and name == ROOT:
+        return False
+    if os.path.islink(blocks.join(manifest.root, name)):
+        return False
+    return signatures.mode(entry.signature) != signatures.mode(change.signature)
 
 
-def _load(root: str) -> dict[str, Any]:
-    return dict(node.load(_manifest_path(root)) or {"digest": None, "files": {}})
+def _delete(manifest: Manifest, names: list[str]) -> bool:
+    deleted = False
+    for name in sorted(names, key=lambda name: (name != ROOT, name), reverse=True):
+        path, entry = blocks.join(manifest.root, name), manifest.entry(name)
+        with suppress(OSError):  # a folder that holds a job's files
+            if entry and signatures.is_folder(entry.signature):
+                os.rmdir(path)
+            elif manifest.may_delete(name):
+                os.unlink(path)
+                deleted = deleted or not is_gits(name)
+        manifest.files.pop(name, None)
+    if names:
+        manifest.digest = None
+        manifest.save()
+    return deleted
 
 
-def _fingerprint(path: str) -> list[int]:
-    status = os.lstat(path)
-    return [] if stat.S_ISDIR(status.st_mode) else [status.st_size, status.st_mtime_ns]
+def _make_way(path: str, change: Change) -> None:
+    """Refuse to put a folder in place of a job's file, or a file in place of its folder."""
+    if signatures.is_folder(change.signature):
+        if not os.path.lexists(path):
+            return
+        there, local = "a link" if os.path.islink(path) else "a file", "a folder"
+    elif os.path.islink(path) or not os.path.isdir(path):
+        return
+    elif inside := os.listdir(path):
+        there = f"a folder with files that were made there, such as {min(inside)!r}"
+        local = "a link" if signatures.is_link(change.signature) else "a file"
+    else:
+        os.rmdir(path)
+        return
+    settings = node.settings()
+    alias = settings["cluster"] + (f"-{node.label(settings['rank'])}" if settings["rank"] else "")
+    move = shlex.quote(shlex.join(["mv", path, f"{path}.old"]))
+    raise Refusal(
+        f"{path} is {there}, but on your computer it is {local}.",
+        f"Move it away with `sky-ext ssh {alias} {move}`, or list it in .skyignore.",
+    )
 
 
-def _remove(path: str, entry: list[Any] | None) -> None:
-    with suppress(OSError):  # gone already, or a folder that holds a job's files
-        if entry and entry[0][0] == "d":
-            os.rmdir(path)
-        elif entry and entry[1:] == _fingerprint(path):
-            os.unlink(path)
+def _apply(
+    manifest: Manifest, name: str, change: Change, partials: str, done: dict[str, Any]
+) -> None:
+    path, action = blocks.join(manifest.root, name), _decide(manifest, name, change)
+    new_mode = _has_new_mode(manifest, name, change, action)
+    mode, is_folder = signatures.mode(change.signature), signatures.is_folder(change.signature)
+    if action in _WRITES:
+        _make_way(path, change)
+    if is_folder and action is Action.WRITE:
+        os.makedirs(path)
+        new_mode = True
+    elif action in _WRITES:
+        partial = f"{partials}/{partial_name(name, change)}"
+        if not _complete(partial, change):
+            done["unsent"].append(name)
+            return
+        action = _decide(manifest, name, change)  # reading a large file took time
+        if action is Action.WRITE_BESIDE:
+            beside = next(each for each in blocks.names_beside(path) if not os.path.lexists(each))
+            os.rename(path, beside)
+            done["beside"].append([name, os.path.basename(beside)])
+        if action in _WRITES:
+            blocks.move(partial, path)
+    if action is Action.KEEP:
+        done["kept"].append(name)
+    if new_mode:
+        with suppress(PermissionError):  # some volumes have no modes
+            os.chmod(path, mode | 0o700 if is_folder else mode)
+    done["changed"] |= (new_mode or action in _WRITES) and not is_gits(name)
+    manifest.record(name, change, action)
+
+
+def _complete(partial: str, change: Change) -> bool:
+    """Make a partial file ready for its place, if it has what the laptop described."""
+    if change.target is not None:
+        os.makedirs(os.path.dirname(partial), mode=0o700, exist_ok=True)
+        node.remove(partial)
+        os.symlink(change.target, partial)
+        return True
+    with suppress(FileNotFoundError):
+        if blocks.checksum(partial, os.stat(partial).st_size) == change.checksum:
+            signature = change.signature
+            blocks.finish(partial, signatures.mode(signature), signatures.mtime_ns(signature))
+            return True
+    return False
+
+
+@contextmanager
+def _explained(root: str) -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        path = error.filename2 or error.filename or root
+        hint = {
+            errno.ENOSPC: "Delete files there, or list large ones in .skyignore.",
+            errno.EDQUOT: "Delete files there, or list large ones in .skyignore.",
+            errno.ENAMETOOLONG: "Shorten that path, or list it in .skyignore.",
+        }.get(error.errno or 0, "Mend that path on the node, or choose another destination.")
+        place = root if blocks.PARTIAL in path else path[:200]
+        raise Refusal(f"Cannot write to {place}: {error.strerror}.", hint) from None

@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from . import activity, buckets, files, guard, halt, joblog, jobs, node, shell, tools
+from . import activity, buckets, downloads, files, guard, halt, joblog, jobs, node, shell, tools
 from .wire import HEARTBEAT_SECONDS, PROTOCOL, Link, Refusal
 
 _BOOT = f"{node.MEMORY}/boot"
@@ -36,8 +36,14 @@ def _operations(link: Link) -> dict[str, Callable[..., Any]]:
         "hold": activity.hold,
         "run": shell.run,
         "compare": files.compare,
+        "preview": files.preview,
+        "prepare": files.prepare,
         "receive": partial(files.receive, link),
-        "send": partial(files.send, link),
+        "pass_on": files.pass_on,
+        "commit": files.commit,
+        "find": downloads.find,
+        "send": partial(downloads.send, link),
+        "checksums": downloads.checksums,
         "attach": partial(buckets.attach, link),
         "flush": buckets.flush,
         "submit": jobs.submit,

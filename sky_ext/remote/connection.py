@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from sky_ext.agent.wire import Link, Refusal
 from sky_ext.errors import NodeError, NodeUnreachable
@@ -14,6 +16,7 @@ from sky_ext.remote import bundle, pipe
 from sky_ext.state.records import Login
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 
 class BootFailed(NodeError):
@@ -25,6 +28,7 @@ class Agent:
 
     def __init__(self, label: str, channel: pipe.Pipe) -> None:
         self.label = label
+        self.connect_again: Callable[[], Agent] | None = None  # where a second way is faster
         self._pipe = channel
         self._link = Link(channel.read, channel.write)
         with self._errors():
@@ -89,22 +93,33 @@ class Agent:
             ) from error
 
 
-def connect(label: str, login: Login, key_path: Path) -> Agent:
-    """Try each address once. The one that works moves to the front of `login`."""
+def connect(label: str, login: Login, key_path: Path, proxy: str | None = None) -> Agent:
+    """`proxy` is a command as for OpenSSH's ProxyCommand."""
+    agent = start(login, key_path, bundle.command(), proxy, partial(_greet, label))
+    if not login.folder:
+        proven = replace(login, addresses=login.addresses[:1])
+        agent.connect_again = partial(connect, label, proven, key_path, proxy)
+    return agent
+
+
+def start(
+    login: Login, key_path: Path, command: str, proxy: str | None, use: Callable[[pipe.Pipe], T]
+) -> T:
+    """Run a command, trying each address once. The one that works moves to the front of `login`."""
     if login.folder:
-        return _greet(label, pipe.open_local(login.folder, bundle.command()))
+        return use(pipe.open_local(login.folder, command))
     from sky_ext.remote.ssh import open_ssh
 
     problems = []
     for address in list(login.addresses):
         try:
-            log.debug("connecting to %s at %s", label, address)
-            agent = _greet(label, open_ssh(login, address, key_path, bundle.command()))
+            log.debug("connecting to %s", address)
+            started = use(open_ssh(login, address, key_path, command, proxy))
         except NodeUnreachable as error:
             problems.append(error.message)
         else:
             login.addresses.sort(key=lambda other: other != address)
-            return agent
+            return started
     raise NodeUnreachable("; ".join(problems) or "the cloud gives no SSH address")
 
 

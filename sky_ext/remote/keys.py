@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from sky_ext import home
@@ -31,6 +32,13 @@ def public(name_on_cloud: str) -> str:
         line = key.public_key().public_bytes(forms.Encoding.OpenSSH, forms.PublicFormat.OpenSSH)
         home.write(path, line.decode())
     return path.read_text(encoding="utf-8")
+
+
+def make_private(path: Path) -> None:
+    """OpenSSH refuses a key that others can read, as after a `chmod -R` or a restored backup."""
+    with suppress(OSError):  # whoever uses the key says what is wrong with it
+        if path.stat().st_mode & 0o777 not in (0o600, 0o400):
+            path.chmod(0o600)
 
 
 def remove(name_on_cloud: str) -> None:

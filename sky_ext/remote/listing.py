@@ -1,90 +1,180 @@
-"""The local files that a sync covers: `.skyignore` if the folder has one, else `.gitignore`s."""
+"""The local files that a sync covers. docs/files.md has the rules."""
 
 from __future__ import annotations
 
+import errno
 import os
-import stat
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sky_ext import home
+from sky_ext.agent import blocks, signatures
 from sky_ext.errors import TaskError
+from sky_ext.remote.repository import Repository
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
 
-    Rules = tuple[tuple[str, GitIgnoreSpec], ...]  # with the folder they apply in; innermost first
+    # A name's path from the rules' folder is `above` + the name less `inside`. Innermost first.
+    Rules = tuple[tuple[str, str, GitIgnoreSpec], ...]
+
+_DEEPEST = 500  # many tools, and Python's own, fail on trees not much deeper
 
 
-def signatures(source: Path) -> dict[str, str]:
-    """By relative name, parents first, with "." for the source itself.
+@dataclass
+class Listing:
+    files: dict[str, str]  # signatures by relative name, parents first, with "." for the source
+    left_out_by_git: list[str] = field(default_factory=list)
 
-    A signature starts with the kind (d, f or l) and changes whenever the file does. A file's
-    goes on with its size and its time of change, in nanoseconds.
-    """
+
+@dataclass(frozen=True)
+class _Folder:
+    prefix: str  # its name with a final slash, or nothing for the source
+    heeds_git: bool
+    repository: Repository | None = None
+    git_rules: Rules = ()  # where git itself cannot be asked
+    sky_rules: Rules = ()
+
+
+def read(source: Path) -> Listing:
     try:
-        found = {".": _signature(source.stat())}
-        if found["."][0] == "d":
-            own = source / ".skyignore"
-            rules = _rules(own if own.exists() else source / ".git/info/exclude", "")
-            _walk(str(source.resolve()), "", rules, not own.exists(), found)
+        found = Listing({blocks.ROOT: signatures.of(source.stat())})
+        if source.is_dir():
+            _walk(source.resolve(), found)
     except OSError as error:
-        raise TaskError(
-            f"Cannot read {error.filename}: {error.strerror}.",
-            "Mend the path or its permissions, or list it in .skyignore.",
-        ) from error
+        path, hint = str(error.filename), "Mend the path or its permissions"
+        if error.errno == errno.ENAMETOOLONG:
+            path, hint = f"{path[:200]}...", "Shorten that path"
+        cause = f"Cannot read {path}: {error.strerror}."
+        raise TaskError(cause, f"{hint}, or list it in .skyignore.") from error
     return found
 
 
-def size(signature: str) -> int:
-    return int(signature.split(":")[1]) if signature[0] == "f" else 0
+def _walk(source: Path, found: Listing) -> None:
+    """A level at a time, so that git is asked about a whole level at once."""
+    level, our_home = [_top(source)], home.path()
+    for _ in range(_DEEPEST):
+        entries = [pair for folder in level for pair in _entries(source, folder)]
+        unlisted: dict[Repository, list[str]] = {}
+        for folder, name, _entry in entries:
+            if folder.repository and name not in folder.repository.listed:
+                unlisted.setdefault(folder.repository, []).append(name)
+        ignored = {name for git, names in unlisted.items() for name in git.ignored(names)}
+        found.left_out_by_git += sorted(ignored)
+        level = []
+        for folder, name, entry in entries:
+            if name in ignored or (entry.name == our_home.name and _is_same(our_home, entry)):
+                continue  # our own home holds every cluster's keys
+            try:
+                signature = signatures.of(entry.stat(follow_symlinks=False))
+            except FileNotFoundError:
+                continue
+            if signature[0] != "?":
+                found.files[name] = signature
+            if signatures.is_folder(signature):
+                level.append(replace(folder, prefix=f"{name}/"))
+        if not level:
+            return
+    raise TaskError(
+        f"{source / level[0].prefix.partition('/')[0]} has folders over {_DEEPEST} levels deep.",
+        "Remove them, or list that folder in .skyignore.",
+    )
 
 
-def _walk(folder: str, prefix: str, rules: Rules, use_git: bool, found: dict[str, str]) -> None:
-    entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
-    if use_git and any(entry.name == ".gitignore" for entry in entries):
-        rules = (*_rules(Path(folder, ".gitignore"), prefix), *rules)
-    for entry in entries:
-        name, is_folder = prefix + entry.name, entry.is_dir(follow_symlinks=False)
-        if rules and _ignored(f"{name}/" if is_folder else name, rules):
-            continue
-        # Our own home holds every cluster's keys.
-        if is_folder and entry.name == home.path().name and home.path().samefile(entry):
-            continue
-        try:
-            signature = _signature(entry.stat(follow_symlinks=False))
-        except FileNotFoundError:
-            continue
-        if signature[0] != "?":
-            found[name] = signature
-        if is_folder:
-            _walk(entry.path, f"{name}/", rules, use_git, found)
+def _top(source: Path) -> _Folder:
+    if (source / ".skyignore").exists():
+        return _Folder("", heeds_git=False)
+    above = [source, *source.parents]
+    depth = next((at for at, path in enumerate(above) if os.path.lexists(path / ".git")), 0)
+    if not depth:
+        return _Folder("", heeds_git=True)
+    # Whoever names a folder that git ignores as a whole, such as data/, wants what is in it.
+    if repository := Repository.at(source, ""):
+        return _Folder("", True, None if repository.ignores_all() else repository)
+    rules: Rules = ()
+    for folder, file in [
+        *((folder, ".gitignore") for folder in above[1 : depth + 1]),
+        (above[depth], ".git/info/exclude"),
+    ]:
+        rules += _rules(folder / file, "", f"{source.relative_to(folder)}/")
+    return _Folder("", True, git_rules=() if _ignored("any-name", rules) else rules)
 
 
-def _signature(status: os.stat_result) -> str:
-    mode = status.st_mode
-    if stat.S_ISDIR(mode):
-        return f"d:{mode:o}"
-    kind = "f" if stat.S_ISREG(mode) else "l" if stat.S_ISLNK(mode) else "?"
-    return f"{kind}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}:{mode:o}"
+def _entries(source: Path, folder: _Folder) -> list[tuple[_Folder, str, os.DirEntry[str]]]:
+    """What no ignore file that we read ourselves leaves out."""
+    path = f"{source}/{folder.prefix}"
+    try:
+        with os.scandir(path) as scan:
+            entries = {entry.name: entry for entry in scan}
+    except FileNotFoundError:
+        return []
+    folder = _with_own_rules(folder, path, entries)
+    kept = []
+    for base in sorted(entries):
+        name, entry, owner = folder.prefix + base, entries[base], folder
+        if base == ".git":
+            owner = _Folder(folder.prefix, heeds_git=False, sky_rules=folder.sky_rules)
+        if owner.sky_rules or owner.git_rules:
+            tested = f"{name}/" if entry.is_dir(follow_symlinks=False) else name
+            if _ignored(tested, owner.sky_rules) or _ignored(tested, owner.git_rules):
+                continue
+        if not base.startswith(blocks.PARTIAL):
+            kept.append((owner, name, entry))
+    return kept
 
 
-def _rules(path: Path, prefix: str) -> Rules:
-    if not path.is_file():
+def _with_own_rules(folder: _Folder, path: str, entries: dict[str, os.DirEntry[str]]) -> _Folder:
+    prefix = folder.prefix
+    if ".skyignore" in entries:
+        rules = _rules(Path(path, ".skyignore"), prefix)
+        folder = replace(folder, sky_rules=rules + folder.sky_rules)
+    if folder.heeds_git and ".git" in entries:  # the source itself, a submodule or a clone inside
+        repository = Repository.at(Path(path), prefix)
+        rules = () if repository else _rules(Path(path, ".git/info/exclude"), prefix)
+        folder = replace(folder, repository=repository, git_rules=rules + folder.git_rules)
+    if folder.heeds_git and ".gitignore" in entries:
+        if folder.repository:
+            _lines(Path(path, ".gitignore"))  # git takes UTF-16 for no patterns, and is silent
+        else:
+            rules = _rules(Path(path, ".gitignore"), prefix)
+            folder = replace(folder, git_rules=rules + folder.git_rules)
+    return folder
+
+
+def _is_same(path: Path, entry: os.DirEntry[str]) -> bool:
+    return entry.is_dir(follow_symlinks=False) and path.exists() and path.samefile(entry)
+
+
+def _lines(path: Path) -> list[str]:
+    """Patterns are bytes, as file names are, so a comment may be in any 8-bit encoding."""
+    data = path.read_bytes() if path.is_file() else b""
+    if b"\0" in data:
+        raise TaskError(f"Cannot read the patterns in {path}.", "Save it as UTF-8, not UTF-16.")
+    return [os.fsdecode(line) for line in data.removeprefix(b"\xef\xbb\xbf").splitlines()]
+
+
+def _rules(path: Path, inside: str, above: str = "") -> Rules:
+    if not (lines := _lines(path)):
         return ()
     from pathspec import GitIgnoreSpec
 
-    try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
-        return ((prefix, GitIgnoreSpec.from_lines(lines)),)
-    except ValueError as error:
-        raise TaskError(
-            f"Cannot read the patterns in {path}: {error}.", "Mend it, and save it as UTF-8."
-        ) from error
+    def is_valid(line: str) -> bool:
+        """To git, a broken pattern such as `build\\` matches nothing."""
+        try:
+            GitIgnoreSpec.from_lines([line])
+        except ValueError as error:
+            if path.name == ".skyignore":
+                cause = f"Cannot read the pattern {line!r} in {path}."
+                raise TaskError(cause, "Mend it. A folder is written as `build/`.") from error
+            return False
+        return True
+
+    return ((inside, above, GitIgnoreSpec.from_lines(filter(is_valid, lines))),)
 
 
 def _ignored(name: str, rules: Rules) -> bool:
-    for prefix, spec in rules:
-        if (verdict := spec.check_file(name[len(prefix) :]).include) is not None:
+    for inside, above, spec in rules:
+        if (verdict := spec.check_file(above + name[len(inside) :]).include) is not None:
             return verdict
     return False

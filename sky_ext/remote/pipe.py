@@ -12,11 +12,12 @@ from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 from sky_ext import waiting
+from sky_ext.agent.wire import CHUNK
 
 T = TypeVar("T")
 
 WAKE_SECONDS = 0.2  # a blocked read or write looks this often whether it has been called off
-_SILENCE_SECONDS = 45  # agents send a heartbeat every five
+SILENCE_SECONDS = 45  # agents send a heartbeat every five
 
 # A local node gets what finds programs and reaches package indexes, and no credentials.
 _INHERITED = re.compile(
@@ -35,18 +36,46 @@ class Pipe:
     socket: Socket  # with a timeout of WAKE_SECONDS
     close: Callable[[], None]
     complaint: Callable[[], str] = lambda: ""  # the command's last line on stderr
+    unread: Callable[[], int] = lambda: 0  # grows with heartbeats while we only write
 
     def read(self, size: int) -> bytes:
-        return _patiently(lambda: self.socket.recv(size))
+        return self._patiently(lambda: self.socket.recv(size))
 
     def write(self, data: bytes) -> None:
-        def some() -> int:
-            return self.socket.send(data)
+        done = 0
 
-        while data:
-            if not (sent := _patiently(some)):
+        def some() -> int:
+            return self.socket.send(data[done : done + CHUNK])
+
+        while done < len(data):
+            if not (sent := self._patiently(some)):
                 raise EOFError("the connection closed")
-            data = data[sent:]
+            done += sent
+
+    def _patiently(self, call: Callable[[], T]) -> T:
+        silence = Silence(self.unread)
+        while True:
+            try:
+                return call()
+            except TimeoutError:
+                silence.check()
+
+
+class Silence:
+    """Times one read or write. A slow link is not a dead one while heartbeats arrive."""
+
+    def __init__(self, unread: Callable[[], int]) -> None:
+        self._unread = unread
+        self._last = unread()
+        self._since = time.monotonic()
+
+    def check(self) -> None:
+        """Raise if the command has been called off, or the other side is gone."""
+        waiting.checkpoint()
+        if (unread := self._unread()) != self._last:
+            self._last, self._since = unread, time.monotonic()
+        if time.monotonic() - self._since > SILENCE_SECONDS:
+            raise ConnectionError(f"no answer for {SILENCE_SECONDS} s")
 
 
 def local_environment(folder: str) -> dict[str, str]:
@@ -77,14 +106,3 @@ def open_local(folder: str, command: str) -> Pipe:
             process.wait()
 
     return Pipe(ours, close)
-
-
-def _patiently(call: Callable[[], T]) -> T:
-    deadline = time.monotonic() + _SILENCE_SECONDS
-    while True:
-        try:
-            return call()
-        except TimeoutError:
-            waiting.checkpoint()
-            if time.monotonic() > deadline:
-                raise TimeoutError(f"no answer for {_SILENCE_SECONDS} s") from None

@@ -1,120 +1,268 @@
-"""Files to the nodes and back, each as one tar stream."""
+"""Syncs a local file or folder to nodes. agent/manifest.py decides what happens to each file."""
 
 from __future__ import annotations
 
-import hashlib
 import os
-import posixpath
-import threading
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from sky_ext import parallel, waiting
-from sky_ext.agent.wire import Refusal
-from sky_ext.errors import NodeError, SkyExtError, TaskError
-from sky_ext.events import Notice, Report, Transfer
-from sky_ext.remote import listing
+from sky_ext.agent import blocks, signatures
+from sky_ext.agent.blocks import ROOT, Block
+from sky_ext.agent.manifest import Change, is_gits, partial_name
+from sky_ext.errors import TaskError
+from sky_ext.events import Notice, Report, Step
+from sky_ext.remote import lanes, listing
 from sky_ext.remote.connection import Agent
+from sky_ext.remote.downloads import download as download
+from sky_ext.remote.landing import some
+from sky_ext.remote.receipts import Receipts
+
+_ROUNDS = 3  # a file that is rewritten while it is being sent gets another try
+_SLOW_TO_READ = 1 << 30
 
 
 @dataclass(frozen=True)
 class Upload:
     source: Path
     destination: str
-    files: dict[str, str]
+    files: dict[str, str]  # signatures by relative name
+    left_out_by_git: Sequence[str] = ()
 
     @classmethod
     def of(cls, source: Path, destination: str) -> Upload:
-        files = listing.signatures(source)
-        if destination.endswith("/") and files["."][0] != "d":
+        found = listing.read(source)
+        if destination.endswith("/") and not signatures.is_folder(found.files[ROOT]):
             destination += source.name
-        return cls(source, destination, files)
+        return cls(source, destination, found.files, found.left_out_by_git)
+
+    def path(self, name: str) -> str:
+        return os.path.realpath(self.source) if name == ROOT else f"{self.source}/{name}"
 
 
-def sync(agents: Sequence[Agent], upload: Upload, report: Report) -> None:
-    """Send each node what it lacks, and remove there what was deleted here."""
-    text = "\0".join([*upload.files, *upload.files.values()])
-    digest = hashlib.sha256(os.fsencode(text)).hexdigest()
-    where = {"destination": upload.destination, "digest": digest}
-    held = parallel.map_all(lambda agent: agent.call("compare", None, **where), agents)
-    behind = [(agent, has) for agent, has in zip(agents, held, strict=True) if has is not None]
-    changes = [_changes(upload.files, has) for _, has in behind]
-    total = sum(listing.size(signature) for changed, _ in changes for signature in changed.values())
-    progress = _Progress(f"Syncing {upload.source.name or upload.source}", total, report)
+@dataclass
+class _Node:
+    agent: Agent
+    rank: int | None
+    is_behind: bool
+    changed: list[str] = field(default_factory=list)
+    removed: list[str] = field(default_factory=list)
+    partials: str = ""  # the folder where its blocks gather
+    wanted: set[str] = field(default_factory=set)  # the files that it will write
+    needed: list[Block] = field(default_factory=list)  # the blocks of them that it lacks
 
-    def send(index: int) -> None:
-        changed, removed = changes[index]
-        pieces = progress.counted(_read(upload.source, list(changed)))
-        agent = behind[index][0]
-        if kept := agent.call("receive", pieces, changed=changed, removed=removed, **where):
-            more = f" and {len(kept) - 1} more" if kept[1:] else ""
-            report(Notice(f"Kept {kept[0]}{more} on {agent.label}: a job's copy there is newer."))
 
-    if behind:
-        parallel.map_all(send, range(len(behind)))
+def would_change(agent: Agent, upload: Upload) -> bool:
+    """Whether a sync would change a file on this node, other than git's own. Sends no content.
+
+    One round trip when nothing was touched. Files are read only if their sizes do not tell.
+    """
+    node = _compare(agent, upload, _digest(upload))
+    names = [name for name in node.changed if not is_gits(name)]
+    where = {"destination": upload.destination}
+    removed = [name for name in node.removed if not is_gits(name)]
+    if not (names or removed):
+        return False
+    unread = {name: Change(upload.files[name]) for name in names}
+    answer = agent.call("preview", None, changed=unread, removed=removed, **where)
+    if answer is None:
+        answer = agent.call("preview", None, changed=_describe(upload, names), removed=[], **where)
+    return bool(answer)
+
+
+def sync(agents: Sequence[Agent], upload: Upload, report: Report) -> bool:
+    """Send each node what it lacks, and remove there what was deleted here.
+
+    Returns whether that changed a file on any node, other than git's own.
+    """
+    progress = lanes.Progress(f"Syncing {upload.source.name or upload.source}", report)
+    changed, unsent = False, []
+    for attempt in range(_ROUNDS):
+        outcomes = _round(agents, upload, progress, report, through_head=attempt == 0)
+        changed = changed or any(outcome["changed"] for outcome in outcomes)
+        if not (unsent := sorted({name for outcome in outcomes for name in outcome["unsent"]})):
+            break
+        upload = Upload.of(upload.source, upload.destination)
+    if changed:
         progress.finish()
+        _mention_left_out(upload, report)
+    if unsent:
+        text = f"Not sent, because of changes here during the sync: {_named(upload, unsent)}."
+        report(Notice(text, warning=True))
+    return changed
 
 
-def download(agent: Agent, remote: str, local: Path, report: Report) -> Path:
-    """As with scp: into `local` if that is a folder, else as `local`. Returns the copy's path."""
-    import tarfile
+def _round(
+    agents: Sequence[Agent],
+    upload: Upload,
+    progress: lanes.Progress,
+    report: Report,
+    through_head: bool,
+) -> list[dict[str, Any]]:
+    digest = _digest(upload)
+    nodes = parallel.map_all(lambda agent: _compare(agent, upload, digest), agents)
+    behind = sum(node.is_behind for node in nodes)
+    head = next((node for node in nodes if node.rank == 0 and through_head and behind > 1), None)
+    if not (nodes := [node for node in nodes if node.is_behind or node is head]):
+        return []
+    names = {name for node in nodes for name in node.changed}
+    if sum(signatures.size(upload.files[name]) for name in names) > _SLOW_TO_READ:
+        report(Step(f"Reading {upload.source}"))
+    changes = _describe(upload, names)
+    deleted = parallel.map_all(lambda node: _prepare(node, upload, changes), nodes)
+    sender = _Sender(upload, changes, progress)
+    direct = sender.through(head, nodes, report) if head else nodes
+    most = lanes.MOST // max(1, len(direct))
+    parallel.map_all(lambda node: sender.send(node, node.needed, most), direct)
 
-    from sky_ext.agent import archive
+    def commit(node: _Node) -> dict[str, Any]:
+        whole = digest if len(changes) == len(names) else None
+        where = {"destination": upload.destination, "partials": node.partials, "digest": whole}
+        outcome: dict[str, Any] = node.agent.call("commit", None, **where)
+        _tell(outcome, upload, node.agent.label, report)
+        return {**outcome, "changed": outcome["changed"] or any(deleted)}
 
-    name = posixpath.basename(posixpath.normpath(remote))
-    target = local / name if os.path.isdir(local) and name not in (".", "..", "~") else local
-    if target != local and os.path.islink(target):
-        raise SkyExtError(f"{target} is a link, which may lead outside.", "Choose another folder.")
-    progress = _Progress(f"Downloading {remote}", None, report)
+    return parallel.map_all(commit, nodes)
+
+
+def _digest(upload: Upload) -> str:
+    return blocks.key(*upload.files, *upload.files.values())
+
+
+def _compare(agent: Agent, upload: Upload, digest: str) -> _Node:
+    answer = agent.call("compare", destination=upload.destination, digest=digest)
+    ours, theirs = upload.files, answer["files"]
+    if theirs is None:
+        return _Node(agent, answer["rank"], False)
+    changed = [name for name, signature in ours.items() if theirs.get(name) != signature]
+    removed = [
+        name
+        for name, old in theirs.items()
+        if name not in ours or signatures.is_folder(ours[name]) != signatures.is_folder(old)
+    ]
+    return _Node(agent, answer["rank"], True, changed, removed)
+
+
+def _describe(upload: Upload, names: Iterable[str]) -> dict[str, Change]:
+    """Reads the files. One that has vanished since the listing is left out."""
+    found = {}
+    with closing(Receipts(create=False)) as receipts, _readable():
+        for name in names:
+            if signatures.is_folder(upload.files[name]):
+                found[name] = Change(upload.files[name])
+                continue
+            with suppress(FileNotFoundError, NotADirectoryError):
+                path = upload.path(name)
+                status = os.lstat(path)
+                if (signature := signatures.of(status))[0] != upload.files[name][0]:
+                    continue
+                target = os.readlink(path) if signatures.is_link(signature) else None
+                checksum = blocks.checksum(path, status.st_size, waiting.checkpoint)
+                downloaded = status.st_size > 0 and receipts.came_from_a_node(checksum)
+                found[name] = Change(signature, checksum, downloaded, target)
+    return found
+
+
+def _prepare(node: _Node, upload: Upload, changes: dict[str, Change]) -> bool:
+    """Learn what the node needs. Returns whether it deleted anything."""
+    changed = {name: changes[name] for name in node.changed if name in changes}
+    answer = node.agent.call(
+        "prepare",
+        destination=upload.destination,
+        is_folder=signatures.is_folder(upload.files[ROOT]),
+        changed=changed,
+        removed=node.removed,
+    )
+    node.partials, node.wanted = answer["partials"], set(answer["needed"])
+    # Our own list leads, so that a node cannot ask for a file that was not offered.
+    for name, change in changed.items():
+        if signatures.is_file(change.signature) and (asked := set(answer["needed"].get(name, ()))):
+            size = signatures.size(change.signature)
+            node.needed += lanes.blocks_of(name, size, sorted(asked & {*blocks.offsets(size)}))
+    return bool(answer["deleted"])
+
+
+@dataclass
+class _Sender:
+    upload: Upload
+    changes: dict[str, Change]
+    progress: lanes.Progress
+
+    def send(self, node: _Node, todo: list[Block], most: int) -> None:
+        def move(lane: Agent, batch: list[Block]) -> None:
+            frames = self.progress.counted(self._read(batch))
+            lane.call("receive", frames, partials=node.partials, expected=self._expected(batch))
+
+        self.progress.expect(todo)
+        lanes.spread(node.agent, todo, move, most)
+
+    def through(self, head: _Node, nodes: list[_Node], report: Report) -> list[_Node]:
+        """Send the head what any node needs, to pass on. Returns the nodes that it missed."""
+        workers = [node for node in nodes if node is not head and node.needed]
+        extra = (each for node in workers for each in node.needed if each.file not in head.wanted)
+        self.send(head, [*head.needed, *dict.fromkeys(extra)], lanes.MOST)
+        if not workers:
+            return []
+        orders = [
+            {"rank": node.rank, "theirs": node.partials, "expected": self._expected(node.needed)}
+            for node in workers
+        ]
+        served = head.agent.call("pass_on", partials=head.partials, workers=orders)
+        if missed := [node for node in workers if node.rank not in served]:
+            labels = some([node.agent.label for node in missed])
+            report(Notice(f"The head cannot pass files on to {labels}, so they go from here."))
+        return missed
+
+    def _expected(self, batch: list[Block]) -> list[Block]:
+        return [Block(partial_name(name, self.changes[name]), *where) for name, *where in batch]
+
+    def _read(self, batch: list[Block]) -> Iterator[bytes]:
+        with _readable():
+            yield from blocks.read(Block(self.upload.path(name), *where) for name, *where in batch)
+
+
+@contextmanager
+def _readable() -> Iterator[None]:
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        pieces = progress.counted(agent.stream("send", path=remote))
-        archive.unpack(pieces, str(target), False, lambda _: None)
-    except Refusal as refusal:
-        raise NodeError(*refusal.args) from None
-    except (OSError, tarfile.TarError) as error:
-        hint = "Check the free space and permissions here, then download again."
-        raise SkyExtError(f"Cannot write {target}: {error}.", hint) from error
-    agent.reply()
-    progress.finish()
-    return target
-
-
-def _changes(ours: dict[str, str], theirs: dict[str, str]) -> tuple[dict[str, str], list[str]]:
-    changed = {name: signature for name, signature in ours.items() if theirs.get(name) != signature}
-    # What has become another kind of thing goes first, too.
-    return changed, [name for name, old in theirs.items() if ours.get(name, "?")[0] != old[0]]
-
-
-def _read(source: Path, names: list[str]) -> Iterator[bytes]:
-    from sky_ext.agent import archive
-
-    try:
-        yield from archive.pack(str(source), names)
-    except Refusal as refusal:
-        raise SkyExtError(*refusal.args) from None
+        yield
     except OSError as error:
         hint = "Mend its permissions, or list it in .skyignore."
         raise TaskError(f"Cannot read {error.filename}: {error.strerror}.", hint) from error
 
 
-class _Progress:
-    def __init__(self, label: str, total: int | None, report: Report) -> None:
-        self._label, self._total, self._report = label, total, report
-        self._done = 0
-        self._lock = threading.Lock()
+def _named(upload: Upload, names: list[str]) -> str:
+    return some([upload.destination if name == ROOT else name for name in names])
 
-    def counted(self, pieces: Iterator[bytes]) -> Iterator[bytes]:
-        for piece in pieces:
-            waiting.checkpoint()
-            yield piece
-            with self._lock:
-                self._done += len(piece)
-                # Tar's own headers are not in the total, and only `finish` may reach it.
-                done = self._done if self._total is None else min(self._done, self._total - 1)
-                self._report(Transfer(self._label, done, self._total))
 
-    def finish(self) -> None:
-        total = self._done if self._total is None else self._total
-        self._report(Transfer(self._label, total, total))
+def _tell(outcome: dict[str, Any], upload: Upload, label: str, report: Report) -> None:
+    if kept := outcome["kept"]:
+        report(
+            Notice(
+                f"Kept {_named(upload, kept)} on {label}: a job's copy there is newer. "
+                "To send yours instead, delete it there first."
+            )
+        )
+    if beside := outcome["beside"]:
+        report(
+            Notice(
+                f"{_named(upload, [name for name, _ in beside])} changed both here and on {label}. "
+                "Yours is now in place, and the node's copy is kept beside it, as "
+                f"{some([name for _, name in beside])}.",
+                warning=True,
+            )
+        )
+
+
+def _mention_left_out(upload: Upload, report: Report) -> None:
+    """In a mount, what the repository around it ignores may be the very data that was meant."""
+    names = [name for name in upload.left_out_by_git if not name.endswith("__pycache__")]
+    if names and upload.destination != "~/sky_workdir" and ".git" not in upload.files:
+        report(
+            Notice(
+                f"Left out of {upload.destination}, as git ignores it: {some(names)}. "
+                f"An empty .skyignore in {upload.source} sends everything."
+            )
+        )

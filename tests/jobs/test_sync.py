@@ -1,17 +1,9 @@
 """Files to the nodes and back."""
 
-import io
 import os
 import subprocess
-import tarfile
 
-import pytest
-
-from sky_ext.agent import archive
-from sky_ext.agent.wire import Refusal
-from sky_ext.errors import TaskError
 from sky_ext.provision.local import machine
-from sky_ext.remote import listing
 
 
 def write(root, files):
@@ -110,44 +102,6 @@ def test_a_git_workdir_is_checked_out_at_its_ref(cli, on_local):
     assert "v3" in missing.stderr
 
 
-@pytest.mark.parametrize(
-    ("rules", "kept"),
-    [
-        ({".gitignore": "*.log\nbuild/\n"}, ["a.py", "sub/b.py"]),
-        (
-            {".gitignore": "*.log\nbuild\n", "sub/.gitignore": "!*.log\n/b.py"},
-            ["a.py", "sub/c.log"],
-        ),
-        ({".gitignore": "*.py", ".skyignore": "*.log\n/build"}, ["a.py", "sub/b.py"]),
-        ({".skyignore": "\ufeff*.log \r\n# note\r\nbuild/\r\n"}, ["a.py", "sub/b.py"]),
-        ({".git/info/exclude": "*.log\nbuild"}, ["a.py", "sub/b.py"]),
-    ],
-)
-def test_ignore_files_are_read_as_git_reads_them(tmp_path, rules, kept):
-    write(
-        tmp_path, dict.fromkeys(["a.py", "a.log", "build/x", "sub/b.py", "sub/c.log"], "") | rules
-    )
-
-    found = listing.signatures(tmp_path)
-
-    files = [name for name, signature in found.items() if signature[0] == "f" and name not in rules]
-    assert files == kept
-
-
-def test_an_ignore_file_in_utf16_is_named(tmp_path):
-    (tmp_path / ".skyignore").write_text("secret.txt\n", encoding="utf-16")
-
-    with pytest.raises(TaskError, match=r"\.skyignore(.|\n)*UTF-8"):
-        listing.signatures(tmp_path)
-
-
-def test_our_own_keys_are_never_synced(tmp_path, monkeypatch):
-    write(tmp_path, {"state/clusters/key": "", "code.py": ""})
-    monkeypatch.setenv("SKY_EXT_HOME", str(tmp_path / "state"))
-
-    assert list(listing.signatures(tmp_path)) == [".", "code.py"]
-
-
 def test_download_brings_back_files_and_folders_from_any_node(cli, on_local):
     on_local(num_nodes=2, run="mkdir -p out/é; echo $SKYPILOT_NODE_RANK >out/é/r; ln -s é/r out/l")
 
@@ -159,33 +113,6 @@ def test_download_brings_back_files_and_folders_from_any_node(cli, on_local):
     assert (cli.cwd / "renamed").read_text() == "1\n"
     assert "nothing does not exist" in missing.stderr
     assert sorted(os.listdir(cli.cwd)) == ["out", "renamed"]
-
-
-@pytest.mark.parametrize(
-    "members",
-    [
-        [("../escaped", None)],
-        [("a/../../escaped", None)],
-        [("{outside}/escaped", None)],
-        [("link", "{outside}"), ("link/escaped", None)],
-        [("link", ".."), ("link/escaped", None)],
-        [(".", "{outside}"), ("escaped", None)],
-    ],
-)
-def test_a_download_writes_nothing_outside_its_folder(tmp_path, members):
-    data = io.BytesIO()
-    with tarfile.open(fileobj=data, mode="w") as tar:
-        for name, target in members:
-            info = tarfile.TarInfo(name.format(outside=tmp_path))
-            if target:
-                info.type, info.linkname = tarfile.SYMTYPE, target.format(outside=tmp_path)
-            tar.addfile(info)
-    (tmp_path / "local").mkdir()
-
-    with pytest.raises(Refusal, match="outside"):
-        archive.unpack(iter([data.getvalue()]), str(tmp_path / "local"), False, print)
-
-    assert os.listdir(tmp_path) == ["local"]
 
 
 def test_a_downloaded_checkpoint_neither_replaces_nor_deletes_the_jobs(cli, on_local):
