@@ -60,6 +60,11 @@ def _document(path: Path, report: Report) -> Node:
     documents = yaml_file.documents(path, report)
     if not documents:
         report.fatal(0, f"{path} holds no task.", "Add a key such as `run` or `resources`.")
+    for each in documents:
+        if isinstance(each.value, str) and ":\xa0" in each.value:
+            report.fatal(
+                each.line, "A non-breaking space follows the colon.", "Type a plain space."
+            )
     if len(documents) > 1 and _is_header(documents[0]):
         header, task, *others = documents
         documents = [_named_by(header, task, report), *others]
