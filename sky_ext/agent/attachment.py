@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from . import mirror, node, rclone, shell
+from . import mirror, node, rclone, rclone_version, shell
 from .fuse import Mount
 from .rclone import Failure, Progress
 from .wire import Refusal
@@ -171,7 +171,10 @@ class Attachment:
 
     def _mount_again(self, busy: bool) -> None:
         """After a restart, after rclone's death, or for new credentials."""
-        if self.mount.is_live() and (busy or not self.is_reconfigured or not self.mount.stop()):
+        if self.mount.is_live() and (busy or not self.is_reconfigured):
+            return
+        rclone_version.check_can_mount()  # before a mount that an earlier release made is ended
+        if self.mount.is_live() and not self.mount.stop():
             return
         if not self.mount.stop(lazily=True):  # what follows would then delete from the bucket
             raise Refusal(f"The mount at {self.path} is broken, and cannot be unmounted.")

@@ -31,9 +31,7 @@ class Mount:
         """rclone takes up the uploads that it finds unfinished in the cache."""
         if not os.path.exists("/dev/fuse"):
             raise Refusal("there is no /dev/fuse")
-        _, version = rclone_version.chosen()
-        if version < rclone_version.OLDEST_TO_MOUNT:
-            raise Refusal(f"a mount by rclone {'.'.join(map(str, version))} can lose writes")
+        rclone_version.check_can_mount()
         tools.ensure("fusermount3")
         os.makedirs(self.cache, exist_ok=True)
         flags = [

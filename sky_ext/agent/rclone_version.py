@@ -9,15 +9,14 @@ from .wire import Refusal
 
 RELEASE = pinned.Release(
     "rclone",
-    (1, 61),  # older ones fail on R2, and need the right to set ACLs
+    # Mounts by 1.53, 1.60 and 1.61 were seen to lose a folder that is renamed as it uploads.
+    (1, 63, 1),
     "https://github.com/rclone/rclone/releases/download/v1.75.0/rclone-v1.75.0-{os}-{arch}.zip",
     {
         "linux-amd64": "aa2804e08f48250e71009c727124b6341cd0288465804a9a09d14663cabafbaa",
         "linux-arm64": "d0ad88ba4c8e285b7c9efa591e0ab643280a91741e13c27f3a9c0957ccfa5203",
     },
 )
-# The caches of older ones lose writes, such as those in a folder that is then renamed.
-OLDEST_TO_MOUNT = (1, 56)
 _CHOICE_SECONDS = 300  # so that a launch with several buckets waits for a dead address once
 
 
@@ -35,7 +34,7 @@ def choose(url: str | None, sha256: str | None) -> list[str]:
             path = tools.ensure("rclone")
         except Refusal as refusal:
             raise Refusal(f"{cause} {refusal.args[0]}", hint) from None
-        warnings.append(f"{cause} The older {path} is used, which some stores refuse. {hint}")
+        warnings.append(f"{cause} The older {path} is used. {hint}")
     choice = {"path": path, "version": pinned.version(path), "source": [url, sha256]}
     node.save(_choice(), {**choice, "until": time.time() + _CHOICE_SECONDS})
     return warnings
@@ -47,6 +46,14 @@ def chosen() -> tuple[str, tuple[int, ...]]:
         return choice["path"], tuple(choice["version"])
     path = tools.ensure("rclone")  # an earlier release attached the buckets, with the node's own
     return path, pinned.version(path)
+
+
+def check_can_mount() -> None:
+    if (version := chosen()[1]) < RELEASE.oldest:
+        raise Refusal(
+            f"a mount by rclone {'.'.join(map(str, version))} can lose writes",
+            "Launch again once the node can fetch a newer one: see rclone_url in config.yaml.",
+        )
 
 
 def _choice() -> str:

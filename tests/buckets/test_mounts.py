@@ -1,5 +1,7 @@
 """Real mounts, on a VM that has FUSE."""
 
+import time
+
 import pytest
 
 from tests.buckets.conftest import mounted
@@ -73,10 +75,12 @@ def test_writes_that_a_mount_could_not_send_outlast_a_restart(cli, vms, store, l
 def test_an_old_rclone_is_passed_over_and_a_renamed_checkpoint_arrives(
     cli, with_rclone, served_rclone, store, launch
 ):
-    vms = with_rclone("nebius", "1.53.3")
+    vms = with_rclone("nebius", "1.61.1")
     store.put("runs", {"latest/model.pt": "old\n"})
+    # An upload under the old name is still under way at the rename, and never arrives.
+    store.refuse = lambda ask: ask.method == "PUT" and "/new/" in ask.path and not time.sleep(3)
     mounts = {"/out": mounted("s3://runs"), "/again": "s3://runs"}
-    script = f"""{CHECKPOINT}
+    script = f"""{CHECKPOINT.replace("rm -r", "sleep 1.5 && rm -r")}
         sudo cat /out/latest/model.pt
         sudo docker run --rm -v /out:/in {images.WITH_ENV} cat /in/latest/model.pt 2>/dev/null
         pgrep -af 'rclone .* moun[t]' >&2"""
@@ -92,7 +96,7 @@ def test_an_old_rclone_is_passed_over_and_a_renamed_checkpoint_arrives(
 def test_with_no_release_to_be_had_an_rclone_that_loses_writes_only_copies(
     cli, with_rclone, served_rclone, store, launch
 ):
-    vms = with_rclone("nebius", "1.53.3")
+    vms = with_rclone("nebius", "1.61.1")
     store.put("runs", {"latest/model.pt": "old\n"})
     cli.configure(rclone_url=f"{served_rclone.url}/gone.zip")
     script = f"! grep fuse.rclone /proc/mounts && {CHECKPOINT}"
@@ -100,7 +104,7 @@ def test_with_no_release_to_be_had_an_rclone_that_loses_writes_only_copies(
     launched = launch({"/out": mounted("s3://runs")}, script, resources=vms.one_node)
 
     assert "rclone could not be fetched" in launched.stderr
-    assert "a mount by rclone 1.53.3 can lose writes" in launched.stderr
+    assert "a mount by rclone 1.61.1 can lose writes" in launched.stderr
     assert store.files("runs") == {"latest/model.pt": "new\n"}
 
     cli.configure(**served_rclone.settings | {"rclone_sha256": "0" * 64})
