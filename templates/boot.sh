@@ -1,11 +1,14 @@
 # Runs at every boot of every node. POSIX sh, safe to run again, and it never exits: a container
 # that exits is restarted and keeps billing.
 #
-# sky_ext/provision/boot.py sets these above it, and strips comments and indentation:
+# Clouds limit its size, so whatever can wait for the agent belongs there. To the same end,
+# sky_ext/provision/boot.py strips comments, indentation, and each unindented `if [ "$NAME" ]` block
+# whose variable is empty (so those have no `else`). It sets these above the script:
 #   KEY          the cluster's public key          LOGIN      who logs in
 #   STORAGE      the folder that lasts, if only one does
 #   ID_VARIABLE  the variable that names this node HIDDEN     variables that hold credentials
 #   PORT         where to start sshd, if we must   CONTAINER  set when the image's ENV matters
+#   VM           set when CONTAINER is not
 #   GUARD        seconds until an unclaimed node stops itself
 #   HALT         Python that stops or deletes this node
 #   IMAGE_ENV    `export -p` from before those were set: an image may have its own PORT or KEY
@@ -16,11 +19,12 @@ eval "H=~$LOGIN"
 # S lasts. M is in memory, and holds secrets and whatever must not outlive a boot. Its dot
 # keeps it from the `rm -rf /dev/shm/*` that users run.
 S=$H/.sky_ext
+A=$H/.ssh/authorized_keys
 M=/run/sky-ext
 if [ "$CONTAINER" ] || [ ! -w /run ]; then M=/dev/shm/.sky-ext; fi
 
 has() { command -v "$1" >/dev/null; }
-rest() { while :; do sleep 86400 & wait; done; }
+rest() { while :; do sleep 20 & wait $!; $1; done; }
 fail() { echo "sky-ext: boot failed: $*" | tee "$M/failed"; rest; }
 # Moves what the image has at $1 into lasting storage $2, and links it back.
 keep() {
@@ -67,7 +71,8 @@ fi
 mkdir -p "$S" "$H/sky_workdir"
 ln -sfn "$M" "$S/memory"
 
-# sshd gives logins a fresh environment, so save the image's.
+# sshd gives logins a fresh environment, so save the image's. The agent hands it on.
+: >"$M/env"
 if [ "$CONTAINER" ]; then
   (
     set -- $HIDDEN HOME PWD OLDPWD SHLVL TERM HOSTNAME _
@@ -75,14 +80,29 @@ if [ "$CONTAINER" ]; then
     unset "$@"
     export -p
   ) >"$M/env"
-  line="[ ! -r $M/env ] || . $M/env"
-  mkdir -p /etc/profile.d
-  echo "$line" >/etc/profile.d/sky-ext.sh
-  # At the top: most .bashrc files return early for `ssh node command`.
-  grep -qs "$M/env" "$H/.bashrc" ||
-    { printf '%s\n' "$line" "$(cat "$H/.bashrc" 2>/dev/null)" >"$M/rc"; cat "$M/rc" >"$H/.bashrc"; }
-else
-  echo '. /etc/profile >/dev/null 2>&1 </dev/null' >"$M/env"
+fi
+
+if [ "$VM" ]; then
+  : >"$M/vm"
+  # A group counts from the next login, so this comes before the launcher's.
+  groupadd -f docker
+  usermod -aG docker "$LOGIN"
+  # Or systemd deletes the user's files in /dev/shm after a logout.
+  has loginctl && timeout 20 loginctl enable-linger "$LOGIN"
+  echo "[ ! -r $M/profile ] || . $M/profile" >/etc/profile.d/sky-ext.sh
+  # Automatic upgrades hold apt's locks after a boot. apt can be told to wait for only one of them.
+  if [ -x /usr/bin/apt-get ] && [ ! -e /usr/local/bin/apt-get ]; then
+    echo 'DPkg::Lock::Timeout "600";' >/etc/apt/apt.conf.d/90sky-ext
+    cat >/usr/local/bin/apt-get <<'END'
+#!/bin/sh
+for lock in /var/lib/apt/lists/lock /var/cache/apt/archives/lock; do
+[ -w $lock ] && timeout 600 /usr/bin/python3 -ISc "import fcntl; fcntl.lockf(open('$lock', 'a'), fcntl.LOCK_EX)"
+done
+exec "/usr/bin/${0##*/}" "$@"
+END
+    chmod 755 /usr/local/bin/apt-get
+    [ -e /usr/local/bin/apt ] || ln -s apt-get /usr/local/bin/apt
+  fi
 fi
 
 lacking() {
@@ -110,12 +130,18 @@ fi
 python3 -Ic 'import sys;sys.exit(sys.version_info<(3,8))' || fail "the image's python3 is older than 3.8"
 ln -sf "$(python3 -Ic 'import sys;print(sys.executable)')" "$M/python"
 
-grep -qsF "$KEY" "$H/.ssh/authorized_keys" || printf '\n%s\n' "$KEY" >>"$H/.ssh/authorized_keys"
-chown -R "$LOGIN" "$H/.ssh" "$M"
+authorise() {
+  mkdir -p "$H/.ssh"
+  grep -qsF "$KEY" "$A" || printf '\n%s\n' "$KEY" >>"$A"
+  chown "$LOGIN" "$H/.ssh" "$A"
+  chmod go-w "$H"
+  chmod 700 "$H/.ssh"
+  chmod 600 "$A"
+}
+authorise
+chown -R "$LOGIN" "$M"
 chown "$LOGIN" "$S" "$H/sky_workdir" 2>/dev/null
-chmod go-w "$H"
-chmod 700 "$H/.ssh" "$S"
-chmod 600 "$H/.ssh/authorized_keys"
+chmod 700 "$S"
 
 # A claimed node that restarts gets its agent back, and with it its limits.
 if [ -e "$S/claimed" ]; then
@@ -141,4 +167,5 @@ if [ "$PORT" ]; then
 fi
 : >"$M/ready"
 echo "sky-ext: ready"
-rest
+# Hosts and jobs rewrite the keys and their modes later on, which would lock the user out.
+rest authorise

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from . import activity, blocks, node, peers, shell, signatures
+from . import activity, blocks, environment, node, peers, shell, signatures
 from .blocks import ROOT, Block
 from .manifest import Action, Change, Manifest, is_gits, partial_name
 from .wire import Link, Refusal
@@ -50,7 +50,7 @@ def prepare(
     root = node.resolve(destination)
     changes = _prepared[root] = {name: Change(*fields) for name, fields in changed.items()}
     partials, needed = blocks.partial_folder(root, is_folder), {}
-    with node.locked("sync"), _explained(root):
+    with node.locked("sync"), _explained(root), environment.kept():
         manifest = Manifest(root)
         deleted = _delete(manifest, removed)
         for name, change in changes.items():
@@ -106,7 +106,7 @@ def commit(destination: str, partials: str, digest: str | None) -> dict[str, Any
     """Put what has arrived in place. Jobs may have written meanwhile, so it decides afresh."""
     root = node.resolve(destination)
     done: dict[str, Any] = {"changed": False, "kept": [], "beside": [], "unsent": []}
-    with node.locked("sync"), _explained(root):
+    with node.locked("sync"), _explained(root), environment.kept():
         manifest = Manifest(root)
         manifest.digest = None
         try:

@@ -1,4 +1,4 @@
-"""The agent's entry point on a node: `python -I main.py serve|rank|wake|guard|shell|tool`."""
+"""The agent's entry point on a node: `python -I main.py MODE [ARGUMENT...]`."""
 
 import os
 import sys
@@ -16,6 +16,8 @@ if __name__ == "__main__":
         "guard": ("guard", "wake"),
         "rank": ("rank", "serve"),
         "shell": ("shell", "interactive"),
-        "tool": ("tools", "run"),
+        "tool": ("shims", "run"),
+        "provide": ("shims", "provide"),
+        "rc": ("rcfiles", "print_changes"),
     }[sys.argv[1]]
     getattr(__import__(f"agent.{module}", fromlist=[function]), function)(*sys.argv[2:])

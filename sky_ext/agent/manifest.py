@@ -7,7 +7,7 @@ import os
 import stat
 from typing import Any, NamedTuple
 
-from . import blocks, node, signatures
+from . import blocks, dotfiles, node, signatures
 from .wire import Refusal
 
 _FOLDER = f"{node.LASTING}/synced"
@@ -161,7 +161,7 @@ def _is_newer_work(path: str, change: Change) -> bool:
     """What came with the image, such as ~/.bashrc, is no work, and a mount must replace it."""
     status = os.lstat(path)
     system_disks = {os.stat(folder).st_dev for folder in ("/", node.HOME)}
-    from_image = (
+    from_image = path in dotfiles.EDITED or (
         not path.startswith(f"{node.WORKDIR}/")
         and os.stat(os.path.dirname(path)).st_dev in system_disks
         and status.st_ctime_ns <= os.stat(f"{node.MEMORY}/ready").st_mtime_ns

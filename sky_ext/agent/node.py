@@ -17,6 +17,7 @@ WORKDIR = f"{HOME}/sky_workdir"
 LASTING = f"{HOME}/.sky_ext"  # survives stops and restarts
 MEMORY = f"{LASTING}/memory"  # owner-only, and empty after each boot
 SETTINGS = f"{LASTING}/node.json"
+PROFILE = f"{MEMORY}/profile"  # POSIX sh that every login and job reads
 _RESERVE = f"{MEMORY}/reserve"
 
 
@@ -66,8 +67,8 @@ def reserve_memory() -> None:
 def _write(path: str, text: str, mode: int) -> None:
     draft = f"{path}.{os.urandom(4).hex()}"
     try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT, mode), "w", encoding="utf-8") as file:
-            file.write(text)
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT, mode), "wb") as file:
+            file.write(text.encode(errors="surrogateescape"))
         os.replace(draft, path)
     finally:
         remove(draft)

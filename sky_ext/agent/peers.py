@@ -7,7 +7,7 @@ import subprocess
 import threading
 from typing import Any
 
-from . import node, tools
+from . import node, ssh, tools
 from .wire import Link, Refusal
 
 # A login script that switches the shell's folder or prints must not matter, hence full paths.
@@ -79,20 +79,16 @@ def ask_all(op: str, **arguments: Any) -> dict[int, Any]:
 
 
 def _prefix(rank: int) -> list[str]:
-    settings = node.settings()
-    worker = settings["nodes"][rank]
+    worker = node.settings()["nodes"][rank]
     if worker["folder"]:
         return ["env", f"HOME={worker['folder']}", "sh", "-c"]
-    # ssh checks file modes, which volumes may not keep, so it reads copies in memory.
-    key, known = f"{node.MEMORY}/peer_key", f"{node.MEMORY}/peer_host_{rank}"
-    if not os.path.exists(key):
-        node.write(key, settings["private_key"])
-    node.write(known, f"worker {worker['host_key']}\n")
-    options = (*_SSH_OPTIONS, "HostKeyAlias=worker", f"UserKnownHostsFile={known}")
+    if not os.path.exists(ssh.KEY):
+        ssh.write_files()
     host, port = worker["ssh"]
+    known = (f"HostKeyAlias={node.label(rank)}", f"UserKnownHostsFile={ssh.KNOWN_HOSTS}")
     return [
         tools.ensure("ssh"),
-        *("-T", "-F", os.devnull, "-i", key, "-p", str(port), "-l", worker["user"]),
-        *(f"-o{option}" for option in options),
+        *("-T", "-F", os.devnull, "-i", ssh.KEY, "-p", str(port), "-l", worker["user"]),
+        *(f"-o{option}" for option in (*_SSH_OPTIONS, *known)),
         *("--", host),
     ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import fcntl
 import os
 import select
+import shlex
 import signal
 import subprocess
 import time
@@ -12,7 +13,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from . import activity, buckets, node, processes, shell, tools
+from . import activity, buckets, environment, node, processes, tools
 from .wire import CHUNK, Link, Refusal
 
 # On the ordinary disk, so that it is wiped whenever what the setup installed is wiped.
@@ -66,11 +67,14 @@ class _Runner:
         try:
             bash = tools.ensure("bash")
             os.makedirs(node.WORKDIR, exist_ok=True)
-            node.write(self.script_path, order["script"])
+            login = environment.for_script(order["defaults"])
+            if login.problem:
+                self.link.send(f"sky-ext: {login.problem}\n".encode())
+            node.write(self.script_path, self.with_definitions(order["script"], login.definitions))
             self.script = subprocess.Popen(
                 [bash, self.script_path],
                 cwd=node.WORKDIR,
-                env=tools.on_path({**order["defaults"], **shell.environment(), **order["env"]}),
+                env=tools.on_path({**login.variables, **order["env"]}),
                 stdin=subprocess.DEVNULL,
                 stdout=self.output_writer,
                 stderr=self.output_writer,
@@ -80,6 +84,14 @@ class _Runner:
             text = " ".join(error.args) if isinstance(error, Refusal) else str(error)
             self.link.send(f"sky-ext: cannot start the script: {text}\n".encode(errors="replace"))
             self.link.send({"exit": 127})
+
+    def with_definitions(self, script: str, definitions: str) -> str:
+        """They are read on the script's first line, so that its line numbers stay true."""
+        if not definitions:
+            return script
+        path = f"{self.script_path}.rc"
+        node.write(path, definitions)
+        return f". {shlex.quote(path)} 2>/dev/null; {script}"
 
     def forward(self) -> None:
         """Pass on what is in the pipe now, and no more: a daemon may never fall silent."""
@@ -100,6 +112,7 @@ class _Runner:
             node.save(SETUP_DONE, self.setup_key)
             self.spared = processes.descendants()
         self.setup_key = None
+        environment.mend()
         self.forward()
         self.link.send({"exit": code})
 
@@ -122,6 +135,7 @@ class _Runner:
 
 def serve() -> None:
     processes.adopt_orphans()
+    environment.raise_file_limit()
     activity.hold()
     runner = _Runner()
     grace: float | None = _ORPHAN_GRACE
@@ -132,6 +146,7 @@ def serve() -> None:
         if grace is not None:
             runner.kill(grace)
         node.remove(runner.script_path)
+        node.remove(f"{runner.script_path}.rc")
     signal.set_wakeup_fd(-1)
     os.close(runner.output_writer)
     node.detach(partial(_discard, runner.output), runner.output)

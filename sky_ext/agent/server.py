@@ -10,7 +10,19 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from . import activity, buckets, downloads, files, guard, halt, joblog, jobs, node, shell, tools
+from . import (
+    activity,
+    buckets,
+    downloads,
+    environment,
+    files,
+    guard,
+    halt,
+    joblog,
+    jobs,
+    node,
+    shell,
+)
 from .wire import HEARTBEAT_SECONDS, PROTOCOL, Link, Refusal
 
 _BOOT = f"{node.MEMORY}/boot"
@@ -33,6 +45,7 @@ def serve() -> None:
 def _operations(link: Link) -> dict[str, Callable[..., Any]]:
     return {
         "claim": _claim,
+        "remember_envs": environment.remember_envs,
         "hold": activity.hold,
         "run": shell.run,
         "compare": files.compare,
@@ -64,6 +77,7 @@ def wake() -> None:
     """The boot script calls this when a claimed node has restarted."""
     node.reserve_memory()
     guard.wake()
+    environment.prepare()
     buckets.wake()
     if script := node.settings().get("on_boot"):
         shell.run(script, {}, 300)
@@ -106,7 +120,7 @@ def _claim(settings: dict[str, Any], guarding: dict[str, Any] | None, busy: bool
     if busy:
         activity.hold()
     node.save(node.SETTINGS, {**settings, "protocol": PROTOCOL})
-    tools.write_shims(settings["own"])
+    environment.prepare()
     if guarding:
         guard.arm(**guarding)
     node.write(f"{node.LASTING}/claimed", "")

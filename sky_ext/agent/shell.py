@@ -1,4 +1,4 @@
-"""The environment that users' scripts run in, and short commands for the launcher."""
+"""Short commands for the launcher, and the shell of a node that has no sshd."""
 
 from __future__ import annotations
 
@@ -12,44 +12,8 @@ from typing import Any
 from . import node, tools
 from .wire import Refusal
 
-_BASHRC_SECONDS = 30
 _OUTPUT_KEPT = 1 << 16
-# `conda activate` and its like are shell functions, so those are carried over as well.
-_CAPTURE = """
-for f in $(compgen -A function); do
-  case $f in *conda*|*mamba*|nvm*|module|_module_raw) export -f "$f";; esac
-done
-env -0 >"$0"
-"""
-
-
-def environment() -> dict[str, str]:
-    """What an interactive login has, since setups add to ~/.bashrc and expect `run` to see it."""
-    found = dict(os.environ)
-    if os.path.exists(f"{node.HOME}/.bashrc"):
-        found = _after_bashrc() or found
-    for name in ("SSH_CLIENT", "SSH_CONNECTION", "PS1", "PWD", "OLDPWD"):
-        found.pop(name, None)
-    return {"PYTHONUNBUFFERED": "1", **found}
-
-
-def _after_bashrc() -> dict[str, str]:
-    path = f"{node.MEMORY}/environment-{os.getpid()}"
-    node.write(path, "")
-    nothing = subprocess.DEVNULL
-    with suppress(subprocess.TimeoutExpired):
-        subprocess.run(
-            ["bash", "-ic", _CAPTURE, path],
-            stdin=nothing,
-            stdout=nothing,
-            stderr=nothing,
-            start_new_session=True,
-            timeout=_BASHRC_SECONDS,
-        )
-    with open(path, "rb") as file:
-        pairs = [os.fsdecode(pair).partition("=") for pair in file.read().split(b"\0") if pair]
-    node.remove(path)
-    return {name: value for name, _, value in pairs}
+_SYSTEM_FOLDERS = "/usr/sbin:/sbin:/opt/rocm/bin:/snap/bin"  # which only a profile may have added
 
 
 def run(script: str, env: dict[str, str], timeout: float) -> dict[str, Any]:
@@ -57,12 +21,13 @@ def run(script: str, env: dict[str, str], timeout: float) -> dict[str, Any]:
     os.makedirs(node.WORKDIR, exist_ok=True)
     # A file and not a pipe, which a daemon that the script starts would hold open.
     path = f"{node.MEMORY}/output-{os.getpid()}"
+    search = f"{os.environ.get('PATH', os.defpath)}:{_SYSTEM_FOLDERS}"
     with open(path, "w+b") as output:
         node.remove(path)
         process = subprocess.Popen(
             ["sh", "-c", script],
             cwd=node.WORKDIR,
-            env=tools.on_path({**os.environ, **env}),
+            env=tools.on_path({**os.environ, "PATH": search, **env}),
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,

@@ -7,6 +7,7 @@ import gzip
 import json
 import re
 import shlex
+from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib import resources
 
@@ -30,9 +31,10 @@ class BootScript:
 
     @property
     def short_command(self) -> str:
-        """`command` in under 4,000 characters, for images that have gzip."""
+        """`command` in under 4,000 characters. Without gzip it says so, and does not exit."""
         packed = _base64(gzip.compress(self.text.encode(), mtime=0))
-        return f'eval "$(echo {packed}|base64 -d|gzip -d)"'
+        otherwise = f"echo {FAILED_MARK}the image lacks gzip;sleep 99d"
+        return f'eval "$(echo {packed}|base64 -d|gzip -d)";{otherwise}'
 
     @property
     def cloud_init(self) -> str:
@@ -71,13 +73,15 @@ def build(
         "HIDDEN": " ".join(setup.hidden_variables),
         "PORT": str(ssh_port) if setup.start_sshd else "",
         "CONTAINER": "1" if container else "",
+        "VM": "" if container else "1",
         "GUARD": str(round(guard_seconds)),
         "HALT": setup.halt_script,
     }
     assignments = [f"{name}={shlex.quote(value)}" for name, value in values.items()]
     # Saved first, since an image may have variables of the same names as ours.
     save = ['[ "$BASH" ] && set -o posix', "IMAGE_ENV=$(export -p)"]
-    text = "\n".join([setup.prelude, *save, *assignments, script("boot.sh")])
+    unset = [name for name, value in values.items() if not value]
+    text = "\n".join([setup.prelude, *save, *assignments, script("boot.sh", unset)])
     return BootScript(text, setup.user, public_key)
 
 
@@ -87,10 +91,12 @@ def halt_script(package: str, **arguments: object) -> str:
     return f"{source}\nmain(**{arguments!r})"
 
 
-def script(name: str) -> str:
-    """A bundled shell script, without its comment lines and indentation."""
+def script(name: str, unset: Iterable[str] = ()) -> str:
+    """A bundled shell script, less comments, indentation, and blocks for the `unset` variables."""
     source = (resources.files("sky_ext.templates") / name).read_text(encoding="utf-8")
-    return re.sub(r"(?m)^[ \t]*(#.*\n|\n)?", "", source)
+    for variable in unset:
+        source = re.sub(rf'(?ms)^if \[ "\${variable}" \]; then$.*?^fi\n', "", source)
+    return re.sub(r"(?m)^[ \t]*(#(?!!).*\n|\n)?", "", source)
 
 
 def _base64(data: bytes) -> str:

@@ -31,11 +31,13 @@ if not os.path.isdir(folder):
     os.rename(draft, folder)
 os.replace(draft + ".link", os.path.dirname(folder) + "/agent")
 """
+# An earlier boot script had `env` read /etc/profile, where one bash-only file would end this shell.
 _START = """
 S=$HOME/.sky_ext; M=$S/memory; A=$S/agent-{version}
 [ -e "$M/failed" ] && {{ echo; echo {greeting} failed $(cat "$M/failed"); exit; }}
 [ -e "$M/ready" ] || {{ echo; echo {greeting} booting; exit; }}
 [ -d "$A" ] || {{ echo; echo {greeting} install; "$M/python" -ISc {install} "$A" || exit; }}
+read -r first <"$M/env"; case $first in ". /etc/profile "*) sed -i 1d "$M/env";; esac
 . "$M/env" >/dev/null 2>&1 </dev/null
 exec "$HOME/.sky_ext/memory/python" -IS -X utf8 "$HOME/.sky_ext/agent-{version}/agent/main.py" serve
 """

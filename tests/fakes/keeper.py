@@ -6,6 +6,7 @@ Run as a script by machine.py, with a line of JSON on stdin. It prints the pid o
 
 import json
 import os
+import resource
 import select
 import stat
 import sys
@@ -55,6 +56,8 @@ def become_init(spec, started):
     kept = VM_CAPABILITIES if spec["vm"] else CONTAINER_CAPABILITIES
     for capability in ALL_CAPABILITIES - kept:
         linux.prctl(linux.DROP_CAPABILITY, capability)
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, most))  # as systemd and Docker 29 start
     os.dup2(os.open("/dev/null", os.O_RDONLY), 0)
     os.dup2(2, 1)
     for ignored_by_python in (PIPE, FILE_TOO_BIG):
@@ -73,7 +76,7 @@ def enter_root(spec):
     for name in ("upper", "work", "root"):
         os.makedirs(name, exist_ok=True)
     # Opened first and named by descriptor, as a comma or colon in the path would end the option.
-    lower = f"/proc/self/fd/{os.open(spec['root'], os.O_PATH)}"
+    lower = ":".join(f"/proc/self/fd/{os.open(layer, os.O_PATH)}" for layer in spec["layers"])
     options = f"lowerdir={lower},upperdir=upper,workdir=work,index=off"
     linux.mount("overlay", "root", "overlay", options=options)
     os.chdir("root")

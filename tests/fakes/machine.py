@@ -43,7 +43,7 @@ class Machine:
     user_data: str | None = None
     vm: bool = False
     users: dict[str, list[str]] = field(default_factory=dict)  # a VM's logins, and their keys
-    image: str = ""
+    image: str = ""  # a Docker image, or a VM's
     env: dict[str, str] = field(default_factory=dict)
     hostname: str = ""
     disk_gb: float = 20
@@ -215,7 +215,7 @@ class Machine:
         return {
             "network": self._stack.descriptor,
             "hostname": self._name(),
-            "root": str(prepare.ROOTS / image.root),
+            "layers": [*map(str, image.layers()), str(prepare.ROOTS / image.root)],
             "disk": str(self._disk.path),
             "vm": self.vm,
             "binds": sorted(binds),

@@ -20,12 +20,17 @@ CACHE = Path(__file__).resolve().parents[2] / ".cache" / "machines"
 ROOTS = CACHE / "roots"
 REPOSITORY = CACHE / "repository"  # what a bare node can install, with no network
 LAYERS = ROOTS / "vm/var/lib/layers"  # a podman store that holds the other roots
+EXTRAS = CACHE / "extras"  # packages that an image may lay over its root
+VM_REPOSITORY = CACHE / "vm-repository"  # what a VM can install
 HOST_BIN = CACHE / "host" / "wrappers"
 
 BARE = ["?essential", "apt", "mawk"]
 INSTALLABLE = ["python3", "openssh-server", "ca-certificates"]
 STANDARD = [*INSTALLABLE, "curl", "git", "iproute2", "procps", "rsync", "tmux", "unzip"]
 VM = ["crun", "fuse3", "podman", "sudo"]
+EXTRA = ["python3-pip", "python3-venv", "rclone", "sudo"]
+VM_INSTALLABLE = ["python3-pip", "python3-venv"]
+DOCKER = "/usr/libexec/docker"  # the stand-in, which the package docker.io puts on the PATH
 HOST_PROGRAMS = {"git": "git", "ip": "iproute2", "rclone": "rclone", "ssh": "openssh-client"}
 
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -47,6 +52,8 @@ def ensure():
         _step("standard", lambda: _derive("standard", "bare", STANDARD), BARE, STANDARD)
         _step("vm", lambda: _derive("vm", "standard", VM), BARE, STANDARD, VM)
         _step("layers", _build_layers, BARE, STANDARD, VM)
+        _step("extras", _build_extras, BARE, STANDARD, EXTRA)
+        _step("vm-repository", _build_vm_repository, BARE, STANDARD, VM, VM_INSTALLABLE, DOCKER)
         _step("host", _fetch_host_programs, _missing_programs())
 
 
@@ -140,18 +147,26 @@ def _write(file, text, mode=0o644):
     file.chmod(mode)
 
 
-def _build_bare():
-    """What debootstrap does, but with this machine's apt sources, proxies and keys."""
-    root = _empty(ROOTS / "bare")
+def _new_root(root):
     for name in ("bin", "sbin", "lib", "lib64"):
         (root / "usr" / name).mkdir(parents=True)
         (root / name).symlink_to(f"usr/{name}")
+    return root
+
+
+def _unpack(packages, root):
+    unpack = 'dpkg-deb --fsys-tarfile "$0" | tar -x --keep-directory-symlink -C "$1"'
+    for package in packages:
+        _run("sh", "-c", unpack, package, root)
+
+
+def _build_bare():
+    """What debootstrap does, but with this machine's apt sources, proxies and keys."""
+    root = _new_root(_empty(ROOTS / "bare"))
     _write(root / "var/lib/dpkg/status", "")
     _write(root / "etc/dpkg/dpkg.cfg.d/small", DPKG_SETTINGS)
     _write(root / "usr/sbin/policy-rc.d", "#!/bin/sh\nexit 101\n", 0o755)
-    for package in _download(BARE, root, root / "debs"):
-        unpack = 'dpkg-deb --fsys-tarfile "$0" | tar -x --keep-directory-symlink -C "$1"'
-        _run("sh", "-c", unpack, package, root)
+    _unpack(_download(BARE, root, root / "debs"), root)
     _inside(
         root,
         """ln -s mawk /usr/bin/awk
@@ -169,6 +184,24 @@ def _build_bare():
 
 def _build_repository():
     _index(_download(INSTALLABLE, ROOTS / "bare", REPOSITORY), REPOSITORY)
+
+
+def _build_extras():
+    """Only unpacked, as these need no more, and a root for each mix would take minutes."""
+    debs = _empty(EXTRAS) / "debs"
+    for name in EXTRA:
+        _unpack(_download([name], ROOTS / "standard", debs), _new_root(EXTRAS / name))
+    shutil.rmtree(debs)
+
+
+def _build_vm_repository():
+    packages = _download(VM_INSTALLABLE, ROOTS / "vm", VM_REPOSITORY)
+    docker = VM_REPOSITORY / "docker.io"
+    fields = "Package: docker.io\nVersion: 0\nArchitecture: all\nDescription: stand-in\n"
+    _write(docker / "DEBIAN/control", f"{fields}Maintainer: none\n")
+    _write(docker / "usr/bin/docker", f'#!/bin/sh\nexec {DOCKER} "$@"\n', 0o755)
+    _run("dpkg-deb", "--build", docker)
+    _index([*packages, VM_REPOSITORY / "docker.io.deb"], VM_REPOSITORY)
 
 
 def _index(packages, folder):

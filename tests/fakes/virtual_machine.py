@@ -3,11 +3,12 @@
 import base64
 import gzip
 import shlex
+from dataclasses import replace
 from pathlib import PurePosixPath
 
 import yaml
 
-from tests.fakes import images, network, registry
+from tests.fakes import images, network, prepare, registry
 
 INIT = """#!/bin/sh
 trap 'exit 0' USR1
@@ -20,7 +21,8 @@ mkdir -p /run/sshd
 (
   # What Docker's daemon does as it starts.
   [ ! -d /var/lib/containers/storage ] ||
-    podman start --all --filter restart-policy=always --filter restart-policy=unless-stopped
+    /usr/libexec/podman-itself start --all \\
+      --filter restart-policy=always --filter restart-policy=unless-stopped
   for script in /var/lib/cloud/scripts/per-boot/*; do [ ! -x "$script" ] || "$script"; done
   [ -e /var/lib/cloud/booted ] || { : >/var/lib/cloud/booted; /var/lib/cloud/runcmd; }
   echo "Cloud-init finished"
@@ -28,6 +30,7 @@ mkdir -p /run/sshd
 while :; do sleep 86400 & wait; done
 """
 DOCKER = """#!/bin/sh
+[ "$*" != --version ] || exec echo Docker version 28.0.0
 if [ "$(id -u)" != 0 ]; then
   if id -nG | grep -qw docker; then exec sudo -n "$0" "$@"; fi
   echo "permission denied while trying to connect to the Docker daemon socket" >&2
@@ -49,7 +52,7 @@ for word; do
   fi
   previous=$word
 done
-exec podman "$@"
+exec /usr/libexec/podman-itself "$@"
 """
 PODMAN_SETTINGS = {
     "containers.conf": """
@@ -85,13 +88,17 @@ def image(machine):
     first_boot, commands = _interpret(machine.user_data or "", machine.users)
     files = {
         "/sbin/init": INIT,
-        "/usr/bin/docker": DOCKER,
+        prepare.DOCKER: DOCKER,
+        "/usr/bin/podman": None,  # no real image has it
         **{f"/etc/containers/{name}": text for name, text in PODMAN_SETTINGS.items()},
         "/var/lib/cloud/first-boot": first_boot,
         "/var/lib/cloud/runcmd": commands,
         **{f"/sbin/{name}": POWER_OFF for name in ("poweroff", "shutdown", "halt")},
     }
-    return images.Image("vm", files=files, command=("/sbin/init",))
+    binds = {"/srv/repository": prepare.VM_REPOSITORY}
+    binds["/usr/libexec/podman-itself"] = prepare.ROOTS / "vm/usr/bin/podman"
+    base = images.find_vm(machine.image)
+    return replace(base, root="vm", files=files, binds=binds, command=("/sbin/init",))
 
 
 def _interpret(user_data, logins):

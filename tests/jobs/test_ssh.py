@@ -60,7 +60,8 @@ def test_a_changed_host_key_is_refused_unless_the_cloud_reports_a_restart(cli, r
 
 
 def test_sudo_works_as_root_with_nothing_installed(runpod, on_pod):
-    result = on_pod(run="sudo -E A=1 sh -c 'echo $A $HOME'; echo piped | sudo tee /etc/x")
+    script = "sudo -E A=1 sh -c 'echo $A $HOME'; echo piped | sudo tee /etc/x"
+    result = on_pod(run=script, resources={"image_id": images.WITH_ENV})
 
     assert result.stdout == "1 /root\npiped\n"
     assert not runpod.pods[0].machine.path("/usr/bin/sudo").exists()

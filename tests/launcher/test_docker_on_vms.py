@@ -106,7 +106,7 @@ def test_an_amd_container_waits_for_its_driver_at_every_boot(cli, azure, launch,
 BROKEN_MIRROR = "#!/bin/sh\n[ $1 = update ] || { echo 'E: 404  Not Found'; exit 100; }\n"
 BROKEN_GPU = """#!/bin/sh
 [ $1 = start ] && { echo 'nvidia-container-cli: device error: 0: unknown device'; exit 1; }
-exec /usr/bin/docker "$@"
+exec /usr/libexec/docker "$@"
 """
 
 

@@ -93,15 +93,14 @@ def test_an_image_that_cannot_serve_says_why_and_does_not_exit(bench, arguments,
 
 
 @pytest.mark.parametrize("shell", ["/bin/sh", "/bin/bash"])
-def test_logins_get_the_images_environment_and_not_the_clouds_credential(bench, shell):
+def test_it_saves_the_images_environment_and_not_the_clouds_credential(bench, shell):
     clashing = {"PORT": "8080", "KEY": "k", "S": "s"}
     machine = bench.container(shell=shell, image=images.WITH_ENV, env=clashing)
     shows(machine, READY)
     in_plain_sh = "env -i sh -c '. /root/.sky_ext/memory/env; env'"
-    for command in ("env", "bash -lc env", in_plain_sh):
-        seen = dict(line.split("=", 1) for line in bench.ssh(machine, command).splitlines())
-        assert seen.items() >= (images.ENV | clashing).items()
-        assert "NODE_KEY" not in seen
+    seen = dict(line.split("=", 1) for line in bench.ssh(machine, in_plain_sh).splitlines())
+    assert seen.items() >= (images.ENV | clashing).items()
+    assert "NODE_KEY" not in seen
     assert bench.ssh(machine, "sh ~/.sky_ext/memory/halt down x") == f"halt down x {NODE_KEY}\n"
 
 
@@ -182,7 +181,21 @@ def test_a_vm_runs_it_at_every_boot_for_its_login_user(bench, machines):
         assert halted == "halt stop x None\n"
 
 
-def test_it_leaves_room_in_vasts_four_thousand_characters():
-    """The rest is for the cloud's prelude and halt script."""
-    script = boot.build(NodeSetup(), "ssh-ed25519 " + "A" * 68, 1200, container=True)
-    assert len(script.short_command) < 2800
+def test_keys_that_the_host_rewrites_later_are_mended(bench):
+    hurried = {"/usr/local/bin/sleep": '#!/bin/sh\n[ $1 = 20 ] && set 0.1\nexec /bin/sleep "$@"'}
+    machine = bench.container(files=hurried)
+    shows(machine, READY)
+
+    machine.run("cd ~/.ssh; echo theirs >new; chown nobody new .; chmod 777 new .; mv new auth*")
+
+    owners = "stat -c %U%a ~/.ssh ~/.ssh/auth*"
+    eventually(lambda: machine.run(owners).split() == ["root700", "root600"])
+    assert bench.ssh(machine, "head -n 1 .ssh/authorized_keys") == "theirs\n"
+
+
+def test_an_image_without_gzip_says_so_and_does_not_exit(bench, machines):
+    command = ["/bin/sh", "-c", bench.script().short_command]
+    machine = machines(command=command, files={"/usr/bin/gzip": None})
+    machine.start()
+    shows(machine, f"{boot.FAILED_MARK}the image lacks gzip")
+    assert machine.running

@@ -22,7 +22,7 @@ def test_ssh_works_directly_and_through_the_proxy_past_the_banner_and_tmux_hook(
     assert rental.banner.startswith("Welcome to vast.ai.")
 
     rental.ssh("rm ~/.no_auto_tmux")
-    assert "not a terminal" in rental.ssh("echo hi")
+    assert "not a terminal" in rental.ssh("bash -ic true 2>&1; true")
 
 
 def test_without_a_direct_port_the_proxy_is_the_only_way_in(quick):
@@ -31,11 +31,13 @@ def test_without_a_direct_port_the_proxy_is_the_only_way_in(quick):
     assert Rental().up(quick).head.ssh == (quick.nodes[0].proxy,)
 
 
-def test_logins_get_the_containers_variables_and_venv_but_not_its_key(quick):
+def test_the_containers_variables_and_python_are_saved_for_logins_but_not_its_key(quick):
     rental = Rental().up(quick)
 
-    assert rental.ssh("echo $GPU_COUNT; in-vast-venv") == "1\nin the venv\n"
-    assert quick.nodes[0].key not in rental.ssh("env; cat /etc/environment")
+    saved = ". ~/.sky_ext/memory/env;"
+    assert rental.ssh(f"{saved} echo $GPU_COUNT $CONDA_PREFIX") == "1 /venv/main\n"
+    assert rental.ssh(f"{saved} in-vast-venv") == "in the venv\n"
+    assert quick.nodes[0].key not in rental.ssh(f"{saved} env; cat /etc/environment")
 
 
 def test_the_key_works_when_vast_never_delivers_it_and_the_host_has_loose_modes(quick):

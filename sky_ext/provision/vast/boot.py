@@ -9,11 +9,14 @@ from sky_ext.provision.offers import Offer, OfferRequest
 from sky_ext.provision.vast import api, nodes
 from sky_ext.provision.vast.settings import Settings
 
-# Vast's hook in .bashrc would put every login into tmux, and its images activate their virtual
-# environment only for interactive shells.
+# Vast's hook in .bashrc would put every login into tmux, and its images activate their Python only
+# in an entrypoint that is skipped. That is a conda environment, which uv refuses as VIRTUAL_ENV.
 _PRELUDE = """\
 touch ~root/.no_auto_tmux
-[ -d /venv/main/bin ] && export VIRTUAL_ENV=/venv/main PATH=/venv/main/bin:$PATH
+if [ -d /venv/main/bin ]; then
+export PATH=/venv/main/bin:$PATH
+[ -d /venv/main/conda-meta ] && export CONDA_PREFIX=/venv/main || export VIRTUAL_ENV=/venv/main
+fi
 """
 
 # Terse, since it counts towards the 4,000 characters. CONTAINER_API_KEY is Vast's key for this

@@ -155,6 +155,7 @@ class Vms:
             quirks,
             user_data=base64.b64decode(profile.pop("customData", ""), validate=True).decode(),
             users={profile["adminUsername"]: keys},
+            image=_urn(properties["storageProfile"]["imageReference"]),
             hostname=profile["computerName"],
             disk_gb=properties["storageProfile"]["osDisk"]["diskSizeGB"],
             gpus=gpus,
@@ -174,7 +175,7 @@ class Vms:
     def _check_image(self, storage, region):
         """Returns a pattern for the GPUs that the image can drive."""
         image = storage["imageReference"]
-        urn = ":".join(image.get(part, "") for part in ("publisher", "offer", "sku")).lower()
+        urn = _urn(image)
         if "publisher" in image and urn not in IMAGES:
             raise refusal(404, "PlatformImageNotFound", f"The image '{urn}' is not available.")
         if "publisher" not in image and region not in self.cloud.gallery_regions:
@@ -315,6 +316,10 @@ class Vms:
         if found := self._named(request).extensions.get(extension):
             return found
         raise refusal(404, "ResourceNotFound", f"The extension '{extension}' was not found.")
+
+
+def _urn(image):
+    return ":".join(image.get(part, "") for part in ("publisher", "offer", "sku")).lower()
 
 
 def _check_login(profile):

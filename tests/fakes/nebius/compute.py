@@ -86,6 +86,7 @@ class Compute:
         machine = self._cloud.new_machine(
             quirks,
             user_data=spec.get("cloud_init_user_data", ""),
+            image=family,
             hostname=resource["metadata"]["id"],
             disk_gb=int(disk["spec"]["size_gibibytes"]),
             gpus=market.gpus(platform, preset, family),
