@@ -70,14 +70,14 @@ def test_a_port_answers_at_its_public_address(quick):
 
 
 @pytest.mark.parametrize("spot", [False, True])
-def test_a_node_stops_itself_with_its_own_key_and_is_not_taken_for_outbid(quick, spot):
+def test_a_node_stops_itself_with_its_own_key_and_a_bid_then_reads_as_outbid(quick, spot):
     rental = Rental(wanting(spot=spot)).up(quick)
     (node,) = quick.nodes
 
     node.machine.spawn(HALT.format("stop"))
 
     eventually(lambda: not quick.is_billing(node))
-    assert rental.status.state is InstanceState.STOPPED
+    assert rental.status.state is (InstanceState.PREEMPTED if spot else InstanceState.STOPPED)
     keys = {call.request.headers["Authorization"] for call in quick.calls if call.from_node}
     assert keys == {f"Bearer {node.key}"}
 

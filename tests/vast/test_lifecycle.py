@@ -169,7 +169,7 @@ def test_an_outbid_instance_is_shown_as_such_until_a_stop_keeps_it_from_resuming
     quick.outbid(node)
 
     assert rental.status.state is State.PREEMPTED
-    assert "outbid; it may resume by itself" in rental.status.reason
+    assert "it may resume by itself" in rental.status.reason
 
     rental.stop()
     quick.free_gpu(node)

@@ -229,6 +229,11 @@ def test_an_image_that_cannot_be_pulled_is_the_requests_fault(quick, image):
         "Error response from daemon: failed to create task: failed to inject CDI devices",
         "OCI runtime create failed: runc create failed",
         "docker_build() error writing dockerfile",
+        "error response from daemon: could not select device driver",
+        "Failed to pull image: context deadline exceeded",
+        "write /var/lib/docker/tmp/blob: No space left on device",
+        "unexpected EOF",
+        "unauthorized: incorrect username or password",
     ],
 )
 def test_a_host_that_cannot_start_containers_fails_at_once_with_its_message(quick, message):
@@ -239,6 +244,30 @@ def test_a_host_that_cannot_start_containers_fails_at_once_with_its_message(quic
     with pytest.raises(BadHost) as error:
         rental.wait()
     assert message in error.value.message
+
+
+@pytest.mark.parametrize("message", ["docker login failed", "Unauthorized: bad token"])
+def test_a_refused_login_for_the_tasks_own_image_is_the_requests_fault(quick, message):
+    quick.market.only({})[0].status_msg = message
+    rental = Rental(wanting(docker_image="acme/train:1"))
+    rental.run()
+
+    with pytest.raises(InvalidRequest, match=message):
+        rental.wait()
+
+
+def test_a_login_is_not_quoted_where_it_need_not_be(quick):
+    Rental(login=RegistryLogin("registry.example.invalid", "$oauthtoken", "a!b")).run()
+
+    assert quick.nodes[0].body["image_login"] == "-u $oauthtoken -p a!b registry.example.invalid"
+
+
+def test_an_outage_between_the_create_and_its_key_is_ridden_out(quick):
+    quick.inject(faults.html_502(), on="POST /api/v0/instances/{id}/ssh/", times=5)
+
+    Rental().run()
+
+    assert len(quick.nodes[0].ssh_keys) == 1
 
 
 def test_the_word_error_in_build_progress_is_no_failure_and_the_deadline_quotes_it(quick):

@@ -22,7 +22,7 @@ Row = dict[str, Any]
 
 TIMEOUT = 30
 PAGE_SIZE = 25  # the most that Vast gives
-LOG_TIMEOUT = 10
+LOG_TIMEOUT = 25  # a log is ready in 5 to 20 s
 
 
 class _PartialListing(Transient):

@@ -6,7 +6,7 @@ import shlex
 
 from sky_ext.provision.instances import NodeSetup
 from sky_ext.provision.offers import Offer, OfferRequest
-from sky_ext.provision.vast import api, nodes
+from sky_ext.provision.vast import api
 from sky_ext.provision.vast.settings import Settings
 
 # Vast's hook in .bashrc would put every login into tmux, and its images activate their Python only
@@ -20,10 +20,10 @@ fi
 """
 
 # Terse, since it counts towards the 4,000 characters. CONTAINER_API_KEY is Vast's key for this
-# one instance. A bid is labelled first, so that its stop is not taken for being outbid.
+# one instance. It may start, stop and destroy it, but not label it.
 _HALT = """\
-import json,os,sys,time,urllib.request as u
-url,label=os.environ["VAST_SELF"].split(" ")
+import json,os,sys,urllib.request as u
+url=os.environ["VAST_SELF"]
 key=os.environ.get("CONTAINER_API_KEY") or sys.exit("Vast.ai gave this instance no key")
 def call(method,**body):
  head={"Authorization":"Bearer "+key,"Content-Type":"application/json","User-Agent":"sky-ext"}
@@ -32,7 +32,6 @@ def call(method,**body):
   return None if reply["success"] else "Vast.ai refused: %s"%reply.get("msg")
  except Exception as error:return "Vast.ai refused: %s"%error
 if sys.argv[1]=="down":sys.exit(call("DELETE"))
-if label:call("PUT",label=label);time.sleep(1)
 sys.exit(call("PUT",state="stopped"))"""
 
 
@@ -40,10 +39,9 @@ def node_setup(
     cluster_name_on_cloud: str, offer: Offer, request: OfferRequest, settings: Settings
 ) -> NodeSetup:
     url = shlex.quote(f"{api.endpoint_url()}/api/v0/instances/")
-    label = f"${{{nodes.NAME_VARIABLE}}}{nodes.STOPPED_MARK}" if offer.spot else ""
     return NodeSetup(
         hidden_variables=("CONTAINER_API_KEY", "VAST_SELF"),
         start_sshd=False,
-        prelude=f'{_PRELUDE}VAST_SELF={url}"$CONTAINER_ID/ {label}"',
+        prelude=f"{_PRELUDE}VAST_SELF={url}$CONTAINER_ID/",
         halt_script=_HALT,
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 import shlex
 from collections.abc import Sequence
 from contextlib import suppress
@@ -73,7 +74,7 @@ class Instances(kit.Primitives[Instance]):
         body = {**body, "label": name, "env": env, "price": ask["bid"], "image_login": None}
         if login:  # the arguments of `docker login`, as one line
             words = ["-u", login.username, "-p", login.password, login.server or "docker.io"]
-            body["image_login"] = shlex.join(words)
+            body["image_login"] = " ".join(map(_quoted, words))
         try:
             return self.api.create(ask["id"], body)
         except refusals.RentedAnyway as error:
@@ -151,6 +152,11 @@ class Instances(kit.Primitives[Instance]):
         if node.row.get("actual_status") not in nodes.EXITED:
             self.woke.add(node.id)
         return super().starting(node)
+
+
+def _quoted(word: str) -> str:
+    """Only where it must be: bare words, `$oauthtoken` included, are what is known to work."""
+    return word if re.fullmatch(r"""[^\s'"\\]+""", word) else shlex.quote(word)
 
 
 LIFECYCLE = kit.Lifecycle(Instances)

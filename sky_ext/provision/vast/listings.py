@@ -56,7 +56,7 @@ def filters(request: OfferRequest, settings: Settings) -> dict[str, Row]:
     cuda = max(request.min_cuda or (0, 0), (0, 0) if request.docker_image else DEFAULT_IMAGE_CUDA)
     least = {
         "disk_space": disk_gb(request),
-        "direct_port_count": len({22, *request.ports}),
+        "direct_port_count": max(len({22, *request.ports}), settings.min_direct_ports),
         "cuda_max_good": float("{}.{}".format(*cuda)),
         "compute_cap": 600,
         "reliability2": settings.min_reliability,

@@ -12,6 +12,7 @@ from sky_ext.errors import BadHost, CloudError, InvalidRequest
 from sky_ext.provision import kit
 from sky_ext.provision.instances import Endpoint, InstanceInfo, InstanceState
 from sky_ext.provision.vast.api import Row
+from sky_ext.provision.vast.listings import DEFAULT_IMAGE
 
 # A label can be edited in the console, but not the environment, so that carries the name too.
 NAME_VARIABLE = "SKY_EXT_NODE_NAME"
@@ -22,11 +23,13 @@ _STARTING = (None, "created", "loading", "rebooting")
 EXITED = ("exited", "stopped")
 _SILENT = ("offline", "unknown")
 _BAD_IMAGE = re.compile(
-    r"pull access denied|manifest unknown|manifest for \S+ not found|invalid reference format"
+    r"(?i)pull access denied|manifest unknown|manifest for \S+ not found|invalid reference format"
 )
+_BAD_LOGIN = re.compile(r"(?i)docker login failed|unauthorized")
 # Never a bare "error": build progress names packages such as liberror-perl.
 _BAD_HOST = re.compile(
-    r"Error response from daemon|OCI runtime create failed|docker_build\(\) error"
+    r"(?i)error response from daemon|OCI runtime create failed|docker_build\(\) error"
+    r"|failed to pull image|no space left on device|unexpected EOF"
 )
 
 
@@ -67,9 +70,12 @@ def start_is_queued(row: Row) -> bool:
 
 def fault(row: Row) -> type[CloudError] | None:
     """What the host's message says went wrong. The status itself stays `loading` for ever."""
-    if _BAD_IMAGE.search(_message(row)):
+    message = _message(row)
+    if _BAD_IMAGE.search(message):
         return InvalidRequest
-    return BadHost if _BAD_HOST.search(_message(row)) else None
+    if _BAD_LOGIN.search(message):  # the default image needs none, so then it is the host's own
+        return BadHost if row.get("image_uuid") == DEFAULT_IMAGE else InvalidRequest
+    return BadHost if _BAD_HOST.search(message) else None
 
 
 def _state(row: Row) -> InstanceState:
@@ -97,17 +103,21 @@ def _state(row: Row) -> InstanceState:
 
 
 def _message(row: Row) -> str:
-    return " ".join(str(row.get("status_msg") or "").split())
+    """The last success stays in it even after a stop, and says nothing."""
+    message = " ".join(str(row.get("status_msg") or "").split())
+    return "" if message.startswith("success") else message
 
 
 def _reason(row: Row, state: InstanceState) -> str:
     if state is InstanceState.PREEMPTED:
-        return "outbid; it may resume by itself and bill again, unless you `stop` or `down` it"
+        return (
+            "outbid, unless it stopped itself; it may resume by itself and bill again, until you "
+            "`stop` or `down` it"
+        )
     if start_is_queued(row):
         return "start queued; it bills as soon as its GPU is free, unless you `stop` it"
     word, message = str(row.get("actual_status") or "scheduling"), _message(row)
-    # The last success stays in the message even after a stop.
-    return word if not message or message.startswith("success") else f"{word}: {message}"
+    return f"{word}: {message}" if message else word
 
 
 def _hourly_cost(row: Row, state: InstanceState) -> float | None:

@@ -11,6 +11,7 @@ class Settings:
     min_reliability: float = 0.98
     min_download_mbps: float = 100
     min_upload_mbps: float = 0
+    min_direct_ports: int = 64  # hosts with fewer are often proxied, and slow whatever they claim
     max_bandwidth_cost: float | None = None  # dollars per TB, in either direction
     min_hours_left: float = 24  # until the host's listing ends
     verified_only: bool = True

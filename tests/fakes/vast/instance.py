@@ -31,6 +31,7 @@ def check_create(body):
     ports = [key for key in env if key.startswith("-p")]
     wrong = {
         "image": not body.get("image"),
+        "env": sum(map(len, (*env, *env.values()))) > 32768,
         "disk": body.get("disk", 8) < 8,
         "runtype": set((body.get("runtype") or "ssh").split()) - RUNTYPES,
         "price": body.get("price") is not None and not 0.001 <= body["price"] <= 128,

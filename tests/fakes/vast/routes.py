@@ -52,11 +52,9 @@ class Routes:
     def _authorise(self, request, permission, handler, arguments):
         cloud, key = self.cloud, _key(request)
         if own := next((node for node in cloud.nodes if node.key == key), None):
-            if arguments.get("id") != own.id or handler not in (
-                self.show,
-                self.change,
-                self.destroy,
-            ):
+            # It may start, stop and destroy its own instance, and nothing else.
+            changes_state = handler == self.change and _kind_of_change(request) != "other"
+            if arguments.get("id") != own.id or not (changes_state or handler == self.destroy):
                 raise replies.not_permitted()
         elif key in cloud.expired_sessions:
             raise replies.session_expired()
