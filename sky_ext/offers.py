@@ -11,6 +11,8 @@ from sky_ext import codec
 from sky_ext.gpus import Gpu
 from sky_ext.task.model import DEFAULT_DISK_GB, Amount
 
+TORCH_CUDA = (13, 0)  # the driver that the wheels of a plain `pip install torch` need
+
 
 class Feature(enum.Enum):
     MULTI_NODE = "several nodes"
@@ -74,6 +76,7 @@ class OfferRequest:
     # All that the task needs. A cloud may skip a costly check, such as whether it can grant a
     # VM the right to stop itself, for a feature that is not in here; the offer then `lacks` it.
     needs: frozenset[Feature] = frozenset()
+    prices_only: bool = False  # for `gpus`: nothing will be rented
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,9 +5,7 @@ from __future__ import annotations
 import re
 
 from sky_ext import gpus
-from sky_ext.provision.offers import Offer, OfferRequest
-
-TORCH_CUDA = (13, 0)  # the driver that the wheels of a plain `pip install torch` need
+from sky_ext.offers import TORCH_CUDA, Offer, OfferRequest
 
 _CUDA_VERSION = re.compile(
     r"""(?<![a-z]) (?: cuda[-_:]? | cu[-_]? ) v? (?P<major> 1\d | [89](?=\.) )

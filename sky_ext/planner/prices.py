@@ -128,4 +128,5 @@ def _request(query: Query, cloud: Cloud) -> OfferRequest:
         zone=query.zone,
         spot=query.spot,
         needs=frozenset({Feature.SPOT} if query.spot else ()),
+        prices_only=True,
     )

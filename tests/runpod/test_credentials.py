@@ -93,9 +93,10 @@ def test_a_key_for_pods_alone_is_enough_for_a_pod(idle_cloud):
     }
 
     assert len(provisioner.check_credentials(SETTINGS).notes) == 3
-    assert [offer.price_date for offer in offers()] == ["2026-11-03"]
+    assert {offer.price_date for offer in offers()} == {"2026-11-03"}
     with pytest.raises(CredentialsRejected, match="may not list Instant Clusters"):
         prepare_cluster()
+    idle_cloud.gpus["NVIDIA L4"].cuda = "13.0"  # what the first offer asks for
     prepare().run()
     [found] = provisioner.list_clusters(SETTINGS)
     provisioner.terminate_instances(found.name_on_cloud, found.provider_config)

@@ -10,6 +10,7 @@ from tests.fakes.web import Request, Response
 
 POD = {"name": "a", "image": "x", "gpu": {"id": "NVIDIA L4", "count": 1}, "ports": ["22/tcp"]}
 COMPUTE = {"gpuTypeId": "NVIDIA A100-SXM4-80GB", "gpuCountPerPod": 8, "podCount": 2}
+MOUNT = {"volumeId": "v", "path": "/v"}
 CLUSTER = {"name": "c", "image": "x", "type": "TRAINING", "compute": COMPUTE}
 
 
@@ -32,6 +33,10 @@ def call(cloud):
         ("/pods", POD | {"mounts": {"persistent": {"size": 9, "path": "/w"}}}, 422),
         ("/pods", {"name": "a", "image": "x", "cpu": {"id": "cpu3c", "vcpuCount": 6}}, 400),
         ("/clusters", CLUSTER | {"registry": "r"}, 422),
+        ("/pods", POD | {"entrypoint": ["/bin/sh"], "cmd": ["-c", "x" * 4000]}, 422),
+        ("/clusters", CLUSTER | {"templateId": "t"}, 400),
+        ("/clusters", CLUSTER | {"mounts": {"network": [MOUNT, MOUNT]}}, 422),
+        ("/templates", {"name": "t", "image": "x", "mounts": {"network": [MOUNT]}}, 422),
         ("/network-volumes", {"name": "v", "size": 10, "dataCenter": "eu-ro-1"}, 400),
     ],
 )

@@ -34,14 +34,14 @@ def test_the_quote_is_for_the_whole_machine_and_is_what_runpod_bills(idle_cloud,
 
 
 def test_snapshot_prices_are_for_the_whole_machine_and_need_no_call(cloud):
-    [offer] = provisioner.catalog_offers(wish("A100-80GB-SXM", 4), SETTINGS)
+    [offer] = provisioner.catalog_offers(wish("A100-80GB-SXM", 4, prices_only=True), SETTINGS)
 
     assert (offer.price, offer.price_date, offer.stock) == (8.76, "2026-11-20", None)
     assert cloud.calls == []
 
 
 def test_a_snapshot_price_of_unknown_tier_is_not_passed_off_as_secure(cloud):
-    [offer] = provisioner.catalog_offers(wish("L40S"), SETTINGS)
+    [offer] = provisioner.catalog_offers(wish("L40S", prices_only=True), SETTINGS)
 
     assert offer.instance_type == "1x_L40S"
     assert "Secure Cloud may cost more" in offer.notes[0]
@@ -59,7 +59,7 @@ def test_a_refreshed_catalog_has_todays_prices_and_keeps_the_clusters_date(cloud
 
     snapshots.write("runpod", provisioner.fetch_catalog(SETTINGS))
 
-    [pod] = provisioner.catalog_offers(wish("L4", 2), SETTINGS)
+    [pod] = provisioner.catalog_offers(wish("L4", 2, prices_only=True), SETTINGS)
     [cluster] = provisioner.catalog_offers(wish("B200", 8, num_nodes=2), SETTINGS)
     assert (pod.price, pod.price_date) == (1.42, datetime.date.today().isoformat())
     assert cluster.price_date == "2026-11-09"

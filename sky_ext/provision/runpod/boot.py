@@ -14,6 +14,7 @@ from sky_ext.provision.runpod.settings import Settings
 def node_setup(
     cluster_name_on_cloud: str, offer: Offer, request: OfferRequest, settings: Settings
 ) -> NodeSetup:
+    # Sent without its docstring, since RunPod takes a start command of 4,000 characters.
     halt = (resources.files(__package__) / "halt.py").read_text(encoding="utf-8")
     return NodeSetup(
         storage=offer.details["lasting_path"],
@@ -21,5 +22,5 @@ def node_setup(
         # The halt script must work whatever becomes of a job's environment.
         prelude=f"SKY_EXT_POD=$RUNPOD_POD_ID SKY_EXT_API={shlex.quote(base_url())}",
         hidden_variables=("RUNPOD_API_KEY", "SKY_EXT_POD", "SKY_EXT_API"),
-        halt_script=halt if request.num_nodes == 1 else "",
+        halt_script=halt.rpartition('"""')[2] if request.num_nodes == 1 else "",
     )

@@ -11,12 +11,14 @@ from sky_ext.provision.runpod import inventory
 from sky_ext.provision.runpod.api import REGISTRIES, TEMPLATES, Api, Kind
 from sky_ext.provision.runpod.nodes import Json
 
+_CONTAINER = ("image", "entrypoint", "cmd", "disk", "env", "ports")
+
 
 def bootstrap_instances(
     region: str, cluster_name_on_cloud: str, config: ProvisionConfig
 ) -> ProvisionConfig:
     login, node = config.registry_login, config.node_config
-    if login is None or not config.create_missing:
+    if login is None or not config.create_missing or "templateId" in node:
         return config
     ensure = functools.partial(_ensure, Api(), cluster_name_on_cloud)
     secret = {"username": login.username, "password": login.password}
@@ -24,10 +26,13 @@ def bootstrap_instances(
     made = [REGISTRIES.key]
     if config.count > 1 or node["cloud"] == "COMMUNITY":
         # Neither create takes a login, but both take a template that holds one.
-        template = {"name": f"{cluster_name_on_cloud}-template", "image": node["image"], **pull}
+        container = {key: node[key] for key in _CONTAINER}
         quiet = {"startSsh": False, "startJupyter": False}  # both default to true
-        pull = {"templateId": ensure(TEMPLATES, {**template, **quiet})}
+        template = {"name": f"{cluster_name_on_cloud}-template", **container, **pull, **quiet}
+        pull = {"templateId": ensure(TEMPLATES, template)}
         made.append(TEMPLATES.key)
+    if config.count > 1:  # unlike a pod's create, a cluster's refuses these beside a template
+        node = {key: value for key, value in node.items() if key not in _CONTAINER}
     provider = {**config.provider_config, "private_image": True, "made": made}
     return replace(config, provider_config=provider, node_config={**node, **pull})
 

@@ -18,6 +18,8 @@ CLUSTER = "CLUSTER"
 CPU = "CPU"
 LOWEST = "LOWEST"  # in a snapshot: the cheaper of Secure and Community, whichever that was
 
+Version = tuple[int, int]
+
 
 @dataclass(frozen=True)
 class Product:
@@ -34,7 +36,7 @@ class Product:
     date: str | None = None  # None: live
     stock: str | None = None
     stock_by_data_center: Mapping[str, str] = field(default_factory=dict)
-    cuda_versions: tuple[str, ...] = ()  # of hosts that have stock
+    cuda_versions: tuple[Version, ...] = ()  # of hosts that have stock
 
 
 def from_snapshot() -> list[Product]:
@@ -110,7 +112,7 @@ def _gpu(reply: Json, tier: str, count: int) -> Product | None:
         stock=reply.get("availability", "").lower(),
         stock_by_data_center=_stock(reply),
         cuda_versions=tuple(
-            "{}.{}".format(*version(entry["version"]))
+            _version(entry["version"])
             for entry in reply.get("cudaVersions") or ()
             if entry["available"]
         ),
@@ -131,7 +133,7 @@ def _cpu(reply: Json) -> Product:
     )
 
 
-def version(text: str) -> tuple[int, int]:
+def _version(text: str) -> Version:
     major, minor = text.split(".")
     return int(major), int(minor)
 

@@ -9,10 +9,18 @@ from typing import Any, NamedTuple
 
 from sky_ext import gpus, parallel
 from sky_ext.errors import Unsupported
-from sky_ext.provision.offers import Feature, Offer, OfferRequest
+from sky_ext.offers import TORCH_CUDA, Feature, Offer, OfferRequest
 from sky_ext.provision.runpod import catalog, community, places, storage
 from sky_ext.provision.runpod.api import CLUSTERS, Api
-from sky_ext.provision.runpod.catalog import CLUSTER, COMMUNITY, CPU, LOWEST, SECURE, Product
+from sky_ext.provision.runpod.catalog import (
+    CLUSTER,
+    COMMUNITY,
+    CPU,
+    LOWEST,
+    SECURE,
+    Product,
+    Version,
+)
 from sky_ext.provision.runpod.places import Place
 from sky_ext.provision.runpod.refusals import Forbidden
 from sky_ext.provision.runpod.settings import Settings
@@ -91,7 +99,7 @@ def catalog_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
 def _wish(request: OfferRequest, settings: Settings) -> _Wish:
     if request.spot:
         raise Unsupported(NO_SPOT, "Leave use_spot out.")
-    storage.check_mounts(request.volumes)
+    storage.check_mounts(request)
     place, count, gpu_name = places.wanted(request), request.gpu_count, None
     tiers: tuple[str, ...] = (SECURE, COMMUNITY) if settings.community_cloud else (SECURE,)
     named = (request.instance_type or "").upper()
@@ -159,10 +167,24 @@ def _gpu_shapes(
     if largest < wish.gpu_count:
         raise Unsupported(f"A RunPod pod has at most {largest} of these GPUs.")
     return [
-        (product, _gpu_shape(product, gpu, wish.gpu_count, request, settings))
+        (product, _gpu_shape(product, gpu, wish.gpu_count, floor, request, settings))
         for product, gpu in matches
         if product.max_count >= wish.gpu_count
+        for floor in _cuda_floors(product, gpu, request)
     ]
+
+
+def _cuda_floors(product: Product, gpu: gpus.Gpu, request: OfferRequest) -> list[Version | None]:
+    """RunPod may pick a host too old for PyTorch, so the newer ones are an offer of their own."""
+    if gpu.vendor != "nvidia":
+        return [None]
+    if request.min_cuda or request.docker_image or request.prices_only or product.tier == CLUSTER:
+        return [request.min_cuda]  # a cluster's create has no such filter
+    if versions := product.cuda_versions:
+        new: list[Version | None] = [TORCH_CUDA] if max(versions) >= TORCH_CUDA else []
+        return [*new, None] if min(versions) < TORCH_CUDA else new
+    # GraphQL, which creates Community pods, takes only a list of versions.
+    return [None] if product.tier == COMMUNITY else [TORCH_CUDA, None]
 
 
 def _is_wanted(gpu: gpus.Gpu, wish: _Wish, request: OfferRequest) -> bool:
@@ -171,14 +193,25 @@ def _is_wanted(gpu: gpus.Gpu, wish: _Wish, request: OfferRequest) -> bool:
 
 
 def _gpu_shape(
-    product: Product, gpu: gpus.Gpu, count: int, request: OfferRequest, settings: Settings
+    product: Product,
+    gpu: gpus.Gpu,
+    count: int,
+    floor: Version | None,
+    request: OfferRequest,
+    settings: Settings,
 ) -> Offer:
     cloud = COMMUNITY if product.tier == COMMUNITY else SECURE
     price, date = product.price, product.date
     if product.tier == CLUSTER and settings.cluster_gpu_price:
         price, date = settings.cluster_gpu_price, "undated"
     own_name = f"{count}x_{gpu.name}" + ("" if product.tier == LOWEST else f"_{cloud}")
-    min_cuda = request.min_cuda if gpu.vendor == "nvidia" else None
+    versions = sorted(each for each in product.cuda_versions if each >= (floor or each))
+    cuda = min(versions, default=floor)  # the oldest that a pod may get
+    if product.tier == CLUSTER and len(versions) != 1:
+        cuda = None  # known only once its hosts have booted
+    notes = [_NOTES[product.tier]] if product.tier in _NOTES else []
+    if floor and not request.min_cuda:
+        notes.append(f"Hosts with a CUDA {floor[0]} driver, as PyTorch needs, are asked for first.")
     return Offer(
         "runpod",
         request.instance_type or own_name,
@@ -189,15 +222,15 @@ def _gpu_shape(
         gpu_memory_gb=gpu.memory_gb,
         cpus=product.cpus and round(product.cpus * count, 2),
         memory_gb=product.memory_gb and round(product.memory_gb * count, 2),
-        cuda=max(map(catalog.version, product.cuda_versions), default=None),
+        cuda=cuda,
         price_date=date,
-        notes=(_NOTES[product.tier],) if product.tier in _NOTES else (),
+        notes=tuple(notes),
         details={
             "id": product.id,
             "cloud": cloud,
             "vendor": gpu.vendor,
-            "min_cuda": min_cuda and _dotted(min_cuda),
-            "cuda_versions": list(product.cuda_versions),
+            "min_cuda": floor and _dotted(floor),
+            "cuda_versions": list(map(_dotted, versions)),
         },
     )
 
@@ -253,6 +286,11 @@ def _with_disks(shape: Offer, product: Product, request: OfferRequest, settings:
     disks = storage.layout(request, product.tier not in (CPU, CLUSTER), container_gb)
     lacks = {} if disks.lasting_path else _DISKLESS_LACKS
     notes = shape.notes
+    if disks.lasting_path and not request.prices_only:
+        notes += (
+            "disk_size is for the workdir and ~/.cache. The rest of ~, /tmp and installed packages "
+            f"share {disks.container_gb} GB, which runpod.container_disk_gb sets.",
+        )
     if request.volumes:
         notes += (
             f"The workdir is on the volume, in {disks.lasting_path}/.sky-ext, and stays there "
@@ -289,5 +327,5 @@ def _placed(shape: Offer, product: Product, place: Place, request: OfferRequest)
         yield there(place, "none" if levels else product.stock)
 
 
-def _dotted(version: tuple[int, int]) -> str:
+def _dotted(version: Version) -> str:
     return f"{version[0]}.{version[1]}"

@@ -6,12 +6,11 @@ Prices are dollars per GB and month, from RunPod's pricing documentation of 2026
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Collection
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from sky_ext.errors import Unsupported
-from sky_ext.provision.offers import OfferRequest
+from sky_ext.provision.offers import Feature, OfferRequest
 
 PERSISTENT_PATH = "/workspace"
 _SMALLEST_PERSISTENT_GB = 10
@@ -39,7 +38,15 @@ def layout(request: OfferRequest, gpu_pod: bool, container_gb: int) -> Layout:
     return Layout(request.disk_gb, 0, request.disk_gb, None)
 
 
-def check_mounts(paths: Collection[str]) -> None:
+def check_mounts(request: OfferRequest) -> None:
+    paths = request.volumes
+    if request.num_nodes > 1 and len(paths) > 1:
+        raise Unsupported("A RunPod Instant Cluster mounts only one network volume.")
+    if request.num_nodes > 1 and paths and Feature.PRIVATE_IMAGE in request.needs:
+        raise Unsupported(
+            "A RunPod Instant Cluster cannot have both a private image and a network volume.",
+            "Use a public image, or keep the data in a bucket.",
+        )
     if len(paths) > _MAX_VOLUMES:
         raise Unsupported(f"A RunPod pod mounts at most {_MAX_VOLUMES} network volumes.")
     for path in paths:

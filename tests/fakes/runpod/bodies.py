@@ -1,8 +1,9 @@
 """The request bodies that RunPod accepts. It refuses any other field."""
 
-from tests.fakes.runpod.model import problem
+from tests.fakes.runpod.model import problem, stored_command
 
 LARGEST = 102_400
+LONGEST_COMMAND = 4000  # reported for the console and templates; the reply is our guess
 
 # A type, a range, a tuple of words, a list of one shape, or an object. `!` marks what is required.
 _CONTAINER = {
@@ -42,7 +43,10 @@ CLUSTER = {
     "type!": ("TRAINING", "APPLICATION", "SLURM", "RAY"),
     "compute!": {"gpuTypeId!": str, "gpuCountPerPod!": range(1, 1025), "podCount!": range(2, 251)},
 }
-TEMPLATE = {**_CONTAINER, "image!": str, "registry": str}
+_NO_VOLUMES = {"persistent": _CONTAINER["mounts"]["persistent"]}
+TEMPLATE = {**_CONTAINER, "image!": str, "registry": str, "mounts": _NO_VOLUMES}
+# A pod's create lays these over its template. A cluster's takes them from one or the other.
+CONTAINER_SETTINGS = {"image", "args", "entrypoint", "cmd", "disk", "env", "ports", "mounts"}
 REGISTRY = {"name!": str, "username!": str, "password!": str}
 VOLUME = {
     "name!": str,
@@ -58,7 +62,13 @@ def read(request, shape):
         raise problem(413, "request body too large")
     if errors := list(_errors(request.json, shape, "$")):
         raise problem(422, "Request validation failed.", errors)
+    check_command(request.json)
     return request.json
+
+
+def check_command(body):
+    if len(stored_command(body)) > LONGEST_COMMAND:
+        raise problem(422, f"The start command exceeds {LONGEST_COMMAND} characters.")
 
 
 def _errors(value, shape, path):

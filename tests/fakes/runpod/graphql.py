@@ -3,7 +3,7 @@
 import json
 import re
 
-from tests.fakes.runpod import market
+from tests.fakes.runpod import bodies, market
 from tests.fakes.runpod.model import problem
 from tests.fakes.web import HttpError
 
@@ -63,6 +63,7 @@ def _create(cloud, account, given):
         "mounts": {"persistent": {"size": given["volumeInGb"], "path": given["volumeMountPath"]}},
     }
     body |= {key: given[key] for key in ["templateId"] if key in given}
+    bodies.check_command(body)
     return cloud.hosts.create_pod(account, body, public_ip=given["supportPublicIp"])
 
 

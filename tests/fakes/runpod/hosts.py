@@ -5,7 +5,7 @@ import random
 
 from tests.fakes import images
 from tests.fakes.machine import Gpus
-from tests.fakes.runpod import market
+from tests.fakes.runpod import bodies, market
 from tests.fakes.runpod.model import ACTIONS, Cluster, Pod, new_id, now, problem
 
 LOW_BALANCE = "Your account balance is too low to rent a pod. Please add funds to your account."
@@ -33,6 +33,10 @@ class Hosts:
         return pod
 
     def create_cluster(self, account, body):
+        if "templateId" in body and (clash := body.keys() & bodies.CONTAINER_SETTINGS):
+            raise problem(400, f"templateId cannot be combined with {', '.join(sorted(clash))}")
+        if len(body.get("mounts", {}).get("network", [])) > 1:
+            raise problem(422, "Request validation failed.", ["$.mounts.network: at most 1 item"])
         body = self._checked(account, body)
         count = body["compute"]["podCount"]
         gpu = {"id": body["compute"]["gpuTypeId"], "count": body["compute"]["gpuCountPerPod"]}
@@ -166,7 +170,9 @@ class Hosts:
         name, count = body["gpu"]["id"], body["gpu"]["count"]
         gpu = self.cloud.gpus[name]
         # A driver reports a little less memory than the card is sold with.
-        cards = Gpus(name, count, int(gpu.memory * 1024 * 0.96), cuda=gpu.cuda)
+        cards = Gpus(
+            name, count, int(gpu.memory * 1024 * 0.96), cuda=market.driver(gpu, body["gpu"])
+        )
         return {"gpus": cards, "cpus": gpu.vcpus * count, "memory_gb": gpu.ram * count}
 
     def _disks(self, account, mounts):

@@ -22,7 +22,8 @@ class GpuType:
     secure: float  # per GPU-hour
     community: float | None = None  # None: not sold there
     cluster: float | None = None  # what a member is billed; no reply quotes it beforehand
-    cuda: str | None = "12.8"
+    cuda: str | None = "12.8"  # on its newest hosts
+    older_cuda: tuple = ()  # on other hosts with stock, oldest first
     # The most GPUs that one pod can get, by data centre. Community hosts are in these countries.
     free: dict = field(default_factory=lambda: {"EU-RO-1": 8, "US-KS-2": 8})
     countries: tuple = ("US", "DE")
@@ -75,11 +76,12 @@ def place_gpus(types, wish, cloud, data_centers):
     gpu = types.get(wish["id"])
     if gpu is None:
         raise problem(400, f"Unknown GPU type: {wish['id']}")
+    if wish.get("allowedCudaVersions") and "minCudaVersion" in wish:
+        raise problem(400, "allowedCudaVersions and minCudaVersion exclude each other")
     price = getattr(gpu, cloud.lower())
     fits = (
         "count" in wish  # leaving it out has drawn a false "no capacity"
-        and _runs(gpu, wish.get("minCudaVersion"))
-        and gpu.cuda in wish.get("allowedCudaVersions", [gpu.cuda])
+        and _hosts(gpu, wish)
         and wish.get("minVcpuCountPerGpu", 0) <= gpu.vcpus
         and wish.get("minRamPerGpu", 0) <= gpu.ram
     )
@@ -88,6 +90,11 @@ def place_gpus(types, wish, cloud, data_centers):
     if not price or not places:
         raise problem(400, NO_CAPACITY)
     return None if cloud == "COMMUNITY" else places[0], round(price * wish["count"], 4)
+
+
+def driver(gpu, wish):
+    """A pod gets the oldest host that its create allows."""
+    return _hosts(gpu, wish)[0]
 
 
 def place_cpus(body):
@@ -131,7 +138,7 @@ def _gpu_stock(gpu, query):
     count = int(query.get("count", 1))
     community = query.get("cloud") == "COMMUNITY"
     sold = gpu.cluster if query["product"] == "CLUSTER" else gpu.community or not community
-    sold = sold and _runs(gpu, query.get("minCudaVersion"))
+    sold = sold and _hosts(gpu, query)
     if community and "countryCodes" in query:
         sold = sold and set(query["countryCodes"].split(",")) & set(gpu.countries)
     levels = {name: "HIGH" if free >= count else "NONE" for name, free in gpu.free.items()}
@@ -140,7 +147,7 @@ def _gpu_stock(gpu, query):
     stock = {"availability": "LOW"} if community else _levels(levels)
     stock |= {"minVcpuCount": gpu.vcpus * count, "minRam": gpu.ram * count}
     if gpu.cuda:
-        versions = {gpu.cuda: True, "13.1": False}
+        versions = {"13.1": False, **dict.fromkeys((*gpu.older_cuda, gpu.cuda), True)}
         stock["cudaVersions"] = [{"version": v, "available": free} for v, free in versions.items()]
     return stock
 
@@ -150,8 +157,15 @@ def _levels(levels):
     return {"availability": "HIGH", "dataCenters": entries}
 
 
-def _runs(gpu, least):
-    def numbers(version):
-        return [int(part) for part in version.split(".")]
+def _hosts(gpu, wish):
+    """The CUDA versions of the hosts that pass the wish's filters."""
 
-    return least is None or (gpu.cuda is not None and numbers(gpu.cuda) >= numbers(least))
+    def numbers(version):
+        return [int(part) for part in (version or "0").split(".")]
+
+    return [
+        version
+        for version in (*gpu.older_cuda, gpu.cuda)
+        if numbers(version) >= numbers(wish.get("minCudaVersion"))
+        and version in (wish.get("allowedCudaVersions") or [version])
+    ]

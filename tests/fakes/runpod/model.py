@@ -34,6 +34,11 @@ def problem(status, detail, errors=None):
     return HttpError(status, body, {"Content-Type": "application/problem+json"})
 
 
+def stored_command(body):
+    words = {key: body[key] for key in ("entrypoint", "cmd") if key in body}
+    return json.dumps(words) if words else body.get("args", "")
+
+
 @dataclass(eq=False)
 class Account:
     """Each table is by id, oldest first."""
@@ -131,14 +136,13 @@ class Pod(Node):
 
     def view(self, listed=False):
         body = self.body
-        words = {key: body[key] for key in ("entrypoint", "cmd") if key in body}
         view = {
             "id": self.id,
             "name": self.name,
             "status": self.unknown_state or self.status,
             "actions": ACTIONS[self.status],
             "image": body["image"],
-            "args": json.dumps(words) if words else body.get("args", ""),
+            "args": stored_command(body),
             "disk": body.get("disk", 20),
             "mounts": body.get("mounts", {}),
             "ports": body.get("ports", []),
