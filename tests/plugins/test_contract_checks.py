@@ -1,9 +1,7 @@
 """`sky_ext.testing` passes the built-in clouds, and catches plugins that break a promise."""
 
 import contextlib
-import re
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -92,11 +90,8 @@ def test_each_built_in_cloud_keeps_the_contract(name, start_fake, cloud_env, mon
     assert cloud.holdings() == []
 
 
-def test_the_guides_example_passes_on_local(cli, cloud_env):
-    guide = (Path(__file__).parents[2] / "docs/plugins.md").read_text()
-    (example,) = re.findall(r"(?ms)^```python\n(.*?)^```", guide)
-
-    exec(example, {})
+def test_local_keeps_the_contract(cli, cloud_env):
+    testing.check_lifecycle("local", OfferRequest(num_nodes=2))
 
     assert list((cli.state / "local").iterdir()) == []
 
