@@ -14,7 +14,7 @@ from unittest import mock
 
 import sky_ext
 from benchmarks.timing import POD, bench, middle, verdict
-from sky_ext.state import database
+from sky_ext.state import rentals
 from tests.fakes import network
 
 ROUND_TRIP = 0.040
@@ -102,10 +102,10 @@ def latency() -> None:
     with bench() as on, mock.patch.dict(os.environ, on.laptop.environment(), clear=True):
         (on.laptop.cwd / "train.py").write_text("print('hello')\n")
         on.run("launch", "-c", "b", *POD, "--workdir", ".")
-        (record,) = database.clusters()
-        login = record.nodes[0].login
+        (rental,) = rentals.present()
+        login = rental.nodes[0].login
         login.addresses = [_slow_proxy(login.addresses[0])]
-        database.save(record)
+        rentals.located(rental, rental.nodes, rental.envs)
         samples = [on.run("exec", "b", "--workdir", ".", "echo") for _ in range(7)]
         took = middle(samples, "to_first_output")
         print(f"exec with a 40 ms round trip: {took:.2f} s, {verdict(took, 1.3)}")

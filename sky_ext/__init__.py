@@ -9,64 +9,123 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sky_ext.cluster.access import download as download
-    from sky_ext.cluster.autostop import autostop as autostop
-    from sky_ext.cluster.executing import Result as Result
-    from sky_ext.cluster.executing import exec as exec
-    from sky_ext.cluster.jobs import Job as Job
-    from sky_ext.cluster.jobs import cancel as cancel
-    from sky_ext.cluster.jobs import job as job
-    from sky_ext.cluster.jobs import logs as logs
-    from sky_ext.cluster.jobs import queue as queue
-    from sky_ext.cluster.launching import launch as launch
-    from sky_ext.cluster.launching import plan as plan
-    from sky_ext.cluster.launching import start as start
-    from sky_ext.cluster.overview import Cluster as Cluster
-    from sky_ext.cluster.overview import cost_report as cost_report
-    from sky_ext.cluster.overview import status as status
-    from sky_ext.cluster.teardown import down as down
-    from sky_ext.cluster.teardown import stop as stop
-    from sky_ext.errors import SkyExtError as SkyExtError
-    from sky_ext.gpus import Gpu as Gpu
-    from sky_ext.offers import Offer as Offer
-    from sky_ext.planner.accounts import Checked as Checked
-    from sky_ext.planner.clouds import check as check
-    from sky_ext.planner.clouds import gpu_models as gpu_models
-    from sky_ext.planner.clouds import list_gpus as list_gpus
-    from sky_ext.planner.clouds import refresh_catalog as refresh_catalog
-    from sky_ext.planner.model import Choice as Choice
-    from sky_ext.planner.model import Plan as Plan
-    from sky_ext.planner.model import RuledOut as RuledOut
-    from sky_ext.planner.validate import validate as validate
-    from sky_ext.state.records import Status as Status
-    from sky_ext.task.model import Limits as Limits
-    from sky_ext.task.model import Task as Task
+    from sky_ext.cluster.access import download, ssh_command, ssh_include_line
+    from sky_ext.cluster.autostop import autostop
+    from sky_ext.cluster.down import down
+    from sky_ext.cluster.execute import exec
+    from sky_ext.cluster.jobs.model import Job, Result
+    from sky_ext.cluster.jobs.queue import cancel, job, logs, queue
+    from sky_ext.cluster.launch import launch, plan, start, start_needs
+    from sky_ext.cluster.lookup import cluster_name
+    from sky_ext.cluster.status.gpu_use import gpu_use
+    from sky_ext.cluster.status.model import Cluster, NodeStatus
+    from sky_ext.cluster.status.report import cost_report, status
+    from sky_ext.cluster.stop import stop, stop_effects
+    from sky_ext.cluster.volumes import (
+        adopt_volume,
+        create_volume,
+        delete_volume,
+        find_volume,
+        volume_users,
+    )
+    from sky_ext.errors import SkyExtError
+    from sky_ext.gpus import Gpu
+    from sky_ext.offers import Offer, OfferRequest
+    from sky_ext.planner.accounts import Checked
+    from sky_ext.planner.clouds import check, gpu_models, list_gpus, refresh_catalog
+    from sky_ext.planner.model import Choice, Plan, RuledOut
+    from sky_ext.planner.prices import Listing
+    from sky_ext.planner.validate import validate
+    from sky_ext.provision.instances import Account
+    from sky_ext.state.records import Status, VolumeRecord
+    from sky_ext.state.volumes import list_volumes
+    from sky_ext.task.model import Limits, Task
 
 __version__ = "0.1.0"
+__all__ = [
+    "Account",
+    "Checked",
+    "Choice",
+    "Cluster",
+    "Gpu",
+    "Job",
+    "Limits",
+    "Listing",
+    "NodeStatus",
+    "Offer",
+    "OfferRequest",
+    "Plan",
+    "Result",
+    "RuledOut",
+    "SkyExtError",
+    "Status",
+    "Task",
+    "VolumeRecord",
+    "adopt_volume",
+    "autostop",
+    "cancel",
+    "check",
+    "cluster_name",
+    "cost_report",
+    "create_volume",
+    "delete_volume",
+    "down",
+    "download",
+    "exec",
+    "find_volume",
+    "gpu_models",
+    "gpu_use",
+    "job",
+    "launch",
+    "list_gpus",
+    "list_volumes",
+    "logs",
+    "plan",
+    "queue",
+    "refresh_catalog",
+    "ssh_command",
+    "ssh_include_line",
+    "start",
+    "start_needs",
+    "status",
+    "stop",
+    "stop_effects",
+    "validate",
+    "volume_users",
+]
 
 _MODULES = {
-    "cluster.access": ("download",),
-    "cluster.autostop": ("autostop",),
-    "cluster.executing": ("Result", "exec"),
-    "cluster.jobs": ("Job", "cancel", "job", "logs", "queue"),
-    "cluster.launching": ("launch", "plan", "start"),
-    "cluster.overview": ("Cluster", "cost_report", "status"),
-    "cluster.teardown": ("down", "stop"),
-    "errors": ("SkyExtError",),
-    "gpus": ("Gpu",),
-    "offers": ("Offer",),
-    "planner.accounts": ("Checked",),
-    "planner.clouds": ("check", "gpu_models", "list_gpus", "refresh_catalog"),
-    "planner.model": ("Choice", "Plan", "RuledOut"),
-    "planner.validate": ("validate",),
-    "state.records": ("Status",),
-    "task.model": ("Limits", "Task"),
+    "cluster.access": "download ssh_command ssh_include_line",
+    "cluster.autostop": "autostop",
+    "cluster.down": "down",
+    "cluster.execute": "exec",
+    "cluster.jobs.model": "Job Result",
+    "cluster.jobs.queue": "cancel job logs queue",
+    "cluster.launch": "launch plan start start_needs",
+    "cluster.lookup": "cluster_name",
+    "cluster.status.model": "Cluster NodeStatus",
+    "cluster.status.report": "cost_report status",
+    "cluster.status.gpu_use": "gpu_use",
+    "cluster.stop": "stop stop_effects",
+    "cluster.volumes": ("adopt_volume create_volume delete_volume find_volume volume_users"),
+    "errors": "SkyExtError",
+    "gpus": "Gpu",
+    "offers": "Offer OfferRequest",
+    "planner.accounts": "Checked",
+    "planner.clouds": "check gpu_models list_gpus refresh_catalog",
+    "planner.model": "Choice Plan RuledOut",
+    "planner.prices": "Listing",
+    "planner.validate": "validate",
+    "provision.instances": "Account",
+    "state.records": "Status VolumeRecord",
+    "state.volumes": "list_volumes",
+    "task.model": "Limits Task",
 }
+_HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 
 if not TYPE_CHECKING:  # or type checkers would accept any name
 
     def __getattr__(name: str) -> Any:
-        for module, exported in _MODULES.items():
-            if name in exported:
-                return getattr(importlib.import_module(f"sky_ext.{module}"), name)
-        raise AttributeError(f"module 'sky_ext' has no attribute {name!r}")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'sky_ext' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"sky_ext.{_HOMES[name]}"), name)

@@ -5,9 +5,14 @@ from __future__ import annotations
 import os
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 from sky_ext.errors import StateError
+
+_unwritten: ContextVar[list[StateError] | None] = ContextVar("unwritten", default=None)
 
 
 def path() -> Path:
@@ -35,6 +40,27 @@ def write(target: Path, text: str) -> None:
     except OSError as error:
         draft.unlink(missing_ok=True)
         raise unwritable(target, error) from error
+
+
+@contextmanager
+def writes_optional() -> Iterator[list[StateError]]:
+    """For ending a bill, which a full disk must not prevent. Yields the failures of `writing`."""
+    failures: list[StateError] = []
+    token = _unwritten.set(failures)
+    try:
+        yield failures
+    finally:
+        _unwritten.reset(token)
+
+
+@contextmanager
+def writing() -> Iterator[None]:
+    try:
+        yield
+    except StateError as error:
+        if (failures := _unwritten.get()) is None:
+            raise
+        failures.append(error)
 
 
 def unwritable(target: Path, error: OSError) -> StateError:

@@ -6,9 +6,10 @@ so it must be enough to recognise a machine with no record.
 
 from __future__ import annotations
 
+import fnmatch
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
@@ -36,6 +37,14 @@ def check(name: str, kind: str = "cluster") -> str:
             f"with a letter or digit, as in {slug(name)!r}.",
         )
     return name
+
+
+def is_wildcard(pattern: str) -> bool:
+    return any(character in pattern for character in "*?[")
+
+
+def selects(patterns: Sequence[str], name: str) -> bool:
+    return not patterns or any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def slug(name: str) -> str:

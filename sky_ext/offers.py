@@ -111,6 +111,12 @@ class Offer:
         return "/".join(filter(None, (self.cloud, self.region, self.zone)))
 
     @property
+    def machine(self) -> str:
+        """One node, in words."""
+        what = f"{self.gpu}:{self.gpu_count:g}" if self.gpu else self.instance_type
+        return f"{what} spot" if self.spot else what
+
+    @property
     def node_cost(self) -> float:
         return self.price + self.disk_price
 

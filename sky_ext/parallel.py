@@ -23,6 +23,12 @@ def attempt_all(function: Callable[[T], R], items: Iterable[T]) -> list[R | Exce
     return [outcomes[index] for index in sorted(outcomes)]
 
 
+def finish_all(function: Callable[[T], object], items: Iterable[T]) -> None:
+    """One failure stops no other. The first is raised once all have ended."""
+    for error in _run(function, list(items), stop_on_error=False)[1].values():
+        raise error
+
+
 def map_all(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """Return the results in order. The first failure ends the others' waits and is raised."""
     results, errors = _run(function, list(items), stop_on_error=True)

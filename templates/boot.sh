@@ -125,7 +125,7 @@ if lacking; then
     lacking || break
     sleep 1
   done
-  lacking && fail "the image lacks $need, and installing failed: $(tail -n 1 "$M/install.log")"
+  lacking && fail "on this host, the image lacks $need, and installing failed: $(tail -n 1 "$M/install.log")"
 fi
 python3 -Ic 'import sys;sys.exit(sys.version_info<(3,8))' || fail "the image's python3 is older than 3.8"
 ln -sf "$(python3 -Ic 'import sys;print(sys.executable)')" "$M/python"

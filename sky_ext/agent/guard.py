@@ -11,7 +11,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from . import activity, halt, jobs, ledger, node
+from . import activity, halt, jobs, ledger, node, scheduler
 from .wire import Refusal
 
 LIMITS = f"{node.LASTING}/limits.json"
@@ -83,7 +83,7 @@ class _Watch:
         elif time.time() > (node.load(_HOLD) or 0) and counted:
             if self.is_head:
                 with suppress(OSError):
-                    jobs.advance()  # a job must not wait for ever on a killed supervisor
+                    scheduler.advance()  # a job must not wait for ever on a killed supervisor
             idle = self.is_idle(limits)
             reason = self.used_up(limits, counted) or ("idle" if idle else None)
             with node.locked("queue"):  # a job that arrives now is either seen or refused

@@ -7,8 +7,8 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from . import buckets, jobs, ledger, node, shell
-from .wire import Refusal
+from . import buckets, jobs, ledger, node, scheduler, shell
+from .wire import SAVED_MARK, Refusal
 
 _MARK = "sky-ext: halting: "  # the launcher looks for this in the console
 _DELETE_TRIES = 3
@@ -52,24 +52,27 @@ def carry_out(halting: dict[str, Any], limits: dict[str, Any]) -> None:
     action, reason = halting["action"], halting["reason"]
     is_head = node.settings()["rank"] == 0
     with suppress(Refusal, OSError):
-        jobs.cancel(None, f"the cluster reached its {reason} limit", limits["grace"])
+        scheduler.cancel(None, f"the cluster reached its {reason} limit", "limit", limits["grace"])
     unsaved = buckets.flush()
     if is_head and buckets.attached():
         answers = peers.ask_all("flush")
         for rank in range(1, len(node.settings()["nodes"])):
             unsaved += answers.get(rank, ["no answer"])
+    logged = reason
     if unsaved:
-        action, reason = "stop", f"{reason}, and a bucket could not be written"
+        action, logged = "stop", f"{reason}, and a bucket could not be written"
+    elif buckets.attached():
+        logged += SAVED_MARK
     with node.locked("queue"), suppress(OSError):
         if node.load(jobs.HALTING) != halting:  # called off during the grace period
             return
         node.save(jobs.HALTING, {**halting, "final": True})
     with suppress(OSError), open(f"{node.MEMORY}/console", "a") as console:
-        console.write(f"{_MARK}{reason} at {time.time():.0f}\n")
+        console.write(f"{_MARK}{logged} at {time.time():.0f}\n")
     if is_head:
         peers.ask_all("halt", action=action, reason=reason)
     ledger.count(limits, stopped=True)
-    problem = _ask_cloud(action, halting["reason"])
+    problem = _ask_cloud(action, logged)
     outcome = {"tried": time.time(), "problem": problem, "final": not problem}
     node.save(jobs.HALTING, {**halting, **outcome})
 

@@ -21,6 +21,7 @@ from . import (
     joblog,
     jobs,
     node,
+    scheduler,
     shell,
 )
 from .wire import HEARTBEAT_SECONDS, PROTOCOL, Link, Refusal
@@ -59,10 +60,11 @@ def _operations(link: Link) -> dict[str, Callable[..., Any]]:
         "checksums": downloads.checksums,
         "attach": partial(buckets.attach, link),
         "flush": buckets.flush,
-        "submit": jobs.submit,
+        "submit": scheduler.submit,
         "job": jobs.get,
-        "queue": _queue,
-        "cancel": jobs.cancel,
+        "queue": scheduler.listing,
+        "settle": jobs.settle,
+        "cancel": scheduler.cancel,
         "tail_offset": lambda job_id, lines: joblog.tail_offset(jobs.log_path(job_id), lines),
         "log": partial(_log, link),
         "arm": guard.arm,
@@ -126,13 +128,8 @@ def _claim(settings: dict[str, Any], guarding: dict[str, Any] | None, busy: bool
     node.write(f"{node.LASTING}/claimed", "")
 
 
-def _queue() -> list[dict[str, Any]]:
-    jobs.advance()  # in case a supervisor was killed before it could
-    return jobs.listing()
-
-
 def _log(link: Link, job_id: int, offset: int, follow: bool) -> dict[str, Any]:
-    for data in jobs.read_log(job_id, offset, follow):
+    for data in scheduler.read_log(job_id, offset, follow):
         link.send(data)
     link.send(b"")
     return jobs.get(job_id)

@@ -5,20 +5,23 @@ from __future__ import annotations
 import os
 import selectors
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any
 
 from . import activity, jobs, node, rank
 from .joblog import JobLog
-from .wire import HEARTBEAT_SECONDS, Link, Refusal
+from .wire import HEARTBEAT_SECONDS, LOST_CODE, Link, Refusal
 
 _ENDING_SECONDS = 3600  # past the grace period; mostly for buckets to be written back
 
 
 class _Ended(Exception):
-    def __init__(self, status: str, code: int, reason: str, grace: float = jobs.CANCEL_GRACE):
-        self.status, self.code, self.reason, self.grace = status, code, reason, grace
+    def __init__(
+        self, status: str, code: int, reason: str, cause: str, grace: float = jobs.CANCEL_GRACE
+    ) -> None:
+        self.status, self.code, self.reason = status, code, reason
+        self.cause, self.grace = cause, grace
 
 
 class _Member:
@@ -52,7 +55,7 @@ class _Gang:
         self.selector = selectors.DefaultSelector()
         self.last_heartbeat = time.monotonic()
 
-    def work(self) -> None:
+    def work(self, advance: Callable[[], None]) -> None:
         running = {int(number): devices for number, devices in self.job["devices"].items()}
         everyone = range(len(self.settings["nodes"]))
         for number in everyone if self.spec["setup"] else running:
@@ -62,7 +65,7 @@ class _Gang:
             self.phase("setup", {number: self.setup_env(number) for number in everyone})
             with node.locked("queue"):
                 node.save(jobs.record_path(self.job["id"]), {**self.job, "status": "RUNNING"})
-            jobs.advance()
+            advance()
         if self.spec["run"]:
             self.phase("run", {number: self.run_env(number, running) for number in running})
 
@@ -107,13 +110,14 @@ class _Gang:
             for member, message in self.listen(waiting):
                 name = names[member.number]
                 if "lost" in message:
-                    raise _Ended(failed, 1, f"{name} was lost: {message['lost']}")
+                    raise _Ended(failed, LOST_CODE, f"{name} was lost: {message['lost']}", "lost")
                 if code := message["exit"]:
-                    raise _Ended(failed, code, f"{phase} on {name} exited with code {code}")
+                    raise _Ended(failed, code, f"{phase} on {name} exited with code {code}", "exit")
                 waiting.remove(member.number)
                 skipped += message.get("skipped", 0)
             if order_to_cancel := node.load(jobs.cancel_path(self.job["id"])):
-                raise _Ended("CANCELLED", 130, **order_to_cancel)
+                cause = node.load(jobs.cause_path(self.job["id"])) or "cancelled"
+                raise _Ended("CANCELLED", 130, cause=cause, **order_to_cancel)
         self.log.flush(0)
         self.job["setup_skipped"] = self.job.get("setup_skipped") or skipped == len(envs)
 
@@ -135,6 +139,8 @@ class _Gang:
         """Log output for a moment, and return what the awaited nodes said."""
         if time.monotonic() - self.last_heartbeat > HEARTBEAT_SECONDS:
             self.last_heartbeat = time.monotonic()
+            with suppress(OSError):  # if the head dies, this tells when
+                os.utime(jobs.log_path(self.job["id"]))
             for member in self.members.values():
                 member.send({})
         messages = []
@@ -160,26 +166,26 @@ class _Gang:
         return member.peer.close() if member.peer else ""
 
 
-def supervise(job: dict[str, Any], spec: dict[str, Any]) -> None:
+def supervise(job: dict[str, Any], spec: dict[str, Any], advance: Callable[[], None]) -> None:
+    """`advance` starts the jobs that were waiting for this one."""
     gang = _Gang(job, spec)
-    ended = _Ended("SUCCEEDED", 0, "")
+    ended = _Ended("SUCCEEDED", 0, "", "exit")
     try:
-        gang.work()
+        gang.work(advance)
     except _Ended as early:
         ended = early
     except (Refusal, OSError) as error:
         node.log_exception()
         text = " ".join(error.args) if isinstance(error, Refusal) else str(error)
-        ended = _Ended("FAILED", 1, f"the head could not run it: {text}")
+        ended = _Ended("FAILED", LOST_CODE, f"the head could not run it: {text}", "lost")
     problems = gang.end(None if ended.status == "SUCCEEDED" else ended.grace)
     for problem in problems:
         gang.log.remark(problem)
     activity.touch()
     with node.locked("queue"):
-        jobs.finish(
-            job, ended.status, ended.code, "; ".join(filter(None, (ended.reason, *problems)))
-        )
-    jobs.advance()
+        reason = "; ".join(filter(None, (ended.reason, *problems)))
+        jobs.finish(job, ended.status, ended.code, reason, ended.cause)
+    advance()
 
 
 def _fork_runner() -> tuple[int, Link]:

@@ -16,6 +16,8 @@ from typing import Any
 PROTOCOL = 1
 GREETING = "sky-ext-agent"
 HEARTBEAT_SECONDS = 5
+LOST_CODE = 75  # the exit code of a job whose machine went away under it
+SAVED_MARK = ", buckets saved"  # follows the cause that a node logs when it stops itself
 CHUNK = 1 << 16
 _LARGEST_FRAME = 1 << 28
 _LONGEST_PREAMBLE = 1 << 16

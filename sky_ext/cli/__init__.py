@@ -1,1 +1,1 @@
-"""Parses arguments, prompts and draws. The logic is in sky_ext.cluster."""
+"""Parses arguments, prompts and draws. All else is done by the public API."""

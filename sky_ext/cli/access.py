@@ -24,10 +24,8 @@ def ssh(name: str, ssh_arguments: tuple[str, ...]) -> None:
       sky-ext ssh mycluster
       sky-ext ssh mycluster -L 8888:localhost:8888
     """
-    from sky_ext.cluster.access import shell_command
-
     with Progress(quiet_steps=True) as progress:
-        command, environment = shell_command(name, ssh_arguments, progress)
+        command, environment = sky_ext.ssh_command(name, ssh_arguments, report=progress)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     try:
         os.execvpe(command[0], command, environment)

@@ -7,6 +7,8 @@ from contextlib import suppress
 
 import click
 
+import sky_ext
+from sky_ext import names
 from sky_ext.errors import StateError, UsageError
 
 
@@ -31,16 +33,14 @@ all_option = click.option("-a", "--all", "everything", is_flag=True, help="All r
 
 def select(patterns: Sequence[str], everything: bool) -> list[str]:
     """Names as given, with wildcards and --all expanded over the recorded clusters."""
-    from sky_ext.cluster import overview
-
     if bool(patterns) == everything:
         recorded = ", ".join(_recorded()) or "none"
         raise UsageError("Give either cluster names or --all.", f"Recorded clusters: {recorded}.")
     chosen: list[str] = []
     for pattern in patterns or ["*"]:
         matches = [pattern]
-        if overview.is_wildcard(pattern):
-            matches = [name for name in _recorded() if overview.selects([pattern], name)]
+        if names.is_wildcard(pattern):
+            matches = [name for name in _recorded() if names.selects([pattern], name)]
         if not matches and not everything:
             raise UsageError(f"No cluster matches {pattern!r}.", "`sky-ext status` lists them.")
         chosen += matches
@@ -48,6 +48,4 @@ def select(patterns: Sequence[str], everything: bool) -> list[str]:
 
 
 def _recorded() -> list[str]:
-    from sky_ext.state import database
-
-    return [record.name for record in database.clusters()]
+    return [cluster.name for cluster in sky_ext.status()]

@@ -6,9 +6,9 @@ from dataclasses import asdict
 
 import click
 
+import sky_ext
 from sky_ext.cli import terminal
 from sky_ext.cli.status import size_text
-from sky_ext.cluster import overview
 
 
 @click.command("cost-report")
@@ -22,7 +22,7 @@ def cost_report(days: int, everything: bool, output: str) -> None:
     Example:
       sky-ext cost-report --days 7
     """
-    clusters = overview.cost_report(None if everything else days)
+    clusters = sky_ext.cost_report(None if everything else days)
     states = ["GONE" if cluster.ended else str(cluster.status) for cluster in clusters]
     pairs = list(zip(clusters, states, strict=True))
     if output == "json":

@@ -13,7 +13,7 @@ from sky_ext.cli.task_options import limit_options, read_task, task_options
 from sky_ext.errors import Cancelled, LaunchFailed, UsageError
 
 if TYPE_CHECKING:
-    from sky_ext.planner.model import Plan
+    from sky_ext import Plan
 
 _entrypoint = click.argument(
     "entrypoint", metavar="FILE|COMMAND", nargs=-1, type=click.Path(readable=False)
@@ -53,13 +53,12 @@ def launch(
       sky-ext launch cluster.yaml
       sky-ext launch -c dev --gpus L4 -i 30 nvidia-smi
     """
-    from sky_ext.cluster.launching import cluster_name
-
     task = read_task(entrypoint, options)
-    name = cluster_name(task, name)
+    name = sky_ext.cluster_name(task, name)
     accept = options["accept_unenforced_limits"]
     if options["dryrun"]:
-        return _dry_run(sky_ext.plan(task, name, accept_unenforced=accept), task, options["output"])
+        plan = sky_ext.plan(task, name, accept_unenforced=accept, report=Progress())
+        return _dry_run(plan, task, options["output"])
     if options["output"] == "json":
         raise UsageError("-o json is for a plan.", "Add --dryrun, or use `sky-ext status -o json`.")
     progress = Progress()
@@ -161,7 +160,6 @@ def _finish(result: sky_ext.Result, detach: bool) -> int:
 def _whats_next(name: str) -> None:
     """However the launch ended, say what is left running."""
     from sky_ext.cli.status import limits_text
-    from sky_ext.remote import ssh_config
 
     for cluster in [each for each in sky_ext.status() if each.name == name]:
         rate = terminal.money(cluster.hourly_cost)
@@ -174,7 +172,7 @@ def _whats_next(name: str) -> None:
             rows[1:1] = [("Log in:", f"sky-ext ssh {name}")]
             head = cluster.nodes[0]
             rows[:0] = [(f"Port {port}:", at) for port, at in list(head.endpoints.items())[:5]]
-            if head.address and not ssh_config.is_included():
-                line = f"put `{ssh_config.include_line()}` atop ~/.ssh/config"
+            if head.address and (include := sky_ext.ssh_include_line()):
+                line = f"put `{include}` atop ~/.ssh/config"
                 rows.insert(-1, ("For plain ssh:", line))
         terminal.hints(rows)

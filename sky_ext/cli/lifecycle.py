@@ -59,12 +59,10 @@ def stop(patterns: tuple[str, ...], everything: bool, yes: bool, force: bool) ->
     Example:
       sky-ext stop mycluster
     """
-    from sky_ext.cluster.teardown import stop_effects
-
     names, failed = [], 0
     for name in arguments.select(patterns, everything):
         try:
-            terminal.say(stop_effects(name))
+            terminal.say(sky_ext.stop_effects(name))
             names.append(name)
         except SkyExtError as error:
             terminal.error(error)
@@ -100,14 +98,13 @@ def start(patterns: tuple[str, ...], everything: bool, yes: bool, **options: Any
       sky-ext start mycluster --secret HF_TOKEN
     """
     from sky_ext.cli.status import limits_text
-    from sky_ext.cluster import stored, submitting
 
-    records = [stored.find(name) for name in arguments.select(patterns, everything)]
+    needs = {name: sky_ext.start_needs(name) for name in arguments.select(patterns, everything)}
     limits, secrets, setup = read_limits(options), read_secrets(options), not options["no_setup"]
-    if records and not yes:
-        rate = terminal.money(sum(record.running_cost for record in records))
-        terminal.confirm(f"Start {', '.join(record.name for record in records)} at {rate}/h?")
-    for name in [name for record in records for name in submitting.secrets_needed(record)]:
+    if needs and not yes:
+        rate = terminal.money(sum(cost for cost, _ in needs.values()))
+        terminal.confirm(f"Start {', '.join(needs)} at {rate}/h?")
+    for name in [name for _, needed in needs.values() for name in needed]:
         if setup and name not in secrets and sys.stdin.isatty():
             secrets[name] = click.prompt(f"Secret {name}", hide_input=True, err=True)
 
@@ -119,10 +116,10 @@ def start(patterns: tuple[str, ...], everything: bool, yes: bool, **options: Any
         if result.job and result.job.exit_code:
             hint = f"It is billing. See `sky-ext logs {name} {result.job.id}`."
             raise SkyExtError(f"{name} is up, but {result.job.reason}.", hint)
-        armed = stored.find(name).armed
+        armed = sky_ext.status([name])[0].limits
         return f"{name} is up{f', and {limits_text(armed)}' if armed else ''}."
 
-    return _for_each([record.name for record in records], resume)
+    return _for_each(list(needs), resume)
 
 
 @click.command()

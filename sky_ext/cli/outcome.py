@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from sky_ext.cli import terminal
 
 if TYPE_CHECKING:
-    from sky_ext.cluster.jobs import Job
+    from sky_ext import Job
 
 INTERRUPTED = 130
 

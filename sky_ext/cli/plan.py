@@ -63,8 +63,9 @@ def as_json(plan: Plan) -> dict[str, Any]:
 
 
 def offer_json(offer: Offer) -> dict[str, Any]:
-    """Without `details` and `lacks`, which are between a cloud and the launcher."""
-    public = {k: v for k, v in offer.to_json().items() if k not in ("details", "lacks")}
+    """Without what is between a cloud and the launcher."""
+    private = ("details", "lacks", "late_driver")
+    public = {k: v for k, v in offer.to_json().items() if k not in private}
     live = offer.price_date is None
     return {"infra": offer.infra, **public, "cuda": version(offer.cuda), "live": live}
 

@@ -9,12 +9,11 @@ from typing import Any
 
 import click
 
+import sky_ext
+from sky_ext import Cluster
 from sky_ext.cli import arguments, terminal
 from sky_ext.cli.progress import Progress
-from sky_ext.cluster import overview
-from sky_ext.cluster.overview import Cluster
 from sky_ext.errors import ClusterError, SkyExtError, UsageError
-from sky_ext.state import database
 
 _WAITS = {"jobs": " (logins do not count)", "none": " (activity does not count)"}
 
@@ -44,7 +43,7 @@ def status(
     """
     refresh = refresh or options["all_owners"]
     with Progress(quiet_steps=True) as progress:
-        clusters = overview.status(
+        clusters = sky_ext.status(
             patterns, refresh=refresh, all_owners=options["all_owners"], report=progress
         )
         use = _gpu_use(clusters, progress) if refresh and verbose else {}
@@ -77,10 +76,9 @@ def size_text(cluster: Cluster) -> str:
 
 def _gpu_use(clusters: Sequence[Cluster], progress: Progress) -> dict[str, Any]:
     from sky_ext import parallel
-    from sky_ext.cluster import survey
 
     up = [cluster.name for cluster in clusters if cluster.status == "UP" and not cluster.stale]
-    answers = parallel.attempt_all(lambda name: survey.gpu_use(name, progress), up)
+    answers = parallel.attempt_all(lambda name: sky_ext.gpu_use(name, report=progress), up)
     return {name: use for name, use in zip(up, answers, strict=True) if isinstance(use, dict)}
 
 
@@ -139,7 +137,7 @@ def _remarks(cluster: Cluster) -> list[str]:
 
 
 def _total(clusters: Sequence[Cluster], with_volumes: bool) -> None:
-    storage = sum(volume.hourly_cost for volume in database.volumes()) if with_volumes else 0.0
+    storage = sum(volume.hourly_cost for volume in sky_ext.list_volumes()) if with_volumes else 0.0
     total = storage + sum(cluster.hourly_cost for cluster in clusters if not cluster.owner)
     of_which = f", of which volumes are {terminal.money(storage)}/h" if storage else ""
     terminal.result(f"Total: {terminal.money(total)}/h{of_which}")

@@ -7,10 +7,9 @@ from dataclasses import asdict
 
 import click
 
+import sky_ext
 from sky_ext.cli import terminal
-from sky_ext.cluster import volumes as storage
 from sky_ext.errors import UsageError
-from sky_ext.state import database
 
 _HOURS_A_MONTH = 730
 
@@ -42,11 +41,11 @@ def create(name: str, infra: str, size: str | None, volume_id: str | None, yes: 
     cloud, *place = infra.strip().split("/")
     gigabytes = re.fullmatch(r"([0-9]{1,7}) ?(G|GB|Gi|GiB)?", size or "", re.IGNORECASE)
     if volume_id and not size:
-        volume = storage.adopt(name, cloud.lower(), volume_id)
+        volume = sky_ext.adopt_volume(name, cloud.lower(), volume_id)
     elif gigabytes and place and not volume_id:
         if not yes:
             terminal.confirm(f"Create {name}, which bills until it is deleted, in {infra}?")
-        volume = storage.create(name, cloud.lower(), place[-1], int(gigabytes[1]))
+        volume = sky_ext.create_volume(name, cloud.lower(), place[-1], int(gigabytes[1]))
     else:
         raise UsageError(
             "A new volume needs a zone and a size in GB; an existing one, only its --id.",
@@ -66,7 +65,7 @@ def ls(output: str) -> None:
     Example:
       sky-ext volumes ls
     """
-    found = [(volume, storage.users(volume.name)) for volume in database.volumes()]
+    found = [(volume, sky_ext.volume_users(volume.name)) for volume in sky_ext.list_volumes()]
     if output == "json":
         terminal.print_json([{**asdict(volume), "used_by": users} for volume, users in found])
         return
@@ -96,10 +95,10 @@ def delete(names: tuple[str, ...], purge: bool, yes: bool) -> None:
       sky-ext volumes delete data
     """
     for name in names:
-        storage.find(name)
+        sky_ext.find_volume(name)
     if not yes:
         verb = "Forget" if purge else "Delete, with all data,"
         terminal.confirm(f"{verb} {', '.join(names)}?", default=False)
     for name in names:
-        storage.delete(name, purge)
+        sky_ext.delete_volume(name, purge=purge)
         terminal.say(f"Volume {name} is {'forgotten, and may still bill' if purge else 'deleted'}.")

@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager
+from dataclasses import replace
 
 from sky_ext import errors, names
-from sky_ext.config import Config
-from sky_ext.config import reader as config_file
+from sky_ext.config import Config, reader
 from sky_ext.provision import registry
 from sky_ext.provision.offers import Feature, Volume
 from sky_ext.provision.registry import Cloud
-from sky_ext.state import database, locks
+from sky_ext.state import locks, rentals, volumes
 from sky_ext.state.records import VolumeRecord
 from sky_ext.task.model import Task
 
 _LOCK_SECONDS = 300
 
 
-def create(name: str, cloud_name: str, zone: str, size_gb: int) -> VolumeRecord:
+def create_volume(name: str, cloud_name: str, zone: str, size_gb: int) -> VolumeRecord:
     """Safe to repeat: a second call finishes or returns the first one's volume."""
-    config = config_file.load()
+    config = reader.load()
     cloud = _cloud(cloud_name, config)
     with _locked(name):
         account = cloud.api.get_account(cloud.settings)
@@ -34,27 +34,27 @@ def create(name: str, cloud_name: str, zone: str, size_gb: int) -> VolumeRecord:
         if record.id:
             return record
         _listed(record, cloud)  # only the same account can find what an earlier try made
-        database.save_volume(record)  # the intent, before the call that bills
+        volumes.save(record)  # the intent, before the call that bills
         try:
             volume = cloud.optional.create_volume(
                 record.name_on_cloud, size_gb, zone, cloud.settings
             )
         except errors.CloudError as error:
             if not isinstance(error, errors.CloudUnreachable):  # a clear refusal made nothing
-                database.forget_volume(name)
+                volumes.forget(name)
             raise
         return _completed(record, volume)
 
 
-def adopt(name: str, cloud_name: str, volume_id: str) -> VolumeRecord:
+def adopt_volume(name: str, cloud_name: str, volume_id: str) -> VolumeRecord:
     """Give a name to a volume that was made elsewhere."""
-    cloud = _cloud(cloud_name, config_file.load())
+    cloud = _cloud(cloud_name, reader.load())
     with _locked(name):
         if (record := _find(name)) and record.id != volume_id:
             raise _taken(record)
-        volumes = cloud.optional.list_volumes(cloud.settings)
-        if not (volume := next((each for each in volumes if each.id == volume_id), None)):
-            ids = ", ".join(f"{each.id} ({each.name})" for each in volumes) or "none"
+        listed = cloud.optional.list_volumes(cloud.settings)
+        if not (volume := next((each for each in listed if each.id == volume_id), None)):
+            ids = ", ".join(f"{each.id} ({each.name})" for each in listed) or "none"
             raise errors.UsageError(
                 f"{cloud.title} has no volume {volume_id!r}.", f"It has: {ids}."
             )
@@ -63,21 +63,21 @@ def adopt(name: str, cloud_name: str, volume_id: str) -> VolumeRecord:
         return _completed(record, volume)
 
 
-def delete(name: str, purge: bool = False) -> None:
+def delete_volume(name: str, *, purge: bool = False) -> None:
     """Delete a volume and its data. With `purge`, only forget it."""
     with _locked(name):
-        record = find(name)
-        if using := users(name):
+        record = find_volume(name)
+        if using := volume_users(name):
             hint = f"Run `sky-ext down {using[0]}` first."
             raise errors.ClusterError(f"Volume {name!r} is used by {', '.join(using)}.", hint)
         if not purge:
-            cloud = _cloud(record.cloud, config_file.load())
+            cloud = _cloud(record.cloud, reader.load())
             if volume := _listed(record, cloud):
                 cloud.optional.delete_volume(volume.id, cloud.settings)
-        database.forget_volume(name)
+        volumes.forget(name)
 
 
-def find(name: str) -> VolumeRecord:
+def find_volume(name: str) -> VolumeRecord:
     if record := _find(name):
         return record
     raise errors.UsageError(
@@ -86,15 +86,15 @@ def find(name: str) -> VolumeRecord:
     )
 
 
-def users(name: str) -> list[str]:
-    return [record.name for record in database.clusters() if name in record.volumes]
+def volume_users(name: str) -> list[str]:
+    return [rental.name for rental in rentals.present() if name in rental.volumes]
 
 
 def resolve(task: Task, config: Config) -> dict[str, tuple[str, Volume]]:
     """The cloud and volume for each of the task's mount paths, as the cloud has them now."""
     resolved = {}
     for path, name in task.volumes.items():
-        record = find(name)
+        record = find_volume(name)
         if not (volume := _listed(record, _cloud(record.cloud, config))):
             raise errors.ClusterError(
                 f"Volume {name!r} does not exist on {record.cloud}.",
@@ -105,7 +105,7 @@ def resolve(task: Task, config: Config) -> dict[str, tuple[str, Volume]]:
 
 
 def _find(name: str) -> VolumeRecord | None:
-    return next((record for record in database.volumes() if record.name == name), None)
+    return next((record for record in volumes.list_volumes() if record.name == name), None)
 
 
 def _listed(record: VolumeRecord, cloud: Cloud) -> Volume | None:
@@ -122,9 +122,9 @@ def _listed(record: VolumeRecord, cloud: Cloud) -> Volume | None:
 
 
 def _completed(record: VolumeRecord, volume: Volume) -> VolumeRecord:
-    record.id, record.zone, record.size_gb = volume.id, volume.zone, volume.size_gb
-    record.hourly_cost = volume.hourly_cost
-    database.save_volume(record)
+    record = replace(record, id=volume.id, zone=volume.zone, size_gb=volume.size_gb)
+    record = replace(record, hourly_cost=volume.hourly_cost)
+    volumes.save(record)
     return record
 
 

@@ -1,16 +1,15 @@
-"""Whether a task fits a cluster that exists, and the request that its record keeps for that."""
+"""Whether a task fits a cluster that exists."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict, fields
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from sky_ext import gpus
 from sky_ext.errors import CloudError, TaskError
 from sky_ext.planner import fit, images
-from sky_ext.provision.offers import Feature, Offer, OfferRequest, Volume
-from sky_ext.task.model import Amount, Resources, Task
+from sky_ext.provision.offers import Offer, OfferRequest
+from sky_ext.task.model import Resources, Task
 
 if TYPE_CHECKING:
     from sky_ext.provision.registry import Cloud
@@ -32,34 +31,6 @@ def differences(
     ]
     each = (_of_candidate(wanted, offer, request, for_exec) for wanted in task.candidates)
     return found + min(each, key=len)
-
-
-def request_to_json(request: OfferRequest) -> dict[str, Any]:
-    plain = {item.name: getattr(request, item.name) for item in fields(request)}
-    return {
-        **plain,
-        "gpus": [asdict(gpu) for gpu in request.gpus],  # whole, since the table may change
-        "cpus": request.cpus and asdict(request.cpus),
-        "memory_gb": request.memory_gb and asdict(request.memory_gb),
-        "volumes": {path: asdict(volume) for path, volume in request.volumes.items()},
-        "needs": sorted(feature.name for feature in request.needs),
-    }
-
-
-def request_from_json(data: Mapping[str, Any]) -> OfferRequest:
-    typed = {
-        "gpus": tuple(
-            gpus.Gpu(**{**gpu, "groups": tuple(gpu["groups"]), "aliases": tuple(gpu["aliases"])})
-            for gpu in data["gpus"]
-        ),
-        "cpus": data["cpus"] and Amount(**data["cpus"]),
-        "memory_gb": data["memory_gb"] and Amount(**data["memory_gb"]),
-        "min_cuda": data["min_cuda"] and tuple(data["min_cuda"]),
-        "ports": tuple(data["ports"]),
-        "volumes": {path: Volume(**volume) for path, volume in data["volumes"].items()},
-        "needs": frozenset(Feature[name] for name in data["needs"]),
-    }
-    return OfferRequest(**{**data, **typed})
 
 
 def _of_candidate(

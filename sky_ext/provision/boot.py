@@ -15,6 +15,7 @@ from sky_ext.provision.instances import NodeSetup
 
 # What the script and the agent write to the node's console, for `read_console` to bring back.
 FAILED_MARK = "sky-ext: boot failed: "
+HOST_FAULT = "on this host, "  # after FAILED_MARK: another host may do better
 HALTED_MARK = "sky-ext: halting: "
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from sky_ext import home, names
 from sky_ext.remote import keys
-from sky_ext.state.records import Record
+from sky_ext.state.records import Rental
 
 # These come from clouds, and ssh gives many other characters a meaning.
 _PLAIN = re.compile(r"[A-Za-z0-9_][-A-Za-z0-9_.:]*")
@@ -33,10 +33,10 @@ def alias(cluster: str, rank: int) -> str:
     return f"{cluster}-{names.label(rank)}" if rank else cluster
 
 
-def write(record: Record) -> None:
-    known_hosts = keys.folder(record.name_on_cloud) / "known_hosts"
+def write(rental: Rental) -> None:
+    known_hosts = keys.folder(rental.name_on_cloud) / "known_hosts"
     blocks, pinned = [], []
-    for rank, node in enumerate(record.nodes):
+    for rank, node in enumerate(rental.nodes):
         login = node.login
         if not (login.addresses and login.host_key):
             continue
@@ -48,7 +48,7 @@ def write(record: Record) -> None:
             "HostName": host,
             "Port": int(port),
             "User": login.user,
-            "IdentityFile": _quoted(keys.private_path(record.name_on_cloud)),
+            "IdentityFile": _quoted(keys.private_path(rental.name_on_cloud)),
             "IdentitiesOnly": "yes",
             "ForwardAgent": "no",  # the host is a stranger's
             "HostKeyAlias": names.label(rank),
@@ -59,11 +59,11 @@ def write(record: Record) -> None:
             "ServerAliveInterval": 30,
         }
         lines = [f"  {option} {value}\n" for option, value in options.items()]
-        blocks.append(f"Host {alias(record.name, rank)}\n{''.join(lines)}")
+        blocks.append(f"Host {alias(rental.name, rank)}\n{''.join(lines)}")
     if blocks:
         home.folder("ssh")
         home.write(known_hosts, "".join(pinned))
-        home.write(path(record.name_on_cloud), "\n".join(blocks))
+        home.write(path(rental.name_on_cloud), "\n".join(blocks))
 
 
 def _quoted(file: Path) -> str:

@@ -1,1 +1,1 @@
-"""What this machine remembers: cluster records, history, volumes and locks."""
+"""What this computer remembers: rentals, volumes and locks."""

@@ -1,18 +1,28 @@
-"""What is stored about a cluster. A new field needs a default, so that old records still load."""
+"""What is stored. A new field needs a default, so that old records still load.
+
+A `Rental` changes only through the transitions in rentals.py.
+"""
 
 from __future__ import annotations
 
 import enum
+import math
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from sky_ext.errors import StateError
+from sky_ext.offers import Offer, OfferRequest
+from sky_ext.state.meter import Meter
+from sky_ext.task.model import Limits
+from sky_ext.task.stored import StoredTask
 
 Address = tuple[str, int]
 
 
 class Status(str, enum.Enum):
+    """What users see. It follows from the phase."""
+
     INIT = "INIT"
     UP = "UP"
     STOPPED = "STOPPED"
@@ -24,9 +34,43 @@ class Status(str, enum.Enum):
         return self.value
 
 
+class Phase(enum.Enum):
+    """RENTING, STARTING, STOPPING and DELETING record what is wanted, before the cloud is asked."""
+
+    RENTING = enum.auto()
+    STARTING = enum.auto()
+    UP = enum.auto()
+    DEGRADED = enum.auto()
+    STOPPING = enum.auto()
+    STOPPED = enum.auto()
+    DELETING = enum.auto()
+
+
+_STATUS = {Phase.RENTING: Status.INIT, Phase.STARTING: Status.INIT, Phase.STOPPING: Status.DEGRADED}
+
+
+class Cause(enum.Enum):
+    """Why a cluster stopped. The values are the words that a node logs."""
+
+    USER = "user"
+    IDLE = "idle"
+    BUDGET = "budget"
+    DURATION = "duration"
+    UNCLAIMED = "unclaimed"
+
+
+@dataclass(frozen=True)
+class Stop:
+    causes: tuple[Cause, ...] = ()  # none: from outside sky-ext; several: any one of them
+    certain: bool = True  # false when inferred from the limits
+
+
+BY_USER = Stop((Cause.USER,))
+
+
 @dataclass
 class Login:
-    """One way in: an sshd, or a folder on this machine."""
+    """One way in: an sshd, or a folder on this machine. Connecting updates it."""
 
     addresses: list[Address]  # the one that last worked comes first
     user: str
@@ -35,10 +79,6 @@ class Login:
     key_may_change: bool = False  # the cloud has confirmed a restart since
     boot: str | None = None  # the agent's id of the boot in which we last set the node up
 
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> Login:
-        return cls(**{**data, "addresses": [tuple(pair) for pair in data["addresses"]]})
-
 
 @dataclass
 class Node:
@@ -46,92 +86,81 @@ class Node:
     internal_ip: str
     login: Login  # where jobs run
     vm: Login | None = None  # the machine around it, when we run the task's image there
-    peer: Address | None = None  # from the head, where that differs
+    peer: Address | None = None  # from the other nodes, where that differs
     ports: dict[int, Address] = field(default_factory=dict)
     started: str | None = None
-
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> Node:
-        typed = {
-            "login": Login.from_json(data["login"]),
-            "vm": data["vm"] and Login.from_json(data["vm"]),
-            "peer": data["peer"] and tuple(data["peer"]),
-            "ports": {int(port): tuple(pair) for port, pair in data["ports"].items()},
-        }
-        return cls(**{**data, **typed})
+    hourly_cost: float | None = None  # as the cloud reported it along with the address
 
 
-@dataclass
-class Meter:
-    """An estimate of spend: each rate that we saw, for as long as we believed it."""
+@dataclass(frozen=True)
+class Submission:
+    """A job that was sent to the head, which has not answered yet."""
 
-    rate: float = 0.0  # dollars an hour for the whole cluster, as of `at`
-    running: bool = False
-    spent: float = 0.0
-    ran: float = 0.0  # seconds
-    at: float = field(default_factory=time.time)
-
-    def totals(self, now: float | None = None) -> tuple[float, float]:
-        """Dollars and running seconds so far."""
-        gap = max(0.0, (now or time.time()) - self.at)
-        return self.spent + self.rate * gap / 3600, self.ran + gap * self.running
-
-    def change(self, rate: float, running: bool, since: float | None = None) -> None:
-        at = min(time.time(), max(self.at, since or time.time()))
-        self.spent, self.ran = self.totals(at)
-        self.rate, self.running, self.at = rate, running, at
+    key: str
+    digest: str  # of the job, to recognise the same command when it is run again
 
 
-@dataclass
-class Record:
+@dataclass(frozen=True)
+class Rental:
+    """One attempt at a set of machines. Costs are dollars an hour for all of them."""
+
     name: str
     name_on_cloud: str
-    cloud: str
     account: str
-    infra: str
-    machine: str  # one node, in words
-    num_nodes: int
-    running_cost: float  # dollars an hour for the whole cluster
-    stopped_cost: float
-    offer: dict[str, Any]
-    request: dict[str, Any]
-    provider_config: dict[str, Any]
+    offer: Offer
+    request: OfferRequest
+    running_cost: float
+    provider_config: dict[str, Any] = field(default_factory=dict)  # the provisioner's own
     own_machines: bool = False  # the user's, on which nothing may be installed
     other_account: str = ""  # a changed key that has been seen to reach the nodes
-    cloud_settings: dict[str, Any] = field(default_factory=dict)  # the task's own
-    labels: dict[str, str] = field(default_factory=dict)
-    volumes: list[str] = field(default_factory=list)
-    status: Status = Status.INIT
-    reason: str = ""
-    stale: str = ""  # why the last refresh could not ask the cloud
+    cloud_settings: Mapping[str, Any] = field(default_factory=dict)  # the task's own
+    labels: Mapping[str, str] = field(default_factory=dict)
+    volumes: tuple[str, ...] = ()
     created: float = field(default_factory=time.time)
     ended: float | None = None
+    phase: Phase = Phase.RENTING
+    claimed: bool = False  # it may hold data, so only `down` or autodown deletes it
+    note: str = ""  # for people only, such as the cloud's own words
+    stale: str = ""  # why the last refresh could not ask the cloud
     up_since: float = 0.0  # the latest launch or start
-    # From here on the cluster may hold data, and only `down` or autodown deletes it.
-    setup_begun: bool = False
-    nodes: list[Node] = field(default_factory=list)
-    envs: dict[str, str] = field(default_factory=dict)  # the cloud's defaults for jobs
+    nodes: tuple[Node, ...] = ()
+    envs: Mapping[str, str] = field(default_factory=dict)  # the cloud's defaults for jobs
     meter: Meter = field(default_factory=Meter)
-    limits: dict[str, Any] = field(default_factory=dict)  # as asked for
-    armed: dict[str, Any] | None = None  # as the head last reported them
-    stop_cause: str = ""  # idle, budget, duration or unclaimed, when a node stopped itself
-    preparation: dict[str, Any] = field(default_factory=dict)  # what `start` repeats; no secrets
+    limits: Limits = field(default_factory=Limits)  # as asked for
+    armed: Limits | None = None  # as the head last reported them
+    grace: float = 0.0  # seconds that the armed limits leave a job to end
+    stop: Stop | None = None
+    preparation: StoredTask | None = None  # what `start` repeats
+    setup_key: str | None = None  # changes when that setup must run again
     writes_back: bool = False  # has buckets that must be saved before a stop or down
-    saved_for: float | None = None  # the `up_since` of the run whose last flush succeeded
+    saved: bool = False  # those were saved, and no job has run since
+    pending: Submission | None = None
 
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> Record:
-        if data.keys() - cls.__dataclass_fields__.keys():
-            raise StateError(f"A newer sky-ext recorded {data['name']!r}.", "Upgrade sky-ext.")
-        typed = {
-            "status": Status(data["status"]),
-            "nodes": [Node.from_json(node) for node in data["nodes"]],
-            "meter": Meter(**data["meter"]),
-        }
-        return cls(**{**data, **typed})
+    @property
+    def status(self) -> Status:
+        return _STATUS.get(self.phase) or Status(self.phase.name)
+
+    @property
+    def num_nodes(self) -> int:
+        return self.request.num_nodes
+
+    @property
+    def stopped_cost(self) -> float:
+        return self.offer.stopped_price * self.num_nodes
+
+    @property
+    def secrets_needed(self) -> tuple[str, ...]:
+        """The names of those that `start` must be given again."""
+        kept = self.preparation
+        return kept.secret_names if kept and (kept.task.setup or kept.task.buckets) else ()
+
+    @property
+    def gpus_per_node(self) -> int:
+        """Where the cloud counts none, as on the user's own machines, the request's word stands."""
+        return math.ceil(self.offer.gpu_count or self.request.gpu_count or 0)
 
 
-@dataclass
+@dataclass(frozen=True)
 class VolumeRecord:
     name: str
     name_on_cloud: str

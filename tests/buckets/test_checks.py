@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from sky_ext.cluster import buckets, stores
+from sky_ext.cluster.buckets import check as buckets
+from sky_ext.cluster.buckets import stores
 from sky_ext.errors import TaskError
 from sky_ext.task.model import Bucket, Task
 

@@ -7,7 +7,7 @@ import pytest
 from sky_ext.agent import node, rclone_version
 from sky_ext.agent.mirror import Mirror
 from sky_ext.agent.rclone import Failure, Remote, last_reason
-from sky_ext.cluster import stores
+from sky_ext.cluster.buckets import stores
 from sky_ext.task.model import Bucket
 
 

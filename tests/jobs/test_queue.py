@@ -109,7 +109,7 @@ def test_a_worker_that_dies_fails_the_job_by_name(cli, runpod, on_pod):
     runpod.pods[1].machine.run("kill -9 $(pgrep -f 'main.py [r]ank')")
 
     result = following.wait()
-    assert result.exit_code == 1
+    assert result.exit_code == 75
     assert "rank 1 (worker1) was lost" in result.stderr
     assert "7003" not in runpod.pods[0].machine.run("ps -e -o args=")
 
@@ -124,7 +124,7 @@ def test_after_a_restart_a_job_that_died_is_failed(cli, runpod, on_pod, statuses
 
     assert statuses() == ["FAILED", "FAILED"]
     result = cli.run("logs", "work", 1, check=False)
-    assert (result.stdout, result.exit_code) == ("before\n", 1)
+    assert (result.stdout, result.exit_code) == ("before\n", 75)
     assert "restarted" in result.stderr
 
 

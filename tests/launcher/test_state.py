@@ -91,6 +91,6 @@ def test_a_healthy_file_is_never_called_corrupt(cli):
     for verb in ("logs", "ssh", "status", "queue", "down"):
         assert "corrupt" not in cli.run(verb, "caf\udce9", input="y\n", check=False).stderr
     with sqlite3.connect(cli.state / "state.db") as connection:
-        connection.execute("UPDATE clusters SET data = json_set(data, '$.later', 1)")
+        connection.execute("UPDATE rentals SET data = json_set(data, '$.later', 1)")
 
     assert "Upgrade sky-ext" in cli.run("status", check=False).stderr

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from sky_ext import gpus
+from sky_ext import codec, gpus
 from sky_ext.planner import existing
 from sky_ext.provision.offers import Feature, OfferRequest, Volume
 from sky_ext.task.model import Accelerator, Amount, Resources
@@ -31,9 +31,9 @@ def cloud(add_cloud):
 
 @pytest.mark.parametrize("original", [REQUEST, OfferRequest()])
 def test_a_request_survives_the_record(original):
-    stored = json.dumps(existing.request_to_json(original))
+    stored = json.dumps(codec.encode(original))
 
-    assert existing.request_from_json(json.loads(stored)) == original
+    assert codec.decode(OfferRequest, json.loads(stored)) == original
 
 
 @pytest.mark.parametrize(

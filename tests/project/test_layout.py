@@ -1,6 +1,7 @@
 """The rules that keep the launcher generic and the commands quick."""
 
 import ast
+import graphlib
 import re
 import subprocess
 import sys
@@ -8,8 +9,10 @@ from pathlib import Path
 
 import pytest
 
+import sky_ext
+
 SOURCE = Path(__file__).parents[2] / "sky_ext"
-LAYERS = ["cli", "cluster", "planner", "provision", "task", "remote", "state", "agent"]
+LAYERS = ["cli", "cluster", "planner", "provision", "remote", "state", "task", "agent"]
 SLOW = {"paramiko", "requests", "yaml", "jinja2", "pydantic", "azure", "vastai", "nebius", "runpod"}
 
 
@@ -29,14 +32,78 @@ def test_imports_run_down(layer):
     assert [name for name in imports(layer) if f"{name}.".startswith(above)] == []
 
 
+def module_graph(root):
+    """What each module imports, wherever in the file it does so."""
+    files = {
+        ".".join(file.relative_to(root.parent).with_suffix("").parts): file
+        for file in root.rglob("*.py")
+    }
+    modules = {name.removesuffix(".__init__"): name for name in files}
+    graph = {module: set() for module in modules}
+    for module, name in modules.items():
+        for node in ast.walk(ast.parse(files[name].read_text())):
+            if isinstance(node, ast.Import):
+                graph[module] |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                package = name.split(".")[: -node.level] if node.level else []
+                base = ".".join([*package, *filter(None, [node.module])])
+                inside = (f"{base}.{alias.name}" for alias in node.names)
+                graph[module] |= {each if each in modules else base for each in inside}
+    return {module: found & modules.keys() for module, found in graph.items()}
+
+
+@pytest.mark.parametrize("root", [SOURCE, SOURCE.parent / "examples/ssh-plugin/sky_ext_ssh"])
+def test_no_imports_form_a_cycle(root):
+    graphlib.TopologicalSorter(module_graph(root)).prepare()
+
+
+def test_a_cycle_through_a_function_in_a_subfolder_would_be_found(tmp_path):
+    (tmp_path / "top/sub").mkdir(parents=True)
+    (tmp_path / "top/sub/a.py").write_text("from top.sub import b")
+    (tmp_path / "top/sub/b.py").write_text("def late():\n    from .a import thing")
+
+    with pytest.raises(graphlib.CycleError):
+        graphlib.TopologicalSorter(module_graph(tmp_path / "top")).prepare()
+
+
+def test_the_command_uses_only_the_public_api():
+    parsing_and_drawing = (
+        "cli",
+        "errors",
+        "events",
+        "home",
+        "names",
+        "parallel",
+        "task",
+        "waiting",
+    )
+    used = {name.split(".")[1] for name in imports("cli") if name.startswith("sky_ext.")}
+
+    assert used - {*parsing_and_drawing, *sky_ext.__all__} == set()
+
+
+def test_the_api_is_closed():
+    """Every name is there, and so is every type of ours that a public function returns."""
+    public = {name: getattr(sky_ext, name) for name in sky_ext.__all__}
+    returned = [getattr(each, "__annotations__", {}).get("return", "") for each in public.values()]
+
+    assert sorted(public) == sorted(sky_ext._HOMES)
+    assert set(re.findall(r"\b[A-Z]\w+", " ".join(returned))) - {"None", "Path"} <= public.keys()
+
+
 def test_the_agent_needs_only_the_standard_library():
     assert {name.partition(".")[0] for name in imports("agent")} <= sys.stdlib_module_names
 
 
 @pytest.mark.parametrize("layer", ["cluster", "remote", "state", "agent"])
 def test_the_launcher_names_no_cloud(layer):
-    about_stores = {"buckets.py", "stores.py", "rclone.py"}  # a bucket's store is no provisioner
-    files = [file for file in (SOURCE / layer).glob("*.py") if file.name not in about_stores]
+    about_stores = {
+        "buckets.py",
+        "check.py",
+        "stores.py",
+        "rclone.py",
+    }  # no provisioners
+    files = [file for file in (SOURCE / layer).rglob("*.py") if file.name not in about_stores]
 
     naming = [
         file.name for file in files if re.search(r"(?i)runpod|vast|azure|nebius", file.read_text())
@@ -46,14 +113,22 @@ def test_the_launcher_names_no_cloud(layer):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "allowed"),
-    [(["--help"], set()), (["status"], set()), (["exec", "none", "true"], {"paramiko"})],
+    ("arguments", "allowed", "output"),
+    [
+        (["--help"], set(), "Usage"),
+        (["status"], set(), "work"),
+        (["exec", "work", "echo it ran"], {"paramiko"}, "it ran"),
+    ],
 )
-def test_quick_commands_import_no_slow_library(tmp_path, arguments, allowed):
+def test_quick_commands_import_no_slow_library(cli, runpod, arguments, allowed, output):
+    cli.run("launch", "-y", "-c", "work", "--infra", "runpod", "--gpus", "L4")
+    (cli.state / "config.yaml").unlink(missing_ok=True)  # reading one takes YAML
     command = [sys.executable, "-X", "importtime", "-m", "sky_ext", *arguments]
+    env = {"HOME": cli.home, "SKY_EXT_HOME": cli.state}
 
-    log = subprocess.run(command, env={"HOME": tmp_path}, capture_output=True, text=True).stderr
+    done = subprocess.run(command, env=env, capture_output=True, text=True, check=True)
 
-    loaded = set(re.findall(r"\| +(\w+)$", log, re.MULTILINE))
+    loaded = set(re.findall(r"\| +(\w+)$", done.stderr, re.MULTILINE))
+    assert output in done.stdout
     assert "click" in loaded
     assert loaded & SLOW <= allowed

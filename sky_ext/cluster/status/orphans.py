@@ -7,14 +7,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from sky_ext import errors, names, parallel
-from sky_ext.cluster import stored
-from sky_ext.cluster.refresh import Listing
+from sky_ext.cluster.rent import release
+from sky_ext.cluster.status.refresh import Listing
 from sky_ext.config import Config
 from sky_ext.provision import registry
 from sky_ext.provision.instances import CloudCluster
 from sky_ext.provision.offers import Volume
 from sky_ext.provision.registry import Cloud
-from sky_ext.state import database
+from sky_ext.state import rentals, volumes
 
 
 @dataclass(frozen=True)
@@ -57,16 +57,16 @@ class Orphan:
             self.cloud.optional.delete_volume(self.thing.id, self.cloud.settings)
         else:
             self.cloud.api.terminate_instances(self.name.name_on_cloud, self.thing.provider_config)
-            stored.remove_files(self.name.name_on_cloud)
+            release.remove_files(self.name.name_on_cloud)
 
 
 def recorded() -> set[str]:
     """Names on clouds, and volume ids, that have a record."""
-    volumes = database.volumes()
+    kept = volumes.list_volumes()
     return {
-        *(record.name_on_cloud for record in database.clusters()),
-        *(volume.name_on_cloud for volume in volumes),
-        *(volume.id for volume in volumes if volume.id),
+        *(rental.name_on_cloud for rental in rentals.present()),
+        *(volume.name_on_cloud for volume in kept),
+        *(volume.id for volume in kept if volume.id),
     }
 
 
@@ -84,13 +84,13 @@ def in_listing(listing: Listing, known: Collection[str]) -> list[Orphan]:
     """Those of every owner. `known` is `recorded()` from before the listing."""
     cloud = listing.cloud
     things: list[tuple[str, CloudCluster | Volume]] = list(listing.clusters.items())
-    volumes = []
+    listed = []
     if cloud.has("list_volumes"):
         # A key that may not list volumes cannot have made one, and must still see its machines.
         with suppress(errors.CredentialsRejected):
-            volumes = cloud.optional.list_volumes(cloud.settings)
+            listed = cloud.optional.list_volumes(cloud.settings)
     known = {*known, *recorded()}  # a launch may have begun, or a down ended, meanwhile
-    things += [(volume.name, volume) for volume in volumes if volume.id not in known]
+    things += [(volume.name, volume) for volume in listed if volume.id not in known]
     parsed = [(names.parse(name), thing) for name, thing in things if name not in known]
     return [Orphan(cloud, name, thing) for name, thing in parsed if name]
 

@@ -6,69 +6,48 @@ from collections import Counter
 from collections.abc import Sequence
 
 from sky_ext import errors, names, parallel
-from sky_ext.cluster import access, orphans, overview, refresh, stored
-from sky_ext.cluster.overview import Cluster
-from sky_ext.config import reader as config_file
+from sky_ext.cluster.status import orphans, refresh
+from sky_ext.cluster.status.model import Cluster
+from sky_ext.config import reader
 from sky_ext.events import Notice, Report, Step
-from sky_ext.remote.connection import Agent
-from sky_ext.state import database
-from sky_ext.state.records import Record, Status
-
-_GPU_USE = (
-    "nvidia-smi --query-gpu=name,utilization.gpu,memory.used,memory.total "
-    "--format=csv,noheader,nounits"
-)
+from sky_ext.state import rentals
+from sky_ext.state.records import Rental, Status
 
 
-def run(
-    records: Sequence[Record], patterns: Sequence[str], all_owners: bool, report: Report
+def ask(
+    known: Sequence[Rental], patterns: Sequence[str], all_owners: bool, report: Report
 ) -> list[Cluster]:
     """Refresh the records, and return the orphans that the patterns select."""
-    config, known = config_file.load(), orphans.recorded()
-    searching = not patterns or bool(set(patterns) - {record.name for record in records})
-    clouds = {record.cloud for record in records}
+    config, recorded = reader.load(report), orphans.recorded()
+    searching = not patterns or bool(set(patterns) - {rental.name for rental in known})
+    clouds = {rental.offer.cloud for rental in known}
     clouds.update(orphans.clouds_to_search(config) if searching else ())
     report(Step("Asking the clouds"))
 
-    def ask(cloud: str) -> list[orphans.Orphan]:
-        own = [record for record in records if record.cloud == cloud]
+    def ask_cloud(cloud: str) -> list[orphans.Orphan]:
+        own = [rental for rental in known if rental.offer.cloud == cloud]
         listing = refresh.many(own, cloud, config, report)
         try:
             if isinstance(listing, errors.SkyExtError):
                 raise listing
-            return orphans.in_listing(listing, known) if searching else []
+            return orphans.in_listing(listing, recorded) if searching else []
         except (errors.CloudError, errors.PluginError, errors.UsageError) as error:
             if searching and not orphans.is_unused(error):
                 report(Notice(f"Could not look for orphans on {cloud}: {error.message}", True))
             return []
 
-    found = [each for some in parallel.map_all(ask, sorted(clouds)) for each in some]
+    found = [each for some in parallel.map_all(ask_cloud, sorted(clouds)) for each in some]
     meanings = Counter(each.name.slug for each in found if _is_own_cluster(each, config.owner))
-    taken = {record.name for record in database.clusters()}
+    taken = {rental.name for rental in rentals.present()}
     taken.update(slug for slug, count in meanings.items() if count > 1)
     rows = [_describe(each, config.owner, taken) for each in found]
-    slugs = [
-        pattern if overview.is_wildcard(pattern) else names.slug(pattern) for pattern in patterns
-    ]
+    slugs = [pattern if names.is_wildcard(pattern) else names.slug(pattern) for pattern in patterns]
     return [
         row
         for row in rows
         if (all_owners or not row.owner)
-        and (overview.selects(slugs, row.name) or row.name_on_cloud in patterns)
+        and (names.selects(slugs, row.name) or row.name_on_cloud in patterns)
     ]
-
-
-def gpu_use(name: str, report: Report) -> dict[str, list[list[str]]]:
-    """By node, for each GPU: its name, percent busy, and MiB used and in all."""
-
-    def ask(agent: Agent) -> list[list[str]]:
-        done = agent.call("run", script=_GPU_USE, env={}, timeout=20)
-        rows = [line.split(", ") for line in done["output"].splitlines()]
-        return [row for row in rows if len(row) == 4 and done["code"] == 0]
-
-    with access.reach(stored.find(name), None, report) as nodes:
-        answers = parallel.map_all(ask, nodes.agents)
-        return {agent.label: rows for agent, rows in zip(nodes.agents, answers, strict=True)}
 
 
 def _is_own_cluster(orphan: orphans.Orphan, owner: str) -> bool:

@@ -1,9 +1,9 @@
-"""Connections to a cluster's nodes, and making those nodes one cluster."""
+"""Connections to a rental's nodes, and making those nodes one cluster."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,13 +11,14 @@ from sky_ext import names, parallel
 from sky_ext.errors import NodeUnreachable
 from sky_ext.remote import connection, keys, ssh_config
 from sky_ext.remote.connection import Agent
-from sky_ext.state.records import Record
+from sky_ext.state.records import Rental
 
 
 @dataclass
 class Fleet:
-    record: Record
+    rental: Rental  # replaced after each transition
     by_rank: dict[int, Agent] = field(default_factory=dict)
+    vms: dict[int, Agent] = field(default_factory=dict)  # around containers, until the claim
 
     @property
     def agents(self) -> list[Agent]:
@@ -30,7 +31,7 @@ class Fleet:
     @property
     def restarted(self) -> list[str]:
         """Connected nodes that have booted or moved since the cluster was last joined."""
-        nodes = self.record.nodes
+        nodes = self.rental.nodes
         ranks = [
             rank for rank, agent in self.by_rank.items() if agent.boot != nodes[rank].login.boot
         ]
@@ -40,37 +41,49 @@ class Fleet:
         self, ranks: Sequence[int] | None = None, vms: bool = False
     ) -> dict[int, NodeUnreachable]:
         """Try once each unconnected node of these ranks, or of all. Returns the failures."""
-        key_path = keys.private_path(self.record.name_on_cloud)
-        failures = {}
+        key_path = keys.private_path(self.rental.name_on_cloud)
+        agents, failures = self.vms if vms else self.by_rank, {}
 
         def attempt(rank: int) -> None:
-            node = self.record.nodes[rank]
+            node = self.rental.nodes[rank]
             login = node.vm if vms and node.vm else node.login
             try:
-                self.by_rank[rank] = connection.connect(names.label(rank), login, key_path)
+                agents[rank] = connection.connect(names.label(rank), login, key_path)
             except NodeUnreachable as error:
                 failures[rank] = error
 
-        ranks = range(len(self.record.nodes)) if ranks is None else ranks
-        parallel.map_all(attempt, [rank for rank in ranks if rank not in self.by_rank])
+        ranks = range(len(self.rental.nodes)) if ranks is None else ranks
+        parallel.map_all(attempt, [rank for rank in ranks if rank not in agents])
         return dict(sorted(failures.items()))
+
+    def call_all(self, op: str, **arguments: Any) -> list[Any]:
+        return parallel.map_all(lambda agent: agent.call(op, **arguments), self.agents)
 
     def join(self, guarding: dict[str, Any] | None = None, busy: bool = False) -> None:
         """Tell each node its place. `guarding` arms limits; without it they stay as they are."""
-        record = self.record
+        settings = _settings(self.rental)
 
         def claim(rank: int) -> None:
-            agent = self.by_rank[rank]
-            agent.call("claim", settings=_settings(record, rank), guarding=guarding, busy=busy)
+            own = {**settings, "rank": rank}
+            self.by_rank[rank].call("claim", settings=own, guarding=guarding, busy=busy)
 
         parallel.map_all(claim, self.by_rank)
         for rank, agent in self.by_rank.items():
-            record.nodes[rank].login.boot = agent.boot
-        ssh_config.write(record)
+            self.rental.nodes[rank].login.boot = agent.boot
+        ssh_config.write(self.rental)
 
     def close(self) -> None:
-        while self.by_rank:
-            self.by_rank.popitem()[1].close()
+        for agents in (self.by_rank, self.vms):
+            while agents:
+                agents.popitem()[1].close()
+
+    @contextmanager
+    def closed_on_failure(self) -> Iterator[Fleet]:
+        try:
+            yield self
+        except BaseException:
+            self.close()
+            raise
 
     def __enter__(self) -> Fleet:
         return self
@@ -79,26 +92,20 @@ class Fleet:
         self.close()
 
 
-def gpus_per_node(record: Record) -> int:
-    """Where the cloud counts none, as on the user's own machines, the request's word stands."""
-    return math.ceil(record.offer["gpu_count"] or record.request["gpu_count"] or 0)
-
-
 def describe(failures: dict[int, NodeUnreachable]) -> str:
     rank, first = next(iter(failures.items()))
     more = f", nor do {len(failures) - 1} more" if len(failures) > 1 else ""
     return f"{names.label(rank)} does not answer ({first.message.rstrip('.')}){more}"
 
 
-def _settings(record: Record, rank: int) -> dict[str, Any]:
+def _settings(rental: Rental) -> dict[str, Any]:
     settings = {
-        "rank": rank,
-        "cluster": record.name,
-        "local": bool(record.nodes[rank].login.folder),
-        "own": record.own_machines,
-        "gpus": gpus_per_node(record),
-        "envs": record.envs,
-        "default_image": not (record.request["docker_image"] or record.request["vm_image"]),
+        "cluster": rental.name,
+        "local": bool(rental.nodes[0].login.folder),
+        "own": rental.own_machines,
+        "gpus": rental.gpus_per_node,
+        "envs": rental.envs,
+        "default_image": not (rental.request.docker_image or rental.request.vm_image),
         "nodes": [
             {
                 "ip": node.internal_ip,
@@ -107,9 +114,9 @@ def _settings(record: Record, rank: int) -> dict[str, Any]:
                 "host_key": node.login.host_key,
                 "folder": node.login.folder,
             }
-            for node in record.nodes
+            for node in rental.nodes
         ],
     }
-    if record.num_nodes > 1:
-        settings["private_key"] = keys.private_path(record.name_on_cloud).read_text("ascii")
+    if rental.num_nodes > 1:
+        settings["private_key"] = keys.private_path(rental.name_on_cloud).read_text("ascii")
     return settings

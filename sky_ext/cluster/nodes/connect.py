@@ -8,19 +8,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from sky_ext import names, parallel, waiting
-from sky_ext.cluster import addresses, fleet, stored
-from sky_ext.cluster.fleet import Fleet
-from sky_ext.cluster.nodes import container
+from sky_ext.cluster.nodes import addresses, container, fleet
+from sky_ext.cluster.nodes.fleet import Fleet
 from sky_ext.errors import BadHost, CloudError, CloudUnreachable, InvalidRequest, WaitTimeout
 from sky_ext.events import NodeProgress, Report, Step
-from sky_ext.planner import existing
-from sky_ext.provision.boot import FAILED_MARK
+from sky_ext.provision.boot import FAILED_MARK, HOST_FAULT
 from sky_ext.provision.contract import Progress
 from sky_ext.provision.instances import InstanceState, InstanceStatus
 from sky_ext.provision.registry import Cloud
 from sky_ext.remote import keys
 from sky_ext.remote.connection import BootFailed
-from sky_ext.state.records import Record
 from sky_ext.task.model import RegistryLogin
 
 _FIRST_CHECK_SECONDS = 2.0
@@ -37,8 +34,8 @@ def progress_of(report: Report) -> Progress:
 
 
 @dataclass
-class Boot:
-    record: Record
+class Connector:
+    nodes: Fleet
     cloud: Cloud
     deadline: float  # on the monotonic clock
     report: Report
@@ -47,30 +44,30 @@ class Boot:
     def time_left(self) -> float:
         return max(1.0, self.deadline - time.monotonic())
 
-    def connect(self, nodes: Fleet, vms: Fleet, login: RegistryLogin | None) -> None:
-        """Fill `nodes`, and `vms` too where the task's image runs inside them."""
+    def connect(self, login: RegistryLogin | None) -> None:
+        """On VMs that are to run the task's image, that is started first."""
+        rental, vms = self.nodes.rental, self.nodes.vms
         self.report(Step("Connecting"))
-        if not container.is_needed(existing.request_from_json(self.record.request), self.cloud):
-            self._wait(nodes, False, self._cloud_console)
-            return
-        self._wait(vms, True, self._cloud_console)
-        self.report(Step(f"Starting {self.record.request['docker_image']}"))
-        key = keys.public(self.record.name_on_cloud)
-        image, offer = self.record.request["docker_image"], stored.offer_of(self.record)
-        parallel.map_all(
-            lambda vm: container.start(vm, image, offer, key, login, self.time_left), vms.agents
-        )
-        self._wait(nodes, False, lambda rank: container.console(vms.by_rank[rank]))
+        wrapped = container.is_needed(rental.request, self.cloud)
+        self._wait(wrapped, self._cloud_console)
+        if wrapped and (image := rental.request.docker_image):
+            self.report(Step(f"Starting {image}"))
+            key = keys.public(rental.name_on_cloud)
+            parallel.map_all(
+                lambda vm: container.start(vm, image, rental.offer, key, login, self.time_left),
+                vms.values(),
+            )
+            self._wait(False, lambda rank: container.console(vms[rank]))
 
-    def _wait(self, nodes: Fleet, vms: bool, console: Callable[[int], str]) -> None:
+    def _wait(self, vms: bool, console: Callable[[int], str]) -> None:
         gap = _FIRST_CHECK_SECONDS
         next_check = time.monotonic() + gap
         for _ in waiting.poll(self.time_left, 0.05, 1.0):
             try:
-                failures = nodes.connect(vms=vms)
+                failures = self.nodes.connect(vms=vms)
             except BootFailed as failure:
                 raise _cannot_boot(failure.message) from failure
-            for rank in range(self.record.num_nodes):
+            for rank in range(self.nodes.rental.num_nodes):
                 text = "waiting for SSH" if rank in failures else "connected"
                 self.report(NodeProgress(names.label(rank), text))
             if not failures:
@@ -86,28 +83,31 @@ class Boot:
 
     def _check(self, rank: int, console: Callable[[int], str]) -> None:
         """End the wait early if it cannot succeed, and follow an address that has moved."""
-        record = self.record
+        rental = self.nodes.rental
         with suppress(CloudUnreachable):  # SSH may still come up
-            statuses = self.cloud.api.query_instances(record.name_on_cloud, record.provider_config)
+            statuses = self.cloud.api.query_instances(rental.name_on_cloud, rental.provider_config)
             for status in statuses.values():
                 if status.state not in (InstanceState.RUNNING, InstanceState.PENDING):
                     raise BadHost(f"A node went down while it booted: {status.reason}.")
-            addresses.update(record, self.cloud)
+            self.nodes.rental = addresses.update(rental, self.cloud)
         # A console also holds earlier boots.
         latest = console(rank).rpartition("sky-ext: ready")[2]
         if FAILED_MARK in latest:
             raise _cannot_boot(latest.rpartition(FAILED_MARK)[2].partition("\n")[0])
 
     def _cloud_console(self, rank: int) -> str:
+        rental = self.nodes.rental
         if self.cloud.has("read_console"):
             with suppress(CloudError):
-                instance_id = self.record.nodes[rank].instance_id
-                return self.cloud.optional.read_console(instance_id, self.record.provider_config)
+                instance_id = rental.nodes[rank].instance_id
+                return self.cloud.optional.read_console(instance_id, rental.provider_config)
         return ""
 
 
-def _cannot_boot(reason: str) -> InvalidRequest:
-    return InvalidRequest(
-        f"The node cannot be set up: {reason.strip().rstrip('.')}.",
-        "Use an image that runs as root and has sshd and Python 3.8+, or apt, dnf or apk.",
-    )
+def _cannot_boot(said: str) -> CloudError:
+    _, of_host, reason = said.rpartition(FAILED_MARK)[2].strip().rpartition(HOST_FAULT)
+    message = f"The node cannot be set up: {reason.rstrip('.')}."
+    if of_host:
+        return BadHost(message, "An image that has sshd and python3 needs no package mirror.")
+    hint = "Use an image that runs as root and has sshd and Python 3.8+, or apt, dnf or apk."
+    return InvalidRequest(message, hint)

@@ -8,12 +8,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from sky_ext import errors, waiting
-from sky_ext.cluster import provisioning
-from sky_ext.cluster.fleet import Fleet
-from sky_ext.config import Config
+from sky_ext.cluster.nodes.fleet import Fleet
 from sky_ext.events import Notice, Report, Step
 from sky_ext.planner.model import Choice, Plan
-from sky_ext.task.model import Task
+from sky_ext.task.model import Limits
 
 # Asked about the first plan, and again about what is left of it before a dearer offer is tried.
 Confirm = Callable[[Plan], bool]
@@ -26,9 +24,7 @@ _CENT = 0.005
 
 @dataclass
 class Failover:
-    name: str
-    task: Task
-    config: Config
+    try_offer: Callable[[Choice, Limits], Fleet]  # leaves nothing behind when it fails
     report: Report
     confirm: Confirm | None
     ceiling: float | None = None  # the highest hourly cost that the user has approved
@@ -57,9 +53,7 @@ class Failover:
         for choice in self._approved(plan, ask_again):
             waiting.checkpoint()
             try:
-                return provisioning.create(
-                    self.name, self.task, choice, plan.limits, self.config, self.report
-                )
+                return self.try_offer(choice, plan.limits)
             except (errors.InvalidRequest, errors.TeardownIncomplete):
                 raise
             except (errors.CloudError, errors.NodeError, errors.PluginError) as error:
@@ -173,4 +167,4 @@ def _ends_cloud(error: errors.SkyExtError) -> bool:
 
 
 def _place(choice: Choice) -> str:
-    return f"{choice.offer.infra} {provisioning.machine_text(choice.offer)}"
+    return f"{choice.offer.infra} {choice.offer.machine}"

@@ -1,29 +1,28 @@
-"""Keeps a record's nodes in step with what the cloud says about them."""
+"""Keeps a rental's nodes in step with what the cloud says about them."""
 
 from __future__ import annotations
 
 from sky_ext.cluster.nodes import container
 from sky_ext.errors import BadHost
-from sky_ext.planner import existing
 from sky_ext.provision.instances import InstanceInfo
 from sky_ext.provision.registry import Cloud
-from sky_ext.state.records import Address, Login, Node, Record
+from sky_ext.state import rentals
+from sky_ext.state.records import Address, Login, Node, Rental
 
 
-def update(record: Record, cloud: Cloud) -> list[InstanceInfo]:
+def update(rental: Rental, cloud: Cloud) -> Rental:
     """Ask for the addresses. Pinned host keys stay with their instances."""
-    region = record.offer["region"]
-    info = cloud.api.get_cluster_info(region, record.name_on_cloud, record.provider_config)
-    if (count := len(info.instances)) != record.num_nodes:
+    region = rental.offer.region
+    info = cloud.api.get_cluster_info(region, rental.name_on_cloud, rental.provider_config)
+    if (count := len(info.instances)) != rental.num_nodes:
         raise BadHost(
-            f"{cloud.title} lists {count} of the cluster's {record.num_nodes} nodes.",
+            f"{cloud.title} lists {count} of the cluster's {rental.num_nodes} nodes.",
             "`sky-ext status --refresh` shows what is left.",
         )
-    known = {node.instance_id: node for node in record.nodes}
-    wrapped = container.is_needed(existing.request_from_json(record.request), cloud)
-    record.nodes = [_node(each, known.get(each.instance_id), wrapped) for each in info.instances]
-    record.envs = dict(info.envs)
-    return list(info.instances)
+    known = {node.instance_id: node for node in rental.nodes}
+    wrapped = container.is_needed(rental.request, cloud)
+    nodes = [_node(each, known.get(each.instance_id), wrapped) for each in info.instances]
+    return rentals.located(rental, nodes, info.envs)
 
 
 def expect_restart(node: Node) -> None:
@@ -38,6 +37,7 @@ def _node(info: InstanceInfo, old: Node | None, wrapped: bool) -> Node:
     ports: dict[int, Address] = {port: (at.host, at.port) for port, at in info.ports.items()}
     peer = (info.peer_ssh.host, info.peer_ssh.port) if info.peer_ssh else None
     node = Node(info.instance_id, info.internal_ip, login, None, peer, ports, info.started)
+    node.hourly_cost = info.hourly_cost
     if wrapped:
         published = ports.pop(container.SSH_PORT, None)
         inner = [published] if published else [(host, container.SSH_PORT) for host, _ in addresses]

@@ -1,0 +1,136 @@
+"""The head's job queue. No daemon runs it: whoever changes it calls `advance`."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from . import activity, jobs, node
+from .wire import CHUNK, Refusal
+
+_ROUNDING = 1e-6
+
+
+def submit(spec: dict[str, Any]) -> dict[str, Any]:
+    """A key that was submitted before gives that job again."""
+    os.makedirs(jobs.KEYS, exist_ok=True)
+    with node.locked("queue"):
+        job_id = node.load(f"{jobs.KEYS}/{spec['key']}") or _add(spec)
+    activity.touch()
+    activity.release()  # the job is the activity now, and following its log is none
+    advance()
+    return jobs.get(job_id)
+
+
+def _add(spec: dict[str, Any]) -> int:
+    if halting := node.load(jobs.HALTING):
+        raise Refusal(
+            f"The cluster is shutting itself off ({halting['reason']}).",
+            "Wait a minute, then launch or start it again.",
+        )
+    job_id = max(jobs.ids(), default=0) + 1
+    job = {key: spec[key] for key in ("name", "user", "num_nodes", "gpus", "has_secrets")}
+    job.update(id=job_id, status="PENDING", submitted=time.time(), started=None, ended=None)
+    job.update(exit_code=None, reason="", devices={})
+    node.save(jobs.spec_path(job_id), spec)
+    node.write(jobs.log_path(job_id), "")
+    node.save(jobs.record_path(job_id), job)
+    node.save(f"{jobs.KEYS}/{spec['key']}", job_id)
+    return job_id
+
+
+def listing() -> list[dict[str, Any]]:
+    advance()  # in case a supervisor was killed before it could
+    return jobs.listing()
+
+
+def advance() -> None:
+    """Start the waiting jobs that can start, in order."""
+    from . import supervisor
+
+    with node.locked("queue"):
+        queue = jobs.unfinished()
+        gpus_awaited = False
+        for job in queue:
+            # A later job usually needs what a setup is installing.
+            if any(other["status"] == "SETTING_UP" for other in queue):
+                return
+            if job["status"] != "PENDING" or (job["gpus"] and gpus_awaited):
+                continue
+            if not (devices := _allocate(job, queue)):
+                gpus_awaited = True
+                continue
+            spec = node.load(jobs.spec_path(job["id"]))
+            status = "SETTING_UP" if spec["setup"] else "RUNNING"
+            job.update(status=status, started=time.time(), devices=devices)
+            node.save(jobs.record_path(job["id"]), job)
+            alive = node.lock(f"job-{job['id']}")
+            node.detach(partial(supervisor.supervise, job, spec, advance), alive)
+            os.close(alive)
+
+
+def cancel(
+    job_ids: list[int] | None,
+    reason: str,
+    cause: str = "cancelled",
+    grace: float = jobs.CANCEL_GRACE,
+) -> list[int]:
+    """End these jobs, or all, and return the ids of those that had not ended already."""
+    for job_id in job_ids or ():
+        jobs.get(job_id)
+    with node.locked("queue"):
+        chosen = [job for job in jobs.unfinished() if job_ids is None or job["id"] in job_ids]
+        for job in chosen:
+            if job["status"] == "PENDING":
+                jobs.finish(job, "CANCELLED", 130, reason, cause)
+            else:
+                node.save(jobs.cause_path(job["id"]), cause)
+                node.save(jobs.cancel_path(job["id"]), {"reason": reason, "grace": grace})
+    deadline = time.monotonic() + grace + 45
+    while left := [job["id"] for job in chosen if jobs.get(job["id"])["status"] in jobs.UNFINISHED]:
+        if time.monotonic() > deadline:
+            raise Refusal(f"Job {left[0]} is still ending.", "Watch it with `sky-ext queue`.")
+        time.sleep(0.05)
+    advance()
+    return [job["id"] for job in chosen]
+
+
+def read_log(job_id: int, offset: int, follow: bool) -> Iterator[bytes]:
+    with open(jobs.log_path(job_id), "rb", buffering=0) as file:
+        size = file.seek(0, os.SEEK_END)
+        file.seek(offset)
+        pause, ended = 0.002, not follow
+        while follow or file.tell() < size:
+            if data := file.read(CHUNK):
+                pause = 0.002
+                yield data
+            elif ended:
+                return
+            else:
+                time.sleep(pause)
+                pause = min(pause * 1.1, 0.1)
+                status = jobs.get(job_id)["status"]
+                ended = status not in jobs.UNFINISHED
+                if status == "PENDING":
+                    advance()  # in case the supervisor ahead of it was killed
+
+
+def _allocate(job: dict[str, Any], queue: list[dict[str, Any]]) -> dict[str, list[int]] | None:
+    """GPU numbers by node rank, on the first nodes that have enough free."""
+    settings = node.settings()
+    whole, share = -int(-job["gpus"] // 1), min(job["gpus"], 1)
+    chosen = {}
+    for rank in map(str, range(len(settings["nodes"]))):
+        used = [0.0] * settings["gpus"]
+        for other in queue:
+            for device in other["devices"].get(rank, ()):
+                used[device] += min(other["gpus"], 1)
+        free = [device for device, load in enumerate(used) if load + share <= 1 + _ROUNDING]
+        if len(free) >= whole:
+            chosen[rank] = free[:whole]
+        if len(chosen) == job["num_nodes"]:
+            return chosen
+    return None

@@ -1,0 +1,86 @@
+"""Step 4 of a launch: hand the task's scripts to the head, once."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from dataclasses import replace
+from typing import Any, Literal
+
+from sky_ext import errors
+from sky_ext.cluster import reach
+from sky_ext.cluster.jobs.model import Job
+from sky_ext.cluster.nodes.fleet import Fleet
+from sky_ext.events import JobSubmitted, Report
+from sky_ext.state import rentals
+from sky_ext.state.records import Rental, Submission
+from sky_ext.task.model import Resources, Task
+
+SetupRule = Literal["if-changed", "always", "never"]
+
+
+def submit(
+    nodes: Fleet, task: Task, size: tuple[int, float], setup: SetupRule, report: Report
+) -> Job | None:
+    """Queue a job on `size`: nodes, and GPUs per node. None if the task has nothing to run."""
+    spec = _spec(nodes.rental, task, size, setup)
+    if not (spec["setup"] or spec["run"]):
+        return None
+    # The key is stored first, so that even a second run of the command finds the first one's job.
+    digest = hashlib.sha256(json.dumps(spec, sort_keys=True).encode()).hexdigest()
+    pending = nodes.rental.pending
+    if not pending or pending.digest != digest:
+        pending = Submission(os.urandom(8).hex(), digest)
+    nodes.rental = rentals.submitting(nodes.rental, pending)
+    spec.update(key=pending.key, env={**task.secrets, **spec["env"]})
+    try:
+        answer = nodes.head.call("submit", spec=spec)
+    except errors.NodeUnreachable:
+        reach.again(nodes, report)
+        answer = nodes.head.call("submit", spec=spec)
+    nodes.rental = rentals.submitting(nodes.rental, None)
+    job = Job.from_json(answer)
+    report(JobSubmitted(nodes.rental.name, job.id))
+    return job
+
+
+def fitting_gpus(task: Task, rental: Rental, for_exec: bool = False) -> float:
+    """The GPUs per node that the task's job gets. Raises if it does not fit the cluster."""
+    if task.candidates == (Resources(),) and not task.volumes and not task.num_nodes:
+        return 0
+    from sky_ext.planner import existing
+
+    def differences(task: Task) -> list[str]:
+        return existing.differences(task, rental.offer, rental.request, for_exec)
+
+    for candidate in task.candidates:
+        if not differences(replace(task, candidates=(candidate,))):
+            if candidate.accelerator:
+                return min(candidate.accelerator.count, rental.gpus_per_node)
+            return rental.gpus_per_node if candidate.instance_type else 0
+    lines = "".join(f"\n  {each}" for each in differences(task))
+    raise errors.ClusterError(
+        f"The task does not fit the cluster {rental.name!r}:{lines}",
+        f"Launch it under another name with -c, or run `sky-ext down {rental.name}` first.",
+    )
+
+
+def _spec(rental: Rental, task: Task, size: tuple[int, float], setup: SetupRule) -> dict[str, Any]:
+    """All of the job but its secrets."""
+    user = os.environ.get("USER") or os.environ.get("LOGNAME") or str(os.getuid())
+    place = {key: getattr(rental.offer, key) or None for key in ("cloud", "region", "zone")}
+    info = json.dumps({"cluster_name": rental.name, **place})
+    envs = {name: value for name, value in task.envs.items() if name not in task.secrets}
+    return {
+        "name": task.name,
+        "user": user,
+        "num_nodes": size[0],
+        "gpus": size[1],
+        "setup": None if setup == "never" else task.setup,
+        "setup_key": rental.setup_key,
+        "repeat_setup": setup == "always",
+        "run": task.run,
+        "env": {**envs, "SKYPILOT_USER": user, "SKYPILOT_CLUSTER_INFO": info},
+        "has_secrets": bool(task.secrets),
+    }

@@ -1,0 +1,127 @@
+"""A launch in five steps, each safe to repeat: rent, claim, prepare, submit, follow."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+
+from sky_ext.cluster import lookup, prepare, reach, volumes
+from sky_ext.cluster.jobs.follow import follow
+from sky_ext.cluster.jobs.model import Result
+from sky_ext.cluster.jobs.submit import SetupRule, fitting_gpus, submit
+from sky_ext.cluster.limits import arm
+from sky_ext.cluster.nodes.fleet import Fleet
+from sky_ext.cluster.rent import attempt, failover, reuse
+from sky_ext.cluster.rent.claim import claim
+from sky_ext.cluster.status import refresh
+from sky_ext.config import Config, reader
+from sky_ext.events import Notice, Report, ignore
+from sky_ext.planner import planning
+from sky_ext.planner.model import Choice, Plan
+from sky_ext.state import rentals
+from sky_ext.state.records import Phase
+from sky_ext.task.model import Limits, Task
+
+
+def launch(
+    task: Task,
+    name: str | None = None,
+    *,
+    detach: bool = False,
+    setup: SetupRule = "if-changed",
+    retry_until_up: bool = False,
+    accept_unenforced: bool = False,
+    confirm: failover.Confirm | None = None,
+    report: Report = ignore,
+) -> Result:
+    """Rent or reuse machines, sync, set up, run, and report the log until the job ends.
+
+    `confirm` is asked before anything is rented or started, and again before an offer above
+    the plan's ceiling. Without it the plan is accepted, and its ceiling is final.
+    """
+    config, name = reader.load(report), lookup.cluster_name(task, name)
+    for notice in task.notices:
+        report(Notice(notice))
+    prepare.check_inputs(task)
+    with ExitStack() as stack:
+        with lookup.locked(name, config, report):
+            old = rentals.named(name)
+            nodes = stack.enter_context(
+                (old and reuse.reuse(old, task, config, accept_unenforced, confirm, report))
+                or bring_up(name, task, config, retry_until_up, accept_unenforced, confirm, report)
+            )  # 1 and 2
+            prepare.remember(nodes, task)
+            prepare.prepare(nodes, task, config, report)  # 3
+            rental, whole = nodes.rental, nodes.rental.gpus_per_node
+            gpus = fitting_gpus(task, rental) if old else rental.request.gpu_count or whole
+            job = submit(nodes, task, (rental.num_nodes, min(gpus, whole)), setup, report)  # 4
+        return follow(nodes, job, task, detach, report)  # 5
+
+
+def bring_up(
+    name: str,
+    task: Task,
+    config: Config,
+    retry_until_up: bool = False,
+    accept_unenforced: bool = False,
+    confirm: failover.Confirm | None = None,
+    report: Report = ignore,
+) -> Fleet:
+    """Steps 1 and 2 for a new cluster, offer by offer until one works. Hold the name's lock."""
+
+    def try_offer(choice: Choice, limits: Limits) -> Fleet:
+        rental = attempt.begin(name, task, choice, limits, config)
+        with attempt.deleted_on_failure(rental, config, report):
+            nodes = attempt.rent(rental, task.registry_login, config, report)  # 1
+            return claim(nodes, config)  # 2
+
+    mounted = volumes.resolve(task, config)
+    return failover.Failover(try_offer, report, confirm).run(
+        lambda: planning.plan(task, config, mounted, accept_unenforced), retry_until_up
+    )
+
+
+def plan(
+    task: Task, name: str | None = None, *, accept_unenforced: bool = False, report: Report = ignore
+) -> Plan:
+    """What `launch` would rent or, for a cluster that exists, reuse. Creates nothing."""
+    config, rental = reader.load(report), rentals.named(lookup.cluster_name(task, name))
+    if rental and rental.phase is not Phase.DELETING:
+        fitting_gpus(task, rental)
+        return reuse.plan(rental, task.limits.over(rental.limits))
+    return planning.plan(task, config, volumes.resolve(task, config), accept_unenforced)
+
+
+def start(
+    name: str,
+    *,
+    secrets: Mapping[str, str] | None = None,
+    limits: Limits | None = None,
+    setup: bool = True,
+    retry_until_up: bool = False,
+    report: Report = ignore,
+) -> Result:
+    """The same steps for a stopped cluster, with the mounts and setup of its latest launch."""
+    config = reader.load(report)
+    with ExitStack() as stack:
+        with lookup.locked(name, config, report):
+            rental = lookup.find(name)
+            task = prepare.recall(rental, secrets or {}, report) if setup else Task()
+            seen = refresh.one(rental, config, report)
+            if (rental := seen.rental).ended:
+                raise lookup.not_found(name)
+            if rental.phase is Phase.DELETING:
+                raise reach.not_up(rental)
+            wanted = arm.merged(rental, limits or Limits(), config) or rental.limits
+            nodes = failover.until_up(
+                lambda: reuse.resume(seen, wanted, None, config, report), retry_until_up, report
+            )
+            prepare.prepare(stack.enter_context(nodes), task, config, report)
+            job = submit(nodes, task, (rental.num_nodes, 0), "always", report)
+        return follow(nodes, job, task, False, report)
+
+
+def start_needs(name: str) -> tuple[float, tuple[str, ...]]:
+    """What a cluster costs an hour once started, and the names of the secrets that it needs."""
+    rental = lookup.find(name)
+    return rental.running_cost, rental.secrets_needed

@@ -1,0 +1,104 @@
+"""Arming limits on the nodes, and reading back what they enforce."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, fields, replace
+from typing import Any
+
+from sky_ext import errors, parallel
+from sky_ext.cluster import lookup
+from sky_ext.cluster.nodes.fleet import Fleet
+from sky_ext.config import Config
+from sky_ext.planner.limits import unenforceable
+from sky_ext.state import rentals
+from sky_ext.state.meter import Meter
+from sky_ext.state.records import Rental
+from sky_ext.task.model import Limits
+
+_SHORTEST_IDLE = 60.0  # what --down means with no other limit
+_RESTART_ALLOWANCE = 300.0
+
+
+def merged(
+    rental: Rental, given: Limits, config: Config, accept_unenforced: bool = False
+) -> Limits | None:
+    """The given limits laid over the rental's, or None if there is nothing to arm."""
+    if given == Limits():
+        return None
+    if given.idle_seconds is not None:  # as with `sky`, an idle time by itself means a stop
+        given = replace(given, down=bool(given.down))
+    limits = given.over(rental.limits)
+    if given.down and not limits.any:
+        limits = replace(limits, idle_seconds=_SHORTEST_IDLE)
+    if reason := unenforceable(limits, lookup.cloud_of(rental, config), rental.offer):
+        if accept_unenforced:
+            return None
+        raise errors.Unsupported(
+            f"Cluster {rental.name!r} cannot enforce these limits. {reason}",
+            f"Its limits are unchanged. `sky-ext down {rental.name}` ends its bill.",
+        )
+    check_not_used_up(rental, limits)
+    return limits
+
+
+def arm(nodes: Fleet, limits: Limits, config: Config) -> None:
+    order = arguments(nodes.rental, limits, config)
+    nodes.head.call("arm", **order)  # first, since it may answer that it is too late
+    nodes.rental = rentals.limited(nodes.rental, limits)
+    parallel.map_all(lambda agent: agent.call("arm", **order), nodes.agents[1:])
+    trouble = read_back(nodes)
+    nodes.rental = rentals.up(nodes.rental, trouble)
+
+
+def arguments(rental: Rental, limits: Limits, config: Config) -> dict[str, Any]:
+    """Those of the agent's `arm`."""
+    spent, ran = rental.meter.totals()
+    idles = limits.idle_seconds is not None and limits.idle_seconds >= 0
+    enforced = {
+        **asdict(limits),
+        "idle_seconds": limits.idle_seconds if idles else None,
+        "wait_for": limits.wait_for or "jobs_and_ssh",
+        "down": bool(limits.down),
+        "grace": config.grace_period,
+        "hourly_cost": rental.running_cost,
+        "stopped_cost": rental.stopped_cost,
+        "restart_allowance": min(_RESTART_ALLOWANCE, config.guard_seconds),
+    }
+    return {"limits": enforced if limits.any else None, "spent": spent, "ran": ran}
+
+
+def read_back(nodes: Fleet) -> str:
+    """Store what the head really enforces. Returns what is wrong with that, if anything."""
+    rental, state = nodes.rental, nodes.head.call("guard")
+    if said := state["limits"]:
+        limits = Limits(**{item.name: said.get(item.name) for item in fields(Limits)})
+        rental = rentals.armed(rental, limits, said["grace"])
+    else:
+        rental = rentals.armed(rental, None)
+    if ledger := state["ledger"]:  # the node saw stops and restarts that we did not
+        meter = Meter(rental.meter.rate, rental.meter.running, ledger["spent"], ledger["ran"])
+        rental = rentals.metered(rental, meter)
+    nodes.rental = rental
+    if halting := state["halting"]:
+        refused = f", but the cloud refuses: {halting['problem']}" if halting["problem"] else ""
+        return f"it is shutting itself off ({halting['reason']}){refused}"
+    if rental.limits.any and not rental.armed:
+        return f"its limits are not armed; run `sky-ext autostop {rental.name}`"
+    return ""
+
+
+def check_not_used_up(rental: Rental, limits: Limits, certain: bool = False) -> None:
+    """Unless `certain`, a cluster that may have stopped early gets the benefit of the doubt."""
+    if rental.stop and len(rental.stop.causes) > 1 and not certain:
+        return
+    spent, ran = rental.meter.totals()
+    if limits.max_cost is not None and spent >= limits.max_cost:
+        raise errors.ClusterError(
+            f"Cluster {rental.name!r} has spent ${spent:.2f} of its ${limits.max_cost:g} budget.",
+            "Give a higher --max-cost, which counts what is already spent.",
+        )
+    if limits.max_duration is not None and ran >= limits.max_duration:
+        raise errors.ClusterError(
+            f"Cluster {rental.name!r} has run for {ran:.0f} s of its {limits.max_duration:g} s.",
+            "Give a longer --max-duration, which counts the time already used.",
+        )

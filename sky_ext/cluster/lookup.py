@@ -1,0 +1,80 @@
+"""From a cluster's name to its rental, and from the rental back to its cloud."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from sky_ext import names
+from sky_ext.errors import AccountMismatch, ClusterNotFound, CredentialsRejected
+from sky_ext.events import Report, Step
+from sky_ext.state import locks, rentals
+from sky_ext.state.records import Rental
+from sky_ext.task.model import Task
+
+if TYPE_CHECKING:
+    from sky_ext.config import Config
+    from sky_ext.provision.registry import Cloud
+
+
+def cluster_name(task: Task, name: str | None = None) -> str:
+    """The name given, else the task's, else a new one."""
+    if name is None and task.name:
+        # A task may be named "7b-finetune", and a cluster may not.
+        name = f"sky-{task.name}" if task.name[0].isdigit() else task.name
+    return f"sky-{os.urandom(3).hex()}" if name is None else names.check(name)
+
+
+def find(name: str) -> Rental:
+    if rental := rentals.named(names.check(name)):
+        return rental
+    raise not_found(name)
+
+
+def not_found(name: str) -> ClusterNotFound:
+    import difflib
+
+    if name.isprintable() and (closed := rentals.last_closed(name)):
+        why = f": {closed.note}" if closed.note else ""
+        return ClusterNotFound(
+            f"Cluster {name!r} is gone{why}.", "`sky-ext launch` makes a new one."
+        )
+    near = difflib.get_close_matches(name, [rental.name for rental in rentals.present()], 1)
+    hint = f"Did you mean {near[0]!r}?" if near else "`sky-ext status --refresh` lists them all."
+    return ClusterNotFound(f"There is no cluster named {name!r}.", hint)
+
+
+@contextmanager
+def locked(name: str, config: Config, report: Report) -> Iterator[None]:
+    """Work on a cluster alone. `down` interrupts that."""
+    waiting = Step(f"Waiting for another command that is working on {name}")
+    lock = locks.cluster(names.check(name), config.provision_timeout + 600, lambda: report(waiting))
+    with lock, locks.yields_to_down(name):
+        yield
+
+
+def cloud_of(rental: Rental, config: Config) -> Cloud:
+    from sky_ext.provision import registry
+
+    return registry.load(rental.offer.cloud, config, rental.cloud_settings)
+
+
+def confirm_account(rental: Rental, cloud: Cloud, account: str | None = None) -> Rental:
+    """Under another account, every listing would say "gone". A new key must see the nodes."""
+    account = account or cloud.api.get_account(cloud.settings)
+    if account in (rental.account, rental.other_account):
+        return rental
+    try:
+        seen = bool(cloud.api.query_instances(rental.name_on_cloud, rental.provider_config))
+    except CredentialsRejected:
+        seen = False
+    if not seen:
+        raise AccountMismatch(
+            f"The present {cloud.title} credentials cannot see the account that launched "
+            f"{rental.name!r}, so it may still be billing.",
+            "Switch back to that account. If you know that the cluster is gone, forget it with "
+            f"`sky-ext down --purge {rental.name}`.",
+        )
+    return rentals.seen_by(rental, account)

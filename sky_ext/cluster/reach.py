@@ -1,0 +1,85 @@
+"""Connecting to a cluster that should be up. The cloud is asked only if that fails."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from sky_ext import errors, waiting
+from sky_ext.cluster import lookup
+from sky_ext.cluster.nodes import fleet
+from sky_ext.cluster.nodes.fleet import Fleet
+from sky_ext.cluster.status import words
+from sky_ext.config import reader
+from sky_ext.events import Notice, Report
+from sky_ext.state import rentals
+from sky_ext.state.records import Phase, Rental, Status
+
+RECONNECT_SECONDS = 300
+
+
+class NodeDown(errors.NodeUnreachable):
+    """The cloud confirms that the node is gone or not running. Silence alone is never this."""
+
+
+def reach(rental: Rental, ranks: Sequence[int] | None, report: Report) -> Fleet:
+    """Connect to the nodes of these ranks, or to all."""
+    if nodes := try_recorded(rental, ranks):
+        return nodes
+    from sky_ext.cluster.status import refresh  # slow, since it loads the cloud
+
+    config, name = reader.load(), rental.name
+    with lookup.locked(name, config, report):
+        if (rental := rentals.current(rental)).ended and rentals.named(name):
+            raise errors.ClusterNotFound(f"Cluster {name!r} was deleted and launched anew.")
+        if rental.ended or (seen := refresh.one(rental, config, report)).rental.ended:
+            raise lookup.not_found(name)
+    rental = seen.rental
+    if rental.status not in (Status.UP, Status.DEGRADED) or not rental.meter.running:
+        raise not_up(rental)
+    with Fleet(rental).closed_on_failure() as nodes:
+        if failures := nodes.connect(ranks):
+            why = words.reason(rental) or fleet.describe(failures)
+            raise (NodeDown if any(map(seen.is_down, failures)) else errors.NodeUnreachable)(
+                f"Cluster {name!r} is {rental.status}: {why}.",
+                f"Try again, or run `sky-ext start {name}` to start what is stopped.",
+            )
+    return nodes
+
+
+def again(nodes: Fleet, report: Report) -> None:
+    """Put a new connection to the head in place of the lost ones."""
+    name = nodes.rental.name
+    report(Notice(f"Lost the connection to {name}; reconnecting."))
+    nodes.close()
+    for _ in waiting.poll(RECONNECT_SECONDS, 0.5, 15):
+        try:
+            fresh = reach(nodes.rental, [0], report)
+        except NodeDown:
+            raise
+        except (errors.NodeUnreachable, errors.CloudUnreachable) as error:
+            problem = error.message
+        else:
+            nodes.rental, nodes.by_rank = fresh.rental, fresh.by_rank
+            return
+    raise errors.NodeUnreachable(
+        f"No connection to {name} for {RECONNECT_SECONDS} s. {problem}",
+        "`sky-ext status --refresh` shows its state. The command is safe to run again.",
+    )
+
+
+def try_recorded(rental: Rental, ranks: Sequence[int] | None) -> Fleet | None:
+    """The connected nodes, if they are where and as the rental says."""
+    if rental.phase is Phase.UP:
+        with Fleet(rental).closed_on_failure() as nodes:
+            if not nodes.connect(ranks) and not nodes.restarted:
+                return nodes
+        nodes.close()
+    return None
+
+
+def not_up(rental: Rental) -> errors.ClusterError:
+    verb = {Status.DELETING: "down", Status.INIT: "launch -c"}.get(rental.status, "start")
+    why = f": {reason}" if (reason := words.reason(rental)) else ""
+    return errors.ClusterError(
+        f"Cluster {rental.name!r} is {rental.status}{why}.", f"Run `sky-ext {verb} {rental.name}`."
+    )

@@ -1,0 +1,1 @@
+"""What clusters there are: from the records, or from the clouds."""

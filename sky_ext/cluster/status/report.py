@@ -1,0 +1,43 @@
+"""`status` and `cost-report`. Without a refresh, only the state file is read."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+
+from sky_ext import names
+from sky_ext.cluster import lookup
+from sky_ext.cluster.status.model import Cluster, describe
+from sky_ext.events import Report, ignore
+from sky_ext.state import rentals
+
+
+def status(
+    patterns: Sequence[str] = (),
+    *,
+    refresh: bool = False,
+    all_owners: bool = False,
+    report: Report = ignore,
+) -> list[Cluster]:
+    """The clusters that these names or wildcards select, or all. A refresh adds orphans."""
+    before = now = [each for each in rentals.present() if names.selects(patterns, each.name)]
+    orphans: list[Cluster] = []
+    if refresh or all_owners:
+        from sky_ext.cluster.status import accounts
+
+        orphans = accounts.ask(before, patterns, all_owners, report)
+        now = [each for each in rentals.present() if names.selects(patterns, each.name)]
+    clusters = [*map(describe, now), *orphans]
+    known = {rental.name for rental in before}
+    known.update(name for each in clusters for name in (each.name, each.name_on_cloud))
+    for pattern in patterns:
+        if not names.is_wildcard(pattern) and not {pattern, names.slug(pattern)} & known:
+            raise lookup.not_found(pattern)
+    return clusters
+
+
+def cost_report(days: float | None = None) -> list[Cluster]:
+    """Present clusters, then those that ended within `days`, newest first."""
+    past = rentals.history(0.0 if days is None else time.time() - days * 86400)
+    billed = [rental for rental in reversed(past) if rental.meter.ran]
+    return [describe(rental) for rental in (*rentals.present(), *billed)]

@@ -1,0 +1,31 @@
+"""The words for people, derived from a rental's facts."""
+
+from __future__ import annotations
+
+from sky_ext.errors import SkyExtError
+from sky_ext.state.records import BY_USER, Cause, Phase, Rental
+
+_PHASES = {Phase.STARTING: "starting", Phase.STOPPING: "its stop is not confirmed"}
+_CAUSES = {
+    Cause.BUDGET: "budget spent",
+    Cause.DURATION: "duration limit reached",
+    Cause.UNCLAIMED: "no launcher claimed it in time",
+}
+
+
+def reason(rental: Rental) -> str:
+    stop = rental.stop
+    if rental.note or rental.phase is not Phase.STOPPED or not stop or stop == BY_USER:
+        return rental.note or _PHASES.get(rental.phase, "")
+    if not stop.causes:
+        return "stopped outside sky-ext" if rental.claimed else "stopped before setup"
+    if not stop.certain:
+        return f"probably stopped itself: {' or '.join(cause.value for cause in stop.causes)}"
+    unsaved = ", and a bucket may not be saved" if rental.writes_back and not rental.saved else ""
+    return f"stopped itself: {_CAUSES.get(stop.causes[0], stop.causes[0].value)}{unsaved}"
+
+
+def of_error(error: BaseException) -> str:
+    if isinstance(error, SkyExtError):
+        return error.message.rstrip(".")
+    return repr(error) if isinstance(error, Exception) else "interrupted"

@@ -1,0 +1,56 @@
+"""Entry N takes the state file from version N to N + 1. Released entries never change."""
+
+from __future__ import annotations
+
+import json
+import sqlite3
+from typing import Any
+
+
+def _create(database: sqlite3.Connection) -> None:
+    for table in (
+        "clusters (name TEXT PRIMARY KEY, data TEXT NOT NULL)",
+        "history (name TEXT NOT NULL, ended REAL NOT NULL, data TEXT NOT NULL)",
+        "volumes (name TEXT PRIMARY KEY, data TEXT NOT NULL)",
+    ):
+        database.execute(f"CREATE TABLE {table}")
+
+
+def _key_by_rental(database: sqlite3.Connection) -> None:
+    database.execute(
+        "CREATE TABLE rentals (name_on_cloud TEXT PRIMARY KEY, name TEXT NOT NULL, "
+        "claimed INTEGER NOT NULL, ended REAL, data TEXT NOT NULL)"
+    )
+    database.execute("CREATE INDEX by_end ON rentals (ended, name)")
+    database.execute("CREATE UNIQUE INDEX claims ON rentals (name) WHERE claimed AND ended IS NULL")
+    for table in ("history", "clusters"):
+        for (text,) in database.execute(f"SELECT data FROM {table}").fetchall():
+            new = _rental(json.loads(text))
+            row = [new[key] for key in ("name_on_cloud", "name", "claimed", "ended")]
+            database.execute("REPLACE INTO rentals VALUES (?, ?, ?, ?, ?)", (*row, json.dumps(new)))
+        database.execute(f"DROP TABLE {table}")
+
+
+def _rental(old: dict[str, Any]) -> dict[str, Any]:
+    for derived in ("cloud", "infra", "machine", "num_nodes", "stopped_cost"):
+        del old[derived]
+    status, claimed, cause = old.pop("status"), old.pop("setup_begun"), old.pop("stop_cause")
+    causes = ["DURATION", "IDLE"] if cause == "unsure" else [cause.upper()] if cause else []
+    armed, kept = old["armed"], old["preparation"]
+    limits = ("idle_seconds", "wait_for", "max_cost", "max_duration", "down")
+    task = kept and {key: kept[key] for key in ("setup", "envs", "file_mounts", "buckets")}
+    return {
+        "note": old.pop("reason"),
+        "saved": old.pop("saved_for") == old["up_since"] and cause == "user",
+        **old,
+        "claimed": claimed,
+        "phase": status if status != "INIT" else "STARTING" if claimed else "RENTING",
+        "stop": {"causes": causes, "certain": cause != "unsure"} if causes else None,
+        "armed": armed and {key: armed[key] for key in limits},
+        "grace": armed["grace"] if armed else 0.0,
+        "preparation": {"task": task, "secret_names": kept["secrets"]} if kept else None,
+        "setup_key": kept.get("key"),
+    }
+
+
+MIGRATIONS = (_create, _key_by_rental)

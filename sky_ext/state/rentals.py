@@ -1,0 +1,184 @@
+"""Finding rentals, and every way in which one changes. docs/architecture.md draws the phases.
+
+A transition stores only the fields that it changes, and returns the changed rental.
+"""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from sky_ext import codec, home
+from sky_ext.errors import ClusterError
+from sky_ext.state import database
+from sky_ext.state.meter import Meter
+from sky_ext.state.records import BY_USER, Node, Phase, Rental, Stop, Submission
+from sky_ext.task.model import Limits
+from sky_ext.task.stored import StoredTask
+
+
+def present() -> list[Rental]:
+    return _select("ended IS NULL ORDER BY name, claimed DESC")
+
+
+def all_named(name: str) -> list[Rental]:
+    """The one that has claimed the name, if any, and then the other attempts."""
+    return _select("ended IS NULL AND name = ? ORDER BY claimed DESC", name)
+
+
+def named(name: str) -> Rental | None:
+    return next(iter(all_named(name)), None)
+
+
+def history(since: float = 0.0) -> list[Rental]:
+    return _select("ended >= ? ORDER BY ended", since)
+
+
+def last_closed(name: str) -> Rental | None:
+    found = _select("ended NOT NULL AND name = ? ORDER BY ended DESC LIMIT 1", name)
+    return next(iter(found), None)
+
+
+def current(rental: Rental) -> Rental:
+    """As it is stored now, closed or not."""
+    return next(iter(_select("name_on_cloud = ?", rental.name_on_cloud)), rental)
+
+
+def begin(rental: Rental) -> Rental:
+    """The intent, before any call that can bill."""
+    with database.transaction() as state:
+        row = (rental.name_on_cloud, rental.name, database.dump(rental))
+        state.execute("INSERT INTO rentals VALUES (?, ?, 0, NULL, ?)", row)
+    return rental
+
+
+def bootstrapped(rental: Rental, provider_config: dict[str, Any]) -> Rental:
+    return _change(rental, provider_config=provider_config)
+
+
+def starting(rental: Rental, limits: Limits) -> Rental:
+    phase = Phase.STARTING if rental.claimed else Phase.RENTING
+    return _change(rental, phase=phase, note="", limits=limits)
+
+
+def billing(rental: Rental, since: float) -> Rental:
+    """The cloud has accepted the create or the start."""
+    meter = rental.meter.changed(rental.running_cost, True, since)
+    return _change(rental, up_since=since, meter=meter, nodes=rental.nodes)
+
+
+def located(rental: Rental, nodes: Sequence[Node], envs: Mapping[str, str]) -> Rental:
+    return _change(rental, nodes=tuple(nodes), envs=dict(envs))
+
+
+def priced(rental: Rental, running_cost: float) -> Rental:
+    meter = rental.meter.changed(running_cost, True)
+    return _change(rental, running_cost=running_cost, meter=meter)
+
+
+def claim(rental: Rental) -> Rental:
+    """Bind the name. Of several attempts under one name, only one can."""
+    if (holder := named(rental.name)) and holder.claimed and not rental.claimed:
+        raise ClusterError(f"Another launch has made the cluster {rental.name!r} meanwhile.")
+    return _change(rental, **_up(rental, ""), claimed=True)
+
+
+def up(rental: Rental, note: str = "") -> Rental:
+    """Our agent has just answered on every node."""
+    return _change(rental, **_up(rental, note))
+
+
+def unfinished(rental: Rental) -> Rental:
+    """No command is working on an unclaimed rental any more."""
+    note = "its launch did not finish; launch again or down"
+    return _change(rental, phase=Phase.RENTING, note=note, stale="")
+
+
+def degraded(rental: Rental, note: str) -> Rental:
+    return _change(rental, phase=Phase.DEGRADED, note=note, stale="", nodes=rental.nodes)
+
+
+def stopping(rental: Rental) -> Rental:
+    if rental.phase is Phase.STOPPED:
+        return rental
+    return _change(rental, phase=Phase.STOPPING, stop=BY_USER, note="")
+
+
+def stopped(rental: Rental, stop: Stop | None, note: str = "") -> Rental:
+    return _change(rental, phase=Phase.STOPPED, stop=stop, note=note, stale="")
+
+
+def deleting(rental: Rental, note: str = "") -> Rental:
+    return _change(rental, phase=Phase.DELETING, note=note, stale="")
+
+
+def close(rental: Rental, note: str = "", since: float | None = None) -> Rental:
+    """Only once its cloud has confirmed that it is gone, or the user has purged it."""
+    meter = rental.meter.changed(0.0, False, since)
+    return _change(rental, ended=time.time(), note=note, stale="", meter=meter)
+
+
+def not_asked(rental: Rental, why: str) -> Rental:
+    return _change(rental, stale=why)
+
+
+def seen_by(rental: Rental, account: str) -> Rental:
+    return _change(rental, other_account=account)
+
+
+def metered(rental: Rental, meter: Meter) -> Rental:
+    return _change(rental, meter=meter)
+
+
+def limited(rental: Rental, limits: Limits) -> Rental:
+    return _change(rental, limits=limits)
+
+
+def armed(rental: Rental, limits: Limits | None, grace: float = 0.0) -> Rental:
+    return _change(rental, armed=limits, grace=grace)
+
+
+def ports_opened(rental: Rental, ports: Sequence[int]) -> Rental:
+    every = tuple(sorted({*rental.request.ports, *ports}))
+    return _change(rental, request=replace(rental.request, ports=every))
+
+
+def prepared(rental: Rental, task: StoredTask, setup_key: str) -> Rental:
+    return _change(rental, preparation=task, setup_key=setup_key)
+
+
+def writing_back(rental: Rental) -> Rental:
+    return _change(rental, writes_back=True, saved=False)
+
+
+def flushed(rental: Rental, saved: bool) -> Rental:
+    return _change(rental, saved=saved)
+
+
+def submitting(rental: Rental, pending: Submission | None) -> Rental:
+    """With None, the head has answered. A job may write, so nothing counts as saved any more."""
+    return _change(rental, pending=pending, saved=False)
+
+
+def _up(rental: Rental, note: str) -> dict[str, Any]:
+    fresh = {"stale": "", "stop": None, "saved": False}
+    return {**fresh, "phase": Phase.UP, "note": note, "nodes": rental.nodes}
+
+
+def _select(condition: str, *parameters: Any) -> list[Rental]:
+    return database.read(Rental, f"SELECT data FROM rentals WHERE {condition}", *parameters)
+
+
+def _change(rental: Rental, **fields: Any) -> Rental:
+    """A closed rental stays as it was closed."""
+    where, key = "WHERE name_on_cloud = ? AND ended IS NULL", rental.name_on_cloud
+    with home.writing(), database.transaction() as state:
+        for (old,) in state.execute(f"SELECT data FROM rentals {where}", (key,)).fetchall():
+            data = json.loads(old) | codec.encode(fields)
+            if (new := json.dumps(data)) != old:
+                update = f"UPDATE rentals SET claimed = ?, ended = ?, data = ? {where}"
+                state.execute(update, (data["claimed"], data["ended"], new, key))
+    return replace(rental, **fields)
