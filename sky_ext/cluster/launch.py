@@ -50,7 +50,6 @@ def launch(
                 (old and reuse.reuse(old, task, config, accept_unenforced, confirm, report))
                 or bring_up(name, task, config, retry_until_up, accept_unenforced, confirm, report)
             )  # 1 and 2
-            prepare.remember(nodes, task)
             prepare.prepare(nodes, task, config, report)  # 3
             rental, whole = nodes.rental, nodes.rental.gpus_per_node
             gpus = fitting_gpus(task, rental) if old else rental.request.gpu_count or whole
@@ -116,7 +115,7 @@ def start(
             nodes = failover.until_up(
                 lambda: reuse.resume(seen, wanted, None, config, report), retry_until_up, report
             )
-            prepare.prepare(stack.enter_context(nodes), task, config, report)
+            prepare.prepare_again(stack.enter_context(nodes), task, config, report)
             job = submit(nodes, task, (rental.num_nodes, 0), "always", report)
         return follow(nodes, job, task, False, report)
 

@@ -20,6 +20,8 @@ from sky_ext.task.model import Bucket, Task
 
 
 def attach(nodes: Fleet, task: Task, config: Config, report: Report) -> None:
+    if not task.buckets:
+        return
     rental = nodes.rental
     if any(bucket.mode != "COPY" for bucket in task.buckets):
         nodes.rental = rentals.writing_back(rental)

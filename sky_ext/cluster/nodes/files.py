@@ -26,6 +26,7 @@ if git fetch -q --depth 1 -- sky-ext "$REF"; then commit=FETCH_HEAD; else
 fi
 git checkout -q --detach "$commit"
 [ ! -e .gitmodules ] || git submodule -q update --init --recursive
+git rev-parse HEAD
 """
 
 
@@ -36,12 +37,16 @@ def uploads(task: Task) -> list[transfer.Upload]:
     return [transfer.Upload.of(source, destination) for destination, source in pairs.items()]
 
 
-def send(nodes: Fleet, task: Task, config: Config, report: Report) -> None:
+def send(nodes: Fleet, task: Task, config: Config, report: Report) -> str:
+    """Returns the commit, if the workdir comes from git."""
+    commit = ""
     if isinstance(source := task.workdir, GitSource):
         report(Step("Fetching the workdir from git"))
         token = task.secrets.get("GIT_TOKEN", task.envs.get("GIT_TOKEN", ""))
         env = {"URL": source.url, "REF": source.ref or "HEAD", "GIT_TOKEN": token}
         timeout = config.provision_timeout
-        parallel.map_all(lambda agent: agent.run("git", _CLONE, env, timeout), nodes.agents)
+        said = parallel.map_all(lambda agent: agent.run("git", _CLONE, env, timeout), nodes.agents)
+        commit = said[0].split()[-1]
     for upload in uploads(task):
         transfer.sync(nodes.agents, upload, report)
+    return commit
