@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from . import activity, blocks, environment, node, peers, shell, signatures
+from . import activity, blocks, dotfiles, environment, node, peers, shell, signatures
 from .blocks import ROOT, Block
 from .manifest import Action, Change, Manifest, is_gits, partial_name
 from .wire import Link, Refusal
@@ -106,12 +106,18 @@ def commit(destination: str, partials: str, digest: str | None) -> dict[str, Any
     """Put what has arrived in place. Jobs may have written meanwhile, so it decides afresh."""
     root = node.resolve(destination)
     done: dict[str, Any] = {"changed": False, "kept": [], "beside": [], "unsent": []}
-    with node.locked("sync"), _explained(root), environment.kept():
+    with node.locked("sync"), _explained(root):
         manifest = Manifest(root)
         manifest.digest = None
         try:
-            for name, change in _prepared.pop(root).items():
-                _apply(manifest, name, change, partials, done)
+            with environment.kept():
+                changes = _prepared.pop(root).items()
+                written = [
+                    name for name, to in changes if _apply(manifest, name, to, partials, done)
+                ]
+            for name in written:
+                if blocks.join(root, name) in dotfiles.EDITED:  # our own lines are no job's work
+                    manifest.restamp(name)
             manifest.files = {name: manifest.files[name] for name in _present(manifest)}
             manifest.digest = None if done["unsent"] else digest
         finally:
@@ -190,7 +196,8 @@ def _make_way(path: str, change: Change) -> None:
 
 def _apply(
     manifest: Manifest, name: str, change: Change, partials: str, done: dict[str, Any]
-) -> None:
+) -> bool:
+    """Returns whether it wrote the file."""
     path, action = blocks.join(manifest.root, name), _decide(manifest, name, change)
     new_mode = _has_new_mode(manifest, name, change, action)
     mode, is_folder = signatures.mode(change.signature), signatures.is_folder(change.signature)
@@ -203,7 +210,7 @@ def _apply(
         partial = f"{partials}/{partial_name(name, change)}"
         if not _complete(partial, change):
             done["unsent"].append(name)
-            return
+            return False
         action = _decide(manifest, name, change)  # reading a large file took time
         if action is Action.WRITE_BESIDE:
             beside = next(each for each in blocks.names_beside(path) if not os.path.lexists(each))
@@ -218,6 +225,7 @@ def _apply(
             os.chmod(path, mode | 0o700 if is_folder else mode)
     done["changed"] |= (new_mode or action in _WRITES) and not is_gits(name)
     manifest.record(name, change, action)
+    return action in _WRITES
 
 
 def _complete(partial: str, change: Change) -> bool:

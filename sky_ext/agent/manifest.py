@@ -104,6 +104,11 @@ class Manifest:
             ours = action is not Action.ADOPT or self.may_delete(name)
         self.files[name] = list(Entry(change.signature, change.checksum, stamp, ours))
 
+    def restamp(self, name: str) -> None:
+        """Count the copy here as untouched, as it is now."""
+        stamp = _stamp(blocks.join(self.root, name))
+        self.files[name] = list(Entry(*self.files[name])._replace(stamp=stamp))
+
 
 def partial_name(name: str, change: Change) -> str:
     return blocks.key(name, change.checksum or "")

@@ -72,12 +72,12 @@ def _batches(todo: Sequence[Block]) -> Iterator[list[Block]]:
 class Progress:
     def __init__(self, label: str, report: Report) -> None:
         self._label, self._report = label, report
-        self._done = self._total = 0
+        self._done = self.total = 0
         self._lock = threading.Lock()
 
     def expect(self, todo: Iterable[Block]) -> None:
         with self._lock:
-            self._total += sum(block.length for block in todo)
+            self.total += sum(block.length for block in todo)
 
     def counted(self, frames: Iterable[bytes]) -> Iterator[bytes]:
         for frame in frames:
@@ -86,7 +86,7 @@ class Progress:
             with self._lock:
                 self._done += len(frame)
                 # The blocks' lengths are not in the total, and only `finish` may reach it.
-                self._report(Transfer(self._label, min(self._done, self._total - 1), self._total))
+                self._report(Transfer(self._label, min(self._done, self.total - 1), self.total))
 
     def finish(self) -> None:
-        self._report(Transfer(self._label, self._total, self._total))
+        self._report(Transfer(self._label, self.total, self.total))

@@ -86,8 +86,9 @@ def sync(agents: Sequence[Agent], upload: Upload, report: Report) -> bool:
         if not (unsent := sorted({name for outcome in outcomes for name in outcome["unsent"]})):
             break
         upload = Upload.of(upload.source, upload.destination)
-    if changed:
+    if changed or progress.total:
         progress.finish()
+    if changed:
         _mention_left_out(upload, report)
     if unsent:
         text = f"Not sent, because of changes here during the sync: {_named(upload, unsent)}."
@@ -262,7 +263,7 @@ def _mention_left_out(upload: Upload, report: Report) -> None:
     if names and upload.destination != "~/sky_workdir" and ".git" not in upload.files:
         report(
             Notice(
-                f"Left out of {upload.destination}, as git ignores it: {some(names)}. "
-                f"An empty .skyignore in {upload.source} sends everything."
+                f"Left out of {upload.source}, as git ignores it: {some(names)}. "
+                "An empty .skyignore in that folder sends everything."
             )
         )

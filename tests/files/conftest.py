@@ -20,7 +20,7 @@ class Node:
         memory = home / ".sky_ext/memory"
         memory.mkdir(parents=True)
         self.workdir.mkdir()
-        (home / ".bashrc").write_text("# the image's\n")
+        (home / ".profile").write_text("# the image's\n")
         (memory / "python").symlink_to(sys.executable)
         (memory / "env").touch()
         (memory / "ready").touch()

@@ -53,13 +53,26 @@ def test_a_copy_made_by_other_means_does_not_replace_a_jobs_newer_file(node, her
     assert tree(node.workdir) == {"model": "epoch99"}
 
 
-def test_a_mount_replaces_the_images_file_however_old_ours_is(node, here):
-    write(here, {"rc": "mine"})
-    os.utime(here / "rc", (1, 1))
+@pytest.mark.parametrize("name", [".bashrc", ".profile"])
+def test_a_mount_replaces_the_images_file_however_old_ours_is(node, here, name):
+    for text in ("first\n", "second\n"):
+        write(here, {"rc": text})
+        os.utime(here / "rc", (1, 1))
 
-    node.sync(here / "rc", "~/.bashrc")
+        node.sync(here / "rc", f"~/{name}")
 
-    assert (node.home / ".bashrc").read_text() == "mine"
+        assert (node.home / name).read_text().endswith(text)
+    assert node.said == ""
+
+
+def test_what_git_keeps_out_of_a_mount_is_named(node, here):
+    subprocess.run(["git", "init", "-q", here], check=True)
+    write(here, {".gitignore": "*.pt", "model/config.json": "", "model/weights.pt": ""})
+
+    node.sync(here / "model", "~/model")
+
+    assert list(tree(node.home / "model")) == ["config.json"]
+    assert "as git ignores it: weights.pt" in node.said
 
 
 def test_only_changed_content_is_a_change(node, here):
