@@ -23,7 +23,7 @@ class Tunnel:
         host, port = address
         if not (PLAIN.fullmatch(host) and PLAIN.fullmatch(user)):
             raise NodeUnreachable(f"{user!r} at {host!r} cannot be given to ssh_proxy_command")
-        values = {"%h": host, "%n": host, "%p": str(int(port)), "%r": user, "%%": "%"}
+        values = {"%h": host, "%p": str(int(port)), "%r": user, "%%": "%"}
         line = re.sub(r"%.", lambda token: values.get(token[0], token[0]), command)
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         self.socket, theirs = socket.socketpair()

@@ -27,6 +27,9 @@ _CONNECT_SECONDS = 5
 _BANNER_SECONDS = 8  # a dead forwarded port may accept and then stay silent
 _LOGIN_SECONDS = 20
 _STUCK_SECONDS = 0.5
+# Past sshd's own limit, so that sshd starts each rekey. During one that paramiko has started, it
+# deadlocks on a message that needs an answer, such as a keepalive or the channel's end.
+_REKEY_BYTES = 1 << 40
 _WINDOW = 1 << 22  # the most that one connection holds in memory
 
 T = TypeVar("T")
@@ -48,6 +51,7 @@ def open_ssh(
             options.ciphers = sorted(options.ciphers, key=lambda name: "gcm" not in name)
             # A rekey waits behind all the data in flight. The watchdog knows slow from dead.
             transport.clear_to_send_timeout = math.inf
+            transport.packetizer.REKEY_BYTES = _REKEY_BYTES
             transport.banner_timeout = _LOGIN_SECONDS if tunnel else _BANNER_SECONDS
             transport.start_client(timeout=_LOGIN_SECONDS)
             host_key = _checked_host_key(transport, login)
