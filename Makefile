@@ -49,6 +49,7 @@ bench: dev
 	$(BIN)/python -m compileall -q sky_ext
 	$(ROOT) $(BIN)/python -m benchmarks.commands
 	$(ROOT) $(BIN)/python -m benchmarks.growth
+	$(ROOT) $(BIN)/python -m benchmarks.transfer
 	$(BIN)/python -m benchmarks.planning
 
 live: .venv/.dev
