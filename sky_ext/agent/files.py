@@ -130,11 +130,28 @@ def commit(destination: str, partials: str, digest: str | None) -> dict[str, Any
 
 
 def _present(manifest: Manifest) -> dict[str, str]:
-    def exists(name: str, signature: str) -> bool:
-        test = os.path.isdir if signatures.is_folder(signature) else os.path.lexists
-        return test(blocks.join(manifest.root, name))
+    """Every `exec` waits for this, and one listing per folder is quicker than a look per file."""
+    root, listed, present = manifest.root, {}, {}
+    for name, entry in manifest.files.items():
+        if entry[0][0] == "d":
+            exists = os.path.isdir(blocks.join(root, name))
+        elif name == ROOT:
+            exists = os.path.lexists(root)
+        else:
+            folder, _, base = name.rpartition("/")
+            if folder not in listed:
+                listed[folder] = _names_in(f"{root}/{folder}")
+            exists = base in listed[folder]
+        if exists:
+            present[name] = entry[0]
+    return present
 
-    return {name: entry[0] for name, entry in manifest.files.items() if exists(name, entry[0])}
+
+def _names_in(folder: str) -> set[str]:
+    try:
+        return set(os.listdir(folder))
+    except OSError:
+        return set()
 
 
 def _decide(manifest: Manifest, name: str, change: Change) -> Action:

@@ -36,6 +36,11 @@ class _Folder:
     git_rules: Rules = ()  # where git itself cannot be asked
     sky_rules: Rules = ()
 
+    def inner(self, name: str) -> _Folder:
+        if name == f"{self.prefix}.git":
+            return _Folder(f"{name}/", heeds_git=False, sky_rules=self.sky_rules)
+        return replace(self, prefix=f"{name}/")
+
 
 def read(source: Path) -> Listing:
     try:
@@ -53,27 +58,22 @@ def read(source: Path) -> Listing:
 
 def _walk(source: Path, found: Listing) -> None:
     """A level at a time, so that git is asked about a whole level at once."""
-    level, our_home = [_top(source)], home.path()
+    level = [_top(source)]
     for _ in range(_DEEPEST):
-        entries = [pair for folder in level for pair in _entries(source, folder)]
+        scans = [_scan(source, folder) for folder in level]
         unlisted: dict[Repository, list[str]] = {}
-        for folder, name, _entry in entries:
-            if folder.repository and name not in folder.repository.listed:
-                unlisted.setdefault(folder.repository, []).append(name)
-        ignored = {name for git, names in unlisted.items() for name in git.ignored(names)}
+        for folder, files in scans:
+            if git := folder.repository:
+                names = files.keys() - git.listed - {f"{folder.prefix}.git"}
+                unlisted.setdefault(git, []).extend(names)
+        ignored = {name for git, names in unlisted.items() if names for name in git.ignored(names)}
         found.left_out_by_git += sorted(ignored)
         level = []
-        for folder, name, entry in entries:
-            if name in ignored or (entry.name == our_home.name and _is_same(our_home, entry)):
-                continue  # our own home holds every cluster's keys
-            try:
-                signature = signatures.of(entry.stat(follow_symlinks=False))
-            except FileNotFoundError:
-                continue
-            if signature[0] != "?":
-                found.files[name] = signature
-            if signatures.is_folder(signature):
-                level.append(replace(folder, prefix=f"{name}/"))
+        for folder, files in scans:
+            for name in files.keys() & ignored:
+                del files[name]
+            found.files.update(files)
+            level += [folder.inner(name) for name in files if signatures.is_folder(files[name])]
         if not level:
             return
     raise TaskError(
@@ -101,27 +101,31 @@ def _top(source: Path) -> _Folder:
     return _Folder("", True, git_rules=() if _ignored("any-name", rules) else rules)
 
 
-def _entries(source: Path, folder: _Folder) -> list[tuple[_Folder, str, os.DirEntry[str]]]:
-    """What no ignore file that we read ourselves leaves out."""
-    path = f"{source}/{folder.prefix}"
+def _scan(source: Path, folder: _Folder) -> tuple[_Folder, dict[str, str]]:
+    """The folder with its own rules, and the signatures of what our own rules let through."""
+    path, files = f"{source}/{folder.prefix}", {}
     try:
         with os.scandir(path) as scan:
             entries = {entry.name: entry for entry in scan}
     except FileNotFoundError:
-        return []
-    folder = _with_own_rules(folder, path, entries)
-    kept = []
+        return folder, {}
+    folder, our_home = _with_own_rules(folder, path, entries), home.path()
+    if our_home.name in entries and _is_same(our_home, entries[our_home.name]):
+        del entries[our_home.name]  # it holds every cluster's keys
     for base in sorted(entries):
-        name, entry, owner = folder.prefix + base, entries[base], folder
-        if base == ".git":
-            owner = _Folder(folder.prefix, heeds_git=False, sky_rules=folder.sky_rules)
-        if owner.sky_rules or owner.git_rules:
-            tested = f"{name}/" if entry.is_dir(follow_symlinks=False) else name
-            if _ignored(tested, owner.sky_rules) or _ignored(tested, owner.git_rules):
-                continue
-        if not base.startswith(blocks.PARTIAL):
-            kept.append((owner, name, entry))
-    return kept
+        name, entry = folder.prefix + base, entries[base]
+        tested = f"{name}/" if entry.is_dir(follow_symlinks=False) else name
+        if folder.sky_rules and _ignored(tested, folder.sky_rules):
+            continue
+        if folder.git_rules and base != ".git" and _ignored(tested, folder.git_rules):
+            continue
+        try:
+            signature = signatures.of(entry.stat(follow_symlinks=False))
+        except FileNotFoundError:
+            continue
+        if signature[0] != "?" and not base.startswith(blocks.PARTIAL):
+            files[name] = signature
+    return folder, files
 
 
 def _with_own_rules(folder: _Folder, path: str, entries: dict[str, os.DirEntry[str]]) -> _Folder:
