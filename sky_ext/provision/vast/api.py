@@ -6,10 +6,12 @@ listing as an empty account. Paths keep their trailing slash, without which Vast
 
 from __future__ import annotations
 
+import functools
 import os
 import shlex
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from operator import itemgetter
 from typing import Any, TypeVar
 
 from sky_ext import waiting
@@ -48,34 +50,21 @@ class VastApi:
         def read(reply: Row) -> Row:
             return {"id": int(reply["id"]), "credit": _number(reply.get("credit"))}
 
-        return retrying(lambda: self._call("user", "show the account", "/users/current/", read))
+        return self._retried("user", "show the account", "/users/current/", read)
 
     def search(self, query: Row, patient: bool = True) -> list[Row]:
-        def once() -> list[Row]:
-            return self._call(
-                "search",
-                "search its offers",
-                "/bundles/",
-                lambda reply: _rows(reply["offers"]),
-                method="post",
-                body=query,
-                paced=patient,
-            )
+        def read(reply: Row) -> list[Row]:
+            return _rows(reply["offers"])
 
-        return retrying(once) if patient else once()
+        call = self._retried if patient else functools.partial(self._call, paced=False)
+        return call("search", "search its offers", "/bundles/", read, method="post", body=query)
 
     def create(self, offer_id: int, body: Row) -> str:
         """Sent again only after a 429, which has no effect."""
 
         def once() -> str:
-            return self._call(
-                "create",
-                f"rent offer {offer_id}",
-                f"/asks/{offer_id}/",
-                lambda reply: str(int(reply["new_contract"])),
-                method="put",
-                body=body,
-            )
+            action, path = f"rent offer {offer_id}", f"/asks/{offer_id}/"
+            return self._call("create", action, path, _contract, method="put", body=body)
 
         # Launches in other processes share the account's few creates a minute, so wait longer.
         return retrying(lambda: retrying(once, Throttled), Throttled)
@@ -85,17 +74,12 @@ class VastApi:
         return retrying(self._all_pages, _PartialListing)
 
     def exists(self, instance_id: str) -> bool:
-        def once() -> bool:
-            return self._call(
-                "show",
-                f"show instance {instance_id}",
-                f"/instances/{instance_id}/",
-                lambda reply: reply["instances"] is not None,
-                query={"owner": "me"},
-            )
-
+        action, path = f"show instance {instance_id}", f"/instances/{instance_id}/"
         try:
-            return retrying(once)
+            row = self._retried(
+                "show", action, path, itemgetter("instances"), query={"owner": "me"}
+            )
+            return row is not None
         except refusals.InstanceGone:
             return False
 
@@ -125,16 +109,9 @@ class VastApi:
     def logs(self, instance_id: str) -> str:
         import requests
 
-        address = retrying(
-            lambda: self._call(
-                "logs",
-                f"fetch the log of instance {instance_id}",
-                f"/instances/request_logs/{instance_id}/",
-                lambda reply: str(reply["result_url"]),
-                method="put",
-                body={"tail": "200"},
-            )
-        )
+        action = f"fetch the log of instance {instance_id}"
+        path, read = f"/instances/request_logs/{instance_id}/", itemgetter("result_url")
+        address = self._retried("logs", action, path, read, method="put", body={"tail": "200"})
         # The host uploads the log to another service, which must not be sent the key.
         for _ in waiting.poll(LOG_TIMEOUT):
             with suppress(requests.RequestException):
@@ -147,10 +124,8 @@ class VastApi:
         found: dict[int, Row] = {}
         query: Row = {"limit": PAGE_SIZE, "order_by": [{"col": "id", "dir": "asc"}]}
         while True:
-            rows, token, total = retrying(
-                lambda: self._call(
-                    "list", "list the instances", "/api/v1/instances/", _page, query=query
-                )
+            rows, token, total = self._retried(
+                "list", "list the instances", "/api/v1/instances/", _page, query=query
             )
             before = len(found)
             found.update({row["id"]: row for row in rows})
@@ -166,16 +141,13 @@ class VastApi:
     def _change(
         self, endpoint: str, verb: str, instance_id: str, method: str, body: Row, tail: str = ""
     ) -> None:
-        retrying(
-            lambda: self._call(
-                endpoint,
-                f"{verb} instance {instance_id}",
-                f"/instances/{instance_id}/{tail}",
-                lambda reply: reply["success"],
-                method=method,
-                body=body,
-            )
-        )
+        action, path = f"{verb} instance {instance_id}", f"/instances/{instance_id}/{tail}"
+        self._retried(endpoint, action, path, itemgetter("success"), method=method, body=body)
+
+    def _retried(
+        self, endpoint: str, action: str, path: str, read: Callable[[Row], T], **options: Any
+    ) -> T:
+        return retrying(lambda: self._call(endpoint, action, path, read, **options))
 
     def _call(
         self,
@@ -231,6 +203,10 @@ class VastApi:
         said = _without_secrets(reply or {"msg": response.reason}, self.key.value, body)
         pause = _number(response.headers.get("Retry-After")) or _number(reply.get("retry_after"))
         raise refusals.classify(action, response.status_code, said, pause, self.key.source)
+
+
+def _contract(reply: Row) -> str:
+    return str(int(reply["new_contract"]))
 
 
 def _page(reply: Row) -> tuple[list[Row], str | None, int]:
