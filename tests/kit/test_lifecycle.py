@@ -138,6 +138,16 @@ def test_an_outage_that_outlasts_the_deadline_is_never_a_bad_host(cloud, state):
         cloud.wait(state, timeout=0.1)
 
 
+def test_addresses_are_read_through_a_short_outage(cloud):
+    cloud.run()
+    listings = itertools.count()
+    cloud.nodes = failing(cloud.nodes, Transient("HTTP 502"), lambda: next(listings) < 2)
+
+    info = cloud.lifecycle.get_cluster_info("", cloud.name, cloud.provider)
+
+    assert [node.instance_id for node in info.instances] == ["1", "2"]
+
+
 def test_a_rejected_key_is_no_outage(cloud):
     cloud.nodes = failing(None, errors.CredentialsRejected("401"), lambda: True)
 

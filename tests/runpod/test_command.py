@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.fakes import images
+from tests.fakes import faults, images
 from tests.fakes.waiting import eventually
 
 L4 = {"infra": "runpod", "accelerators": "L4"}
@@ -40,6 +40,18 @@ def test_start_survives_a_full_host_and_a_stale_port_and_runs_setup_again(cli, r
     cli.run("start", "train", "-y")
     shown = cli.run("exec", "train", "grep -c again log; ls /opt").stdout.split()
     assert ("2" in shown, "tool" in shown, "lost" in shown) == (True, True, False)
+
+
+def test_a_listing_that_answers_400_during_down_is_an_error_and_the_record_stays(cli, runpod):
+    runpod.boot_delay = 0
+    cli.run("launch", "-y", "-c", "train", "--gpus", "L4:1", "true")
+    problem = {"title": "", "status": 400, "detail": "bad cursor"}
+    runpod.inject(faults.status(400, problem), on="GET /v2/pods", times=None)
+
+    result = cli.run("down", "-y", "train", check=False)
+
+    assert result.exit_code == 1 and "list pods (HTTP 400: bad cursor)" in result.stderr
+    assert "train" in cli.status()
 
 
 def test_a_volume_carries_data_from_one_pod_to_the_next(cli, runpod, task_file):

@@ -20,6 +20,7 @@ from sky_ext.provision.instances import (
 from sky_ext.provision.kit import wait
 from sky_ext.provision.kit.nodes import N, one_per_rank, statuses
 from sky_ext.provision.kit.primitives import Primitives
+from sky_ext.provision.retry import riding_out
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -83,8 +84,12 @@ class Lifecycle(Generic[N]):
         self, region: str, cluster_name_on_cloud: str, provider_config: ProviderConfig
     ) -> ClusterInfo:
         cluster = self.primitives(cluster_name_on_cloud, provider_config)
-        nodes = [node for node in cluster.nodes() if node.state is not InstanceState.DELETING]
-        return cluster.addresses(one_per_rank(nodes)) if nodes else ClusterInfo(())
+
+        def read() -> ClusterInfo:
+            nodes = [node for node in cluster.nodes() if node.state is not InstanceState.DELETING]
+            return cluster.addresses(one_per_rank(nodes)) if nodes else ClusterInfo(())
+
+        return riding_out(read)  # a launch asks while its nodes still boot
 
     def stop_instances(
         self, cluster_name_on_cloud: str, provider_config: ProviderConfig, worker_only: bool = False
