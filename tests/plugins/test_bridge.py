@@ -12,7 +12,7 @@ from tests.fakes import network
 ROOT = Path(__file__).parents[2]
 ENVIRONMENT = ROOT / ".cache/skypilot"
 UV = Path(sys.executable).with_name("uv")
-PACKAGES = ["skypilot[runpod,vast]==0.14.1", "pytest", "pytest-timeout", "jsonschema"]
+PACKAGES = ["skypilot[runpod,vast]==0.14.1", "pytest", "pytest-timeout", "jsonschema", "uv"]
 
 
 @pytest.mark.slow
