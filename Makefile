@@ -8,7 +8,7 @@ PYTEST := $(ROOT) $(BIN)/pytest
 WORKERS ?= -n 5
 DEMO := SKY_EXT_HOME=$(CURDIR)/.cache/demo $(BIN)/sky-ext
 
-.PHONY: demo test clouds lint dev sweep engines installs plugins bridge bench live
+.PHONY: demo test clouds lint dev sweep images engines installs plugins bridge bench live
 
 demo: .venv/.core
 	$(DEMO) launch --yes examples/cluster.yaml
@@ -33,7 +33,11 @@ dev: .venv/.dev
 sweep: dev
 	$(PYTEST) -m slow $(WORKERS) tests/lifecycle/test_crash_sweep.py
 
+images: dev .cache/conda/.done
+	$(PYTEST) -m slow -n 3 tests/images
+
 engines: dev .cache/engines/.done
+	$(BIN)/python -m tests.fakes.prepare mpi
 	$(PYTEST) -m slow tests/engines
 
 installs: dev .cache/pythons/.done
@@ -62,6 +66,10 @@ live: .venv/.dev
 
 .venv/.dev: .venv/.core
 	$(PIP) --editable '.[dev]'
+	touch $@
+
+.cache/conda/.done: tests/images/conda.py | dev
+	$(BIN)/python -m tests.images.conda
 	touch $@
 
 .cache/engines/.done: tests/engines/requirements.txt

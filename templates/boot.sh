@@ -8,7 +8,7 @@
 #   STORAGE      the folder that lasts, if only one does
 #   ID_VARIABLE  the variable that names this node HIDDEN     variables that hold credentials
 #   PORT         where to start sshd, if we must   CONTAINER  set when the image's ENV matters
-#   VM           set when CONTAINER is not
+#   VM           set when CONTAINER is not        NO_AGENT   set when none will ever run here
 #   GUARD        seconds until an unclaimed node stops itself
 #   HALT         Python that stops or deletes this node
 #   IMAGE_ENV    `export -p` from before those were set: an image may have its own PORT or KEY
@@ -40,6 +40,7 @@ trap 'exit 0' TERM
 rm -f "$M/ready" "$M/failed"
 mkdir -p -m 700 "$M"
 ln -sf /proc/$$/fd/1 "$M/console"
+echo 2 >"$M/version"
 
 for name in $HIDDEN; do
   eval "[ \"\$$name\" ]" || { HALT=; echo "sky-ext: cannot halt without $name"; }
@@ -80,6 +81,15 @@ if [ "$CONTAINER" ]; then
     unset "$@"
     export -p
   ) >"$M/env"
+fi
+
+if [ "$NO_AGENT" ]; then
+  line="[ ! -r $M/env ] || . $M/env"
+  mkdir -p /etc/profile.d
+  echo "$line" >/etc/profile.d/sky-ext.sh
+  # At the top: most .bashrc files return early for `ssh node command`.
+  grep -qs "$M/env" "$H/.bashrc" ||
+    { printf '%s\n' "$line" "$(cat "$H/.bashrc" 2>/dev/null)" >"$M/rc"; cat "$M/rc" >"$H/.bashrc"; }
 fi
 
 if [ "$VM" ]; then

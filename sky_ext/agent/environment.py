@@ -53,8 +53,8 @@ done
 
 def prepare() -> None:
     """When the node is claimed, and at each boot after that. It installs nothing."""
-    ssh.write_files()
     try:
+        ssh.write_files()
         shims.write()
         _write_profile()
     except OSError:  # a full disk must not keep the node from getting its limits

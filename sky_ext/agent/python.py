@@ -19,7 +19,7 @@ _SHIPPED = "/opt/conda/envs/py_*"  # where AMD's images have their torch, and do
 _NAMES = ("python", "python3")
 _LAZY_PYTHON = f"""#!/bin/sh
 case " $1 $2 $3 " in
-  *" -m pip "*|*" -m venv "*|*" -m ensurepip "*) {tools.AGENT} provide pip || exit;;
+  *" -m pip "*|*" -mpip "*|*" -m venv "*|*" -m ensurepip "*) {tools.AGENT} provide pip || exit;;
 esac
 exec {shlex.quote(_INTERPRETER)} "$@"
 """
@@ -29,8 +29,10 @@ _LAZY_PIP = f"""#!/bin/sh
 
 
 def is_ours() -> bool:
+    """Not under the first boot script, whose nodes have their packages in the image's Python."""
     settings = node.settings()
-    return bool(settings.get("default_image")) and not settings.get("own")
+    recent = os.path.exists(f"{node.MEMORY}/version")
+    return recent and bool(settings.get("default_image")) and not settings.get("own")
 
 
 def choose() -> tuple[str, dict[str, str]]:

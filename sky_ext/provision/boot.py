@@ -64,7 +64,12 @@ class BootScript:
 
 
 def build(
-    setup: NodeSetup, public_key: str, guard_seconds: float, container: bool, ssh_port: int = 22
+    setup: NodeSetup,
+    public_key: str,
+    guard_seconds: float,
+    container: bool,
+    ssh_port: int = 22,
+    agent: bool = True,
 ) -> BootScript:
     values = {
         "KEY": public_key,
@@ -75,6 +80,7 @@ def build(
         "PORT": str(ssh_port) if setup.start_sshd else "",
         "CONTAINER": "1" if container else "",
         "VM": "" if container else "1",
+        "NO_AGENT": "" if agent else "1",
         "GUARD": str(round(guard_seconds)),
         "HALT": setup.halt_script,
     }

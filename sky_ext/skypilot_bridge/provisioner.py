@@ -211,7 +211,9 @@ class Provisioner:
             offer=replace(offer, details={**offer.details, **order.details}),
             request=order.request,
             settings=self.cloud.settings,
-            boot=boot.build(setup, config.node_config["PublicKey"].strip(), 0, container=True),
+            boot=boot.build(
+                setup, config.node_config["PublicKey"].strip(), 0, container=True, agent=False
+            ),
         )
         rendered = template.render(self.cloud.api.TEMPLATE, context)
         return replace(rendered, registry_login=order.login)

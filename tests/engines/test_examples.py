@@ -1,14 +1,15 @@
-"""The examples, on real PyTorch, Ray and JupyterLab. `make engines` installs those first."""
+"""The examples, on real PyTorch, Ray, Open MPI and JupyterLab, which `make engines` fetches."""
 
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import requests
 
-from tests.fakes import prepare
+from tests.fakes import images, prepare
 from tests.fakes.waiting import eventually
 
 ROOT = Path(__file__).parents[2]
@@ -61,6 +62,24 @@ def test_ray_shares_the_work_and_stays_up(cli, azure, launch):
     assert sorted(map(int, counted.values())) == [4459, 5133]
     assert "9592 primes in all" in result.stdout
     assert all("raylet" in node.machine.run("ps -e -o comm=") for node in azure.nodes)
+
+
+@pytest.mark.parametrize(("name", "gpus"), [("runpod", "H100:8"), ("azure", "T4")])
+def test_mpirun_adds_up_the_ranks_of_both_nodes(cli, start_fake, monkeypatch, name, gpus):
+    pod, vm = images.RUNPOD, "microsoft-dsvm:ubuntu-hpc:2204"
+    for table, key in ((images.IMAGES, pod), (images.VM_IMAGES, vm)):
+        monkeypatch.setitem(
+            table, key, replace(table[key], extras=(*table[key].extras, prepare.MPI))
+        )
+    monkeypatch.setattr(prepare, "VM_REPOSITORY", prepare.MPI / "srv/repository")
+    cloud = start_fake(name)
+    cli.configure(plan_timeout=120)
+
+    flags = ("--infra", name, "--gpus", gpus)
+    result = cli.run("launch", "examples/mpi.yaml", "-y", *flags, cwd=ROOT, timeout=800)
+
+    for rank, host in enumerate(hostnames(cloud)):
+        assert f"rank {rank} of 2 on {host}: the sum is 3" in result.stdout
 
 
 def test_jupyter_answers_through_a_forwarded_port(cli, runpod, launch):

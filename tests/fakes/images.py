@@ -40,7 +40,7 @@ class Image:
 
     def layers(self):
         own = [_layer(tuple(self.shipped.items()))] if self.shipped else []
-        return own + [prepare.EXTRAS / extra for extra in self.extras]
+        return [*own, *(prepare.EXTRAS / extra for extra in self.extras), prepare.INDEX]
 
 
 RUNPOD = "runpod/base:1.4.0-ubuntu2404"

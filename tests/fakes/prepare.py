@@ -1,7 +1,7 @@
 """Builds the root file systems of the fake clouds' machines: `python -m tests.fakes.prepare`.
 
-Packages come from this machine's own apt sources and go into `.cache/`. Nothing is installed on
-this machine, and no service is started.
+Packages come from this machine's own apt and pip sources, and go into `.cache/`. Nothing is
+installed on this machine, and no service is started.
 """
 
 import fcntl
@@ -22,6 +22,8 @@ REPOSITORY = CACHE / "repository"  # what a bare node can install, with no netwo
 LAYERS = ROOTS / "vm/var/lib/layers"  # a podman store that holds the other roots
 EXTRAS = CACHE / "extras"  # packages that an image may lay over its root
 VM_REPOSITORY = CACHE / "vm-repository"  # what a VM can install
+INDEX = CACHE / "index"  # a layer that takes the place of PyPI, for pip and uv
+MPI = CACHE / "mpi"  # a layer from which apt and pip install Open MPI, for `make engines`
 HOST_BIN = CACHE / "host" / "wrappers"
 
 BARE = ["?essential", "apt", "mawk"]
@@ -29,6 +31,7 @@ INSTALLABLE = ["python3", "openssh-server", "ca-certificates"]
 STANDARD = [*INSTALLABLE, "curl", "git", "iproute2", "procps", "rsync", "tmux", "unzip"]
 VM = ["crun", "fuse3", "podman", "sudo"]
 EXTRA = ["python3-pip", "python3-venv", "rclone", "sudo"]
+WHEELS = ["cowsay", "iniconfig", "six", "uv"]  # all that the look-alikes' package index has
 VM_INSTALLABLE = ["python3-pip", "python3-venv"]
 DOCKER = "/usr/libexec/docker"  # the stand-in, which the package docker.io puts on the PATH
 HOST_PROGRAMS = {"git": "git", "ip": "iproute2", "rclone": "rclone", "ssh": "openssh-client"}
@@ -53,6 +56,7 @@ def ensure():
         _step("vm", lambda: _derive("vm", "standard", VM), BARE, STANDARD, VM)
         _step("layers", _build_layers, BARE, STANDARD, VM)
         _step("extras", _build_extras, BARE, STANDARD, EXTRA)
+        _step("index", _build_index, WHEELS)
         _step("vm-repository", _build_vm_repository, BARE, STANDARD, VM, VM_INSTALLABLE, DOCKER)
         _step("host", _fetch_host_programs, _missing_programs())
 
@@ -194,6 +198,27 @@ def _build_extras():
     shutil.rmtree(debs)
 
 
+def _add_wheels(names, layer):
+    for name in names:
+        folder = layer / "srv/simple" / name
+        pip = [sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=:all:"]
+        _run(*pip, "--constraint", CACHE.parents[1] / "constraints.txt", "--dest", folder, name)
+        (wheel,) = folder.iterdir()
+        _write(folder / "index.html", f'<!DOCTYPE html><a href="{wheel.name}">{wheel.name}</a>\n')
+
+
+def _build_index():
+    _add_wheels(WHEELS, _empty(INDEX))
+    _write(INDEX / "etc/pip.conf", "[global]\nindex-url = file:///srv/simple\n")
+    _write(INDEX / "etc/uv/uv.toml", 'index-url = "file:///srv/simple"\n')
+
+
+def _build_mpi():
+    _add_wheels(["mpi4py"], _empty(MPI))
+    repository = MPI / "srv/repository"
+    _index(_download(["openmpi-bin", *VM_INSTALLABLE], ROOTS / "standard", repository), repository)
+
+
 def _build_vm_repository():
     packages = _download(VM_INSTALLABLE, ROOTS / "vm", VM_REPOSITORY)
     docker = VM_REPOSITORY / "docker.io"
@@ -274,5 +299,7 @@ if __name__ == "__main__":
     become_root()
     try:
         ensure()
+        if sys.argv[1:] == ["mpi"]:
+            _step("mpi", _build_mpi, BARE, STANDARD, VM_INSTALLABLE)
     except RuntimeError as error:
         sys.exit(str(error))

@@ -67,6 +67,28 @@ def test_the_python_names_are_one_environment_before_anything_is_installed(runpo
     assert int(ssh("du -sk .sky_ext_python | cut -f1")) < 100
 
 
+def test_a_node_with_the_first_boot_script_keeps_the_python_that_has_its_packages(
+    runpod, launch, job
+):
+    launch(runpod)
+    hook = "[ ! -r /dev/shm/.sky-ext/env ] || . /dev/shm/.sky-ext/env"
+    runpod.pods[0].machine.run(
+        f"cd /dev/shm/.sky-ext; rm version profile; echo '{hook}' >~/.bashrc"
+    )
+
+    assert job("command -v python; grep -c ext/env ~/.bashrc || :") == "/usr/local/bin/python\n0\n"
+
+
+def test_a_conda_that_cannot_be_had_is_named_and_leaves_nothing_in_the_way(cli, runpod, launch):
+    broken = "echo 'mkdir $3; echo disk full; exit 1' >/tmp/it.sh"
+    create = "SKY_EXT_CONDA_INSTALLER=file:///tmp/it.sh conda create -n x"
+
+    result = launch(runpod, run=f"{create}\n{broken}\n{create}\n{create}", check=False)
+
+    assert "conda could not be fetched from file:///tmp/it.sh" in result.stdout
+    assert result.stdout.count("Installing conda failed: disk full") == 2
+
+
 @pytest.mark.parametrize("name", ["runpod", "vast"])
 def test_the_start_command_fits_in_four_thousand_characters(start_fake, launch, name):
     cloud = start_fake(name)

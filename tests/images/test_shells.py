@@ -74,6 +74,18 @@ def test_a_users_image_keeps_its_environment_and_its_python_in_every_shell(
     assert "image tool" in typed.stdout
 
 
+def test_logins_get_the_last_launchs_envs_and_no_secret_even_after_a_restart(
+    cli, runpod, launch, job, ssh
+):
+    text = 'it\'s "two"\nlines $(touch ~/ran) `\\'
+    launch(runpod, envs={"OLD": "1"})
+    launch(runpod, "--secret", "TOKEN=hush", envs={"TEXT": text, "UID": "7"})
+
+    assert ssh('echo "$TEXT|$OLD|$TOKEN"; ls ~/ran; true') == f"{text}||\n"
+    runpod.restart_node(runpod.pods[0])
+    eventually(lambda: cli.run("ssh", "work", "printenv TEXT", check=False).stdout == f"{text}\n")
+
+
 def test_jobs_and_logins_may_open_as_many_files_as_the_machine_allows(runpod, launch, ssh):
     most = min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], 1 << 20)
 

@@ -104,6 +104,14 @@ def test_it_saves_the_images_environment_and_not_the_clouds_credential(bench, sh
     assert bench.ssh(machine, "sh ~/.sky_ext/memory/halt down x") == f"halt down x {NODE_KEY}\n"
 
 
+def test_where_no_agent_will_run_it_hands_the_images_environment_to_logins_itself(bench):
+    key = bench.key.with_suffix(".pub").read_text().strip()
+    script = boot.build(NodeSetup(), key, 0, container=True, agent=False)
+    machine = bench.container(script, image=images.WITH_ENV)
+    shows(machine, READY)
+    assert bench.ssh(machine, "image-tool; bash -lc image-tool") == "image tool\n" * 2
+
+
 def test_the_workdir_cache_and_host_key_outlive_a_wiped_disk(bench):
     volume = Disk(10)
     script = bench.script(NodeSetup(storage="/workspace"))

@@ -39,7 +39,6 @@ esac
 exec bash -c "$SSH_ORIGINAL_COMMAND"
 """
 _ENV = """\
-. /etc/profile >/dev/null 2>&1 </dev/null
 export VIRTUAL_ENV="$HOME/.venv" PATH="$HOME/.venv/bin:$PATH"
 """
 
