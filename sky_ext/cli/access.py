@@ -40,11 +40,13 @@ def ssh(name: str, ssh_arguments: tuple[str, ...]) -> None:
 def download(name: str, remote: str, local: str) -> None:
     """Copy a file or folder from the head, or from CLUSTER-worker1, into or as LOCAL.
 
-    A relative REMOTE starts in ~/sky_workdir.
+    A relative REMOTE starts in ~/sky_workdir. A quoted pattern's matches go into LOCAL.
+    Run it again to fetch only what is new, or to resume.
 
     \b
     Example:
       sky-ext download mycluster checkpoints ./results
+      sky-ext download mycluster 'runs/*/best.pt' ./best
     """
     with Progress() as progress:
         copy = sky_ext.download(name, remote, local, report=progress)

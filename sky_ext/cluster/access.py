@@ -9,6 +9,7 @@ from pathlib import Path
 
 from sky_ext import errors, names
 from sky_ext.cluster import lookup
+from sky_ext.cluster.nodes import fleet
 from sky_ext.cluster.reach import reach
 from sky_ext.events import Report, ignore
 from sky_ext.remote import pipe, ssh_config, transfer
@@ -23,7 +24,7 @@ def download(
     *,
     report: Report = ignore,
 ) -> Path:
-    """Copy a file or folder from a node, named as for ssh. Returns the path of the copy."""
+    """Copy a path or a pattern's matches from a node, named as for ssh. Returns the copy's path."""
     rental, rank = _find_node(name)
     with reach(rental, [rank], report) as nodes:
         return transfer.download(nodes.by_rank[rank], remote, Path(local), report)
@@ -39,7 +40,7 @@ def ssh_command(
     if folder := rental.nodes[rank].login.folder:
         script = '. ~/.sky_ext/memory/env; exec "$0" -IS ~/.sky_ext/agent/main.py shell "$@"'
         return ["sh", "-c", script, sys.executable, *arguments], pipe.local_environment(folder)
-    ssh_config.write(rental)
+    ssh_config.write(rental, fleet.proxy(rental))
     alias = ssh_config.alias(rental.name, rank)
     return ["ssh", "-F", str(ssh_config.path(rental.name_on_cloud)), alias, *arguments], dict(
         os.environ

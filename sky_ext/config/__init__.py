@@ -24,9 +24,21 @@ class Config:
     bucket_sync_interval: float = 60
     rclone_url: str | None = None  # these two replace the release that the agent pins
     rclone_sha256: str | None = None
+    ssh_proxy_command: str | None = None  # for the clouds that have none of their own
+    cloud_proxies: Mapping[str, str | Mapping[str, str | None]] = field(default_factory=dict)
     clouds: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # a section per cloud
     notices: tuple[str, ...] = ()  # about the file, such as a key that it gives twice
     lenient: bool = False  # a cloud's bad setting is left out, and not refused
+
+    def proxy(self, cloud: str, region: str) -> str | None:
+        """The `ssh_proxy_command` for nodes in this place."""
+        found = self.cloud_proxies.get(cloud, self.ssh_proxy_command)
+        return found.get(region.lower()) if isinstance(found, Mapping) else found
+
+    def proxied_regions(self, cloud: str) -> list[str]:
+        """The only regions to rent in, if the cloud's proxy commands are given by region."""
+        found = self.cloud_proxies.get(cloud)
+        return list(found) if isinstance(found, Mapping) else []
 
     @property
     def guard_seconds(self) -> float:

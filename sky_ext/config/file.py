@@ -2,13 +2,24 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import Any
 
 from sky_ext.config import Config
 from sky_ext.errors import UsageError
 from sky_ext.task import limits, values, yaml_file
-from sky_ext.task.forms import Either, Key, ListOf, Scalar, Section, Settings, suggest
+from sky_ext.task.forms import (
+    Either,
+    Fields,
+    Key,
+    ListOf,
+    MapOf,
+    Scalar,
+    Section,
+    Settings,
+    suggest,
+)
 from sky_ext.task.problems import Invalid, Report
 from sky_ext.task.tree import Node
 
@@ -26,6 +37,19 @@ def _cloud(text: str) -> str:
     return text.lower()
 
 
+def _proxy(text: str) -> str:
+    """It must mean the same to us and, as one line of an ssh config, to OpenSSH."""
+    if not text or not text.isprintable():
+        raise Invalid("is not one line of text", _PROXY_USAGE)
+    if unknown := {*re.findall("%.?", text)} - {"%h", "%p", "%r", "%%"}:
+        raise Invalid(f"has {min(unknown)}", "Use %h, %p and %r, or %% for a percent sign.")
+    return text
+
+
+_PROXY_KEY = "ssh_proxy_command"
+_PROXY_USAGE = "Write a command on one line, such as `ssh -W %h:%p me@jump-host`."
+_PROXY = Scalar(_proxy, "a command", _PROXY_USAGE)
+_CLOUD_PROXY = Either(_PROXY, MapOf(_PROXY, "Write `REGION: COMMAND` for each region."))
 _CLOUD = Scalar(_cloud, "a cloud", "Write a list, such as [runpod, vast].")
 _WAIT = values.duration(bare=1)
 KEYS = {
@@ -37,6 +61,7 @@ KEYS = {
     "boot_guard": Key(_WAIT, "When a node that no launcher has claimed stops itself."),
     "grace_period": Key(values.duration(bare=1, zero=True), "From SIGTERM to SIGKILL at a limit."),
     "bucket_sync_interval": Key(_WAIT, "Between write-backs to a bucket."),
+    _PROXY_KEY: Key(_PROXY, "A command that leads to the nodes' SSH ports."),
     "rclone_url": Key(values.URL, "Where nodes fetch rclone: a .zip or .tar.gz."),
     "rclone_sha256": Key(values.SHA256, "The checksum of that file."),
 }
@@ -57,6 +82,7 @@ def read(path: Path, lenient: bool = False) -> Config:
     if fields and "allowed_clouds" in fields and fields.nodes["allowed_clouds"].value == []:
         fix = "Name a cloud, or remove the key to allow all."
         report.problem(fields.line_of("allowed_clouds"), "allowed_clouds allows no cloud.", fix)
+    proxies = _cloud_proxies(fields, report) if fields else {}
     try:
         report.raise_problems()
     except UsageError as error:
@@ -69,7 +95,23 @@ def read(path: Path, lenient: bool = False) -> Config:
     clouds: dict[str, dict[str, Any]] = {}
     for name in (name for name in fields if name not in KEYS):
         clouds.setdefault(name.lower(), {}).update(fields[name])
-    return Config(**plain, limits=limits.build(fields), clouds=clouds, notices=report.notices)
+        clouds[name.lower()].pop(_PROXY_KEY, None)
+    plain.update(limits=limits.build(fields), clouds=clouds, cloud_proxies=proxies)
+    return Config(**plain, notices=report.notices)
+
+
+def _cloud_proxies(fields: Fields, report: Report) -> dict[str, Any]:
+    """This key of a cloud's section is the launcher's, so that it works for every plugin."""
+    found = {}
+    for name in (name for name in fields if name not in KEYS):
+        section = fields.nodes[name].value
+        if isinstance(section, dict) and (node := section.get(_PROXY_KEY)):
+            value = _CLOUD_PROXY.read(node, f"{name}.{_PROXY_KEY}", report)
+            if isinstance(value, dict):
+                value = {region.lower(): command for region, command in value.items()}
+            if value:
+                found[name.lower()] = value
+    return found
 
 
 def _form(root: Node) -> Section:

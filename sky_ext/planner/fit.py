@@ -40,6 +40,12 @@ def fitting(offers: Offers, request: OfferRequest, hardware: bool = True) -> Off
     return offers
 
 
+def proxied(offers: Offers, regions: Sequence[str]) -> Offers:
+    kept = [each for each in offers if not regions or each.region.lower() in regions]
+    demand = "is in a region that ssh_proxy_command names"
+    return _some(kept, offers, demand, lambda each: each.region)
+
+
 def affordable(offers: Offers, request: OfferRequest) -> Offers:
     if (cap := request.max_hourly_cost) is None:
         return offers

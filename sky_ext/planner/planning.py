@@ -98,6 +98,7 @@ class _Search:
     def _fitting(self, offers: fit.Offers, request: OfferRequest, cloud: Cloud) -> fit.Offers:
         own = cloud.capabilities.machines == "own"
         offers = fit.fitting(offers, request, hardware=not own)
+        offers = fit.proxied(offers, self.config.proxied_regions(cloud.name))
         # A default in config.yaml is there to end a bill, and one's own machines have none.
         if self.limits.any and (self.task.limits.any or not own):
             offers = limit_rules.guarded(offers, self.limits, cloud, self.accept_unenforced)

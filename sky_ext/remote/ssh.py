@@ -30,7 +30,7 @@ _STUCK_SECONDS = 0.5
 # Past sshd's own limit, so that sshd starts each rekey. During one that paramiko has started, it
 # deadlocks on a message that needs an answer, such as a keepalive or the channel's end.
 _REKEY_BYTES = 1 << 40
-_WINDOW = 1 << 22  # the most that one connection holds in memory
+_WINDOW = 3 << 20  # the most that one connection holds in memory
 
 T = TypeVar("T")
 

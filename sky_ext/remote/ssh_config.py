@@ -7,10 +7,8 @@ from pathlib import Path
 
 from sky_ext import home, names
 from sky_ext.remote import keys
+from sky_ext.remote.proxy import PLAIN
 from sky_ext.state.records import Rental
-
-# These come from clouds, and ssh gives many other characters a meaning.
-_PLAIN = re.compile(r"[A-Za-z0-9_][-A-Za-z0-9_.:]*")
 
 
 def path(name_on_cloud: str) -> Path:
@@ -33,7 +31,7 @@ def alias(cluster: str, rank: int) -> str:
     return f"{cluster}-{names.label(rank)}" if rank else cluster
 
 
-def write(rental: Rental) -> None:
+def write(rental: Rental, proxy: str | None = None) -> None:
     known_hosts = keys.folder(rental.name_on_cloud) / "known_hosts"
     blocks, pinned = [], []
     for rank, node in enumerate(rental.nodes):
@@ -41,7 +39,7 @@ def write(rental: Rental) -> None:
         if not (login.addresses and login.host_key):
             continue
         host, port = login.addresses[0]
-        if not (_PLAIN.fullmatch(host) and _PLAIN.fullmatch(login.user)):
+        if not (PLAIN.fullmatch(host) and PLAIN.fullmatch(login.user)):
             continue
         pinned.append(f"{names.label(rank)} {login.host_key}\n")
         options = {
@@ -57,6 +55,7 @@ def write(rental: Rental) -> None:
             "CheckHostIP": "no",
             "UpdateHostKeys": "no",
             "ServerAliveInterval": 30,
+            **({"ProxyCommand": proxy} if proxy else {}),
         }
         lines = [f"  {option} {value}\n" for option, value in options.items()]
         blocks.append(f"Host {alias(rental.name, rank)}\n{''.join(lines)}")

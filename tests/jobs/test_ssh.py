@@ -91,3 +91,24 @@ def test_verbose_refresh_shows_each_nodes_gpus(cli, on_pod):
 
     assert [len(node["gpus"]) for node in row["nodes"]] == [8, 8]
     assert re.search(r"worker1 .* 0% 0/\d+ MiB", cli.run("status", "-rv").stdout)
+
+
+def test_our_connections_and_the_alias_go_through_the_proxy_command(cli, runpod, on_pod):
+    """The jump host is the pod itself, under the alias that a direct launch wrote."""
+    on_pod()
+    (config,) = cli.state.glob("ssh/*.conf")
+    (cli.home / "jump").write_text(config.read_text())
+    command = "sh -c 'echo %r@%h:%p >>~/used; exec ssh -F ~/jump -W localhost:22 work'"
+    cli.configure(runpod={"ssh_proxy_command": {"RO": command}})
+
+    assert cli.run("exec", "work", "echo in").stdout == "in\n"
+    assert cli.run("ssh", "work", "echo in").stdout == "in\n"
+
+    ours, _, openssh = (cli.home / "used").read_text().split()
+    assert ours == openssh
+    assert re.fullmatch(r"root@[\d.]+:\d+", ours)
+    plan = cli.run("launch", "--dryrun", "--infra", "runpod", "--gpus", "L4").output
+    assert "runpod/RO" in plan and "runpod/US" not in plan
+    cli.configure(runpod={"ssh_proxy_command": "sh -c 'echo no route >&2; exit 1'"})
+    failed = cli.run("exec", "work", "true", check=False)
+    assert "ssh_proxy_command failed: no route" in failed.stderr

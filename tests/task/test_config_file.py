@@ -48,6 +48,8 @@ def test_each_setting_gives_its_value(text, expected):
         ("runpdo: {a: 1}", "Did you mean 'runpod'?"),
         ("allowed_clouds: [vats]", "Did you mean 'vast'?"),
         ("allowed_clouds: []", "allows no cloud"),
+        ("vast: {ssh_proxy_command: nc %h %x}", "has %x"),
+        ('ssh_proxy_command: "nc %h %p\\nUser me"', "is not one line"),
         ("vast: true", "Write its settings under it"),
         ("resources: {autostop: 5}", "at the top level"),
         ("provision_timeout: 0", "above zero"),
@@ -58,6 +60,18 @@ def test_a_wrong_setting_is_refused_with_its_line_and_fix(text, words):
     with pytest.raises(UsageError, match=r"^config\.yaml, line 2: ") as caught:
         read(f"# mine\n{text}")
     assert words in str(caught.value)
+
+
+def test_a_clouds_proxy_command_wins_and_is_none_of_its_settings():
+    config = read(
+        "ssh_proxy_command: all\nvast: {ssh_proxy_command: own}\n"
+        "Azure: {ssh_proxy_command: {EastUS: east, westus: null}}"
+    )
+
+    places = [("runpod", "RO"), ("vast", "NO"), ("azure", "eastus"), ("azure", "westus")]
+    assert [config.proxy(*place) for place in places] == ["all", "own", "east", None]
+    assert config.proxied_regions("azure") == ["eastus", "westus"]
+    assert config.clouds == {"vast": {}, "azure": {}}
 
 
 def test_a_setting_given_twice_draws_a_warning_from_any_command(cli):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sky_ext import names, parallel
+from sky_ext.config import reader
 from sky_ext.errors import NodeUnreachable
 from sky_ext.remote import connection, keys, ssh_config
 from sky_ext.remote.connection import Agent
@@ -42,13 +43,14 @@ class Fleet:
     ) -> dict[int, NodeUnreachable]:
         """Try once each unconnected node of these ranks, or of all. Returns the failures."""
         key_path = keys.private_path(self.rental.name_on_cloud)
+        through = proxy(self.rental)
         agents, failures = self.vms if vms else self.by_rank, {}
 
         def attempt(rank: int) -> None:
             node = self.rental.nodes[rank]
             login = node.vm if vms and node.vm else node.login
             try:
-                agents[rank] = connection.connect(names.label(rank), login, key_path)
+                agents[rank] = connection.connect(names.label(rank), login, key_path, through)
             except NodeUnreachable as error:
                 failures[rank] = error
 
@@ -70,7 +72,7 @@ class Fleet:
         parallel.map_all(claim, self.by_rank)
         for rank, agent in self.by_rank.items():
             self.rental.nodes[rank].login.boot = agent.boot
-        ssh_config.write(self.rental)
+        ssh_config.write(self.rental, proxy(self.rental))
 
     def close(self) -> None:
         for agents in (self.by_rank, self.vms):
@@ -90,6 +92,11 @@ class Fleet:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def proxy(rental: Rental) -> str | None:
+    """Today's `ssh_proxy_command`, and not the launch's, since a laptop changes networks."""
+    return reader.proxy(rental.offer.cloud, rental.offer.region)
 
 
 def describe(failures: dict[int, NodeUnreachable]) -> str:
