@@ -144,3 +144,44 @@ def test_a_killed_launch_is_finished_in_its_own_subscription(azure, cli):
     assert azure.store.under(f"/subscriptions/{OTHER_SUBSCRIPTION_ID}", "resourceGroups") == []
     cli.run("down", "train", "-y")
     assert azure.holdings() == []
+
+
+def test_launch_and_start_wait_for_an_amd_driver_that_loads_late(azure, cli):
+    azure.boot_delay, azure.amd_driver_delay = 0, None
+    size = ("--infra", "azure/westus3", "-t", "Standard_ND96isr_MI300X_v5")
+
+    def asked():
+        machines = [node.machine for node in azure.nodes if node.power == "running"]
+        return any(machine.path("/tmp/rocm-smi-calls").exists() for machine in machines)
+
+    def load_once_asked(command):
+        eventually(asked, explain=lambda: command.stderr)
+        azure.nodes[0].machine.run("rm /tmp/rocm-smi-calls")
+        eventually(asked, explain=lambda: command.stderr)
+        azure.load_driver(azure.nodes[0])
+        azure.nodes[0].machine.run("rm /tmp/rocm-smi-calls")
+        return command.wait()
+
+    launched = load_once_asked(cli.start("launch", "-c", "amd", "-y", *size, "rocm-smi"))
+    cli.run("stop", "amd", "-y")
+    load_once_asked(cli.start("start", "amd", "-y"))
+
+    assert "MI300X" in launched.stdout
+    assert len(regions_tried(azure)) == 1
+
+
+def test_a_driver_that_never_loads_ends_the_launch_at_its_deadline(azure, cli, launch):
+    azure.amd_driver_delay = None
+    cli.configure(provision_timeout=8)
+    amd = {"infra": "azure/westus3", "instance_type": "Standard_ND96isr_MI300X_v5"}
+
+    result = launch(resources=amd, check=False)
+
+    assert (result.exit_code, azure.holdings()) == (1, [])
+    assert "amdgpu not found" in result.stderr
+
+
+def test_a_rented_driver_that_is_older_than_cuda_13_draws_a_warning(azure, launch):
+    result = launch(resources={"infra": "azure/eastus", "instance_type": "Standard_NV6ads_A10_v5"})
+
+    assert "runs CUDA 12.8 at most" in " ".join(result.stderr.split())
