@@ -8,7 +8,7 @@ PYTEST := $(ROOT) $(BIN)/pytest
 WORKERS ?= -n 5
 DEMO := SKY_EXT_HOME=$(CURDIR)/.cache/demo $(BIN)/sky-ext
 
-.PHONY: demo test clouds lint dev sweep images engines installs plugins bridge bench live
+.PHONY: demo test clouds lint dev sweep images engines installs plugins bridge bench vm live
 
 demo: .venv/.core
 	$(DEMO) launch --yes examples/cluster.yaml
@@ -55,6 +55,10 @@ bench: dev
 	$(ROOT) $(BIN)/python -m benchmarks.growth
 	$(ROOT) $(BIN)/python -m benchmarks.transfer
 	$(BIN)/python -m benchmarks.planning
+
+vm: dev
+	$(BIN)/python -m tests.vm.prepare
+	$(PYTEST) -m slow tests/vm
 
 live: .venv/.dev
 	SKY_EXT_LIVE_CLOUD=$(CLOUD) $(BIN)/pytest -m live -s tests/lifecycle/test_live.py
