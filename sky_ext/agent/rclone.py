@@ -7,9 +7,9 @@ import os
 import re
 import subprocess
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import IO, Any
+from typing import IO, Any, Callable  # the one in collections.abc takes no [] on Python 3.8
 
 from . import node, rclone_version
 from .wire import Refusal

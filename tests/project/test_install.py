@@ -116,3 +116,10 @@ def test_the_agent_works_on_python_3_8(cli, azure):
     assert "CANCELLED" in cli.run("queue", "old").stdout
     cli.run("autostop", "old", "-i", "1s")
     eventually(lambda: not any(map(azure.is_billing, azure.nodes)))
+
+
+def test_every_module_of_the_agent_loads_on_python_3_8():
+    """Some load only when a task needs them, as those for buckets do."""
+    modules = [f"agent.{file.stem}" for file in (ROOT / "sky_ext/agent").glob("[a-z]*.py")]
+    script = f"import {', '.join(modules)}"
+    subprocess.run([PYTHONS / "agent/bin/python", "-Bc", script], cwd=ROOT / "sky_ext", check=True)
