@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from contextlib import suppress
 from dataclasses import replace
 
 from sky_ext import home
@@ -28,11 +27,3 @@ def load(report: Report = ignore, lenient: bool = False) -> Config:
     for notice in config.notices:
         report(Notice(notice, warning=True))
     return replace(config, lenient=lenient)
-
-
-def proxy(cloud: str, region: str) -> str | None:
-    """Every connection asks, so the file is parsed only if it has the key, also as UTF-16."""
-    with suppress(OSError):
-        if b"ssh_proxy_command" in (home.path() / "config.yaml").read_bytes().replace(b"\0", b""):
-            return load(lenient=True).proxy(cloud, region)
-    return None

@@ -117,7 +117,8 @@ def test_the_launcher_names_no_cloud(layer):
     [
         (["--help"], set(), "Usage"),
         (["status"], set(), "work"),
-        (["exec", "work", "echo it ran"], {"paramiko"}, "it ran"),
+        # paramiko imports invoke, which imports yaml.
+        (["exec", "work", "echo it ran"], {"paramiko", "yaml"}, "it ran"),
     ],
 )
 def test_quick_commands_import_no_slow_library(cli, runpod, arguments, allowed, output):

@@ -96,7 +96,7 @@ class Fleet:
 
 def proxy(rental: Rental) -> str | None:
     """Today's `ssh_proxy_command`, and not the launch's, since a laptop changes networks."""
-    return reader.proxy(rental.offer.cloud, rental.offer.region)
+    return reader.load(lenient=True).proxy(rental.offer.cloud, rental.offer.region)
 
 
 def describe(failures: dict[int, NodeUnreachable]) -> str:
