@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from sky_ext.cluster.access import download, ssh_command, ssh_include_line
     from sky_ext.cluster.autostop import autostop
-    from sky_ext.cluster.down import down
+    from sky_ext.cluster.down import down, down_effects
     from sky_ext.cluster.execute import exec
     from sky_ext.cluster.jobs.model import Job, Result
     from sky_ext.cluster.jobs.queue import cancel, job, logs, queue
@@ -70,6 +70,7 @@ __all__ = [
     "create_volume",
     "delete_volume",
     "down",
+    "down_effects",
     "download",
     "exec",
     "find_volume",
@@ -97,7 +98,7 @@ __all__ = [
 _MODULES = {
     "cluster.access": "download ssh_command ssh_include_line",
     "cluster.autostop": "autostop",
-    "cluster.down": "down",
+    "cluster.down": "down down_effects",
     "cluster.execute": "exec",
     "cluster.jobs.model": "Job Result",
     "cluster.jobs.queue": "cancel job logs queue",

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 
@@ -38,7 +38,8 @@ def write(target: Path, text: str) -> None:
         draft.write_text(text, encoding="utf-8")
         draft.replace(target)
     except OSError as error:
-        draft.unlink(missing_ok=True)
+        with suppress(OSError):  # on a read-only disk, even a missing file cannot be removed
+            draft.unlink()
         raise unwritable(target, error) from error
 
 
@@ -51,6 +52,10 @@ def writes_optional() -> Iterator[list[StateError]]:
         yield failures
     finally:
         _unwritten.reset(token)
+
+
+def writes_are_optional() -> bool:
+    return _unwritten.get() is not None
 
 
 @contextmanager

@@ -37,6 +37,19 @@ def map_all(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
     return [results[index] for index in sorted(results)]
 
 
+def within(seconds: float, function: Callable[[], R]) -> R | Exception:
+    """For a courtesy that must delay nothing. A late call is left behind, as a `TimeoutError`."""
+    outcomes: list[R | Exception] = []
+
+    def work() -> None:
+        outcomes.extend(attempt_all(lambda _: function(), [None]))
+
+    thread = threading.Thread(target=copy_context().run, args=(work,), daemon=True)
+    thread.start()
+    thread.join(seconds)
+    return outcomes[0] if outcomes else TimeoutError()
+
+
 def _run(
     function: Callable[[T], R], items: list[T], stop_on_error: bool
 ) -> tuple[dict[int, R], dict[int, Exception]]:
@@ -75,6 +88,8 @@ def _run(
     finally:
         # After Ctrl-C, a create that is on the wire must land before the clean-up looks.
         called_off.set()
-        for finished in workers:
-            finished.wait()
+        if busy := [finished for finished in workers if not finished.is_set()]:
+            with waiting.uninterruptible():
+                for finished in busy:
+                    finished.wait()
     return results, errors

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import signal
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from functools import partial
 
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _checks: ContextVar[tuple[Callable[[], None], ...]] = ContextVar("checks", default=())
 
 
@@ -51,9 +55,24 @@ def poll(timeout: float, first: float = 0.1, longest: float = 5.0) -> Iterator[N
 
 @contextmanager
 def uninterruptible() -> Iterator[None]:
-    """For clean-up, which must finish even though its command was called off."""
-    token = _checks.set(())
-    try:
+    """For clean-up, which must finish even though its command was called off.
+
+    What a signal's handler raises meanwhile is raised afterwards, unless the clean-up fails.
+    """
+    held: list[BaseException] = []
+
+    def hold(handler: Callable[..., object], *arguments: object) -> None:
+        try:
+            handler(*arguments)
+        except BaseException as error:
+            held.append(error)
+
+    with ExitStack() as undo:
+        for number in SIGNALS if threading.current_thread() is threading.main_thread() else ():
+            if callable(handler := signal.getsignal(number)):
+                undo.callback(signal.signal, number, handler)
+                signal.signal(number, partial(hold, handler))
+        undo.callback(_checks.reset, _checks.set(()))
         yield
-    finally:
-        _checks.reset(token)
+    if held:
+        raise held[0]

@@ -12,10 +12,15 @@ from sky_ext import names
 from sky_ext.errors import StateError, UsageError
 
 
-def _complete(ctx: click.Context, param: click.Parameter, incomplete: str) -> list[str]:
+def known() -> list[str]:
+    """The recorded names, or none if they cannot be read."""
     with suppress(StateError):
-        return [name for name in _recorded() if name.startswith(incomplete)]
+        return _recorded()
     return []
+
+
+def _complete(ctx: click.Context, param: click.Parameter, incomplete: str) -> list[str]:
+    return [name for name in known() if name.startswith(incomplete)]
 
 
 cluster = click.argument("name", metavar="CLUSTER", shell_complete=_complete)
@@ -48,4 +53,4 @@ def select(patterns: Sequence[str], everything: bool) -> list[str]:
 
 
 def _recorded() -> list[str]:
-    return [cluster.name for cluster in sky_ext.status()]
+    return list(dict.fromkeys(cluster.name for cluster in sky_ext.status()))

@@ -38,6 +38,11 @@ def down(patterns: tuple[str, ...], everything: bool, yes: bool, force: bool, pu
     """
     names = arguments.select(patterns, everything)
     if names and not yes:
+        for effects in parallel.attempt_all(sky_ext.down_effects, names):
+            if isinstance(effects, SkyExtError) and len(names) == 1:
+                raise effects
+            if isinstance(effects, str) and effects:
+                terminal.say(effects)
         terminal.confirm(f"Delete {', '.join(names)}, with all data on the nodes?")
 
     def delete(name: str, report: Report) -> str:
@@ -53,7 +58,7 @@ def down(patterns: tuple[str, ...], everything: bool, yes: bool, force: bool, pu
 @terminal.yes_option
 @_force
 def stop(patterns: tuple[str, ...], everything: bool, yes: bool, force: bool) -> int:
-    """Stop clusters: the compute bill ends, and the workdir is kept.
+    """Stop clusters or orphans: the compute bill ends, and the workdir is kept.
 
     \b
     Example:
@@ -74,7 +79,8 @@ def stop(patterns: tuple[str, ...], everything: bool, yes: bool, force: bool) ->
 
     def halt(name: str, report: Report) -> str:
         sky_ext.stop(name, force=force, report=report)
-        return f"{name} is stopped. `sky-ext start {name}` brings it back."
+        back = f" `sky-ext start {name}` brings it back." if name in arguments.known() else ""
+        return f"{name} is stopped.{back}"
 
     return _for_each(names, halt) or failed
 

@@ -5,15 +5,13 @@ from __future__ import annotations
 import gc
 import importlib
 import logging
-import os
-import signal
 import sys
 from typing import NoReturn
 
 import click
 
 import sky_ext
-from sky_ext.cli import from_skypilot, terminal
+from sky_ext.cli import from_skypilot, process, terminal
 from sky_ext.cli.debug_log import DebugLog
 from sky_ext.cli.outcome import INTERRUPTED
 from sky_ext.errors import Cancelled, SkyExtError, UsageError
@@ -91,11 +89,9 @@ def cli() -> None:
 def main() -> NoReturn:
     # Imports allocate much and free nothing, so collecting during them only costs time.
     gc.set_threshold(100_000)
-    # A closed terminal or a `kill` gets the same clean-up as Ctrl-C, unless nohup is in use.
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is signal.SIG_DFL:
-            signal.signal(number, signal.default_int_handler)
     verb = next((word for word in sys.argv[1:2] if word in VERBS), "main")
+    process.guard_streams()
+    process.catch_signals(outlive_terminal=verb in ("down", "stop"))
     code = _run(DebugLog(verb))
     gc.freeze()  # spares the interpreter a last pass over every imported object
     sys.exit(code)
@@ -108,13 +104,13 @@ def _run(log: DebugLog) -> int:
         error.show()
         return error.exit_code
     except (click.Abort, KeyboardInterrupt):
+        process.ignore_signals()
         terminal.say("Interrupted.")
         return INTERRUPTED
-    except (UsageError, Cancelled) as error:
+    except (UsageError, Cancelled, process.OutputError) as error:
         terminal.error(error)
         return error.exit_code
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except Exception as error:
         logging.getLogger(__name__).exception("The command failed.")

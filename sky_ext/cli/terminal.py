@@ -12,7 +12,7 @@ import shutil
 import sys
 import textwrap
 from collections.abc import Iterable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from typing import Any
 
 import click
@@ -107,7 +107,9 @@ def hints(rows: Sequence[tuple[str, str]]) -> None:
 def confirm(question: str, default: bool = True) -> None:
     """Return only if the user agrees."""
     say(f"{question} {'[Y/n]' if default else '[y/N]'} ", nl=False)
-    answer = sys.stdin.readline()
+    answer = ""
+    with suppress(OSError):  # a terminal that has been closed
+        answer = sys.stdin.buffer.readline().decode(errors="replace")
     if not sys.stdin.isatty():
         say()
     if not answer:
@@ -141,6 +143,4 @@ def _wrap(line: str, width: int) -> str:
 def _echo(text: str, err: bool, style: dict[str, Any]) -> None:
     newline = style.pop("nl", True)
     styled = click.style(text, **style) if style and not os.environ.get("NO_COLOR") else text
-    # Progress that nobody reads any more, as after `2>&1 | head`, is no reason to give up.
-    with suppress(OSError) if err else nullcontext():
-        click.echo(styled, err=err, nl=newline)
+    click.echo(styled, err=err, nl=newline)

@@ -10,9 +10,9 @@ from pathlib import Path
 from sky_ext import errors, names
 from sky_ext.cluster import lookup
 from sky_ext.cluster.nodes import fleet
-from sky_ext.cluster.reach import reach
-from sky_ext.events import Report, ignore
-from sky_ext.remote import pipe, ssh_config, transfer
+from sky_ext.cluster.reach import NodeDown, reach
+from sky_ext.events import Notice, Report, ignore
+from sky_ext.remote import keys, pipe, ssh_config, transfer
 from sky_ext.state import rentals
 from sky_ext.state.records import Rental
 
@@ -26,7 +26,16 @@ def download(
 ) -> Path:
     """Copy a path or a pattern's matches from a node, named as for ssh. Returns the copy's path."""
     rental, rank = _find_node(name)
-    with reach(rental, [rank], report) as nodes:
+    try:
+        nodes = reach(rental, [rank], report)
+    except errors.NodeError as error:
+        from sky_ext.remote import agentless
+
+        rental = _without_agent(rental, rank, error, report)
+        login, key = rental.nodes[rank].login, keys.private_path(rental.name_on_cloud)
+        label, proxy = names.label(rank), fleet.proxy(rental)
+        return agentless.download(label, login, key, remote, Path(local), report, proxy)
+    with nodes:
         return transfer.download(nodes.by_rank[rank], remote, Path(local), report)
 
 
@@ -35,8 +44,11 @@ def ssh_command(
 ) -> tuple[list[str], dict[str, str]]:
     """The program and environment that log in to a node."""
     rental, rank = _find_node(name)
-    with reach(rental, [rank], report) as nodes:
-        rental = nodes.rental
+    try:
+        with reach(rental, [rank], report) as nodes:
+            rental = nodes.rental
+    except errors.NodeError as error:
+        rental = _without_agent(rental, rank, error, report)
     if folder := rental.nodes[rank].login.folder:
         script = '. ~/.sky_ext/memory/env; exec "$0" -IS ~/.sky_ext/agent/main.py shell "$@"'
         return ["sh", "-c", script, sys.executable, *arguments], pipe.local_environment(folder)
@@ -50,6 +62,18 @@ def ssh_command(
 def ssh_include_line() -> str | None:
     """The line for ~/.ssh/config that makes plain `ssh NAME` work; None if it is there."""
     return None if ssh_config.is_included() else ssh_config.include_line()
+
+
+def _without_agent(rental: Rental, rank: int, error: errors.NodeError, report: Report) -> Rental:
+    """sshd may work although the agent does not, as when a job has removed Python.
+
+    Raises the error unless the node may be running, and a pinned key keeps strangers out.
+    """
+    rental = rentals.current(rental)
+    if isinstance(error, NodeDown) or not (rental.nodes and rental.nodes[rank].login.host_key):
+        raise error
+    report(Notice(f"{error.message} Trying a plain login.", warning=True))
+    return rental
 
 
 def _find_node(name: str) -> tuple[Rental, int]:

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from contextlib import ExitStack
 
-from sky_ext import errors, home, names, parallel
-from sky_ext.cluster import lookup
+from sky_ext import errors, names, parallel
+from sky_ext.cluster import ending, lookup
 from sky_ext.cluster.rent import release
 from sky_ext.config import Config, reader
 from sky_ext.events import Notice, Report, Step, harmless, ignore
-from sky_ext.state import locks, rentals
+from sky_ext.state import locks
 from sky_ext.state.records import Phase, Rental
 
 _LOCK_SECONDS = 900  # an interrupted launch deletes its own attempt first
 _PROMPT_SECONDS = 3  # a launch that has no record yet may sit at its prompt for ever
+_ASK_SECONDS = 4
+_MOST_JOBS = 5
 
 
 def down(name: str, *, purge: bool = False, force: bool = False, report: Report = ignore) -> None:
@@ -24,20 +26,52 @@ def down(name: str, *, purge: bool = False, force: bool = False, report: Report 
     """
     report = harmless(report)
     config = reader.load(report, lenient=True)
-    with home.writes_optional(), ExitStack() as stack:
+    with ending.even_unrecorded(name, report), ExitStack() as stack:
         stack.enter_context(locks.going_down(names.check(name), _LOCK_SECONDS))
-        existed = rentals.named(name)
+        existed = ending.records(name, report)
         waiting = Step(f"Interrupting the command that is working on {name}")
         try:
             seconds = _LOCK_SECONDS if existed else _PROMPT_SECONDS
             stack.enter_context(locks.cluster(name, seconds, lambda: report(waiting)))
         except locks.Busy:
-            if rentals.named(name):
+            if ending.records(name, ignore):
                 stack.enter_context(locks.cluster(name, _LOCK_SECONDS))
-        if found := rentals.all_named(name):
+        if found := ending.records(name, ignore):
             parallel.finish_all(lambda rental: _down(rental, config, purge, force, report), found)
         elif not existed:
-            _down_orphans(name, config, report)
+            _down_orphans(name, config, existed is not None, report)
+
+
+def down_effects(name: str) -> str:
+    """What `down` would end that its name does not tell: running jobs, or an orphan."""
+    found = ending.records(names.check(name), ignore)
+    if found:
+        return _running_jobs(found[0]) if found[0].claimed and found[0].meter.running else ""
+    from sky_ext.cluster.status import orphans
+
+    return "\n".join(
+        f"{name} is an orphan: {each.name.name_on_cloud} on {each.infra} ({each.contents}) has no "
+        "record here. It may be in use from another computer that has your owner_id."
+        for each in orphans.named(name, reader.load(lenient=True), found is not None, ignore)
+    )
+
+
+def _running_jobs(rental: Rental) -> str:
+    def ask() -> list[str]:
+        from sky_ext.cluster.nodes.fleet import Fleet
+
+        with Fleet(rental) as nodes:
+            for failure in nodes.connect([0]).values():
+                raise failure
+            jobs = [job for job in nodes.head.call("queue") if job["ended"] is None]
+        return [f"{job['id']} ({job['name'] or 'unnamed'}, {job['status']})" for job in jobs]
+
+    jobs = parallel.within(_ASK_SECONDS, ask)
+    if isinstance(jobs, Exception):
+        return f"{rental.name} does not answer, so it may be running jobs."
+    more = f" and {len(jobs) - _MOST_JOBS} more" if jobs[_MOST_JOBS:] else ""
+    listed = f"job{'s' * (len(jobs) > 1)} {', '.join(jobs[:_MOST_JOBS])}{more}"
+    return f"Deleting {rental.name} ends {listed}." if jobs else ""
 
 
 def _down(rental: Rental, config: Config, purge: bool, force: bool, report: Report) -> None:
@@ -67,18 +101,10 @@ def _down(rental: Rental, config: Config, purge: bool, force: bool, report: Repo
             raise type(error)(message, "\n".join(filter(None, (error.hint, again)))) from error
 
 
-def _down_orphans(name: str, config: Config, report: Report) -> None:
+def _down_orphans(name: str, config: Config, has_state: bool, report: Report) -> None:
     from sky_ext.cluster.status import orphans
 
-    found, failures = orphans.named(name, config)
+    found = orphans.named(name, config, has_state, report)
     for orphan in found:
         report(Step(f"Deleting the orphan {name} on {orphan.infra}: {orphan.contents}"))
     parallel.finish_all(orphans.Orphan.delete, found)
-    if found or rentals.last_closed(name):
-        for failure in failures:
-            report(Notice(f"Could not look for orphans everywhere: {failure.message}", True))
-    elif failures:
-        message = f"There is no record of {name!r}, and a cloud could not be asked for orphans."
-        raise errors.CloudUnreachable(f"{message} {failures[0].message}", failures[0].hint)
-    else:
-        raise lookup.not_found(name)

@@ -13,7 +13,7 @@ from sky_ext.cluster.limits import arm
 from sky_ext.cluster.nodes.fleet import Fleet
 from sky_ext.cluster.rent import attempt, failover, reuse
 from sky_ext.cluster.rent.claim import claim
-from sky_ext.cluster.status import refresh
+from sky_ext.cluster.status import orphans, refresh
 from sky_ext.config import Config, reader
 from sky_ext.events import Notice, Report, ignore
 from sky_ext.planner import planning
@@ -45,7 +45,8 @@ def launch(
     prepare.check_inputs(task)
     with ExitStack() as stack:
         with lookup.locked(name, config, report):
-            old = rentals.named(name)
+            if not (old := rentals.named(name)):
+                orphans.warn_of_namesakes(name, config, report)
             nodes = stack.enter_context(
                 (old and reuse.reuse(old, task, config, accept_unenforced, confirm, report))
                 or bring_up(name, task, config, retry_until_up, accept_unenforced, confirm, report)

@@ -4,24 +4,28 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from sky_ext import errors, home
-from sky_ext.cluster import lookup
+from sky_ext import errors, names
+from sky_ext.cluster import ending, lookup
 from sky_ext.cluster.buckets import save
 from sky_ext.cluster.nodes.fleet import Fleet
 from sky_ext.cluster.rent import release
-from sky_ext.config import reader
-from sky_ext.events import Report, harmless, ignore
+from sky_ext.cluster.status import orphans
+from sky_ext.config import Config, reader
+from sky_ext.events import Notice, Report, harmless, ignore
 from sky_ext.offers import Feature
+from sky_ext.provision.instances import CloudCluster
 from sky_ext.provision.registry import Cloud
 from sky_ext.state.records import Phase, Rental
 
 
 def stop(name: str, *, force: bool = False, report: Report = ignore) -> None:
-    """End a cluster's compute bill and keep its disk."""
+    """End the compute bill of a cluster or an orphan, and keep its disk."""
     report = harmless(report)
     config = reader.load(report, lenient=True)
-    with home.writes_optional(), lookup.locked(name, config, report):
-        rental = lookup.find(name)
+    with ending.even_unrecorded(name, report), lookup.locked(name, config, report):
+        if not (found := ending.records(name, report)):
+            return _stop_orphan(name, config, found is not None, report)
+        rental = found[0]
         cloud = lookup.cloud_of(rental, config)
         _check_can_stop(rental, cloud)
         rental = lookup.confirm_account(rental, cloud)
@@ -37,12 +41,16 @@ def stop(name: str, *, force: bool = False, report: Report = ignore) -> None:
                     nodes.connect()
                     nodes.call_all("expect_stop")  # or the guards count the gap as a restart
         release.stop(nodes.rental, cloud, config.provision_timeout, report)
+    return None
 
 
 def stop_effects(name: str) -> str:
     """What a stop loses and still costs. Raises if the cluster cannot stop."""
-    rental = lookup.find(name)
-    cloud = lookup.cloud_of(rental, reader.load(lenient=True))
+    config = reader.load(lenient=True)
+    if not (found := ending.records(names.check(name), ignore)):
+        return _orphan_effects(name, _orphan(name, config, found is not None, ignore)[0])
+    rental = found[0]
+    cloud = lookup.cloud_of(rental, config)
     _check_can_stop(rental, cloud)
     loses = cloud.capabilities.stop_loses
     return (
@@ -50,6 +58,38 @@ def stop_effects(name: str) -> str:
         + (f" It wipes {loses}." if loses else "")
         + f" Storage then costs ${rental.stopped_cost:.3f}/h"
         + f" (${rental.stopped_cost * 730:.2f} a month)."
+    )
+
+
+def _stop_orphan(name: str, config: Config, has_state: bool, report: Report) -> None:
+    orphan, cluster = _orphan(name, config, has_state, report)
+    release.stop_unrecorded(cluster, orphan.cloud, config.provision_timeout, report)
+    text = f"{name} has no record here, so only {orphan.cloud.title}'s console, or the computer"
+    report(Notice(f"{text} that launched it, can start it again."))
+
+
+def _orphan(
+    name: str, config: Config, has_state: bool, report: Report
+) -> tuple[orphans.Orphan, CloudCluster]:
+    if not (found := orphans.named(name, config, has_state, report)):
+        raise lookup.not_found(name)
+    orphan, hint = found[0], f"`sky-ext down {name}` deletes it."
+    if not (isinstance(orphan.thing, CloudCluster) and orphan.num_nodes):
+        raise errors.ClusterError(f"The orphan {name!r} has no nodes to stop.", hint)
+    if (reason := orphan.cloud.lacks(Feature.STOP)) or not orphan.cloud.has("stop_instances"):
+        message = f"The orphan {name!r} cannot be stopped. {reason or ''}"
+        raise errors.Unsupported(message.strip(), hint)
+    return orphan, orphan.thing
+
+
+def _orphan_effects(name: str, orphan: orphans.Orphan) -> str:
+    """With no record of its offer, only what holds for the whole cloud is known."""
+    declared = orphan.cloud.capabilities
+    return (
+        f"{name} is an orphan: {orphan.name.name_on_cloud} on {orphan.infra} has no record here. "
+        "Stopping it ends its jobs, and saves no bucket."
+        + (f" It wipes {declared.stop_loses}." if declared.stop_loses else "")
+        + f" {declared.caveats.get(Feature.STOP, '')}".rstrip()
     )
 
 

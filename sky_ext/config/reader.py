@@ -19,6 +19,8 @@ def load(report: Report = ignore, lenient: bool = False) -> Config:
     from sky_ext.config import file
 
     try:
+        if path.is_fifo():  # opening it would wait for ever
+            raise UsageError(f"{path} is a pipe.", "Put a plain file in its place.")
         config = file.read(path, lenient)
     except UsageError as error:
         if not lenient:

@@ -18,16 +18,25 @@ VERSION = len(MIGRATIONS)
 _BUSY_SECONDS = 60
 
 
+class TooNew(StateError):
+    """A newer release has written the file."""
+
+
+class Taken(StateError):
+    """A write would give two rows a key that only one may have."""
+
+
 def read(kind: type[T], query: str, *parameters: Any) -> list[T]:
     """The records in the one column of JSON that the query selects."""
-    with _open() as database:
-        rows = database.execute(query, parameters)
+    with _open() as database, _readable(database) as source:
+        rows = source.execute(query, parameters)
         return [codec.decode(kind, json.loads(text)) for (text,) in rows]
 
 
 @contextmanager
 def transaction() -> Iterator[sqlite3.Connection]:
     with _open() as database:
+        _migrate(database)
         database.execute("BEGIN IMMEDIATE")
         yield database
 
@@ -41,19 +50,37 @@ def _open() -> Iterator[sqlite3.Connection]:
     path = home.folder() / "state.db"
     try:
         with closing(sqlite3.connect(path, timeout=_BUSY_SECONDS)) as connection, connection:
-            _migrate(connection)
             yield connection
     except codec.TooNew as error:
         raise _too_new(f"it holds {error.args[0]!r}") from error
-    except (sqlite3.Error, ValueError, TypeError, KeyError) as error:
+    except sqlite3.IntegrityError as error:
+        raise Taken(f"The state file {path} has such a record already: {error}.") from error
+    except (sqlite3.Error, ValueError, TypeError, KeyError, AttributeError) as error:
         if isinstance(error, sqlite3.OperationalError) and "no such" not in str(error):
             hint = "Free some disk space or mend the permissions, then run the command again."
             raise StateError(f"Cannot use the state file {path}: {error}.", hint) from error
         raise StateError(
             f"The state file {path} is corrupt: {error}.",
             "Move it aside. `sky-ext status --refresh` then finds your machines on the clouds, "
-            "and `sky-ext down NAME` deletes them.",
+            "as orphans. `sky-ext down NAME` and `sky-ext stop NAME` work even now.",
         ) from error
+
+
+@contextmanager
+def _readable(database: sqlite3.Connection) -> Iterator[sqlite3.Connection]:
+    """An old file on a full or read-only disk is read through a migrated copy in memory."""
+    try:
+        _migrate(database)
+    except sqlite3.OperationalError as error:
+        if "locked" in str(error):  # a copy would wait for ever
+            raise
+        database.rollback()
+        with closing(sqlite3.connect(":memory:")) as copy:
+            database.backup(copy)
+            _migrate(copy)
+            yield copy
+    else:
+        yield database
 
 
 def _migrate(database: sqlite3.Connection) -> None:
@@ -70,5 +97,5 @@ def _migrate(database: sqlite3.Connection) -> None:
         database.commit()
 
 
-def _too_new(sign: str) -> StateError:
-    return StateError(f"The state file was made by a newer release: {sign}.", "Upgrade sky-ext.")
+def _too_new(sign: str) -> TooNew:
+    return TooNew(f"The state file was made by a newer release: {sign}.", "Upgrade sky-ext.")

@@ -5,12 +5,12 @@ from __future__ import annotations
 import fcntl
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 
 from sky_ext import home, waiting
-from sky_ext.errors import Cancelled, ClusterError
+from sky_ext.errors import Cancelled, ClusterError, StateError
 
 _mine: ContextVar[frozenset[str]] = ContextVar("locks", default=frozenset())
 
@@ -56,7 +56,7 @@ def yields_to_down(name: str) -> Iterator[None]:
 
 
 def _path(name: str, kind: str) -> Path:
-    return home.folder("locks") / f"{name}.{kind}"
+    return home.path() / "locks" / f"{name}.{kind}"
 
 
 @contextmanager
@@ -76,20 +76,28 @@ def _flock(path: Path, name: str, timeout: float, on_wait: Callable[[], None]) -
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[int]:
+def _opened(path: Path) -> Iterator[int | None]:
+    """None, which always locks, if the file cannot be made and writes are optional."""
+    descriptor = None
     try:
+        home.folder("locks")
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-    except OSError as error:
-        raise home.unwritable(path, error) from error
+    except (OSError, StateError) as error:
+        if not home.writes_are_optional():
+            raise home.unwritable(path, error) if isinstance(error, OSError) else error from None
+        with suppress(OSError):
+            descriptor = os.open(path, os.O_RDONLY)
     try:
         yield descriptor
     finally:
-        os.close(descriptor)
+        if descriptor is not None:
+            os.close(descriptor)
 
 
-def _try(descriptor: int, how: int) -> bool:
+def _try(descriptor: int | None, how: int) -> bool:
     try:
-        fcntl.flock(descriptor, how | fcntl.LOCK_NB)
+        if descriptor is not None:
+            fcntl.flock(descriptor, how | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     return True

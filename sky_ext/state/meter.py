@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+
+from sky_ext.state import clock
 
 
 @dataclass(frozen=True)
@@ -13,12 +16,33 @@ class Meter:
     spent: float = 0.0
     ran: float = 0.0  # seconds
     at: float = field(default_factory=time.time)
+    uptime: clock.Uptime | None = None  # this computer's, at `at`
+
+    def now(self) -> float:
+        """The time of day, counted on from `at`. Only a restart leaves it to the wall clock."""
+        present = clock.uptime()
+        if present and self.uptime and present.boot == self.uptime.boot:
+            return self.at + present.seconds - self.uptime.seconds
+        return time.time()
 
     def totals(self, now: float | None = None) -> tuple[float, float]:
         """Dollars and running seconds so far."""
-        gap = max(0.0, (now or time.time()) - self.at)
+        gap = max(0.0, (now or self.now()) - self.at)
         return self.spent + self.rate * gap / 3600, self.ran + gap * self.running
 
     def changed(self, rate: float, running: bool, since: float | None = None) -> Meter:
-        at = min(time.time(), max(self.at, since or time.time()))
-        return Meter(rate, running, *self.totals(at), at)
+        """The same rate changes nothing, so a look at a wrong wall clock leaves no trace."""
+        if running == self.running and math.isclose(rate, self.rate):
+            return self
+        now = self.now()
+        at = min(now, max(self.at, since or now))
+        return Meter(rate, running, *self.totals(at), at, _uptime(ago=now - at))
+
+    def corrected(self, spent: float, ran: float) -> Meter:
+        """With the totals that a node has counted."""
+        return replace(self, spent=spent, ran=ran, at=self.now(), uptime=_uptime(ago=0.0))
+
+
+def _uptime(ago: float) -> clock.Uptime | None:
+    present = clock.uptime()
+    return present and replace(present, seconds=present.seconds - ago)

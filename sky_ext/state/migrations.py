@@ -35,17 +35,22 @@ def _rental(old: dict[str, Any]) -> dict[str, Any]:
     for derived in ("cloud", "infra", "machine", "num_nodes", "stopped_cost"):
         del old[derived]
     status, claimed, cause = old.pop("status"), old.pop("setup_begun"), old.pop("stop_cause")
-    causes = ["DURATION", "IDLE"] if cause == "unsure" else [cause.upper()] if cause else []
+    note, saved_for = old.pop("reason"), old.pop("saved_for")
+    hard = "BUDGET" if "budget" in note else "DURATION"
+    known = cause in ("user", "idle", "budget", "duration", "unclaimed")
+    causes = [hard, "IDLE"] if cause == "unsure" else [cause.upper()] if known else []
+    phase = status if status != "INIT" else "STARTING" if claimed else "RENTING"
     armed, kept = old["armed"], old["preparation"]
     limits = ("idle_seconds", "wait_for", "max_cost", "max_duration", "down")
     task = kept and {key: kept[key] for key in ("setup", "envs", "file_mounts", "buckets")}
     return {
-        "note": old.pop("reason"),
-        "saved": old.pop("saved_for") == old["up_since"] and cause == "user",
         **old,
+        "note": note,
+        # A node that stopped itself left no positive word that it had saved.
+        "saved": saved_for == old["up_since"] and cause == "user",
         "claimed": claimed,
-        "phase": status if status != "INIT" else "STARTING" if claimed else "RENTING",
-        "stop": {"causes": causes, "certain": cause != "unsure"} if causes else None,
+        "phase": "STOPPING" if (status, cause) == ("DEGRADED", "user") else phase,
+        "stop": {"causes": causes, "certain": "probably" not in note} if causes else None,
         "armed": armed and {key: armed[key] for key in limits},
         "grace": armed["grace"] if armed else 0.0,
         "preparation": {"task": task, "secret_names": kept["secrets"]} if kept else None,

@@ -42,6 +42,11 @@ def last_closed(name: str) -> Rental | None:
     return next(iter(found), None)
 
 
+def names_used() -> set[str]:
+    """Of present and past clusters."""
+    return set(database.read(str, "SELECT DISTINCT json_quote(name) FROM rentals"))
+
+
 def current(rental: Rental) -> Rental:
     """As it is stored now, closed or not."""
     return next(iter(_select("name_on_cloud = ?", rental.name_on_cloud)), rental)
@@ -66,7 +71,8 @@ def starting(rental: Rental, limits: Limits) -> Rental:
 
 def billing(rental: Rental, since: float) -> Rental:
     """The cloud has accepted the create or the start."""
-    meter = rental.meter.changed(rental.running_cost, True, since)
+    ago = time.time() - since
+    meter = rental.meter.changed(rental.running_cost, True, rental.meter.now() - ago)
     return _change(rental, up_since=since, meter=meter, nodes=rental.nodes)
 
 
@@ -81,9 +87,11 @@ def priced(rental: Rental, running_cost: float) -> Rental:
 
 def claim(rental: Rental) -> Rental:
     """Bind the name. Of several attempts under one name, only one can."""
-    if (holder := named(rental.name)) and holder.claimed and not rental.claimed:
-        raise ClusterError(f"Another launch has made the cluster {rental.name!r} meanwhile.")
-    return _change(rental, **_up(rental, ""), claimed=True)
+    try:
+        return _change(rental, **_up(rental, ""), claimed=True)
+    except database.Taken as error:
+        message = f"Another launch has made the cluster {rental.name!r} meanwhile."
+        raise ClusterError(message) from error
 
 
 def up(rental: Rental, note: str = "") -> Rental:
@@ -118,7 +126,7 @@ def deleting(rental: Rental, note: str = "") -> Rental:
 def close(rental: Rental, note: str = "", since: float | None = None) -> Rental:
     """Only once its cloud has confirmed that it is gone, or the user has purged it."""
     meter = rental.meter.changed(0.0, False, since)
-    return _change(rental, ended=time.time(), note=note, stale="", meter=meter)
+    return _change(rental, ended=rental.meter.now(), note=note, stale="", meter=meter)
 
 
 def not_asked(rental: Rental, why: str) -> Rental:

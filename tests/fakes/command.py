@@ -185,12 +185,14 @@ class Cli(Laptop):
         super().__init__(clouds)
         self._started = []
 
-    def start(self, *arguments, input="", env=None, cwd=None, terminal=False):
+    def start(self, *arguments, input="", env=None, cwd=None, terminal=False, prelude=""):
+        """`prelude` is Python that runs in the command's process first, to spoil this computer."""
         screen = {"TERM": "xterm-256color"} if terminal else {}
         request = {
             "arguments": [str(argument) for argument in arguments],
             "env": {k: str(v) for k, v in (self.environment() | screen | (env or {})).items()},
             "cwd": str(cwd or self.cwd),
+            "prelude": prelude,
             "preload": [*PRELOAD, *self._modules_of_clouds()],
         }
         self._started.append(running := Running(request, self, input, terminal))

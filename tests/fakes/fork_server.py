@@ -73,6 +73,7 @@ def run(request, streams):
     code = 1
     try:
         become(request, streams)
+        exec(request["prelude"], {})
         from sky_ext.cli.main import main
 
         main()

@@ -51,7 +51,10 @@ def test_another_owners_machines_are_listed_only_when_asked_and_never_touched(cl
     shutil.rmtree(cli.state)
     cli.configure(owner_id="me")
 
-    assert cli.status(refresh=True) == {}
+    refreshed = cli.run("status", "--refresh", "-o", "json")
+    assert refreshed.json == []
+    assert "Other owners' sky-ext machines or disks are billing on your RunPod" in refreshed.stderr
+    assert "$0.00" not in refreshed.stderr
     (theirs,) = cli.run("status", "--all-owners", "-o", "json").json
     assert theirs["owner"]
     for name in ("work", theirs["name"]):
@@ -114,3 +117,26 @@ def test_a_short_name_that_fits_two_orphans_deletes_neither(cli):
 
     assert [path.name for path in cli.state.glob("clusters/*")] == [second]
     assert [path.name for path in cli.state.glob("local/*")] == [second]
+
+
+def test_a_name_that_this_home_has_used_never_means_another_homes_cluster(cli, runpod, guarded):
+    cli.configure(owner_id="shared")
+    other = {"SKY_EXT_HOME": shutil.copytree(cli.state, cli.home / "other")}
+    cli.run("launch", "-y", "-c", "work", "--infra", "runpod", "--gpus", "L4", env=other)
+    (theirs,) = runpod.pods
+
+    asked = cli.run("down", "work", input="n\n", check=False).stderr
+    assert "work is an orphan" in asked
+    assert "Another cluster named work has your owner_id" in guarded(runpod).stderr
+    cli.run("down", "-y", "work")
+    assert "Left alone" in cli.run("down", "-y", "work").stderr
+    for verb, name in (("stop", "work"), ("down", "Work")):
+        assert cli.run(verb, "-y", name, check=False).exit_code == 1
+    assert (runpod.pods, runpod.is_billing(theirs)) == ([theirs], True)
+
+    (full_name,) = cli.status(refresh=True)
+    assert full_name.startswith("sx-work-")
+    assert "is an orphan" in cli.run("stop", "-y", full_name).stderr
+    assert not runpod.is_billing(theirs)
+    cli.run("down", "-y", full_name)
+    assert runpod.holdings() == []

@@ -70,4 +70,5 @@ def test_one_cluster_that_will_not_go_stops_no_other_and_purge_forgets_it(cli, r
 
     assert "may still be billing" in cli.run("down", "-y", "--purge", "stuck").stderr
     assert cli.status() == {}
-    assert cli.status(refresh=True)["stuck"]["status"] == "ORPHAN"
+    (orphan,) = cli.status(refresh=True).values()
+    assert (orphan["status"], orphan["name"][:9]) == ("ORPHAN", "sx-stuck-")

@@ -2,11 +2,16 @@
 
 import sqlite3
 import subprocess
+from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from sky_ext.state import database
+from sky_ext import parallel
+from sky_ext.errors import ClusterError
+from sky_ext.state import database, rentals
+from sky_ext.state.records import Rental
 
 LAUNCH = ("launch", "-y", "-c", "work", "--infra", "runpod", "--gpus", "L4", "true")
 
@@ -94,3 +99,27 @@ def test_a_healthy_file_is_never_called_corrupt(cli):
         connection.execute("UPDATE rentals SET data = json_set(data, '$.later', 1)")
 
     assert "Upgrade sky-ext" in cli.run("status", check=False).stderr
+
+
+def test_two_rentals_can_share_a_name_and_only_one_can_claim_it(cli, runpod, cloud_env):
+    cli.run(*LAUNCH)
+    winner = rentals.named("work")
+    loser = rentals.begin(replace(winner, name_on_cloud=f"{winner.name_on_cloud}0", claimed=False))
+
+    with pytest.raises(ClusterError, match="Another launch"):
+        rentals.claim(loser)
+
+    assert rentals.all_named("work") == [winner, loser]
+    assert "Job 2 succeeded" in cli.run("exec", "work", "true").stderr
+    cli.run("down", "-y", "work")
+    assert (rentals.present(), runpod.holdings()) == ([], [])
+
+
+def test_of_two_claims_at_the_same_moment_one_is_refused(cli, runpod, cloud_env):
+    cli.run(*LAUNCH)
+    model = replace(rentals.named("work"), name="raced", claimed=False)
+    attempts = [rentals.begin(replace(model, name_on_cloud=f"raced-{n}")) for n in range(8)]
+
+    outcomes = parallel.attempt_all(rentals.claim, attempts)
+
+    assert Counter(map(type, outcomes)) == {Rental: 1, ClusterError: 7}

@@ -91,3 +91,28 @@ def test_ctrl_c_cleans_up_even_when_it_has_ended_the_reader_too(cli, runpod):
         process.terminate()
 
     assert runpod.holdings() == []
+
+
+def in_shell(cli, line):
+    done = subprocess.run(line, shell=True, env=cli.environment(), capture_output=True, text=True)
+    return done.returncode, done.stderr
+
+
+def test_full_and_closed_streams_get_a_plain_message_and_block_no_down(cli):
+    cli.run("launch", "-y", "-c", "work", "--infra", "local")
+    cases = {
+        "status >/dev/full": (1, "Cannot write to stdout: No space left"),
+        "--help >/dev/full": (1, "Cannot write to stdout"),
+        "status -o json >&-": (1, "Cannot write to stdout"),
+        "exec work 'echo hello' >/dev/full": (1, "Cannot write to stdout"),
+        "down work <&-": (2, "Add -y"),
+    }
+
+    for arguments, (code, said) in cases.items():
+        exit_code, stderr = in_shell(cli, f"sky-ext {arguments}")
+        assert (exit_code, said in stderr) == (code, True), stderr
+        assert not re.search("bug|Traceback|Exception", stderr)
+
+    assert in_shell(cli, "sky-ext stop -y work 2>/dev/full") == (0, "")
+    assert in_shell(cli, "sky-ext down -y work <&- >&- 2>&-") == (0, "")
+    assert cli.status() == {}

@@ -93,9 +93,12 @@ class Trial:
         best = self.cli.run(*self.task(), "--dryrun", "-o", "json").json["choices"][0]
         return {"infra": best["infra"], "max_hourly_cost": best["hourly_cost"] + 0.00001}
 
-    def run(self, verb, *arguments, check=True):
+    def run(self, verb, *arguments, **options):
         confirmed = ["-y"] if verb in ("stop", "start", "down") else []
-        return self.cli.run(verb, NAME, *confirmed, *arguments, check=check)
+        return self.cli.run(verb, NAME, *confirmed, *arguments, **options)
+
+    def jobs(self):
+        return self.run("queue", "-o", "json").json
 
     def row(self, refresh=True):
         """The cluster's row in `status`, or None."""

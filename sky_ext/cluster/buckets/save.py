@@ -19,7 +19,10 @@ def save(nodes: Fleet, config: Config, force: bool, report: Report) -> None:
     """`nodes` is not connected yet. Unless `force`, raises if a file may be unsaved."""
     name = nodes.rental.name
     report(Step(f"Saving {name}'s files to its buckets"))
-    problems = _reach(nodes, config, report)
+    try:
+        problems = _reach(nodes, config, report)
+    except (errors.NodeError, errors.StateError) as error:  # such as a lost SSH key
+        problems = [error.message.rstrip(".")]
     if not force:  # the jobs are ended only once it looks as if this will not be refused
         problems += _flush(nodes, final=False)
     if force or not problems:

@@ -63,7 +63,7 @@ def _reconnect(nodes: Fleet, job: Job, report: Report) -> Job | None:
     except (reach.NodeDown, errors.ClusterError) as error:
         if job.ended:
             raise
-        cause, reason = _cause(rentals.current(nodes.rental)), error.message.rstrip(".")
+        cause, reason = cause_of_death(rentals.current(nodes.rental)), error.message.rstrip(".")
         ended = replace(job, ended=lost_at, cause=cause, reason=reason)
         return replace(ended, status="FAILED", exit_code=LOST_CODE)
     except errors.NodeUnreachable as error:
@@ -72,7 +72,8 @@ def _reconnect(nodes: Fleet, job: Job, report: Report) -> Job | None:
     return None
 
 
-def _cause(rental: Rental) -> JobCause:
+def cause_of_death(rental: Rental) -> JobCause:
+    """Of the jobs that were running when its head went off."""
     if rental.phase is Phase.DELETING or rental.stop == BY_USER:
         return "stopped"
     return "limit" if rental.stop and rental.stop.causes and rental.stop.certain else "lost"

@@ -11,7 +11,6 @@ from sky_ext.cluster.nodes.fleet import Fleet
 from sky_ext.config import Config
 from sky_ext.planner.limits import unenforceable
 from sky_ext.state import rentals
-from sky_ext.state.meter import Meter
 from sky_ext.state.records import Rental
 from sky_ext.task.model import Limits
 
@@ -76,8 +75,7 @@ def read_back(nodes: Fleet) -> str:
     else:
         rental = rentals.armed(rental, None)
     if ledger := state["ledger"]:  # the node saw stops and restarts that we did not
-        meter = Meter(rental.meter.rate, rental.meter.running, ledger["spent"], ledger["ran"])
-        rental = rentals.metered(rental, meter)
+        rental = rentals.metered(rental, rental.meter.corrected(ledger["spent"], ledger["ran"]))
     nodes.rental = rental
     if halting := state["halting"]:
         refused = f", but the cloud refuses: {halting['problem']}" if halting["problem"] else ""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import time
 from contextlib import suppress
 from dataclasses import replace
 
@@ -48,7 +47,7 @@ def limit_reached(rental: Rental) -> tuple[Cause | None, float | None]:
     if armed and armed.max_duration is not None:
         ends[Cause.DURATION] = meter.at + armed.max_duration - meter.ran
     first = min(ends, key=ends.__getitem__, default=None)
-    if first is None or ends[first] > time.time():
+    if first is None or ends[first] > meter.now():
         return None, None
     return first, ends[first] + rental.grace
 

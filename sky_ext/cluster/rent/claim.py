@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from sky_ext import parallel
+from sky_ext.cluster.jobs.follow import cause_of_death
 from sky_ext.cluster.limits import arm
 from sky_ext.cluster.nodes import container
 from sky_ext.cluster.nodes.fleet import Fleet
 from sky_ext.config import Config
 from sky_ext.state import rentals
-from sky_ext.state.records import BY_USER
 
 
 def claim(nodes: Fleet, config: Config) -> Fleet:
@@ -30,8 +30,8 @@ def claim(nodes: Fleet, config: Config) -> Fleet:
         )
         while nodes.vms:
             nodes.vms.popitem()[1].close()
-        if rental.stop == BY_USER:
-            nodes.head.call("settle", cause="stopped")
+        if rental.claimed:
+            nodes.head.call("settle", cause=cause_of_death(rental))
         if rental.limits.any:
             arm.read_back(nodes)
             if rental.claimed:

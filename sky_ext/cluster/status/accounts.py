@@ -10,7 +10,6 @@ from sky_ext.cluster.status import orphans, refresh
 from sky_ext.cluster.status.model import Cluster
 from sky_ext.config import reader
 from sky_ext.events import Notice, Report, Step
-from sky_ext.state import rentals
 from sky_ext.state.records import Rental, Status
 
 
@@ -38,9 +37,11 @@ def ask(
 
     found = [each for some in parallel.map_all(ask_cloud, sorted(clouds)) for each in some]
     meanings = Counter(each.name.slug for each in found if _is_own_cluster(each, config.owner))
-    taken = {rental.name for rental in rentals.present()}
+    taken = orphans.used_slugs()
     taken.update(slug for slug, count in meanings.items() if count > 1)
     rows = [_describe(each, config.owner, taken) for each in found]
+    if not (all_owners or patterns):
+        _mention([each for each in found if each.name.owner != config.owner], report)
     slugs = [pattern if names.is_wildcard(pattern) else names.slug(pattern) for pattern in patterns]
     return [
         row
@@ -48,6 +49,18 @@ def ask(
         if (all_owners or not row.owner)
         and (names.selects(slugs, row.name) or row.name_on_cloud in patterns)
     ]
+
+
+def _mention(others: list[orphans.Orphan], report: Report) -> None:
+    """They may be the user's own, from another computer or an earlier home."""
+    if billing := [each for each in others if each.hourly_cost or each.is_running]:
+        places = ", ".join(sorted({each.cloud.title for each in billing}))
+        text = (
+            f"Other owners' sky-ext machines or disks are billing on your {places} account, at "
+            f"${sum(each.hourly_cost for each in billing):.2f}/h, which the total leaves out. "
+            "`sky-ext status --all-owners` lists them."
+        )
+        report(Notice(text, warning=True))
 
 
 def _is_own_cluster(orphan: orphans.Orphan, owner: str) -> bool:

@@ -42,7 +42,7 @@ class Cluster:
 def describe(rental: Rental) -> Cluster:
     spent, ran = rental.meter.totals()
     # Until a launch has its answer, assume that the create went through.
-    unsure = rental.status is Status.INIT or not (rental.claimed or rental.meter.ran)
+    unsure = rental.status is Status.INIT or not (rental.claimed or ran)
     rate = (
         rental.running_cost if unsure and rental.status is not Status.STOPPED else rental.meter.rate
     )

@@ -7,11 +7,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from sky_ext import errors, names, parallel
+from sky_ext.cluster import lookup
 from sky_ext.cluster.rent import release
 from sky_ext.cluster.status.refresh import Listing
 from sky_ext.config import Config
+from sky_ext.events import Notice, Report
 from sky_ext.provision import registry
-from sky_ext.provision.instances import CloudCluster
+from sky_ext.provision.instances import CloudCluster, InstanceState
 from sky_ext.provision.offers import Volume
 from sky_ext.provision.registry import Cloud
 from sky_ext.state import rentals, volumes
@@ -41,6 +43,11 @@ class Orphan:
         if isinstance(self.thing, Volume):
             return self.thing.hourly_cost
         return sum(status.hourly_cost or 0.0 for status in self.thing.instances.values())
+
+    @property
+    def is_running(self) -> bool:
+        nodes = () if isinstance(self.thing, Volume) else self.thing.instances.values()
+        return any(status.state is not InstanceState.STOPPED for status in nodes)
 
     @property
     def contents(self) -> str:
@@ -80,8 +87,8 @@ def is_unused(error: errors.SkyExtError) -> bool:
     return isinstance(error, errors.CredentialsMissing)
 
 
-def in_listing(listing: Listing, known: Collection[str]) -> list[Orphan]:
-    """Those of every owner. `known` is `recorded()` from before the listing."""
+def in_listing(listing: Listing, known: Collection[str] | None) -> list[Orphan]:
+    """Those of every owner. `known` is `recorded()` from before the listing, if readable."""
     cloud = listing.cloud
     things: list[tuple[str, CloudCluster | Volume]] = list(listing.clusters.items())
     listed = []
@@ -89,17 +96,78 @@ def in_listing(listing: Listing, known: Collection[str]) -> list[Orphan]:
         # A key that may not list volumes cannot have made one, and must still see its machines.
         with suppress(errors.CredentialsRejected):
             listed = cloud.optional.list_volumes(cloud.settings)
-    known = {*known, *recorded()}  # a launch may have begun, or a down ended, meanwhile
+    # A launch may have begun, or a down ended, meanwhile.
+    known = () if known is None else {*known, *recorded()}
     things += [(volume.name, volume) for volume in listed if volume.id not in known]
     parsed = [(names.parse(name), thing) for name, thing in things if name not in known]
     return [Orphan(cloud, name, thing) for name, thing in parsed if name]
 
 
-def named(name: str, config: Config) -> tuple[list[Orphan], list[errors.SkyExtError]]:
-    """This owner's orphans of that name, and the errors of clouds that could not be asked."""
-    known, clouds = recorded(), clouds_to_search(config)
+def used_slugs() -> set[str]:
+    """Short names that mean this home's own clusters, past ones too, and so never an orphan.
+
+    An orphan may be a live cluster of another home that has the same owner id.
+    """
+    return set(map(names.slug, rentals.names_used()))
+
+
+def named(name: str, config: Config, has_state: bool, report: Report) -> list[Orphan]:
+    """This owner's orphans that the name means. None at all only if it is of a past cluster."""
+    found, failures = _search(config, recorded() if has_state else None)
+    chosen = [each for each in found if each.name.name_on_cloud == name]
+    namesakes = [] if chosen else _namesakes(name, found)
+    full = ", ".join(each.name.name_on_cloud for each in namesakes)
+    if namesakes and has_state and names.slug(name) in used_slugs():
+        text = f"Left alone: {full}, an orphan that may be another computer's {name}."
+        report(Notice(f"{text} Only that full name selects it.", warning=True))
+    # Short names are cut and folded, so only one that can mean nothing else will do.
+    elif namesakes[1:] or (namesakes and len(name) > names.MAX_SLUG):
+        raise errors.UsageError(
+            f"{name!r} has no record, and may mean more than one cluster.",
+            f"Give the full name of each orphan that you mean: {full}",
+        )
+    else:
+        chosen += namesakes
+    if chosen or (has_state and rentals.last_closed(name)):
+        for failure in failures:
+            report(Notice(f"Could not look for orphans everywhere: {failure.message}", True))
+    elif failures:
+        message = f"There is no record of {name!r}, and a cloud could not be asked for orphans."
+        raise errors.CloudUnreachable(f"{message} {failures[0].message}", failures[0].hint)
+    elif has_state:
+        raise lookup.not_found(name)
+    else:
+        hint = "Move the state file aside, and `sky-ext status --refresh` lists what they have."
+        raise errors.ClusterNotFound(f"The clouds have no cluster of yours named {name!r}.", hint)
+    return chosen
+
+
+def warn_of_namesakes(name: str, config: Config, report: Report) -> None:
+    """Only a chosen owner id can be shared, so without one no cloud is asked."""
+    if config.owner_id is None:
+        return
+    answer = parallel.within(config.plan_timeout, lambda: _search(config, recorded())[0])
+    for each in [] if isinstance(answer, Exception) else _namesakes(name, answer):
+        text = (
+            f"Another cluster named {name} has your owner_id, and no record here: "
+            f"{each.name.name_on_cloud} on {each.infra}, at ${each.hourly_cost:.2f}/h. It may be "
+            "another computer's. This launch makes a separate one."
+        )
+        report(Notice(text, warning=True))
+
+
+def _namesakes(name: str, found: list[Orphan]) -> list[Orphan]:
+    """A volume outlives its clusters on purpose, so a cluster's short name never selects one."""
+    return [each for each in found if each.name.slug == names.slug(name) and each.is_cluster]
+
+
+def _search(
+    config: Config, known: Collection[str] | None
+) -> tuple[list[Orphan], list[errors.SkyExtError]]:
+    """This owner's orphans, and the errors of clouds that could not be asked."""
     answers = parallel.attempt_all(
-        lambda cloud: in_listing(Listing.of(registry.load(cloud, config)), known), clouds
+        lambda cloud: in_listing(Listing.of(registry.load(cloud, config)), known),
+        clouds_to_search(config),
     )
     found, failures = [], []
     for answer in answers:
@@ -109,14 +177,4 @@ def named(name: str, config: Config) -> tuple[list[Orphan], list[errors.SkyExtEr
             raise answer
         else:
             found += [each for each in answer if each.name.owner == config.owner]
-    # A volume outlives its clusters on purpose, so a cluster's short name never selects one.
-    exact = [each for each in found if each.name.name_on_cloud == name]
-    by_slug = [each for each in found if each.name.slug == names.slug(name) and each.is_cluster]
-    # Short names are cut and folded, so only one that can mean nothing else will do.
-    if not exact and (by_slug[1:] or (by_slug and len(name) > names.MAX_SLUG)):
-        full = ", ".join(each.name.name_on_cloud for each in by_slug)
-        raise errors.UsageError(
-            f"{name!r} has no record, and may mean more than one cluster.",
-            f"Give `down` the full name of each orphan to delete: {full}",
-        )
-    return exact or by_slug, [error for error in failures if not is_unused(error)]
+    return found, [error for error in failures if not is_unused(error)]

@@ -76,7 +76,13 @@ def many(
         raise
     except errors.SkyExtError as error:
         listing = error
-    parallel.map_all(lambda rental: _if_free(rental, listing, config, report), known)
+
+    def in_turn(name: str) -> None:  # attempts under one name share its lock
+        for rental in known:
+            if rental.name == name:
+                _if_free(rental, listing, config, report)
+
+    parallel.map_all(in_turn, {rental.name for rental in known})
     return listing
 
 
