@@ -50,7 +50,7 @@ def test_an_autodown_that_cannot_save_stops_and_start_saves_the_files(cli, pods,
     refused = cli.run("down", "-y", "train", check=False)
     assert (refused.exit_code, len(pods.nodes)) == (1, 1)
     assert "--force" in refused.stderr
-    assert "a bucket could not be written" in cli.run("status").stdout
+    assert "stopped itself: idle, and a bucket may not be saved" in cli.run("status").stdout
 
     store.refuse_writes(False)
     cli.run("start", "-y", "train", "-i", "60", *SECRETS)
