@@ -13,10 +13,11 @@ if TYPE_CHECKING:
     from sky_ext.cluster.autostop import autostop
     from sky_ext.cluster.down import down, down_effects
     from sky_ext.cluster.execute import exec
-    from sky_ext.cluster.jobs.model import Job, Result
+    from sky_ext.cluster.jobs.model import Result
     from sky_ext.cluster.jobs.queue import cancel, job, logs, queue
     from sky_ext.cluster.launch import launch, plan, start, start_needs
     from sky_ext.cluster.lookup import cluster_name
+    from sky_ext.cluster.share import export_cluster, import_cluster
     from sky_ext.cluster.status.gpu_use import gpu_use
     from sky_ext.cluster.status.model import Cluster, NodeStatus
     from sky_ext.cluster.status.report import cost_report, status
@@ -37,6 +38,8 @@ if TYPE_CHECKING:
     from sky_ext.planner.prices import Listing
     from sky_ext.planner.validate import validate
     from sky_ext.provision.instances import Account
+    from sky_ext.state.controller import Controller, controller_status, revive_controller
+    from sky_ext.state.jobs import Job
     from sky_ext.state.records import Status, VolumeRecord
     from sky_ext.state.volumes import list_volumes
     from sky_ext.task.model import Limits, Task
@@ -47,6 +50,7 @@ __all__ = [
     "Checked",
     "Choice",
     "Cluster",
+    "Controller",
     "Gpu",
     "Job",
     "Limits",
@@ -66,6 +70,7 @@ __all__ = [
     "cancel",
     "check",
     "cluster_name",
+    "controller_status",
     "cost_report",
     "create_volume",
     "delete_volume",
@@ -73,9 +78,11 @@ __all__ = [
     "down_effects",
     "download",
     "exec",
+    "export_cluster",
     "find_volume",
     "gpu_models",
     "gpu_use",
+    "import_cluster",
     "job",
     "launch",
     "list_gpus",
@@ -84,6 +91,7 @@ __all__ = [
     "plan",
     "queue",
     "refresh_catalog",
+    "revive_controller",
     "ssh_command",
     "ssh_include_line",
     "start",
@@ -100,10 +108,11 @@ _MODULES = {
     "cluster.autostop": "autostop",
     "cluster.down": "down down_effects",
     "cluster.execute": "exec",
-    "cluster.jobs.model": "Job Result",
+    "cluster.jobs.model": "Result",
     "cluster.jobs.queue": "cancel job logs queue",
     "cluster.launch": "launch plan start start_needs",
     "cluster.lookup": "cluster_name",
+    "cluster.share": "export_cluster import_cluster",
     "cluster.status.model": "Cluster NodeStatus",
     "cluster.status.report": "cost_report status",
     "cluster.status.gpu_use": "gpu_use",
@@ -118,6 +127,8 @@ _MODULES = {
     "planner.prices": "Listing",
     "planner.validate": "validate",
     "provision.instances": "Account",
+    "state.controller": "Controller controller_status revive_controller",
+    "state.jobs": "Job",
     "state.records": "Status VolumeRecord",
     "state.volumes": "list_volumes",
     "task.model": "Limits Task",

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from . import activity, blocks, node, signatures
+from . import activity, blocks, handover, node, signatures
 from .blocks import ROOT, Block
 from .wire import Link, Refusal
 
@@ -58,9 +58,14 @@ def checksums(root: str, sizes: dict[str, int]) -> dict[str, str]:
     return found
 
 
-@functools.lru_cache(maxsize=None)
 def _stay_busy() -> None:
-    activity.hold()
+    if handover.is_passive:
+        handover.note_fetch()
+    else:
+        _hold()
+
+
+_hold = functools.lru_cache(maxsize=None)(activity.hold)
 
 
 def _matches(root: str, pattern: str) -> dict[str, list[Any]]:

@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from . import buckets, jobs, ledger, node, scheduler, shell
+from . import buckets, handover, jobs, ledger, node, notify, scheduler, shell
 from .wire import SAVED_MARK, Refusal
 
 _MARK = "sky-ext: halting: "  # the launcher looks for this in the console
@@ -21,7 +21,7 @@ def order(action: str, reason: str) -> None:
     try:
         node.save(jobs.HALTING, halting)
     except OSError:  # with no memory left for an orderly end, the bill still has to stop
-        _ask_cloud("stop" if buckets.attached() else action, reason)
+        _ask_cloud("stop" if buckets.attached() or handover.uncollected() else action, reason)
 
 
 def call_off() -> None:
@@ -63,6 +63,8 @@ def carry_out(halting: dict[str, Any], limits: dict[str, Any]) -> None:
         action, logged = "stop", f"{reason}, and a bucket could not be written"
     elif buckets.attached():
         logged += SAVED_MARK
+    if is_head and not _hand_over(limits, reason):
+        action = "stop"
     with node.locked("queue"), suppress(OSError):
         if node.load(jobs.HALTING) != halting:  # called off during the grace period
             return
@@ -70,11 +72,25 @@ def carry_out(halting: dict[str, Any], limits: dict[str, Any]) -> None:
     with suppress(OSError), open(f"{node.MEMORY}/console", "a") as console:
         console.write(f"{_MARK}{logged} at {time.time():.0f}\n")
     if is_head:
+        notify.halting(action, reason)
         peers.ask_all("halt", action=action, reason=reason)
     ledger.count(limits, stopped=True)
     problem = _ask_cloud(action, logged)
     outcome = {"tried": time.time(), "problem": problem, "final": not problem}
     node.save(jobs.HALTING, {**halting, **outcome})
+
+
+def _hand_over(limits: dict[str, Any], reason: str) -> bool:
+    """Returns whether the disk holds no declared results that exist nowhere else."""
+    from . import results
+
+    for job_id in handover.uncollected():  # a bucket that refused them may take them now
+        with suppress(Refusal, OSError):
+            results.upload(jobs.get(job_id))
+    if handover.wait(limits.get("results_wait", 0), may_take_long=reason == "idle"):
+        return True
+    results.keep()
+    return False
 
 
 def _ask_cloud(action: str, reason: str) -> str:

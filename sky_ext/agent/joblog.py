@@ -1,7 +1,8 @@
-"""Merges the output of a job's nodes into one log."""
+"""Merges the output of a job's nodes into one log, and finds its end."""
 
 from __future__ import annotations
 
+import mmap
 import os
 import re
 import time
@@ -59,14 +60,19 @@ class JobLog:
             os.write(self._file, lead + data)
 
 
-def tail_offset(path: str, lines: int) -> int:
-    """Where a log's last `lines` lines begin."""
+def tail(path: str, lines: int) -> tuple[bytes, int]:
+    """A log's last lines, each as a terminal would show it in the end, and the log's size."""
     with open(path, "rb") as file:
-        end = file.seek(0, os.SEEK_END) - 1  # a final newline begins no line
-        while end > 0:
-            start = file.seek(max(0, end - CHUNK))
-            block = file.read(end - start)
-            if (count := block.count(b"\n")) >= lines:
-                return start + len(block.rsplit(b"\n", lines)[0]) + 1
-            lines, end = lines - count, start
-    return 0
+        if not (size := file.seek(0, os.SEEK_END)):
+            return b"", 0
+        with mmap.mmap(file.fileno(), size, prot=mmap.PROT_READ) as log:
+            found: list[bytes] = []
+            end = size
+            while end and len(found) < lines:
+                start = log.rfind(b"\n", 0, end - 1) + 1
+                text_end = end
+                while text_end > start and log[text_end - 1] in b"\r\n":
+                    text_end -= 1
+                found.append(log[max(start, log.rfind(b"\r", start, text_end) + 1) : end])
+                end = start
+    return b"".join(reversed(found)), size

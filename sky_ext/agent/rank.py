@@ -73,7 +73,7 @@ class _Runner:
             node.write(self.script_path, self.with_definitions(order["script"], login.definitions))
             self.script = subprocess.Popen(
                 [bash, self.script_path],
-                cwd=node.WORKDIR,
+                cwd=node.resolve(order.get("workdir") or "."),
                 env=tools.on_path({**login.variables, **order["env"]}),
                 stdin=subprocess.DEVNULL,
                 stdout=self.output_writer,

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from . import activity, jobs, node
+from . import activity, handover, jobs, node
 from .wire import CHUNK, Refusal
 
 _ROUNDING = 1e-6
@@ -35,6 +35,8 @@ def _add(spec: dict[str, Any]) -> int:
     job = {key: spec[key] for key in ("name", "user", "num_nodes", "gpus", "has_secrets")}
     job.update(id=job_id, status="PENDING", submitted=time.time(), started=None, ended=None)
     job.update(exit_code=None, reason="", devices={})
+    job.update(command=spec["run"], envs=spec["given_envs"], workdir=spec["workdir"])
+    handover.expect(job_id, spec)
     node.save(jobs.spec_path(job_id), spec)
     node.write(jobs.log_path(job_id), "")
     node.save(jobs.record_path(job_id), job)
@@ -47,25 +49,42 @@ def listing() -> list[dict[str, Any]]:
     return jobs.listing()
 
 
+def unfinished() -> list[dict[str, Any]]:
+    with node.locked("queue"):
+        return jobs.unfinished()
+
+
+def find(job: int | str | None) -> dict[str, Any]:
+    """By id, the latest of a name, or the latest of all."""
+    if not isinstance(job, str):
+        return jobs.get(job)
+    if not (named := [each for each in jobs.listing() if each["name"] == job]):
+        raise Refusal(f"There is no job named {job!r}.", "`sky-ext queue` lists the jobs.")
+    return named[-1]
+
+
 def advance() -> None:
     """Start the waiting jobs that can start, in order."""
     from . import supervisor
 
     with node.locked("queue"):
         queue = jobs.unfinished()
+        started = [job for job in queue if job["status"] in jobs.STARTED]
+        setting_up = any(job["status"] == "SETTING_UP" for job in started)
         gpus_awaited = False
         for job in queue:
-            # A later job usually needs what a setup is installing.
-            if any(other["status"] == "SETTING_UP" for other in queue):
+            if setting_up:  # a later job usually needs what a setup is installing
                 return
             if job["status"] != "PENDING" or (job["gpus"] and gpus_awaited):
                 continue
-            if not (devices := _allocate(job, queue)):
+            if not (devices := _allocate(job, started)):
                 gpus_awaited = True
                 continue
             spec = node.load(jobs.spec_path(job["id"]))
             status = "SETTING_UP" if spec["setup"] else "RUNNING"
             job.update(status=status, started=time.time(), devices=devices)
+            setting_up = status == "SETTING_UP"
+            started += [job] if job["gpus"] else []
             node.save(jobs.record_path(job["id"]), job)
             alive = node.lock(f"job-{job['id']}")
             node.detach(partial(supervisor.supervise, job, spec, advance), alive)
@@ -73,16 +92,19 @@ def advance() -> None:
 
 
 def cancel(
-    job_ids: list[int] | None,
+    job_ids: list[int | str] | None,
     reason: str,
     cause: str = "cancelled",
     grace: float = jobs.CANCEL_GRACE,
 ) -> list[int]:
-    """End these jobs, or all, and return the ids of those that had not ended already."""
-    for job_id in job_ids or ():
-        jobs.get(job_id)
+    """End the jobs of these ids or names, or all. Returns the ids of those that had not ended."""
+    for each in job_ids or ():
+        find(each)
+    wanted = None if job_ids is None else set(job_ids)
     with node.locked("queue"):
-        chosen = [job for job in jobs.unfinished() if job_ids is None or job["id"] in job_ids]
+        chosen = [
+            job for job in jobs.unfinished() if wanted is None or wanted & {job["id"], job["name"]}
+        ]
         for job in chosen:
             if job["status"] == "PENDING":
                 jobs.finish(job, "CANCELLED", 130, reason, cause)

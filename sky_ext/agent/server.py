@@ -18,13 +18,15 @@ from . import (
     files,
     guard,
     halt,
+    handover,
     joblog,
     jobs,
     node,
+    notify,
     scheduler,
     shell,
 )
-from .wire import HEARTBEAT_SECONDS, PROTOCOL, Link, Refusal
+from .wire import CHUNK, HEARTBEAT_SECONDS, PROTOCOL, Link, Refusal
 
 _BOOT = f"{node.MEMORY}/boot"
 
@@ -61,11 +63,21 @@ def _operations(link: Link) -> dict[str, Callable[..., Any]]:
         "attach": partial(buckets.attach, link),
         "flush": buckets.flush,
         "submit": scheduler.submit,
-        "job": jobs.get,
+        "job": scheduler.find,
+        "unfinished": scheduler.unfinished,
+        "by_keys": handover.by_keys,
+        "copy_log": partial(handover.copy_log, link),
+        "stay_passive": handover.stay_passive,
+        "collected": handover.collected,
+        "reach_results": _reach_results,
+        "keep_results": _keep_results,
+        "restore_results": _restore_results,
+        "notify": notify.remember,
+        "isolate": _isolate,
         "queue": scheduler.listing,
         "settle": jobs.settle,
         "cancel": scheduler.cancel,
-        "tail_offset": lambda job_id, lines: joblog.tail_offset(jobs.log_path(job_id), lines),
+        "tail": partial(_tail, link),
         "log": partial(_log, link),
         "arm": guard.arm,
         "guard": guard.state,
@@ -126,6 +138,38 @@ def _claim(settings: dict[str, Any], guarding: dict[str, Any] | None, busy: bool
     if guarding:
         guard.arm(**guarding)
     node.write(f"{node.LASTING}/claimed", "")
+
+
+def _reach_results(**arguments: Any) -> list[str]:
+    from . import results  # these load only for the jobs that use them
+
+    return results.reach_bucket(**arguments)
+
+
+def _keep_results() -> None:
+    from . import results
+
+    results.keep()
+
+
+def _restore_results() -> None:
+    from . import results
+
+    results.restore()
+
+
+def _isolate(folder: str, left_out: list[str]) -> None:
+    from . import isolation
+
+    isolation.isolate(folder, left_out)
+
+
+def _tail(link: Link, job_id: int, lines: int) -> int:
+    text, size = joblog.tail(jobs.log_path(job_id), lines)
+    for start in range(0, len(text), CHUNK):
+        link.send(text[start : start + CHUNK])
+    link.send(b"")
+    return size
 
 
 def _log(link: Link, job_id: int, offset: int, follow: bool) -> dict[str, Any]:

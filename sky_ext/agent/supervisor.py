@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any
 
-from . import activity, jobs, node, rank
+from . import activity, handover, jobs, node, notify, rank
 from .joblog import JobLog
 from .wire import HEARTBEAT_SECONDS, LOST_CODE, Link, Refusal
 
@@ -103,6 +103,7 @@ class _Gang:
                 member.prefix = f"({member.name}, {detail}) ".encode()
             order = {"phase": phase, "script": self.spec[phase], "env": {**self.spec["env"], **env}}
             order.update(defaults=self.settings["envs"], key=self.spec["setup_key"])
+            order["workdir"] = self.spec.get("workdir")
             member.send({**order, "repeat": self.spec["repeat_setup"]})
         failed = "FAILED_SETUP" if phase == "setup" else "FAILED"
         waiting, skipped = set(envs), 0
@@ -179,13 +180,20 @@ def supervise(job: dict[str, Any], spec: dict[str, Any], advance: Callable[[], N
         text = " ".join(error.args) if isinstance(error, Refusal) else str(error)
         ended = _Ended("FAILED", LOST_CODE, f"the head could not run it: {text}", "lost")
     problems = gang.end(None if ended.status == "SUCCEEDED" else ended.grace)
+    if spec.get("bucket_results"):
+        from . import results
+
+        problems += results.upload(job)
     for problem in problems:
         gang.log.remark(problem)
+    handover.note_secrets(job["id"], spec)
     activity.touch()
     with node.locked("queue"):
         reason = "; ".join(filter(None, (ended.reason, *problems)))
         jobs.finish(job, ended.status, ended.code, reason, ended.cause)
     advance()
+    if problem := notify.job_ended(job, spec.get("notify")):
+        gang.log.remark(problem)
 
 
 def _fork_runner() -> tuple[int, Link]:

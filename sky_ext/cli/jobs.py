@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 import time
 from dataclasses import asdict
 
@@ -13,9 +14,18 @@ from sky_ext.cli import arguments, outcome, terminal
 from sky_ext.cli.progress import Progress
 from sky_ext.errors import SkyExtError, UsageError
 
-_job_ids = click.argument("job_ids", metavar="[JOB]...", nargs=-1, type=click.IntRange(1))
+
+def _ids_or_names(_: click.Context, __: click.Parameter, words: tuple[str, ...]) -> list[int | str]:
+    found = [int(word) if word.isascii() and word.isdigit() else word for word in words]
+    if 0 in found:
+        raise click.BadParameter("Jobs are numbered from 1.")
+    return found
+
+
+_job_ids = click.argument("job_ids", metavar="[JOB]...", nargs=-1, callback=_ids_or_names)
 _STATUS_CODES = {"SUCCEEDED": 0, "FAILED": 100, "FAILED_SETUP": 100, "CANCELLED": 103}
 _UNFINISHED_CODE = 101
+_LONGEST_TEXT = 60
 
 
 @click.command()
@@ -47,7 +57,7 @@ def queue(patterns: tuple[str, ...], skip_finished: bool, output: str) -> int:
     if output == "json":
         terminal.print_json([{"cluster": name, **asdict(job)} for name, job in found])
     elif found:
-        headers = ("CLUSTER", "ID", "NAME", "STATUS", "NODES", "GPUS", "AGE", "RAN", "NOTE")
+        headers = ("CLUSTER", "ID", "NAME", "STATUS", "NODES", "GPUS", "AGE", "RAN", "COMMAND")
         first = 0 if len(names) > 1 else 1
         terminal.table(headers[first:], [(name, *_row(job))[first:] for name, job in found])
     elif not code:
@@ -66,15 +76,17 @@ def queue(patterns: tuple[str, ...], skip_finished: bool, output: str) -> int:
     is_flag=True,
     help="Print the status. Exits 0 if succeeded, 100 failed, 101 unfinished, 103 cancelled.",
 )
-def logs(name: str, job_ids: tuple[int, ...], follow: bool, tail: int, only_status: bool) -> int:
-    """Show a job's output, by default the latest job's. When following, exit with its code.
+def logs(name: str, job_ids: list[int | str], follow: bool, tail: int, only_status: bool) -> int:
+    """Show a job's output, by id or name, or the latest job's. When following, exit with its code.
 
     \b
     Example:
       sky-ext logs mycluster 2 --tail 20
     """
     if len(job_ids) > 1:
-        raise UsageError("`logs` shows one job.", "Give one id; `sky-ext queue` lists them.")
+        raise UsageError(
+            "`logs` shows one job.", "Give one id or name; `sky-ext queue` lists them."
+        )
     job_id = job_ids[0] if job_ids else None
     try:
         with Progress(quiet_steps=True) as progress:
@@ -87,7 +99,7 @@ def logs(name: str, job_ids: tuple[int, ...], follow: bool, tail: int, only_stat
         return outcome.interrupted(name, job_id)
     if not follow:
         return 0
-    return outcome.ended(job) if job else 1  # a local copy does not tell how the job ended
+    return outcome.ended(job) if job else 1  # its end was never seen here
 
 
 @click.command()
@@ -95,22 +107,25 @@ def logs(name: str, job_ids: tuple[int, ...], follow: bool, tail: int, only_stat
 @_job_ids
 @click.option("-a", "--all", "everything", is_flag=True, help="All waiting and running jobs.")
 @terminal.yes_option
-def cancel(name: str, job_ids: tuple[int, ...], everything: bool, yes: bool) -> None:
-    """Cancel jobs, ending their processes on every node.
+def cancel(name: str, job_ids: list[int | str], everything: bool, yes: bool) -> None:
+    """Cancel jobs by id or name, ending their processes on every node.
 
     \b
     Example:
       sky-ext cancel mycluster 2
     """
     if bool(job_ids) == everything:
-        raise UsageError("Give either job ids or --all.", f"`sky-ext queue {name}` lists the jobs.")
+        raise UsageError(
+            "Give either job ids, names or --all.", f"`sky-ext queue {name}` lists the jobs."
+        )
     if everything and not yes:
         terminal.confirm(f"Cancel all jobs on {name}?")
     with Progress(quiet_steps=True) as progress:
         cancelled = sky_ext.cancel(name, job_ids or None, report=progress)
-    for job_id in job_ids or cancelled:
+    ids = [each for each in job_ids if isinstance(each, int)]
+    for job_id in dict.fromkeys([*ids, *cancelled]):
         terminal.say(f"Job {job_id} {'is cancelled' if job_id in cancelled else 'had ended'}.")
-    if not (job_ids or cancelled):
+    if not (ids or cancelled):
         terminal.say("No job was waiting or running.")
 
 
@@ -118,4 +133,12 @@ def _row(job: sky_ext.Job) -> tuple[object, ...]:
     now = time.time()
     ran = terminal.duration((job.ended or now) - job.started) if job.started else "-"
     age = terminal.duration(now - job.submitted)
-    return job.id, job.name or "-", job.status, job.num_nodes, f"{job.gpus:g}", age, ran, job.reason
+    envs = [f"{name}={shlex.quote(_short(value))}" for name, value in job.envs.items()]
+    command = " ".join([*envs, _short("; ".join((job.command or "-").strip().splitlines()))])
+    last = f"{command} ({job.reason})" if job.reason else command
+    return job.id, job.name or "-", job.status, job.num_nodes, f"{job.gpus:g}", age, ran, last
+
+
+def _short(text: str) -> str:
+    """JSON has the whole."""
+    return text if len(text) <= _LONGEST_TEXT else f"{text[: _LONGEST_TEXT - 3]}..."

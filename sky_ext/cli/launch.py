@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -89,20 +90,31 @@ def launch(
 @arguments.cluster
 @_entrypoint
 @_detach
+@click.option("--isolated", is_flag=True, help="Give the job its own copy of the workdir.")
 @task_options
-def exec(name: str, entrypoint: tuple[str, ...], detach: bool, **options: Any) -> int:
-    """Sync the workdir and run a task on a cluster, without its setup or mounts.
+def exec(
+    name: str, entrypoint: tuple[str, ...], detach: bool, isolated: bool, **options: Any
+) -> int:
+    """Run a task on a cluster, without its setup or mounts.
+
+    Files are sent only if the task has a workdir, or --workdir names one. --gpus also takes a
+    plain count.
 
     \b
     Example:
       sky-ext exec mycluster cluster.yaml
-      sky-ext exec mycluster --gpus L4:1 -- python train.py --epochs 3
+      sky-ext exec mycluster --workdir . --gpus 1 -- python train.py --epochs 3
     """
+    gpus = None
+    if re.fullmatch(r"\s*([0-9]{1,2}|[0-9]?\.[0-9]+)\s*", options["gpus"] or ""):
+        gpus, options["gpus"] = float(options["gpus"]), "none"
     task = read_task(entrypoint, options)
     progress = Progress()
     try:
         with progress:
-            result = sky_ext.exec(name, task, detach=detach, report=progress)
+            result = sky_ext.exec(
+                name, task, detach=detach, isolated=isolated, gpus=gpus, report=progress
+            )
         return _finish(result, detach)
     except KeyboardInterrupt:
         if not progress.job:

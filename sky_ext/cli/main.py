@@ -6,11 +6,13 @@ import gc
 import importlib
 import logging
 import sys
+from contextlib import suppress
 from typing import NoReturn
 
 import click
 
 import sky_ext
+from sky_ext import home
 from sky_ext.cli import from_skypilot, process, terminal
 from sky_ext.cli.debug_log import DebugLog
 from sky_ext.cli.outcome import INTERRUPTED
@@ -30,6 +32,8 @@ VERBS = {
     "cancel": ("jobs", "Cancel jobs."),
     "download": ("access", "Copy files from a cluster."),
     "ssh": ("access", "Log in to a node."),
+    "export": ("share", "Write a file with which another computer can use a cluster."),
+    "import": ("share", "Use a cluster that another computer exported."),
     "validate": ("validate", "Check task files, offline."),
     "check": ("check", "Check each cloud's credentials."),
     "gpus": ("gpus", "Show GPU prices and stock."),
@@ -56,7 +60,9 @@ class Verbs(click.Group):
                 ctx.fail(f"No such command {verb!r}. Did you mean {near[0]!r}?")
             return None
         module = importlib.import_module(f"sky_ext.cli.{VERBS[verb][0]}")
-        command: click.Command = getattr(module, verb.replace("-", "_"))
+        command: click.Command = getattr(
+            module, verb.replace("-", "_").replace("import", "import_")
+        )
         return command
 
     def invoke(self, ctx: click.Context) -> object:
@@ -93,8 +99,21 @@ def main() -> NoReturn:
     process.guard_streams()
     process.catch_signals(outlive_terminal=verb in ("down", "stop"))
     code = _run(DebugLog(verb))
+    if verb != "main":
+        _look_after_jobs()
     gc.freeze()  # spares the interpreter a last pass over every imported object
     sys.exit(code)
+
+
+def _look_after_jobs() -> None:
+    """Any command revives the controller, and says where results are waiting."""
+    sky_ext.revive_controller()
+    with suppress(SkyExtError, OSError):
+        for name in sky_ext.controller_status().stranded if home.path().exists() else ():
+            terminal.warn(
+                f"{name} has stopped with results that were not fetched. `sky-ext start {name} "
+                "--no-setup` fetches them."
+            )
 
 
 def _run(log: DebugLog) -> int:

@@ -26,7 +26,7 @@ def ended(job: Job) -> int:
     return job.exit_code or 0
 
 
-def detached(cluster: str, job_id: int | None) -> None:
+def detached(cluster: str, job_id: int | str | None) -> None:
     job = f" {job_id}" if job_id else ""
     terminal.hints(
         [
@@ -36,7 +36,7 @@ def detached(cluster: str, job_id: int | None) -> None:
     )
 
 
-def interrupted(cluster: str, job_id: int | None) -> int:
+def interrupted(cluster: str, job_id: int | str | None) -> int:
     terminal.say(f"\nDetached. The job goes on, and {cluster} keeps running.")
     detached(cluster, job_id)
     return INTERRUPTED

@@ -53,6 +53,7 @@ def status(
         terminal.print_json([_as_json(cluster, use.get(cluster.name, {})) for cluster in clusters])
     else:
         _show(clusters, verbose, use)
+        _controller()
         _total(clusters, with_volumes=not patterns)
     return int(refresh and any(cluster.stale for cluster in clusters))
 
@@ -134,6 +135,14 @@ def _remarks(cluster: Cluster) -> list[str]:
     if cluster.stale:
         remarks.append(f"shown as last seen, since its cloud could not be asked. {cluster.stale}")
     return [remark for remark in remarks if remark]
+
+
+def _controller() -> None:
+    controller = sky_ext.controller_status()
+    if controller.collecting:
+        process = f"process {controller.pid}" if controller.pid else "starting"
+        what = f"collecting logs and results from {', '.join(controller.collecting)}"
+        terminal.result(f"Controller ({process} on this computer): {what}")
 
 
 def _total(clusters: Sequence[Cluster], with_volumes: bool) -> None:

@@ -9,7 +9,9 @@ from __future__ import annotations
 import os
 import re
 import shlex
+import shutil
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -22,6 +24,7 @@ from sky_ext.task.model import Limits, Task
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 Options = Mapping[str, Any]
 
+_FILE_NAME = re.compile(r"\.(ya?ml|json)(\.txt)?$|^/dev/(stdin|fd/[0-9]+)$", re.IGNORECASE)
 # Flags that stand for the key of the same name: metavar and help. With no help, it is hidden.
 _KEY_FLAGS = {
     "--infra": ("CLOUD[/REGION[/ZONE]]", "Where to run, in place of the file's cloud."),
@@ -76,6 +79,7 @@ task_options = _all(
     click.option("-t", "--instance-type", metavar="TYPE", help="The cloud's name for the machine."),
     click.option("--use-spot/--no-use-spot", default=None, help="Rent preemptible machines."),
     _repeated("--ports", metavar="PORT[-PORT]", help="TCP ports to publish."),
+    _repeated("--results", metavar="PATH[=TO]", help="Bring this back, to a folder or a bucket."),
     secret_options,
     _repeated("--config", "task_config", metavar="CLOUD.KEY=VALUE", help="A cloud's setting."),
 )
@@ -102,6 +106,7 @@ def read_task(entrypoint: Sequence[str], options: Options) -> Task:
 
     given = {name: options[name] for name in _OVERRIDES if options.get(name) not in (None, ())}
     given.update(name=options.get("task_name"), config=_settings(options.get("task_config", ())))
+    given["results"] = dict(map(_result, options.get("results", ())))
     notices = []
     for kind in ("env", "secret"):
         pairs, files = options.get(kind, ()), options.get(f"{kind}_file", ())
@@ -163,6 +168,12 @@ def _flag(name: str) -> str:
     return "--" + {"envs": "env", "secrets": "secret"}.get(name, name).replace("_", "-")
 
 
+def _result(text: str) -> tuple[str, str]:
+    """Also PATH:TO, as in a task file. With no destination, it comes to the current folder."""
+    path, *place = re.split("=" if "=" in text else r": ?(?!//)", text, maxsplit=1)
+    return path, "".join(place) or "."
+
+
 def _settings(pairs: Sequence[str]) -> dict[str, dict[str, str]]:
     settings: dict[str, dict[str, str]] = {}
     for pair in pairs:
@@ -177,8 +188,9 @@ def _settings(pairs: Sequence[str]) -> dict[str, dict[str, str]]:
 
 def _task_file(entrypoint: Sequence[str]) -> Path | None:
     """A mistyped file name must not be run as a command, on a machine rented for it."""
+    _check_for_stray_values(entrypoint)
     first = entrypoint[0] if entrypoint else ""
-    named = re.search(r"\.(ya?ml|json)(\.txt)?$|^/dev/(stdin|fd/[0-9]+)$", first, re.IGNORECASE)
+    named = _FILE_NAME.search(first)
     path = os.path.expanduser(first)
     if not named or (" " in first and not os.path.exists(path)):
         return None
@@ -188,6 +200,27 @@ def _task_file(entrypoint: Sequence[str]) -> Path | None:
             "Give one file or one command. Pass values to a file with --env NAME=VALUE.",
         )
     return Path(path)
+
+
+def _check_for_stray_values(entrypoint: Sequence[str]) -> None:
+    """As in `--env A=1 B=2 task.yaml`, where B=2 would start a command that ends in the file."""
+    at = next((at for at, word in enumerate(entrypoint) if _FILE_NAME.search(word)), 0)
+    if not (before := entrypoint[:at]) or " " in (file := entrypoint[at]):
+        return
+    words = [word for word in before if not re.fullmatch(r"(?s)\w+=.*|[A-Z_0-9]+|[-0-9]+", word)]
+    if words and (any(map(shutil.which, words)) or words[1:] or not _is_task(file)):
+        return
+    raise UsageError(
+        f"{before[0].partition('=')[0]!r} is before the task file {file}, and belongs to no flag.",
+        "Repeat a flag for each value, as in --env A=1 --env B=2. Name a cluster with -c. If this "
+        "is a command, put it in quotes.",
+    )
+
+
+def _is_task(file: str) -> bool:
+    with suppress(OSError), open(file, "rb") as text:
+        return bool(re.search(rb"(?m)^(run|setup|resources):", text.read(1 << 20)))
+    return False
 
 
 def _command(words: Sequence[str]) -> str:

@@ -6,10 +6,11 @@ from contextlib import ExitStack
 
 from sky_ext import errors, names, parallel
 from sky_ext.cluster import ending, lookup
+from sky_ext.cluster.jobs import logcopy
 from sky_ext.cluster.rent import release
 from sky_ext.config import Config, reader
 from sky_ext.events import Notice, Report, Step, harmless, ignore
-from sky_ext.state import locks
+from sky_ext.state import jobs, locks
 from sky_ext.state.records import Phase, Rental
 
 _LOCK_SECONDS = 900  # an interrupted launch deletes its own attempt first
@@ -86,8 +87,13 @@ def _down(rental: Rental, config: Config, purge: bool, force: bool, report: Repo
             with Fleet(rental) as nodes:
                 save.save(nodes, config, force or purge, report)
             rental = nodes.rental
+        if jobs.awaited(rental.name_on_cloud):
+            from sky_ext.cluster.jobs import collect
+
+            collect.before_the_end(rental, False, report)
         report(Step(f"Deleting {name}"))
         release.delete(rental, cloud)
+        logcopy.prune()
     except (errors.CloudError, errors.PluginError) as error:
         if purge:
             release.close(rental, "purged without confirmation")

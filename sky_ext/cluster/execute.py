@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from sky_ext import errors
 from sky_ext.cluster import lookup
+from sky_ext.cluster.jobs import stale
 from sky_ext.cluster.jobs.follow import follow
 from sky_ext.cluster.jobs.model import Result
 from sky_ext.cluster.jobs.submit import fitting_gpus, submit
@@ -17,8 +18,20 @@ from sky_ext.events import Notice, Report, ignore
 from sky_ext.task.model import Task
 
 
-def exec(name: str, task: Task, *, detach: bool = False, report: Report = ignore) -> Result:
-    """Sync the workdir and queue `run`. Setup, mounts and limits are left as they are."""
+def exec(
+    name: str,
+    task: Task,
+    *,
+    detach: bool = False,
+    isolated: bool = False,
+    gpus: float | None = None,
+    report: Report = ignore,
+) -> Result:
+    """Sync the task's workdir, if any, and queue `run`. Setup, mounts and limits stay as they are.
+
+    `isolated` gives the job its own copy of the workdir. `gpus` is a count per node, of whichever
+    model the cluster has.
+    """
     config = reader.load(report)
     for notice in task.notices:
         report(Notice(notice))
@@ -27,9 +40,20 @@ def exec(name: str, task: Task, *, detach: bool = False, report: Report = ignore
     with ExitStack() as stack:
         with lookup.locked(name, config, report):
             rental = lookup.find(name)
-            size = (task.num_nodes or 1, fitting_gpus(task, rental, for_exec=True))
-            ranks = None if task.workdir or size[0] > 1 else [0]
+            fitting, has = fitting_gpus(task, rental, for_exec=True), rental.gpus_per_node
+            if gpus is not None and not (0 <= gpus <= has and gpus // 1 in (0, gpus)):
+                raise errors.ClusterError(
+                    f"The job asks for {gpus:g} GPUs, and a node of {name} has {has}.",
+                    "Ask for a whole number up to that, or for a share of one, such as 0.5.",
+                )
+            size = (task.num_nodes or 1, fitting if gpus is None else gpus)
+            ranks = None if task.workdir or isolated or size[0] > 1 else [0]
             nodes = stack.enter_context(reach(rental, ranks, report))
-            files.send(nodes, replace(task, file_mounts={}), config, report)
-            job = submit(nodes, task, size, "never", report)
+            if not task.workdir:
+                stale.mention_unsent(nodes, report)
+            elif files.send(nodes, replace(task, file_mounts={}), config, report).changed_workdir:
+                stale.mention_affected(nodes, report)
+            job = submit(nodes, task, size, "never", config, report, isolated)
+            if job and job.workdir:
+                report(Notice(f"Job {job.id} works in {job.workdir}."))
         return follow(nodes, job, task, detach, report)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 
 from sky_ext.cluster import lookup, prepare, reach, volumes
+from sky_ext.cluster.jobs import collect
 from sky_ext.cluster.jobs.follow import follow
 from sky_ext.cluster.jobs.model import Result
 from sky_ext.cluster.jobs.submit import SetupRule, fitting_gpus, submit
@@ -54,7 +55,8 @@ def launch(
             prepare.prepare(nodes, task, config, report)  # 3
             rental, whole = nodes.rental, nodes.rental.gpus_per_node
             gpus = fitting_gpus(task, rental) if old else rental.request.gpu_count or whole
-            job = submit(nodes, task, (rental.num_nodes, min(gpus, whole)), setup, report)  # 4
+            size = (rental.num_nodes, min(gpus, whole))
+            job = submit(nodes, task, size, setup, config, report)  # 4
         return follow(nodes, job, task, detach, report)  # 5
 
 
@@ -116,8 +118,9 @@ def start(
             nodes = failover.until_up(
                 lambda: reuse.resume(seen, wanted, None, config, report), retry_until_up, report
             )
-            prepare.prepare_again(stack.enter_context(nodes), task, config, report)
-            job = submit(nodes, task, (rental.num_nodes, 0), "always", report)
+            collect.awaited(stack.enter_context(nodes), report)  # results that a stop has kept
+            prepare.prepare_again(nodes, task, config, report)
+            job = submit(nodes, task, (rental.num_nodes, 0), "always", config, report)
         return follow(nodes, job, task, False, report)
 
 

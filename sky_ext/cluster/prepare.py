@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from sky_ext.cluster.buckets import attach, check
+from sky_ext.cluster.jobs import results, stale
 from sky_ext.cluster.jobs.setup_key import setup_key
 from sky_ext.cluster.nodes import files
 from sky_ext.cluster.nodes.fleet import Fleet
@@ -25,10 +26,13 @@ def check_inputs(task: Task) -> None:
     """Raise for what can be known to fail before anything is rented."""
     files.uploads(task)
     check.check(task)
+    results.buckets(task)
 
 
 def prepare(nodes: Fleet, task: Task, config: Config, report: Report) -> None:
-    commit = files.send(nodes, task, config, report)
+    commit, changed = files.send(nodes, task, config, report)
+    if changed:
+        stale.mention_affected(nodes, report)
     nodes.call_all("remember_envs", envs=StoredTask.of(task).task.envs)
     if task.setup or task.file_mounts or task.buckets:  # else `start` repeats an earlier launch's
         nodes.rental = rentals.prepared(nodes.rental, _repeated(task), setup_key(task, commit))

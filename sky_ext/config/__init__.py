@@ -26,6 +26,8 @@ class Config:
     rclone_sha256: str | None = None
     ssh_proxy_command: str | None = None  # for the clouds that have none of their own
     cloud_proxies: Mapping[str, str | Mapping[str, str | None]] = field(default_factory=dict)
+    results_wait: float = 120  # how long a node at its limit waits for results to be fetched
+    notify: str | None = field(default=None, repr=False)  # a webhook's URL, which is a secret
     clouds: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # a section per cloud
     notices: tuple[str, ...] = ()  # about the file, such as a key that it gives twice
     lenient: bool = False  # a cloud's bad setting is left out, and not refused

@@ -8,7 +8,7 @@ from typing import Any
 
 from sky_ext.config import Config
 from sky_ext.errors import UsageError
-from sky_ext.task import limits, values, yaml_file
+from sky_ext.task import limits, results, values, yaml_file
 from sky_ext.task.forms import (
     Either,
     Fields,
@@ -60,6 +60,8 @@ KEYS = {
     "plan_timeout": Key(_WAIT, "How long a plan waits for slower clouds once one has offers."),
     "boot_guard": Key(_WAIT, "When a node that no launcher has claimed stops itself."),
     "grace_period": Key(values.duration(bare=1, zero=True), "From SIGTERM to SIGKILL at a limit."),
+    "results_wait": Key(_WAIT, "How long a node at its limit waits for results to be fetched."),
+    "notify": Key(results.NOTIFY, "A webhook that is told when a job ends or a limit fires."),
     "bucket_sync_interval": Key(_WAIT, "Between write-backs to a bucket."),
     _PROXY_KEY: Key(_PROXY, "A command that leads to the nodes' SSH ports."),
     "rclone_url": Key(values.URL, "Where nodes fetch rclone: a .zip or .tar.gz."),

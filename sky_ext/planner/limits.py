@@ -56,11 +56,11 @@ def no_limit_notice() -> str:
 
 
 def warnings(limits: Limits, task: Task) -> Iterator[str]:
-    saves = task.volumes or any(bucket.mode != "COPY" for bucket in task.buckets)
+    saves = task.results or task.volumes or any(bucket.mode != "COPY" for bucket in task.buckets)
     if limits.any and limits.down and not saves:
         yield (
             "Autodown deletes the disk, and this task mounts no bucket or volume: results that "
-            "the job does not send elsewhere will be lost."
+            "the job does not send elsewhere will be lost. `results` brings them back."
         )
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from sky_ext import errors
 from sky_ext.config import Config
-from sky_ext.planner import asking, candidates, fit, images, notes
+from sky_ext.planner import asking, candidates, fit, images, notes, results
 from sky_ext.planner import limits as limit_rules
 from sky_ext.planner.candidates import Candidate, Volumes
 from sky_ext.planner.limits import unenforceable
@@ -68,7 +68,8 @@ class _Search:
         for feature in Feature:
             if feature in request.needs and (reason := cloud.lacks(feature)):
                 raise errors.Unsupported(reason)
-        asked = replace(request, needs=request.needs.union(limit_rules.needs(self.limits)))
+        guarding = (*limit_rules.needs(self.limits), *results.needs(self.task, self.limits))
+        asked = replace(request, needs=request.needs.union(guarding))
         try:
             offers = self._fitting(cloud.api.list_offers(asked, cloud.settings), request, cloud)
         except (errors.OfferUnavailable, errors.Unsupported) as error:
@@ -81,6 +82,9 @@ class _Search:
             choice = Choice(offer, asked if enforced else request, candidate.resources.labels)
             interval = self.config.bucket_sync_interval
             sentences = notes.about(choice, cloud, self.task, self.limits, interval)
+            if enforced:
+                wait = self.config.results_wait
+                sentences += tuple(results.notes(self.task, self.limits, cloud, wait))
             choices.append(replace(choice, offer=replace(offer, notes=sentences)))
         return choices
 
@@ -102,6 +106,7 @@ class _Search:
         # A default in config.yaml is there to end a bill, and one's own machines have none.
         if self.limits.any and (self.task.limits.any or not own):
             offers = limit_rules.guarded(offers, self.limits, cloud, self.accept_unenforced)
+            offers = results.sparing(offers, self.task, self.limits, cloud)
         return fit.affordable(offers, request)
 
 

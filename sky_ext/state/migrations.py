@@ -29,6 +29,13 @@ def _key_by_rental(database: sqlite3.Connection) -> None:
             row = [new[key] for key in ("name_on_cloud", "name", "claimed", "ended")]
             database.execute("REPLACE INTO rentals VALUES (?, ?, ?, ?, ?)", (*row, json.dumps(new)))
         database.execute(f"DROP TABLE {table}")
+    for table, key in (("jobs", "id"), ("awaited", "key")):
+        columns = f"name_on_cloud, {key}, data, PRIMARY KEY (name_on_cloud, {key})"
+        database.execute(f"CREATE TABLE {table} ({columns})")
+    present = "SELECT name_on_cloud FROM rentals WHERE claimed AND ended IS NULL"
+    for (name,) in database.execute(present).fetchall():
+        unknown_jobs = json.dumps({"key": "", "name_on_cloud": name})
+        database.execute("INSERT INTO awaited VALUES (?, '', ?)", (name, unknown_jobs))
 
 
 def _rental(old: dict[str, Any]) -> dict[str, Any]:

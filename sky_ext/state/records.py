@@ -10,6 +10,7 @@ import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from sky_ext.offers import Offer, OfferRequest
@@ -134,6 +135,7 @@ class Rental:
     setup_key: str | None = None  # changes when that setup must run again
     writes_back: bool = False  # has buckets that must be saved before a stop or down
     saved: bool = False  # those were saved, and no job has run since
+    workdir: Path | None = None  # the local folder that was last sent
     pending: Submission | None = None
 
     @property

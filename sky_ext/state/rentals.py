@@ -9,6 +9,7 @@ import json
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from sky_ext import codec, home
@@ -57,6 +58,14 @@ def begin(rental: Rental) -> Rental:
     with database.transaction() as state:
         row = (rental.name_on_cloud, rental.name, database.dump(rental))
         state.execute("INSERT INTO rentals VALUES (?, ?, 0, NULL, ?)", row)
+    return rental
+
+
+def adopt(rental: Rental) -> Rental:
+    """A cluster that was launched on another computer."""
+    with database.transaction() as state:
+        row = (rental.name_on_cloud, rental.name, database.dump(rental))
+        state.execute("REPLACE INTO rentals VALUES (?, ?, 1, NULL, ?)", row)
     return rental
 
 
@@ -156,6 +165,10 @@ def ports_opened(rental: Rental, ports: Sequence[int]) -> Rental:
 
 def prepared(rental: Rental, task: StoredTask, setup_key: str) -> Rental:
     return _change(rental, preparation=task, setup_key=setup_key)
+
+
+def synced(rental: Rental, workdir: Path | None) -> Rental:
+    return rental if workdir == rental.workdir else _change(rental, workdir=workdir)
 
 
 def writing_back(rental: Rental) -> Rental:

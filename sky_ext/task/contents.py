@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from sky_ext.task import candidates, keys, mounts, resources, tree
+from sky_ext.task import candidates, keys, mounts, resources, results, tree
 from sky_ext.task.forms import Fields, Form, suggest
 from sky_ext.task.problems import Report
 from sky_ext.task.tree import Node
@@ -18,6 +18,8 @@ _OVERRIDES: dict[str, Form] = {
         name: keys.KEYS[name].form
         for name in ("name", "num_nodes", "workdir", "setup", "run", "envs", "secrets", "config")
     },
+    "results": results.RESULTS,
+    "notify": results.NOTIFY,
     "git_url": mounts.GIT_URL,
     "git_ref": mounts.GIT_REF,
 }
@@ -125,6 +127,8 @@ def _read(root: Node, flags: Fields, report: Report, review: Review | None = Non
     found, ordered, limits = candidates.build(fields.get("resources", Fields()), flags, report)
     if login := variables.registry_login():
         found = tuple(candidates.from_registry(candidate, login) for candidate in found)
+    wanted = results.build(fields.get("results", Fields()), variables, report, offline)
+    wanted.update(results.build(flags.get("results", Fields()), variables, report, offline))
     if review:
         review(fields, report)
     else:
@@ -147,6 +151,8 @@ def _read(root: Node, flags: Fields, report: Report, review: Review | None = Non
         "limits": limits,
         "registry_login": login,
         "cloud_settings": _cloud_settings(fields, flags),
+        "results": wanted,
+        "notify": given.get("notify"),
         "notices": report.notices,
     }
 

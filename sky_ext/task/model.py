@@ -50,6 +50,12 @@ class Task:
     registry_login: RegistryLogin | None = None
     cloud_settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # from `config`
     notices: tuple[str, ...] = ()  # one line each: ignored hints, keys given twice
+    results: Mapping[str, Path | Bucket] = field(default_factory=dict)  # by path on the head
+    notify: str | None = field(default=None, repr=False)  # a webhook's URL, which is a secret
+
+    @property
+    def local_results(self) -> dict[str, Path]:
+        return {path: place for path, place in self.results.items() if isinstance(place, Path)}
 
     @staticmethod
     def from_yaml(path: str | os.PathLike[str], **overrides: Any) -> Task:

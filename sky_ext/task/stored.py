@@ -18,7 +18,7 @@ class StoredTask:
     @classmethod
     def of(cls, task: Task) -> StoredTask:
         envs = {key: value for key, value in task.envs.items() if key != f"{_REGISTRY}PASSWORD"}
-        blank = replace(task, envs=envs, secrets={}, registry_login=None, notices=())
+        blank = replace(task, envs=envs, secrets={}, registry_login=None, notices=(), notify=None)
         masks = {value: f"${{{name}}}" for name, value in task.secrets.items() if value}
         names = tuple(name for name in task.secrets if not name.startswith(_REGISTRY))
         return cls(_in_url(blank, masks), names)

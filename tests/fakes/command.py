@@ -211,6 +211,18 @@ class Cli(Laptop):
         assert result.stdout, result
         return {row["name"]: row for row in result.json}
 
+    def controller(self):
+        """The pid of this laptop's controller, or None. Asking revives nothing."""
+        with (
+            contextlib.suppress(FileNotFoundError),
+            (self.state / "locks/controller").open() as file,
+        ):
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return int(file.read() or 0) or None
+        return None
+
     def close(self):
         try:
             if self._started:

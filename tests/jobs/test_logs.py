@@ -2,7 +2,7 @@
 
 import pytest
 
-from sky_ext.agent.joblog import JobLog, tail_offset
+from sky_ext.agent.joblog import JobLog, tail
 from tests.fakes.waiting import eventually
 
 COUNT = "seq 1 {0}; until [ -e ~/go ]; do sleep 0.05; done; seq {1} {2}"
@@ -52,7 +52,7 @@ def test_any_bytes_arrive_unchanged_and_the_copy_outlives_the_cluster(cli, on_lo
     (copy,) = cli.state.glob("logs/sx-work-*/1.log")
     assert copy.read_bytes() == b"caf\xe9 \xff\n" + b"x" * 3_000_000
     replayed = cli.run("logs", "work", "--no-follow")
-    assert cli.run("logs", "work", check=False).exit_code == 1
+    assert cli.run("logs", "work", check=False).exit_code == 0
     assert replayed.stdout.endswith("x" * 1000)
     assert "local copy" in replayed.stderr
 
@@ -98,6 +98,6 @@ def test_tail_counts_lines_across_blocks(tmp_path, lines, ending):
     text = numbers(40000).rstrip() + ending
     (tmp_path / "log").write_text(text)
 
-    offset = tail_offset(str(tmp_path / "log"), lines)
+    last, size = tail(str(tmp_path / "log"), lines)
 
-    assert text[offset:].splitlines() == text.splitlines()[-lines:]
+    assert (last.decode().splitlines(), size) == (text.splitlines()[-lines:], len(text))

@@ -12,7 +12,17 @@ import pytest
 import sky_ext
 
 SOURCE = Path(__file__).parents[2] / "sky_ext"
-LAYERS = ["cli", "cluster", "planner", "provision", "remote", "state", "task", "agent"]
+LAYERS = [
+    "cli",
+    "controller",
+    "cluster",
+    "planner",
+    "provision",
+    "remote",
+    "state",
+    "task",
+    "agent",
+]
 SLOW = {"paramiko", "requests", "yaml", "jinja2", "pydantic", "azure", "vastai", "nebius", "runpod"}
 
 
@@ -118,6 +128,7 @@ def test_the_launcher_names_no_cloud(layer):
         (["--help"], set(), "Usage"),
         (["status"], set(), "work"),
         # paramiko imports invoke, which imports yaml.
+        # paramiko imports YAML.
         (["exec", "work", "echo it ran"], {"paramiko", "yaml"}, "it ran"),
     ],
 )

@@ -3,54 +3,90 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable
-from contextlib import ExitStack, closing
+from contextlib import nullcontext
 from dataclasses import replace
 
-from sky_ext import errors
+from sky_ext import errors, home
+from sky_ext.agent.masking import Secrets
 from sky_ext.agent.wire import LOST_CODE
 from sky_ext.cluster import reach
-from sky_ext.cluster.jobs import logcopy
-from sky_ext.cluster.jobs.model import Job, JobCause, Result
+from sky_ext.cluster.jobs import collect, logcopy
+from sky_ext.cluster.jobs.model import Result
 from sky_ext.cluster.nodes.fleet import Fleet
 from sky_ext.events import Output, Report
-from sky_ext.state import locks, rentals
+from sky_ext.state import jobs, locks, rentals
+from sky_ext.state.controller import revive_controller
+from sky_ext.state.jobs import Job, JobCause
 from sky_ext.state.records import BY_USER, Phase, Rental
 from sky_ext.task.model import Task
 
 
 def follow(nodes: Fleet, job: Job | None, task: Task, detach: bool, report: Report) -> Result:
+    """What this leaves uncollected, as after Ctrl-C, is the controller's."""
     for rank in [rank for rank in nodes.by_rank if rank]:  # an open connection counts as busy
         nodes.by_rank.pop(rank).close()
-    if job and not detach:
-        job = stream(nodes, job, task.secrets.values(), report)
+    try:
+        if job and not detach:
+            job = stream(nodes, job, Secrets(task.secrets.values()), report)
+        elif job:
+            jobs.save(nodes.rental.name_on_cloud, [job])
+    finally:
+        revive_controller()
     return Result(nodes.rental.name, job)
 
 
 def stream(
     nodes: Fleet,
     job: Job,
-    secrets: Iterable[str] | None,
+    secrets: Secrets | None,
     report: Report,
     offset: int = 0,
     follow: bool = True,
 ) -> Job:
-    """Resumes at the same byte after a lost connection. Keeps a copy unless `secrets` is None."""
-    with ExitStack() as stack:
-        copy = None
-        if secrets is not None:
-            copy = stack.enter_context(closing(logcopy.LogCopy(nodes.rental, job.id, secrets)))
+    """Resumes at the same byte after a lost connection, and collects the job once it has ended.
+
+    Given the job's secrets, it keeps a copy of the log as it goes.
+    """
+    with logcopy.opened(nodes.rental, job.id) if secrets else nullcontext() as copy:
         while True:
             try:
                 for data in nodes.head.stream("log", job_id=job.id, offset=offset, follow=follow):
+                    if copy and secrets:
+                        copy.follow(data, offset, secrets)
                     offset += len(data)
-                    if copy:
-                        copy.add(data)
                     report(Output(data))
-                return Job.from_json(nodes.head.reply())
+                job = Job.from_json(nodes.head.reply())
+                break
             except errors.NodeUnreachable:
                 if ended := _reconnect(nodes, job, report):
-                    return ended
+                    job = ended
+                    break
+        if copy and secrets and job.ended and follow:
+            copy.follow(b"", offset, secrets, final=True)
+    with home.writes_optional():
+        jobs.save(nodes.rental.name_on_cloud, [job])
+        if job.ended and nodes.by_rank:
+            _collect(nodes, job, report)
+    return job
+
+
+def _collect(nodes: Fleet, job: Job, report: Report) -> None:
+    try:
+        try:
+            collect.awaited(nodes, report, only=job.id)
+        except errors.NodeUnreachable:
+            if collect.unfetched(nodes.rental):
+                reach.again(nodes, report)
+                collect.awaited(nodes, report, only=job.id)
+    except errors.SkyExtError as error:
+        if not collect.unfetched(nodes.rental):
+            return
+        name = nodes.rental.name
+        raise errors.NodeError(
+            f"Job {job.id} has ended with exit code {job.exit_code}, but its results are not "
+            f"here. {error.message}",
+            f"They stay on {name}. {error.hint} `sky-ext logs {name} {job.id}` tries again.",
+        ) from error
 
 
 def _reconnect(nodes: Fleet, job: Job, report: Report) -> Job | None:

@@ -1,58 +1,128 @@
-"""The local copy of an attached job's log, which outlives the cluster."""
+"""The local copy of a job's log, which outlives the cluster. It is capped, and pruned."""
 
 from __future__ import annotations
 
+import fcntl
+import json
 import os
-import re
-from collections.abc import Iterable
-from contextlib import suppress
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from sky_ext import home
+from sky_ext.agent.joblog import tail
+from sky_ext.agent.masking import Secrets
+from sky_ext.errors import StateError
+from sky_ext.remote.connection import Agent
+from sky_ext.state import jobs
 from sky_ext.state.records import Rental
 
-_MASK = b"***"
-_SHORTEST_SECRET = 4  # masking "1" would only ruin the log
-
-
-def folder(rental: Rental) -> Path:
-    return home.path() / "logs" / rental.name_on_cloud
+PART_BYTES = 16 << 20  # a copy keeps its newest part and the one before
+_ALL_BYTES = 1 << 30
+_KEPT_SECONDS = 30 * 86400
+_CUT = b"sky-ext: the start of the log is not in this copy\n"
 
 
 def path(rental: Rental, job_id: int) -> Path:
-    return folder(rental) / f"{job_id}.log"
+    return home.path() / "logs" / rental.name_on_cloud / f"{int(job_id)}.log"
+
+
+def remarks_path(rental: Rental, job_id: int) -> Path:
+    """What was said when the job's results were fetched, for whoever looks later."""
+    return path(rental, job_id).with_suffix(".results")
 
 
 def latest(rental: Rental) -> int:
-    return max((int(file.stem) for file in folder(rental).glob("[0-9]*.log")), default=0)
+    return max((int(file.stem) for file in path(rental, 0).parent.glob("[0-9]*.log")), default=0)
+
+
+def read(rental: Rental, job_id: int, last_lines: int) -> Iterator[bytes]:
+    newest = path(rental, job_id)
+    parts = [part for part in (newest.with_suffix(".log.old"), newest) if part.exists()]
+    if last_lines:
+        text = b""
+        for part in reversed(parts):
+            if (missing := last_lines - len(text.splitlines())) > 0:
+                text = tail(str(part), missing)[0] + text
+        yield text
+        return
+    for part in parts:
+        with part.open("rb") as file:
+            while data := file.read(1 << 16):
+                yield data
+
+
+def prune() -> None:
+    """Copies that are a month old go, and then the oldest until the rest is small enough."""
+    too_old, room = time.time() - _KEPT_SECONDS, _ALL_BYTES
+    jobs.forget_closed(too_old)
+    with suppress(OSError):
+        logs = [(file.stat(), file) for file in (home.path() / "logs").glob("sx-*/*.log*")]
+        for status, file in sorted(logs, key=lambda each: -each[0].st_mtime):
+            if (room := room - status.st_size) < 0 or status.st_mtime < too_old:
+                for part in list(file.parent.glob(f"{file.name.partition('.')[0]}.*")):
+                    part.unlink()
+                with suppress(OSError):
+                    file.parent.rmdir()
 
 
 class LogCopy:
-    """Masks secrets, even across pieces. A full disk ends the copy and not the stream."""
+    """`offset` is how far in the head's log it has come; masks make the two differ."""
 
-    def __init__(self, rental: Rental, job_id: int, secrets: Iterable[str]) -> None:
-        # Each line by itself, since the log puts a node's prefix between them.
-        lines = {os.fsencode(line) for secret in secrets for line in secret.splitlines()}
-        hidden = sorted((line for line in lines if len(line) >= _SHORTEST_SECRET), key=len)
-        self._pattern = re.compile(b"|".join(map(re.escape, reversed(hidden)))) if hidden else None
-        self._overlap = len(hidden[-1]) - 1 if hidden else 0
+    def __init__(self, file: Path, mark: int) -> None:
+        self._path, self._mark = file, mark
         self._held = b""
+        place = {"offset": 0, "size": 0}
+        with suppress(ValueError):
+            place = json.loads(os.pread(mark, 200, 0))
+        self.offset: int = place["offset"]
+        os.close(os.open(file, os.O_WRONLY | os.O_CREAT, 0o600))
+        if file.stat().st_size > place["size"]:  # its last writer died before it could say so
+            os.truncate(file, place["size"])
+
+    def follow(self, data: bytes, at: int, secrets: Secrets, final: bool = False) -> None:
+        """Take the piece of the unmasked log that starts at `at`. A full disk ends the copy."""
+        if (known := self.offset + len(self._held) - at) >= 0:
+            self._held += data[known:]
+            text, taken = secrets.mask(self._held, final)
+            self._held = self._held[taken:]
+            with suppress(OSError):
+                self._add([text])
+                self._reached(self.offset + taken)
+
+    def fetch(self, head: Agent, job_id: int, most: int) -> None:
+        self._add(head.stream("copy_log", job_id=job_id, offset=self.offset, most=most))
+        self._reached(int(head.reply()))
+
+    def _add(self, pieces: Iterable[bytes]) -> None:
+        for piece in pieces:
+            if self._path.stat().st_size >= PART_BYTES:
+                if (old := self._path.with_suffix(".log.old")).exists():
+                    with self._path.open("r+b") as file:
+                        file.write(_CUT)
+                self._path.replace(old)
+                self._path.touch(0o600)
+            with self._path.open("ab") as file:
+                file.write(piece)
+
+    def _reached(self, offset: int) -> None:
+        self.offset = offset
+        place = {"format": 1, "offset": offset, "size": self._path.stat().st_size}
+        os.pwrite(self._mark, json.dumps(place).encode().ljust(100), 0)
+
+
+@contextmanager
+def opened(rental: Rental, job_id: int) -> Iterator[LogCopy | None]:
+    """None while another command is writing the copy, or if nothing can be written here."""
+    copy, mark, file = None, None, path(rental, job_id)
+    with suppress(OSError, StateError):
         home.folder("logs", rental.name_on_cloud)
-        home.write(path(rental, job_id), "")
-        self._file = path(rental, job_id).open("ab", buffering=0)
-
-    def add(self, data: bytes) -> None:
-        if self._pattern:
-            data = self._held + data
-            cut = max(0, len(data) - self._overlap, data.rfind(b"\n") + 1)
-            for match in self._pattern.finditer(data):
-                if match.start() < cut < match.end():
-                    cut = match.end()
-            data, self._held = self._pattern.sub(_MASK, data[:cut]), data[cut:]
-        with suppress(OSError):
-            self._file.write(data)
-
-    def close(self) -> None:
-        with suppress(OSError), self._file:
-            if self._pattern:
-                self._file.write(self._pattern.sub(_MASK, self._held))
+        mark = os.open(file.with_suffix(".at"), os.O_RDWR | os.O_CREAT, 0o600)
+        fcntl.flock(mark, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        copy = LogCopy(file, mark)
+    try:
+        yield copy
+    finally:
+        if mark is not None:
+            os.close(mark)

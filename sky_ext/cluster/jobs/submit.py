@@ -10,30 +10,42 @@ from typing import Any, Literal
 
 from sky_ext import errors
 from sky_ext.cluster import reach
-from sky_ext.cluster.jobs.model import Job
+from sky_ext.cluster.jobs import results
 from sky_ext.cluster.nodes.fleet import Fleet
+from sky_ext.config import Config
 from sky_ext.events import JobSubmitted, Report
-from sky_ext.state import rentals
+from sky_ext.state import jobs, rentals
+from sky_ext.state.jobs import Awaited, Job
 from sky_ext.state.records import Rental, Submission
 from sky_ext.task.model import Resources, Task
+from sky_ext.task.stored import StoredTask
 
 SetupRule = Literal["if-changed", "always", "never"]
+_COPIES = "~/.sky_ext/workdirs"  # on the disk that outlasts a stop
 
 
 def submit(
-    nodes: Fleet, task: Task, size: tuple[int, float], setup: SetupRule, report: Report
+    nodes: Fleet,
+    task: Task,
+    size: tuple[int, float],
+    setup: SetupRule,
+    config: Config,
+    report: Report,
+    isolated: bool = False,
 ) -> Job | None:
     """Queue a job on `size`: nodes, and GPUs per node. None if the task has nothing to run."""
+    if notify := task.notify or config.notify:
+        nodes.head.call("notify", url=notify)
     spec = _spec(nodes.rental, task, size, setup)
     if not (spec["setup"] or spec["run"]):
         return None
-    # The key is stored first, so that even a second run of the command finds the first one's job.
-    digest = hashlib.sha256(json.dumps(spec, sort_keys=True).encode()).hexdigest()
-    pending = nodes.rental.pending
-    if not pending or pending.digest != digest:
-        pending = Submission(os.urandom(8).hex(), digest)
-    nodes.rental = rentals.submitting(nodes.rental, pending)
-    spec.update(key=pending.key, env={**task.secrets, **spec["env"]})
+    spec.update(results.declare(nodes, task, config, report))
+    key = _key(nodes, [spec, isolated])
+    workdir = f"{_COPIES}/{key[:8]}" if isolated else None
+    if workdir:
+        nodes.call_all("isolate", folder=workdir, left_out=list(task.results))
+    jobs.await_job(Awaited(key, nodes.rental.name_on_cloud, task.local_results, workdir))
+    spec.update(key=key, workdir=workdir, notify=notify, env={**task.secrets, **spec["env"]})
     try:
         answer = nodes.head.call("submit", spec=spec)
     except errors.NodeUnreachable:
@@ -66,6 +78,16 @@ def fitting_gpus(task: Task, rental: Rental, for_exec: bool = False) -> float:
     )
 
 
+def _key(nodes: Fleet, job: object) -> str:
+    """It is stored first, so that even a second run of the command finds the first one's job."""
+    digest = hashlib.sha256(json.dumps(job, sort_keys=True).encode()).hexdigest()
+    pending = nodes.rental.pending
+    if not pending or pending.digest != digest:
+        pending = Submission(os.urandom(8).hex(), digest)
+    nodes.rental = rentals.submitting(nodes.rental, pending)
+    return pending.key
+
+
 def _spec(rental: Rental, task: Task, size: tuple[int, float], setup: SetupRule) -> dict[str, Any]:
     """All of the job but its secrets."""
     user = os.environ.get("USER") or os.environ.get("LOGNAME") or str(os.getuid())
@@ -82,5 +104,8 @@ def _spec(rental: Rental, task: Task, size: tuple[int, float], setup: SetupRule)
         "repeat_setup": setup == "always",
         "run": task.run,
         "env": {**envs, "SKYPILOT_USER": user, "SKYPILOT_CLUSTER_INFO": info},
+        "given_envs": StoredTask.of(task).task.envs,
         "has_secrets": bool(task.secrets),
+        "secret_names": list(task.secrets),
+        "awaited": bool(rental.armed),
     }

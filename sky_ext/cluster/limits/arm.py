@@ -58,6 +58,7 @@ def arguments(rental: Rental, limits: Limits, config: Config) -> dict[str, Any]:
         "idle_seconds": limits.idle_seconds if idles else None,
         "wait_for": limits.wait_for or "jobs_and_ssh",
         "down": bool(limits.down),
+        "results_wait": config.results_wait,
         "grace": config.grace_period,
         "hourly_cost": rental.running_cost,
         "stopped_cost": rental.stopped_cost,

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import NamedTuple
 
 from sky_ext import parallel
 from sky_ext.cluster.nodes.fleet import Fleet
 from sky_ext.config import Config
 from sky_ext.events import Report, Step
 from sky_ext.remote import transfer
+from sky_ext.state import rentals
 from sky_ext.task.model import GitSource, Task
 
 WORKDIR = "~/sky_workdir"
@@ -24,10 +26,16 @@ if git fetch -q --depth 1 -- sky-ext "$REF"; then commit=FETCH_HEAD; else
   git fetch -q -- sky-ext '+refs/heads/*:refs/remotes/origin/*'
   commit=$(git rev-parse --verify --end-of-options "$REF^{commit}")
 fi
+before=$(git rev-parse -q --verify HEAD || echo none)
 git checkout -q --detach "$commit"
 [ ! -e .gitmodules ] || git submodule -q update --init --recursive
-git rev-parse HEAD
+echo "$before" "$(git rev-parse HEAD)"
 """
+
+
+class Sent(NamedTuple):
+    commit: str  # if the workdir comes from git
+    changed_workdir: bool
 
 
 def uploads(task: Task) -> list[transfer.Upload]:
@@ -37,16 +45,20 @@ def uploads(task: Task) -> list[transfer.Upload]:
     return [transfer.Upload.of(source, destination) for destination, source in pairs.items()]
 
 
-def send(nodes: Fleet, task: Task, config: Config, report: Report) -> str:
-    """Returns the commit, if the workdir comes from git."""
-    commit = ""
+def send(nodes: Fleet, task: Task, config: Config, report: Report) -> Sent:
+    commit, changed = "", False
     if isinstance(source := task.workdir, GitSource):
         report(Step("Fetching the workdir from git"))
         token = task.secrets.get("GIT_TOKEN", task.envs.get("GIT_TOKEN", ""))
         env = {"URL": source.url, "REF": source.ref or "HEAD", "GIT_TOKEN": token}
         timeout = config.provision_timeout
         said = parallel.map_all(lambda agent: agent.run("git", _CLONE, env, timeout), nodes.agents)
-        commit = said[0].split()[-1]
+        before, commit = said[0].split()[-2:]
+        changed = before != commit
     for upload in uploads(task):
-        transfer.sync(nodes.agents, upload, report)
-    return commit
+        moved = transfer.sync(nodes.agents, upload, report)
+        changed = changed or (moved and upload.destination == WORKDIR)
+    if task.workdir:
+        folder = task.workdir.absolute() if isinstance(task.workdir, Path) else None
+        nodes.rental = rentals.synced(nodes.rental, folder)
+    return Sent(commit, changed)

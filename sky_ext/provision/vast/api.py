@@ -15,7 +15,8 @@ from operator import itemgetter
 from typing import Any, TypeVar
 
 from sky_ext import waiting
-from sky_ext.errors import CloudError, CloudUnreachable, ExtraMissing
+from sky_ext.errors import CloudError, CloudUnreachable
+from sky_ext.provision import sdks
 from sky_ext.provision.retry import Throttled, Transient, retrying
 from sky_ext.provision.vast import credentials, pacing, refusals
 
@@ -40,11 +41,7 @@ class VastApi:
         self._keys = credentials.find()
         self.key = self._keys[0]
         self.url = endpoint_url()
-        try:
-            from vastai.api.client import VastClient
-        except ImportError as error:
-            raise ExtraMissing.named("vast") from error
-        self._client = VastClient
+        self._client = sdks.load("vastai.api.client", "vast").VastClient
 
     def user(self) -> Row:
         def read(reply: Row) -> Row:

@@ -1,0 +1,157 @@
+"""Hands a job's outcome and log to the launcher, and holds a halt back until it has them."""
+
+from __future__ import annotations
+
+import os
+import time
+from contextlib import suppress
+from typing import Any
+
+from . import jobs, masking, node
+from .wire import CHUNK, Link
+
+# Jobs whose results are not safe yet. It lasts, so that no later autodown takes them either.
+_UNCOLLECTED = f"{jobs.FOLDER}/uncollected"
+_AWAITED = f"{node.MEMORY}/awaited"  # by job: when a launcher last asked for its outcome
+_FETCHING = f"{node.MEMORY}/fetching"
+_LISTENING_SECONDS = 60  # a launcher that has not asked for this long is away
+_OUTCOME_SECONDS = 10
+_LONGEST_FETCH = 3600
+
+is_passive = False  # this process serves a collector, whose downloads are not activity
+
+
+def expect(job_id: int, spec: dict[str, Any]) -> None:
+    if spec["local_results"] or spec["bucket_results"]:
+        os.makedirs(_UNCOLLECTED, exist_ok=True)
+        left = {"local": spec["local_results"], "buckets": spec["bucket_results"]}
+        node.save(f"{_UNCOLLECTED}/{job_id}", left)
+    if spec["awaited"]:
+        _touch(f"{_AWAITED}/{job_id}")
+
+
+def by_keys(keys: list[str]) -> dict[str, Any]:
+    """The jobs that these keys of a submit have made."""
+    found = {}
+    for key in keys:
+        if job_id := node.load(f"{jobs.KEYS}/{key}"):
+            _touch(f"{_AWAITED}/{job_id}")
+            found[key] = {**jobs.get(job_id), "log_size": _log_size(job_id)}
+    return found
+
+
+def note_secrets(job_id: int, spec: dict[str, Any]) -> None:
+    """The secrets go with the job, so keep where they are in its log."""
+    if spec.get("secret_names"):
+        with suppress(OSError):
+            node.save(_spans_path(job_id), _secrets(spec).spans(jobs.log_path(job_id)))
+
+
+def copy_log(link: Link, job_id: int, offset: int, most: int) -> int:
+    """Stream the log from `offset`, or only its last `most` bytes. Returns where that ended."""
+    job, spec = jobs.get(job_id), node.load(jobs.spec_path(job_id))
+    spans, size = node.load(_spans_path(job_id)), _log_size(job_id)
+    secrets = _secrets(spec) if spec and "secret_names" in spec else None
+    can_mask = secrets or spans is not None or not job["has_secrets"]
+    if can_mask and offset < size:
+        with open(jobs.log_path(job_id), "rb") as file:
+            if size - offset > most:
+                skipped = file.seek(size - most) + len(file.readline(most // 2)) - offset
+                link.send(b"\nsky-ext: %d bytes of the log are not in this copy\n" % skipped)
+                offset += skipped
+            while offset < size:
+                file.seek(offset)
+                data = file.read(min(16 * CHUNK, size - offset))
+                if secrets:
+                    text, taken = secrets.mask(data, final=False)
+                else:
+                    here = [(start - offset, end - offset) for start, end in spans or ()]
+                    text, taken = masking.hide(data, here, len(data))
+                if not taken:
+                    break
+                link.send(text)
+                offset += taken
+    link.send(b"")
+    return offset
+
+
+def stay_passive() -> None:
+    global is_passive
+    is_passive = True
+
+
+def note_fetch() -> None:
+    _touch(_FETCHING)
+
+
+def collected(job_id: int) -> None:
+    """The launcher has the outcome, the log and the local results."""
+    settle(job_id, "local")
+    node.remove(f"{_AWAITED}/{job_id}")
+
+
+def settle(job_id: int, kind: str) -> None:
+    with node.locked("results"):
+        if left := node.load(path := f"{_UNCOLLECTED}/{job_id}"):
+            left[kind] = []
+            if any(left.values()):
+                node.save(path, left)
+            else:
+                node.remove(path)
+
+
+def uncollected() -> dict[int, dict[str, Any]]:
+    found = {int(name): node.load(f"{_UNCOLLECTED}/{name}") for name in _numbered(_UNCOLLECTED)}
+    return {job_id: left for job_id, left in found.items() if left}
+
+
+def wait(patience: float, may_take_long: bool) -> bool:
+    """Before a halt. Returns whether all declared results are safe.
+
+    With `may_take_long`, the patience counts from the last sign of a fetch that is under way.
+    """
+    began = last_sign = time.monotonic()
+    stamp = _changed(_FETCHING)
+    listening = [
+        path
+        for path in (f"{_AWAITED}/{name}" for name in _numbered(_AWAITED))
+        if time.time() - _changed(path) < _LISTENING_SECONDS
+    ]
+    while (now := time.monotonic()) - began < _LONGEST_FETCH and os.path.exists(jobs.HALTING):
+        if may_take_long and stamp != (stamp := _changed(_FETCHING)):
+            last_sign = now
+        awaited = now - began < min(_OUTCOME_SECONDS, patience) and any(map(_changed, listening))
+        to_fetch = any(left["local"] for left in uncollected().values())
+        if not (awaited or (to_fetch and now - last_sign < patience)):
+            break
+        time.sleep(0.1)
+    return not _numbered(_UNCOLLECTED)
+
+
+def _secrets(spec: dict[str, Any]) -> masking.Secrets:
+    return masking.Secrets(spec["env"][name] for name in spec["secret_names"])
+
+
+def _spans_path(job_id: int) -> str:
+    return f"{jobs.FOLDER}/{job_id}.secret-spans"
+
+
+def _log_size(job_id: int) -> int:
+    path = jobs.log_path(job_id)
+    return os.path.getsize(path) if os.path.exists(path) else 0
+
+
+def _numbered(folder: str) -> list[str]:
+    return list(filter(str.isdigit, os.listdir(folder))) if os.path.isdir(folder) else []
+
+
+def _changed(path: str) -> float:
+    with suppress(OSError):
+        return os.stat(path).st_mtime
+    return 0.0
+
+
+def _touch(path: str) -> None:
+    with suppress(OSError):
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        node.write(path, "")

@@ -1,0 +1,56 @@
+"""The controller's loop: each piece of work gets a thread, until none is left."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from logging.handlers import RotatingFileHandler
+
+from sky_ext import home
+from sky_ext.cluster.jobs import logcopy
+from sky_ext.controller import collector
+from sky_ext.state import controller
+
+log = logging.getLogger("sky_ext.controller")
+
+_TICK = 0.5
+_PAUSE_AFTER_CRASH = 30
+_LOG_BYTES = 1 << 20
+
+
+def work() -> dict[str, Callable[[], None]]:
+    """From the records alone, so that a crash or a sleep loses nothing."""
+    return {
+        f"collect {rental.name_on_cloud}": partial(collector.watch, rental)
+        for rental in controller.to_collect()
+    }
+
+
+def serve() -> bool:
+    """Returns True once no work is left, and False if the home has gone."""
+    path = home.folder("logs") / "controller.log"
+    file = RotatingFileHandler(path, maxBytes=_LOG_BYTES, backupCount=1, delay=True)
+    logging.basicConfig(handlers=[file], format="%(asctime)s %(message)s")
+    log.setLevel(logging.INFO)
+    threads: dict[str, threading.Thread] = {}
+    while controller.is_me():
+        threads = {name: thread for name, thread in threads.items() if thread.is_alive()}
+        if not (wanted := work()) and not threads:
+            logcopy.prune()
+            return True
+        for name in wanted.keys() - threads.keys():
+            threads[name] = threading.Thread(target=_run, args=(name, wanted[name]), daemon=True)
+            threads[name].start()
+        time.sleep(_TICK)
+    return False
+
+
+def _run(name: str, piece: Callable[[], None]) -> None:
+    try:
+        piece()
+    except Exception:
+        log.exception("%s failed, and will be tried again.", name)
+        time.sleep(_PAUSE_AFTER_CRASH)

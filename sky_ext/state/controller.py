@@ -1,0 +1,105 @@
+"""Whether the controller has work and is running, and starting it. Its work is in controller/."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from sky_ext import home, waiting
+from sky_ext.errors import StateError
+from sky_ext.state import jobs, rentals
+from sky_ext.state.records import Phase, Rental
+
+LOCK_DESCRIPTOR = 3
+
+
+@dataclass(frozen=True)
+class Controller:
+    pid: int | None  # None when it is not running
+    collecting: tuple[str, ...]  # the clusters whose jobs it follows
+    stranded: tuple[str, ...]  # those that are off, with results that it could not fetch
+
+
+def controller_status() -> Controller:
+    """The process that collects detached jobs' logs, outcomes and results."""
+    collecting = tuple(rental.name for rental in to_collect())
+    unfetched = {job.name_on_cloud for job in jobs.awaited() if job.results}
+    holders = (
+        [each for each in rentals.present() if each.name_on_cloud in unfetched] if unfetched else []
+    )
+    return Controller(
+        _pid(), collecting, tuple(each.name for each in holders if not each.meter.running)
+    )
+
+
+def to_collect() -> list[Rental]:
+    """A job is followed if it has results to fetch, or its cluster may go away by itself."""
+    if not (waited := [job for job in jobs.awaited() if job.key]):
+        return []
+    with_jobs = {job.name_on_cloud for job in waited}
+    with_results = {job.name_on_cloud for job in waited if job.results}
+    return [
+        rental
+        for rental in rentals.present()
+        if rental.phase in (Phase.UP, Phase.DEGRADED)
+        and rental.meter.running
+        and rental.name_on_cloud in (with_jobs if rental.armed else with_results)
+    ]
+
+
+def has_work() -> bool:
+    return bool(to_collect())
+
+
+def revive_controller() -> None:
+    """Start it if it has work and is not running. It holds no terminal, pipe or folder of ours."""
+    with suppress(StateError, OSError):  # the next command tries again
+        if (home.path() / "state.db").exists() and _pid() is None and has_work():
+            home.folder("locks")
+            with _path().open("a") as lock:
+                for _ in waiting.poll(1, 0.02):  # a look by `_pid` holds the lock for a moment
+                    with suppress(BlockingIOError):
+                        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                        return _start(lock)
+                    if _pid() is not None:
+                        break
+
+
+def _start(lock: IO[str]) -> None:
+    """It inherits the lock, so that no second one can start while it loads."""
+    import subprocess
+
+    lock.truncate(0)
+    script = f'"$0" -m sky_ext.controller {LOCK_DESCRIPTOR}>&1 >/dev/null & echo $!'
+    subprocess.run(
+        ["/bin/sh", "-c", script, sys.executable],
+        stdin=subprocess.DEVNULL,
+        stdout=lock,
+        stderr=subprocess.DEVNULL,
+        cwd="/",
+        env={**os.environ, "SKY_EXT_HOME": str(home.path())},
+        start_new_session=True,
+    )
+
+
+def is_me() -> bool:
+    """False once the home has been deleted or replaced under this process."""
+    return _pid() in (0, os.getpid())  # its starter may not have written the number yet
+
+
+def _pid() -> int | None:
+    with suppress(OSError), _path().open() as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return int(file.read() or 0)
+    return None
+
+
+def _path() -> Path:
+    return home.path() / "locks" / "controller"

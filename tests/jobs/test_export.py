@@ -1,0 +1,59 @@
+"""`export` and `import`: one cluster, two computers."""
+
+import contextlib
+
+import pytest
+
+
+@pytest.fixture
+def other(cli, fakes):
+    """A second computer, with the same accounts."""
+    from tests.fakes.command import Cli
+
+    with contextlib.closing(Cli(fakes)) as second:
+        yield second
+
+
+@pytest.fixture
+def exported(cli, on_pod):
+    on_pod(run="echo from the first")
+    said = cli.run("export", "work", "work.json")
+    assert "key" in said.stderr
+    return cli.cwd / "work.json"
+
+
+@pytest.mark.parametrize("first_ends_it", [True, False])
+def test_both_use_it_and_either_takes_it_down(cli, other, runpod, exported, first_ends_it):
+    assert exported.stat().st_mode & 0o777 == 0o600
+    other.run("import", exported)
+    other.run("import", exported)
+
+    assert other.run("exec", "work", "echo from the second").stdout == "from the second\n"
+    assert other.run("logs", "work", 1).stdout == "from the first\n"
+    assert cli.run("logs", "work").stdout == "from the second\n"
+    assert other.status(refresh=True)["work"]["status"] == "UP"
+
+    ender, left = (cli, other) if first_ends_it else (other, cli)
+    ender.run("down", "-y", "work")
+    assert runpod.holdings() == []
+    assert "gone" in left.run("exec", "work", "true", check=False).stderr
+    assert left.status(refresh=True) == {}
+
+
+def test_a_wrong_file_is_refused_and_nothing_is_overwritten(cli, other, exported):
+    (notes := cli.cwd / "notes.txt").write_text("mine")
+    assert cli.run("export", "work", notes, check=False).exit_code == 2
+    assert notes.read_text() == "mine"
+
+    text = exported.read_text()
+    newer = text.replace('"sky_ext_cluster": 1', '"sky_ext_cluster": 2')
+    for content, cause in [
+        (text[:200], "not an exported"),
+        ("", "not an exported"),
+        (newer, "newer"),
+    ]:
+        notes.write_text(content)
+        assert cause in other.run("import", notes, check=False).stderr
+    notes.write_bytes(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode())
+    other.run("import", notes)
+    assert list(other.status()) == ["work"]
