@@ -127,7 +127,6 @@ def test_the_launcher_names_no_cloud(layer):
     [
         (["--help"], set(), "Usage"),
         (["status"], set(), "work"),
-        # paramiko imports invoke, which imports yaml.
         # paramiko imports YAML.
         (["exec", "work", "echo it ran"], {"paramiko", "yaml"}, "it ran"),
     ],
