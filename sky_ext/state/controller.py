@@ -65,7 +65,7 @@ def revive_controller() -> None:
                 for _ in waiting.poll(1, 0.02):  # a look by `_pid` holds the lock for a moment
                     with suppress(BlockingIOError):
                         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                        return _start(lock)
+                        _start(lock)
                     if _pid() is not None:
                         break
 
