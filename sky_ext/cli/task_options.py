@@ -116,7 +116,10 @@ def read_task(entrypoint: Sequence[str], options: Options) -> Task:
         task = reader.read_file(path, given, label=_flag)
     else:
         task = reader.read_mapping({"run": _command(entrypoint)}, given, label=_flag)
-    return replace(task, limits=_limits(task, options), notices=(*task.notices, *notices))
+    files = [*options.get("secret_file", ()), *options.get("env_file", ())]
+    sources = (*(Path(file).expanduser().absolute() for file in files), *task.sources)
+    task = replace(task, limits=_limits(task, options), sources=sources)
+    return replace(task, notices=(*task.notices, *notices))
 
 
 def read_limits(options: Options) -> Limits:

@@ -10,7 +10,7 @@ from sky_ext.cluster.jobs import logcopy
 from sky_ext.cluster.rent import release
 from sky_ext.config import Config, reader
 from sky_ext.events import Notice, Report, Step, harmless, ignore
-from sky_ext.state import jobs, locks
+from sky_ext.state import jobs, keepers, locks
 from sky_ext.state.records import Phase, Rental
 
 _LOCK_SECONDS = 900  # an interrupted launch deletes its own attempt first
@@ -28,7 +28,8 @@ def down(name: str, *, purge: bool = False, force: bool = False, report: Report 
     report = harmless(report)
     config = reader.load(report, lenient=True)
     with ending.even_unrecorded(name, report), ExitStack() as stack:
-        stack.enter_context(locks.going_down(names.check(name), _LOCK_SECONDS))
+        kept = ending.dismiss_keeper(names.check(name), False, report)
+        stack.enter_context(locks.going_down(name, _LOCK_SECONDS))
         existed = ending.records(name, report)
         waiting = Step(f"Interrupting the command that is working on {name}")
         try:
@@ -39,13 +40,15 @@ def down(name: str, *, purge: bool = False, force: bool = False, report: Report 
                 stack.enter_context(locks.cluster(name, _LOCK_SECONDS))
         if found := ending.records(name, ignore):
             parallel.finish_all(lambda rental: _down(rental, config, purge, force, report), found)
-        elif not existed:
+        elif not (existed or kept):
             _down_orphans(name, config, existed is not None, report)
 
 
 def down_effects(name: str) -> str:
     """What `down` would end that its name does not tell: running jobs, or an orphan."""
     found = ending.records(names.check(name), ignore)
+    if found is not None and (keeper := keepers.of(name)):
+        return f"Deleting {name} also ends {keeper.title}."
     if found:
         return _running_jobs(found[0]) if found[0].claimed and found[0].meter.running else ""
     from sky_ext.cluster.status import orphans

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from sky_ext import home
 from sky_ext.errors import StateError
 from sky_ext.events import Notice, Report
-from sky_ext.state import database, rentals
+from sky_ext.state import database, keepers, rentals
 from sky_ext.state.records import Rental
 
 
@@ -23,6 +23,13 @@ def even_unrecorded(name: str, report: Report) -> Iterator[None]:
                 text = f"What happened to {name} could not be recorded. {failures[0].message}"
                 fix = "Once that is mended, `sky-ext status --refresh` puts the record right."
                 report(Notice(f"{text} {fix}", warning=True))
+
+
+def dismiss_keeper(name: str, disk_wanted: bool, report: Report) -> bool:
+    """Or the controller would rent another machine, and the bill would go on."""
+    if keeper := keepers.dismiss(name, disk_wanted):
+        report(Notice(f"{name} belongs to {keeper.title}, which ends with it."))
+    return bool(keeper)
 
 
 def records(name: str, report: Report) -> list[Rental] | None:

@@ -31,6 +31,7 @@ def stop(name: str, *, force: bool = False, report: Report = ignore) -> None:
         cloud = lookup.cloud_of(rental, config)
         _check_can_stop(rental, cloud)
         rental = lookup.confirm_account(rental, cloud)
+        ending.dismiss_keeper(name, True, report)
         if not cloud.api.query_instances(rental.name_on_cloud, rental.provider_config):
             raise errors.ClusterError(
                 f"Cluster {name!r} has no nodes left to stop.", f"Run `sky-ext down {name}`."

@@ -1,13 +1,7 @@
-"""Started by `revive_controller`, which hands it the lock."""
+"""Started by `revive_controller`, which hands it the lock and the inbox."""
 
 from __future__ import annotations
 
-import os
-
 from sky_ext.controller import loop
-from sky_ext.state import controller
 
-os.set_inheritable(controller.LOCK_DESCRIPTOR, False)
-if loop.serve():
-    os.close(controller.LOCK_DESCRIPTOR)
-    controller.revive_controller()  # work that arrived under the lock has started no other
+loop.serve()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from logging.handlers import RotatingFileHandler
 from sky_ext import home
 from sky_ext.cluster.jobs import logcopy
 from sky_ext.controller import collector
-from sky_ext.state import controller
+from sky_ext.state import controller, inbox
 
 log = logging.getLogger("sky_ext.controller")
 
@@ -29,8 +30,11 @@ def work() -> dict[str, Callable[[], None]]:
     }
 
 
-def serve() -> bool:
-    """Returns True once no work is left, and False if the home has gone."""
+def serve() -> None:
+    """Returns once no work is left, or the home has gone."""
+    for descriptor in (controller.LOCK_DESCRIPTOR, inbox.DESCRIPTOR):
+        os.set_inheritable(descriptor, False)
+    threading.Thread(target=inbox.receive, daemon=True).start()
     path = home.folder("logs") / "controller.log"
     file = RotatingFileHandler(path, maxBytes=_LOG_BYTES, backupCount=1, delay=True)
     logging.basicConfig(handlers=[file], format="%(asctime)s %(message)s")
@@ -38,14 +42,22 @@ def serve() -> bool:
     threads: dict[str, threading.Thread] = {}
     while controller.is_me():
         threads = {name: thread for name, thread in threads.items() if thread.is_alive()}
-        if not (wanted := work()) and not threads:
-            logcopy.prune()
-            return True
+        if not (wanted := work()) and not threads and _resign():
+            return
         for name in wanted.keys() - threads.keys():
             threads[name] = threading.Thread(target=_run, args=(name, wanted[name]), daemon=True)
             threads[name].start()
         time.sleep(_TICK)
-    return False
+
+
+def _resign() -> bool:
+    logcopy.prune()
+    with controller.starting_or_ending():
+        if controller.has_work():
+            return False
+        inbox.remove()
+        os.close(controller.LOCK_DESCRIPTOR)
+    return True
 
 
 def _run(name: str, piece: Callable[[], None]) -> None:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     # A name's path from the rules' folder is `above` + the name less `inside`. Innermost first.
     Rules = tuple[tuple[str, str, GitIgnoreSpec], ...]
 
+SNAPSHOTS = "snapshots"  # in the home. They hold only what git's rules have let through.
 _DEEPEST = 500  # many tools, and Python's own, fail on trees not much deeper
 
 
@@ -83,7 +84,7 @@ def _walk(source: Path, found: Listing) -> None:
 
 
 def _top(source: Path) -> _Folder:
-    if (source / ".skyignore").exists():
+    if (source / ".skyignore").exists() or (home.path() / SNAPSHOTS).resolve() in source.parents:
         return _Folder("", heeds_git=False)
     above = [source, *source.parents]
     depth = next((at for at, path in enumerate(above) if os.path.lexists(path / ".git")), 0)

@@ -5,17 +5,17 @@ from __future__ import annotations
 import fcntl
 import os
 import sys
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
 
-from sky_ext import home, waiting
-from sky_ext.errors import StateError
-from sky_ext.state import jobs, rentals
+from sky_ext import home
+from sky_ext.errors import SkyExtError
+from sky_ext.state import inbox, jobs, locks, rentals
 from sky_ext.state.records import Phase, Rental
 
 LOCK_DESCRIPTOR = 3
+_TURN_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -58,33 +58,45 @@ def has_work() -> bool:
 
 def revive_controller() -> None:
     """Start it if it has work and is not running. It holds no terminal, pipe or folder of ours."""
-    with suppress(StateError, OSError):  # the next command tries again
-        if (home.path() / "state.db").exists() and _pid() is None and has_work():
-            home.folder("locks")
-            with _path().open("a") as lock:
-                for _ in waiting.poll(1, 0.02):  # a look by `_pid` holds the lock for a moment
-                    with suppress(BlockingIOError):
-                        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                        _start(lock)
-                    if _pid() is not None:
-                        break
+    with suppress(SkyExtError, OSError):  # the next command tries again
+        if (home.path() / "state.db").exists() and has_work():
+            with starting_or_ending():
+                _start()
 
 
-def _start(lock: IO[str]) -> None:
-    """It inherits the lock, so that no second one can start while it loads."""
+def entrust(secrets: inbox.Secrets) -> None:
+    """Revive it, and give it these secrets and this command's credentials."""
+    if has_work():
+        with starting_or_ending(), suppress(OSError):  # it then says what it lacks
+            _start()
+            inbox.send(secrets)
+
+
+def starting_or_ending() -> AbstractContextManager[None]:
+    """Under this lock, new work is either seen by the controller or finds it gone."""
+    return locks.cluster("the controller", _TURN_SECONDS)
+
+
+def _start() -> None:
+    """It inherits the lock and the inbox, so both work while it is still loading."""
+    if _pid() is not None:
+        return
     import subprocess
 
-    lock.truncate(0)
-    script = f'"$0" -m sky_ext.controller {LOCK_DESCRIPTOR}>&1 >/dev/null & echo $!'
-    subprocess.run(
-        ["/bin/sh", "-c", script, sys.executable],
-        stdin=subprocess.DEVNULL,
-        stdout=lock,
-        stderr=subprocess.DEVNULL,
-        cwd="/",
-        env={**os.environ, "SKY_EXT_HOME": str(home.path())},
-        start_new_session=True,
-    )
+    streams = f"{LOCK_DESCRIPTOR}>&1 >/dev/null"
+    script = f'exec {inbox.DESCRIPTOR}<>"$1"; "$0" -m sky_ext.controller {streams} & echo $!'
+    with _path().open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # a look by `_pid` holds it for a moment
+        lock.truncate(0)
+        subprocess.run(
+            ["/bin/sh", "-c", script, sys.executable, inbox.make()],
+            stdin=subprocess.DEVNULL,
+            stdout=lock,
+            stderr=subprocess.DEVNULL,
+            cwd="/",
+            env={**os.environ, "SKY_EXT_HOME": str(home.path())},
+            start_new_session=True,
+        )
 
 
 def is_me() -> bool:

@@ -34,6 +34,10 @@ def named(name: str) -> Rental | None:
     return next(iter(all_named(name)), None)
 
 
+def ever_named(name: str) -> list[Rental]:
+    return _select("name = ?", name)
+
+
 def history(since: float = 0.0) -> list[Rental]:
     return _select("ended >= ? ORDER BY ended", since)
 

@@ -36,7 +36,8 @@ Review = Callable[[Fields, Report], None]
 
 def of_file(path: Path, overrides: Mapping[str, Any], label: Label = str) -> Contents:
     report = Report(str(path))
-    return _read(_document(path, report), _flags(overrides, label, report), report)
+    contents = _read(_document(path, report), _flags(overrides, label, report), report)
+    return {**contents, "sources": (path.absolute(),)}
 
 
 def of_mapping(

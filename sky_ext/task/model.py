@@ -52,6 +52,8 @@ class Task:
     notices: tuple[str, ...] = ()  # one line each: ignored hints, keys given twice
     results: Mapping[str, Path | Bucket] = field(default_factory=dict)  # by path on the head
     notify: str | None = field(default=None, repr=False)  # a webhook's URL, which is a secret
+    # The task file and the env files, in which a controller can find the secrets again.
+    sources: tuple[Path, ...] = field(default=(), compare=False)
 
     @property
     def local_results(self) -> dict[str, Path]:

@@ -18,7 +18,7 @@ MAX_VALUE_BYTES = 130_000  # Linux starts no program with a longer variable than
 MAX_FILLED = 4096
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 _NAME_RULE = "Use letters, digits and '_', and do not start with a digit."
-_LOGIN = tuple(f"SKYPILOT_DOCKER_{part}" for part in ("SERVER", "USERNAME", "PASSWORD"))
+LOGIN = tuple(f"SKYPILOT_DOCKER_{part}" for part in ("SERVER", "USERNAME", "PASSWORD"))
 
 ENVS = MapOf(values.TEXT, "Write one `NAME: value` to a line, indented, with no '-' or '='.")
 _REFERENCE = Scalar(
@@ -37,7 +37,7 @@ class Variables:
         self._offline = offline
         self._values: dict[str, str | None] = {}
         self._lines: dict[str, int] = {}
-        self._secret = {_LOGIN[2]}
+        self._secret = {LOGIN[2]}
 
     def add(self, given: Fields | list[str | Fields] | None, line: int, secret: bool) -> None:
         """Later values win, but a null never replaces a value."""
@@ -85,17 +85,17 @@ class Variables:
                 )
 
     def registry_login(self) -> RegistryLogin | None:
-        server, username, password = (self._values.get(name) for name in _LOGIN)
+        server, username, password = (self._values.get(name) for name in LOGIN)
         if server and username and password:
             return RegistryLogin(server.strip(), username.strip(), password)
         # A null is reported as such, and offline the rest may still come from flags.
-        lacking = [name for name in _LOGIN if self._values.get(name, "") == ""]
-        line = max(self._lines.get(name, 0) for name in _LOGIN)
+        lacking = [name for name in LOGIN if self._values.get(name, "") == ""]
+        line = max(self._lines.get(name, 0) for name in LOGIN)
         if (username or password) and lacking and not self._offline:
             fix = "Give all three in envs or secrets. Docker Hub's server is docker.io."
             self._report.problem(line, f"The registry login lacks {' and '.join(lacking)}.", fix)
         elif server and lacking and not self._offline:
-            self._report.notice(line, f"{_LOGIN[0]} is ignored without a user name and password.")
+            self._report.notice(line, f"{LOGIN[0]} is ignored without a user name and password.")
         return None
 
     def fill(self, node: Node) -> Node:
