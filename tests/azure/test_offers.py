@@ -7,8 +7,9 @@ import pytest
 from sky_ext import gpus
 from sky_ext.errors import CloudUnreachable, Unsupported
 from sky_ext.provision import snapshots
-from sky_ext.provision.azure import Settings, catalog_offers, fetch_catalog
+from sky_ext.provision.azure import Settings, catalog_offers, fetch_catalog, list_offers
 from sky_ext.provision.offers import Feature, OfferRequest
+from sky_ext.task.model import Amount
 from tests.azure.conftest import H100, T4, called, offers, request
 from tests.fakes import faults
 
@@ -28,7 +29,7 @@ def test_every_catalog_row_has_a_known_gpu_a_date_and_a_source():
     known = {gpu.name for gpu in gpus.known()}
     for row in snapshots.read("azure"):
         assert row["gpu"] in {"", *known}
-        assert datetime.date.fromisoformat(row["date"])
+        assert datetime.date.fromisoformat(f"{row['date']}-01"[:10])  # a day, or a month
         assert row["source"]
 
 
@@ -184,3 +185,19 @@ def test_an_empty_price_list_does_not_replace_the_catalog(cloud):
 
     with pytest.raises(CloudUnreachable):
         fetch_catalog(Settings())
+
+
+@pytest.mark.parametrize(
+    ("sizes", "cheapest"),
+    [
+        ({}, "D2s_v5"),
+        ({"memory_gb": Amount(1, True)}, "B2ats_v2"),
+        ({"memory_gb": Amount(2, True)}, "B2als_v2"),
+        ({"memory_gb": Amount(4, True)}, "D2s_v5"),
+        ({"memory_gb": Amount(1, True), "cpus": Amount(2)}, "D2s_v5"),
+    ],
+)
+def test_only_a_light_task_gets_a_burstable_size(cloud, sizes, cheapest):
+    found = list_offers(OfferRequest(region="eastus", **sizes), Settings())
+
+    assert min(found, key=lambda offer: offer.price).instance_type == f"Standard_{cheapest}"

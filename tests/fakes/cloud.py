@@ -114,6 +114,25 @@ class FakeCloud:
     def restart_node(self, node):
         raise NotImplementedError
 
+    def preempt(self, node, notice=0):
+        """Take the machine away, as this cloud does. One that warns first waits `notice` seconds.
+
+        With no notice, it is done on return.
+        """
+        if notice and self.give_notice(node):
+            stops = node.machine.stops
+            self.later(notice, lambda: node.machine.stops == stops and self.take_away(node))
+        else:
+            with self.lock:
+                self.take_away(node)
+
+    def give_notice(self, node):
+        """False where the cloud gives none."""
+        return False
+
+    def take_away(self, node):
+        self.stop_node(node)
+
     def use_wrong_key(self):
         raise NotImplementedError
 

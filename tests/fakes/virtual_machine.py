@@ -79,6 +79,15 @@ PODMAN_SETTINGS = {
 }
 HOSTS = f"{network.HUB} {' '.join(registry.HOSTS)}\n"
 POWER_OFF = "#!/bin/sh\nexec kill -USR1 1\n"
+# As systemd: SIGTERM for each process of the VM's own. Of a container, only process 1 gets it.
+BEGIN_SHUTDOWN = """
+: >/run/stopping
+own=$(readlink /proc/1/ns/pid)
+for each in $(ls /proc | grep -x '[0-9]*' | sort -rn); do
+  [ "$each" = $$ ] || [ "$(readlink "/proc/$each/ns/pid")" != "$own" ] || doomed="$doomed $each"
+done
+kill -TERM $doomed 2>/dev/null
+"""
 FULL_SUDO = "ALL=(ALL) NOPASSWD:ALL"
 MODULES = {"users", "write_files", "runcmd"}
 

@@ -25,6 +25,7 @@ DISK_PRICES = {
     "StandardSSD_LRS": {64: 4.80, 128: 9.60, 256: 19.20, 512: 38.40},
     "Premium_LRS": {64: 11.23, 128: 21.68, 256: 41.81, 512: 80.54},
 }
+BURSTABLE_MEMORY_GB = 2  # a task that asks for no more, and for no CPUs, is taken to be light
 NO_DOCKER = "The Ubuntu image for A10 sizes has no Docker with GPU support."
 
 
@@ -42,9 +43,16 @@ class Size:
         name, gpu, count, cpus, memory, infiniband = (row[column] for column in HARDWARE)
         return cls(name, gpu or None, float(count), int(cpus), float(memory), infiniband == "yes")
 
+    @property
+    def burstable(self) -> bool:
+        return self.name.startswith("Standard_B")
+
     def fits(self, request: OfferRequest) -> bool:
         if request.instance_type:
             return request.instance_type.lower() == self.name.lower()
+        memory = request.memory_gb
+        if self.burstable and (request.cpus or not memory or memory.value > BURSTABLE_MEMORY_GB):
+            return False
         wanted = [gpu.name for gpu in request.gpus]
         count = request.gpu_count
         return (
@@ -63,7 +71,9 @@ class Snapshot:
 
     def regions(self, settings: Settings, named: str | None = None) -> list[str]:
         by_network = settings.vpc_name if isinstance(settings.vpc_name, dict) else ()
-        regions = settings.regions or by_network or [row["region"] for row in self.rows]
+        # The burstable sizes' only known prices are from a region that we do not otherwise use.
+        usual = [row["region"] for row in self.rows if not Size.from_row(row).burstable]
+        regions = settings.regions or by_network or usual
         return list(dict.fromkeys(map(canonical_region, [named] if named else regions)))
 
     def price(self, size: Size, region: str, spot: bool) -> tuple[float, str] | None:
@@ -104,6 +114,8 @@ def offer(size: Size, region: str, price: float, date: str | None, request: Offe
             "No InfiniBand between the nodes: it needs an availability set, which takes neither "
             "spot VMs nor a zone."
         )
+    if size.burstable:
+        notes.append(f"{size.name} is burstable: Azure slows its CPUs under a lasting load.")
     if image.grid:
         notes.append("Azure installs the GRID driver at launch, which may reboot the VM.")
     return Offer(

@@ -47,6 +47,7 @@ class Access:
         router.add("POST", "/{tenant}/oauth2/v2.0/token", self.log_in, kind="read")
         router.add("GET", "/metadata/identity/oauth2/token", self.machine_token)
         router.add("GET", "/metadata/instance/compute", self.machine_facts)
+        router.add("GET", "/metadata/scheduledevents", self.scheduled_events)
         router.add("GET", "/subscriptions", self.list_subscriptions)
         for scope in (SUBSCRIPTION, GROUP):
             router.add("GET", f"{scope}{AUTHORIZATION}/permissions", self.list_permissions)
@@ -173,3 +174,9 @@ class Access:
     def machine_facts(self, request):
         vm = self._machine(request)
         return {"name": vm.id, "resourceId": vm.data["id"], "location": vm.data["location"]}
+
+    def scheduled_events(self, request):
+        """A VM also sees the events of others, such as those of its availability set."""
+        self._machine(request)
+        assert request.query["api-version"] == "2020-07-01"
+        return {"Events": [event for vm in self.cloud.nodes for event in vm.events]}

@@ -112,9 +112,16 @@ class FakeAzure(FakeCloud):
         return node.power in BILLED
 
     def stop_node(self, node):
-        """Also what an eviction does to a spot VM."""
         with self.lock:
             self.vms.release(node)
+
+    def give_notice(self, node):
+        node.events = [{"EventType": "Preempt", "Resources": [node.id], "NotBefore": ""}]
+        return True
+
+    def take_away(self, node):
+        deletes = node.data["properties"].get("evictionPolicy") == "Delete"
+        (self.vms.destroy if deletes else self.vms.release)(node)
 
     def delete_node(self, node):
         with self.lock:

@@ -13,6 +13,7 @@ from tests.fakes.gpu import Gpus
 CATALOG = Path(__file__).parents[3] / "catalogs" / "azure.csv"
 # A pattern for the size, its quota family, and what the driver says of each GPU.
 FAMILIES = (
+    (r"B\d+a[lt]s_v2", "standardBasv2Family", None, 0),
     (r"D\d+s_v5", "standardDSv5Family", None, 0),
     (r"D\d+s_v6", "StandardDsv6Family", None, 0),
     (r"E\d+s_v5", "standardESv5Family", None, 0),
@@ -41,7 +42,11 @@ class Size:
 
 @functools.cache
 def rows():
-    return list(csv.DictReader(CATALOG.read_text().splitlines()))
+    """The burstable sizes are sold in every region here, at the one price that is known."""
+    listed = list(csv.DictReader(CATALOG.read_text().splitlines()))
+    small = [row for row in listed if row["instance_type"].startswith("Standard_B")]
+    regions = dict.fromkeys(row["region"] for row in listed if row not in small)
+    return listed + [{**row, "region": region} for row in small for region in regions]
 
 
 @functools.cache

@@ -47,6 +47,7 @@ class Vm(Node):
     extensions: dict = field(default_factory=dict)
     nic: dict | None = None
     public: bool = False
+    events: list = field(default_factory=list)  # scheduled ones
 
     @property
     def spot(self):
@@ -263,7 +264,7 @@ class Vms:
 
     def release(self, vm):
         vm.machine.stop()
-        vm.power = "deallocated"
+        vm.power, vm.events = "deallocated", []
 
     def _guest_shutdown(self, vm):
         if vm.power == "running":

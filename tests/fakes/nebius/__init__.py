@@ -1,5 +1,6 @@
 """A fake Nebius: gRPC for the real SDK, REST and metadata for its VMs, which are real machines."""
 
+from tests.fakes import virtual_machine
 from tests.fakes.cloud import FakeCloud
 from tests.fakes.nebius import services, wire
 from tests.fakes.nebius.compute import Compute
@@ -76,9 +77,13 @@ class FakeNebius(FakeCloud):
             node.spec["stopped"] = True
             self.compute.halt(node)
 
-    def preempt(self, node):
-        with self.lock:
-            self.compute.halt(node)
+    def give_notice(self, node):
+        """Nebius speaks only of SIGTERM. That it is an ordinary shutdown is unconfirmed."""
+        node.machine.spawn(virtual_machine.BEGIN_SHUTDOWN)
+        return True
+
+    def take_away(self, node):
+        self.compute.halt(node)
 
     def break_node(self, node):
         with self.lock:

@@ -66,6 +66,7 @@ PLATFORMS = {
         {"eu-north1": (), "eu-west1": (), "us-central1": ()},
         (0, 0.015, 0.0045),
     ),
+    "cpu-e2": Platform(("2vcpu-8gb",), {"eu-north1": ()}, (0, 0.012, 0.0045)),
 }
 
 

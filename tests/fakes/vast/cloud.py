@@ -39,6 +39,7 @@ class FakeVast(FakeCloud):
         self.gaps = {}  # call name: the least seconds between two
         self.failed_creates = 0  # so many creates report failure, and rent all the same
         self.delivers_keys = True  # an attached key sometimes never arrives
+        self.outbid_for = None  # seconds, after `preempt`
         self._ids = itertools.count(49_000_001)
         self._outside_ports = itertools.count(20_001)
 
@@ -227,6 +228,12 @@ class FakeVast(FakeCloud):
         with self.lock:
             self.stop_node(node)
             node.gpu_taken = node.resumes = True
+
+    def take_away(self, node):
+        """It resumes unasked after `outbid_for` seconds, or at `free_gpu`."""
+        self.outbid(node)
+        if self.outbid_for is not None:
+            self.later(self.outbid_for, lambda: node in self.nodes and self.free_gpu(node))
 
     def free_gpu(self, node):
         """The other renter leaves, so a queued start or an outbid instance goes ahead."""
