@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from sky_ext.offers import Offer, OfferRequest
     from sky_ext.planner.accounts import Checked
     from sky_ext.planner.clouds import check, gpu_models, list_gpus, refresh_catalog
-    from sky_ext.planner.model import Choice, Plan, RuledOut
+    from sky_ext.planner.model import Choice, Plan, Race, RuledOut
     from sky_ext.planner.prices import Listing
     from sky_ext.planner.validate import validate
     from sky_ext.provision.instances import Account
@@ -59,6 +59,7 @@ __all__ = [
     "Offer",
     "OfferRequest",
     "Plan",
+    "Race",
     "Result",
     "RuledOut",
     "SkyExtError",
@@ -123,7 +124,7 @@ _MODULES = {
     "offers": "Offer OfferRequest",
     "planner.accounts": "Checked",
     "planner.clouds": "check gpu_models list_gpus refresh_catalog",
-    "planner.model": "Choice Plan RuledOut",
+    "planner.model": "Choice Plan Race RuledOut",
     "planner.prices": "Listing",
     "planner.validate": "validate",
     "provision.instances": "Account",

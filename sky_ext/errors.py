@@ -59,6 +59,10 @@ class Cancelled(SkyExtError):
     """The user declined, or `down` interrupted the command."""
 
 
+class LostRace(Cancelled):
+    """Another entrant was ready first."""
+
+
 class CloudError(SkyExtError):
     """Base of what provisioners raise. Raised as itself, it makes the launcher skip the cloud."""
 
@@ -74,8 +78,16 @@ class BadHost(OfferUnavailable):
     """The machine was rented but is broken, vanished or falls short. Its host is skipped."""
 
 
+class FallsShort(BadHost):
+    """The machine answers, and is not what was offered."""
+
+
 class WaitTimeout(OfferUnavailable):
     """A wait reached its deadline."""
+
+
+class NoLogin(WaitTimeout):
+    """The machine runs, and could never be logged in to. The user's network may be the cause."""
 
 
 # Next move: skip the region.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterable
 from contextvars import copy_context
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 from sky_ext import waiting
 from sky_ext.errors import Cancelled
@@ -48,6 +48,29 @@ def within(seconds: float, function: Callable[[], R]) -> R | Exception:
     thread.start()
     thread.join(seconds)
     return outcomes[0] if outcomes else TimeoutError()
+
+
+class Started(Generic[R]):
+    """A call in a daemon thread, which nobody need wait for. So it must only read."""
+
+    def __init__(self, function: Callable[[], R]) -> None:
+        self._outcome: list[R | Exception] = []
+        threading.Thread(target=copy_context().run, args=(self._run, function), daemon=True).start()
+
+    def done(self) -> bool:
+        return bool(self._outcome)
+
+    def result(self) -> R:
+        """Once it is done."""
+        if isinstance(outcome := self._outcome[0], Exception):
+            raise outcome
+        return outcome
+
+    def _run(self, function: Callable[[], R]) -> None:
+        try:
+            self._outcome.append(function())
+        except Exception as error:
+            self._outcome.append(error)
 
 
 def _run(

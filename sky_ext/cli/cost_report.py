@@ -30,7 +30,7 @@ def cost_report(days: int, everything: bool, output: str) -> None:
         return
     rows = [
         (
-            cluster.name,
+            cluster.name + " (lost a race)" * _lost(cluster),
             state,
             cluster.infra,
             size_text(cluster),
@@ -40,9 +40,19 @@ def cost_report(days: int, everything: bool, output: str) -> None:
         for cluster, state in pairs
     ]
     terminal.table(("NAME", "STATUS", "INFRA", "NODES", "RAN", "SPENT"), rows)
-    terminal.result(f"Total: {terminal.money(sum(cluster.spent or 0 for cluster in clusters))}")
+    losers = [cluster for cluster in clusters if _lost(cluster)]
+    of_which = f", of which the losers of races are {_spent(losers)}" if losers else ""
+    terminal.result(f"Total: {_spent(clusters)}{of_which}")
     terminal.say(
         "Estimated from the rates last seen, without volumes or traffic. The cloud's invoice is "
         "what counts.",
         dim=True,
     )
+
+
+def _lost(cluster: sky_ext.Cluster) -> bool:
+    return cluster.spare and cluster.status != "INIT"
+
+
+def _spent(clusters: list[sky_ext.Cluster]) -> str:
+    return terminal.money(sum(cluster.spent or 0 for cluster in clusters))

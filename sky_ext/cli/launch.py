@@ -10,7 +10,7 @@ import click
 import sky_ext
 from sky_ext.cli import arguments, outcome, terminal
 from sky_ext.cli.progress import Progress
-from sky_ext.cli.task_options import limit_options, read_task, task_options
+from sky_ext.cli.task_options import limit_options, race_options, read_task, task_options
 from sky_ext.errors import Cancelled, LaunchFailed, UsageError
 
 if TYPE_CHECKING:
@@ -34,6 +34,7 @@ _detach = click.option(
 @click.option(
     "-r", "--retry-until-up", is_flag=True, help="Keep trying while there is no capacity."
 )
+@race_options
 @click.option("--no-setup", is_flag=True, help="Skip setup.")
 @click.option("--repeat-setup", is_flag=True, help="Run setup even if it is unchanged.")
 @click.option("--fast", is_flag=True, hidden=True)  # what `launch` does anyway
@@ -173,7 +174,7 @@ def _whats_next(name: str) -> None:
     """However the launch ended, say what is left running."""
     from sky_ext.cli.status import limits_text
 
-    for cluster in [each for each in sky_ext.status() if each.name == name]:
+    for cluster in [each for each in sky_ext.status() if each.name == name][:1]:
         rate = terminal.money(cluster.hourly_cost)
         terminal.say(f"Cluster {name} is {cluster.status} on {cluster.infra}, at {rate}/h.")
         if cluster.limits:

@@ -9,7 +9,7 @@ from dataclasses import asdict
 from datetime import date
 from typing import Any
 
-from sky_ext import Choice, Limits, Offer, Plan, RuledOut, Task
+from sky_ext import Choice, Limits, Offer, Plan, Race, RuledOut, Task
 from sky_ext.cli import terminal
 from sky_ext.cli.terminal import duration, money
 
@@ -53,6 +53,12 @@ def as_json(plan: Plan) -> dict[str, Any]:
         ],
         "ceiling": round(plan.ceiling, 6),
         "limits": asdict(plan.limits),
+        "race": plan.race
+        and {
+            **asdict(plan.race),
+            "loser_cost": round(plan.loser_cost, 6),
+            "most_cost": round(plan.loser_cost * plan.race.most_rented, 6),
+        },
         "ruled_out": [
             {"cloud": item.cloud, "reason": item.reason, "hint": item.hint}
             for item in plan.ruled_out
@@ -148,8 +154,23 @@ def _terms(plan: Plan) -> Iterator[str]:
             + f" {dearer} dearer would need your consent."
             * (dearer > 0)
         )
+    if plan.race:
+        yield from _race(plan, plan.race)
     if plan.limits.any:
         yield f"Limits: {_limits(plan.limits)}."
+
+
+def _race(plan: Plan, race: Race) -> Iterator[str]:
+    pace = f", one more whenever the last is {duration(race.after)} late" if race.after else ""
+    yield (
+        f"Race: up to {race.size} at once{pace}, at up to {money(plan.ceiling * race.size)}/h "
+        "together. The first that is ready is kept, even if it is not the cheapest."
+    )
+    yield (
+        f"Each loser costs at most {money(plan.loser_cost)}, and the race at most "
+        f"{money(plan.loser_cost * race.most_rented)} if all of {race.most_rented} machines fail. "
+        "Traffic and the time to delete them are extra."
+    )
 
 
 def _limits(limits: Limits) -> str:

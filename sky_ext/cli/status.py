@@ -153,6 +153,7 @@ def _total(clusters: Sequence[Cluster], with_volumes: bool) -> None:
 
 
 def _addresses(clusters: Sequence[Cluster], options: Mapping[str, Any], output: str) -> None:
+    clusters = [each for each in clusters if not each.spare] or clusters[:1]
     if len(clusters) != 1:
         raise UsageError("Addresses are shown for one cluster.", "Give its name.")
     cluster = clusters[0]

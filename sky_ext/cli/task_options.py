@@ -46,7 +46,7 @@ _KEY_FLAGS = {
 }
 _OVERRIDES = (
     *(flag[2:].replace("-", "_") for flag in _KEY_FLAGS),
-    *("instance_type", "use_spot", "ports"),
+    *("instance_type", "use_spot", "ports", "race", "race_after"),
 )
 
 
@@ -82,6 +82,13 @@ task_options = _all(
     _repeated("--results", metavar="PATH[=TO]", help="Bring this back, to a folder or a bucket."),
     secret_options,
     _repeated("--config", "task_config", metavar="CLOUD.KEY=VALUE", help="A cloud's setting."),
+)
+
+race_options = _all(
+    click.option("--race", metavar="N", help="Rent up to N offers at once; keep the first ready."),
+    click.option(
+        "--race-after", metavar="TIME", help="Rent one more only when the last is this late: 3m."
+    ),
 )
 
 limit_options = _all(

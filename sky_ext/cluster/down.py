@@ -7,10 +7,10 @@ from contextlib import ExitStack
 from sky_ext import errors, names, parallel
 from sky_ext.cluster import ending, lookup
 from sky_ext.cluster.jobs import logcopy
-from sky_ext.cluster.rent import release
+from sky_ext.cluster.rent import leftovers, release
 from sky_ext.config import Config, reader
 from sky_ext.events import Notice, Report, Step, harmless, ignore
-from sky_ext.state import jobs, keepers, locks
+from sky_ext.state import jobs, keepers, locks, waits
 from sky_ext.state.records import Phase, Rental
 
 _LOCK_SECONDS = 900  # an interrupted launch deletes its own attempt first
@@ -28,19 +28,22 @@ def down(name: str, *, purge: bool = False, force: bool = False, report: Report 
     report = harmless(report)
     config = reader.load(report, lenient=True)
     with ending.even_unrecorded(name, report), ExitStack() as stack:
-        kept = ending.dismiss_keeper(names.check(name), False, report)
+        was_waiting = waits.named(names.check(name))
+        kept = ending.dismiss_keeper(name, False, report)
         stack.enter_context(locks.going_down(name, _LOCK_SECONDS))
         existed = ending.records(name, report)
         waiting = Step(f"Interrupting the command that is working on {name}")
         try:
-            seconds = _LOCK_SECONDS if existed else _PROMPT_SECONDS
+            seconds = _LOCK_SECONDS if existed or was_waiting else _PROMPT_SECONDS
             stack.enter_context(locks.cluster(name, seconds, lambda: report(waiting)))
         except locks.Busy:
             if ending.records(name, ignore):
                 stack.enter_context(locks.cluster(name, _LOCK_SECONDS))
+        if any(rental.is_spare for rental in ending.records(name, ignore) or ()):
+            leftovers.let_land(name)
         if found := ending.records(name, ignore):
             parallel.finish_all(lambda rental: _down(rental, config, purge, force, report), found)
-        elif not (existed or kept):
+        elif not (existed or kept or was_waiting):
             _down_orphans(name, config, existed is not None, report)
 
 
@@ -51,6 +54,8 @@ def down_effects(name: str) -> str:
         return f"Deleting {name} also ends {keeper.title}."
     if found:
         return _running_jobs(found[0]) if found[0].claimed and found[0].meter.running else ""
+    if waits.named(name):
+        return f"{name} has no machine yet. This ends the launch that waits for one."
     from sky_ext.cluster.status import orphans
 
     return "\n".join(

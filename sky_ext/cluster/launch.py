@@ -12,13 +12,13 @@ from sky_ext.cluster.jobs.model import Result
 from sky_ext.cluster.jobs.submit import SetupRule, fitting_gpus, submit
 from sky_ext.cluster.limits import arm
 from sky_ext.cluster.nodes.fleet import Fleet
-from sky_ext.cluster.rent import attempt, failover, reuse
+from sky_ext.cluster.rent import attempt, failover, leftovers, race, reuse
 from sky_ext.cluster.rent.claim import claim
 from sky_ext.cluster.status import orphans, refresh
 from sky_ext.config import Config, reader
-from sky_ext.events import Notice, Report, ignore
+from sky_ext.events import Notice, Report, harmless, ignore
 from sky_ext.planner import planning
-from sky_ext.planner.model import Choice, Plan
+from sky_ext.planner.model import Plan
 from sky_ext.state import rentals
 from sky_ext.state.records import Phase
 from sky_ext.task.model import Limits, Task
@@ -46,7 +46,8 @@ def launch(
     prepare.check_inputs(task)
     with ExitStack() as stack:
         with lookup.locked(name, config, report):
-            if not (old := rentals.named(name)):
+            stack.callback(leftovers.see_off, name, harmless(report))
+            if not (old := rentals.cluster(name)):
                 orphans.warn_of_namesakes(name, config, report)
             nodes = stack.enter_context(
                 (old and reuse.reuse(old, task, config, accept_unenforced, confirm, report))
@@ -69,17 +70,24 @@ def bring_up(
     confirm: failover.Confirm | None = None,
     report: Report = ignore,
 ) -> Fleet:
-    """Steps 1 and 2 for a new cluster, offer by offer until one works. Hold the name's lock."""
+    """Steps 1 and 2 for a new cluster, in turn or in a race, until an offer works.
 
-    def try_offer(choice: Choice, limits: Limits) -> Fleet:
-        rental = attempt.begin(name, task, choice, limits, config)
-        with attempt.deleted_on_failure(rental, config, report):
-            nodes = attempt.rent(rental, task.registry_login, config, report)  # 1
-            return claim(nodes, config)  # 2
+    Hold the name's lock. A race is several rents and one claim.
+    """
 
+    def try_offer(entrant: race.Entrant) -> Fleet:
+        rental = attempt.begin(name, task, entrant.choice, entrant.limits, config, entrant.racing)
+        with attempt.deleted_on_failure(rental, config, entrant.report):
+            nodes = attempt.rent(rental, task.registry_login, config, entrant.report)  # 1
+            with nodes.closed_on_failure(), entrant.finish_line():
+                return claim(nodes, config)  # 2
+
+    leftovers.clear(name, config, report)
     mounted = volumes.resolve(task, config)
-    return failover.Failover(try_offer, report, confirm).run(
-        lambda: planning.plan(task, config, mounted, accept_unenforced), retry_until_up
+    return failover.Failover(name, try_offer, report, confirm).run(
+        lambda: planning.plan(task, config, mounted, accept_unenforced),
+        retry_until_up,
+        task.num_nodes or 1,
     )
 
 
@@ -87,7 +95,7 @@ def plan(
     task: Task, name: str | None = None, *, accept_unenforced: bool = False, report: Report = ignore
 ) -> Plan:
     """What `launch` would rent or, for a cluster that exists, reuse. Creates nothing."""
-    config, rental = reader.load(report), rentals.named(lookup.cluster_name(task, name))
+    config, rental = reader.load(report), rentals.cluster(lookup.cluster_name(task, name))
     if rental and rental.phase is not Phase.DELETING:
         fitting_gpus(task, rental)
         return reuse.plan(rental, task.limits.over(rental.limits))
@@ -112,7 +120,7 @@ def start(
             seen = refresh.one(rental, config, report)
             if (rental := seen.rental).ended:
                 raise lookup.not_found(name)
-            if rental.phase is Phase.DELETING:
+            if rental.phase is Phase.DELETING or rental.is_spare:
                 raise reach.not_up(rental)
             wanted = arm.merged(rental, limits or Limits(), config) or rental.limits
             nodes = failover.until_up(

@@ -8,9 +8,10 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from sky_ext import names
+from sky_ext.cluster.status import words
 from sky_ext.errors import AccountMismatch, ClusterNotFound, CredentialsRejected
 from sky_ext.events import Report, Step
-from sky_ext.state import locks, rentals
+from sky_ext.state import locks, rentals, waits
 from sky_ext.state.records import Rental
 from sky_ext.task.model import Task
 
@@ -36,6 +37,11 @@ def find(name: str) -> Rental:
 def not_found(name: str) -> ClusterNotFound:
     import difflib
 
+    if wait := next((each for each in waits.present() if each.name == name), None):
+        return ClusterNotFound(
+            f"Cluster {name!r} has no machine yet: its launch is {words.of_wait(wait)}.",
+            f"Try again once it is up, or end the wait with `sky-ext down {name}`.",
+        )
     if name.isprintable() and (closed := rentals.last_closed(name)):
         why = f": {closed.note}" if closed.note else ""
         return ClusterNotFound(

@@ -18,6 +18,10 @@ class Config:
     allowed_clouds: tuple[str, ...] | None = None
     limits: Limits = field(default_factory=Limits)  # keys: autostop, max_cost, max_duration
     provision_timeout: float = 900
+    pull_timeout: float = 2400  # the longest that a pull may go on while the GPU is not billed
+    ssh_timeout: float | None = None  # from "running" to a login; the default is by kind of machine
+    race: int | None = None  # these two count for a task that sets neither
+    race_after: float | None = None
     plan_timeout: float = 5  # how long a plan waits for the other clouds once one has offers
     boot_guard: float | None = None  # default: five minutes past provision_timeout
     grace_period: float = 60  # from SIGTERM to SIGKILL when a hard limit is reached

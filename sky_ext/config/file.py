@@ -8,7 +8,7 @@ from typing import Any
 
 from sky_ext.config import Config
 from sky_ext.errors import UsageError
-from sky_ext.task import limits, results, values, yaml_file
+from sky_ext.task import limits, race, results, values, yaml_file
 from sky_ext.task.forms import (
     Either,
     Fields,
@@ -57,6 +57,9 @@ KEYS = {
     "allowed_clouds": Key(Either(_CLOUD, ListOf(_CLOUD, "")), "The only clouds to rent from."),
     **limits.KEYS,
     "provision_timeout": Key(_WAIT, "How long a machine may take to come up."),
+    "pull_timeout": Key(_WAIT, "How long an image pull may go on while the GPU is not billed."),
+    "ssh_timeout": Key(_WAIT, "How long a new machine that runs may leave its SSH port silent."),
+    **race.KEYS,
     "plan_timeout": Key(_WAIT, "How long a plan waits for slower clouds once one has offers."),
     "boot_guard": Key(_WAIT, "When a node that no launcher has claimed stops itself."),
     "grace_period": Key(values.duration(bare=1, zero=True), "From SIGTERM to SIGKILL at a limit."),

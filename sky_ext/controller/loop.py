@@ -12,8 +12,8 @@ from logging.handlers import RotatingFileHandler
 
 from sky_ext import home
 from sky_ext.cluster.jobs import logcopy
-from sky_ext.controller import collector
-from sky_ext.state import controller, inbox
+from sky_ext.controller import collector, losers
+from sky_ext.state import controller, inbox, rentals
 
 log = logging.getLogger("sky_ext.controller")
 
@@ -27,7 +27,7 @@ def work() -> dict[str, Callable[[], None]]:
     return {
         f"collect {rental.name_on_cloud}": partial(collector.watch, rental)
         for rental in controller.to_collect()
-    }
+    } | {f"delete {each.name_on_cloud}": partial(losers.watch, each) for each in rentals.spares()}
 
 
 def serve() -> None:

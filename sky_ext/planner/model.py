@@ -16,6 +16,7 @@ class Choice:
     offer: Offer
     request: OfferRequest
     labels: Mapping[str, str] = field(default_factory=dict)
+    tier: int = 0  # in a plan, those of one tier are ranked by price alone
 
     @property
     def hourly_cost(self) -> float:
@@ -33,6 +34,17 @@ class RuledOut:
 
 
 @dataclass(frozen=True)
+class Race:
+    """How offers are rented side by side. Times are in seconds."""
+
+    size: int  # the most entrants at once
+    after: float  # from one entrant to the next
+    most_rented: int  # the most machines in all, with those that replace failed ones
+    seconds: float  # the longest that an entrant may bill in full
+    pull_seconds: float  # the longest that it may bill for its disk
+
+
+@dataclass(frozen=True)
 class Plan:
     choices: tuple[Choice, ...]  # in the order to try them; empty when nothing fits
     ceiling: float  # the highest hourly cost that failover may reach without asking again
@@ -41,6 +53,20 @@ class Plan:
     notices: tuple[str, ...] = ()  # about the task as a whole
     warnings: tuple[str, ...] = ()
     dearer: bool = False  # what is left of an approved plan, all of it above that one's ceiling
+    race: Race | None = None  # None: one offer at a time
+
+    @property
+    def loser_cost(self) -> float:
+        """The most dollars that one entrant can cost before it is given up."""
+        if not (race := self.race):
+            return 0.0
+        costs = [
+            each.hourly_cost * self.limits.allow(race.seconds, each.hourly_cost)
+            + each.offer.disk_price * each.request.num_nodes * race.pull_seconds
+            for each in self.choices
+            if each.hourly_cost <= self.ceiling + 1e-9
+        ]
+        return max(costs, default=0.0) / 3600
 
     @property
     def worth_retrying(self) -> bool:

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field, replace
 
 from sky_ext import errors
 from sky_ext.config import Config
-from sky_ext.planner import asking, candidates, fit, images, notes, results
+from sky_ext.planner import asking, candidates, fit, notes, race, ranking, results
 from sky_ext.planner import limits as limit_rules
 from sky_ext.planner.candidates import Candidate, Volumes
 from sky_ext.planner.limits import unenforceable
 from sky_ext.planner.model import Choice, Plan, RuledOut
 from sky_ext.provision import registry
-from sky_ext.provision.offers import Feature, Offer, OfferRequest
+from sky_ext.provision.offers import Feature, OfferRequest
 from sky_ext.provision.registry import Cloud
 from sky_ext.task.model import Limits, Task
 
@@ -23,9 +23,6 @@ __all__ = ["plan", "unenforceable"]
 
 # Each failed try takes from seconds to minutes, so failover never gets further than this.
 KEPT_PER_REQUEST = 100
-# Without max_hourly_cost, failover may reach twice the first price, or this much more an hour.
-CEILING_FACTOR = 2.0
-CEILING_MARGIN = 0.5
 
 _MAY_CHANGE = (errors.OfferUnavailable, errors.RegionUnavailable, errors.CloudUnreachable)
 
@@ -76,7 +73,7 @@ class _Search:
             error.hint = self._plus_hint(cloud, asked, request) or error.hint
             raise
         choices = []
-        order = functools.partial(_offer_order, request)
+        order = functools.partial(ranking.offer_order, request)
         for offer in heapq.nsmallest(KEPT_PER_REQUEST, offers, key=order):
             enforced = not unenforceable(self.limits, cloud, offer)
             choice = Choice(offer, asked if enforced else request, candidate.resources.labels)
@@ -134,17 +131,20 @@ def plan(
         ruled_out += found[name].ruled_out
         if isinstance(answer, errors.SkyExtError):
             ruled_out.append(_ruled_out(name, answer))
-    ranked = _ranked([entry for each in found.values() for entry in each.choices])
+    ranked = ranking.Ranking([entry for each in found.values() for entry in each.choices])
     if not limits.any and any(not found[name].own for name in found if found[name].choices):
         notices.append(limit_rules.no_limit_notice())
-    notices += _driver_notice(ranked)
+    own = any(each.own and each.choices for each in found.values())
+    rules, remarks = race.rules(task, config, own)
+    notices += [*ranked.notices(), *remarks]
     return Plan(
-        choices=tuple(choice for _, choice in ranked),
-        ceiling=_ceiling(ranked),
+        choices=ranked.choices(),
+        ceiling=ranked.ceiling(),
         limits=limits,
         ruled_out=(*ruled_out, *passed_over),
         notices=tuple(notices),
         warnings=tuple(limit_rules.warnings(limits, task)),
+        race=rules,
     )
 
 
@@ -184,56 +184,3 @@ def _ruled_out(cloud: str, error: errors.SkyExtError, label: str = "") -> RuledO
         routine=isinstance(error, errors.CredentialsMissing),
         may_change=isinstance(error, _MAY_CHANGE),
     )
-
-
-def _reach(cost: float) -> float:
-    return max(cost * CEILING_FACTOR, cost + CEILING_MARGIN)
-
-
-def _offer_order(request: OfferRequest, offer: Offer) -> tuple[bool, float]:
-    """A driver that runs today's PyTorch is worth as much as failover may add, and no more."""
-    cost = offer.node_cost * request.num_nodes
-    old = images.too_old_for_torch(offer.cuda, offer, request)
-    return offer.stock == "none", _reach(cost) if old else cost
-
-
-def _driver_notice(ranked: Sequence[tuple[int, Choice]]) -> list[str]:
-    """Only an old driver puts a cheaper offer behind the first of its rank."""
-    for rank, choice in ranked:
-        offer, (first_rank, first) = choice.offer, ranked[0]
-        cheaper = rank == first_rank and choice.hourly_cost < first.hourly_cost
-        if cheaper and offer.cuda and offer.stock != "none":
-            return [
-                f"An offer at ${choice.hourly_cost:.2f}/h comes later, since a plain `pip install "
-                f"torch` needs a newer driver. `min_cuda: {offer.cuda[0]}` ranks by price alone."
-            ]
-    return []
-
-
-def _ranked(entries: list[tuple[int, Choice]]) -> list[tuple[int, Choice]]:
-    """Stock is only a hint, so what is reported sold out is still tried, last."""
-
-    def order(entry: tuple[int, Choice]) -> tuple[bool, int, float, int]:
-        rank, choice = entry
-        sold_out, cost = _offer_order(choice.request, choice.offer)
-        return sold_out, rank, cost, {"high": 0, "low": 2}.get(choice.offer.stock or "", 1)
-
-    # Candidates may overlap, as H100 and 80GB+ do.
-    distinct: dict[tuple[object, ...], tuple[int, Choice]] = {}
-    for entry in sorted(entries, key=order):
-        offer = entry[1].offer
-        machine = (offer.infra, offer.instance_type, offer.host, offer.spot, offer.node_cost)
-        distinct.setdefault((*machine, offer.gpu, repr(offer.details)), entry)
-    return list(distinct.values())
-
-
-def _ceiling(ranked: Sequence[tuple[int, Choice]]) -> float:
-    """Each entry of an ordered list was asked for by name, so each has a reach of its own."""
-    reach: dict[int, float] = {}
-    within = [0.0]
-    for rank, choice in ranked:
-        cost = choice.hourly_cost
-        reach.setdefault(rank, _reach(cost))
-        if cost <= reach[rank] or choice.request.max_hourly_cost is not None:
-            within.append(cost)
-    return max(within)

@@ -33,6 +33,7 @@ class InstanceStatus:
     reason: str = ""  # the cloud's own state word and message
     rank: int | None = None
     hourly_cost: float | None = None  # as of now, disk included; None if the cloud does not say
+    unbilled_pull: bool = False  # its image is being fetched, and only its disk is billed so far
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,7 @@ def to_collect() -> list[Rental]:
 
 
 def has_work() -> bool:
-    return bool(to_collect())
+    return bool(to_collect() or rentals.spares())
 
 
 def revive_controller() -> None:

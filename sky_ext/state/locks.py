@@ -55,6 +55,32 @@ def yields_to_down(name: str) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def racing(name: str) -> Iterator[None]:
+    """Held for each entrant of a race, from before its record until it has won or is deleted."""
+    with _opened(_path(name, "race")) as descriptor:
+        while not _try(descriptor, fcntl.LOCK_SH):
+            waiting.sleep(0.01)  # `is_racing` holds it for a moment
+        yield
+
+
+def is_racing(name: str) -> bool:
+    """Whether a live launch looks after some entrant. Two who ask at once may hear a false yes."""
+    with _opened(_path(name, "race")) as descriptor:
+        return not _try(descriptor, fcntl.LOCK_EX)
+
+
+@contextmanager
+def waiting_for_capacity(name: str) -> Iterator[None]:
+    with _flock(_path(name, "wait"), name, 10, lambda: None):
+        yield
+
+
+def waits_for_capacity(name: str) -> bool:
+    with _opened(_path(name, "wait")) as descriptor:
+        return not _try(descriptor, fcntl.LOCK_SH)
+
+
 def _path(name: str, kind: str) -> Path:
     return home.path() / "locks" / f"{name}.{kind}"
 

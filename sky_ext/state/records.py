@@ -121,6 +121,8 @@ class Rental:
     ended: float | None = None
     phase: Phase = Phase.RENTING
     claimed: bool = False  # it may hold data, so only `down` or autodown deletes it
+    entrant: bool = False  # rented in a race. Unless it wins, it is deleted and never resumed
+    host_fault: str = ""  # how its machine failed, if that was the host's doing
     note: str = ""  # for people only, such as the cloud's own words
     stale: str = ""  # why the last refresh could not ask the cloud
     up_since: float = 0.0  # the latest launch or start
@@ -141,6 +143,11 @@ class Rental:
     @property
     def status(self) -> Status:
         return _STATUS.get(self.phase) or Status(self.phase.name)
+
+    @property
+    def is_spare(self) -> bool:
+        """An entrant of a race that has not won it, or not yet."""
+        return self.entrant and not self.claimed
 
     @property
     def num_nodes(self) -> int:

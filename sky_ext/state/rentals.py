@@ -38,12 +38,25 @@ def ever_named(name: str) -> list[Rental]:
     return _select("name = ?", name)
 
 
+def cluster(name: str) -> Rental | None:
+    """The rental that a launch under this name would reuse or finish."""
+    return next((rental for rental in all_named(name) if not rental.is_spare), None)
+
+
+def spares(name: str | None = None) -> list[Rental]:
+    """The entrants of races, under this name or any, that have not won and are not yet gone."""
+    found = _select("ended IS NULL AND NOT claimed AND name = coalesce(?, name)", name)
+    return [rental for rental in found if rental.entrant]
+
+
 def history(since: float = 0.0) -> list[Rental]:
     return _select("ended >= ? ORDER BY ended", since)
 
 
 def last_closed(name: str) -> Rental | None:
-    found = _select("ended NOT NULL AND name = ? ORDER BY ended DESC LIMIT 1", name)
+    """The losers of a race, which may outlast its winner, do not stand for the cluster."""
+    order = "NOT claimed AND json_extract(data, '$.entrant') IS 1, ended DESC"
+    found = _select(f"ended NOT NULL AND name = ? ORDER BY {order} LIMIT 1", name)
     return next(iter(found), None)
 
 
@@ -116,6 +129,10 @@ def unfinished(rental: Rental) -> Rental:
     """No command is working on an unclaimed rental any more."""
     note = "its launch did not finish; launch again or down"
     return _change(rental, phase=Phase.RENTING, note=note, stale="")
+
+
+def host_failed(rental: Rental, fault: str) -> Rental:
+    return _change(rental, host_fault=fault)
 
 
 def degraded(rental: Rental, note: str) -> Rental:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from sky_ext.task import candidates, keys, mounts, resources, results, tree
+from sky_ext.task import candidates, keys, mounts, race, resources, results, tree
 from sky_ext.task.forms import Fields, Form, suggest
 from sky_ext.task.problems import Report
 from sky_ext.task.tree import Node
@@ -20,6 +20,7 @@ _OVERRIDES: dict[str, Form] = {
     },
     "results": results.RESULTS,
     "notify": results.NOTIFY,
+    **{name: key.form for name, key in race.KEYS.items()},
     "git_url": mounts.GIT_URL,
     "git_ref": mounts.GIT_REF,
 }
@@ -150,6 +151,8 @@ def _read(root: Node, flags: Fields, report: Report, review: Review | None = Non
         "candidates": found,
         "ordered": ordered,
         "limits": limits,
+        "race": given.get("race"),
+        "race_after": given.get("race_after"),
         "registry_login": login,
         "cloud_settings": _cloud_settings(fields, flags),
         "results": wanted,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from sky_ext.task import mounts, resources, results, values, variables
+from sky_ext.task import mounts, race, resources, results, values, variables
 from sky_ext.task.forms import Key, Schema, Section, Settings, ignored, refused
 from sky_ext.task.limits import NO_HOOKS
 
@@ -23,6 +23,7 @@ KEYS = {
     "name": Key(values.WORD, "The job's name, and the cluster's unless -c gives one."),
     "resources": Key(resources.FORM, "What each node needs."),
     "num_nodes": Key(values.NODES, "The number of nodes, with the head."),
+    **race.KEYS,
     "workdir": Key(mounts.WORKDIR, "A local folder, or {url, ref}. It lands in ~/sky_workdir."),
     "setup": Key(values.TEXT, "A bash script that prepares each node."),
     "run": Key(values.TEXT, "A bash script that runs on each node."),

@@ -47,6 +47,8 @@ class Task:
     candidates: tuple[Resources, ...] = (Resources(),)  # any one of these will do
     ordered: bool = False  # earlier candidates win over cheaper ones
     limits: Limits = field(default_factory=Limits)
+    race: int | None = None  # how many offers may be rented at once; None: as in config.yaml
+    race_after: float | None = None  # seconds between one entrant of a race and the next
     registry_login: RegistryLogin | None = None
     cloud_settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # from `config`
     notices: tuple[str, ...] = ()  # one line each: ignored hints, keys given twice

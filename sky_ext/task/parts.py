@@ -73,6 +73,11 @@ class Limits:
         idles = self.idle_seconds is not None and self.idle_seconds >= 0
         return idles or self.max_cost is not None or self.max_duration is not None
 
+    def allow(self, seconds: float, hourly_cost: float) -> float:
+        """As many of these seconds as the hard limits leave a new machine."""
+        budget = self.max_cost and hourly_cost and self.max_cost / hourly_cost * 3600
+        return min(seconds, budget or seconds, self.max_duration or seconds)
+
     def over(self, defaults: Limits) -> Limits:
         """These limits, with what they leave open taken from `defaults`."""
         given = {key: value for key, value in vars(self).items() if value is not None}

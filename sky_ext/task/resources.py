@@ -85,6 +85,7 @@ _MISPLACED = {
         ("name", "num_nodes", "workdir", "setup", "run", "envs", "secrets", "file_mounts"),
         "It belongs at the top level: remove its indentation.",
     ),
+    **dict.fromkeys(("race", "race_after"), "It belongs at the top level: remove its indentation."),
     **dict.fromkeys(("down", "idle_minutes", "wait_for"), "It belongs under `autostop`."),
     **dict.fromkeys(("any_of", "ordered"), "any_of and ordered cannot be nested: make one list."),
     "disk": "Did you mean 'disk_size'?",

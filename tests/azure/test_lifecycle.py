@@ -112,10 +112,15 @@ def test_a_long_wait_ends_with_azures_state_and_keeps_under_the_read_limit(cloud
     with pytest.raises(WaitTimeout, match=r"head .* is creating"):
         cluster.wait(timeout=0)
 
-    cloud.inject(faults.before(lambda: cloud.delete_node(cloud.nodes[0])), on="read", nth=16)
+    def reads_the_vm(call):
+        return call.name.endswith("/virtualMachines/{name}")
+
+    times = []
+    cloud.inject(faults.before(lambda: cloud.delete_node(cloud.nodes[0])), reads_the_vm, nth=14)
+    cloud.inject(faults.before(lambda: times.append(sum(pauses))), reads_the_vm, times=None)
     with pytest.raises(BadHost, match="vanished"):
         cluster.wait()
-    assert pauses[-1] >= 60 / 12
+    assert times[-1] - times[-2] >= 60 / 12
 
 
 def disallow(why):

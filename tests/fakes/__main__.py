@@ -9,12 +9,14 @@ from pathlib import Path
 
 from tests.fakes import cloud, network, prepare, releases
 from tests.fakes.laptop import Laptop
+from tests.fakes.seeded_market import SeededMarket
 
 KEPT_VARIABLES = ("TERM", "COLORTERM", "NO_COLOR", "COLUMNS", "TZ", "PYTHONPATH")
 USAGE = """usage: python -m tests.fakes [COMMAND...]
 
 Runs COMMAND, or a shell, in a private network with every fake cloud. All of it is gone when the
-command ends. FAKE_BOOT_DELAY sets the seconds that a machine takes to start."""
+command ends. FAKE_BOOT_DELAY sets the seconds that a machine takes to start. With
+FAKE_MARKET_SPEED=20, hosts are slow or dead by chance, and time runs 20 times as fast for them."""
 
 
 def main(command):
@@ -26,6 +28,8 @@ def main(command):
         fakes = [stack.enter_context(cloud.load(name)()) for name in cloud.names()]
         for fake in fakes:
             fake.boot_delay = float(os.environ.get("FAKE_BOOT_DELAY", fake.boot_delay))
+            if speed := os.environ.get("FAKE_MARKET_SPEED"):
+                fake.luck = SeededMarket(fake.name, float(speed))
             fake.share_python()
         laptop = Laptop(fakes)
         with contextlib.suppress(releases.Missing):  # only buckets need it

@@ -3,9 +3,11 @@
 import contextlib
 import functools
 import importlib
+import math
 import shutil
 import sys
 import threading
+import time
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,6 +34,8 @@ class Quirks:
 
     never_starts: bool = False
     vanishes: bool = False
+    deaf: bool = False  # the cloud says that it runs, and nothing answers on its ports
+    boot_seconds: float | None = None  # in place of the cloud's `boot_delay`
     gpu: Gpus | None = None
     disk_gb: int | None = None
     price_factor: float = 1.0
@@ -62,6 +66,8 @@ class FakeCloud:
 
     sold_out = False
     low_balance = False
+    throttled = 0
+    luck = None  # a `SeededMarket`, which decides how each new machine boots
     boot_delay = 0.3  # zero means that nothing at all takes time
 
     def __init__(self):
@@ -99,6 +105,9 @@ class FakeCloud:
     def is_billing(self, node):
         """Whether its compute is being paid for."""
         return node.machine.running
+
+    def limit_rates(self):
+        """Enforce the lowest limits that the provider has published, and count in `throttled`."""
 
     def error_response(self, status, message):
         return web.Response(status, {"error": message})
@@ -254,8 +263,27 @@ class FakeCloud:
         else:
             threading.Thread(target=when_due, daemon=True).start()
 
-    def take_quirks(self):
-        return self._quirks.pop(0) if self._quirks else SOUND
+    def take_quirks(self, name):
+        """For a new machine of this name."""
+        if self._quirks:
+            return self._quirks.pop(0)
+        return self.luck.draw(name) if self.luck else SOUND
+
+    def throttle(self, matches, burst, per_minute):
+        """A token bucket for each URL path, over the calls that match."""
+        buckets = {}
+
+        def is_over(call):
+            if not matches(call):
+                return False
+            now, path = time.monotonic(), call.request.path.lower()
+            tokens, then = buckets.get(path, (burst, now))
+            tokens = min(burst, tokens + (now - then) * per_minute / 60)
+            buckets[path] = (tokens - (tokens >= 1), now)
+            self.throttled += tokens < 1
+            return tokens < 1
+
+        self.inject(faults.throttled(math.ceil(60 / per_minute)), on=is_over, times=None)
 
     def new_machine(self, quirks=SOUND, **arguments):
         machine = Machine(**arguments)
@@ -284,11 +312,14 @@ class FakeCloud:
             if node.quirks.vanishes:
                 self.delete_node(node)
                 return
+            if node.quirks.deaf:
+                node.machine.command = ["/bin/sleep", "infinity"]
             node.machine.start()
             if then:
                 then()
 
-        self.later(self.boot_delay, power_on)
+        own = node.quirks.boot_seconds
+        self.later(self.boot_delay if own is None else own, power_on)
 
     def node_at(self, address):
         return next((node for node in self.nodes if node.machine.address == address), None)

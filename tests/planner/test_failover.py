@@ -139,7 +139,7 @@ def test_when_all_fails_one_table_gives_each_place_and_its_reason(cli, azure, ru
     assert result.exit_code == 1
     assert "nothing is billing" in table
     assert re.search(r"(?m)^  vast/US L4:1 .*credit", table)
-    assert len(re.findall(r"(?m)^  runpod/\S+ L4:1 .*no longer any instances", table)) >= 2
+    assert re.search(r"(?m)^  runpod \(\d+ offers\) .*no longer any instances", table)
     assert re.search(r"(?m)^  azure +Azure has no size with that GPU", table)
     assert len(creates(vast)) == 1, "an account that cannot pay is not tried again"
     assert runpod.holdings() == vast.holdings() == []

@@ -4,16 +4,23 @@ from __future__ import annotations
 
 from sky_ext.cluster.nodes import container
 from sky_ext.errors import BadHost
-from sky_ext.provision.instances import InstanceInfo
+from sky_ext.provision.instances import ClusterInfo, InstanceInfo
 from sky_ext.provision.registry import Cloud
 from sky_ext.state import rentals
 from sky_ext.state.records import Address, Login, Node, Rental
 
 
 def update(rental: Rental, cloud: Cloud) -> Rental:
-    """Ask for the addresses. Pinned host keys stay with their instances."""
+    return record(rental, cloud, ask(rental, cloud))
+
+
+def ask(rental: Rental, cloud: Cloud) -> ClusterInfo:
     region = rental.offer.region
-    info = cloud.api.get_cluster_info(region, rental.name_on_cloud, rental.provider_config)
+    return cloud.api.get_cluster_info(region, rental.name_on_cloud, rental.provider_config)
+
+
+def record(rental: Rental, cloud: Cloud, info: ClusterInfo) -> Rental:
+    """Pinned host keys stay with their instances."""
     if (count := len(info.instances)) != rental.num_nodes:
         raise BadHost(
             f"{cloud.title} lists {count} of the cluster's {rental.num_nodes} nodes.",

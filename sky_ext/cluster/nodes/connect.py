@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 from sky_ext import names, parallel, waiting
 from sky_ext.cluster.nodes import addresses, container, fleet
 from sky_ext.cluster.nodes.fleet import Fleet
-from sky_ext.errors import BadHost, CloudError, CloudUnreachable, InvalidRequest, WaitTimeout
+from sky_ext.errors import (
+    BadHost,
+    CloudError,
+    CloudUnreachable,
+    InvalidRequest,
+    NoLogin,
+    WaitTimeout,
+)
 from sky_ext.events import NodeProgress, Report, Step
 from sky_ext.provision.boot import FAILED_MARK, HOST_FAULT
 from sky_ext.provision.contract import Progress
-from sky_ext.provision.instances import InstanceState, InstanceStatus
+from sky_ext.provision.instances import ClusterInfo, InstanceState, InstanceStatus
 from sky_ext.provision.registry import Cloud
 from sky_ext.remote import keys
 from sky_ext.remote.connection import BootFailed
@@ -22,6 +31,8 @@ from sky_ext.task.model import RegistryLogin
 
 _FIRST_CHECK_SECONDS = 2.0
 _LONGEST_CHECK_SECONDS = 20.0
+# From "running" to a login. A container's sshd may take 90 s, and a VM has yet to boot.
+_CONTAINER_SILENCE, _VM_SILENCE = 120.0, 300.0
 
 
 def progress_of(report: Report) -> Progress:
@@ -38,6 +49,7 @@ class Connector:
     nodes: Fleet
     cloud: Cloud
     deadline: float  # on the monotonic clock
+    ssh_timeout: float | None
     report: Report
 
     @property
@@ -49,7 +61,7 @@ class Connector:
         rental, vms = self.nodes.rental, self.nodes.vms
         self.report(Step("Connecting"))
         wrapped = container.is_needed(rental.request, self.cloud)
-        self._wait(wrapped, self._cloud_console)
+        self._wait(wrapped, None)
         if wrapped and (image := rental.request.docker_image):
             self.report(Step(f"Starting {image}"))
             key = keys.public(rental.name_on_cloud)
@@ -59,10 +71,11 @@ class Connector:
             )
             self._wait(False, lambda rank: container.console(vms[rank]))
 
-    def _wait(self, vms: bool, console: Callable[[int], str]) -> None:
-        gap = _FIRST_CHECK_SECONDS
-        next_check = time.monotonic() + gap
-        for _ in waiting.poll(self.time_left, 0.05, 1.0):
+    def _wait(self, vms: bool, console: Callable[[int], str] | None) -> None:
+        """`console` is the quick one of a container. The cloud's own takes seconds to read."""
+        began, gap, installing = time.monotonic(), _FIRST_CHECK_SECONDS, False
+        next_check, check = began + gap, None
+        for _ in waiting.poll(self.time_left, 0.05, 0.5):
             try:
                 failures = self.nodes.connect(vms=vms)
             except BootFailed as failure:
@@ -72,28 +85,50 @@ class Connector:
                 self.report(NodeProgress(names.label(rank), text))
             if not failures:
                 return
-            if time.monotonic() > next_check:
-                self._check(next(iter(failures)), console)
+            first = next(iter(failures))
+            if check and check.done():
+                info, said = check.result()
+                installing = _is_installing(console(first) if console else said)
+                if info:  # an address may have moved
+                    self.nodes.rental = addresses.record(self.nodes.rental, self.cloud, info)
                 gap = min(gap * 1.5, _LONGEST_CHECK_SECONDS)
-                next_check = time.monotonic() + gap
-        raise WaitTimeout(
-            f"{self.cloud.title} says that the machine runs, but {fleet.describe(failures)}.",
-            "Check your network's firewall, or raise provision_timeout in config.yaml.",
+                next_check, check = time.monotonic() + gap, None
+            elif not check and time.monotonic() > next_check:
+                check = parallel.Started(partial(self._ask_cloud, None if console else first))
+            silent = not (installing or self._logged_in(first, vms))
+            if silent and time.monotonic() - began > self._silence_allowed:
+                break
+        waited = time.monotonic() - began
+        key = "ssh_timeout" if waited > self._silence_allowed and silent else "provision_timeout"
+        raise (NoLogin if silent else WaitTimeout)(
+            f"{self.cloud.title} says that the machine runs, but after {waited:.0f} s "
+            f"{fleet.describe(failures)}.",
+            f"Check your network's firewall, or raise {key} in config.yaml.",
         )
 
-    def _check(self, rank: int, console: Callable[[int], str]) -> None:
-        """End the wait early if it cannot succeed, and follow an address that has moved."""
+    @property
+    def _silence_allowed(self) -> float:
         rental = self.nodes.rental
+        if rental.claimed or rental.own_machines:  # no other machine can take its place
+            return math.inf
+        quick = self.cloud.capabilities.machines == "container" and self.cloud.has("read_console")
+        return self.ssh_timeout or (_CONTAINER_SILENCE if quick else _VM_SILENCE)
+
+    def _logged_in(self, rank: int, vms: bool) -> bool:
+        node = self.nodes.rental.nodes[rank]
+        login = node.vm if vms and node.vm else node.login
+        return bool(login.host_key or login.folder)
+
+    def _ask_cloud(self, rank: int | None) -> tuple[ClusterInfo | None, str]:
+        """Raises if the wait cannot succeed. Returns the addresses, and that node's console."""
+        rental, info = self.nodes.rental, None
         with suppress(CloudUnreachable):  # SSH may still come up
             statuses = self.cloud.api.query_instances(rental.name_on_cloud, rental.provider_config)
             for status in statuses.values():
                 if status.state not in (InstanceState.RUNNING, InstanceState.PENDING):
                     raise BadHost(f"A node went down while it booted: {status.reason}.")
-            self.nodes.rental = addresses.update(rental, self.cloud)
-        # A console also holds earlier boots.
-        latest = console(rank).rpartition("sky-ext: ready")[2]
-        if FAILED_MARK in latest:
-            raise _cannot_boot(latest.rpartition(FAILED_MARK)[2].partition("\n")[0])
+            info = addresses.ask(rental, self.cloud)
+        return info, "" if rank is None else self._cloud_console(rank)
 
     def _cloud_console(self, rank: int) -> str:
         rental = self.nodes.rental
@@ -102,6 +137,14 @@ class Connector:
                 instance_id = rental.nodes[rank].instance_id
                 return self.cloud.optional.read_console(instance_id, rental.provider_config)
         return ""
+
+
+def _is_installing(console: str) -> bool:
+    """Whether the boot script is at work on what SSH needs. Raises if it has given up."""
+    latest = console.rpartition("sky-ext: ready")[2]  # a console also holds earlier boots
+    if FAILED_MARK in latest:
+        raise _cannot_boot(latest.rpartition(FAILED_MARK)[2].partition("\n")[0])
+    return "sky-ext: installing" in latest
 
 
 def _cannot_boot(said: str) -> CloudError:

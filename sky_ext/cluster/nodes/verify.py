@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from sky_ext import names, parallel, waiting
 from sky_ext.cluster.nodes.fleet import Fleet
-from sky_ext.errors import BadHost
+from sky_ext.errors import FallsShort
 from sky_ext.events import NodeProgress, Notice, Report, Step
 from sky_ext.planner import verification
 from sky_ext.planner.model import Choice, NodeFacts
@@ -33,7 +33,7 @@ def verify(nodes: Fleet, timeout: float, report: Report) -> None:
             text = "; ".join(each.rstrip(".") for each in found)
             problem = f"The {names.label(rank)} node falls short: {text}."
             if not rental.claimed:
-                raise BadHost(problem)
+                raise FallsShort(problem)
             return [problem]
         return verification.warnings(choice, facts)
 

@@ -11,20 +11,20 @@ from typing import TypeVar
 
 from sky_ext import errors, home, names, parallel, waiting
 from sky_ext.cluster import lookup
-from sky_ext.cluster.nodes import addresses, connect, container
+from sky_ext.cluster.nodes import addresses, connect, container, starting
 from sky_ext.cluster.nodes.fleet import Fleet
 from sky_ext.cluster.nodes.verify import verify
-from sky_ext.cluster.rent import release
+from sky_ext.cluster.rent import release, tally
 from sky_ext.cluster.status import words
 from sky_ext.config import Config
 from sky_ext.events import Notice, Report, Step, harmless
 from sky_ext.planner.limits import unenforceable
 from sky_ext.planner.model import Choice
 from sky_ext.provision import boot, registry
-from sky_ext.provision.instances import InstanceState, ProvisionConfig
+from sky_ext.provision.instances import ProvisionConfig
 from sky_ext.provision.registry import Cloud
 from sky_ext.remote import keys
-from sky_ext.state import rentals
+from sky_ext.state import controller, rentals
 from sky_ext.state.records import Rental
 from sky_ext.task.model import Limits, RegistryLogin, Task
 
@@ -32,7 +32,9 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
-def begin(name: str, task: Task, choice: Choice, limits: Limits, config: Config) -> Rental:
+def begin(
+    name: str, task: Task, choice: Choice, limits: Limits, config: Config, entrant: bool = False
+) -> Rental:
     """Record the intent to rent this offer. Nothing bills yet."""
     offer = choice.offer
     settings = dict(task.cloud_settings.get(offer.cloud, {}))
@@ -44,6 +46,7 @@ def begin(name: str, task: Task, choice: Choice, limits: Limits, config: Config)
         offer=offer,
         request=choice.request,
         running_cost=choice.hourly_cost,
+        entrant=entrant,
         own_machines=cloud.capabilities.machines == "own",
         cloud_settings=settings,
         labels=choice.labels,
@@ -52,10 +55,13 @@ def begin(name: str, task: Task, choice: Choice, limits: Limits, config: Config)
     )
     try:
         provider_config = _render(rental, cloud, config, task.registry_login).provider_config
-        return rentals.begin(replace(rental, provider_config=provider_config))
+        rental = rentals.begin(replace(rental, provider_config=provider_config))
     except BaseException:
         keys.remove(rental.name_on_cloud)
         raise
+    if entrant:  # it deletes the entrants of a launch that exits early or is killed
+        controller.revive_controller()
+    return rental
 
 
 def rent(rental: Rental, login: RegistryLogin | None, config: Config, report: Report) -> Fleet:
@@ -71,24 +77,17 @@ def rent(rental: Rental, login: RegistryLogin | None, config: Config, report: Re
         report(Step(f"Launching {size} on {rental.offer.infra} at ${rental.running_cost:.2f}/h"))
         wanted = _to_the_end(cloud.api.bootstrap_instances, region, name, wanted)
         rental = rentals.bootstrapped(rental, wanted.provider_config)
-    began, deadline = time.time(), time.monotonic() + config.provision_timeout
+    allowed = config.provision_timeout
+    if rental.is_spare:  # its nodes enforce no limit before the claim
+        allowed = rental.limits.allow(allowed, rental.running_cost)
+    began, deadline = time.time(), time.monotonic() + allowed
     made = _to_the_end(cloud.api.run_instances, region, rental.name, name, wanted)
     for node in rental.nodes:
         if node.instance_id in made.resumed_instance_ids:
             addresses.expect_restart(node)
     with Fleet(rentals.billing(rental, began)).closed_on_failure() as nodes:
-        connector = connect.Connector(nodes, cloud, deadline, report)
-        progress, running = connect.progress_of(report), InstanceState.RUNNING
-        cloud.api.wait_instances(
-            region, name, running, rental.provider_config, connector.time_left, progress
-        )
-        for _ in waiting.poll(connector.time_left):
-            try:
-                nodes.rental = addresses.update(nodes.rental, cloud)
-                break
-            except errors.CloudUnreachable:  # the machines run, so an outage is worth waiting out
-                if time.monotonic() >= deadline:
-                    raise
+        connector = connect.Connector(nodes, cloud, deadline, config.ssh_timeout, report)
+        starting.Starting(connector, allowed, config.pull_timeout).wait()
         connector.connect(login)
         verify(nodes, connector.time_left, report)
     return nodes
@@ -108,9 +107,14 @@ def deleted_on_failure(rental: Rental, config: Config, report: Report) -> Iterat
 
 
 def _delete(rental: Rental, cloud: Cloud, report: Report, cause: BaseException) -> None:
-    report(Step("Deleting what this attempt made"))
+    if not tally.is_refusal(cause):
+        report(Step("Deleting what this attempt made"))
+    if tally.is_bad_machine(cause):
+        rental = rentals.host_failed(rental, f"{words.of_error(cause)}.")
+    lost = isinstance(cause, errors.LostRace)
     try:
-        release.delete(rental, cloud, f"launch failed: {words.of_error(cause)}")
+        note = "lost the race" if lost else f"launch failed: {words.of_error(cause)}"
+        release.delete(rental, cloud, note)
     except errors.CloudError as error:
         failure = errors.TeardownIncomplete(
             f"The launch failed: {words.of_error(cause)}.\nIts clean-up is not confirmed: "

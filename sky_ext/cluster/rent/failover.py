@@ -1,170 +1,157 @@
-"""Walks a plan until one offer gives a working cluster."""
+"""Walks a plan, one offer at a time or several, until one gives a working cluster."""
 
 from __future__ import annotations
 
-import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 
 from sky_ext import errors, waiting
 from sky_ext.cluster.nodes.fleet import Fleet
+from sky_ext.cluster.rent.commentary import Commentary
+from sky_ext.cluster.rent.race import Entrant, Field, TryOffer
+from sky_ext.cluster.rent.tally import SUSPICION, Tally, is_bad_machine, place
 from sky_ext.events import Notice, Report, Step
 from sky_ext.planner.model import Choice, Plan
-from sky_ext.task.model import Limits
+from sky_ext.state import waits
 
 # Asked about the first plan, and again about what is left of it before a dearer offer is tried.
 Confirm = Callable[[Plan], bool]
 
-# Each of these was rented and billed. More in a row point to the task, not to bad luck.
-BAD_MACHINES_PER_CLOUD = 8
 _FIRST_PAUSE, _LONGEST_PAUSE = 5.0, 300.0
-_CENT = 0.005
+_NEAR = 1.25  # times the best price that is left
 
 
-@dataclass
 class Failover:
-    try_offer: Callable[[Choice, Limits], Fleet]  # leaves nothing behind when it fails
-    report: Report
-    confirm: Confirm | None
-    ceiling: float | None = None  # the highest hourly cost that the user has approved
-    bad_hosts: set[tuple[str, str]] = field(default_factory=set)
-    bad_machines: Counter[str] = field(default_factory=Counter)
-    failures: list[tuple[Choice, errors.SkyExtError]] = field(default_factory=list)
+    def __init__(
+        self, name: str, try_offer: TryOffer, report: Report, confirm: Confirm | None
+    ) -> None:
+        self._name, self._try_offer, self._report, self._confirm = name, try_offer, report, confirm
+        self._ceiling: float | None = None  # the highest hourly cost that the user has approved
+        self._tally, self._commentary = Tally(), Commentary(report)
+        self._unconfirmed: errors.TeardownIncomplete | None = None
 
-    def run(self, make_plan: Callable[[], Plan], retry_until_up: bool) -> Fleet:
-        pauses = _pauses(self.report)
-        while True:
-            self.report(Step("Finding offers"))
-            plan = make_plan()
-            self.failures.clear()
-            if fleet := self._walk(plan, ask_again=not retry_until_up):
-                return fleet
-            if not (retry_until_up and self._worth_retrying(plan)):
-                raise self._failure(plan)
-            self.report(Notice(self._failure(plan).message))
-            next(pauses)
+    def run(self, make_plan: Callable[[], Plan], retry_until_up: bool, num_nodes: int) -> Fleet:
+        self._report(Step("Finding offers"))
+        pauses = _pauses()
+        with ExitStack() as stack:
+            wait: waits.Posted | None = None
+            while True:
+                plan = make_plan()
+                self._tally.failures.clear()
+                if fleet := self._walk(plan, ask_again=not retry_until_up):
+                    return fleet
+                self._commentary.refusals()  # what follows tells them
+                if fatal := self._unconfirmed or self._tally.network_suspected():
+                    raise fatal
+                if not (retry_until_up and self._tally.worth_retrying(plan)):
+                    raise self._tally.failure(plan, self._ceiling)
+                why = self._tally.in_a_line(plan)
+                wait = wait or stack.enter_context(waits.posted(self._name, num_nodes))
+                wait.update(why, pause := next(pauses))
+                _pause(why, pause, self._report)
 
     def _walk(self, plan: Plan, ask_again: bool) -> Fleet | None:
-        if plan.choices and self.ceiling is None:
-            if self.confirm and not self.confirm(plan):
+        if plan.choices and self._ceiling is None:
+            if self._confirm and not self._confirm(plan):
                 raise errors.Cancelled("Not confirmed, so nothing was rented.")
-            self.ceiling = plan.ceiling
-        for choice in self._approved(plan, ask_again):
-            waiting.checkpoint()
-            try:
-                return self.try_offer(choice, plan.limits)
-            except (errors.InvalidRequest, errors.TeardownIncomplete):
-                raise
-            except (errors.CloudError, errors.NodeError, errors.PluginError) as error:
-                self._note(choice, error)
+            self._ceiling = plan.ceiling
+            if plan.race:
+                self._report(Step(f"Racing up to {plan.race.size} offers"))
+        with Field(self._name, plan, self._try_offer, self._commentary) as field:
+            while True:
+                if not field.running:  # else the entrants notice, and one may have won
+                    waiting.checkpoint()
+                if field.has_room and (choice := self._next(plan, field.running, ask_again)):
+                    field.enter(choice)
+                elif not field.running:
+                    return None
+                elif (done := field.next_ended()) and (fleet := self._settle(done, field.running)):
+                    return fleet
+
+    def _settle(self, entrant: Entrant, rivals: Sequence[Entrant]) -> Fleet | None:
+        outcome = entrant.outcome
+        if isinstance(outcome, Fleet):
+            if entrant.racing:
+                with outcome.closed_on_failure():
+                    cost = f"${outcome.rental.running_cost:.2f}/h"
+                    self._commentary.say(Notice(f"{place(entrant.choice)} won, at {cost}."))
+                    entrant.report.won()
+            return outcome
+        assert outcome
+        if isinstance(outcome, errors.TeardownIncomplete):
+            self._unconfirmed = self._unconfirmed or outcome
+        elif isinstance(outcome, errors.InvalidRequest):
+            raise outcome
+        elif isinstance(outcome, errors.CloudError | errors.NodeError | errors.PluginError):
+            self._tally.note(entrant.choice, outcome)
+            self._commentary.failed(entrant.choice, outcome)
+            if isinstance(outcome, errors.NoLogin) and rivals and self._tally.network_suspected():
+                self._commentary.say(Notice(f"{SUSPICION} No more are rented.", warning=True))
+        else:
+            raise outcome
+        entrant.report.out()
         return None
 
-    def _approved(self, plan: Plan, ask_again: bool) -> Iterator[Choice]:
-        while left := self._left(plan):
-            assert self.ceiling is not None
-            within = [choice for choice in left if choice.hourly_cost <= self.ceiling + 1e-9]
-            if within:
-                yield within[0]
-                continue
-            reach = left[0].hourly_cost * 1.25
-            ceiling = max(choice.hourly_cost for choice in left if choice.hourly_cost <= reach)
-            dearer = Plan(tuple(left), ceiling, plan.limits, dearer=True)
-            if not (ask_again and self.confirm and self.confirm(dearer)):
-                return
-            self.ceiling = ceiling
-
-    def _left(self, plan: Plan) -> list[Choice]:
-        return [choice for choice in plan.choices if not self._ruled_out(choice)]
-
-    def _ruled_out(self, choice: Choice) -> bool:
-        offer = choice.offer
-        if (offer.cloud, offer.host) in self.bad_hosts:
-            return True
-        if self.bad_machines[offer.cloud] >= BAD_MACHINES_PER_CLOUD:
-            return True
-        for failed, error in self.failures:
-            if failed is choice or (failed.offer.cloud == offer.cloud and _ends_cloud(error)):
-                return True
-            same_region = (failed.offer.cloud, failed.offer.region) == (offer.cloud, offer.region)
-            if same_region and isinstance(error, errors.RegionUnavailable):
-                return True
-        return False
-
-    def _note(self, choice: Choice, error: errors.SkyExtError) -> None:
-        offer = choice.offer
-        self.failures.append((choice, error))
-        self.report(Notice(f"{_place(choice)}: {error.message}"))
-        if isinstance(error, errors.BadHost | errors.WaitTimeout | errors.NodeError):
-            self.bad_machines[offer.cloud] += 1
-            if offer.host:
-                self.bad_hosts.add((offer.cloud, offer.host))
-
-    def _worth_retrying(self, plan: Plan) -> bool:
-        if not plan.choices:
-            return plan.worth_retrying
-        spent = {cloud for cloud, bad in self.bad_machines.items() if bad >= BAD_MACHINES_PER_CLOUD}
-        for choice, error in self.failures:
-            if _ends_cloud(error) and not isinstance(error, errors.CloudUnreachable):
-                spent.add(choice.offer.cloud)
-        hoped = {choice.offer.cloud for choice in plan.choices}
-        return bool((hoped | {item.cloud for item in plan.ruled_out if item.may_change}) - spent)
-
-    def _failure(self, plan: Plan) -> errors.LaunchFailed:
-        tried = Counter(
-            (_place(choice), error.message, error.hint) for choice, error in self.failures
-        )
-        rows = [
-            (f"{place} ({count} offers)" if count > 1 else place, reason, hint)
-            for (place, reason, hint), count in tried.items()
+    def _next(self, plan: Plan, running: Sequence[Entrant], ask_again: bool) -> Choice | None:
+        """The offer to enter now, if any. A dearer one needs consent, and an empty field."""
+        tally = self._tally
+        if (
+            self._unconfirmed
+            or tally.network_suspected()
+            or tally.race_is_spent(plan, len(running))
+        ):
+            return None
+        entered = [entrant.choice for entrant in running]
+        busy = {(each.offer.cloud, each.offer.host) for each in entered if each.offer.host}
+        left = [
+            each for each in tally.left(plan) if (each.offer.cloud, each.offer.host) not in busy
         ]
-        news = [item for item in plan.ruled_out if not item.routine]
-        shown = news if rows or news else plan.ruled_out
-        rows += [(item.cloud, item.reason, item.hint) for item in shown]
-        width = max((len(place) for place, _, _ in rows), default=0)
-        table = [f"  {place:<{width}}  {reason}" for place, reason, _ in rows]
-        hints = [hint for _, _, hint in rows if hint]
-        if left := self._left(plan):
-            hints.append(
-                f"The next offer costs ${left[0].hourly_cost:.2f}/h, above the approved "
-                f"${self.ceiling:.2f}/h. To allow it, set resources.max_hourly_cost to "
-                f"{left[0].hourly_cost + _CENT:.2f} or more."
-            )
-        if self._worth_retrying(plan):
-            hints.append("Allow other GPUs, regions or clouds, or wait with --retry-until-up.")
-        title = "Every offer that was tried failed" if self.failures else "No offer fits the task"
-        return errors.LaunchFailed(
-            "\n".join([f"{title}, and nothing is billing.", *table]),
-            "\n".join(itertools.islice(dict.fromkeys(hints), 8)),
-        )
+        if not left:
+            return None
+        assert self._ceiling is not None
+        if within := [choice for choice in left if choice.hourly_cost <= self._ceiling + 1e-9]:
+            bad = [choice for choice, error in tally.failures if is_bad_machine(error)]
+            return _spread(within, entered + bad) if plan.race else within[0]
+        reach = left[0].hourly_cost * _NEAR
+        ceiling = max(choice.hourly_cost for choice in left if choice.hourly_cost <= reach)
+        dearer = Plan(tuple(left), ceiling, plan.limits, dearer=True, race=plan.race)
+        if running or not (ask_again and self._confirm and self._confirm(dearer)):
+            return None
+        self._ceiling = ceiling
+        return self._next(plan, running, ask_again)
+
+
+def _spread(offers: Sequence[Choice], entered: Sequence[Choice]) -> Choice:
+    """Of those about as good as the best, the one on the least used cloud, and then place.
+
+    Hosts of one place tend to be slow together, but the winner's price holds for the whole job.
+    """
+    best = offers[0]
+    near = [o for o in offers if o.tier == best.tier and o.hourly_cost <= best.hourly_cost * _NEAR]
+    clouds = Counter(each.offer.cloud for each in entered)
+    return min(near, key=lambda o: (clouds[o.offer.cloud], sum(each is o for each in entered)))
 
 
 def until_up(resume: Callable[[], Fleet], retry: bool, report: Report) -> Fleet:
     """A stopped cluster cannot move, so all that it can do about no capacity is wait."""
-    pauses = _pauses(report)
+    pauses = _pauses()
     while True:
         try:
             return resume()
         except errors.OfferUnavailable as error:
             if not retry or isinstance(error, errors.BadHost):
                 raise
-            report(Notice(error.message))
-            next(pauses)
+            _pause(error.message, next(pauses), report)
 
 
-def _pauses(report: Report) -> Iterator[None]:
+def _pauses() -> Iterator[float]:
     pause = _FIRST_PAUSE
     while True:
-        report(Step(f"Trying again in {pause:.0f} s; Ctrl-C gives up"))
-        waiting.sleep(pause)
-        yield
+        yield pause
         pause = min(pause * 2, _LONGEST_PAUSE)
 
 
-def _ends_cloud(error: errors.SkyExtError) -> bool:
-    narrower = errors.OfferUnavailable | errors.RegionUnavailable | errors.NodeError
-    return not isinstance(error, narrower)
-
-
-def _place(choice: Choice) -> str:
-    return f"{choice.offer.infra} {choice.offer.machine}"
+def _pause(why: str, seconds: float, report: Report) -> None:
+    report(Step(f"{why} Trying again in {seconds:.0f} s; Ctrl-C gives up"))
+    waiting.sleep(seconds)

@@ -8,6 +8,7 @@ from typing import Any
 from sky_ext import names
 from sky_ext.cluster.status import words
 from sky_ext.state.records import Rental, Status
+from sky_ext.state.waits import Wait
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Cluster:
     limits: dict[str, Any] | None = None  # as read back from the head
     nodes: list[NodeStatus] = field(default_factory=list)
     owner: str | None = None  # set for another owner's machines
+    spare: bool = False  # an entrant of a race that has not won. It shares the winner's name
 
 
 def describe(rental: Rental) -> Cluster:
@@ -72,4 +74,11 @@ def describe(rental: Rental) -> Cluster:
         running_seconds=round(ran, 1),
         limits=asdict(rental.armed) if rental.armed else None,
         nodes=nodes,
+        spare=rental.is_spare,
     )
+
+
+def describe_wait(wait: Wait) -> Cluster:
+    """A launch between its tries, which holds no machine."""
+    reason = words.of_wait(wait)
+    return Cluster(wait.name, Status.INIT, "-", wait.num_nodes, 0.0, "", "", reason, "", wait.since)

@@ -79,7 +79,7 @@ def many(
 
     def in_turn(name: str) -> None:  # attempts under one name share its lock
         for rental in known:
-            if rental.name == name:
+            if rental.name == name and not rental.is_spare:  # which is only ever deleted
                 _if_free(rental, listing, config, report)
 
     parallel.map_all(in_turn, {rental.name for rental in known})

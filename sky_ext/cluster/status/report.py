@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from sky_ext import names
 from sky_ext.cluster import lookup
-from sky_ext.cluster.status.model import Cluster, describe
+from sky_ext.cluster.status.model import Cluster, describe, describe_wait
 from sky_ext.events import Report, ignore
-from sky_ext.state import rentals
+from sky_ext.state import rentals, waits
 
 
 def status(
@@ -27,7 +27,10 @@ def status(
 
         orphans = accounts.ask(before, patterns, all_owners, report)
         now = [each for each in rentals.present() if names.selects(patterns, each.name)]
-    clusters = [*map(describe, now), *orphans]
+    rented = {rental.name for rental in now}
+    waiting = [each for each in waits.present() if names.selects(patterns, each.name)]
+    between_tries = [describe_wait(each) for each in waiting if each.name not in rented]
+    clusters = [*map(describe, now), *between_tries, *orphans]
     known = {rental.name for rental in before}
     known.update(name for each in clusters for name in (each.name, each.name_on_cloud))
     for pattern in patterns:

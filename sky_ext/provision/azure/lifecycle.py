@@ -5,7 +5,9 @@ from __future__ import annotations
 import base64
 import copy
 import functools
+import math
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 from sky_ext import names, parallel
 from sky_ext.errors import BadHost, CloudError, TeardownIncomplete
@@ -20,6 +22,8 @@ from sky_ext.provision.retry import Throttled, Transient
 
 TIMEOUT = 900.0
 BY_USER = "user"
+FREE_LOOKS = 10  # of the 36 reads of a VM that Azure allows in a burst
+LISTERS = 3  # waits that may each list VMs once a second; a region allows five such listings
 DRIVER = "NvidiaGpuDriverLinux"
 # Each stage holds on to those after it.
 STAGES = (
@@ -44,6 +48,7 @@ class Vms(kit.Primitives[Vm]):
         self.cluster = Cluster(name, provider)
         self.api, self.group = self.cluster.api, self.cluster.group
         self._seen: dict[str, Vm | None] = {}  # so that `equip` needs no read, which could fail
+        self._looks = 0
 
     @property
     def size(self) -> int:
@@ -56,6 +61,21 @@ class Vms(kit.Primitives[Vm]):
     def look(self) -> list[Vm]:
         """By name, since a listing can lag behind a create."""
         return self._read(names.node(self.name, rank) for rank in range(self.size))
+
+    def pause(self, pause: kit.Pause) -> None:
+        """Between the few reads that a VM allows, a listing shows when its create or start ends."""
+        self._looks += 1
+        busy = {name for name, vm in self._seen.items() if vm and not _has_succeeded(vm.data)}
+        if self._looks < FREE_LOOKS or not busy:
+            pause.sleep(pause.gap if self._looks < FREE_LOOKS else self.poll_gap)
+            return
+        step = min(pause.gap * max(1.0, pause.crowd / LISTERS), self.poll_gap)
+        for _ in range(math.ceil(min(self.poll_gap, pause.left) / step)):
+            pause.sleep(step)
+            with suppress(CloudError):  # the next look reports it
+                listed = self.api.items(VM, self.group)
+                if busy <= {vm["name"].lower() for vm in listed if _has_succeeded(vm)}:
+                    return
 
     def ids_of(self, rank: int) -> list[str]:
         return [vm.id for vm in self._read([names.node(self.name, rank)])]
@@ -179,6 +199,10 @@ def read_console(instance_id: str, provider_config: ProviderConfig) -> str:
     vms = Cluster(place[0], provider_config).vms([instance_id]) if place else []
     reason = vms[0].stopped_by if vms else None
     return f"{HALTED_MARK}{reason}\n" if reason and reason != BY_USER else ""
+
+
+def _has_succeeded(vm: Json) -> bool:
+    return str((vm.get("properties") or {}).get("provisioningState")).lower() == "succeeded"
 
 
 def _vm_body(name: str, node: Json) -> Json:

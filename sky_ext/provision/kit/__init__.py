@@ -27,7 +27,7 @@ from sky_ext.provision.kit.create import create_once
 from sky_ext.provision.kit.delete import Doomed, delete_and_confirm
 from sky_ext.provision.kit.lifecycle import Lifecycle
 from sky_ext.provision.kit.nodes import AT_REST, Node, by_cluster, identify, statuses
-from sky_ext.provision.kit.primitives import Dead, Outlook, Primitives, Ready, Waiting
+from sky_ext.provision.kit.primitives import Dead, Outlook, Pause, Primitives, Ready, Waiting
 
 __all__ = [
     "AT_REST",
@@ -36,6 +36,7 @@ __all__ = [
     "Lifecycle",
     "Node",
     "Outlook",
+    "Pause",
     "Primitives",
     "Ready",
     "Waiting",

@@ -86,7 +86,7 @@ class Lifecycle(Generic[N]):
         cluster = self.primitives(cluster_name_on_cloud, provider_config)
 
         def read() -> ClusterInfo:
-            nodes = [node for node in cluster.nodes() if node.state is not InstanceState.DELETING]
+            nodes = [node for node in cluster.lately() if node.state is not InstanceState.DELETING]
             return cluster.addresses(one_per_rank(nodes)) if nodes else ClusterInfo(())
 
         return riding_out(read)  # a launch asks while its nodes still boot

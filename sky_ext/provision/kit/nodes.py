@@ -23,6 +23,7 @@ class Node:
     reason: str  # the cloud's own state word and message
     hourly_cost: float | None = None  # as of now, disk included
     info: InstanceInfo | None = None  # its addresses, where a listing has them
+    unbilled_pull: bool = False  # its image is being fetched, and only its disk is billed so far
 
     @property
     def label(self) -> str:
@@ -30,7 +31,9 @@ class Node:
 
     @property
     def status(self) -> InstanceStatus:
-        return InstanceStatus(self.state, self.reason, self.rank, self.hourly_cost)
+        return InstanceStatus(
+            self.state, self.reason, self.rank, self.hourly_cost, self.unbilled_pull
+        )
 
 
 N = TypeVar("N", bound=Node)

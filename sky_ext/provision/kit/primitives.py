@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Generic
 
+from sky_ext import waiting
 from sky_ext.errors import BadHost, CloudError, OfferUnavailable, Unsupported
 from sky_ext.provision.instances import ClusterInfo, InstanceState, ProviderConfig, ProvisionConfig
 from sky_ext.provision.kit import create
@@ -32,6 +33,18 @@ class Dead:
 
 
 Outlook = Ready | Waiting | Dead
+
+
+@dataclass(frozen=True)
+class Pause:
+    """The time between two looks at a starting cluster."""
+
+    gap: float  # the seconds that the user would like it to take
+    crowd: int  # how many clusters this process is waiting for on this cloud, as in a race
+    left: float  # seconds to the deadline
+
+    def sleep(self, seconds: float) -> None:
+        waiting.sleep(min(seconds, self.left))
 
 
 class Primitives(abc.ABC, Generic[N]):
@@ -112,6 +125,10 @@ class Primitives(abc.ABC, Generic[N]):
         """One poll of a starting cluster."""
         return self.nodes()
 
+    def pause(self, pause: Pause) -> None:
+        """By default a crowd shares one cluster's pace, and each polls at least at `poll_gap`."""
+        pause.sleep(min(pause.gap * pause.crowd, self.poll_gap))
+
     def starting(self, node: N) -> Outlook:
         """What this node's state means to one who waits to log in."""
         text = f"{self.cloud} reports {self.title(node)} as {node.reason}."
@@ -132,6 +149,10 @@ class Primitives(abc.ABC, Generic[N]):
     def diagnose(self, node: N) -> str:
         """More on why it has not started by the deadline. May take seconds."""
         return ""
+
+    def lately(self) -> Sequence[N]:
+        """The nodes whose addresses are wanted. A listing of a second ago will do."""
+        return self.nodes()
 
     def addresses(self, nodes: Sequence[N]) -> ClusterInfo:
         return ClusterInfo(tuple(node.info for node in nodes if node.info))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import time
+from collections.abc import Iterator
 from dataclasses import replace
 
 from sky_ext import waiting
@@ -9,18 +11,32 @@ from sky_ext.errors import BadHost, CloudUnreachable, WaitTimeout
 from sky_ext.provision.contract import Progress
 from sky_ext.provision.instances import InstanceState, InstanceStatus
 from sky_ext.provision.kit.nodes import N, one_per_rank
-from sky_ext.provision.kit.primitives import Dead, Outlook, Primitives, Waiting
+from sky_ext.provision.kit.primitives import Dead, Outlook, Pause, Primitives, Waiting
 
 _SLOW = "A large image may need a longer provision_timeout in config.yaml."
 _BILLING = "It may still be billing. Run the command again."
+_FIRST_GAP, _QUICK_GAP = 0.1, 1.0
+_LATE_BY = 0.01  # of the time waited so far, if that is more than the quick gap
+
+_starting: dict[int, str] = {}  # the cloud of each cluster that this process is waiting for
 
 
 def until(cluster: Primitives[N], goal: InstanceState, timeout: float, progress: Progress) -> None:
     """The nodes carry on while the cloud's API is out, so an outage ends only with the deadline."""
+    if goal is InstanceState.RUNNING:
+        _starting[id(cluster)] = cluster.cloud
+    try:
+        _until(cluster, goal, timeout, progress)
+    finally:
+        _starting.pop(id(cluster), None)
+
+
+def _until(cluster: Primitives[N], goal: InstanceState, timeout: float, progress: Progress) -> None:
     starting = goal is InstanceState.RUNNING
     wanted = cluster.size if starting else 1  # a cluster that has lost a node can still be stopped
     seen: list[N] = []
-    for _ in waiting.poll(timeout, longest=cluster.poll_gap):
+    polls = _polls(cluster, timeout) if starting else waiting.poll(timeout, 0.1, cluster.poll_gap)
+    for _ in polls:
         try:
             nodes = one_per_rank(cluster.look()) if starting else cluster.nodes()
             outlooks = [
@@ -50,6 +66,17 @@ def until(cluster: Primitives[N], goal: InstanceState, timeout: float, progress:
     if len(seen) < wanted:
         reasons.append(f"{len(seen)} of {wanted} {cluster.noun}s exist")
     raise WaitTimeout(f"{late}: {'; '.join(reasons)}.", _SLOW if starting else _BILLING)
+
+
+def _polls(cluster: Primitives[N], timeout: float) -> Iterator[None]:
+    """As `waiting.poll`, with gaps that stay short for minutes, if the cloud can afford that."""
+    began, gap = time.monotonic(), _FIRST_GAP
+    yield
+    while (waited := time.monotonic() - began) < timeout:
+        crowd = list(_starting.values()).count(cluster.cloud)
+        cluster.pause(Pause(gap, crowd, timeout - waited))
+        gap = min(gap * 1.5, max(_QUICK_GAP, waited * _LATE_BY), cluster.poll_gap)
+        yield
 
 
 def _status(node: N, outlook: Outlook) -> InstanceStatus:

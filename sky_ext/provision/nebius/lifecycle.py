@@ -30,6 +30,7 @@ class Vms(kit.Primitives[Vm]):
         super().__init__(name, provider)
         self.api = NebiusApi.of(provider)
         self.project: str = provider["project_id"]
+        self.granted: set[str] = set()
 
     def nodes(self) -> list[Vm]:
         listed = nodes.read_all(self.api.list_all(kinds.VM, parent_id=self.project))
@@ -90,7 +91,8 @@ class Vms(kit.Primitives[Vm]):
         if node.state in kit.AT_REST:
             return self._why_off(node)
         group = self.provider.get("group_id")
-        granted = not group or roles.grant(self.api, group, node.id)
+        if granted := node.id in self.granted or not group or roles.grant(self.api, group, node.id):
+            self.granted.add(node.id)
         outlook = super().starting(node)
         ungranted = isinstance(outlook, kit.Ready) and not granted
         return kit.Waiting("waiting for the right to stop itself") if ungranted else outlook

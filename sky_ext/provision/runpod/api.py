@@ -15,7 +15,7 @@ from sky_ext import __version__
 from sky_ext.errors import InvalidRequest, OfferUnavailable
 from sky_ext.provision.offers import Volume
 from sky_ext.provision.retry import Throttled, Transient, retrying
-from sky_ext.provision.runpod import credentials, nodes, refusals
+from sky_ext.provision.runpod import credentials, nodes, quota, refusals
 from sky_ext.provision.runpod.nodes import Json, Named, Pod
 from sky_ext.provision.runpod.refusals import Forbidden, Refused
 
@@ -179,6 +179,7 @@ class Api:
         self, action: str, method: str, path: str, timeout: float | None = None, **options: Any
     ) -> requests.Response:
         response = self._request(action, method, "/v2" + path, timeout, **options)
+        quota.note(self.url, response.headers.get("RateLimit", ""))
         if response.status_code < 300:
             return response
         body = response.content.decode(errors="replace")

@@ -17,7 +17,7 @@ from sky_ext.provision.instances import (
     ProvisionConfig,
     ProvisionRecord,
 )
-from sky_ext.provision.runpod import community, inventory
+from sky_ext.provision.runpod import community, inventory, quota
 from sky_ext.provision.runpod.api import CLUSTERS, PODS, REGISTRIES, TEMPLATES, Api, Kind
 from sky_ext.provision.runpod.nodes import Pod
 from sky_ext.provision.runpod.offers import CLUSTER_CANNOT_STOP
@@ -31,6 +31,7 @@ class LonePod(kit.Primitives[Pod]):
     """A poll takes few calls, since the quota may be as low as 60 a minute."""
 
     cloud, noun = "RunPod", "pod"
+    calls_per_look = 1
 
     def __init__(self, name: str, provider: ProviderConfig) -> None:
         super().__init__(name, provider)
@@ -39,6 +40,7 @@ class LonePod(kit.Primitives[Pod]):
         self.addressed: set[str] = set()
         self.log_lines: dict[str, str] = {}
         self.log_read = time.monotonic()
+        self.log_reads: dict[str, parallel.Started[str]] = {}
 
     def nodes(self) -> list[Pod]:
         return inventory.of_cluster(self.api, self.name).pods
@@ -85,6 +87,9 @@ class LonePod(kit.Primitives[Pod]):
         self.watched = self.watched or self.ids_of(0)[:1]
         return [pod for pod in map(self._read, self.watched) if pod]
 
+    def pause(self, pause: kit.Pause) -> None:
+        pause.sleep(max(pause.gap, quota.gap(self.api.url, pause.crowd * self.calls_per_look)))
+
     def starting(self, node: Pod) -> kit.Outlook:
         """RUNNING comes before the image is pulled, and is a bare word: the system log says why."""
         lack = ""
@@ -96,10 +101,7 @@ class LonePod(kit.Primitives[Pod]):
             else:
                 return kit.Ready()
         dead = isinstance(super().starting(node), kit.Dead)
-        if dead or time.monotonic() - self.log_read > LOG_INTERVAL:
-            self.log_lines[node.id] = self.diagnose(node)
-            self.log_read = time.monotonic()
-        line = self.log_lines.get(node.id, "")
+        line = self.diagnose(node) if dead else self._log_line(node)
         if _PULL_REFUSED.search(line):
             hint = "Check image_id and, for a private image, the registry login."
             return kit.Dead(InvalidRequest(f"RunPod cannot pull the image: {line}", hint))
@@ -108,6 +110,15 @@ class LonePod(kit.Primitives[Pod]):
             text = f"RunPod reports {self.title(node)} as {reason}."
             return kit.Dead(BadHost(text, "Its logs are in the RunPod console."))
         return kit.Waiting(reason)
+
+    def _log_line(self, node: Pod) -> str:
+        """The last that was read. A read takes seconds, in which the pod may come up."""
+        if (read := self.log_reads.get(node.id)) and read.done():
+            self.log_lines[node.id] = self.log_reads.pop(node.id).result()
+        elif not read and time.monotonic() - self.log_read > LOG_INTERVAL:
+            self.log_reads[node.id] = parallel.Started(functools.partial(self.diagnose, node))
+            self.log_read = time.monotonic()
+        return self.log_lines.get(node.id, "")
 
     def diagnose(self, node: Pod) -> str:
         try:
@@ -155,6 +166,7 @@ class LonePod(kit.Primitives[Pod]):
 class InstantCluster(LonePod):
     """Its pods are created and deleted only together."""
 
+    calls_per_look = 3
     listed = False  # whether the last look showed the Instant Cluster itself
     members: frozenset[str] = frozenset()
 

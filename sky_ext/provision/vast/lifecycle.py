@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import re
 import shlex
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -15,7 +16,7 @@ from sky_ext.provision import kit
 from sky_ext.provision.instances import InstanceState, ProviderConfig, ProvisionConfig
 from sky_ext.provision.kit.create import look_for
 from sky_ext.provision.retry import Transient, riding_out
-from sky_ext.provision.vast import inventory, listings, nodes, refusals, search_cache
+from sky_ext.provision.vast import inventory, listings, nodes, pacing, refusals, search_cache
 from sky_ext.provision.vast.api import VastApi
 from sky_ext.provision.vast.nodes import Instance
 
@@ -31,13 +32,29 @@ class Instances(kit.Primitives[Instance]):
         super().__init__(name, provider)
         self.api = VastApi()
         self.woke: set[str] = set()
+        self.looked = time.monotonic()
 
     @property
     def size(self) -> int:
         return int(self.provider["count"])
 
     def nodes(self) -> list[Instance]:
-        return [node for node in inventory.on_account(self.api) if node.cluster == self.name]
+        return self._own(inventory.on_account(self.api))
+
+    def look(self) -> list[Instance]:
+        found = inventory.newer_than(self.api, self.looked)
+        self.looked = time.monotonic()
+        return self._own(found)
+
+    def lately(self) -> list[Instance]:
+        return self._own(inventory.newer_than(self.api, time.monotonic() - pacing.GAPS["list"]))
+
+    def pause(self, pause: kit.Pause) -> None:
+        """`look` waits for its turn. When others want listings too, most turns are left to them."""
+        pause.sleep(self.poll_gap if pacing.is_contended() else pause.gap - pacing.GAPS["list"])
+
+    def _own(self, listed: Sequence[Instance]) -> list[Instance]:
+        return [node for node in listed if node.cluster == self.name]
 
     def rent(self, rank: int, config: ProvisionConfig) -> str:
         if (length := len(config.node_config["create"]["onstart"])) > ONSTART_LIMIT:

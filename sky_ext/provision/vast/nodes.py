@@ -19,7 +19,8 @@ NAME_VARIABLE = "SKY_EXT_NODE_NAME"
 # An outbid instance reads just like a stopped one, so our own stops add this to a bid's label.
 STOPPED_MARK = "-stopped"
 
-_STARTING = (None, "created", "loading", "rebooting")
+_LOADING = (None, "created", "loading")
+_STARTING = (*_LOADING, "rebooting")
 EXITED = ("exited", "stopped")
 _SILENT = ("offline", "unknown")
 _BAD_IMAGE = re.compile(
@@ -59,6 +60,7 @@ def read(row: Row) -> Instance | None:
         reason=_reason(row, state),
         hourly_cost=_hourly_cost(row, state),
         info=_addresses(row),
+        unbilled_pull=state is InstanceState.PENDING and row.get("actual_status") in _LOADING,
         row=row,
     )
 

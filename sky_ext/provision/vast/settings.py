@@ -9,7 +9,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Settings:
     min_reliability: float = 0.98
-    min_download_mbps: float = 100
+    min_download_mbps: float = 200  # fetches a full image of 20 GB within 15 minutes
     min_upload_mbps: float = 0
     min_direct_ports: int = 64  # hosts with fewer are often proxied, and slow whatever they claim
     max_bandwidth_cost: float | None = None  # dollars per TB, in either direction

@@ -1,5 +1,6 @@
 """The fake as tests see it: its knobs, and what a user could do in the portal."""
 
+import re
 import secrets
 import uuid
 
@@ -75,6 +76,14 @@ class FakeAzure(FakeCloud):
         if self.low_balance and request.method == "PUT":
             message = "The subscription is disabled and therefore marked as read only."
             raise refusal(409, "ReadOnlyDisabledSubscription", message)
+
+    def limit_rates(self):
+        def gets(pattern):
+            return lambda call: re.fullmatch(f"GET .*{pattern}", call.name)
+
+        self.throttle(gets(r"/virtualMachines/\{name\}"), 36, 12)
+        self.throttle(gets("/virtualMachines"), 900, 300)
+        self.throttle(gets(r"/operations/\{key\}"), 45, 15)
 
     def error_response(self, status, message):
         codes = {404: "InvalidResourceType", 429: "TooManyRequests"}

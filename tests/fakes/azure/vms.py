@@ -132,7 +132,7 @@ class Vms:
         nic = properties["networkProfile"]["networkInterfaceConfigurations"][0]
         network = self.cloud.networks.check(nic, region)
 
-        quirks = self.cloud.take_quirks()
+        quirks = self.cloud.take_quirks(request.path.rpartition("/")[2])
         has_driver = size.gpus and drives and re.search(drives, size.gpus.name)
         machine = self._machine(quirks, properties, size.gpus if has_driver else None)
         vm = Vm(name, machine, quirks, data=self.store.add(id, data), size=size)

@@ -81,7 +81,7 @@ class Compute:
             self._check_addresses(region)
         resource = self._store.add("Instance", project, name, spec, labels=labels)
         self._store.add("Disk", project, disk["name"], disk["spec"], labels=disk.get("labels"))
-        quirks = self._cloud.take_quirks()
+        quirks = self._cloud.take_quirks(name)
         _, cpus, memory_gb = market.sizes(preset)
         machine = self._cloud.new_machine(
             quirks,

@@ -5,6 +5,8 @@ other clients have reported since. docs/clouds/runpod.md lists what nobody has c
 """
 
 import functools
+import math
+import time
 from typing import ClassVar
 
 from tests.fakes.cloud import FakeCloud
@@ -13,6 +15,8 @@ from tests.fakes.runpod.hosts import Hosts
 from tests.fakes.runpod.model import Account, new_id, problem
 from tests.fakes.runpod.rest import Rest
 from tests.fakes.web import HttpError, Response, Router
+
+RATE_LIMITED = "rate limit exceeded for the minute window"
 
 
 class FakeRunPod(FakeCloud):
@@ -26,6 +30,7 @@ class FakeRunPod(FakeCloud):
     cluster_room = 8  # members beyond this many are never placed
     pods_may_delete_themselves = True
     graphql_retired = False
+    calls_a_minute = None  # the account's quota, which every reply then states
 
     def __init__(self):
         super().__init__()
@@ -34,6 +39,7 @@ class FakeRunPod(FakeCloud):
         self.denied = set()  # scopes that the key lacks, such as "catalog:read" or "pods:write"
         self.hosts = Hosts(self)
         self._accounts = {}
+        self._minute_ends, self._calls_made = 0.0, 0
         self.key = self._own_key = self._issue(self.account)
 
     @functools.cached_property
@@ -81,8 +87,7 @@ class FakeRunPod(FakeCloud):
         return node.status not in ("EXITED", "TERMINATED")
 
     def error_response(self, status, message):
-        limited = "rate limit exceeded for the minute window"
-        return problem(status, limited if status == 429 else message).response
+        return problem(status, RATE_LIMITED if status == 429 else message).response
 
     def stop_node(self, node):
         with self.lock:
@@ -117,14 +122,36 @@ class FakeRunPod(FakeCloud):
 
     def _rest(self, path, handler, request, **arguments):
         _screen(request)
+        left, limits = self._count_call()
         try:
+            if left < 0:
+                raise problem(429, RATE_LIMITED)
             reply = handler(self._caller(request, arguments.get("id")), request, **arguments)
         except HttpError as error:
             reply = error.response
         reply = reply if isinstance(reply, Response) else Response(200, reply)
+        reply.headers = reply.headers | limits
         if not any(pod.unknown_state for pod in self.nodes):
             self.crashes += openapi.violations(request.method, path, request, reply)
         return reply
+
+    def _count_call(self):
+        """How many are left in this minute, and the headers that say so."""
+        if not (quota := self.calls_a_minute):
+            return 0, {}
+        if (now := time.monotonic()) >= self._minute_ends:
+            self._minute_ends, self._calls_made = now + 60, 0
+        self._calls_made += 1
+        left, reset = quota - self._calls_made, math.ceil(self._minute_ends - now)
+        self.throttled += left < 0
+        return left, {
+            "RateLimit-Policy": f'"minute";q={quota};w=60',
+            "RateLimit": f'"minute";r={max(left, 0)};t={reset}',
+            **({"Retry-After": str(reset)} if left < 0 else {}),
+        }
+
+    def limit_rates(self):
+        self.calls_a_minute = 60
 
     def _graphql(self, request):
         _screen(request)

@@ -131,7 +131,7 @@ class Hosts:
             raise problem(400, f"This would exceed your spend limit of ${SPEND_CAP} per hour.")
 
     def _new_pod(self, account, body, data_center, cost, **more):
-        quirks, pod_id = self.cloud.take_quirks(), new_id()
+        quirks, pod_id = self.cloud.take_quirks(body["name"]), new_id()
         machine = self.cloud.new_machine(
             quirks,
             command=_command(body),

@@ -69,6 +69,11 @@ class FakeVast(FakeCloud):
         hint = {"retry_after": 0.2} if status == 429 else {}  # a 429 from `gaps` has none
         return Response(status, {"success": False, "error": code, "msg": message, **hint})
 
+    def limit_rates(self):
+        one = "/api/v0/instances/{id}/"
+        self.gaps |= {"GET /api/v1/instances/": 1, "PUT /api/v0/asks/{id}/": 4.5}
+        self.gaps |= {f"GET {one}": 2, f"PUT {one}": 1, f"DELETE {one}": 3}
+
     # Keys.
 
     def new_key(self, account=ACCOUNT):
@@ -112,7 +117,8 @@ class FakeVast(FakeCloud):
         return {"success": not failed, "new_contract": int(node.id), "instance_api_key": node.key}
 
     def _new_instance(self, listing, body):
-        id, key, quirks = str(next(self._ids)), secrets.token_hex(32), self.take_quirks()
+        id, key = str(next(self._ids)), secrets.token_hex(32)
+        quirks = self.take_quirks(body.get("label") or "")
         env = {name: text for name, text in (body.get("env") or {}).items() if name[0] != "-"}
         env |= {"CONTAINER_ID": id, "VAST_CONTAINERLABEL": f"C.{id}"}
         env |= {"GPU_COUNT": str(listing.row["num_gpus"])}

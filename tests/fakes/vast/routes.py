@@ -68,6 +68,7 @@ class Routes:
     def _pace(self, name, request):
         gap, caller = self.cloud.gaps.get(name), (name, _key(request))
         if gap and time.monotonic() - self._last_call.get(caller, -gap) < gap:
+            self.cloud.throttled += 1
             raise replies.too_frequent(gap)
         self._last_call[caller] = time.monotonic()
 
