@@ -35,10 +35,16 @@ def public(name_on_cloud: str) -> str:
 
 
 def make_private(path: Path) -> None:
-    """OpenSSH refuses a key that others can read, as after a `chmod -R` or a restored backup."""
+    """OpenSSH refuses a key that others can read, as after a `chmod -R` or a restored backup.
+
+    What loosened it has loosened the rest, and one included config that others can write stops
+    `ssh` to any host.
+    """
     with suppress(OSError):  # whoever uses the key says what is wrong with it
         if path.stat().st_mode & 0o777 not in (0o600, 0o400):
-            path.chmod(0o600)
+            for file in (path, *home.path().glob("ssh/*.conf")):
+                file.chmod(0o600)
+            home.path().chmod(0o700)
 
 
 def remove(name_on_cloud: str) -> None:

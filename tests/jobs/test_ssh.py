@@ -31,6 +31,16 @@ def test_openssh_reaches_each_node_through_one_include_line(cli, runpod, on_pod)
     assert list(cli.state.glob("ssh/*")) == list(cli.state.glob("clusters/*")) == []
 
 
+def test_the_next_command_repairs_loose_modes(cli, on_pod):
+    on_pod()
+    subprocess.run(["chmod", "-R", "a+rwX", cli.state], check=True)
+
+    cli.run("queue", "work")
+
+    files = [*cli.state.glob("clusters/*/key"), *cli.state.glob("ssh/*.conf"), cli.state]
+    assert [file.stat().st_mode & 0o777 for file in files] == [0o600, 0o600, 0o700]
+
+
 def test_the_config_follows_a_new_port(cli, runpod, on_pod):
     on_pod()
     (config,) = cli.state.glob("ssh/*.conf")
