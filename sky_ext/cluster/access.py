@@ -34,9 +34,9 @@ def download(
         rental = _without_agent(rental, rank, error, report)
         login, key = rental.nodes[rank].login, keys.private_path(rental.name_on_cloud)
         label, proxy = names.label(rank), fleet.proxy(rental)
-        return agentless.download(label, login, key, remote, Path(local), report, proxy)
+        return agentless.download(label, login, key, remote, local, report, proxy)
     with nodes:
-        return transfer.download(nodes.by_rank[rank], remote, Path(local), report)
+        return transfer.download(nodes.by_rank[rank], remote, local, report)
 
 
 def ssh_command(

@@ -47,12 +47,12 @@ def download(
     login: Login,
     key_path: Path,
     remote: str,
-    local: Path,
+    local: str | os.PathLike[str],
     report: Report,
     proxy: str | None = None,
 ) -> Path:
     """As `downloads.download`."""
-    fetched = _fetch(label, login, key_path, proxy, Request(remote, local, False), report)
+    fetched = _fetch(label, login, key_path, proxy, Request.of_download(remote, local), report)
     return downloads.required(fetched, remote, label)
 
 

@@ -32,12 +32,12 @@ class _Found:
     links: dict[str, str]  # their targets
 
 
-def download(agent: Agent, remote: str, local: Path, report: Report) -> Path:
+def download(agent: Agent, remote: str, local: str | os.PathLike[str], report: Report) -> Path:
     """As with scp: into `local` if that is a folder, else as `local`. Returns the copy's path.
 
     A pattern's matches go into the folder `local`.
     """
-    return required(_fetch(agent, Request(remote, local, False), report), remote, agent.label)
+    return required(_fetch(agent, Request.of_download(remote, local), report), remote, agent.label)
 
 
 def collect(agent: Agent, pattern: str, folder: Path, report: Report) -> Fetched:

@@ -35,6 +35,11 @@ class Request:
     remote: str
     local: Path
     as_results: bool  # always into `local`, and with care for the user's files in it
+    names_folder: bool = False  # `local` was written with a final slash, which a Path forgets
+
+    @classmethod
+    def of_download(cls, remote: str, local: str | os.PathLike[str]) -> Request:
+        return cls(remote, Path(local), False, os.fspath(local).endswith("/"))
 
 
 class Landing:
@@ -255,7 +260,7 @@ def _target(request: Request, is_folder: bool, is_empty: bool, receipts: Receipt
         places = map(Path, itertools.chain([str(target)], blocks.names_beside(str(target))))
         return next(at for at in places if not at.is_symlink() and (at.is_dir() or not at.exists()))
     real = os.path.realpath(local)
-    if not local.is_dir():
+    if not (local.is_dir() or (request.names_folder and not is_folder)):
         if is_folder:
             receipts.set_original_name(real, name)
         return local

@@ -38,6 +38,7 @@ def test_a_second_run_gives_the_same_tree(either, here):
         assert either.download("~/sky_workdir/out/", here / "existing") == here / "existing/out"
         assert tree(here / "new") == tree(here / "existing/out") == tree(either.workdir / "out")
     assert either.download("out/a b", here / "renamed").read_text() == "a"
+    assert either.download("out/a b", f"{here}/made/") == here / "made/a b"
 
 
 @pytest.mark.parametrize(
