@@ -25,7 +25,8 @@ if [ "$CONTAINER" ] || [ ! -w /run ]; then M=/dev/shm/.sky-ext; fi
 
 has() { command -v "$1" >/dev/null; }
 rest() { while :; do sleep 20 & wait $!; $1; done; }
-fail() { echo "sky-ext: boot failed: $*" | tee "$M/failed"; rest; }
+# The launcher reads the reason as the login user.
+fail() { chown "$LOGIN" "$M"; echo "sky-ext: boot failed: $*" | tee "$M/failed"; rest; }
 # Moves what the image has at $1 into lasting storage $2, and links it back.
 keep() {
   [ -L "$1" ] && return
