@@ -8,7 +8,7 @@ PYTEST := $(ROOT) $(BIN)/pytest
 WORKERS ?= -n 5
 DEMO := SKY_EXT_HOME=$(CURDIR)/.cache/demo $(BIN)/sky-ext
 
-.PHONY: demo test clouds lint dev sweep images engines installs plugins bridge bench vm live
+.PHONY: demo test clouds lint dev sweep rough images engines installs plugins bridge bench vm live
 
 demo: .venv/.core
 	$(DEMO) launch --yes examples/cluster.yaml
@@ -32,6 +32,9 @@ dev: .venv/.dev
 
 sweep: dev
 	$(PYTEST) -m slow $(WORKERS) tests/lifecycle/test_crash_sweep.py
+
+rough: dev
+	$(PYTEST) -m slow -n 8 tests/guards
 
 images: dev .cache/conda/.done
 	$(PYTEST) -m slow -n 3 tests/images

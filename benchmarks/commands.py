@@ -59,14 +59,14 @@ def times(on: Bench) -> None:
 
 
 def footprint(on: Bench) -> None:
-    """With limits set, so that the one process that ever stays, the guard, is counted."""
+    """With limits set, so that the processes that stay, the guard and its timer, are counted."""
     on.run("launch", "-c", "bench", *POD, "-i", "30", "echo hello")
     time.sleep(2)
     machine = on.cloud.pods[0].machine
-    written = _kilobytes(machine, "du -sk /workspace /dev/shm ~/.ssh")
-    resident = _kilobytes(machine, "ps -o rss= -p $(pgrep -d, -f '[m]ain.py|[s]shd')")
+    written = _kilobytes(machine, "du -sk /workspace /dev/.sky-ext ~/.ssh")
+    resident = _kilobytes(machine, "ps -o rss= -p $(pgrep -d, 'sky-ext|limit-timer|sshd')")
     print(f"Written on the node: {written / 1024:.2f} MB, {verdict(written / 1024, 1)}")
-    print(f"Idle there, guard and sshd: {resident / 1024:.1f} MB, {verdict(resident / 1024, 25)}")
+    print(f"Idle there, with sshd: {resident / 1024:.1f} MB, {verdict(resident / 1024, 25)}")
     on.run("down", "-y", "bench")
 
 

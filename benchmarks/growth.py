@@ -76,7 +76,7 @@ def bulk() -> None:
         "1 GB that is not UTF-8": f"head -c {GIGABYTE} /dev/urandom",
     }
     # The largest agent process on the head, once the output has been written.
-    peak = "; cat $(pgrep -f '[m]ain.py' | sed 's,.*,/proc/&/status,') | grep VmHWM >~/peak"
+    peak = "; cat $(pgrep -x sky-ext | sed 's,.*,/proc/&/status,') | grep VmHWM >~/peak"
     with bench() as on:
         size = ("--infra", "runpod", "--gpus", "H100-SXM:8", "--num-nodes", 2)
         on.run("launch", "-c", "b", "-y", *size)

@@ -10,23 +10,25 @@
 #   PORT         where to start sshd, if we must   CONTAINER  set when the image's ENV matters
 #   VM           set when CONTAINER is not        NO_AGENT   set when none will ever run here
 #   GUARD        seconds until an unclaimed node stops itself
-#   HALT         Python that stops or deletes this node
+#   HALT         sh that stops or deletes this node
 #   IMAGE_ENV    `export -p` from before those were set: an image may have its own PORT or KEY
 
 # The image's PATH may lack the system's own folders.
 PATH=$PATH:/usr/sbin:/usr/bin:/sbin:/bin
 eval "H=~$LOGIN"
-# S lasts. M is in memory, and holds secrets and whatever must not outlive a boot. Its dot
-# keeps it from the `rm -rf /dev/shm/*` that users run.
+# S lasts. M is in memory, and holds secrets and whatever must not outlive a boot. Jobs fill and
+# empty /dev/shm, so in a container it goes into /dev, which is in memory too.
 S=$H/.sky_ext
 A=$H/.ssh/authorized_keys
 M=/run/sky-ext
-if [ "$CONTAINER" ] || [ ! -w /run ]; then M=/dev/shm/.sky-ext; fi
+if [ "$CONTAINER" ] || [ ! -w /run ]; then M=/dev/.sky-ext; fi
+[ -w "${M%/*}" ] || M=/dev/shm/.sky-ext
 
 has() { command -v "$1" >/dev/null; }
-rest() { while :; do sleep 20 & wait $!; $1; done; }
 # The launcher reads the reason as the login user.
 fail() { chown "$LOGIN" "$M"; echo "sky-ext: boot failed: $*" | tee "$M/failed"; rest; }
+# Runs $1 now and then, and $2 when something has killed processes wholesale.
+rest() { while :; do sleep 20 & wait $! || { sleep 1; $2; }; $1; done; }
 # Moves what the image has at $1 into lasting storage $2, and links it back.
 keep() {
   [ -L "$1" ] && return
@@ -49,11 +51,11 @@ done
 # The boot guard comes before anything that can hang or fail. It only ever stops: the node may
 # hold data.
 if [ "$HALT" ]; then
-  printf '%s\n' "$HALT" >"$M/halt.py"
-  (export PATH $HIDDEN; export -p; echo "exec python3 -I $M/halt.py \"\$@\"") >"$M/halt"
+  (export PATH $HIDDEN; export -p; printf '%s\n' "$HALT") >"$M/halt"
   (
     sleep "$GUARD"
-    until [ -e "$S/claimed" ]; do
+    # A claimed node whose agent did not come back would have nobody to enforce its limits.
+    until [ -e "$M/awake" ] || { [ -e "$S/claimed" ] && [ ! -e "$S/limits.json" ]; }; do
       echo "sky-ext: halting: unclaimed"
       sh "$M/halt" stop unclaimed
       sleep 30
@@ -71,7 +73,7 @@ if [ "$STORAGE" ]; then
   keep "$H/.cache" "$D/cache"
 fi
 mkdir -p "$S" "$H/sky_workdir"
-ln -sfn "$M" "$S/memory"
+[ "$S/memory" -ef "$M" ] || ln -sfn "$M" "$S/memory"
 
 # sshd gives logins a fresh environment, so save the image's. The agent hands it on.
 : >"$M/env"
@@ -172,11 +174,18 @@ if [ "$PORT" ]; then
   printf '%s\n' "Port $PORT" "HostKey $M/host_key" "PidFile $M/sshd.pid" "MaxStartups 100" \
     "PermitRootLogin prohibit-password" "PasswordAuthentication no" "ClientAliveInterval 30" \
     "Subsystem sftp internal-sftp" >"$M/sshd_config"
-  kill -0 "$(cat "$M/sshd.pid" 2>/dev/null)" 2>/dev/null ||
-    "$(command -v sshd)" -f "$M/sshd_config" -E "$M/sshd.log" ||
-    fail "sshd did not start: $(tail -n 1 "$M/sshd.log")"
+  listen() {
+    kill -0 "$(cat "$M/sshd.pid" 2>/dev/null)" 2>/dev/null ||
+      "$(command -v sshd)" -f "$M/sshd_config" -E "$M/sshd.log"
+  }
+  listen || fail "sshd did not start: $(tail -n 1 "$M/sshd.log")"
 fi
 : >"$M/ready"
 echo "sky-ext: ready"
-# Hosts and jobs rewrite the keys and their modes later on, which would lock the user out.
-rest authorise
+mend() {
+  # Hosts and jobs rewrite the keys and their modes later on, which would lock the user out.
+  authorise
+  # The agent's: one puts its files back, and the other starts the last-resort timer.
+  for name in restore timer; do [ ! -e "$M/$name" ] || sh "$M/$name"; done
+}
+rest mend ${PORT:+listen}

@@ -6,9 +6,9 @@ import fcntl
 import os
 from contextlib import suppress
 
-from . import node, processes
+from . import node, processes, trees
 
-_STAMP = f"{node.MEMORY}/active"
+_STAMP = "active"
 _held: list[int] = []
 
 
@@ -25,14 +25,14 @@ def release() -> None:
 
 def touch() -> None:
     """Restart the idle timer, for work so short that the guard could miss it."""
-    node.write(_STAMP, "")
+    node.stamp(_STAMP)
 
 
-def last(logins: bool) -> float:
-    """When this node was last in use."""
-    if node.is_held("busy") or (logins and _has_login()) or not os.path.exists(_STAMP):
+def idle_seconds(logins: bool) -> float:
+    in_use = node.is_held("busy") or trees.any_lives() or (logins and _has_login())
+    if in_use or node.age(_STAMP) == float("inf"):
         touch()
-    return os.stat(_STAMP).st_mtime
+    return node.age(_STAMP)
 
 
 def _has_login() -> bool:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from .attachment import Attachment
 
 _WRITTEN_BACK = f"{node.LASTING}/buckets.json"  # by path; holds no credentials
+_PROBLEMS = f"{node.MEMORY}/bucket-problems"  # of the latest try at each
 _INTERVAL = f"{node.MEMORY}/bucket-interval"
 
 
@@ -58,10 +59,24 @@ def flush(final: bool = True) -> list[str]:
         return []
     try:
         with node.locked("buckets"):
-            return list(filter(None, [bucket.flush(final) for bucket in _written_back()]))
+            return list(filter(None, [_flush(bucket, final, True) for bucket in _written_back()]))
     except Exception as error:  # a halt must go on, and must not take this for success
         node.log_exception()
         return [f"the buckets could not be saved: {error!r}"]
+
+
+def unsaving() -> list[dict[str, Any]]:
+    """The mounts whose changes are not reaching their buckets. `problem` is empty for those that
+    only lack their credentials, which no restart keeps."""
+    found = []
+    with suppress(Refusal):
+        problems = node.load(_PROBLEMS) or {}
+        for bucket in _written_back() if attached() else ():
+            waits = not os.path.exists(bucket.remote.config)
+            if waits or problems.get(bucket.key):
+                problem = "" if waits else problems[bucket.key]
+                found.append({"path": bucket.spec["path"], "url": bucket.url, "problem": problem})
+    return found
 
 
 def wake() -> None:
@@ -69,6 +84,17 @@ def wake() -> None:
     with suppress(Refusal, OSError):
         for bucket in _written_back() if attached() else ():
             bucket.make_place()
+
+
+def _flush(bucket: Attachment, final: bool, patient: bool) -> str:
+    return _note(bucket, bucket.flush(final, patient))
+
+
+def _note(bucket: Attachment, problem: str) -> str:
+    if problem != (known := node.load(_PROBLEMS) or {}).get(bucket.key, ""):
+        with suppress(OSError):
+            node.save(_PROBLEMS, {**known, bucket.key: problem})
+    return problem
 
 
 def _place(
@@ -84,6 +110,7 @@ def _place(
         return bucket.copy(progress)
     node.save(_WRITTEN_BACK, [*others, bucket.spec])
     node.save(_INTERVAL, interval)
+    _note(bucket, "")
     try:
         return bucket.mount_or_copy(may_mount, busy, progress)
     finally:
@@ -129,7 +156,7 @@ def _write_back() -> None:
             with node.locked("buckets"):
                 for bucket in _written_back():
                     if not (bucket.is_mount and bucket.mount.is_live()):
-                        bucket.flush(final=False, patient=False)
+                        _flush(bucket, final=False, patient=False)
         except Exception:
             node.log_exception()
         last = time.monotonic()

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from . import conda, dotfiles, node, python, rcfiles, shims, ssh, tools
 
 _ENVS = f"{node.LASTING}/envs.json"
-_HOOK = f"{node.MEMORY}/bashrc"
+_HOOK = f"{node.MEMORY_LINK}/bashrc"
 _MOST_FILES = 1 << 20
 _CACHES = (
     *("HF_HOME", "HF_HUB_CACHE", "TORCH_HOME", "XDG_CACHE_HOME"),
@@ -71,7 +71,7 @@ def remember_envs(envs: dict[str, str]) -> None:
 
 def mend() -> None:
     """Put our lines back into the files that a mount or a script may have replaced."""
-    memory, hook = os.path.realpath(node.MEMORY), shlex.quote(_HOOK)
+    memory, hook = node.MEMORY, shlex.quote(_HOOK)
     with suppress(OSError):
         line = f"if [ -r {hook} ]; then . {hook} || return 0; fi  # sky-ext: keep this first"
         earlier = f"[ ! -r {memory}/env ] || . {memory}/env"  # an earlier boot script's

@@ -1,7 +1,8 @@
 """The records of the head's jobs.
 
 A job's record and log last. Its scripts and secrets are in memory until it ends, and its
-supervisor holds a lock while it lives. A record that lacks either one is of a job that died.
+supervisor holds a lock while it lives. A record that lacks either one is of a job that died,
+unless its processes live on.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from . import node
+from . import disk, node, spare, trees
 from .wire import LOST_CODE, Refusal
 
 FOLDER = f"{node.LASTING}/jobs"
@@ -83,10 +84,19 @@ def finish(
     """Call with the queue locked."""
     job.update(status=status, exit_code=exit_code, reason=reason, cause=cause)
     job["ended"] = ended or time.time()
-    with suppress(OSError):  # on a full disk, the next reader finds the job dead
+    if status.startswith("FAILED") and (full := disk.full()):
+        job["reason"] += f"; the disk at {full[0]} is full"
+    with suppress(OSError):  # the next reader then finds the job dead
         node.save(record_path(job["id"]), job)
+    spare.drop(record_path(job["id"]), log_path(job["id"]))
+    trees.forget(job["id"])
     for path in (spec_path(job["id"]), cancel_path(job["id"]), cause_path(job["id"])):
         node.remove(path)
+
+
+def is_watched(job_id: int) -> bool:
+    """Whether its supervisor lives. Call with the queue locked."""
+    return node.is_held(f"job-{job_id}")
 
 
 def ids() -> list[int]:
@@ -99,8 +109,13 @@ def _checked(job_id: int, cause: str = "lost") -> dict[str, Any] | None:
     if job and job["status"] in UNFINISHED:
         if not os.path.exists(spec_path(job_id)):
             _died(job, "the head stopped or restarted before the job ended", cause)
-        elif job["status"] in STARTED and not node.is_held(f"job-{job_id}"):
-            _died(job, "the process that watched it on the head was killed", "lost")
+        elif job["status"] in STARTED and not is_watched(job_id) and not trees.members(job_id):
+            if order := node.load(cancel_path(job_id)):
+                cause = node.load(cause_path(job_id)) or "cancelled"
+                finish(job, "CANCELLED", 130, order["reason"], cause)
+            else:
+                why = "the process that watched it on the head was killed, so its exit code is lost"
+                _died(job, why, "lost")
     elif job:  # older agents recorded no cause
         job.setdefault("cause", "cancelled" if job["status"] == "CANCELLED" else "exit")
     return job

@@ -10,6 +10,7 @@ from typing import Any
 from . import node
 
 PATH = f"{node.LASTING}/ledger.json"
+STOPPED_BY_TIMER = f"{node.LASTING}/stopped-by-timer"  # its date says when
 _RECENT = f"{node.MEMORY}/ledger.json"  # counts on even when the disk is full
 _SAVE_SECONDS = 10
 # A node cannot see why it was off. This much of an unexplained gap counts as a billed restart,
@@ -25,7 +26,8 @@ def read() -> dict[str, Any] | None:
 def begin(spent: float, ran: float) -> None:
     """Start from the launcher's estimate, unless this node has been counting."""
     with node.locked("ledger"):
-        _save(read() or {"spent": spent, "ran": ran, "at": time.time(), "stopped": False}, True)
+        if not read():
+            _save({"spent": spent, "ran": ran, "at": time.time(), "stopped": False}, True)
 
 
 def forget() -> None:
@@ -34,20 +36,37 @@ def forget() -> None:
         node.remove(PATH)
 
 
+def is_after_stop() -> bool:
+    """Whether this boot, of which nothing is counted yet, follows a stop that the node knew of."""
+    stopped = (read() or {}).get("stopped") or os.path.exists(STOPPED_BY_TIMER)
+    return bool(stopped) and not os.path.exists(_RECENT)
+
+
 def count(limits: dict[str, Any], stopped: bool | None = None) -> dict[str, Any] | None:
-    """Bring the ledger up to now. `stopped` says that a stop is coming, or that it is over."""
+    """Bring the ledger up to now. `stopped` says that a stop is coming, or that it is over.
+
+    Within a boot it follows the monotonic clock. Only the date can tell how long the node was off.
+    """
     with node.locked("ledger"):
         if not (ledger := read()):
             return None
-        now = time.time()
+        now, steady = time.time(), time.monotonic()
         running = gap = max(0.0, now - ledger["at"])
+        date, reading = ledger.get("clocks", (None, 0))
         if booted := not os.path.exists(_RECENT):
             running = 0.0 if ledger["stopped"] else min(gap, _LONGEST_RESTART)
+            with suppress(FileNotFoundError):
+                running = min(gap, max(0.0, os.stat(STOPPED_BY_TIMER).st_mtime - ledger["at"]))
+        elif date == ledger["at"]:  # else a guard of the first release has counted since
+            running = gap = max(0.0, steady - reading)
         cost = running * limits["hourly_cost"] + (gap - running) * limits["stopped_cost"]
-        due = now // _SAVE_SECONDS != ledger["at"] // _SAVE_SECONDS
+        due = steady // _SAVE_SECONDS != reading // _SAVE_SECONDS
         ledger.update(spent=ledger["spent"] + cost / 3600, ran=ledger["ran"] + running, at=now)
+        ledger["clocks"] = (now, steady)
         if stopped is not None:
             ledger["stopped"] = stopped
+        if booted or stopped is False:
+            node.remove(STOPPED_BY_TIMER)
         _save(ledger, due or booted or stopped is not None)
         return ledger
 

@@ -4,10 +4,23 @@ import os
 import sys
 from contextlib import suppress
 
-if __name__ == "__main__":
-    # Under its own name, a job's `pkill python` spares it.
+# `activity` tells our own processes from a user's login by the folder's name.
+_TITLE = b"sky-ext ~/.sky_ext/"
+
+
+def _take_own_name() -> None:
+    """So that a job's `pkill python`, `pkill -f main.py` or `pkill -f serve` spares the agent."""
     with suppress(OSError), open("/proc/self/comm", "w") as name:
         name.write("sky-ext")
+    with suppress(OSError, ValueError), open("/proc/self/stat", "rb") as status:
+        start, end = map(int, status.read().rpartition(b")")[2].split()[45:47])
+        with open("/proc/self/mem", "r+b", buffering=0) as memory:  # Python has copied them
+            memory.seek(start)
+            memory.write(_TITLE.ljust(end - start, b"\0")[: end - start])
+
+
+if __name__ == "__main__":
+    _take_own_name()
     # On a node this folder is the top-level package `agent`.
     sys.path.insert(0, os.path.dirname(os.path.dirname(os.path.realpath(__file__))))
     module, function = {

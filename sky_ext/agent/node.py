@@ -15,10 +15,15 @@ from typing import Any
 HOME = os.path.expanduser("~")
 WORKDIR = f"{HOME}/sky_workdir"
 LASTING = f"{HOME}/.sky_ext"  # survives stops and restarts
-MEMORY = f"{LASTING}/memory"  # owner-only, and empty after each boot
+MEMORY_LINK = f"{LASTING}/memory"  # the name to write into files that last
+MEMORY = os.path.realpath(MEMORY_LINK)  # owner-only, and empty after each boot
+SPARE = f"{MEMORY}/spare"  # see spare.py
 SETTINGS = f"{LASTING}/node.json"
-PROFILE = f"{MEMORY}/profile"  # POSIX sh that every login and job reads
+PROFILE = f"{MEMORY_LINK}/profile"  # POSIX sh that every login and job reads
+DISK_RESERVE = f"{LASTING}/reserve"
 _RESERVE = f"{MEMORY}/reserve"
+_FULL = (errno.ENOSPC, errno.EDQUOT)
+_BLOCK = 4096
 
 
 def settings() -> dict[str, Any]:
@@ -35,31 +40,70 @@ def resolve(path: str) -> str:
     return os.path.normpath(os.path.join(WORKDIR, os.path.expanduser(path)))
 
 
+def spare_of(path: str) -> str:
+    """Empty for a path that cannot have a spare copy."""
+    lasts = path.startswith(f"{LASTING}/") and not path.startswith(MEMORY_LINK)
+    return SPARE + path[len(LASTING) :] if lasts else ""
+
+
 def load(path: str) -> Any:
     """None when the file is missing, or was cut short by a power loss."""
     try:
         with open(path, encoding="utf-8") as file:
             return json.load(file)
     except (FileNotFoundError, ValueError):
-        return None
+        return load(spare_of(path)) if spare_of(path) else None
 
 
 def save(path: str, data: Any) -> None:
-    write(path, json.dumps(data))
+    write(path, json.dumps(data), may_pad=True)
 
 
-def write(path: str, text: str, mode: int = 0o600) -> None:
+def write(path: str, text: str, mode: int = 0o600, may_pad: bool = False) -> None:
+    if has_spare := os.path.exists(spare_of(path)):
+        write(spare_of(path), text, mode)
+    while True:
+        try:
+            return _write(path, text, mode)
+        except OSError as error:
+            if error.errno == errno.ENOENT and has_spare:  # the folder is restored from there
+                return None
+            if error.errno not in _FULL:
+                raise
+            if may_pad and _overwrite(path, text):
+                return None
+            if os.path.realpath(path).startswith(MEMORY) and os.path.exists(_RESERVE):
+                remove(_RESERVE)
+            elif not (spare_of(path) and use_reserve()):
+                raise
+
+
+def use_reserve() -> bool:
+    """Free a part of the room that was set aside on the disk. False if none is left."""
+    with suppress(OSError):
+        if size := os.path.getsize(DISK_RESERVE):
+            os.truncate(DISK_RESERVE, max(0, size - 8 * _BLOCK))
+            return True
+    return False
+
+
+def stamp(name: str) -> None:
+    """Note the time, on a clock that cannot jump."""
+    save(f"{MEMORY}/{name}", time.monotonic())
+
+
+def age(name: str) -> float:
+    """Seconds since that stamp; infinite if there is none."""
     try:
-        _write(path, text, mode)
-    except OSError as error:
-        if error.errno != errno.ENOSPC or not path.startswith(MEMORY):
-            raise
-        remove(_RESERVE)
-        _write(path, text, mode)
+        if (when := load(f"{MEMORY}/{name}")) is None:  # the first release left it empty
+            return time.time() - os.stat(f"{MEMORY}/{name}").st_mtime
+    except FileNotFoundError:
+        return float("inf")
+    return time.monotonic() - float(when)
 
 
 def reserve_memory() -> None:
-    """In a container our memory folder shares /dev/shm with jobs, which may fill it."""
+    """Our memory folder may share /dev/shm with jobs, which may fill it."""
     with suppress(OSError):
         _write(_RESERVE, " " * (1 << 17), 0o600)
 
@@ -74,9 +118,20 @@ def _write(path: str, text: str, mode: int) -> None:
         remove(draft)
 
 
+def _overwrite(path: str, text: str) -> bool:
+    """Within the blocks that the file has already, which takes no free room."""
+    with suppress(OSError), open(path, "r+b", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        if len(text) <= -(-size // _BLOCK) * _BLOCK:
+            file.write(text.encode().ljust(size))
+            return True
+    return False
+
+
 def remove(path: str) -> None:
-    with suppress(FileNotFoundError):
-        os.unlink(path)
+    for each in filter(None, (spare_of(path), path)):
+        with suppress(FileNotFoundError):
+            os.unlink(each)
 
 
 def lock(name: str, how: int = fcntl.LOCK_EX) -> int:

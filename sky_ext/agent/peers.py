@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import subprocess
 import threading
+from contextlib import suppress
 from typing import Any
 
 from . import node, ssh, tools
@@ -15,6 +16,9 @@ _START = (
     ". ~/.sky_ext/memory/env >/dev/null 2>&1 </dev/null; "
     "exec ~/.sky_ext/memory/python -IS -X utf8 ~/.sky_ext/agent/main.py"
 )
+# The command goes through stdin, since a job's `pkill -f python` would find it in ssh's arguments.
+# ~/.bashrc and `activity` know our connections by the path.
+_READ_START = ': ~/.sky_ext/agent/; read -r start && eval "$start"'
 _SSH_OPTIONS = (
     "BatchMode=yes",
     "IdentitiesOnly=yes",
@@ -35,11 +39,13 @@ class Peer:
 
     def __init__(self, rank: int, mode: str) -> None:
         pipe = subprocess.PIPE
-        command = [*_prefix(rank), f"{_START} {mode}"]
+        command = [*_prefix(rank), _READ_START]
         self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe)
         assert self._process.stdin and self._process.stdout
         self.reader = self._process.stdout.fileno()
         self.link = Link.over(self.reader, self._process.stdin.fileno())
+        with suppress(OSError):  # reading from it will tell that it is gone
+            os.write(self._process.stdin.fileno(), f"{_START} {mode}\n".encode())
 
     def close(self) -> str:
         """End it, and return the last thing that ssh said."""

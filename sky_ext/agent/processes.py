@@ -30,14 +30,30 @@ def table() -> dict[int, tuple[int, str]]:
 
 def descendants(spared: Collection[int] = ()) -> list[int]:
     """Everything below this process, parents first, less the trees under `spared`."""
+    found = _with_descendants([os.getpid()], table(), spared)
+    return [pid for pid in found[1:] if sys.platform == "linux" or _exists(pid)]
+
+
+def session(leader: int) -> list[int]:
+    """The processes of a session, even if its leader has ended, and all that are below them."""
+    everything, found = table(), []
+    for pid in everything:
+        with suppress(OSError):
+            found += [pid] if os.getsid(pid) == leader else []
+    return _with_descendants(found, everything, set(found))
+
+
+def _with_descendants(
+    roots: list[int], everything: dict[int, tuple[int, str]], spared: Collection[int]
+) -> list[int]:
     children: dict[int, list[int]] = {}
-    for pid, (parent, _) in table().items():
+    for pid, (parent, _) in everything.items():
         if pid not in spared:
             children.setdefault(parent, []).append(pid)
-    found = [os.getpid()]
+    found = list(roots)
     for pid in found:
         found += children.get(pid, ())
-    return [pid for pid in found[1:] if sys.platform == "linux" or _exists(pid)]
+    return found
 
 
 def signal_all(pids: Iterable[int], number: int) -> None:

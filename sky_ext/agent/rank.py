@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
 import select
 import shlex
@@ -10,16 +9,17 @@ import signal
 import subprocess
 import time
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
-from . import activity, buckets, environment, node, processes, tools
+from . import activity, buckets, environment, jobs, kept, node, processes, tools, trees
 from .wire import CHUNK, Link, Refusal
 
 # On the ordinary disk, so that it is wiped whenever what the setup installed is wiped.
 SETUP_DONE = f"{node.HOME}/.sky_ext_setup"
 _SILENCE_SECONDS = 90  # without a heartbeat for this long, the head is gone
 _ORPHAN_GRACE = 5.0
+# Takes over the job's output when we end or are killed: with no reader, printing would kill it.
+_RELIEF = 'while read -r line <&2; do log=$line; done; cat >>"${log:-/dev/null}"; exec cat'
 
 
 class _Runner:
@@ -27,23 +27,37 @@ class _Runner:
         self.link = Link.over(0, 1)
         self.output, self.output_writer = os.pipe()
         self.signals, signal_writer = os.pipe()
-        for descriptor in (self.output, signal_writer):
-            os.set_blocking(descriptor, False)
+        os.set_blocking(signal_writer, False)
         signal.set_wakeup_fd(signal_writer)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         self.script_path = f"{node.MEMORY}/script-{os.getpid()}"
         self.script: subprocess.Popen[bytes] | None = None
         self.setup_key: str | None = None  # while a setup runs
-        self.spared: list[int] = []  # daemons of a setup that succeeded
+        self.job_id: int | None = None  # a head of the first release sends none
+        lifeline, self.to_relief = os.pipe()
+        self.relief = subprocess.Popen(
+            ["/bin/sh", "-c", _RELIEF],
+            cwd="/",
+            env={"PATH": os.defpath},
+            stdin=self.output,
+            stdout=subprocess.DEVNULL,
+            stderr=lifeline,
+            start_new_session=True,
+        )
+        os.close(lifeline)
+        self.spared = [self.relief.pid]  # and the daemons of a setup that succeeded
 
     def serve(self) -> float | None:
         """Obey until told to end. Returns the grace period, or None to leave daemons running."""
         self.link.greet()
-        heard = time.monotonic()
+        heard = copied = time.monotonic()
         while True:
             ready = select.select([0, self.output, self.signals], [], [], 1)[0]
             if self.output in ready:
                 self.forward()
+            if time.monotonic() - copied > 5:
+                copied = time.monotonic()
+                kept.save_soon()
             if self.signals in ready:
                 os.read(self.signals, CHUNK)
                 self.reap()
@@ -66,7 +80,7 @@ class _Runner:
             self.setup_key = order["key"]
         try:
             bash = tools.ensure("bash")
-            os.makedirs(node.WORKDIR, exist_ok=True)
+            os.makedirs(os.path.realpath(node.WORKDIR), exist_ok=True)
             login = environment.for_script(order["defaults"])
             if login.problem:
                 self.link.send(f"sky-ext: {login.problem}\n".encode())
@@ -80,10 +94,20 @@ class _Runner:
                 stderr=self.output_writer,
                 start_new_session=True,
             )
+            self.note_job(order.get("job"), self.script.pid)
         except (Refusal, OSError, ValueError) as error:
             text = " ".join(error.args) if isinstance(error, Refusal) else str(error)
             self.link.send(f"sky-ext: cannot start the script: {text}\n".encode(errors="replace"))
             self.link.send({"exit": 127})
+
+    def note_job(self, job_id: int | None, script_pid: int) -> None:
+        """What lets the job go on, and be found, should this process be killed."""
+        self.job_id = job_id
+        with suppress(OSError):
+            if job_id:
+                trees.note(job_id, script_pid)
+            if job_id and node.settings()["rank"] == 0:
+                os.write(self.to_relief, os.fsencode(f"{jobs.log_path(job_id)}\n"))
 
     def with_definitions(self, script: str, definitions: str) -> str:
         """They are read on the script's first line, so that its line numbers stay true."""
@@ -95,7 +119,7 @@ class _Runner:
 
     def forward(self) -> None:
         """Pass on what is in the pipe now, and no more: a daemon may never fall silent."""
-        with suppress(BlockingIOError):
+        if select.select([self.output], [], [], 0)[0]:
             self.link.send(os.read(self.output, 1 << 20))
 
     def reap(self) -> None:
@@ -109,7 +133,8 @@ class _Runner:
         assert self.script
         self.script.returncode = code
         if self.setup_key and code == 0:
-            node.save(SETUP_DONE, self.setup_key)
+            with suppress(OSError):  # on a full disk it only runs again
+                node.save(SETUP_DONE, self.setup_key)
             self.spared = processes.descendants()
         self.setup_key = None
         environment.mend()
@@ -149,15 +174,12 @@ def serve() -> None:
         node.remove(f"{runner.script_path}.rc")
     signal.set_wakeup_fd(-1)
     os.close(runner.output_writer)
-    node.detach(partial(_discard, runner.output), runner.output)
-    problems = buckets.flush(final=False)
+    with suppress(OSError):
+        os.write(runner.to_relief, b"\n")  # what daemons print from now on is dropped
+    os.close(runner.to_relief)
+    if runner.job_id:
+        trees.forget(runner.job_id)
+    problems = [*kept.save(), *buckets.flush(final=False)]
     activity.touch()
     with suppress(OSError):
         runner.link.send({"problems": problems})
-
-
-def _discard(output: int) -> None:
-    """A daemon that prints would die of SIGPIPE if nobody read the pipe any more."""
-    fcntl.fcntl(output, fcntl.F_SETFL, 0)
-    while os.read(output, CHUNK):
-        pass

@@ -24,7 +24,9 @@ _PER_SHELL = ("PS1", "PWD", "OLDPWD", "SHLVL", "SKY_EXT_RC_READER", "_")
 HOOK = """\
 [ "${{BASH-}}" ] || return 0
 # The agent's own connection must work whatever the rest of the file does.
-case ${{SKY_EXT_PATH:+job}}:${{BASH_EXECUTION_STRING-}} in :*/agent/main.py*) return 1;; esac
+case ${{SKY_EXT_PATH:+job}}:${{BASH_EXECUTION_STRING-}} in
+  :*/agent/main.py* | ':: ~/.sky_ext/agent/;'*) return 1
+esac
 _sky_ext_files=${{SKY_EXT_PATH:+bashrc}}
 . {profile}
 if [ "${{SKY_EXT_RC_READER-}}" = $$ ]; then _sky_ext_read=1; return 0; fi

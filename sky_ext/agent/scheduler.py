@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from . import activity, handover, jobs, node
+from . import activity, disk, handover, jobs, node, spare, trees
 from .wire import CHUNK, Refusal
 
 _ROUNDING = 1e-6
@@ -16,6 +16,7 @@ _ROUNDING = 1e-6
 
 def submit(spec: dict[str, Any]) -> dict[str, Any]:
     """A key that was submitted before gives that job again."""
+    disk.reserve()
     os.makedirs(jobs.KEYS, exist_ok=True)
     with node.locked("queue"):
         job_id = node.load(f"{jobs.KEYS}/{spec['key']}") or _add(spec)
@@ -40,6 +41,7 @@ def _add(spec: dict[str, Any]) -> int:
     node.save(jobs.spec_path(job_id), spec)
     node.write(jobs.log_path(job_id), "")
     node.save(jobs.record_path(job_id), job)
+    spare.add(jobs.record_path(job_id), jobs.log_path(job_id))
     node.save(f"{jobs.KEYS}/{spec['key']}", job_id)
     return job_id
 
@@ -111,6 +113,8 @@ def cancel(
             else:
                 node.save(jobs.cause_path(job["id"]), cause)
                 node.save(jobs.cancel_path(job["id"]), {"reason": reason, "grace": grace})
+                if not jobs.is_watched(job["id"]):
+                    node.detach(partial(trees.end, job["id"], grace))
     deadline = time.monotonic() + grace + 45
     while left := [job["id"] for job in chosen if jobs.get(job["id"])["status"] in jobs.UNFINISHED]:
         if time.monotonic() > deadline:

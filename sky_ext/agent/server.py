@@ -13,22 +13,28 @@ from typing import Any
 from . import (
     activity,
     buckets,
+    disk,
     downloads,
     environment,
     files,
+    gpu_use,
     guard,
     halt,
     handover,
     joblog,
     jobs,
+    kept,
     node,
     notify,
     scheduler,
     shell,
+    spare,
+    trees,
 )
 from .wire import CHUNK, HEARTBEAT_SECONDS, PROTOCOL, Link, Refusal
 
 _BOOT = f"{node.MEMORY}/boot"
+_AWAKE = f"{node.MEMORY}/awake"  # without this, the boot guard stops a node that has limits
 
 
 def serve() -> None:
@@ -83,6 +89,8 @@ def _operations(link: Link) -> dict[str, Callable[..., Any]]:
         "guard": guard.state,
         "expect_stop": guard.expect_stop,
         "ping": guard.ping,
+        "quiet_gpus": gpu_use.quiet_seconds,
+        "end_tree": trees.end,
         "halt": halt.obey,
     }
 
@@ -90,7 +98,10 @@ def _operations(link: Link) -> dict[str, Callable[..., Any]]:
 def wake() -> None:
     """The boot script calls this when a claimed node has restarted."""
     node.reserve_memory()
+    spare.make()
     guard.wake()
+    node.write(_AWAKE, "")
+    kept.after_boot()
     environment.prepare()
     buckets.wake()
     if script := node.settings().get("on_boot"):
@@ -121,12 +132,15 @@ def _beat(link: Link) -> None:
 
 
 def _identity() -> dict[str, Any]:
-    """`boot` changes at every boot, which is how the launcher learns of a restart."""
+    """`boot` changes at every boot, which is how the launcher learns of a restart.
+
+    The node's troubles come along, so that telling of them costs no round trip.
+    """
     with node.locked("boot"):
         if not os.path.exists(_BOOT):
             node.save(_BOOT, os.urandom(6).hex())
             node.reserve_memory()
-    return {"boot": node.load(_BOOT)}
+    return {"boot": node.load(_BOOT), "full": disk.full(), "unsaving": buckets.unsaving()}
 
 
 def _claim(settings: dict[str, Any], guarding: dict[str, Any] | None, busy: bool) -> None:
@@ -137,7 +151,12 @@ def _claim(settings: dict[str, Any], guarding: dict[str, Any] | None, busy: bool
     environment.prepare()
     if guarding:
         guard.arm(**guarding)
-    node.write(f"{node.LASTING}/claimed", "")
+    if not os.path.exists(claimed := f"{node.LASTING}/claimed"):
+        node.write(claimed, "")
+    node.write(_AWAKE, "")
+    spare.make()
+    disk.reserve()
+    kept.link_new()
 
 
 def _reach_results(**arguments: Any) -> list[str]:

@@ -18,7 +18,6 @@ _SYSTEM_FOLDERS = "/usr/sbin:/sbin:/opt/rocm/bin:/snap/bin"  # which only a prof
 
 def run(script: str, env: dict[str, str], timeout: float) -> dict[str, Any]:
     """Run POSIX sh in the workdir. The exit code is None if the time ran out."""
-    os.makedirs(node.WORKDIR, exist_ok=True)
     # A file and not a pipe, which a daemon that the script starts would hold open.
     path = f"{node.MEMORY}/output-{os.getpid()}"
     search = f"{os.environ.get('PATH', os.defpath)}:{_SYSTEM_FOLDERS}"
@@ -26,7 +25,7 @@ def run(script: str, env: dict[str, str], timeout: float) -> dict[str, Any]:
         node.remove(path)
         process = subprocess.Popen(
             ["sh", "-c", script],
-            cwd=node.WORKDIR,
+            cwd=node.WORKDIR if os.path.isdir(node.WORKDIR) else "/",  # a job may have removed it
             env=tools.on_path({**os.environ, "PATH": search, **env}),
             stdin=subprocess.DEVNULL,
             stdout=output,

@@ -13,7 +13,7 @@ from .dotfiles import AUTHORIZED_KEYS, SSH_CONFIG
 # ssh checks file modes, which volumes may not keep, so these are in memory.
 KEY = f"{node.MEMORY}/cluster_key"
 KNOWN_HOSTS = f"{node.MEMORY}/known_hosts"
-_HOSTS = f"{node.MEMORY}/ssh_config"
+_HOSTS = f"{node.MEMORY_LINK}/ssh_config"
 _FIRST_KEYS = f"{node.LASTING}/first_authorized_keys"
 # Addresses come from clouds, and ssh gives many other characters a meaning.
 _PLAIN = re.compile(r"\w[-\w.:]*")

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any
 
-from . import activity, handover, jobs, node, notify, rank
+from . import activity, handover, jobs, node, notify, rank, trees
 from .joblog import JobLog
 from .wire import HEARTBEAT_SECONDS, LOST_CODE, Link, Refusal
 
@@ -103,7 +103,7 @@ class _Gang:
                 member.prefix = f"({member.name}, {detail}) ".encode()
             order = {"phase": phase, "script": self.spec[phase], "env": {**self.spec["env"], **env}}
             order.update(defaults=self.settings["envs"], key=self.spec["setup_key"])
-            order["workdir"] = self.spec.get("workdir")
+            order.update(workdir=self.spec.get("workdir"), job=self.job["id"])
             member.send({**order, "repeat": self.spec["repeat_setup"]})
         failed = "FAILED_SETUP" if phase == "setup" else "FAILED"
         waiting, skipped = set(envs), 0
@@ -180,6 +180,8 @@ def supervise(job: dict[str, Any], spec: dict[str, Any], advance: Callable[[], N
         text = " ".join(error.args) if isinstance(error, Refusal) else str(error)
         ended = _Ended("FAILED", LOST_CODE, f"the head could not run it: {text}", "lost")
     problems = gang.end(None if ended.status == "SUCCEEDED" else ended.grace)
+    if ended.cause == "lost":
+        _end_strays(job["id"], ended.grace)
     if spec.get("bucket_results"):
         from . import results
 
@@ -194,6 +196,15 @@ def supervise(job: dict[str, Any], spec: dict[str, Any], advance: Callable[[], N
     advance()
     if problem := notify.job_ended(job, spec.get("notify")):
         gang.log.remark(problem)
+
+
+def _end_strays(job_id: int, grace: float) -> None:
+    """A node's agent may have been killed while the job's processes there live on."""
+    trees.end(job_id, grace)
+    if len(node.settings()["nodes"]) > 1:
+        from . import peers
+
+        node.detach(lambda: peers.ask_all("end_tree", job_id=job_id, grace=grace))
 
 
 def _fork_runner() -> tuple[int, Link]:

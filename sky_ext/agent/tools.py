@@ -14,7 +14,7 @@ SHIMS = f"{node.LASTING}/bin"
 WRAPPERS = f"{node.LASTING}/wrappers"  # first on the PATH, where the shims are last
 # For shell scripts. The caller may have changed its HOME, by which the agent finds its files.
 AGENT = 'env "CALLER_HOME=${HOME-}" ' + shlex.join(
-    [f"HOME={node.HOME}", f"{node.MEMORY}/python", "-IS", f"{node.LASTING}/agent/main.py"]
+    [f"HOME={node.HOME}", f"{node.MEMORY_LINK}/python", "-IS", f"{node.LASTING}/agent/main.py"]
 )
 _INSTALL_SECONDS = 600
 # Each gets the package's name as $0.

@@ -17,6 +17,7 @@ from sky_ext.cli.progress import Progress
 from sky_ext.cli.task_options import limit_options, read_limits, read_secrets, secret_options
 from sky_ext.errors import SkyExtError
 from sky_ext.events import Notice, Report
+from sky_ext.task.model import Limits
 
 _DEFAULT_IDLE_SECONDS = 300.0
 
@@ -146,10 +147,11 @@ def autostop(
     from sky_ext.cli.status import limits_text
 
     names, limits = arguments.select(patterns, everything), read_limits(options)
-    if not limits.any and limits.idle_seconds is None:
+    only_gpus = limits.gpu_idle is not None and replace(limits, gpu_idle=None) == Limits()
+    if not (limits.any or only_gpus) and limits.idle_seconds is None:
         limits = replace(limits, idle_seconds=_DEFAULT_IDLE_SECONDS)
     # As with `sky`, this verb deletes only if it is given --down itself.
-    limits = replace(limits, down=bool(limits.down))
+    limits = limits if only_gpus else replace(limits, down=bool(limits.down))
     if everything and names and not yes:
         terminal.confirm(f"Change the limits of {', '.join(names)}?")
 

@@ -156,7 +156,7 @@ def _terms(plan: Plan) -> Iterator[str]:
         )
     if plan.race:
         yield from _race(plan, plan.race)
-    if plan.limits.any:
+    if plan.limits.any or plan.limits.watches_gpus:
         yield f"Limits: {_limits(plan.limits)}."
 
 
@@ -181,7 +181,10 @@ def _limits(limits: Limits) -> str:
         limits.max_cost is not None and f"at {money(limits.max_cost)} spent",
     ]
     action = "delete the cluster" if limits.down else "stop"
-    return f"{action} {' or '.join(each for each in triggers if each)}"
+    clauses = [f"{action} {' or '.join(each for each in triggers if each)}"] if limits.any else []
+    if limits.watches_gpus:
+        clauses.append(f"end a job after {duration(limits.gpu_idle or 0)} of idle GPUs")
+    return "; ".join(clauses)
 
 
 def _notes(plan: Plan, shown: Sequence[Choice]) -> Iterator[str]:

@@ -68,7 +68,10 @@ def limits_text(limits: Mapping[str, Any]) -> str:
     if limits["max_duration"] is not None:
         parts.append(f"{terminal.duration(limits['max_duration'])} running")
     action = "goes down" if limits["down"] else "stops"
-    return f"{action} after {' or '.join(parts)}" if parts else "has no limits"
+    clauses = [f"{action} after {' or '.join(parts)}"] if parts else []
+    if limits["gpu_idle"] is not None and limits["gpu_idle"] >= 0:
+        clauses.append(f"ends a job after {terminal.duration(limits['gpu_idle'])} of idle GPUs")
+    return ", and ".join(clauses) or "has no limits"
 
 
 def size_text(cluster: Cluster) -> str:

@@ -104,6 +104,7 @@ limit_options = _all(
     click.option("--down", is_flag=True, help="At a limit, delete in place of stopping."),
     click.option("--max-cost", metavar="DOLLARS", help="Stop once the cluster has cost this much."),
     click.option("--max-duration", metavar="TIME", help="Stop after this long, such as 12h."),
+    click.option("--gpu-idle", metavar="TIME", help="End a job whose GPUs stay at 0% this long."),
 )
 
 

@@ -39,10 +39,9 @@ def stop(name: str, *, force: bool = False, report: Report = ignore) -> None:
         with Fleet(rental) as nodes:
             if rental.writes_back:
                 save.save(nodes, config, force or rental.phase is Phase.STOPPED, report)
-            if rental.armed and nodes.rental.phase is not Phase.STOPPED:
-                with suppress(errors.NodeError, errors.StateError):
-                    nodes.connect()
-                    nodes.call_all("expect_stop")  # or the guards count the gap as a restart
+            wipes = cloud.capabilities.stop_loses
+            if (rental.armed or wipes) and nodes.rental.phase is not Phase.STOPPED:
+                _tell_nodes(nodes, force, report)
         if jobs.awaited(rental.name_on_cloud):
             collect.before_the_end(nodes.rental, True, report)
         release.stop(nodes.rental, cloud, config.provision_timeout, report)
@@ -64,6 +63,21 @@ def stop_effects(name: str) -> str:
         + f" Storage then costs ${rental.stopped_cost:.3f}/h"
         + f" (${rental.stopped_cost * 730:.2f} a month)."
     )
+
+
+def _tell_nodes(nodes: Fleet, force: bool, report: Report) -> None:
+    """They keep what the stop would wipe, and their guards do not take the gap for a restart."""
+    lost = ""
+    with suppress(errors.NodeError, errors.StateError):
+        nodes.connect()
+        for agent, problems in zip(nodes.agents, nodes.call_all("expect_stop"), strict=True):
+            lost += "".join(f"\n  {agent.label}: {problem}." for problem in problems)
+    message = f"Stopping {nodes.rental.name!r} would lose files:{lost}"
+    if lost and force:
+        report(Notice(message, warning=True))
+    elif lost:
+        hint = "It still bills. Make room, or `sky-ext download` them. To go ahead, add --force."
+        raise errors.ClusterError(message, hint)
 
 
 def _stop_orphan(name: str, config: Config, has_state: bool, report: Report) -> None:

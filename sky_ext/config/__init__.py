@@ -16,7 +16,7 @@ class Config:
 
     owner_id: str | None = None
     allowed_clouds: tuple[str, ...] | None = None
-    limits: Limits = field(default_factory=Limits)  # keys: autostop, max_cost, max_duration
+    limits: Limits = field(default_factory=Limits)  # autostop, max_cost, max_duration, gpu_idle
     provision_timeout: float = 900
     pull_timeout: float = 2400  # the longest that a pull may go on while the GPU is not billed
     ssh_timeout: float | None = None  # from "running" to a login; the default is by kind of machine
@@ -35,6 +35,7 @@ class Config:
     clouds: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # a section per cloud
     notices: tuple[str, ...] = ()  # about the file, such as a key that it gives twice
     lenient: bool = False  # a cloud's bad setting is left out, and not refused
+    save_timeout: float = 120  # for all saving at a hard limit, past the grace period
 
     def proxy(self, cloud: str, region: str) -> str | None:
         """The `ssh_proxy_command` for nodes in this place."""

@@ -63,6 +63,7 @@ KEYS = {
     "plan_timeout": Key(_WAIT, "How long a plan waits for slower clouds once one has offers."),
     "boot_guard": Key(_WAIT, "When a node that no launcher has claimed stops itself."),
     "grace_period": Key(values.duration(bare=1, zero=True), "From SIGTERM to SIGKILL at a limit."),
+    "save_timeout": Key(_WAIT, "How long a node at a hard limit may save, past the grace period."),
     "results_wait": Key(_WAIT, "How long a node at its limit waits for results to be fetched."),
     "notify": Key(results.NOTIFY, "A webhook that is told when a job ends or a limit fires."),
     "bucket_sync_interval": Key(_WAIT, "Between write-backs to a bucket."),
@@ -71,7 +72,7 @@ KEYS = {
     "rclone_sha256": Key(values.SHA256, "The checksum of that file."),
 }
 _MISPLACED = {
-    "resources": "Write autostop, max_cost and max_duration at the top level.",
+    "resources": "Write autostop, max_cost, max_duration and gpu_idle at the top level.",
     **dict.fromkeys(("down", "idle_minutes", "wait_for"), "It belongs under `autostop`."),
 }
 

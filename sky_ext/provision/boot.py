@@ -16,6 +16,7 @@ from sky_ext.provision.instances import NodeSetup
 # What the script and the agent write to the node's console, for `read_console` to bring back.
 FAILED_MARK = "sky-ext: boot failed: "
 HOST_FAULT = "on this host, "  # after FAILED_MARK: another host may do better
+READY_MARK = "sky-ext: ready"
 HALTED_MARK = "sky-ext: halting: "
 
 
@@ -82,7 +83,7 @@ def build(
         "VM": "" if container else "1",
         "NO_AGENT": "" if agent else "1",
         "GUARD": str(round(guard_seconds)),
-        "HALT": setup.halt_script,
+        "HALT": _halt_command(setup),
     }
     assignments = [f"{name}={shlex.quote(value)}" for name, value in values.items()]
     # Saved first, since an image may have variables of the same names as ours.
@@ -98,12 +99,27 @@ def halt_script(package: str, **arguments: object) -> str:
     return f"{source}\nmain(**{arguments!r})"
 
 
+def halt_fallback(source: str, **variables: str) -> str:
+    """For `NodeSetup`: sh, below the variables that it reads."""
+    return "".join(f"{name}={shlex.quote(value)}\n" for name, value in variables.items()) + source
+
+
 def script(name: str, unset: Iterable[str] = ()) -> str:
     """A bundled shell script, less comments, indentation, and blocks for the `unset` variables."""
     source = (resources.files("sky_ext.templates") / name).read_text(encoding="utf-8")
     for variable in unset:
         source = re.sub(rf'(?ms)^if \[ "\${variable}" \]; then$.*?^fi\n', "", source)
     return re.sub(r"(?m)^[ \t]*(#(?!!).*\n|\n)?", "", source)
+
+
+def _halt_command(setup: NodeSetup) -> str:
+    """One text that needs no other file, so that the last-resort timer can hold it in memory."""
+    if not setup.halt_script:
+        return ""
+    python = f'python3 -Ic {shlex.quote(setup.halt_script)} "$@"'
+    if not setup.halt_fallback:
+        return python
+    return f"{python}||({setup.halt_fallback.strip()})>/dev/null 2>&1"
 
 
 def _base64(data: bytes) -> str:

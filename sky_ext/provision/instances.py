@@ -110,3 +110,6 @@ class NodeSetup:
     # by `user`; exits 0 once the cloud has accepted. The caller retries, and falls back from
     # `down` to `stop`. Empty when a node can do neither.
     halt_script: str = ""
+    # The same in POSIX sh and curl, with the action in $1. It runs whenever `halt_script` has
+    # failed, as it does once a job has removed Python.
+    halt_fallback: str = ""

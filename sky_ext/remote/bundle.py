@@ -12,6 +12,7 @@ from sky_ext import agent
 from sky_ext.agent.wire import GREETING
 
 # Each version gets a folder of its own, so jobs that are running keep the code that they have.
+# On a full disk, that folder is in memory.
 _INSTALL = """
 import json, os, sys, zlib
 def read(size):
@@ -19,27 +20,38 @@ def read(size):
     while len(data) < size:
         data += os.read(0, size - len(data)) or sys.exit()
     return data
-folder = sys.argv[1]
-draft = "%s.%s" % (folder, os.urandom(4).hex())
+def install(folder):
+    draft = "%s.%s" % (folder, os.urandom(4).hex())
+    try:
+        os.makedirs(draft + "/agent")
+        for name, text in sources.items():
+            with open(draft + "/agent/" + name, "wb") as file:
+                file.write(text.encode())
+    except OSError:
+        __import__("shutil").rmtree(draft, ignore_errors=True)
+        raise
+    os.symlink(folder + "/agent", draft + ".link")
+    if not os.path.isdir(folder):
+        os.rename(draft, folder)
+    os.replace(draft + ".link", os.path.dirname(folder) + "/agent")
 sources = json.loads(zlib.decompress(read(int(read(8)))))
-os.makedirs(draft + "/agent")
-for name, text in sources.items():
-    with open(draft + "/agent/" + name, "wb") as file:
-        file.write(text.encode())
-os.symlink(folder + "/agent", draft + ".link")
-if not os.path.isdir(folder):
-    os.rename(draft, folder)
-os.replace(draft + ".link", os.path.dirname(folder) + "/agent")
+try:
+    install(sys.argv[1])
+except OSError:
+    install(sys.argv[2])
 """
 # An earlier boot script had `env` read /etc/profile, where one bash-only file would end this shell.
 _START = """
-S=$HOME/.sky_ext; M=$S/memory; A=$S/agent-{version}
+S=$HOME/.sky_ext; M=$S/memory; A=$S/agent-{version}; B=$M/agent-{version}
+[ -e "$M/ready" ] || for each in /dev/.sky-ext /run/sky-ext; do sh $each/restore 2>/dev/null; done
 [ -e "$M/failed" ] && {{ echo; echo {greeting} failed $(cat "$M/failed"); exit; }}
 [ -e "$M/ready" ] || {{ echo; echo {greeting} booting; exit; }}
-[ -d "$A" ] || {{ echo; echo {greeting} install; "$M/python" -ISc {install} "$A" || exit; }}
+[ -d "$A" ] || [ -d "$B" ] ||
+  {{ echo; echo {greeting} install; "$M/python" -ISc {install} "$A" "$B" || exit; }}
+[ -d "$A" ] && set -- "$A" || set -- "$B"
 read -r first <"$M/env"; case $first in ". /etc/profile "*) sed -i 1d "$M/env";; esac
 . "$M/env" >/dev/null 2>&1 </dev/null
-exec "$HOME/.sky_ext/memory/python" -IS -X utf8 "$HOME/.sky_ext/agent-{version}/agent/main.py" serve
+exec "$HOME/.sky_ext/memory/python" -IS -X utf8 "$1/agent/main.py" serve
 """
 
 

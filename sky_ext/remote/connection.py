@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from sky_ext.agent.wire import Link, Refusal
 from sky_ext.errors import NodeError, NodeUnreachable
@@ -21,6 +21,12 @@ T = TypeVar("T")
 
 class BootFailed(NodeError):
     """The boot script gave up. The message is its reason."""
+
+
+class UnsavingMount(NamedTuple):
+    path: str
+    url: str
+    problem: str  # empty when it only lacks the credentials that a restart has wiped
 
 
 class Agent:
@@ -40,7 +46,10 @@ class Agent:
                 raise BootFailed(detail)
             if word != "ready":
                 raise NodeUnreachable("the boot script is still running")
-            self.boot: str = self._link.reply()["boot"]
+            identity = self._link.reply()
+        self.boot: str = identity["boot"]
+        self.full_disks: list[str] = identity["full"]
+        self.unsaving = [UnsavingMount(**mount) for mount in identity["unsaving"]]
 
     def call(self, op: str, upload: Iterable[bytes] | None = None, **arguments: Any) -> Any:
         self._request(op, arguments)

@@ -131,6 +131,7 @@ class Rental:
     meter: Meter = field(default_factory=Meter)
     limits: Limits = field(default_factory=Limits)  # as asked for
     armed: Limits | None = None  # as the head last reported them
+    armed_unconfirmed: bool = False  # the head's agent did not answer the latest refresh
     grace: float = 0.0  # seconds that the armed limits leave a job to end
     stop: Stop | None = None
     preparation: StoredTask | None = None  # what `start` repeats

@@ -176,7 +176,11 @@ def limited(rental: Rental, limits: Limits) -> Rental:
 
 
 def armed(rental: Rental, limits: Limits | None, grace: float = 0.0) -> Rental:
-    return _change(rental, armed=limits, grace=grace)
+    return _change(rental, armed=limits, grace=grace, armed_unconfirmed=False)
+
+
+def armed_unconfirmed(rental: Rental) -> Rental:
+    return _change(rental, armed_unconfirmed=True)
 
 
 def ports_opened(rental: Rental, ports: Sequence[int]) -> Rental:

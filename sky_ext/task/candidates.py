@@ -153,7 +153,7 @@ def _limits(layers: list[Layer], outer: Fields, report: Report) -> Limits:
     if len(distinct) > 1:
         report.problem(
             outer.line_of("ordered" if "ordered" in outer else "any_of"),
-            "The alternatives differ in autostop, max_cost or max_duration.",
+            "The alternatives differ in autostop, max_cost, max_duration or gpu_idle.",
             "Give these once, directly under `resources`.",
         )
     return distinct.pop()

@@ -8,6 +8,7 @@ from typing import Any
 from sky_ext.task import values
 from sky_ext.task.forms import Either, Key, Scalar, Section, refused
 from sky_ext.task.parts import Limits
+from sky_ext.task.problems import Invalid
 
 DEFAULT_IDLE = 300.0
 # What "0 minutes" becomes, as in SkyPilot: the first job must have time to arrive.
@@ -29,6 +30,18 @@ IDLE = Scalar(
     "Write minutes, such as 10; a time, such as 90s or 2h; or false.",
     {"type": ["string", "number", "boolean"]},
 )
+
+
+def _gpu_idle(text: str) -> float:
+    if values.as_boolean(text) is False or text.strip() == "-1":
+        return OFF
+    if (seconds := values.seconds(text, bare=60)) <= 0:
+        raise Invalid("is not above zero", _GPU_IDLE_USAGE)
+    return seconds
+
+
+_GPU_IDLE_USAGE = "Write a time, such as 30m or 2h; or false."
+_GPU_IDLE = Scalar(_gpu_idle, "a time", _GPU_IDLE_USAGE, {"type": ["string", "number", "boolean"]})
 WAIT_FOR = values.choice("jobs_and_ssh", "jobs", "none")
 _AUTOSTOP = Section(
     {
@@ -43,6 +56,7 @@ KEYS = {
     "autostop": Key(Either(IDLE, _AUTOSTOP), "Stop after this long idle: 10, 90s, 2h or false."),
     "max_cost": Key(values.DOLLARS, "Stop once the cluster has cost this many dollars."),
     "max_duration": Key(values.duration(), "Stop after running this long: 90s, 30m or 12h."),
+    "gpu_idle": Key(_GPU_IDLE, "End a job whose GPUs stay at 0% for this long: 30m or false."),
 }
 
 
@@ -58,4 +72,5 @@ def build(fields: Mapping[str, Any]) -> Limits:
         down=autostop.get("down", None if idle in (None, OFF) else False),
         max_cost=fields.get("max_cost"),
         max_duration=fields.get("max_duration"),
+        gpu_idle=fields.get("gpu_idle"),
     )

@@ -67,9 +67,11 @@ class Limits:
     max_cost: float | None = None
     max_duration: float | None = None
     down: bool | None = None  # delete in place of stopping
+    gpu_idle: float | None = None  # ends a job, and not the cluster; negative: switched off
 
     @property
     def any(self) -> bool:
+        """Whether one of them stops or deletes the cluster."""
         idles = self.idle_seconds is not None and self.idle_seconds >= 0
         return idles or self.max_cost is not None or self.max_duration is not None
 
@@ -77,6 +79,10 @@ class Limits:
         """As many of these seconds as the hard limits leave a new machine."""
         budget = self.max_cost and hourly_cost and self.max_cost / hourly_cost * 3600
         return min(seconds, budget or seconds, self.max_duration or seconds)
+
+    @property
+    def watches_gpus(self) -> bool:
+        return self.gpu_idle is not None and self.gpu_idle >= 0
 
     def over(self, defaults: Limits) -> Limits:
         """These limits, with what they leave open taken from `defaults`."""

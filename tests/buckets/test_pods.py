@@ -1,5 +1,7 @@
 """Buckets on RunPod, whose pods have no FUSE and lose their disk at every stop."""
 
+import threading
+
 import pytest
 
 from tests.buckets.conftest import mounted
@@ -87,3 +89,51 @@ def test_work_from_before_and_after_a_restart_is_reported_as_unsaved(cli, pods, 
     forced = cli.run("down", "-y", "--force", "train")
     assert "not saved" in forced.stderr
     assert pods.holdings() == []
+
+
+def test_a_bucket_that_hangs_delays_a_hard_limit_only_by_the_save_timeout(cli, pods, store, launch):
+    cli.configure(grace_period=1, save_timeout=4)
+    store.put("runs", {})
+    script = "echo new >/out/last.pt; echo written; sleep 1000"
+    launch({"/out": mounted("s3://runs")}, script, "-d", resources=pods.one_node)
+    eventually(lambda: "written" in cli.run("logs", "train", "--no-follow").stdout)
+    answer = threading.Event()
+    store.refuse = lambda request: answer.wait()
+
+    ran = cli.status()["train"]["running_seconds"]
+    try:
+        cli.run("autostop", "train", "--max-duration", f"{ran + 3:.0f}s", "--down")
+        eventually(lambda: not pods.is_billing(pods.nodes[0]), 60)
+    finally:
+        answer.set()
+
+    assert "a bucket may not be saved" in cli.status(refresh=True)["train"]["reason"]
+    store.refuse_writes(False)
+    cli.run("start", "train", "--max-duration", "1h", *SECRETS)
+    assert store.files("runs") == {"last.pt": "new\n"}
+    assert "duration limit" in cli.run("queue", "train").stdout
+
+
+@pytest.mark.clouds
+def test_write_back_resumes_once_a_job_brings_the_secrets_to_a_node_that_came_back(
+    cli, with_rclone, store, launch
+):
+    vast = with_rclone("vast")
+    cli.configure(bucket_sync_interval=1)
+    store.put("runs", {})
+    launch({"/out": mounted("s3://runs")}, "true", "--use-spot", resources=vast.one_node)
+    (node,) = vast.nodes
+    vast.outbid(node)
+    vast.free_gpu(node)
+
+    eventually(lambda: "is not being saved to" in cli.status(refresh=True)["train"]["reason"])
+    assert "is not being saved to" in cli.run("exec", "train", "-d", "true").stderr
+    resumed = cli.run("exec", "train", "-d", *SECRETS, "echo new >/out/last.pt; sleep 1000")
+
+    assert "not being saved" not in resumed.stderr
+    eventually(lambda: store.files("runs") == {"last.pt": "new\n"})
+    assert cli.status(refresh=True)["train"]["reason"] == ""
+
+    store.refuse_writes()
+    node.machine.run("echo more >/out/more.pt")
+    eventually(lambda: "more.pt is not saved" in cli.status(refresh=True)["train"]["reason"])

@@ -59,6 +59,8 @@ done
 
 ROCM_SMI = """
 case "$*" in
+  *--showuse*--json*)
+    echo "$USE" | sed "s/PERCENT/$(cat /run/gpu-utilization 2>/dev/null || echo 0)/g" ;;
   *--json*) echo "$JSON" ;;
   *--csv*) echo "$CSV" ;;
   *) echo "$PLAIN" ;;
@@ -95,6 +97,7 @@ class Gpus:
         lines = [f"GPU[{i}]\t\t: {key}: {value}" for i in indexes for key, value in card.items()]
         return {
             "JSON": json.dumps({f"card{index}": card for index in indexes}),
+            "USE": json.dumps({f"card{index}": {"GPU use (%)": "PERCENT"} for index in indexes}),
             "CSV": "\n".join(map(",".join, rows)),
             "PLAIN": "\n".join(lines),
         }

@@ -206,3 +206,15 @@ def test_only_down_given_with_the_limit_deletes(cli):
     assert limits_after("autostop", "work") == (300, False)
     cli.run("autostop", "work", "--cancel")
     assert limits_after("start", "work", "--down") == (60, True)
+
+
+def test_a_bid_that_stopped_itself_is_not_taken_for_outbid_until_it_is(cli, vast, guarded):
+    guarded(vast, "-i", "1s", "--use-spot")
+    (node,) = vast.nodes
+
+    eventually(lambda: not billing(vast))
+    assert stopped_row(cli)["reason"] == "stopped itself: idle"
+
+    cli.run("start", "-y", "work", "-i", "60")
+    vast.outbid(node)
+    eventually(lambda: "outbid" in row(cli)["reason"])

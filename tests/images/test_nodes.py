@@ -71,10 +71,8 @@ def test_a_node_with_the_first_boot_script_keeps_the_python_that_has_its_package
     runpod, launch, job
 ):
     launch(runpod)
-    hook = "[ ! -r /dev/shm/.sky-ext/env ] || . /dev/shm/.sky-ext/env"
-    runpod.pods[0].machine.run(
-        f"cd /dev/shm/.sky-ext; rm version profile; echo '{hook}' >~/.bashrc"
-    )
+    hook = "[ ! -r /dev/.sky-ext/env ] || . /dev/.sky-ext/env"
+    runpod.pods[0].machine.run(f"cd /dev/.sky-ext; rm version profile; echo '{hook}' >~/.bashrc")
 
     assert job("command -v python; grep -c ext/env ~/.bashrc || :") == "/usr/local/bin/python\n0\n"
 

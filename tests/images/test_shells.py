@@ -105,7 +105,7 @@ def test_no_profile_file_locks_the_launcher_out_or_keeps_the_guard_away(
 
     cloud.restart_node(cloud.nodes[0])
 
-    eventually(lambda: machine.running and "main.py wake" in machine.run("ps -eo args"), 60)
+    eventually(lambda: machine.running and "sky-ext\n" in machine.run("ps -eo comm"), 60)
     assert job("echo in") == "in\n"
 
 

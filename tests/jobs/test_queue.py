@@ -106,12 +106,13 @@ def test_a_worker_that_dies_fails_the_job_by_name(cli, runpod, on_pod):
     following = cli.start("logs", "work")
     following.wait_for("rank=1) started")
 
-    runpod.pods[1].machine.run("kill -9 $(pgrep -f 'main.py [r]ank')")
+    runpod.pods[1].machine.run("pkill -9 -x sky-ext")
 
     result = following.wait()
     assert result.exit_code == 75
     assert "rank 1 (worker1) was lost" in result.stderr
     assert "7003" not in runpod.pods[0].machine.run("ps -e -o args=")
+    eventually(lambda: "7003" not in runpod.pods[1].machine.run("ps -e -o args="))
 
 
 def test_after_a_restart_a_job_that_died_is_failed(cli, runpod, on_pod, statuses):

@@ -19,14 +19,14 @@ def test_a_secret_reaches_every_rank_and_nothing_else(cli, runpod, on_pod):
         assert MARK not in pod.machine.run("ps -e ww -o args=")
         pod.machine.install({"/tmp/words": f"{MARK}\n{runpod.key}\n"})
         assert pod.machine.run("grep -rlFf /tmp/words /root /workspace /etc /var/log", False) == ""
-        held = pod.machine.run("cat /proc/[0-9]*/environ; grep -r . /dev/shm", check=False)
+        held = pod.machine.run("cat /proc/[0-9]*/environ; grep -r . /dev/.sky-ext", check=False)
         assert MARK in held  # so the search looks where secrets really are
         assert runpod.key not in held
         pod.machine.run("touch ~/go")
     cli.run("logs", "work")
 
     for pod in runpod.pods:
-        assert pod.machine.run("grep -rlFf /tmp/words /dev/shm", check=False) == ""
+        assert pod.machine.run("grep -rlFf /tmp/words /dev/shm /dev/.sky-ext", check=False) == ""
     assert not any(MARK.encode() in call.request.body for call in runpod.calls)
     for file in filter(lambda path: path.is_file(), cli.state.rglob("*")):
         assert MARK.encode() not in file.read_bytes(), file

@@ -164,7 +164,7 @@ def test_a_node_that_was_given_no_credential_does_not_pretend_that_it_can_halt(b
     machine = bench.container(env={"NODE_KEY": ""})
     shows(machine, READY)
     assert "cannot halt without NODE_KEY" in machine.console()
-    assert not machine.path("/dev/shm/.sky-ext/halt").exists()
+    assert not machine.path("/dev/.sky-ext/halt").exists()
 
 
 def test_a_claimed_node_that_restarts_wakes_its_agent_and_is_left_alone(bench):

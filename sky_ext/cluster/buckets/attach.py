@@ -88,6 +88,7 @@ def _attach_one(
             report(Transfer(label, sum(list(moved.values())), None))
         for warning in agent.reply():
             report(Notice(f"On {agent.label}: {warning.rstrip('.')}.", warning=True))
+        agent.unsaving = [mount for mount in agent.unsaving if mount.path != bucket.path]
 
     for upload in sources(bucket):
         transfer.sync([nodes.head], upload, report)

@@ -44,6 +44,12 @@ def access(bucket: Bucket, variables: Mapping[str, str]) -> Access:
     return found
 
 
+def reads(bucket: Bucket, variable: str) -> bool:
+    """Whether this variable may have a say in how the bucket is reached."""
+    words = {"s3": ("AWS",), "gcs": ("GCP", "GCS")}.get(bucket.store, (bucket.store.upper(),))
+    return variable.partition("_")[0] in words
+
+
 def location(bucket: Bucket) -> str:
     return f"{bucket.name}/{bucket.prefix}".rstrip("/")
 

@@ -11,9 +11,10 @@ from typing import Any, Literal
 from sky_ext import errors
 from sky_ext.cluster import reach
 from sky_ext.cluster.jobs import results
+from sky_ext.cluster.nodes import health
 from sky_ext.cluster.nodes.fleet import Fleet
 from sky_ext.config import Config
-from sky_ext.events import JobSubmitted, Report
+from sky_ext.events import JobSubmitted, Notice, Report
 from sky_ext.state import jobs, rentals
 from sky_ext.state.jobs import Awaited, Job
 from sky_ext.state.records import Rental, Submission
@@ -34,6 +35,12 @@ def submit(
     isolated: bool = False,
 ) -> Job | None:
     """Queue a job on `size`: nodes, and GPUs per node. None if the task has nothing to run."""
+    if any(agent.unsaving for agent in nodes.agents):
+        from sky_ext.cluster.buckets import resume
+
+        resume.resume(nodes, task, config, report)
+    for trouble in health.troubles(nodes):
+        report(Notice(f"{nodes.rental.name}: {trouble}.", warning=True))
     if notify := task.notify or config.notify:
         nodes.head.call("notify", url=notify)
     spec = _spec(nodes.rental, task, size, setup)

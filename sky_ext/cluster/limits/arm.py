@@ -9,6 +9,7 @@ from sky_ext import errors, parallel
 from sky_ext.cluster import lookup
 from sky_ext.cluster.nodes.fleet import Fleet
 from sky_ext.config import Config
+from sky_ext.offers import Feature
 from sky_ext.planner.limits import unenforceable
 from sky_ext.state import rentals
 from sky_ext.state.records import Rental
@@ -41,12 +42,16 @@ def merged(
 
 
 def arm(nodes: Fleet, limits: Limits, config: Config) -> None:
+    """On the nodes that are connected."""
     order = arguments(nodes.rental, limits, config)
-    nodes.head.call("arm", **order)  # first, since it may answer that it is too late
+    if 0 in nodes.by_rank:
+        nodes.head.call("arm", **order)  # first, since it may answer that it is too late
     nodes.rental = rentals.limited(nodes.rental, limits)
-    parallel.map_all(lambda agent: agent.call("arm", **order), nodes.agents[1:])
-    trouble = read_back(nodes)
-    nodes.rental = rentals.up(nodes.rental, trouble)
+    workers = [agent for rank, agent in nodes.by_rank.items() if rank]
+    parallel.map_all(lambda agent: agent.call("arm", **order), workers)
+    trouble = read_back(nodes) if 0 in nodes.by_rank else ""
+    if len(nodes.by_rank) == nodes.rental.num_nodes:
+        nodes.rental = rentals.up(nodes.rental, trouble)
 
 
 def arguments(rental: Rental, limits: Limits, config: Config) -> dict[str, Any]:
@@ -58,13 +63,21 @@ def arguments(rental: Rental, limits: Limits, config: Config) -> dict[str, Any]:
         "idle_seconds": limits.idle_seconds if idles else None,
         "wait_for": limits.wait_for or "jobs_and_ssh",
         "down": bool(limits.down),
+        "gpu_idle": limits.gpu_idle if limits.watches_gpus else None,
+        "can_stop": not (limits.down and _cannot_stop(rental, config)),
+        "save_timeout": config.save_timeout,
         "results_wait": config.results_wait,
         "grace": config.grace_period,
         "hourly_cost": rental.running_cost,
         "stopped_cost": rental.stopped_cost,
         "restart_allowance": min(_RESTART_ALLOWANCE, config.guard_seconds),
     }
-    return {"limits": enforced if limits.any else None, "spent": spent, "ran": ran}
+    wanted = limits.any or limits.watches_gpus
+    return {"limits": enforced if wanted else None, "spent": spent, "ran": ran}
+
+
+def _cannot_stop(rental: Rental, config: Config) -> bool:
+    return bool(lookup.cloud_of(rental, config).lacks(Feature.STOP, rental.offer))
 
 
 def read_back(nodes: Fleet) -> str:
@@ -81,7 +94,7 @@ def read_back(nodes: Fleet) -> str:
     if halting := state["halting"]:
         refused = f", but the cloud refuses: {halting['problem']}" if halting["problem"] else ""
         return f"it is shutting itself off ({halting['reason']}){refused}"
-    if rental.limits.any and not rental.armed:
+    if (rental.limits.any or rental.limits.watches_gpus) and not rental.armed:
         return f"its limits are not armed; run `sky-ext autostop {rental.name}`"
     return ""
 

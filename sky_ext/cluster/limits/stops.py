@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from sky_ext.agent.wire import SAVED_MARK
 from sky_ext.errors import CloudError
-from sky_ext.provision.boot import HALTED_MARK
+from sky_ext.provision.boot import HALTED_MARK, READY_MARK
 from sky_ext.provision.registry import Cloud
 from sky_ext.state import rentals
 from sky_ext.state.records import BY_USER, Cause, Rental, Stop
@@ -39,6 +39,14 @@ def notice_stop(rental: Rental, cloud: Cloud, head_id: str) -> Rental:
     return rentals.stopped(rentals.metered(rental, meter), stop)
 
 
+def halted_itself(rental: Rental, cloud: Cloud, instance_id: str) -> bool:
+    """Whether the node logged a halt of its own in its latest boot."""
+    if rental.claimed and not rental.armed:
+        return False
+    latest = _console(rental, cloud, instance_id).rpartition(READY_MARK)[2]
+    return bool(re.search(_LOGGED, latest))
+
+
 def limit_reached(rental: Rental) -> tuple[Cause | None, float | None]:
     """The hard limit that the estimate says was reached first, and when the node then halted."""
     armed, meter, ends = rental.armed, rental.meter, {}
@@ -52,13 +60,16 @@ def limit_reached(rental: Rental) -> tuple[Cause | None, float | None]:
     return first, ends[first] + rental.grace
 
 
-def _logged(rental: Rental, cloud: Cloud, head_id: str) -> tuple[Cause, bool, float | None] | None:
-    """The cause, whether the buckets were saved, and the time."""
-    console = ""
+def _console(rental: Rental, cloud: Cloud, instance_id: str) -> str:
     if cloud.has("read_console"):
         with suppress(CloudError):  # the reason is a courtesy, and the stop is known without it
-            console = cloud.optional.read_console(head_id, rental.provider_config)
-    if not (marks := re.findall(_LOGGED, console)):
+            return cloud.optional.read_console(instance_id, rental.provider_config)
+    return ""
+
+
+def _logged(rental: Rental, cloud: Cloud, head_id: str) -> tuple[Cause, bool, float | None] | None:
+    """The cause, whether the buckets were saved, and the time."""
+    if not (marks := re.findall(_LOGGED, _console(rental, cloud, head_id))):
         return None
     cause, detail, when = marks[-1]
     current = float(when) > rental.up_since - _CLOCK_SKEW if when else not rental.claimed

@@ -120,6 +120,11 @@ for _ in range(200):
         sys.exit(int(open("code").read()))
 sys.exit("the VM did not answer")
 """
+_ASK_WITHOUT_PYTHON = """
+cd /.sky-ext-relay && rm -f code && echo "$@" >asking && mv asking request || exit
+for try in $(seq 100); do sleep 1; [ ! -e code ] || exit "$(cat code)"; done
+exit 1
+"""
 # Runtimes have no exit code that blames the image, so their words must do.
 _NO_SUCH_IMAGE = (
     r"denied|unauthorized|authentication|(manifest|name) unknown|not found|invalid (ref|user)"
@@ -156,9 +161,8 @@ def start(
     Raises `InvalidRequest` for a fault that every host would have, and else `BadHost`.
     """
     # The VM's own boot guard covers the container's start, so the container's is a late second.
-    script = boot.build(
-        NodeSetup(halt_script=_ASK_THE_VM), public_key, timeout + 600, True, SSH_PORT
-    )
+    setup = NodeSetup(halt_script=_ASK_THE_VM, halt_fallback=_ASK_WITHOUT_PYTHON)
+    script = boot.build(setup, public_key, timeout + 600, True, SSH_PORT)
     env = {
         "IMAGE": image,
         "BOOT": script.command,

@@ -32,7 +32,7 @@ def claim(nodes: Fleet, config: Config) -> Fleet:
             nodes.vms.popitem()[1].close()
         if rental.claimed:
             nodes.head.call("settle", cause=cause_of_death(rental))
-        if rental.limits.any:
+        if rental.limits.any or rental.limits.watches_gpus:
             arm.read_back(nodes)
             if rental.claimed:
                 arm.check_not_used_up(nodes.rental, rental.limits, certain=True)

@@ -48,6 +48,7 @@ def describe(rental: Rental) -> Cluster:
     rate = (
         rental.running_cost if unsure and rental.status is not Status.STOPPED else rental.meter.rate
     )
+    in_doubt = rental.armed_unconfirmed and rental.status is Status.DEGRADED
     nodes = [
         NodeStatus(
             names.label(rank),
@@ -72,7 +73,7 @@ def describe(rental: Rental) -> Cluster:
         ended=rental.ended,
         spent=round(spent, 6),
         running_seconds=round(ran, 1),
-        limits=asdict(rental.armed) if rental.armed else None,
+        limits=asdict(rental.armed) if rental.armed and not in_doubt else None,
         nodes=nodes,
         spare=rental.is_spare,
     )

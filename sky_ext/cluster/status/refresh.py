@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from sky_ext import errors, names, parallel
 from sky_ext.cluster import lookup
 from sky_ext.cluster.limits import arm, stops
-from sky_ext.cluster.nodes import addresses, fleet
+from sky_ext.cluster.nodes import addresses, fleet, health
 from sky_ext.cluster.rent import release
 from sky_ext.config import Config
 from sky_ext.events import Notice, Report
@@ -127,11 +127,20 @@ def _apply(
         return _close(rental, cloud, report)
     states = {status.state for status in instances.values()}
     whole = len(instances) == rental.num_nodes
+    # Some clouds cannot tell a spot node that stopped itself from one that they took away.
+    stopped = (
+        whole
+        and states <= {*_NOT_BILLING}
+        and all(
+            status.state is InstanceState.STOPPED or stops.halted_itself(rental, cloud, instance_id)
+            for instance_id, status in instances.items()
+        )
+    )
     if rental.phase is Phase.DELETING:
         rental = rentals.deleting(rental, f"not confirmed gone; run `sky-ext down {rental.name}`")
-    elif whole and states == {InstanceState.STOPPED} and rental.phase is Phase.STOPPED:
+    elif stopped and rental.phase is Phase.STOPPED:
         rental = rentals.stopped(rental, rental.stop, rental.note)
-    elif whole and states == {InstanceState.STOPPED}:
+    elif stopped:
         head = min(instances, key=lambda each: instances[each].rank or 0)
         rental = stops.notice_stop(rental, cloud, head)
     elif not rental.claimed:
@@ -170,8 +179,11 @@ def _check_nodes(rental: Rental, cloud: Cloud, report: Report) -> Rental:
                 report(Notice(_restart_notice(rental, cloud, restarted), warning=True))
             trouble = arm.read_back(nodes) if rental.limits != Limits() else ""
         except (errors.NodeError, errors.BadHost, errors.StateError) as error:
-            return rentals.degraded(nodes.rental, error.message)
-        return rentals.up(nodes.rental, trouble)
+            if not nodes.rental.armed or 0 in nodes.by_rank:
+                return rentals.degraded(nodes.rental, error.message)
+            note = f"{error.message.rstrip('.')}, so its limits cannot be confirmed"
+            return rentals.degraded(rentals.armed_unconfirmed(nodes.rental), note)
+        return rentals.up(nodes.rental, "; ".join(filter(None, [trouble, *health.troubles(nodes)])))
 
 
 def _restart_notice(rental: Rental, cloud: Cloud, restarted: list[str]) -> str:

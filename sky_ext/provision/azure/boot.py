@@ -2,12 +2,27 @@
 
 from __future__ import annotations
 
+from urllib.parse import quote
+
 from sky_ext.provision import boot
+from sky_ext.provision.azure import halt
 from sky_ext.provision.azure.settings import Settings, endpoint
 from sky_ext.provision.instances import NodeSetup
 from sky_ext.provision.offers import Feature, Offer, OfferRequest
 
 USER = "azureuser"  # Azure refuses root
+_FALLBACK = r"""
+field() { curl -fm 20 --noproxy '*' -H Metadata:true "$metadata/metadata/$2" |
+  sed -n "s/.*\"$1\": *\"\([^\"]*\).*/\1/p"; }
+query="api-version=2018-02-01&resource=https://management.azure.com/$identity"
+token=$(field access_token "identity/oauth2/token?$query")
+vm=$(field resourceId "instance/compute?api-version=2021-02-01")
+if [ "$1" = down ]
+then set -- -XDELETE "$api$vm?$version&forceDeletion=true"
+else set -- -d "" "$api$vm/deallocate?$version"
+fi
+echo "Authorization: Bearer $token" | curl -fm 20 -H @- -H "Content-Type: application/json" "$@"
+"""
 
 
 def node_setup(
@@ -15,11 +30,16 @@ def node_setup(
 ) -> NodeSetup:
     if Feature.SELF_STOP in offer.lacks:
         return NodeSetup(user=USER, start_sshd=False)
-    halt = boot.halt_script(
-        __package__,
-        api=endpoint(),
-        metadata=(settings.metadata_url or endpoint("http://169.254.169.254")).rstrip("/"),
-        identity=offer.details.get("identity") or "",
-        cluster=cluster_name_on_cloud,
+    api, identity = endpoint(), offer.details.get("identity") or ""
+    metadata = (settings.metadata_url or endpoint("http://169.254.169.254")).rstrip("/")
+    script = boot.halt_script(
+        __package__, api=api, metadata=metadata, identity=identity, cluster=cluster_name_on_cloud
     )
-    return NodeSetup(user=USER, start_sshd=False, halt_script=halt)
+    fallback = boot.halt_fallback(
+        _FALLBACK,
+        api=api,
+        metadata=metadata,
+        identity=f"&msi_res_id={quote(identity)}" if identity else "",
+        version=halt.COMPUTE,
+    )
+    return NodeSetup(user=USER, start_sshd=False, halt_script=script, halt_fallback=fallback)

@@ -10,6 +10,13 @@ from sky_ext.provision.offers import Offer, OfferRequest
 from sky_ext.provision.runpod.api import base_url
 from sky_ext.provision.runpod.settings import Settings
 
+_FALLBACK = """
+u=$SKY_EXT_API/v2/pods/$SKY_EXT_POD
+if [ "$1" = down ]; then set -- -XDELETE "$u"; else set -- -d '{"action": "stop"}' "$u/action"; fi
+echo "Authorization: Bearer $RUNPOD_API_KEY" |
+curl -fm 20 -A sky-ext -H @- -H "Content-Type: application/json" "$@"
+"""
+
 
 def node_setup(
     cluster_name_on_cloud: str, offer: Offer, request: OfferRequest, settings: Settings
@@ -23,4 +30,5 @@ def node_setup(
         prelude=f"SKY_EXT_POD=$RUNPOD_POD_ID SKY_EXT_API={shlex.quote(base_url())}",
         hidden_variables=("RUNPOD_API_KEY", "SKY_EXT_POD", "SKY_EXT_API"),
         halt_script=halt.rpartition('"""')[2] if request.num_nodes == 1 else "",
+        halt_fallback=_FALLBACK,
     )

@@ -33,6 +33,12 @@ def call(method,**body):
  except Exception as error:return "Vast.ai refused: %s"%error
 if sys.argv[1]=="down":sys.exit(call("DELETE"))
 sys.exit(call("PUT",state="stopped"))"""
+_FALLBACK = """
+if [ "$1" = down ]; then set -- -XDELETE -d {}; else set -- -XPUT -d '{"state":"stopped"}'; fi
+echo "Authorization: Bearer $CONTAINER_API_KEY" |
+curl -fm 20 -A sky-ext -H @- -H "Content-Type: application/json" "$@" "$VAST_SELF" |
+grep '"success": *true'
+"""
 
 
 def node_setup(
@@ -44,4 +50,5 @@ def node_setup(
         start_sshd=False,
         prelude=f"{_PRELUDE}VAST_SELF={url}$CONTAINER_ID/",
         halt_script=_HALT,
+        halt_fallback=_FALLBACK,
     )

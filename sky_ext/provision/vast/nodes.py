@@ -112,10 +112,7 @@ def _message(row: Row) -> str:
 
 def _reason(row: Row, state: InstanceState) -> str:
     if state is InstanceState.PREEMPTED:
-        return (
-            "outbid, unless it stopped itself; it may resume by itself and bill again, until you "
-            "`stop` or `down` it"
-        )
+        return "outbid; it may resume by itself and bill again, until you `stop` or `down` it"
     if start_is_queued(row):
         return "start queued; it bills as soon as its GPU is free, unless you `stop` it"
     word, message = str(row.get("actual_status") or "scheduling"), _message(row)

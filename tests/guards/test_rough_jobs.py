@@ -1,0 +1,186 @@
+"""The rough-job table: whatever a job does to its node, the bill ends in time and its files stay.
+
+These jobs kill by name and wreck their machine, so they must never run on `local`.
+"""
+
+import time
+from typing import NamedTuple
+
+import pytest
+
+from tests.fakes import cloud as fakes
+from tests.fakes import images
+from tests.fakes.waiting import eventually
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+
+GRACE, SAVING, LIMIT = 30, 10, 6
+BOUND = GRACE + SAVING + 90  # as in docs/cost-safety.md
+JOB = """
+root() {{ if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi; }}
+trap 'warned=1' TERM
+echo whole >before
+touch /tmp/waiting
+until [ -e /tmp/go ]; do sleep .1; done
+{mischief}
+until [ "$warned" ]; do sleep .2; done
+echo whole >~/sky_workdir/checkpoint
+"""
+NO_PYTHON = "root dpkg --purge --force-depends python3 python3-minimal python3.11-minimal"
+NO_AGENT = "root pkill -9 -x sky-ext"
+EMPTY = "root find {} -mindepth 1 -delete"
+BOTH = ("before", "checkpoint")
+
+
+class Row(NamedTuple):
+    mischief: str
+    files: tuple[str, ...] = BOTH  # those that the job lives to write, and does not remove itself
+
+
+ROWS = {
+    "purges python": Row(NO_PYTHON),
+    "purges python and kills the agent": Row(f"{NO_PYTHON}; {NO_AGENT}"),
+    "keeps killing python": Row(
+        "(trap '' TERM; while :; do root pkill -9 -f 'python|main.py'; sleep .2; done) &"
+    ),
+    "kills all of root's": Row("root pkill -9 -u root", ("before",)),
+    "kills every shell": Row("root pkill -9 'sh$|sleep|sky'", ("before",)),
+    "freezes the agent": Row("root pkill -STOP -x sky-ext"),
+    "kills the timer, then the agent": Row(
+        f"root pkill -9 limit-timer; until pgrep limit-timer; do sleep .2; done; {NO_AGENT}"
+    ),
+    "empties shared memory": Row(f"{EMPTY.format('/dev/shm /tmp')}; {NO_AGENT}"),
+    "empties the lasting disk": Row(
+        f"{EMPTY.format('/workspace ~/.sky_ext/')}; {NO_AGENT}; "
+        "until [ -d ~/sky_workdir/ ]; do sleep .2; done",
+        ("checkpoint",),
+    ),
+    "removes the agent and all that it keeps": Row(
+        f"root rm -rf $(realpath ~/.sky_ext/memory ~/.sky_ext); {NO_PYTHON}; {NO_AGENT}"
+    ),
+    "clones its workdir anew": Row(
+        "cd; rm -rf sky_workdir; git init -q sky_workdir; cd sky_workdir; echo whole >before"
+    ),
+}
+
+
+def start_job(cli, cloud, guarded, mischief, *flags, **keys):
+    cli.configure(grace_period=GRACE, save_timeout=SAVING)
+    guarded(cloud, "--max-duration", "10h", *flags, run=JOB.format(mischief=mischief), **keys)
+    return cloud.nodes[0]
+
+
+def wait_for_the_stop(cloud, node, seconds):
+    eventually(lambda: not cloud.is_billing(node), seconds, node.machine.console)
+
+
+def files_left(node, names):
+    """Read from the disk itself, since some of these nodes could not run an agent again."""
+    node.machine.command, node.machine.on_exit = ["sleep", "600"], None
+    node.machine.start()
+    places = "/workspace/.sky-ext/workdir /root/sky_workdir /home/*/sky_workdir"
+    script = f"for each in {places}; do cd $each && cat {' '.join(names)} && break; done"
+    return node.machine.run(script, check=False).split()
+
+
+@pytest.mark.parametrize("name", fakes.names())
+@pytest.mark.parametrize("row", ROWS.values(), ids=ROWS)
+def test_a_hard_limit_fires_after_a_job_that(cli, start_fake, guarded, name, row):
+    cloud = start_fake(name)
+    node = start_job(cli, cloud, guarded, row.mischief)
+    eventually(node.machine.path("/tmp/waiting").exists)
+    eventually(lambda: node.machine.run("pgrep limit-timer", check=False))
+    ran = cli.status()["work"]["running_seconds"]
+
+    cli.run("autostop", "work", "--max-duration", f"{ran + LIMIT:.0f}s")
+    node.machine.path("/tmp/go").touch()
+
+    wait_for_the_stop(cloud, node, LIMIT + BOUND)
+    assert files_left(node, row.files) == ["whole"] * len(row.files)
+
+
+@pytest.mark.parametrize("name", fakes.names())
+def test_without_python_an_idle_limit_waits_for_the_job_and_then_only_stops(
+    cli, start_fake, guarded, name
+):
+    cloud = start_fake(name)
+    mischief = f"{NO_PYTHON}; {NO_AGENT}; touch /tmp/wrecked; sleep 25; warned=1"
+    node = start_job(cli, cloud, guarded, mischief, "-i", "3s", "--down")
+    eventually(lambda: node.machine.run("pgrep limit-timer", check=False))
+    node.machine.path("/tmp/go").touch()
+    eventually(node.machine.path("/tmp/wrecked").exists)
+
+    row = cli.status(refresh=True)["work"]
+    assert row["status"] == "STOPPED" or row["limits"] is None  # a dead guard is not "armed"
+
+    wait_for_the_stop(cloud, node, 25 + BOUND)
+    assert files_left(node, BOTH) == ["whole"] * 2
+
+
+def test_the_timer_follows_a_limit_that_is_raised_or_cancelled(cli, runpod, guarded):
+    pod = start_job(cli, runpod, guarded, "")
+    plan = pod.machine.path("/dev/.sky-ext/timer-plan")
+    eventually(lambda: pod.machine.run("pgrep limit-timer", check=False))
+    before = int(plan.read_text().split()[1])
+
+    cli.run("autostop", "work", "--max-duration", "11h")
+    assert int(plan.read_text().split()[1]) - before == pytest.approx(3600, abs=5)
+
+    cli.run("autostop", "work", "--cancel")
+    eventually(lambda: not pod.machine.run("pgrep limit-timer", check=False))
+    assert runpod.is_billing(pod)
+
+
+def test_after_every_process_is_killed_a_pod_gets_its_guard_and_sshd_back(cli, runpod, guarded):
+    pod = start_job(cli, runpod, guarded, "")
+    eventually(lambda: pod.machine.run("pgrep limit-timer", check=False))
+
+    pod.machine.run("kill -9 -1")
+
+    eventually(lambda: pod.machine.run("pgrep -x sky-ext", check=False))
+    eventually(lambda: cli.status(refresh=True)["work"]["limits"])
+    assert cli.run("exec", "work", "cat before").stdout == "whole\n"
+
+
+def test_a_container_on_a_vm_stops_the_vm_without_python(cli, azure, guarded):
+    image = {"image_id": f"docker:{images.WITH_ENV}"}
+    vm = start_job(cli, azure, guarded, f"{NO_PYTHON}; {NO_AGENT}", resources=image)
+    eventually(lambda: vm.machine.run("pgrep limit-timer", check=False))
+    ran = cli.status()["work"]["running_seconds"]
+    cli.run("autostop", "work", "--max-duration", f"{ran + LIMIT:.0f}s")
+
+    vm.machine.run("docker exec sky-ext touch /tmp/go")
+
+    wait_for_the_stop(azure, vm, LIMIT + BOUND)
+
+
+def test_a_node_that_restarts_without_python_stops_itself(cli, vast, guarded):
+    cli.configure(boot_guard=15)
+    guarded(vast, "--max-duration", "10h")
+    (node,) = vast.nodes
+    node.machine.run("rm /usr/bin/python3*")
+
+    vast.restart_node(node)
+
+    wait_for_the_stop(vast, node, 15 + 60)
+
+
+def test_a_cut_off_worker_only_stops_and_the_head_takes_new_limits(cli, azure, guarded):
+    guarded(azure, "-i", "1h", "--down", num_nodes=2, run="echo whole >before; sleep 1000")
+    head, worker = azure.nodes
+    eventually(lambda: "sleep 1000" in worker.machine.run("ps -e -o args="))
+    cli.run("autostop", "work", "-i", "2s", "--down")
+    cli.run("exec", "work", "-d", "sleep 1000")  # on the head alone
+
+    worker.machine.run("pkill -9 sshd")
+
+    wait_for_the_stop(azure, worker, 180)
+    assert "No answer from worker1" in cli.run("autostop", "work", "--cancel").stderr
+    cli.run("cancel", "work", "--all", "-y")
+    time.sleep(4)
+    assert azure.is_billing(head)
+
+    cli.run("autostop", "work", "-i", "1s", "--down")
+    wait_for_the_stop(azure, head, BOUND)
+    assert azure.nodes == [head, worker]
+    assert files_left(worker, ["before"]) == ["whole"]
