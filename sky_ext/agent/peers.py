@@ -18,7 +18,7 @@ _START = (
 )
 # The command goes through stdin, since a job's `pkill -f python` would find it in ssh's arguments.
 # ~/.bashrc and `activity` know our connections by the path.
-_READ_START = ': ~/.sky_ext/agent/; read -r start && eval "$start"'
+_READ_START = ': ~/.sky_ext/; read -r start && eval "$start"'
 _SSH_OPTIONS = (
     "BatchMode=yes",
     "IdentitiesOnly=yes",

@@ -34,6 +34,7 @@ class _Runner:
         self.script: subprocess.Popen[bytes] | None = None
         self.setup_key: str | None = None  # while a setup runs
         self.job_id: int | None = None  # a head of the first release sends none
+        self.is_whole_job = False
         lifeline, self.to_relief = os.pipe()
         self.relief = subprocess.Popen(
             ["/bin/sh", "-c", _RELIEF],
@@ -94,20 +95,21 @@ class _Runner:
                 stderr=self.output_writer,
                 start_new_session=True,
             )
-            self.note_job(order.get("job"), self.script.pid)
+            self.note_job(order, self.script.pid)
         except (Refusal, OSError, ValueError) as error:
             text = " ".join(error.args) if isinstance(error, Refusal) else str(error)
             self.link.send(f"sky-ext: cannot start the script: {text}\n".encode(errors="replace"))
             self.link.send({"exit": 127})
 
-    def note_job(self, job_id: int | None, script_pid: int) -> None:
+    def note_job(self, order: dict[str, Any], script_pid: int) -> None:
         """What lets the job go on, and be found, should this process be killed."""
-        self.job_id = job_id
+        self.job_id = job_id = order.get("job")
         with suppress(OSError):
             if job_id:
                 trees.note(job_id, script_pid)
             if job_id and node.settings()["rank"] == 0:
                 os.write(self.to_relief, os.fsencode(f"{jobs.log_path(job_id)}\n"))
+                self.is_whole_job = order["env"]["SKYPILOT_NUM_NODES"] == "1"
 
     def with_definitions(self, script: str, definitions: str) -> str:
         """They are read on the script's first line, so that its line numbers stay true."""
@@ -165,8 +167,10 @@ def serve() -> None:
     runner = _Runner()
     grace: float | None = _ORPHAN_GRACE
     try:
-        with suppress(EOFError, BrokenPipeError, ConnectionError):
-            grace = runner.serve()
+        grace = runner.serve()
+    except (EOFError, BrokenPipeError, ConnectionError):
+        if runner.is_whole_job:  # it needs no supervisor to go on, and `trees` finds it
+            os._exit(0)
     finally:
         if grace is not None:
             runner.kill(grace)

@@ -25,7 +25,7 @@ HOOK = """\
 [ "${{BASH-}}" ] || return 0
 # The agent's own connection must work whatever the rest of the file does.
 case ${{SKY_EXT_PATH:+job}}:${{BASH_EXECUTION_STRING-}} in
-  :*/agent/main.py* | ':: ~/.sky_ext/agent/;'*) return 1
+  :*/agent/main.py* | ':: ~/.sky_ext/;'*) return 1
 esac
 _sky_ext_files=${{SKY_EXT_PATH:+bashrc}}
 . {profile}

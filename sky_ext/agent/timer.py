@@ -46,7 +46,9 @@ as() {
 clock() { read -r now _ </proc/uptime; now=${now%.*}; }
 guard_runs() {
   read -r guard beat <"$BEAT" && runs "$guard" sky-ext || return
-  [ "$state" != T ] || kill -CONT "$guard"
+  if [ "$state" = T ]; then
+    for each in /proc/[0-9]*; do runs "${each#/proc/}" sky-ext && kill -CONT "${each#/proc/}"; done
+  fi
   [ $((now - beat)) -lt $STUCK ] || { kill -9 "$guard"; false; }
 }
 note_jobs() {

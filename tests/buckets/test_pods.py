@@ -109,7 +109,7 @@ def test_a_bucket_that_hangs_delays_a_hard_limit_only_by_the_save_timeout(cli, p
 
     assert "a bucket may not be saved" in cli.status(refresh=True)["train"]["reason"]
     store.refuse_writes(False)
-    cli.run("start", "train", "--max-duration", "1h", *SECRETS)
+    cli.run("start", "-y", "train", "--max-duration", "1h", *SECRETS)
     assert store.files("runs") == {"last.pt": "new\n"}
     assert "duration limit" in cli.run("queue", "train").stdout
 

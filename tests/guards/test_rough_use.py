@@ -18,7 +18,7 @@ def test_the_guard_outlives_killing_every_python_and_clearing_shared_memory(cli,
     assert cli.run("exec", "work", "pkill -9 python; rm -rf /dev/shm/*; echo on").stdout == "on\n"
     cli.run("autostop", "work", "-i", "3s")
 
-    pod.machine.run("pkill -9 -f 'pytho[n]'")
+    pod.machine.run("pkill -9 -x sky-ext")
 
     eventually(lambda: not runpod.is_billing(pod))
 
@@ -101,7 +101,9 @@ def test_a_full_disk_keeps_the_outcome_and_can_be_started_read_and_cleared(cli, 
     cli.run("autostop", "work", "-i", "1s")
     eventually(lambda: not runpod.is_billing(pod))
 
-    assert "the disk at /workspace on head is full" in cli.run("start", "work", "-i", 60).stderr
+    assert (
+        "the disk at /workspace on head is full" in cli.run("start", "-y", "work", "-i", 60).stderr
+    )
     assert statuses(cli) == ["SUCCEEDED"]
     assert "is full" in cli.status(refresh=True)["work"]["reason"]
     cli.run("download", "work", "result", "result")
@@ -124,7 +126,7 @@ def test_a_workdir_made_anew_and_the_editors_and_shells_files_outlast_a_stop(cli
     eventually(lambda: "made" in cli.run("logs", "work", "--no-follow").stdout)
 
     cli.run("stop", "-y", "work")
-    cli.run("start", "work")
+    cli.run("start", "-y", "work")
 
     read = "ls; cat a ~/.vscode-server/b ~/.bash_history ~/.cache/d; git config user.name"
     assert cli.run("exec", "work", read).stdout.split() == ["a", "new", "b", "ls", "d", "c"]
