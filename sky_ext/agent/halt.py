@@ -148,8 +148,13 @@ def _save_workers(action: str) -> bool:
 
 def _hand_over(limits: dict[str, Any], reason: str) -> bool:
     """Returns whether the disk holds no declared results that exist nowhere else."""
+    from . import results
+
     while scheduler.unfinished():  # it is sending its results
         time.sleep(0.1)
+    for job_id in handover.uncollected():  # a bucket that refused them may take them now
+        with suppress(Refusal, OSError):
+            results.upload(jobs.get(job_id))
     return handover.wait(limits["results_wait"], may_take_long=reason == "idle")
 
 
