@@ -16,6 +16,7 @@ VENV = f"{node.HOME}/.sky_ext_python"
 _VERSION = "{}.{}".format(*sys.version_info)
 _INTERPRETER = f"{VENV}/bin/python{_VERSION}"
 _SHIPPED = "/opt/conda/envs/py_*"  # where AMD's images have their torch, and do not activate it
+_UV_COMMANDS = ("pip", "run", "tool", "add", "remove", "init", "venv")  # that `pip` may follow
 _NAMES = ("python", "python3")
 _LAZY_PYTHON = f"""#!/bin/sh
 case " $1 $2 $3 " in
@@ -65,17 +66,31 @@ def provide_pip() -> None:
         _link_names()
 
 
+def has_packages() -> bool:
+    """Beyond those that come with pip."""
+    found = glob(f"{VENV}/lib/*/site-packages/*.dist-info")
+    return any(not os.path.basename(path).startswith(("pip-", "setuptools-")) for path in found)
+
+
 def uv_arguments(arguments: list[str]) -> list[str]:
     """To a task's author, `uv pip install --system` means the environment that `python` runs."""
-    if "pip" not in arguments[:2]:
+    if next((word for word in arguments if word in _UV_COMMANDS), None) != "pip":
         return arguments
     active = os.environ.get("CONDA_PREFIX") or VENV
     system = os.environ.pop("UV_SYSTEM_PYTHON", "").lower() in ("1", "true")
     if system or "--system" in arguments:
         os.environ["UV_PYTHON"] = f"{active}/bin/python3"
-    elif os.path.exists(".venv/pyvenv.cfg") and os.environ.get("CONDA_SHLVL", "0") == "0":
+    elif _in_project() and os.environ.get("CONDA_SHLVL", "0") == "0":
         os.environ.pop("CONDA_PREFIX", None)  # we set it, and it would win over `uv venv`'s
+    elif os.path.isdir(f"{active}/condabin") and not ("VIRTUAL_ENV" in os.environ or _in_project()):
+        os.environ.setdefault("UV_PYTHON", f"{active}/bin/python3")  # uv passes conda's base over
     return [word for word in arguments if word != "--system"]
+
+
+def _in_project() -> bool:
+    """uv looks for a .venv in every folder from here up."""
+    ups = range(os.getcwd().count("/") + 1)
+    return any(os.path.exists(f"{'../' * up}.venv/pyvenv.cfg") for up in ups)
 
 
 def _create() -> None:

@@ -11,7 +11,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from . import activity, buckets, environment, jobs, kept, node, processes, tools, trees
+from . import activity, buckets, conda, environment, jobs, kept, node, processes, tools, trees
 from .wire import CHUNK, Link, Refusal
 
 # On the ordinary disk, so that it is wiped whenever what the setup installed is wiped.
@@ -85,7 +85,8 @@ class _Runner:
             login = environment.for_script(order["defaults"])
             if login.problem:
                 self.link.send(f"sky-ext: {login.problem}\n".encode())
-            node.write(self.script_path, self.with_definitions(order["script"], login.definitions))
+            definitions = login.definitions + conda.for_script(order["script"])
+            node.write(self.script_path, self.with_definitions(order["script"], definitions))
             self.script = subprocess.Popen(
                 [bash, self.script_path],
                 cwd=node.resolve(order.get("workdir") or "."),

@@ -73,7 +73,7 @@ done
   if shopt -q extglob; then shopt -p extglob; fi  # functions may hold such patterns
   declare -f
   printf '\\0'
-}} >"$0"
+}} >|"$0"
 """
 
 

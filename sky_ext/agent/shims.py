@@ -22,11 +22,16 @@ def write() -> None:
         names += ["git", "sudo"]
     if python.is_ours() and os.path.exists(f"{node.MEMORY}/vm"):
         names.append("docker")
-    paths = [f"{tools.SHIMS}/{name}" for name in names]
-    for path in [*paths, f"{tools.WRAPPERS}/uv"] if python.is_ours() else paths:
+    paths = [f"{tools.SHIMS}/{name}" for name in (*names, "activate")]
+    if python.is_ours():
+        # The real sudo would take root's `sudo pip` out of the environment.
+        first = ["uv", "activate", *(["sudo"] if os.getuid() == 0 else [])]
+        paths += [f"{tools.WRAPPERS}/{name}" for name in first]
+    for path in paths:
         folder, name = os.path.split(path)
         os.makedirs(folder, exist_ok=True)
-        node.write(path, f'#!/bin/sh\nexec {tools.AGENT} tool {name} "$@"\n', 0o755)
+        script = f'#!/bin/sh\nexec {tools.AGENT} tool {name} "$@"\n'
+        node.write(path, conda.ACTIVATE if name == "activate" else script, 0o755)
 
 
 def run(name: str, *given: str) -> NoReturn:
@@ -47,11 +52,15 @@ def run(name: str, *given: str) -> NoReturn:
     os.execvp(command[0], command)
 
 
-def provide(name: str) -> None:
+def provide(name: str, *arguments: str) -> None:
     """For scripts that go on by themselves."""
     with _as_caller():
         if name == "conda":
             print(conda.provide())
+        elif name == "miniconda3":
+            conda.provide_in_home()
+        elif name == "base":
+            sys.exit(not conda.adopt_base(arguments))
         else:
             python.provide_pip()
 

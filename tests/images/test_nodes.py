@@ -61,9 +61,9 @@ def test_the_images_caches_outlast_a_stop_when_a_volume_is_mounted_elsewhere(
 
 
 def test_the_python_names_are_one_environment_before_anything_is_installed(runpod, launch, ssh):
-    look = "for p in python python3; do $p -c 'import sys; print(sys.prefix)'; done"
+    look = "for p in python python3 'sudo python3'; do $p -c 'import sys; print(sys.prefix)'; done"
 
-    assert launch(runpod, run=look).stdout == ssh(look) == "/root/.sky_ext_python\n" * 2
+    assert launch(runpod, run=look).stdout == ssh(look) == "/root/.sky_ext_python\n" * 3
     assert int(ssh("du -sk .sky_ext_python | cut -f1")) < 100
 
 

@@ -60,6 +60,27 @@ TASKS = {
         'test "$(shout $T)" = "yes!"',
     ),
 }
+IN_TRAIN = "; which python | grep envs/train"
+# Scripts that must succeed in turn on one node. Each list starts with another first use of conda.
+SPELLINGS = {
+    "sourced": [
+        "source ~/miniconda3/etc/profile.d/conda.sh; conda --version",
+        "pip install cowsay; conda install -y toolz; python -c 'import cowsay'",
+        "echo '{name: train, dependencies: [python=3.12]}' >e.yml; conda env create -f e.yml",
+        f"source activate train{IN_TRAIN}",
+        f'. "$HOME/miniconda3/bin/activate" train{IN_TRAIN}',
+        f'eval "$(conda shell.bash hook)"; conda activate train{IN_TRAIN}',
+        "uv --no-cache -q pip install --system iniconfig; python -c 'import iniconfig'",
+        "uv venv; mkdir sub; cd sub; uv pip install six; ls ../.venv/lib/*/*/six.py",
+        "cd .venv/bin; source activate; python -c 'import six'",
+    ],
+    "installed": [
+        "conda config --set quiet yes; conda install -y toolz; python -c 'import toolz'",
+        "pip install cowsay; uv pip install six",
+        IN_BOTH.format("toolz, cowsay, six"),
+    ],
+    "activated": ["source activate base; python -c 'import conda'"],
+}
 CHECKPOINT = """set -e
 mkdir /out/new; echo new >/out/new/model.pt; rm -r /out/latest; mv /out/new /out/latest"""
 
@@ -106,6 +127,17 @@ def test_what_setup_installs_is_found_in_run_and_over_ssh(image, on_image, ssh, 
 
     ssh(f"set -ex; cd sky_workdir\n{script}")
     assert len(installers.requests) == (task == "conda" and image not in conda.LAYERS)
+
+
+@pytest.mark.parametrize("scripts", SPELLINGS)
+@pytest.mark.parametrize("image", [images.VAST, "ubuntu24.04-driverless"], indirect=True)
+def test_other_spellings_of_conda_and_uv_work(cli, on_image, scripts):
+    on_image()
+
+    with releases.serve_folder(conda.SERVED, network.HUB) as installers:
+        setting = f"--env=SKY_EXT_CONDA_INSTALLER={installers.url}/it.sh"
+        for script in SPELLINGS[scripts]:
+            cli.run("exec", "work", setting, f"set -eu\n{script}", timeout=600)
 
 
 # RunPod has no clusters of AMD's GPUs.

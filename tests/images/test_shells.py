@@ -13,7 +13,7 @@ GUARDS = [
     "case $- in *i*) ;; *) return;; esac",
     "[[ $- != *i* ]] && return",
     'if [[ -z "${PS1-}" ]]; then\n  return 0\nfi',
-    "",
+    "set -o noclobber",
 ]
 TAKEOVERS = ["exec sh", "bash -i", "exec bash -l", "tmux new-session -s a; exit", "read answer"]
 
