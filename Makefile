@@ -8,7 +8,8 @@ PYTEST := $(ROOT) $(BIN)/pytest
 WORKERS ?= -n 5
 DEMO := SKY_EXT_HOME=$(CURDIR)/.cache/demo $(BIN)/sky-ext
 
-.PHONY: demo test clouds lint dev sweep rough images engines installs plugins bridge bench vm live
+.PHONY: demo test clouds lint dev sweep rough images engines installs upgrade plugins bridge
+.PHONY: bench vm live
 
 demo: .venv/.core
 	$(DEMO) launch --yes examples/cluster.yaml
@@ -45,6 +46,9 @@ engines: dev .cache/engines/.done
 
 installs: dev .cache/pythons/.done
 	$(PYTEST) -m slow -n 2 tests/project/test_install.py
+
+upgrade: dev
+	$(PYTEST) -m slow -n 3 tests/upgrade
 
 plugins: dev
 	$(PYTEST) -m slow tests/plugins --ignore tests/plugins/test_bridge.py

@@ -1,6 +1,7 @@
 """Spoils each API call of launch, stop, start and down in turn, in five ways, on every fake.
 
-SKY_EXT_SWEEP_SAMPLE=N runs N of those cases, drawn by SKY_EXT_SWEEP_SEED.
+SKY_EXT_SWEEP_SAMPLE=N runs N cases of each fault on each cloud. The commit draws them, unless
+SKY_EXT_SWEEP_SEED is set.
 """
 
 import collections
@@ -17,6 +18,7 @@ from tests.fakes import cloud as fakes
 from tests.fakes import faults
 from tests.fakes.command import Cli
 from tests.fakes.waiting import eventually
+from tests.history import git
 from tests.lifecycle.trial import NAME, Trial
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
@@ -41,16 +43,20 @@ FAULTS = {
 
 def cases():
     """(cloud, command, fault, where): `where` is None for all calls, or a fraction to pick one."""
-    clouds = fakes.names()
-    size = int(os.environ.get("SKY_EXT_SWEEP_SAMPLE") or 0)
-    if not size:
-        return list(itertools.product(clouds, COMMANDS, FAULTS, [None]))
-    draw = random.Random(os.environ.get("SKY_EXT_SWEEP_SEED") or "0")
-    # Four clouds and five faults in step: twenty cases in a row pair each with each.
-    pairs = zip(itertools.cycle(clouds), itertools.cycle(FAULTS))
+    if each := int(os.environ.get("SKY_EXT_SWEEP_SAMPLE") or 0):
+        return sample(fakes.names(), each, os.environ.get("SKY_EXT_SWEEP_SEED") or _commit())
+    return list(itertools.product(fakes.names(), COMMANDS, FAULTS, [None]))
+
+
+def _commit():
+    return git("rev-parse", "HEAD").decode().strip()
+
+
+def sample(clouds, each, seed):
+    draw = random.Random(seed)
     return [
-        (cloud, draw.choice(list(COMMANDS)), fault, round(draw.random(), 3) % 1)
-        for cloud, fault in itertools.islice(pairs, size)
+        (cloud, draw.choice(list(COMMANDS)), fault, draw.randrange(1000) / 1000)
+        for cloud, fault, _ in itertools.product(clouds, FAULTS, range(each))
     ]
 
 

@@ -6,10 +6,9 @@ import sys
 
 import pytest
 
+from tests.history import unpack_release
 from tests.plugins import traces
-from tests.plugins.conftest import EXAMPLE
 
-RELEASE = "fa34541"
 CHECKS = """
 import sys, yaml, sky_ext_ssh.pool
 from sky_ext import testing
@@ -24,8 +23,8 @@ testing.check_lifecycle("ssh", OfferRequest(num_nodes=2), settings, timeout=60)
 @pytest.mark.slow
 def test_it_works_unchanged_and_todays_takes_over_its_cluster(cli, install, own_machines):
     site = install("ssh", "sky_ext_ssh").parent  # comes before today's on the command's path
-    git = ["git", "-c", "safe.directory=*", "-C", EXAMPLE, "archive", RELEASE, "sky_ext_ssh"]
-    subprocess.run(["tar", "-xC", site], input=subprocess.check_output(git), check=True)
+    (site / "sky_ext_ssh").mkdir(exist_ok=True)
+    unpack_release(site / "sky_ext_ssh", "examples/ssh-plugin/sky_ext_ssh")
     pair = own_machines(2)
     before = [traces.of(machine) for machine in pair]
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import click
 import pytest
 
+import sky_ext
 from sky_ext.cli.main import VERBS
 from sky_ext.cli.main import cli as root
 from sky_ext.config import Config
@@ -105,6 +106,20 @@ def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
 
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_files_that_the_architecture_names_exist():
+    text = (ROOT / "docs/architecture.md").read_text().partition("## On the laptop")[0]
+    named = re.findall(r"`(\w[\w/]*(?:/|\.py|\.sh))`", text)
+
+    assert "cluster/launch.py" in named
+    assert [n for n in named if not ((ROOT / "sky_ext" / n).exists() or (ROOT / n).exists())] == []
+
+
+def test_every_public_name_is_documented():
+    words = re.findall(r"`(\w+)", (ROOT / "docs/python.md").read_text().replace("`sky_ext.", "`"))
+
+    assert set(sky_ext.__all__) - set(words) == set()
 
 
 def test_the_support_table_is_what_the_clouds_declare():
