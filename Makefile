@@ -61,6 +61,7 @@ bench: dev
 	$(ROOT) $(BIN)/python -m benchmarks.commands
 	$(ROOT) $(BIN)/python -m benchmarks.growth
 	$(ROOT) $(BIN)/python -m benchmarks.transfer
+	$(ROOT) $(BIN)/python -m benchmarks.race
 	$(BIN)/python -m benchmarks.planning
 
 vm: dev
