@@ -98,13 +98,13 @@ class Offer:
     disk_gb: int = 0  # what a job will be able to write in its workdir
     spot: bool = False
     cuda: tuple[int, int] | None = None  # the newest that the driver runs, when known
-    late_driver: bool = False  # SSH answers before the GPU driver has loaded, at every boot
     stock: Literal["none", "low", "medium", "high"] | None = None  # a hint; None is unknown
     price_date: str | None = None  # of a snapshot's price: ISO date or "undated"; None is live
     host: str | None = None  # the physical machine, where the market names it
     lacks: Mapping[Feature, str] = field(default_factory=dict)  # beyond the cloud's own
     notes: tuple[str, ...] = ()  # sentences for the plan, such as bandwidth charges
     details: Mapping[str, Any] = field(default_factory=dict)  # JSON, for the node template
+    late_driver: bool = False  # SSH answers before the GPU driver has loaded, at every boot
 
     @property
     def infra(self) -> str:

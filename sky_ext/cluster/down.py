@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from sky_ext import errors, names, parallel
 from sky_ext.cluster import ending, lookup
@@ -10,7 +10,7 @@ from sky_ext.cluster.jobs import logcopy
 from sky_ext.cluster.rent import leftovers, release
 from sky_ext.config import Config, reader
 from sky_ext.events import Notice, Report, Step, harmless, ignore
-from sky_ext.state import jobs, keepers, locks, waits
+from sky_ext.state import keepers, locks, waits
 from sky_ext.state.records import Phase, Rental
 
 _LOCK_SECONDS = 900  # an interrupted launch deletes its own attempt first
@@ -50,8 +50,9 @@ def down(name: str, *, purge: bool = False, force: bool = False, report: Report 
 def down_effects(name: str) -> str:
     """What `down` would end that its name does not tell: running jobs, or an orphan."""
     found = ending.records(names.check(name), ignore)
-    if found is not None and (keeper := keepers.of(name)):
-        return f"Deleting {name} also ends {keeper.title}."
+    with suppress(errors.StateError):
+        if keeper := keepers.of(name):
+            return f"Deleting {name} also ends {keeper.title}."
     if found:
         return _running_jobs(found[0]) if found[0].claimed and found[0].meter.running else ""
     if waits.named(name):
@@ -95,10 +96,7 @@ def _down(rental: Rental, config: Config, purge: bool, force: bool, report: Repo
             with Fleet(rental) as nodes:
                 save.save(nodes, config, force or purge, report)
             rental = nodes.rental
-        if jobs.awaited(rental.name_on_cloud):
-            from sky_ext.cluster.jobs import collect
-
-            collect.before_the_end(rental, False, report)
+        ending.save_logs(rental, False, report)
         report(Step(f"Deleting {name}"))
         release.delete(rental, cloud)
         logcopy.prune()

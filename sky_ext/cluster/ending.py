@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from sky_ext import home
 from sky_ext.errors import StateError
 from sky_ext.events import Notice, Report
-from sky_ext.state import database, keepers, rentals
+from sky_ext.state import database, jobs, keepers, rentals
 from sky_ext.state.records import Rental
 
 
@@ -30,6 +30,14 @@ def dismiss_keeper(name: str, disk_wanted: bool, report: Report) -> bool:
     if keeper := keepers.dismiss(name, disk_wanted):
         report(Notice(f"{name} belongs to {keeper.title}, which ends with it."))
     return bool(keeper)
+
+
+def save_logs(rental: Rental, keeps_disk: bool, report: Report) -> None:
+    with home.writing():  # a state file can be damaged in only this part
+        if jobs.awaited(rental.name_on_cloud):
+            from sky_ext.cluster.jobs import collect
+
+            collect.before_the_end(rental, keeps_disk, report)
 
 
 def records(name: str, report: Report) -> list[Rental] | None:

@@ -7,7 +7,6 @@ from contextlib import suppress
 from sky_ext import errors, names
 from sky_ext.cluster import ending, lookup
 from sky_ext.cluster.buckets import save
-from sky_ext.cluster.jobs import collect
 from sky_ext.cluster.nodes.fleet import Fleet
 from sky_ext.cluster.rent import release
 from sky_ext.cluster.status import orphans
@@ -16,7 +15,6 @@ from sky_ext.events import Notice, Report, harmless, ignore
 from sky_ext.offers import Feature
 from sky_ext.provision.instances import CloudCluster
 from sky_ext.provision.registry import Cloud
-from sky_ext.state import jobs
 from sky_ext.state.records import Phase, Rental
 
 
@@ -42,8 +40,7 @@ def stop(name: str, *, force: bool = False, report: Report = ignore) -> None:
             wipes = cloud.capabilities.stop_loses
             if (rental.armed or wipes) and nodes.rental.phase is not Phase.STOPPED:
                 _tell_nodes(nodes, force, report)
-        if jobs.awaited(rental.name_on_cloud):
-            collect.before_the_end(nodes.rental, True, report)
+        ending.save_logs(nodes.rental, True, report)
         release.stop(nodes.rental, cloud, config.provision_timeout, report)
     return None
 

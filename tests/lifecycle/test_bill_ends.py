@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import signal
+import sqlite3
 import subprocess
 import time
 
@@ -113,6 +114,20 @@ def test_with_a_corrupt_state_file_a_cluster_is_stopped_and_deleted_as_an_orphan
     assert (len(trial.node_ids()), trial.billing()) == (1, [])
 
     assert "is an orphan" in trial.cli.run("down", NAME, input="y\n").stderr
+    assert trial.cloud.holdings() == []
+
+
+@pytest.mark.parametrize("trial", ["local"], indirect=True)
+def test_damage_to_the_other_tables_blocks_nothing(trial):
+    trial.launch()
+    with contextlib.closing(sqlite3.connect(trial.cli.state / "state.db")) as state:
+        others = "SELECT name FROM sqlite_master WHERE type = 'table' AND name != 'rentals'"
+        for (table,) in state.execute(others).fetchall():
+            state.execute(f"DROP TABLE {table}")
+
+    assert "is corrupt" in trial.run("stop").stderr
+    assert trial.billing() == []
+    trial.cli.run("down", NAME, input="y\n")
     assert trial.cloud.holdings() == []
 
 

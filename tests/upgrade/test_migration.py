@@ -13,7 +13,7 @@ from sky_ext.state.records import BY_USER, Cause, Phase, Stop
 from sky_ext.task.model import Limits
 from tests.buckets.conftest import mounted, store  # noqa: F401
 from tests.buckets.test_pods import SECRETS
-from tests.fakes import faults
+from tests.fakes import faults, images
 from tests.fakes.waiting import eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
@@ -56,7 +56,6 @@ def in_old_words(rental):
     }
 
 
-@pytest.mark.usefixtures("served_rclone")
 def test_stopped_half_launched_and_bucket_holding_clusters_keep_every_field(
     cli,
     runpod,
@@ -64,12 +63,17 @@ def test_stopped_half_launched_and_bucket_holding_clusters_keep_every_field(
     store,  # noqa: F811
     task_file,
     cloud_env,
+    request,
+    monkeypatch,
 ):
     runpod.boot_delay = 0
     store.put("runs", {"seed": "1\n"})
     (cli.cwd / "notes").write_text("notes\n")
     mounts = {"/out": mounted("s3://runs"), "/notes": str(cli.cwd / "notes")}
-    resources = runpod.one_node | {"ports": [8080], "labels": {"team": "a"}}
+    # The release installs rclone with apt, whose repository here has none.
+    monkeypatch.setitem(images.IMAGES, "with/rclone:1", images.Image(extras=("rclone",)))
+    resources = runpod.one_node | {"image_id": "docker:with/rclone:1", "ports": [8080]}
+    resources["labels"] = {"team": "a"}
     plain = task_file(resources=runpod.one_node)
     holding = task_file(resources=resources, file_mounts=mounts, setup="true", **store.variables)
     released("launch", "-y", "-c", "idle", plain, "-i", "1s")
@@ -100,6 +104,7 @@ def test_stopped_half_launched_and_bucket_holding_clusters_keep_every_field(
     }
     assert now["half"].limits == Limits(max_duration=3600)
 
+    request.getfixturevalue("served_rclone")  # with settings that the release does not know
     cli.run("launch", "-y", "-c", "half", plain)
     assert len(runpod.nodes) == 4
     cli.run("start", "-y", "saved", *SECRETS)

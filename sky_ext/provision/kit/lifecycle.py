@@ -59,7 +59,7 @@ class Lifecycle(Generic[N]):
         _each(cluster, lambda node: cluster.start(node, config), resumed)
         created = _each(cluster, lambda rank: cluster.rent(rank, config), missing)
         ids.update(zip(missing, created, strict=True))
-        cluster.equip(list(ids.values()), config)
+        riding_out(lambda: cluster.equip(list(ids.values()), config))
         return ProvisionRecord(ids[0], tuple(created), tuple(node.id for node in resumed))
 
     def wait_instances(

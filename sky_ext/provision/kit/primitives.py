@@ -96,7 +96,7 @@ class Primitives(abc.ABC, Generic[N]):
         return create.create_once(lambda: self.create(rank, config), find, self.discard)
 
     def equip(self, ids: Sequence[str], config: ProvisionConfig) -> None:
-        """Give all nodes, new or not, what takes a call of its own, such as a key or a role."""
+        """Give all nodes, new or not, what takes its own call, such as a key. Safe to repeat."""
 
     def ids_of(self, rank: int) -> list[str]:
         return [node.id for node in self.nodes() if node.rank == rank]

@@ -15,7 +15,7 @@ from sky_ext.errors import BadHost, CloudError, InvalidRequest, OfferUnavailable
 from sky_ext.provision import kit
 from sky_ext.provision.instances import InstanceState, ProviderConfig, ProvisionConfig
 from sky_ext.provision.kit.create import look_for
-from sky_ext.provision.retry import Transient, riding_out
+from sky_ext.provision.retry import Transient
 from sky_ext.provision.vast import inventory, listings, nodes, pacing, refusals, search_cache
 from sky_ext.provision.vast.api import VastApi
 from sky_ext.provision.vast.nodes import Instance
@@ -114,9 +114,7 @@ class Instances(kit.Primitives[Instance]):
     def equip(self, ids: Sequence[str], config: ProvisionConfig) -> None:
         """The boot script writes the key too, but Vast rewrites that file after some hours."""
         for node_id in ids if config.create_missing else ():
-            riding_out(
-                functools.partial(self.api.attach_key, node_id, config.node_config["public_key"])
-            )
+            self.api.attach_key(node_id, config.node_config["public_key"])
 
     def delete(self, node: Instance) -> None:
         self.api.destroy(node.id)
