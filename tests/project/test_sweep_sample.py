@@ -10,7 +10,8 @@ from tests.lifecycle import test_crash_sweep as sweep
 
 @pytest.mark.parametrize("count", [1, 4, 5, 10])
 def test_it_pairs_every_cloud_with_every_fault(count):
-    drawn = Counter((cloud, fault) for cloud, _, fault, _ in sweep.sample(range(count), 2, "seed"))
+    cases = sweep.sample(range(count), sweep.COMMANDS, 2, "seed")
+    drawn = Counter((cloud, fault) for cloud, _, fault, _ in cases)
 
     assert drawn == dict.fromkeys(itertools.product(range(count), sweep.FAULTS), 2)
 
@@ -21,6 +22,6 @@ def test_it_varies_with_the_commit_alone(monkeypatch):
 
     def at(commit):
         monkeypatch.setattr(sweep, "git", lambda *_: commit)
-        return sweep.cases()
+        return sweep.cases(["a", "b"], sweep.COMMANDS)
 
     assert at(b"one") == at(b"one") != at(b"two")

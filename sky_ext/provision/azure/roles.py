@@ -12,7 +12,6 @@ from sky_ext.provision.azure.api import GONE, Api, Json
 from sky_ext.provision.azure.cluster import Cluster
 from sky_ext.provision.azure.nodes import Vm
 from sky_ext.provision.azure.settings import Settings
-from sky_ext.provision.retry import riding_out
 
 CREATE_VM = "Microsoft.Compute/virtualMachines/write"
 ASSIGN_ROLE = "Microsoft.Authorization/roleAssignments/write"
@@ -116,9 +115,8 @@ def assign(cluster: Cluster, vm: Vm) -> None:
         "principalType": "ServicePrincipal",  # or a new identity is refused as not found
     }
     url = f"{quote(scope)}/{_AUTHORIZATION}/roleAssignments/{name}?{_VERSION}"
-    body = {"properties": properties}
     try:
-        riding_out(lambda: cluster.api.request("PUT", url, body, ("RoleAssignmentExists",)))
+        cluster.api.request("PUT", url, {"properties": properties}, ("RoleAssignmentExists",))
     except CredentialsRejected as error:
         raise CredentialsRejected(
             f"{vm.id} could not be given the right to stop itself. {error.message}",
