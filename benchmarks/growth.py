@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import os
-import queue
 import shutil
-import socket
 import sys
-import threading
-import time
-from contextlib import suppress
 from unittest import mock
 
 import sky_ext
+from benchmarks.link import relayed
 from benchmarks.timing import POD, bench, middle, verdict
-from sky_ext.state import rentals
-from tests.fakes import network
 
 ROUND_TRIP = 0.040
 GIGABYTE = 10**9
+COPY_JOBS = """\
+import json, shutil, sys
+job = json.load(open("jobs/2.json"))
+for number in range(3, int(sys.argv[1]) + 1):
+    json.dump({**job, "id": number}, open(f"jobs/{number}.json", "w"))
+    shutil.copy("memory/job-2.json", f"memory/job-{number}.json")
+"""
 
 
 def nodes() -> None:
@@ -99,55 +100,31 @@ def bulk() -> None:
 
 
 def latency() -> None:
-    with bench() as on, mock.patch.dict(os.environ, on.laptop.environment(), clear=True):
+    with bench() as on:
         (on.laptop.cwd / "train.py").write_text("print('hello')\n")
         on.run("launch", "-c", "b", *POD, "--workdir", ".")
-        (rental,) = rentals.present()
-        login = rental.nodes[0].login
-        login.addresses = [_slow_proxy(login.addresses[0])]
-        rentals.located(rental, rental.nodes, rental.envs)
-        samples = [on.run("exec", "b", "--workdir", ".", "echo") for _ in range(7)]
+        with relayed(ROUND_TRIP):
+            samples = [on.run("exec", "b", "--workdir", ".", "echo") for _ in range(7)]
         took = middle(samples, "to_first_output")
         print(f"exec with a 40 ms round trip: {took:.2f} s, {verdict(took, 1.3)}")
 
 
-def _slow_proxy(target: tuple[str, int]) -> tuple[str, int]:
-    listener = socket.create_server((network.HUB, 0))
-
-    def accept() -> None:
-        while True:
-            near = listener.accept()[0]
-            time.sleep(ROUND_TRIP)  # TCP's own handshake
-            far = socket.create_connection(target)
-            _delay(near, far)
-            _delay(far, near)
-
-    threading.Thread(target=accept, daemon=True).start()
-    return network.HUB, listener.getsockname()[1]
-
-
-def _delay(source: socket.socket, sink: socket.socket) -> None:
-    on_the_way: queue.SimpleQueue[tuple[float, bytes]] = queue.SimpleQueue()
-    sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-
-    def read() -> None:
-        with suppress(OSError):
-            while data := source.recv(1 << 16):
-                on_the_way.put((time.monotonic() + ROUND_TRIP / 2, data))
-        on_the_way.put((0, b""))
-
-    def write() -> None:
-        with suppress(OSError):
-            while (packet := on_the_way.get())[1]:
-                time.sleep(max(0, packet[0] - time.monotonic()))
-                sink.sendall(packet[1])
-            sink.shutdown(socket.SHUT_WR)
-
-    for work in (read, write):
-        threading.Thread(target=work, daemon=True).start()
+def queue() -> None:
+    """Each submit runs one round of the scheduler. The waiting jobs are copies of a real one."""
+    submit = ("exec", "b", "-d", "--gpus", 1, "sleep 3600")
+    with bench() as on:
+        on.run("launch", "-c", "b", *POD)
+        head = on.cloud.pods[0].machine
+        bare = middle([on.run(*submit) for _ in range(5)])
+        for count in (2_000, 8_000):
+            head.run(f"cd ~/.sky_ext; python3 - {count} <<'END'\n{COPY_JOBS}END")
+            extra = middle([on.run(*submit) for _ in range(5)]) - bare
+            if int(head.run("grep -l PENDING ~/.sky_ext/jobs/*.json | wc -l")) < count:
+                raise SystemExit("The jobs did not stay in the queue.")
+            print(f"A submit behind {count} waiting jobs: {extra:.2f} s on top of `exec`")
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (nodes, clusters, files, bulk, latency)}
+    parts = {part.__name__: part for part in (nodes, clusters, files, bulk, latency, queue)}
     for name in sys.argv[1:] or parts:
         parts[name]()

@@ -4,17 +4,10 @@ from __future__ import annotations
 
 import filecmp
 import os
-import queue
-import socket
 import sys
-import threading
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from unittest import mock
 
+from benchmarks.link import relayed
 from benchmarks.timing import POD, Bench, bench
-from tests.fakes import forwarding, network
 
 ROUND_TRIP = 0.150
 TARGET = 3  # times as fast as scp
@@ -25,7 +18,7 @@ def long_link(megabytes: int) -> None:
     with bench() as on:
         on.run("launch", "-c", "b", *POD)
         here = on.laptop.cwd
-        with _relayed(ROUND_TRIP):
+        with relayed(ROUND_TRIP):
             scp = ("-F", *on.laptop.state.glob("ssh/*.conf"))
             _write(on, "up/small", 1)
             small = on.run("exec", "b", "--workdir", "up", "echo")
@@ -53,55 +46,13 @@ def uplink(megabytes: int) -> None:
         size = ("--infra", "runpod", "--gpus", "A100-80GB-SXM:8", "--num-nodes", 4)
         on.run("launch", "-c", "b", "-y", *size)
         _write(on, "up/big", megabytes)
-        with _relayed(0) as link:
+        with relayed(0) as link:
             on.run("exec", "b", "--workdir", "up", "--num-nodes", 4, "test -s big; echo")
         sizes = {pod.machine.run("wc -c <~/sky_workdir/big").strip() for pod in on.cloud.pods}
     if sizes != {str(megabytes * MEGABYTE)}:
         raise SystemExit(f"The nodes got {sizes} bytes.")
     times = sum(link.sent) / (megabytes * MEGABYTE)
     print(f"{megabytes} MB to 4 nodes: the uplink carried it {times:.2f} times")
-
-
-class _Link:
-    """Stands between this laptop and the pods' published ports, for us and OpenSSH alike.
-
-    It delays and counts bytes. It has no limit on bandwidth, and loses nothing.
-    """
-
-    def __init__(self, round_trip: float) -> None:
-        self._round_trip = round_trip
-        self.sent: list[int] = []  # by the laptop, for each connection
-
-    def copy(self, source: socket.socket, sink: socket.socket) -> None:
-        on_the_way: queue.SimpleQueue[tuple[float, bytes]] = queue.SimpleQueue()
-        is_upstream = source.getsockname()[0] != network.HUB
-        writer = threading.Thread(target=self._deliver, args=(on_the_way, sink))
-        writer.start()
-        time.sleep(self._round_trip)  # TCP's own handshake
-        size = 0
-        with suppress(OSError):
-            while data := source.recv(1 << 18):
-                on_the_way.put((time.monotonic() + self._round_trip / 2, data))
-                size += len(data)
-        self.sent.append(size * is_upstream)
-        on_the_way.put((0, b""))
-        writer.join()
-
-    @staticmethod
-    def _deliver(on_the_way: queue.SimpleQueue[tuple[float, bytes]], sink: socket.socket) -> None:
-        with suppress(OSError):
-            sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            while (packet := on_the_way.get())[1]:
-                time.sleep(max(0, packet[0] - time.monotonic()))
-                sink.sendall(packet[1])
-            sink.shutdown(socket.SHUT_WR)
-
-
-@contextmanager
-def _relayed(round_trip: float) -> Iterator[_Link]:
-    link = _Link(round_trip)
-    with mock.patch.object(forwarding, "_copy", link.copy):
-        yield link
 
 
 def _write(on: Bench, name: str, megabytes: int) -> None:
