@@ -47,13 +47,13 @@ class Task:
     candidates: tuple[Resources, ...] = (Resources(),)  # any one of these will do
     ordered: bool = False  # earlier candidates win over cheaper ones
     limits: Limits = field(default_factory=Limits)
-    race: int | None = None  # how many offers may be rented at once; None: as in config.yaml
-    race_after: float | None = None  # seconds between one entrant of a race and the next
     registry_login: RegistryLogin | None = None
     cloud_settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # from `config`
     notices: tuple[str, ...] = ()  # one line each: ignored hints, keys given twice
     results: Mapping[str, Path | Bucket] = field(default_factory=dict)  # by path on the head
     notify: str | None = field(default=None, repr=False)  # a webhook's URL, which is a secret
+    race: int | None = None  # how many offers may be rented at once; None: as in config.yaml
+    race_after: float | None = None  # seconds between one entrant of a race and the next
     # The task file and the env files, in which a controller can find the secrets again.
     sources: tuple[Path, ...] = field(default=(), compare=False)
 
