@@ -9,6 +9,8 @@ from tests.buckets.test_pods import SECRETS
 from tests.fakes import images
 from tests.fakes.waiting import eventually
 
+pytestmark = pytest.mark.clouds
+
 CHECKPOINT = "cd /out && mkdir new && echo new >new/model.pt && rm -r latest && mv new latest"
 
 

@@ -8,6 +8,8 @@ from tests.buckets.conftest import mounted
 from tests.buckets.store import KEY_ID, SECRET
 from tests.fakes.waiting import eventually
 
+pytestmark = pytest.mark.clouds
+
 SECRETS = (f"--secret=AWS_ACCESS_KEY_ID={KEY_ID}", f"--secret=AWS_SECRET_ACCESS_KEY={SECRET}")
 AUTODOWN = {"autostop": {"idle_minutes": "1s", "down": True}}
 

@@ -1,6 +1,10 @@
 """Results that go to a bucket need no laptop."""
 
+import pytest
+
 from tests.fakes.waiting import eventually
+
+pytestmark = pytest.mark.clouds
 
 AUTODOWN = {"autostop": {"idle_minutes": "1s", "down": True}}
 SCRIPT = "mkdir ckpt; echo w >ckpt/last.pt; echo 1 >a.csv; exit 3"

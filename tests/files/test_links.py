@@ -42,6 +42,7 @@ def proxy(limit, pause):
     return f"{shlex.join([sys.executable, '-c', PROXY])} %h %p {limit} {pause}"
 
 
+@pytest.mark.clouds
 def test_a_dead_link_ends_an_upload_and_a_slow_one_does_not(cli, runpod, here, monkeypatch):
     runpod.boot_delay = 0
     cli.run("launch", "-c", "work", "-y", "--infra", "runpod", "--gpus", "L4")
@@ -55,6 +56,7 @@ def test_a_dead_link_ends_an_upload_and_a_slow_one_does_not(cli, runpod, here, m
         with closing(connection.connect("head", login, key, through)) as agent:
             transfer.sync([agent], transfer.Upload.of(here, "~/sky_workdir"), events.ignore)
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     began = time.monotonic()
     ctrl_c = threading.Timer(4, signal.pthread_kill, [threading.get_ident(), signal.SIGINT])
     ctrl_c.start()

@@ -5,6 +5,8 @@ import pytest
 from tests.fakes import images
 from tests.fakes.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 EVERY_PAIR = """
 set -e
 echo $SKYPILOT_NODE_RANK >mine

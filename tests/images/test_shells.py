@@ -8,6 +8,8 @@ import pytest
 from tests.fakes import images
 from tests.fakes.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 GUARDS = [
     '[ -z "$PS1" ] && return',
     "case $- in *i*) ;; *) return;; esac",

@@ -46,6 +46,7 @@ def test_a_job_runs_once_when_the_reply_to_its_submit_is_lost(trial, quick):
     trial.down()
 
 
+@pytest.mark.clouds
 @every_cloud(rented=True)
 def test_a_broken_mirror_costs_one_host_and_an_outage_during_the_boot_costs_none(trial):
     cloud, new_machine, made, outages = trial.cloud, trial.cloud.new_machine, [], []

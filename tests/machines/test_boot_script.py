@@ -57,6 +57,7 @@ def shows(machine, text, times=1):
     eventually(lambda: machine.console().count(text) >= times, 150, machine.console)
 
 
+@pytest.mark.clouds
 def test_a_bare_debian_gets_sshd_and_python(bench):
     machine = bench.container(image=images.BARE)
     shows(machine, READY)

@@ -114,6 +114,7 @@ def test_a_race_that_is_cut_short_leaves_nothing(cli, runpod, ending):
     assert len(creates(runpod)) == 3
 
 
+@pytest.mark.clouds
 def test_a_race_rents_no_more_than_its_plan_says(cli, runpod):
     plan = cli.run(*LAUNCH, "--race", "2", "--dryrun", "-o", "json", "true").json["race"]
     runpod.spoil_next(100, vanishes=True)
