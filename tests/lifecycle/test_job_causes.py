@@ -34,6 +34,8 @@ def test_a_job_ends_by_exit_cancel_restart_preemption_stop_limit_or_a_lost_head(
     getattr(cloud, "preempt", cloud.stop_node)(cloud.nodes[0])
     died = time.time()
     assert running.wait().exit_code == LOST
+    if hasattr(cloud, "free_gpu"):  # the renter who outbid it leaves
+        cloud.free_gpu(cloud.nodes[0])
     trial.run("start")
 
     running = attached(trial)
