@@ -19,7 +19,7 @@ from pathlib import Path
 from tests.fakes import network
 
 CACHE = Path(__file__).resolve().parents[2] / ".cache" / "releases"
-VERSIONS = {"rclone": "1.73.3"}
+VERSIONS = {"rclone": "1.73.3", "caddy": "2.11.2"}
 
 
 class Missing(RuntimeError):
