@@ -1,0 +1,58 @@
+"""Which Caddy a gateway runs, and what its two kinds of configuration share."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from typing import Any
+
+from . import pinned
+
+Json = Any
+RELEASE = pinned.Release(
+    "caddy",
+    (2, 11, 2),
+    "https://github.com/caddyserver/caddy/releases/download/v2.11.4/caddy_2.11.4_{os}_{arch}.tar.gz",
+    {
+        "linux-amd64": "527fbf917c39189a1e3b31d34fa955601680b2d5c8055d2a87b8b9588dec7bb9",
+        "linux-arm64": "52d42ae12b3462097e9868da6dfed3c9648ae12edd3b3638102312af84cb6904",
+        "mac-amd64": "34bc9e5cceee8d67844ef51da624f5b79e8d070f27236e050c3f0066a2dba534",
+        "mac-arm64": "9efb0af2d6cf09cfb5053c0e51721b9b3d4956d346234f39368d943d25a3c9a7",
+    },
+)
+SOCKETS = "/run/sky-ext-gateway"  # on a rented gateway: one per service, by its name
+KEEP_WEBSOCKETS = "24h"  # or a reload would close them
+_LOG_BYTES = 1 << 20
+
+
+def program(root: str, source: list[str | None]) -> str:
+    """`source` is the settings caddy_url and caddy_sha256."""
+    return pinned.ensure(RELEASE, f"{root}/programs", *source)
+
+
+def whole(admin: Json, apps: Json) -> Json:
+    log = {"level": "WARN", "encoder": {"format": "console", "time_format": "wall"}}
+    settings = {**admin, "config": {"persist": False}}
+    return {"admin": settings, "logging": {"logs": {"default": log}}, "apps": apps}
+
+
+def refusal(status: int, message: str, **headers: str) -> Json:
+    """In the form that OpenAI's clients show. The message must be our own text."""
+    fields = {"Content-Type": "application/json", **headers}
+    return {
+        "handler": "static_response",
+        "status_code": status,
+        "headers": {name.replace("_", "-"): [value] for name, value in fields.items()},
+        "body": f'{{"error": {{"message": "{message}"}}}}\n',
+    }
+
+
+def trim_log(path: str) -> None:
+    """In place, since Caddy and ssh have it open for appending."""
+    with suppress(OSError), open(path, "r+b") as file:
+        if file.seek(0, os.SEEK_END) > _LOG_BYTES:
+            file.seek(-_LOG_BYTES // 4, os.SEEK_END)
+            kept = file.read().partition(b"\n")[2]
+            file.seek(0)
+            file.write(kept)
+            file.truncate()
