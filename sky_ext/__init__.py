@@ -38,6 +38,17 @@ if TYPE_CHECKING:
     from sky_ext.planner.prices import Listing
     from sky_ext.planner.validate import validate
     from sky_ext.provision.instances import Account
+    from sky_ext.serve.api import (
+        gateway_down,
+        gateway_status,
+        serve_down,
+        serve_logs,
+        serve_status,
+        serve_token,
+    )
+    from sky_ext.serve.deploy import serve_plan, serve_up, serve_update
+    from sky_ext.serve.gateways import gateway_up
+    from sky_ext.serve.views import Gateway, Replica, Service, ServicePlan
     from sky_ext.state.controller import Controller, controller_status, revive_controller
     from sky_ext.state.jobs import Job
     from sky_ext.state.records import Status, VolumeRecord
@@ -51,6 +62,7 @@ __all__ = [
     "Choice",
     "Cluster",
     "Controller",
+    "Gateway",
     "Gpu",
     "Job",
     "Limits",
@@ -60,8 +72,11 @@ __all__ = [
     "OfferRequest",
     "Plan",
     "Race",
+    "Replica",
     "Result",
     "RuledOut",
+    "Service",
+    "ServicePlan",
     "SkyExtError",
     "Status",
     "Task",
@@ -81,6 +96,9 @@ __all__ = [
     "exec",
     "export_cluster",
     "find_volume",
+    "gateway_down",
+    "gateway_status",
+    "gateway_up",
     "gpu_models",
     "gpu_use",
     "import_cluster",
@@ -93,6 +111,13 @@ __all__ = [
     "queue",
     "refresh_catalog",
     "revive_controller",
+    "serve_down",
+    "serve_logs",
+    "serve_plan",
+    "serve_status",
+    "serve_token",
+    "serve_up",
+    "serve_update",
     "ssh_command",
     "ssh_include_line",
     "start",
@@ -128,6 +153,10 @@ _MODULES = {
     "planner.prices": "Listing",
     "planner.validate": "validate",
     "provision.instances": "Account",
+    "serve.api": "gateway_down gateway_status serve_down serve_logs serve_status serve_token",
+    "serve.deploy": "serve_plan serve_up serve_update",
+    "serve.gateways": "gateway_up",
+    "serve.views": "Gateway Replica Service ServicePlan",
     "state.controller": "Controller controller_status revive_controller",
     "state.jobs": "Job",
     "state.records": "Status VolumeRecord",

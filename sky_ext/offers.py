@@ -41,6 +41,8 @@ class Capabilities:
     lacks: Mapping[Feature, str] = field(default_factory=dict)  # the true reason, as a sentence
     caveats: Mapping[Feature, str] = field(default_factory=dict)  # supported, with a condition
     stop_loses: str = ""  # what a stop wipes, as a noun phrase; empty when the disk is kept
+    # The settings that give a VM a lasting address and no identity. None: it can be no gateway.
+    gateway_settings: Mapping[str, Any] | None = None
 
 
 @dataclass(frozen=True)

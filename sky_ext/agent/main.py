@@ -28,6 +28,8 @@ if __name__ == "__main__":
         "wake": ("server", "wake"),
         "guard": ("guard", "wake"),
         "rank": ("rank", "serve"),
+        "replica": ("replica", "watch"),
+        "station": ("station", "serve"),
         "shell": ("shell", "interactive"),
         "tool": ("shims", "run"),
         "provide": ("shims", "provide"),

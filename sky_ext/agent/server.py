@@ -79,6 +79,12 @@ def _operations(link: Link) -> dict[str, Callable[..., Any]]:
         "keep_results": _keep_results,
         "restore_results": _restore_results,
         "notify": notify.remember,
+        "equip_replica": partial(_late, "replica", "equip"),
+        "sync_station": partial(_late, "station", "sync"),
+        "remove_station": partial(_late, "station", "remove"),
+        "station_log": partial(_late, "station", "read_log"),
+        "install_front": partial(_late, "front", "install"),
+        "certificate_problem": partial(_late, "front", "certificate_problem"),
         "isolate": _isolate,
         "queue": scheduler.listing,
         "settle": jobs.settle,
@@ -106,6 +112,7 @@ def wake() -> None:
     buckets.wake()
     if script := node.settings().get("on_boot"):
         shell.run(script, {}, 300)
+    _late("front", "wake")
 
 
 def _answer(operation: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
@@ -157,6 +164,12 @@ def _claim(settings: dict[str, Any], guarding: dict[str, Any] | None, busy: bool
     spare.make()
     disk.reserve()
     kept.link_new()
+
+
+def _late(module: str, function: str, **arguments: Any) -> Any:
+    """For the modules that only replicas and gateways need, which are slow to load."""
+    loaded = __import__(f"{__package__}.{module}", fromlist=[function])
+    return getattr(loaded, function)(**arguments)
 
 
 def _reach_results(**arguments: Any) -> list[str]:

@@ -41,7 +41,7 @@ def free_port() -> int:
 
 
 class Tunnel:
-    def __init__(self, slot: int, way: dict[str, Any], log: IO[bytes]) -> None:
+    def __init__(self, slot: int, way: dict[str, Any] | None, log: IO[bytes]) -> None:
         self.slot, self.way, self._log = slot, way, log
         self.address = ""  # for Caddy
         self._process: subprocess.Popen[bytes] | None = None
@@ -57,9 +57,9 @@ class Tunnel:
         return self._said if fresh else {"health": "", "detail": ""}
 
     def tend(self) -> None:
-        if not self._process and time.monotonic() >= self._not_before:
+        if self.way and not self._process and time.monotonic() >= self._not_before:
             self._not_before = time.monotonic() + self._pause
-            self._connect()
+            self._connect(self.way)
         if self._process and self._process.stdin and self._process.stdout:
             with suppress(OSError):
                 os.write(self._process.stdin.fileno(), b"\n")
@@ -90,15 +90,15 @@ class Tunnel:
                     self._said = {"health": said["health"], "detail": str(said["detail"])[:300]}
                     self._heard, self._pause = time.monotonic(), 0.5
 
-    def _connect(self) -> None:
-        way, environment = self.way, None
+    def _connect(self, way: dict[str, Any]) -> None:
+        environment = None
         if way["folder"]:
             self.address = f"localhost:{way['port']}"
             command = ["sh", "-c", replica.COMMAND]
             environment = {"HOME": way["folder"], "PATH": os.environ.get("PATH", os.defpath)}
         else:
             self.address = f"127.0.0.1:{free_port()}"
-            command = self._ssh()
+            command = self._ssh(way)
         pipe = subprocess.PIPE
         self._process = subprocess.Popen(
             command, env=environment, stdin=pipe, stdout=pipe, stderr=self._log, bufsize=0
@@ -107,8 +107,8 @@ class Tunnel:
             os.set_blocking(each.fileno(), False)
         self._heard = time.monotonic()
 
-    def _ssh(self) -> list[str]:
-        way, known = self.way, f"slots/{self.slot}.host"
+    def _ssh(self, way: dict[str, Any]) -> list[str]:
+        known = f"slots/{self.slot}.host"
         node.write(known, f"replica {way['host_key']}\n")
         options = [*_SSH_OPTIONS, f"UserKnownHostsFile={known}"]
         options += [f"ProxyCommand={way['proxy']}"] if way["proxy"] else []

@@ -7,7 +7,6 @@ _NO_SERVER = "There is no server. `sky-ext status` shows your clusters."
 
 VERBS = {
     "jobs": "Queue jobs with `sky-ext exec`. A preempted job is not recovered.",
-    "serve": "Launch with --ports, and read the address with `sky-ext status --endpoints`.",
     "storage": "Name buckets under file_mounts, and manage them with their provider's tools.",
     "api": _NO_SERVER,
     "dashboard": _NO_SERVER,
@@ -22,6 +21,7 @@ _FLAGS = (
     ("launch", "--clone-disk-from", "Move files with `sky-ext download`, a bucket or a volume."),
     ("launch check", "-w --workspace", _NO_WORKSPACES),
     ("logs", "-s --sync-down", "Save a log with `sky-ext logs CLUSTER --no-follow > FILE`."),
+    ("serve", "-s --sync-down", "Save a log with `sky-ext serve logs NAME ID --no-follow > FILE`."),
     ("logs", "--provision", "A launch's steps are in its debug log, in ~/.sky-ext/logs/debug."),
     ("logs", "-w --worker", "A job's log holds every node's lines, prefixed by rank."),
     ("logs", "--hook", "There are no hooks."),

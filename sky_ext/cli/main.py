@@ -34,6 +34,8 @@ VERBS = {
     "ssh": ("access", "Log in to a node."),
     "export": ("share", "Write a file with which another computer can use a cluster."),
     "import": ("share", "Use a cluster that another computer exported."),
+    "serve": ("serve", "Keep a server's replicas up, behind one private address."),
+    "gateway": ("gateway", "Rent a public front door for services."),
     "validate": ("validate", "Check task files, offline."),
     "check": ("check", "Check each cloud's credentials."),
     "gpus": ("gpus", "Show GPU prices and stock."),

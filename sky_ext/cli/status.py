@@ -54,6 +54,7 @@ def status(
     else:
         _show(clusters, verbose, use)
         _controller()
+        _services(patterns)
         _total(clusters, with_volumes=not patterns)
     return int(refresh and any(cluster.stale for cluster in clusters))
 
@@ -146,6 +147,15 @@ def _controller() -> None:
         process = f"process {controller.pid}" if controller.pid else "starting"
         what = f"collecting logs and results from {', '.join(controller.collecting)}"
         terminal.result(f"Controller ({process} on this computer): {what}")
+
+
+def _services(patterns: Sequence[str]) -> None:
+    """Their machines are among the clusters. One with none may rent again at any request."""
+    for gateway in () if patterns else sky_ext.gateway_status():
+        terminal.result(f"Gateway {gateway.name} ({gateway.status}): {gateway.url or 'no address'}")
+    for each in () if patterns else sky_ext.serve_status():
+        state = f"{each.status}, {each.ready}/{each.target} replicas"
+        terminal.result(f"Service {each.name} ({state}): {each.endpoint}")
 
 
 def _total(clusters: Sequence[Cluster], with_volumes: bool) -> None:

@@ -108,7 +108,7 @@ limit_options = _all(
 )
 
 
-def read_task(entrypoint: Sequence[str], options: Options) -> Task:
+def read_task(entrypoint: Sequence[str], options: Options, is_file: bool = False) -> Task:
     """The task of a file or a command, with the flags applied."""
     from sky_ext.task import reader, variables
 
@@ -120,7 +120,7 @@ def read_task(entrypoint: Sequence[str], options: Options) -> Task:
         pairs, files = options.get(kind, ()), options.get(f"{kind}_file", ())
         given[f"{kind}s"], more = variables.from_flags(f"--{kind}", pairs, files)
         notices += more
-    if path := _task_file(entrypoint):
+    if path := Path(entrypoint[0]).expanduser() if is_file else _task_file(entrypoint):
         task = reader.read_file(path, given, label=_flag)
     else:
         task = reader.read_mapping({"run": _command(entrypoint)}, given, label=_flag)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 
 from sky_ext.cluster import lookup, prepare, reach, volumes
@@ -44,6 +44,10 @@ def launch(
     for notice in task.notices:
         report(Notice(notice))
     prepare.check_inputs(task)
+    if task.service:
+        report(
+            Notice("This runs one cluster, with no gateway. `sky-ext serve up` makes a service.")
+        )
     with ExitStack() as stack:
         with lookup.locked(name, config, report):
             stack.callback(leftovers.see_off, name, harmless(report))
@@ -69,6 +73,7 @@ def bring_up(
     accept_unenforced: bool = False,
     confirm: failover.Confirm | None = None,
     report: Report = ignore,
+    amend: Callable[[Plan], Plan] = lambda plan: plan,
 ) -> Fleet:
     """Steps 1 and 2 for a new cluster, in turn or in a race, until an offer works.
 
@@ -85,7 +90,7 @@ def bring_up(
     leftovers.clear(name, config, report)
     mounted = volumes.resolve(task, config)
     return failover.Failover(name, try_offer, report, confirm).run(
-        lambda: planning.plan(task, config, mounted, accept_unenforced),
+        lambda: amend(planning.plan(task, config, mounted, accept_unenforced)),
         retry_until_up,
         task.num_nodes or 1,
     )

@@ -28,6 +28,10 @@ class Config:
     bucket_sync_interval: float = 60
     rclone_url: str | None = None  # these two replace the release that the agent pins
     rclone_sha256: str | None = None
+    caddy_url: str | None = None  # and these two, the one that gateways run
+    caddy_sha256: str | None = None
+    acme_url: str | None = None  # the directory from which a rented gateway gets certificates
+    acme_ca_file: str | None = None  # by which the gateway trusts that directory
     ssh_proxy_command: str | None = None  # for the clouds that have none of their own
     cloud_proxies: Mapping[str, str | Mapping[str, str | None]] = field(default_factory=dict)
     results_wait: float = 120  # how long a node at its limit waits for results to be fetched

@@ -70,6 +70,10 @@ KEYS = {
     _PROXY_KEY: Key(_PROXY, "A command that leads to the nodes' SSH ports."),
     "rclone_url": Key(values.URL, "Where nodes fetch rclone: a .zip or .tar.gz."),
     "rclone_sha256": Key(values.SHA256, "The checksum of that file."),
+    "caddy_url": Key(values.URL, "Where gateways fetch Caddy: a .zip or .tar.gz."),
+    "caddy_sha256": Key(values.SHA256, "The checksum of that file."),
+    "acme_url": Key(values.URL, "The ACME directory for rented gateways' certificates."),
+    "acme_ca_file": Key(values.WORD, "A PEM file by which gateways trust that directory."),
 }
 _MISPLACED = {
     "resources": "Write autostop, max_cost, max_duration and gpu_idle at the top level.",

@@ -13,6 +13,7 @@ from logging.handlers import RotatingFileHandler
 from sky_ext import home
 from sky_ext.cluster.jobs import logcopy
 from sky_ext.controller import collector, losers
+from sky_ext.serve import reconcile as serving
 from sky_ext.state import controller, inbox, rentals
 
 log = logging.getLogger("sky_ext.controller")
@@ -24,10 +25,14 @@ _LOG_BYTES = 1 << 20
 
 def work() -> dict[str, Callable[[], None]]:
     """From the records alone, so that a crash or a sleep loses nothing."""
-    return {
-        f"collect {rental.name_on_cloud}": partial(collector.watch, rental)
-        for rental in controller.to_collect()
-    } | {f"delete {each.name_on_cloud}": partial(losers.watch, each) for each in rentals.spares()}
+    return (
+        serving.work()
+        | {
+            f"collect {rental.name_on_cloud}": partial(collector.watch, rental)
+            for rental in controller.to_collect()
+        }
+        | {f"delete {each.name_on_cloud}": partial(losers.watch, each) for each in rentals.spares()}
+    )
 
 
 def serve() -> None:

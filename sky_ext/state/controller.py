@@ -11,7 +11,7 @@ from pathlib import Path
 
 from sky_ext import home
 from sky_ext.errors import SkyExtError
-from sky_ext.state import inbox, jobs, locks, rentals
+from sky_ext.state import inbox, jobs, locks, rentals, services
 from sky_ext.state.records import Phase, Rental
 
 LOCK_DESCRIPTOR = 3
@@ -53,7 +53,7 @@ def to_collect() -> list[Rental]:
 
 
 def has_work() -> bool:
-    return bool(to_collect() or rentals.spares())
+    return bool(to_collect() or rentals.spares() or services.awake())
 
 
 def revive_controller() -> None:

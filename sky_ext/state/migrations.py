@@ -32,6 +32,8 @@ def _key_by_rental(database: sqlite3.Connection) -> None:
     for table, key in (("jobs", "id"), ("awaited", "key")):
         columns = f"name_on_cloud, {key}, data, PRIMARY KEY (name_on_cloud, {key})"
         database.execute(f"CREATE TABLE {table} ({columns})")
+    for table in ("services", "gateways"):
+        database.execute(f"CREATE TABLE {table} (name TEXT PRIMARY KEY, data TEXT NOT NULL)")
     database.execute("CREATE TABLE keepers (cluster TEXT PRIMARY KEY, data TEXT NOT NULL)")
     database.execute("CREATE INDEX by_name ON rentals (name)")
     present = "SELECT name_on_cloud FROM rentals WHERE claimed AND ended IS NULL"

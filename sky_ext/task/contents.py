@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from sky_ext.task import candidates, keys, mounts, race, resources, results, tree
+from sky_ext.task import candidates, keys, mounts, race, resources, results, service, tree
 from sky_ext.task.forms import Fields, Form, suggest
 from sky_ext.task.problems import Report
 from sky_ext.task.tree import Node
@@ -129,6 +129,7 @@ def _read(root: Node, flags: Fields, report: Report, review: Review | None = Non
     found, ordered, limits = candidates.build(fields.get("resources", Fields()), flags, report)
     if login := variables.registry_login():
         found = tuple(candidates.from_registry(candidate, login) for candidate in found)
+    served = service.build(fields.get("service"), found, report)
     wanted = results.build(fields.get("results", Fields()), variables, report, offline)
     wanted.update(results.build(flags.get("results", Fields()), variables, report, offline))
     if review:
@@ -153,6 +154,7 @@ def _read(root: Node, flags: Fields, report: Report, review: Review | None = Non
         "limits": limits,
         "race": given.get("race"),
         "race_after": given.get("race_after"),
+        "service": served,
         "registry_login": login,
         "cloud_settings": _cloud_settings(fields, flags),
         "results": wanted,

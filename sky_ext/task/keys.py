@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from sky_ext.task import mounts, race, resources, results, values, variables
+from sky_ext.task import mounts, race, resources, results, service, values, variables
 from sky_ext.task.forms import Key, Schema, Section, Settings, ignored, refused
 from sky_ext.task.limits import NO_HOOKS
 
-FILLED = ("workdir", "file_mounts", "volumes", "results", "notify")  # where `$VAR` is replaced
+# Where `$VAR` is replaced.
+FILLED = ("workdir", "file_mounts", "volumes", "results", "notify", "service")
 _NO_ESTIMATES = "Data transfer is not part of the price."
 _NO_KWARGS = "Use image_id, disk_size, ports, envs and setup in its place."
 _CONFIG = Section(
@@ -34,8 +35,8 @@ KEYS = {
     "volumes": Key(mounts.VOLUMES, "By path on the node: a volume's name."),
     "results": Key(results.RESULTS, "By path on the head: the folder or bucket to bring it to."),
     "notify": Key(results.NOTIFY, "A webhook that is told when the job ends or a limit fires."),
+    "service": Key(service.FORM, "For `serve up`: the probe, the replicas and access."),
     "config": Key(_CONFIG, "A section per cloud, over the one in config.yaml."),
-    "service": refused("Remove it, and publish the server's port with `resources.ports`."),
     "pool": refused("Remove it, launch one cluster, and queue jobs on it with `sky-ext exec`."),
     "event_callback": refused("Use `notify`, which posts to a webhook when the job ends."),
     "api_server_access": ignored("There is no API server."),

@@ -18,6 +18,7 @@ from sky_ext.task.parts import (
     RegistryLogin,
     Resources,
 )
+from sky_ext.task.service_spec import ServiceSpec
 
 __all__ = [
     "DEFAULT_DISK_GB",
@@ -54,6 +55,7 @@ class Task:
     notify: str | None = field(default=None, repr=False)  # a webhook's URL, which is a secret
     race: int | None = None  # how many offers may be rented at once; None: as in config.yaml
     race_after: float | None = None  # seconds between one entrant of a race and the next
+    service: ServiceSpec | None = None
     # The task file and the env files, in which a controller can find the secrets again.
     sources: tuple[Path, ...] = field(default=(), compare=False)
 

@@ -25,6 +25,7 @@ class Node(NamedTuple):
     line: int = 0  # in a mapping, the line of the key
     typed: str | None = None  # before variables were filled in; messages show this, not a secret
     pending: bool = False  # needs a variable that has no value yet, so it cannot be judged
+    bare: bool = False  # had no quotes, or was a number or a boolean in Python
 
     @property
     def shown(self) -> str:
@@ -71,7 +72,7 @@ def from_python(data: Any, report: Report) -> Node:
                 f"A task cannot hold a value of type {type(value).__name__}.",
                 "Use text, numbers, booleans, paths, lists and mappings.",
             )
-        return Node(None if value is None else str(value))
+        return Node(None if value is None else str(value), bare=isinstance(value, int | float))
 
     return convert(data, 0)
 

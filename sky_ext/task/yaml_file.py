@@ -105,7 +105,7 @@ class _Builder:
         if isinstance(event, yaml.ScalarEvent):
             bare = not event.style and not event.tag
             null = event.tag == _NULL_TAG or (bare and event.value in _NULLS)
-            node = Node(None if null else event.value, line)
+            node = Node(None if null else event.value, line, bare=bare)
         elif isinstance(event, yaml.SequenceStartEvent):
             node = Node([self._node(item, depth + 1) for item in iter(self._next, None)], line)
         else:
@@ -130,7 +130,7 @@ class _Builder:
             )
         node, height, values, characters = self._anchors[anchor]
         self._grow(line, depth + height, values, characters)
-        return Node(node.value, line)
+        return node._replace(line=line)
 
     def _grow(self, line: int, depth: int, values: int, characters: int) -> None:
         self._values += values
@@ -146,7 +146,7 @@ class _Builder:
         for event in iter(self._next, None):
             key = self._node(event, depth)
             first = next(self._events)
-            node = Node(self._node(first, depth).value, key.line)
+            node = self._node(first, depth)._replace(line=key.line)
             name = getattr(event, "value", key.value)  # a key such as NULL is a name too
             if not isinstance(name, str):
                 fix = "Fill in any {{ placeholder }}, or put it in quotes."

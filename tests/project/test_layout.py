@@ -15,6 +15,7 @@ SOURCE = Path(__file__).parents[2] / "sky_ext"
 LAYERS = [
     "cli",
     "controller",
+    "serve",
     "cluster",
     "planner",
     "provision",

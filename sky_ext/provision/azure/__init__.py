@@ -29,5 +29,6 @@ CAPABILITIES = Capabilities(
     machines="vm",
     lacks={Feature.VOLUMES: "sky-ext does not manage Azure disks or file shares as volumes."},
     caveats={Feature.SELF_STOP: _NEEDS_ROLE, Feature.SELF_DELETE: _NEEDS_ROLE},
+    gateway_settings={"assign_role": False, "remote_identity": None, "use_internal_ips": False},
 )
 TEMPLATE = Path(str(resources.files("sky_ext.templates") / "azure.yml.j2"))

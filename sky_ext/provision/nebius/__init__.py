@@ -32,4 +32,5 @@ CAPABILITIES = Capabilities(
         Feature.SPOT: "GPU machines only.",
         Feature.SELF_DELETE: "A VM can delete itself if an admin launched it.",
     },
+    gateway_settings={"assign_role": False, "use_static_ip_address": True},
 )

@@ -17,6 +17,7 @@ class Settings:
     subnet: str | None = None  # name or id; default: the project's default subnet
     fabrics: tuple[str, ...] = ()  # the InfiniBand fabrics that may be used; default: all
     assign_role: bool = True  # let VMs stop and delete themselves through the API, if we may
+    use_static_ip_address: bool = False  # the public address outlasts a stop, and goes with the VM
     metadata_url: str | None = None  # where a VM asks for its id and token
 
 

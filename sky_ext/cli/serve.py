@@ -1,0 +1,290 @@
+"""`serve up`, `update`, `status`, `logs`, `token` and `down`."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import sky_ext
+from sky_ext import parallel
+from sky_ext.cli import outcome, terminal
+from sky_ext.cli.progress import Progress
+from sky_ext.cli.task_options import race_options, read_task, task_options
+from sky_ext.cli.terminal import money
+from sky_ext.errors import LaunchFailed, SkyExtError, UsageError
+
+if TYPE_CHECKING:
+    from sky_ext import Service, ServicePlan, Task
+
+_file = click.argument("file", type=click.Path(readable=False))
+_detach = click.option("-d", "--detach", is_flag=True, help="Do not wait for a ready replica.")
+_accept = click.option(
+    "--accept-unenforced-limits",
+    "accept",
+    is_flag=True,
+    help="Allow machines that cannot delete themselves when the gateway is gone.",
+)
+
+
+@click.group()
+def serve() -> None:
+    """Keep a server's replicas up, behind one address that needs a token.
+
+    \b
+    Example:
+      sky-ext serve up service.yaml -n chat
+      sky-ext serve status chat --endpoint
+      sky-ext serve down chat
+    """
+
+
+@serve.command()
+@_file
+@click.option("-n", "--service-name", "--name", "name", metavar="NAME", help="The service's name.")
+@click.option("--gateway", metavar="NAME", help="A rented gateway, in place of this computer.")
+@click.option("--port", type=click.IntRange(1, 65535), help="The port on this computer.")
+@terminal.yes_option
+@_detach
+@click.option("--dryrun", is_flag=True, help="Show the plan and rent nothing.")
+@_accept
+@race_options
+@task_options
+def up(file: str, name: str | None, gateway: str | None, yes: bool, **options: Any) -> int:
+    """Start a service, and return once a replica is ready."""
+    task, accept = _read(file, options), options["accept"]
+    if options["dryrun"]:
+        plan = sky_ext.serve_plan(task, name, gateway=gateway, accept_unenforced=accept)
+        _show_plan(plan, task, err=False)
+        if not plan.replica.choices:
+            raise LaunchFailed("No offer fits the task.", "The plan gives each cloud's reason.")
+        return 0
+    more = {"gateway": gateway, "port": options["port"]}
+    return _deploy(lambda **rest: sky_ext.serve_up(task, name, **more, **rest), task, yes, options)
+
+
+@serve.command()
+@click.argument("name")
+@_file
+@click.option(
+    "--mode",
+    type=click.Choice(["rolling", "blue_green"], case_sensitive=False),
+    default="rolling",
+    help="Replace one replica at a time, or switch once all new ones are ready.",
+)
+@terminal.yes_option
+@_detach
+@_accept
+@race_options
+@task_options
+def update(name: str, file: str, mode: Any, yes: bool, **options: Any) -> int:
+    """Move a service to a new task. If that never gets ready, the old one goes on."""
+    task = _read(file, options)
+    return _deploy(
+        lambda **rest: sky_ext.serve_update(name, task, mode=mode, **rest), task, yes, options
+    )
+
+
+# These verbs name the service, and not the task.
+for _command in (up, update):
+    _command.params = [each for each in _command.params if each.name != "task_name"]
+
+
+@serve.command()
+@click.argument("patterns", metavar="[NAME]...", nargs=-1)
+@click.option("--endpoint", is_flag=True, help="Print only one service's URL.")
+@click.option("-v", "--verbose", is_flag=True, help="Show the load too.")
+@terminal.output_option
+def status(patterns: tuple[str, ...], endpoint: bool, verbose: bool, output: str) -> None:
+    """Show services and their replicas."""
+    services = sky_ext.serve_status(patterns)
+    if endpoint and len(services) != 1:
+        raise UsageError("--endpoint is for one service.", "Give its name.")
+    if endpoint:
+        terminal.result(services[0].endpoint)
+    elif output == "json":
+        terminal.print_json([asdict(service) for service in services])
+    elif services:
+        _show(services, verbose)
+    else:
+        terminal.result("No services.")
+
+
+@serve.command()
+@click.argument("name")
+@click.argument("replica", metavar="[REPLICA_ID]", type=int, required=False)
+@click.option("--controller", is_flag=True, help="What the controller did.")
+@click.option("--load-balancer", "--gateway", "gateway", is_flag=True, help="The gateway's log.")
+@click.option("--follow/--no-follow", default=True, help="Keep printing; the default.")
+@click.option("--tail", type=click.IntRange(0), default=0, metavar="N", help="The last N lines.")
+def logs(
+    name: str, replica: int | None, controller: bool, gateway: bool, follow: bool, tail: int
+) -> None:
+    """Show a replica's output, by default the newest one's."""
+    if controller + gateway + (replica is not None) > 1:
+        raise UsageError("One log is shown at a time.", "Give a replica or one of the two flags.")
+    with Progress(quiet_steps=True) as progress:
+        sky_ext.serve_logs(
+            name,
+            "controller" if controller else "gateway" if gateway else replica,
+            follow=follow,
+            tail=tail,
+            report=progress,
+        )
+
+
+@serve.command()
+@click.argument("name")
+@click.option("--rotate", is_flag=True, help="Make a new token. The old one stops working.")
+def token(name: str, rotate: bool) -> None:
+    """Print the bearer token that a service's requests need."""
+    terminal.result(sky_ext.serve_token(name, rotate=rotate))
+
+
+@serve.command()
+@click.argument("patterns", metavar="[NAME]...", nargs=-1)
+@click.option("-a", "--all", "everything", is_flag=True, help="All services.")
+@click.option("-p", "--purge", is_flag=True, help="Forget replicas even if deletion fails.")
+@click.option("--replica-id", type=int, metavar="N", help="Only drain and replace this replica.")
+@terminal.yes_option
+def down(
+    patterns: tuple[str, ...], everything: bool, purge: bool, replica_id: int | None, yes: bool
+) -> int:
+    """Delete services with their replicas, which ends their bill."""
+    if bool(patterns) == everything:
+        raise UsageError("Give either service names or --all.", "See `sky-ext serve status`.")
+    names = [service.name for service in sky_ext.serve_status(patterns)]
+    if not names and not everything:
+        raise UsageError(f"No service matches {patterns[0]!r}.", "See `sky-ext serve status`.")
+    if replica_id is not None:
+        return _replace(names, replica_id, yes)
+    if names and not yes:
+        terminal.confirm(f"Delete {', '.join(names)}, with all data on the replicas?")
+    with Progress() as progress:
+        outcomes = parallel.attempt_all(
+            lambda name: sky_ext.serve_down(name, purge=purge, report=progress), names
+        )
+    for name, error in zip(names, outcomes, strict=True):
+        if isinstance(error, SkyExtError):
+            terminal.error(SkyExtError(f"{name} is not down yet. {error.message}", error.hint))
+        elif error:
+            raise error
+        else:
+            terminal.say(f"Service {name} is down.")
+    return int(any(outcomes))
+
+
+def _replace(names: Sequence[str], replica: int, yes: bool) -> int:
+    if len(names) != 1:
+        raise UsageError("--replica-id is for one service.", "Give its name.")
+    if not yes:
+        terminal.confirm(f"Replace replica {replica} of {names[0]}?")
+    sky_ext.serve_down(names[0], replica=replica)
+    terminal.say(f"Replica {replica} is deleted once it has finished its requests.")
+    return 0
+
+
+def _read(file: str, options: dict[str, Any]) -> Task:
+    return read_task([file], options, is_file=True)
+
+
+def _deploy(call: Callable[..., Service], task: Task, yes: bool, options: dict[str, Any]) -> int:
+    progress, approved = Progress(), []
+
+    def confirm(plan: ServicePlan) -> bool:
+        progress.pause()
+        _show_plan(plan, task)
+        if not yes:
+            terminal.confirm(f"Serve {plan.name} at up to {money(plan.most_cost)}/h?")
+        approved.append(plan.name)
+        return True
+
+    try:
+        with progress:
+            service = call(
+                detach=options["detach"],
+                accept_unenforced=options["accept"],
+                confirm=confirm,
+                report=progress,
+            )
+    except KeyboardInterrupt:
+        found = [each for each in sky_ext.serve_status() if each.name in approved]
+        if not found:
+            raise
+        terminal.say(f"\nDetached. {found[0].name} goes on coming up.")
+        _whats_next(found[0])
+        return outcome.INTERRUPTED
+    terminal.say(f"Service {service.name} is {service.status}, at {money(service.hourly_cost)}/h.")
+    terminal.result(service.endpoint)
+    _whats_next(service)
+    return 0
+
+
+def _whats_next(service: Service) -> None:
+    name = service.name
+    header = f' -H "Authorization: Bearer $(sky-ext serve token {name})"'
+    terminal.hints(
+        [
+            ("Call it:", f"curl{header * (service.auth == 'token')} {service.endpoint}"),
+            ("Watch it:", f"sky-ext serve status {name}"),
+            ("End the bill:", f"sky-ext serve down {name}"),
+        ]
+    )
+
+
+def _show_plan(plan: ServicePlan, task: Task, err: bool = True) -> None:
+    from sky_ext.cli.plan import show
+
+    write = terminal.say if err else terminal.result
+    write("Each replica:", bold=True)
+    show(plan.replica, task, err)
+    if plan.on_demand:
+        write("Each on-demand replica:", bold=True)
+        show(plan.on_demand, task, err)
+    count = str(plan.least) if plan.least == plan.most else f"{plan.least} to {plan.most}"
+    cost = f"from {money(plan.least_cost)}/h to at most {money(plan.most_cost)}/h"
+    write(f"Service {plan.name}: {count} replica{'s' * (count != '1')}, {cost}.", bold=True)
+    for notice in plan.notices:
+        write(f"- {notice}")
+    for warning in plan.warnings:
+        terminal.warn(warning)
+
+
+def _show(services: Sequence[Service], verbose: bool) -> None:
+    rows = [
+        (
+            each.name,
+            each.status,
+            f"{each.version or '-'}{' (updating)' * (each.updating and each.version != 1)}",
+            f"{each.ready}/{each.target}",
+            f"{money(each.hourly_cost)}/h",
+            each.endpoint,
+        )
+        for each in services
+    ]
+    terminal.table(("NAME", "STATUS", "VERSION", "READY", "COST", "ENDPOINT"), rows)
+    for each in services:
+        load = (
+            f"{each.requests_per_second:g} requests a second, {each.requests_in_flight:g} at once"
+        )
+        for remark in filter(None, (each.failure, each.problem, load * verbose)):
+            terminal.result(f"- {each.name}: {remark}")
+    replicas = [
+        (
+            each.name,
+            replica.id,
+            replica.version,
+            replica.status,
+            " ".join(filter(None, (replica.infra, replica.machine))) or "-",
+            terminal.duration(time.time() - replica.created),
+            replica.reason,
+        )
+        for each in services
+        for replica in each.replicas
+    ]
+    if replicas:
+        terminal.result()
+        terminal.table(("SERVICE", "ID", "VERSION", "STATUS", "MACHINE", "AGE", "NOTE"), replicas)

@@ -1,0 +1,1 @@
+"""Services: replicas that the controller keeps up, behind a gateway. See docs/services.md."""

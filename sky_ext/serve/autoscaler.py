@@ -1,0 +1,43 @@
+"""How many replicas a service's load asks for."""
+
+from __future__ import annotations
+
+import math
+
+from sky_ext.state.services import ServiceRecord, Version
+from sky_ext.task.service_spec import Scaling
+
+
+def follow(service: ServiceRecord, scaling: Scaling, now: float) -> None:
+    """Move `needed` once the load has leant one way for the whole delay. Zero does not wait."""
+    service.needed = _bounded(service.needed, scaling)
+    asked = _bounded(_asked_for(service, scaling), scaling)
+    leaning = (asked > service.needed) - (asked < service.needed)
+    if leaning != service.leaning:
+        service.leaning, service.leaning_since = leaning, now
+    delay = scaling.upscale_delay if leaning > 0 else scaling.downscale_delay
+    if leaning and (not service.needed or now - service.leaning_since >= delay):
+        service.needed, service.leaning = asked, 0
+
+
+def target(service: ServiceRecord, version: Version) -> int:
+    """With the spares, and under the cap. A new version gets a replica to show that it works."""
+    scaling = version.spec.scaling
+    count = _bounded(service.needed, scaling) + scaling.spare
+    if scaling.max_hourly_cost and version.price:
+        count = min(count, affordable(scaling.max_hourly_cost, version.price))
+    return count if version.proven or not scaling.most else max(count, 1)
+
+
+def affordable(cap: float, price: float) -> int:
+    return math.floor(cap / price + 1e-9)
+
+
+def _asked_for(service: ServiceRecord, scaling: Scaling) -> int:
+    by_rate = service.rate / scaling.rate if scaling.rate else 0
+    by_flight = service.in_flight / scaling.in_flight if scaling.in_flight else 0
+    return max(math.ceil(by_rate), math.ceil(by_flight), bool(service.rate or service.in_flight))
+
+
+def _bounded(count: int, scaling: Scaling) -> int:
+    return max(scaling.least, min(count, scaling.most))

@@ -1,0 +1,76 @@
+"""A service's own files: its token, the gateway's key for its replicas, and its log."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from sky_ext import home
+from sky_ext.agent import caddy
+from sky_ext.errors import StateError
+from sky_ext.remote import keys
+from sky_ext.state.services import ServiceRecord
+
+
+def make(service: ServiceRecord) -> None:
+    keys.public(_folder_name(service))
+    rotate_token(service)
+
+
+def remove(service: ServiceRecord) -> None:
+    keys.remove(_folder_name(service))
+
+
+def token(service: ServiceRecord) -> str:
+    return _read(service, "token")
+
+
+def rotate_token(service: ServiceRecord) -> None:
+    home.write(_path(service, "token"), f"sx-{os.urandom(24).hex()}")
+
+
+def public_key(service: ServiceRecord) -> str:
+    return _read(service, "key.pub")
+
+
+def private_key(service: ServiceRecord) -> str:
+    return _read(service, "key")
+
+
+def save_tls(service: ServiceRecord, certificate: str, key: str) -> None:
+    home.write(_path(service, "tls"), json.dumps({"certificate": certificate, "key": key}))
+
+
+def tls(service: ServiceRecord) -> dict[str, str]:
+    return dict(json.loads(_read(service, "tls")))
+
+
+def log_path(service: ServiceRecord) -> Path:
+    return _path(service, "log")
+
+
+def say(service: ServiceRecord, text: str) -> None:
+    """One line of what the controller did."""
+    line = f"{time.strftime('%Y/%m/%d %H:%M:%S')} {' '.join(text.split())}\n"
+    with suppress(OSError), log_path(service).open("a", encoding="utf-8", errors="replace") as log:
+        log.write(line)
+    caddy.trim_log(str(log_path(service)))
+
+
+def _folder_name(service: ServiceRecord) -> str:
+    return f"service-{service.id}"
+
+
+def _path(service: ServiceRecord, name: str) -> Path:
+    return keys.folder(_folder_name(service)) / name
+
+
+def _read(service: ServiceRecord, name: str) -> str:
+    try:
+        return _path(service, name).read_text(encoding="utf-8")
+    except OSError as error:
+        hint = f"Restore it, or run `sky-ext serve down {service.name}` and start again."
+        raise StateError(f"Cannot read {error.filename}: {error.strerror}.", hint) from error

@@ -1,0 +1,93 @@
+"""Recording a service's first version, or its next one."""
+
+from __future__ import annotations
+
+import os
+import zlib
+
+from sky_ext import errors
+from sky_ext.agent.station_caddy import is_free
+from sky_ext.cluster.unattended import holding
+from sky_ext.config import reader
+from sky_ext.serve import files, stations, views
+from sky_ext.serve.order import Order
+from sky_ext.state import gateways, services
+from sky_ext.state.services import ServiceRecord, Version
+
+_PORTS = range(30001, 32001)  # below those that Linux and macOS hand out to connections
+
+
+def record(order: Order) -> Version:
+    """The version that counts now. It is an earlier one if its replicas can be kept."""
+    with gateways.turn():
+        if not (service := services.named(order.name)) and not order.is_update:
+            return _create(order)
+        service = service or services.find(order.name)
+        if order.tls:
+            files.save_tls(service, *order.tls)
+        with services.changing(service) as fresh:
+            _check_may_change(fresh, order)
+            version = _advance(fresh, order.version)
+            fresh.slots, fresh.dormant = stations.slots_for(fresh), False
+    if version.held != order.version.held:
+        holding.release(order.version.held)
+    return version
+
+
+def _create(order: Order) -> Version:
+    if order.gateway:
+        views.check_usable([views.of_gateway(gateways.find(order.gateway), ())], order.gateway)
+    else:
+        stations.check_programs(reader.load(), order.needs_ssh)
+    port = None if order.gateway else _port(order)
+    service = ServiceRecord(order.name, os.urandom(6).hex(), order.gateway, port, [order.version])
+    service.slots = stations.slots_for(service)
+    files.make(service)
+    if order.tls:
+        files.save_tls(service, *order.tls)
+    services.add(service)
+    return order.version
+
+
+def _port(order: Order) -> int:
+    """The search starts at a port of the name's own, so a service gets it again after a `down`."""
+    taken = {each.port for each in services.every()}
+    first = zlib.crc32(order.name.encode()) % len(_PORTS)
+    for port in [order.port] if order.port else [*_PORTS[first:], *_PORTS[:first]]:
+        if port not in taken and is_free(port):
+            return port
+    which = f"Port {order.port} is" if order.port else "Every port for services is"
+    raise errors.UsageError(f"{which} in use, or not allowed.", "Choose another with --port.")
+
+
+def _check_may_change(service: ServiceRecord, order: Order) -> None:
+    name, new, old = service.name, order.version, service.current
+    if service.ending:
+        hint = f"Run `sky-ext serve down {name}` to finish that."
+        raise errors.ClusterError(f"The service {name!r} is being taken down.", hint)
+    if order.is_update:
+        return
+    if order.gateway != service.gateway or order.port not in (None, service.port):
+        hint = f"Run `sky-ext serve down {name}` first, or choose another name with -n."
+        raise errors.ClusterError(f"The service {name!r} exists at another address.", hint)
+    if old and (old.fingerprint, old.spec) != (new.fingerprint, new.spec):
+        hint = f"Change it with `sky-ext serve update {name}`, or choose another name with -n."
+        raise errors.ClusterError(f"The service {name!r} exists, with another task.", hint)
+
+
+def _advance(service: ServiceRecord, new: Version) -> Version:
+    number = service.versions[-1].number + 1
+    alike = (v for v in service.versions if v.fingerprint == new.fingerprint and not v.given_up)
+    version = next(alike, new)
+    if version is service.versions[-1] and version.spec == new.spec:
+        number = version.number
+    for other in service.versions:
+        if other is not version and not (other.proven or other.given_up):
+            other.given_up = f"version {number} took its place"
+    for replica in service.replicas if version is not new else ():
+        replica.version = number if replica.version == version.number else replica.version
+    version.number, version.spec, version.price = number, new.spec, new.price
+    version.ceiling, version.on_demand_ceiling = new.ceiling, new.on_demand_ceiling
+    version.accept_unenforced = new.accept_unenforced
+    service.versions = [*(each for each in service.versions if each is not version), version]
+    return version

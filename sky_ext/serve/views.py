@@ -1,0 +1,183 @@
+"""Services and gateways as the API returns them, and the words for their states."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from sky_ext.cluster.status.model import describe
+from sky_ext.errors import ClusterError
+from sky_ext.planner.model import Plan
+from sky_ext.serve import autoscaler
+from sky_ext.state import gateways, rentals
+from sky_ext.state.gateways import GatewayRecord
+from sky_ext.state.services import Fate, ReplicaRecord, ServiceRecord, Stage
+
+
+@dataclass(frozen=True)
+class Replica:
+    id: int
+    version: int
+    status: str
+    cluster: str
+    created: float
+    reason: str = ""
+    infra: str = ""
+    machine: str = ""
+    hourly_cost: float = 0.0
+    ended: bool = False
+
+
+@dataclass(frozen=True)
+class Service:
+    name: str
+    status: str
+    endpoint: str
+    gateway: str | None  # None: on this computer
+    auth: str
+    version: int | None  # the one that new replicas run
+    updating: bool  # that version has yet to get ready, or to take over from an older one
+    ready: int  # replicas that get requests
+    target: int
+    hourly_cost: float
+    requests_per_second: float
+    requests_in_flight: float
+    created: float
+    failure: str = ""  # why the latest version was given up
+    problem: str = ""  # with the gateway; all else is then as last seen
+    replicas: list[Replica] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Gateway:
+    name: str
+    status: str
+    url: str
+    address: str
+    cluster: str
+    infra: str
+    hourly_cost: float
+    services: list[str]
+
+
+@dataclass(frozen=True)
+class ServicePlan:
+    name: str
+    replica: Plan  # for each one
+    on_demand: Plan | None  # for one that stands in for a spot replica
+    least: int  # replicas, with the spares
+    most: int
+    least_cost: float  # dollars an hour for them all, at the planned price
+    most_cost: float  # at the highest approved price, and under the cap
+    notices: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+def of_service(service: ServiceRecord) -> Service:
+    version, latest = service.current, service.versions[-1]
+    shown = [_replica(each) for each in service.replicas]
+    ready = sum(each.ready and service.serves(each) for each in service.live)
+    target = autoscaler.target(service, version) if version and not service.ending else 0
+    behind = any(not version or each.version != version.number for each in service.live)
+    return Service(
+        name=service.name,
+        status=_status(service, ready),
+        endpoint=endpoint(service),
+        gateway=service.gateway,
+        auth=service.in_force.spec.routing.auth,
+        version=version and version.number,
+        updating=bool(version and (behind or (target and not version.proven))),
+        ready=ready,
+        target=target,
+        hourly_cost=round(sum(each.hourly_cost for each in shown), 6),
+        requests_per_second=service.rate,
+        requests_in_flight=service.in_flight,
+        created=service.created,
+        failure=latest.given_up and f"Version {latest.number} was given up: {latest.given_up}",
+        problem=service.problem,
+        replicas=shown,
+    )
+
+
+def of_gateway(gateway: GatewayRecord, every: Sequence[ServiceRecord]) -> Gateway:
+    rental = rentals.named(gateway.cluster)
+    status = str(rental.status) if rental else "GONE"
+    if status == "UP" and not gateway.certified:
+        status = "NO_CERTIFICATE" if gateway.address else "INIT"
+    return Gateway(
+        name=gateway.name,
+        status=status,
+        url=f"https://{gateway.host}" if gateway.address else "",
+        address=gateway.address,
+        cluster=gateway.cluster,
+        infra=rental.offer.infra if rental else "",
+        hourly_cost=describe(rental).hourly_cost if rental else 0.0,
+        services=[each.name for each in every if each.gateway == gateway.name],
+    )
+
+
+def check_usable(found: Sequence[Gateway], name: str) -> None:
+    if (status := found[0].status if found else "GONE") not in ("UP", "NO_CERTIFICATE"):
+        hint = f"Run `sky-ext gateway up {name}` again."
+        raise ClusterError(f"The gateway {name!r} is {status}.", hint)
+
+
+def endpoint(service: ServiceRecord) -> str:
+    if service.gateway:
+        gateway = gateways.named(service.gateway)
+        return f"https://{gateway.host}/{service.name}" if gateway else ""
+    if service.in_force.spec.routing.tls:
+        return f"https://localhost:{service.port}"
+    return f"http://127.0.0.1:{service.port}"
+
+
+def story(service: ServiceRecord) -> dict[str, str]:
+    """A sentence for each thing whose change is worth a line in the log."""
+    told = {"needed": f"The load asks for {service.needed} replicas."}
+    for each in service.replicas:
+        why = f": {each.note.rstrip('.')}" if each.note and each.stage is not Stage.RENTING else ""
+        told[f"replica {each.id}"] = f"Replica {each.id} is {_replica_status(each)}{why}."
+    for version in service.versions:
+        if version.given_up:
+            told[f"version {version.number}"] = f"Version {version.number} is given up."
+    return told
+
+
+def _status(service: ServiceRecord, ready: int) -> str:
+    if service.ending:
+        return "SHUTTING_DOWN"
+    if not service.current:
+        return "FAILED"
+    if service.problem:
+        return "GATEWAY_FAILED"
+    if ready:
+        return "READY"
+    coming = any(each.is_active for each in service.live)
+    return "REPLICA_INIT" if coming or autoscaler.target(service, service.current) else "NO_REPLICA"
+
+
+def _replica_status(replica: ReplicaRecord) -> str:
+    if replica.fate and replica.fate is not Fate.RETIRED:
+        return str(replica.fate.value)
+    if not replica.is_active:
+        return "DRAINING" if replica.stage is Stage.DRAINING else "SHUTTING_DOWN"
+    if replica.stage is Stage.RENTING:
+        return "PENDING" if replica.refusals or replica.lacks_secrets else "PROVISIONING"
+    return "READY" if replica.ready else "NOT_READY" if replica.was_ready else "STARTING"
+
+
+def _replica(replica: ReplicaRecord) -> Replica:
+    ended = replica.stage is Stage.ENDED
+    found = [] if ended else [describe(each) for each in rentals.all_named(replica.cluster)]
+    return Replica(
+        id=replica.id,
+        version=replica.version,
+        status=_replica_status(replica),
+        cluster=replica.cluster,
+        created=replica.created,
+        reason=replica.note,
+        infra=found[0].infra if found else replica.place,
+        machine=found[0].machine if found else "",
+        hourly_cost=sum(each.hourly_cost for each in found),
+        ended=ended,
+    )

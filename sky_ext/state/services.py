@@ -1,0 +1,198 @@
+"""The records of services. Each holds its versions and replicas, and changes as a whole."""
+
+from __future__ import annotations
+
+import enum
+import json
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from sky_ext import codec
+from sky_ext.errors import ClusterNotFound
+from sky_ext.state import database, keepers
+from sky_ext.task.service_spec import ServiceSpec
+from sky_ext.task.stored import HeldTask
+
+
+class Stage(enum.Enum):
+    """Of a replica. ENDING records what is wanted, before its cloud is asked."""
+
+    RENTING = enum.auto()
+    PREPARING = enum.auto()
+    RUNNING = enum.auto()
+    DRAINING = enum.auto()
+    ENDING = enum.auto()
+    ENDED = enum.auto()
+
+
+class Fate(enum.Enum):
+    """Why a replica ended. The values are the statuses that it then shows."""
+
+    RETIRED = "RETIRED"
+    LOST = "PREEMPTED"
+    EXITED = "FAILED"
+    LATE = "FAILED_INITIAL_DELAY"
+    UNHEALTHY = "FAILED_PROBING"
+    UNRENTED = "FAILED_PROVISION"
+
+
+@dataclass
+class Version:
+    number: int
+    held: HeldTask
+    spec: ServiceSpec
+    fingerprint: str  # of all that a replica is made from
+    price: float  # dollars an hour for one replica, as planned
+    ceiling: float  # the most that was approved for one
+    on_demand_ceiling: float | None = None  # for one that stands in for a spot replica, if any
+    accept_unenforced: bool = False
+    waits_for_switch: bool = False  # blue-green: it gets no requests until it can take them all
+    proven: bool = False  # one of its replicas has been ready
+    failures: int = 0  # replicas in a row whose server never got ready
+    losses: int = 0  # replicas in a row whose machine went before that
+    given_up: str = ""  # why; it then gets no more replicas
+
+
+@dataclass
+class ReplicaRecord:
+    id: int
+    cluster: str
+    version: int
+    on_demand: bool = False  # although the task asks for spot
+    stage: Stage = Stage.RENTING
+    created: float = field(default_factory=time.time)
+    not_before: float = 0.0  # of its next try at renting or at being deleted
+    refusals: int = 0  # tries that gave no machine
+    lacks_secrets: bool = False
+    reserved: float = 0.0  # dollars an hour, of the service's cap
+    place: str = ""
+    port: int | None = None  # known once the gateway may connect
+    ready: bool = False
+    was_ready: bool = False
+    unheard_since: float | None = None
+    drain_until: float = 0.0
+    fate: Fate | None = None
+    note: str = ""  # for people only
+
+    @property
+    def is_active(self) -> bool:
+        return self.stage in (Stage.RENTING, Stage.PREPARING, Stage.RUNNING)
+
+
+@dataclass
+class ServiceRecord:
+    name: str
+    id: str  # names the folder with its token and key
+    gateway: str | None  # None: on this computer
+    port: int | None  # on this computer
+    versions: list[Version] = field(default_factory=list)  # oldest first
+    replicas: list[ReplicaRecord] = field(default_factory=list)
+    created: float = field(default_factory=time.time)
+    last_replica: int = 0
+    slots: int = 0  # only grows, since a change costs Caddy a reload
+    needed: int = 1  # replicas, by the autoscaler and without spares
+    leaning: int = 0  # -1 or 1 while the load asks for fewer or more
+    leaning_since: float = 0.0
+    rate: float = 0.0
+    in_flight: float = 0.0
+    problem: str = ""  # with its gateway
+    ending: bool = False
+    dormant: bool = False  # every version has failed, and nothing of it runs any more
+
+    @property
+    def current(self) -> Version | None:
+        """The one that new replicas run."""
+        return next((each for each in reversed(self.versions) if not each.given_up), None)
+
+    @property
+    def in_force(self) -> Version:
+        """The one whose routing and access count. An update changes those once it serves."""
+        serving = (v for v in reversed(self.versions) if v.proven and not v.waits_for_switch)
+        return next(serving, self.current or self.versions[-1])
+
+    @property
+    def live(self) -> list[ReplicaRecord]:
+        return [each for each in self.replicas if each.stage is not Stage.ENDED]
+
+    def version_of(self, replica: ReplicaRecord) -> Version:
+        """Of a replica that is live."""
+        return next(each for each in self.versions if each.number == replica.version)
+
+    def cluster(self, replica_id: int) -> str:
+        return f"{self.name}-replica-{replica_id}"
+
+    def replica(self, replica_id: int) -> ReplicaRecord | None:
+        return next((each for each in self.replicas if each.id == replica_id), None)
+
+    def serves(self, replica: ReplicaRecord) -> bool:
+        """Whether it gets requests while it is ready."""
+        return replica.stage is Stage.RUNNING and not self.version_of(replica).waits_for_switch
+
+
+class ServiceNotFound(ClusterNotFound):
+    """No service has that name."""
+
+
+def every() -> list[ServiceRecord]:
+    return database.read(ServiceRecord, "SELECT data FROM services ORDER BY name")
+
+
+def awake() -> list[ServiceRecord]:
+    query = "SELECT data FROM services WHERE NOT json_extract(data, '$.dormant')"
+    return database.read(ServiceRecord, query)
+
+
+def named(name: str) -> ServiceRecord | None:
+    found = database.read(ServiceRecord, "SELECT data FROM services WHERE name = ?", name)
+    return next(iter(found), None)
+
+
+def find(name: str) -> ServiceRecord:
+    if service := named(name):
+        return service
+    raise _not_found(name)
+
+
+def current(service: ServiceRecord) -> ServiceRecord:
+    """As it is stored now. Another service that has taken its name does not count."""
+    if (found := find(service.name)).id != service.id:
+        raise _not_found(service.name)
+    return found
+
+
+def add(service: ServiceRecord) -> None:
+    with database.transaction() as state:
+        state.execute("INSERT INTO services VALUES (?, ?)", (service.name, database.dump(service)))
+
+
+def remove(service: ServiceRecord) -> None:
+    with database.transaction() as state:
+        state.execute("DELETE FROM services WHERE json_extract(data, '$.id') = ?", (service.id,))
+
+
+@contextmanager
+def changing(service: ServiceRecord) -> Iterator[ServiceRecord]:
+    """Its stored record, which is saved as the block leaves it. Ask no cloud or node in there."""
+    with database.transaction() as state:
+        query = "SELECT data FROM services WHERE json_extract(data, '$.id') = ?"
+        if not (row := state.execute(query, (service.id,)).fetchone()):
+            raise _not_found(service.name)
+        fresh = codec.decode(ServiceRecord, json.loads(row[0]))
+        before = _kept(fresh)
+        yield fresh
+        for cluster in _kept(fresh) - before:
+            keepers.put(state, keepers.Keeper(cluster, f"the service {fresh.name}"))
+        for cluster in before - _kept(fresh):
+            keepers.forget(state, cluster)
+        if (text := database.dump(fresh)) != row[0]:
+            state.execute("UPDATE services SET data = ? WHERE name = ?", (text, fresh.name))
+
+
+def _kept(service: ServiceRecord) -> set[str]:
+    return {each.cluster for each in service.replicas if each.is_active}
+
+
+def _not_found(name: str) -> ServiceNotFound:
+    return ServiceNotFound(f"There is no service named {name!r}.", "See `sky-ext serve status`.")

@@ -1,0 +1,183 @@
+"""The keys of `service`: SkyPilot's, and ours for access, scaling and waiting."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from sky_ext.task import probe, values
+from sky_ext.task.forms import Either, Fields, Key, Refused, Scalar, Section, refused
+from sky_ext.task.parts import Resources
+from sky_ext.task.problems import Invalid, Report
+from sky_ext.task.service_spec import Routing, Scaling, ServiceSpec
+
+MOST_REPLICAS = 100
+_SHORTEST_SILENCE = 5
+_BY_GPU = (
+    "Replicas are not weighed by their GPUs. With least_load a faster one gets more requests "
+    "anyway, and target_in_flight_per_replica scales on what they really have to do."
+)
+_NO_POOL = "A pool is not a service. See `sky-ext jobs pool apply`."
+
+
+def _count(text: str) -> int:
+    if (count := 0 if values.number(text) == 0 else values.whole(text)) > MOST_REPLICAS:
+        raise Invalid(f"is past the limit of {MOST_REPLICAS} replicas", "Ask for fewer.")
+    return count
+
+
+def _port(text: str) -> int:
+    if (port := values.whole(text)) > 65535:
+        raise ValueError
+    return port
+
+
+def _policy(text: str) -> str:
+    if text.lower() == "instance_aware_least_load":
+        raise Invalid("is not supported", _BY_GPU)
+    return str(_POLICIES.parse(text))
+
+
+def _silence(text: str) -> float:
+    if (seconds := values.seconds(text, bare=1)) < _SHORTEST_SILENCE:
+        raise ValueError
+    return seconds
+
+
+class _NoMapping(Refused):
+    shape = dict
+
+
+_COUNT = Scalar(_count, "a number of replicas", "Write a whole number, such as 2.")
+_TARGET = Scalar(values.positive, "a number above zero", "Write a number, such as 2.5.")
+_POLICIES = values.choice("least_load", "round_robin")
+_WAIT = values.duration(bare=1)
+_DELAY = values.duration(bare=1, zero=True)
+_FILE = Scalar(lambda text: Path(os.path.expanduser(values.word(text))), "a path", "Name a file.")
+
+# Each key's field in the spec, and the key.
+_SCALING = {
+    "min_replicas": ("least", Key(_COUNT, "The fewest replicas. With 0, a request starts one.")),
+    "max_replicas": ("most", Key(_COUNT, "The most replicas. The default is min_replicas.")),
+    "target_qps_per_replica": (
+        "rate",
+        Key(Either(_TARGET, _NoMapping(_BY_GPU)), "Requests a second for each replica."),
+    ),
+    "target_in_flight_per_replica": ("in_flight", Key(_TARGET, "Requests at once for each.")),
+    "window_seconds": ("window", Key(_WAIT, "Over which the request rate is averaged.")),
+    "upscale_delay_seconds": ("upscale_delay", Key(_DELAY, "How long more must be needed.")),
+    "downscale_delay_seconds": ("downscale_delay", Key(_DELAY, "How long fewer must do.")),
+    "num_overprovision": ("spare", Key(_COUNT, "Spare replicas, on top of those needed.")),
+    "base_ondemand_fallback_replicas": ("on_demand", Key(_COUNT, "How many are never spot.")),
+    "dynamic_ondemand_fallback": (
+        "covers_spot",
+        Key(values.BOOLEAN, "Rent on-demand replicas while spot ones cannot be had."),
+    ),
+    "spot_placer": (
+        "spreads_spot",
+        Key(values.choice("dynamic_fallback"), "Spread spot replicas over places."),
+    ),
+    "max_hourly_cost": ("max_hourly_cost", Key(values.DOLLARS, "For all replicas together.")),
+}
+_BALANCER = {
+    "stream_timeout_seconds": ("stream_timeout", Key(_WAIT, "The longest silence from a replica.")),
+    "hold_seconds": ("hold", Key(_WAIT, "How long a request waits for a ready replica.")),
+    "drain_seconds": ("drain", Key(_DELAY, "How long a replica may finish its requests.")),
+    "sticky_sessions": ("sticky", Key(values.BOOLEAN, "A cookie keeps a client on one replica.")),
+}
+_TLS = {"certfile": Key(_FILE, "A certificate, in PEM."), "keyfile": Key(_FILE, "Its key.")}
+
+FORM = Section(
+    {
+        "readiness_probe": Key(probe.FORM, "A path that answers 200 once the server is ready."),
+        "ports": Key(
+            Scalar(_port, "one port", "Write the server's port, such as 8000."),
+            "The server's port. The default is the only one in resources.ports.",
+        ),
+        "replicas": Key(_COUNT, "A fixed number of replicas. The default is 1."),
+        "replica_policy": Key(
+            Section({name: key for name, (_, key) in _SCALING.items()}), "How to scale."
+        ),
+        "load_balancing_policy": Key(
+            Scalar(_policy, _POLICIES.kind, _POLICIES.usage, _POLICIES.schema()),
+            "least_load or round_robin.",
+        ),
+        "load_balancer": Key(
+            Section({name: key for name, (_, key) in _BALANCER.items()}), "The gateway's habits."
+        ),
+        "auth": Key(
+            values.choice("token", "none", "passthrough"),
+            "token; none, for all to use; or passthrough, for a server that checks its own key.",
+        ),
+        "gateway_silence_seconds": Key(
+            Scalar(_silence, f"a time of {_SHORTEST_SILENCE} s or more", "Write 900 or 15m."),
+            "A replica that has not heard its gateway for this long deletes itself.",
+        ),
+        "tls": Key(Section(_TLS), "Your own certificate, for a gateway on this computer."),
+        "pool": refused(_NO_POOL),
+        "workers": refused(_NO_POOL),
+    },
+    misplaced={
+        **dict.fromkeys(_SCALING, "It belongs under `replica_policy`."),
+        **dict.fromkeys(_BALANCER, "It belongs under `load_balancer`."),
+    },
+)
+
+
+def build(
+    given: Fields | None, candidates: Sequence[Resources], report: Report
+) -> ServiceSpec | None:
+    if given is None:
+        return None
+    published = {port for candidate in candidates for port in candidate.ports}
+    routing = Routing(
+        auth=given.get("auth", "token"),
+        round_robin=given.get("load_balancing_policy") == "round_robin",
+        tls=_tls(given.get("tls"), report),
+        **_renamed(given.get("load_balancer", {}), _BALANCER),
+    )
+    return ServiceSpec(
+        port=given.get("ports") or (published.pop() if len(published) == 1 else None),
+        probe=probe.build(given.get("readiness_probe"), report),
+        scaling=_scaling(given, report),
+        routing=routing,
+        silence=given.get("gateway_silence_seconds", ServiceSpec.silence),
+    )
+
+
+def _renamed(given: Mapping[str, Any], keys: Mapping[str, tuple[str, Key]]) -> dict[str, Any]:
+    return {keys[key][0]: value for key, value in given.items()}
+
+
+def _tls(given: Fields | None, report: Report) -> tuple[Path, Path] | None:
+    if given is not None and len(given.nodes) == 1:
+        report.problem(given.line, "service.tls needs both certfile and keyfile.", "Add the other.")
+    if not given or len(given) < len(_TLS):
+        return None
+    return given["certfile"].absolute(), given["keyfile"].absolute()
+
+
+def _scaling(service: Fields, report: Report) -> Scaling:
+    if (policy := service.get("replica_policy")) is None:
+        return Scaling(count := service.get("replicas", 1), count)
+    if "replicas" in service.nodes:
+        cause = "service.replicas and service.replica_policy cannot be given together."
+        report.problem(service.line_of("replicas"), cause, "Use min_replicas in its place.")
+    if "min_replicas" not in policy.nodes:
+        report.problem(policy.line, "service.replica_policy lacks min_replicas.", "Add it.")
+    fields = _renamed(policy, _SCALING)
+    least = fields.setdefault("least", 0)
+    most = fields.setdefault("most", least)
+    fields["spreads_spot"] = "spot_placer" in policy
+    targets = {"target_qps_per_replica", "target_in_flight_per_replica"} & policy.nodes.keys()
+    line = policy.line_of("max_replicas")
+    if most < least:
+        report.problem(line, "max_replicas is below min_replicas.", "Raise it, or leave it out.")
+    elif most > max(least, 1) and not targets and "min_replicas" in policy:
+        fix = "Add target_in_flight_per_replica or target_qps_per_replica."
+        report.problem(line, "Nothing says when to go from min_replicas to max_replicas.", fix)
+    elif targets and "max_replicas" not in policy.nodes:
+        report.problem(line, f"{min(targets)} needs max_replicas.", "Add it.")
+    return Scaling(**fields)
