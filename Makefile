@@ -9,7 +9,7 @@ WORKERS ?= -n 5
 DEMO := SKY_EXT_HOME=$(CURDIR)/.cache/demo $(BIN)/sky-ext
 
 .PHONY: demo test clouds lint dev sweep rough images engines installs upgrade plugins bridge
-.PHONY: bench vm live
+.PHONY: services model bench vm live
 
 demo: .venv/.core
 	$(DEMO) launch --yes examples/cluster.yaml
@@ -43,6 +43,13 @@ images: dev .cache/conda/.done
 engines: dev .cache/engines/.done
 	$(BIN)/python -m tests.fakes.prepare mpi
 	$(PYTEST) -m slow tests/engines
+
+services: dev
+	$(BIN)/python -m tests.fakes.prepare pebble
+	$(PYTEST) -m 'slow and not live' $(WORKERS) tests/services
+
+model: dev .cache/model/.done
+	$(PYTEST) -m live tests/services/test_model.py
 
 installs: dev .cache/pythons/.done
 	$(PYTEST) -m slow -n 2 tests/project/test_install.py
@@ -87,6 +94,13 @@ live: .venv/.dev
 .cache/engines/.done: tests/engines/requirements.txt
 	$(PYTHON) -m venv .cache/engines
 	.cache/engines/bin/pip install --quiet --requirement $<
+	touch $@
+
+.cache/model/.done: tests/services/requirements.txt
+	$(PYTHON) -m venv .cache/model
+	.cache/model/bin/pip install --quiet --requirement $<
+	.cache/model/bin/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct \
+		--include '*.json' --include '*.txt' --include '*.safetensors' --local-dir .cache/model/SmolLM2
 	touch $@
 
 CONDA := micromamba create --quiet --yes --channel conda-forge --prefix $(CURDIR)/.cache/pythons

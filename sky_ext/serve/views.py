@@ -85,7 +85,7 @@ def of_service(service: ServiceRecord) -> Service:
         endpoint=endpoint(service),
         gateway=service.gateway,
         auth=service.in_force.spec.routing.auth,
-        version=version and version.number,
+        version=version.number if version else None,
         updating=bool(version and (behind or (target and not version.proven))),
         ready=ready,
         target=target,

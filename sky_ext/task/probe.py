@@ -1,4 +1,4 @@
-"""`service.readiness_probe`. It is read with its variables unfilled, and filled for each replica."""
+"""`service.readiness_probe`. Its variables are filled in for each replica, and not before."""
 
 from __future__ import annotations
 

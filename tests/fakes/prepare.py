@@ -24,6 +24,7 @@ EXTRAS = CACHE / "extras"  # packages that an image may lay over its root
 VM_REPOSITORY = CACHE / "vm-repository"  # what a VM can install
 INDEX = CACHE / "index"  # a layer that takes the place of PyPI, for pip and uv
 MPI = CACHE / "mpi"  # a layer from which apt and pip install Open MPI, for `make engines`
+PEBBLE = CACHE / "pebble"  # a certificate authority, for `make services`
 HOST_BIN = CACHE / "host" / "wrappers"
 
 BARE = ["?essential", "apt", "mawk"]
@@ -219,6 +220,10 @@ def _build_mpi():
     _index(_download(["openmpi-bin", *VM_INSTALLABLE], ROOTS / "standard", repository), repository)
 
 
+def _build_pebble():
+    _unpack(_download(["pebble"], ROOTS / "standard", PEBBLE), _new_root(PEBBLE))
+
+
 def _build_vm_repository():
     packages = _download(VM_INSTALLABLE, ROOTS / "vm", VM_REPOSITORY)
     docker = VM_REPOSITORY / "docker.io"
@@ -301,5 +306,7 @@ if __name__ == "__main__":
         ensure()
         if sys.argv[1:] == ["mpi"]:
             _step("mpi", _build_mpi, BARE, STANDARD, VM_INSTALLABLE)
+        if sys.argv[1:] == ["pebble"]:
+            _step("pebble", _build_pebble)
     except RuntimeError as error:
         sys.exit(str(error))

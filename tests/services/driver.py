@@ -1,0 +1,164 @@
+"""One service as its user sees it: through the command, and through HTTP."""
+
+import collections
+import contextlib
+import http.client
+import json
+import os
+import shutil
+import signal
+import socket
+import threading
+import time
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import yaml
+
+from tests.fakes import releases
+from tests.fakes.waiting import eventually
+
+PORT = 8000
+PROBE = {"path": "/health", "endpoint_probe_interval_seconds": 0.5}
+Reply = collections.namedtuple("Reply", "status headers text")
+
+
+def install_caddy(cli):
+    cli.env["PATH"] = f"{releases.program('caddy').parent}:{cli.environment()['PATH']}"
+
+
+def kill_controller(cli):
+    os.kill(pid := eventually(cli.controller), signal.SIGKILL)
+    eventually(lambda: cli.controller() != pid)
+
+
+class Service:
+    def __init__(self, cli, name="web", resources=None):
+        self.cli, self.name = cli, name
+        self.resources = resources or {"infra": "local"}
+        self.url = self.token = self.tls = self.address = None
+        self.folder = cli.cwd / name
+        self.folder.mkdir()
+        shutil.copy(Path(__file__).with_name("server.py"), self.folder)
+
+    def file(self, word="one", run="exec python3 server.py", task=None, **service):
+        keys = {
+            "resources": {**self.resources, "ports": PORT},
+            "workdir": str(self.folder),
+            "envs": {"WORD": word},
+            "run": run,
+            "service": {"readiness_probe": PROBE, **service},
+            **(task or {}),
+        }
+        (path := self.cli.cwd / f"{self.name}.yaml").write_text(yaml.safe_dump(keys))
+        return path
+
+    def up(self, *flags, **keys):
+        result = self.cli.run("serve", "up", self.file(**keys), "-n", self.name, "-y", *flags)
+        self.url = result.stdout.strip()
+        self.token = self.run("token", check=False).stdout.strip()
+        return result
+
+    def update(self, *flags, check=True, **keys):
+        return self.run("update", self.file(**keys), "-y", *flags, check=check)
+
+    def run(self, verb, *arguments, **options):
+        return self.cli.run("serve", verb, self.name, *arguments, **options)
+
+    def status(self):
+        return self.run("status", "-o", "json").json[0]
+
+    def replicas(self):
+        """The status of each that has not ended, by id."""
+        return {r["id"]: r["status"] for r in self.status()["replicas"] if not r["ended"]}
+
+    def wait_for(self, replicas, timeout=90):
+        def arrived():
+            time.sleep(0.4)
+            return self.replicas() == replicas
+
+        eventually(arrived, timeout, lambda: self.run("logs", "--controller", "--no-follow"))
+
+    def down(self):
+        self.run("down", "-y")
+        assert not [name for name in self.cli.status() if name.startswith(self.name)]
+
+    def connect(self, timeout=60):
+        url = urlsplit(self.url)
+        connection = http.client.HTTPConnection(url.netloc, timeout=timeout)
+        place = (self.address or url.hostname, url.port or 443)
+        connection.sock = socket.create_connection(place, timeout)
+        connection.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if self.tls:
+            connection.sock = self.tls.wrap_socket(connection.sock, server_hostname=url.hostname)
+        return connection
+
+    def send(self, connection, path="/", method="GET", body=None, **headers):
+        headers = {"Authorization": f"Bearer {self.token}", **headers}
+        given = {name.replace("_", "-"): text for name, text in headers.items() if text is not None}
+        connection.request(method, urlsplit(self.url).path + path, body, given)
+        return connection.getresponse()
+
+    def request(self, *arguments, **options):
+        with contextlib.closing(self.connect()) as connection:
+            reply = self.send(connection, *arguments, **options)
+            return Reply(reply.status, reply.headers, reply.read().decode())
+
+    def ask(self, *arguments, **options):
+        """What the replica saw."""
+        reply = self.request(*arguments, **options)
+        assert reply.status == 200, reply
+        return json.loads(reply.text)
+
+    def answers(self):
+        with contextlib.suppress(OSError, http.client.HTTPException):
+            return self.request().status == 200
+
+    def stream(self, count, gap):
+        """Its events, each with the time at which it `arrived`."""
+        with contextlib.closing(self.connect()) as connection:
+            for line in self.send(connection, f"/stream?count={count}&gap={gap}"):
+                if line.startswith(b"data:"):
+                    yield {**json.loads(line[5:]), "arrived": time.time()}
+
+    @contextlib.contextmanager
+    def websocket(self):
+        """Yields a function that sends a text and returns the answer."""
+        upgrade = {"Upgrade": "websocket", "Connection": "Upgrade", "Sec_WebSocket_Version": "13"}
+        with contextlib.closing(connection := self.connect()):
+            wire = connection.sock
+            reply = self.send(connection, "/socket", Sec_WebSocket_Key="A" * 22 + "==", **upgrade)
+            assert reply.status == 101
+
+            def talk(text):
+                wire.sendall(bytes([0x81, 0x80 | len(text), 0, 0, 0, 0]) + text.encode())
+                return wire.recv(200)[2:].decode()
+
+            yield talk
+
+    @contextlib.contextmanager
+    def load(self, clients=2, sleep=0.05):
+        """Steady POSTs. Yields the answers so far, and a failure as its exception."""
+        outcomes, done = [], threading.Event()
+
+        def client():
+            while not done.is_set():
+                try:
+                    outcomes.append(self.ask(f"/?sleep={sleep}", "POST", "work"))
+                except (AssertionError, OSError, http.client.HTTPException) as error:
+                    outcomes.append(error)
+                    time.sleep(sleep)
+
+        threads = [threading.Thread(target=client, daemon=True) for _ in range(clients)]
+        for thread in threads:
+            thread.start()
+        try:
+            yield outcomes
+        finally:
+            done.set()
+            for thread in threads:
+                thread.join()
+
+
+def failures(outcomes):
+    return [each for each in outcomes if isinstance(each, Exception)]
