@@ -31,7 +31,8 @@ def program(root: str, source: list[str | None]) -> str:
 
 
 def whole(admin: Json, apps: Json) -> Json:
-    log = {"level": "WARN", "encoder": {"format": "console", "time_format": "wall"}}
+    plain = {"format": "console", "time_format": "wall", "level_format": "upper"}
+    log = {"level": "ERROR", "encoder": plain}
     settings = {**admin, "config": {"persist": False}}
     return {"admin": settings, "logging": {"logs": {"default": log}}, "apps": apps}
 
@@ -45,6 +46,11 @@ def refusal(status: int, message: str, **headers: str) -> Json:
         "headers": {name.replace("_", "-"): [value] for name, value in fields.items()},
         "body": f'{{"error": {{"message": "{message}"}}}}\n',
     }
+
+
+def error_says(text: str) -> Json:
+    """A matcher. Every failed dial has the same status, so only the words tell them apart."""
+    return {"expression": f"string({{http.error.message}}).contains('{text}')"}
 
 
 def trim_log(path: str) -> None:

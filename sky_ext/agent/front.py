@@ -105,6 +105,7 @@ def _config(settings: dict[str, Any]) -> Json:
         "read_header_timeout": "30s",
         "tls_connection_policies": [{"default_sni": host}],  # a client names no address
         "routes": [_to_station(host), {"handle": [unknown]}],
+        "errors": {"routes": [{"match": [caddy.error_says("no such file")], "handle": [unknown]}]},
     }
     apps = {
         "tls": {"automation": {"policies": [{"subjects": [host], "issuers": [issuer]}]}},
@@ -122,7 +123,5 @@ def _to_station(host: str) -> Json:
         "headers": {"request": {"set": {"X-Forwarded-Prefix": [f"/{name}"]}}},
     }
     pattern = {"name": "service", "pattern": "^/([a-zA-Z][-_.a-zA-Z0-9]{0,62})(/|$)"}
-    exists = {"root": caddy.SOCKETS, "try_files": [f"/{name}"]}
     passing = [{"handler": "rewrite", "strip_path_prefix": f"/{name}"}, proxy]
-    known = {"handler": "subroute", "routes": [{"match": [{"file": exists}], "handle": passing}]}
-    return {"match": [{"host": [host], "path_regexp": pattern}], "handle": [known]}
+    return {"match": [{"host": [host], "path_regexp": pattern}], "handle": passing}

@@ -166,7 +166,8 @@ class _Watch:
     def is_idle(self, limits: dict[str, Any]) -> bool:
         allowed = float("inf") if limits["idle_seconds"] is None else limits["idle_seconds"]
         logins, counts = limits["wait_for"] == "jobs_and_ssh", limits["wait_for"] != "none"
-        idle, gap = node.age("armed"), min(_LONGEST_GAP, max(1.0, allowed / 3))
+        idle = min(node.age("armed"), node.age(rules.GATEWAY_HEARD))
+        gap = min(_LONGEST_GAP, max(1.0, allowed / 3))
         if counts and limits["idle_seconds"] is not None:
             idle = min(idle, time.monotonic() - self.began, activity.idle_seconds(logins))
         if not self.is_head:

@@ -9,6 +9,7 @@ from . import ledger, node, timer
 
 PATH = f"{node.LASTING}/limits.json"
 HOLD = f"{node.MEMORY}/held-until"  # on the monotonic clock
+GATEWAY_HEARD = "gateway-heard"  # a stamp. To a replica, its gateway's heartbeat is activity
 # Past the deadline for saving: time to tell the workers and the cloud, before the timer steps in.
 _TIMER_MARGIN = 90
 _LATER_KEYS = {"results_wait": 0, "save_timeout": 120, "gpu_idle": None, "can_stop": True}

@@ -12,7 +12,7 @@ import threading
 import time
 from typing import Any
 
-from . import jobs, node
+from . import jobs, limits, node
 
 COMMAND = (
     ". ~/.sky_ext/memory/env >/dev/null 2>&1 </dev/null; "
@@ -20,7 +20,6 @@ COMMAND = (
 )
 FINAL = ("restarted", "exited", "late", "failing")
 HEALTHS = ("starting", "ready", "not ready", *FINAL)
-HEARD = "gateway-heard"  # the guard counts the idle time from this stamp
 _PROBE = f"{node.MEMORY}/probe.json"
 _TICK = 0.25
 _GATEWAY_SECONDS = 60
@@ -34,8 +33,8 @@ def equip(probe: dict[str, Any], public_key: str) -> None:
     node.save(_PROBE, probe)
     if node.settings().get("local"):
         return
-    limits = f'restrict,port-forwarding,permitopen="localhost:{int(probe["port"])}"'
-    line = f'{limits},permitlisten="localhost:1",command="{COMMAND}" {public_key}\n'
+    options = f'restrict,port-forwarding,permitopen="localhost:{int(probe["port"])}"'
+    line = f'{options},permitlisten="localhost:1",command="{COMMAND}" {public_key}\n'
     with open(f"{node.HOME}/.ssh/authorized_keys", "a+", encoding="utf-8") as file:
         file.seek(0)
         if line not in file:
@@ -43,7 +42,7 @@ def equip(probe: dict[str, Any], public_key: str) -> None:
 
 
 def watch() -> None:
-    """Until the gateway leaves. A replica that has failed counts no heartbeat, so it ends itself."""
+    """Until the gateway leaves. A failed replica counts no heartbeat, so it ends itself."""
     probe = node.load(_PROBE)
     prober = _Prober(probe or {})
     if probe:
@@ -56,7 +55,7 @@ def watch() -> None:
                 break
             heard = now
             if verdict[0] not in FINAL:
-                node.stamp(HEARD)
+                node.stamp(limits.GATEWAY_HEARD)
         if verdict != said or now - told >= 1:
             print(json.dumps({"health": verdict[0], "detail": verdict[1]}), flush=True)
             told, said = now, verdict

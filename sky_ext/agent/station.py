@@ -54,6 +54,8 @@ def remove(name: str, root: str = ROOT) -> None:
         while not _take(lock) and time.monotonic() < deadline:
             time.sleep(0.05)
     station_caddy.end(folder)
+    if root == ROOT:
+        node.remove(f"{caddy.SOCKETS}/{name}")
     shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -145,7 +147,7 @@ class _Station:
         except Refusal as refusal:
             problem = " ".join(refusal.args)
         except OSError as error:
-            problem = f"Its Caddy is not running: {error}."
+            problem = self._caddy.refusal or f"Its Caddy is not running: {error}."
         with suppress(OSError):  # a full disk must not end the traffic
             if problem and problem != self._problem and self._measured:
                 self._say(problem)

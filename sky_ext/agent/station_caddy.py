@@ -26,6 +26,7 @@ _AVERAGED_SECONDS = 10
 
 class Caddy:
     def __init__(self, log: IO[bytes]) -> None:
+        self.refusal = ""  # why it could not be started
         self._log = log
         self._process: subprocess.Popen[bytes] | None = None
         self._settings: dict[str, Any] = {}
@@ -41,7 +42,11 @@ class Caddy:
                 self._settings, self._counted = settings, 0
         elif time.monotonic() >= self._not_before:
             self._not_before = time.monotonic() + _PAUSE_SECONDS
-            self._start(settings, caddy.program(os.path.abspath(".."), source))
+            try:
+                self._start(settings, caddy.program(os.path.abspath(".."), source))
+                self.refusal = ""
+            except Refusal as refusal:
+                self.refusal = " ".join(refusal.args)
 
     def _start(self, settings: dict[str, Any], program: str) -> None:
         end(".")

@@ -52,7 +52,7 @@ def build(settings: dict[str, Any], check_port: int) -> Json:
 
 
 _NO_REPLICA = {
-    "match": [{"expression": "{http.error.status_code} == 503"}],
+    "match": [{"expression": "{http.error.status_code} == 503"}, caddy.error_says("dial unix")],
     "handle": [caddy.refusal(503, "No replica was ready in time.", Retry_After="30")],
 }
 _PREFLIGHT = {

@@ -14,7 +14,7 @@ _FOLLOW_SECONDS = 1.0
 
 
 def serve_status(patterns: Sequence[str] = ()) -> list[Service]:
-    """The services that these names or wildcards select, or all, as the controller last saw them."""
+    """The services that these names or wildcards select, or all, as they were last seen."""
     return desk.status(tuple(patterns))
 
 

@@ -169,7 +169,10 @@ def _deliver(order: Order, detach: bool, report: Report) -> Service:
             news, offset = desk.controller_log(name, offset, 0)
             for line in news.splitlines():
                 report(Step(line.split(" ", 2)[-1]))
-            if detach or _has_arrived(service, number, order.is_update, report):
+            if detach:
+                return service
+            if _has_arrived(service, number, order.is_update, report):
+                desk.settle(name)
                 return service
             if news:
                 break

@@ -25,6 +25,14 @@ def submit(order: Order) -> int:
     return version.number
 
 
+def settle(name: str) -> None:
+    """Return once the gateway acts on the records as they are now."""
+    from sky_ext.serve import stations
+
+    with closing(stations.Station(services.find(name))) as station:
+        station.sync()
+
+
 def status(patterns: tuple[str, ...]) -> list[views.Service]:
     for name in patterns:
         if not names.is_wildcard(name):
@@ -37,7 +45,7 @@ def status(patterns: tuple[str, ...]) -> list[views.Service]:
 
 def token(name: str, rotate: bool) -> str:
     """After a rotation, it returns once the gateway refuses the old one."""
-    from sky_ext.serve import files, stations
+    from sky_ext.serve import files
 
     service = services.find(name)
     if (auth := service.in_force.spec.routing.auth) != "token":
@@ -47,8 +55,7 @@ def token(name: str, rotate: bool) -> str:
         files.rotate_token(service)
     if rotate and not (service.dormant or service.ending):
         try:
-            with closing(stations.Station(service)) as station:
-                station.sync()
+            settle(name)
         except errors.SkyExtError as error:
             raise errors.NodeError(
                 f"The gateway may still accept the old token. {error.message}",

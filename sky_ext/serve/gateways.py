@@ -14,6 +14,7 @@ from sky_ext.cluster.nodes.fleet import Fleet
 from sky_ext.cluster.rent import failover, reuse
 from sky_ext.config import Config, reader
 from sky_ext.events import Notice, Report, Step, ignore
+from sky_ext.offers import Feature, Offer
 from sky_ext.planner.model import Plan
 from sky_ext.provision import registry
 from sky_ext.serve import placing, terms, views
@@ -120,7 +121,14 @@ def _task(infra: str, instance_type: str | None, config: Config) -> Task:
 
 
 def _told(plan: Plan) -> Plan:
-    return replace(plan, notices=_NOTICES)
+    """Less the advice on how to give the machine an identity, which it is to lack."""
+
+    def plain(offer: Offer) -> Offer:
+        advice = offer.lacks.get(Feature.SELF_STOP, "")
+        return replace(offer, notes=tuple(n.removesuffix(advice).strip() for n in offer.notes))
+
+    choices = tuple(replace(each, offer=plain(each.offer)) for each in plan.choices)
+    return replace(plan, choices=choices, notices=_NOTICES)
 
 
 def _acme_root(config: Config) -> str | None:

@@ -63,7 +63,7 @@ def _heard(service: ServiceRecord, replica: ReplicaRecord, health: str, detail: 
 
 def _unheard(service: ServiceRecord, replica: ReplicaRecord, seen: Sight, now: float) -> None:
     """While its cloud cannot be asked either, it is this computer that may be offline."""
-    replica.ready, replica.note = False, "the gateway has no connection to it"
+    replica.ready, replica.note = False, "waiting for the gateway's connection"
     if seen is Sight.UNKNOWN or not replica.unheard_since:
         replica.unheard_since = now
     allowed = max(service.version_of(replica).spec.probe.failure_seconds, _SHORTEST_SILENCE)

@@ -21,7 +21,7 @@ from sky_ext.state.services import ServiceRecord, Stage
 
 _GAP = 0.5
 _LONGEST_PAUSE = 15.0
-_QUIET_TRIES = 3  # a station that is just starting is no problem to tell of
+_QUIET_TRIES = 1  # a connection that comes back at once is no problem to tell of
 
 
 def work() -> dict[str, Callable[[], None]]:

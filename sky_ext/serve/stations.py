@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-from sky_ext import errors, home
+from sky_ext import errors, home, waiting
 from sky_ext.agent import caddy, station
 from sky_ext.agent.wire import Refusal
 from sky_ext.cluster import lookup, reach
@@ -22,6 +22,7 @@ from sky_ext.state import gateways, locks, rentals, services
 from sky_ext.state.services import ReplicaRecord, ServiceRecord, Stage
 
 _TURN_SECONDS = 180
+_START_SECONDS = 10  # for Caddy
 _SLOTS_AT_A_TIME = 8
 _HERE: dict[str, Callable[..., Any]] = {
     "sync_station": station.sync,
@@ -40,11 +41,12 @@ class Station:
     def sync(self) -> dict[str, Any]:
         """Give it its orders, from the records as they are now, and return its report."""
         with turn(self._service):
-            report = self._call("sync_station", orders=_orders(services.current(self._service)))
-        if not report or report["problem"]:
-            cause = report["problem"] if report else "The gateway's station does not answer."
-            raise errors.NodeError(cause, f"See `sky-ext serve logs {self._name} --load-balancer`.")
-        return dict(report)
+            orders = _orders(services.current(self._service))
+            for _ in waiting.poll(_START_SECONDS, 0.2, 1):
+                if (report := self._call("sync_station", orders=orders)) and not report["problem"]:
+                    return dict(report)
+        cause = report["problem"] if report else "The gateway's station does not answer."
+        raise errors.NodeError(cause, f"See `sky-ext serve logs {self._name} --load-balancer`.")
 
     def remove(self) -> None:
         self._call("remove_station")

@@ -13,7 +13,7 @@ from sky_ext.planner import planning
 from sky_ext.planner.model import Plan
 from sky_ext.serve import autoscaler, placing
 from sky_ext.serve.views import ServicePlan
-from sky_ext.task.model import Task
+from sky_ext.task.model import Limits, Task
 from sky_ext.task.service_spec import ServiceSpec
 
 MAX_NAME = 48  # leaves room for "-replica-N" in a cluster's name
@@ -69,7 +69,7 @@ def plan(name: str, task: Task, gateway: str | None, config: Config, accept: boo
         if found.choices and not (found := placing.reachable(found, gateway)).choices:
             hint = "Leave out --gateway, or rent the replicas on a cloud."
             raise errors.UsageError("A rented gateway cannot reach replicas on `local`.", hint)
-        return replace(found, warnings=())  # the notices below say what happens to the disks
+        return replace(found, limits=Limits(), warnings=())  # the notices below tell of both
 
     wants_spot = any(each.use_spot for each in task.candidates)
     falls_back = wants_spot and (scaling.on_demand or scaling.covers_spot)

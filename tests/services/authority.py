@@ -1,4 +1,4 @@
-"""Pebble, Let's Encrypt's test authority, in the fakes' network. It really checks its challenges."""
+"""Pebble, Let's Encrypt's test authority, in the fakes' network. It checks its challenges."""
 
 import contextlib
 import json

@@ -1,4 +1,4 @@
-"""The replicas' server. It tells who it is and what it was sent, streams, and echoes a WebSocket."""
+"""The replicas' server. It tells who it is and what it got, streams, and echoes a WebSocket."""
 
 import base64
 import hashlib

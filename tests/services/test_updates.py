@@ -20,14 +20,8 @@ def test_no_request_fails_in_a_rolling_or_a_blue_green_update(web):
 
     with web.load() as outcomes, web.websocket() as talk:
         web.update("-d", word="two", replicas=2)
-        eventually(
-            lambda: (
-                list(web.replicas().values()).count("READY") == 2
-                and 4 in web.replicas()
-                and web.replicas()[4] == "READY"
-            )
-        )
-        assert "DRAINING" in web.replicas().values()
+        eventually(lambda: web.replicas().get(4) == "READY")
+        eventually(lambda: sorted(web.replicas().values()) == ["DRAINING", "READY", "READY"])
         assert talk("still here") == "still here"
     web.wait_for({3: "READY", 4: "READY"})
     assert failures(outcomes) == []
