@@ -32,7 +32,8 @@ dev: .venv/.dev
 	$(BIN)/python -m tests.fakes.releases
 
 sweep: dev
-	$(PYTEST) -m slow $(WORKERS) tests/lifecycle/test_crash_sweep.py
+	$(BIN)/python -m tests.fakes.prepare pebble
+	$(PYTEST) -m slow $(WORKERS) tests/lifecycle/test_crash_sweep.py tests/lifecycle/test_service_sweep.py
 
 rough: dev
 	$(PYTEST) -m slow -n 8 tests/guards
@@ -46,7 +47,7 @@ engines: dev .cache/engines/.done
 
 services: dev
 	$(BIN)/python -m tests.fakes.prepare pebble
-	$(PYTEST) -m 'slow and not live' $(WORKERS) tests/services
+	$(PYTEST) -m slow $(WORKERS) tests/services
 
 model: dev .cache/model/.done
 	$(PYTEST) -m live tests/services/test_model.py
@@ -69,6 +70,7 @@ bench: dev
 	$(ROOT) $(BIN)/python -m benchmarks.growth
 	$(ROOT) $(BIN)/python -m benchmarks.transfer
 	$(ROOT) $(BIN)/python -m benchmarks.race
+	$(ROOT) $(BIN)/python -m benchmarks.serve
 	$(BIN)/python -m benchmarks.planning
 
 vm: dev
@@ -99,8 +101,7 @@ live: .venv/.dev
 .cache/model/.done: tests/services/requirements.txt
 	$(PYTHON) -m venv .cache/model
 	.cache/model/bin/pip install --quiet --requirement $<
-	.cache/model/bin/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct \
-		--include '*.json' --include '*.txt' --include '*.safetensors' --local-dir .cache/model/SmolLM2
+	.cache/model/bin/python tests/services/fetch_model.py .cache/model/SmolLM2
 	touch $@
 
 CONDA := micromamba create --quiet --yes --channel conda-forge --prefix $(CURDIR)/.cache/pythons

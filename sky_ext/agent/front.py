@@ -54,11 +54,10 @@ def install(settings: dict[str, Any]) -> None:
 
 
 def wake() -> None:
-    """At each boot, on any node."""
+    """At each boot, on any node. The daemon keeps the stations running too."""
     if os.path.exists(_SETTINGS):
         _run(f"sudo -n install -d -m 755 -o {os.getuid()} {caddy.SOCKETS}")
         node.start_daemon("front", _keep_running)
-        station.wake()
 
 
 def certificate_problem() -> str:
@@ -85,6 +84,8 @@ def _keep_running() -> None:
             process = subprocess.Popen(["sh", "-c", _RUN], stdout=log, stderr=log)
             while process.poll() is None:
                 caddy.trim_log(_LOG)
+                with suppress(OSError):
+                    station.wake()
                 time.sleep(0.5)
         time.sleep(0.5)
 

@@ -75,7 +75,7 @@ def read_file(path: str, offset: int, tail: int) -> tuple[str, int]:
 
 
 def wake() -> None:
-    """After a gateway's boot."""
+    """On a rented gateway: start those that a boot or a kill has ended."""
     for name in os.listdir(ROOT):
         if os.path.exists(f"{ROOT}/{name}/{_ORDERS}"):
             _start(f"{ROOT}/{name}")

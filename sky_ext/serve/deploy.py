@@ -30,7 +30,7 @@ from sky_ext.task.stored import StoredTask
 Confirm = Callable[[ServicePlan], bool]
 
 _LOG_LINES = 20
-_STALL_SECONDS = 7200  # without any news, beyond the probe's initial delay
+_SETUP_SECONDS = 3 * 3600  # for a replica's machine, files and setup
 
 
 def serve_plan(
@@ -162,7 +162,8 @@ def _deliver(order: Order, detach: bool, report: Report) -> Service:
         holding.release(order.version.held)
         raise
     report(Notice(f"The controller is bringing up version {number} of {name}."))
-    patience = _STALL_SECONDS + order.version.spec.probe.initial_delay
+    patience = _SETUP_SECONDS + order.version.spec.probe.initial_delay
+    most_ready = 0
     while True:
         for _ in waiting.poll(patience, 0.1, 1):
             (service,) = desk.status((name,))
@@ -174,11 +175,15 @@ def _deliver(order: Order, detach: bool, report: Report) -> Service:
             if _has_arrived(service, number, order.is_update, report):
                 desk.settle(name)
                 return service
-            if news:
+            ready = sum(
+                (each.version, each.status) == (number, "READY") for each in service.replicas
+            )
+            if ready > most_ready:
+                most_ready = ready
                 break
         else:
             hint = f"The controller keeps trying. See `sky-ext serve status {name}`."
-            raise errors.LaunchFailed(f"Nothing has happened for {patience:g} s.", hint)
+            raise errors.LaunchFailed(f"No further replica got ready in {patience:g} s.", hint)
 
 
 def _has_arrived(service: Service, number: int, is_update: bool, report: Report) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from sky_ext.serve import autoscaler
 from sky_ext.state.services import Fate, ReplicaRecord, ServiceRecord, Stage, Version
 
-# What ends a version that has never been ready. One failed server may be its host's fault.
+# What ends a version that has never served. One failed server may be its host's fault.
 MOST_FAILURES = 2
 MOST_LOSSES = 5
 MOST_REFUSALS = 3
@@ -37,7 +37,7 @@ def balance(service: ServiceRecord, taken: Collection[str], now: float) -> None:
         serving = _best_first(serving)[: max(0, target - ready)]
         target = min(target, max(ready + 1, target - len(serving)))  # one extra at a time
     for replica in old:
-        if replica not in serving and (version.proven or not replica.was_ready):
+        if replica not in serving and (version.proven or not target or not replica.was_ready):
             retire(service, replica, now)
     for on_demand, count in _by_kind(version, new, target).items():
         present = _best_first([each for each in new if each.on_demand == on_demand])
@@ -64,7 +64,9 @@ def fail(service: ServiceRecord, replica: ReplicaRecord, fate: Fate, why: str) -
     if not replica.was_ready:
         version.losses += fate is Fate.LOST
         version.failures += fate is not Fate.LOST
-    if not version.proven and (version.failures >= MOST_FAILURES or version.losses >= MOST_LOSSES):
+    if not version.has_served and (
+        version.failures >= MOST_FAILURES or version.losses >= MOST_LOSSES
+    ):
         version.given_up = version.given_up or f"replica {replica.id} failed: {why}"
 
 

@@ -82,7 +82,7 @@ def _advance(service: ServiceRecord, new: Version) -> Version:
     if version is service.versions[-1] and version.spec == new.spec:
         number = version.number
     for other in service.versions:
-        if other is not version and not (other.proven or other.given_up):
+        if other is not version and not (other.has_served or other.given_up):
             other.given_up = f"version {number} took its place"
     for replica in service.replicas if version is not new else ():
         replica.version = number if replica.version == version.number else replica.version

@@ -102,8 +102,10 @@ def of_service(service: ServiceRecord) -> Service:
 def of_gateway(gateway: GatewayRecord, every: Sequence[ServiceRecord]) -> Gateway:
     rental = rentals.named(gateway.cluster)
     status = str(rental.status) if rental else "GONE"
-    if status == "UP" and not gateway.certified:
-        status = "NO_CERTIFICATE" if gateway.address else "INIT"
+    if status == "UP" and (not gateway.address or gateways.is_dismissed(gateway)):
+        status = "INIT"  # until `gateway up` has run to its end
+    elif status == "UP" and not gateway.certified:
+        status = "NO_CERTIFICATE"
     return Gateway(
         name=gateway.name,
         status=status,

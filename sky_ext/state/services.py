@@ -54,6 +54,10 @@ class Version:
     losses: int = 0  # replicas in a row whose machine went before that
     given_up: str = ""  # why; it then gets no more replicas
 
+    @property
+    def has_served(self) -> bool:
+        return self.proven and not self.waits_for_switch
+
 
 @dataclass
 class ReplicaRecord:
@@ -109,7 +113,7 @@ class ServiceRecord:
     @property
     def in_force(self) -> Version:
         """The one whose routing and access count. An update changes those once it serves."""
-        serving = (v for v in reversed(self.versions) if v.proven and not v.waits_for_switch)
+        serving = (each for each in reversed(self.versions) if each.has_served)
         return next(serving, self.current or self.versions[-1])
 
     @property

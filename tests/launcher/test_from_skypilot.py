@@ -7,7 +7,7 @@ import pytest
     ("words", "advice"),
     [
         ("jobs launch task.yaml", "sky-ext exec"),
-        ("serve up --help", "--ports"),
+        ("serve logs web --sync-down", "--no-follow"),
         ("launch --async true", "Use -d"),
         ("exec train true --async", "Use -d"),
         ("launch -y --clone-disk-from=old true", "sky-ext download"),

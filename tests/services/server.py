@@ -31,6 +31,7 @@ class Handler(BaseHTTPRequestHandler):
         state["sick"] |= url.path == "/fall-sick"
         time.sleep(query.get("sleep", 0))
         data = json.dumps({**ME, **asked, "probe": state["probe"]}).encode()
+        data += b" " * int(query.get("megabytes", 0) * 10**6)
         self.send_response(500 if state["sick"] and url.path == "/health" else 200)
         self.send_header("Content-Length", len(data))
         self.end_headers()

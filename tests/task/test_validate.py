@@ -28,7 +28,7 @@ def test_validate_lists_all_problems_of_all_files_with_line_and_fix(cli, task_fi
         "resources:\n"
         "  acelerators: L4\n"
         "  memory: lots\n"
-        "service: {}\n"
+        "volume_mounts: {}\n"
         "file_mounts: {/m: {name: $B, mode: mont}}\n"
         "config:\n"
         "  vast:\n"
@@ -64,7 +64,7 @@ def test_the_schema_takes_good_files_and_marks_mistakes(cli):
         data = yaml.safe_load(path.read_text(encoding="utf-8"))
         editor.validate(json.loads(json.dumps(data, default=str)))  # editors know no dates
     editor.validate({"file_mounts": {"/m": {"name": "b", "store": "$S", "mode": "copy"}}})
-    for wrong in ({"rnu": "a"}, {"service": {}}, {"resources": {"disk_tier": "fast"}}):
+    for wrong in ({"rnu": "a"}, {"volume_mounts": {}}, {"resources": {"disk_tier": "fast"}}):
         assert not editor.is_valid(wrong)
 
 
