@@ -70,7 +70,7 @@ def test_a_token_is_needed_and_all_kinds_of_request_pass(cli, web):
     assert web.replicas() == {1: "READY", 2: "READY"}, "Only routing changed, so they are kept."
     first = web.request(Authorization="own")
     assert json.loads(first.text)["headers"]["authorization"] == "own"
-    cookie = first.headers["Set-Cookie"].partition(";")[0]
+    cookie = first.headers.get_all("Set-Cookie")[-1].partition(";")[0]  # as in a browser
     stuck = {web.ask(Cookie=cookie)["replica"] for _ in range(20)}
     assert stuck == {json.loads(first.text)["replica"]}
 
