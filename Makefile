@@ -33,7 +33,8 @@ dev: .venv/.dev
 
 sweep: dev
 	$(BIN)/python -m tests.fakes.prepare pebble
-	$(PYTEST) -m slow $(WORKERS) tests/lifecycle/test_crash_sweep.py tests/lifecycle/test_service_sweep.py
+	$(PYTEST) -m slow $(WORKERS) tests/lifecycle/test_crash_sweep.py tests/lifecycle/test_service_sweep.py \
+		tests/managed/test_crash_sweep.py tests/managed/test_simulation.py
 
 rough: dev
 	$(PYTEST) -m slow -n 8 tests/guards
@@ -71,6 +72,7 @@ bench: dev
 	$(ROOT) $(BIN)/python -m benchmarks.transfer
 	$(ROOT) $(BIN)/python -m benchmarks.race
 	$(ROOT) $(BIN)/python -m benchmarks.serve
+	$(ROOT) $(BIN)/python -m benchmarks.managed
 	$(BIN)/python -m benchmarks.planning
 
 vm: dev

@@ -1,19 +1,20 @@
-"""A hyperparameter sweep: one cluster per learning rate, each deleted whatever happens.
+"""A hyperparameter sweep: a trial for each learning rate, on at most two machines.
 
 python examples/sweep.py            # on this machine, for free
 python examples/sweep.py runpod L4  # on rented GPUs
+
+If this script is killed, the sweep goes on, and `sky-ext jobs queue` shows it.
 """
 
 import sys
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+import tempfile
+from pathlib import Path
 
 import sky_ext
-from sky_ext import errors, events
 
 RATES = (0.01, 0.1, 0.4)
 TRAIN = """
-python3 - <<'END'
+python3 - >loss.txt <<'END'
 import os
 weight, rate = 0.0, float(os.environ["RATE"])
 for _ in range(10):
@@ -23,30 +24,20 @@ END
 """
 
 
-def trial(rate: float, infra: str = "local", gpus: str | None = None) -> float:
-    name, output = f"sweep-{rate}", bytearray()
-
-    def collect(event: events.Event) -> None:
-        if isinstance(event, events.Output):
-            output.extend(event.data)
-
-    # If this script is killed, the nodes delete themselves.
-    autodown = {"idle_minutes": 5, "down": True}
-    resources = {"infra": infra, "accelerators": gpus, "autostop": autodown}
-    task = sky_ext.Task.from_dict({"run": TRAIN, "envs": {"RATE": rate}, "resources": resources})
-    try:
-        job = sky_ext.launch(task, name, report=collect).job
-    finally:
-        with suppress(errors.ClusterNotFound):
-            sky_ext.down(name)
-    if not job or job.exit_code:
-        sys.exit(f"{name} failed:\n{output.decode()}")
-    return float(output.split()[-1])
+def losses(folder: str, infra: str = "local", gpus: str | None = None) -> dict[str, float]:
+    resources = {"infra": infra, "accelerators": gpus, "max_cost": 1}
+    keys = {"run": TRAIN, "resources": resources, "results": {"loss.txt": folder}}
+    task = sky_ext.Task.from_dict(keys)
+    trials = sky_ext.jobs.launch(task, "rates", sweep={"RATE": RATES}, max_parallel=2)
+    if failed := [trial for trial in trials if trial.status != "SUCCEEDED"]:
+        sys.exit(f"Trial {failed[0].id} failed: {failed[0].details}")
+    files = {trial.values["RATE"]: Path(folder, f"job-{trial.id}", "loss.txt") for trial in trials}
+    return {rate: float(file.read_text()) for rate, file in files.items()}
 
 
 if __name__ == "__main__":
-    with ThreadPoolExecutor() as pool:
-        losses = list(pool.map(lambda rate: trial(rate, *sys.argv[1:]), RATES))
-    for rate, loss in zip(RATES, losses, strict=True):
+    with tempfile.TemporaryDirectory() as scratch:
+        found = losses(scratch, *sys.argv[1:])
+    for rate, loss in found.items():
         print(f"rate {rate}: loss {loss:.3g}")
-    print(f"best rate: {RATES[losses.index(min(losses))]}")
+    print(f"best rate: {min(found, key=found.__getitem__)}")

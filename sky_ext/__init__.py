@@ -9,6 +9,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from sky_ext import jobs
     from sky_ext.cluster.access import download, ssh_command, ssh_include_line
     from sky_ext.cluster.autostop import autostop
     from sky_ext.cluster.down import down, down_effects
@@ -103,6 +104,7 @@ __all__ = [
     "gpu_use",
     "import_cluster",
     "job",
+    "jobs",
     "launch",
     "list_gpus",
     "list_volumes",
@@ -163,11 +165,14 @@ _MODULES = {
     "state.volumes": "list_volumes",
     "task.model": "Limits Task",
 }
+_PARTS = ("jobs",)  # modules with an API of their own
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 
 if not TYPE_CHECKING:  # or type checkers would accept any name
 
     def __getattr__(name: str) -> Any:
+        if name in _PARTS:
+            return importlib.import_module(f"sky_ext.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'sky_ext' has no attribute {name!r}")
         return getattr(importlib.import_module(f"sky_ext.{_HOMES[name]}"), name)

@@ -44,13 +44,21 @@ class JobSubmitted:
 
 
 @dataclass(frozen=True)
+class ManagedSubmitted:
+    """The controller has these managed jobs."""
+
+    name: str
+    ids: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Output:
     """A piece of a job's log. It may end inside a line or a character."""
 
     data: bytes
 
 
-Event = Step | NodeProgress | Transfer | Notice | JobSubmitted | Output
+Event = Step | NodeProgress | Transfer | Notice | JobSubmitted | ManagedSubmitted | Output
 Report = Callable[[Event], None]
 
 

@@ -115,6 +115,7 @@ def _checked(job_id: int, cause: str = "lost") -> dict[str, Any] | None:
                 finish(job, "CANCELLED", 130, order["reason"], cause)
             else:
                 why = "the process that watched it on the head was killed, so its exit code is lost"
+                job["in_doubt"] = True  # it may well have finished
                 _died(job, why, "lost")
     elif job:  # older agents recorded no cause
         job.setdefault("cause", "cancelled" if job["status"] == "CANCELLED" else "exit")

@@ -29,7 +29,7 @@ def job_ended(job: dict[str, Any], url: str | None) -> str:
     outcome = {"SUCCEEDED": "succeeded", "CANCELLED": "was cancelled"}.get(job["status"], "failed")
     why = f": {job['reason']}" if job["reason"] else ""
     cluster = node.settings()["cluster"]
-    return _post(url, f"Job {job['id']}{name} on {cluster} {outcome} after {minutes:.1f} min{why}.")
+    return post(url, f"Job {job['id']}{name} on {cluster} {outcome} after {minutes:.1f} min{why}.")
 
 
 def halting(action: str, reason: str) -> None:
@@ -37,10 +37,10 @@ def halting(action: str, reason: str) -> None:
         with suppress(OSError):
             node.write(_TOLD, "")
         verb = "is being deleted" if action == "down" else "is stopping"
-        _post(url, f"{node.settings()['cluster']} has reached a limit ({reason}), and {verb}.")
+        post(url, f"{node.settings()['cluster']} has reached a limit ({reason}), and {verb}.")
 
 
-def _post(url: str, text: str) -> str:
+def post(url: str, text: str) -> str:
     """Slack reads `text` and Discord `content`. The headers make ntfy read `content` too."""
     import html
     from http.client import HTTPException

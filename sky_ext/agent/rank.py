@@ -11,7 +11,19 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from . import activity, buckets, conda, environment, jobs, kept, node, processes, tools, trees
+from . import (
+    activity,
+    buckets,
+    conda,
+    environment,
+    isolation,
+    jobs,
+    kept,
+    node,
+    processes,
+    tools,
+    trees,
+)
 from .wire import CHUNK, Link, Refusal
 
 # On the ordinary disk, so that it is wiped whenever what the setup installed is wiped.
@@ -82,6 +94,8 @@ class _Runner:
         try:
             bash = tools.ensure("bash")
             os.makedirs(os.path.realpath(node.WORKDIR), exist_ok=True)
+            if "left_out" in order:
+                isolation.isolate(order["workdir"], order["left_out"])
             login = environment.for_script(order["defaults"])
             if login.problem:
                 self.link.send(f"sky-ext: {login.problem}\n".encode())

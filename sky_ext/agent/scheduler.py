@@ -37,6 +37,9 @@ def _add(spec: dict[str, Any]) -> int:
     job.update(id=job_id, status="PENDING", submitted=time.time(), started=None, ended=None)
     job.update(exit_code=None, reason="", devices={})
     job.update(command=spec["run"], envs=spec["given_envs"], workdir=spec["workdir"])
+    job["share"] = spec.get("share", 0)  # of the machine; only managed jobs reserve any
+    if own := spec.get("own_copy"):
+        job["workdir"] = own["folder"]
     handover.expect(job_id, spec)
     node.save(jobs.spec_path(job_id), spec)
     node.write(jobs.log_path(job_id), "")
@@ -79,6 +82,8 @@ def advance() -> None:
                 return
             if job["status"] != "PENDING" or (job["gpus"] and gpus_awaited):
                 continue
+            if sum(each.get("share", 0) for each in (job, *started)) > 1 + _ROUNDING:
+                return
             if not (devices := _allocate(job, started)):
                 gpus_awaited = True
                 continue
@@ -86,7 +91,7 @@ def advance() -> None:
             status = "SETTING_UP" if spec["setup"] else "RUNNING"
             job.update(status=status, started=time.time(), devices=devices)
             setting_up = status == "SETTING_UP"
-            started += [job] if job["gpus"] else []
+            started += [job] if job["gpus"] or job.get("share") else []
             node.save(jobs.record_path(job["id"]), job)
             alive = node.lock(f"job-{job['id']}")
             node.detach(partial(supervisor.supervise, job, spec, advance), alive)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any
 
-from . import activity, handover, jobs, node, notify, rank, trees
+from . import activity, handover, jobs, node, notify, rank, restarts, trees
 from .joblog import JobLog
 from .wire import HEARTBEAT_SECONDS, LOST_CODE, Link, Refusal
 
@@ -39,7 +39,8 @@ class _Member:
             self.peer = Peer(number, "rank")
             self.reader, self.link = self.peer.reader, self.peer.link
         else:
-            self.reader, self.link = _fork_runner()
+            self.reader, self.writer = _fork_runner()
+            self.link = Link.over(self.reader, self.writer)
 
     def send(self, message: dict[str, Any]) -> None:
         with suppress(OSError):  # reading from it will tell that it is gone
@@ -47,8 +48,10 @@ class _Member:
 
 
 class _Gang:
-    def __init__(self, job: dict[str, Any], spec: dict[str, Any]) -> None:
+    def __init__(self, job: dict[str, Any], spec: dict[str, Any], began: float) -> None:
         self.job, self.spec = job, spec
+        self.deadline = began + (spec.get("max_seconds") or float("inf"))
+        self.lost = ""  # a node that was found gone while the job was being ended
         self.settings = node.settings()
         self.log = JobLog(jobs.log_path(job["id"]))
         self.members: dict[int, _Member] = {}
@@ -88,6 +91,8 @@ class _Gang:
             "SKYPILOT_INTERNAL_JOB_ID": str(self.job["id"]),
             "SKYPILOT_TASK_ID": f"sky-{started}_{self.settings['cluster']}_{self.job['id']}",
         }
+        if task_id := self.spec.get("task_id"):
+            env["SKYPILOT_TASK_ID"] = task_id
         if running[number]:
             env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, running[number]))
         return env
@@ -104,6 +109,8 @@ class _Gang:
             order = {"phase": phase, "script": self.spec[phase], "env": {**self.spec["env"], **env}}
             order.update(defaults=self.settings["envs"], key=self.spec["setup_key"])
             order.update(workdir=self.spec.get("workdir"), job=self.job["id"])
+            if phase == "run" and (own := self.spec.get("own_copy")):
+                order.update(workdir=own["folder"], left_out=own["left_out"])
             member.send({**order, "repeat": self.spec["repeat_setup"]})
         failed = "FAILED_SETUP" if phase == "setup" else "FAILED"
         waiting, skipped = set(envs), 0
@@ -119,6 +126,8 @@ class _Gang:
             if order_to_cancel := node.load(jobs.cancel_path(self.job["id"])):
                 cause = node.load(jobs.cause_path(self.job["id"])) or "cancelled"
                 raise _Ended("CANCELLED", 130, cause=cause, **order_to_cancel)
+            if time.monotonic() > self.deadline:
+                raise _Ended("CANCELLED", 130, cause="limit", **self.spec["at_max_seconds"])
         self.log.flush(0)
         self.job["setup_skipped"] = self.job.get("setup_skipped") or skipped == len(envs)
 
@@ -131,6 +140,8 @@ class _Gang:
         while self.members and time.monotonic() < deadline:
             for member, message in self.listen(list(self.members)):
                 problems += [f"{member.name}: {text}" for text in message.get("problems", ())]
+                if "lost" in message:
+                    self.lost = f"{member.name} was lost: {message['lost']}"
                 if "problems" in message:
                     self.drop(member)
         self.log.flush(0)
@@ -164,22 +175,23 @@ class _Gang:
     def drop(self, member: _Member) -> str:
         self.selector.unregister(member.reader)
         del self.members[member.number]
-        return member.peer.close() if member.peer else ""
+        if member.peer:
+            return member.peer.close()
+        for descriptor in (member.reader, member.writer):
+            os.close(descriptor)
+        return ""
 
 
 def supervise(job: dict[str, Any], spec: dict[str, Any], advance: Callable[[], None]) -> None:
     """`advance` starts the jobs that were waiting for this one."""
-    gang = _Gang(job, spec)
-    ended = _Ended("SUCCEEDED", 0, "", "exit")
-    try:
-        gang.work(advance)
-    except _Ended as early:
-        ended = early
-    except (Refusal, OSError) as error:
-        node.log_exception()
-        text = " ".join(error.args) if isinstance(error, Refusal) else str(error)
-        ended = _Ended("FAILED", LOST_CODE, f"the head could not run it: {text}", "lost")
-    problems = gang.end(None if ended.status == "SUCCEEDED" else ended.grace)
+    began = time.monotonic()
+    while True:
+        gang, tried = _Gang(job, spec, began), time.monotonic()
+        ended, problems = _attempt(gang, advance)
+        own_error = ended.code and ended.cause == "exit"
+        if not (own_error and restarts.prepare(job, spec, ended.code, ended.reason, gang.log)):
+            break
+        restarts.pause(job, time.monotonic() - tried)
     if ended.cause == "lost":
         _end_strays(job["id"], ended.grace)
     if spec.get("bucket_results"):
@@ -198,6 +210,22 @@ def supervise(job: dict[str, Any], spec: dict[str, Any], advance: Callable[[], N
         gang.log.remark(problem)
 
 
+def _attempt(gang: _Gang, advance: Callable[[], None]) -> tuple[_Ended, list[str]]:
+    ended = _Ended("SUCCEEDED", 0, "", "exit")
+    try:
+        gang.work(advance)
+    except _Ended as early:
+        ended = early
+    except (Refusal, OSError) as error:
+        node.log_exception()
+        text = " ".join(error.args) if isinstance(error, Refusal) else str(error)
+        ended = _Ended("FAILED", LOST_CODE, f"the head could not run it: {text}", "lost")
+    problems = gang.end(None if ended.status == "SUCCEEDED" else ended.grace)
+    if gang.lost and ended.code and ended.cause == "exit":  # the survivors often notice first
+        ended = _Ended(ended.status, LOST_CODE, gang.lost, "lost")
+    return ended, problems
+
+
 def _end_strays(job_id: int, grace: float) -> None:
     """A node's agent may have been killed while the job's processes there live on."""
     trees.end(job_id, grace)
@@ -207,7 +235,7 @@ def _end_strays(job_id: int, grace: float) -> None:
         node.detach(lambda: peers.ask_all("end_tree", job_id=job_id, grace=grace))
 
 
-def _fork_runner() -> tuple[int, Link]:
+def _fork_runner() -> tuple[int, int]:
     """The head's own rank. A fork is much quicker than a new interpreter."""
     orders, answers = os.pipe(), os.pipe()
     if os.fork() == 0:
@@ -222,4 +250,4 @@ def _fork_runner() -> tuple[int, Link]:
             os._exit(0)
     os.close(orders[0])
     os.close(answers[1])
-    return answers[0], Link.over(answers[0], orders[1])
+    return answers[0], orders[1]

@@ -1,144 +1,269 @@
-"""`queue`, `logs` and `cancel`."""
+"""`jobs launch`, `queue`, `logs`, `cancel` and `rerun`."""
 
 from __future__ import annotations
 
-import shlex
-import time
-from dataclasses import asdict
+import csv
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import click
 
-import sky_ext
+from sky_ext import jobs as api
 from sky_ext import parallel
-from sky_ext.cli import arguments, outcome, terminal
+from sky_ext.cli import jobs_output, terminal
+from sky_ext.cli import task_options as flags
+from sky_ext.cli.outcome import INTERRUPTED
+from sky_ext.cli.pools import pool
 from sky_ext.cli.progress import Progress
-from sky_ext.errors import SkyExtError, UsageError
+from sky_ext.cli.queue import ids_or_names
+from sky_ext.errors import UsageError
+
+_ROWS = 50
+_CANCEL_SECONDS = 120
+
+_selection = click.argument("chosen", metavar="[ID|NAME]...", nargs=-1, callback=ids_or_names)
+_name = click.option("-n", "--name", metavar="NAME", help="The job or sweep of this name.")
+_detach = click.option("-d", "--detach-run", "detach", is_flag=True, help="Return once submitted.")
 
 
-def _ids_or_names(_: click.Context, __: click.Parameter, words: tuple[str, ...]) -> list[int | str]:
-    found = [int(word) if word.isascii() and word.isdigit() else word for word in words]
-    if 0 in found:
-        raise click.BadParameter("Jobs are numbered from 1.")
-    return found
-
-
-_job_ids = click.argument("job_ids", metavar="[JOB]...", nargs=-1, callback=_ids_or_names)
-_STATUS_CODES = {"SUCCEEDED": 0, "FAILED": 100, "FAILED_SETUP": 100, "CANCELLED": 103}
-_UNFINISHED_CODE = 101
-_LONGEST_TEXT = 60
-
-
-@click.command()
-@arguments.clusters
-@click.option("-s", "--skip-finished", is_flag=True, help="Only waiting and running jobs.")
-@terminal.output_option
-def queue(patterns: tuple[str, ...], skip_finished: bool, output: str) -> int:
-    """List the jobs of these clusters, or of all that are up.
+@click.group()
+def jobs() -> None:
+    """Run jobs that survive the loss of their machine, and whose machines go when they end.
 
     \b
     Example:
-      sky-ext queue mycluster
+      sky-ext jobs launch --use-spot train.yaml
+      sky-ext jobs queue
     """
-    if patterns:
-        names = arguments.select(patterns, False)
-    else:
-        names = [cluster.name for cluster in sky_ext.status() if cluster.status == "UP"]
-    with Progress(quiet_steps=True) as progress:
-        answers = parallel.attempt_all(lambda name: sky_ext.queue(name, report=progress), names)
-    found, code = [], 0
-    for name, answer in zip(names, answers, strict=True):
-        if isinstance(answer, SkyExtError):
-            terminal.error(answer)
-            code = answer.exit_code
-        elif isinstance(answer, Exception):
-            raise answer
-        else:
-            found += [(name, job) for job in answer if not (skip_finished and job.ended)]
+
+
+jobs.add_command(pool)
+
+
+@jobs.command()
+@click.argument("entrypoint", metavar="FILE|COMMAND", nargs=-1, type=click.Path(readable=False))
+@terminal.yes_option
+@_detach
+@click.option("--dryrun", is_flag=True, help="Show the plan and rent nothing.")
+@terminal.output_option
+@click.option("--num-jobs", type=int, default=1, metavar="N", help="Run N copies, as a sweep.")
+@click.option("--sweep", multiple=True, metavar="NAME=A,B", help="A trial for each value.")
+@click.option("--max-parallel", type=int, metavar="N", help="A sweep's most machines. Default: 4.")
+@click.option("--trial-gpus", type=float, metavar="N", help="GPUs per trial. Default: all.")
+@click.option("-p", "--pool", metavar="NAME", help="Run on this pool's workers.")
+@click.option("--job-recovery", metavar="STRATEGY", help="EAGER_NEXT_REGION or FAILOVER.")
+@click.option("--keep-failed", metavar="TIME", help="Keep a failed job's machine this long: 30m.")
+@click.option("--max-wait", metavar="TIME", help="Wait this long for capacity. Default: 12h.")
+@click.option("-c", "--cluster", hidden=True)
+@click.option("-r", "--retry-until-up", is_flag=True, hidden=True)  # what it does anyway
+@flags.race_options
+@flags.managed_limit_options
+@flags.task_options
+def launch(entrypoint: tuple[str, ...], yes: bool, detach: bool, **options: Any) -> int:
+    """Run a task, a pipeline or a sweep, on machines that are replaced if lost.
+
+    \b
+    Example:
+      sky-ext jobs launch --use-spot --max-cost 40 train.yaml
+      sky-ext jobs launch train.yaml --sweep LR=1e-3,1e-4 --sweep BATCH=32,64
+    """
+    sweep = _grid(options["sweep"])
+    recovery = {key: options[key] for key in ("keep_failed", "max_wait") if options[key]}
+    recovery |= {"strategy": options["job_recovery"]} if options["job_recovery"] else {}
+    options["job_recovery"] = recovery or None
+    options["task_name"] = options["task_name"] or options["cluster"]
+    options["env"] = (*options["env"], *(f"{name}=${{{name}}}" for name in sweep))
+    name, tasks = flags.read_tasks(entrypoint, options)
+    keys = ("num_jobs", "max_parallel", "trial_gpus", "pool")
+    order = {"sweep": sweep, **{key: options[key] for key in keys}}
+    order["accept_unenforced"] = options["accept_unenforced_limits"]
+    if options["dryrun"]:
+        with Progress(quiet_steps=True) as progress:
+            plan = api.plan(tasks, name, report=progress, **order)
+        return jobs_output.dry_run(plan, tasks, options["output"])
+    if options["output"] == "json" and not detach:
+        raise UsageError("-o json is for a plan or a submission.", "Add --dryrun or -d.")
+    progress = Progress()
+    confirm = jobs_output.confirmation(tasks, yes, progress)
+    found = _attached(
+        progress,
+        lambda: api.launch(tasks, name, detach=detach, confirm=confirm, report=progress, **order),
+        lambda: progress.managed.ids if progress.managed else (),
+    )
+    if found is not None and options["output"] == "json":
+        terminal.print_json([vars(job) for job in found])
+    return _finish(found, detach)
+
+
+@jobs.command()
+@_selection
+@_name
+@click.option("-a", "--all", "everything", is_flag=True, help=f"All jobs, not the last {_ROWS}.")
+@click.option("-l", "--limit", type=click.IntRange(1, 10**9), metavar="N", help="The last N jobs.")
+@click.option("--skip-finished", is_flag=True, help="Only the jobs that have not ended.")
+@click.option(
+    "-s", "--status", is_flag=False, flag_value="", metavar="A,B", help="Only these statuses."
+)
+@click.option("-v", "--verbose", is_flag=True, help="Show where each job runs.")
+@click.option("-r", "--refresh", is_flag=True, hidden=True)  # it is never stale
+@terminal.output_option
+def queue(chosen: list[int | str], name: str | None, output: str, **options: Any) -> None:
+    """List managed jobs, or all trials of a sweep.
+
+    \b
+    Example:
+      sky-ext jobs queue
+      sky-ext jobs queue my-sweep --status FAILED
+    """
+    chosen, wanted = [*chosen, *filter(None, [name])], _statuses(options)
+    whole = chosen or wanted or options["everything"] or output == "json"
+    limit = options["limit"] or (None if whole else _ROWS)
+    found = api.queue(*chosen, newest=None if wanted else limit)
+    found = [job for job in found if not wanted or job.status in wanted]
+    found = found[-limit:] if limit and options["limit"] else found
     if output == "json":
-        terminal.print_json([{"cluster": name, **asdict(job)} for name, job in found])
-    elif found:
-        headers = ("CLUSTER", "ID", "NAME", "STATUS", "NODES", "GPUS", "AGE", "RAN", "COMMAND")
-        first = 0 if len(names) > 1 else 1
-        terminal.table(headers[first:], [(name, *_row(job))[first:] for name, job in found])
-    elif not code:
-        terminal.result("No jobs.")
-    return code
+        terminal.print_json([vars(job) for job in found])
+    else:
+        jobs_output.table(found, options["verbose"])
+        if found and not whole and len(found) < found[-1].id:
+            terminal.result(f"{found[-1].id - len(found)} more are not shown; --all shows them.")
 
 
-@click.command()
-@arguments.cluster
-@_job_ids
+@jobs.command()
+@_selection
+@_name
 @click.option("--follow/--no-follow", default=True, help="Stream until the job ends (default).")
 @click.option("--tail", type=click.IntRange(0), default=0, metavar="N", help="Start N lines back.")
-@click.option(
-    "--status",
-    "only_status",
-    is_flag=True,
-    help="Print the status. Exits 0 if succeeded, 100 failed, 101 unfinished, 103 cancelled.",
-)
-def logs(name: str, job_ids: list[int | str], follow: bool, tail: int, only_status: bool) -> int:
-    """Show a job's output, by id or name, or the latest job's. When following, exit with its code.
+@click.option("-r", "--refresh", is_flag=True, hidden=True)
+def logs(chosen: list[int | str], name: str | None, follow: bool, tail: int, **_: Any) -> int:
+    """Show the log of a job, of a sweep, or of the latest job. When following, exit with its code.
 
     \b
     Example:
-      sky-ext logs mycluster 2 --tail 20
+      sky-ext jobs logs 3 --tail 20
     """
-    if len(job_ids) > 1:
+    chosen = [*chosen, *filter(None, [name])]
+    if chosen[1:]:
         raise UsageError(
-            "`logs` shows one job.", "Give one id or name; `sky-ext queue` lists them."
+            "`jobs logs` shows one job or sweep. A pipeline has one log for all its tasks.",
+            "Give one id or name.",
         )
-    job_id = job_ids[0] if job_ids else None
-    try:
-        with Progress(quiet_steps=True) as progress:
-            if only_status:
-                state = sky_ext.job(name, job_id, report=progress).status
-                terminal.result(state)
-                return _STATUS_CODES.get(state, _UNFINISHED_CODE)
-            job = sky_ext.logs(name, job_id, follow=follow, tail=tail, report=progress)
-    except KeyboardInterrupt:
-        return outcome.interrupted(name, job_id)
-    if not follow:
-        return 0
-    return outcome.ended(job) if job else 1  # its end was never seen here
+    progress = Progress()
+    found = _attached(
+        progress,
+        lambda: api.logs(*chosen, follow=follow, tail=tail, report=progress),
+        lambda: [job.id for job in api.queue(*chosen)][0 if chosen else -1 :],
+    )
+    return _finish(found, False) if follow else 0
 
 
-@click.command()
-@arguments.cluster
-@_job_ids
-@click.option("-a", "--all", "everything", is_flag=True, help="All waiting and running jobs.")
+@jobs.command()
+@_selection
+@_name
+@click.option("-p", "--pool", metavar="NAME", help="All jobs of this pool.")
+@click.option("-a", "--all", "everything", is_flag=True, help="All managed jobs.")
 @terminal.yes_option
-def cancel(name: str, job_ids: list[int | str], everything: bool, yes: bool) -> None:
-    """Cancel jobs by id or name, ending their processes on every node.
+def cancel(
+    chosen: list[int | str], name: str | None, pool: str | None, everything: bool, yes: bool
+) -> int:
+    """Cancel jobs or sweeps, and wait until their machines are gone.
 
     \b
     Example:
-      sky-ext cancel mycluster 2
+      sky-ext jobs cancel 3
     """
-    if bool(job_ids) == everything:
-        raise UsageError(
-            "Give either job ids, names or --all.", f"`sky-ext queue {name}` lists the jobs."
-        )
-    if everything and not yes:
-        terminal.confirm(f"Cancel all jobs on {name}?")
-    with Progress(quiet_steps=True) as progress:
-        cancelled = sky_ext.cancel(name, job_ids or None, report=progress)
-    ids = [each for each in job_ids if isinstance(each, int)]
-    for job_id in dict.fromkeys([*ids, *cancelled]):
-        terminal.say(f"Job {job_id} {'is cancelled' if job_id in cancelled else 'had ended'}.")
-    if not (ids or cancelled):
-        terminal.say("No job was waiting or running.")
+    chosen = [*chosen, *filter(None, [name])]
+    if not (yes or chosen) and bool(pool) != everything:
+        terminal.confirm(f"Cancel all managed jobs{f' in {pool}' if pool else ''}?")
+    if not (ids := api.cancel(*chosen, pool=pool, everything=everything)):
+        terminal.say("No such job was waiting or running.")
+        return 0
+    terminal.say(f"Cancelling {jobs_output.named(ids)}. This goes on if you leave.", dim=True)
+    parallel.within(_CANCEL_SECONDS, lambda: api.wait(*ids))
+    return jobs_output.cancelled(api.queue(*ids))
 
 
-def _row(job: sky_ext.Job) -> tuple[object, ...]:
-    now = time.time()
-    ran = terminal.duration((job.ended or now) - job.started) if job.started else "-"
-    age = terminal.duration(now - job.submitted)
-    envs = [f"{name}={shlex.quote(_short(value))}" for name, value in job.envs.items()]
-    command = " ".join([*envs, _short("; ".join((job.command or "-").strip().splitlines()))])
-    last = f"{command} ({job.reason})" if job.reason else command
-    return job.id, job.name or "-", job.status, job.num_nodes, f"{job.gpus:g}", age, ran, last
+@jobs.command()
+@_selection
+@_name
+@terminal.yes_option
+@_detach
+@flags.secret_options
+def rerun(
+    chosen: list[int | str], name: str | None, yes: bool, detach: bool, **options: Any
+) -> int:
+    """Run a job, or the trials of a sweep, again if they did not succeed.
+
+    They keep their ids, files and price ceiling. Once all had ended, max_cost counts anew.
+
+    \b
+    Example:
+      sky-ext jobs rerun my-sweep
+    """
+    if not (chosen := [*chosen, *filter(None, [name])]):
+        raise UsageError("Give a job's id or a sweep's name.", "`sky-ext jobs queue` lists them.")
+    ended = [job for job in api.queue(*chosen) if job.status.is_final]
+    if not (ids := [job.id for job in ended if job.status != "SUCCEEDED"]):
+        terminal.say("None of these has failed or been cancelled.")
+        return 0
+    if not yes:
+        terminal.confirm(f"Run {jobs_output.named(ids)} again?")
+    found: list[api.ManagedJob] | None = api.rerun(*ids, secrets=flags.read_secrets(options))
+    if not detach:
+        progress = Progress()
+        found = _attached(progress, lambda: api.logs(*ids, report=progress), lambda: ids)
+    return _finish(found, detach)
 
 
-def _short(text: str) -> str:
-    """JSON has the whole."""
-    return text if len(text) <= _LONGEST_TEXT else f"{text[: _LONGEST_TEXT - 3]}..."
+def _attached(
+    progress: Progress, call: Callable[[], list[api.ManagedJob]], ids: Callable[[], Sequence[int]]
+) -> list[api.ManagedJob] | None:
+    """None after Ctrl-C, which ends only the following."""
+    try:
+        with progress:
+            return call()
+    except KeyboardInterrupt:
+        if not (known := ids()):
+            raise
+        terminal.say("\nDetached. The work goes on.")
+        jobs_output.detached(api.queue(*known))
+        return None
+
+
+def _finish(found: list[api.ManagedJob] | None, detach: bool) -> int:
+    if found is None:
+        return INTERRUPTED
+    if detach:
+        jobs_output.detached(found)
+        return 0
+    return jobs_output.ended(found)
+
+
+def _grid(pairs: Sequence[str]) -> dict[str, list[str]]:
+    """Values are text as typed. One that holds a comma goes in double quotes."""
+    grid: dict[str, list[str]] = {}
+    for pair in pairs:
+        name, _, text = pair.partition("=")
+        try:
+            values = next(csv.reader([text], skipinitialspace=True, strict=True))
+        except csv.Error:
+            values = []
+        if not values or ("" in values and '""' not in text):
+            raise UsageError(
+                f"--sweep {pair[:60]!r} lacks a value, or has a stray comma or quote.",
+                """Write --sweep LR=0.1,0.01. Quote a value with a comma: 'S="1,2","3,4"'.""",
+            )
+        if (name := name.strip()) in grid:
+            raise UsageError(f"--sweep names {name} twice.", f"Write --sweep {name}=A,B,C.")
+        grid[name] = values
+    return grid
+
+
+def _statuses(options: dict[str, Any]) -> set[api.JobStatus]:
+    words = {word.strip().upper() for word in (options["status"] or "").split(",")} - {""}
+    if unknown := words - set(api.JobStatus):
+        raise UsageError(f"{min(unknown)!r} is no status.", f"Use {', '.join(api.JobStatus)}.")
+    wanted = set(map(api.JobStatus, words))
+    if options["skip_finished"] or options["status"] == "":
+        return {each for each in wanted or api.JobStatus if not each.is_final}
+    return wanted

@@ -153,7 +153,7 @@ class _Confirmation:
 def _dry_run(plan: Plan, task: sky_ext.Task, output: str) -> int:
     from sky_ext.cli.plan import as_json, show
 
-    for notice in task.notices:
+    for notice in task.cluster_notices:
         terminal.say(notice)
     if output == "json":
         terminal.print_json(as_json(plan))

@@ -27,6 +27,7 @@ class Progress:
 
     def __init__(self, quiet_steps: bool = False) -> None:
         self.job: events.JobSubmitted | None = None
+        self.managed: events.ManagedSubmitted | None = None
         self._quiet_steps = quiet_steps  # for commands that are usually over at once
         self._live = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
         self._lock = threading.RLock()
@@ -65,6 +66,10 @@ class Progress:
                 self._on_transfer(event)
             elif isinstance(event, events.NodeProgress):
                 self._on_node(event)
+            elif isinstance(event, events.ManagedSubmitted):
+                self.managed, (first, *more) = event, event.ids
+                ids = f"s {first} to {more[-1]}" if more else f" {first}"
+                self._on_news(events.Notice(f"Submitted {event.name} as managed job{ids}."))
             else:
                 self._on_news(event)
 

@@ -132,7 +132,7 @@ def _remarks(cluster: Cluster) -> list[str]:
         return [f"{cluster.reason}. It is another owner's ({cluster.owner}), and is left alone."]
     if cluster.status == "ORPHAN":
         return [f"{cluster.reason}. It has no record; `sky-ext down {cluster.name}` deletes it."]
-    remarks = [cluster.reason]
+    remarks = [cluster.reason, f"belongs to {cluster.keeper}" if cluster.keeper else ""]
     if cluster.limits:
         spent = f"; {terminal.money(cluster.spent or 0)} spent so far"
         remarks.append(limits_text(cluster.limits) + (spent if cluster.limits["max_cost"] else ""))
@@ -143,10 +143,15 @@ def _remarks(cluster: Cluster) -> list[str]:
 
 def _controller() -> None:
     controller = sky_ext.controller_status()
+    work = []
     if controller.collecting:
-        process = f"process {controller.pid}" if controller.pid else "starting"
-        what = f"collecting logs and results from {', '.join(controller.collecting)}"
-        terminal.result(f"Controller ({process} on this computer): {what}")
+        work.append(f"collecting logs and results from {', '.join(controller.collecting)}")
+    if controller.managing:
+        more = f" and {len(controller.managing) - 5} more" * bool(controller.managing[5:])
+        work.append(f"looking after {', '.join(controller.managing[:5])}{more}")
+    if work:
+        process = f"process {controller.pid}" if controller.pid else "not running"
+        terminal.result(f"Controller ({process} on this computer): {'; '.join(work)}")
 
 
 def _services(patterns: Sequence[str]) -> None:

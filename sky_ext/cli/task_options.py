@@ -46,7 +46,7 @@ _KEY_FLAGS = {
 }
 _OVERRIDES = (
     *(flag[2:].replace("-", "_") for flag in _KEY_FLAGS),
-    *("instance_type", "use_spot", "ports", "race", "race_after"),
+    *("instance_type", "use_spot", "ports", "race", "race_after", "job_recovery"),
 )
 
 
@@ -107,9 +107,36 @@ limit_options = _all(
     click.option("--gpu-idle", metavar="TIME", help="End a job whose GPUs stay at 0% this long."),
 )
 
+managed_limit_options = _all(
+    click.option(
+        "-i",
+        "--idle-minutes-to-autostop",
+        "--idle-minutes",
+        "idle_minutes",
+        metavar="MINUTES",
+        help="With the controller away, a machine stops after this long idle. Default: 5.",
+    ),
+    click.option("--down", is_flag=True, hidden=True),  # the controller deletes them anyway
+    click.option("--max-cost", metavar="DOLLARS", help="The most for all machines together."),
+    click.option("--max-duration", metavar="TIME", help="The most for a job, over all attempts."),
+    click.option("--gpu-idle", metavar="TIME", help="End a job whose GPUs do nothing this long."),
+    click.option(
+        "--accept-unenforced-limits",
+        is_flag=True,
+        help="Allow machines that cannot enforce the limits.",
+    ),
+)
+
 
 def read_task(entrypoint: Sequence[str], options: Options, is_file: bool = False) -> Task:
     """The task of a file or a command, with the flags applied."""
+    return read_tasks(entrypoint, options, pipeline=False, is_file=is_file)[1][0]
+
+
+def read_tasks(
+    entrypoint: Sequence[str], options: Options, pipeline: bool = True, is_file: bool = False
+) -> tuple[str | None, list[Task]]:
+    """A pipeline's name, if it has one, and the tasks."""
     from sky_ext.task import reader, variables
 
     given = {name: options[name] for name in _OVERRIDES if options.get(name) not in (None, ())}
@@ -120,14 +147,20 @@ def read_task(entrypoint: Sequence[str], options: Options, is_file: bool = False
         pairs, files = options.get(kind, ()), options.get(f"{kind}_file", ())
         given[f"{kind}s"], more = variables.from_flags(f"--{kind}", pairs, files)
         notices += more
-    if path := Path(entrypoint[0]).expanduser() if is_file else _task_file(entrypoint):
-        task = reader.read_file(path, given, label=_flag)
+    name = None
+    if not (path := Path(entrypoint[0]).expanduser() if is_file else _task_file(entrypoint)):
+        tasks = [reader.read_mapping({"run": _command(entrypoint)}, given, label=_flag)]
+    elif pipeline:
+        name, tasks = reader.read_pipeline(path, given, label=_flag)
     else:
-        task = reader.read_mapping({"run": _command(entrypoint)}, given, label=_flag)
+        tasks = [reader.read_file(path, given, label=_flag)]
     files = [*options.get("secret_file", ()), *options.get("env_file", ())]
-    sources = (*(Path(file).expanduser().absolute() for file in files), *task.sources)
-    task = replace(task, limits=_limits(task, options), sources=sources)
-    return replace(task, notices=(*task.notices, *notices))
+    sources = tuple(Path(file).expanduser().absolute() for file in files)
+    tasks = [replace(task, limits=_limits(task, options)) for task in tasks]
+    return name, [
+        replace(task, sources=(*sources, *task.sources), notices=(*task.notices, *notices))
+        for task in tasks
+    ]
 
 
 def read_limits(options: Options) -> Limits:

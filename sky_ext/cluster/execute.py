@@ -33,7 +33,7 @@ def exec(
     model the cluster has.
     """
     config = reader.load(report)
-    for notice in task.notices:
+    for notice in task.cluster_notices:
         report(Notice(notice))
     if not task.run:
         raise errors.TaskError("The task has nothing to run.", "Give it `run`, or a command.")

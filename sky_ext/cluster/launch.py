@@ -41,7 +41,7 @@ def launch(
     the plan's ceiling. Without it the plan is accepted, and its ceiling is final.
     """
     config, name = reader.load(report), lookup.cluster_name(task, name)
-    for notice in task.notices:
+    for notice in task.cluster_notices:
         report(Notice(notice))
     prepare.check_inputs(task)
     if task.service:
@@ -77,7 +77,8 @@ def bring_up(
 ) -> Fleet:
     """Steps 1 and 2 for a new cluster, in turn or in a race, until an offer works.
 
-    Hold the name's lock. A race is several rents and one claim.
+    Hold the name's lock. A race is several rents and one claim. `amend` may reorder the
+    offers, or leave some out.
     """
 
     def try_offer(entrant: race.Entrant) -> Fleet:

@@ -14,7 +14,7 @@ from sky_ext.cluster.jobs.setup_key import setup_key
 from sky_ext.cluster.nodes import files
 from sky_ext.cluster.nodes.fleet import Fleet
 from sky_ext.config import Config
-from sky_ext.errors import UsageError
+from sky_ext.errors import TaskError, UsageError
 from sky_ext.events import Notice, Report
 from sky_ext.state import rentals
 from sky_ext.state.records import Rental
@@ -24,6 +24,8 @@ from sky_ext.task.stored import StoredTask
 
 def check_inputs(task: Task) -> None:
     """Raise for what can be known to fail before anything is rented."""
+    if task.pool:
+        raise TaskError("The task describes a pool.", "Use `sky-ext jobs pool apply`.")
     files.uploads(task)
     check.check(task)
     results.buckets(task)

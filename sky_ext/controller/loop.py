@@ -14,25 +14,27 @@ from sky_ext import home
 from sky_ext.cluster.jobs import logcopy
 from sky_ext.controller import collector, losers
 from sky_ext.serve import reconcile as serving
-from sky_ext.state import controller, inbox, rentals
+from sky_ext.state import book, controller, inbox, rentals
 
 log = logging.getLogger("sky_ext.controller")
 
-_TICK = 0.5
+_TICK = 0.25
 _PAUSE_AFTER_CRASH = 30
 _LOG_BYTES = 1 << 20
 
 
 def work() -> dict[str, Callable[[], None]]:
     """From the records alone, so that a crash or a sleep loses nothing."""
-    return (
-        serving.work()
-        | {
-            f"collect {rental.name_on_cloud}": partial(collector.watch, rental)
-            for rental in controller.to_collect()
-        }
-        | {f"delete {each.name_on_cloud}": partial(losers.watch, each) for each in rentals.spares()}
-    )
+    found = serving.work()
+    for rental in controller.to_collect():
+        found[f"collect {rental.name_on_cloud}"] = partial(collector.watch, rental)
+    for rental in rentals.spares():
+        found[f"delete {rental.name_on_cloud}"] = partial(losers.watch, rental)
+    if book.has_work():
+        from sky_ext.controller import managed  # which loads the whole launcher
+
+        found |= managed.work()
+    return found
 
 
 def serve() -> None:
@@ -44,6 +46,7 @@ def serve() -> None:
     file = RotatingFileHandler(path, maxBytes=_LOG_BYTES, backupCount=1, delay=True)
     logging.basicConfig(handlers=[file], format="%(asctime)s %(message)s")
     log.setLevel(logging.INFO)
+    logging.getLogger("paramiko").setLevel(logging.CRITICAL)  # a traceback for each failed login
     threads: dict[str, threading.Thread] = {}
     while controller.is_me():
         threads = {name: thread for name, thread in threads.items() if thread.is_alive()}

@@ -11,6 +11,8 @@ from sky_ext.provision.offers import Feature
 from sky_ext.provision.registry import Cloud
 from sky_ext.task.model import Limits, Task
 
+NOT_RESTARTED = "A job that loses its spot machine is not restarted, as one from `jobs launch` is."
+
 
 def about(
     choice: Choice, cloud: Cloud, task: Task, limits: Limits, sync_interval: float
@@ -44,7 +46,7 @@ def _hardware(choice: Choice, cloud: Cloud) -> Iterator[str]:
     if offer.cuda and images.too_old_for_torch(offer.cuda, offer, request):
         yield images.torch_warning(offer.cuda)
     if offer.spot:
-        yield "A job that loses its spot machine is not restarted."
+        yield NOT_RESTARTED
     if offer.stock == "none":
         yield f"{cloud.title} reports this as sold out, so the launch may well fail."
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from sky_ext import home
 from sky_ext.errors import SkyExtError
-from sky_ext.state import inbox, jobs, locks, rentals, services
+from sky_ext.state import book, inbox, jobs, locks, rentals, services
 from sky_ext.state.records import Phase, Rental
 
 LOCK_DESCRIPTOR = 3
@@ -23,6 +23,7 @@ class Controller:
     pid: int | None  # None when it is not running
     collecting: tuple[str, ...]  # the clusters whose jobs it follows
     stranded: tuple[str, ...]  # those that are off, with results that it could not fetch
+    managing: tuple[str, ...] = ()  # the managed jobs, sweeps and pools that are not over
 
 
 def controller_status() -> Controller:
@@ -32,9 +33,10 @@ def controller_status() -> Controller:
     holders = (
         [each for each in rentals.present() if each.name_on_cloud in unfetched] if unfetched else []
     )
-    return Controller(
-        _pid(), collecting, tuple(each.name for each in holders if not each.meter.running)
-    )
+    stranded = tuple(each.name for each in holders if not each.meter.running)
+    with book.reading() as records:
+        managing = tuple(dict.fromkeys(batch.title for batch in records.batches()))
+    return Controller(_pid(), collecting, stranded, managing)
 
 
 def to_collect() -> list[Rental]:
@@ -53,7 +55,7 @@ def to_collect() -> list[Rental]:
 
 
 def has_work() -> bool:
-    return bool(to_collect() or rentals.spares() or services.awake())
+    return book.has_work() or bool(to_collect() or rentals.spares() or services.awake())
 
 
 def revive_controller() -> None:

@@ -28,9 +28,17 @@ class Taken(StateError):
 
 def read(kind: type[T], query: str, *parameters: Any) -> list[T]:
     """The records in the one column of JSON that the query selects."""
-    with _open() as database, _readable(database) as source:
+    with snapshot() as source:
         rows = source.execute(query, parameters)
         return [codec.decode(kind, json.loads(text)) for (text,) in rows]
+
+
+@contextmanager
+def snapshot() -> Iterator[sqlite3.Connection]:
+    """For reads that must agree with each other."""
+    with _open() as database, _readable(database) as source:
+        source.execute("BEGIN")
+        yield source
 
 
 @contextmanager

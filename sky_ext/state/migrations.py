@@ -6,6 +6,19 @@ import json
 import sqlite3
 from typing import Any
 
+_MANAGED = (
+    "TABLE batches (id INTEGER PRIMARY KEY, name, kind, live, awake, data)",
+    "TABLE machines (name TEXT PRIMARY KEY, batch, crew, live, data)",
+    "TABLE managed (id INTEGER PRIMARY KEY, batch, crew, machine, share, status, live, data)",
+    "INDEX live_batches ON batches (id) WHERE live",
+    "INDEX awake_batches ON batches (id) WHERE awake",
+    "INDEX live_machines ON machines (name, crew) WHERE live",
+    "INDEX machines_by_batch ON machines (batch)",
+    "INDEX jobs_by_crew ON managed (crew, machine, status, share) WHERE live",
+    "INDEX jobs_by_machine ON managed (machine) WHERE machine NOT NULL",
+    "INDEX jobs_by_batch ON managed (batch, live, status)",
+)
+
 
 def _create(database: sqlite3.Connection) -> None:
     for table in (
@@ -36,6 +49,8 @@ def _key_by_rental(database: sqlite3.Connection) -> None:
         database.execute(f"CREATE TABLE {table} (name TEXT PRIMARY KEY, data TEXT NOT NULL)")
     database.execute("CREATE TABLE keepers (cluster TEXT PRIMARY KEY, data TEXT NOT NULL)")
     database.execute("CREATE INDEX by_name ON rentals (name)")
+    for definition in _MANAGED:
+        database.execute(f"CREATE {definition}")
     present = "SELECT name_on_cloud FROM rentals WHERE claimed AND ended IS NULL"
     for (name,) in database.execute(present).fetchall():
         unknown_jobs = json.dumps({"key": "", "name_on_cloud": name})

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from sky_ext.task import candidates, keys, mounts, race, resources, results, service, tree
+from sky_ext.task import candidates, keys, managed, mounts, race, resources, results, service, tree
 from sky_ext.task.forms import Fields, Form, suggest
 from sky_ext.task.problems import Report
 from sky_ext.task.tree import Node
@@ -30,6 +30,8 @@ _CLEARABLE = (
     *("ports", "min_cuda", "max_hourly_cost", *resources.PLACE),
 )
 
+_MOST_TASKS = 50
+
 Contents = dict[str, Any]  # for `Task(**contents)`. Task imports this module, not the reverse.
 Label = Callable[[str], str]  # what messages call an override
 Review = Callable[[Fields, Report], None]
@@ -37,8 +39,28 @@ Review = Callable[[Fields, Report], None]
 
 def of_file(path: Path, overrides: Mapping[str, Any], label: Label = str) -> Contents:
     report = Report(str(path))
-    contents = _read(_document(path, report), _flags(overrides, label, report), report)
+    _, (document, *others) = _documents(path, report)
+    if others:
+        report.fatal(
+            others[0].line,
+            "A second YAML document makes a pipeline.",
+            "Run it with `sky-ext jobs launch`, or put each task in a file of its own.",
+        )
+    contents = _read(document, _flags(overrides, label, report), report)
     return {**contents, "sources": (path.absolute(),)}
+
+
+def of_pipeline(
+    path: Path, overrides: Mapping[str, Any], label: Label = str
+) -> tuple[str | None, list[Contents]]:
+    """Its name, and its tasks. The overrides reach every one."""
+    report = Report(str(path))
+    name, documents = _documents(path, report)
+    flags = _flags(overrides, label, report)
+    if documents[1:]:
+        name = flags.pop("name", name)
+    tasks = [_read(document, flags, report) for document in documents]
+    return name, [{**contents, "sources": (path.absolute(),)} for contents in tasks]
 
 
 def of_mapping(
@@ -54,11 +76,13 @@ def check_file(path: Path, review: Review) -> tuple[str, ...]:
     `review` adds what only the layers above know, such as which clouds are installed.
     """
     report = Report(str(path))
-    _read(_document(path, report), Fields(), report, review)
+    for document in _documents(path, report)[1]:
+        _read(document, Fields(), report, review)
     return report.notices
 
 
-def _document(path: Path, report: Report) -> Node:
+def _documents(path: Path, report: Report) -> tuple[str | None, list[Node]]:
+    """A pipeline's name, if it has one, and the tasks."""
     from sky_ext.task import yaml_file  # a plain command has no use for YAML
 
     documents = yaml_file.documents(path, report)
@@ -69,16 +93,23 @@ def _document(path: Path, report: Report) -> Node:
             report.fatal(
                 each.line, "A non-breaking space follows the colon.", "Type a plain space."
             )
-    if len(documents) > 1 and _is_header(documents[0]):
-        header, task, *others = documents
-        documents = [_named_by(header, task, report), *others]
-    if len(documents) > 1:
+    first, *others = documents
+    execution = first.value.get("execution") if isinstance(first.value, dict) else None
+    if execution and execution.value == "parallel":
         report.fatal(
-            documents[1].line,
-            "A second YAML document makes a pipeline, which is not supported.",
-            "Put each task in a file of its own, and launch or exec them in turn.",
+            execution.line,
+            "A job group is not supported: its tasks would have to start, find each other and be "
+            "recovered together, across clouds that share no network.",
+            "Launch each task as a job of its own, or use one task with num_nodes.",
         )
-    return documents[0]
+    if len(others) > _MOST_TASKS:
+        cause = f"The pipeline is past the limit of {_MOST_TASKS} tasks."
+        report.fatal(others[-1].line, cause, "Split it, or use `jobs launch --sweep`.")
+    if not (others and isinstance(first.value, dict) and _is_header(first)):
+        return None, documents
+    if not others[1:]:
+        return None, [_named_by(first, others[0], report)]
+    return keys.KEYS["name"].form.read(first.value["name"], "name", report), others
 
 
 def _is_header(document: Node) -> bool:
@@ -132,6 +163,8 @@ def _read(root: Node, flags: Fields, report: Report, review: Review | None = Non
     served = service.build(fields.get("service"), found, report)
     wanted = results.build(fields.get("results", Fields()), variables, report, offline)
     wanted.update(results.build(flags.get("results", Fields()), variables, report, offline))
+    recovery = managed.recovery(fields.get("resources", Fields()), flags, report)
+    pool = managed.pool(fields.get("pool"), report)
     if review:
         review(fields, report)
     else:
@@ -159,6 +192,8 @@ def _read(root: Node, flags: Fields, report: Report, review: Review | None = Non
         "cloud_settings": _cloud_settings(fields, flags),
         "results": wanted,
         "notify": given.get("notify"),
+        "recovery": recovery,
+        "pool": pool,
         "notices": report.notices,
     }
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from sky_ext.task import mounts, race, resources, results, service, values, variables
+from sky_ext.task import managed, mounts, race, resources, results, service, values, variables
 from sky_ext.task.forms import Key, Schema, Section, Settings, ignored, refused
 from sky_ext.task.limits import NO_HOOKS
 
@@ -37,7 +37,7 @@ KEYS = {
     "notify": Key(results.NOTIFY, "A webhook that is told when the job ends or a limit fires."),
     "service": Key(service.FORM, "For `serve up`: the probe, the replicas and access."),
     "config": Key(_CONFIG, "A section per cloud, over the one in config.yaml."),
-    "pool": refused("Remove it, launch one cluster, and queue jobs on it with `sky-ext exec`."),
+    "pool": Key(managed.POOL, "For `jobs pool apply`: how many workers."),
     "event_callback": refused("Use `notify`, which posts to a webhook when the job ends."),
     "api_server_access": ignored("There is no API server."),
     "inputs": ignored(_NO_ESTIMATES),

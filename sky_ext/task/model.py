@@ -15,6 +15,8 @@ from sky_ext.task.parts import (
     Bucket,
     GitSource,
     Limits,
+    PoolSize,
+    Recovery,
     RegistryLogin,
     Resources,
 )
@@ -27,6 +29,8 @@ __all__ = [
     "Bucket",
     "GitSource",
     "Limits",
+    "PoolSize",
+    "Recovery",
     "RegistryLogin",
     "Resources",
     "Task",
@@ -56,8 +60,16 @@ class Task:
     race: int | None = None  # how many offers may be rented at once; None: as in config.yaml
     race_after: float | None = None  # seconds between one entrant of a race and the next
     service: ServiceSpec | None = None
+    recovery: Recovery | None = None
+    pool: PoolSize | None = None
     # The task file and the env files, in which a controller can find the secrets again.
     sources: tuple[Path, ...] = field(default=(), compare=False)
+
+    @property
+    def cluster_notices(self) -> tuple[str, ...]:
+        """For `launch` and `exec`."""
+        ignored = "resources.job_recovery is ignored. `sky-ext jobs launch` recovers a job."
+        return (*self.notices, ignored) if self.recovery else self.notices
 
     @property
     def local_results(self) -> dict[str, Path]:

@@ -116,3 +116,26 @@ class RegistryLogin:
     server: str
     username: str
     password: str = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Recovery:
+    """`resources.job_recovery`, for managed jobs. Times are in seconds."""
+
+    strategy: Literal["EAGER_NEXT_REGION", "FAILOVER"] = "EAGER_NEXT_REGION"
+    max_restarts: int = 0  # after the job's own errors
+    exit_codes: tuple[int, ...] = ()  # these restart it without using up `max_restarts`
+    max_wait: float = 12 * 3600  # for capacity, or for a machine that does not answer
+    keep_failed: float = 0  # how long a failed job's machine stays
+
+
+@dataclass(frozen=True)
+class PoolSize:
+    """The top-level `pool`. A fixed size has the same bound on both sides."""
+
+    start: int
+    least: int
+    most: int
+    queue_length: int = 1  # more waiting jobs than this add a worker, and fewer drop one
+    up_seconds: float = 300
+    down_seconds: float = 1200

@@ -20,3 +20,10 @@ def read_mapping(
     mapping: Mapping[str, Any], overrides: Mapping[str, Any], *, label: Label = str
 ) -> Task:
     return Task(**contents.of_mapping(mapping, overrides, label))
+
+
+def read_pipeline(
+    path: Path, overrides: Mapping[str, Any], *, label: Label = str
+) -> tuple[str | None, list[Task]]:
+    name, tasks = contents.of_pipeline(path, overrides, label)
+    return name, [Task(**each) for each in tasks]

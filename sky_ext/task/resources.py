@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from sky_ext.task import limits, values
+from sky_ext.task import limits, managed, values
 from sky_ext.task.accelerators import NO_TPUS, Accelerators
 from sky_ext.task.forms import Either, Key, ListOf, MapOf, Scalar, Section, ignored, refused
 from sky_ext.task.ports import Ports
@@ -11,7 +11,7 @@ from sky_ext.task.problems import Invalid
 PLACE = ("cloud", "region", "zone")
 # Their second part is a context or a pool, whose name may hold slashes.
 _NO_ZONES = ("k8s", "kubernetes", "ssh")
-_NO_RECOVERY = "A preempted or failed job is not started again."
+_RECOVERY = Key(managed.RECOVERY, "For `jobs launch`: a strategy, or a mapping.")
 _NO_PRIORITY = "Jobs run in the order of their arrival."
 INTERNAL = "SkyPilot writes it for its own use."
 
@@ -67,8 +67,8 @@ KEYS = {
     **limits.KEYS,
     "network_tier": ignored("Nodes get the network that comes with their machine."),
     "local_disk": ignored("Use disk_size for the space that a job needs."),
-    "job_recovery": ignored(_NO_RECOVERY),
-    "spot_recovery": ignored(_NO_RECOVERY),
+    "job_recovery": _RECOVERY,
+    "spot_recovery": _RECOVERY,
     "priority": ignored(_NO_PRIORITY),
     "priority_class": ignored(_NO_PRIORITY),
     "accelerator_args": refused(NO_TPUS),

@@ -6,7 +6,7 @@ import pytest
 @pytest.mark.parametrize(
     ("words", "advice"),
     [
-        ("jobs launch task.yaml", "sky-ext exec"),
+        ("jobs launch task.yaml --job-group g", "no job groups"),
         ("serve logs web --sync-down", "--no-follow"),
         ("launch --async true", "Use -d"),
         ("exec train true --async", "Use -d"),

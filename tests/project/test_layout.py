@@ -16,6 +16,7 @@ LAYERS = [
     "cli",
     "controller",
     "serve",
+    "managed",
     "cluster",
     "planner",
     "provision",
@@ -98,7 +99,7 @@ def test_the_api_is_closed():
     public = {name: getattr(sky_ext, name) for name in sky_ext.__all__}
     returned = [getattr(each, "__annotations__", {}).get("return", "") for each in public.values()]
 
-    assert sorted(public) == sorted(sky_ext._HOMES)
+    assert sorted(public) == sorted([*sky_ext._HOMES, *sky_ext._PARTS])
     assert set(re.findall(r"\b[A-Z]\w+", " ".join(returned))) - {"None", "Path"} <= public.keys()
 
 

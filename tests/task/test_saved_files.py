@@ -125,7 +125,7 @@ def test_a_script_that_yaml_joins_into_one_line_draws_a_warning(read):
         ("run: [a, b]", "run cannot be a list"),
         ("run: a\n---\nrun: b", "line 3: A second YAML document makes a pipeline"),
         ("name: a\n---\nrun: b\n---\nrun: c", "line 5: A second YAML document makes a pipeline"),
-        ("name: a\nexecution: parallel\n---\nrun: b", "line 4: A second YAML document"),
+        ("name: a\nexecution: parallel\n---\nrun: b", "line 2: A job group is not supported"),
         ("name:\xa0a\n---\nrun: b", "line 1: A non-breaking space follows the colon"),
         ("name: [a]\n---\nrun: b", "line 1: name cannot be a list"),
         ("name: a\n---\necho hello", "line 3: This is not a task"),

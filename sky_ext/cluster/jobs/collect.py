@@ -6,9 +6,11 @@ import json
 import posixpath
 import threading
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import replace
+from pathlib import Path
 
 from sky_ext import errors, home, waiting
 from sky_ext.agent.wire import LOST_CODE
@@ -42,7 +44,9 @@ def awaited(nodes: Fleet, report: Report, only: int | None = None) -> bool:
             jobs.collected(each)
         if not job or only not in (None, job.id) or not (job.started or job.ended):
             continue
-        _copy_log(nodes, job, answers[each.key]["log_size"], logcopy.PART_BYTES)
+        copy_log(
+            nodes.head, job.id, logcopy.path(nodes.rental, job.id), answers[each.key]["log_size"]
+        )
         try:
             if job.ended:
                 _finish(nodes, each, job, report)
@@ -100,7 +104,7 @@ def _save_all(nodes: Fleet, keeps_disk: bool, report: Report) -> None:
         ours = {answer["id"]: waited[key] for key, answer in answers.items()}
         for job in reversed(listed):
             if job.started and (job.id in ours or "" in waited):
-                _copy_log(nodes, job, None, _BRIEF_BYTES)
+                copy_log(nodes.head, job.id, logcopy.path(nodes.rental, job.id), most=_BRIEF_BYTES)
         if keeps_disk and any(each.results for each in ours.values()):
             nodes.head.call("keep_results")
         for job in (job for job in listed if job.id in ours):
@@ -113,14 +117,23 @@ def _cut_short(job: Job) -> Job:
     return replace(ended, status="FAILED", exit_code=LOST_CODE)
 
 
-def _copy_log(nodes: Fleet, job: Job, size: int | None, most: int) -> None:
+def copy_log(
+    head: Agent,
+    job_id: int,
+    file: Path,
+    size: int | None = None,
+    most: int = logcopy.PART_BYTES,
+    attempt: str = "",
+) -> None:
     """Nothing is to do while a command that follows the job is writing the copy."""
-    with logcopy.opened(nodes.rental, job.id) as copy:
+    with logcopy.opened(file) as copy:
         try:
+            if copy:
+                copy.turn_to(attempt)
             if copy and copy.offset != size:
-                copy.fetch(nodes.head, job.id, most)
+                copy.fetch(head, job_id, most)
         except OSError as error:
-            raise home.unwritable(logcopy.path(nodes.rental, job.id), error) from error
+            raise home.unwritable(file, error) from error
 
 
 def _finish(nodes: Fleet, waited: Awaited, job: Job, report: Report) -> None:
@@ -134,7 +147,7 @@ def _finish(nodes: Fleet, waited: Awaited, job: Job, report: Report) -> None:
         if waited not in jobs.awaited(rental.name_on_cloud):
             recall(rental, job, report)
             return
-        remarks = _fetch(nodes.head, waited, job, report)
+        remarks = fetch(nodes.head, waited.results, waited.workdir, job.id, report)
         with suppress(errors.StateError):
             text = json.dumps({"format": 1, "remarks": remarks})
             home.write(logcopy.remarks_path(rental, job.id), text)
@@ -143,7 +156,10 @@ def _finish(nodes: Fleet, waited: Awaited, job: Job, report: Report) -> None:
         jobs.collected(waited)
 
 
-def _fetch(head: Agent, waited: Awaited, job: Job, report: Report) -> list[tuple[str, bool]]:
+def fetch(
+    head: Agent, results: Mapping[str, Path], workdir: str | None, job_id: int, report: Report
+) -> list[tuple[str, bool]]:
+    """Returns what it reported: each text, and whether it is a warning."""
     remarks = []
 
     def say(event: Event) -> None:
@@ -152,12 +168,12 @@ def _fetch(head: Agent, waited: Awaited, job: Job, report: Report) -> list[tuple
         report(event)
 
     _passive(head).call("restore_results")
-    for path, folder in waited.results.items():
-        fetched = downloads.collect(head, posixpath.join(waited.workdir or "", path), folder, say)
+    for path, folder in results.items():
+        fetched = downloads.collect(head, posixpath.join(workdir or "", path), folder, say)
         if fetched.matched:
-            say(Notice(f"The result {path} of job {job.id} is in {fetched.path}."))
+            say(Notice(f"The result {path} of job {job_id} is in {fetched.path}."))
         else:
-            say(Notice(f"The result {path} of job {job.id} was not found on the head.", True))
+            say(Notice(f"The result {path} of job {job_id} was not found on the head.", True))
     return remarks
 
 

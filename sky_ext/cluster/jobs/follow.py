@@ -47,7 +47,7 @@ def stream(
 
     Given the job's secrets, it keeps a copy of the log as it goes.
     """
-    with logcopy.opened(nodes.rental, job.id) if secrets else nullcontext() as copy:
+    with logcopy.opened(logcopy.path(nodes.rental, job.id)) if secrets else nullcontext() as copy:
         while True:
             try:
                 for data in nodes.head.stream("log", job_id=job.id, offset=offset, follow=follow):

@@ -110,7 +110,7 @@ def _replay(
     job_id = found.id if found else wanted or logcopy.latest(rental)  # older copies have no job
     if isinstance(job_id, str) or not (found or logcopy.path(rental, job_id).exists()):
         raise error
-    for data in filter(None, logcopy.read(rental, job_id, tail)):
+    for data in filter(None, logcopy.read(logcopy.path(rental, job_id), tail)):
         report(Output(data))
     what = f"That was the local copy of job {job_id}'s log"
     if not logcopy.path(rental, job_id).exists():

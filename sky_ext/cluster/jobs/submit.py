@@ -43,7 +43,7 @@ def submit(
         report(Notice(f"{nodes.rental.name}: {trouble}.", warning=True))
     if notify := task.notify or config.notify:
         nodes.head.call("notify", url=notify)
-    spec = _spec(nodes.rental, task, size, setup)
+    spec = spec_of(nodes.rental, task, size, setup)
     if not (spec["setup"] or spec["run"]):
         return None
     spec.update(results.declare(nodes, task, config, report))
@@ -95,7 +95,9 @@ def _key(nodes: Fleet, job: object) -> str:
     return pending.key
 
 
-def _spec(rental: Rental, task: Task, size: tuple[int, float], setup: SetupRule) -> dict[str, Any]:
+def spec_of(
+    rental: Rental, task: Task, size: tuple[int, float], setup: SetupRule
+) -> dict[str, Any]:
     """All of the job but its secrets."""
     user = os.environ.get("USER") or os.environ.get("LOGNAME") or str(os.getuid())
     place = {key: getattr(rental.offer, key) or None for key in ("cloud", "region", "zone")}

@@ -53,7 +53,7 @@ def see_off(name: str, report: Report) -> None:
     report(Notice(f"{text} Deleting goes on in the background, and `sky-ext status` shows them."))
 
 
-def delete(rental: Rental, config: Config) -> None:
+def delete(rental: Rental, config: Config, note: str = "left by a race") -> None:
     try:
         cloud = lookup.cloud_of(rental, config)
         rental = lookup.confirm_account(rental, cloud)
@@ -62,4 +62,4 @@ def delete(rental: Rental, config: Config) -> None:
         raise
     if not rental.up_since and rental.phase is Phase.RENTING:
         waiting.sleep(LAG)  # its create was never answered, and may not be listed yet
-    release.delete(rental, cloud, "left by a race")
+    release.delete(rental, cloud, note)

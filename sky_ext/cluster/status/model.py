@@ -39,6 +39,7 @@ class Cluster:
     nodes: list[NodeStatus] = field(default_factory=list)
     owner: str | None = None  # set for another owner's machines
     spare: bool = False  # an entrant of a race that has not won. It shares the winner's name
+    keeper: str | None = None  # the managed job, sweep, pool or service that it belongs to
 
 
 def describe(rental: Rental) -> Cluster:

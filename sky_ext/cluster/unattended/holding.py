@@ -58,15 +58,20 @@ def restore(held: HeldTask) -> Task:
     for _ in waiting.poll(_ARRIVAL_SECONDS, 0.02, 0.2):
         if held.handle in inbox.received or not held.sources:
             return secrets.put_back(held.stored, inbox.received.get(held.handle, {}))
-    found = {}
+    inbox.received[held.handle] = found = find_secrets(held, {})
+    return secrets.put_back(held.stored, found)
+
+
+def find_secrets(held: HeldTask, given: Mapping[str, str]) -> dict[str, str]:
+    """Each from `given`, else from the file that it came from, else from the environment."""
+    found: dict[str, str] = {}
     for name, path in held.sources.items():
-        value = secrets.in_file(path).get(name) if path else None
-        if (value := os.environ.get(name) if value is None else value) is not None:
-            found[name] = value
+        for place in (given, secrets.in_file(path) if path else {}, os.environ):
+            if name in place:
+                found.setdefault(name, place[name])
     if missing := [name for name in held.sources if name not in (*found, secrets.NOTIFY)]:
         raise SecretsMissing(
             f"The controller was restarted, and lacks the secret {', '.join(missing)}.",
             f"Export {missing[0]} in your shell, and run this command again.",
         )
-    inbox.received[held.handle] = found
-    return secrets.put_back(held.stored, found)
+    return found

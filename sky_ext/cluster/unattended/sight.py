@@ -48,6 +48,14 @@ def look(rental: Rental, fresh: bool = False) -> Sight:
     return Sight.UNKNOWN
 
 
+def is_preempted(rental: Rental) -> bool:
+    """Whether the cloud says that it took the head. Most show that like any other stop."""
+    listing = _listing(rental.offer.cloud, False)
+    listed = listing.clusters.get(rental.name_on_cloud) if listing else None
+    head = listed.instances.get(rental.nodes[0].instance_id) if listed else None
+    return bool(head and head.state is InstanceState.PREEMPTED)
+
+
 def _judge(rental: Rental, instances: Instances) -> Sight:
     found = [instances.get(node.instance_id) for node in rental.nodes]
     head, *workers = (each.state if each else InstanceState.DELETING for each in found)

@@ -1,0 +1,144 @@
+"""`queue`, `logs` and `cancel`."""
+
+from __future__ import annotations
+
+import shlex
+import time
+from dataclasses import asdict
+
+import click
+
+import sky_ext
+from sky_ext import parallel
+from sky_ext.cli import arguments, outcome, terminal
+from sky_ext.cli.progress import Progress
+from sky_ext.errors import SkyExtError, UsageError
+
+
+def ids_or_names(_: click.Context, __: click.Parameter, words: tuple[str, ...]) -> list[int | str]:
+    found = [int(word) if word.isascii() and word.isdigit() else word for word in words]
+    if 0 in found:
+        raise click.BadParameter("Jobs are numbered from 1.")
+    return found
+
+
+_job_ids = click.argument("job_ids", metavar="[JOB]...", nargs=-1, callback=ids_or_names)
+_STATUS_CODES = {"SUCCEEDED": 0, "FAILED": 100, "FAILED_SETUP": 100, "CANCELLED": 103}
+_UNFINISHED_CODE = 101
+_LONGEST_TEXT = 60
+
+
+@click.command()
+@arguments.clusters
+@click.option("-s", "--skip-finished", is_flag=True, help="Only waiting and running jobs.")
+@terminal.output_option
+def queue(patterns: tuple[str, ...], skip_finished: bool, output: str) -> int:
+    """List the jobs of these clusters, or of all that are up.
+
+    \b
+    Example:
+      sky-ext queue mycluster
+    """
+    if patterns:
+        names = arguments.select(patterns, False)
+    else:
+        names = [cluster.name for cluster in sky_ext.status() if cluster.status == "UP"]
+    with Progress(quiet_steps=True) as progress:
+        answers = parallel.attempt_all(lambda name: sky_ext.queue(name, report=progress), names)
+    found, code = [], 0
+    for name, answer in zip(names, answers, strict=True):
+        if isinstance(answer, SkyExtError):
+            terminal.error(answer)
+            code = answer.exit_code
+        elif isinstance(answer, Exception):
+            raise answer
+        else:
+            found += [(name, job) for job in answer if not (skip_finished and job.ended)]
+    if output == "json":
+        terminal.print_json([{"cluster": name, **asdict(job)} for name, job in found])
+    elif found:
+        headers = ("CLUSTER", "ID", "NAME", "STATUS", "NODES", "GPUS", "AGE", "RAN", "COMMAND")
+        first = 0 if len(names) > 1 else 1
+        terminal.table(headers[first:], [(name, *_row(job))[first:] for name, job in found])
+    elif not code:
+        terminal.result("No jobs.")
+    return code
+
+
+@click.command()
+@arguments.cluster
+@_job_ids
+@click.option("--follow/--no-follow", default=True, help="Stream until the job ends (default).")
+@click.option("--tail", type=click.IntRange(0), default=0, metavar="N", help="Start N lines back.")
+@click.option(
+    "--status",
+    "only_status",
+    is_flag=True,
+    help="Print the status. Exits 0 if succeeded, 100 failed, 101 unfinished, 103 cancelled.",
+)
+def logs(name: str, job_ids: list[int | str], follow: bool, tail: int, only_status: bool) -> int:
+    """Show a job's output, by id or name, or the latest job's. When following, exit with its code.
+
+    \b
+    Example:
+      sky-ext logs mycluster 2 --tail 20
+    """
+    if len(job_ids) > 1:
+        raise UsageError(
+            "`logs` shows one job.", "Give one id or name; `sky-ext queue` lists them."
+        )
+    job_id = job_ids[0] if job_ids else None
+    try:
+        with Progress(quiet_steps=True) as progress:
+            if only_status:
+                state = sky_ext.job(name, job_id, report=progress).status
+                terminal.result(state)
+                return _STATUS_CODES.get(state, _UNFINISHED_CODE)
+            job = sky_ext.logs(name, job_id, follow=follow, tail=tail, report=progress)
+    except KeyboardInterrupt:
+        return outcome.interrupted(name, job_id)
+    if not follow:
+        return 0
+    return outcome.ended(job) if job else 1  # its end was never seen here
+
+
+@click.command()
+@arguments.cluster
+@_job_ids
+@click.option("-a", "--all", "everything", is_flag=True, help="All waiting and running jobs.")
+@terminal.yes_option
+def cancel(name: str, job_ids: list[int | str], everything: bool, yes: bool) -> None:
+    """Cancel jobs by id or name, ending their processes on every node.
+
+    \b
+    Example:
+      sky-ext cancel mycluster 2
+    """
+    if bool(job_ids) == everything:
+        raise UsageError(
+            "Give either job ids, names or --all.", f"`sky-ext queue {name}` lists the jobs."
+        )
+    if everything and not yes:
+        terminal.confirm(f"Cancel all jobs on {name}?")
+    with Progress(quiet_steps=True) as progress:
+        cancelled = sky_ext.cancel(name, job_ids or None, report=progress)
+    ids = [each for each in job_ids if isinstance(each, int)]
+    for job_id in dict.fromkeys([*ids, *cancelled]):
+        terminal.say(f"Job {job_id} {'is cancelled' if job_id in cancelled else 'had ended'}.")
+    if not (ids or cancelled):
+        terminal.say("No job was waiting or running.")
+
+
+def _row(job: sky_ext.Job) -> tuple[object, ...]:
+    now = time.time()
+    ran = terminal.duration((job.ended or now) - job.started) if job.started else "-"
+    age = terminal.duration(now - job.submitted)
+    envs = [f"{name}={shlex.quote(_short(value))}" for name, value in job.envs.items()]
+    command = " ".join([*envs, _short("; ".join((job.command or "-").strip().splitlines()))])
+    last = f"{command} ({job.reason})" if job.reason else command
+    return job.id, job.name or "-", job.status, job.num_nodes, f"{job.gpus:g}", age, ran, last
+
+
+def _short(text: str) -> str:
+    """JSON has the whole."""
+    return text if len(text) <= _LONGEST_TEXT else f"{text[: _LONGEST_TEXT - 3]}..."

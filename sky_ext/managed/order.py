@@ -1,0 +1,135 @@
+"""What one command asks for, checked before anything is planned."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from sky_ext import names
+from sky_ext.errors import TaskError, UsageError
+from sky_ext.task.managed import MAX_MACHINES
+from sky_ext.task.model import Task
+
+MAX_JOBS = 10_000
+DEFAULT_PARALLEL = 4
+
+
+@dataclass(frozen=True)
+class Order:
+    name: str
+    tasks: tuple[Task, ...]
+    copies: int = 1
+    sweep: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    max_parallel: int | None = None
+    trial_gpus: float | None = None
+    pool: str | None = None  # that its jobs go to
+    accept_unenforced: bool = False
+    blue_green: bool = False  # for an order that describes a pool
+
+    @property
+    def num_jobs(self) -> int:
+        return self.copies * math.prod(map(len, self.sweep.values()))
+
+    @property
+    def is_sweep(self) -> bool:
+        return bool(self.sweep) or self.copies > 1
+
+    def grid(self) -> list[dict[str, str]]:
+        """The last variable changes fastest."""
+        rows = itertools.product(*self.sweep.values())
+        return [dict(zip(self.sweep, row, strict=True)) for row in rows for _ in range(self.copies)]
+
+
+def checked(order: Order) -> tuple[Order, list[str]]:
+    """The order as it will be run, and warnings about what it leaves out."""
+    _check_counts(order)
+    tasks, warnings = order.tasks, []
+    if tasks[1:] and (order.is_sweep or order.pool):
+        what = "go to a pool" if order.pool else "be swept"
+        raise UsageError(f"A pipeline cannot {what}.", "Put its steps in the `run` of one task.")
+    for task in tasks:
+        if task.pool:
+            raise TaskError("The task describes a pool.", "Use `sky-ext jobs pool apply`.")
+        if not (task.run or (task.setup and not order.pool)):
+            raise TaskError("The task has nothing to run.", "Give it `run`, or a command.")
+        _check_sweep(task, order.sweep, bool(order.pool))
+    if order.pool:
+        task = tasks[0]
+        mounts = task.file_mounts or task.buckets or task.volumes
+        parts = {"setup": task.setup, "workdir": task.workdir, "mounts": mounts}
+        if ignored := [key for key, given in parts.items() if given]:
+            warnings.append(f"A job in a pool uses the pool's {', '.join(ignored)}, not its own.")
+        if task.limits.max_cost is not None:
+            raise UsageError(
+                "A job in a pool rents nothing, so max_cost cannot bound it.",
+                "Give the pool a max_cost, or the job a max_duration.",
+            )
+        bare = replace(task, setup=None, workdir=None, file_mounts={}, buckets=(), volumes={})
+        tasks = (bare,)
+    unswept = (
+        replace(task, envs={k: v for k, v in task.envs.items() if k not in order.sweep})
+        for task in tasks
+    )
+    return replace(order, tasks=tuple(unswept)), warnings
+
+
+def checked_pool(order: Order) -> tuple[Order, list[str]]:
+    names.check(order.name, "pool")
+    task, warnings = order.tasks[0], []
+    if not task.pool:
+        raise TaskError("The pool has no size.", "Add `pool: {workers: N}`, or pass --workers N.")
+    if task.results:
+        raise TaskError("A pool has no results.", "Declare them in the jobs that you send to it.")
+    if task.limits.max_duration is not None:
+        raise TaskError("A pool has no max_duration.", "Give it to the jobs, or use max_cost.")
+    if task.run:
+        warnings.append("The pool's `run` is ignored: its workers run the jobs that you send.")
+    return replace(order, tasks=(replace(task, run=None),)), warnings
+
+
+def _check_counts(order: Order) -> None:
+    if not order.tasks:
+        raise UsageError("There is no task.", "Give a task, or a list of them for a pipeline.")
+    if not order.name.isprintable() or not 0 < len(order.name) <= names.MAX_NAME:
+        fix = f"Use 1 to {names.MAX_NAME} printable characters."
+        raise UsageError(f"{order.name[:80]!r} is not a job's name.", fix)
+    if order.name.isdigit():
+        raise UsageError(f"The name {order.name} would be taken for an id.", "Add a letter.")
+    if not 0 < order.num_jobs <= MAX_JOBS or order.copies < 1:
+        raise UsageError(
+            f"That makes {order.num_jobs:,} jobs, and one command takes 1 to {MAX_JOBS:,}.",
+            "Change --num-jobs or --sweep.",
+        )
+    if order.max_parallel is not None and not 0 < order.max_parallel <= MAX_MACHINES:
+        raise UsageError(f"--max-parallel must be 1 to {MAX_MACHINES}.", "It counts machines.")
+    if order.pool and order.max_parallel:
+        raise UsageError("A pool has a size of its own.", "Leave out --max-parallel.")
+    if (gpus := order.trial_gpus) is not None and not (gpus > 0 and gpus // 1 in (0, gpus)):
+        raise UsageError(f"A trial cannot take {gpus:g} GPUs.", "Give a whole number, or 0.5.")
+
+
+def _check_sweep(task: Task, sweep: Mapping[str, Sequence[str]], in_pool: bool) -> None:
+    shared = repr((task.setup, task.workdir, task.file_mounts, task.buckets, task.volumes))
+    for name, values in sweep.items():
+        use = rf"\$\{{?{re.escape(name)}\b"
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+            raise UsageError(f"{name!r} is not a variable's name.", "Write --sweep LR=0.1,0.01.")
+        if name in task.secrets:
+            raise UsageError(
+                f"{name} is a secret, and swept values are shown and stored.", "Rename it."
+            )
+        if any("\0" in value for value in values):
+            raise UsageError(f"A value of {name} holds a NUL character.", "Remove it.")
+        if not in_pool and re.search(use, shared):
+            raise UsageError(
+                f"{name} is swept, but setup or a mount uses it, and trials share those.",
+                f"Use ${name} only in `run`, or launch a sweep for each of its values.",
+            )
+        if re.search(use, repr(task.results)):
+            raise UsageError(
+                f"{name} is swept, but `results` uses it.",
+                "Leave it out there: each trial has its own workdir and its own results folder.",
+            )

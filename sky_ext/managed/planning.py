@@ -1,0 +1,121 @@
+"""From an order to the plan that the user approves, and the terms that the controller keeps to."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from sky_ext.cluster import volumes
+from sky_ext.config import Config
+from sky_ext.errors import UsageError
+from sky_ext.managed import limits, packing, renting, selecting
+from sky_ext.managed.model import JobsPlan
+from sky_ext.managed.order import DEFAULT_PARALLEL, Order
+from sky_ext.planner import existing, notes, planning
+from sky_ext.planner.model import Plan
+from sky_ext.state import book as books
+from sky_ext.state.managed import Batch, Placement
+from sky_ext.task.model import Limits, Recovery, Task
+
+
+@dataclass(frozen=True)
+class Terms:
+    """The approved part of a `Stage`."""
+
+    limits: Limits
+    ceiling: float | None = None
+    planned: Placement | None = None
+    share: float = 1.0
+    guard: Literal["always", "where possible", "never"] = "always"
+
+
+@dataclass(frozen=True)
+class Proposal:
+    plan: JobsPlan
+    terms: tuple[Terms, ...]
+
+
+def propose(order: Order, config: Config) -> Proposal:
+    if order.pool:
+        return _into_pool(order)
+    plans, terms = zip(*(_of_task(order, task, config) for task in order.tasks), strict=True)
+    each = int(1.000001 / terms[0].share)
+    machines = min(order.max_parallel or DEFAULT_PARALLEL, math.ceil(order.num_jobs / each))
+    size = order.tasks[0].pool
+    warnings = [
+        "These machines cannot stop themselves. If this computer sleeps or is lost, they bill "
+        "until the controller runs again or you run `sky-ext down`."
+    ] * any(each.guard == "never" for each in terms)
+    notices = tuple(dict.fromkeys(_notices(order, plans)))
+    count, machines = (0, size.most) if size else (order.num_jobs, machines)
+    return Proposal(
+        JobsPlan(order.name, plans, count, machines, each, notices, (*warnings,)), terms
+    )
+
+
+def _of_task(order: Order, task: Task, config: Config) -> tuple[Plan, Terms]:
+    own = task.limits.over(config.limits)
+    terms = Terms(own, guard="where possible" if order.accept_unenforced else "always")
+    config, mounted = replace(config, limits=Limits()), volumes.resolve(task, config)
+    guarded = replace(task, limits=limits.guarding(replace(task, limits=own)), results={})
+    plan = planning.plan(guarded, config, mounted, order.accept_unenforced)
+    if not plan.worth_retrying and (order.accept_unenforced or not own.any):
+        bare = planning.plan(replace(guarded, limits=Limits()), config, mounted)
+        if bare.worth_retrying:
+            plan, terms = replace(bare, notices=plan.notices), replace(terms, guard="never")
+    choices = []
+    for choice in plan.choices:
+        true = tuple(each for each in choice.offer.notes if each != notes.NOT_RESTARTED)
+        choices.append(replace(choice, offer=replace(choice.offer, notes=true)))
+    plan = replace(plan, choices=tuple(choices), ceiling=renting.ceiling(plan), warnings=())
+    if not choices:
+        return plan, terms
+    first = choices[0]
+    if order.trial_gpus and order.trial_gpus > (
+        has := first.offer.gpu_count or first.request.gpu_count or 0
+    ):
+        raise UsageError(
+            f"A trial takes {order.trial_gpus:g} GPUs, and the machine has {has:g}.",
+            "Ask for a larger machine with --gpus, or lower --trial-gpus.",
+        )
+    kind = Batch(order.name, "sweep" if order.is_sweep else "job", (), trial_gpus=order.trial_gpus)
+    share = packing.size(kind, task, first.offer, first.request)[1]
+    place = Placement(first.offer, first.request, first.hourly_cost)
+    return plan, replace(terms, ceiling=plan.ceiling, planned=place, share=share)
+
+
+def _into_pool(order: Order) -> Proposal:
+    assert order.pool
+    with books.reading() as book:
+        pool = selecting.pool(book, order.pool)[-1]
+    assert pool.pool
+    task, place = order.tasks[0], pool.stages[0].planned
+    if pool.pool.closing:
+        raise UsageError(
+            f"The pool {order.pool} is being deleted.", "Apply it again once it is gone."
+        )
+    if place and (found := existing.differences(task, place.offer, place.request, for_exec=True)):
+        lines = "".join(f"\n  {each}" for each in found).replace("the cluster", "a worker")
+        fix = "Ask for less, or launch it without --pool."
+        raise UsageError(f"The job does not fit the pool {order.pool}:{lines}", fix)
+    warnings = ["The pool has a size of 0, so the job waits until you give it workers."]
+    plan = JobsPlan(
+        order.name, (), order.num_jobs, 0, warnings=(*warnings * (not pool.pool.size.most),)
+    )
+    return Proposal(plan, (Terms(task.limits),))
+
+
+def _notices(order: Order, plans: tuple[Plan, ...]) -> Iterator[str]:
+    yield (
+        "The machines' disks are disposable: a machine is deleted when it is lost or its work is "
+        "done. Keep checkpoints in a bucket or volume, and name what to bring back in `results`."
+    )
+    for task, plan in zip(order.tasks, plans, strict=True):
+        hours = (task.recovery or Recovery()).max_wait / 3600
+        yield f"With no capacity, it waits up to {hours:.3g} h (job_recovery.max_wait)."
+        if not plan.choices:
+            yield "With no offer now, the first one seen sets the ceiling. max_hourly_cost caps it."
+        if task.limits.max_duration or task.limits.max_cost:
+            yield "max_cost counts all machines together, and max_duration all attempts of a job."
