@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from sky_ext.cluster.status.gpu_use import gpu_use
     from sky_ext.cluster.status.model import Cluster, NodeStatus
     from sky_ext.cluster.status.report import cost_report, status
+    from sky_ext.cluster.status.spending import Spend, spending
+    from sky_ext.cluster.status.watch import ClusterUse, GpuSample, watch
     from sky_ext.cluster.stop import stop, stop_effects
     from sky_ext.cluster.volumes import (
         adopt_volume,
@@ -62,9 +64,11 @@ __all__ = [
     "Checked",
     "Choice",
     "Cluster",
+    "ClusterUse",
     "Controller",
     "Gateway",
     "Gpu",
+    "GpuSample",
     "Job",
     "Limits",
     "Listing",
@@ -79,6 +83,7 @@ __all__ = [
     "Service",
     "ServicePlan",
     "SkyExtError",
+    "Spend",
     "Status",
     "Task",
     "VolumeRecord",
@@ -120,6 +125,7 @@ __all__ = [
     "serve_token",
     "serve_up",
     "serve_update",
+    "spending",
     "ssh_command",
     "ssh_include_line",
     "start",
@@ -129,6 +135,7 @@ __all__ = [
     "stop_effects",
     "validate",
     "volume_users",
+    "watch",
 ]
 
 _MODULES = {
@@ -144,6 +151,8 @@ _MODULES = {
     "cluster.status.model": "Cluster NodeStatus",
     "cluster.status.report": "cost_report status",
     "cluster.status.gpu_use": "gpu_use",
+    "cluster.status.spending": "Spend spending",
+    "cluster.status.watch": "ClusterUse GpuSample watch",
     "cluster.stop": "stop stop_effects",
     "cluster.volumes": ("adopt_volume create_volume delete_volume find_volume volume_users"),
     "errors": "SkyExtError",

@@ -11,7 +11,20 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from . import activity, gpu_idle, gpu_use, halt, jobs, kept, ledger, node, scheduler, spare, timer
+from . import (
+    activity,
+    gpu_history,
+    gpu_idle,
+    gpu_use,
+    halt,
+    jobs,
+    kept,
+    ledger,
+    node,
+    scheduler,
+    spare,
+    timer,
+)
 from . import limits as rules
 from .wire import Refusal
 
@@ -120,6 +133,7 @@ class _Watch:
                     rules.set_timer(limits, node.load(jobs.HALTING))
             timer.start()
             kept.save_soon()
+            gpu_history.sample_soon(gpu_history.GAP)
         reason, left = rules.nearest(limits)
         if order := node.load(jobs.HALTING):
             halt.carry_out(order, limits)

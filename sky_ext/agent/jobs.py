@@ -84,6 +84,8 @@ def finish(
     """Call with the queue locked."""
     job.update(status=status, exit_code=exit_code, reason=reason, cause=cause)
     job["ended"] = ended or time.time()
+    if job["started"] and job.get("hourly_cost") is not None:
+        job["cost"] = round(job["hourly_cost"] * max(0, job["ended"] - job["started"]) / 3600, 6)
     if status.startswith("FAILED") and (full := disk.full()):
         job["reason"] += f"; the disk at {full[0]} is full"
     with suppress(OSError):  # the next reader then finds the job dead

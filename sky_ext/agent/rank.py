@@ -16,6 +16,7 @@ from . import (
     buckets,
     conda,
     environment,
+    gpu_history,
     isolation,
     jobs,
     kept,
@@ -47,6 +48,7 @@ class _Runner:
         self.setup_key: str | None = None  # while a setup runs
         self.job_id: int | None = None  # a head of the first release sends none
         self.is_whole_job = False
+        self.gpu_use: gpu_history.Average | None = None  # while `run` runs
         lifeline, self.to_relief = os.pipe()
         self.relief = subprocess.Popen(
             ["/bin/sh", "-c", _RELIEF],
@@ -71,6 +73,8 @@ class _Runner:
             if time.monotonic() - copied > 5:
                 copied = time.monotonic()
                 kept.save_soon()
+            if self.gpu_use and self.script and self.script.returncode is None:
+                self.gpu_use.tick()
             if self.signals in ready:
                 os.read(self.signals, CHUNK)
                 self.reap()
@@ -111,6 +115,9 @@ class _Runner:
                 start_new_session=True,
             )
             self.note_job(order, self.script.pid)
+            if order["phase"] == "run":
+                devices = order["env"].get("CUDA_VISIBLE_DEVICES", "").split(",")
+                self.gpu_use = gpu_history.Average(list(filter(str.isdigit, devices)))
         except (Refusal, OSError, ValueError) as error:
             text = " ".join(error.args) if isinstance(error, Refusal) else str(error)
             self.link.send(f"sky-ext: cannot start the script: {text}\n".encode(errors="replace"))
@@ -201,4 +208,6 @@ def serve() -> None:
     problems = [*kept.save(), *buckets.flush(final=False)]
     activity.touch()
     with suppress(OSError):
-        runner.link.send({"problems": problems})
+        runner.link.send(
+            {"problems": problems, "gpu_use": runner.gpu_use and runner.gpu_use.result()}
+        )

@@ -37,6 +37,7 @@ def _add(spec: dict[str, Any]) -> int:
     job.update(id=job_id, status="PENDING", submitted=time.time(), started=None, ended=None)
     job.update(exit_code=None, reason="", devices={})
     job.update(command=spec["run"], envs=spec["given_envs"], workdir=spec["workdir"])
+    job["hourly_cost"] = spec.get("hourly_cost")
     job["share"] = spec.get("share", 0)  # of the machine; only managed jobs reserve any
     if own := spec.get("own_copy"):
         job["workdir"] = own["folder"]

@@ -31,6 +31,7 @@ from . import (
     shell,
     spare,
     trees,
+    usage,
 )
 from .wire import CHUNK, HEARTBEAT_SECONDS, PROTOCOL, Link, Refusal
 
@@ -100,6 +101,7 @@ def _operations(link: Link) -> dict[str, Callable[..., Any]]:
         "guard": guard.state,
         "expect_stop": guard.expect_stop,
         "ping": guard.ping,
+        "usage": usage.report,
         "quiet_gpus": gpu_use.quiet_seconds,
         "end_tree": trees.end,
         "halt": halt.obey,

@@ -136,7 +136,7 @@ class _Gang:
         for member in self.members.values():
             member.send({"end": True, "grace": grace})
         deadline = time.monotonic() + (grace or 0) + _ENDING_SECONDS
-        problems = []
+        problems, gpu_use = [], []
         while self.members and time.monotonic() < deadline:
             for member, message in self.listen(list(self.members)):
                 problems += [f"{member.name}: {text}" for text in message.get("problems", ())]
@@ -144,6 +144,9 @@ class _Gang:
                     self.lost = f"{member.name} was lost: {message['lost']}"
                 if "problems" in message:
                     self.drop(member)
+                if message.get("gpu_use") is not None:
+                    gpu_use.append(message["gpu_use"])
+        self.job["gpu_use"] = round(sum(gpu_use) / len(gpu_use), 1) if gpu_use else None
         self.log.flush(0)
         return problems
 

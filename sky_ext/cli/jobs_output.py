@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from sky_ext import Task
 from sky_ext import jobs as api
-from sky_ext.cli import terminal
+from sky_ext.cli import outcome, terminal
 from sky_ext.cli.progress import Progress
 from sky_ext.cli.terminal import duration, money
 from sky_ext.errors import LaunchFailed
@@ -51,7 +51,7 @@ def table(jobs: Sequence[api.ManagedJob], verbose: bool = False, err: bool = Fal
         return
     headers = ["ID", "NAME", "STATUS", "RECOVERIES", "AGE", "RAN", "COST"]
     headers += [*["CLUSTER", "INFRA"] * verbose, "DETAILS"]
-    terminal.table(headers, [_row(job, verbose) for job in jobs], err=err)
+    terminal.table(headers, [_row(job, verbose) for job in jobs], err, optional=("AGE",))
     for sweep in api.sweeps(jobs):
         counts = ", ".join(f"{count} {status}" for status, count in sweep.counts.items())
         machines = f" on {sweep.machines} machine{'s' * (sweep.machines > 1)}" * bool(
@@ -83,11 +83,10 @@ def ended(jobs: Sequence[api.ManagedJob]) -> int:
             terminal.hints([("Rerun the failures:", f"sky-ext jobs rerun {shlex.quote(job.name)}")])
     else:
         word = {"SUCCEEDED": "succeeded", "CANCELLED": "was cancelled"}.get(job.status, "failed")
-        after = f", after {job.recoveries} recover{'ies' if job.recoveries > 1 else 'y'}"
-        after *= bool(job.recoveries)
-        facts = f"It ran {duration(job.seconds)} and cost {money(job.cost)}{after}."
-        why = f": {job.details}" * bool(job.details)
-        terminal.say(f"Managed job {job.id} {word}{why}. {facts}", fg="red" if failed else "green")
+        after = f" after {job.recoveries} recover{'ies' if job.recoveries > 1 else 'y'}"
+        how = word + after * bool(job.recoveries) + f": {job.details}" * bool(job.details)
+        facts = f" {outcome.summary(job.seconds, job.cost, job.gpu_use)}" * bool(job.started)
+        terminal.say(f"Managed job {job.id} {how}.{facts}", fg="red" if failed else "green")
         for text, warning in job.remarks:
             (terminal.warn if warning else terminal.say)(text)
     return (failed[0].exit_code or 1) if failed else 0

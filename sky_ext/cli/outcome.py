@@ -16,14 +16,22 @@ def ended(job: Job) -> int:
     """Say how the job went, and return the exit code that it gives the command."""
     if job.setup_skipped:
         terminal.say("Setup was skipped: it is unchanged. --repeat-setup runs it again.", dim=True)
+    ran = job.ended - job.started if job.ended and job.started else None
+    facts = "" if ran is None else f" {summary(ran, job.cost, job.gpu_use)}"
     if job.status == "SUCCEEDED":
-        terminal.say(f"Job {job.id} succeeded.", fg="green")
+        terminal.say(f"Job {job.id} succeeded.{facts}", fg="green")
         if job.reason:
             terminal.warn(job.reason)
     elif job.exit_code is not None:
         word = "was cancelled" if job.status == "CANCELLED" else "failed"
-        terminal.say(f"Job {job.id} {word}: {job.reason}.", fg="red")
+        terminal.say(f"Job {job.id} {word}: {job.reason}.{facts}", fg="red")
     return job.exit_code or 0
+
+
+def summary(seconds: float, cost: float | None, gpu_use: float | None) -> str:
+    price = f" for {terminal.money(cost)}" if cost else ""
+    use = "" if gpu_use is None else f", at {gpu_use:.0f}% average GPU use"
+    return f"It ran {terminal.duration(seconds)}{price}{use}."
 
 
 def detached(cluster: str, job_id: int | str | None) -> None:

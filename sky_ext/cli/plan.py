@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from datetime import date
@@ -23,7 +21,8 @@ def show(plan: Plan, task: Task, err: bool = True) -> None:
     if plan.choices:
         write(_heading(plan.choices[0], task), bold=True)
         shown = _shown(plan.choices)
-        _table([_row(choice, choice is shown[0]) for choice in shown], err)
+        rows = [_row(choice, choice is shown[0]) for choice in shown]
+        terminal.table(HEADERS, rows, err, optional=("INSTANCE", "STOCK", "MEMORY", "VCPUS"))
         for line in _terms(plan):
             write(line)
         for note in _notes(plan, shown):
@@ -110,17 +109,6 @@ def _shown(choices: Sequence[Choice]) -> list[Choice]:
         if all(other.offer.cloud != choice.offer.cloud for other in shown):
             shown.append(choice)
     return shown
-
-
-def _table(rows: Sequence[Sequence[str]], err: bool) -> None:
-    """A narrow terminal loses the least needed columns, since wrapped rows cannot be read."""
-    columns = {column[0]: column for column in zip(HEADERS, *rows, strict=True)}
-    if (sys.stderr if err else sys.stdout).isatty():
-        room = shutil.get_terminal_size().columns
-        for header in ("INSTANCE", "STOCK", "MEMORY", "VCPUS"):
-            if sum(max(map(len, column)) + 2 for column in columns.values()) - 2 > room:
-                del columns[header]
-    terminal.table(list(columns), list(zip(*columns.values(), strict=True))[1:], err=err)
 
 
 def _row(choice: Choice, first: bool) -> tuple[str, ...]:

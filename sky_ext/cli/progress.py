@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import os
-import shutil
 import sys
 import threading
 import time
@@ -134,9 +133,11 @@ class Progress:
         return [*nodes, f"{frame} {self._elapsed()}{what}"]
 
     def _draw(self, lines: list[str]) -> None:
-        width = shutil.get_terminal_size().columns - 1
+        from sky_ext.cli import drawing
+
+        width = (terminal.width(err=True) or 80) - 1
         self._erase()
-        fitted = [terminal.clean(line).replace("\n", " ")[:width] for line in lines]
+        fitted = [drawing.cropped(terminal.clean(line).replace("\n", " "), width) for line in lines]
         terminal.draw("".join(f"{line}\n" for line in fitted))
         self._drawn = len(lines)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -11,7 +12,7 @@ import click
 
 import sky_ext
 from sky_ext import Cluster
-from sky_ext.cli import arguments, terminal
+from sky_ext.cli import arguments, picture, terminal
 from sky_ext.cli.progress import Progress
 from sky_ext.errors import ClusterError, SkyExtError, UsageError
 
@@ -22,6 +23,9 @@ _WAITS = {"jobs": " (logins do not count)", "none": " (activity does not count)"
 @arguments.clusters
 @click.option("-r", "--refresh", is_flag=True, help="Ask the clouds and nodes, and list orphans.")
 @click.option("-v", "--verbose", is_flag=True, help="Show nodes; with --refresh, their GPU use.")
+@click.option(
+    "-w", "--watch", is_flag=True, help="Stay, with GPU use, jobs and spend as they change."
+)
 @click.option("--ip", is_flag=True, help="Print one cluster's head address.")
 @click.option("--endpoints", is_flag=True, help="Print where one cluster's ports are published.")
 @click.option("--endpoint", type=int, metavar="PORT", help="Print where this port is published.")
@@ -39,23 +43,31 @@ def status(
     \b
     Example:
       sky-ext status --refresh
+      sky-ext status --watch
       sky-ext status mycluster --endpoints
     """
     refresh = refresh or options["all_owners"]
+    wants_address = options["ip"] or options["endpoints"] or options["endpoint"] is not None
+    if options["watch"] and (wants_address or output == "json"):
+        raise UsageError("--watch only draws.", "Leave it out, or use `sky_ext.watch` in Python.")
     with Progress(quiet_steps=True) as progress:
         clusters = sky_ext.status(
             patterns, refresh=refresh, all_owners=options["all_owners"], report=progress
         )
         use = _gpu_use(clusters, progress) if refresh and verbose else {}
-    if options["ip"] or options["endpoints"] or options["endpoint"] is not None:
+    if wants_address:
         _addresses(clusters, options, output)
+    elif options["watch"]:
+        from sky_ext.cli import watch
+
+        with suppress(KeyboardInterrupt):
+            watch.show(patterns)
     elif output == "json":
         terminal.print_json([_as_json(cluster, use.get(cluster.name, {})) for cluster in clusters])
     else:
         _show(clusters, verbose, use)
-        _controller()
-        _services(patterns)
-        _total(clusters, with_volumes=not patterns)
+        for line in (*picture.work(clusters, patterns), picture.total(clusters, patterns)):
+            terminal.result(line)
     return int(refresh and any(cluster.stale for cluster in clusters))
 
 
@@ -73,10 +85,6 @@ def limits_text(limits: Mapping[str, Any]) -> str:
     if limits["gpu_idle"] is not None and limits["gpu_idle"] >= 0:
         clauses.append(f"ends a job after {terminal.duration(limits['gpu_idle'])} of idle GPUs")
     return ", and ".join(clauses) or "has no limits"
-
-
-def size_text(cluster: Cluster) -> str:
-    return f"{cluster.num_nodes} x {cluster.machine}" if cluster.machine else str(cluster.num_nodes)
 
 
 def _gpu_use(clusters: Sequence[Cluster], progress: Progress) -> dict[str, Any]:
@@ -105,15 +113,15 @@ def _show(clusters: Sequence[Cluster], verbose: bool, use: Mapping[str, Any]) ->
             cluster.name,
             f"{cluster.status}{' (stale)' if cluster.stale else ''}",
             cluster.infra,
-            size_text(cluster),
+            picture.size(cluster),
             f"{terminal.money(cluster.hourly_cost)}/h",
             terminal.duration(time.time() - cluster.created) if cluster.created else "-",
         )
         for cluster in clusters
     ]
-    terminal.table(("NAME", "STATUS", "INFRA", "NODES", "COST", "AGE"), rows)
+    terminal.table(("NAME", "STATUS", "INFRA", "NODES", "COST", "AGE"), rows, optional=("AGE",))
     for cluster in clusters:
-        for remark in _remarks(cluster):
+        for remark in _remarks(cluster, verbose):
             terminal.result(f"- {cluster.name}: {remark}")
     if nodes := [(cluster, node) for cluster in clusters for node in cluster.nodes if verbose]:
         terminal.result()
@@ -127,47 +135,20 @@ def _show(clusters: Sequence[Cluster], verbose: bool, use: Mapping[str, Any]) ->
         terminal.table(("CLUSTER", "NODE", "INSTANCE", "SSH", "GPU USE"), table)
 
 
-def _remarks(cluster: Cluster) -> list[str]:
+def _remarks(cluster: Cluster, verbose: bool) -> list[str]:
     if cluster.owner:
         return [f"{cluster.reason}. It is another owner's ({cluster.owner}), and is left alone."]
     if cluster.status == "ORPHAN":
         return [f"{cluster.reason}. It has no record; `sky-ext down {cluster.name}` deletes it."]
-    remarks = [cluster.reason, f"belongs to {cluster.keeper}" if cluster.keeper else ""]
-    if cluster.limits:
+    remarks = [cluster.reason]
+    if cluster.keeper and verbose:
+        remarks.append(f"belongs to {cluster.keeper}")
+    if cluster.limits and (verbose or not cluster.keeper):
         spent = f"; {terminal.money(cluster.spent or 0)} spent so far"
         remarks.append(limits_text(cluster.limits) + (spent if cluster.limits["max_cost"] else ""))
     if cluster.stale:
         remarks.append(f"shown as last seen, since its cloud could not be asked. {cluster.stale}")
     return [remark for remark in remarks if remark]
-
-
-def _controller() -> None:
-    controller = sky_ext.controller_status()
-    work = []
-    if controller.collecting:
-        work.append(f"collecting logs and results from {', '.join(controller.collecting)}")
-    if controller.managing:
-        more = f" and {len(controller.managing) - 5} more" * bool(controller.managing[5:])
-        work.append(f"looking after {', '.join(controller.managing[:5])}{more}")
-    if work:
-        process = f"process {controller.pid}" if controller.pid else "not running"
-        terminal.result(f"Controller ({process} on this computer): {'; '.join(work)}")
-
-
-def _services(patterns: Sequence[str]) -> None:
-    """Their machines are among the clusters. One with none may rent again at any request."""
-    for gateway in () if patterns else sky_ext.gateway_status():
-        terminal.result(f"Gateway {gateway.name} ({gateway.status}): {gateway.url or 'no address'}")
-    for each in () if patterns else sky_ext.serve_status():
-        state = f"{each.status}, {each.ready}/{each.target} replicas"
-        terminal.result(f"Service {each.name} ({state}): {each.endpoint}")
-
-
-def _total(clusters: Sequence[Cluster], with_volumes: bool) -> None:
-    storage = sum(volume.hourly_cost for volume in sky_ext.list_volumes()) if with_volumes else 0.0
-    total = storage + sum(cluster.hourly_cost for cluster in clusters if not cluster.owner)
-    of_which = f", of which volumes are {terminal.money(storage)}/h" if storage else ""
-    terminal.result(f"Total: {terminal.money(total)}/h{of_which}")
 
 
 def _addresses(clusters: Sequence[Cluster], options: Mapping[str, Any], output: str) -> None:

@@ -8,9 +8,7 @@ from __future__ import annotations
 import json
 import os
 import re
-import shutil
 import sys
-import textwrap
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -20,7 +18,6 @@ import click
 from sky_ext.errors import Cancelled, SkyExtError, UsageError
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-_NARROWEST_WRAP = 24
 
 output_option = click.option(
     "-o",
@@ -59,16 +56,24 @@ def error(problem: SkyExtError) -> None:
         say(problem.hint)
 
 
-def table(headers: Sequence[str], rows: Iterable[Sequence[object]], err: bool = False) -> None:
-    """Aligned columns. On a terminal the last one wraps, if there is room for it."""
+def table(
+    headers: Sequence[str],
+    rows: Iterable[Sequence[object]],
+    err: bool = False,
+    optional: Sequence[str] = (),
+) -> None:
+    """Aligned columns. A narrow terminal loses the `optional` ones, in that order."""
     cells = [[" ".join(clean(str(cell)).split()) for cell in row] for row in (headers, *rows)]
-    widths = [max(len(row[column]) for row in cells) + 2 for column in range(len(headers) - 1)]
-    room = (_width(err) or 0) - sum(widths)
-    for number, row in enumerate(cells):
-        last = textwrap.wrap(row[-1], room) if room >= _NARROWEST_WRAP else [row[-1]]
-        first = "".join(cell.ljust(width) for cell, width in zip(row, widths, strict=False))
-        line = first + ("\n" + " " * len(first)).join(last)
-        _echo(line.rstrip(), err, {"bold": True} if number == 0 else {})
+    if columns := width(err):
+        from sky_ext.cli import drawing
+
+        lines = drawing.table(cells, optional, columns)
+    else:
+        sizes = [max(map(len, column)) + 2 for column in zip(*cells, strict=True)]
+        lines = ["".join(map(str.ljust, row, sizes)).rstrip() for row in cells]
+    _echo(lines[0], err, {"bold": True})
+    if lines[1:]:
+        _echo("\n".join(lines[1:]), err, {})
 
 
 def print_json(data: object) -> None:
@@ -99,9 +104,9 @@ def size(count: float) -> str:
 
 def hints(rows: Sequence[tuple[str, str]]) -> None:
     """Commands to type next, each after what it is for."""
-    width = max(len(purpose) for purpose, _ in rows) + 2
-    for purpose, command in rows:
-        _echo(clean(f"  {purpose:<{width}}{command}"), True, {})
+    longest = max(len(purpose) for purpose, _ in rows) + 2
+    for purpose, command in rows:  # never wrapped, so that it can be pasted
+        _echo(clean(f"  {purpose:<{longest}}{command}"), True, {})
 
 
 def confirm(question: str, default: bool = True) -> None:
@@ -118,26 +123,26 @@ def confirm(question: str, default: bool = True) -> None:
         raise Cancelled("Not confirmed.")
 
 
-def _width(err: bool) -> int | None:
+def width(err: bool = False) -> int | None:
+    """None unless the stream is a terminal."""
+    stream = sys.stderr if err else sys.stdout
+    if not stream.isatty():
+        return None
+    given = os.environ.get("COLUMNS", "")
     return (
-        shutil.get_terminal_size().columns if (sys.stderr if err else sys.stdout).isatty() else None
-    )
+        int(given) if given.isdecimal() else os.get_terminal_size(stream.fileno()).columns
+    ) or 80
 
 
 def _write(text: str, err: bool, style: dict[str, Any]) -> None:
-    lines = clean(text).split("\n")
-    if width := _width(err):
-        lines = [_wrap(line, width) for line in lines]
-    _echo("\n".join(lines), err, style)
+    text = clean(text)
+    if (columns := width(err)) and not (text.isascii() and len(text) <= columns):
+        from sky_ext.cli import drawing
 
-
-def _wrap(line: str, width: int) -> str:
-    if len(line) <= width:
-        return line
-    indent = " " * (len(line) - len(line.lstrip(" -")))
-    return textwrap.fill(
-        line, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
-    )
+        end = " " * text.endswith(" ")  # of a prompt
+        parts = (part for line in text.split("\n") for part in drawing.wrapped(line, columns))
+        text = "\n".join(parts) + end
+    _echo(text, err, style)
 
 
 def _echo(text: str, err: bool, style: dict[str, Any]) -> None:

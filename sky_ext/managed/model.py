@@ -26,6 +26,7 @@ class ManagedJob:
     started: float | None
     ended: float | None
     cause: JobCause | None = None
+    gpu_use: float | None = None  # the mean percent in its last attempt
     waiting: bool = False  # for capacity, an answer or a secret
     details: str = ""  # what it waits for, or why it ended
     values: Mapping[str, str] = field(default_factory=dict)  # of a sweep's variables

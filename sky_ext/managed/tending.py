@@ -98,7 +98,7 @@ def _updated(job: JobRecord, answer: Answer, broken: bool, now: float) -> JobRec
     attempt = replace(attempt, started=attempt.started or said.started)
     if said.ended and said.started and (seen.in_doubt or said.cause not in ("lost", "stopped")):
         outcome = Outcome(JobStatus(said.status), said.exit_code or 0, said.cause, said.reason)
-        attempt = replace(attempt, ended=said.ended, outcome=outcome)
+        attempt = replace(attempt, ended=said.ended, outcome=replace(outcome, gpu_use=said.gpu_use))
     elif said.ended or (broken and said.started):
         why = said.reason or "a worker is no longer running"
         attempt = replace(attempt, ended=said.ended or now, lost=why)

@@ -104,6 +104,7 @@ def _job(job: JobRecord, crew: _Crew, now: float) -> ManagedJob:
         started=job.started,
         ended=job.ended,
         cause=outcome.cause if outcome else None,
+        gpu_use=outcome.gpu_use if outcome else None,
         waiting=waiting,
         details=details,
         values=job.values,

@@ -32,6 +32,8 @@ class Job:
     command: str | None = None
     envs: Mapping[str, str] = field(default_factory=dict)  # as given for it, without secrets
     workdir: str | None = None  # on the nodes, if it has a copy of its own
+    cost: float | None = None  # once it has ended: its share of the cluster, for that long
+    gpu_use: float | None = None  # its GPUs' mean percent during `run`, if they were sampled
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Job:

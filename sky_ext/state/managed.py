@@ -42,6 +42,7 @@ class Outcome:
     exit_code: int
     cause: JobCause | None  # None: it never ran
     reason: str = ""
+    gpu_use: float | None = None
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 
 from sky_ext.state import clock
 
+_MOST_MARKS = 200
+
 
 @dataclass(frozen=True)
 class Meter:
@@ -17,6 +19,7 @@ class Meter:
     ran: float = 0.0  # seconds
     at: float = field(default_factory=time.time)
     uptime: clock.Uptime | None = None  # this computer's, at `at`
+    marks: tuple[tuple[float, float], ...] = ()  # the time and the spend at each change of rate
 
     def now(self) -> float:
         """The time of day, counted on from `at`. Only a restart leaves it to the wall clock."""
@@ -36,7 +39,9 @@ class Meter:
             return self
         now = self.now()
         at = min(now, max(self.at, since or now))
-        return Meter(rate, running, *self.totals(at), at, _uptime(ago=now - at))
+        spent, ran = self.totals(at)
+        marks = (*(self.marks[::2] if self.marks[_MOST_MARKS:] else self.marks), (at, spent))
+        return Meter(rate, running, spent, ran, at, _uptime(ago=now - at), marks)
 
     def corrected(self, spent: float, ran: float) -> Meter:
         """With the totals that a node has counted."""

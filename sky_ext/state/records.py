@@ -140,6 +140,7 @@ class Rental:
     saved: bool = False  # those were saved, and no job has run since
     workdir: Path | None = None  # the local folder that was last sent
     pending: Submission | None = None
+    purpose: str = ""  # what it was rented for, as `cost-report --by job` names it
 
     @property
     def status(self) -> Status:

@@ -25,7 +25,18 @@ LAYERS = [
     "task",
     "agent",
 ]
-SLOW = {"paramiko", "requests", "yaml", "jinja2", "pydantic", "azure", "vastai", "nebius", "runpod"}
+SLOW = {
+    "paramiko",
+    "requests",
+    "yaml",
+    "jinja2",
+    "pydantic",
+    "azure",
+    "vastai",
+    "nebius",
+    "runpod",
+    "rich",
+}
 
 
 def imports(folder):
@@ -100,7 +111,10 @@ def test_the_api_is_closed():
     returned = [getattr(each, "__annotations__", {}).get("return", "") for each in public.values()]
 
     assert sorted(public) == sorted([*sky_ext._HOMES, *sky_ext._PARTS])
-    assert set(re.findall(r"\b[A-Z]\w+", " ".join(returned))) - {"None", "Path"} <= public.keys()
+    assert (
+        set(re.findall(r"\b[A-Z]\w+", " ".join(returned))) - {"None", "Path", "Generator"}
+        <= public.keys()
+    )
 
 
 def test_the_agent_needs_only_the_standard_library():

@@ -103,8 +103,10 @@ def spec_of(
     place = {key: getattr(rental.offer, key) or None for key in ("cloud", "region", "zone")}
     info = json.dumps({"cluster_name": rental.name, **place})
     envs = {name: value for name, value in task.envs.items() if name not in task.secrets}
+    share = size[0] / rental.num_nodes * (size[1] / (rental.gpus_per_node or 1) or 1)
     return {
         "name": task.name,
+        "hourly_cost": rental.running_cost * share,
         "user": user,
         "num_nodes": size[0],
         "gpus": size[1],

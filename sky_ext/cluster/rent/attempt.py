@@ -24,7 +24,7 @@ from sky_ext.provision import boot, registry
 from sky_ext.provision.instances import ProvisionConfig
 from sky_ext.provision.registry import Cloud
 from sky_ext.remote import keys
-from sky_ext.state import controller, rentals
+from sky_ext.state import controller, keepers, rentals
 from sky_ext.state.records import Rental
 from sky_ext.task.model import Limits, RegistryLogin, Task
 
@@ -50,6 +50,7 @@ def begin(
         own_machines=cloud.capabilities.machines == "own",
         cloud_settings=settings,
         labels=choice.labels,
+        purpose=_purpose(name, task),
         volumes=tuple(sorted(task.volumes.values())),
         limits=Limits() if unenforceable(limits, cloud, offer) else limits,
     )
@@ -62,6 +63,13 @@ def begin(
     if entrant:  # it deletes the entrants of a launch that exits early or is killed
         controller.revive_controller()
     return rental
+
+
+def _purpose(name: str, task: Task) -> str:
+    if not (keeper := keepers.of(name)):
+        return task.name or ""
+    named = not task.name or keeper.title.endswith(f" {task.name}")
+    return keeper.title if named else f"{keeper.title} ({task.name})"
 
 
 def rent(rental: Rental, login: RegistryLogin | None, config: Config, report: Report) -> Fleet:
