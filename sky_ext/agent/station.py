@@ -124,6 +124,15 @@ def serve() -> None:
         station.close()
 
 
+def _show_signs(wanted: set[str]) -> None:
+    os.makedirs(station_config.SIGNS, exist_ok=True)
+    shown = set(os.listdir(station_config.SIGNS))
+    for name in shown - wanted:
+        os.unlink(f"{station_config.SIGNS}/{name}")
+    for name in wanted - shown:
+        os.close(os.open(f"{station_config.SIGNS}/{name}", os.O_CREAT, 0o600))
+
+
 class _Station:
     def __init__(self, log: IO[bytes]) -> None:
         self._log = log
@@ -139,8 +148,7 @@ class _Station:
         problem, replicas = "", {}
         try:
             self._put(KEY, orders["key"])
-            self._put(station_config.AUTHORIZATION, f"Bearer {orders['token']}")
-            self._put(station_config.DOOR, "closed" if orders["closed"] else "open")
+            _show_signs({orders["token"], *[station_config.CLOSED] * orders["closed"]})
             self._tend(orders)
             self._caddy.follow(orders["settings"], orders["caddy"])
             replicas = self._look(orders)

@@ -20,6 +20,8 @@ from .station_tunnel import free_port
 from .wire import Refusal
 
 _LOCK = "caddy.lock"  # Caddy holds it, and its process id is in it
+_HOMES = ("HOME", "XDG_DATA_HOME", "XDG_CONFIG_HOME")
+_GARBAGE_PERCENT = "400"  # at Go's 100, reading a slot sets off a collection every few requests
 _PAUSE_SECONDS = 2
 _AVERAGED_SECONDS = 10
 
@@ -58,7 +60,7 @@ class Caddy:
             fcntl.flock(lock, fcntl.LOCK_EX)
             self._process = subprocess.Popen(
                 [program, "run", "--config", "caddy.json"],
-                env=dict.fromkeys(("HOME", "XDG_DATA_HOME", "XDG_CONFIG_HOME"), os.getcwd()),
+                env={**dict.fromkeys(_HOMES, os.getcwd()), "GOGC": _GARBAGE_PERCENT},
                 stdin=lock,
                 stdout=self._log,
                 stderr=self._log,

@@ -1,7 +1,8 @@
 """The configuration of one service's Caddy.
 
-A reload resets some connections, so what changes is in files that Caddy reads at each request: the
-token, and a fixed number of slots, each with the address of a replica's tunnel or with `EMPTY`.
+A reload resets some connections, so what changes is in files that Caddy looks at for each request.
+Each of a fixed number of slots holds the address of a replica's tunnel, or `EMPTY`. The token and
+`CLOSED` count by their names alone, since Caddy allocates a megabyte for every file that it reads.
 Paths are relative to the station's folder, and none of a task's text is in here.
 """
 
@@ -13,8 +14,8 @@ from . import caddy
 from .caddy import Json
 
 ADMIN = "admin.sock"
-AUTHORIZATION = "authorization"
-DOOR = "door"  # "closed" while no replica is going to come
+SIGNS = "signs"  # a folder of empty files
+CLOSED = "closed"  # a sign that no replica is going to come
 EMPTY = "unix/empty"
 _REPEATABLE_BYTES = 1 << 20
 
@@ -73,18 +74,24 @@ _PREFLIGHT = {
 
 def _refusals(settings: dict[str, Any]) -> list[Json]:
     closed = {
-        "match": [{"expression": f"{{file.{DOOR}}} == 'closed'"}],
+        "match": [_has_sign(CLOSED)],
         "handle": [caddy.refusal(503, "The service has no replica. See `sky-ext serve status`.")],
     }
     if settings["auth"] != "token":
         return [closed]
-    right = f"{{http.request.header.Authorization}} == {{file.{AUTHORIZATION}}}"
+    bearer = {"Authorization": {"name": "token", "pattern": "^(?i:bearer) (sx-[0-9a-f]{48})$"}}
     message = "Send the header `Authorization: Bearer TOKEN`. `sky-ext serve token` prints it."
-    stranger = {
-        "match": [{"not": [{"header": {"Authorization": []}, "expression": right}]}],
-        "handle": [caddy.refusal(401, message, WWW_Authenticate="Bearer")],
-    }
-    return [_PREFLIGHT, stranger, closed]  # a browser's preflight never carries the token
+    refuse = [caddy.refusal(401, message, WWW_Authenticate="Bearer")]
+    return [
+        _PREFLIGHT,  # a browser's never carries the token
+        {"match": [{"not": [{"header_regexp": bearer}]}], "handle": refuse},
+        {"match": [{"not": [_has_sign("{http.regexp.token.1}")]}], "handle": refuse},
+        closed,
+    ]
+
+
+def _has_sign(name: str) -> Json:
+    return {"file": {"root": SIGNS, "try_files": [f"/{name}"]}}
 
 
 def _proxy(settings: dict[str, Any], check: str) -> Json:

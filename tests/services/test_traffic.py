@@ -26,8 +26,9 @@ def test_a_token_is_needed_and_all_kinds_of_request_pass(cli, web):
     web.wait_for({1: "READY", 2: "READY"})
 
     assert web.run("status", "--endpoint").stdout.strip() == web.url
-    for wrong in (None, "Bearer wrong", web.token, "Bearer ", "{file.authorization}"):
-        assert web.request(Authorization=wrong).status == 401
+    assert web.request(Authorization=None).status == 401
+    for wrong in ("", f"sx-{'0' * 48}", web.token[:-1], "sx-*", "../key", "{http.vars.x}"):
+        assert web.request(Authorization=f"Bearer {wrong}").status == 401
     for method in ("GET", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"):
         seen = web.ask("/a%20b/?x=1", method, "body", X_Odd=NASTY)
         assert (seen["method"], seen["path"], seen["body"]) == (method, "/a%20b/?x=1", "body")
