@@ -13,8 +13,7 @@ from logging.handlers import RotatingFileHandler
 from sky_ext import home
 from sky_ext.cluster.jobs import logcopy
 from sky_ext.controller import collector, losers
-from sky_ext.serve import reconcile as serving
-from sky_ext.state import book, controller, inbox, rentals
+from sky_ext.state import book, controller, inbox, rentals, services
 
 log = logging.getLogger("sky_ext.controller")
 
@@ -25,7 +24,7 @@ _LOG_BYTES = 1 << 20
 
 def work() -> dict[str, Callable[[], None]]:
     """From the records alone, so that a crash or a sleep loses nothing."""
-    found = serving.work()
+    found: dict[str, Callable[[], None]] = {}
     for rental in controller.to_collect():
         found[f"collect {rental.name_on_cloud}"] = partial(collector.watch, rental)
     for rental in rentals.spares():
@@ -34,6 +33,10 @@ def work() -> dict[str, Callable[[], None]]:
         from sky_ext.controller import managed  # which loads the whole launcher
 
         found |= managed.work()
+    if awake := services.awake():
+        from sky_ext.serve import reconcile
+
+        found |= reconcile.work(awake)
     return found
 
 

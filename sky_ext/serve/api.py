@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Literal
 
 from sky_ext import waiting
-from sky_ext.events import Output, Report, harmless, ignore
+from sky_ext.events import Notice, Output, Report, Step, harmless, ignore
 from sky_ext.serve import desk
 from sky_ext.serve.views import Gateway, Service
 
@@ -33,7 +34,7 @@ def serve_logs(
 ) -> None:
     """Report a log as `Output` events: a replica's, by default the newest, or one of the others."""
     if not isinstance(of, str):
-        desk.replica_log(name, of, follow, tail, report)
+        _replica_log(name, of, follow, tail, report)
         return
     read, offset = {"controller": desk.controller_log, "gateway": desk.gateway_log}[of], 0
     while True:
@@ -46,6 +47,16 @@ def serve_logs(
         waiting.sleep(_FOLLOW_SECONDS)
 
 
+def _replica_log(name: str, replica: int | None, follow: bool, tail: int, report: Report) -> None:
+    piece = desk.replica_log(name, replica, 0, tail)
+    while piece.text or (follow and piece.growing):
+        if piece.text:
+            report(Output(piece.text.encode("latin-1")))
+        else:
+            waiting.sleep(_FOLLOW_SECONDS)
+        piece = desk.replica_log(name, piece.replica, piece.position, 0)
+
+
 def serve_down(
     name: str, *, replica: int | None = None, purge: bool = False, report: Report = ignore
 ) -> None:
@@ -54,7 +65,7 @@ def serve_down(
     Given a `replica`, only that one is drained and replaced, in the background.
     """
     if replica is None:
-        desk.down(name, purge, harmless(report))
+        _tell(f"Deleting the service {name}", partial(desk.down, name, purge), harmless(report))
     else:
         desk.replace_replica(name, replica)
 
@@ -66,4 +77,10 @@ def gateway_status(patterns: Sequence[str] = ()) -> list[Gateway]:
 
 def gateway_down(name: str, *, purge: bool = False, report: Report = ignore) -> None:
     """Delete a rented gateway with its address. Refuses while a service is on it."""
-    desk.gateway_down(name, purge, harmless(report))
+    _tell(f"Deleting the gateway {name}", partial(desk.gateway_down, name, purge), harmless(report))
+
+
+def _tell(step: str, work: Callable[[], list[str]], report: Report) -> None:
+    report(Step(step))
+    for warning in work():
+        report(Notice(warning, warning=True))

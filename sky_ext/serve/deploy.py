@@ -16,7 +16,7 @@ from sky_ext.cluster import prepare
 from sky_ext.cluster.rent.tally import Tally
 from sky_ext.cluster.unattended import holding
 from sky_ext.config import Config, reader
-from sky_ext.events import Notice, Output, Report, Step, ignore
+from sky_ext.events import Notice, Report, Step, ignore
 from sky_ext.remote import listing
 from sky_ext.serve import desk, terms, views
 from sky_ext.serve.order import Order
@@ -39,15 +39,13 @@ def serve_plan(
     *,
     gateway: str | None = None,
     accept_unenforced: bool = False,
-    report: Report = ignore,
 ) -> ServicePlan:
     """What `serve_up` would rent. Creates nothing."""
     if name is None:
         name = task.name if task.name and task.name[0].isalpha() else None
     name = terms.check_name(f"service-{os.urandom(2).hex()}" if name is None else name, "service")
-    if gateway:
-        views.check_usable(desk.gateway_status((terms.check_name(gateway, "gateway"),)), gateway)
-    return terms.plan(name, task, gateway, reader.load(report), accept_unenforced)
+    plan, sources = desk.propose(name, task, gateway, accept_unenforced), holding.sources(task)
+    return replace(plan, notices=(*plan.notices, holding.needs(sources))) if sources else plan
 
 
 def serve_up(
@@ -204,16 +202,11 @@ def _has_arrived(service: Service, number: int, is_update: bool, report: Report)
 def _explain(service: Service, own: list[views.Replica], report: Report) -> bool:
     for replica in own[-1:]:
         with suppress(errors.SkyExtError):  # it may never have had a job
-            pieces: list[bytes] = []
-            desk.replica_log(service.name, replica.id, False, _LOG_LINES, _collect(pieces))
-            log = b"".join(pieces).decode(errors="replace").rstrip()
+            text = desk.replica_log(service.name, replica.id, 0, _LOG_LINES).text
+            log = text.encode("latin-1").decode(errors="replace").rstrip()
             report(Notice(f"The end of replica {replica.id}'s log:\n{log}"))
     name = service.name
     hint = f"Nothing of it is billing. Mend the task and run `sky-ext serve update {name}`."
     if service.version:
         hint = f"Version {service.version} goes on serving. {hint}"
     raise errors.LaunchFailed(service.failure.rstrip(".") + ".", hint)
-
-
-def _collect(pieces: list[bytes]) -> Report:
-    return lambda event: pieces.append(event.data) if isinstance(event, Output) else None

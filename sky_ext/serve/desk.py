@@ -7,13 +7,24 @@ are inside the functions, since `status` comes through here.
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 
 from sky_ext import errors, events, names
 from sky_ext.serve import views
 from sky_ext.serve.order import Order
 from sky_ext.state import controller, gateways, rentals, services
-from sky_ext.state.services import Stage
+from sky_ext.task.model import Task
+
+
+def propose(name: str, task: Task, gateway: str | None, accept: bool) -> views.ServicePlan:
+    from sky_ext.config import reader
+    from sky_ext.serve import terms
+
+    if gateway is not None:
+        views.check_usable(gateways.find(gateway))
+    return terms.plan(name, task, gateway, reader.load(), accept)
 
 
 def submit(order: Order) -> int:
@@ -80,28 +91,18 @@ def gateway_log(name: str, offset: int, tail: int) -> tuple[str, int]:
         return station.log(offset, tail)
 
 
-def replica_log(
-    name: str, replica_id: int | None, follow: bool, tail: int, report: events.Report
-) -> None:
-    """By default of the newest replica that has got as far as its job."""
-    from sky_ext.cluster.jobs import queue
+def replica_log(name: str, replica_id: int | None, position: int, tail: int) -> views.LogPiece:
+    from sky_ext.serve import logs
 
-    service = services.find(name)
-    begun = [
-        each.id for each in service.replicas if each.port and each.stage is not Stage.PREPARING
-    ]
-    chosen = max(begun, default=0) if replica_id is None else replica_id
-    if not 0 < chosen <= service.last_replica:
-        what = "that has started" if replica_id is None else str(replica_id)
-        hint = f"See `sky-ext serve status {name}`, and `sky-ext serve logs {name} --controller`."
-        raise errors.ClusterNotFound(f"The service {name!r} has no replica {what}.", hint)
-    queue.logs(service.cluster(chosen), 1, follow=follow, tail=tail, report=report)
+    controller.revive_controller()
+    return logs.of_replica(services.find(name), replica_id, position, tail)
 
 
-def down(name: str, purge: bool, report: events.Report) -> None:
+def down(name: str, purge: bool) -> list[str]:
+    """Returns warnings."""
     from sky_ext.serve import teardown
 
-    teardown.carry_out(services.find(name), purge, report)
+    return _warnings(partial(teardown.carry_out, services.find(name), purge))
 
 
 def replace_replica(name: str, replica_id: int) -> None:
@@ -128,7 +129,14 @@ def gateway_status(patterns: tuple[str, ...]) -> list[views.Gateway]:
     ]
 
 
-def gateway_down(name: str, purge: bool, report: events.Report) -> None:
+def gateway_down(name: str, purge: bool) -> list[str]:
+    """Returns warnings."""
     from sky_ext.serve import gateways as rented
 
-    rented.take_down(name, purge, report)
+    return _warnings(partial(rented.take_down, name, purge))
+
+
+def _warnings(work: Callable[[events.Report], None]) -> list[str]:
+    said: list[events.Event] = []
+    work(said.append)
+    return [each.text for each in said if isinstance(each, events.Notice) and each.warning]

@@ -81,13 +81,9 @@ def take_down(name: str, purge: bool, report: Report) -> None:
             )
         gateways.put(replace(gateway, address="", certified=False))  # no service may join now
 
-    def quiet(event: object) -> None:
-        if isinstance(event, Step) or (isinstance(event, Notice) and event.warning):
-            report(event)
-
     if rentals.all_named(gateway.cluster):
         with suppress(errors.ClusterNotFound):
-            down(gateway.cluster, purge=purge, report=quiet)
+            down(gateway.cluster, purge=purge, report=report)
     gateways.remove(gateway)
 
 

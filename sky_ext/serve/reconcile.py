@@ -24,9 +24,9 @@ _LONGEST_PAUSE = 15.0
 _QUIET_TRIES = 1  # a connection that comes back at once is no problem to tell of
 
 
-def work() -> dict[str, Callable[[], None]]:
+def work(awake: list[ServiceRecord]) -> dict[str, Callable[[], None]]:
     pieces: dict[str, Callable[[], None]] = {}
-    for service in services.awake():
+    for service in awake:
         pieces[f"serve {service.name} {service.id}"] = partial(watch, service)
         for replica in service.live:
             if replica.not_before > time.time():
@@ -73,7 +73,7 @@ def _decide(service: ServiceRecord, report: dict[str, Any]) -> None:
     seen = health.ask_clouds(service, report["replicas"])
     taken, now = {rental.name for rental in rentals.present()}, time.time()
     with services.changing(service) as fresh:
-        if fresh.ending:
+        if fresh.ending or _is_dismissed(fresh):  # or a `down` could be taken for a loss
             return
         before = views.story(fresh)
         fresh.problem, fresh.rate, fresh.in_flight = "", report["rate"], report["in_flight"]

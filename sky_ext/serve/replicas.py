@@ -20,7 +20,7 @@ from sky_ext.cluster.unattended import holding
 from sky_ext.config import Config, reader
 from sky_ext.events import Report
 from sky_ext.serve import files, placing, rollout
-from sky_ext.state import locks, rentals, services
+from sky_ext.state import keepers, locks, rentals, services
 from sky_ext.state.services import Fate, ReplicaRecord, ServiceRecord, Stage, Version
 from sky_ext.task import probe
 from sky_ext.task.model import Task
@@ -36,6 +36,8 @@ def start(service: ServiceRecord, replica_id: int) -> None:
         service = services.current(service)
         replica = service.replica(replica_id)
         if not replica or replica.stage not in (Stage.RENTING, Stage.PREPARING):
+            return
+        if (keeper := keepers.of(replica.cluster)) and keeper.dismissed:
             return
         try:
             with waiting.interruptible(_while_wanted(service, replica_id)):

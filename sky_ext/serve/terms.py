@@ -7,10 +7,9 @@ from dataclasses import replace
 
 from sky_ext import errors, names
 from sky_ext.cluster import volumes
-from sky_ext.cluster.unattended import holding
 from sky_ext.config import Config
-from sky_ext.planner import planning
-from sky_ext.planner.model import Plan
+from sky_ext.planner import notes, planning
+from sky_ext.planner.model import Choice, Plan
 from sky_ext.serve import autoscaler, placing
 from sky_ext.serve.views import ServicePlan
 from sky_ext.task.model import Limits, Task
@@ -69,7 +68,8 @@ def plan(name: str, task: Task, gateway: str | None, config: Config, accept: boo
         if found.choices and not (found := placing.reachable(found, gateway)).choices:
             hint = "Leave out --gateway, or rent the replicas on a cloud."
             raise errors.UsageError("A rented gateway cannot reach replicas on `local`.", hint)
-        return replace(found, limits=Limits(), warnings=())  # the notices below tell of both
+        choices = tuple(map(_as_replica, found.choices))
+        return replace(found, choices=choices, limits=Limits(), warnings=())  # see the notices
 
     wants_spot = any(each.use_spot for each in task.candidates)
     falls_back = wants_spot and (scaling.on_demand or scaling.covers_spot)
@@ -98,6 +98,11 @@ def plan(name: str, task: Task, gateway: str | None, config: Config, accept: boo
     )
 
 
+def _as_replica(choice: Choice) -> Choice:
+    true = tuple(each for each in choice.offer.notes if each != notes.NOT_RESTARTED)
+    return replace(choice, offer=replace(choice.offer, notes=true))
+
+
 def _price(plan: Plan | None) -> float:
     return plan.choices[0].hourly_cost if plan and plan.choices else 0.0
 
@@ -120,8 +125,8 @@ def _notices(
         yield "Replicas publish no port. Their hosts can still read the requests that they serve."
     if task.limits.any or config.limits.any:
         yield "autostop, and the limits in config.yaml, do not apply to a service."
-    if sources := holding.sources(task):
-        yield holding.needs(sources)
+    if task.recovery:
+        yield "resources.job_recovery is ignored: a replica that is lost or fails is replaced."
 
 
 def _warnings(spec: ServiceSpec, gateway: str | None) -> Iterator[str]:

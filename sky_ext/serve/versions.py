@@ -28,7 +28,7 @@ def record(order: Order) -> Version:
         with services.changing(service) as fresh:
             _check_may_change(fresh, order)
             version = _advance(fresh, order.version)
-            fresh.slots, fresh.dormant = stations.slots_for(fresh), False
+            fresh.slots, fresh.dormant, fresh.problem = stations.slots_for(fresh), False, ""
     if version.held != order.version.held:
         holding.release(order.version.held)
     return version
@@ -36,7 +36,7 @@ def record(order: Order) -> Version:
 
 def _create(order: Order) -> Version:
     if order.gateway:
-        views.check_usable([views.of_gateway(gateways.find(order.gateway), ())], order.gateway)
+        views.check_usable(gateways.find(order.gateway))
     else:
         stations.check_programs(reader.load(), order.needs_ssh)
     port = None if order.gateway else _port(order)

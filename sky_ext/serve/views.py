@@ -73,6 +73,14 @@ class ServicePlan:
     warnings: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True)
+class LogPiece:
+    replica: int
+    text: str  # bytes, as Latin-1
+    position: int  # to go on from
+    growing: bool
+
+
 def of_service(service: ServiceRecord) -> Service:
     version, latest = service.current, service.versions[-1]
     shown = [_replica(each) for each in service.replicas]
@@ -118,10 +126,10 @@ def of_gateway(gateway: GatewayRecord, every: Sequence[ServiceRecord]) -> Gatewa
     )
 
 
-def check_usable(found: Sequence[Gateway], name: str) -> None:
-    if (status := found[0].status if found else "GONE") not in ("UP", "NO_CERTIFICATE"):
-        hint = f"Run `sky-ext gateway up {name}` again."
-        raise ClusterError(f"The gateway {name!r} is {status}.", hint)
+def check_usable(gateway: GatewayRecord) -> None:
+    if (status := of_gateway(gateway, ()).status) not in ("UP", "NO_CERTIFICATE"):
+        hint = f"Run `sky-ext gateway up {gateway.name}` again."
+        raise ClusterError(f"The gateway {gateway.name!r} is {status}.", hint)
 
 
 def endpoint(service: ServiceRecord) -> str:

@@ -78,6 +78,11 @@ def test_a_token_is_needed_and_all_kinds_of_request_pass(cli, web):
     assert "replica 1 listens" in web.run("logs", "1", "--no-follow").stdout
     assert "Replica 2 gets requests" in web.run("logs", "--load-balancer", "--no-follow").stdout
     assert f"Service web (READY, 2/2 replicas): {web.url}" in cli.run("status").stdout
+    following = cli.start("serve", "logs", "web")
+    following.wait_for("replica 2 listens")
+    web.run("down", "--replica-id", "2", "-y")
+    assert following.wait(check=True).stdout.count("listens") == 1
+    web.wait_for({1: "READY", 3: "READY"})
     web.down()
     assert not web.answers()
     assert not [*cli.state.glob("snapshots/*"), *cli.state.glob("clusters/*")]
