@@ -11,6 +11,7 @@ from typing import Any
 from . import jobs, node
 
 _URL = f"{node.MEMORY}/notify"
+_WANTED = f"{node.LASTING}/notifies"  # empty; outlasts the restart that loses the URL
 _TOLD = f"{node.MEMORY}/notified-halt"
 _SECONDS = 5
 _LONGEST = 1500  # Discord takes 2,000 characters
@@ -18,6 +19,16 @@ _LONGEST = 1500  # Discord takes 2,000 characters
 
 def remember(url: str) -> None:
     node.save(_URL, url)
+    with suppress(OSError):
+        node.write(_WANTED, "")
+
+
+def forget() -> None:
+    node.remove(_WANTED)
+
+
+def is_lost() -> bool:
+    return os.path.exists(_WANTED) and not os.path.exists(_URL)
 
 
 def job_ended(job: dict[str, Any], url: str | None) -> str:

@@ -16,9 +16,9 @@ _START = (
     ". ~/.sky_ext/memory/env >/dev/null 2>&1 </dev/null; "
     "exec ~/.sky_ext/memory/python -IS -X utf8 ~/.sky_ext/agent/main.py"
 )
-# The command goes through stdin, since a job's `pkill -f python` would find it in ssh's arguments.
-# ~/.bashrc and `activity` know our connections by the path.
-_READ_START = ': ~/.sky_ext/; read -r start && eval "$start"'
+# The command goes through stdin and the options through a file, since a job's `pkill -f python` or
+# `pkill -f worker` would find them in ssh's arguments. ~/.bashrc and `activity` know the path.
+_READ_START = ': ~/.sky_ext/; read -r c && exec sh -c "$c"'
 _SSH_OPTIONS = (
     "BatchMode=yes",
     "IdentitiesOnly=yes",
@@ -91,10 +91,11 @@ def _prefix(rank: int) -> list[str]:
     if not os.path.exists(ssh.KEY):
         ssh.write_files()
     host, port = worker["ssh"]
-    known = (f"HostKeyAlias={node.label(rank)}", f"UserKnownHostsFile={ssh.KNOWN_HOSTS}")
+    if not os.path.exists(options := f"{node.MEMORY}/link-{rank}"):
+        known = (f"HostKeyAlias={node.label(rank)}", f'UserKnownHostsFile="{ssh.KNOWN_HOSTS}"')
+        node.write(options, "\n".join([*_SSH_OPTIONS, *known, f'IdentityFile="{ssh.KEY}"', ""]))
     return [
         tools.ensure("ssh"),
-        *("-T", "-F", os.devnull, "-i", ssh.KEY, "-p", str(port), "-l", worker["user"]),
-        *(f"-o{option}" for option in (*_SSH_OPTIONS, *known)),
+        *("-T", "-F", options, "-p", str(port), "-l", worker["user"]),
         *("--", host),
     ]

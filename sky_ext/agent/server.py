@@ -85,6 +85,7 @@ def _operations(link: Link) -> dict[str, Callable[..., Any]]:
         "keep_results": _keep_results,
         "restore_results": _restore_results,
         "notify": notify.remember,
+        "forget_notify": notify.forget,
         "equip_replica": partial(_late, "replica", "equip"),
         "sync_station": partial(_late, "station", "sync"),
         "remove_station": partial(_late, "station", "remove"),
@@ -154,7 +155,8 @@ def _identity() -> dict[str, Any]:
         if not os.path.exists(_BOOT):
             node.save(_BOOT, os.urandom(6).hex())
             node.reserve_memory()
-    return {"boot": node.load(_BOOT), "full": disk.full(), "unsaving": buckets.unsaving()}
+    troubles = {"full": disk.full(), "unsaving": buckets.unsaving(), "silent": notify.is_lost()}
+    return {"boot": node.load(_BOOT), **troubles}
 
 
 def _claim(settings: dict[str, Any], guarding: dict[str, Any] | None, busy: bool) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 
 from sky_ext.cluster import lookup, prepare, reach, volumes
 from sky_ext.cluster.jobs import collect
@@ -21,6 +22,7 @@ from sky_ext.planner import planning
 from sky_ext.planner.model import Plan
 from sky_ext.state import rentals
 from sky_ext.state.records import Phase
+from sky_ext.task import results
 from sky_ext.task.model import Limits, Task
 
 
@@ -123,6 +125,7 @@ def start(
         with lookup.locked(name, config, report):
             rental = lookup.find(name)
             task = prepare.recall(rental, secrets or {}, report) if setup else Task()
+            task = replace(task, notify=results.webhook_in(secrets or {}))
             seen = refresh.one(rental, config, report)
             if (rental := seen.rental).ended:
                 raise lookup.not_found(name)

@@ -49,6 +49,7 @@ class Agent:
             identity = self._link.reply()
         self.boot: str = identity["boot"]
         self.full_disks: list[str] = identity["full"]
+        self.lost_webhook: bool = identity["silent"]
         self.unsaving = [UnsavingMount(**mount) for mount in identity["unsaving"]]
 
     def call(self, op: str, upload: Iterable[bytes] | None = None, **arguments: Any) -> Any:

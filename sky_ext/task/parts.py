@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 DEFAULT_DISK_GB = 100
+NOTIFY_SECRET = "SKY_EXT_NOTIFY"  # the name of the webhook's URL among a task's secrets
 
 
 @dataclass(frozen=True)

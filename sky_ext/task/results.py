@@ -5,11 +5,13 @@ from __future__ import annotations
 import os
 import posixpath
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
+from sky_ext.errors import UsageError
 from sky_ext.task import buckets
 from sky_ext.task.forms import Fields, MapOf, Text
-from sky_ext.task.parts import Bucket
+from sky_ext.task.parts import NOTIFY_SECRET, Bucket
 from sky_ext.task.problems import Report
 from sky_ext.task.tree import Node
 from sky_ext.task.variables import Variables
@@ -29,6 +31,16 @@ class _Webhook(Text):
 
 
 NOTIFY = _Webhook()
+
+
+def webhook_in(secrets: Mapping[str, str]) -> str | None:
+    """For `start`, which has no task file."""
+    if NOTIFY_SECRET not in secrets:
+        return None
+    report = Report("The command", UsageError)
+    url = NOTIFY.convert(secrets[NOTIFY_SECRET], Node(None), NOTIFY_SECRET, report)
+    report.raise_problems()
+    return url
 
 
 def build(

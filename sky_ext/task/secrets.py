@@ -10,25 +10,24 @@ from pathlib import Path
 from sky_ext.errors import UsageError
 from sky_ext.task import variables, yaml_file
 from sky_ext.task.model import RegistryLogin, Task
+from sky_ext.task.parts import NOTIFY_SECRET
 from sky_ext.task.problems import Report
 from sky_ext.task.stored import StoredTask
 from sky_ext.task.tree import Node
 
-NOTIFY = "SKY_EXT_NOTIFY"  # the name under which the webhook's URL is kept
-
 
 def of(task: Task) -> dict[str, str]:
-    return {**task.secrets, **({NOTIFY: task.notify} if task.notify else {})}
+    return {**task.secrets, **({NOTIFY_SECRET: task.notify} if task.notify else {})}
 
 
 def put_back(stored: StoredTask, secrets: Mapping[str, str]) -> Task:
-    own = {name: value for name, value in secrets.items() if name != NOTIFY}
+    own = {name: value for name, value in secrets.items() if name != NOTIFY_SECRET}
     task = stored.restored(own)
     server, user, password = ({**task.envs, **own}.get(name) for name in variables.LOGIN)
     login = None
     if server and user and password:
         login = RegistryLogin(server.strip(), user.strip(), password)
-    return replace(task, secrets=own, registry_login=login, notify=secrets.get(NOTIFY))
+    return replace(task, secrets=own, registry_login=login, notify=secrets.get(NOTIFY_SECRET))
 
 
 def in_file(path: Path) -> dict[str, str]:
@@ -45,7 +44,7 @@ def in_file(path: Path) -> dict[str, str]:
 def _in_documents(documents: list[Node]) -> dict[str, str]:
     found = {}
     for keys in (each.value for each in documents if isinstance(each.value, dict)):
-        nodes = {NOTIFY: keys.get("notify", Node(None))}
+        nodes = {NOTIFY_SECRET: keys.get("notify", Node(None))}
         for section in (keys.get(key, Node(None)).value for key in ("envs", "secrets")):
             nodes.update(section if isinstance(section, dict) else {})
         found.update(

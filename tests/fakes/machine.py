@@ -26,6 +26,11 @@ class Disk:
         self.path = network.scratch("disk")
         linux.mount("disk", self.path, "tmpfs", options=f"size={int(size_gb * 1024)}m,mode=755")
 
+    def leave_free(self, megabytes):
+        """So that filling it takes little of this machine's memory."""
+        size = shutil.disk_usage(self.path).used // 2**20 + megabytes
+        linux.mount(None, self.path, flags=linux.REMOUNT, options=f"size={size}m")
+
     def destroy(self):
         if self.path.exists():
             linux.unmount(self.path)
@@ -72,6 +77,10 @@ class Machine:
     def running(self):
         keeper = self._keeper
         return keeper is not None and keeper.returncode is None
+
+    @property
+    def disks(self):
+        return [self._disk, *self.mounts.values()]
 
     def start(self):
         with self._lock:

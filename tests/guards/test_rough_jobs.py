@@ -1,8 +1,12 @@
 """The rough-job table: whatever a job does to its node, the bill ends in time and its files stay.
 
 These jobs kill by name and wreck their machine, so they must never run on `local`.
+With SKY_EXT_ROUGH_SAMPLE=1, each job runs on one cloud only, and the clouds take turns.
 """
 
+import itertools
+import json
+import os
 import time
 from typing import NamedTuple
 
@@ -45,6 +49,10 @@ ROWS = {
     ),
     "kills all of root's": Row("root pkill -9 -u root", ("before",)),
     "kills every shell": Row("root pkill -9 'sh$|sleep|sky'", ("before",)),
+    "asks all of root's to end": Row("root pkill -u root", ("before",)),
+    "kills all of its own user's": Row('pkill -9 -u "$(whoami)"', ("before",)),
+    "kills by a pattern that is too wide": Row("root pkill -9 -f sh", ("before",)),
+    "removes the standard library": Row("root rm -rf /usr/lib/python3*"),
     "freezes the agent": Row("root pkill -STOP -x sky-ext"),
     "kills the timer, then the agent": Row(
         f"root pkill -9 limit-timer; until pgrep limit-timer; do sleep .2; done; {NO_AGENT}"
@@ -55,13 +63,43 @@ ROWS = {
         "until [ -d ~/sky_workdir/ ]; do sleep .2; done",
         ("checkpoint",),
     ),
+    "empties the folders of run-time files": Row(f"{EMPTY.format('/run /var/tmp')}; {NO_AGENT}"),
+    "empties its home": Row(
+        f"cd; rm -rf ~/* ~/.[!.]*; mkdir -p sky_workdir; {NO_AGENT}", ("checkpoint",)
+    ),
     "removes the agent and all that it keeps": Row(
         f"root rm -rf $(realpath ~/.sky_ext/memory ~/.sky_ext); {NO_PYTHON}; {NO_AGENT}"
     ),
     "clones its workdir anew": Row(
         "cd; rm -rf sky_workdir; git init -q sky_workdir; cd sky_workdir; echo whole >before"
     ),
+    "moves a new folder onto its workdir": Row(
+        "cd; mkdir new; echo whole >new/before; mv sky_workdir old; mv new sky_workdir"
+    ),
+    "empties its workdir through a slash": Row(
+        "cd; rm -rf sky_workdir/; mkdir -p sky_workdir; echo whole >sky_workdir/before"
+    ),
 }
+TIDYING = """
+root() { if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi; }
+sleep 2
+root pkill python; root pkill -9 python3; root pkill -f python || true
+ps aux | grep python | grep -v grep | awk '{print $2}' | root xargs -r kill -9
+root kill -9 $(pgrep -f '[.]py')
+root kill -9 $(pidof python python3)
+for word in train main server worker eval torchrun ray vllm jupyter watch tail sleep nvidia-smi; do
+  root pkill -9 -if $word
+done
+root rm -rf /dev/shm/* /tmp/* /var/tmp/* ~/.cache /workspace/*
+chmod -R 777 ~
+sleep 8
+echo whole >checkpoint
+"""
+_TURNS = itertools.cycle(fakes.names())
+
+
+def clouds():
+    return [next(_TURNS)] if os.environ.get("SKY_EXT_ROUGH_SAMPLE") else fakes.names()
 
 
 def start_job(cli, cloud, guarded, mischief, *flags, **keys):
@@ -83,8 +121,10 @@ def files_left(node, names):
     return node.machine.run(script, check=False).split()
 
 
-@pytest.mark.parametrize("name", fakes.names())
-@pytest.mark.parametrize("row", ROWS.values(), ids=ROWS)
+@pytest.mark.parametrize(
+    ("name", "row"),
+    [pytest.param(name, ROWS[title], id=f"{title}-{name}") for title in ROWS for name in clouds()],
+)
 def test_a_hard_limit_fires_after_a_job_that(cli, start_fake, guarded, name, row):
     cloud = start_fake(name)
     node = start_job(cli, cloud, guarded, row.mischief)
@@ -99,7 +139,67 @@ def test_a_hard_limit_fires_after_a_job_that(cli, start_fake, guarded, name, row
     assert files_left(node, row.files) == ["whole"] * len(row.files)
 
 
-@pytest.mark.parametrize("name", fakes.names())
+@pytest.mark.parametrize("name", clouds())
+def test_the_usual_lines_of_tidying_up_harm_neither_the_job_nor_its_limit(
+    cli, start_fake, guarded, name
+):
+    cloud = start_fake(name)
+    size = 1 if name == "runpod" else 2  # the pods of an Instant Cluster cannot stop themselves
+    guarded(cloud, "-i", "1h", num_nodes=size, run=TIDYING)
+    cli.run("autostop", "work", "-i", "6s")
+
+    assert cli.run("logs", "work").exit_code == 0
+
+    for node in cloud.nodes:
+        wait_for_the_stop(cloud, node, BOUND)
+        assert files_left(node, ["checkpoint"]) == ["whole"]
+
+
+@pytest.mark.parametrize("name", clouds())
+def test_a_node_whose_disks_are_full_stops_starts_and_can_be_cleared(
+    cli, start_fake, guarded, name
+):
+    cloud = start_fake(name)
+    fill = "cat /dev/zero >big; cat /dev/zero >/tmp/big; exit 0"
+    node = start_job(cli, cloud, guarded, fill)
+    eventually(node.machine.path("/tmp/waiting").exists)
+    for disk in node.machine.disks:
+        disk.leave_free(8)
+    node.machine.path("/tmp/go").touch()
+    assert cli.run("logs", "work").exit_code == 0
+    cli.run("autostop", "work", "-i", "1s")
+    wait_for_the_stop(cloud, node, BOUND)
+
+    assert "on head is full" in cli.run("start", "-y", "work", "-i", 60).stderr
+
+    (job,) = json.loads(cli.run("queue", "work", "-o", "json").stdout)
+    assert job["status"] == "SUCCEEDED"
+    cli.run("download", "work", "before", "before")
+    assert (cli.cwd / "before").read_text() == "whole\n"
+    cli.run("exec", "work", "rm -f big /tmp/big")
+    assert cli.status(refresh=True)["work"]["reason"] == ""
+
+
+@pytest.mark.parametrize("name", clouds())
+def test_training_in_tmux_is_not_idle_and_a_stalled_job_is_ended(cli, start_fake, guarded, name):
+    cloud = start_fake(name)
+    train = "until [ -e /tmp/go ]; do sleep .2; done; echo whole >checkpoint"
+    guarded(cloud, "--gpu-idle", "2s", run="echo whole >before; sleep 1000")
+    (node,) = cloud.nodes
+    assert "GPUs were at 0%" in cli.run("logs", "work", check=False).stderr
+
+    node.machine.run("echo 90 >/run/gpu-utilization")
+    cli.run("exec", "work", f"tmux new -d '{train}'")
+    cli.run("autostop", "work", "-i", "3s")
+    time.sleep(8)
+    assert cloud.is_billing(node)
+    node.machine.run("touch /tmp/go; echo 0 >/run/gpu-utilization")
+
+    wait_for_the_stop(cloud, node, BOUND)
+    assert files_left(node, BOTH) == ["whole"] * 2
+
+
+@pytest.mark.parametrize("name", clouds())
 def test_without_python_an_idle_limit_waits_for_the_job_and_then_only_stops(
     cli, start_fake, guarded, name
 ):

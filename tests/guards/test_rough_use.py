@@ -3,13 +3,7 @@
 import json
 import time
 
-from tests.fakes import linux
 from tests.fakes.waiting import eventually
-
-
-def shrink(disk):
-    """So that filling it takes little of this machine's memory."""
-    linux.mount(None, disk.path, flags=linux.REMOUNT, options="size=16m")
 
 
 def test_the_guard_outlives_killing_every_python_and_clearing_shared_memory(cli, runpod, guarded):
@@ -39,7 +33,7 @@ def jobs(cli):
 
 
 def test_a_job_that_kills_by_pattern_reaches_none_of_the_agents(cli, runpod, guarded):
-    run = "pkill -f 'python|main.py|serve|agent|rank'; sleep 1; pkill -9 -f python; echo on"
+    run = "pkill -if 'python|main.py|serve|agent|rank|worker|eval'; sleep 1; echo on"
     guarded(runpod, num_nodes=2, run=run)
 
     assert cli.run("logs", "work").stdout.count(") on") == 2
@@ -95,7 +89,7 @@ def test_a_full_disk_keeps_the_outcome_and_can_be_started_read_and_cleared(cli, 
         runpod, run="echo whole >result; until [ -e /go ]; do sleep .1; done; cat /dev/zero >big; :"
     )
     pod = runpod.pods[0]
-    shrink(pod.machine.mounts["/workspace"])
+    pod.machine.mounts["/workspace"].leave_free(16)
     pod.machine.run("touch /go")
     assert cli.run("logs", "work").exit_code == 0
     cli.run("autostop", "work", "-i", "1s")

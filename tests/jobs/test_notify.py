@@ -45,6 +45,26 @@ def test_the_head_tells_of_an_ended_job_and_of_a_limit(cli, runpod, on_pod, hook
     assert not any("t0ps3cret" in repr(call) for call in runpod.calls)
 
 
+def test_an_address_that_a_restart_lost_is_missed_aloud_and_start_takes_it(
+    cli, runpod, on_pod, hook
+):
+    on_pod(run="true", notify=hook.url)
+    eventually(lambda: hook.posts)
+    (pod,) = runpod.pods
+    runpod.restart_node(pod)
+
+    eventually(lambda: "lost the `notify`" in cli.status(refresh=True)["work"]["reason"])
+    assert "lost the `notify`" in cli.run("exec", "work", "true").stderr
+    assert cli.status(refresh=True)["work"]["reason"] == ""
+
+    start = ("start", "-y", "work", "-i", "1s", "--secret")
+    mistyped = cli.run(*start, "SKY_EXT_NOTIFY=t0ps3cret", check=False)
+    assert (mistyped.exit_code, "t0ps3cret" in mistyped.output) == (2, False)
+    cli.run(*start, f"SKY_EXT_NOTIFY={hook.url}")
+    eventually(lambda: not runpod.is_billing(pod))
+    assert "has reached a limit" in hook.posts[1]["content"]
+
+
 def test_a_refused_message_is_in_the_log_without_its_address(cli, on_pod, hook):
     cli.configure(notify=hook.url)
     hook.status = 404

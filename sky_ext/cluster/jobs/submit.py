@@ -39,10 +39,13 @@ def submit(
         from sky_ext.cluster.buckets import resume
 
         resume.resume(nodes, task, config, report)
-    for trouble in health.troubles(nodes):
-        report(Notice(f"{nodes.rental.name}: {trouble}.", warning=True))
     if notify := task.notify or config.notify:
         nodes.head.call("notify", url=notify)
+        nodes.head.lost_webhook = False
+    for trouble in health.troubles(nodes):
+        report(Notice(f"{nodes.rental.name}: {trouble}.", warning=True))
+    if nodes.head.lost_webhook:
+        nodes.head.call("forget_notify")  # the user has been told, and may not want it back
     spec = spec_of(nodes.rental, task, size, setup)
     if not (spec["setup"] or spec["run"]):
         return None

@@ -1,8 +1,9 @@
-"""Puts into words what the nodes said of their disks and mounts when we connected."""
+"""Puts into words what the nodes said of their disks, mounts and webhook when we connected."""
 
 from __future__ import annotations
 
 from sky_ext.cluster.nodes.fleet import Fleet
+from sky_ext.task.parts import NOTIFY_SECRET
 
 
 def troubles(nodes: Fleet) -> list[str]:
@@ -22,4 +23,9 @@ def troubles(nodes: Fleet) -> list[str]:
             f"node has restarted; `sky-ext start {name}{secrets}` resumes that"
             for mount in agent.unsaving
         ]
+        if agent.lost_webhook:
+            found.append(
+                "the head has restarted, which lost the `notify` address; a task with `notify` "
+                f"gives it again, as does `sky-ext start {name} --secret {NOTIFY_SECRET}=URL`"
+            )
     return found

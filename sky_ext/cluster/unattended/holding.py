@@ -13,6 +13,7 @@ from sky_ext.events import Report
 from sky_ext.state import inbox
 from sky_ext.task import secrets
 from sky_ext.task.model import Task
+from sky_ext.task.parts import NOTIFY_SECRET
 from sky_ext.task.stored import HeldTask, StoredTask
 
 _ARRIVAL_SECONDS = 3  # a command sends the secrets just after it has stored the work
@@ -69,7 +70,7 @@ def find_secrets(held: HeldTask, given: Mapping[str, str]) -> dict[str, str]:
         for place in (given, secrets.in_file(path) if path else {}, os.environ):
             if name in place:
                 found.setdefault(name, place[name])
-    if missing := [name for name in held.sources if name not in (*found, secrets.NOTIFY)]:
+    if missing := [name for name in held.sources if name not in (*found, NOTIFY_SECRET)]:
         raise SecretsMissing(
             f"The controller was restarted, and lacks the secret {', '.join(missing)}.",
             f"Export {missing[0]} in your shell, and run this command again.",
