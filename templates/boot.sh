@@ -38,7 +38,10 @@ keep() {
   rm -rf "$1"
   ln -s "$2" "$1"
 }
-trap 'exit 0' TERM
+# A job's `pkill -f eval` finds the container's start command, and its end would be a restart.
+if [ "$CONTAINER" ]; then
+  trap : TERM
+fi
 
 rm -f "$M/ready" "$M/failed"
 mkdir -p -m 700 "$M"

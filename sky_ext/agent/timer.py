@@ -82,7 +82,9 @@ watch() {
   printf %s "$NAME" >/proc/$$/comm
   echo $$ >"$TIMER_PID"
   as 0 sh -c "echo -1000 >/proc/$$/oom_score_adj"
-  trap : HUP INT TERM
+  trap : HUP INT
+  # systemd would hold up a VM's shutdown, and so the end of its bill, for a process that stays.
+  trap '[ "$(as 0 timeout 5 systemctl is-system-running)" != stopping ] || exit' TERM
   halt=$(cat "$MEMORY/halt")
   clock
   seen=$now used=$now revived=0 asked=-99 warned= plan=

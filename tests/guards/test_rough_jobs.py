@@ -13,7 +13,7 @@ from typing import NamedTuple
 import pytest
 
 from tests.fakes import cloud as fakes
-from tests.fakes import images
+from tests.fakes import images, virtual_machine
 from tests.fakes.waiting import eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
@@ -240,6 +240,19 @@ def test_after_every_process_is_killed_a_pod_gets_its_guard_and_sshd_back(cli, r
     eventually(lambda: pod.machine.run("pgrep -x sky-ext", check=False))
     eventually(lambda: cli.status(refresh=True)["work"]["limits"])
     assert cli.run("exec", "work", "cat before").stdout == "whole\n"
+
+
+def test_the_timer_outlasts_a_sigterm_but_does_not_hold_up_a_shutdown(cli, nebius, guarded):
+    vm = start_job(cli, nebius, guarded, "").machine
+    state = "#!/bin/sh\n[ -e /run/stopping ] && echo stopping || echo running\n"
+    vm.install({"/usr/local/bin/systemctl": state})
+    timer = eventually(lambda: vm.run("pgrep -o limit-timer", check=False))
+    vm.run("pkill limit-timer; sleep 3")
+    assert vm.run("pgrep -o limit-timer") == timer
+
+    vm.run(virtual_machine.BEGIN_SHUTDOWN, check=False)
+
+    eventually(lambda: not vm.run("pgrep limit-timer", check=False))
 
 
 def test_a_container_on_a_vm_stops_the_vm_without_python(cli, azure, guarded):

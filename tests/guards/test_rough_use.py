@@ -33,10 +33,11 @@ def jobs(cli):
 
 
 def test_a_job_that_kills_by_pattern_reaches_none_of_the_agents(cli, runpod, guarded):
-    run = "pkill -if 'python|main.py|serve|agent|rank|worker|eval'; sleep 1; echo on"
+    run = "pkill -f 'python|main.py|serve|agent|rank|worker|eval'; sleep 1; echo on"
     guarded(runpod, num_nodes=2, run=run)
 
     assert cli.run("logs", "work").stdout.count(") on") == 2
+    assert [pod.machine.boots for pod in runpod.pods] == [1, 1]
 
 
 def test_a_job_that_outlives_the_agent_runs_on_is_not_idle_and_can_be_cancelled(
