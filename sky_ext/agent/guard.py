@@ -57,7 +57,8 @@ def arm(limits: dict[str, Any] | None, spent: float, ran: float) -> None:
         spare.add(rules.PATH)
         rules.set_timer(rules.read() or limits)
     _retire_first_release(limits)
-    node.start_daemon("guard", _watch)
+    node.start_daemon("guard", _watch)  # which starts the timer
+    timer.wait_until_it_knows()
 
 
 def wake() -> None:

@@ -15,6 +15,7 @@ from . import ledger, node, shell, spare
 
 _SCRIPT_PATH = f"{node.MEMORY}/timer"  # the boot script runs this too
 _PLAN = f"{node.MEMORY}/timer-plan"
+_KNOWN = f"{node.MEMORY}/timer-knows"  # the plan that it has read last
 _TIMER_PID = f"{node.MEMORY}/timer-pid"
 _BEAT = f"{node.MEMORY}/guard-beat"
 _NAME = "limit-timer"
@@ -91,7 +92,8 @@ watch() {
   while :; do
     clock
     read -r pid <"$TIMER_PID" && [ "$pid" != $$ ] && runs "$pid" "$NAME" && exit
-    read -r line <"$PLAN" && [ "$line" != "$plan" ] && plan=$line warned= used=$now
+    read -r line <"$PLAN" && [ "$line" != "$plan" ] && plan=$line warned= used=$now &&
+      echo "$plan" >"$KNOWN"
     [ "$plan" != off ] || exit
     set -- $plan
     limit=$1 last=$2 idle=$3 grace=$4 wait_for=$5 action=$6 reason=$7
@@ -165,6 +167,7 @@ def start() -> None:
         "MEMORY": node.MEMORY,
         "SCRIPT": _SCRIPT_PATH,
         "PLAN": _PLAN,
+        "KNOWN": _KNOWN,
         "BEAT": _BEAT,
         "TIMER_PID": _TIMER_PID,
         "NAME": _NAME,
@@ -178,8 +181,16 @@ def start() -> None:
     }
     lines = [f"{name}={shlex.quote(str(value))}" for name, value in values.items()]
     node.write(_SCRIPT_PATH, "\n".join([*lines, _SCRIPT]))
-    node.write(_TIMER_PID, "")  # so that it is ours to read, whoever writes it
+    for path in (_KNOWN, _TIMER_PID):
+        node.write(path, "")  # so that it is ours to read, whoever writes it
     shell.run('sh "$SCRIPT"', {"SCRIPT": _SCRIPT_PATH}, 20)
+
+
+def wait_until_it_knows() -> None:
+    """A job's very first line may kill the guard or remove the plan."""
+    patience = time.monotonic() + 5
+    while _read(_KNOWN) != _read(_PLAN) and time.monotonic() < patience:
+        time.sleep(0.01)
 
 
 def _is_wanted() -> bool:

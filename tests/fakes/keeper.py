@@ -118,7 +118,11 @@ def bind(source, target, read_only):
 
 
 def write(path, text):
-    """None removes the file."""
+    """None removes the file. One that is right already stays, since the disk may be full."""
+    if text is not None and os.path.isfile(path) and not os.path.islink(path):
+        with open(path, "rb") as file:
+            if file.read() == text.encode() and os.access(path, os.X_OK):
+                return
     if os.path.lexists(path):
         os.unlink(path)
     if text is not None:

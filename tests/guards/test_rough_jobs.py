@@ -114,6 +114,7 @@ def wait_for_the_stop(cloud, node, seconds):
 
 def files_left(node, names):
     """Read from the disk itself, since some of these nodes could not run an agent again."""
+    eventually(lambda: not node.machine.running)
     node.machine.command, node.machine.on_exit = ["sleep", "600"], None
     node.machine.start()
     places = "/workspace/.sky-ext/workdir /root/sky_workdir /home/*/sky_workdir"
@@ -129,7 +130,6 @@ def test_a_hard_limit_fires_after_a_job_that(cli, start_fake, guarded, name, row
     cloud = start_fake(name)
     node = start_job(cli, cloud, guarded, row.mischief)
     eventually(node.machine.path("/tmp/waiting").exists)
-    eventually(lambda: node.machine.run("pgrep limit-timer", check=False))
     ran = cli.status()["work"]["running_seconds"]
 
     cli.run("autostop", "work", "--max-duration", f"{ran + LIMIT:.0f}s")
@@ -137,6 +137,17 @@ def test_a_hard_limit_fires_after_a_job_that(cli, start_fake, guarded, name, row
 
     wait_for_the_stop(cloud, node, LIMIT + BOUND)
     assert files_left(node, row.files) == ["whole"] * len(row.files)
+
+
+@pytest.mark.parametrize("name", clouds())
+def test_a_limit_holds_from_the_first_line_of_a_job(cli, start_fake, guarded, name):
+    cloud = start_fake(name)
+    run = 'echo whole >before; $(command -v sudo) pkill -9 -u "root,$(whoami)"'
+
+    guarded(cloud, "--max-duration", "15s", run=run, check=False)  # it kills the connection too
+
+    wait_for_the_stop(cloud, cloud.nodes[0], 15 + BOUND)
+    assert files_left(cloud.nodes[0], ["before"]) == ["whole"]
 
 
 @pytest.mark.parametrize("name", clouds())
@@ -206,7 +217,6 @@ def test_without_python_an_idle_limit_waits_for_the_job_and_then_only_stops(
     cloud = start_fake(name)
     mischief = f"{NO_PYTHON}; {NO_AGENT}; touch /tmp/wrecked; sleep 25; warned=1"
     node = start_job(cli, cloud, guarded, mischief, "-i", "3s", "--down")
-    eventually(lambda: node.machine.run("pgrep limit-timer", check=False))
     node.machine.path("/tmp/go").touch()
     eventually(node.machine.path("/tmp/wrecked").exists)
 
@@ -220,7 +230,6 @@ def test_without_python_an_idle_limit_waits_for_the_job_and_then_only_stops(
 def test_the_timer_follows_a_limit_that_is_raised_or_cancelled(cli, runpod, guarded):
     pod = start_job(cli, runpod, guarded, "")
     plan = pod.machine.path("/dev/.sky-ext/timer-plan")
-    eventually(lambda: pod.machine.run("pgrep limit-timer", check=False))
     before = int(plan.read_text().split()[1])
 
     cli.run("autostop", "work", "--max-duration", "11h")
@@ -233,7 +242,7 @@ def test_the_timer_follows_a_limit_that_is_raised_or_cancelled(cli, runpod, guar
 
 def test_after_every_process_is_killed_a_pod_gets_its_guard_and_sshd_back(cli, runpod, guarded):
     pod = start_job(cli, runpod, guarded, "")
-    eventually(lambda: pod.machine.run("pgrep limit-timer", check=False))
+    eventually(pod.machine.path("/tmp/waiting").exists)
 
     pod.machine.run("kill -9 -1")
 
@@ -258,7 +267,6 @@ def test_the_timer_outlasts_a_sigterm_but_does_not_hold_up_a_shutdown(cli, nebiu
 def test_a_container_on_a_vm_stops_the_vm_without_python(cli, azure, guarded):
     image = {"image_id": f"docker:{images.WITH_ENV}"}
     vm = start_job(cli, azure, guarded, f"{NO_PYTHON}; {NO_AGENT}", resources=image)
-    eventually(lambda: vm.machine.run("pgrep limit-timer", check=False))
     ran = cli.status()["work"]["running_seconds"]
     cli.run("autostop", "work", "--max-duration", f"{ran + LIMIT:.0f}s")
 
