@@ -4,6 +4,7 @@ Stdin ends when the machine is stopped, and also when the test process dies, how
 Run as a script by machine.py, with a line of JSON on stdin. It prints the pid once all is set up.
 """
 
+import errno
 import json
 import os
 import resource
@@ -50,7 +51,11 @@ def become_init(spec, started):
     linux.call("sethostname", spec["hostname"], len(spec["hostname"]))
     enter_root(spec)
     for path, text in spec["files"].items():
-        write(path, text)
+        try:
+            write(path, text)
+        except OSError as error:
+            if error.errno != errno.ENOSPC:  # a machine with a full disk still starts
+                raise
     if os.path.exists("/run/meminfo"):
         linux.mount("/run/meminfo", "/proc/meminfo", flags=linux.BIND)
     kept = VM_CAPABILITIES if spec["vm"] else CONTAINER_CAPABILITIES

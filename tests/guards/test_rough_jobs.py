@@ -4,6 +4,7 @@ These jobs kill by name and wreck their machine, so they must never run on `loca
 With SKY_EXT_ROUGH_SAMPLE=1, each job runs on one cloud only, and the clouds take turns.
 """
 
+import contextlib
 import itertools
 import json
 import os
@@ -114,12 +115,17 @@ def wait_for_the_stop(cloud, node, seconds):
 
 def files_left(node, names):
     """Read from the disk itself, since some of these nodes could not run an agent again."""
-    eventually(lambda: not node.machine.running)
     node.machine.command, node.machine.on_exit = ["sleep", "600"], None
-    node.machine.start()
     places = "/workspace/.sky-ext/workdir /root/sky_workdir /home/*/sky_workdir"
     script = f"for each in {places}; do cd $each && cat {' '.join(names)} && break; done"
-    return node.machine.run(script, check=False).split()
+
+    def read():  # a VM may be off before its cloud has finished the stop, and cut the power again
+        node.machine.start()
+        with contextlib.suppress(AssertionError):
+            return node.machine.run(script, check=False).split()
+
+    eventually(lambda: not node.machine.running)
+    return eventually(read)
 
 
 @pytest.mark.parametrize(
