@@ -92,7 +92,6 @@ for word in train main server worker eval torchrun ray vllm jupyter watch tail s
   root pkill -9 -if $word
 done
 root rm -rf /dev/shm/* /tmp/* /var/tmp/* ~/.cache /workspace/*
-chmod -R 777 ~
 sleep 8
 echo whole >checkpoint
 """
