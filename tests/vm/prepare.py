@@ -16,7 +16,7 @@ TOOLS = prepare.CACHE / "qemu"
 
 # Like a cloud's image, it has neither pip nor venv, but apt can install them.
 SYSTEM = """
-    ca-certificates cloud-init dbus docker.io fuse3 iproute2 libpam-systemd
+    apparmor ca-certificates cloud-init dbus docker.io fuse3 iproute2 libpam-systemd
     linux-image-cloud-amd64 openssh-server procps python3 sudo systemd-sysv udev
 """.split()  # noqa: SIM905
 INSTALLABLE = ["python3-pip", "python3-venv"]
@@ -26,10 +26,10 @@ UNUSED = ["usr/share", "usr/lib/*/perl*", "usr/lib/*/libperl*", "usr/lib/*/gconv
 TINY = ["usr/bin/cat", "usr/bin/printenv", "usr/lib/*/libc.so.6", "usr/lib*/ld-*", "usr/lib/*/ld-*"]
 PROGRAMS = ["qemu-system-x86", "e2fsprogs"]
 
-# Docker starts at its first use, by its socket.
+# Docker starts at its first use, by its socket, and loads its own AppArmor profile.
 SERVICES = """
 systemctl enable systemd-networkd
-systemctl disable docker containerd
+systemctl disable apparmor docker containerd
 systemctl mask systemd-networkd-wait-online apt-daily.timer apt-daily-upgrade.timer
 rm /usr/sbin/policy-rc.d
 """

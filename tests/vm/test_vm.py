@@ -72,7 +72,7 @@ def test_a_task_on_the_vm(cli, cloud, task_file, index, registry, store, served_
 
     # After the second boot no mount runs, so the user has no process that keeps logind away.
     stops_itself(cli, cloud)
-    cli.run("start", "-y", "work", "-i", "-1", **PATIENCE)
+    cli.run("start", "-y", "work", "-i", "-1", "--no-setup", **PATIENCE)
     cli.run("exec", "work", "cp kept /dev/shm/kept", **PATIENCE)
     time.sleep(45)
     second = answers(cli, script="greet", kept="cat kept", memory="cat /dev/shm/kept")
