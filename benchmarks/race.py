@@ -47,9 +47,18 @@ def launch(cloud: Any, cli: Any, name: str, *flags: str) -> Any:
     return cli.start("launch", "-y", "-c", name, *where, *flags, "echo ran")
 
 
-def first_output(running: Any) -> float:
+def await_output(running: Any) -> None:
     while not (running.stdout or running.ended):
         time.sleep(0.02)
+
+
+def ran_out(running: Any) -> bool:
+    await_output(running)
+    return "Every offer that was tried failed" in running.stderr
+
+
+def first_output(running: Any) -> float:
+    await_output(running)
     at = time.monotonic()
     running.wait(check=True)
     return at
@@ -58,7 +67,10 @@ def first_output(running: Any) -> float:
 def on_the_market(cloud: Any, cli: Any, number: int, flags: tuple[str, ...], gap: float) -> float:
     time.sleep(number * gap)
     began, name = time.monotonic(), f"launch{number}"
-    took = first_output(launch(cloud, cli, name, *flags)) - began
+    running = launch(cloud, cli, name, *flags)
+    while ran_out(running):  # the fake has two offers, and its user tries them again at once
+        running = launch(cloud, cli, name, *flags)
+    took = first_output(running) - began
     for pod in cloud.nodes:  # cheaper than `down`, and it leaves the record of the winner open
         if pod.body["name"].startswith(f"sx-{name}-") and not pod.deleting:
             cloud.delete_node(pod)
