@@ -197,3 +197,13 @@ def test_bad_input_is_refused_with_its_cause(cli, arguments, cause):
 
     assert refused.exit_code and cause in refused.stderr
     assert not cli.controller()
+
+
+def test_a_job_can_race(jobs, pods):
+    pods.spoil_next(2, never_starts=True)
+
+    result = jobs.launch(*L4, "--race", "3", "echo ran $((6*7))")
+
+    assert result.stdout.count("ran 42") == 1
+    assert sum(call.kind == "create" for call in pods.calls) == 3
+    jobs.until_over()

@@ -118,3 +118,17 @@ def test_the_cap_holds_even_during_an_update(cli, web, runpod):
     assert "max_hourly_cost leaves" in result.stderr
     assert len([call for call in runpod.calls if call.kind == "create"]) == 1
     assert web.ask()["word"] == "one"
+
+
+def test_a_replica_can_race(cli, web, runpod):
+    web.resources, runpod.boot_delay = runpod.one_node, 0
+    cli.configure(race=3)
+    runpod.spoil_next(2, never_starts=True)
+
+    web.up(replicas=1)
+
+    assert sum(call.kind == "create" for call in runpod.calls) == 3
+    eventually(lambda: len(runpod.nodes) == 1)
+    assert web.ask("/")["replica"] == 1
+    cli.run("serve", "down", "web", "-y")
+    assert runpod.holdings() == []
