@@ -90,7 +90,7 @@ def plan(
 
 
 def queue(*jobs: int | str, newest: int | None = None) -> list[ManagedJob]:
-    """These jobs or all, oldest first. `newest` leaves out older ones that are not under way."""
+    """These jobs or all, oldest first. `newest` leaves out older ones, unless under way or next."""
     return desk.jobs(*_split(jobs), newest)
 
 

@@ -35,11 +35,12 @@ def watch(keys: list[str], since: str, seconds: float, stay_awake: bool) -> dict
     return {"jobs": found, "mark": mark, "now": time.time(), "halting": halting}
 
 
-def withdraw(keys: list[str], started_too: bool, grace: float) -> list[str]:
+def withdraw(keys: list[str], started_too: bool) -> list[str]:
     """Cancel these jobs, without waiting. Returns the keys whose job has not run and never will.
 
     A key that has not arrived is barred, since its submit may still be on the wire.
     """
+    grace = jobs.CANCEL_GRACE
     os.makedirs(jobs.KEYS, exist_ok=True)
     with node.locked("managed"), node.locked("queue"):
         by_id = {job["id"]: job for job in jobs.unfinished()}

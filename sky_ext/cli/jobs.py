@@ -60,7 +60,9 @@ jobs.add_command(pool)
 @flags.managed_limit_options
 @flags.task_options
 def launch(entrypoint: tuple[str, ...], yes: bool, detach: bool, **options: Any) -> int:
-    """Run a task, a pipeline or a sweep, on machines that are replaced if lost.
+    """Run a task, a pipeline or a sweep.
+
+    Lost machines are replaced, and all are deleted at the end.
 
     \b
     Example:
@@ -192,7 +194,7 @@ def cancel(
 def rerun(
     chosen: list[int | str], name: str | None, yes: bool, detach: bool, **options: Any
 ) -> int:
-    """Run a job, or the trials of a sweep, again if they did not succeed.
+    """Run the jobs or trials that did not succeed again.
 
     They keep their ids, files and price ceiling. Once all had ended, max_cost counts anew.
 

@@ -51,7 +51,12 @@ def table(jobs: Sequence[api.ManagedJob], verbose: bool = False, err: bool = Fal
         return
     headers = ["ID", "NAME", "STATUS", "RECOVERIES", "AGE", "RAN", "COST"]
     headers += [*["CLUSTER", "INFRA"] * verbose, "DETAILS"]
-    terminal.table(headers, [_row(job, verbose) for job in jobs], err, optional=("AGE",))
+    terminal.table(
+        headers,
+        [_row(job, verbose) for job in jobs],
+        err,
+        optional=("AGE", *["RECOVERIES", "RAN"] * verbose),
+    )
     for sweep in api.sweeps(jobs):
         counts = ", ".join(f"{count} {status}" for status, count in sweep.counts.items())
         machines = f" on {sweep.machines} machine{'s' * (sweep.machines > 1)}" * bool(

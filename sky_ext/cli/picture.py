@@ -39,7 +39,7 @@ def total(clusters: Sequence[Cluster], patterns: Sequence[str]) -> str:
 
 
 def _managed(clusters: Sequence[Cluster]) -> Iterator[str]:
-    live = [job for job in sky_ext.jobs.queue() if not job.status.is_final]
+    live = [job for job in sky_ext.jobs.queue(newest=1) if not job.status.is_final]
     single = [job for job in live if not job.sweep]
     for job in single[:_MOST_JOBS]:
         rate = f"in pool {job.pool}" if job.pool else _rate(clusters, f"managed job {job.id}")

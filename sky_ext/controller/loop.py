@@ -13,7 +13,8 @@ from logging.handlers import RotatingFileHandler
 from sky_ext import home
 from sky_ext.cluster.jobs import logcopy
 from sky_ext.controller import collector, losers
-from sky_ext.state import book, controller, inbox, rentals, services
+from sky_ext.errors import StateError
+from sky_ext.state import book, controller, database, inbox, rentals, services
 
 log = logging.getLogger("sky_ext.controller")
 
@@ -53,8 +54,15 @@ def serve() -> None:
     threads: dict[str, threading.Thread] = {}
     while controller.is_me():
         threads = {name: thread for name, thread in threads.items() if thread.is_alive()}
-        if not (wanted := work()) and not threads and _resign():
-            return
+        try:
+            if not (wanted := work()) and not threads and _resign():
+                return
+        except StateError as error:  # such as a full disk, which may pass
+            log.info("%s", error.message)
+            if isinstance(error, database.TooNew):  # that release's next command takes over
+                return
+            time.sleep(_PAUSE_AFTER_CRASH)
+            continue
         for name in wanted.keys() - threads.keys():
             threads[name] = threading.Thread(target=_run, args=(name, wanted[name]), daemon=True)
             threads[name].start()

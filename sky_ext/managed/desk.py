@@ -50,13 +50,15 @@ def accept(
 
 
 def jobs(ids: tuple[int, ...], names: tuple[str, ...], newest: int | None) -> list[ManagedJob]:
-    """With neither ids nor names, all of them, or the unfinished and the `newest` others."""
+    """With no ids or names: all, or the `newest` and those that are under way or next."""
     with books.reading() as book:
         if ids or names:
             found = view.jobs(book, selecting.jobs(book, ids, names))
         else:
             first = book.next_id("managed") - newest if newest else 0
-            found = view.jobs(book, book.jobs("id >= ? OR (live AND status != 'PENDING')", first))
+            next_up = "id IN (SELECT MIN(id) FROM managed WHERE live GROUP BY batch)"
+            recent = f"id >= ? OR (live AND (status != 'PENDING' OR {next_up}))"
+            found = view.jobs(book, book.jobs(recent, first))
     if any(job.waiting for job in found):
         controller.entrust({})  # it may lack a variable that this command has
     return found

@@ -132,11 +132,8 @@ class RealHost:
         return Answer(seen, boot, said["halting"])
 
     def withdraw(self, keys: Sequence[str], started_too: bool) -> list[str]:
-        grace = _config().grace_period
         with self._link.nodes() as nodes:
-            return list(
-                nodes.head.call("withdraw_managed", keys=keys, started_too=started_too, grace=grace)
-            )
+            return list(nodes.head.call("withdraw_managed", keys=keys, started_too=started_too))
 
     def copy_log(self, job_id: int | None, key: str, seen: Seen) -> None:
         if self._copied.get(key, 0) != seen.log_size or seen.job.ended:

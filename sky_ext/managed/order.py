@@ -56,6 +56,8 @@ def checked(order: Order) -> tuple[Order, list[str]]:
         if not (task.run or (task.setup and not order.pool)):
             raise TaskError("The task has nothing to run.", "Give it `run`, or a command.")
         _check_sweep(task, order.sweep, bool(order.pool))
+        if task.service:
+            warnings.append("`service` is ignored. `sky-ext serve up` makes a service.")
     if order.pool:
         task = tasks[0]
         mounts = task.file_mounts or task.buckets or task.volumes

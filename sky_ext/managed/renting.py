@@ -46,8 +46,11 @@ def rent(machine: Machine, batch: Batch, host: Host) -> float:
         _wait(machine, batch, host, error, log)
     else:
         phase = MachinePhase.SETTING_UP if batch.pool else MachinePhase.READY
+        spent = host.usage().spent
         with books.writing() as book:
-            book.change_machine(machine.name, placement=placement, boot=boot, armed=armed)
+            book.change_machine(
+                machine.name, placement=placement, boot=boot, armed=armed, spent=spent
+            )
             book.change_machine(
                 machine.name, phase=phase, seen=host.now(), trouble="", waiting=False, waited=0
             )

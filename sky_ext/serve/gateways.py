@@ -110,7 +110,7 @@ def _task(infra: str, instance_type: str | None, config: Config) -> Task:
     cloud = task.candidates[0].cloud
     if not cloud or (wanted := registry.load(cloud, config).capabilities.gateway_settings) is None:
         raise errors.UsageError(
-            f"{infra!r} cannot hold a gateway, which needs ports 80 and 443 on a lasting address.",
+            f"{infra!r} cannot hold a gateway, which needs ports 80 and 443 on a static address.",
             "Use --infra azure or --infra nebius. Replicas can be on any cloud.",
         )
     return replace(task, cloud_settings={cloud: wanted}, race=1)

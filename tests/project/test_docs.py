@@ -103,9 +103,14 @@ def test_each_verbs_help_has_an_example_that_parses(verb):
 
 @every_page
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    targets = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text())
 
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for target, anchor in targets:
+        file = page.parent / target if target else page
+        assert file.exists(), target
+        if anchor:
+            titles = re.findall(r"(?m)^#+ (.*)", file.read_text().lower())
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in titles]
 
 
 def test_the_files_that_the_architecture_names_exist():
@@ -123,7 +128,7 @@ def test_every_public_name_is_documented():
 
 
 def test_the_support_table_is_what_the_clouds_declare():
-    table = (ROOT / "README.md").read_text().partition("## Clouds\n\n")[2].partition("\n\n")[0]
+    table = re.search(r"(?s)\| \| RunPod.*?(?=\n\n)", (ROOT / "README.md").read_text())[0]
     titles, _, *rows = (
         [cell.strip() for cell in row.split("|")[1:-1]] for row in table.split("\n")
     )

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.fakes import releases
 from tests.fakes.waiting import eventually
 
 ROOT = Path(__file__).parents[2]
@@ -32,10 +33,13 @@ def wheel(tmp_path_factory):
     return next(folder.glob("*.whl"))
 
 
-def main_job(folder):
+def main_job(folder, with_services=False):
     """Outside the checkout, where only what was installed can be found."""
     env = {"HOME": str(folder), "PATH": f"{folder}/env/bin:{os.defpath}"}
-    (folder / "cluster.yaml").write_text((ROOT / "examples/cluster.yaml").read_text())
+    if with_services:
+        env["PATH"] += f":{releases.program('caddy').parent}"
+    for name in ("cluster.yaml", "job.yaml", "service.yaml"):
+        (folder / name).write_text((ROOT / "examples" / name).read_text())
 
     def sky(*arguments):
         return run("sky-ext", *arguments, cwd=folder, env=env)
@@ -43,17 +47,25 @@ def main_job(folder):
     try:
         assert "Hello from rank 1 of 2" in sky("launch", "-y", "cluster.yaml")
         assert " UP " in sky("status", "--refresh")
+        if with_services:
+            assert "step 3" in sky("jobs", "launch", "-y", "job.yaml")
+            assert (folder / "runs/steps.txt").exists()
+            url = sky("serve", "up", "-y", "service.yaml").split()[-1]
+            token = f"Authorization: Bearer {sky('serve', 'token', 'web').strip()}"
+            assert "Hello from replica" in run("curl", "-f", "--noproxy", "*", "-H", token, url)
     finally:
+        if with_services:
+            sky("serve", "down", "-y", "--all")
         sky("down", "-y", "--all")
     assert all(cloud in sky("gpus", "H100") for cloud in ("runpod", "vast", "azure", "nebius"))
 
 
 @pytest.mark.parametrize("version", ["oldest", "newest"])
-def test_the_wheel_runs_the_main_job_with_no_cloud_sdk(wheel, tmp_path, version):
+def test_the_wheel_runs_a_cluster_a_job_and_a_service_with_no_cloud_sdk(wheel, tmp_path, version):
     run(PYTHONS / version / "bin/python", "-m", "venv", tmp_path / "env")
     run(tmp_path / "env/bin/pip", "install", wheel)
 
-    main_job(tmp_path)
+    main_job(tmp_path, with_services=True)
 
     installed = run(tmp_path / "env/bin/pip", "freeze")
     assert not any(sdk in installed for sdk in ("azure", "vastai", "nebius", "runpod"))

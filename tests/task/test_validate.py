@@ -1,4 +1,4 @@
-"""`validate`, the schema for editors, and the docs' table of fates."""
+"""`validate`, the schema for editors, and the docs' table of keys."""
 
 import json
 import re

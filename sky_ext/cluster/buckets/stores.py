@@ -31,7 +31,7 @@ class Access:
     @property
     def hint(self) -> str:
         flags = " ".join(f"--secret {name}" for name in self.credentials)
-        return f"Add {flags}. Credentials on this machine are never sent unasked."
+        return f"Add {flags}. sky-ext sends no credentials from this computer by itself."
 
 
 def access(bucket: Bucket, variables: Mapping[str, str]) -> Access:

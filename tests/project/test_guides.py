@@ -1,0 +1,102 @@
+"""The README and the guides, followed as written, in a real shell."""
+
+import contextlib
+import re
+import subprocess
+
+import pytest
+
+from tests.buckets.store import Store
+from tests.fakes import releases
+from tests.project.test_docs import ROOT, blocks
+
+pytestmark = pytest.mark.clouds
+
+# The reader's own project.
+TRAIN = """
+import pathlib, sys
+flags = dict(zip(sys.argv[1::2], sys.argv[2::2]))
+for folder in filter(None, map(flags.get, ("--out", "--checkpoints"))):
+    pathlib.Path(folder).mkdir(parents=True, exist_ok=True)
+    pathlib.Path(folder, "flags").write_text(" ".join(flags.values()))
+"""
+TEST = "import unittest\nclass T(unittest.TestCase):\n    def test(self): print('tested there')"
+
+
+@pytest.fixture
+def follow(cli, runpod):
+    runpod.boot_delay = 0
+    (cli.cwd / "examples").symlink_to(ROOT / "examples")
+    (cli.cwd / "tests").mkdir()
+    files = {"train.py": TRAIN, "requirements.txt": "", "tests/test_it.py": TEST}
+    for name, text in files.items():
+        (cli.cwd / name).write_text(text)
+
+    def run(page):
+        for text in blocks(ROOT / page, "yaml"):
+            (cli.cwd / re.match(r"# (\S+)", text)[1]).write_text(text)
+        steps = [text for text in blocks(ROOT / page, "sh") if not text.startswith("make ")]
+        # The reader answers yes to every question.
+        script = 'sky-ext() { command sky-ext "$@" <<<y; }\n' + "".join(f"(\n{s})\n" for s in steps)
+        try:
+            done = subprocess.run(
+                ["bash", "-ec", script],
+                cwd=cli.cwd,
+                env=cli.environment(),
+                capture_output=True,
+                text=True,
+            )
+            assert done.returncode == 0, done.stdout + done.stderr
+            assert cli.status() == {} and not runpod.holdings()
+        finally:
+            for verb in (["serve", "down"], ["jobs", "cancel"], ["down"]):
+                cli.run(*verb, "--all", "-y", check=False)
+        return done.stdout
+
+    return run
+
+
+@pytest.fixture
+def caddy(cli):
+    with releases.served("caddy") as server:
+        cli.configure(**server.settings)
+        yield
+
+
+def test_the_readme(cli, follow, caddy):
+    said = follow("README.md")
+
+    assert "Hello from rank 1 of 2" in said and "Hello from replica 1" in said
+    assert (cli.cwd / "runs/steps.txt").read_text().endswith("step 3\n")
+
+
+def test_fine_tuning(cli, follow, served_rclone):
+    with contextlib.closing(Store()) as store:
+        store.put("my-bucket", {})
+        (cli.cwd / ".gitignore").write_text("keys.env\n")
+        given = {**store.variables["envs"], **store.variables["secrets"]}
+        (cli.cwd / "keys.env").write_text("".join(f"{k}={v}\n" for k, v in given.items()))
+
+        follow("docs/guides/finetune.md")
+
+        assert [name.split("/")[1] for name in store.files("my-bucket")] == ["flags"]
+    assert "/checkpoints/sky-managed-" in (cli.cwd / "runs/model/flags").read_text()
+
+
+def test_sweeping(cli, follow):
+    follow("docs/guides/sweep.md")
+
+    assert len({file.read_text() for file in cli.cwd.glob("runs/job-*/scores/flags")}) == 6
+
+
+def test_serving(follow, caddy):
+    assert "Hello from replica 1" in follow("docs/guides/serve.md")
+
+
+def test_the_dev_box(cli, follow):
+    assert "NVIDIA L4" in follow("docs/guides/dev-box.md")
+    assert (cli.cwd / "model/flags").exists()
+
+
+def test_ci(follow):
+    assert "tested there" in follow("docs/guides/ci.md")
