@@ -185,6 +185,9 @@ class _Runner:
 def serve() -> None:
     processes.adopt_orphans()
     environment.raise_file_limit()
+    with suppress(OSError), open("/proc/self/oom_score_adj", "r+") as file:
+        if int(file.read()) < 0:  # the guard may have started this job, and is spared
+            file.write("0")
     activity.hold()
     runner = _Runner()
     grace: float | None = _ORPHAN_GRACE

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from sky_ext import Job
 
 INTERRUPTED = 130
+_VISIBLE = 0.00005  # dollars; less would show as nothing
 
 
 def ended(job: Job) -> int:
@@ -29,9 +30,9 @@ def ended(job: Job) -> int:
 
 
 def summary(seconds: float, cost: float | None, gpu_use: float | None) -> str:
-    price = f" for {terminal.money(cost)}" if cost else ""
+    price = f" for {terminal.money(cost)}" if cost and cost >= _VISIBLE else ""
     use = "" if gpu_use is None else f", at {gpu_use:.0f}% average GPU use"
-    return f"It ran {terminal.duration(seconds)}{price}{use}."
+    return f"It ran {terminal.duration(seconds) if seconds >= 1 else 'under 1s'}{price}{use}."
 
 
 def detached(cluster: str, job_id: int | str | None) -> None:

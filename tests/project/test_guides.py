@@ -38,20 +38,17 @@ def follow(cli, runpod):
         steps = [text for text in blocks(ROOT / page, "sh") if not text.startswith("make ")]
         # The reader answers yes to every question.
         script = 'sky-ext() { command sky-ext "$@" <<<y; }\n' + "".join(f"(\n{s})\n" for s in steps)
+        said = cli.folder / "said"
+        place = {"cwd": cli.cwd, "env": cli.environment(), "stderr": subprocess.STDOUT}
         try:
-            done = subprocess.run(
-                ["bash", "-ec", script],
-                cwd=cli.cwd,
-                env=cli.environment(),
-                capture_output=True,
-                text=True,
-            )
-            assert done.returncode == 0, done.stdout + done.stderr
+            with said.open("w") as file:
+                subprocess.run(["bash", "-ec", script], stdout=file, check=True, **place)
             assert cli.status() == {} and not runpod.holdings()
         finally:
+            print(said.read_text())
             for verb in (["serve", "down"], ["jobs", "cancel"], ["down"]):
                 cli.run(*verb, "--all", "-y", check=False)
-        return done.stdout
+        return said.read_text()
 
     return run
 
@@ -89,7 +86,7 @@ def test_sweeping(cli, follow):
     assert len({file.read_text() for file in cli.cwd.glob("runs/job-*/scores/flags")}) == 6
 
 
-def test_serving(follow, caddy):
+def test_serving(follow, caddy, vast):
     assert "Hello from replica 1" in follow("docs/guides/serve.md")
 
 
