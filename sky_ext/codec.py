@@ -6,12 +6,13 @@ import enum
 import functools
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+Decoder = Callable[[Any], Any]
 
 
 class TooNew(Exception):
@@ -34,30 +35,42 @@ def encode(value: Any) -> Any:
 
 def decode(kind: type[T], data: Any) -> T:
     """A field that the data lacks gets its default, so a new field needs one."""
-    return typing.cast(T, _decode(kind, data))
+    return typing.cast(T, _decoder(typing.cast(type, kind))(data))
 
 
-def _decode(kind: Any, data: Any) -> Any:
-    if data is None or kind in (Any, str, float, bool):
-        return data
+@functools.cache
+def _decoder(kind: Any) -> Decoder:
+    """An annotation is read once, since a listing may have thousands of records."""
+    if kind in (Any, str, float, bool, types.NoneType):
+        return lambda data: data
+    read = _reader(kind)
+    return lambda data: None if data is None else read(data)
+
+
+def _reader(kind: Any) -> Decoder:
     origin, parts = typing.get_origin(kind), typing.get_args(kind)
     if origin in (typing.Union, types.UnionType):
-        shaped = (part for part in parts if _is_object(part) == isinstance(data, dict))
-        return _decode(next(shaped), data)
+        by_shape = {
+            _is_object(part): part for part in reversed(parts) if part is not types.NoneType
+        }
+        return lambda data: _decoder(by_shape[isinstance(data, dict)])(data)
     if origin is typing.Literal:
-        return _known(data, parts)
+        return lambda data: _known(data, parts)
     if origin in (dict, Mapping):
-        return {_decode(parts[0], key): _decode(parts[1], item) for key, item in data.items()}
+        key, item = map(_decoder, parts)
+        return lambda data: {key(name): item(value) for name, value in data.items()}
     if origin is tuple and parts[-1] is not ...:
-        return tuple(_decode(*pair) for pair in zip(parts, data, strict=True))
+        return lambda data: tuple(_decoder(a)(b) for a, b in zip(parts, data, strict=True))
     if origin:
-        return origin(_decode(parts[0], item) for item in data)
+        return lambda data: origin(map(_decoder(parts[0]), data))
     if issubclass(kind, enum.Enum):
-        return kind[_known(data, kind.__members__)]
+        return lambda data: kind[_known(data, kind.__members__)]
     if _is_object(kind):
-        hints = _hints(kind)
-        return kind(**{key: _decode(hints[_known(key, hints)], item) for key, item in data.items()})
-    return kind(data)
+        hints = typing.get_type_hints(kind)
+        return lambda data: kind(
+            **{key: _decoder(hints[_known(key, hints)])(item) for key, item in data.items()}
+        )
+    return typing.cast(Decoder, kind)
 
 
 def _is_object(kind: Any) -> bool:
@@ -68,6 +81,3 @@ def _known(word: Any, known: typing.Container[Any]) -> Any:
     if word not in known:
         raise TooNew(word)
     return word
-
-
-_hints = functools.cache(typing.get_type_hints)

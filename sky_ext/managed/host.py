@@ -122,14 +122,15 @@ class RealHost:
 
     def watch(self, keys: Sequence[str], seconds: float) -> Answer:
         with self._link.nodes() as nodes:
+            asked = time.time()
             said = nodes.head.call(
                 "watch_managed", keys=keys, since=self._mark, seconds=seconds, stay_awake=True
             )
             boot = nodes.head.boot
-        self._mark, skew = said["mark"], time.time() - said["now"]
+        self._mark, skew = said["mark"], min(time.time(), asked + 2 * seconds) - said["now"]
         self._copied = {key: size for key, size in self._copied.items() if key in keys}
         seen = {key: _seen(job, skew) for key, job in said["jobs"].items()}
-        return Answer(seen, boot, said["halting"])
+        return Answer(seen, boot, asked, said["halting"])
 
     def withdraw(self, keys: Sequence[str], started_too: bool) -> list[str]:
         with self._link.nodes() as nodes:

@@ -30,6 +30,7 @@ class Seen:
 class Answer:
     jobs: Mapping[str, Seen]  # by key; one that the head lacks is left out
     boot: str
+    asked: float  # this computer may have slept since, with the answer on its way
     halting: bool = False
 
 

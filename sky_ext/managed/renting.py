@@ -68,7 +68,7 @@ def set_up(machine: Machine, batch: Batch, host: Host) -> float:
         return 0
     host.copy_log(None, SETUP_KEY, seen)
     with books.writing() as book:
-        book.change_machine(machine.name, seen=host.now(), trouble="", waiting=False, waited=0)
+        book.change_machine(machine.name, seen=answer.asked, trouble="", waiting=False, waited=0)
         if seen.job.status == "SUCCEEDED":
             book.change_machine(machine.name, phase=MachinePhase.READY)
             book.change_batch(batch.id, failures=0)

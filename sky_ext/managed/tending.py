@@ -14,7 +14,7 @@ from sky_ext.state import book as books
 from sky_ext.state.book import Book
 from sky_ext.state.managed import Attempt, Batch, JobRecord, JobStatus, Machine, Outcome
 
-_NOTE_SECONDS = 2.0  # between records of a machine that is merely alive
+_NOTE_SECONDS = 3.0  # between records of a machine that is merely alive
 _MOST_ERRORS = 5
 _PAUSE = 0.1  # or a talkative job would keep the controller spinning
 
@@ -73,8 +73,9 @@ def _note(
     spent = host.usage().spent if due else machine.spent
     with books.writing() as book:
         machine = book.change_machine(
-            machine.name, seen=now, spent=spent, waiting=False, waited=0, trouble="", next_try=0
+            machine.name, seen=answer.asked, spent=spent, waiting=False, waited=0, next_try=0
         )
+        book.change_machine(machine.name, trouble="")
         for old in book.jobs_on(machine.name):
             if (job := _updated(old, answer, broken, now)) != old:
                 _store(book, job, answer.jobs.get(_attempt(job).key), machine, host)

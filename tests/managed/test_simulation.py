@@ -55,6 +55,8 @@ class History:
 
     def meddle(self):
         """What other threads, the user and the clouds may do while a call is on the wire."""
+        if self.world.chance(0.005, "sleep"):  # the reply is then old when it is read
+            self.world.advance(self.draw.uniform(100, 5000))
         if self.draw.random() < 0.15:
             self.happen()
             self.staff()

@@ -215,7 +215,9 @@ class SimulatedHost:
 
         def answer(box):
             return Answer(
-                {key: seen(box.runs[key]) for key in keys if key in box.runs}, str(box.boot)
+                {key: seen(box.runs[key]) for key in keys if key in box.runs},
+                str(box.boot),
+                self.now(),
             )
 
         return self._head(answer)
