@@ -48,9 +48,9 @@ def serve() -> None:
     threading.Thread(target=inbox.receive, daemon=True).start()
     path = home.folder("logs") / "controller.log"
     file = RotatingFileHandler(path, maxBytes=_LOG_BYTES, backupCount=1, delay=True)
-    logging.basicConfig(handlers=[file], format="%(asctime)s %(message)s")
+    file.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+    logging.getLogger("sky_ext").addHandler(file)  # libraries log a traceback for each hiccup
     log.setLevel(logging.INFO)
-    logging.getLogger("paramiko").setLevel(logging.CRITICAL)  # a traceback for each failed login
     threads: dict[str, threading.Thread] = {}
     while controller.is_me():
         threads = {name: thread for name, thread in threads.items() if thread.is_alive()}
