@@ -70,6 +70,7 @@ def cli(fakes, start_fake):
 @pytest.fixture
 def cloud_env(cli, request):
     """Gives this process the command's environment. Call it again after changing a key."""
+    from sky_ext.provision import http
     from tests.fakes import cloud
 
     for name in set(cloud.names()) & set(request.fixturenames):
@@ -84,6 +85,7 @@ def cloud_env(cli, request):
     with mock.patch.dict(os.environ):
         apply()
         yield apply
+    http.session().close()  # its connections lead into this test's network
 
 
 @pytest.fixture

@@ -14,11 +14,11 @@ from typing import TypeVar
 from sky_ext import waiting
 from sky_ext.config import Config
 from sky_ext.errors import Cancelled, CloudUnreachable, PluginError, SkyExtError, UsageError
-from sky_ext.provision import registry, sdks
+from sky_ext.provision import registry, retry, sdks
 
 T = TypeVar("T")
 
-LAST_HOPE = 30.0  # for the clouds that remain, when those that answered had nothing
+LAST_HOPE = 30.0  # for slow clouds that do reply, when the others had nothing
 SOLE_CLOUD = 120.0
 LOADING_ALLOWANCE = 10.0  # the longest that our own imports put off the grace
 
@@ -48,21 +48,24 @@ def ask_all(
 ) -> dict[str, T | SkyExtError]:
     """Each cloud's answer or error, in the order of `names`.
 
-    Once one answer is `useful`, the others get `grace` more seconds. The threads are daemons, so
-    a cloud that is left behind does not hold up the process's exit: ask only to read.
+    Once one answer is `useful`, the others get `grace` more seconds. After a cloud's word that it
+    has nothing, so do those that have not replied to a single call. The threads are daemons, so a
+    cloud that is left behind does not hold up the process's exit: ask only to read.
     """
     arrivals: queue.SimpleQueue[tuple[str, T | SkyExtError]] = queue.SimpleQueue()
     over = threading.Event()
+    heard: set[str] = set()
 
     def check() -> None:
         if over.is_set():
             raise Cancelled("Nobody waits for this answer any more.")
 
     def work(name: str) -> None:
-        with waiting.interruptible(check):
+        with waiting.interruptible(check), retry.listening(lambda: heard.add(name)):
             arrivals.put((name, guarded(name, lambda: ask(name))))
 
-    started, useful_at = time.monotonic(), math.inf
+    started = time.monotonic()
+    useful_at = answered_at = math.inf
     deadline = started + (timeout or max(grace or 0, LAST_HOPE if names[1:] else SOLE_CLOUD))
     answers: dict[str, T | SkyExtError] = {}
     try:
@@ -70,7 +73,9 @@ def ask_all(
             run = contextvars.copy_context().run
             threading.Thread(target=run, args=(work, name), daemon=True).start()
         while len(answers) < len(names):
-            if time.monotonic() >= min(deadline, _grace_end(useful_at, grace or 0)):
+            at_work = any(name in heard for name in names if name not in answers)
+            since = useful_at if at_work else min(useful_at, answered_at)
+            if time.monotonic() >= min(deadline, _grace_end(since, grace or 0)):
                 break
             waiting.checkpoint()
             try:
@@ -80,8 +85,11 @@ def ask_all(
             if isinstance(answer, Cancelled):
                 raise answer
             answers[name] = answer
-            if grace is not None and not isinstance(answer, SkyExtError) and useful(answer):
-                useful_at = min(useful_at, time.monotonic())
+            if grace is not None and not isinstance(answer, SkyExtError):
+                if useful(answer):
+                    useful_at = min(useful_at, time.monotonic())
+                elif name in heard:  # and not passed over without a call
+                    answered_at = min(answered_at, time.monotonic())
     finally:
         over.set()
     waited = f"It did not answer within {time.monotonic() - started:.0f} s."
@@ -91,9 +99,9 @@ def ask_all(
     return {name: answers.get(name, TooSlow(waited, hint if grace else "")) for name in names}
 
 
-def _grace_end(useful_at: float, grace: float) -> float:
+def _grace_end(since: float, grace: float) -> float:
     """The grace does not run while SDKs load, so a slow import is not taken for a slow cloud."""
-    return min(max(useful_at, sdks.loaded_at()), useful_at + LOADING_ALLOWANCE) + grace
+    return min(max(since, sdks.loaded_at()), since + LOADING_ALLOWANCE) + grace
 
 
 def guarded(name: str, call: Callable[[], T]) -> T | SkyExtError:

@@ -7,9 +7,9 @@ import itertools
 import logging
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from importlib import metadata
-from typing import Any, cast
+from typing import Any, cast, get_type_hints
 
 from sky_ext.config import Config
 from sky_ext.errors import PluginCrashed, PluginError, SkyExtError, Unsupported, UsageError
@@ -117,6 +117,22 @@ def _usable_settings(cloud: str, model: type, given: Mapping[str, Any]) -> Any:
 def _settings(cloud: str, model: type, given: Mapping[str, Any]) -> Any:
     if not given:
         return model()
+    kinds = get_type_hints(model, include_extras=True) if is_dataclass(model) else {}
+    plain = {key: tuple(each) if isinstance(each, list) else each for key, each in given.items()}
+    if all(_is_plainly(value, kinds.get(key)) for key, value in plain.items()):
+        with suppress(ValueError, TypeError):
+            return model(**plain)
+    return _converted(cloud, model, given)
+
+
+def _is_plainly(value: object, kind: object) -> bool:
+    """Such a setting needs no pydantic, whose import would slow down every command."""
+    if isinstance(value, tuple):
+        return kind == tuple[str, ...] and all(isinstance(each, str) for each in value)
+    return isinstance(value, str | int | float) and kind in (type(value), type(value) | None)
+
+
+def _converted(cloud: str, model: type, given: Mapping[str, Any]) -> Any:
     import pydantic
 
     adapter: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(model)

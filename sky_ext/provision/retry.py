@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TypeVar
 
 from sky_ext import waiting
@@ -14,6 +16,8 @@ T = TypeVar("T")
 ATTEMPTS = 5
 LONGEST_PAUSE = 60.0
 OUTAGE = 15.0  # seconds
+
+_listener: ContextVar[Callable[[], object]] = ContextVar("listener", default=lambda: None)
 
 
 class Transient(CloudUnreachable):
@@ -34,12 +38,32 @@ def retrying(call: Callable[[], T], on: type[Transient] = Transient) -> T:
     """Call with backoff, or at the pace that the cloud asks for. A create passes `Throttled`."""
     for attempt in range(ATTEMPTS - 1):
         try:
-            return call()
+            return _announced(call)
         except on as error:
             if (error.retry_after or 0) > LONGEST_PAUSE:
                 raise
             waiting.sleep(error.retry_after or 0.15 * 2**attempt * random.uniform(1, 1.3))
-    return call()
+    return _announced(call)
+
+
+@contextmanager
+def listening(heard: Callable[[], object]) -> Iterator[None]:
+    """Call `heard` at each reply to `retrying` in the block: that cloud is not hanging."""
+    token = _listener.set(heard)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
+def _announced(call: Callable[[], T]) -> T:
+    try:
+        reply = call()
+    except Throttled:
+        _listener.get()()
+        raise
+    _listener.get()()
+    return reply
 
 
 def riding_out(call: Callable[[], T]) -> T:

@@ -3,19 +3,41 @@
 from __future__ import annotations
 
 import importlib
+import importlib.util
 import math
+import threading
 import time
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import nullcontext, suppress
 from typing import Any
 
+from sky_ext import parallel
 from sky_ext.errors import ExtraMissing
 
 _ends: dict[str, float] = {}  # when each module's first import ended; infinite while it lasts
+# An SDK's modules import each other in circles, which two threads at once can find half done.
+_importing: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
+
+
+def require(module: str, extra: str) -> None:
+    """Without importing it, so that a plan rules out a cloud on which the launch would fail."""
+    with suppress(ImportError):
+        if importlib.util.find_spec(module):
+            return
+    raise ExtraMissing.named(extra)
+
+
+def load_ahead(modules: Sequence[str], extra: str) -> None:
+    """Import them while this thread waits for the cloud. `load` reports any failure."""
+    parallel.Started(lambda: [load(module, extra) for module in modules])
 
 
 def load(module: str, extra: str) -> Any:
-    _ends.setdefault(module, math.inf)
+    first = _ends.setdefault(module, math.inf) == math.inf
     try:
-        return importlib.import_module(module)
+        with _importing[extra] if first else nullcontext():
+            return importlib.import_module(module)
     except ImportError as error:
         raise ExtraMissing.named(extra) from error
     finally:

@@ -8,7 +8,7 @@ import pytest
 from sky_ext import errors
 from sky_ext.config import Config
 from sky_ext.planner.planning import plan
-from sky_ext.provision import sdks
+from sky_ext.provision import retry, sdks
 from sky_ext.provision.offers import Feature, Volume
 from sky_ext.task.model import Accelerator, Amount, RegistryLogin, Resources
 from tests.planner.stub_cloud import offer, task, wants
@@ -339,6 +339,33 @@ def test_a_slow_cloud_is_awaited_while_no_other_has_offers(add_cloud):
     add_cloud("empty")
 
     assert costs(plan(task(), Config(plan_timeout=0.01))) == [0.5]
+
+
+def replying(cloud):
+    """It has answered a first call by the time that it lists its offers."""
+    listing = cloud.list_offers
+    cloud.list_offers = lambda *question: retry.retrying(lambda: True) and listing(*question)
+    return cloud
+
+
+def test_a_silent_cloud_is_left_behind_even_when_the_others_have_nothing(add_cloud):
+    release = threading.Event()
+    answer_after(add_cloud("silent", offer(0.5)), release, timeout=10)
+    replying(add_cloud("empty"))
+
+    made = plan(task(), Config(plan_timeout=0.05))
+    release.set()
+
+    assert costs(made) == []
+    assert "did not answer within" in reasons(made)["silent"]
+
+
+def test_a_slow_cloud_that_replies_is_awaited_when_the_others_have_nothing(add_cloud):
+    answer_after(slow := add_cloud("slow", offer(0.5)), threading.Event(), timeout=1)
+    replying(slow)
+    replying(add_cloud("empty"))
+
+    assert costs(plan(task(), Config(plan_timeout=0.3))) == [0.5]
 
 
 def test_a_slow_import_is_not_held_against_a_cloud(add_cloud, monkeypatch, tmp_path):

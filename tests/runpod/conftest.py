@@ -87,8 +87,7 @@ def cloud(runpod, cloud_env, monkeypatch):
     monkeypatch.setattr(retry, "ATTEMPTS", 2)
     monkeypatch.setattr(retry, "OUTAGE", 0)
     monkeypatch.setattr(kit.create, "LAG", 0.05)
-    yield runpod
-    api._session().close()  # its connections lead into this test's network
+    return runpod
 
 
 @pytest.fixture

@@ -76,7 +76,7 @@ def test_without_a_key_the_error_says_how_to_set_one(save_key):
 
 
 def test_without_the_sdk_the_error_gives_the_install_command(quick, monkeypatch):
-    monkeypatch.setitem(sys.modules, "vastai.api.client", None)
+    monkeypatch.setitem(sys.modules, "vastai", None)
 
     with pytest.raises(ExtraMissing, match=r"pip install '\.\[vast\]'"):
         check()

@@ -30,6 +30,8 @@ class Starting:
         connector, nodes = self.connector, self.connector.nodes
         rental, first_deadline = nodes.rental, connector.deadline
         where = (rental.offer.region, rental.name_on_cloud, InstanceState.RUNNING)
+        if not rental.own_machines:
+            importlib.import_module("sky_ext.remote.ssh")  # slow, and the nodes boot meanwhile
         while True:
             try:
                 connector.cloud.api.wait_instances(
@@ -58,8 +60,6 @@ class Starting:
                 renewed = min(now + self.allowed, self._began + self.longest_pull)
                 self.connector.deadline = max(self.connector.deadline, renewed)
             self._pull = pulls
-        if any(status.state is InstanceState.PENDING for status in statuses.values()):
-            importlib.import_module("sky_ext.remote.ssh")  # slow, and now there is time
 
     def _meter(self, unbilled: int) -> None:
         if unbilled != self._unbilled:

@@ -7,7 +7,8 @@ import re
 from sky_ext import parallel
 from sky_ext.errors import CredentialsRejected, Unsupported
 from sky_ext.provision.azure import credentials, quota, roles
-from sky_ext.provision.azure.api import PROVIDER, Api, connect
+from sky_ext.provision.azure.api import Api, connect
+from sky_ext.provision.azure.kinds import PROVIDER
 from sky_ext.provision.azure.settings import Settings
 from sky_ext.provision.instances import Account
 

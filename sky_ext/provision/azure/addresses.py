@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from sky_ext import parallel
 from sky_ext.errors import CloudError
 from sky_ext.provision.azure import bootstrap
-from sky_ext.provision.azure.api import ADDRESS, NIC
 from sky_ext.provision.azure.cluster import Cluster, cluster_of
+from sky_ext.provision.azure.kinds import ADDRESS, NIC
 from sky_ext.provision.azure.nodes import Vm
 from sky_ext.provision.instances import ClusterInfo, Endpoint, InstanceInfo
 

@@ -1,7 +1,8 @@
-"""Azure Resource Manager through the SDKs: wire JSON in, wire JSON or a typed error out.
+"""Azure Resource Manager: wire JSON in, wire JSON or a typed error out.
 
-The SDKs build, sign and page the requests. Their retries, pollers and provider registration are
-left out, since those sleep where Ctrl-C cannot reach, repeat creates, and have no deadline.
+The management SDKs build the writes. Reads go by path, so that a command that only looks imports
+none of them. The SDKs' retries, pollers and provider registration are left out, since those sleep
+where Ctrl-C cannot reach, repeat creates, and have no deadline.
 """
 
 from __future__ import annotations
@@ -10,14 +11,16 @@ import functools
 import json
 import logging
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, cast
+from urllib.parse import quote, urlencode
 
 from sky_ext import __version__, waiting
 from sky_ext.errors import CloudError, UsageError, WaitTimeout
 from sky_ext.provision import sdks
 from sky_ext.provision.azure import credentials, refusals
+from sky_ext.provision.azure.kinds import GROUP, IN_GROUP, Kind
 from sky_ext.provision.azure.settings import MANAGEMENT_URL, endpoint
 from sky_ext.provision.retry import Throttled, Transient, retrying
 
@@ -32,34 +35,11 @@ _CLIENTS = {
     "compute": ("azure.mgmt.compute", "ComputeManagementClient"),
     "network": ("azure.mgmt.network", "NetworkManagementClient"),
 }
-_connecting = threading.RLock()  # threads share one login, and import the SDKs one at a time
+_connecting = threading.Lock()  # threads share one login
 
 # Without a handler, the login libraries print each failure to stderr.
 for _logger in ("azure", "msal"):
     logging.getLogger(_logger).addHandler(logging.NullHandler())
-
-
-class Kind(NamedTuple):
-    title: str
-    client: str
-    operations: str  # the attribute of the SDK client
-    slow: bool = True  # writes are long-running operations
-
-
-GROUP = Kind("resource group", "resource", "resource_groups")  # slow to delete, not to create
-RESOURCE = Kind("resource", "resource", "resources")
-PROVIDER = Kind("provider", "resource", "providers")
-TAGS = Kind("tags", "resource", "tags")
-VM = Kind("VM", "compute", "virtual_machines")
-EXTENSION = Kind("VM extension", "compute", "virtual_machine_extensions")
-DISK = Kind("disk", "compute", "disks")
-AVAILABILITY_SET = Kind("availability set", "compute", "availability_sets", slow=False)
-USAGE = Kind("quota", "compute", "usage")
-NIC = Kind("network interface", "network", "network_interfaces")
-ADDRESS = Kind("public IP address", "network", "public_ip_addresses")
-FIREWALL = Kind("network security group", "network", "network_security_groups")
-RULE = Kind("security rule", "network", "security_rules")
-NETWORK = Kind("virtual network", "network", "virtual_networks")
 
 
 @dataclass(frozen=True)
@@ -77,14 +57,22 @@ def connect(subscription: str) -> Api:
     url = endpoint()
     if not url.startswith("https://"):
         raise UsageError(f"SKY_EXT_AZURE_URL is {url}.", "The Azure SDKs need an https:// URL.")
+    who = credentials.find()
+    for module, _ in _CLIENTS.values():
+        sdks.require(module, "azure")
     with _connecting:
-        return _connect(credentials.find(), subscription, url)
+        return _connect(who, subscription, url)
 
 
 @functools.cache
 def _connect(who: credentials.Login, subscription: str, url: str) -> Api:
     sdks.load("azure.identity", "azure")
     return Api(who, subscription, url)
+
+
+def load_ahead(*kinds: Kind) -> None:
+    """Begin to import the SDKs that write these, in this order."""
+    sdks.load_ahead([_CLIENTS[kind.client][0] for kind in kinds], "azure")
 
 
 class Api:
@@ -95,61 +83,64 @@ class Api:
         self._url = url
         self._tokens = credentials.Tokens(who, subscription)
         self._clients: dict[str, Any] = {}
+        from azure.core import PipelineClient
+        from azure.core.pipeline.transport import RequestsTransport
+
+        # One for all clients, so that they share its connections.
+        self._transport = RequestsTransport(connection_timeout=10, read_timeout=60)
+        self._transport.open()
+        self._by_path: Any = PipelineClient(url, **self._pipeline())
 
     def get(
-        self, kind: Kind, *path: str, absent: Collection[str] = GONE, **options: Any
+        self, kind: Kind, *path: str, absent: Collection[str] = GONE, expand: str = ""
     ) -> Json | None:
         """One resource, or None when Azure answers with one of the `absent` codes."""
-        send = functools.partial(self._operations(kind).get, *path, **options)
-        replies = retrying(lambda: _exchange(send, absent, field="id"))
-        return replies[0].body if replies else None
+        url = self._url_of(kind, kind.path + "/{}", path, {"$expand": expand} if expand else {})
+        reply = retrying(lambda: _exchange(self._sender("GET", url), absent, field="id"))
+        return reply.body if reply else None
 
     def items(
         self,
         kind: Kind,
         *path: str,
-        method: str = "list",
         absent: Collection[str] = ("ResourceGroupNotFound",),
-        **options: Any,
+        query: Json | None = None,
     ) -> list[Json]:
-        """All pages of a listing. An error after the first page is never taken as its end."""
-        listing = getattr(self._operations(kind), method)
-
-        def send(**hook: Any) -> None:
-            for _ in listing(*path, **options, **hook):
-                pass
-
-        pages = retrying(lambda: _exchange(send, absent, field="value"))
-        return [item for page in pages for item in page.body["value"]]
+        """Those in a group or, with no `path`, in the whole subscription."""
+        pattern = kind.path if path else kind.path.removeprefix(IN_GROUP)
+        return self.pages(self._url_of(kind, pattern, path, query or {}), absent) or []
 
     def put(self, kind: Kind, *path: str, body: Json, on: type[Transient] = Transient) -> Reply:
         """Send the first request only. `finish` waits for the rest."""
         slow = kind.slow and kind is not GROUP
         send = self._writer(kind, "create_or_update", slow, *path, body)
-        return retrying(lambda: _exchange(send, (), field="id"), on)[0]
+        return cast(Reply, retrying(lambda: _exchange(send, (), field="id"), on))
 
     def act(self, kind: Kind, action: str, *path: Any, **options: Any) -> Reply | None:
         """Begin a delete, start or the like, which is safe to repeat. None if the thing is gone."""
         send = self._writer(kind, action, kind.slow, *path, **options)
-        return next(iter(retrying(lambda: _exchange(send, GONE))), None)
+        return retrying(lambda: _exchange(send, GONE))
 
     def request(
         self, method: str, url: str, body: Json | None = None, absent: Collection[str] = ()
     ) -> Reply | None:
-        """A call that the four SDK packages have no method for."""
+        """A call by its path, for what the SDK packages have no method for."""
         send = self._sender(method, url, body)
-        return next(iter(retrying(lambda: _exchange(send, absent))), None)
+        return retrying(lambda: _exchange(send, absent))
 
     def pages(self, url: str, absent: Collection[str] = ()) -> list[Json] | None:
-        """A listing by its path. None when Azure answers with one of the `absent` codes."""
+        """A listing by its path. None when Azure answers with one of the `absent` codes.
+
+        An error after the first page is never taken as its end.
+        """
         items: list[Json] = []
         while url:
             send = self._sender("GET", url)
-            replies = retrying(functools.partial(_exchange, send, absent, field="value"))
-            if not replies:
+            page = retrying(functools.partial(_exchange, send, absent, field="value"))
+            if not page:
                 return None
-            items += replies[0].body["value"]
-            url = replies[0].body.get("nextLink") or ""
+            items += page.body["value"]
+            url, absent = page.body.get("nextLink") or "", ()
         return items
 
     def finish(self, reply: Reply | None, what: str, timeout: float) -> None:
@@ -180,53 +171,54 @@ class Api:
             action, options = f"begin_{action}", {**options, "polling": False}
         return functools.partial(getattr(self._operations(kind), action), *args, **options)
 
+    def _url_of(self, kind: Kind, pattern: str, path: Sequence[str], query: Json) -> str:
+        filled = pattern.format(*(quote(part, safe="") for part in path))
+        query = {"api-version": kind.version, **query}
+        return f"{self.scope}{filled}?{urlencode(query, safe='$', quote_via=quote)}"
+
     def _sender(self, method: str, url: str, body: Json | None = None) -> Callable[..., Any]:
-        client = self._client("resource")
         from azure.core.rest import HttpRequest
 
-        return functools.partial(client.send_request, HttpRequest(method, url, json=body))
+        request = HttpRequest(method, self._by_path.format_url(url), json=body)
+        return functools.partial(self._by_path.send_request, request)
 
     def _operations(self, kind: Kind) -> Any:
-        return getattr(self._client(kind.client), kind.operations)
+        if kind.client not in self._clients:
+            module, class_name = _CLIENTS[kind.client]
+            client = getattr(sdks.load(module, "azure"), class_name)
+            self._clients[kind.client] = client(
+                self._tokens, self.subscription, base_url=self._url, **self._pipeline()
+            )
+        return getattr(self._clients[kind.client], kind.operations)
 
-    def _client(self, name: str) -> Any:
-        with _connecting:
-            if name not in self._clients:
-                self._clients[name] = self._new_client(*_CLIENTS[name])
-            return self._clients[name]
-
-    def _new_client(self, module: str, class_name: str) -> Any:
-        client = getattr(sdks.load(module, "azure"), class_name)
+    def _pipeline(self) -> Json:
         from azure.core.pipeline import policies
 
-        pipeline = [
+        chain = [
             policies.RequestIdPolicy(),
             policies.UserAgentPolicy(f"sky-ext/{__version__}"),
             policies.BearerTokenCredentialPolicy(self._tokens, f"{MANAGEMENT_URL}/.default"),
             policies.CustomHookPolicy(),
         ]
-        timeouts = {"connection_timeout": 10, "read_timeout": 60}
-        return client(
-            self._tokens, self.subscription, base_url=self._url, policies=pipeline, **timeouts
-        )
+        return {"transport": self._transport, "policies": chain}
 
 
-def _exchange(send: Callable[..., Any], absent: Collection[str], field: str = "") -> list[Reply]:
-    """Make one SDK call and return its replies; none when the first had an `absent` code."""
+def _exchange(send: Callable[..., Any], absent: Collection[str], field: str = "") -> Reply | None:
+    """Make one request. None when its reply has an `absent` code."""
     from azure.core.exceptions import AzureError
 
     replies: list[Reply] = []
 
     def keep(exchange: Any) -> None:
-        replies.append(_read(exchange.http_response, () if replies else absent, field))
+        replies.append(_read(exchange.http_response, absent, field))
 
     try:
         send(raw_response_hook=keep)
     except _Tolerated:
-        return []
+        return None
     except (AzureError, OSError) as error:
         raise Transient(f"Azure gave no usable answer: {error}") from error
-    return replies
+    return replies[0]
 
 
 def _read(response: Any, absent: Collection[str], field: str) -> Reply:

@@ -7,17 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from sky_ext import parallel, waiting
 from sky_ext.errors import CloudError, InvalidRequest, WaitTimeout
-from sky_ext.provision.azure.api import (
-    AVAILABILITY_SET,
-    FIREWALL,
-    GROUP,
-    NETWORK,
-    POLL_GAP,
-    RULE,
-    Json,
-    Kind,
-)
+from sky_ext.provision.azure.api import POLL_GAP, Json, load_ahead
 from sky_ext.provision.azure.cluster import Cluster
+from sky_ext.provision.azure.kinds import AVAILABILITY_SET, FIREWALL, GROUP, NETWORK, RULE, VM, Kind
 from sky_ext.provision.instances import ProviderConfig, ProvisionConfig
 
 TIMEOUT = 600.0
@@ -33,6 +25,7 @@ def bootstrap_instances(
     node = config.node_config
     _check_labels(node["labels"])
     cluster = Cluster(cluster_name_on_cloud, config.provider_config)
+    load_ahead(GROUP, NETWORK, VM)
     common = {"location": region, "tags": {**node["labels"], **node["tags"]}}
     if cluster.owns_group:
         _ensure_group(cluster, common)

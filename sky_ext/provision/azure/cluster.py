@@ -7,7 +7,17 @@ from collections.abc import Iterable
 
 from sky_ext import names, parallel
 from sky_ext.provision.azure import api, nodes
-from sky_ext.provision.azure.api import DISK, GROUP, VM, Kind
+from sky_ext.provision.azure.kinds import (
+    ADDRESS,
+    AVAILABILITY_SET,
+    DISK,
+    FIREWALL,
+    GROUP,
+    NETWORK,
+    NIC,
+    VM,
+    Kind,
+)
 from sky_ext.provision.instances import ProviderConfig
 
 # What follows the cluster's name. Exact, so that a user's "...-head-disk-copy" is never ours,
@@ -17,11 +27,11 @@ SUFFIXES = {
     GROUP: "",
     VM: _NODE,
     DISK: f"{_NODE}-disk",
-    api.NIC: f"{_NODE}-nic.*",
-    api.ADDRESS: f"{_NODE}-ip.*",
-    api.FIREWALL: "-nsg",
-    api.NETWORK: "-net",
-    api.AVAILABILITY_SET: "-set",
+    NIC: f"{_NODE}-nic.*",
+    ADDRESS: f"{_NODE}-ip.*",
+    FIREWALL: "-nsg",
+    NETWORK: "-net",
+    AVAILABILITY_SET: "-set",
 }
 
 
@@ -54,8 +64,7 @@ class Cluster:
         """Asks that kind's provider, since the subscription's index of resources lags."""
         if kind is GROUP:
             return [self.group] if self.api.get(GROUP, self.group) else []
-        method = "list_by_resource_group" if kind is DISK else "list"
-        found = [each["name"] for each in self.api.items(kind, self.group, method=method)]
+        found = [each["name"] for each in self.api.items(kind, self.group)]
         prefix = f"{self.name}-worker-" if worker_only else ""
         ours = [name for name in found if cluster_of(kind, name) == self.name]
         return [name for name in ours if name.lower().startswith(prefix)]

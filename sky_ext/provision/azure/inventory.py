@@ -5,8 +5,9 @@ from __future__ import annotations
 from sky_ext import parallel
 from sky_ext.provision import kit
 from sky_ext.provision.azure import account, nodes
-from sky_ext.provision.azure.api import GROUP, RESOURCE, VM, Api, Json, Kind, connect
+from sky_ext.provision.azure.api import Api, Json, connect
 from sky_ext.provision.azure.cluster import SUFFIXES, cluster_of
+from sky_ext.provision.azure.kinds import GROUP, RESOURCE, VM, Kind
 from sky_ext.provision.azure.settings import Settings, canonical_region
 from sky_ext.provision.instances import CloudCluster
 
@@ -16,14 +17,12 @@ _KINDS = {kind.operations.replace("_", ""): kind for kind in SUFFIXES}
 
 def list_clusters(settings: Settings) -> list[CloudCluster]:
     api = connect(account.get_account(settings))
-    filters = {GROUP: None, RESOURCE: "substringof('sx-', name)"}
-    groups, resources = parallel.map_all(
-        lambda kind: api.items(kind, filter=filters[kind]), filters
-    )
+    filters = {GROUP: {}, RESOURCE: {"$filter": "substringof('sx-', name)"}}
+    groups, resources = parallel.map_all(lambda kind: api.items(kind, query=filters[kind]), filters)
     typed = [(_KINDS.get(each["type"].split("/")[-1].lower()), each) for each in resources]
     things = [(GROUP, each) for each in groups] + [(kind, each) for kind, each in typed if kind]
     things = [(kind, each) for kind, each in things if cluster_of(kind, each["name"])]
-    # With nothing of ours, the compute SDK is not loaded and its provider need not be registered.
+    # With nothing of ours, the compute provider need not be registered.
     vms = _vms(api) if things or settings.resource_group_vm else []
     things = [thing for thing in things if thing[0] is not VM] + [(VM, vm) for vm in vms]
 
@@ -48,7 +47,7 @@ def _cluster(api: Api, name: str, group: str, things: list[tuple[Kind, Json]]) -
 def _vms(api: Api) -> list[Json]:
     """Joins the listing that has tags with the one that has power states."""
     plain, with_status = parallel.map_all(
-        lambda options: api.items(VM, method="list_all", **options), ({}, {"status_only": "true"})
+        lambda query: api.items(VM, query=query), ({}, {"statusOnly": "true"})
     )
     views = {vm["id"].lower(): vm.get("properties", {}).get("instanceView") for vm in with_status}
 

@@ -13,8 +13,21 @@ from sky_ext import names, parallel
 from sky_ext.errors import BadHost, CloudError, TeardownIncomplete
 from sky_ext.provision import kit
 from sky_ext.provision.azure import addresses, api, nodes, roles
-from sky_ext.provision.azure.api import EXTENSION, GROUP, TAGS, VM, Json, Kind
+from sky_ext.provision.azure.api import Json
 from sky_ext.provision.azure.cluster import Cluster
+from sky_ext.provision.azure.kinds import (
+    ADDRESS,
+    AVAILABILITY_SET,
+    DISK,
+    EXTENSION,
+    FIREWALL,
+    GROUP,
+    NETWORK,
+    NIC,
+    TAGS,
+    VM,
+    Kind,
+)
 from sky_ext.provision.azure.nodes import STOPPED_TAG, Vm
 from sky_ext.provision.boot import HALTED_MARK
 from sky_ext.provision.instances import ClusterInfo, InstanceState, ProviderConfig, ProvisionConfig
@@ -28,8 +41,8 @@ DRIVER = "NvidiaGpuDriverLinux"
 # Each stage holds on to those after it.
 STAGES = (
     (VM,),
-    (api.NIC, api.DISK, api.AVAILABILITY_SET),
-    (api.ADDRESS, api.FIREWALL, api.NETWORK),
+    (NIC, DISK, AVAILABILITY_SET),
+    (ADDRESS, FIREWALL, NETWORK),
 )
 _FORCE: dict[Kind, Json] = {
     VM: {"force_deletion": True},

@@ -6,8 +6,9 @@ import re
 from dataclasses import dataclass
 from urllib.parse import quote
 
-from sky_ext.provision.azure.api import USAGE, Api, Json
+from sky_ext.provision.azure.api import Api, Json
 from sky_ext.provision.azure.catalog import Size
+from sky_ext.provision.azure.kinds import USAGE
 from sky_ext.provision.offers import OfferRequest
 
 # A role on one resource group cannot read these. Azure then has its say at the create.
@@ -15,7 +16,6 @@ UNREADABLE = ("AuthorizationFailed",)
 
 
 def read_skus(api: Api, region: str) -> dict[str, Json] | None:
-    """By path, as the SDK takes seconds to turn a region's thousand sizes into models."""
     where = quote(f"location eq '{region}'")
     path = f"{api.scope}/providers/Microsoft.Compute/skus?api-version=2021-07-01&$filter={where}"
     skus = api.pages(path, absent=UNREADABLE)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import ipaddress
 
 from sky_ext.errors import RegionUnavailable, Unsupported
-from sky_ext.provision.azure.api import NETWORK, Api, Json
+from sky_ext.provision.azure.api import Api, Json
+from sky_ext.provision.azure.kinds import NETWORK
 from sky_ext.provision.azure.settings import Settings, canonical_region
 
 INFINIBAND_RANGE = ipaddress.ip_network("172.16.0.0/16")
@@ -13,7 +14,7 @@ INFINIBAND_RANGE = ipaddress.ip_network("172.16.0.0/16")
 
 def visible(api: Api, settings: Settings) -> list[Json]:
     if settings.vpc_name:
-        return api.items(NETWORK, method="list_all")
+        return api.items(NETWORK)
     if settings.use_internal_ips:
         raise Unsupported(
             "azure.use_internal_ips needs a network that this computer can reach.",

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import json
 import os
 import time
@@ -11,8 +10,8 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from urllib.parse import quote
 
-from sky_ext import __version__
 from sky_ext.errors import InvalidRequest, OfferUnavailable
+from sky_ext.provision import http
 from sky_ext.provision.offers import Volume
 from sky_ext.provision.retry import Throttled, Transient, retrying
 from sky_ext.provision.runpod import credentials, nodes, quota, refusals
@@ -47,17 +46,6 @@ CPU_TYPES = Kind("/catalog/cpus", "cpus", "CPU type")
 
 def base_url() -> str:
     return (os.environ.get("SKY_EXT_RUNPOD_URL") or "https://api.runpod.io").rstrip("/")
-
-
-@functools.cache
-def _session() -> requests.Session:
-    """One for the process, so that a command pays for one TLS handshake."""
-    import requests
-
-    session = requests.Session()
-    # Cloudflare turns some libraries' default agents away.
-    session.headers["User-Agent"] = f"sky-ext/{__version__}"
-    return session
 
 
 class Api:
@@ -195,7 +183,7 @@ class Api:
         import requests
 
         try:
-            return _session().request(
+            return http.session().request(
                 method,
                 self.url + path,
                 auth=self._sign,  # as a plain header, an entry in ~/.netrc would replace it

@@ -1,24 +1,29 @@
-"""Vast's REST API through the SDK's bare client: wire format, paging and retries.
+"""Vast's REST API: wire format, paging and retries.
 
-The SDK's own methods are passed over. They repeat a create after a 5xx, and read a refused
-listing as an empty account. Paths keep their trailing slash, without which Vast does nothing.
+Changes go through the SDK's bare client. Reads do not, so that a command that only looks is spared
+the SDK's import. Its own methods are passed over: they repeat a create after a 5xx, and read a
+refused listing as an empty account. Paths keep their trailing slash, or Vast does nothing.
 """
 
 from __future__ import annotations
 
 import functools
+import json
 import os
 import shlex
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from operator import itemgetter
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from sky_ext import waiting
 from sky_ext.errors import CloudError, CloudUnreachable
-from sky_ext.provision import sdks
+from sky_ext.provision import http, sdks
 from sky_ext.provision.retry import Throttled, Transient, retrying
 from sky_ext.provision.vast import credentials, pacing, refusals
+
+if TYPE_CHECKING:
+    import requests
 
 T = TypeVar("T")
 Row = dict[str, Any]
@@ -26,6 +31,8 @@ Row = dict[str, Any]
 TIMEOUT = 30
 PAGE_SIZE = 25  # the most that Vast gives
 LOG_TIMEOUT = 25  # a log is ready in 5 to 20 s
+_SDK = "vastai.api.client"
+_SEARCH = "/bundles/"  # a read, though it is posted
 
 
 class _PartialListing(Transient):
@@ -36,12 +43,16 @@ def endpoint_url() -> str:
     return (os.environ.get("SKY_EXT_VAST_URL") or "https://console.vast.ai").rstrip("/")
 
 
+def load_ahead() -> None:
+    sdks.load_ahead([_SDK], "vast")
+
+
 class VastApi:
     def __init__(self) -> None:
         self._keys = credentials.find()
         self.key = self._keys[0]
         self.url = endpoint_url()
-        self._client = sdks.load("vastai.api.client", "vast").VastClient
+        sdks.require("vastai", "vast")
 
     def user(self) -> Row:
         def read(reply: Row) -> Row:
@@ -54,7 +65,7 @@ class VastApi:
             return _rows(reply["offers"])
 
         call = self._retried if patient else functools.partial(self._call, paced=False)
-        return call("search", "search its offers", "/bundles/", read, method="post", body=query)
+        return call("search", "search its offers", _SEARCH, read, method="post", body=query)
 
     def create(self, offer_id: int, body: Row) -> str:
         """Sent again only after a 429, which has no effect."""
@@ -182,10 +193,9 @@ class VastApi:
     ) -> Row:
         import requests
 
-        # `retry` counts attempts, so 1 switches the SDK's retries off.
-        client = self._client(self.key.value, self.url, retry=1, timeout=TIMEOUT)
+        send = self._read if method == "get" or path == _SEARCH else self._write
         try:
-            response = getattr(client, method)(path, query, body)
+            response = send(method, path, query, body)
         except requests.RequestException as error:
             raise Transient(
                 f"Vast.ai did not answer when asked to {action} ({type(error).__name__}).",
@@ -200,6 +210,29 @@ class VastApi:
         said = _without_secrets(reply or {"msg": response.reason}, self.key.value, body)
         pause = _number(response.headers.get("Retry-After")) or _number(reply.get("retry_after"))
         raise refusals.classify(action, response.status_code, said, pause, self.key.source)
+
+    def _read(
+        self, method: str, path: str, query: Row | None, body: Row | None
+    ) -> requests.Response:
+        url = self.url + (path if path.startswith("/api/") else f"/api/v0{path}")
+        params = {
+            key: value if isinstance(value, str) else json.dumps(value)
+            for key, value in (query or {}).items()
+        }
+        headers = {"Authorization": f"Bearer {self.key.value}"}
+        return http.session().request(
+            method, url, params=params, json=body, headers=headers, timeout=TIMEOUT
+        )
+
+    def _write(
+        self, method: str, path: str, query: Row | None, body: Row | None
+    ) -> requests.Response:
+        # `retry` counts attempts, so 1 switches the SDK's retries off.
+        client = sdks.load(_SDK, "vast").VastClient(
+            self.key.value, self.url, retry=1, timeout=TIMEOUT
+        )
+        response: requests.Response = getattr(client, method)(path, query, body)
+        return response
 
 
 def _contract(reply: Row) -> str:

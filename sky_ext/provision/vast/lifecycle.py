@@ -17,7 +17,7 @@ from sky_ext.provision.instances import InstanceState, ProviderConfig, Provision
 from sky_ext.provision.kit.create import look_for
 from sky_ext.provision.retry import Transient
 from sky_ext.provision.vast import inventory, listings, nodes, pacing, refusals, search_cache
-from sky_ext.provision.vast.api import VastApi
+from sky_ext.provision.vast.api import VastApi, load_ahead
 from sky_ext.provision.vast.nodes import Instance
 
 ONSTART_LIMIT = 4000  # the lowest of the limits that Vast's documents give
@@ -63,6 +63,7 @@ class Instances(kit.Primitives[Instance]):
                 "Undo any additions to the boot script.",
             )
         ask = config.node_config["asks"][rank]
+        load_ahead()
         try:
             self._check_quote(ask)
             instance_id = super().rent(rank, config)
