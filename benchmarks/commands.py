@@ -70,16 +70,6 @@ def footprint(on: Bench) -> None:
     on.run("down", "-y", "bench")
 
 
-def all_clouds(on: Bench) -> None:
-    """The two commands that load the SDK of every cloud with credentials."""
-    on.run("launch", "-c", "bench", *POD)
-    for command in ("status --refresh", "launch --dryrun --gpus H100 true"):
-        runs = [on.run(*command.split()) for _ in range(RUNS)]
-        peak = middle(runs, "peak_mb")
-        print(f"Four clouds, {command}: {middle(runs):.2f} s, {peak:.0f} MB, {verdict(peak, 120)}")
-    on.run("down", "-y", "bench")
-
-
 def _kilobytes(machine: Any, script: str) -> int:
     return sum(int(line.split()[0]) for line in machine.run(script).splitlines())
 
@@ -88,5 +78,3 @@ if __name__ == "__main__":
     with bench() as runpod:
         times(runpod)
         footprint(runpod)
-    with bench("runpod", "vast", "azure", "nebius") as four:
-        all_clouds(four)

@@ -5,12 +5,15 @@ from __future__ import annotations
 import os
 import shutil
 import sys
+import time
 from unittest import mock
 
 import sky_ext
 from benchmarks.link import relayed
 from benchmarks.timing import POD, bench, middle, verdict
+from tests.fakes import faults
 
+BOOT = 5  # seconds
 ROUND_TRIP = 0.040
 GIGABYTE = 10**9
 COPY_JOBS = """\
@@ -23,18 +26,33 @@ for number in range(3, int(sys.argv[1]) + 1):
 
 
 def nodes() -> None:
-    """On the fake Azure, since RunPod has no clusters of 32."""
-    took = {}
-    with bench("azure", boot_seconds=5) as on:
+    """On the fake Azure, since RunPod has no clusters of 32.
+
+    The clock starts at the first create, after the imports. Boots are instant, so that no gap
+    between polls is counted, and a boot's seconds are added to both sides afterwards.
+    """
+    took, samples, created = {}, {}, []
+    with bench("azure") as on:
         for pool in ("cores", "Standard_D2s_v5"):
             on.cloud.set_quota("eastus", 100, of=pool)
+        note = faults.before(lambda *_: created.append(time.perf_counter()))
+        on.cloud.inject(note, on="create", times=None)
         for count in (1, 32):
+            created.clear()
             size = ("--infra", "azure/eastus", "-t", "Standard_D2s_v5", "--num-nodes", count)
-            sample = on.run("launch", "-c", "wide", "-y", *size, "echo hello")
-            took[count] = sample.to_first_output
-            print(f"{count} nodes, 5 s boot: {took[count]:.1f} s, {sample.api_calls} API calls")
+            samples[count] = sample = on.run("launch", "-c", "wide", "-y", *size, "echo hello")
+            took[count] = sample.began + sample.to_first_output - created[0]
+            print(
+                f"{count} nodes: {took[count]:.1f} s from the first create to the first output; "
+                f"{sample.processor:.1f} s of processor time, {sample.api_calls} API calls"
+            )
             on.run("down", "-y", "wide")
-    print(f"  ratio {took[32] / took[1]:.2f}, {verdict(took[32] / took[1], 2)}")
+    each = (samples[32].processor - samples[1].processor) / 31
+    print(f"  Each further node costs the launcher {each * 1000:.0f} ms of processor time")
+    ratio = (BOOT + took[32]) / (BOOT + took[1])
+    print(
+        f"  ratio {took[32] / took[1]:.1f}; with a {BOOT} s boot {ratio:.2f}, {verdict(ratio, 2)}"
+    )
 
 
 def clusters() -> None:

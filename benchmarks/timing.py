@@ -29,6 +29,8 @@ class Sample:
     connections: int
     requests: int  # to agents; each is one round trip
     peak_mb: float
+    processor: float  # seconds
+    began: float  # by `time.perf_counter`
 
 
 @dataclass
@@ -57,7 +59,9 @@ class Bench:
             first = time.perf_counter() - began
             while os.read(process.stdout.fileno(), 1 << 20):
                 pass
-            process.communicate()
+            process.stdout.close()
+            _, status, usage = os.wait4(process.pid, 0)
+            process.returncode = os.waitstatus_to_exitcode(status)
             seconds = time.perf_counter() - began
             if process.returncode:
                 errors.seek(0)
@@ -65,7 +69,8 @@ class Bench:
         log = "".join(path.read_text() for path in set(logs.glob("*")) - old_logs)
         calls = sum(not call.from_node for call in self.cloud.calls[old_calls:])
         counts = (log.count(" connecting to "), log.count(" request "))
-        return Sample(seconds, first, calls, *counts, peak.result())
+        processor = usage.ru_utime + usage.ru_stime
+        return Sample(seconds, first, calls, *counts, peak.result(), processor, began)
 
 
 @contextmanager
@@ -73,7 +78,8 @@ def bench(first: str = "runpod", *others: str, boot_seconds: float = 0) -> Itera
     """The command has credentials for all the named clouds. API calls are counted on the first."""
     with network.inside(), ExitStack() as stack:
         clouds = [stack.enter_context(fakes.load(name)()) for name in (first, *others)]
-        clouds[0].boot_delay = boot_seconds
+        for cloud in clouds:
+            cloud.boot_delay = boot_seconds
         yield Bench(clouds[0], stack.enter_context(closing(Laptop(clouds))))
 
 

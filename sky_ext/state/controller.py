@@ -11,7 +11,7 @@ from pathlib import Path
 
 from sky_ext import home
 from sky_ext.errors import SkyExtError
-from sky_ext.state import book, inbox, jobs, locks, rentals, services
+from sky_ext.state import database, inbox, jobs, locks, rentals
 from sky_ext.state.records import Phase, Rental
 
 LOCK_DESCRIPTOR = 3
@@ -34,9 +34,17 @@ def controller_status() -> Controller:
         [each for each in rentals.present() if each.name_on_cloud in unfetched] if unfetched else []
     )
     stranded = tuple(each.name for each in holders if not each.meter.running)
-    with book.reading() as records:
-        managing = tuple(dict.fromkeys(batch.title for batch in records.batches()))
+    managing = _managing()
     return Controller(_pid(), collecting, stranded, managing)
+
+
+def _managing() -> tuple[str, ...]:
+    if not database.has_rows("batches", "live"):  # every command asks, and `book` is slow to import
+        return ()
+    from sky_ext.state import book
+
+    with book.reading() as records:
+        return tuple(dict.fromkeys(batch.title for batch in records.batches()))
 
 
 def to_collect() -> list[Rental]:
@@ -55,7 +63,15 @@ def to_collect() -> list[Rental]:
 
 
 def has_work() -> bool:
-    return book.has_work() or bool(to_collect() or rentals.spares() or services.awake())
+    return _has_managed_work() or bool(to_collect() or rentals.spares())
+
+
+def _has_managed_work() -> bool:
+    if not (database.has_rows("batches", "awake") or database.has_rows("services")):
+        return False
+    from sky_ext.state import book, services
+
+    return book.has_work() or bool(services.awake())
 
 
 def revive_controller() -> None:

@@ -33,6 +33,11 @@ def read(kind: type[T], query: str, *parameters: Any) -> list[T]:
         return [codec.decode(kind, json.loads(text)) for (text,) in rows]
 
 
+def has_rows(table: str, condition: str = "1") -> bool:
+    with snapshot() as source:
+        return bool(source.execute(f"SELECT 1 FROM {table} WHERE {condition}").fetchone())
+
+
 @contextmanager
 def snapshot() -> Iterator[sqlite3.Connection]:
     """For reads that must agree with each other."""

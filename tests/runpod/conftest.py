@@ -9,7 +9,6 @@ from sky_ext.provision import boot, kit, retry, template
 from sky_ext.provision import runpod as provisioner
 from sky_ext.provision.instances import InstanceState, ProvisionConfig
 from sky_ext.provision.offers import Feature, Offer, OfferRequest
-from sky_ext.provision.runpod import api
 from sky_ext.task.model import Accelerator
 
 OWNER = "0123abcd"
