@@ -96,9 +96,10 @@ def cli() -> None:
 
 
 def main() -> NoReturn:
-    # Imports allocate much and free nothing, so collecting during them only costs time.
-    gc.set_threshold(100_000)
     verb = next((word for word in sys.argv[1:2] if word in VERBS), "main")
+    # Imports allocate much and free nothing, so collecting during them only costs time. A launch
+    # imports the most, since it needs a cloud's SDK.
+    gc.set_threshold(400_000 if verb == "launch" else 100_000)
     process.guard_streams()
     process.catch_signals(outlive_terminal=verb in ("down", "stop"))
     code = _run(DebugLog(verb))

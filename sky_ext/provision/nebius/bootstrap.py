@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from sky_ext import parallel
 from sky_ext.errors import CloudError, RegionUnavailable, Unsupported
 from sky_ext.provision.instances import ProviderConfig, ProvisionConfig
 from sky_ext.provision.nebius import kinds, roles
@@ -23,23 +24,34 @@ def bootstrap_instances(
     api, project = NebiusApi.of(provider), provider["project_id"]
     subnet = _subnet(api, provider)
     # The firewall comes first and goes last, so it shows in any listing while anything is left.
-    made = {
-        "subnet_id": id_of(subnet),
-        "firewall_id": _firewall(api, name, provider, subnet["spec"]["network_id"]),
-    }
-    if fabric := provider["fabric"]:
-        spec: Json = {"infiniband_fabric": fabric}
-        made["gpu_cluster_id"] = api.ensure(kinds.GPU_CLUSTER, project, name, spec)
-    if cap := provider["max_gpu_price"]:
-        spec = {
-            "compute_instance_spec": {
-                "v1": {"platform": config.node_config["resources"]["platform"]}
-            },
-            "pricing": {"max_price_v1": {"max_price": cap}},
-        }
-        made["price_cap_id"] = api.ensure(kinds.PRICE_CAP, project, name, spec)
-    if provider["identity"]:
-        made |= roles.create(api, project, name)
+    firewall = api.ensure(
+        kinds.FIREWALL, project, name, {"network_id": subnet["spec"]["network_id"]}
+    )
+    made = {"subnet_id": id_of(subnet), "firewall_id": firewall}
+
+    def rules() -> None:
+        _first_rules(api, name, firewall, provider["ports"])
+
+    def gpu_cluster() -> None:
+        if fabric := provider["fabric"]:
+            spec = {"infiniband_fabric": fabric}
+            made["gpu_cluster_id"] = api.ensure(kinds.GPU_CLUSTER, project, name, spec)
+
+    def price_cap() -> None:
+        if cap := provider["max_gpu_price"]:
+            platform = config.node_config["resources"]["platform"]
+            spec = {
+                "compute_instance_spec": {"v1": {"platform": platform}},
+                "pricing": {"max_price_v1": {"max_price": cap}},
+            }
+            made["price_cap_id"] = api.ensure(kinds.PRICE_CAP, project, name, spec)
+
+    def identity() -> None:
+        if provider["identity"]:
+            made.update(roles.create(api, project, name))
+
+    # Each runs to its end, so that the clean-up after a failure meets no create in progress.
+    parallel.finish_all(lambda step: step(), (rules, gpu_cluster, price_cap, identity))
     return replace(config, provider_config={**provider, **made})
 
 
@@ -68,15 +80,13 @@ def _subnet(api: NebiusApi, provider: ProviderConfig) -> Json:
     return fitting[0]
 
 
-def _firewall(api: NebiusApi, name: str, provider: ProviderConfig, network_id: str) -> str:
+def _first_rules(api: NebiusApi, name: str, group: str, ports: Sequence[int]) -> None:
     """Let in SSH, the task's ports and the cluster's own nodes. What no rule allows is denied."""
-    group = api.ensure(kinds.FIREWALL, provider["project_id"], name, {"network_id": network_id})
     fixed: dict[str, Json] = {
         "peers": {"protocol": "ANY", "ingress": {"source_security_group_id": group}},
         "out": {"protocol": "ANY", "egress": {"destination_cidrs": ANYWHERE}},
     }
-    _add_rules(api, name, group, [22, *provider["ports"]], fixed)
-    return group
+    _add_rules(api, name, group, [22, *ports], fixed)
 
 
 def open_ports(

@@ -10,7 +10,7 @@ from sky_ext.provision import kit
 from sky_ext.provision.instances import CloudCluster
 from sky_ext.provision.nebius import account, kinds, nodes, refusals
 from sky_ext.provision.nebius.api import NebiusApi
-from sky_ext.provision.nebius.kinds import Json, Kind, name_of
+from sky_ext.provision.nebius.kinds import Json, Kind, dig, name_of
 from sky_ext.provision.nebius.settings import Settings
 
 Held = tuple[Kind, Json]
@@ -35,7 +35,8 @@ def _in_project(
 ) -> list[CloudCluster]:
     held = _ours(api, project, [kinds.VM, kinds.FIREWALL])
     if held:  # the rest never outlives the firewall, so an idle region costs two calls
-        held += _ours(api, project, [*EXTRAS])
+        capped = _may_have_price_cap(held)
+        held += _ours(api, project, [kind for kind in EXTRAS if capped or kind != kinds.PRICE_CAP])
     by_name = defaultdict(list)
     for kind, resource in held:
         by_name[_cluster_of(resource)].append((kind, resource))
@@ -55,6 +56,13 @@ def _in_project(
         )
         for name, parts in by_name.items()
     ]
+
+
+def _may_have_price_cap(held: Sequence[Held]) -> bool:
+    """A VM names its cap. Listing caps takes another part of the SDK, which is slow to import."""
+    vms = [each for kind, each in held if kind is kinds.VM]
+    uncapped = {_cluster_of(vm) for vm in vms if not dig(vm, "spec", "spot_pricing_policy")}
+    return any(_cluster_of(each) not in uncapped for _, each in held)
 
 
 def _ours(api: NebiusApi, project: str, wanted: Sequence[Kind]) -> list[Held]:
