@@ -44,4 +44,4 @@ def test_looking_loads_no_sdk_that_only_changes_need(cli, vast, azure):
 
     assert "vast/" in plan and "azure/" in plan
     heavy = {"vastai", "azure.mgmt.compute", "azure.mgmt.network", "pydantic"}
-    assert not (planning | refreshing) & heavy
+    assert heavy & (planning | refreshing) == set()

@@ -11,6 +11,7 @@ job of a few lines may stay in the first or in lifecycle.py.
     credentials.py   finds the key
     account.py       `check_credentials`, `get_account`
     api.py           the wire: requests, paging, retries
+    kinds.py         the kinds of resource, where there are many
     refusals.py      the cloud's error replies, typed by the launcher's next move
     nodes.py         reads the cloud's description of a machine into a `Node`
     inventory.py     finds what the account holds; `list_clusters`
