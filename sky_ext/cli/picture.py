@@ -22,7 +22,8 @@ def work(clusters: Sequence[Cluster], patterns: Sequence[str]) -> Iterator[str]:
     if not patterns:
         if controller.managing:
             yield from _managed(clusters)
-        yield from _services(clusters)
+        if controller.serving:
+            yield from _services(clusters)
     tasks = [f"collecting logs and results from {', '.join(controller.collecting)}"]
     tasks = tasks * bool(controller.collecting) + ["running managed jobs"] * bool(
         controller.managing

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import logging
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, is_dataclass
@@ -117,19 +118,24 @@ def _usable_settings(cloud: str, model: type, given: Mapping[str, Any]) -> Any:
 def _settings(cloud: str, model: type, given: Mapping[str, Any]) -> Any:
     if not given:
         return model()
-    kinds = get_type_hints(model, include_extras=True) if is_dataclass(model) else {}
-    plain = {key: tuple(each) if isinstance(each, list) else each for key, each in given.items()}
-    if all(_is_plainly(value, kinds.get(key)) for key, value in plain.items()):
-        with suppress(ValueError, TypeError):
-            return model(**plain)
+    with suppress(KeyError, NameError, TypeError, ValueError):
+        kinds = get_type_hints(model, include_extras=True) if is_dataclass(model) else {}
+        return model(**{key: _plain(value, kinds[key]) for key, value in given.items()})
     return _converted(cloud, model, given)
 
 
-def _is_plainly(value: object, kind: object) -> bool:
-    """Such a setting needs no pydantic, whose import would slow down every command."""
-    if isinstance(value, tuple):
-        return kind == tuple[str, ...] and all(isinstance(each, str) for each in value)
-    return isinstance(value, str | int | float) and kind in (type(value), type(value) | None)
+def _plain(value: object, kind: object) -> object:
+    """The usual values need no pydantic, whose import would slow down every command."""
+    if isinstance(value, list) and kind == tuple[str, ...]:
+        return tuple(_plain(each, str) for each in value)
+    if isinstance(value, str):
+        if kind in (str, str | None):
+            return value
+        if kind is bool:
+            return {"true": True, "false": False}[value]
+        if kind in (int, float, float | None) and re.fullmatch(r"[0-9]+(\.[0-9]+)?", value):
+            return int(value) if kind is int else float(value)
+    raise ValueError(value)
 
 
 def _converted(cloud: str, model: type, given: Mapping[str, Any]) -> Any:

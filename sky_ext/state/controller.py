@@ -24,6 +24,7 @@ class Controller:
     collecting: tuple[str, ...]  # the clusters whose jobs it follows
     stranded: tuple[str, ...]  # those that are off, with results that it could not fetch
     managing: tuple[str, ...] = ()  # the managed jobs, sweeps and pools that are not over
+    serving: bool = False  # there is a service or a gateway
 
 
 def controller_status() -> Controller:
@@ -34,8 +35,8 @@ def controller_status() -> Controller:
         [each for each in rentals.present() if each.name_on_cloud in unfetched] if unfetched else []
     )
     stranded = tuple(each.name for each in holders if not each.meter.running)
-    managing = _managing()
-    return Controller(_pid(), collecting, stranded, managing)
+    serving = database.has_rows("services") or database.has_rows("gateways")
+    return Controller(_pid(), collecting, stranded, _managing(), serving)
 
 
 def _managing() -> tuple[str, ...]:

@@ -52,6 +52,12 @@ def newer_than(api: VastApi, since: float) -> list[nodes.Instance]:
     return on_account(api)
 
 
+def outdated(api: VastApi) -> None:
+    """After a create or a start, which the last listing cannot show."""
+    with _lock:
+        _latest[api.url, api.key.value].asked = -math.inf
+
+
 def _next_turn() -> float:
     return time.monotonic() + pacing.GAPS["list"]
 

@@ -114,6 +114,7 @@ class Instances(kit.Primitives[Instance]):
 
     def equip(self, ids: Sequence[str], config: ProvisionConfig) -> None:
         """The boot script writes the key too, but Vast rewrites that file after some hours."""
+        inventory.outdated(self.api)
         for node_id in ids if config.create_missing else ():
             self.api.attach_key(node_id, config.node_config["public_key"])
 
