@@ -62,7 +62,8 @@ class Subject:
     def kill(self, command):
         command.kill()
         if pid := self.cli.controller():
-            os.kill(pid, signal.SIGKILL)
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
 
 
 @functools.cache
