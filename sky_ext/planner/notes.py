@@ -21,11 +21,7 @@ def about(
     caveats = cloud.capabilities.caveats
     sentences = (
         *choice.offer.notes,
-        *(
-            f"On {feature.value}: {caveat}"
-            for feature, caveat in caveats.items()
-            if feature in choice.request.needs
-        ),
+        *(caveat for feature, caveat in caveats.items() if feature in choice.request.needs),
         *_hardware(choice, cloud),
         *_halting(choice, cloud, limits),
         *_buckets(choice, cloud, task, sync_interval),

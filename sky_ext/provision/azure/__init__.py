@@ -22,7 +22,10 @@ get_cluster_info = LIFECYCLE.get_cluster_info
 stop_instances = LIFECYCLE.stop_instances
 terminate_instances = LIFECYCLE.terminate_instances
 
-_NEEDS_ROLE = "Needs the right to assign a role, or a managed identity that has one."
+_NEEDS_ROLE = (
+    "To end its own bill, a VM needs a role: you need the right to assign one, or a managed "
+    "identity that has one."
+)
 
 CAPABILITIES = Capabilities(
     title="Azure",

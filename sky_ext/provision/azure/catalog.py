@@ -115,7 +115,7 @@ def offer(size: Size, region: str, price: float, date: str | None, request: Offe
             "spot VMs nor a zone."
         )
     if size.burstable:
-        notes.append(f"{size.name} is burstable: Azure slows its CPUs under a lasting load.")
+        notes.append(f"{size.name} is burstable: Azure slows its CPUs when they stay busy.")
     if image.grid:
         notes.append("Azure installs the GRID driver at launch, which may reboot the VM.")
     return Offer(

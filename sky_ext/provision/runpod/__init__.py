@@ -35,12 +35,13 @@ CAPABILITIES = Capabilities(
         Feature.LABELS: "RunPod's published API has no labels.",
     },
     caveats={
-        Feature.MULTI_NODE: "They are an Instant Cluster: 2 to 8 nodes, each with 8 "
-        "B200, H200, H100 or A100 GPUs.",
+        Feature.MULTI_NODE: "Several nodes are rented as an Instant Cluster: 2 to 8 nodes, each "
+        "with 8 B200, H200, H100 or A100 GPUs.",
         Feature.STOP: "A stopped pod gives up its GPUs, and cannot start while others hold them. "
         "Instant Clusters, and CPU pods without a volume, cannot stop.",
-        Feature.PORTS: "TCP only. The public port is random, and changes at each start.",
-        Feature.VOLUMES: "Secure Cloud only, in the volume's data centre.",
+        Feature.PORTS: "Ports are TCP only. Each gets a random public port, which changes at "
+        "every start.",
+        Feature.VOLUMES: "A pod with a volume runs on Secure Cloud, in the volume's data centre.",
         Feature.SELF_STOP: "A single pod can stop itself; an Instant Cluster cannot.",
         Feature.SELF_DELETE: "RunPod may refuse a pod's request to delete itself; the pod then "
         "stops. An Instant Cluster can do neither.",

@@ -24,7 +24,9 @@ terminate_instances = LIFECYCLE.terminate_instances
 
 TEMPLATE = Path(str(resources.files("sky_ext.templates") / "vast.yml.j2"))
 
-_NEEDS_KEY = "It needs the key that Vast.ai gives each instance, which a host may leave unset."
+_NEEDS_KEY = (
+    "To end its own bill, an instance needs a key from Vast.ai, which some hosts do not provide."
+)
 
 CAPABILITIES = Capabilities(
     title="Vast.ai",
@@ -36,10 +38,11 @@ CAPABILITIES = Capabilities(
         Feature.LABELS: "A Vast.ai instance has one label, which holds the cluster's name.",
     },
     caveats={
-        Feature.MULTI_NODE: f"{NO_PRIVATE_NETWORK} It needs the setting vast.allow_multi_node.",
+        Feature.MULTI_NODE: f"{NO_PRIVATE_NETWORK} Several nodes need the setting "
+        "vast.allow_multi_node.",
         Feature.STOP: "A stop frees the GPU; `start` fails while another renter has it.",
         Feature.SPOT: "An outbid node keeps its disk, and may resume by itself and bill again.",
-        Feature.PORTS: "Each gets a random outside port, which changes at every start.",
+        Feature.PORTS: "Each port gets a random public port, which changes at every start.",
         Feature.SELF_STOP: _NEEDS_KEY,
         Feature.SELF_DELETE: _NEEDS_KEY,
     },
