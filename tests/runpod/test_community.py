@@ -116,3 +116,11 @@ def test_a_key_file_that_breaks_the_sdks_import_is_named(cloud, cli):
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
 
     assert "has [default] without api_key" in result.stderr
+
+
+@pytest.mark.clouds
+def test_loading_the_sdk_leaves_a_programs_logging_alone(cli):
+    code = "import logging; from sky_ext.provision.runpod import community; community._import_sdk()"
+    code += "; assert (logging.root.handlers, logging.root.level) == ([], logging.WARNING)"
+
+    subprocess.run([sys.executable, "-c", code], env=cli.environment(), check=True)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 import json
+import logging
 import os
 import threading
 from collections.abc import Iterator
@@ -48,6 +49,8 @@ def create_pod(api: Api, body: Json) -> str:
 
 def _import_sdk() -> Any:
     require_sdk()
+    # Unless the root logger has a handler, the import makes it print every library's messages.
+    logging.root.addHandler(placeholder := logging.NullHandler())
     try:
         import runpod
     except KeyError as error:
@@ -55,6 +58,8 @@ def _import_sdk() -> Any:
             "The runpod SDK cannot load: ~/.runpod/config.toml has [default] without api_key.",
             "Add the key to that table, or remove the table.",
         ) from error
+    finally:
+        logging.root.removeHandler(placeholder)
     return runpod
 
 
