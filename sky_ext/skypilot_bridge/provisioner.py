@@ -13,7 +13,7 @@ from sky.utils.resources_utils import port_ranges_to_set
 from sky.utils.status_lib import ClusterStatus
 
 from sky_ext import names
-from sky_ext.errors import OfferUnavailable
+from sky_ext.errors import OfferUnavailable, SkyExtError
 from sky_ext.planner import fit
 from sky_ext.provision import boot, template
 from sky_ext.provision.instances import (
@@ -40,6 +40,16 @@ _STATUSES = {
 Theirs = dict[str, Any] | None  # SkyPilot's provider config
 
 
+@contextmanager
+def _failure_shown() -> Iterator[None]:
+    """SkyPilot reports any failed launch as a lack of resources, but shows our warnings."""
+    try:
+        yield
+    except SkyExtError as error:
+        log.warning("%s", error)
+        raise
+
+
 @dataclass(frozen=True)
 class Provisioner:
     cloud: Cloud
@@ -59,7 +69,7 @@ class Provisioner:
         config: common.ProvisionConfig,
     ) -> common.ProvisionRecord:
         api, name = self.cloud.api, cluster_name_on_cloud
-        with self._cluster(name, config.provider_config) as ours:
+        with _failure_shown(), self._cluster(name, config.provider_config) as ours:
             states = {status.state for status in api.query_instances(name, ours).values()}
             if states - {InstanceState.DELETING}:
                 existing = ProvisionConfig(ours, {}, config.count, create_missing=False)
@@ -86,7 +96,7 @@ class Provisioner:
         if state is None:  # `terminate_instances` has waited already
             return
         goal = InstanceState.STOPPED if state is ClusterStatus.STOPPED else InstanceState.RUNNING
-        with self._cluster(cluster_name_on_cloud, None) as ours:
+        with _failure_shown(), self._cluster(cluster_name_on_cloud, None) as ours:
             self.cloud.api.wait_instances(
                 region, cluster_name_on_cloud, goal, ours, self.timeout, progress
             )
@@ -157,8 +167,13 @@ class Provisioner:
     @contextmanager
     def _cluster(self, name: str, theirs: Theirs) -> Iterator[ProviderConfig]:
         """SkyPilot's names stay, since its autostop on the node finds the machine by them."""
-        with names.recognising(name):
-            yield DIALECTS[self.cloud.name].provider_config(theirs or {})
+        try:
+            with names.recognising(name):
+                yield DIALECTS[self.cloud.name].provider_config(theirs or {})
+        except SkyExtError as error:
+            # Our own command does not see these machines, so its `down` would leave them billing.
+            error.hint = error.hint.replace("`sky-ext ", "`sky ")
+            raise
 
     def _head(self, name: str, theirs: Theirs) -> InstanceInfo | None:
         """None unless it runs: a stopped node's port may be another tenant's by now."""

@@ -166,6 +166,19 @@ def test_an_outage_never_reads_as_gone(sky):
 
 
 @on_runpod
+def test_advice_names_the_command_that_sees_the_machine(sky):
+    sky.run()
+    sky.wait()
+    sky.cloud.stop_node(sky.cloud.nodes[0])
+    sky.cloud.host_full = True
+
+    with pytest.raises(errors.OfferUnavailable, match="`sky down`") as refusal:
+        sky.run()
+
+    assert "sky-ext" not in str(refusal.value)
+
+
+@on_runpod
 def test_skypilots_bare_h100_stays_the_pcie_card(sky):
     from sky_ext.skypilot_bridge.orders import DIALECTS
 

@@ -1,4 +1,7 @@
-"""The part of RunPod's GraphQL API that the SDK uses to create a pod. Errors come as HTTP 200."""
+"""The part of RunPod's GraphQL API that the SDK uses. Errors come as HTTP 200.
+
+It creates a Community pod, and answers SkyPilot's credential check and upload of an SSH key.
+"""
 
 import json
 import re
@@ -29,6 +32,11 @@ def answer(cloud, account, request):
         given = _value(iter(tokens[tokens.index("input") + 2 :])) if "input" in tokens else {}
     except (ValueError, StopIteration) as error:
         return {"errors": [{"message": f"Syntax Error: {error}"}]}
+    if "updateUserSettings" in tokens:
+        account.public_keys = given["pubKey"]
+        return {"data": {"updateUserSettings": _user(account)}}
+    if "myself" in tokens:
+        return {"data": {"myself": _user(account)}}
     if CREATE not in tokens:
         ids = [gpu_id for gpu_id in cloud.gpus if given.get("id") in (None, gpu_id)]
         return {"data": {"gpuTypes": [{"id": gpu_id} for gpu_id in ids]}}
@@ -37,6 +45,14 @@ def answer(cloud, account, request):
     except HttpError as error:
         return {"errors": [{"message": error.response.body["detail"]}], "data": {CREATE: None}}
     return {"data": {CREATE: {"id": pod.id, "imageName": pod.body["image"], "machineId": "m1"}}}
+
+
+def _user(account):
+    pods = [
+        {"id": pod.id, "name": pod.name, "desiredStatus": pod.status}
+        for pod in account.pods.values()
+    ]
+    return {"id": "user_1", "pubKey": account.public_keys, "pods": pods}
 
 
 def _create(cloud, account, given):

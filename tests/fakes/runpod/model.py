@@ -48,6 +48,7 @@ class Account:
     templates: dict = field(default_factory=dict)
     registries: dict = field(default_factory=dict)
     volumes: dict = field(default_factory=dict)
+    public_keys: str | None = None
 
 
 @dataclass(eq=False)
