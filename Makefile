@@ -9,7 +9,7 @@ WORKERS ?= -n 5
 DEMO := SKY_EXT_HOME=$(CURDIR)/.cache/demo $(BIN)/sky-ext
 
 .PHONY: demo test clouds lint dev sweep rough images engines installs upgrade plugins bridge
-.PHONY: services model bench vm live
+.PHONY: services model bench vm live skypilot
 
 demo: .venv/.core
 	$(DEMO) launch --yes examples/cluster.yaml
@@ -65,6 +65,10 @@ plugins: dev
 bridge: dev
 	$(PYTEST) -m slow tests/plugins/test_bridge.py
 
+skypilot: dev
+	$(ROOT) $(BIN)/python -m tests.skypilot.prepare
+	$(PYTEST) -m slow -s tests/skypilot
+
 bench: dev
 	$(BIN)/python -m compileall -q sky_ext
 	$(ROOT) $(BIN)/python -m benchmarks.commands
@@ -81,7 +85,7 @@ vm: dev
 	$(PYTEST) -m slow tests/vm
 
 live: .venv/.dev
-	SKY_EXT_LIVE_CLOUD=$(CLOUD) $(BIN)/pytest -m live -s tests/lifecycle/test_live.py
+	$(BIN)/python -m tests.live $(CLOUD) $(if $(YES),--yes)
 
 .venv/.core: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

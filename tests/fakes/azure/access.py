@@ -134,6 +134,9 @@ class Access:
         return {"value": [PERMISSIONS[self.cloud.role]]}
 
     def list_assignments(self, request, **_):
+        if match := re.fullmatch(r"principalId eq '(.+)'", request.query["$filter"]):
+            held = [each for each in self.assignments.values() if each["principalId"] == match[1]]
+            return {"value": [{"properties": each} for each in held]}
         match = re.fullmatch(r"atScope\(\) and assignedTo\('(.+)'\)", request.query["$filter"])
         return {"value": [{"properties": each} for each in self._held(match[1], id_of(request))]}
 

@@ -130,6 +130,7 @@ class FakeVast(FakeCloud):
             env=env,
             disk_gb=body.get("disk", 8),
             gpus=listing.gpus,
+            memory_gb=(listing.row.get("cpu_ram") or 0) / 1024,
             files=container.files(body["image"], body.get("onstart"), [], listing.loose_modes),
         )
         node = Instance(

@@ -100,6 +100,7 @@ class Market:
             "inet_up": 845.8,
             "inet_down_cost": 4 / 1024,
             "inet_up_cost": 8 / 1024,
+            "internet_down_cost_per_tb": 4,
             "duration": 15_634_499.98,
             "geolocation": PLACES[0],
             "hosting_type": 0,
