@@ -7,7 +7,6 @@ import functools
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from importlib import resources
 
 from sky_ext.errors import TaskError
 from sky_ext.task.model import Accelerator
@@ -27,6 +26,8 @@ class Gpu:
 
 @functools.cache
 def known() -> tuple[Gpu, ...]:
+    from importlib import resources  # slow, and `status` needs no table
+
     text = (resources.files("sky_ext.catalogs") / "gpus.csv").read_text(encoding="utf-8")
     return tuple(
         Gpu(
