@@ -5,8 +5,9 @@ from urllib.parse import quote
 
 from sky_ext import errors
 from sky_ext.provision.azure import account, credentials, prices, quota
-from sky_ext.provision.azure.api import ADDRESS, DISK, NIC, VM, Api, connect
+from sky_ext.provision.azure.api import Api, connect
 from sky_ext.provision.azure.cluster import Cluster
+from sky_ext.provision.azure.kinds import ADDRESS, DISK, NIC, VM
 from tests.live import spying
 from tests.live.findings import Unavailable, experiment, judged, unsettled
 
