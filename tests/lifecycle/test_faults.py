@@ -111,6 +111,7 @@ def record_with(trial, path, value):
             state.execute("UPDATE rentals SET data = ?", (before,))
 
 
+@pytest.mark.clouds
 @every_cloud(having=Feature.SELF_STOP, rented=True)
 @pytest.mark.usefixtures("quick", "served_rclone")
 def test_after_an_autodown_that_could_not_save_only_force_deletes_the_disk(trial, store):  # noqa: F811

@@ -78,8 +78,21 @@ def test_silence_in_two_places_is_blamed_on_the_network(cli, runpod, options, mo
 
     assert result.exit_code == 1
     assert re.search(r"Error: .*suspect your own network", result.stderr)
+    assert result.stderr.count("No more are rented") <= 1
     assert 2 <= len(creates(runpod)) <= most
     assert (runpod.holdings(), rows(cli)) == ([], [])
+
+
+@pytest.mark.clouds
+def test_after_two_silent_machines_a_race_waits_for_its_entrants(cli, runpod):
+    cli.configure(ssh_timeout=1, ssh_proxy_command="false")
+    runpod.spoil_next(2)
+    runpod.spoil_next(10, boot_seconds=4)
+
+    result = cli.run(*LAUNCH, "--infra", "runpod/RO", "--race", "3", "true", check=False)
+
+    assert re.search(r"Error: .*suspect your own network", result.stderr)
+    assert (len(creates(runpod)), runpod.holdings()) == (4, [])
 
 
 @pytest.mark.parametrize(

@@ -84,9 +84,10 @@ class Failover:
         elif isinstance(outcome, errors.InvalidRequest):
             raise outcome
         elif isinstance(outcome, errors.CloudError | errors.NodeError | errors.PluginError):
+            warned = self._tally.network_suspected()
             self._tally.note(entrant.choice, outcome)
             self._commentary.failed(entrant.choice, outcome)
-            if isinstance(outcome, errors.NoLogin) and rivals and self._tally.network_suspected():
+            if rivals and not warned and self._tally.network_suspected():
                 self._commentary.say(Notice(f"{SUSPICION} No more are rented.", warning=True))
         else:
             raise outcome
@@ -99,6 +100,7 @@ class Failover:
         if (
             self._unconfirmed
             or tally.network_suspected()
+            or (running and tally.network_in_doubt)
             or tally.race_is_spent(plan, len(running))
         ):
             return None

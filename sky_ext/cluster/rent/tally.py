@@ -40,6 +40,11 @@ class Tally:
     def left(self, plan: Plan) -> list[Choice]:
         return [choice for choice in plan.choices if not self._ruled_out(choice, bool(plan.race))]
 
+    @property
+    def network_in_doubt(self) -> bool:
+        """One more silent machine would settle it, so a race should hear its entrants first."""
+        return not self._logged_in and len(self._silent) >= _SILENT_MACHINES - 1
+
     def network_suspected(self) -> errors.LaunchFailed | None:
         places = {(choice.offer.infra, choice.offer.host) for choice, _ in self._silent}
         enough = len(places) >= _SILENT_PLACES or len(self._silent) >= _SILENT_MACHINES
