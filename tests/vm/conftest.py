@@ -20,7 +20,7 @@ def cloud(cli, start_fake, monkeypatch):
     monkeypatch.setattr(cloud, "Machine", machine.QemuMachine)
     nebius = start_fake("nebius")
     nebius.boot_delay = 0
-    cli.configure(provision_timeout="30m", plan_timeout=120)
+    cli.configure(provision_timeout="30m", ssh_timeout="30m", plan_timeout=120)
     yield nebius
     for node in nebius.nodes:
         print(node.machine.console()[-3000:])
