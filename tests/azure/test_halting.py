@@ -77,7 +77,7 @@ def test_a_role_that_does_not_work_yet_fails_the_script_so_that_it_is_run_again(
     said = halt(cloud.nodes[0], "stop idle")
 
     assert "403" in said
-    assert said.endswith("exit 1\n")
+    assert said.endswith("exit 22\n")  # from curl, which is tried second
     assert cloud.is_billing(cloud.nodes[0])
 
 

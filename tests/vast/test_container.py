@@ -94,7 +94,7 @@ def test_a_node_destroys_itself_and_no_other(quick):
 @pytest.mark.parametrize("fault", [faults.status(200, {"success": False}), faults.status(500)])
 def test_a_halt_that_vast_refuses_is_a_failure_for_the_caller_to_retry(quick, fault):
     Rental().up(quick)
-    quick.inject(fault, on=lambda call: call.from_node)
+    quick.inject(fault, on=lambda call: call.from_node, times=None)  # the retry with curl too
 
     output = quick.nodes[0].machine.run(HALT.format("down"))
 
