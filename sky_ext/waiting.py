@@ -24,6 +24,19 @@ def interruptible(check: Callable[[], None]) -> Iterator[None]:
         _checks.reset(token)
 
 
+def at_most_every(seconds: float, check: Callable[[], None]) -> Callable[[], None]:
+    """For a check that costs a read of the state file. Only a pass is remembered."""
+    passed = float("-inf")
+
+    def throttled() -> None:
+        nonlocal passed
+        if time.monotonic() - passed > seconds:
+            check()
+            passed = time.monotonic()
+
+    return throttled
+
+
 def checkpoint() -> None:
     for check in _checks.get():
         check()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sky_ext import home
@@ -40,6 +40,10 @@ class Config:
     notices: tuple[str, ...] = ()  # about the file, such as a key that it gives twice
     lenient: bool = False  # a cloud's bad setting is left out, and not refused
     save_timeout: float = 120  # for all saving at a hard limit, past the grace period
+
+    def without_limits(self) -> Config:
+        """For the machines that the controller keeps, whose limits it sets itself."""
+        return replace(self, limits=Limits())
 
     def proxy(self, cloud: str, region: str) -> str | None:
         """The `ssh_proxy_command` for nodes in this place."""

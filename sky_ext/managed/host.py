@@ -40,7 +40,7 @@ class RealHost:
     def __init__(self, machine: Machine) -> None:
         self._name, self._own_log = machine.name, logs.of_worker(machine)
         self._link = Link(machine.name)
-        self._lap = self._checked = time.monotonic()
+        self._lap = time.monotonic()
         self._mark = ""
         self._copied: dict[str, int] = {}
         self._said: set[str] = set()
@@ -72,9 +72,9 @@ class RealHost:
 
         config, name = _config(), self._name
         task = replace(holding.restore(stage.held), limits=limits)
-        with waiting.interruptible(self._still_wanted), lookup.locked(name, config, ignore):
-            self._checked = 0
-            self._still_wanted()
+        check = waiting.at_most_every(_CHECK_SECONDS, self._still_wanted)
+        with waiting.interruptible(check), lookup.locked(name, config, ignore):
+            waiting.checkpoint()
             old = rentals.cluster(name)
             if not (nodes := old and reach.try_recorded(old, None)):
                 if old:  # no job has been there
@@ -224,17 +224,14 @@ class RealHost:
         return {**spec, "env": {**task.secrets, **spec["env"]}, "notify": None}
 
     def _still_wanted(self) -> None:
-        if time.monotonic() - self._checked > _CHECK_SECONDS:
-            with books.reading() as book:
-                keeper = book.keeper(self._name)
-                if not book.machine(self._name).stays or (keeper and keeper.dismissed):
-                    raise errors.Cancelled("No job needs it any more.")
-            self._checked = time.monotonic()
+        with books.reading() as book:
+            keeper = book.keeper(self._name)
+            if not book.machine(self._name).stays or (keeper and keeper.dismissed):
+                raise errors.Cancelled("No job needs it any more.")
 
 
 def _config() -> Config:
-    """Its default limits became the task's at submission."""
-    return replace(reader.load(lenient=True), limits=Limits())
+    return reader.load(lenient=True).without_limits()
 
 
 def _seen(said: dict[str, Any], skew: float) -> Seen:

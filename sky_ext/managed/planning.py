@@ -58,7 +58,7 @@ def propose(order: Order, config: Config) -> Proposal:
 def _of_task(order: Order, task: Task, config: Config) -> tuple[Plan, Terms]:
     own = task.limits.over(config.limits)
     terms = Terms(own, guard="where possible" if order.accept_unenforced else "always")
-    config, mounted = replace(config, limits=Limits()), volumes.resolve(task, config)
+    config, mounted = config.without_limits(), volumes.resolve(task, config)
     guarded = replace(task, limits=limits.guarding(replace(task, limits=own)), results={})
     plan = planning.plan(guarded, config, mounted, order.accept_unenforced)
     if not plan.worth_retrying and (order.accept_unenforced or not own.any):

@@ -17,7 +17,7 @@ from sky_ext.events import Notice, Report, Step, ignore
 from sky_ext.offers import Feature, Offer
 from sky_ext.planner.model import Plan
 from sky_ext.provision import registry
-from sky_ext.serve import placing, terms, views
+from sky_ext.serve import terms, views
 from sky_ext.serve.views import Gateway
 from sky_ext.state import gateways, rentals, services
 from sky_ext.state.gateways import GatewayRecord
@@ -48,7 +48,7 @@ def gateway_up(
 
     That is for `domain`, or else for the address. On a gateway that exists, it changes those.
     """
-    config = placing.without_limits(reader.load(report))
+    config = reader.load(report).without_limits()
     task, root = _task(infra, instance_type, config), _acme_root(config)
     gateway = _described(terms.check_name(name, "gateway"), domain, email)
     cluster = gateway.cluster

@@ -6,7 +6,6 @@ from collections import Counter
 from dataclasses import replace
 
 from sky_ext import errors
-from sky_ext.config import Config
 from sky_ext.planner.model import Plan
 from sky_ext.state import rentals, services
 from sky_ext.state.services import Fate, ReplicaRecord, ServiceRecord, Stage
@@ -22,11 +21,6 @@ def replica_task(task: Task, spec: ServiceSpec, on_demand: bool) -> Task:
     ]
     limits = Limits(idle_seconds=spec.silence, wait_for="none", down=True)
     return replace(task, candidates=tuple(candidates), limits=limits, service=None)
-
-
-def without_limits(config: Config) -> Config:
-    """The defaults for clusters would only have replicas replaced, or take a gateway away."""
-    return replace(config, limits=Limits())
 
 
 def reachable(plan: Plan, gateway: str | None) -> Plan:

@@ -75,7 +75,7 @@ def keep_ending(service: ServiceRecord, replica_id: int) -> None:
 
 def _launch(service: ServiceRecord, replica: ReplicaRecord, report: Report) -> None:
     version, name = service.version_of(replica), replica.cluster
-    config = placing.without_limits(reader.load(lenient=True))
+    config = reader.load(lenient=True).without_limits()
     task = placing.replica_task(holding.restore(version.held), version.spec, replica.on_demand)
     with lookup.locked(name, config, report), _machine(service, replica, task, config) as nodes:
         port = replica.port or _choose_port(service, replica.id, version, nodes)
@@ -147,17 +147,12 @@ def _setback(service: ServiceRecord, replica: ReplicaRecord, error: errors.SkyEx
 
 
 def _while_wanted(service: ServiceRecord, replica_id: int) -> Callable[[], None]:
-    looked = time.monotonic()
-
     def check() -> None:
-        nonlocal looked
-        if time.monotonic() - looked > _LOOK_SECONDS:
-            replica = services.current(service).replica(replica_id)
-            if not (replica and replica.is_active):
-                raise errors.Cancelled("The replica is no longer wanted.")
-            looked = time.monotonic()
+        replica = services.current(service).replica(replica_id)
+        if not (replica and replica.is_active):
+            raise errors.Cancelled("The replica is no longer wanted.")
 
-    return check
+    return waiting.at_most_every(_LOOK_SECONDS, check)
 
 
 @contextmanager

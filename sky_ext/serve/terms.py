@@ -64,7 +64,7 @@ def plan(name: str, task: Task, gateway: str | None, config: Config, accept: boo
 
     def of_one(on_demand: bool) -> Plan:
         own = placing.replica_task(task, spec, on_demand)
-        found = planning.plan(own, placing.without_limits(config), mounted, accept)
+        found = planning.plan(own, config.without_limits(), mounted, accept)
         if found.choices and not (found := placing.reachable(found, gateway)).choices:
             hint = "Leave out --gateway, or rent the replicas on a cloud."
             raise errors.UsageError("A rented gateway cannot reach replicas on `local`.", hint)
