@@ -35,7 +35,7 @@ def leave(machine: Machine, batch: Batch, host: Host) -> float:
     spent = host.usage().spent
     with books.writing() as book:
         keeper = book.keeper(machine.name)
-        if keeper and keeper.dismissed and not book.machine(machine.name).lost:
+        if keeper and keeper.dismissed and not book.machine(machine.name).obeyed:
             return _PAUSES[0] / 10  # staffing must see that first, or it would rent another
         _release(book, book.change_machine(machine.name, spent=spent), batch, host.now())
     return 0

@@ -22,7 +22,7 @@ def step(name: str, host: Host) -> float | None:
         held = book.jobs_on(name)
     if machine.phase is MachinePhase.GONE:
         return None
-    if keeper and keeper.dismissed and not machine.lost:
+    if keeper and keeper.dismissed and not machine.obeyed:
         return _LONGEST_PAUSE  # staffing tells it to leave
     done = not held or all(job.attempt and job.attempt.lost for job in held)
     if machine.phase < MachinePhase.LEAVING and machine.draining and done:

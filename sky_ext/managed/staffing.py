@@ -42,13 +42,14 @@ def _obey_keepers(book: Book, batch: Batch, now: float) -> None:
     """`down` or `stop` on one machine ends the whole, or the bill would go on."""
     for machine in _machines(book, batch):
         keeper = book.keeper(machine.name)
-        if keeper and keeper.dismissed and not machine.lost:
+        if keeper and keeper.dismissed and not machine.obeyed:
             verb = "stop" if keeper.disk_wanted else "down"
             how = replace(changes.CANCELLED, reason=f"`sky-ext {verb} {machine.name}` ended it")
             if batch.pool:
                 close_pool(book, batch.name, how, now)
             changes.call_off(book, changes.of_batch(book, batch), how, now)
             spared = "you stopped it" * keeper.disk_wanted
+            book.change_machine(machine.name, obeyed=True)
             book.change_machine(
                 machine.name, phase=MachinePhase.LEAVING, lost=how.reason, spared=spared, next_try=0
             )

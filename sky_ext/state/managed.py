@@ -153,6 +153,7 @@ class Machine:
     lost: str = ""  # how
     explained: bool = True  # the cloud took it, as opposed to something that a job may have done
     spared: str = ""  # why it is stopped and left to the user, in place of being deleted
+    obeyed: bool = False  # a `down` or `stop` of it has ended its batch
 
     @property
     def stays(self) -> bool:
