@@ -9,7 +9,7 @@ WORKERS ?= -n 5
 DEMO := SKY_EXT_HOME=$(CURDIR)/.cache/demo $(BIN)/sky-ext
 
 .PHONY: demo test clouds lint dev sweep rough images engines installs upgrade plugins bridge
-.PHONY: services model bench vm live skypilot
+.PHONY: controller services model bench vm live skypilot
 
 demo: .venv/.core
 	$(DEMO) launch --yes examples/cluster.yaml
@@ -49,6 +49,10 @@ engines: dev .cache/engines/.done
 services: dev
 	$(BIN)/python -m tests.fakes.prepare pebble
 	$(PYTEST) -m slow $(WORKERS) tests/services
+
+controller: dev
+	$(BIN)/python -m tests.fakes.prepare dependencies
+	$(PYTEST) -m slow -n 3 tests/rented
 
 model: dev .cache/model/.done
 	$(PYTEST) -m live tests/services/test_model.py

@@ -12,7 +12,6 @@ if TYPE_CHECKING:
     from sky_ext import jobs
     from sky_ext.cluster.access import download, ssh_command, ssh_include_line
     from sky_ext.cluster.autostop import autostop
-    from sky_ext.cluster.down import down, down_effects
     from sky_ext.cluster.execute import exec
     from sky_ext.cluster.jobs.model import Result
     from sky_ext.cluster.jobs.queue import cancel, job, logs, queue
@@ -21,16 +20,24 @@ if TYPE_CHECKING:
     from sky_ext.cluster.share import export_cluster, import_cluster
     from sky_ext.cluster.status.gpu_use import gpu_use
     from sky_ext.cluster.status.model import Cluster, NodeStatus
-    from sky_ext.cluster.status.report import cost_report, status
-    from sky_ext.cluster.status.spending import Spend, spending
+    from sky_ext.cluster.status.spending import Spend
     from sky_ext.cluster.status.watch import ClusterUse, GpuSample, watch
-    from sky_ext.cluster.stop import stop, stop_effects
     from sky_ext.cluster.volumes import (
         adopt_volume,
         create_volume,
         delete_volume,
         find_volume,
         volume_users,
+    )
+    from sky_ext.controller.api import controller_down, controller_up
+    from sky_ext.controller.clusters import (
+        cost_report,
+        down,
+        down_effects,
+        spending,
+        status,
+        stop,
+        stop_effects,
     )
     from sky_ext.errors import SkyExtError
     from sky_ext.gpus import Gpu
@@ -55,6 +62,7 @@ if TYPE_CHECKING:
     from sky_ext.state.controller import Controller, controller_status, revive_controller
     from sky_ext.state.jobs import Job
     from sky_ext.state.records import Status, VolumeRecord
+    from sky_ext.state.rented import RentedController
     from sky_ext.state.volumes import list_volumes
     from sky_ext.task.model import Limits, Task
 
@@ -77,6 +85,7 @@ __all__ = [
     "OfferRequest",
     "Plan",
     "Race",
+    "RentedController",
     "Replica",
     "Result",
     "RuledOut",
@@ -92,7 +101,9 @@ __all__ = [
     "cancel",
     "check",
     "cluster_name",
+    "controller_down",
     "controller_status",
+    "controller_up",
     "cost_report",
     "create_volume",
     "delete_volume",
@@ -141,7 +152,6 @@ __all__ = [
 _MODULES = {
     "cluster.access": "download ssh_command ssh_include_line",
     "cluster.autostop": "autostop",
-    "cluster.down": "down down_effects",
     "cluster.execute": "exec",
     "cluster.jobs.model": "Result",
     "cluster.jobs.queue": "cancel job logs queue",
@@ -149,12 +159,12 @@ _MODULES = {
     "cluster.lookup": "cluster_name",
     "cluster.share": "export_cluster import_cluster",
     "cluster.status.model": "Cluster NodeStatus",
-    "cluster.status.report": "cost_report status",
     "cluster.status.gpu_use": "gpu_use",
-    "cluster.status.spending": "Spend spending",
+    "cluster.status.spending": "Spend",
     "cluster.status.watch": "ClusterUse GpuSample watch",
-    "cluster.stop": "stop stop_effects",
     "cluster.volumes": ("adopt_volume create_volume delete_volume find_volume volume_users"),
+    "controller.api": "controller_down controller_up",
+    "controller.clusters": "cost_report down down_effects spending status stop stop_effects",
     "errors": "SkyExtError",
     "gpus": "Gpu",
     "offers": "Offer OfferRequest",
@@ -171,6 +181,7 @@ _MODULES = {
     "state.controller": "Controller controller_status revive_controller",
     "state.jobs": "Job",
     "state.records": "Status VolumeRecord",
+    "state.rented": "RentedController",
     "state.volumes": "list_volumes",
     "task.model": "Limits Task",
 }

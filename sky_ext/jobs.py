@@ -14,8 +14,10 @@ from sky_ext import waiting
 from sky_ext.errors import UsageError
 from sky_ext.events import Output, Report, ignore
 from sky_ext.managed import desk, following
-from sky_ext.managed.model import JobsPlan, ManagedJob, PoolStatus, Sweep, Worker
+from sky_ext.managed.model import Desk, JobsPlan, ManagedJob, PoolStatus, Sweep, Worker
 from sky_ext.managed.selecting import JobNotFound
+from sky_ext.rented.manner import reporting
+from sky_ext.state import rented
 from sky_ext.state.managed import JobStatus
 from sky_ext.task.model import Task
 
@@ -42,6 +44,7 @@ __all__ = [
     "pool_status",
     "queue",
     "read_pipeline",
+    "reporting",
     "rerun",
     "sweeps",
     "wait",
@@ -91,13 +94,13 @@ def plan(
 
 def queue(*jobs: int | str, newest: int | None = None) -> list[ManagedJob]:
     """These jobs or all, oldest first. `newest` leaves out older ones, unless under way or next."""
-    return desk.jobs(*_split(jobs), newest)
+    return _desk().jobs(*_split(jobs), newest)
 
 
 def sweeps(jobs: Sequence[ManagedJob]) -> list[Sweep]:
     """The sweeps that these jobs are trials of."""
     ids = tuple({job.sweep for job in jobs if job.sweep})
-    return desk.sweeps(ids) if ids else []
+    return _desk().sweeps(ids) if ids else []
 
 
 def logs(
@@ -105,14 +108,14 @@ def logs(
 ) -> list[ManagedJob]:
     """Report the logs of these jobs, or the latest one's, over all attempts."""
     ids = _ids(jobs)
-    following.follow(desk.news, ids, report, tail, wait=follow)
+    following.follow(_desk().news, ids, report, tail, wait=follow)
     return queue(*ids)
 
 
 def wait(*jobs: int | str, report: Report = ignore) -> list[ManagedJob]:
     """Return once these jobs, or the latest one, have ended."""
     ids = _ids(jobs)
-    following.follow(desk.news, ids, report, logs=False)
+    following.follow(_desk().news, ids, report, logs=False)
     return queue(*ids)
 
 
@@ -120,12 +123,12 @@ def cancel(*jobs: int | str, pool: str | None = None, everything: bool = False) 
     """Returns the ids of those that had not ended. Each is CANCELLED once it runs nowhere."""
     if bool(jobs) + bool(pool) + everything != 1:
         raise UsageError("Give either jobs, a pool or all.", "`sky-ext jobs queue` lists the jobs.")
-    return desk.cancel(*_split(jobs), pool)
+    return _desk().cancel(*_split(jobs), pool)
 
 
 def rerun(*jobs: int | str, secrets: Mapping[str, str] | None = None) -> list[ManagedJob]:
     """Run those again that ended without succeeding, with the files and terms that they had."""
-    ids = desk.rerun(*_split(jobs), secrets or {})
+    ids = _desk().rerun(*_split(jobs), secrets or {})
     return queue(*ids) if ids else []
 
 
@@ -161,13 +164,13 @@ def pool_resize(name: str, workers: int) -> PoolStatus:
 
     if not 0 <= workers <= MAX_MACHINES:
         raise UsageError(f"A pool has 0 to {MAX_MACHINES} workers.", "Give such a number.")
-    desk.resize_pool(name, workers)
+    _desk().resize_pool(name, workers)
     return pool_status(name)[0]
 
 
 def pool_status(*patterns: str) -> list[PoolStatus]:
     """The pools that these names or wildcards select, or all."""
-    return desk.pools(patterns)
+    return _desk().pools(patterns)
 
 
 def pool_logs(
@@ -181,7 +184,7 @@ def pool_logs(
     """Report how a worker, or the latest one, was rented and set up."""
     position = 0
     while True:
-        text, position, growing = desk.worker_log(name, worker, position, tail)
+        text, position, growing = _desk().worker_log(name, worker, position, tail)
         if text:
             report(Output(text.encode("latin-1")))
         elif not (follow and growing):
@@ -192,9 +195,18 @@ def pool_logs(
 
 def pool_down(name: str, timeout: float = 300) -> bool:
     """Cancel its jobs and delete its workers. Returns whether they are confirmed gone in time."""
-    desk.close_pool(name)
+    _desk().close_pool(name)
     left = (name in [pool.name for pool in pool_status()] for _ in waiting.poll(timeout, 0.1, 1))
     return not all(left)
+
+
+def _desk() -> Desk:
+    """Without a rented controller, past or present, none of its code is loaded."""
+    if not rented.was_used():
+        return desk
+    from sky_ext.managed.rented import routing
+
+    return routing
 
 
 def _order(

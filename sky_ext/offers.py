@@ -31,6 +31,15 @@ class Feature(enum.Enum):
 
 
 @dataclass(frozen=True)
+class Hosting:
+    """How a cloud holds a rented controller. A marketplace may not: a host can read the keys."""
+
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    needs_volume: bool = False  # its CPU machines keep nothing over a stop without one
+    identity_setting: str | None = None  # names the identity. The cloud has `identity_variables`
+
+
+@dataclass(frozen=True)
 class Capabilities:
     """Declared data. A feature that `lacks` does not name is supported."""
 
@@ -43,6 +52,8 @@ class Capabilities:
     stop_loses: str = ""  # what a stop wipes, as a noun phrase; empty when the disk is kept
     # The settings that give a VM a lasting address and no identity. None: it can be no gateway.
     gateway_settings: Mapping[str, Any] | None = None
+    controller: Hosting | None = None
+    credential_settings: tuple[str, ...] = ()  # they lead to this computer's own credentials
 
 
 @dataclass(frozen=True)

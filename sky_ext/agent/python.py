@@ -55,7 +55,7 @@ def provide_pip() -> None:
             subprocess.call([_INTERPRETER, "-Ic", "import pip"], stderr=subprocess.DEVNULL) == 0
         )
         try:
-            if not _has_ensurepip():
+            if not has_ensurepip():
                 tools.install("venv")
         except Refusal:
             if not has_pip:
@@ -101,7 +101,7 @@ def _create() -> None:
     _link(base, _INTERPRETER)
     for name in ("pip", "pip3"):
         node.write(f"{VENV}/bin/{name}", _LAZY_PIP, 0o755)
-    if _has_ensurepip() and tools.find("pip3"):
+    if has_ensurepip() and tools.find("pip3"):
         _link_names()
     else:
         for name in _NAMES:
@@ -111,7 +111,7 @@ def _create() -> None:
     node.write(f"{VENV}/pyvenv.cfg", f"{facts}version = {sys.version.split()[0]}\n", 0o644)
 
 
-def _has_ensurepip() -> bool:
+def has_ensurepip() -> bool:
     return os.path.exists(f"{os.path.dirname(os.__file__)}/ensurepip/__init__.py")
 
 

@@ -92,6 +92,8 @@ def _operations(link: Link) -> dict[str, Callable[..., Any]]:
         "station_log": partial(_late, "station", "read_log"),
         "install_front": partial(_late, "front", "install"),
         "certificate_problem": partial(_late, "front", "certificate_problem"),
+        "install_controller": partial(_late, "resident", "install"),
+        "activate_controller": partial(_late, "resident", "activate"),
         "isolate": _isolate,
         "queue": scheduler.listing,
         "settle": jobs.settle,
@@ -120,6 +122,7 @@ def wake() -> None:
     buckets.wake()
     if script := node.settings().get("on_boot"):
         shell.run(script, {}, 300)
+    _late("resident", "wake")
     _late("front", "wake")
 
 
@@ -176,7 +179,7 @@ def _claim(settings: dict[str, Any], guarding: dict[str, Any] | None, busy: bool
 
 
 def _late(module: str, function: str, **arguments: Any) -> Any:
-    """For the modules that only replicas and gateways need, which are slow to load."""
+    """For the modules that only replicas, gateways and controllers need, which are slow to load."""
     loaded = __import__(f"{__package__}.{module}", fromlist=[function])
     return getattr(loaded, function)(**arguments)
 

@@ -17,6 +17,7 @@ from sky_ext.cli.pools import pool
 from sky_ext.cli.progress import Progress
 from sky_ext.cli.queue import ids_or_names
 from sky_ext.errors import UsageError
+from sky_ext.events import Event, Notice, Step
 
 _ROWS = 50
 _CANCEL_SECONDS = 120
@@ -35,6 +36,15 @@ def jobs() -> None:
       sky-ext jobs launch --use-spot train.yaml
       sky-ext jobs queue
     """
+    click.get_current_context().with_resource(api.reporting(_tell))
+
+
+def _tell(event: Event) -> None:
+    """Of a rented controller that must be started first."""
+    if isinstance(event, Notice) and event.warning:
+        terminal.warn(event.text)
+    elif isinstance(event, Step):
+        terminal.say(event.text, dim=True)
 
 
 jobs.add_command(pool)

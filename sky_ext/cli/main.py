@@ -37,6 +37,7 @@ VERBS = {
     "import": ("share", "Use a cluster that another computer exported."),
     "serve": ("serve", "Keep a server's replicas up, behind one private address."),
     "gateway": ("gateway", "Rent a public front door for services."),
+    "controller": ("controller", "Rent a controller, so that jobs recover with the laptop closed."),
     "validate": ("validate", "Check task files, offline."),
     "check": ("check", "Check each cloud's credentials."),
     "gpus": ("gpus", "Show GPU prices and stock."),

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import sky_ext
 from sky_ext import Cluster
 from sky_ext.cli.terminal import money
+from sky_ext.events import ignore
 
 _MOST_JOBS = 10
 
@@ -20,8 +21,10 @@ def work(clusters: Sequence[Cluster], patterns: Sequence[str]) -> Iterator[str]:
     """Their machines are among the clusters. One with none may rent again at any time."""
     controller = sky_ext.controller_status()
     if not patterns:
-        if controller.managing:
-            yield from _managed(clusters)
+        if controller.managing or (controller.rented and controller.rented.work):
+            with sky_ext.jobs.reporting(ignore, "never"):
+                lines = list(_managed(clusters))
+            yield from lines
         if controller.serving:
             yield from _services(clusters)
     tasks = [f"collecting logs and results from {', '.join(controller.collecting)}"]
@@ -31,6 +34,10 @@ def work(clusters: Sequence[Cluster], patterns: Sequence[str]) -> Iterator[str]:
     if controller.collecting or controller.pid:
         process = f"process {controller.pid}" if controller.pid else "starting"
         yield f"Controller ({process} on this computer): {'; '.join(tasks) or 'running'}"
+    if controller.rented:
+        from sky_ext.cli.controller import described
+
+        yield described(controller.rented)
 
 
 def total(clusters: Sequence[Cluster], patterns: Sequence[str]) -> str:
@@ -67,4 +74,5 @@ def _services(clusters: Sequence[Cluster]) -> Iterator[str]:
 
 
 def _rate(clusters: Sequence[Cluster], keeper: str) -> str:
-    return f"{money(sum(each.hourly_cost for each in clusters if each.keeper == keeper))}/h"
+    keepers = (keeper, f"{keeper}, on the rented controller")
+    return f"{money(sum(each.hourly_cost for each in clusters if each.keeper in keepers))}/h"

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import os
 from dataclasses import replace
 
-from sky_ext import home
+from sky_ext import codec, home, hosted
 from sky_ext.config import Config
 from sky_ext.errors import UsageError
 from sky_ext.events import Notice, Report, ignore
@@ -13,6 +14,9 @@ from sky_ext.events import Notice, Report, ignore
 
 def load(report: Report = ignore, lenient: bool = False) -> Config:
     """`lenient` is for ending a bill, which no state of the file may block."""
+    if hosted.is_here():
+        sent = json.loads(hosted.settings_path().read_bytes())
+        return replace(codec.decode(Config, sent), lenient=lenient)
     path = home.path() / "config.yaml"
     if not os.path.exists(path):
         return Config(lenient=lenient)

@@ -55,7 +55,7 @@ def jobs(ids: tuple[int, ...], names: tuple[str, ...], newest: int | None) -> li
         if ids or names:
             found = view.jobs(book, selecting.jobs(book, ids, names))
         else:
-            first = book.next_id("managed") - newest if newest else 0
+            first = book.next_job_id() - newest if newest else 0
             next_up = "id IN (SELECT MIN(id) FROM managed WHERE live GROUP BY batch)"
             recent = f"id >= ? OR (live AND (status != 'PENDING' OR {next_up}))"
             found = view.jobs(book, book.jobs(recent, first))

@@ -36,7 +36,7 @@ def store(
     )
     if order.tasks[0].pool:
         return _store_pool(book, replace(batch, kind="pool"), order.blue_green)
-    batch = replace(batch, first_job=book.next_id("managed"), num_jobs=order.num_jobs)
+    batch = replace(batch, first_job=order.first_job or book.next_job_id(), num_jobs=order.num_jobs)
     batch = book.put_batch(replace(batch, trial_gpus=order.trial_gpus, in_pool=order.pool))
     _wake_pool(book, batch)
     for rank, values in enumerate(order.grid()):

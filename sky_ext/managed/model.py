@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from sky_ext.planner.model import Plan
 from sky_ext.state.jobs import JobCause
 from sky_ext.state.managed import JobStatus, Remark
+
+Ids = tuple[int, ...]
+Names = tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -105,3 +109,27 @@ class News:
     texts: Mapping[int, str]  # the logs' next bytes, as Latin-1
     positions: Mapping[int, int]
     tidy: bool  # no machine is being given up for them
+
+
+class Desk(Protocol):
+    """Where the API takes its questions: desk.py, or rented/routing.py in front of two of them."""
+
+    def jobs(self, ids: Ids, names: Names, newest: int | None) -> list[ManagedJob]: ...
+
+    def sweeps(self, first_jobs: Ids) -> list[Sweep]: ...
+
+    def news(self, positions: Mapping[int, int], last_lines: int, with_logs: bool) -> News: ...
+
+    def cancel(self, ids: Ids, names: Names, pool: str | None) -> list[int]: ...
+
+    def rerun(self, ids: Ids, names: Names, secrets: Mapping[str, str]) -> Ids: ...
+
+    def pools(self, wanted: Names) -> list[PoolStatus]: ...
+
+    def resize_pool(self, name: str, workers: int) -> None: ...
+
+    def close_pool(self, name: str) -> None: ...
+
+    def worker_log(
+        self, name: str, worker: int | None, position: int, last_lines: int
+    ) -> tuple[str, int, bool]: ...

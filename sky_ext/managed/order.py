@@ -28,6 +28,7 @@ class Order:
     pool: str | None = None  # that its jobs go to
     accept_unenforced: bool = False
     blue_green: bool = False  # for an order that describes a pool
+    first_job: int | None = None  # its id, where another computer gives those out
 
     @property
     def num_jobs(self) -> int:

@@ -45,8 +45,8 @@ def propose(order: Order, config: Config) -> Proposal:
     machines = min(order.max_parallel or DEFAULT_PARALLEL, math.ceil(order.num_jobs / each))
     size = order.tasks[0].pool
     warnings = [
-        "These machines cannot stop themselves. If this computer sleeps or is lost, they bill "
-        "until the controller runs again or you run `sky-ext down`."
+        "These machines cannot stop themselves. If the controller pauses or is lost, they bill "
+        "until it runs again or you run `sky-ext down`."
     ] * any(each.guard == "never" for each in terms)
     notices = tuple(dict.fromkeys(_notices(order, plans)))
     count, machines = (0, size.most) if size else (order.num_jobs, machines)

@@ -16,25 +16,40 @@ from sky_ext.managed import order as orders
 from sky_ext.managed.model import JobsPlan
 from sky_ext.managed.order import Order
 from sky_ext.managed.planning import Proposal
+from sky_ext.managed.rented import handing
+from sky_ext.rented import manner
 from sky_ext.task.stored import StoredTask
 
 _PAUSES = (
     "The controller runs on this computer, so recovery pauses while it sleeps. Running jobs go "
-    "on, and a machine that is left idle stops itself."
+    "on, and a machine that is left idle stops itself. `sky-ext controller up` avoids the pause."
+)
+_SECRETS_THERE = (
+    "Secrets are kept only in the controller's memory. After it restarts, the job cannot be "
+    "recovered until a `jobs` command here has sent them again."
 )
 
 
 def plan(order: Order, report: Report, is_pool: bool = False) -> JobsPlan:
-    return _propose(order, report, is_pool)[1].plan
+    with manner.reporting(report):
+        return _propose(order, report, is_pool)[1].plan
 
 
 def submit(
     order: Order, confirm: Callable[[JobsPlan], bool] | None, report: Report, is_pool: bool = False
 ) -> tuple[int, ...]:
-    order, proposal = _propose(order, report, is_pool, check_inputs=True)
+    with manner.reporting(report):
+        return _submit(order, confirm, report, is_pool)
+
+
+def _submit(
+    order: Order, confirm: Callable[[JobsPlan], bool] | None, report: Report, is_pool: bool
+) -> tuple[int, ...]:
+    order, proposal, rented = _propose(order, report, is_pool, check_inputs=True)
     for each in proposal.plan.plans:
         if not each.worth_retrying:
-            raise Tally().failure(each, None)
+            failure = Tally().failure(each, None)
+            raise errors.LaunchFailed(failure.message, handing.KEYS_HINT) if rented else failure
     if confirm and not confirm(proposal.plan):
         raise errors.Cancelled("Not confirmed, so nothing was submitted.")
     held, secrets = [], {}
@@ -44,8 +59,10 @@ def submit(
             undo.callback(holding.release, kept)
             held.append(kept)
             secrets[kept.handle] = secrets_of_task
+        tasks = handing.send_files(held, report) if rented else tuple(held)
+        accept = handing.accept if rented else desk.accept
         with waiting.uninterruptible():
-            ids = desk.accept(_without_secrets(order), proposal, tuple(held), secrets)
+            ids = accept(_without_secrets(order), proposal, tasks, secrets)
             undo.pop_all()
             if ids:
                 report(ManagedSubmitted(order.name, ids))
@@ -54,7 +71,8 @@ def submit(
 
 def _propose(
     order: Order, report: Report, is_pool: bool, check_inputs: bool = False
-) -> tuple[Order, Proposal]:
+) -> tuple[Order, Proposal, bool]:
+    """With whether it is for the rented controller."""
     order, warnings = orders.checked_pool(order) if is_pool else orders.checked(order)
     for notice in dict.fromkeys(notice for task in order.tasks for notice in task.notices):
         report(Notice(notice))
@@ -62,11 +80,13 @@ def _propose(
         prepare.check_inputs(replace(task, pool=None))
     if not order.pool:
         report(Step("Finding offers"))
-    proposal = desk.propose(order)
+    rented = handing.takes(order)
+    proposal = handing.propose(order) if rented else desk.propose(order)
     places = {name: path for task in order.tasks for name, path in holding.sources(task).items()}
-    notices = (*proposal.plan.notices, _PAUSES, *([holding.needs(places)] if places else []))
+    secrets = [_SECRETS_THERE if rented else holding.needs(places)] * bool(places)
+    notices = (*proposal.plan.notices, *[_PAUSES] * (not rented), *secrets)
     shown = replace(proposal.plan, notices=notices, warnings=(*warnings, *proposal.plan.warnings))
-    return order, replace(proposal, plan=shown)
+    return order, replace(proposal, plan=shown), rented
 
 
 def _without_secrets(order: Order) -> Order:

@@ -122,6 +122,9 @@ class Optional(Protocol):
         The launcher looks in it for why a boot failed and why a node stopped itself.
         """
 
+    def identity_variables(self, account: str, offer: Offer, settings: Any) -> dict[str, str]:
+        """The variables with which sky-ext, on a machine of this offer, logs in as that machine."""
+
     def canonical_region(self, region: str) -> str:
         """Turn a region as users spell it into the one that offers carry."""
 

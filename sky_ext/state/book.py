@@ -85,6 +85,11 @@ class Book:
     def next_id(self, table: str) -> int:
         return int(self.state.execute(f"SELECT IFNULL(MAX(id), 0) + 1 FROM {table}").fetchone()[0])
 
+    def next_job_id(self) -> int:
+        """Past those that were given to a rented controller."""
+        query = "SELECT IFNULL(MAX(key), 0) + 1 FROM mirror WHERE kind = 'reserved'"
+        return max(self.next_id("managed"), int(self.state.execute(query).fetchone()[0]))
+
     def put_batch(self, batch: Batch) -> Batch:
         live = batch.ended is None
         self._put(

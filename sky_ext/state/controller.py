@@ -11,8 +11,9 @@ from pathlib import Path
 
 from sky_ext import home
 from sky_ext.errors import SkyExtError
-from sky_ext.state import database, inbox, jobs, locks, rentals
+from sky_ext.state import database, inbox, jobs, locks, rentals, rented
 from sky_ext.state.records import Phase, Rental
+from sky_ext.state.rented import RentedController
 
 LOCK_DESCRIPTOR = 3
 _TURN_SECONDS = 60
@@ -25,6 +26,7 @@ class Controller:
     stranded: tuple[str, ...]  # those that are off, with results that it could not fetch
     managing: tuple[str, ...] = ()  # the managed jobs, sweeps and pools that are not over
     serving: bool = False  # there is a service or a gateway
+    rented: RentedController | None = None
 
 
 def controller_status() -> Controller:
@@ -36,7 +38,7 @@ def controller_status() -> Controller:
     )
     stranded = tuple(each.name for each in holders if not each.meter.running)
     serving = database.has_rows("services") or database.has_rows("gateways")
-    return Controller(_pid(), collecting, stranded, _managing(), serving)
+    return Controller(_pid(), collecting, stranded, _managing(), serving, rented.describe())
 
 
 def _managing() -> tuple[str, ...]:

@@ -48,6 +48,7 @@ def _key_by_rental(database: sqlite3.Connection) -> None:
     for table in ("services", "gateways"):
         database.execute(f"CREATE TABLE {table} (name TEXT PRIMARY KEY, data TEXT NOT NULL)")
     database.execute("CREATE TABLE keepers (cluster TEXT PRIMARY KEY, data TEXT NOT NULL)")
+    database.execute("CREATE TABLE mirror (kind, key, data, PRIMARY KEY (kind, key))")
     database.execute("CREATE INDEX by_name ON rentals (name)")
     for definition in _MANAGED:
         database.execute(f"CREATE {definition}")

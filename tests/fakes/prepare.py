@@ -7,6 +7,7 @@ installed on this machine, and no service is started.
 import fcntl
 import functools
 import hashlib
+import importlib.metadata
 import json
 import os
 import shutil
@@ -25,6 +26,7 @@ VM_REPOSITORY = CACHE / "vm-repository"  # what a VM can install
 INDEX = CACHE / "index"  # a layer that takes the place of PyPI, for pip and uv
 MPI = CACHE / "mpi"  # a layer from which apt and pip install Open MPI, for `make engines`
 PEBBLE = CACHE / "pebble"  # a certificate authority, for `make services`
+DEPENDENCIES = CACHE / "dependencies"  # a layer from which pip gets ours, for `make controller`
 HOST_BIN = CACHE / "host" / "wrappers"
 
 BARE = ["?essential", "apt", "mawk"]
@@ -220,6 +222,21 @@ def _build_mpi():
     _index(_download(["openmpi-bin", *VM_INSTALLABLE], ROOTS / "standard", repository), repository)
 
 
+def _build_dependencies():
+    folder = _empty(DEPENDENCIES) / "srv/wheels"
+    pip = [sys.executable, "-m", "pip", "download", "--only-binary=:all:", "--python-version=3.11"]
+    pins = CACHE.parents[1] / "constraints.txt"
+    _run(*pip, "--constraint", pins, "--dest", folder, *_dependencies())
+    _write(DEPENDENCIES / "etc/pip.conf", "[global]\nno-index = true\nfind-links = /srv/wheels\n")
+
+
+def _dependencies():
+    """Those of sky-ext itself, and of the extras that the tests give a controller keys for."""
+    pairs = [each.partition(";")[::2] for each in importlib.metadata.requires("sky-ext")]
+    wanted = ("", 'extra == "azure"', 'extra == "nebius"')
+    return sorted(name.strip() for name, marker in pairs if marker.strip() in wanted)
+
+
 def _build_pebble():
     _unpack(_download(["pebble"], ROOTS / "standard", PEBBLE), _new_root(PEBBLE))
 
@@ -306,6 +323,8 @@ if __name__ == "__main__":
         ensure()
         if sys.argv[1:] == ["mpi"]:
             _step("mpi", _build_mpi, BARE, STANDARD, VM_INSTALLABLE)
+        if sys.argv[1:] == ["dependencies"]:
+            _step("dependencies", _build_dependencies, _dependencies())
         if sys.argv[1:] == ["pebble"]:
             _step("pebble", _build_pebble)
     except RuntimeError as error:

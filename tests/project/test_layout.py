@@ -17,6 +17,7 @@ LAYERS = [
     "controller",
     "serve",
     "managed",
+    "rented",
     "cluster",
     "planner",
     "provision",

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from sky_ext import waiting
+from sky_ext import hosted, waiting
 from sky_ext.cluster.unattended import snapshot
 from sky_ext.errors import SkyExtError
 from sky_ext.events import Report
@@ -33,6 +33,7 @@ def hold(task: Task, report: Report) -> tuple[HeldTask, dict[str, str]]:
 def release(held: HeldTask) -> None:
     snapshot.remove(held.handle)
     inbox.received.pop(held.handle, None)
+    hosted.forget_secrets(held.handle)
 
 
 def sources(task: Task) -> dict[str, Path | None]:
@@ -64,10 +65,14 @@ def restore(held: HeldTask) -> Task:
 
 
 def find_secrets(held: HeldTask, given: Mapping[str, str]) -> dict[str, str]:
-    """Each from `given`, else from the file that it came from, else from the environment."""
+    """Each from `given`, else from the file that it came from, else from the environment.
+
+    A rented controller has neither those files nor those variables, and its own keys are no job's.
+    """
     found: dict[str, str] = {}
     for name, path in held.sources.items():
-        for place in (given, secrets.in_file(path) if path else {}, os.environ):
+        places: list[Mapping[str, str]] = [given, secrets.in_file(path) if path else {}, os.environ]
+        for place in [given, hosted.secrets(held.handle)] if hosted.is_here() else places:
             if name in place:
                 found.setdefault(name, place[name])
     if missing := [name for name in held.sources if name not in (*found, NOTIFY_SECRET)]:

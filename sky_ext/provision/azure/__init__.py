@@ -5,8 +5,9 @@
 from importlib import resources
 from pathlib import Path
 
+from sky_ext.offers import Hosting
 from sky_ext.provision.azure.account import check_credentials, get_account
-from sky_ext.provision.azure.boot import node_setup
+from sky_ext.provision.azure.boot import identity_variables, node_setup
 from sky_ext.provision.azure.bootstrap import bootstrap_instances, open_ports
 from sky_ext.provision.azure.catalog import fetch_catalog
 from sky_ext.provision.azure.inventory import list_clusters
@@ -33,5 +34,6 @@ CAPABILITIES = Capabilities(
     lacks={Feature.VOLUMES: "sky-ext does not manage Azure disks or file shares as volumes."},
     caveats={Feature.SELF_STOP: _NEEDS_ROLE, Feature.SELF_DELETE: _NEEDS_ROLE},
     gateway_settings={"assign_role": False, "remote_identity": None, "use_internal_ips": False},
+    controller=Hosting(identity_setting="remote_identity"),
 )
 TEMPLATE = Path(str(resources.files("sky_ext.templates") / "azure.yml.j2"))

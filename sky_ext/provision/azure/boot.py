@@ -5,7 +5,7 @@ from __future__ import annotations
 from urllib.parse import quote
 
 from sky_ext.provision import boot
-from sky_ext.provision.azure import halt
+from sky_ext.provision.azure import credentials, halt
 from sky_ext.provision.azure.settings import Settings, endpoint
 from sky_ext.provision.instances import NodeSetup
 from sky_ext.provision.offers import Feature, Offer, OfferRequest
@@ -31,7 +31,7 @@ def node_setup(
     if Feature.SELF_STOP in offer.lacks:
         return NodeSetup(user=USER, start_sshd=False)
     api, identity = endpoint(), offer.details.get("identity") or ""
-    metadata = (settings.metadata_url or endpoint("http://169.254.169.254")).rstrip("/")
+    metadata = _metadata_url(settings)
     script = boot.halt_script(
         __package__, api=api, metadata=metadata, identity=identity, cluster=cluster_name_on_cloud
     )
@@ -43,3 +43,14 @@ def node_setup(
         version=halt.COMPUTE,
     )
     return NodeSetup(user=USER, start_sshd=False, halt_script=script, halt_fallback=fallback)
+
+
+def identity_variables(account: str, offer: Offer, settings: Settings) -> dict[str, str]:
+    query = "api-version=2018-02-01&resource=https://management.azure.com/"
+    query += f"&msi_res_id={quote(offer.details['identity'])}"
+    url = f"{_metadata_url(settings)}/metadata/identity/oauth2/token?{query}"
+    return {credentials.IDENTITY: url, "AZURE_SUBSCRIPTION_ID": account}
+
+
+def _metadata_url(settings: Settings) -> str:
+    return (settings.metadata_url or endpoint("http://169.254.169.254")).rstrip("/")

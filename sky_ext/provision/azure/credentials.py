@@ -16,16 +16,18 @@ from pathlib import Path
 from typing import Any
 
 from sky_ext.errors import CredentialsMissing, CredentialsRejected
+from sky_ext.provision.azure import halt
 from sky_ext.provision.retry import Transient
 
 HINT = "Run `az login`, or set AZURE_TENANT_ID, AZURE_CLIENT_ID and AZURE_CLIENT_SECRET."
 PROOFS = ("AZURE_CLIENT_SECRET", "AZURE_CLIENT_CERTIFICATE_PATH", "AZURE_FEDERATED_TOKEN_FILE")
 CLI = "the Azure CLI"
+IDENTITY = "SKY_EXT_AZURE_IDENTITY"  # on a rented controller: where its VM gets a token
 
 
 @dataclass(frozen=True)
 class Login:
-    source: str  # one of PROOFS, or CLI
+    source: str  # one of PROOFS, CLI or IDENTITY
     tenant: str = ""
     client: str = ""
     proof: str = field(default="", repr=False)
@@ -42,6 +44,8 @@ def find() -> Login:
         if unset := [name for name, value in ids.items() if not value]:
             raise CredentialsRejected(f"{source} is set, but not {' or '.join(unset)}.", HINT)
         return Login(source, ids["AZURE_TENANT_ID"], ids["AZURE_CLIENT_ID"], variable(source))
+    if url := variable(IDENTITY):
+        return Login(IDENTITY, proof=url)
     if cli_subscription() and shutil.which("az"):
         return Login(CLI)
     if ids["AZURE_CLIENT_ID"]:
@@ -80,6 +84,8 @@ class Tokens:
         from azure.core.exceptions import ClientAuthenticationError
 
         source = self._login.source
+        if source == IDENTITY:
+            return self._of_machine()
         statuses: list[int] = []
         try:
             return self._credential(statuses).get_token(*scopes)
@@ -94,6 +100,18 @@ class Tokens:
             raise CredentialsRejected(
                 f"Logging in to Azure with {source} failed: {said}", HINT
             ) from error
+
+    def _of_machine(self) -> Any:
+        from azure.core.credentials import AccessToken
+
+        try:
+            said = halt.ask_metadata(self._login.proof)
+            return AccessToken(said["access_token"], int(time.time()) + int(said["expires_in"]))
+        except (OSError, ValueError, KeyError) as error:
+            if getattr(error, "code", None) == 400:
+                hint = "Run `sky-ext controller down`, and `controller up` with another identity."
+                raise CredentialsRejected("The VM has lost its managed identity.", hint) from error
+            raise Transient(f"Azure's metadata service gave no token: {error}") from error
 
     def _credential(self, statuses: list[int]) -> Any:
         """Notes the HTTP status of each of its calls in `statuses`."""

@@ -5,6 +5,7 @@
 from importlib import resources
 from pathlib import Path
 
+from sky_ext.offers import Hosting
 from sky_ext.provision.nebius.account import check_credentials, get_account
 from sky_ext.provision.nebius.boot import node_setup
 from sky_ext.provision.nebius.bootstrap import bootstrap_instances, open_ports
@@ -33,4 +34,6 @@ CAPABILITIES = Capabilities(
         Feature.SELF_DELETE: "A VM can delete itself if an admin launched it.",
     },
     gateway_settings={"assign_role": False, "use_static_ip_address": True},
+    controller=Hosting(),
+    credential_settings=("credentials_file", "profile"),
 )

@@ -5,6 +5,7 @@
 from importlib import resources
 from pathlib import Path
 
+from sky_ext.offers import Hosting
 from sky_ext.provision.offers import Capabilities, Feature
 from sky_ext.provision.runpod.account import check_credentials, get_account
 from sky_ext.provision.runpod.boot import node_setup
@@ -48,4 +49,5 @@ CAPABILITIES = Capabilities(
     },
     stop_loses="installed packages and all other files outside the workdir, ~/.cache and the "
     "pod's mount (/workspace, or its volumes)",
+    controller=Hosting({"community_cloud": False, "container_disk_gb": 10}, needs_volume=True),
 )

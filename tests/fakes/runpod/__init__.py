@@ -111,6 +111,9 @@ class FakeRunPod(FakeCloud):
         del self._accounts[self._own_key]
         self.key = self._own_key = self._issue(self.account)
 
+    def second_key(self):
+        return self._issue(self.account)
+
     def restore_key(self):
         super().restore_key()
         self.key = self._own_key

@@ -1,0 +1,129 @@
+"""What the rented controller is asked beyond the ordinary desk. It runs there."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import time
+from collections.abc import Mapping
+
+from sky_ext import home, hosted
+from sky_ext.cluster.status import report as clusters
+from sky_ext.cluster.status.spending import Spend, spending
+from sky_ext.managed import desk, logs, selecting, view
+from sky_ext.managed.order import Order
+from sky_ext.managed.planning import Proposal
+from sky_ext.managed.rented import model
+from sky_ext.managed.rented.model import Digest, Sent
+from sky_ext.remote.listing import SNAPSHOTS
+from sky_ext.state import book as books
+from sky_ext.state import controller, database, keepers, rentals, rented
+from sky_ext.state.book import Book
+from sky_ext.state.managed import Batch
+from sky_ext.task.stored import HeldTask
+
+Secrets = Mapping[str, Mapping[str, str]]
+
+_UNDELIVERED = "live OR id NOT IN (SELECT key FROM mirror WHERE kind = 'delivered')"
+_ABANDONED_SECONDS = 86400  # after which files that came without their job are removed
+
+
+def propose(order: Order) -> Proposal:
+    return desk.propose(order)
+
+
+def accept(
+    order: Order, proposal: Proposal, held: tuple[HeldTask, ...], secrets: Secrets
+) -> tuple[int, ...]:
+    _keep(secrets)
+    return desk.accept(order, proposal, held, secrets)
+
+
+def entrust(secrets: Secrets) -> None:
+    _keep(secrets)
+    controller.entrust(secrets)
+
+
+def tasks_of(ids: tuple[int, ...]) -> list[HeldTask]:
+    with books.reading() as book:
+        batches = map(book.batch, {job.batch for job in selecting.by_ids(book, ids)})
+        return [stage.held for batch in batches for stage in batch.stages]
+
+
+def rerun(ids: tuple[int, ...], secrets: Secrets) -> None:
+    _keep(secrets)
+    with books.writing() as book:
+        for job in selecting.by_ids(book, ids):
+            rented.remove(book.state, "delivered", "key = ?", job.batch)
+    desk.rerun(ids, (), {})
+
+
+def digest(since: float, refresh: bool) -> Digest:
+    """With the machines that have ended `since` then. `refresh` asks the clouds about the rest."""
+    if refresh and (names := [each.name for each in rentals.present()]):
+        clusters.status(names, refresh=True)
+    with books.reading() as book:
+        now, batches = time.time(), book.batches(_UNDELIVERED)
+        jobs = tuple(each for batch in batches for each in _sent(book, batch))
+        sweeps = tuple(view.sweep(book, each) for each in batches if each.kind == "sweep")
+    live, over = [b for b in batches if not b.ended], tuple(b.id for b in batches if b.ended)
+    _gather_logs([each.job.id for each in jobs if each.batch in over])
+    present, kept = clusters.status(), keepers.every()
+    past = [each for each in clusters.cost_report((now - since) / 86400) if each.ended]
+    left = [f"the machine {each.name}" for each in present if each.name not in kept]
+    held = [stage.held for batch in live for stage in batch.stages]
+    return Digest(
+        home.path(),
+        now,
+        jobs,
+        sweeps,
+        tuple(desk.pools(())),
+        (*present, *past),
+        _spends({each.name for each in (*present, *past)}),
+        over,
+        any(not each.dormant for each in live),
+        tuple(dict.fromkeys([*(each.title for each in live), *left])),
+        tuple(each for each in held if each.sources and not hosted.secrets(each.handle)),
+    )
+
+
+def acknowledge(over: tuple[int, ...]) -> None:
+    """The user's computer has their outcomes, logs and results."""
+    with database.transaction() as state:
+        rented.put(state, "delivered", dict.fromkeys(over, True))
+    with books.reading() as book:
+        delivered = [book.batch(each) for each in over]
+        with_files = book.batches("json_extract(data, '$.has_files')")
+    for stage in (stage for batch in delivered for stage in batch.stages):
+        shutil.rmtree(home.path() / model.OUTBOX / stage.held.handle, ignore_errors=True)
+    needed = {stage.held.handle for batch in with_files for stage in batch.stages}
+    for folder in home.folder(SNAPSHOTS).iterdir():
+        if folder.name not in needed and time.time() - folder.stat().st_ctime > _ABANDONED_SECONDS:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _keep(secrets: Secrets) -> None:
+    for handle, values in secrets.items():
+        hosted.keep_secrets(handle, dict(values))
+
+
+def _sent(book: Book, batch: Batch) -> list[Sent]:
+    handles = tuple(stage.held.handle for stage in batch.stages)
+    found = view.jobs(book, book.jobs("batch = ?", batch.id))
+    return [Sent(job, batch.id, handles) for job in found]
+
+
+def _spends(names: set[str]) -> dict[str, list[Spend]]:
+    found: dict[str, list[Spend]] = {name: [] for name in names}
+    for each in spending():
+        found.get(each.cluster, []).append(each)
+    return found
+
+
+def _gather_logs(ids: list[int]) -> None:
+    shutil.rmtree(place := model.logs_place(home.path()), ignore_errors=True)
+    place.mkdir(parents=True)
+    for log in map(logs.of_job, ids):
+        for part in map(log.with_suffix, (".log.old", ".log", ".at")):
+            if part.exists():
+                os.link(part, place / part.name)

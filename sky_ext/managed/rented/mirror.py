@@ -1,0 +1,148 @@
+"""Takes the rented controller's news, logs and results, so that reading them needs it no more."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from sky_ext import errors, home
+from sky_ext.agent.wire import LOST_CODE
+from sky_ext.cluster.unattended import holding
+from sky_ext.events import ignore
+from sky_ext.managed.rented import desk, model
+from sky_ext.managed.rented.model import Digest, Sent
+from sky_ext.remote import downloads
+from sky_ext.remote.connection import Agent
+from sky_ext.rented import line, manner
+from sky_ext.state import database, rentals, rented
+from sky_ext.state.managed import JobStatus
+from sky_ext.task.stored import HeldTask
+
+_OVERLAP_SECONDS = 60
+
+
+def record() -> rented.Record | None:
+    """Of a controller that still exists."""
+    if not (found := rented.record()):
+        return None
+    if (rental := rentals.cluster(rented.NAME)) and rental.name_on_cloud == found.name_on_cloud:
+        return found
+    _abandon()
+    return None
+
+
+def by_ids(ids: Sequence[int]) -> list[Sent]:
+    return rented.read("job", Sent, "key IN (SELECT value FROM json_each(?))", json.dumps([*ids]))
+
+
+def catch_up(refresh: bool = False) -> None:
+    """Unless it is known to have nothing new."""
+    if manner.reach() == "never":
+        return
+    with rented.turn():
+        if not ((known := record()) and (known.pending or (refresh and known.work))):
+            return
+        digest = line.call(desk.digest, known.asked - _OVERLAP_SECONDS, refresh)
+        _supply(digest.lacking)
+        jobs = _fetched(digest)
+        stuck = {each.batch for each in jobs if each.job.ended and not each.fetched}
+        over = tuple(each for each in digest.over if each not in stuck)
+        _store(digest, [replace(each, closed=each.batch in over) for each in jobs])
+        if over:
+            line.call(desk.acknowledge, over)
+        work = (*digest.work, *["results that could not be fetched"] * bool(stuck))
+        rented.change(pending=digest.busy or bool(stuck), work=work, asked=digest.now)
+
+
+def _supply(lacking: Sequence[HeldTask]) -> None:
+    found = {}
+    for held in lacking:
+        with suppress(holding.SecretsMissing):  # the job says so once it needs them
+            found[held.handle] = holding.find_secrets(held, {})
+    if found:
+        line.call(desk.entrust, found)
+
+
+def _fetched(digest: Digest) -> list[Sent]:
+    """The digest's jobs, once the results of those that have ended, and their logs, are here."""
+    before = by_ids([each.job.id for each in digest.jobs])
+    here = {(each.job.id, each.job.ended) for each in before if each.fetched}
+    handles = {handle for each in digest.jobs for handle in each.handles}
+    places = {handle: _destinations(handle) for handle in handles}
+    ended = [each for each in digest.jobs if each.job.ended]
+    due = [each for each in ended if (each.job.id, each.job.ended) not in here]
+    due = [each for each in due if any(map(places.get, each.handles))]
+    troubles = {}
+    if due or any(each.batch in digest.over for each in digest.jobs):
+        with line.machine() as nodes:
+            for each in due:
+                troubles[each.job.id] = _fetch(nodes.head, digest.folder, each, places)
+            logs = str(model.logs_place(digest.folder))
+            downloads.download(nodes.head, logs, home.folder("logs"), ignore)
+    return [_as_seen_here(each, digest.folder, troubles.get(each.job.id)) for each in digest.jobs]
+
+
+def _destinations(handle: str) -> list[Path]:
+    return [path for each in rented.read("results", list[Path], "key = ?", handle) for path in each]
+
+
+def _fetch(head: Agent, folder: Path, sent: Sent, places: Mapping[str, list[Path]]) -> str:
+    """Returns what went wrong, if anything did."""
+
+    try:
+        for handle in sent.handles:
+            for place in places[handle]:
+                place = place / f"job-{sent.job.id}" if sent.job.sweep else place
+                there = model.waiting_place(folder, handle, place)
+                downloads.collect(head, str(there), place.parent, manner.report)
+    except errors.NodeUnreachable:
+        raise
+    except errors.SkyExtError as error:
+        return f"The results of job {sent.job.id} wait on the rented controller. {error.message}"
+    return ""
+
+
+def _as_seen_here(sent: Sent, folder: Path, trouble: str | None) -> Sent:
+    remarks = list(sent.job.remarks)
+    for handle in sent.handles:
+        there = str(model.waiting_place(folder, handle, Path("/")))
+        remarks = [(text.replace(there, ""), warning) for text, warning in remarks]
+    if trouble:
+        remarks = [*(each for each in remarks if each[1]), (trouble, True)]
+    job = replace(sent.job, remarks=tuple(remarks))
+    return replace(sent, job=job, fetched=bool(job.ended and not trouble))
+
+
+def _store(digest: Digest, jobs: Sequence[Sent]) -> None:
+    with database.transaction() as state:
+        rented.remove(state, "pool")
+        rented.remove(state, "cluster", "json_extract(data, '$.ended') IS NULL")
+        rented.put(state, "job", {each.job.id: each for each in jobs})
+        rented.put(state, "sweep", {each.id: each for each in digest.sweeps})
+        rented.put(state, "spend", digest.spends)
+        rented.put(state, "pool", {each.name: each for each in digest.pools})
+        rented.put(state, "cluster", {c.name_on_cloud or c.name: c for c in digest.clusters})
+
+
+def _abandon() -> None:
+    """The history stays. What was under way has no outcome that could ever be known."""
+    jobs = {}
+    for each in rented.read("job", Sent, "NOT json_extract(data, '$.closed')"):
+        job = each.job
+        if not job.ended:
+            why = "its rented controller was deleted before the outcome was known here"
+            job = replace(job, status=JobStatus.FAILED, exit_code=LOST_CODE, cause="lost")
+            job = replace(job, ended=time.time(), waiting=False, details=why)
+        elif not each.fetched:
+            lost = f"The results of job {job.id} were lost with the rented controller."
+            job = replace(job, remarks=((lost, True),))
+        jobs[job.id] = replace(each, job=job, closed=True)
+    with database.transaction() as state:
+        rented.put(state, "job", jobs)
+        rented.remove(state, "cluster", "json_extract(data, '$.ended') IS NULL")
+        for kind in ("pool", "results", "controller"):
+            rented.remove(state, kind)

@@ -1,0 +1,25 @@
+"""The entry point on the rented controller. Any verb but its own two goes to the command."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from sky_ext import home, hosted
+from sky_ext.agent import node, resident
+from sky_ext.rented import attendant, clerk
+
+memory = f"{node.MEMORY}/controller"
+os.makedirs(f"{memory}/locks", 0o700, exist_ok=True)
+os.environ.update(node.load(resident.KEYS), HOME=resident.HOME)
+os.environ.update({"SKY_EXT_HOME": f"{resident.FOLDER}/state", hosted.MEMORY_VARIABLE: memory})
+with node.locked("controller-home"):  # a network volume may have neither locks nor named pipes
+    if not (locks := home.folder() / "locks").is_symlink():
+        locks.symlink_to(f"{memory}/locks")
+
+if sys.argv[1:] == ["attend"]:
+    attendant.attend()
+elif sys.argv[1:] == ["desk"]:
+    clerk.serve()
+else:
+    os.execv(sys.executable, [sys.executable, "-Im", "sky_ext", *sys.argv[1:]])
