@@ -27,7 +27,13 @@ T = TypeVar("T")
 
 _STALE = "The rented controller's work is shown as last seen."
 _NAMED = "json_extract(data, '$.job.name') = ?"
-_UNDER_WAY = "json_extract(data, '$.job.ended') IS NULL"
+_LIVE = "json_extract(data, '$.job.ended') IS NULL"
+_RECENT = f"""
+    key >= ? OR ({_LIVE} AND json_extract(data, '$.job.status') != 'PENDING') OR key IN (
+        SELECT MIN(key) FROM mirror WHERE kind = 'job' AND {_LIVE}
+        GROUP BY json_extract(data, '$.handles')
+    )
+"""
 
 
 def jobs(ids: tuple[int, ...], names: tuple[str, ...], newest: int | None) -> list[ManagedJob]:
@@ -39,8 +45,7 @@ def jobs(ids: tuple[int, ...], names: tuple[str, ...], newest: int | None) -> li
     else:
         with books.reading() as book:
             first = book.next_job_id() - newest if newest else 0
-        started = f"{_UNDER_WAY} AND json_extract(data, '$.job.status') != 'PENDING'"
-        there = rented.read("job", Sent, f"key >= ? OR ({started})", first)
+        there = rented.read("job", Sent, _RECENT, first)
         found = desk.jobs((), (), newest)
     if failure:
         manner.report(Notice(f"{_STALE} {failure.message}", warning=True))
