@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from sky_ext import parallel
 from sky_ext.provision.instances import Account
-from sky_ext.provision.runpod import credentials
+from sky_ext.provision.runpod import community, credentials
 from sky_ext.provision.runpod.api import CLUSTERS, GPU_TYPES, PODS, REGISTRIES, Api
 from sky_ext.provision.runpod.refusals import Forbidden
 from sky_ext.provision.runpod.settings import Settings
@@ -16,6 +16,8 @@ def get_account(settings: Settings) -> str:
 
 def check_credentials(settings: Settings) -> Account:
     api = Api()
+    if settings.community_cloud:  # or every plan would rule RunPod out
+        community.require_sdk()
     api.probe(PODS)
     without = {
         GPU_TYPES: "prices come from the snapshot",
