@@ -11,6 +11,7 @@
 #   VM           set when CONTAINER is not        NO_AGENT   set when none will ever run here
 #   GUARD        seconds until an unclaimed node stops itself
 #   HALT         sh that stops or deletes this node
+#   NOTICE       sh that tells whether the cloud is about to take this node
 #   IMAGE_ENV    `export -p` from before those were set: an image may have its own PORT or KEY
 
 # The image's PATH may lack the system's own folders.
@@ -145,6 +146,12 @@ if lacking; then
 fi
 python3 -Ic 'import sys;sys.exit(sys.version_info<(3,8))' || fail "the image's python3 is older than 3.8"
 ln -sf "$(python3 -Ic 'import sys;print(sys.executable)')" "$M/python"
+
+# A cloud's feed of notices may start only at its first use.
+if [ "$NOTICE" ]; then
+  printf '%s\n' "$NOTICE" >"$M/notice"
+  sh "$M/notice" >/dev/null 2>&1 &
+fi
 
 authorise() {
   mkdir -p "$H/.ssh"

@@ -12,7 +12,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from . import disk, node, spare, trees
+from . import disk, node, notice, spare, trees
 from .wire import LOST_CODE, Refusal
 
 FOLDER = f"{node.LASTING}/jobs"
@@ -117,7 +117,8 @@ def _checked(job_id: int, cause: str = "lost") -> dict[str, Any] | None:
                 finish(job, "CANCELLED", 130, order["reason"], cause)
             else:
                 why = "the process that watched it on the head was killed, so its exit code is lost"
-                job["in_doubt"] = True  # it may well have finished
+                if not notice.heard():
+                    job["in_doubt"] = True  # it may well have finished
                 _died(job, why, "lost")
     elif job:  # older agents recorded no cause
         job.setdefault("cause", "cancelled" if job["status"] == "CANCELLED" else "exit")

@@ -8,7 +8,7 @@ import time
 from functools import partial
 from typing import Any
 
-from . import activity, handover, jobs, node, scheduler, trees
+from . import activity, handover, jobs, node, notice, scheduler, trees
 
 _GAP = 0.05
 
@@ -31,7 +31,7 @@ def watch(keys: list[str], since: str, seconds: float, stay_awake: bool) -> dict
     found, left = handover.by_keys(keys), handover.uncollected()
     for job in found.values():
         job.update(command=None, envs={}, unsaved=bool(left.get(job["id"], {}).get("buckets")))
-    halting = os.path.exists(jobs.HALTING)
+    halting = os.path.exists(jobs.HALTING) or notice.heard()
     return {"jobs": found, "mark": mark, "now": time.time(), "halting": halting}
 
 

@@ -21,6 +21,7 @@ from . import (
     jobs,
     kept,
     node,
+    notice,
     processes,
     tools,
     trees,
@@ -48,6 +49,7 @@ class _Runner:
         self.setup_key: str | None = None  # while a setup runs
         self.job_id: int | None = None  # a head of the first release sends none
         self.is_whole_job = False
+        self.has_warned = False
         self.gpu_use: gpu_history.Average | None = None  # while `run` runs
         lifeline, self.to_relief = os.pipe()
         self.relief = subprocess.Popen(
@@ -75,6 +77,8 @@ class _Runner:
                 kept.save_soon()
             if self.gpu_use and self.script and self.script.returncode is None:
                 self.gpu_use.tick()
+            if notice.heard():
+                self.warn()
             if self.signals in ready:
                 os.read(self.signals, CHUNK)
                 self.reap()
@@ -88,7 +92,16 @@ class _Runner:
             elif time.monotonic() - heard > _SILENCE_SECONDS:
                 raise EOFError
 
+    def warn(self) -> None:
+        """The supervisor then ends the job on all nodes, whatever its scripts exit with."""
+        if not self.has_warned:
+            self.has_warned = True
+            self.link.send({"lost": notice.REASON, "grace": notice.grace()})
+
     def start(self, order: dict[str, Any]) -> None:
+        if notice.heard():
+            self.warn()
+            return
         if order["phase"] == "setup":
             if node.load(SETUP_DONE) == order["key"] and not order["repeat"]:
                 self.link.send({"exit": 0, "skipped": 1})
@@ -156,6 +169,8 @@ class _Runner:
     def script_ended(self, code: int) -> None:
         assert self.script
         self.script.returncode = code
+        if notice.ask():
+            self.warn()
         if self.setup_key and code == 0:
             with suppress(OSError):  # on a full disk it only runs again
                 node.save(SETUP_DONE, self.setup_key)
@@ -168,7 +183,8 @@ class _Runner:
     def kill(self, grace: float) -> None:
         """SIGTERM to the whole tree, and SIGKILL to what is left of it after `grace`."""
         deadline = time.monotonic() + grace
-        processes.signal_all(processes.descendants(self.spared), signal.SIGTERM)
+        if not (notice.was_signalled and notice.heard()):  # a second one may cut its saving short
+            processes.signal_all(processes.descendants(self.spared), signal.SIGTERM)
         while (left := processes.descendants(self.spared)) and time.monotonic() < deadline + 10:
             if time.monotonic() > deadline:
                 processes.signal_all(left, signal.SIGKILL)
@@ -183,6 +199,7 @@ class _Runner:
 
 
 def serve() -> None:
+    notice.prepare()  # first, or its listener would be adopted, and ended with the job
     processes.adopt_orphans()
     environment.raise_file_limit()
     with suppress(OSError), open("/proc/self/oom_score_adj", "r+") as file:
@@ -197,6 +214,10 @@ def serve() -> None:
         if runner.is_whole_job:  # it needs no supervisor to go on, and `trees` finds it
             os._exit(0)
     finally:
+        if notice.was_signalled and notice.ask():
+            grace = notice.grace()
+            with suppress(OSError):
+                runner.warn()
         if grace is not None:
             runner.kill(grace)
         node.remove(runner.script_path)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from . import activity, disk, handover, jobs, node, spare, trees
+from . import activity, disk, handover, jobs, node, notice, spare, trees
 from .wire import CHUNK, Refusal
 
 _ROUNDING = 1e-6
@@ -73,6 +73,8 @@ def advance() -> None:
     """Start the waiting jobs that can start, in order."""
     from . import supervisor
 
+    if notice.heard():
+        return
     with node.locked("queue"):
         queue = jobs.unfinished()
         started = [job for job in queue if job["status"] in jobs.STARTED]

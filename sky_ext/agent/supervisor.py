@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any
 
-from . import activity, handover, jobs, node, notify, rank, restarts, trees
+from . import activity, handover, jobs, node, notice, notify, rank, restarts, trees
 from .joblog import JobLog
 from .wire import HEARTBEAT_SECONDS, LOST_CODE, Link, Refusal
 
@@ -118,7 +118,8 @@ class _Gang:
             for member, message in self.listen(waiting):
                 name = names[member.number]
                 if "lost" in message:
-                    raise _Ended(failed, LOST_CODE, f"{name} was lost: {message['lost']}", "lost")
+                    why, grace = f"{name} was lost: {message['lost']}", message.get("grace")
+                    raise _Ended(failed, LOST_CODE, why, "lost", grace or jobs.CANCEL_GRACE)
                 if code := message["exit"]:
                     raise _Ended(failed, code, f"{phase} on {name} exited with code {code}", "exit")
                 waiting.remove(member.number)
@@ -188,6 +189,7 @@ class _Gang:
 def supervise(job: dict[str, Any], spec: dict[str, Any], advance: Callable[[], None]) -> None:
     """`advance` starts the jobs that were waiting for this one."""
     began = time.monotonic()
+    notice.prepare()
     while True:
         gang, tried = _Gang(job, spec, began), time.monotonic()
         ended, problems = _attempt(gang, advance)

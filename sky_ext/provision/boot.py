@@ -85,10 +85,12 @@ def build(
         "GUARD": str(round(guard_seconds)),
         "HALT": _halt_command(setup),
     }
-    assignments = [f"{name}={shlex.quote(value)}" for name, value in values.items()]
+    notice = {"NOTICE": setup.notice_script}  # left out when empty, since clouds limit the size
+    given = values | notice if setup.notice_script else values
+    assignments = [f"{name}={shlex.quote(value)}" for name, value in given.items()]
     # Saved first, since an image may have variables of the same names as ours.
     save = ['[ "$BASH" ] && set -o posix', "IMAGE_ENV=$(export -p)"]
-    unset = [name for name, value in values.items() if not value]
+    unset = [name for name, value in (values | notice).items() if not value]
     text = "\n".join([setup.prelude, *save, *assignments, script("boot.sh", unset)])
     return BootScript(text, setup.user, public_key)
 
@@ -97,6 +99,12 @@ def halt_script(package: str, **arguments: object) -> str:
     """For `NodeSetup`: the source of a cloud's halt.py, and a call of its `main`."""
     source = (resources.files(package) / "halt.py").read_text(encoding="utf-8")
     return f"{source}\nmain(**{arguments!r})"
+
+
+def notice_script(package: str, **arguments: object) -> str:
+    """For `NodeSetup`: sh that runs a cloud's notice.py."""
+    source = (resources.files(package) / "notice.py").read_text(encoding="utf-8")
+    return shlex.join(["exec", "python3", "-ISc", f"{source}\nmain(**{arguments!r})"])
 
 
 def halt_fallback(source: str, **variables: str) -> str:

@@ -17,6 +17,7 @@ if [ ! -e /var/lib/cloud/booted ]; then
   sh /var/lib/cloud/first-boot
 fi
 mkdir -p /run/sshd
+ln -sf ../proc/self/mounts /etc/mtab # as systemd does. Without it, a user cannot unmount FUSE
 /usr/sbin/sshd -h /etc/ssh/ssh_host_ed25519_key
 (
   # What Docker's daemon does as it starts.
@@ -88,6 +89,11 @@ for each in $(ls /proc | grep -x '[0-9]*' | sort -rn); do
 done
 kill -TERM $doomed 2>/dev/null
 """
+SYSTEMCTL = """#!/bin/sh
+[ "$*" = is-system-running ] || exit 1
+[ ! -e /run/stopping ] || { echo stopping; exit 1; }
+echo running
+"""
 FULL_SUDO = "ALL=(ALL) NOPASSWD:ALL"
 MODULES = {"users", "write_files", "runcmd"}
 
@@ -98,6 +104,7 @@ def image(machine):
     files = {
         "/sbin/init": INIT,
         prepare.DOCKER: DOCKER,
+        "/usr/bin/systemctl": SYSTEMCTL,
         "/usr/bin/podman": None,  # no real image has it
         **{f"/etc/containers/{name}": text for name, text in PODMAN_SETTINGS.items()},
         "/var/lib/cloud/first-boot": first_boot,

@@ -103,6 +103,11 @@ setsid flock -n "$HOME/.sky_ext/memory/relay.lock" sh -c '
     sh "$HOME/.sky_ext/memory/halt" "$action" "$reason" >"$0/output" 2>&1
     echo $? >"$0/draft" && mv "$0/draft" "$0/code"
   done' "$relay" </dev/null >/dev/null 2>&1 &
+rm -f "$relay/notice"
+[ ! -e "$HOME/.sky_ext/memory/notice" ] ||
+setsid flock -n "$HOME/.sky_ext/memory/notice-relay.lock" sh -c '
+  until sh "$HOME/.sky_ext/memory/notice" >"$0/notice-draft"; do sleep 1; done
+  mv "$0/notice-draft" "$0/notice"' "$relay" </dev/null >/dev/null 2>&1 &
 """
 ON_BOOT = f"{_RUNTIME}{_RELAY}({_START}) </dev/null >/dev/null 2>&1 &"
 _ASK_THE_VM = """\
@@ -161,7 +166,11 @@ def start(
     Raises `InvalidRequest` for a fault that every host would have, and else `BadHost`.
     """
     # The VM's own boot guard covers the container's start, so the container's is a late second.
-    setup = NodeSetup(halt_script=_ASK_THE_VM, halt_fallback=_ASK_WITHOUT_PYTHON)
+    setup = NodeSetup(
+        halt_script=_ASK_THE_VM,
+        halt_fallback=_ASK_WITHOUT_PYTHON,
+        notice_script="cat /.sky-ext-relay/notice" if offer.spot else "",
+    )
     script = boot.build(setup, public_key, timeout + 600, True, SSH_PORT)
     env = {
         "IMAGE": image,

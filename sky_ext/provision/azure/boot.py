@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from urllib.parse import quote
 
 from sky_ext.provision import boot
@@ -28,10 +29,12 @@ echo "Authorization: Bearer $token" | curl -fm 20 -H @- -H "Content-Type: applic
 def node_setup(
     cluster_name_on_cloud: str, offer: Offer, request: OfferRequest, settings: Settings
 ) -> NodeSetup:
-    if Feature.SELF_STOP in offer.lacks:
-        return NodeSetup(user=USER, start_sshd=False)
-    api, identity = endpoint(), offer.details.get("identity") or ""
     metadata = _metadata_url(settings)
+    notice = boot.notice_script(__package__, metadata=metadata) if offer.spot else ""
+    plain = NodeSetup(user=USER, start_sshd=False, notice_script=notice)
+    if Feature.SELF_STOP in offer.lacks:
+        return plain
+    api, identity = endpoint(), offer.details.get("identity") or ""
     script = boot.halt_script(
         __package__, api=api, metadata=metadata, identity=identity, cluster=cluster_name_on_cloud
     )
@@ -42,7 +45,7 @@ def node_setup(
         identity=f"&msi_res_id={quote(identity)}" if identity else "",
         version=halt.COMPUTE,
     )
-    return NodeSetup(user=USER, start_sshd=False, halt_script=script, halt_fallback=fallback)
+    return replace(plain, halt_script=script, halt_fallback=fallback)
 
 
 def identity_variables(account: str, offer: Offer, settings: Settings) -> dict[str, str]:

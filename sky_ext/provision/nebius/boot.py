@@ -10,6 +10,8 @@ from sky_ext.provision.offers import Offer, OfferRequest
 USER = "ubuntu"  # Nebius lets neither root nor admin log in
 REST_URL = "https://api.nebius.cloud"
 METADATA_URL = "http://metadata.nebius.internal"
+# Nebius signals a preemption a minute ahead, which we take to be an ordinary shutdown.
+_NOTICE = '[ "$(systemctl is-system-running)" = stopping ] && echo 60'
 _FALLBACK = r"""
 field() { curl -fm 10 --noproxy '*' -H Metadata:true "$metadata/v1/$2" |
   grep -o "\"$1\": *\"$3[^\"]*" | head -n 1 | cut -d '"' -f 4; }
@@ -41,4 +43,5 @@ def node_setup(
         start_sshd=False,
         halt_script=boot.halt_script(__package__, **places, identity=identity),
         halt_fallback=boot.halt_fallback(_FALLBACK, **places, identity="1" if identity else ""),
+        notice_script=_NOTICE if offer.spot else "",
     )
