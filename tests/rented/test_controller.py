@@ -11,7 +11,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900), pytest.mark.usefixture
 
 NAME = "sky-ext-controller"
 FOLDER = "/root/.sky_ext/controller /home/*/.sky_ext/controller 2>/dev/null"
-NEWER = "import sky_ext; sky_ext.__version__ = '99.0'"
+NEWER = "from sky_ext.rented import package; package.fingerprint = lambda: 'newer'"
 WAIT = "until [ -e /tmp/go ]; do sleep 0.2; done"
 
 
