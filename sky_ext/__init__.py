@@ -57,7 +57,7 @@ if TYPE_CHECKING:
         serve_token,
     )
     from sky_ext.serve.deploy import serve_plan, serve_up, serve_update
-    from sky_ext.serve.gateways import gateway_up
+    from sky_ext.serve.gateway_up import gateway_up
     from sky_ext.serve.views import Gateway, Replica, Service, ServicePlan
     from sky_ext.state.controller import Controller, controller_status, revive_controller
     from sky_ext.state.jobs import Job
@@ -176,7 +176,7 @@ _MODULES = {
     "provision.instances": "Account",
     "serve.api": "gateway_down gateway_status serve_down serve_logs serve_status serve_token",
     "serve.deploy": "serve_plan serve_up serve_update",
-    "serve.gateways": "gateway_up",
+    "serve.gateway_up": "gateway_up",
     "serve.views": "Gateway Replica Service ServicePlan",
     "state.controller": "Controller controller_status revive_controller",
     "state.jobs": "Job",

@@ -39,8 +39,6 @@ def up(name: str, infra: str, yes: bool, **options: str | None) -> None:
     def confirm(plan: Plan) -> bool:
         from sky_ext.cli.plan import show
 
-        if plan.dearer and yes:
-            return False
         progress.pause()
         show(plan, sky_ext.Task(name=f"the gateway {name}"))
         if not yes:

@@ -25,8 +25,8 @@ def work(clusters: Sequence[Cluster], patterns: Sequence[str]) -> Iterator[str]:
             with sky_ext.jobs.reporting(ignore, "never"):
                 lines = list(_managed(clusters))
             yield from lines
-        if controller.serving:
-            yield from _services(clusters)
+        if controller.serving or (controller.rented and controller.rented.work):
+            yield from _services()
     tasks = [f"collecting logs and results from {', '.join(controller.collecting)}"]
     tasks = tasks * bool(controller.collecting) + ["running managed jobs"] * bool(
         controller.managing
@@ -64,13 +64,12 @@ def _managed(clusters: Sequence[Cluster]) -> Iterator[str]:
         yield f"Pool {pool.name} ({state}): {_rate(clusters, f'pool {pool.name}')}"
 
 
-def _services(clusters: Sequence[Cluster]) -> Iterator[str]:
-    for gateway in sky_ext.gateway_status():
+def _services() -> Iterator[str]:
+    for gateway in sky_ext.gateway_status(refresh=False):
         yield f"Gateway {gateway.name} ({gateway.status}): {gateway.url or 'no address'}"
-    for each in sky_ext.serve_status():
+    for each in sky_ext.serve_status(refresh=False):
         state = f"{each.status}, {each.ready}/{each.target} replicas"
-        rate = _rate(clusters, f"the service {each.name}")
-        yield f"Service {each.name} ({state}): {each.endpoint}, {rate}"
+        yield f"Service {each.name} ({state}): {each.endpoint}, {money(each.hourly_cost)}/h"
 
 
 def _rate(clusters: Sequence[Cluster], keeper: str) -> str:

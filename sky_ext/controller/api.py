@@ -102,7 +102,8 @@ def _check_is_idle() -> None:
     assert record
     raise errors.ClusterError(
         f"The rented controller has work: {', '.join(record.work)}.",
-        f"Wait, or end it with `sky-ext jobs cancel`, `jobs pool down` or `down`. {_FORCE}",
+        "Wait, or end it with `sky-ext jobs cancel`, `jobs pool down`, `serve down`, "
+        f"`gateway down` or `down`. {_FORCE}",
     )
 
 

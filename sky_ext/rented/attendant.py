@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 
 from sky_ext.agent import activity, node, resident
-from sky_ext.state import controller
+from sky_ext.state import controller, gateways
 
 _GAP = 1.0
 
@@ -18,7 +18,7 @@ def attend() -> None:
     edition = node.load(resident.EDITION)
     while node.load(resident.EDITION) == edition:
         controller.revive_controller()
-        if controller.has_work():
+        if controller.has_work() or gateways.present():  # asleep, it would leave one unseen
             activity.touch()
         time.sleep(_GAP)
     if pid := controller.controller_status().pid:

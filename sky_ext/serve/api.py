@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Literal
 
 from sky_ext import waiting
-from sky_ext.events import Notice, Output, Report, Step, harmless, ignore
-from sky_ext.serve import desk
+from sky_ext.events import Output, Report, harmless, ignore
+from sky_ext.serve import desk, routing
 from sky_ext.serve.views import Gateway, Service
 
 _FOLLOW_SECONDS = 1.0
 
 
-def serve_status(patterns: Sequence[str] = ()) -> list[Service]:
-    """The services that these names or wildcards select, or all, as they were last seen."""
-    return desk.status(tuple(patterns))
+def serve_status(patterns: Sequence[str] = (), *, refresh: bool = True) -> list[Service]:
+    """The services that these names or wildcards select, or all, as their controller sees them.
+
+    Without `refresh`, a rented controller is not asked.
+    """
+    return routing.service_status(tuple(patterns), refresh)
 
 
 def serve_token(name: str, *, rotate: bool = False) -> str:
     """The bearer token that requests need. With `rotate`, a new one takes the old one's place."""
-    return desk.token(name, rotate)
+    return routing.of_service(name).call(desk.token, name, rotate)
 
 
 def serve_logs(
@@ -38,7 +40,7 @@ def serve_logs(
         return
     read, offset = {"controller": desk.controller_log, "gateway": desk.gateway_log}[of], 0
     while True:
-        text, offset = read(name, offset, tail)
+        text, offset = routing.of_service(name).call(read, name, offset, tail)
         if text:
             report(Output(text.encode()))
         if not follow:
@@ -48,13 +50,14 @@ def serve_logs(
 
 
 def _replica_log(name: str, replica: int | None, follow: bool, tail: int, report: Report) -> None:
-    piece = desk.replica_log(name, replica, 0, tail)
+    place = routing.of_service(name)
+    piece = place.call(desk.replica_log, name, replica, 0, tail)
     while piece.text or (follow and piece.growing):
         if piece.text:
             report(Output(piece.text.encode("latin-1")))
         else:
             waiting.sleep(_FOLLOW_SECONDS)
-        piece = desk.replica_log(name, piece.replica, piece.position, 0)
+        piece = place.call(desk.replica_log, name, piece.replica, piece.position, 0)
 
 
 def serve_down(
@@ -64,23 +67,23 @@ def serve_down(
 
     Given a `replica`, only that one is drained and replaced, in the background.
     """
+    place = routing.of_service(name)
     if replica is None:
-        _tell(f"Deleting the service {name}", partial(desk.down, name, purge), harmless(report))
+        place.call(desk.down, name, purge, harmless(report))
     else:
-        desk.replace_replica(name, replica)
+        place.call(desk.replace_replica, name, replica)
+    place.catch_up()
 
 
-def gateway_status(patterns: Sequence[str] = ()) -> list[Gateway]:
+def gateway_status(patterns: Sequence[str] = (), *, refresh: bool = True) -> list[Gateway]:
     """The rented gateways that these names or wildcards select, or all."""
-    return desk.gateway_status(tuple(patterns))
+    return routing.gateway_status(tuple(patterns), refresh)
 
 
 def gateway_down(name: str, *, purge: bool = False, report: Report = ignore) -> None:
     """Delete a rented gateway with its address. Refuses while a service is on it."""
-    _tell(f"Deleting the gateway {name}", partial(desk.gateway_down, name, purge), harmless(report))
-
-
-def _tell(step: str, work: Callable[[], list[str]], report: Report) -> None:
-    report(Step(step))
-    for warning in work():
-        report(Notice(warning, warning=True))
+    place = routing.of_gateway(name)
+    try:
+        place.call(desk.gateway_down, name, purge, harmless(report))
+    finally:
+        place.catch_up()

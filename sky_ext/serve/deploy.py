@@ -6,19 +6,19 @@ import hashlib
 import json
 import os
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
 from sky_ext import codec, errors, waiting
 from sky_ext.cluster import prepare
-from sky_ext.cluster.rent.tally import Tally
 from sky_ext.cluster.unattended import holding
 from sky_ext.config import Config, reader
 from sky_ext.events import Notice, Report, Step, ignore
+from sky_ext.managed.rented import handing
 from sky_ext.remote import listing
-from sky_ext.serve import desk, terms, views
+from sky_ext.serve import desk, routing, terms, views
 from sky_ext.serve.order import Order
 from sky_ext.serve.views import Service, ServicePlan
 from sky_ext.state.services import Version
@@ -44,7 +44,10 @@ def serve_plan(
     if name is None:
         name = task.name if task.name and task.name[0].isalpha() else None
     name = terms.check_name(f"service-{os.urandom(2).hex()}" if name is None else name, "service")
-    plan, sources = desk.propose(name, task, gateway, accept_unenforced), holding.sources(task)
+    plan = routing.for_service(name, gateway).call(
+        desk.propose, name, task, gateway, accept_unenforced
+    )
+    sources = holding.sources(task)
     return replace(plan, notices=(*plan.notices, holding.needs(sources))) if sources else plan
 
 
@@ -84,14 +87,14 @@ def serve_update(
     """Return once only the new version runs. If it never gets ready, the old one goes on."""
     if mode not in ("rolling", "blue_green"):
         raise errors.UsageError(f"{mode!r} is not a mode.", "Use rolling or blue_green.")
-    (service,) = desk.status((terms.check_name(name, "service"),))
+    (service,) = routing.service_status((terms.check_name(name, "service"),), True)
     report(Step("Finding offers"))
     plan = serve_plan(task, name, gateway=service.gateway, accept_unenforced=accept_unenforced)
     extra = "one more replica runs" if mode == "rolling" else "both versions' replicas run"
     plan = replace(plan, notices=(*plan.notices, f"During the update, {extra}."))
     order = _order(task, plan, True, accept_unenforced, confirm, report)
     order.version.waits_for_switch = mode == "blue_green"
-    return _deliver(order, detach, report)
+    return _deliver(replace(order, gateway=service.gateway), detach, report)
 
 
 def _order(
@@ -109,10 +112,7 @@ def _order(
     prepare.check_inputs(task)
     tls = _read_tls(*spec.routing.tls) if spec.routing.tls else None
     for each in filter(None, (first, plan.on_demand)):
-        if not each.choices:
-            failure = Tally().failure(each, None)
-            hint = failure.hint.replace("wait with --retry-until-up", "try again later")
-            raise errors.LaunchFailed(failure.message, hint)
+        terms.check_has_offers(each)
     if confirm and not confirm(plan):
         raise errors.Cancelled("Not confirmed, so nothing was rented.")
     fingerprint = _fingerprint(task, spec, is_update, config)
@@ -151,27 +151,46 @@ def _fingerprint(task: Task, spec: ServiceSpec, is_update: bool, config: Config)
 
 
 def _deliver(order: Order, detach: bool, report: Report) -> Service:
-    name, offset = order.name, 0
+    place, offset = routing.of_gateway(order.gateway), 0
     with suppress(errors.ClusterNotFound):
-        offset = desk.controller_log(name, 0, 1)[1]
+        offset = place.call(desk.controller_log, order.name, 0, 1)[1]
+    number = _submit(place, order, report)
     try:
-        number = desk.submit(order)
-    except errors.SkyExtError:
-        holding.release(order.version.held)
-        raise
+        return _watch(place, order, number, offset, detach, report)
+    finally:
+        place.catch_up()
+
+
+def _submit(place: routing.Place, order: Order, report: Report) -> int:
+    held = order.version.held
+    with ExitStack() as undo:
+        if place.is_rented:
+            undo.callback(holding.release, held)
+            (order.version.held,) = handing.send_files([held], report)
+        try:
+            return place.call(desk.submit, order)
+        except errors.SkyExtError:
+            holding.release(held)
+            raise
+
+
+def _watch(
+    place: routing.Place, order: Order, number: int, offset: int, detach: bool, report: Report
+) -> Service:
+    name = order.name
     report(Notice(f"The controller is bringing up version {number} of {name}."))
     patience = _SETUP_SECONDS + order.version.spec.probe.initial_delay
     most_ready = 0
     while True:
         for _ in waiting.poll(patience, 0.1, 1):
-            (service,) = desk.status((name,))
-            news, offset = desk.controller_log(name, offset, 0)
+            (service,) = place.call(desk.status, (name,))
+            news, offset = place.call(desk.controller_log, name, offset, 0)
             for line in news.splitlines():
                 report(Step(line.split(" ", 2)[-1]))
             if detach:
                 return service
             if _has_arrived(service, number, order.is_update, report):
-                desk.settle(name)
+                place.call(desk.settle, name)
                 return service
             ready = sum(
                 (each.version, each.status) == (number, "READY") for each in service.replicas
@@ -202,7 +221,11 @@ def _has_arrived(service: Service, number: int, is_update: bool, report: Report)
 def _explain(service: Service, own: list[views.Replica], report: Report) -> bool:
     for replica in own[-1:]:
         with suppress(errors.SkyExtError):  # it may never have had a job
-            text = desk.replica_log(service.name, replica.id, 0, _LOG_LINES).text
+            text = (
+                routing.of_service(service.name)
+                .call(desk.replica_log, service.name, replica.id, 0, _LOG_LINES)
+                .text
+            )
             log = text.encode("latin-1").decode(errors="replace").rstrip()
             report(Notice(f"The end of replica {replica.id}'s log:\n{log}"))
     name = service.name

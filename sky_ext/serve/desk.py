@@ -7,14 +7,13 @@ are inside the functions, since `status` comes through here.
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
 from contextlib import closing
-from functools import partial
 
-from sky_ext import errors, events, names
+from sky_ext import errors, events, hosted, names
+from sky_ext.planner.model import Plan
 from sky_ext.serve import views
-from sky_ext.serve.order import Order
-from sky_ext.state import controller, gateways, rentals, services
+from sky_ext.serve.order import GatewayWish, Order
+from sky_ext.state import controller, gateways, services
 from sky_ext.task.model import Task
 
 
@@ -32,6 +31,8 @@ def submit(order: Order) -> int:
     from sky_ext.serve import versions
 
     version = versions.record(order)
+    if hosted.is_here():
+        hosted.keep_secrets(version.held.handle, order.secrets)
     controller.entrust({version.held.handle: order.secrets})
     return version.number
 
@@ -98,11 +99,10 @@ def replica_log(name: str, replica_id: int | None, position: int, tail: int) -> 
     return logs.of_replica(services.find(name), replica_id, position, tail)
 
 
-def down(name: str, purge: bool) -> list[str]:
-    """Returns warnings."""
+def down(name: str, purge: bool, report: events.Report) -> None:
     from sky_ext.serve import teardown
 
-    return _warnings(partial(teardown.carry_out, services.find(name), purge))
+    teardown.carry_out(services.find(name), purge, report)
 
 
 def replace_replica(name: str, replica_id: int) -> None:
@@ -117,26 +117,29 @@ def replace_replica(name: str, replica_id: int) -> None:
 
 
 def gateway_status(patterns: tuple[str, ...]) -> list[views.Gateway]:
-    """One whose machine a plain `down` has deleted is left out."""
     for name in patterns:
         if not names.is_wildcard(name):
             gateways.find(name)
     return [
         views.of_gateway(each, services.every())
-        for each in gateways.every()
+        for each in gateways.present()
         if names.selects(patterns, each.name)
-        if rentals.named(each.cluster) or not gateways.is_dismissed(each)
     ]
 
 
-def gateway_down(name: str, purge: bool) -> list[str]:
-    """Returns warnings."""
-    from sky_ext.serve import gateways as rented
+def gateway_plan(wish: GatewayWish) -> Plan | None:
+    from sky_ext.serve import gateways as renting
 
-    return _warnings(partial(rented.take_down, name, purge))
+    return renting.plan(wish)
 
 
-def _warnings(work: Callable[[events.Report], None]) -> list[str]:
-    said: list[events.Event] = []
-    work(said.append)
-    return [each.text for each in said if isinstance(each, events.Notice) and each.warning]
+def gateway_up(wish: GatewayWish, ceiling: float, report: events.Report) -> views.Gateway:
+    from sky_ext.serve import gateways as renting
+
+    return renting.bring_up(wish, ceiling, report)
+
+
+def gateway_down(name: str, purge: bool, report: events.Report) -> None:
+    from sky_ext.serve import gateways as renting
+
+    renting.take_down(name, purge, report)

@@ -5,22 +5,26 @@ from __future__ import annotations
 import re
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 
 from sky_ext import errors, waiting
 from sky_ext.cluster import launch, lookup
 from sky_ext.cluster.down import down
 from sky_ext.cluster.nodes.fleet import Fleet
-from sky_ext.cluster.rent import failover, reuse
+from sky_ext.cluster.rent import reuse
+from sky_ext.cluster.status import refresh
 from sky_ext.config import Config, reader
 from sky_ext.events import Notice, Report, Step, ignore
 from sky_ext.offers import Feature, Offer
+from sky_ext.planner import planning
 from sky_ext.planner.model import Plan
 from sky_ext.provision import registry
 from sky_ext.serve import terms, views
+from sky_ext.serve.order import GatewayWish
 from sky_ext.serve.views import Gateway
 from sky_ext.state import gateways, rentals, services
 from sky_ext.state.gateways import GatewayRecord
+from sky_ext.state.records import Phase
 from sky_ext.task.model import Task
 
 _DISK_GB = 32
@@ -34,24 +38,28 @@ _NOTICES = (
 )
 
 
-def gateway_up(
-    name: str,
-    infra: str,
-    *,
-    domain: str | None = None,
-    email: str | None = None,
-    instance_type: str | None = None,
-    confirm: failover.Confirm | None = None,
-    report: Report = ignore,
-) -> Gateway:
-    """Rent a small VM with a static address, and return once it has a certificate.
+def plan(wish: GatewayWish) -> Plan | None:
+    """None if nothing is to be rented or started."""
+    config = reader.load().without_limits()
+    task, old = _task(wish, config), rentals.cluster(_described(wish).cluster)
+    if old and old.phase is Phase.UP:
+        with lookup.locked(old.name, config, ignore):
+            old = refresh.one(old, config, ignore).rental
+        old = None if old.ended else old
+    if old and old.phase is Phase.UP:
+        return None
+    if old and old.claimed and old.phase is not Phase.DELETING:
+        return reuse.plan(old, old.limits)
+    found = planning.plan(task, config)
+    choices = tuple(replace(each, offer=_plain(each.offer)) for each in found.choices)
+    return replace(found, choices=choices, notices=_NOTICES)
 
-    That is for `domain`, or else for the address. On a gateway that exists, it changes those.
-    """
-    config = reader.load(report).without_limits()
-    task, root = _task(infra, instance_type, config), _acme_root(config)
-    gateway = _described(terms.check_name(name, "gateway"), domain, email)
-    cluster = gateway.cluster
+
+def bring_up(wish: GatewayWish, ceiling: float, report: Report) -> Gateway:
+    """`ceiling` is the approved price of a new machine."""
+    config = reader.load().without_limits()
+    name, task, gateway = wish.name, _task(wish, config), _described(wish)
+    cluster, approved = gateway.cluster, partial(replace, ceiling=ceiling)
     with lookup.locked(cluster, config, report):
         if (old := rentals.cluster(cluster)) and not gateways.named(name):
             hint = "Choose another name."
@@ -59,15 +67,15 @@ def gateway_up(
         if not gateways.named(name):
             gateways.put(gateway)
         try:
-            nodes = (old and reuse.reuse(old, task, config, False, confirm, report)) or (
-                launch.bring_up(cluster, task, config, confirm=confirm, report=report, amend=_told)
+            nodes = (old and reuse.reuse(old, task, config, False, None, report)) or (
+                launch.bring_up(cluster, task, config, report=report, amend=approved)
             )
         except BaseException:
             if not (rentals.all_named(cluster) or _users(name)):
                 gateways.remove(gateway)
             raise
         with nodes:
-            gateway = _open(gateway, nodes, config, root, report)
+            gateway = _open(gateway, nodes, config, wish.acme_root, report)
     return views.of_gateway(gateway, services.every())
 
 
@@ -91,11 +99,9 @@ def _users(name: str) -> list[str]:
     return [service.name for service in services.every() if service.gateway == name]
 
 
-def _described(name: str, domain: str | None, email: str | None) -> GatewayRecord:
-    """What is not given stays as it was."""
-    old = gateways.named(name)
-    if not old or (gateways.is_dismissed(old) and not rentals.named(old.cluster)):
-        old = GatewayRecord(name)
+def _described(wish: GatewayWish) -> GatewayRecord:
+    name, domain, email = terms.check_name(wish.name, "gateway"), wish.domain, wish.email
+    old = next((each for each in gateways.present() if each.name == name), GatewayRecord(name))
     if domain is not None and not _DOMAIN.fullmatch(domain := domain.strip().lower().rstrip(".")):
         hint = "Write it like llm.example.com, with no https://, port or wildcard."
         raise errors.UsageError(f"{domain!r} is not a domain.", hint)
@@ -104,37 +110,22 @@ def _described(name: str, domain: str | None, email: str | None) -> GatewayRecor
     return replace(old, domain=domain or old.domain, email=email or old.email)
 
 
-def _task(infra: str, instance_type: str | None, config: Config) -> Task:
-    resources = {"infra": infra, "instance_type": instance_type, "disk_size": _DISK_GB}
+def _task(wish: GatewayWish, config: Config) -> Task:
+    resources = {"infra": wish.infra, "instance_type": wish.instance_type, "disk_size": _DISK_GB}
     task = Task.from_dict({"resources": {**resources, "ports": [80, 443]}})
     cloud = task.candidates[0].cloud
     if not cloud or (wanted := registry.load(cloud, config).capabilities.gateway_settings) is None:
         raise errors.UsageError(
-            f"{infra!r} cannot hold a gateway, which needs ports 80 and 443 on a static address.",
+            f"{wish.infra!r} cannot hold a gateway, which needs port 443 on a static address.",
             "Use --infra azure or --infra nebius. Replicas can be on any cloud.",
         )
     return replace(task, cloud_settings={cloud: wanted}, race=1)
 
 
-def _told(plan: Plan) -> Plan:
+def _plain(offer: Offer) -> Offer:
     """Less the advice on how to give the machine an identity, which it is to lack."""
-
-    def plain(offer: Offer) -> Offer:
-        advice = offer.lacks.get(Feature.SELF_STOP, "")
-        return replace(offer, notes=tuple(n.removesuffix(advice).strip() for n in offer.notes))
-
-    choices = tuple(replace(each, offer=plain(each.offer)) for each in plan.choices)
-    return replace(plan, choices=choices, notices=_NOTICES)
-
-
-def _acme_root(config: Config) -> str | None:
-    if not config.acme_ca_file:
-        return None
-    try:
-        return Path(config.acme_ca_file).expanduser().read_text("ascii")
-    except (OSError, ValueError) as error:
-        hint = "Name a PEM file in config.yaml, or remove the key."
-        raise errors.UsageError(f"Cannot read acme_ca_file: {error}.", hint) from error
+    advice = offer.lacks.get(Feature.SELF_STOP, "")
+    return replace(offer, notes=tuple(each.removesuffix(advice).strip() for each in offer.notes))
 
 
 def _open(

@@ -1,4 +1,4 @@
-"""What `serve up` and `serve update` hand to the desk."""
+"""What `serve up`, `serve update` and `gateway up` hand to the desk."""
 
 from __future__ import annotations
 
@@ -17,3 +17,13 @@ class Order:
     needs_ssh: bool = True
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
     tls: tuple[str, str] | None = field(default=None, repr=False)  # a certificate and its key
+
+
+@dataclass(frozen=True)
+class GatewayWish:
+    name: str
+    infra: str
+    domain: str | None = None  # for these two, None keeps what the gateway has
+    email: str | None = None
+    instance_type: str | None = None
+    acme_root: str | None = None  # the text of acme_ca_file

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from sky_ext import errors, names
+from sky_ext import errors, hosted, names
 from sky_ext.cluster import volumes
+from sky_ext.cluster.rent.tally import Tally
 from sky_ext.config import Config
 from sky_ext.planner import notes, planning
 from sky_ext.planner.model import Choice, Plan
@@ -98,6 +99,13 @@ def plan(name: str, task: Task, gateway: str | None, config: Config, accept: boo
     )
 
 
+def check_has_offers(plan: Plan) -> None:
+    if not plan.choices:
+        failure = Tally().failure(plan, None)
+        hint = failure.hint.replace("wait with --retry-until-up", "try again later")
+        raise errors.LaunchFailed(failure.message, hint)
+
+
 def _as_replica(choice: Choice) -> Choice:
     true = tuple(each for each in choice.offer.notes if each != notes.NOT_RESTARTED)
     return replace(choice, offer=replace(choice.offer, notes=true))
@@ -116,6 +124,10 @@ def _notices(
     )
     if not gateway:
         yield "The gateway runs on this computer, so the service stops when this computer does."
+    elif hosted.is_here():
+        yield "The rented controller looks after this, so this computer may sleep."
+    else:
+        yield "While this computer sleeps, the replicas serve and bill, and none is replaced."
     if any(each.offer.cloud == "local" for each in replica.choices):
         yield (
             f"Local replicas share port {spec.port}. For several, or for an update, have the "

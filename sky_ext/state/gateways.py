@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from sky_ext.errors import ClusterNotFound
-from sky_ext.state import database, keepers, locks
+from sky_ext.state import database, keepers, locks, rentals
 
 _TURN_SECONDS = 900  # the holder may be fetching Caddy
 
@@ -35,6 +35,11 @@ def turn() -> AbstractContextManager[None]:
 
 def every() -> list[GatewayRecord]:
     return database.read(GatewayRecord, "SELECT data FROM gateways ORDER BY name")
+
+
+def present() -> list[GatewayRecord]:
+    """Without those whose machine a plain `down` has deleted."""
+    return [each for each in every() if rentals.named(each.cluster) or not is_dismissed(each)]
 
 
 def named(name: str) -> GatewayRecord | None:

@@ -17,7 +17,17 @@ from sky_ext.state.records import Status
 
 T = TypeVar("T")
 Kind = Literal[
-    "controller", "reserved", "results", "job", "sweep", "pool", "cluster", "spend", "delivered"
+    "controller",
+    "reserved",
+    "results",
+    "job",
+    "sweep",
+    "pool",
+    "cluster",
+    "spend",
+    "delivered",
+    "service",
+    "gateway",
 ]
 
 NAME = "sky-ext-controller"  # of its cluster, and of its volume where it needs one

@@ -17,7 +17,7 @@ from sky_ext.managed.rented import model
 from sky_ext.managed.rented.model import Digest, Sent
 from sky_ext.remote.listing import SNAPSHOTS
 from sky_ext.state import book as books
-from sky_ext.state import controller, database, keepers, rentals, rented
+from sky_ext.state import controller, database, gateways, keepers, rentals, rented, services
 from sky_ext.state.book import Book
 from sky_ext.state.managed import Batch
 from sky_ext.task.stored import HeldTask
@@ -72,6 +72,10 @@ def digest(since: float, refresh: bool) -> Digest:
     past = [each for each in clusters.cost_report((now - since) / 86400) if each.ended]
     left = [f"the machine {each.name}" for each in present if each.name not in kept]
     held = [stage.held for batch in live for stage in batch.stages]
+    served, fronts = services.every(), gateways.present()
+    held += [version.held for each in served for version in each.versions]
+    left[:0] = [f"the service {each.name}" for each in served]
+    left += [f"the gateway {each.name}" for each in fronts]
     return Digest(
         home.path(),
         now,
@@ -81,7 +85,7 @@ def digest(since: float, refresh: bool) -> Digest:
         (*present, *past),
         _spends({each.name for each in (*present, *past)}),
         over,
-        any(not each.dormant for each in live),
+        any(not each.dormant for each in live) or bool(served or fronts),
         tuple(dict.fromkeys([*(each.title for each in live), *left])),
         tuple(each for each in held if each.sources and not hosted.secrets(each.handle)),
     )
@@ -97,6 +101,7 @@ def acknowledge(over: tuple[int, ...]) -> None:
     for stage in (stage for batch in delivered for stage in batch.stages):
         shutil.rmtree(home.path() / model.OUTBOX / stage.held.handle, ignore_errors=True)
     needed = {stage.held.handle for batch in with_files for stage in batch.stages}
+    needed |= {version.held.handle for each in services.every() for version in each.versions}
     for folder in home.folder(SNAPSHOTS).iterdir():
         if folder.name not in needed and time.time() - folder.stat().st_ctime > _ABANDONED_SECONDS:
             shutil.rmtree(folder, ignore_errors=True)

@@ -144,5 +144,5 @@ def _abandon() -> None:
     with database.transaction() as state:
         rented.put(state, "job", jobs)
         rented.remove(state, "cluster", "json_extract(data, '$.ended') IS NULL")
-        for kind in ("pool", "results", "controller"):
+        for kind in ("pool", "service", "gateway", "results", "controller"):
             rented.remove(state, kind)
