@@ -152,7 +152,9 @@ def simulate(seeds, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(150), pytest.param(range(2000), marks=pytest.mark.slow)], ids=len
+    "seeds",
+    [range(150), pytest.param(range(2000), marks=[pytest.mark.slow, pytest.mark.timeout(1200)])],
+    ids=len,
 )
 def test_no_two_copies_no_rerun_no_lost_outcome_and_no_leak(seeds, monkeypatch):
     assert set(+simulate(seeds, monkeypatch)) == TROUBLES

@@ -1,7 +1,5 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.services.driver")
-
 
 @pytest.fixture
 def web(cli):
