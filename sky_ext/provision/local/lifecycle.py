@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import json
 import re
 import shutil
@@ -32,9 +33,8 @@ class Folders(kit.Primitives[kit.Node]):
     size = 1  # nodes appear at once, so a wait need only see that the cluster exists
 
     def nodes(self) -> list[kit.Node]:
-        labels = (
-            re.fullmatch(r"head|worker([1-9][0-9]*)", p.name) for p in _path(self.name).glob("*")
-        )
+        found = glob.glob("*", root_dir=_path(self.name))  # the folder may be going
+        labels = (re.fullmatch(r"head|worker([1-9][0-9]*)", name) for name in found)
         return [self._node(rank) for rank in sorted(int(each[1] or 0) for each in labels if each)]
 
     def _node(self, rank: int) -> kit.Node:

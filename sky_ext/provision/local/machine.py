@@ -5,6 +5,7 @@ Also the node's halt script, run as `machine.py FOLDER stop|down`, so it imports
 
 from __future__ import annotations
 
+import glob
 import os
 import shlex
 import shutil
@@ -65,7 +66,8 @@ def delete(folder: Path) -> None:
     if folder.exists():  # some tools make their caches read-only
         subprocess.run(["chmod", "-R", "u+rwX", folder], check=False, capture_output=True)
         shutil.rmtree(folder)
-    if not any(path.is_dir() for path in folder.parent.glob("*")):  # it was the last node
+    # The last node takes the parent along. Unlike `Path.glob`, this copes with that going on.
+    if not glob.glob("*/", root_dir=folder.parent):
         shutil.rmtree(folder.parent, ignore_errors=True)
 
 
