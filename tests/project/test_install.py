@@ -115,7 +115,7 @@ def test_the_agent_works_on_python_3_8(cli, azure):
         "launch", "-y", "-c", "old", "--infra", "azure", "--gpus", "T4", "--num-nodes", 2, "-i", 9
     )
     for node in azure.nodes:
-        node.machine.run(f"ln -sf {python}/bin/python /run/sky-ext/python; pkill -f 'main.p[y]'")
+        node.machine.run(f"ln -sf {python}/bin/python /run/sky-ext/python; pkill -9 -x sky-ext")
     (cli.cwd / "données").write_text("synced\n")
     script = "cat données; ~/.sky_ext/memory/python -V; mkdir out; cp données out"
 
