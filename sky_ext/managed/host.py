@@ -93,8 +93,7 @@ class RealHost:
                 nodes.rental = rentals.current(nodes.rental)
                 nodes.connect()
                 arm.arm(nodes, limits, _config())
-                for rank in [rank for rank in nodes.by_rank if rank]:
-                    nodes.by_rank.pop(rank).close()
+                nodes.close_workers()
 
     def submit(self, owner: Batch, jobs: Sequence[tuple[Batch, JobRecord]]) -> None:
         config, found = _config(), []

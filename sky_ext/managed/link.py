@@ -30,8 +30,7 @@ class Link:
 
     def adopt(self, nodes: Fleet) -> None:
         self.drop()
-        for rank in [rank for rank in nodes.by_rank if rank]:  # an open connection counts as busy
-            nodes.by_rank.pop(rank).close()
+        nodes.close_workers()
         self._nodes = nodes
 
     @contextmanager

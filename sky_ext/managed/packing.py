@@ -34,6 +34,11 @@ def size(batch: Batch, task: Task, offer: Offer, request: OfferRequest) -> tuple
     return min(gpus or (0 if shares else has), has), share
 
 
+def places(share: float) -> int:
+    """How many jobs of this share fit on a machine."""
+    return int((1 + _ROUNDING) / share)
+
+
 def take(book: Book, machine: Machine) -> None:
     """The key is stored before any submit, so that a lost reply never runs a job twice."""
     if not (machine.takes_jobs and machine.placement):
@@ -83,4 +88,4 @@ def _siblings(book: Book, machine: Machine) -> tuple[int, int, int, int]:
 def _slots(batch: Batch, machine: Machine) -> int:
     assert machine.placement
     offer, request = machine.placement.offer, machine.placement.request
-    return int((1 + _ROUNDING) / size(batch, batch.stages[0].held.task, offer, request)[1])
+    return places(size(batch, batch.stages[0].held.task, offer, request)[1])

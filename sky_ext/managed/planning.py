@@ -41,7 +41,7 @@ def propose(order: Order, config: Config) -> Proposal:
     if order.pool:
         return _into_pool(order)
     plans, terms = zip(*(_of_task(order, task, config) for task in order.tasks), strict=True)
-    each = int(1.000001 / terms[0].share)
+    each = packing.places(terms[0].share)
     machines = min(order.max_parallel or DEFAULT_PARALLEL, math.ceil(order.num_jobs / each))
     size = order.tasks[0].pool
     warnings = [

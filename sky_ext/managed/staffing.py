@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from sky_ext import names
-from sky_ext.managed import autoscaling, changes, limits
+from sky_ext.managed import autoscaling, changes, limits, packing
 from sky_ext.state import keepers
 from sky_ext.state.book import Book, Load
 from sky_ext.state.managed import Batch, JobStatus, Machine, MachinePhase, Outcome
@@ -74,7 +74,7 @@ def _staff_jobs(book: Book, batch: Batch, now: float) -> bool:
 
 def _needed(batch: Batch, stage: int, loads: Sequence[Load]) -> int:
     def for_jobs(count: int) -> int:
-        return math.ceil(count / int(1.000001 / batch.stages[stage].share))
+        return math.ceil(count / packing.places(batch.stages[stage].share))
 
     live = [each for each in loads if each.status is not JobStatus.CANCELLING]
     busy = {each.machine for each in live if each.status is JobStatus.RUNNING}

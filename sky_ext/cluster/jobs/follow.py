@@ -23,8 +23,7 @@ from sky_ext.task.model import Task
 
 def follow(nodes: Fleet, job: Job | None, task: Task, detach: bool, report: Report) -> Result:
     """What this leaves uncollected, as after Ctrl-C, is the controller's."""
-    for rank in [rank for rank in nodes.by_rank if rank]:  # an open connection counts as busy
-        nodes.by_rank.pop(rank).close()
+    nodes.close_workers()
     try:
         if job and not detach:
             job = stream(nodes, job, Secrets(task.secrets.values()), report)

@@ -74,6 +74,11 @@ class Fleet:
             self.rental.nodes[rank].login.boot = agent.boot
         ssh_config.write(self.rental, proxy(self.rental))
 
+    def close_workers(self) -> None:
+        """An open connection counts as busy."""
+        for rank in [rank for rank in self.by_rank if rank]:
+            self.by_rank.pop(rank).close()
+
     def close(self) -> None:
         for agents in (self.by_rank, self.vms):
             while agents:
