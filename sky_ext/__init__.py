@@ -66,7 +66,7 @@ if TYPE_CHECKING:
     from sky_ext.state.volumes import list_volumes
     from sky_ext.task.model import Limits, Task
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Account",
     "Checked",
