@@ -61,7 +61,7 @@ jobs.add_command(pool)
 @click.option("--max-parallel", type=int, metavar="N", help="A sweep's most machines. Default: 4.")
 @click.option("--trial-gpus", type=float, metavar="N", help="GPUs per trial. Default: all.")
 @click.option("-p", "--pool", metavar="NAME", help="Run on this pool's workers.")
-@click.option("--job-recovery", metavar="STRATEGY", help="EAGER_NEXT_REGION or FAILOVER.")
+@click.option("--job-recovery", metavar="STRATEGY", help="EAGER_NEXT_REGION, FAILOVER or NONE.")
 @click.option("--keep-failed", metavar="TIME", help="Keep a failed job's machine this long: 30m.")
 @click.option("--max-wait", metavar="TIME", help="Wait this long for capacity. Default: 12h.")
 @click.option("-c", "--cluster", hidden=True)
@@ -80,9 +80,9 @@ def launch(entrypoint: tuple[str, ...], yes: bool, detach: bool, **options: Any)
       sky-ext jobs launch train.yaml --sweep LR=1e-3,1e-4 --sweep BATCH=32,64
     """
     sweep = _grid(options["sweep"])
-    recovery = {key: options[key] for key in ("keep_failed", "max_wait") if options[key]}
-    recovery |= {"strategy": options["job_recovery"]} if options["job_recovery"] else {}
-    options["job_recovery"] = recovery or None
+    options["strategy"] = options["job_recovery"]
+    given = [key for key in ("strategy", "keep_failed", "max_wait") if options[key] is not None]
+    options["job_recovery"] = {key: options[key] for key in given} or None
     options["task_name"] = options["task_name"] or options["cluster"]
     options["env"] = (*options["env"], *(f"{name}=${{{name}}}" for name in sweep))
     name, tasks = flags.read_tasks(entrypoint, options)

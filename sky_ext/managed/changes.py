@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from sky_ext.agent.wire import LOST_CODE
 from sky_ext.state.book import Book
-from sky_ext.state.managed import Batch, JobRecord, JobStatus, Machine, Outcome
+from sky_ext.state.managed import Batch, JobRecord, JobStatus, Machine, MachinePhase, Outcome
 
 CANCELLED = Outcome(JobStatus.CANCELLED, 130, "cancelled")
 MOST_MISHAPS = 10  # in a row. More point to the job, such as one that crashes its machine
@@ -58,17 +58,37 @@ def conclude(book: Book, job: JobRecord, machine: Machine, now: float) -> None:
         finish(book, job, outcome, now)
 
 
+def note_sent(book: Book, jobs: Iterable[JobRecord]) -> None:
+    """Record a submit before it is made, since the job may start and be lost unseen."""
+    for job in (book.job(each.id) for each in jobs):
+        if job.attempt and runs_once(book.batch(job.batch), job):
+            book.put_job(replace(job, attempt=replace(job.attempt, sent=True)))
+
+
+def runs_once(batch: Batch, job: JobRecord) -> bool:
+    return batch.stages[job.stage].recovery.runs_once
+
+
 def requeue(book: Book, job: JobRecord, machine: Machine, now: float) -> None:
-    """Only once it surely does not run on that machine, and never will."""
+    """Take a job off a machine where it surely does not run, and never will.
+
+    It waits for another machine, unless it may have begun and is not to be recovered.
+    """
     attempt = job.attempt
     assert attempt
-    job = _vacated(job, machine, now)
-    if job.called_off or not attempt.started:
+    job, why = _vacated(job, machine, now), attempt.lost or machine.lost
+    # Until its machine leaves, a job comes back only on the head's word that it never started.
+    in_doubt = attempt.sent and machine.phase is MachinePhase.LEAVING
+    if job.called_off or not (attempt.started or in_doubt):
         book.put_job(job)
+        return
+    if runs_once(book.batch(job.batch), job):
+        when = "" if attempt.started else " after the job was sent to it"
+        reason = f"{machine.name} was lost{when} ({why or 'it is gone'}), and job_recovery is none"
+        finish(book, job, Outcome(JobStatus.FAILED, LOST_CODE, "lost", reason), now)
         return
     healthy = machine.explained or (attempt.ended or now) - attempt.started > _HEALTHY_SECONDS
     job = replace(job, mishaps=0 if healthy else job.mishaps + 1)
-    why = attempt.lost or machine.lost
     if job.mishaps > MOST_MISHAPS:
         reason = f"it lost {job.mishaps} machines in a row that no cloud took away; last, {why}"
         finish(book, job, Outcome(JobStatus.FAILED, LOST_CODE, "lost", reason), now)

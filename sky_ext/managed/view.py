@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 
-from sky_ext.managed import specs
+from sky_ext.managed import changes, specs
 from sky_ext.managed.model import ManagedJob, PoolStatus, Sweep, Worker
 from sky_ext.state.book import Book
 from sky_ext.state.managed import Batch, JobRecord, JobStatus, Machine, MachinePhase
@@ -133,7 +133,10 @@ def _state(job: JobRecord, crew: _Crew, machine: Machine | None) -> tuple[JobSta
     status = job.status
     if status is JobStatus.RUNNING and machine and machine.phase is MachinePhase.LEAVING:
         status = JobStatus.RECOVERING
-    elif status is JobStatus.PENDING and not crew.batch.shares_machines and not troubled:
+    if status is JobStatus.RECOVERING and changes.runs_once(crew.batch, job):
+        ending = "its machine was lost, so it fails once that is confirmed gone"
+        return JobStatus.RUNNING, bool(details), details or ending
+    if status is JobStatus.PENDING and not crew.batch.shares_machines and not troubled:
         status = JobStatus.STARTING if crew.live or job.stage else status
     return status, bool(details), details
 

@@ -177,6 +177,7 @@ class Attempt:
     outcome: Outcome | None = None  # stored before the results are fetched
     lost: str = ""  # the head's word on how
     errors: int = 0  # failed tries to submit it, or to fetch its results
+    sent: bool = False  # the head may have it; noted only for a job that must not run twice
 
 
 @dataclass(frozen=True)

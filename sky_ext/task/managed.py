@@ -31,7 +31,7 @@ RECOVERY = Either(
     _STRATEGY,
     Section(
         {
-            "strategy": Key(_STRATEGY, "Whether to try another place first, or the same one."),
+            "strategy": Key(_STRATEGY, "Try another place first, the same one, or none."),
             "max_restarts_on_errors": Key(_count(0, 1_000_000), "Restarts after its own errors."),
             "recover_on_exit_codes": Key(
                 Either(_CODE, ListOf(_CODE, "", 256)), "Exit codes that always restart it."
@@ -55,6 +55,10 @@ POOL = Section(
 
 def recovery(resources: Fields, flags: Fields, report: Report) -> Recovery | None:
     levels = (resources, *resources.get("any_of", ()), *resources.get("ordered", ()))
+    for level in levels:
+        if level.keys() >= {"job_recovery", "spot_recovery"}:
+            cause = "spot_recovery is the old name of job_recovery, and both are given."
+            report.problem(level.line_of("spot_recovery"), cause, "Keep only job_recovery.")
     outer, *inner = (_recovery_keys(level) for level in levels)
     if any(each != inner[0] for each in inner):
         cause = "The alternatives differ in job_recovery."
@@ -63,7 +67,7 @@ def recovery(resources: Fields, flags: Fields, report: Report) -> Recovery | Non
         return None
     codes = given.get("recover_on_exit_codes", ())
     return Recovery(
-        "FAILOVER" if given.get("strategy") == "FAILOVER" else "EAGER_NEXT_REGION",
+        given.get("strategy", Recovery.strategy),
         given.get("max_restarts_on_errors", 0),
         (codes,) if isinstance(codes, int) else tuple(codes),
         given.get("max_wait", Recovery.max_wait),

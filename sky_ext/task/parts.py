@@ -123,11 +123,16 @@ class RegistryLogin:
 class Recovery:
     """`resources.job_recovery`, for managed jobs. Times are in seconds."""
 
-    strategy: Literal["EAGER_NEXT_REGION", "FAILOVER"] = "EAGER_NEXT_REGION"
+    strategy: Literal["EAGER_NEXT_REGION", "FAILOVER", "NONE"] = "EAGER_NEXT_REGION"
     max_restarts: int = 0  # after the job's own errors
     exit_codes: tuple[int, ...] = ()  # these restart it without using up `max_restarts`
     max_wait: float = 12 * 3600  # for capacity, or for a machine that does not answer
     keep_failed: float = 0  # how long a failed job's machine stays
+
+    @property
+    def runs_once(self) -> bool:
+        """Whether the job fails when its machine is lost, in place of running on another."""
+        return self.strategy == "NONE"
 
 
 @dataclass(frozen=True)
