@@ -1,61 +1,325 @@
-"""A job's own copy of the workdir, which later syncs and other jobs leave alone."""
+"""A job's own copy of the workdir, which later syncs and other jobs leave alone.
+
+No file of a copy is a hard link, so no write can reach another job. To keep that cheap, a finished
+job's copy becomes a spare, and the next job gets it with only the differences copied again.
+"""
 
 from __future__ import annotations
 
-import glob
+import errno
+import fcntl
 import os
+import re
 import shutil
+import stat
+import sys
+import time
+from contextlib import suppress
+from typing import BinaryIO
 
-from . import node
+from . import buckets, node, signatures
+from .wire import CHUNK, Refusal
 
-_LARGEST_COPY = 8 << 20
-_MOST_COPIED = 256 << 20
+_SPARES = f"{node.LASTING}/spare_workdirs"
+_MOST_SPARES = 8
+_VERSION = 1
 _ENVIRONMENTS = ("pyvenv.cfg", "conda-meta")
+_FULL = (errno.ENOSPC, errno.EDQUOT)
+_LEAST_FREE = 16 << 20  # A copy leaves this much to the jobs that are running.
+_FICLONE = 0x40049409
 
 
-def isolate(folder: str, left_out: list[str]) -> None:
-    """Small files are copied, large ones hard-linked, and environments and mounts shared.
+def isolate(folder: str, _left_out: object = None) -> None:
+    """Make `folder` a copy of the workdir as it is now, unless it exists.
 
-    `left_out` are the job's results, which must start empty. Safe to repeat.
+    Mounts, buckets that are written back and Python environments are linked, and so stay shared.
     """
-    if os.path.isdir(target := node.resolve(folder)):
+    if os.path.isdir(target := os.path.realpath(node.resolve(folder))):
         return
-    source, draft = os.path.realpath(node.WORKDIR), f"{target}.part"
-    patterns = (os.path.join(glob.escape(source), path) for path in left_out)
-    skipped = {path for each in patterns for path in glob.glob(each, recursive=True)}
-    shutil.rmtree(draft, ignore_errors=True)
-    os.makedirs(draft)
-    room = _MOST_COPIED
-    for parent, folders, files in os.walk(source):
-        names, folders[:] = [*folders, *files], []
-        for name in names:
-            if (path := f"{parent}/{name}") in skipped:
-                continue
-            copy = draft + path[len(source) :]
-            if os.path.islink(path):
-                os.symlink(os.readlink(path), copy)
-            elif os.path.isfile(path):
-                room -= _place(path, copy, min(room, _LARGEST_COPY))
-            elif not os.path.isdir(path) or _is_shared(path):
-                os.symlink(path, copy)
-            else:
-                os.mkdir(copy)
-                folders.append(name)
-    os.rename(draft, target)
+    with node.locked("copies"):
+        if os.path.isdir(target):
+            return
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        draft = f"{target}.part"
+        _discard(draft)
+        try:
+            if spare := next((each for each in _spares() if not _is_in_use(each)), None):
+                os.rename(spare, draft)
+                with suppress(OSError):  # The last job may have left what we cannot remove.
+                    _complete(draft, target)
+                    return
+                for each in (draft, *_spares()):
+                    _discard(each)
+            _complete(draft, target)
+        except OSError as error:
+            if error.errno not in _FULL:
+                raise
+            raise Refusal(
+                "The disk has no room for this job's own copy of the workdir.",
+                "Raise disk_size, run fewer jobs at once, or keep large data outside the workdir.",
+            ) from None
+        finally:
+            _discard(draft)
 
 
-def _place(path: str, copy: str, room: int) -> int:
-    """Returns the bytes that it copied. A sync replaces files whole, so a link stays as it is."""
-    if (size := os.path.getsize(path)) <= room:
-        shutil.copy2(path, copy)
-        return size
+def release(folder: str) -> None:
+    """Take a finished job's copy away, to be reused. One that is still in use stays as it is."""
+    target = os.path.realpath(node.resolve(folder))
+    with node.locked("copies"):
+        known, draft = _recorded(f"{target}.json"), f"{target}.part"
+        _discard(draft)
+        if os.path.isdir(target) and not _is_in_use(target):
+            with suppress(OSError):  # Without a spare, the next job only waits longer.
+                if known and len(_spares()) < _MOST_SPARES:
+                    os.makedirs(_SPARES, exist_ok=True)
+                    os.mkdir(draft)
+                    os.rename(target, f"{draft}/files")
+                    os.rename(f"{target}.json", f"{draft}/record.json")
+                    _prune(f"{draft}/files", "", known)
+                    os.rename(draft, f"{_SPARES}/{os.urandom(6).hex()}")
+            _discard(draft)
+            _discard(target)
+        node.remove(f"{target}.json")
+
+
+class _Copier:
+    """Brings one copy level with the workdir.
+
+    For each file, the record holds the signatures of the original and of the copy from when the two
+    were the same. It names folders too, with an empty text.
+    """
+
+    def __init__(self, draft: str) -> None:
+        self.source, self.copy = os.path.realpath(node.WORKDIR), f"{draft}/files"
+        self.known = _recorded(f"{draft}/record.json")
+        self.record: dict[str, str] = {}
+        self.written_back = {os.path.realpath(each.path) for each in buckets._written_back()}
+        self.shared = {*self.written_back, *_mount_points()}
+        self.began = _clock(draft)
+        self.last_write = 0
+
+    def run(self) -> None:
+        if any(_is_inside(self.source, path) for path in self.written_back):
+            raise Refusal(
+                "The workdir is a bucket, so what a job wrote in its own copy would not be saved.",
+                "Mount the bucket at a folder inside the workdir, or outside it.",
+            )
+        os.makedirs(self.source, exist_ok=True)
+        waiting = [""]
+        while waiting:
+            waiting += self._level_folder(waiting.pop())
+
+    def _level_folder(self, name: str) -> list[str]:
+        """Returns the names of the folders in it that are still to do."""
+        source, copy, folders = self.source + name, self.copy + name, []
+        try:
+            status, names = os.lstat(source), os.listdir(source)
+        except FileNotFoundError:  # A job that works in the original has just removed it.
+            _remove(copy)
+            return []
+        if os.path.islink(copy) or not os.path.isdir(copy):
+            _remove(copy)
+            os.mkdir(copy)
+        _copy_rights(status, copy, stat.S_IRWXU)
+        self.record[name] = ""
+        for extra in set(os.listdir(copy)).difference(names):
+            _remove(f"{copy}/{extra}")
+        for each in (f"{name}/{each}" for each in names):
+            try:
+                folders += self._level(each)
+            except FileNotFoundError:
+                _remove(self.copy + each)
+        return folders
+
+    def _level(self, name: str) -> list[str]:
+        source, copy = self.source + name, self.copy + name
+        status = None if source in self.shared else os.lstat(source)
+        if status and stat.S_ISLNK(status.st_mode):
+            _link(self._retargeted(source), copy)
+        elif status and stat.S_ISREG(status.st_mode):
+            self._level_file(name, status)
+        elif status and stat.S_ISDIR(status.st_mode) and _can_be_copied(source):
+            return [name]
+        else:
+            _link(source, copy)
+        return []
+
+    def _level_file(self, name: str, status: os.stat_result) -> None:
+        source, copy, original = self.source + name, self.copy + name, _signature(status)
+        with suppress(FileNotFoundError):
+            now = os.lstat(copy)
+            if now.st_nlink == 1 and self.known.get(name) == f"{original} {_signature(now)}":
+                self.record[name] = self.known[name]
+                return
+        _remove(copy)  # Never write in place: the last job's results may be links to this file.
+        if not os.access(source, os.R_OK):
+            os.symlink(source, copy)
+            return
+        _copy_file(source, copy, status)
+        now = os.lstat(copy)
+        self.last_write = now.st_ctime_ns
+        if status.st_ctime_ns < self.began:  # Otherwise a write in the same tick would not show.
+            self.record[name] = f"{original} {_signature(now)}"
+
+    def _retargeted(self, link: str) -> str:
+        """The text for a link's copy: what led into the workdir must lead into the copy."""
+        parent, text = os.path.dirname(link), os.readlink(link)
+        folder, last = os.path.split(os.path.join(parent, text).rstrip("/") or "/")
+        step = os.path.normpath(os.path.join(os.path.realpath(folder), last))
+        for place in (step, os.path.realpath(link)):
+            if _is_inside(place, self.source):
+                return os.path.relpath(place, parent)
+        return text if os.path.isabs(text) else step
+
+
+def _complete(draft: str, target: str) -> None:
+    os.makedirs(draft, exist_ok=True)
+    copier = _Copier(draft)
+    copier.run()
+    deadline = time.monotonic() + 2
+    while _clock(draft) <= copier.last_write and time.monotonic() < deadline:
+        time.sleep(0.002)  # The job's first write must get a later time than our last.
+    node.save(f"{target}.json", {"version": _VERSION, "boot": _boot(), "files": copier.record})
+    os.rename(copier.copy, target)
+
+
+def _recorded(path: str) -> dict[str, str]:
+    """A record of an earlier boot is void, since a power loss keeps times and loses content."""
+    stored = node.load(path) or {}
+    is_valid = (stored.get("version"), stored.get("boot")) == (_VERSION, _boot())
+    return dict(stored["files"]) if is_valid else {}
+
+
+def _boot() -> object:
+    return node.load(f"{node.MEMORY}/boot")
+
+
+def _clock(folder: str) -> int:
+    """The time by the clock of the folder's file system, which ticks coarsely."""
+    os.utime(folder)
+    return os.stat(folder).st_ctime_ns
+
+
+def _signature(status: os.stat_result) -> str:
+    return f"{status.st_ino}:{signatures.of(status)}"
+
+
+def _spares() -> list[str]:
+    return [f"{_SPARES}/{name}" for name in os.listdir(_SPARES)] if os.path.isdir(_SPARES) else []
+
+
+def _can_be_copied(folder: str) -> bool:
+    """A Python environment cannot: its scripts hold its path."""
+    if any(os.path.exists(f"{folder}/{mark}") for mark in _ENVIRONMENTS):
+        return False
+    return os.access(folder, os.R_OK | os.X_OK) and not os.path.ismount(folder)
+
+
+def _copy_file(source: str, copy: str, status: os.stat_result) -> None:
+    with open(source, "rb", buffering=0) as reader, open(copy, "xb") as writer:
+        if not _reflink(reader, writer):
+            size = min(status.st_size, status.st_blocks * 512)
+            if size > CHUNK and shutil.disk_usage(copy).free < size + _LEAST_FREE:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            _copy_content(reader, writer, has_holes=size < status.st_size)
+    _copy_rights(status, copy)
+    os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def _reflink(reader: BinaryIO, writer: BinaryIO) -> bool:
+    """Share the blocks until either side writes, on the file systems that can."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            fcntl.ioctl(writer.fileno(), _FICLONE, reader.fileno())
+            return True
+    return False
+
+
+def _copy_content(reader: BinaryIO, writer: BinaryIO, has_holes: bool) -> None:
+    while data := reader.read(CHUNK):
+        if has_holes and data == bytes(len(data)):
+            writer.seek(len(data), os.SEEK_CUR)
+        else:
+            writer.write(data)
+    if has_holes:
+        writer.truncate()
+
+
+def _copy_rights(status: os.stat_result, copy: str, added: int = 0) -> None:
+    now = os.lstat(copy)
+    if (now.st_uid, now.st_gid) != (status.st_uid, status.st_gid):
+        with suppress(OSError):  # Only root may give a file away.
+            os.chown(copy, status.st_uid, status.st_gid)
+    if now.st_mode != status.st_mode | added:
+        with suppress(PermissionError):  # Some volumes have no modes.
+            os.chmod(copy, stat.S_IMODE(status.st_mode) | added)
+
+
+def _link(text: str, path: str) -> None:
+    if not (os.path.islink(path) and os.readlink(path) == text and os.lstat(path).st_nlink == 1):
+        _remove(path)
+        os.symlink(text, path)
+
+
+def _prune(root: str, name: str, known: dict[str, str]) -> None:
+    """Remove what the job made, so that a spare takes no more room than the workdir."""
+    os.chmod(root + name, stat.S_IRWXU)
+    with os.scandir(root + name) as listing:
+        entries = list(listing)
+    for entry in entries:
+        if (inner := f"{name}/{entry.name}") not in known:
+            _remove(entry.path)
+        elif entry.is_dir(follow_symlinks=False):
+            _prune(root, inner, known)
+
+
+def _remove(path: str) -> None:
+    """Remove a file or a tree, even one that the job made read-only. Links are not followed."""
+    if os.path.islink(path) or not os.path.isdir(path):
+        with suppress(FileNotFoundError):
+            os.unlink(path)
+        return
+    if not os.access(path, os.R_OK | os.W_OK | os.X_OK):
+        os.chmod(path, stat.S_IRWXU)
+    for name in os.listdir(path):
+        _remove(f"{path}/{name}")
+    os.rmdir(path)
+
+
+def _discard(path: str) -> None:
+    """What cannot be removed, such as files that a job made as root, is moved out of the way."""
     try:
-        os.link(path, copy)
-    except OSError:  # some volumes have no hard links
-        shutil.copy2(path, copy)
-    return 0
+        _remove(path)
+    except OSError:
+        os.rename(path, f"{node.LASTING}/undeletable-{os.urandom(4).hex()}")
 
 
-def _is_shared(path: str) -> bool:
-    marked = any(os.path.exists(f"{path}/{mark}") for mark in _ENVIRONMENTS)
-    return marked or os.path.ismount(path) or path.endswith(("/node_modules", "/.git/objects"))
+def _is_inside(path: str, folder: str) -> bool:
+    return f"{path}/".startswith(f"{folder}/")
+
+
+def _mount_points() -> list[str]:
+    """Unlike `os.path.ismount`, this knows of bind mounts, and of mounts that no longer answer."""
+    if not os.path.exists("/proc/mounts"):
+        return []
+    with open("/proc/mounts", "rb") as file:
+        escaped = [line.split(b" ")[1] for line in file]
+    plain = (re.sub(rb"\\(\d{3})", lambda code: bytes([int(code[1], 8)]), p) for p in escaped)
+    return [os.fsdecode(path) for path in plain]
+
+
+def _is_in_use(folder: str) -> bool:
+    """Whether a mount or a process is in the folder. Without /proc, that cannot be ruled out."""
+    folder = os.path.realpath(folder)
+    if not os.path.isdir("/proc/self") or any(_is_inside(p, folder) for p in _mount_points()):
+        return True
+    for process in (f"/proc/{pid}" for pid in os.listdir("/proc") if pid.isdigit()):
+        with suppress(OSError):
+            for link in ("cwd", *(f"fd/{name}" for name in os.listdir(f"{process}/fd"))):
+                with suppress(OSError):
+                    if _is_inside(os.readlink(f"{process}/{link}"), folder):
+                        return True
+            with open(f"{process}/maps", "rb") as file:
+                if os.fsencode(f"{folder}/") in file.read():
+                    return True
+    return False
