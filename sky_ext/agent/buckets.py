@@ -86,6 +86,10 @@ def wake() -> None:
             bucket.make_place()
 
 
+def start_write_back() -> None:
+    node.start_daemon("write-back", _write_back)
+
+
 def _flush(bucket: Attachment, final: bool, patient: bool) -> str:
     return _note(bucket, bucket.flush(final, patient))
 
@@ -114,7 +118,7 @@ def _place(
     try:
         return bucket.mount_or_copy(may_mount, busy, progress)
     finally:
-        node.start_daemon("write-back", _write_back)
+        start_write_back()
 
 
 def _make_way(bucket: Attachment, busy: bool) -> list[dict[str, Any]]:

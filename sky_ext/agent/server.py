@@ -30,6 +30,7 @@ from . import (
     scheduler,
     shell,
     spare,
+    takeover,
     trees,
     usage,
 )
@@ -158,6 +159,8 @@ def _identity() -> dict[str, Any]:
         if not os.path.exists(_BOOT):
             node.save(_BOOT, os.urandom(6).hex())
             node.reserve_memory()
+        with suppress(OSError):  # a full disk must not keep the launcher out
+            takeover.begin()
     troubles = {"full": disk.full(), "unsaving": buckets.unsaving(), "silent": notify.is_lost()}
     return {"boot": node.load(_BOOT), **troubles}
 

@@ -12,8 +12,9 @@ from _thread import allocate_lock
 from collections.abc import Callable, Iterator
 from typing import Any
 
-# Raise this when a message or a stored file changes in a way that an older agent cannot read.
-PROTOCOL = 1
+# Raise this when a message or a stored file changes in a way that an older agent cannot read,
+# or when its daemons must be replaced: see takeover.py.
+PROTOCOL = 2
 GREETING = "sky-ext-agent"
 HEARTBEAT_SECONDS = 5
 LOST_CODE = 75  # the exit code of a job whose machine went away under it

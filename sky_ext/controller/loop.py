@@ -14,7 +14,7 @@ from sky_ext import home
 from sky_ext.cluster.jobs import logcopy
 from sky_ext.controller import collector, losers
 from sky_ext.errors import StateError
-from sky_ext.state import book, controller, database, inbox, rentals, services
+from sky_ext.state import book, controller, controller_process, database, inbox, rentals, services
 
 log = logging.getLogger("sky_ext.controller")
 
@@ -43,7 +43,7 @@ def work() -> dict[str, Callable[[], None]]:
 
 def serve() -> None:
     """Returns once no work is left, or the home has gone."""
-    for descriptor in (controller.LOCK_DESCRIPTOR, inbox.DESCRIPTOR):
+    for descriptor in (controller_process.LOCK_DESCRIPTOR, inbox.DESCRIPTOR):
         os.set_inheritable(descriptor, False)
     threading.Thread(target=inbox.receive, daemon=True).start()
     path = home.folder("logs") / "controller.log"
@@ -52,14 +52,14 @@ def serve() -> None:
     logging.getLogger("sky_ext").addHandler(file)  # libraries log a traceback for each hiccup
     log.setLevel(logging.INFO)
     threads: dict[str, threading.Thread] = {}
-    while controller.is_me():
+    while controller_process.is_me():
         threads = {name: thread for name, thread in threads.items() if thread.is_alive()}
         try:
             if not (wanted := work()) and not threads and _resign():
                 return
         except StateError as error:  # such as a full disk, which may pass
             log.info("%s", error.message)
-            if isinstance(error, database.TooNew):  # that release's next command takes over
+            if isinstance(error, database.TooNew):  # that release's controller takes over
                 return
             time.sleep(_PAUSE_AFTER_CRASH)
             continue
@@ -71,11 +71,11 @@ def serve() -> None:
 
 def _resign() -> bool:
     logcopy.prune()
-    with controller.starting_or_ending():
+    with controller_process.starting_or_ending():
         if controller.has_work():
             return False
         inbox.remove()
-        os.close(controller.LOCK_DESCRIPTOR)
+        os.close(controller_process.LOCK_DESCRIPTOR)
     return True
 
 

@@ -2,21 +2,14 @@
 
 from __future__ import annotations
 
-import fcntl
-import os
-import sys
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 from sky_ext import home
 from sky_ext.errors import SkyExtError
-from sky_ext.state import database, inbox, jobs, locks, rentals, rented
+from sky_ext.state import controller_process, database, inbox, jobs, rentals, rented
 from sky_ext.state.records import Phase, Rental
 from sky_ext.state.rented import RentedController
-
-LOCK_DESCRIPTOR = 3
-_TURN_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -38,7 +31,8 @@ def controller_status() -> Controller:
     )
     stranded = tuple(each.name for each in holders if not each.meter.running)
     serving = database.has_rows("services") or database.has_rows("gateways")
-    return Controller(_pid(), collecting, stranded, _managing(), serving, rented.describe())
+    pid = controller_process.pid()
+    return Controller(pid, collecting, stranded, _managing(), serving, rented.describe())
 
 
 def _managing() -> tuple[str, ...]:
@@ -81,58 +75,13 @@ def revive_controller() -> None:
     """Start it if it has work and is not running. It holds no terminal, pipe or folder of ours."""
     with suppress(SkyExtError, OSError):  # the next command tries again
         if (home.path() / "state.db").exists() and has_work():
-            with starting_or_ending():
-                _start()
+            with controller_process.starting_or_ending():
+                controller_process.start()
 
 
 def entrust(secrets: inbox.Secrets) -> None:
     """Revive it, and give it these secrets and this command's credentials."""
     if has_work():
-        with starting_or_ending(), suppress(OSError):  # it then says what it lacks
-            _start()
-            inbox.send(secrets)
-
-
-def starting_or_ending() -> AbstractContextManager[None]:
-    """Under this lock, new work is either seen by the controller or finds it gone."""
-    return locks.cluster("the controller", _TURN_SECONDS)
-
-
-def _start() -> None:
-    """It inherits the lock and the inbox, so both work while it is still loading."""
-    if _pid() is not None:
-        return
-    import subprocess
-
-    streams = f"{LOCK_DESCRIPTOR}>&1 >/dev/null"
-    script = f'exec {inbox.DESCRIPTOR}<>"$1"; "$0" -m sky_ext.controller {streams} & echo $!'
-    with _path().open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # a look by `_pid` holds it for a moment
-        lock.truncate(0)
-        subprocess.run(
-            ["/bin/sh", "-c", script, sys.executable, inbox.make()],
-            stdin=subprocess.DEVNULL,
-            stdout=lock,
-            stderr=subprocess.DEVNULL,
-            cwd="/",
-            env={**os.environ, "SKY_EXT_HOME": str(home.path())},
-            start_new_session=True,
-        )
-
-
-def is_me() -> bool:
-    """False once the home has been deleted or replaced under this process."""
-    return _pid() in (0, os.getpid())  # its starter may not have written the number yet
-
-
-def _pid() -> int | None:
-    with suppress(OSError), _path().open() as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return int(file.read() or 0)
-    return None
-
-
-def _path() -> Path:
-    return home.path() / "locks" / "controller"
+        with controller_process.starting_or_ending(), suppress(OSError):
+            controller_process.start()
+            inbox.send(secrets)  # if this fails, the controller says what it lacks

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from sky_ext import codec, home
 from sky_ext.errors import StateError
+from sky_ext.state import controller_process
 from sky_ext.state.migrations import MIGRATIONS
 
 T = TypeVar("T")
@@ -90,13 +91,13 @@ def _readable(database: sqlite3.Connection) -> Iterator[sqlite3.Connection]:
         database.rollback()
         with closing(sqlite3.connect(":memory:")) as copy:
             database.backup(copy)
-            _migrate(copy)
+            _migrate(copy, is_copy=True)
             yield copy
     else:
         yield database
 
 
-def _migrate(database: sqlite3.Connection) -> None:
+def _migrate(database: sqlite3.Connection, is_copy: bool = False) -> None:
     def version() -> int:
         return int(database.execute("PRAGMA user_version").fetchone()[0])
 
@@ -104,9 +105,14 @@ def _migrate(database: sqlite3.Connection) -> None:
         raise _too_new(f"it has version {found}, and this one reads up to {VERSION}")
     if found < VERSION:
         database.execute("BEGIN IMMEDIATE")
-        for migration in MIGRATIONS[version() :]:  # another process may have been quicker
+        due = MIGRATIONS[version() :]  # another process may have been quicker
+        for migration in due:
             migration(database)
         database.execute(f"PRAGMA user_version = {VERSION}")
+        if due and not is_copy:
+            # An older controller cannot read the file from here on. It is replaced before the
+            # commit, so that no other command can hand it work or secrets.
+            controller_process.replace()
         database.commit()
 
 

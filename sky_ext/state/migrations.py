@@ -85,4 +85,8 @@ def _rental(old: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-MIGRATIONS = (_create, _key_by_rental)
+def _shut_out_older_releases(database: sqlite3.Connection) -> None:
+    """The records stay as they are. Release 0.1 would handle their results by its own rules."""
+
+
+MIGRATIONS = (_create, _key_by_rental, _shut_out_older_releases)

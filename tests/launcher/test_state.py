@@ -1,5 +1,6 @@
 """The state file: its format, and what happens when it cannot be used."""
 
+import json
 import sqlite3
 import subprocess
 from collections import Counter
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from sky_ext import parallel
+from sky_ext.agent.wire import PROTOCOL
 from sky_ext.errors import ClusterError
 from sky_ext.state import database, rentals
 from sky_ext.state.records import Rental
@@ -76,7 +78,7 @@ def test_a_version_1_file_opens_whole(cli):
 def test_an_agent_refuses_a_node_that_a_newer_one_set_up(cli):
     cli.run("launch", "-y", "-c", "work", "--infra", "local")
     (settings,) = cli.state.glob("local/*/head/.sky_ext/node.json")
-    settings.write_text(settings.read_text().replace('"protocol": 1', '"protocol": 2'))
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"protocol": PROTOCOL + 1}))
 
     assert "Upgrade sky-ext" in cli.run("exec", "work", "true", check=False).stderr
     cli.run("down", "-y", "work")
