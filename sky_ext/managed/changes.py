@@ -87,6 +87,7 @@ def requeue(book: Book, job: JobRecord, machine: Machine, now: float) -> None:
         reason = f"{machine.name} was lost{when} ({why or 'it is gone'}), and job_recovery is none"
         finish(book, job, Outcome(JobStatus.FAILED, LOST_CODE, "lost", reason), now)
         return
+    assert attempt.started
     healthy = machine.explained or (attempt.ended or now) - attempt.started > _HEALTHY_SECONDS
     job = replace(job, mishaps=0 if healthy else job.mishaps + 1)
     if job.mishaps > MOST_MISHAPS:
