@@ -7,6 +7,7 @@ import resource
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from . import conda, dotfiles, node, python, rcfiles, shims, ssh, tools
 
@@ -63,10 +64,30 @@ def prepare() -> None:
 
 
 def remember_envs(envs: dict[str, str]) -> None:
-    """For logins. A job brings its own."""
+    """Keep the envs of a launch, for logins and for later jobs."""
     if envs != (node.load(_ENVS) or {}):
         node.save(_ENVS, envs)
         _write_profile()
+
+
+def with_launch_envs(spec: dict[str, Any]) -> dict[str, Any]:
+    """Lay a job's variables over those of the last launch. The head passes them to its workers."""
+    envs = node.load(_ENVS) or {}
+    if 0 < spec["gpus"] < node.settings()["gpus"]:  # the queue chooses this job's GPUs
+        envs.pop("CUDA_VISIBLE_DEVICES", None)
+    return {**spec, "env": {**envs, **spec["env"]}}
+
+
+def over_login(login: dict[str, str], given: dict[str, str]) -> dict[str, str]:
+    """Lay a job's variables over a login's.
+
+    A PATH that lacks the system's folders, or that counts on `$PATH` being expanded, is followed
+    by the login's.
+    """
+    env, folders = {**login, **given}, os.get_exec_path(given)
+    if "PATH" in given and ("$" in given["PATH"] or not {"/bin", "/usr/bin"} & set(folders)):
+        env["PATH"] = ":".join([*filter(None, folders), *os.get_exec_path(login)])
+    return tools.on_path(env)
 
 
 def mend() -> None:
