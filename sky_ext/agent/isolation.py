@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import errno
 import fcntl
+import mmap
 import os
 import re
 import shutil
@@ -97,6 +98,7 @@ class _Copier:
         self.shared = {*self.written_back, *_mount_points()}
         self.began = _clock(draft)
         self.last_write = 0
+        self.shows_writes, self.shows_reads = _probe_mapping(draft) if self.known else (True, True)
 
     def run(self) -> None:
         if any(_is_inside(self.source, path) for path in self.written_back):
@@ -149,17 +151,27 @@ class _Copier:
         with suppress(FileNotFoundError):
             now = os.lstat(copy)
             if now.st_nlink == 1 and self.known.get(name) == f"{original} {_signature(now)}":
-                self.record[name] = self.known[name]
-                return
+                was_read = now.st_atime_ns != now.st_mtime_ns or not self.shows_reads
+                if self.shows_writes or not was_read:
+                    self.record[name] = self.known[name]
+                    return
+                if _has_same_content(source, copy):
+                    self._stamp(name, status)
+                    return
         _remove(copy)  # Never write in place: the last job's results may be links to this file.
         if not os.access(source, os.R_OK):
             os.symlink(source, copy)
             return
         _copy_file(source, copy, status)
-        now = os.lstat(copy)
+        self._stamp(name, status)
+
+    def _stamp(self, name: str, status: os.stat_result) -> None:
+        """Record that the copy is the same as the original, and has not been read."""
+        os.utime(self.copy + name, ns=(status.st_mtime_ns, status.st_mtime_ns))
+        now = os.lstat(self.copy + name)
         self.last_write = now.st_ctime_ns
         if status.st_ctime_ns < self.began:  # Otherwise a write in the same tick would not show.
-            self.record[name] = f"{original} {_signature(now)}"
+            self.record[name] = f"{_signature(status)} {_signature(now)}"
 
     def _retargeted(self, link: str) -> str:
         """The text for a link's copy: what led into the workdir must lead into the copy."""
@@ -176,11 +188,24 @@ def _complete(draft: str, target: str) -> None:
     os.makedirs(draft, exist_ok=True)
     copier = _Copier(draft)
     copier.run()
+    _link_neighbours(os.path.dirname(target))
     deadline = time.monotonic() + 2
     while _clock(draft) <= copier.last_write and time.monotonic() < deadline:
         time.sleep(0.002)  # The job's first write must get a later time than our last.
     node.save(f"{target}.json", {"version": _VERSION, "boot": _boot(), "files": copier.record})
     os.rename(copier.copy, target)
+
+
+def _link_neighbours(parent: str) -> None:
+    """Let `../data` lead from a copy to where it leads from the workdir."""
+    if not os.path.islink(node.WORKDIR):
+        home, own = os.path.split(node.WORKDIR)
+        for path in (f"{parent}/{name}" for name in os.listdir(parent)):
+            if os.path.islink(path) and not os.path.exists(path):
+                os.unlink(path)
+        for name in os.listdir(home):
+            if not (name.startswith(".") or name == own or os.path.lexists(f"{parent}/{name}")):
+                os.symlink(f"{home}/{name}", f"{parent}/{name}")
 
 
 def _recorded(path: str) -> dict[str, str]:
@@ -198,6 +223,28 @@ def _clock(folder: str) -> int:
     """The time by the clock of the folder's file system, which ticks coarsely."""
     os.utime(folder)
     return os.stat(folder).st_ctime_ns
+
+
+def _probe_mapping(folder: str) -> tuple[bool, bool]:
+    """Whether a file's times show a write, and a read, through a memory mapping.
+
+    On tmpfs a write does not show if its page was read first, so content must be compared.
+    """
+    with open(path := f"{folder}/probe", "w+b", buffering=0) as file:
+        file.write(b"0")
+        os.utime(path, ns=(0, 0))
+        with suppress(OSError), mmap.mmap(file.fileno(), 0) as mapping:
+            mapping[0] += 1
+    status = os.stat(path)
+    return status.st_mtime_ns != 0, status.st_atime_ns != 0
+
+
+def _has_same_content(one: str, other: str) -> bool:
+    with open(one, "rb", buffering=0) as first, open(other, "rb", buffering=0) as second:
+        while (data := first.read(CHUNK)) == second.read(CHUNK):
+            if not data:
+                return True
+    return False
 
 
 def _signature(status: os.stat_result) -> str:

@@ -1,14 +1,18 @@
 """A job's own copy of the workdir, as a node makes, takes back and reuses it."""
 
 import errno
+import mmap
 import os
 import shutil
 import subprocess
+import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
-from sky_ext.agent import buckets, isolation, node
+from sky_ext.agent import buckets, isolation, node, redirect
 from sky_ext.agent.wire import Refusal
 from tests.fakes.waiting import eventually
 
@@ -28,8 +32,13 @@ class Copies:
 
 
 @pytest.fixture
-def copies(tmp_path, monkeypatch):
-    home = tmp_path / "home"
+def home(request, tmp_path):
+    with tempfile.TemporaryDirectory(dir=getattr(request, "param", None) or tmp_path) as folder:
+        yield Path(folder)
+
+
+@pytest.fixture
+def copies(home, monkeypatch):
     for folder in (".sky_ext/memory", "sky_workdir/conf", "sky_workdir/node_modules", "data"):
         (home / folder).mkdir(parents=True)
     work = home / "sky_workdir"
@@ -47,6 +56,9 @@ def copies(tmp_path, monkeypatch):
     }
     for name, text in links.items():
         (work / name).symlink_to(text)
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.setattr(node, "HOME", str(home))
+    monkeypatch.setattr(redirect, "_HOOK", f"{home}/.sky_ext/editable")
     monkeypatch.setattr(node, "WORKDIR", str(work))
     monkeypatch.setattr(node, "LASTING", f"{home}/.sky_ext")
     monkeypatch.setattr(node, "MEMORY", f"{home}/.sky_ext/memory")
@@ -85,7 +97,6 @@ def contents(folder):
 def test_a_write_reaches_neither_the_original_nor_another_job(copies, write):
     before = contents(copies.original)
     writer, beside = copies.make("writer"), copies.make("beside")
-    reused = (writer / "untouched").stat()
 
     subprocess.run(["sh", "-ec", write], cwd=writer, env={"ORIGINAL": copies.original}, check=True)
     assert contents(writer) != before
@@ -93,7 +104,25 @@ def test_a_write_reaches_neither_the_original_nor_another_job(copies, write):
     later = copies.make("later")
 
     assert contents(copies.original) == contents(beside) == contents(later) == before
-    assert (later / "untouched").stat().st_ctime_ns == reused.st_ctime_ns
+
+
+def test_only_what_differs_is_copied_again(copies):
+    first = copies.make("first")
+    before = (first / "untouched").stat()
+    (first / "best.pt").write_text("trained")
+    copies.release(first)
+
+    assert (copies.make("second") / "untouched").stat().st_ctime_ns == before.st_ctime_ns
+
+
+@pytest.mark.parametrize("home", [None, "/dev/shm"], indirect=True)
+def test_a_write_through_a_memory_mapping_is_undone(copies):
+    first = copies.make("first")
+    with open(first / "best.pt", "r+b") as file, mmap.mmap(file.fileno(), 0) as weights:
+        weights[0] += 1
+    copies.release(first)
+
+    assert contents(copies.make("second")) == contents(copies.original)
 
 
 def test_a_sync_reaches_later_jobs_only(copies):
@@ -159,7 +188,7 @@ def test_calls_may_be_repeated_and_may_overlap(copies):
         found = list(trials.map(trial, range(12)))
 
     assert found == [("original", str(number)) for number in range(12)]
-    assert not os.listdir(copies.home / ".sky_ext/workdirs")
+    assert not list(copies.home.glob(".sky_ext/workdirs/job-*"))
 
 
 def test_a_python_environment_is_shared(copies):
@@ -185,4 +214,43 @@ def test_a_disk_without_room_is_named_and_leaves_no_part_of_a_copy(copies, monke
     with pytest.raises(Refusal, match=r"no room .* disk_size"):
         copies.make("first")
 
-    assert not os.listdir(copies.home / ".sky_ext/workdirs")
+    assert not list(copies.home.glob(".sky_ext/workdirs/first*"))
+
+
+def run_in(copy, script, **env):
+    env = redirect.variables(str(copy), {"HOME": node.HOME, "PYTHON": sys.executable, **env}, [])
+    command = ["sh", "-ec", redirect.text(str(copy), script)]
+    return subprocess.check_output(command, cwd=copy, env=env, text=True)
+
+
+def test_the_workdirs_own_path_leads_into_the_copy(copies):
+    copy, before = copies.make("job"), contents(copies.original)
+    script = f"""
+        cat ../data/set; echo s3://bucket/root/sky_workdir ~/sky_workdir2
+        touch ~/sky_workdir/a "$HOME"/sky_workdir/b "${{HOME}}/sky_workdir/c" '{copies.original}/d'
+        cd ~/sky_workdir; touch e "$OUT"
+    """
+
+    said = run_in(copy, script, OUT=f"{copies.original}/f")
+
+    assert said == f"outsides3://bucket/root/sky_workdir {copies.original}2\n"
+    assert contents(copy).keys() - before.keys() == set("abcdef")
+    assert contents(copies.original) == before
+
+
+@pytest.mark.parametrize("installed", ["sky_workdir", ".sky_ext/workdirs/gone"])
+def test_an_editable_install_imports_from_the_copy(copies, installed):
+    (copies.original / "pyproject.toml").touch()
+    (copies.original / "conf/model.py").touch()
+    environment = copies.original / ".venv"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", environment], check=True)
+    packages = next(environment.glob("lib/*/site-packages"))
+    (packages / "model.pth").write_text(f"{copies.home}/{installed}/conf\nimport __editable__m")
+    (packages / "__editable__m.py").write_text(f"MAPPING = {{'m': '{copies.home}/{installed}/m'}}")
+    (copies.home / "data/sitecustomize.py").write_text("print('the image has its own')")
+    code = "import model, __editable__m as m; print(model.__file__); print(m.MAPPING['m'])"
+
+    copy = copies.make("job")
+    said = run_in(copy, f'.venv/bin/python -c "{code}"', PYTHONPATH=f"{copies.home}/data")
+
+    assert said.splitlines() == ["the image has its own", f"{copy}/conf/model.py", f"{copy}/m"]
