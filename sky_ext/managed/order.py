@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 
 from sky_ext import names
 from sky_ext.errors import TaskError, UsageError
+from sky_ext.managed import conflicts, pipeline
 from sky_ext.task.managed import MAX_MACHINES
 from sky_ext.task.model import Task
 
@@ -57,8 +58,13 @@ def checked(order: Order) -> tuple[Order, list[str]]:
         if not (task.run or (task.setup and not order.pool)):
             raise TaskError("The task has nothing to run.", "Give it `run`, or a command.")
         _check_sweep(task, order.sweep, bool(order.pool))
+        if order.is_sweep and not order.pool:
+            conflicts.check_own_copy(task, task)
+            if order.num_jobs > 1:
+                conflicts.check_results(task, task)
         if task.service:
             warnings.append("`service` is ignored. `sky-ext serve up` makes a service.")
+    warnings += pipeline.check(tasks)
     if order.pool:
         task = tasks[0]
         mounts = task.file_mounts or task.buckets or task.volumes
@@ -88,6 +94,7 @@ def checked_pool(order: Order) -> tuple[Order, list[str]]:
         raise TaskError("A pool has no results.", "Declare them in the jobs that you send to it.")
     if task.limits.max_duration is not None:
         raise TaskError("A pool has no max_duration.", "Give it to the jobs, or use max_cost.")
+    conflicts.check_own_copy(Task(), task)
     if task.run:
         warnings.append("The pool's `run` is ignored: its workers run the jobs that you send.")
     return replace(order, tasks=(replace(task, run=None),)), warnings

@@ -7,10 +7,11 @@ import os
 from collections import Counter
 from dataclasses import replace
 
-from sky_ext.managed import changes
+from sky_ext.managed import changes, conflicts
 from sky_ext.offers import Offer, OfferRequest
 from sky_ext.state.book import Book
 from sky_ext.state.managed import Attempt, Batch, JobRecord, Machine
+from sky_ext.task import node_paths
 from sky_ext.task.model import Task
 
 AHEAD = 50  # trials in a head's own queue, which go on while the controller sleeps
@@ -31,6 +32,8 @@ def size(batch: Batch, task: Task, offer: Offer, request: OfferRequest) -> tuple
     if gpus and has:
         shares.append(gpus / has)
     share = min(1.0, max(shares, default=1.0)) if batch.shares_machines else 1.0
+    if not batch.in_pool and node_paths.outside_results(task):  # Its trials must take turns.
+        share = 1.0
     return min(gpus or (0 if shares else has), has), share
 
 
@@ -45,13 +48,20 @@ def take(book: Book, machine: Machine) -> None:
         return
     held, owner = book.jobs_on(machine.name), book.batch(machine.batch)
     room = 1 - sum(job.attempt.share for job in held if job.attempt)
-    ahead = _to_queue(book, machine, len(held)) if owner.kind == "sweep" else 0
+    # After a loss, nobody can tell whether a queued trial had started.
+    queues = owner.kind == "sweep" and not owner.stages[0].recovery.runs_once
+    ahead = _to_queue(book, machine, len(held)) if queues else 0
+    placed = [book.batch(job.batch).stages[job.stage].held.task for job in held if owner.pool]
     for job in changes.unplaced(book, machine.crew, 2 * AHEAD):
         batch, place = book.batch(job.batch), machine.placement
-        gpus, share = size(batch, batch.stages[job.stage].held.task, place.offer, place.request)
+        task = batch.stages[job.stage].held.task
+        if owner.pool and any(conflicts.collide(task, other) for other in placed):
+            continue  # It would wait in this head's queue, while another worker may be free.
+        gpus, share = size(batch, task, place.offer, place.request)
         if share > room + _ROUNDING and ahead <= 0:
             return
         room, ahead = room - share, ahead - 1
+        placed.append(task)
         book.put_job(replace(job, attempt=Attempt(machine.name, os.urandom(8).hex(), gpus, share)))
 
 

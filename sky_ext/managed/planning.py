@@ -10,13 +10,14 @@ from typing import Literal
 from sky_ext.cluster import volumes
 from sky_ext.config import Config
 from sky_ext.errors import UsageError
-from sky_ext.managed import limits, packing, renting, selecting
+from sky_ext.managed import changes, conflicts, limits, packing, pool_files, renting, selecting
 from sky_ext.managed.model import JobsPlan
 from sky_ext.managed.order import DEFAULT_PARALLEL, Order
 from sky_ext.planner import existing, notes, planning
 from sky_ext.planner.model import Plan
 from sky_ext.state import book as books
 from sky_ext.state.managed import Batch, Placement
+from sky_ext.task import node_paths
 from sky_ext.task.model import Limits, Recovery, Task
 
 
@@ -35,6 +36,7 @@ class Terms:
 class Proposal:
     plan: JobsPlan
     terms: tuple[Terms, ...]
+    pool_sources: pool_files.Sources | None = None  # of the pool that the jobs go to
 
 
 def propose(order: Order, config: Config) -> Proposal:
@@ -43,6 +45,8 @@ def propose(order: Order, config: Config) -> Proposal:
     plans, terms = zip(*(_of_task(order, task, config) for task in order.tasks), strict=True)
     each = packing.places(terms[0].share)
     machines = min(order.max_parallel or DEFAULT_PARALLEL, math.ceil(order.num_jobs / each))
+    if conflicts.meets_other_machines(order.tasks[0], terms[0].planned):
+        machines = 1
     size = order.tasks[0].pool
     warnings = [
         "These machines cannot stop themselves. If the controller pauses or is lost, they bill "
@@ -73,13 +77,14 @@ def _of_task(order: Order, task: Task, config: Config) -> tuple[Plan, Terms]:
     if not choices:
         return plan, terms
     first = choices[0]
-    if order.trial_gpus and order.trial_gpus > (
-        has := first.offer.gpu_count or first.request.gpu_count or 0
-    ):
+    has = first.offer.gpu_count or first.request.gpu_count or 0
+    if order.trial_gpus and order.trial_gpus > has:
         raise UsageError(
             f"A trial takes {order.trial_gpus:g} GPUs, and the machine has {has:g}.",
             "Ask for a larger machine with --gpus, or lower --trial-gpus.",
         )
+    if _asks_for_packing(order, has):
+        conflicts.check_packing(task)
     kind = Batch(order.name, "sweep" if order.is_sweep else "job", (), trial_gpus=order.trial_gpus)
     share = packing.size(kind, task, first.offer, first.request)[1]
     place = Placement(first.offer, first.request, first.hourly_cost)
@@ -90,8 +95,10 @@ def _into_pool(order: Order) -> Proposal:
     assert order.pool
     with books.reading() as book:
         pool = selecting.pool(book, order.pool)[-1]
+        others = {job.batch for job in changes.of_batch(book, pool)}
+        unfinished = [book.batch(each).stages[0].held.task for each in others]
     assert pool.pool
-    task, place = order.tasks[0], pool.stages[0].planned
+    task, place, held = order.tasks[0], pool.stages[0].planned, pool.stages[0].held
     if pool.pool.closing:
         raise UsageError(
             f"The pool {order.pool} is being deleted.", "Apply it again once it is gone."
@@ -100,11 +107,38 @@ def _into_pool(order: Order) -> Proposal:
         lines = "".join(f"\n  {each}" for each in found).replace("the cluster", "a worker")
         fix = "Ask for less, or launch it without --pool."
         raise UsageError(f"The job does not fit the pool {order.pool}:{lines}", fix)
+    _check_apart(order, pool, unfinished)
+    notices = tuple(conflicts.notices(task, held.task)) if order.num_jobs > 1 else ()
     warnings = ["The pool has a size of 0, so the job waits until you give it workers."]
-    plan = JobsPlan(
-        order.name, (), order.num_jobs, 0, warnings=(*warnings * (not pool.pool.size.most),)
-    )
-    return Proposal(plan, (Terms(task.limits),))
+    warnings *= not pool.pool.size.most
+    plan = JobsPlan(order.name, (), order.num_jobs, 0, notices=notices, warnings=(*warnings,))
+    return Proposal(plan, (Terms(task.limits),), pool_files.kept(held.handle))
+
+
+def _check_apart(order: Order, pool: Batch, unfinished: list[Task]) -> None:
+    """A result that workers share is refused only where another job would write it too."""
+    assert pool.pool
+    task, workers, place = order.tasks[0], pool.stages[0].held.task, pool.stages[0].planned
+    conflicts.check_own_copy(task, workers)
+    declared = [path for other in unfinished for path in other.results]
+    results = {
+        path: destination
+        for path, destination in task.results.items()
+        if order.num_jobs > 1 or any(node_paths.overlap(path, each) for each in declared)
+    }
+    contested = replace(task, results=results)
+    conflicts.check_results(contested, workers)
+    if pool.pool.size.most > 1 and (paths := conflicts.meets_other_machines(contested, place)):
+        raise UsageError(
+            f"The pool's workers are all on this computer, so its jobs would share {paths[0]}.",
+            "Write that result in the workdir, with a relative path.",
+        )
+    if _asks_for_packing(order, (place.offer.gpu_count or 0) if place else 0):
+        conflicts.check_packing(task)
+
+
+def _asks_for_packing(order: Order, gpus: float) -> bool:
+    return bool(order.trial_gpus and order.num_jobs > 1 and 2 * order.trial_gpus <= gpus)
 
 
 def _notices(order: Order, plans: tuple[Plan, ...]) -> Iterator[str]:
@@ -115,6 +149,10 @@ def _notices(order: Order, plans: tuple[Plan, ...]) -> Iterator[str]:
     for task, plan in zip(order.tasks, plans, strict=True):
         hours = (task.recovery or Recovery()).max_wait / 3600
         yield f"With no capacity, it waits up to {hours:.3g} h (job_recovery.max_wait)."
+        if task.recovery and task.recovery.runs_once:
+            yield "With job_recovery none, a job whose machine is lost fails and is not run again."
+        if order.num_jobs > 1:
+            yield from conflicts.notices(task, task)
         if not plan.choices:
             yield "With no offer now, the first one seen sets the ceiling. max_hourly_cost caps it."
         if task.limits.max_duration or task.limits.max_cost:

@@ -11,7 +11,7 @@ from sky_ext.cluster import prepare
 from sky_ext.cluster.rent.tally import Tally
 from sky_ext.cluster.unattended import holding
 from sky_ext.events import ManagedSubmitted, Notice, Report, Step
-from sky_ext.managed import desk
+from sky_ext.managed import desk, pipeline, pool_files
 from sky_ext.managed import order as orders
 from sky_ext.managed.model import JobsPlan
 from sky_ext.managed.order import Order
@@ -53,12 +53,16 @@ def _submit(
     if confirm and not confirm(proposal.plan):
         raise errors.Cancelled("Not confirmed, so nothing was submitted.")
     held, secrets = [], {}
+    sources = pool_files.read(order.tasks[0]) if is_pool else None
     with ExitStack() as undo:
         for task in order.tasks:
             kept, secrets_of_task = holding.hold(task, report)
             undo.callback(holding.release, kept)
             held.append(kept)
             secrets[kept.handle] = secrets_of_task
+        pipeline.leave_out_old_results(order.tasks, [each.task for each in held])
+        if sources:
+            pool_files.keep(sources, held[0].handle)
         tasks = handing.send_files(held, report) if rented else tuple(held)
         accept = handing.accept if rented else desk.accept
         with waiting.uninterruptible():
@@ -82,11 +86,13 @@ def _propose(
         report(Step("Finding offers"))
     rented = handing.takes(order)
     proposal = handing.propose(order) if rented else desk.propose(order)
+    if order.pool and proposal.pool_sources:
+        pool_files.mention_edits(order.pool, proposal.pool_sources, report)
     places = {name: path for task in order.tasks for name, path in holding.sources(task).items()}
     secrets = [_SECRETS_THERE if rented else holding.needs(places)] * bool(places)
     notices = (*proposal.plan.notices, *[_PAUSES] * (not rented), *secrets)
     shown = replace(proposal.plan, notices=notices, warnings=(*warnings, *proposal.plan.warnings))
-    return order, replace(proposal, plan=shown), rented
+    return order, replace(proposal, plan=shown, pool_sources=None), rented
 
 
 def _without_secrets(order: Order) -> Order:

@@ -1,0 +1,88 @@
+"""What keeps trials, or a pool's jobs, from being kept apart, as far as their tasks show."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from sky_ext.agent.redirect import ORIGINAL
+from sky_ext.errors import UsageError
+from sky_ext.state.managed import Placement
+from sky_ext.task import node_paths
+from sky_ext.task.model import Task
+from sky_ext.task.node_paths import WORKDIR
+
+
+def check_own_copy(job: Task, machine: Task) -> None:
+    """Refuse a job that would not stay in its own copy. `machine` brings the files and mounts."""
+    for path in node_paths.shared_mounts(machine):
+        if node_paths.full(path) == WORKDIR:
+            raise UsageError(
+                f"The workdir is mounted at {path}, and each job works in a copy of it, so "
+                "nothing that it wrote would be saved there.",
+                "Mount it at another path, such as /data.",
+            )
+    for path in node_paths.outside_results(job):
+        if node_paths.overlap(path, WORKDIR):
+            raise UsageError(
+                f"The result {path} takes in the workdir, of which each job has its own copy.",
+                "Name what the job writes, with a relative path for what is in the workdir.",
+            )
+    # The node leads the usual spellings in `run` itself into the copy, but changes no file.
+    scripts = {"`run`": ORIGINAL.sub("", job.run or "")}
+    scripts.update(node_paths.named_scripts(job.run or "", machine))
+    for name, text in scripts.items():
+        if any("sky_workdir" in word[0].split("/") for word in node_paths.words(text)):
+            raise UsageError(
+                f"{name} names sky_workdir, where jobs would share their files. Each job starts "
+                "in its own copy of that folder.",
+                "Use a relative path there, or pass it $PWD from `run`.",
+            )
+
+
+def check_results(job: Task, machine: Task) -> None:
+    """For one of several jobs: refuse results in a place that all machines share."""
+    for path in job.results:
+        for mount in node_paths.shared_mounts(machine):
+            if node_paths.overlap(path, mount):
+                raise UsageError(
+                    f"The result {path} overlaps the mount at {mount}, which all jobs share, so "
+                    "one job would be credited with another's files.",
+                    "Write results to a folder of the workdir outside the mount, and name that in "
+                    "`results`. Their destination may be a bucket.",
+                )
+
+
+def check_packing(job: Task) -> None:
+    """For trials of which the user asked for several on a machine."""
+    if outside := node_paths.outside_results(job):
+        raise UsageError(
+            f"Trials that share a machine would all write the result {outside[0]}, which is "
+            "outside the workdir.",
+            "Write it in the workdir, with a relative path, or leave out --trial-gpus.",
+        )
+
+
+def meets_other_machines(job: Task, place: Placement | None) -> list[str]:
+    """The results that jobs on other machines would write too, since `local` has only one disk."""
+    is_local = place and place.offer.cloud == "local"
+    return [path for path in job.results if is_local and path.startswith("/")]
+
+
+def collide(one: Task, other: Task) -> bool:
+    """Whether the two cannot run on one machine at the same time."""
+    others = node_paths.outside_results(other)
+    return any(node_paths.overlap(a, b) for a in node_paths.outside_results(one) for b in others)
+
+
+def notices(job: Task, machine: Task) -> Iterator[str]:
+    """For the plan of a sweep."""
+    if outside := node_paths.outside_results(job):
+        yield (
+            f"A machine runs one trial at a time, because the result {outside[0]} is outside the "
+            "workdir, where trials would mix their files."
+        )
+    if mounts := node_paths.shared_mounts(machine):
+        yield (
+            f"All trials share {', '.join(mounts)}. Name what a trial writes there after "
+            "$SKYPILOT_JOB_RANK or a swept variable."
+        )

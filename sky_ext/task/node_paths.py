@@ -1,0 +1,85 @@
+"""What a task's text tells of the paths that it uses on a node, before there is a node."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from sky_ext.task.model import Task
+
+WORKDIR = "~/sky_workdir"
+_HOME = re.compile(r"(~|\$HOME|\$\{HOME\}|/root|/home/[^/]+)(?=/|$)")
+_WORD = re.compile(r"[\w.~$/{}*?+@%-]+")
+_LARGEST_SCRIPT = 1 << 20
+
+
+def full(path: str) -> str:
+    """One spelling for each place: it starts with `~` in the home, and with `/` elsewhere."""
+    if home := _HOME.match(path):
+        path = f"~{path[home.end() :]}"
+    return posixpath.normpath(path if path.startswith(("/", "~")) else f"{WORKDIR}/{path}")
+
+
+def is_inside(path: str, folder: str) -> bool:
+    return f"{full(path)}/".startswith(f"{full(folder)}/")
+
+
+def is_pattern(path: str) -> bool:
+    return bool(set(path) & set("*?["))
+
+
+def overlap(one: str, other: str) -> bool:
+    """Whether two paths or patterns may cover the same file."""
+    for a, b in zip(full(one).split("/"), full(other).split("/"), strict=False):
+        if "**" in (a, b):
+            return True
+        if not _names_overlap(a, b):
+            return False
+    return True
+
+
+def _names_overlap(a: str, b: str) -> bool:
+    if not (is_pattern(a) and is_pattern(b)):
+        return a == b or fnmatchcase(a, b) or fnmatchcase(b, a)
+    (start, *_, end), (other_start, *_, other_end) = (re.split(r"[][*?]", each) for each in (a, b))
+    same_start = start.startswith(other_start) or other_start.startswith(start)
+    return same_start and (end.endswith(other_end) or other_end.endswith(end))
+
+
+def outside_results(task: Task) -> list[str]:
+    """The results that a job's own copy of the workdir does not keep from other jobs."""
+    return [path for path in task.results if not is_inside(path, WORKDIR)]
+
+
+def shared_mounts(task: Task) -> list[str]:
+    """Where what one job writes is seen by the jobs on other machines."""
+    return [*(each.path for each in task.buckets if each.mode != "COPY"), *task.volumes]
+
+
+def local_sources(task: Task) -> dict[str, Path]:
+    """The task's files on this computer, by their place on a node."""
+    workdir = {WORKDIR: task.workdir} if isinstance(task.workdir, Path) else {}
+    return {**workdir, **task.file_mounts}
+
+
+def words(text: str) -> Iterator[re.Match[str]]:
+    """All that may be a path in a script, outside its comments."""
+    return _WORD.finditer(re.sub(r"(?m)(^|\s)#.*", r"\1", text))
+
+
+def named_scripts(script: str, task: Task) -> dict[str, str]:
+    """The text of the task's small files that a script names, as `train.py` or `-m pkg.train`."""
+    modules = [f"{name.replace('.', '/')}.py" for name in re.findall(r"-m +([\w.]+)", script)]
+    found = {}
+    for name in {*(word[0] for word in words(script)), *modules}:
+        for place, source in local_sources(task).items():
+            if is_inside(name, place):
+                file = source / full(name)[len(full(place)) + 1 :]
+                with suppress(OSError, UnicodeError):  # Most words name no script.
+                    if file.is_file() and file.stat().st_size < _LARGEST_SCRIPT:
+                        found[name] = file.read_text(encoding="utf-8")
+    return dict(sorted(found.items()))
