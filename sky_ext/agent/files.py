@@ -17,14 +17,23 @@ from .wire import Link, Refusal
 
 _WRITES = (Action.WRITE, Action.WRITE_BESIDE)
 _prepared: dict[str, dict[str, Change]] = {}  # by root, so that the list crosses the network once
+_sources: dict[str, dict[str, list[str] | None] | None] = {}  # likewise
 
 
-def compare(destination: str, digest: str) -> dict[str, Any]:
-    """`files` is None if nothing needs sending; else the signatures of the synced files here."""
+def compare(destination: str, digest: str, copy_of: str | None = None) -> dict[str, Any]:
+    """`files` is None if nothing needs sending; else the signatures of the synced files here.
+
+    A destination that was made as a copy of another starts with what is known of that one.
+    """
     manifest = Manifest(node.resolve(destination))
+    if copy_of and not manifest.files:
+        original = Manifest(node.resolve(copy_of))
+        manifest.files, manifest.sources = original.files, original.sources
+        manifest.save()
     present = _present(manifest)
     same = manifest.digest == digest and len(present) == len(manifest.files)
-    return {"rank": node.settings().get("rank"), "files": None if same else present}
+    files, sources = (None, None) if same else (present, manifest.sources)
+    return {"rank": node.settings().get("rank"), "files": files, "sources": sources}
 
 
 def preview(destination: str, changed: dict[str, list[Any]], removed: list[str]) -> bool | None:
@@ -43,7 +52,12 @@ def preview(destination: str, changed: dict[str, list[Any]], removed: list[str])
 
 
 def prepare(
-    destination: str, is_folder: bool, changed: dict[str, list[Any]], removed: list[str]
+    destination: str,
+    is_folder: bool,
+    changed: dict[str, list[Any]],
+    removed: list[str],
+    sources: dict[str, list[str] | None] | None,
+    in_the_way: list[str],
 ) -> dict[str, Any]:
     """Delete what is to go, and return the offsets of the blocks that are needed, by file."""
     activity.hold()
@@ -53,6 +67,10 @@ def prepare(
     with node.locked("sync"), _explained(root), environment.kept():
         manifest = Manifest(root)
         deleted = _delete(manifest, removed)
+        for name in in_the_way:  # another local folder's, which must not be deleted
+            _move_aside(blocks.join(root, name))
+            del manifest.files[name]
+        _sources[root] = sources
         for name, change in changes.items():
             if _decide(manifest, name, change) in _WRITES:
                 _make_way(blocks.join(root, name), change)
@@ -108,13 +126,15 @@ def commit(destination: str, partials: str, digest: str | None) -> dict[str, Any
     done: dict[str, Any] = {"changed": False, "kept": [], "beside": [], "unsent": []}
     with node.locked("sync"), _explained(root):
         manifest = Manifest(root)
-        manifest.digest = None
+        manifest.digest, manifest.sources = None, _sources.pop(root) or manifest.sources
         try:
             with environment.kept():
                 changes = _prepared.pop(root).items()
+                earlier = set(manifest.files)
                 written = [
                     name for name, to in changes if _apply(manifest, name, to, partials, done)
                 ]
+            done["replaced"] = [name for name in written if name in earlier]
             for name in written:
                 if blocks.join(root, name) in dotfiles.EDITED:  # our own lines are no job's work
                     manifest.restamp(name)
@@ -230,9 +250,7 @@ def _apply(
             return False
         action = _decide(manifest, name, change)  # reading a large file took time
         if action is Action.WRITE_BESIDE:
-            beside = next(each for each in blocks.names_beside(path) if not os.path.lexists(each))
-            os.rename(path, beside)
-            done["beside"].append([name, os.path.basename(beside)])
+            done["beside"].append([name, _move_aside(path)])
         if action in _WRITES:
             blocks.move(partial, path)
     if action is Action.KEEP:
@@ -243,6 +261,13 @@ def _apply(
     done["changed"] |= (new_mode or action in _WRITES) and not is_gits(name)
     manifest.record(name, change, action)
     return action in _WRITES
+
+
+def _move_aside(path: str) -> str:
+    """Returns its new name."""
+    beside = next(each for each in blocks.names_beside(path) if not os.path.lexists(each))
+    os.rename(path, beside)
+    return os.path.basename(beside)
 
 
 def _complete(partial: str, change: Change) -> bool:

@@ -49,6 +49,8 @@ class Manifest:
         stored = node.load(self._path) or {"version": _VERSION, "digest": None, "files": {}}
         self.digest: str | None = stored["digest"]  # of the listing, if all of it was synced
         self.files: dict[str, list[Any]] = stored["files"]  # each has the fields of an Entry
+        # The launcher's record of the local folders that the files came from.
+        self.sources: dict[str, list[str] | None] | None = stored.get("sources")
         if stored.get("version", 1) > _VERSION:
             raise Refusal(f"A newer sky-ext has synced {root}.", "Upgrade sky-ext.")
         if "version" not in stored:
@@ -56,7 +58,8 @@ class Manifest:
 
     def save(self) -> None:
         os.makedirs(_FOLDER, exist_ok=True)
-        node.save(self._path, {"version": _VERSION, "digest": self.digest, "files": self.files})
+        stored = {"version": _VERSION, "digest": self.digest, "files": self.files}
+        node.save(self._path, {**stored, "sources": self.sources})
 
     def entry(self, name: str) -> Entry | None:
         return Entry(*self.files[name]) if name in self.files else None
@@ -87,8 +90,9 @@ class Manifest:
             return Action.NONE
         if change.downloaded or (not (entry and entry.ours) and _is_newer_work(path, change)):
             return Action.KEEP
-        # Any `git status` rewrites git's index, which is a cache.
-        return Action.WRITE if f"/{name}".endswith("/.git/index") else Action.WRITE_BESIDE
+        # Any `git status` rewrites git's index, which is a cache. An old config may hold a token.
+        is_disposable = is_gits(name) and name.endswith(("/index", "/config"))
+        return Action.WRITE if is_disposable and "/refs/" not in name else Action.WRITE_BESIDE
 
     def record(self, name: str, change: Change, action: Action) -> None:
         """Once the action has been taken."""

@@ -137,12 +137,13 @@ def read_tasks(
     entrypoint: Sequence[str], options: Options, pipeline: bool = True, is_file: bool = False
 ) -> tuple[str | None, list[Task]]:
     """A pipeline's name, if it has one, and the tasks."""
-    from sky_ext.task import reader, variables
+    from sky_ext.task import reader, secret_files, variables
 
     given = {name: options[name] for name in _OVERRIDES if options.get(name) not in (None, ())}
     given.update(name=options.get("task_name"), config=_settings(options.get("task_config", ())))
     given["results"] = dict(map(_result, options.get("results", ())))
     notices = []
+    secret_files.remember(options.get("secret_file", ()))
     for kind in ("env", "secret"):
         pairs, files = options.get(kind, ()), options.get(f"{kind}_file", ())
         given[f"{kind}s"], more = variables.from_flags(f"--{kind}", pairs, files)
@@ -157,10 +158,13 @@ def read_tasks(
     files = [*options.get("secret_file", ()), *options.get("env_file", ())]
     sources = tuple(Path(file).expanduser().absolute() for file in files)
     tasks = [replace(task, limits=_limits(task, options)) for task in tasks]
-    return name, [
+    tasks = [
         replace(task, sources=(*sources, *task.sources), notices=(*task.notices, *notices))
         for task in tasks
     ]
+    for task in tasks:
+        secret_files.remember_those_of(task)
+    return name, tasks
 
 
 def read_limits(options: Options) -> Limits:
@@ -182,10 +186,11 @@ def read_limits(options: Options) -> Limits:
 
 def read_secrets(options: Options) -> dict[str, str]:
     """The values of all four variable flags: for `start`, each can supply a secret."""
-    from sky_ext.task import variables
+    from sky_ext.task import secret_files, variables
     from sky_ext.task.problems import Report
     from sky_ext.task.tree import from_python
 
+    secret_files.remember((*options.get("secret_file", ()), *options.get("env_file", ())))
     found: dict[str, str] = {}
     for kind in ("env", "secret"):
         pairs, files = options.get(kind, ()), options.get(f"{kind}_file", ())

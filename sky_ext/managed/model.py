@@ -9,6 +9,7 @@ from typing import Protocol
 from sky_ext.planner.model import Plan
 from sky_ext.state.jobs import JobCause
 from sky_ext.state.managed import JobStatus, Remark
+from sky_ext.task import sensitive
 
 Ids = tuple[int, ...]
 Names = tuple[str, ...]
@@ -43,6 +44,10 @@ class ManagedJob:
     cluster: str | None = None  # where it runs, or last ran
     infra: str | None = None
     remarks: tuple[Remark, ...] = ()  # about its results and machines
+
+    def __post_init__(self) -> None:
+        """Mask the values that look like secrets, also in copies that were stored unmasked."""
+        object.__setattr__(self, "values", sensitive.masked(self.values))
 
 
 @dataclass(frozen=True)

@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import errno
 import os
+import re
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sky_ext import home
 from sky_ext.agent import blocks, signatures
+from sky_ext.agent.manifest import is_gits
 from sky_ext.errors import TaskError
+from sky_ext.remote import git_copy, repository
+from sky_ext.remote.git_copy import GitFolder
 from sky_ext.remote.repository import Repository
+from sky_ext.task import secret_files
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
@@ -21,12 +27,29 @@ if TYPE_CHECKING:
 
 SNAPSHOTS = "snapshots"  # in the home. They hold only what git's rules have let through.
 _DEEPEST = 500  # many tools, and Python's own, fail on trees not much deeper
+_ENV_FILES = (
+    r"\.env([-._].*|rc(\..*)?)?|.+\.env(\.\w+)?|\.(flaskenv|netrc|npmrc|pypirc|secrets?)"
+    r"|\.?(secrets?|credentials)\.(json|ya?ml|toml|ini|txt|sh)"
+)
+_KEYS = r".+\.(pem|key)|id_(rsa|ecdsa|ed25519)"
+_EXAMPLE = r"(?i)example|sample|template"
+_SPECIAL = re.compile(rf"\.git(modules|-credentials)?|\.lfsconfig|{_ENV_FILES}|{_KEYS}")
 
 
 @dataclass
 class Listing:
+    source: Path
     files: dict[str, str]  # signatures by relative name, parents first, with "." for the source
+    elsewhere: dict[str, str] = field(default_factory=dict)  # paths of files that are not in it
     left_out_by_git: list[str] = field(default_factory=list)
+    secret: list[str] = field(default_factory=list)  # left out, although no ignore file lists them
+    committed: list[str] = field(default_factory=list)  # secret files that git's history holds
+
+    def path(self, name: str) -> str:
+        """Return where the content of this name is."""
+        if name == blocks.ROOT:
+            return os.path.realpath(self.source)
+        return self.elsewhere.get(name) or f"{self.source}/{name}"
 
 
 @dataclass(frozen=True)
@@ -36,18 +59,16 @@ class _Folder:
     repository: Repository | None = None
     git_rules: Rules = ()  # where git itself cannot be asked
     sky_rules: Rules = ()
-
-    def inner(self, name: str) -> _Folder:
-        if name == f"{self.prefix}.git":
-            return _Folder(f"{name}/", heeds_git=False, sky_rules=self.sky_rules)
-        return replace(self, prefix=f"{name}/")
+    git: GitFolder | None = None  # if it is the top of one of git's own folders
+    roots: tuple[str, ...] = ()  # where its files are, if they are outside the source
 
 
 def read(source: Path) -> Listing:
+    """List what is sent of a file or a folder. A file that is named is sent, whatever it holds."""
     try:
-        found = Listing({blocks.ROOT: signatures.of(source.stat())})
+        found = Listing(source, {blocks.ROOT: signatures.of(source.stat())})
         if source.is_dir():
-            _walk(source.resolve(), found)
+            _Walk(source.resolve(), found).run()
     except OSError as error:
         path, hint = str(error.filename), "Mend the path or its permissions"
         if error.errno == errno.ENAMETOOLONG:
@@ -57,76 +78,193 @@ def read(source: Path) -> Listing:
     return found
 
 
-def _walk(source: Path, found: Listing) -> None:
-    """A level at a time, so that git is asked about a whole level at once."""
-    level = [_top(source)]
-    for _ in range(_DEEPEST):
-        scans = [_scan(source, folder) for folder in level]
-        unlisted: dict[Repository, list[str]] = {}
-        for folder, files in scans:
-            if git := folder.repository:
-                names = files.keys() - git.listed - {f"{folder.prefix}.git"}
-                unlisted.setdefault(git, []).extend(names)
-        ignored = {name for git, names in unlisted.items() if names for name in git.ignored(names)}
-        found.left_out_by_git += sorted(ignored)
-        level = []
-        for folder, files in scans:
-            for name in files.keys() & ignored:
-                del files[name]
-            found.files.update(files)
-            level += [folder.inner(name) for name in files if signatures.is_folder(files[name])]
-        if not level:
+class _Walk:
+    def __init__(self, source: Path, found: Listing) -> None:
+        self.source, self.found = source, found
+        snapshots = (home.path() / SNAPSHOTS).resolve()
+        self.in_snapshot = snapshots in source.parents
+        # A whole snapshot, as the rented controller gets it, also has the files that were named.
+        self.known = None if source.parent == snapshots else secret_files.Known()
+        self.secret: set[str] = set()
+        self.suspects: dict[str, list[str]] = {}  # by prefix: secret if git ignores them
+        self.replaced: dict[str, GitFolder] = {}  # by name: `.git` files that become folders
+
+    def run(self) -> None:
+        self._walk()
+        found = self.found
+        for prefix, names in self.suspects.items():
+            if names := [name for name in names if prefix + name in found.files]:
+                self.secret.update(prefix + name for name in self._git_ignores(prefix, names))
+        found.secret = sorted(self.secret & found.files.keys())
+        for name in found.secret:
+            del found.files[name]
+        known = (Path(path) for path in (self.known.paths if self.known else ()))
+        inside = {str(p.relative_to(self.source)) for p in known if p.is_relative_to(self.source)}
+        for name in sorted((self.secret | inside) - found.files.keys()):
+            self._withhold_history(name)
+
+    def _walk(self) -> None:
+        """A level at a time, so that git is asked about a whole level at once."""
+        found = self.found
+        level = [_Folder("", heeds_git=False) if self.in_snapshot else _top(self.source)]
+        for _ in range(_DEEPEST):
+            scans = [self._scan(folder) for folder in level]
+            unlisted: dict[Repository, list[str]] = {}
+            for folder, files in scans:
+                if git := folder.repository:
+                    names = files.keys() - git.listed - {f"{folder.prefix}.git"}
+                    unlisted.setdefault(git, []).extend(names)
+            ignored = {n for git, names in unlisted.items() if names for n in git.ignored(names)}
+            found.left_out_by_git += sorted(ignored - self.secret)
+            level = []
+            for folder, files in scans:
+                for name in files.keys() & ignored:
+                    del files[name]
+                found.files.update(files)
+                inner = (name for name in files if signatures.is_folder(files[name]))
+                level += [self._inner(folder, name) for name in inner if name not in self.secret]
+            if not level:
+                return
+        top = self.source / level[0].prefix.partition("/")[0]
+        raise TaskError(
+            f"{top} has folders over {_DEEPEST} levels deep.",
+            "Remove them, or list that folder in .skyignore.",
+        )
+
+    def _inner(self, folder: _Folder, name: str) -> _Folder:
+        if (base := name.removeprefix(folder.prefix)) == ".git":
+            git = self.replaced.get(name) or GitFolder((f"{self.source}/{name}/",))
+            roots = git.roots if git.is_moved else ()
+            return _Folder(f"{name}/", False, sky_rules=folder.sky_rules, git=git, roots=roots)
+        roots = tuple(f"{root}/{base}" for root in folder.roots)
+        return replace(folder, prefix=f"{name}/", git=None, roots=roots)
+
+    def _scan(self, folder: _Folder) -> tuple[_Folder, dict[str, str]]:
+        """The folder with its own rules, and the signatures of what our own rules let through."""
+        path, files = f"{self.source}/{folder.prefix}", dict[str, str]()
+        if folder.prefix.endswith("/lfs/logs/") and is_gits(folder.prefix):  # they quote URLs
+            return folder, files
+        entries = _entries(folder.roots or (path,), folder.git)
+        if not (folder.git or folder.roots) and git_copy.is_git_folder(entries.keys()):
+            folder = replace(folder, git=GitFolder((path,), is_bare=not is_gits(path)))
+            entries = _entries((path,), folder.git)
+        folder = _with_own_rules(folder, path, entries)
+        for base in sorted(entries):
+            name, entry = folder.prefix + base, entries[base]
+            if (folder.sky_rules or folder.git_rules) and _is_listed(folder, name, entry):
+                continue
+            try:
+                status = entry.stat(follow_symlinks=False)
+            except FileNotFoundError:
+                continue
+            if self.known and self.known.includes(entry.path, status):
+                self.secret.add(name)
+            if folder.roots or folder.git or _SPECIAL.fullmatch(base):
+                status = self._look_closer(folder, name, entry, status)
+            signature = signatures.of(status)
+            if signature[0] != "?" and not base.startswith(blocks.PARTIAL):
+                files[name] = signature
+        return folder, files
+
+    def _look_closer(
+        self, folder: _Folder, name: str, entry: os.DirEntry[str], status: os.stat_result
+    ) -> os.stat_result:
+        """Deal with a file that may hold credentials. Returns the status of what is sent for it."""
+        base, path = entry.name, entry.path
+        if entry.is_dir(follow_symlinks=False):
+            return status
+        if base == ".git":
+            if isinstance(target := git_copy.pointed_to(path, self.source), str):
+                path = target
+            else:
+                self.replaced[name] = target
+                return os.stat(target.roots[0])
+        elif folder.git and base in ("config", "config.worktree"):
+            work_tree = os.path.dirname(f"{self.source}/{folder.prefix}".rstrip("/"))
+            named = git_copy.named_files(path, work_tree)
+            self.secret.update(os.path.relpath(each, self.source) for each in named)
+            path = folder.git.config(path)
+        elif base in (".gitmodules", ".lfsconfig") and not entry.is_symlink():
+            path = git_copy.with_plain_urls(path)
+        elif base == ".git-credentials":
+            self.secret.add(name)
+        elif self._is_suspect(folder, name, entry):
+            self.suspects.setdefault(folder.prefix, []).append(base)
+        if path == entry.path and not folder.roots:
+            return status
+        self.found.elsewhere[name] = path
+        return os.lstat(path)
+
+    def _is_suspect(self, folder: _Folder, name: str, entry: os.DirEntry[str]) -> bool:
+        """Tell whether it is of a kind that git's rules keep private, where those are not used."""
+        if folder.repository or self.in_snapshot or is_gits(name) or entry.is_symlink():
+            return False
+        if _verdict(name, folder.sky_rules) is False or re.search(_EXAMPLE, entry.name):
+            return False
+        if re.fullmatch(_KEYS, entry.name) and entry.is_file():
+            with open(entry.path, "rb") as file:
+                return b"PRIVATE KEY-----" in file.read(1 << 16)
+        return bool(re.fullmatch(_ENV_FILES, entry.name))
+
+    def _git_ignores(self, prefix: str, names: list[str]) -> list[str]:
+        folder = self.source / prefix
+        if (ignored := repository.ignores(folder, names)) is not None:
+            return ignored
+        above = [folder, *folder.parents]
+        depth = _depth_of_root(above)
+        rules = _rules_from(above[: prefix.count("/") + 1 if depth is None else depth + 1], 0)
+        return [name for name in names if _verdict(name, rules)]
+
+    def _withhold_history(self, name: str) -> None:
+        """Leave out git's objects if one of them is a copy of this secret file."""
+        path, found = self.source / name, self.found
+        places = (f"{parent}/.git/objects".removeprefix("./") for parent in Path(name).parents)
+        if not (objects := next((each for each in places if each in found.files), None)):
             return
-    raise TaskError(
-        f"{source / level[0].prefix.partition('/')[0]} has folders over {_DEEPEST} levels deep.",
-        "Remove them, or list that folder in .skyignore.",
-    )
+        if path.is_file() and path.stat().st_size and repository.has_stored(path):
+            found.committed.append(name)
+            for each in [each for each in found.files if each.startswith(f"{objects}/")]:
+                del found.files[each]
+
+
+def _entries(roots: tuple[str, ...], git: GitFolder | None) -> dict[str, os.DirEntry[str]]:
+    entries: dict[str, os.DirEntry[str]] = {}
+    for root in reversed(roots):
+        with suppress(FileNotFoundError), os.scandir(root) as scan:
+            entries.update({e.name: e for e in scan if not git or git.sends(e.name, root)})
+    return entries
+
+
+def _is_listed(folder: _Folder, name: str, entry: os.DirEntry[str]) -> bool:
+    tested = f"{name}/" if entry.is_dir(follow_symlinks=False) else name
+    by_git = entry.name != ".git" and _verdict(tested, folder.git_rules)
+    return bool(by_git or _verdict(tested, folder.sky_rules))
 
 
 def _top(source: Path) -> _Folder:
-    if (source / ".skyignore").exists() or (home.path() / SNAPSHOTS).resolve() in source.parents:
+    if (source / ".skyignore").exists():
         return _Folder("", heeds_git=False)
     above = [source, *source.parents]
-    depth = next((at for at, path in enumerate(above) if os.path.lexists(path / ".git")), 0)
-    if not depth:
+    if not (depth := _depth_of_root(above)):
         return _Folder("", heeds_git=True)
     # Whoever names a folder that git ignores as a whole, such as data/, wants what is in it.
-    if repository := Repository.at(source, ""):
-        return _Folder("", True, None if repository.ignores_all() else repository)
+    if found := Repository.at(source, ""):
+        return _Folder("", True, None if found.ignores_all() else found)
+    rules = _rules_from(above[: depth + 1], 1)
+    return _Folder("", True, git_rules=() if _verdict("any-name", rules) else rules)
+
+
+def _depth_of_root(above: list[Path]) -> int | None:
+    return next((at for at, path in enumerate(above) if os.path.lexists(path / ".git")), None)
+
+
+def _rules_from(above: list[Path], first: int) -> Rules:
+    """Read git's rules for names in `above[0]`, from `above[first]` up to the last folder."""
+    files = [(folder, ".gitignore") for folder in above[first:]]
     rules: Rules = ()
-    for folder, file in [
-        *((folder, ".gitignore") for folder in above[1 : depth + 1]),
-        (above[depth], ".git/info/exclude"),
-    ]:
-        rules += _rules(folder / file, "", f"{source.relative_to(folder)}/")
-    return _Folder("", True, git_rules=() if _ignored("any-name", rules) else rules)
-
-
-def _scan(source: Path, folder: _Folder) -> tuple[_Folder, dict[str, str]]:
-    """The folder with its own rules, and the signatures of what our own rules let through."""
-    path, files = f"{source}/{folder.prefix}", {}
-    try:
-        with os.scandir(path) as scan:
-            entries = {entry.name: entry for entry in scan}
-    except FileNotFoundError:
-        return folder, {}
-    folder, our_home = _with_own_rules(folder, path, entries), home.path()
-    if our_home.name in entries and _is_same(our_home, entries[our_home.name]):
-        del entries[our_home.name]  # it holds every cluster's keys
-    for base in sorted(entries):
-        name, entry = folder.prefix + base, entries[base]
-        tested = f"{name}/" if entry.is_dir(follow_symlinks=False) else name
-        if folder.sky_rules and _ignored(tested, folder.sky_rules):
-            continue
-        if folder.git_rules and base != ".git" and _ignored(tested, folder.git_rules):
-            continue
-        try:
-            signature = signatures.of(entry.stat(follow_symlinks=False))
-        except FileNotFoundError:
-            continue
-        if signature[0] != "?" and not base.startswith(blocks.PARTIAL):
-            files[name] = signature
-    return folder, files
+    for folder, file in [*files, (above[-1], ".git/info/exclude")]:
+        rules += _rules(folder / file, "", f"{above[0].relative_to(folder)}/".removeprefix("./"))
+    return rules
 
 
 def _with_own_rules(folder: _Folder, path: str, entries: dict[str, os.DirEntry[str]]) -> _Folder:
@@ -145,10 +283,6 @@ def _with_own_rules(folder: _Folder, path: str, entries: dict[str, os.DirEntry[s
             rules = _rules(Path(path, ".gitignore"), prefix)
             folder = replace(folder, git_rules=rules + folder.git_rules)
     return folder
-
-
-def _is_same(path: Path, entry: os.DirEntry[str]) -> bool:
-    return entry.is_dir(follow_symlinks=False) and path.exists() and path.samefile(entry)
 
 
 def _lines(path: Path) -> list[str]:
@@ -178,8 +312,9 @@ def _rules(path: Path, inside: str, above: str = "") -> Rules:
     return ((inside, above, GitIgnoreSpec.from_lines(filter(is_valid, lines))),)
 
 
-def _ignored(name: str, rules: Rules) -> bool:
+def _verdict(name: str, rules: Rules) -> bool | None:
+    """Return whether the rules ignore the name, or None if none of them matches it."""
     for inside, above, spec in rules:
         if (verdict := spec.check_file(above + name[len(inside) :]).include) is not None:
             return verdict
-    return False
+    return None

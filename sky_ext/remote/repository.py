@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import subprocess
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -53,12 +54,30 @@ class Repository:
         return spared and bool(self.ignored([f"{self.prefix}any-name"]))
 
 
+def ignores(folder: Path, names: list[str]) -> list[str] | None:
+    """Return those of the folder's files that git ignores, or None if git cannot tell."""
+    with suppress(OSError):
+        paths = "".join(f"./{name}\0" for name in names)
+        if (done := _git(folder, "check-ignore", "-z", "--stdin", paths=paths)).returncode <= 1:
+            return [path.removeprefix("./") for path in _names(done)]
+    return None
+
+
+def has_stored(file: Path) -> bool:
+    """Tell whether the repository around a file has its present content, committed or staged."""
+    with suppress(OSError):
+        blob = _git(file.parent, "hash-object", "--no-filters", "--", file.name).stdout.strip()
+        return not _git(file.parent, "cat-file", "-e", blob.decode()).returncode
+    return False
+
+
 def _git(folder: Path, *arguments: str, paths: str = "") -> subprocess.CompletedProcess[bytes]:
     variables = {name: value for name, value in os.environ.items() if name not in _REDIRECTING}
     return subprocess.run(
         ["git", "-c", "core.fsmonitor=", *arguments],
         cwd=folder,
-        env={**variables, "GIT_FLUSH": "0"},
+        # A partial clone would ask its remote for a missing object, if any protocol were allowed.
+        env={**variables, "GIT_FLUSH": "0", "GIT_ALLOW_PROTOCOL": "none"},
         input=os.fsencode(paths),
         capture_output=True,
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,14 @@ from sky_ext.agent.blocks import ROOT, Block
 from sky_ext.agent.manifest import Change, is_gits, partial_name
 from sky_ext.errors import TaskError
 from sky_ext.events import Notice, Report, Step
-from sky_ext.remote import lanes, listing
+from sky_ext.remote import lanes, listing, sources
 from sky_ext.remote.connection import Agent
 from sky_ext.remote.downloads import download as download
 from sky_ext.remote.landing import some
+from sky_ext.remote.listing import Listing
 from sky_ext.remote.receipts import Receipts
+from sky_ext.remote.sources import Sources, Stored
+from sky_ext.task import secret_files
 
 _ROUNDS = 3  # a file that is rewritten while it is being sent gets another try
 _SLOW_TO_READ = 1 << 30
@@ -27,20 +30,29 @@ _SLOW_TO_READ = 1 << 30
 
 @dataclass(frozen=True)
 class Upload:
-    source: Path
+    listing: Listing
     destination: str
-    files: dict[str, str]  # signatures by relative name
-    left_out_by_git: Sequence[str] = ()
+    previous: Path | None = None  # the last source of this destination, as this computer recalls it
+    copy_of: str | None = None  # the folder on the node that the destination is a fresh copy of
 
     @classmethod
-    def of(cls, source: Path, destination: str) -> Upload:
+    def of(cls, source: Path, destination: str, previous: Path | None = None) -> Upload:
         found = listing.read(source)
         if destination.endswith("/") and not signatures.is_folder(found.files[ROOT]):
             destination += source.name
-        return cls(source, destination, found.files, found.left_out_by_git)
+        return cls(found, destination, previous)
+
+    @property
+    def source(self) -> Path:
+        return self.listing.source
+
+    @property
+    def files(self) -> dict[str, str]:
+        """Signatures by relative name."""
+        return self.listing.files
 
     def path(self, name: str) -> str:
-        return os.path.realpath(self.source) if name == ROOT else f"{self.source}/{name}"
+        return self.listing.path(name)
 
 
 @dataclass
@@ -50,6 +62,12 @@ class _Node:
     is_behind: bool
     changed: list[str] = field(default_factory=list)
     removed: list[str] = field(default_factory=list)
+    sources: Stored | None = None  # for it to store
+    # After a sync from another folder: its names that ours take, its folders where we have a file,
+    # and how many of its other names there are.
+    foreign: set[str] = field(default_factory=set)
+    in_the_way: list[str] = field(default_factory=list)
+    stay: int = 0
     partials: str = ""  # the folder where its blocks gather
     wanted: set[str] = field(default_factory=set)  # the files that it will write
     needed: list[Block] = field(default_factory=list)  # the blocks of them that it lacks
@@ -62,8 +80,18 @@ def would_change(agent: Agent, upload: Upload) -> bool:
     """
     node = _compare(agent, upload, _digest(upload))
     names = [name for name in node.changed if not is_gits(name)]
+    return _preview(agent, upload, names, [name for name in node.removed if not is_gits(name)])
+
+
+def would_replace_others(agent: Agent, upload: Upload) -> bool:
+    """Whether a sync would replace a file that came from another folder. Sends no content."""
+    node = _compare(agent, upload, _digest(upload))
+    names = [name for name in node.changed if name in node.foreign]
+    return bool(node.in_the_way) or _preview(agent, upload, names, [])
+
+
+def _preview(agent: Agent, upload: Upload, names: list[str], removed: list[str]) -> bool:
     where = {"destination": upload.destination}
-    removed = [name for name in node.removed if not is_gits(name)]
     if not (names or removed):
         return False
     unread = {name: Change(upload.files[name]) for name in names}
@@ -80,12 +108,13 @@ def sync(agents: Sequence[Agent], upload: Upload, report: Report) -> bool:
     """
     progress = lanes.Progress(f"Syncing {upload.source.name or upload.source}", report)
     changed, unsent = False, []
+    mention_secrets(upload.listing, report)
     for attempt in range(_ROUNDS):
         outcomes = _round(agents, upload, progress, report, through_head=attempt == 0)
         changed = changed or any(outcome["changed"] for outcome in outcomes)
         if not (unsent := sorted({name for outcome in outcomes for name in outcome["unsent"]})):
             break
-        upload = Upload.of(upload.source, upload.destination)
+        upload = replace(upload, listing=listing.read(upload.source))
     if changed or progress.total:
         progress.finish()
     if changed:
@@ -124,27 +153,48 @@ def _round(
         where = {"destination": upload.destination, "partials": node.partials, "digest": whole}
         outcome: dict[str, Any] = node.agent.call("commit", None, **where)
         _tell(outcome, upload, node.agent.label, report)
+        if node is nodes[0]:
+            _mention_switch(node, outcome["replaced"], upload, report)
         return {**outcome, "changed": outcome["changed"] or any(deleted)}
 
     return parallel.map_all(commit, nodes)
 
 
 def _digest(upload: Upload) -> str:
-    return blocks.key(*upload.files, *upload.files.values())
+    """It covers the secret files, since another folder's copy of one has to be removed."""
+    secret = secret_files.Known().paths
+    return blocks.key(upload.path(ROOT), *secret, *upload.files, *upload.files.values())
 
 
 def _compare(agent: Agent, upload: Upload, digest: str) -> _Node:
-    answer = agent.call("compare", destination=upload.destination, digest=digest)
-    ours, theirs = upload.files, answer["files"]
+    answer = agent.call(
+        "compare", destination=upload.destination, digest=digest, copy_of=upload.copy_of
+    )
+    ours, theirs, folder = upload.files, answer["files"], upload.path(ROOT)
     if theirs is None:
         return _Node(agent, answer["rank"], False)
-    changed = [name for name, signature in ours.items() if theirs.get(name) != signature]
-    removed = [
-        name
-        for name, old in theirs.items()
-        if name not in ours or signatures.is_folder(ours[name]) != signatures.is_folder(old)
-    ]
-    return _Node(agent, answer["rank"], True, changed, removed)
+    previous = os.path.realpath(upload.previous) if upload.previous else None
+    stored = answer["sources"] or sources.guessed(folder, previous, ours, theirs)
+    found = Sources.of(folder, stored, theirs)
+    node = _Node(agent, answer["rank"], True, sources=found.after(ours))
+    # Two folders' files can have one signature and different contents.
+    shared = (found.foreign() | {ROOT}) & ours.keys() & theirs.keys()
+    unsure = shared if found.is_switch else set()
+    node.changed = [name for name in ours if theirs.get(name) != ours[name] or name in unsure]
+    spared = found.spared(ours, secret_files.Known()) if found.others else set()
+    holding = {name.rpartition("/")[0] or ROOT for name in spared}
+    for name, old in theirs.items():
+        if name in ours and signatures.is_folder(ours[name]) == signatures.is_folder(old):
+            continue
+        if name in ours and name in holding:
+            node.in_the_way.append(name)
+        elif name not in spared:
+            node.removed.append(name)
+    if found.is_switch:
+        node.foreign = {name for name in shared if not signatures.is_folder(ours[name])} - {ROOT}
+        node.foreign.update(shared & {*node.removed})
+        node.stay = len([name for name in spared if not is_gits(name)])
+    return node
 
 
 def _describe(upload: Upload, names: Iterable[str]) -> dict[str, Change]:
@@ -176,6 +226,8 @@ def _prepare(node: _Node, upload: Upload, changes: dict[str, Change]) -> bool:
         is_folder=signatures.is_folder(upload.files[ROOT]),
         changed=changed,
         removed=node.removed,
+        sources=node.sources,
+        in_the_way=node.in_the_way,
     )
     node.partials, node.wanted = answer["partials"], set(answer["needed"])
     # Our own list leads, so that a node cannot ask for a file that was not offered.
@@ -257,9 +309,30 @@ def _tell(outcome: dict[str, Any], upload: Upload, label: str, report: Report) -
         )
 
 
+def _mention_switch(node: _Node, replaced: list[str], upload: Upload, report: Report) -> None:
+    names = [name for name in replaced if name in node.foreign and not is_gits(name)]
+    if node.stay or names:
+        text = f"{upload.destination} also has files from another folder, and none is deleted."
+        text += f" Those of {upload.source} have taken the place of {some(names)}." * bool(names)
+        moved = f" The folder {_named(upload, node.in_the_way)} now ends in .from-node."
+        report(Notice(text + moved * bool(node.in_the_way), warning=bool(names)))
+
+
+def mention_secrets(found: Listing, report: Report) -> None:
+    if found.secret:
+        text = f"Left out of {found.source}, to keep secrets off the nodes: {some(found.secret)}."
+        report(Notice(f"{text} To send such a file, name it in file_mounts."))
+    if found.committed:
+        text = (
+            f"Git's history is left out of {found.source} too, since it holds the secrets in "
+            f"{some(found.committed)}. On the nodes, git can only name the commit."
+        )
+        report(Notice(text, warning=True))
+
+
 def _mention_left_out(upload: Upload, report: Report) -> None:
     """In a mount, what the repository around it ignores may be the very data that was meant."""
-    names = [name for name in upload.left_out_by_git if not name.endswith("__pycache__")]
+    names = [name for name in upload.listing.left_out_by_git if not name.endswith("__pycache__")]
     if names and upload.destination != "~/sky_workdir" and ".git" not in upload.files:
         report(
             Notice(

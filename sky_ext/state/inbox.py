@@ -17,6 +17,9 @@ DESCRIPTOR = 4  # in the controller
 _SEND_SECONDS = 30
 
 received: dict[str, Mapping[str, str]] = {}
+# The values that later commands' variables have replaced. One of them may be an awaited secret.
+replaced: dict[str, tuple[str, ...]] = {}
+_MOST_REPLACED = 16
 
 
 def make() -> Path:
@@ -46,8 +49,15 @@ def receive() -> None:
         for line in pipe:
             with suppress(ValueError):
                 message = json.loads(line)
+                _keep_replaced(message["environment"])
                 os.environ.update(message["environment"], SKY_EXT_HOME=str(home.path()))
                 received.update(message["secrets"])
+
+
+def _keep_replaced(environment: Mapping[str, str]) -> None:
+    for name, value in environment.items():
+        if (old := os.environ.get(name, value)) != value:
+            replaced[name] = tuple(dict.fromkeys([old, *replaced.get(name, ())]))[:_MOST_REPLACED]
 
 
 def _path() -> Path:

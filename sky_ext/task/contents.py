@@ -169,6 +169,7 @@ def _read(root: Node, flags: Fields, report: Report, review: Review | None = Non
         review(fields, report)
     else:
         variables.require_values()
+    variables.mention_exposed()
     report.raise_problems()
     given = {**fields, **flags}
     return {

@@ -40,6 +40,8 @@ class HeldTask:
     handle: str  # names the snapshot, and the secrets in the controller's memory
     # By secret: the file that had its value. With None, a variable of its name must supply it.
     sources: Mapping[str, Path | None] = field(default_factory=dict)
+    # By secret: what recognises its value, salted with the handle. Version 0.1 stored none.
+    fingerprints: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def task(self) -> Task:

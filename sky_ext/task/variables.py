@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from sky_ext.errors import UsageError
-from sky_ext.task import values
+from sky_ext.task import sensitive, values
 from sky_ext.task.forms import Either, Fields, ListOf, MapOf, Scalar, Section, refused
 from sky_ext.task.parts import RegistryLogin
 from sky_ext.task.problems import Report, quoted
@@ -84,6 +85,10 @@ class Variables:
                     f"Pass --{kind} {name}=VALUE, or --{kind} {name} to copy it from your shell.",
                 )
 
+    def mention_exposed(self) -> None:
+        if names := sensitive.names_in(self.known(secret=False)):
+            self._report.notice(self._lines[names[0]], sensitive.advice(names))
+
     def registry_login(self) -> RegistryLogin | None:
         server, username, password = (self._values.get(name) for name in LOGIN)
         if server and username and password:
@@ -141,6 +146,18 @@ def from_flags(
         found.update(_assignment(name, value if equals else None, 0, report))
     report.raise_problems()
     return found, notices
+
+
+def written_in(path: Path) -> dict[str, str]:
+    """Return the values that an env file itself holds, in the lines that can be read."""
+    import io
+
+    from dotenv.parser import parse_stream
+
+    with suppress(UsageError):
+        lines = parse_stream(io.StringIO(read_text(path, Report(str(path)))))
+        return {line.key: line.value for line in lines if line.key and line.value is not None}
+    return {}
 
 
 def _env_file(path: Path, report: Report) -> dict[str, str]:

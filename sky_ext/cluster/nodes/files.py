@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import os
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from sky_ext import parallel
 from sky_ext.cluster.nodes.fleet import Fleet
-from sky_ext.config import Config
-from sky_ext.events import Report, Step
+from sky_ext.config import Config, reader
+from sky_ext.events import Notice, Report, Step
 from sky_ext.remote import transfer
+from sky_ext.remote.listing import Listing
 from sky_ext.state import rentals
+from sky_ext.state.records import Rental
+from sky_ext.task import secret_files
 from sky_ext.task.model import GitSource, Task
 
 WORKDIR = "~/sky_workdir"
@@ -38,11 +43,56 @@ class Sent(NamedTuple):
     changed_workdir: bool
 
 
-def uploads(task: Task) -> list[transfer.Upload]:
+def uploads(task: Task, rental: Rental | None = None) -> list[transfer.Upload]:
     """Reads the local folders, so a path that cannot be read fails before anything is rented."""
+    remember_secrets(task)
     pairs = {WORKDIR: task.workdir} if isinstance(task.workdir, Path) else {}
     pairs.update(task.file_mounts)
-    return [transfer.Upload.of(source, destination) for destination, source in pairs.items()]
+    previous = {WORKDIR: rental.workdir} if rental else {}
+    previous.update(rental.preparation.task.file_mounts if rental and rental.preparation else {})
+    found = (transfer.Upload.of(path, to, previous.get(to)) for to, path in pairs.items())
+    return [replace(each, listing=less_those_named(each.listing, task)) for each in found]
+
+
+def remember_secrets(task: Task) -> None:
+    """Record the files with the task's secrets, and those that a cloud's settings log in with."""
+    secret_files.remember_those_of(task)
+    config = reader.load(lenient=True)
+    for cloud, settings in (*config.clouds.items(), *task.cloud_settings.items()):
+        paths = {key: os.path.expanduser(str(value)) for key, value in settings.items()}
+        if any(map(os.path.isfile, paths.values())):  # Loading a cloud takes time.
+            from sky_ext.provision import registry
+
+            if cloud in registry.installed():
+                keys = registry.load(cloud, config).capabilities.credential_settings
+                secret_files.remember(paths[key] for key in keys if key in paths)
+
+
+def less_those_named(found: Listing, task: Task) -> Listing:
+    """Return the listing without mention of the secret files that `file_mounts` sends anyway."""
+    named = {os.path.realpath(path) for path in task.file_mounts.values()}
+    return replace(
+        found, secret=[n for n in found.secret if os.path.realpath(found.path(n)) not in named]
+    )
+
+
+def would_disturb(nodes: Fleet, task: Task) -> bool:
+    """Tell whether the task's workdir would replace another folder's files under a job."""
+    last = nodes.rental.workdir
+    if not isinstance(task.workdir, Path) or (last and last.resolve() == task.workdir.resolve()):
+        return False
+    if all(job.get("workdir") for job in nodes.head.call("unfinished")):
+        return False
+    (upload,) = uploads(replace(task, file_mounts={}), nodes.rental)
+    return transfer.would_replace_others(nodes.head, upload)
+
+
+def send_apart(nodes: Fleet, task: Task, report: Report, copy: str) -> None:
+    """Send the task's workdir into a job's own copy of the shared one."""
+    text = f"{task.workdir} would replace files under another job, so this job gets its own copy."
+    report(Notice(text))
+    (upload,) = uploads(replace(task, file_mounts={}), nodes.rental)
+    transfer.sync(nodes.agents, replace(upload, destination=copy, copy_of=WORKDIR), report)
 
 
 def send(nodes: Fleet, task: Task, config: Config, report: Report) -> Sent:
@@ -55,7 +105,7 @@ def send(nodes: Fleet, task: Task, config: Config, report: Report) -> Sent:
         said = parallel.map_all(lambda agent: agent.run("git", _CLONE, env, timeout), nodes.agents)
         before, commit = said[0].split()[-2:]
         changed = before != commit
-    for upload in uploads(task):
+    for upload in uploads(task, nodes.rental):
         moved = transfer.sync(nodes.agents, upload, report)
         changed = changed or (moved and upload.destination == WORKDIR)
     if task.workdir:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from sky_ext import hosted, waiting
@@ -11,12 +12,13 @@ from sky_ext.cluster.unattended import snapshot
 from sky_ext.errors import SkyExtError
 from sky_ext.events import Report
 from sky_ext.state import inbox
-from sky_ext.task import secrets
+from sky_ext.task import secret_files, secrets
 from sky_ext.task.model import Task
 from sky_ext.task.parts import NOTIFY_SECRET
 from sky_ext.task.stored import HeldTask, StoredTask
 
 _ARRIVAL_SECONDS = 3  # a command sends the secrets just after it has stored the work
+_ALIAS = "SKY_EXT_SECRET_"  # before a secret's name, for a shell whose own variable must stay
 
 
 class SecretsMissing(SkyExtError):
@@ -27,7 +29,8 @@ def hold(task: Task, report: Report) -> tuple[HeldTask, dict[str, str]]:
     """What to store, and the secrets to pass to `controller.entrust` under its handle."""
     handle = os.urandom(8).hex()
     stored = StoredTask.of(snapshot.take(task, handle, report))
-    return HeldTask(stored, handle, sources(task)), secrets.of(task)
+    values = secrets.of(task)
+    return vouched(HeldTask(stored, handle, sources(task)), values), values
 
 
 def release(held: HeldTask) -> None:
@@ -52,7 +55,10 @@ def needs(places: Mapping[str, Path | None]) -> str:
         f"{name} from {path}" if path else f"{name} from the variable of that name"
         for name, path in places.items()
     )
-    return f"Secrets are not stored. After a restart, the controller takes {', '.join(found)}."
+    return (
+        f"Secrets are not stored. After a restart, the controller takes {', '.join(found)}. It "
+        "accepts only the values that are submitted now."
+    )
 
 
 def restore(held: HeldTask) -> Task:
@@ -60,24 +66,65 @@ def restore(held: HeldTask) -> Task:
     for _ in waiting.poll(_ARRIVAL_SECONDS, 0.02, 0.2):
         if held.handle in inbox.received or not held.sources:
             return secrets.put_back(held.stored, inbox.received.get(held.handle, {}))
+    if not hosted.is_here():  # A snapshot by version 0.1 may have copies of these files.
+        for name, path in held.sources.items():
+            secret_files.remember([path] if path else [], [name])
     inbox.received[held.handle] = found = find_secrets(held, {})
     return secrets.put_back(held.stored, found)
 
 
 def find_secrets(held: HeldTask, given: Mapping[str, str]) -> dict[str, str]:
-    """Each from `given`, else from the file that it came from, else from the environment.
+    """Take each secret from `given`, or else find the very value that the task was submitted with.
 
-    A rented controller has neither those files nor those variables, and its own keys are no job's.
+    A rented controller has neither the user's files nor their variables, and its own keys are no
+    job's. It takes only what the user's computer has found and sent.
     """
+    if hosted.is_here():
+        known = {**hosted.secrets(held.handle), **given}
+    else:
+        known = {**_recognised(held), **given}
+    found = {name: known[name] for name in held.sources if name in known}
+    if missing := [name for name in held.sources if name not in (*found, NOTIFY_SECRET)]:
+        raise _missing(held, missing)
+    return found
+
+
+def vouched(held: HeldTask, values: Mapping[str, str]) -> HeldTask:
+    """Return the task with these values as the only ones that it takes from now on."""
+    marks = {name: secrets.fingerprint(held.handle, name, value) for name, value in values.items()}
+    return replace(held, fingerprints={**held.fingerprints, **marks})
+
+
+def _recognised(held: HeldTask) -> dict[str, str]:
+    files = {path: secrets.in_file(path) for path in set(held.sources.values()) if path}
     found: dict[str, str] = {}
     for name, path in held.sources.items():
-        places: list[Mapping[str, str]] = [given, secrets.in_file(path) if path else {}, os.environ]
-        for place in [given, hosted.secrets(held.handle)] if hosted.is_here() else places:
-            if name in place:
-                found.setdefault(name, place[name])
-    if missing := [name for name in held.sources if name not in (*found, NOTIFY_SECRET)]:
-        raise SecretsMissing(
-            f"The controller was restarted, and lacks the secret {', '.join(missing)}.",
-            f"Export {missing[0]} in your shell, and run this command again.",
-        )
+        mark = held.fingerprints.get(name)
+        # Without a fingerprint, nothing tells a job's narrow key from the account's own.
+        is_doubtful = not mark and name in secrets.ACCOUNT_VARIABLES
+        candidates = [files[path].get(name)] if path else []
+        for variable in [_ALIAS + name] if is_doubtful else [_ALIAS + name, name]:
+            candidates += [os.environ.get(variable), *inbox.replaced.get(variable, ())]
+        for value in candidates:
+            if value is not None and mark in (None, secrets.fingerprint(held.handle, name, value)):
+                found[name] = value
+                break
     return found
+
+
+def _missing(held: HeldTask, names: list[str]) -> SecretsMissing:
+    name, path = names[0], held.sources[names[0]]
+    cause = f"The controller was restarted, and lacks the secret {', '.join(names)}."
+    is_set = name in os.environ and not hosted.is_here()
+    if path and not hosted.is_here():
+        cause += f" {path} no longer has its value."
+    if is_set:
+        verb = "is not" if name in held.fingerprints else "may not be"
+        cause += f" The {name} in your shell {verb} the one that was submitted."
+    # Under its usual name, a job's key would also become the one that the controller rents with.
+    variable = _ALIAS + name if is_set or name in secrets.ACCOUNT_VARIABLES else name
+    return SecretsMissing(
+        cause,
+        f"Export the submitted value as {variable}, and run this command again. For a new value, "
+        f"submit the work again with --secret {name}.",
+    )

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from sky_ext import home
 from sky_ext.agent import signatures
-from sky_ext.agent.blocks import ROOT
+from sky_ext.cluster.nodes import files
 from sky_ext.errors import TaskError
 from sky_ext.events import Report, Step
-from sky_ext.remote import listing
+from sky_ext.remote import listing, transfer
 from sky_ext.task.model import Task
 
 _NOTICEABLE_BYTES = 100 << 20
@@ -22,10 +22,11 @@ def take(task: Task, handle: str, report: Report) -> Task:
     """The task, with each local path replaced by its copy. Only what a sync sends is copied."""
     workdir = [task.workdir] if isinstance(task.workdir, Path) else []
     uploads = [path for bucket in task.buckets for path in bucket.uploads]
-    listed = {
-        path: listing.read(path).files for path in (*workdir, *task.file_mounts.values(), *uploads)
-    }
-    size = sum(signatures.size(each) for files in listed.values() for each in files.values())
+    files.remember_secrets(task)
+    listed = {path: listing.read(path) for path in (*workdir, *task.file_mounts.values(), *uploads)}
+    size = sum(signatures.size(each) for found in listed.values() for each in found.files.values())
+    for found in listed.values():
+        transfer.mention_secrets(files.less_those_named(found, task), report)
     _check_room(size)
     if size > _NOTICEABLE_BYTES:
         report(Step(f"Copying {size / 1e9:.1f} GB of files, so that later edits change nothing"))
@@ -34,8 +35,8 @@ def take(task: Task, handle: str, report: Report) -> Task:
         for number, path in enumerate(listed)
     }
     try:
-        for path, files in listed.items():
-            _copy(path, files, copies[path])
+        for path, found in listed.items():
+            _copy(found, copies[path])
     except BaseException as error:
         remove(handle)
         if isinstance(error, OSError):
@@ -70,10 +71,10 @@ def _check_room(size: int) -> None:
         )
 
 
-def _copy(source: Path, files: dict[str, str], target: Path) -> None:
+def _copy(found: listing.Listing, target: Path) -> None:
     target.parent.mkdir(parents=True)
-    for name, signature in files.items():
+    for name, signature in found.files.items():
         if signatures.is_folder(signature):  # writable, so that the copy can be removed
             os.mkdir(target / name, signatures.mode(signature) | 0o700)
         else:
-            shutil.copy2(source / name, target / name, follow_symlinks=name == ROOT)
+            shutil.copy2(found.path(name), target / name, follow_symlinks=False)
