@@ -47,15 +47,31 @@ def recovery(name: str, losses: int = 3) -> None:
     print(f"Recovery on {name}: {median(seconds):.1f} s, worst {worst:.1f} s; {verdict(worst, 15)}")
 
 
-def gap(trials: int = 30) -> None:
+def seconds_between(trials: int, setup: str, run: str) -> float:
+    """The median time from one trial's output to the next one's, on one machine."""
     with bench() as rig:
         task = rig.laptop.cwd / "trial.yaml"
-        task.write_text("{workdir: ., setup: 'true', run: 'date +%s.%N'}")
+        task.write_text(json.dumps({"workdir": ".", "setup": setup, "run": f"{run}; date +%s.%N"}))
         rig.run("jobs", "launch", *POD, "--num-jobs", trials, "--max-parallel", 1, task)
         logs = (rig.laptop.state / f"logs/jobs/{job + 1}.log" for job in range(trials))
         times = sorted(float(log.read_text().split()[-1]) for log in logs)
-    middle = median(later - earlier for earlier, later in pairwise(times))
+    return median(later - earlier for earlier, later in pairwise(times))
+
+
+def gap() -> None:
+    middle = seconds_between(30, "true", "true")
     print(f"From one trial's output to the next: {middle:.2f} s; {verdict(middle, 0.3)}")
+
+
+def workdir() -> None:
+    """The workdir has 2 GB of shards, 5,000 small files, and weights that each trial rewrites."""
+    setup = """
+        head -c 2000M /dev/zero | split -b 100M - shard-; head -c 9M /dev/urandom >best.pt
+        mkdir src; seq 5000 | split -l 1 -a 3 - src/
+    """
+    for what, read in (("", "true"), (", all opened", "head -c 1 shard-* >/dev/null")):
+        middle = seconds_between(10, setup, f"{read}; echo trained 1<>best.pt")
+        print(f"Between trials with a 2 GB workdir{what}: {middle:.2f} s; {verdict(middle, 1)}")
 
 
 def trials(count: int) -> None:
@@ -106,7 +122,7 @@ def growth() -> None:
 
 if __name__ == "__main__":
     parts: dict[str, Callable[[], None]] = {
-        each.__name__: each for each in (recoveries, gap, growth, crowd)
+        each.__name__: each for each in (recoveries, gap, workdir, growth, crowd)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)

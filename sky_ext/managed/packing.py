@@ -52,7 +52,10 @@ def take(book: Book, machine: Machine) -> None:
     queues = owner.kind == "sweep" and not owner.stages[0].recovery.runs_once
     ahead = _to_queue(book, machine, len(held)) if queues else 0
     placed = [book.batch(job.batch).stages[job.stage].held.task for job in held if owner.pool]
+    replaced_by = _next_version(book, owner)
     for job in changes.unplaced(book, machine.crew, 2 * AHEAD):
+        if job.batch > replaced_by:  # It was sent to the pool's new files, which this worker lacks.
+            continue
         batch, place = book.batch(job.batch), machine.placement
         task = batch.stages[job.stage].held.task
         if owner.pool and any(conflicts.collide(task, other) for other in placed):
@@ -75,6 +78,13 @@ def surplus(book: Book, machine: Machine, held: list[JobRecord]) -> list[JobReco
     waiting, hunger, _, slots = _siblings(book, machine)
     count = min(hunger - waiting, len(held) - slots)
     return queued[-count:] if count > 0 else []
+
+
+def _next_version(book: Book, batch: Batch) -> float:
+    """The id of the pool's version that followed this one. Ids tell the order of submission."""
+    if not (batch.pool and batch.pool.superseded):
+        return math.inf
+    return book.batches("kind = 'pool' AND name = ? AND id > ?", batch.name, batch.id)[0].id
 
 
 def _to_queue(book: Book, machine: Machine, held: int) -> int:

@@ -95,10 +95,14 @@ def _staff_pool(book: Book, batch: Batch, now: float) -> bool:
     scaled = autoscaling.scaled(pool, waiting, now)
     if pool.failure:
         _shrink(book, [each for each in machines if not each.placement], 0, loads, now)
-        if not book.machines("live AND crew = ?", batch.crew()):
+        if not _machines(book, batch):
+            # An earlier version's workers take only the jobs that were sent before this one.
+            has_old = book.machines("live AND crew = ?", batch.crew())
+            unplaced = changes.unplaced(book, batch.crew())
+            stranded = [job for job in unplaced if job.batch > batch.id or not has_old]
             reason = f"the pool has no worker: {pool.failure}"
             failed = Outcome(JobStatus.FAILED_SETUP, 1, None, reason)
-            changes.call_off(book, changes.unplaced(book, batch.crew()), failed, now)
+            changes.call_off(book, stranded, failed, now)
     else:
         _resize(book, batch, 0, scaled.target, loads, now)
     dormant = not (loads or _machines(book, batch)) and bool(pool.failure or not scaled.target)
