@@ -6,6 +6,7 @@ Each name is imported at its first use, so that a command loads only what it nee
 from __future__ import annotations
 
 import importlib
+import types
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -195,4 +196,10 @@ if not TYPE_CHECKING:  # or type checkers would accept any name
             return importlib.import_module(f"sky_ext.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'sky_ext' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"sky_ext.{_HOMES[name]}"), name)
+        found = getattr(importlib.import_module(f"sky_ext.{_HOMES[name]}"), name)
+        if isinstance(found, types.FunctionType):
+            from sky_ext.signatures import checked
+
+            found = checked(found)
+            found.__module__ = __name__  # where pickle finds it
+        return globals().setdefault(name, found)

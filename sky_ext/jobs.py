@@ -1,28 +1,30 @@
 """Managed jobs, pipelines, sweeps and pools. docs/python.md describes this API.
 
-A job is given by its id. A name stands for all jobs of the latest submission under it.
+A job is given by its id. A name stands for all jobs of the latest submission under it. A list
+stands for the jobs in it, and an empty one for none.
 """
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sky_ext import waiting
 from sky_ext.errors import UsageError
 from sky_ext.events import Output, Report, ignore
 from sky_ext.managed import desk, following
 from sky_ext.managed.model import Desk, JobsPlan, ManagedJob, PoolStatus, Sweep, Worker
+from sky_ext.managed.order import Order
 from sky_ext.managed.selecting import JobNotFound
 from sky_ext.rented.manner import reporting
+from sky_ext.signatures import checked
 from sky_ext.state import rented
 from sky_ext.state.managed import JobStatus
+from sky_ext.task import usage
 from sky_ext.task.model import Task
-
-if TYPE_CHECKING:
-    from sky_ext.managed.order import Order
 
 __all__ = [
     "JobNotFound",
@@ -51,8 +53,10 @@ __all__ = [
 ]
 
 Confirm = Callable[[JobsPlan], bool]
+Chosen = int | str | Sequence[int | str]
 
 
+@checked
 def read_pipeline(path: str | os.PathLike[str], **overrides: Any) -> tuple[str | None, list[Task]]:
     """The name and tasks of a file with several YAML documents. Overrides reach every task."""
     from sky_ext.task import reader
@@ -60,6 +64,7 @@ def read_pipeline(path: str | os.PathLike[str], **overrides: Any) -> tuple[str |
     return reader.read_pipeline(Path(path), overrides)
 
 
+@checked
 def launch(
     task: Task | Sequence[Task],
     name: str | None = None,
@@ -79,6 +84,7 @@ def launch(
     return queue(*ids) if detach else logs(*ids, report=report)
 
 
+@checked
 def plan(
     task: Task | Sequence[Task], name: str | None = None, *, report: Report = ignore, **options: Any
 ) -> JobsPlan:
@@ -92,46 +98,55 @@ def plan(
     return submitting.plan(_order(task, name, **options), report)
 
 
-def queue(*jobs: int | str, newest: int | None = None) -> list[ManagedJob]:
+@checked
+def queue(*jobs: Chosen, newest: int | None = None) -> list[ManagedJob]:
     """These jobs or all, oldest first. `newest` leaves out older ones, unless under way or next."""
-    return _desk().jobs(*_split(jobs), newest)
+    if newest is not None and newest < 1:
+        raise UsageError(f"`newest` cannot be {newest}.", "Give 1 or more, or leave it out.")
+    ids, names = _split(jobs)
+    return _desk().jobs(ids, names, newest) if ids or names or not jobs else []
 
 
+@checked
 def sweeps(jobs: Sequence[ManagedJob]) -> list[Sweep]:
     """The sweeps that these jobs are trials of."""
     ids = tuple({job.sweep for job in jobs if job.sweep})
     return _desk().sweeps(ids) if ids else []
 
 
+@checked
 def logs(
-    *jobs: int | str, follow: bool = True, tail: int = 0, report: Report = ignore
+    *jobs: Chosen, follow: bool = True, tail: int = 0, report: Report = ignore
 ) -> list[ManagedJob]:
     """Report the logs of these jobs, or the latest one's, over all attempts."""
-    ids = _ids(jobs)
-    following.follow(_desk().news, ids, report, tail, wait=follow)
-    return queue(*ids)
+    if ids := _ids(jobs):
+        following.follow(_desk().news, ids, report, tail, wait=follow)
+    return queue(ids)
 
 
-def wait(*jobs: int | str, report: Report = ignore) -> list[ManagedJob]:
+@checked
+def wait(*jobs: Chosen, report: Report = ignore) -> list[ManagedJob]:
     """Return once these jobs, or the latest one, have ended."""
-    ids = _ids(jobs)
-    following.follow(_desk().news, ids, report, logs=False)
-    return queue(*ids)
+    if ids := _ids(jobs):
+        following.follow(_desk().news, ids, report, logs=False)
+    return queue(ids)
 
 
-def cancel(*jobs: int | str, pool: str | None = None, everything: bool = False) -> list[int]:
+@checked
+def cancel(*jobs: Chosen, pool: str | None = None, everything: bool = False) -> list[int]:
     """Returns the ids of those that had not ended. Each is CANCELLED once it runs nowhere."""
     if bool(jobs) + bool(pool) + everything != 1:
         raise UsageError("Give either jobs, a pool or all.", "`sky-ext jobs queue` lists the jobs.")
-    return _desk().cancel(*_split(jobs), pool)
+    return _desk().cancel_all() if everything else _desk().cancel(*_split(jobs), pool)
 
 
-def rerun(*jobs: int | str, secrets: Mapping[str, str] | None = None) -> list[ManagedJob]:
+@checked
+def rerun(*jobs: Chosen, secrets: Mapping[str, str] | None = None) -> list[ManagedJob]:
     """Run those again that ended without succeeding, with the files and terms that they had."""
-    ids = _desk().rerun(*_split(jobs), secrets or {})
-    return queue(*ids) if ids else []
+    return queue(_desk().rerun(*_split(jobs), secrets or {}))
 
 
+@checked
 def pool_apply(
     task: Task,
     name: str,
@@ -142,22 +157,24 @@ def pool_apply(
     report: Report = ignore,
 ) -> PoolStatus:
     """Create or update a pool, from a task with `pool`. Its workers come up in the background."""
-    from sky_ext.managed import order, submitting
+    from sky_ext.managed import submitting
 
-    wanted = order.Order(name, (task,), accept_unenforced=accept_unenforced, blue_green=blue_green)
-    submitting.submit(wanted, confirm, report, is_pool=True)
+    wanted = Order(name, (task,), accept_unenforced=accept_unenforced, blue_green=blue_green)
+    submitting.submit(_reviewed(wanted, "pool"), confirm, report, is_pool=True)
     return pool_status(name)[0]
 
 
+@checked
 def pool_plan(
     task: Task, name: str, *, accept_unenforced: bool = False, report: Report = ignore
 ) -> JobsPlan:
-    from sky_ext.managed import order, submitting
+    from sky_ext.managed import submitting
 
-    wanted = order.Order(name, (task,), accept_unenforced=accept_unenforced)
-    return submitting.plan(wanted, report, is_pool=True)
+    wanted = Order(name, (task,), accept_unenforced=accept_unenforced)
+    return submitting.plan(_reviewed(wanted, "pool"), report, is_pool=True)
 
 
+@checked
 def pool_resize(name: str, workers: int) -> PoolStatus:
     """Give a pool a fixed size."""
     from sky_ext.task.managed import MAX_MACHINES
@@ -168,11 +185,14 @@ def pool_resize(name: str, workers: int) -> PoolStatus:
     return pool_status(name)[0]
 
 
-def pool_status(*patterns: str) -> list[PoolStatus]:
+@checked
+def pool_status(*patterns: str | Sequence[str]) -> list[PoolStatus]:
     """The pools that these names or wildcards select, or all."""
-    return _desk().pools(patterns)
+    _, names = _split(patterns)
+    return _desk().pools(names) if names or not patterns else []
 
 
+@checked
 def pool_logs(
     name: str,
     worker: int | None = None,
@@ -193,6 +213,7 @@ def pool_logs(
         waiting.sleep(0 if text else 0.2)
 
 
+@checked
 def pool_down(name: str, timeout: float = 300) -> bool:
     """Cancel its jobs and delete its workers. Returns whether they are confirmed gone in time."""
     _desk().close_pool(name)
@@ -209,35 +230,47 @@ def _desk() -> Desk:
     return routing
 
 
+@checked
 def _order(
     task: Task | Sequence[Task],
     name: str | None,
     *,
     num_jobs: int = 1,
-    sweep: Mapping[str, Sequence[object]] | None = None,
+    sweep: Mapping[str, Sequence[object] | str] | None = None,
     max_parallel: int | None = None,
     trial_gpus: float | None = None,
     pool: str | None = None,
     accept_unenforced: bool = False,
 ) -> Order:
-    from sky_ext.managed.order import Order
-
     tasks = (task,) if isinstance(task, Task) else tuple(task)
     grid = {
         key: (values,) if isinstance(values, str) else tuple(map(str, values))
         for key, values in (sweep or {}).items()
     }
     name = name or next((each.name for each in tasks if each.name), None) or "job"
-    return Order(name, tasks, num_jobs, grid, max_parallel, trial_gpus, pool, accept_unenforced)
+    order = Order(name, tasks, num_jobs, grid, max_parallel, trial_gpus, pool, accept_unenforced)
+    return _reviewed(order, "pool job" if pool else "sweep" if order.is_sweep else "job")
 
 
-def _split(jobs: Sequence[int | str]) -> tuple[tuple[int, ...], tuple[str, ...]]:
+def _reviewed(order: Order, use: usage.Use) -> Order:
+    """Refuse what this use cannot obey, and add notices of what it leaves unused to the tasks."""
+    lone = ["Ignored here: --max-parallel. Only a sweep has several machines at once."]
+    more = lone if use == "job" and order.max_parallel else []
+    tasks = (
+        replace(task, notices=(*task.notices, *usage.review(task, use, order.sweep), *more))
+        for task in order.tasks
+    )
+    return replace(order, tasks=tuple(tasks))
+
+
+def _split(chosen: Sequence[Chosen]) -> tuple[tuple[int, ...], tuple[str, ...]]:
+    jobs = [each for some in chosen for each in ([some] if isinstance(some, int | str) else some)]
     ids = tuple(each for each in jobs if isinstance(each, int))
     return ids, tuple(each for each in jobs if isinstance(each, str))
 
 
-def _ids(jobs: Sequence[int | str]) -> list[int]:
+def _ids(jobs: Sequence[Chosen]) -> list[int]:
     found = queue(*jobs) if jobs else queue(newest=1)[-1:]
-    if not found:
+    if not (found or jobs):
         raise JobNotFound("There are no managed jobs.", "`sky-ext jobs launch` starts one.")
     return [job.id for job in found]

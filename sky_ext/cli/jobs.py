@@ -23,7 +23,9 @@ _ROWS = 50
 _CANCEL_SECONDS = 120
 
 _selection = click.argument("chosen", metavar="[ID|NAME]...", nargs=-1, callback=ids_or_names)
-_name = click.option("-n", "--name", metavar="NAME", help="The job or sweep of this name.")
+_name = click.option(
+    "-n", "--name", "names", multiple=True, metavar="NAME", help="The job or sweep of this name."
+)
 _detach = click.option("-d", "--detach-run", "detach", is_flag=True, help="Return once submitted.")
 
 
@@ -84,6 +86,8 @@ def launch(entrypoint: tuple[str, ...], yes: bool, detach: bool, **options: Any)
     given = [key for key in ("strategy", "keep_failed", "max_wait") if options[key] is not None]
     options["job_recovery"] = {key: options[key] for key in given} or None
     options["task_name"] = options["task_name"] or options["cluster"]
+    if both := sweep.keys() & {pair.partition("=")[0] for pair in options["env"]}:
+        raise UsageError(f"--env and --sweep both give {min(both)}.", "Remove one.")
     options["env"] = (*options["env"], *(f"{name}=${{{name}}}" for name in sweep))
     name, tasks = flags.read_tasks(entrypoint, options)
     keys = ("num_jobs", "max_parallel", "trial_gpus", "pool")
@@ -119,7 +123,7 @@ def launch(entrypoint: tuple[str, ...], yes: bool, detach: bool, **options: Any)
 @click.option("-v", "--verbose", is_flag=True, help="Show where each job runs.")
 @click.option("-r", "--refresh", is_flag=True, hidden=True)  # it is never stale
 @terminal.output_option
-def queue(chosen: list[int | str], name: str | None, output: str, **options: Any) -> None:
+def queue(chosen: list[int | str], names: tuple[str, ...], output: str, **options: Any) -> None:
     """List managed jobs, or all trials of a sweep.
 
     \b
@@ -127,7 +131,7 @@ def queue(chosen: list[int | str], name: str | None, output: str, **options: Any
       sky-ext jobs queue
       sky-ext jobs queue my-sweep --status FAILED
     """
-    chosen, wanted = [*chosen, *filter(None, [name])], _statuses(options)
+    chosen, wanted = [*chosen, *names], _statuses(options)
     whole = chosen or wanted or options["everything"] or output == "json"
     limit = options["limit"] or (None if whole else _ROWS)
     found = api.queue(*chosen, newest=None if wanted else limit)
@@ -147,14 +151,14 @@ def queue(chosen: list[int | str], name: str | None, output: str, **options: Any
 @click.option("--follow/--no-follow", default=True, help="Stream until the job ends (default).")
 @click.option("--tail", type=click.IntRange(0), default=0, metavar="N", help="Start N lines back.")
 @click.option("-r", "--refresh", is_flag=True, hidden=True)
-def logs(chosen: list[int | str], name: str | None, follow: bool, tail: int, **_: Any) -> int:
+def logs(chosen: list[int | str], names: tuple[str, ...], follow: bool, tail: int, **_: Any) -> int:
     """Show the log of a job, of a sweep, or of the latest job. When following, exit with its code.
 
     \b
     Example:
       sky-ext jobs logs 3 --tail 20
     """
-    chosen = [*chosen, *filter(None, [name])]
+    chosen = [*chosen, *names]
     if chosen[1:]:
         raise UsageError(
             "`jobs logs` shows one job or sweep. A pipeline has one log for all its tasks.",
@@ -176,7 +180,7 @@ def logs(chosen: list[int | str], name: str | None, follow: bool, tail: int, **_
 @click.option("-a", "--all", "everything", is_flag=True, help="All managed jobs.")
 @terminal.yes_option
 def cancel(
-    chosen: list[int | str], name: str | None, pool: str | None, everything: bool, yes: bool
+    chosen: list[int | str], names: tuple[str, ...], pool: str | None, everything: bool, yes: bool
 ) -> int:
     """Cancel jobs or sweeps, and wait until their machines are gone.
 
@@ -184,15 +188,15 @@ def cancel(
     Example:
       sky-ext jobs cancel 3
     """
-    chosen = [*chosen, *filter(None, [name])]
+    chosen = [*chosen, *names]
     if not (yes or chosen) and bool(pool) != everything:
         terminal.confirm(f"Cancel all managed jobs{f' in {pool}' if pool else ''}?")
     if not (ids := api.cancel(*chosen, pool=pool, everything=everything)):
         terminal.say("No such job was waiting or running.")
         return 0
     terminal.say(f"Cancelling {jobs_output.named(ids)}. This goes on if you leave.", dim=True)
-    parallel.within(_CANCEL_SECONDS, lambda: api.wait(*ids))
-    return jobs_output.cancelled(api.queue(*ids))
+    parallel.within(_CANCEL_SECONDS, lambda: api.wait(ids))
+    return jobs_output.cancelled(api.queue(ids))
 
 
 @jobs.command()
@@ -202,17 +206,18 @@ def cancel(
 @_detach
 @flags.secret_options
 def rerun(
-    chosen: list[int | str], name: str | None, yes: bool, detach: bool, **options: Any
+    chosen: list[int | str], names: tuple[str, ...], yes: bool, detach: bool, **options: Any
 ) -> int:
     """Run the jobs or trials that did not succeed again.
 
-    They keep their ids, files and price ceiling. Once all had ended, max_cost counts anew.
+    They keep their ids, files, variables and price ceiling, so the flags below only supply their
+    secrets. Once all had ended, max_cost counts anew.
 
     \b
     Example:
       sky-ext jobs rerun my-sweep
     """
-    if not (chosen := [*chosen, *filter(None, [name])]):
+    if not (chosen := [*chosen, *names]):
         raise UsageError("Give a job's id or a sweep's name.", "`sky-ext jobs queue` lists them.")
     ended = [job for job in api.queue(*chosen) if job.status.is_final]
     if not (ids := [job.id for job in ended if job.status != "SUCCEEDED"]):
@@ -277,5 +282,7 @@ def _statuses(options: dict[str, Any]) -> set[api.JobStatus]:
         raise UsageError(f"{min(unknown)!r} is no status.", f"Use {', '.join(api.JobStatus)}.")
     wanted = set(map(api.JobStatus, words))
     if options["skip_finished"] or options["status"] == "":
+        if final := [each for each in wanted if each.is_final]:
+            raise UsageError(f"--skip-finished leaves out every {min(final)} job.", "Remove it.")
         return {each for each in wanted or api.JobStatus if not each.is_final}
     return wanted

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -153,10 +154,8 @@ class _Confirmation:
 def _dry_run(plan: Plan, task: sky_ext.Task, output: str) -> int:
     from sky_ext.cli.plan import as_json, show
 
-    for notice in task.cluster_notices:
-        terminal.say(notice)
     if output == "json":
-        terminal.print_json(as_json(plan))
+        terminal.print_json(as_json(replace(plan, notices=(*task.cluster_notices, *plan.notices))))
     else:
         show(plan, task, err=False)
     if not plan.choices:

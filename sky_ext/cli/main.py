@@ -13,7 +13,7 @@ import click
 
 import sky_ext
 from sky_ext import home
-from sky_ext.cli import from_skypilot, process, terminal
+from sky_ext.cli import flag_rules, from_skypilot, process, terminal
 from sky_ext.cli.debug_log import DebugLog
 from sky_ext.cli.outcome import INTERRUPTED
 from sky_ext.errors import Cancelled, SkyExtError, UsageError
@@ -68,6 +68,14 @@ class Verbs(click.Group):
             module, verb.replace("-", "_").replace("import", "import_")
         )
         return command
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        verb, command, words = super().resolve_command(ctx, args)
+        if verb and command and not ctx.resilient_parsing:
+            flag_rules.review(ALIASES.get(verb, verb), command, words)
+        return verb, command, words
 
     def invoke(self, ctx: click.Context) -> object:
         try:

@@ -12,7 +12,7 @@ from sky_ext.cli import jobs_output, terminal
 from sky_ext.cli import task_options as flags
 from sky_ext.cli.progress import Progress
 from sky_ext.errors import UsageError
-from sky_ext.task.model import PoolSize
+from sky_ext.task.model import PoolSize, Task
 
 _pools = click.argument("patterns", metavar="[POOL]...", nargs=-1)
 
@@ -61,15 +61,24 @@ def apply(
         raise UsageError(
             f"{entrypoint[0]!r} is not a pool file.", "Give a file that ends in .yaml."
         )
+    accept = options["accept_unenforced_limits"]
+    if options["task_name"] not in (None, name):
+        raise UsageError("--name and --pool give the pool different names.", "Remove one.")
     exists = name in [each.name for each in api.pool_status()]
-    if exists and not entrypoint and workers is not None and not options["dryrun"]:
+    if exists and not entrypoint and workers is not None:
+        if replace(task, name=None) != Task() or options["mode"] or accept:
+            terminal.warn(
+                f"Without a file, this only resizes {name}, so the other flags are ignored. "
+                "To change its workers, apply a pool file."
+            )
+        if options["dryrun"]:
+            return _resize_plan(name, workers, options["output"])
         if not yes:
             terminal.confirm(f"Resize the pool {name} to {workers} workers?")
         found = api.pool_resize(name, workers)
     else:
         if workers is not None:
             task = replace(task, pool=PoolSize(workers, workers, workers))
-        accept = options["accept_unenforced_limits"]
         with Progress() as progress:
             if options["dryrun"]:
                 plan = api.pool_plan(task, name, accept_unenforced=accept, report=progress)
@@ -83,9 +92,18 @@ def apply(
                 confirm=jobs_output.confirmation([task], yes, progress),
                 report=progress,
             )
+    if options["output"] == "json":
+        terminal.print_json(asdict(found))
     terminal.say(f"Pool {name}, version {found.version}, aims at {found.target} workers.")
     rows = [("Send it a job:", f"sky-ext jobs launch --pool {name} FILE")]
     terminal.hints([*rows, ("End the bill:", f"sky-ext jobs pool down {name}")])
+    return 0
+
+
+def _resize_plan(name: str, workers: int, output: str) -> int:
+    if output == "json":
+        return jobs_output.dry_run(api.JobsPlan(name, (), 0, workers), (), output)
+    terminal.result(f"The pool {name} would be resized to {workers} workers of the same kind.")
     return 0
 
 

@@ -124,7 +124,7 @@ def cancel(name: str, job_ids: list[int | str], everything: bool, yes: bool) -> 
     if everything and not yes:
         terminal.confirm(f"Cancel all jobs on {name}?")
     with Progress(quiet_steps=True) as progress:
-        cancelled = sky_ext.cancel(name, job_ids or None, report=progress)
+        cancelled = sky_ext.cancel(name, job_ids or None, everything=everything, report=progress)
     ids = [each for each in job_ids if isinstance(each, int)]
     for job_id in dict.fromkeys([*ids, *cancelled]):
         terminal.say(f"Job {job_id} {'is cancelled' if job_id in cancelled else 'had ended'}.")

@@ -58,6 +58,8 @@ def up(file: str, name: str | None, gateway: str | None, yes: bool, **options: A
     task, accept = _read(file, options), options["accept"]
     if options["dryrun"]:
         plan = sky_ext.serve_plan(task, name, gateway=gateway, accept_unenforced=accept)
+        for notice in task.notices:
+            terminal.say(notice)
         _show_plan(plan, task, err=False)
         if not plan.replica.choices:
             raise LaunchFailed("No offer fits the task.", "The plan gives each cloud's reason.")

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from sky_ext import errors
-from sky_ext.cluster import lookup
+from sky_ext.cluster import lookup, reused
 from sky_ext.cluster.jobs import stale
 from sky_ext.cluster.jobs.follow import follow
 from sky_ext.cluster.jobs.model import Result
@@ -15,6 +15,7 @@ from sky_ext.cluster.nodes import files
 from sky_ext.cluster.reach import reach
 from sky_ext.config import reader
 from sky_ext.events import Notice, Report, ignore
+from sky_ext.task import env_rules
 from sky_ext.task.model import Task
 
 
@@ -30,7 +31,7 @@ def exec(
     """Sync the task's workdir, if any, and queue `run`. Setup, mounts and limits stay as they are.
 
     `isolated` gives the job its own copy of the workdir. `gpus` is a count per node, of whichever
-    model the cluster has.
+    model the cluster has. The job has the envs of the last launch, unless it gives its own.
     """
     config = reader.load(report)
     for notice in task.cluster_notices:
@@ -40,6 +41,7 @@ def exec(
     with ExitStack() as stack:
         with lookup.locked(name, config, report):
             rental = lookup.find(name)
+            reused.mention_keys(task, "exec", rental, report)
             fitting, has = fitting_gpus(task, rental, for_exec=True), rental.gpus_per_node
             if gpus is not None and not (0 <= gpus <= has and gpus // 1 in (0, gpus)):
                 raise errors.ClusterError(
@@ -47,6 +49,11 @@ def exec(
                     "Ask for a whole number up to that, or for a share of one, such as 0.5.",
                 )
             size = (task.num_nodes or 1, fitting if gpus is None else gpus)
+            if 0 < size[1] < has and env_rules.GPUS in (*task.envs, *task.secrets):
+                raise errors.TaskError(
+                    f"The job takes some of a node's GPUs, so the queue sets {env_rules.GPUS}.",
+                    "Leave out that variable, or leave out --gpus to choose the GPUs yourself.",
+                )
             ranks = None if task.workdir or isolated or size[0] > 1 else [0]
             nodes = stack.enter_context(reach(rental, ranks, report))
             if not task.workdir:

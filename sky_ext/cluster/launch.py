@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 
-from sky_ext.cluster import lookup, prepare, reach, volumes
+from sky_ext.cluster import lookup, prepare, reach, reused, volumes
 from sky_ext.cluster.jobs import collect
 from sky_ext.cluster.jobs.follow import follow
 from sky_ext.cluster.jobs.model import Result
@@ -22,7 +22,7 @@ from sky_ext.planner import planning
 from sky_ext.planner.model import Plan
 from sky_ext.state import rentals
 from sky_ext.state.records import Phase
-from sky_ext.task import results
+from sky_ext.task import results, usage
 from sky_ext.task.model import Limits, Task
 
 
@@ -43,21 +43,17 @@ def launch(
     the plan's ceiling. Without it the plan is accepted, and its ceiling is final.
     """
     config, name = reader.load(report), lookup.cluster_name(task, name)
-    for notice in task.cluster_notices:
-        report(Notice(notice))
+    _review(task, name, config, report)
     prepare.check_inputs(task)
-    if task.service:
-        report(
-            Notice("This runs one cluster, with no gateway. `sky-ext serve up` makes a service.")
-        )
     with ExitStack() as stack:
         with lookup.locked(name, config, report):
             stack.callback(leftovers.see_off, name, harmless(report))
             if not (old := rentals.cluster(name)):
                 orphans.warn_of_namesakes(name, config, report)
+            retry = retry_until_up
             nodes = stack.enter_context(
-                (old and reuse.reuse(old, task, config, accept_unenforced, confirm, report))
-                or bring_up(name, task, config, retry_until_up, accept_unenforced, confirm, report)
+                (old and reuse.reuse(old, task, config, accept_unenforced, confirm, report, retry))
+                or bring_up(name, task, config, retry, accept_unenforced, confirm, report)
             )  # 1 and 2
             prepare.prepare(nodes, task, config, report)  # 3
             rental, whole = nodes.rental, nodes.rental.gpus_per_node
@@ -65,6 +61,23 @@ def launch(
             size = (rental.num_nodes, min(gpus, whole))
             job = submit(nodes, task, size, setup, config, report)  # 4
         return follow(nodes, job, task, detach, report)  # 5
+
+
+def _review(task: Task, name: str, config: Config, report: Report) -> None:
+    """Raise for what a launch cannot obey, and report what it leaves unused."""
+    notices = [*task.cluster_notices, *usage.review(task, "launch")]
+    if task.service:
+        notices.append(
+            "This runs one cluster, with no gateway. `sky-ext serve up` makes a service."
+        )
+    old = rentals.cluster(name)
+    limits = task.limits.over(old.limits if old else config.limits)
+    if task.limits.wait_for and (limits.idle_seconds is None or limits.idle_seconds < 0):
+        notices.append("Ignored here: wait_for. It needs an idle limit, such as -i 30.")
+    for notice in notices:
+        report(Notice(notice))
+    if old and old.phase is not Phase.DELETING:
+        reused.mention_keys(task, "reuse", old, report)
 
 
 def bring_up(
@@ -103,8 +116,9 @@ def plan(
     task: Task, name: str | None = None, *, accept_unenforced: bool = False, report: Report = ignore
 ) -> Plan:
     """What `launch` would rent or, for a cluster that exists, reuse. Creates nothing."""
-    config, rental = reader.load(report), rentals.cluster(lookup.cluster_name(task, name))
-    if rental and rental.phase is not Phase.DELETING:
+    config, name = reader.load(report), lookup.cluster_name(task, name)
+    _review(task, name, config, report)
+    if (rental := rentals.cluster(name)) and rental.phase is not Phase.DELETING:
         fitting_gpus(task, rental)
         return reuse.plan(rental, task.limits.over(rental.limits))
     return planning.plan(task, config, volumes.resolve(task, config), accept_unenforced)
@@ -125,6 +139,7 @@ def start(
         with lookup.locked(name, config, report):
             rental = lookup.find(name)
             task = prepare.recall(rental, secrets or {}, report) if setup else Task()
+            reused.mention_values(secrets or {}, task, report)
             task = replace(task, notify=results.webhook_in(secrets or {}))
             seen = refresh.one(rental, config, report)
             if (rental := seen.rental).ended:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -17,7 +17,7 @@ from sky_ext.managed import changes, selecting, view
 from sky_ext.managed.model import ManagedJob, News, PoolStatus, Sweep
 from sky_ext.state import book as books
 from sky_ext.state import controller
-from sky_ext.state.managed import JobStatus, MachinePhase
+from sky_ext.state.managed import JobRecord, JobStatus, MachinePhase
 
 if TYPE_CHECKING:
     from sky_ext.managed.order import Order
@@ -98,14 +98,19 @@ def _is_ending(book: books.Book, batch_id: int) -> bool:
 
 
 def cancel(ids: tuple[int, ...], names: tuple[str, ...], pool: str | None) -> list[int]:
-    """With nothing named, all. Returns the ids of those that had not ended."""
+    """Cancel these jobs, or the pool's. Returns the ids of those that had not ended."""
+    if pool:
+        return _cancel(lambda book: changes.of_batch(book, selecting.pool(book, pool)[-1]))
+    return _cancel(lambda book: selecting.jobs(book, ids, names, every=True))
+
+
+def cancel_all() -> list[int]:
+    return _cancel(lambda book: book.jobs("live"))
+
+
+def _cancel(select: Callable[[books.Book], list[JobRecord]]) -> list[int]:
     with books.writing() as book:
-        if pool:
-            found = changes.of_batch(book, selecting.pool(book, pool)[-1])
-        elif ids or names:
-            found = selecting.jobs(book, ids, names, every=True)
-        else:
-            found = book.jobs("live")
+        found = select(book)
         changes.call_off(book, found, changes.CANCELLED, time.time())
         batches = {job.batch for job in found}
         for machine in book.machines():  # one that was kept to debug these jobs goes too
@@ -124,6 +129,8 @@ def rerun(
     with books.writing() as book:
         found = selecting.jobs(book, ids, names)
         failed = [job for job in found if job.outcome and job.status is not JobStatus.SUCCEEDED]
+        batches = map(book.batch, {job.batch for job in failed})
+        selecting.check_secrets([each.held for one in batches for each in one.stages], secrets)
         given = intake.reopen(book, failed, secrets, time.time())
     controller.entrust(given)
     return tuple(job.id for job in failed)

@@ -41,7 +41,7 @@ class Proposal:
 
 def propose(order: Order, config: Config) -> Proposal:
     if order.pool:
-        return _into_pool(order)
+        return _into_pool(order, config)
     plans, terms = zip(*(_of_task(order, task, config) for task in order.tasks), strict=True)
     each = packing.places(terms[0].share)
     machines = min(order.max_parallel or DEFAULT_PARALLEL, math.ceil(order.num_jobs / each))
@@ -91,7 +91,7 @@ def _of_task(order: Order, task: Task, config: Config) -> tuple[Plan, Terms]:
     return plan, replace(terms, ceiling=plan.ceiling, planned=place, share=share)
 
 
-def _into_pool(order: Order) -> Proposal:
+def _into_pool(order: Order, config: Config) -> Proposal:
     assert order.pool
     with books.reading() as book:
         pool = selecting.pool(book, order.pool)[-1]
@@ -109,10 +109,13 @@ def _into_pool(order: Order) -> Proposal:
         raise UsageError(f"The job does not fit the pool {order.pool}:{lines}", fix)
     _check_apart(order, pool, unfinished)
     notices = tuple(conflicts.notices(task, held.task)) if order.num_jobs > 1 else ()
+    own = task.limits.over(Limits(max_duration=config.limits.max_duration))
+    if own != task.limits:
+        notices += (f"The max_duration in config.yaml ends a job after {own.max_duration:g} s.",)
     warnings = ["The pool has a size of 0, so the job waits until you give it workers."]
     warnings *= not pool.pool.size.most
     plan = JobsPlan(order.name, (), order.num_jobs, 0, notices=notices, warnings=(*warnings,))
-    return Proposal(plan, (Terms(task.limits),), pool_files.kept(held.handle))
+    return Proposal(plan, (Terms(own),), pool_files.kept(held.handle))
 
 
 def _check_apart(order: Order, pool: Batch, unfinished: list[Task]) -> None:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from sky_ext.errors import SkyExtError
+from sky_ext.errors import SkyExtError, UsageError
 from sky_ext.state.book import Book
 from sky_ext.state.managed import Batch, JobRecord
+from sky_ext.task.stored import HeldTask
 
 _LARGEST_ID = 2**62
 
@@ -39,6 +40,17 @@ def jobs(
 
 def by_ids(book: Book, ids: Iterable[int]) -> list[JobRecord]:
     return book.jobs("id IN (SELECT value FROM json_each(?))", json.dumps(list(ids)))
+
+
+def check_secrets(tasks: Sequence[HeldTask], given: Mapping[str, str]) -> None:
+    """Refuse the values that a rerun of these tasks would drop. Their own envs may be repeated."""
+    for name, value in given.items():
+        is_secret = any(name in each.sources for each in tasks)
+        if not (is_secret or all(each.task.envs.get(name) == value for each in tasks)):
+            raise UsageError(
+                f"A rerun keeps the job's variables, and {name} is not one of its secrets.",
+                f"To run it with that value of {name}, use `sky-ext jobs launch`.",
+            )
 
 
 def pool(book: Book, name: str) -> list[Batch]:

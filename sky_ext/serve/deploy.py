@@ -22,7 +22,7 @@ from sky_ext.serve import desk, routing, terms, views
 from sky_ext.serve.order import Order
 from sky_ext.serve.views import Service, ServicePlan
 from sky_ext.state.services import Version
-from sky_ext.task import secrets
+from sky_ext.task import secrets, usage
 from sky_ext.task.model import GitSource, Task
 from sky_ext.task.service_spec import ServiceSpec
 from sky_ext.task.stored import StoredTask
@@ -44,11 +44,12 @@ def serve_plan(
     if name is None:
         name = task.name if task.name and task.name[0].isalpha() else None
     name = terms.check_name(f"service-{os.urandom(2).hex()}" if name is None else name, "service")
+    unused = usage.review(task, "service")
     plan = routing.for_service(name, gateway).call(
         desk.propose, name, task, gateway, accept_unenforced
     )
-    sources = holding.sources(task)
-    return replace(plan, notices=(*plan.notices, holding.needs(sources))) if sources else plan
+    needs = [holding.needs(sources)] if (sources := holding.sources(task)) else []
+    return replace(plan, notices=(*plan.notices, *unused, *needs))
 
 
 def serve_up(

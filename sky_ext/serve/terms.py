@@ -135,7 +135,7 @@ def _notices(
         )
     elif replica.choices:
         yield "Replicas publish no port. Their hosts can still read the requests that they serve."
-    if task.limits.any or config.limits.any:
+    if task.limits.any or config.limits.any or config.limits.watches_gpus:
         yield "autostop, and the limits in config.yaml, do not apply to a service."
     if task.recovery:
         yield "resources.job_recovery is ignored: a replica that is lost or fails is replaced."

@@ -6,7 +6,18 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from sky_ext.task import candidates, keys, managed, mounts, race, resources, results, service, tree
+from sky_ext.task import (
+    candidates,
+    env_rules,
+    keys,
+    managed,
+    mounts,
+    race,
+    resources,
+    results,
+    service,
+    tree,
+)
 from sky_ext.task.forms import Fields, Form, suggest
 from sky_ext.task.problems import Report
 from sky_ext.task.tree import Node
@@ -170,6 +181,7 @@ def _read(root: Node, flags: Fields, report: Report, review: Review | None = Non
     else:
         variables.require_values()
     variables.mention_exposed()
+    env_rules.review(variables.known(secret=False), fields, flags, report)
     report.raise_problems()
     given = {**fields, **flags}
     return {

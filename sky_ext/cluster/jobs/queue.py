@@ -47,9 +47,17 @@ def job(name: str, job_id: int | str | None = None, *, report: Report = ignore) 
 
 
 def cancel(
-    name: str, job_ids: Sequence[int | str] | None = None, *, report: Report = ignore
+    name: str,
+    job_ids: Sequence[int | str] | None = None,
+    *,
+    everything: bool = False,
+    report: Report = ignore,
 ) -> list[int]:
-    """End the jobs of these ids or names, or all. Returns those that had not ended already."""
+    """End the jobs of these ids or names, or `everything`. Returns those that had not ended."""
+    if (job_ids is not None) == everything:
+        raise errors.UsageError(
+            "Give either a list of jobs or everything=True.", "`queue` lists a cluster's jobs."
+        )
     ids = None if job_ids is None else list(job_ids)
     with reach(lookup.find(name), [0], report) as nodes:
         return list(nodes.head.call("cancel", job_ids=ids, reason="cancelled by the user"))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from sky_ext import errors, home, waiting
 from sky_ext.cluster import lookup, reach
 from sky_ext.cluster.jobs.submit import fitting_gpus
@@ -10,7 +12,7 @@ from sky_ext.cluster.nodes import addresses
 from sky_ext.cluster.nodes.fleet import Fleet
 from sky_ext.cluster.rent import attempt, release
 from sky_ext.cluster.rent.claim import claim
-from sky_ext.cluster.rent.failover import Confirm
+from sky_ext.cluster.rent.failover import Confirm, until_up
 from sky_ext.cluster.status import refresh, words
 from sky_ext.config import Config
 from sky_ext.events import Notice, Report, Step, harmless
@@ -36,6 +38,7 @@ def reuse(
     accept_unenforced: bool,
     confirm: Confirm | None,
     report: Report,
+    retry_until_up: bool = False,
 ) -> Fleet | None:
     """The cluster's connected nodes, or None once its name is free for a new one."""
     if rental.phase is Phase.DELETING:
@@ -58,8 +61,11 @@ def reuse(
         bills_again = rental.phase is not Phase.UP and rental.meter.rate < rental.running_cost
         if bills_again and confirm and not confirm(plan(rental, limits or rental.limits)):
             raise errors.Cancelled("Not confirmed, so nothing was started.")
-        revive = resume if rental.claimed else _finish_launch
-        nodes = revive(seen, limits or rental.limits, task.registry_login, config, report)
+        terms = (seen, limits or rental.limits, task.registry_login, config, report)
+        if rental.claimed:
+            nodes = until_up(partial(resume, *terms), retry_until_up, report)
+        else:
+            nodes = _finish_launch(*terms)
     if nodes and ports:
         with nodes.closed_on_failure():
             cloud = lookup.cloud_of(rental, config)

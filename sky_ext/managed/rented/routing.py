@@ -82,12 +82,6 @@ def news(positions: Mapping[int, int], last_lines: int, with_logs: bool) -> News
 def cancel(ids: tuple[int, ...], names: tuple[str, ...], pool: str | None) -> list[int]:
     if pool:
         return _at_pool(pool, desk.cancel, (), (), pool)
-    if not (ids or names):
-        cancelled = desk.cancel((), (), None)
-        if (record := mirror.record()) and record.pending:
-            with _changing():
-                cancelled += line.call(desk.cancel, (), (), None)
-        return sorted(cancelled)
     failure = _catch_up() if names or len(_own(ids)) < len({*ids}) else None
     here, there = _select(ids, names, failure, every=True)
     cancelled = desk.cancel(here, (), None) if here else []
@@ -97,20 +91,31 @@ def cancel(ids: tuple[int, ...], names: tuple[str, ...], pool: str | None) -> li
     return sorted(cancelled)
 
 
+def cancel_all() -> list[int]:
+    cancelled = desk.cancel_all()
+    if (record := mirror.record()) and record.pending:
+        with _changing():
+            cancelled += line.call(desk.cancel_all)
+    return sorted(cancelled)
+
+
 def rerun(
     ids: tuple[int, ...], names: tuple[str, ...], secrets: Mapping[str, str]
 ) -> tuple[int, ...]:
     here, there = _select(ids, names, _catch_up())
     failed = tuple(e.job.id for e in there if e.job.ended and e.job.status != "SUCCEEDED")
+    tasks = line.call(rented_desk.tasks_of, failed) if failed and mirror.record() else []
+    own = rented_desk.tasks_of(here)
     if failed:
-        tasks = line.call(rented_desk.tasks_of, failed) if mirror.record() else []
         known = {each.handle for each in tasks}
         if not all(known.issuperset(e.handles) for e in there if e.job.id in failed):
             cause = "Its files went with the rented controller that ran it."
             raise errors.UsageError(cause, "Launch it again.")
+        selecting.check_secrets([*tasks, *own], secrets)
         given = {each.handle: holding.find_secrets(each, secrets) for each in tasks}
         with _changing():
             line.call(rented_desk.rerun, failed, given)
+        secrets = {k: v for k, v in secrets.items() if any(k in each.sources for each in own)}
     return tuple(sorted([*failed, *(desk.rerun(here, (), secrets) if here else ())]))
 
 

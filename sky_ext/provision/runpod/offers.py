@@ -286,6 +286,8 @@ def _with_disks(shape: Offer, product: Product, request: OfferRequest, settings:
     disks = storage.layout(request, product.tier not in (CPU, CLUSTER), container_gb)
     lacks = {} if disks.lasting_path else _DISKLESS_LACKS
     notes = shape.notes
+    if request.disk_tier:
+        notes += ("RunPod has no disk tiers: the disk is whatever the machine has.",)
     if disks.lasting_path and not request.prices_only:
         notes += (
             "disk_size is for the workdir and ~/.cache. The rest of ~, /tmp and installed packages "

@@ -1,0 +1,112 @@
+"""Checks a verb's words before it runs, so that none is accepted and then dropped.
+
+A flag that would be dropped is refused where the verb changes something, and draws a notice where
+it only looks or where the outcome is what the flag asks for.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import click
+
+from sky_ext.cli import terminal
+from sky_ext.errors import UsageError
+
+_LIMITS = "--idle-minutes-to-autostop --wait-for --down --max-cost --max-duration --gpu-idle"
+# By verb: pairs of flags. None of the first may be given with one of the second.
+CONFLICTS = {
+    "launch": [("--no-setup", "--repeat-setup")],
+    "autostop": [(_LIMITS, "--cancel")],
+    "jobs launch": [("--name", "--cluster")],
+    "serve up": [("--port", "--gateway")],
+    "serve down": [("--purge", "--replica-id")],
+}
+# By verb: pairs of flags. The first have no effect beside one of the second.
+OUTWEIGHED = {
+    "status": [
+        ("--endpoints --endpoint", "--ip"),
+        ("--endpoints", "--endpoint"),
+        ("--output", "--ip --endpoint"),
+        ("--verbose", "--ip --endpoints --endpoint --watch"),
+        ("--all-owners", "--watch"),
+    ],
+    "logs": [("--tail --follow", "--status")],
+    "gpus": [("--infra --cloud --region --use-spot --all --all-regions --verbose", "--names")],
+    "cost-report": [("--days", "--all")],
+    "jobs launch": [("--accept-unenforced-limits", "--pool")],
+    "jobs queue": [("--all", "--limit")],
+    "serve status": [("--output --verbose", "--endpoint")],
+}
+# By verb: SkyPilot's flags for what happens here in any case.
+NEEDLESS = {
+    "launch": {"--fast": "A setup that has not changed is always skipped."},
+    "start": {"--force": "`start` always brings the whole cluster up."},
+    "jobs launch": {"--retry-until-up": "A job always waits for capacity, up to --max-wait."},
+    "jobs queue": {"--refresh": "The list is always current."},
+    "jobs logs": {"--refresh": "The log is always current."},
+    "jobs pool apply": {"--detach-run": "Workers always come up in the background."},
+    "jobs pool status": {"--verbose": "Every worker is always shown."},
+}
+# These are words for a shell, but for `status`, which is empty when `-s` has no value.
+_MAY_BE_EMPTY = ("entrypoint", "ssh_arguments", "status")
+
+
+def review(verb: str, command: click.Command, words: Sequence[str]) -> None:
+    """Raise or warn for what the verb would drop. Other mistakes are left for click to report."""
+    while isinstance(command, click.Group):
+        if not words or words[0] not in command.commands:
+            return
+        verb, command, words = f"{verb} {words[0]}", command.commands[words[0]], words[1:]
+    context = click.Context(command, resilient_parsing=True, **command.context_settings)
+    values, _, order = command.make_parser(context).parse_args(list(words))
+    if "help" in values:
+        return
+    _refuse_empty(order, values)
+    counts = Counter(each for each in order if isinstance(each, click.Option))
+    given = {flag for option in counts for flag in option.opts}
+    for flag, other in _pairs(CONFLICTS.get(verb, ()), given):
+        raise UsageError(f"{flag} and {other} exclude each other.", "Remove one.")
+    for flag, other in dict(_pairs(OUTWEIGHED.get(verb, ()), given)).items():
+        if values.get("follow") is not False or flag != "--follow":
+            terminal.say(f"{flag} has no effect with {other}.")
+    for flag, why in NEEDLESS.get(verb, {}).items():
+        if flag in given:
+            terminal.say(f"{flag} is not needed. {why}")
+    for option, count in counts.items():
+        if count > 1 and not option.multiple and (option.secondary_opts or not option.is_flag):
+            terminal.say(f"{_called(option)} is given {count} times, and the last one counts.")
+
+
+def _refuse_empty(given: Sequence[click.Parameter], values: Mapping[str, Any]) -> None:
+    """An unset shell variable must never come to mean all, the latest or the default."""
+    for each in given:
+        value = values.get(each.name or "")
+        texts = value if isinstance(value, list | tuple) else [value]
+        if each.name not in _MAY_BE_EMPTY and any(_is_empty(text) for text in texts):
+            raise UsageError(
+                f"{_called(each)} is given an empty value.",
+                "If a shell variable supplies it, check that the variable is set.",
+            )
+
+
+def _is_empty(value: object) -> bool:
+    return isinstance(value, str) and not value.strip()
+
+
+def _pairs(rules: Sequence[tuple[str, str]], given: set[str]) -> list[tuple[str, str]]:
+    return [
+        (flag, other)
+        for flags, others in rules
+        for flag in flags.split()
+        for other in others.split()
+        if {flag, other} <= given
+    ]
+
+
+def _called(parameter: click.Parameter) -> str:
+    if isinstance(parameter, click.Option):
+        return next(flag for flag in parameter.opts if flag.startswith("--"))
+    return parameter.human_readable_name.strip("[].")

@@ -1,0 +1,99 @@
+"""What each verb makes of a task: the keys that it leaves unused, and those that it refuses."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Literal
+
+from sky_ext.errors import TaskError
+from sky_ext.task import env_rules
+from sky_ext.task.model import Recovery, Task
+
+Use = Literal["launch", "reuse", "exec", "job", "sweep", "pool job", "pool", "service"]
+
+_MANAGED: tuple[Use, ...] = ("job", "sweep", "pool job", "pool")
+_OF_MACHINES = ("race", "race_after", "config", "labels")
+_LIMITS = ("autostop", "max_cost", "max_duration", "gpu_idle")
+_RESTARTS = ("max_restarts_on_errors", "recover_on_exit_codes", "keep_failed")
+# The uses, the keys that they leave unused, and why. The plans of managed jobs and services tell
+# of a few more, which depend on config.yaml or on the pool.
+_UNUSED: tuple[tuple[tuple[Use, ...], tuple[str, ...], str], ...] = (
+    (("reuse", "exec"), _OF_MACHINES, "The cluster keeps the machines that it was rented with."),
+    (("exec",), ("setup", "file_mounts", "ports"), "`sky-ext launch` applies those to a cluster."),
+    (("exec",), _LIMITS, "`sky-ext autostop` changes a cluster's limits."),
+    (("exec", "pool"), ("service",), "`sky-ext serve up` makes a service."),
+    (("launch",), ("results without run",), "Only a job has results."),
+    (
+        ("pool job",),
+        (*_OF_MACHINES, "ports", "autostop", "gpu_idle", "max_wait", "the strategy FAILOVER"),
+        "A job in a pool rents nothing, so give those to the pool.",
+    ),
+    (("pool",), _RESTARTS, "Give those to the jobs that you send to the pool."),
+    (
+        ("job", "sweep", "pool"),
+        ("autostop.down", "switching autostop off"),
+        "The controller deletes a machine when its work is done. Without it, an idle one stops.",
+    ),
+    (("service",), ("gpu_idle", "autostop.down"), "A replica stays until it is replaced."),
+)
+
+
+def review(task: Task, use: Use, swept: Iterable[str] = ()) -> list[str]:
+    """Raise for what this use cannot obey, and return a notice for what it leaves unused."""
+    if task.pool and use != "pool":
+        raise TaskError("The task describes a pool.", "Use `sky-ext jobs pool apply`.")
+    if use == "pool" and task.recovery and task.recovery.runs_once:
+        raise TaskError(
+            "A pool always replaces a lost worker, so its job_recovery cannot be none.",
+            "Give that to the jobs that you send to it.",
+        )
+    _check_variables({*task.envs, *task.secrets, *swept}, use)
+    given, notices = set(_keys(task)), []
+    for uses, keys, why in _UNUSED:
+        if use in uses and (unused := [key for key in keys if key in given]):
+            notices.append(f"Ignored here: {', '.join(unused)}. {why}")
+    return notices
+
+
+def _check_variables(names: set[str], use: Use) -> None:
+    ours = {
+        *env_rules.OF_EVERY_JOB,
+        *env_rules.OF_MANAGED_JOBS * (use in _MANAGED),
+        *env_rules.OF_REPLICAS * (use == "service"),
+    }
+    if taken := names & ours:
+        raise TaskError(*env_rules.overwritten(min(taken)))
+    if env_rules.GPUS in names and use in ("sweep", "pool job", "pool"):
+        raise TaskError(
+            f"These jobs share machines, so sky-ext sets {env_rules.GPUS} to keep them apart.",
+            "Leave it out. --trial-gpus N, or a pool job's --gpus, gives each job its own GPUs.",
+        )
+
+
+def _keys(task: Task) -> Iterator[str]:
+    """Yield the keys that the task gives, among those that some verb leaves unused."""
+    limits, recovery = task.limits, task.recovery or Recovery()
+    idle = limits.idle_seconds
+    given = {
+        "setup": task.setup,
+        "file_mounts": task.file_mounts or task.buckets,
+        "ports": any(each.ports for each in task.candidates),
+        "labels": any(each.labels for each in task.candidates),
+        "config": task.cloud_settings,
+        "race": task.race,
+        "race_after": task.race_after,
+        "service": task.service,
+        "results without run": task.results and not (task.run or task.setup),
+        "autostop": idle is not None or limits.wait_for or limits.down,
+        "autostop.down": limits.down,
+        "switching autostop off": idle is not None and idle < 0,
+        "max_cost": limits.max_cost,
+        "max_duration": limits.max_duration,
+        "gpu_idle": limits.watches_gpus,
+        "the strategy FAILOVER": recovery.strategy == "FAILOVER",
+        "max_restarts_on_errors": recovery.max_restarts,
+        "recover_on_exit_codes": recovery.exit_codes,
+        "max_wait": recovery.max_wait != Recovery.max_wait,
+        "keep_failed": recovery.keep_failed,
+    }
+    return (key for key, value in given.items() if value)
