@@ -109,7 +109,7 @@ def with_plain_urls(path: str) -> str:
 def without_logins(text: str) -> str:
     """An SSH user's name stays. Over HTTP, the name alone is often the token."""
     text = re.sub(r"(ssh://[^/:@\s]+):[^/\s]*@", r"\1@", text)
-    text = re.sub(r"(?<!ssh)://(?:[^/\s]*@|[^/:\s]+:(?!\d+/)\S*@)", "://", text)
+    text = re.sub(r"(?<!ssh)://(?:[^/:\s]*:(?!\d+/)\S*@|[^/\s]*@)", "://", text)
     return re.sub(r'(://[^\s?"]*)\?[^\s"]*', r"\1", text)
 
 

@@ -83,12 +83,12 @@ def test_a_revived_controller_takes_secrets_from_their_file_and_stores_none(cli,
 
     eventually(lambda: "lacks the secret OTHER" in jobs.rows()[0]["details"], 60, jobs.story)
     assert not pods.nodes
-    cli.run("jobs", "queue", env={"OTHER": "typed-again"})
-    jobs.until_logged("has 14 11")
+    cli.run("jobs", "queue", env={"OTHER": "from-a-flag-82"})
+    jobs.until_logged("has 14 14", times=2)
 
     assert f"TOKEN from {cli.cwd}/keys.env" in " ".join(plan.split())
     stored = b"".join(file.read_bytes() for file in cli.state.rglob("*") if file.is_file())
-    assert b"from-a-f" not in stored and b"typed-again" not in stored
+    assert b"from-a-f" not in stored
     cli.run("jobs", "cancel", 1)
     assert jobs.rows()[0]["status"] == "CANCELLED" and not pods.holdings()
 

@@ -69,11 +69,15 @@ def restore(held: HeldTask) -> Task:
     if not hosted.is_here():  # A snapshot by version 0.1 may have copies of these files.
         for name, path in held.sources.items():
             secret_files.remember([path] if path else [], [name])
-    inbox.received[held.handle] = found = find_secrets(held, {})
+    listing = "jobs pool status" if held.task.pool else "jobs queue"
+    again = f"`sky-ext {'serve status' if held.task.service else listing}`"
+    inbox.received[held.handle] = found = find_secrets(held, {}, again)
     return secrets.put_back(held.stored, found)
 
 
-def find_secrets(held: HeldTask, given: Mapping[str, str]) -> dict[str, str]:
+def find_secrets(
+    held: HeldTask, given: Mapping[str, str], command: str = "this command again"
+) -> dict[str, str]:
     """Take each secret from `given`, or else find the very value that the task was submitted with.
 
     A rented controller has neither the user's files nor their variables, and its own keys are no
@@ -85,7 +89,7 @@ def find_secrets(held: HeldTask, given: Mapping[str, str]) -> dict[str, str]:
         known = {**_recognised(held), **given}
     found = {name: known[name] for name in held.sources if name in known}
     if missing := [name for name in held.sources if name not in (*found, NOTIFY_SECRET)]:
-        raise _missing(held, missing)
+        raise _missing(held, missing, command)
     return found
 
 
@@ -112,9 +116,9 @@ def _recognised(held: HeldTask) -> dict[str, str]:
     return found
 
 
-def _missing(held: HeldTask, names: list[str]) -> SecretsMissing:
+def _missing(held: HeldTask, names: list[str], command: str) -> SecretsMissing:
     name, path = names[0], held.sources[names[0]]
-    cause = f"The controller was restarted, and lacks the secret {', '.join(names)}."
+    cause = f"Secrets are not stored, and the controller lacks the secret {', '.join(names)}."
     is_set = name in os.environ and not hosted.is_here()
     if path and not hosted.is_here():
         cause += f" {path} no longer has its value."
@@ -125,6 +129,6 @@ def _missing(held: HeldTask, names: list[str]) -> SecretsMissing:
     variable = _ALIAS + name if is_set or name in secrets.ACCOUNT_VARIABLES else name
     return SecretsMissing(
         cause,
-        f"Export the submitted value as {variable}, and run this command again. For a new value, "
+        f"Export the submitted value as {variable}, and run {command}. For another value, "
         f"submit the work again with --secret {name}.",
     )
