@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from sky_ext import names
 from sky_ext.errors import TaskError, UsageError
 from sky_ext.managed import conflicts, pipeline
+from sky_ext.task import sensitive
 from sky_ext.task.managed import MAX_MACHINES
 from sky_ext.task.model import Task
 
@@ -78,6 +79,11 @@ def checked(order: Order) -> tuple[Order, list[str]]:
             )
         bare = replace(task, setup=None, workdir=None, file_mounts={}, buckets=(), volumes={})
         tasks = (bare,)
+    # The task has a notice of its own for a name that tells by itself.
+    told = {name for task in tasks for name in sensitive.names_in(task.envs)}
+    swept = ({name: value} for name, values in order.sweep.items() for value in values)
+    if exposed := sorted({name for env in swept for name in sensitive.names_in(env)} - told):
+        warnings.append(sensitive.advice(exposed))
     unswept = (
         replace(task, envs={k: v for k, v in task.envs.items() if k not in order.sweep})
         for task in tasks

@@ -18,7 +18,7 @@ def mention_unsent(nodes: Fleet, report: Report) -> None:
     """For a job without a workdir, which runs what the latest launch or exec has sent."""
     if folder := nodes.rental.workdir:
         with suppress(TaskError):  # it has been moved, or cannot be read
-            if transfer.would_change(nodes.head, transfer.Upload.of(folder, WORKDIR)):
+            if transfer.would_change(nodes.head, transfer.Upload.of(folder, WORKDIR, folder)):
                 flag = f"--workdir {shlex.quote(str(folder))}"
                 text = f"{folder} has changed since it was sent, and this job runs the old files."
                 report(Notice(f"{text} Add {flag} to send them.", warning=True))

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from sky_ext import parallel
 from sky_ext.cluster.nodes.fleet import Fleet
 from sky_ext.config import Config, reader
+from sky_ext.errors import ClusterError
 from sky_ext.events import Notice, Report, Step
 from sky_ext.remote import transfer
+from sky_ext.remote.landing import some
 from sky_ext.remote.listing import Listing
 from sky_ext.state import rentals
 from sky_ext.state.records import Rental
@@ -46,10 +50,7 @@ class Sent(NamedTuple):
 def uploads(task: Task, rental: Rental | None = None) -> list[transfer.Upload]:
     """Reads the local folders, so a path that cannot be read fails before anything is rented."""
     remember_secrets(task)
-    pairs = {WORKDIR: task.workdir} if isinstance(task.workdir, Path) else {}
-    pairs.update(task.file_mounts)
-    previous = {WORKDIR: rental.workdir} if rental else {}
-    previous.update(rental.preparation.task.file_mounts if rental and rental.preparation else {})
+    pairs, previous = _pairs(task), _previous(rental) if rental else {}
     found = (transfer.Upload.of(path, to, previous.get(to)) for to, path in pairs.items())
     return [replace(each, listing=less_those_named(each.listing, task)) for each in found]
 
@@ -76,23 +77,55 @@ def less_those_named(found: Listing, task: Task) -> Listing:
     )
 
 
-def would_disturb(nodes: Fleet, task: Task) -> bool:
-    """Tell whether the task's workdir would replace another folder's files under a job."""
-    last = nodes.rental.workdir
-    if not isinstance(task.workdir, Path) or (last and last.resolve() == task.workdir.resolve()):
-        return False
-    if all(job.get("workdir") for job in nodes.head.call("unfinished")):
-        return False
-    (upload,) = uploads(replace(task, file_mounts={}), nodes.rental)
-    return transfer.would_replace_others(nodes.head, upload)
+def apart(nodes: Fleet, task: Task, report: Report) -> Callable[[str], None] | None:
+    """Keep another folder's files from being replaced under a job that runs or waits.
+
+    If the workdir would do that, returns what sends it into the new job's own copy instead. Raises
+    where no copy helps: mounts are shared, and so is what a setup installs.
+    """
+    previous = _previous(nodes.rental)
+    if all(_is_same(path, previous.get(to)) for to, path in _pairs(task).items()):
+        return None
+    if not (unfinished := nodes.head.call("unfinished")):
+        return None
+    own = None
+    for upload in uploads(task, nodes.rental):
+        is_workdir = upload.destination == WORKDIR
+        ids = [str(job["id"]) for job in unfinished if not (is_workdir and job.get("workdir"))]
+        if not (ids and transfer.would_replace_others(nodes.head, upload)):
+            continue
+        cause = (
+            f"{upload.source} would replace files from another folder in {upload.destination}, "
+            f"which job {some(ids)} may be using."
+        )
+        if not is_workdir or task.setup or not task.run:
+            raise ClusterError(
+                f"{cause} Nothing was sent.",
+                f"Wait for that job, end it with `sky-ext cancel {nodes.rental.name} {ids[0]}`, "
+                "or launch this task under another name with -c.",
+            )
+        report(Notice(f"{cause} So the new job gets its own copy of the workdir."))
+        own = replace(upload, copy_of=WORKDIR)
+    return partial(_send_into, nodes, own, report) if own else None
 
 
-def send_apart(nodes: Fleet, task: Task, report: Report, copy: str) -> None:
-    """Send the task's workdir into a job's own copy of the shared one."""
-    text = f"{task.workdir} would replace files under another job, so this job gets its own copy."
-    report(Notice(text))
-    (upload,) = uploads(replace(task, file_mounts={}), nodes.rental)
-    transfer.sync(nodes.agents, replace(upload, destination=copy, copy_of=WORKDIR), report)
+def _send_into(nodes: Fleet, upload: transfer.Upload, report: Report, folder: str) -> None:
+    transfer.sync(nodes.agents, replace(upload, destination=folder), report)
+
+
+def _pairs(task: Task) -> dict[str, Path]:
+    workdir = {WORKDIR: task.workdir} if isinstance(task.workdir, Path) else {}
+    return {**workdir, **task.file_mounts}
+
+
+def _previous(rental: Rental) -> dict[str, Path]:
+    """Return the source that each destination last had, as far as it is recorded."""
+    mounts = rental.preparation.task.file_mounts if rental.preparation else {}
+    return _pairs(Task(workdir=rental.workdir, file_mounts=mounts))
+
+
+def _is_same(path: Path, other: Path | None) -> bool:
+    return other is not None and os.path.realpath(path) == os.path.realpath(other)
 
 
 def send(nodes: Fleet, task: Task, config: Config, report: Report) -> Sent:
