@@ -98,10 +98,9 @@ class _Walk:
         found.secret = sorted(self.secret & found.files.keys())
         for name in found.secret:
             del found.files[name]
-        known = (Path(path) for path in (self.known.paths if self.known else ()))
-        inside = {str(p.relative_to(self.source)) for p in known if p.is_relative_to(self.source)}
-        for name in sorted((self.secret | inside) - found.files.keys()):
-            self._withhold_history(name)
+        for path in map(Path, self.known.certain if self.known else ()):
+            if path.is_relative_to(self.source) and path.is_file():
+                self._withhold_history(path)
 
     def _walk(self) -> None:
         """A level at a time, so that git is asked about a whole level at once."""
@@ -215,13 +214,14 @@ class _Walk:
         rules = _rules_from(above[: prefix.count("/") + 1 if depth is None else depth + 1], 0)
         return [name for name in names if _verdict(name, rules)]
 
-    def _withhold_history(self, name: str) -> None:
+    def _withhold_history(self, path: Path) -> None:
         """Leave out git's objects if one of them is a copy of this secret file."""
-        path, found = self.source / name, self.found
+        name, found, status = str(path.relative_to(self.source)), self.found, path.stat()
         places = (f"{parent}/.git/objects".removeprefix("./") for parent in Path(name).parents)
         if not (objects := next((each for each in places if each in found.files), None)):
             return
-        if path.is_file() and path.stat().st_size and repository.has_stored(path):
+        is_secret = self.known and self.known.includes(str(path), status)
+        if is_secret and status.st_size and repository.has_stored(path):
             found.committed.append(name)
             for each in [each for each in found.files if each.startswith(f"{objects}/")]:
                 del found.files[each]

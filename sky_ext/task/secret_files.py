@@ -48,9 +48,12 @@ class _Record:
     path: str
     stamp: list[int]  # Its inode, size and time, which a move keeps.
     names: list[str]  # If there are any, it is secret only while it gives one of them a value.
+    is_guess: bool = False  # Its values only look like secrets.
 
 
-def remember(files: Iterable[str | os.PathLike[str]], names: Iterable[str] = ()) -> None:
+def remember(
+    files: Iterable[str | os.PathLike[str]], names: Iterable[str] = (), is_guess: bool = False
+) -> None:
     """Record that these files hold secrets: always, or for as long as they set one of `names`."""
     wanted = set(names)
     for path in (os.path.realpath(os.path.expanduser(file)) for file in files):
@@ -59,7 +62,10 @@ def remember(files: Iterable[str | os.PathLike[str]], names: Iterable[str] = ())
             old = _read(place) if place.exists() else None
             always = not wanted or (old and not old.names)
             every = [] if always else sorted({*wanted, *(old.names if old else ())})
-            if (record := _Record(path, _stamp(os.stat(path)), every)) != old:
+            record = _Record(
+                path, _stamp(os.stat(path)), every, is_guess and (not old or old.is_guess)
+            )
+            if record != old:
                 home.folder(_RECORDS)
                 home.write(place, json.dumps(asdict(record)))
 
@@ -76,7 +82,7 @@ def remember_those_of(task: Task) -> None:
             if names := [
                 name for name, text in secrets.in_file(path).items() if text and name in own
             ]:
-                remember([path], names)
+                remember([path], names, is_guess=secrets.of(task).keys().isdisjoint(names))
 
 
 class Known:
@@ -89,6 +95,7 @@ class Known:
         records = [_read(place) for place in sorted((home.path() / _RECORDS).glob("*.json"))]
         self._stamps.update((tuple(each.stamp), each) for each in records)
         self.paths = [each.path for each in records]
+        self.certain = [each.path for each in records if not each.is_guess]
         for record in (*records, *(_Record(str(path), [], []) for path in _usual_places())):
             with suppress(OSError):
                 status = os.stat(record.path)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 from collections.abc import Mapping
 from dataclasses import replace
@@ -66,9 +67,8 @@ def restore(held: HeldTask) -> Task:
     for _ in waiting.poll(_ARRIVAL_SECONDS, 0.02, 0.2):
         if held.handle in inbox.received or not held.sources:
             return secrets.put_back(held.stored, inbox.received.get(held.handle, {}))
-    if not hosted.is_here():  # A snapshot by version 0.1 may have copies of these files.
-        for name, path in held.sources.items():
-            secret_files.remember([path] if path else [], [name])
+    if not held.fingerprints:
+        _clean_old_snapshot(held)
     listing = "jobs pool status" if held.task.pool else "jobs queue"
     again = f"`sky-ext {'serve status' if held.task.service else listing}`"
     inbox.received[held.handle] = found = find_secrets(held, {}, again)
@@ -97,6 +97,16 @@ def vouched(held: HeldTask, values: Mapping[str, str]) -> HeldTask:
     """Return the task with these values as the only ones that it takes from now on."""
     marks = {name: secrets.fingerprint(held.handle, name, value) for name, value in values.items()}
     return replace(held, fingerprints={**held.fingerprints, **marks})
+
+
+def _clean_old_snapshot(held: HeldTask) -> None:
+    """Remove the files with secrets that version 0.1 copied along with their folders."""
+    for name, path in held.sources.items():
+        if path:
+            secret_files.remember([path], [name])
+            for copy in list(snapshot.folder(held.handle).glob(f"*/*/**/{glob.escape(path.name)}")):
+                if secrets.in_file(copy).get(name):
+                    copy.unlink(missing_ok=True)
 
 
 def _recognised(held: HeldTask) -> dict[str, str]:
