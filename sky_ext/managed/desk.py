@@ -143,7 +143,11 @@ def pools(wanted: tuple[str, ...]) -> list[PoolStatus]:
             if not patterns.is_wildcard(name):
                 selecting.pool(book, name)
         every = dict.fromkeys(each.name for each in book.batches("live AND kind = 'pool'"))
-        return [view.pool(book, book.pool(n)) for n in every if patterns.selects(wanted, n)]
+        found = [view.pool(book, book.pool(n)) for n in every if patterns.selects(wanted, n)]
+        is_waiting = any(each.waiting for each in book.machines("live"))
+    if is_waiting:
+        controller.entrust({})  # it may lack a variable that this command has
+    return found
 
 
 def resize_pool(name: str, workers: int) -> None:

@@ -57,10 +57,28 @@ def reopen(
         book.change_batch(batch.id, ended=None, since=since, failures=0, setup_passed=False)
         for held in (stage.held for stage in batch.stages):
             given[held.handle] = holding.find_secrets(held, secrets)
+        _vouch(book, batch, given)
     for job in jobs:
         fresh = JobRecord(job.id, job.batch, job.crew, job.rank, job.submitted, job.values)
         book.put_job(replace(fresh, stage=job.stage, cost=job.cost))
     return given
+
+
+def _vouch(book: Book, batch: Batch, given: Mapping[str, Mapping[str, str]]) -> None:
+    """Tie the batch to these values. Its trials share them, so none may change under a trial."""
+    stages = []
+    for stage in batch.stages:
+        held = holding.vouched(stage.held, given[stage.held.handle])
+        marks = stage.held.fingerprints.items()
+        changed = [name for name, mark in marks if held.fingerprints[name] != mark]
+        if changed and book.statuses("batch = ? AND live LIMIT 1", batch.id):
+            raise UsageError(
+                f"Other trials of {batch.title} still need the {changed[0]} that they were "
+                "submitted with.",
+                "Wait for them or cancel them, and then rerun with the new value.",
+            )
+        stages.append(replace(stage, held=held))
+    book.change_batch(batch.id, stages=tuple(stages))
 
 
 def _wake_pool(book: Book, batch: Batch) -> None:

@@ -6,6 +6,7 @@ import os
 import shutil
 import time
 from collections.abc import Mapping
+from contextlib import ExitStack
 
 from sky_ext import home, hosted
 from sky_ext.cluster.status import report as clusters
@@ -51,11 +52,14 @@ def tasks_of(ids: tuple[int, ...]) -> list[HeldTask]:
 
 
 def rerun(ids: tuple[int, ...], secrets: Secrets) -> None:
-    _keep(secrets)
-    with books.writing() as book:
-        for job in selecting.by_ids(book, ids):
-            rented.remove(book.state, "delivered", "key = ?", job.batch)
-    desk.rerun(ids, (), {})
+    with ExitStack() as undo:  # After a refusal, the other trials keep their values.
+        undo.callback(_keep, {handle: hosted.secrets(handle) for handle in secrets})
+        _keep(secrets)
+        with books.writing() as book:
+            for job in selecting.by_ids(book, ids):
+                rented.remove(book.state, "delivered", "key = ?", job.batch)
+        desk.rerun(ids, (), {})
+        undo.pop_all()
 
 
 def digest(since: float, refresh: bool) -> Digest:
