@@ -28,6 +28,7 @@ _IDLE_SECONDS = 600.0
 _DISK_GB = 32
 _VOLUME_GB = 10
 _MEMORY = "2+"  # GB: the process and a command each load the clouds' SDKs
+_ENDPOINT = r"SKY_EXT_(?!SECRET_)\w+_URL"  # a variable that overrides a cloud's address
 _HOW_TO = "Make a separate key for it, and pass that with --key, --keys or --key-file."
 _KEYS_NOTICE = (
     "The keys that you pass are stored on its disk, so that it works on after a reboot. Whoever "
@@ -148,7 +149,7 @@ def _equip(nodes: Fleet, wish: Wish, config: Config, report: Report) -> None:
         record = rented.Record(rental.name_on_cloud)
         with database.transaction() as state:
             rented.put(state, "controller", {"": record})
-    keys = {name: url for name, url in os.environ.items() if re.fullmatch(r"SKY_EXT_\w+_URL", name)}
+    keys = {name: url for name, url in os.environ.items() if re.fullmatch(_ENDPOINT, name)}
     if wish.identity:
         cloud = lookup.cloud_of(rental, config)
         keys |= cloud.optional.identity_variables(rental.account, rental.offer, cloud.settings)
