@@ -215,10 +215,17 @@ def pool_logs(
 
 @checked
 def pool_down(name: str, timeout: float = 300) -> bool:
-    """Cancel its jobs and delete its workers. Returns whether they are confirmed gone in time."""
+    """Cancel its jobs and delete its workers. Returns whether they are confirmed gone in time.
+
+    A worker that is kept for a job's files is not gone.
+    """
     _desk().close_pool(name)
-    left = (name in [pool.name for pool in pool_status()] for _ in waiting.poll(timeout, 0.1, 1))
-    return not all(left)
+    for _ in waiting.poll(timeout, 0.1, 1):
+        if not (found := [pool for pool in pool_status() if pool.name == name]):
+            return not any(job.pool == name and job.kept_on for job in queue())
+        if {worker.status for worker in found[0].workers} == {"KEPT"}:
+            break
+    return False
 
 
 def _desk() -> Desk:

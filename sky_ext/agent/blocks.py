@@ -166,5 +166,5 @@ def move(partial: str, path: str) -> None:
 def finish(partial: str, mode: int, mtime_ns: int) -> None:
     with suppress(PermissionError):  # some volumes have no modes
         os.chmod(partial, mode)
-    with suppress(PermissionError):
+    with suppress(OSError, OverflowError):  # some have no dates, or no room for a far one
         os.utime(partial, ns=(mtime_ns, mtime_ns))

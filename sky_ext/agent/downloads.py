@@ -23,10 +23,11 @@ def split_pattern(pattern: str) -> tuple[str, list[str]]:
     return folder, [part for part in parts[first:] if part not in ("", ".")]
 
 
-def find(path: str) -> dict[str, Any]:
+def find(path: str, staged: bool = False) -> dict[str, Any]:
     """Each file's signature and link target, by its name under `root`, with parents first.
 
-    A path that exists is never taken as a pattern.
+    A path that exists is never taken as a pattern. In a `staged` result, an absolute link stands
+    for the file that it leads to.
     """
     root, found = node.resolve(path), {}
     folder, parts = split_pattern(path)
@@ -37,6 +38,11 @@ def find(path: str) -> dict[str, Any]:
             found = _matches(root, "/".join(parts))
         elif os.path.exists(root):
             _add_tree(root, ROOT, True, found)
+    for name, (_, target) in list(found.items()) if staged else ():
+        if target and os.path.isabs(target):
+            del found[name]
+            with _explained():
+                _add_tree(root, name, True, found)
     return {"root": root, "is_pattern": is_pattern, "files": found}
 
 

@@ -17,6 +17,7 @@ from . import (
     gpu_idle,
     gpu_use,
     halt,
+    handover,
     jobs,
     kept,
     ledger,
@@ -28,7 +29,6 @@ from . import (
 from . import limits as rules
 from .wire import Refusal
 
-_KNOWS_TIMER = f"{node.MEMORY}/guard-version"  # the first release's guard does not write this
 _TICK = 0.5
 _HEAD_ALLOWANCE = 20  # seconds that a worker leaves the head, beyond what the head should need
 _LONGEST_GAP = 30.0  # between the head's calls on its workers, and between looks at the GPUs
@@ -52,11 +52,9 @@ def arm(limits: dict[str, Any] | None, spent: float, ran: float) -> None:
         activity.touch()
         node.stamp("armed")
         node.remove(rules.HOLD)
-        limits = {**limits, "armed": time.time()}  # for a guard of the first release
         node.save(rules.PATH, limits)
         spare.add(rules.PATH)
         rules.set_timer(rules.read() or limits)
-    _retire_first_release(limits)
     node.start_daemon("guard", _watch)  # which starts the timer
     timer.wait_until_it_knows()
 
@@ -77,7 +75,11 @@ def expect_stop() -> list[str]:
     """Returns what the stop is going to lose."""
     if limits := rules.read():
         ledger.count(limits, stopped=True)
-    return kept.save()
+    if not (handover.holds_results() and os.path.islink(node.LASTING)):
+        return kept.save()
+    from . import results
+
+    return [*kept.save(), *results.keep()]
 
 
 def state() -> dict[str, Any]:
@@ -96,23 +98,7 @@ def state() -> dict[str, Any]:
 def ping(logins: bool) -> float:
     """The head's call on a worker: tells it that the head lives. Returns its idle seconds."""
     node.stamp("head-heard")
-    node.save(f"{node.MEMORY}/pinged", time.time())  # for a guard of the first release
     return activity.idle_seconds(logins)
-
-
-def _retire_first_release(limits: dict[str, Any]) -> None:
-    """Its guard has no timer and lacks later limits. It leaves when it finds none to enforce."""
-    if os.path.exists(_KNOWS_TIMER) or not node.daemon_runs("guard"):
-        return
-    os.unlink(rules.PATH)
-    try:
-        patience = time.monotonic() + 5
-        while node.daemon_runs("guard") and time.monotonic() < patience:
-            if os.path.exists(_KNOWS_TIMER):  # it was one of today's, just starting
-                return
-            time.sleep(0.05)
-    finally:
-        node.save(rules.PATH, limits)
 
 
 class _Watch:
@@ -204,7 +190,6 @@ class _Watch:
 
 
 def _watch() -> None:
-    node.write(_KNOWS_TIMER, "2")
     with suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
         file.write("-900")  # a job that eats the memory must not take the guard with it
     watch = _Watch()

@@ -154,7 +154,7 @@ def _hand_over(limits: dict[str, Any], reason: str) -> bool:
         time.sleep(0.1)
     for job_id in handover.uncollected():  # a bucket that refused them may take them now
         with suppress(Refusal, OSError):
-            results.upload(jobs.get(job_id))
+            results.upload_again(job_id)
     return handover.wait(limits["results_wait"], may_take_long=reason == "idle")
 
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 from . import jobs, masking, node
 from .wire import CHUNK, Link
 
+STAGED = f"{node.LASTING}/results"  # by job; see results.py
 # Jobs whose results are not safe yet. It lasts, so that no later autodown takes them either.
 _UNCOLLECTED = f"{jobs.FOLDER}/uncollected"
 _AWAITED = f"{node.MEMORY}/awaited"  # by job: when a launcher last asked for its outcome
@@ -36,7 +38,9 @@ def by_keys(keys: list[str]) -> dict[str, Any]:
     for key in keys:
         if job_id := node.load(f"{jobs.KEYS}/{key}"):
             _touch(f"{_AWAITED}/{job_id}")
-            found[key] = {**jobs.get(job_id), "log_size": _log_size(job_id)}
+            job, left = jobs.get(job_id), node.load(f"{_UNCOLLECTED}/{job_id}") or {}
+            unsaved = bool(left.get("buckets"))
+            found[key] = {**job, "log_size": _log_size(job_id), "unsaved": unsaved}
     return found
 
 
@@ -84,25 +88,57 @@ def note_fetch() -> None:
     _touch(_FETCHING)
 
 
+def note_failed_fetch() -> None:
+    """A fetch that keeps failing must not hold a halt back, however much each try moves."""
+    node.remove(_FETCHING)
+
+
 def collected(job_id: int) -> None:
     """The launcher has the outcome, the log and the local results."""
-    settle(job_id, "local")
+    with _changing(job_id) as left:
+        left["local"] = []
     node.remove(f"{_AWAITED}/{job_id}")
 
 
-def settle(job_id: int, kind: str) -> None:
-    with node.locked("results"):
-        if left := node.load(path := f"{_UNCOLLECTED}/{job_id}"):
-            left[kind] = []
-            if any(left.values()):
-                node.save(path, left)
-            else:
-                node.remove(path)
+def uploaded(job_id: int, url: str) -> None:
+    with _changing(job_id) as left:
+        left["buckets"] = [place for place in left["buckets"] if place["url"] != url]
+
+
+def forget(job_id: int) -> None:
+    """Expect nothing of a job that will never run."""
+    with _changing(job_id) as left:
+        left.update(local=[], buckets=[])
+    node.remove(f"{_AWAITED}/{job_id}")
+
+
+def spare_disk(job_id: int) -> None:
+    """The job's work may be somewhere other than it declared, so no limit may delete the disk."""
+    with _changing(job_id) as left:
+        left["misplaced"] = True
 
 
 def uncollected() -> dict[int, dict[str, Any]]:
-    found = {int(name): node.load(f"{_UNCOLLECTED}/{name}") for name in _numbered(_UNCOLLECTED)}
+    found = {job_id: node.load(f"{_UNCOLLECTED}/{job_id}") for job_id in numbered(_UNCOLLECTED)}
     return {job_id: left for job_id, left in found.items() if left}
+
+
+def was_handed_over(job_id: int) -> bool:
+    return os.path.exists(_done_path(job_id))
+
+
+def holds_results() -> bool:
+    return bool(numbered(_UNCOLLECTED) or numbered(STAGED))
+
+
+def staging(job_id: int) -> AbstractContextManager[None]:
+    """Hold this lock to change a job's staged results."""
+    return node.locked(f"results-{job_id}")
+
+
+def numbered(folder: str) -> list[int]:
+    names = os.listdir(folder) if os.path.isdir(folder) else []
+    return [int(name) for name in names if name.isdigit()]
 
 
 def wait(patience: float, may_take_long: bool) -> bool:
@@ -114,22 +150,45 @@ def wait(patience: float, may_take_long: bool) -> bool:
     stamp = _changed(_FETCHING)
     listening = [
         path
-        for path in (f"{_AWAITED}/{name}" for name in _numbered(_AWAITED))
+        for path in (f"{_AWAITED}/{name}" for name in numbered(_AWAITED))
         if time.time() - _changed(path) < _LISTENING_SECONDS
     ]
     while (now := time.monotonic()) - began < _LONGEST_FETCH and os.path.exists(jobs.HALTING):
         if may_take_long and stamp != (stamp := _changed(_FETCHING)):
-            last_sign = now
+            last_sign = now if stamp else began
         awaited = now - began < min(_OUTCOME_SECONDS, patience) and any(map(_changed, listening))
         to_fetch = any(left["local"] for left in uncollected().values())
         if not (awaited or (to_fetch and now - last_sign < patience)):
             break
         time.sleep(0.1)
-    return not _numbered(_UNCOLLECTED)
+    return not numbered(_UNCOLLECTED)
+
+
+@contextmanager
+def _changing(job_id: int) -> Iterator[dict[str, Any]]:
+    """Change what a job has left to do. Its staged results go once they are all safe."""
+    path = f"{_UNCOLLECTED}/{job_id}"
+    with node.locked("results"):
+        yield (left := node.load(path) or {"local": [], "buckets": []})
+        if any(left.values()):
+            os.makedirs(_UNCOLLECTED, exist_ok=True)
+            node.save(path, left)
+        else:
+            node.remove(path)
+    if not (left["local"] or left["buckets"]) and os.path.isdir(f"{STAGED}/{job_id}"):
+        import shutil
+
+        with staging(job_id):
+            _touch(_done_path(job_id))
+            shutil.rmtree(f"{STAGED}/{job_id}", ignore_errors=True)
 
 
 def _secrets(spec: dict[str, Any]) -> masking.Secrets:
     return masking.Secrets(spec["env"][name] for name in spec["secret_names"])
+
+
+def _done_path(job_id: int) -> str:
+    return f"{jobs.FOLDER}/{job_id}.handed-over"
 
 
 def _spans_path(job_id: int) -> str:
@@ -139,10 +198,6 @@ def _spans_path(job_id: int) -> str:
 def _log_size(job_id: int) -> int:
     path = jobs.log_path(job_id)
     return os.path.getsize(path) if os.path.exists(path) else 0
-
-
-def _numbered(folder: str) -> list[str]:
-    return list(filter(str.isdigit, os.listdir(folder))) if os.path.isdir(folder) else []
 
 
 def _changed(path: str) -> float:

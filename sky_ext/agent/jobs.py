@@ -18,6 +18,7 @@ from .wire import LOST_CODE, Refusal
 FOLDER = f"{node.LASTING}/jobs"
 KEYS = f"{FOLDER}/keys"  # the id of the job that each key of a submit has made
 HALTING = f"{node.MEMORY}/halting"
+QUEUED = "QUEUED"  # PENDING as it is stored, which a supervisor of protocol 1 does not start
 STARTED = ("SETTING_UP", "RUNNING")
 UNFINISHED = ("PENDING", *STARTED)
 CANCEL_GRACE = 5.0
@@ -108,6 +109,8 @@ def ids() -> list[int]:
 
 def _checked(job_id: int, cause: str = "lost") -> dict[str, Any] | None:
     job: dict[str, Any] | None = node.load(record_path(job_id))
+    if job and job["status"] == QUEUED:
+        job["status"] = "PENDING"
     if job and job["status"] in UNFINISHED:
         if not os.path.exists(spec_path(job_id)):
             _died(job, "the head stopped or restarted before the job ended", cause)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shutil
 import time
 from functools import partial
 from typing import Any
@@ -28,9 +27,9 @@ def watch(keys: list[str], since: str, seconds: float, stay_awake: bool) -> dict
     deadline = time.monotonic() + seconds
     while (mark := _mark(ids)) == since and all(ids) and time.monotonic() < deadline:
         time.sleep(_GAP)
-    found, left = handover.by_keys(keys), handover.uncollected()
+    found = handover.by_keys(keys)
     for job in found.values():
-        job.update(command=None, envs={}, unsaved=bool(left.get(job["id"], {}).get("buckets")))
+        job.update(command=None, envs={})
     halting = os.path.exists(jobs.HALTING) or notice.heard()
     return {"jobs": found, "mark": mark, "now": time.time(), "halting": halting}
 
@@ -51,8 +50,7 @@ def withdraw(keys: list[str], started_too: bool) -> list[str]:
                 taken_back.append(key)
             elif (job := by_id.get(job_id)) and job["status"] == "PENDING":
                 jobs.finish(job, "CANCELLED", 130, "taken back", "cancelled")
-                handover.collected(job_id)
-                handover.settle(job_id, "buckets")
+                handover.forget(job_id)
                 taken_back.append(key)
             elif job and started_too:
                 node.save(jobs.cancel_path(job_id), {"reason": "cancelled", "grace": grace})
@@ -67,7 +65,9 @@ def settle(job_ids: list[int], discarded: list[str]) -> None:
     for job_id in job_ids:
         handover.collected(job_id)
     for folder in discarded:
-        shutil.rmtree(node.resolve(folder), ignore_errors=True)
+        from . import isolation
+
+        isolation.release(folder)
     if discarded and node.settings()["rank"] == 0:
         from . import peers
 

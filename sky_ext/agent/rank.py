@@ -9,7 +9,7 @@ import signal
 import subprocess
 import time
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from . import (
     activity,
@@ -17,6 +17,7 @@ from . import (
     conda,
     environment,
     gpu_history,
+    handover,
     isolation,
     jobs,
     kept,
@@ -27,6 +28,9 @@ from . import (
     trees,
 )
 from .wire import CHUNK, Link, Refusal
+
+if TYPE_CHECKING:
+    from .stragglers import Stragglers
 
 # On the ordinary disk, so that it is wiped whenever what the setup installed is wiped.
 SETUP_DONE = f"{node.HOME}/.sky_ext_setup"
@@ -48,6 +52,8 @@ class _Runner:
         self.script: subprocess.Popen[bytes] | None = None
         self.setup_key: str | None = None  # while a setup runs
         self.job_id: int | None = None  # a head of the first release sends none
+        self.order: dict[str, Any] = {}  # the latest script's
+        self.stragglers: Stragglers | None = None  # while they are waited for
         self.is_whole_job = False
         self.has_warned = False
         self.gpu_use: gpu_history.Average | None = None  # while `run` runs
@@ -82,6 +88,8 @@ class _Runner:
             if self.signals in ready:
                 os.read(self.signals, CHUNK)
                 self.reap()
+            if self.stragglers:
+                self.await_stragglers(self.stragglers)
             if 0 in ready:
                 heard, order = time.monotonic(), self.link.receive()
                 assert isinstance(order, dict)
@@ -108,11 +116,16 @@ class _Runner:
                 return
             node.remove(SETUP_DONE)
             self.setup_key = order["key"]
+        self.order = order
         try:
             bash = tools.ensure("bash")
             os.makedirs(os.path.realpath(node.WORKDIR), exist_ok=True)
-            if "left_out" in order:
-                isolation.isolate(order["workdir"], order["left_out"])
+            if order.get("isolate") or "left_out" in order:  # The latter is protocol 1's word.
+                isolation.isolate(order["workdir"])
+            if handover.holds_results():
+                from . import results
+
+                results.begin(order["job"], order["phase"])
             login = environment.for_script(order["defaults"])
             if login.problem:
                 self.link.send(f"sky-ext: {login.problem}\n".encode())
@@ -121,7 +134,7 @@ class _Runner:
             self.script = subprocess.Popen(
                 [bash, self.script_path],
                 cwd=node.resolve(order.get("workdir") or "."),
-                env=tools.on_path({**login.variables, **order["env"]}),
+                env=environment.over_login(login.variables, order["env"]),
                 stdin=subprocess.DEVNULL,
                 stdout=self.output_writer,
                 stderr=self.output_writer,
@@ -178,7 +191,34 @@ class _Runner:
         self.setup_key = None
         environment.mend()
         self.forward()
+        if code == 0 and self.order.get("has_results"):
+            from . import results
+            from .stragglers import Stragglers
+
+            if self.order["phase"] == "setup":
+                with suppress(OSError):  # Only the later jobs' results would lack its files.
+                    results.note_setup(self.order["job"])
+            elif self.leftovers():
+                self.stragglers = Stragglers(self.order["job"])
+                return
         self.link.send({"exit": code})
+
+    def leftovers(self) -> set[int]:
+        return {*processes.descendants(self.spared), *trees.members(self.order["job"])}
+
+    def await_stragglers(self, stragglers: Stragglers) -> None:
+        """The job lasts until its results are whole, so that a cancel or a limit still ends it."""
+        if (left := self.leftovers()) and stragglers.may_finish(left):
+            if stragglers.is_news():
+                self.link.send(b"sky-ext: waiting for processes that may still write results\n")
+            return
+        # A trial's daemon would otherwise write among the next trial's files.
+        if left and (stragglers.have_written or self.order.get("isolate")):
+            self.link.send(b"sky-ext: ending the processes that the job left running\n")
+            self.kill(jobs.CANCEL_GRACE)
+        self.stragglers = None
+        self.forward()
+        self.link.send({"exit": 0})
 
     def kill(self, grace: float) -> None:
         """SIGTERM to the whole tree, and SIGKILL to what is left of it after `grace`."""

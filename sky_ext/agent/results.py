@@ -1,71 +1,381 @@
-"""A job's declared results on the head: sent to buckets, and kept through a stop."""
+"""A job's declared results on the head, from its start until they are safe elsewhere.
+
+When a job starts, we note what is at its results' paths. When it ends, we *stage* what it made or
+changed: each result becomes a tree on the disk that survives a stop, laid out as it is to arrive.
+Only those trees are fetched or uploaded, so nothing that happens later changes a job's results.
+
+A staged file is a hard link where that is possible. Failing that it is a copy or, when there is no
+room, an absolute link to the original. Before another job starts, it becomes a copy in any case.
+"""
 
 from __future__ import annotations
 
 import os
+import posixpath
 import shutil
+import time
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from . import blocks, downloads, handover, jobs, node, rclone, rclone_version, signatures
+from . import blocks, handover, isolation, jobs, node, outputs, signatures
+from .outputs import Entry
 from .wire import Refusal
 
-_KEPT = f"{node.LASTING}/kept_results"
+_FORMAT = 1
+_FROM_SETUP = f"{handover.STAGED}/setup.json"  # The versions of the files that setup has made.
+_ORIGINALS = f"{handover.STAGED}/originals"  # Copies of shared files that a trial may overwrite.
+_KEPT = f"{node.LASTING}/kept_results"  # Where protocol 1 put results before a stop.
+_LOG_BYTES, _LOG_SECONDS = 1 << 20, 10  # A file this small and this fresh may be a daemon's log.
+_MOST_NAMED = 8
 
 
-def reach_bucket(
-    place: dict[str, str], options: dict[str, str], rclone_url: str, rclone_sha256: str
-) -> list[str]:
-    """Take the credentials, before the job spends anything. Returns warnings."""
-    warnings = rclone_version.choose(rclone_url, rclone_sha256)
-    remote = _remote(place)
-    remote.configure(options)
-    try:
-        try:
-            remote.probe()
-        except rclone.Missing:
-            remote.create()
-    except rclone.Failure as error:
-        hint = "Check the bucket's name, the endpoint and the credentials in the task's secrets."
-        raise Refusal(f"Results cannot go to {place['url']}: {error}.", hint) from None
-    return warnings
+def declare(job: dict[str, Any], spec: dict[str, Any]) -> list[str]:
+    """Record a new job's results. Returns their places that other jobs could write to as well."""
+    local, volumes = spec["local_results"], spec.get("volumes", [])
+    destinations = {path: spec.get("destinations", {}).get(path, path) for path in local}
+    destinations.update({place["path"]: place["url"] for place in spec["bucket_results"]})
+    places = {path: outputs.shared_place(job["workdir"], path, volumes) for path in destinations}
+    is_trial = "own_copy" in spec
+    record = {
+        "format": _FORMAT,
+        "key": spec["key"],
+        "label": spec.get("label"),
+        "destinations": destinations,
+        "cleared": [p for p in places if is_trial and _is_clearable(places[p], volumes)],
+        "volumes": volumes,
+        "has_setup": bool(spec["setup"]),
+        "first_began": spec.get("first_began"),
+    }
+    os.makedirs(_folder(job["id"]), exist_ok=True)
+    node.save(f"{_folder(job['id'])}/declared.json", record)
+    return list(filter(None, places.values()))
 
 
-def upload(job: dict[str, Any]) -> list[str]:
-    """Returns warnings. After a failure they stay uncollected, so no autodown deletes them."""
-    warnings, failed = [], False
-    for place in handover.uncollected().get(job["id"], {}).get("buckets", ()):
-        try:
-            folder, names = _files(job, place["path"])
-            if not names:
-                warnings.append(f"the result {place['path']} was not found")
-                continue
-            for _ in _remote(place).upload(folder, names, True, lambda _: handover.note_fetch()):
-                pass
-        except (Refusal, OSError) as error:
-            failed = True
-            warnings.append(f"the result {place['path']} is not saved to {place['url']}: {error}")
-    if not failed:
-        handover.settle(job["id"], "buckets")
-    return warnings
-
-
-def keep() -> None:
-    """Before a stop that wipes the root disk, copy uncollected results out of its way."""
-    if not os.path.islink(node.LASTING):
+def begin(job_id: int, phase: str) -> None:
+    """Put earlier jobs' results out of this job's reach, and note what is at its own paths."""
+    job, record = jobs.get(job_id), _read(job_id, "declared")
+    _secure_earlier(job)
+    if not record or (_read(job_id, "before") or {}).get("phase") == "run":  # It is a restart.
         return
-    for job_id, left in handover.uncollected().items():
-        for path in [*left["local"], *(place["path"] for place in left["buckets"])]:
-            with suppress(Refusal, OSError):
-                folder, names = _files(jobs.get(job_id), path)
-                for file in (os.path.join(folder, name) for name in names):
-                    if os.stat(file).st_dev != os.stat(node.LASTING).st_dev:
-                        os.makedirs(os.path.dirname(_KEPT + file), exist_ok=True)
-                        shutil.copy2(file, _KEPT + file)
+    workdir = job["workdir"] if phase == "run" else None
+    listings = {path: _listing(workdir, path) for path in record["destinations"]}
+    from_setup = (node.load(_FROM_SETUP) or {}).get("files", {}) if record["has_setup"] else {}
+    before = {
+        "phase": phase,
+        "states": {p: {n: e.state for n, e in found.items()} for p, found in listings.items()},
+        "from_setup": {
+            path: [n for n, e in found.items() if from_setup.get(path, {}).get(n) == e.version]
+            for path, found in listings.items()
+        },
+        "originals": {p: _back_up(listings[p]) for p in record["cleared"] if phase == "run"},
+    }
+    node.save(f"{_folder(job_id)}/before.json", before)
 
 
-def restore() -> None:
-    """Put them back. A file that is there again is newer."""
+def note_setup(job_id: int) -> None:
+    """Remember what setup has made, which is also a result of the later jobs that skip it."""
+    if before := _read(job_id, "before"):
+        files = (node.load(_FROM_SETUP) or {}).get("files", {})
+        for path, states in before["states"].items():
+            found = _listing(None, path).items()
+            new = {name: each.version for name, each in found if states.get(name) != each.state}
+            files.setdefault(path, {}).update(new)
+        node.save(_FROM_SETUP, {"format": _FORMAT, "files": files})
+
+
+def current_files(job_id: int) -> dict[str, str]:
+    """Return the signatures of all that is at the job's results' paths, by real path."""
+    workdir = jobs.get(job_id)["workdir"]
+    paths = (_read(job_id, "declared") or {}).get("destinations", ())
+    entries = (each for path in paths for each in _listing(workdir, path).values())
+    return {os.path.realpath(each.source): each.signature for each in entries}
+
+
+def finish(job: dict[str, Any], paths: list[str], succeeded: bool) -> tuple[str, list[str]]:
+    """Stage the results of a job whose processes have ended. Returns a complaint and warnings.
+
+    There is a complaint when a job that succeeded made none of them. Its disk is then kept.
+    """
+    is_exposed = job["places"] and _others_run(job)
+    with handover.staging(job["id"]):
+        for path in paths:  # A stop that was called off may have left a first draft.
+            isolation._remove(_tree(job["id"], path))
+        staged = _stage(job, paths, final=True)
+        if is_exposed:
+            _secure(job["id"])
+    complaint = ""
+    if succeeded and not any(staged["trees"].values()):
+        handover.spare_disk(job["id"])
+        complaint = _complaint(job, paths)
+    with handover.staging(job["id"]):
+        before = _read(job["id"], "before") or {}
+        if before.get("originals") and not _secure(job["id"], links_too=False):
+            _clear(job, before)
+    return complaint, staged["warnings"]
+
+
+def trees(job_id: int, paths: list[str]) -> dict[str, Any]:
+    """Return each result's staged tree, or None if the job made nothing there, and what is lost.
+
+    For a job that still runs, the trees hold what it has made so far. For one whose results were
+    handed over before, there are none.
+    """
+    job = jobs.get(job_id)
+    with handover.staging(job_id):
+        if handover.was_handed_over(job_id):
+            return {"trees": {}, "lost": []}
+        staged = _read(job_id, "staged")
+        if not (staged and staged["trees"].keys() >= set(paths)):
+            staged = _stage(job, paths, final=bool(job["ended"]))
+        lost = [f for f in _files(job_id) if _is_reference(f) and not os.path.exists(f)]
+    return {
+        "trees": {path: staged["trees"][path] for path in paths},
+        "lost": list(map(os.readlink, lost)),
+    }
+
+
+def upload(job: dict[str, Any], succeeded: bool, ended: float) -> tuple[list[str], list[str]]:
+    """Send the results that are due in buckets. Returns remarks, and what has failed.
+
+    After a failure they stay uncollected, so no autodown deletes them.
+    """
+    from . import bucket_results
+
+    remarks, failures = [], []
+    with node.locked(f"upload-{job['id']}"):
+        places = handover.uncollected().get(job["id"], {}).get("buckets", ())
+        for url, place in {each["url"]: each for each in places}.items():
+            paths = [each["path"] for each in places if each["url"] == url]
+            try:
+                staged = trees(job["id"], paths)["trees"]
+                remarks += [
+                    f"the result {path} was not found" for path in staged if not staged[path]
+                ]
+                if folders := list(filter(None, staged.values())):
+                    owner = {**_owner(job), "succeeded": succeeded, "ended": ended}
+                    remarks += bucket_results.upload(place, folders, owner)
+            except (Refusal, OSError) as error:
+                cause = error.args[0].rstrip(".") if isinstance(error, Refusal) else error
+                failures.append(f"the result {', '.join(paths)} is not saved to {url}: {cause}")
+            else:
+                handover.uploaded(job["id"], url)
+    return remarks, failures
+
+
+def upload_again(job_id: int) -> tuple[list[str], list[str]]:
+    job = jobs.get(job_id)
+    return upload(job, job["status"] == "SUCCEEDED", job["ended"] or time.time())
+
+
+def keep() -> list[str]:
+    """Before a stop, put all uncollected results on the disk that survives it.
+
+    Returns a sentence for each job whose results did not fit there.
+    """
+    problems = []
+    for job_id, paths in _uncollected():
+        try:
+            trees(job_id, paths)
+            with handover.staging(job_id):
+                if left := _secure(job_id, links_too=False):
+                    problems.append(f"there is no room to keep job {job_id}'s result {left[0]}")
+        except (Refusal, OSError) as error:
+            problems.append(f"the results of job {job_id} cannot be kept ({error.args[-1]})")
+    return problems
+
+
+def _stage(job: dict[str, Any], paths: Sequence[str], final: bool) -> dict[str, Any]:
+    """Files that an earlier call staged stay, since a stop may have wiped their originals."""
+    _restore_kept()
+    record = _read(job["id"], "declared") or {}
+    destinations = {**{path: path for path in paths}, **record.get("destinations", {})}
+    staged = _read(job["id"], "staged") or {"trees": {}, "warnings": []}
+    taken: dict[str, dict[str, str]] = {each: {} for each in destinations.values()}
+    for path, destination in destinations.items():
+        if path in staged["trees"]:
+            continue
+        result, tree = _made(job, record, path), _tree(job["id"], path)
+        prefix = _claim_names(path, result, taken[destination])
+        if prefix:
+            clash = (
+                f"the result {path} has names that another result has, so it goes into {prefix}/"
+            )
+            staged["warnings"].append(clash)
+        if result.files:
+            _build(posixpath.join(tree, prefix), result)
+        if dangling := ", ".join(result.dangling[:_MOST_NAMED]):
+            staged["warnings"].append(f"links that lead nowhere are left out: {dangling}")
+        staged["trees"][path] = tree if os.path.isdir(tree) else None
+    if final:
+        os.makedirs(_folder(job["id"]), exist_ok=True)
+        node.save(f"{_folder(job['id'])}/staged.json", staged)
+    return staged
+
+
+def _made(job: dict[str, Any], record: dict[str, Any], path: str) -> outputs.Made:
+    """All that is there counts for a job of which nothing was noted, such as an older agent's."""
+    if not (before := _read(job["id"], "before")):
+        found = {} if record else outputs.listing(job["workdir"], path)
+        return outputs.made(found, lambda *_: True, 0)
+    now = outputs.listing(job["workdir"] if before["phase"] == "run" else None, path)
+    states, from_setup = before["states"][path], set(before["from_setup"][path])
+    # What an earlier attempt of this job left in a bucket or a volume is the job's too.
+    place = outputs.shared_place(job["workdir"], path, record["volumes"])
+    resumes = record["first_began"] and place and outputs.is_mounted(place, record["volumes"])
+    since_ns = record["first_began"] * 1e9 if resumes else float("inf")
+
+    def is_new(name: str, entry: Entry) -> bool:
+        if states.get(name) != entry.state or name in from_setup:
+            return True
+        return (
+            signatures.is_file(entry.signature) and signatures.mtime_ns(entry.signature) > since_ns
+        )
+
+    return outputs.made(now, is_new, _began_ns(job["id"]))
+
+
+def _claim_names(path: str, result: outputs.Made, taken: dict[str, str]) -> str:
+    """Returns the folder that the result needs, if another of this job has taken its names."""
+    sources = {name: os.path.realpath(each.source) for name, each in result.files.items()}
+    folders = {parent for name in taken for parent in outputs.with_parents(posixpath.dirname(name))}
+    own_folders = {p for name in sources for p in outputs.with_parents(posixpath.dirname(name))}
+    clashes = any(taken.get(name, source) != source for name, source in sources.items())
+    if clashes or folders & sources.keys() or own_folders & taken.keys():
+        return outputs.clash_folder(path)
+    taken.update(sources)
+    return ""
+
+
+def _build(tree: str, result: outputs.Made) -> None:
+    for name, entry in result.entries.items():
+        path = posixpath.normpath(f"{tree}/{name}")
+        if signatures.is_folder(entry.signature):
+            os.makedirs(path, signatures.mode(entry.signature) | 0o700, exist_ok=True)
+            continue
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with suppress(FileNotFoundError):  # A job that still runs may have removed it.
+            _stage_file(os.path.realpath(entry.source), path, entry.signature)
+    for name, target in result.links.items():
+        os.makedirs(os.path.dirname(path := f"{tree}/{name}"), exist_ok=True)
+        isolation._remove(path)
+        os.symlink(target, path)
+
+
+def _stage_file(source: str, path: str, signature: str) -> None:
+    is_fresh = abs(time.time() - signatures.mtime_ns(signature) / 1e9) < _LOG_SECONDS
+    if is_fresh and signatures.size(signature) < _LOG_BYTES and _copy(source, path):
+        return
+    os.stat(source)
+    isolation._remove(path)
+    try:
+        os.link(source, path)
+    except OSError:  # It is on another disk, or belongs to another user.
+        if not _copy(source, path):
+            os.symlink(source, path)
+
+
+def _copy(source: str, path: str) -> bool:
+    """Replace `path` in one step. Returns False when there is no room, or no right to read."""
+    draft = f"{os.path.dirname(path)}/{blocks.PARTIAL}{os.urandom(4).hex()}"
+    try:
+        isolation._copy_file(source, draft, os.stat(source))
+        os.replace(draft, path)
+    except OSError:
+        node.remove(draft)
+        return False
+    return True
+
+
+def _secure(job_id: int, links_too: bool = True) -> list[str]:
+    """Turn staged files that are not copies yet into copies. Returns those that did not fit."""
+    return [
+        os.readlink(file) if _is_reference(file) else os.path.basename(file)
+        for file in _files(job_id)
+        if (_is_reference(file) or (links_too and os.lstat(file).st_nlink > 1))
+        and os.path.exists(file)
+        and not _copy(file, file)
+    ]
+
+
+def _secure_earlier(job: dict[str, Any]) -> None:
+    waiting = dict(_uncollected())
+    for job_id in sorted({*waiting, *handover.numbered(handover.STAGED)} - {job["id"]}):
+        other = node.load(jobs.record_path(job_id)) or {}
+        places = other.get("places", ["/"])  # An older agent did not note them.
+        if not (other.get("ended") and other["started"] and places):
+            continue
+        problem = ""
+        try:
+            if job_id in waiting:
+                trees(job_id, waiting[job_id])
+            with handover.staging(job_id):  # This also waits for a removal that is under way.
+                problem = "the disk has no room to copy them" if _secure(job_id) else ""
+        except (Refusal, OSError) as error:
+            problem = str(error)
+        if problem and any(outputs.overlap(a, b) for a in places for b in job.get("places") or ()):
+            raise Refusal(
+                f"It could overwrite the results of job {job_id}, which are not fetched yet, and "
+                f"{problem}. Run it again once they are."
+            )
+
+
+def _is_clearable(place: str | None, volumes: Sequence[str]) -> bool:
+    """A place outside the workdir is put back after each trial, if it is the node's own."""
+    home = os.path.realpath(node.HOME)
+    if not place or outputs.is_mounted(place, volumes):
+        return False
+    if node.settings().get("local") and not isolation._is_inside(place, home):
+        return False
+    ours = (home, os.path.realpath(node.LASTING), "/tmp")
+    return not any(isolation._is_inside(each, place.rstrip("/")) for each in ours)
+
+
+def _back_up(found: dict[str, Entry]) -> dict[str, list[str]]:
+    """Returns each file's path and copy, by name. One copy serves all trials."""
+    copies = {}
+    for name, entry in found.items():
+        if signatures.is_file(entry.signature) and not entry.link:
+            copy = f"{_ORIGINALS}/{blocks.key(entry.source, entry.version)}"
+            os.makedirs(_ORIGINALS, exist_ok=True)
+            if not (os.path.exists(copy) or _copy(entry.source, copy)):
+                raise Refusal(
+                    f"There is no room to save {entry.source} for the next job, which shares it.",
+                    "Raise disk_size, or write the results inside the workdir.",
+                )
+            copies[name] = [entry.source, copy]
+    return copies
+
+
+def _clear(job: dict[str, Any], before: dict[str, Any]) -> None:
+    """Leave the shared places as the job found them, so that the next trial starts as it did."""
+    for path, originals in before["originals"].items():
+        states, now = before["states"][path], _listing(job["workdir"], path)
+        for name, entry in reversed(list(now.items())):
+            if name not in states:
+                is_folder = signatures.is_folder(entry.signature) and not entry.link
+                with suppress(OSError):
+                    (os.rmdir if is_folder else os.unlink)(entry.source)
+        for name, (source, copy) in originals.items():
+            if name not in now or now[name].state != states[name]:
+                os.makedirs(os.path.dirname(source), exist_ok=True)
+                _copy(copy, source)
+
+
+def _complaint(job: dict[str, Any], paths: Sequence[str]) -> str:
+    noted = _read(job["id"], "before")
+    files = outputs.written(job["workdir"], _began_ns(job["id"]) if noted else job["started"] * 1e9)
+    more = f" and {len(files) - _MOST_NAMED} more" if files[_MOST_NAMED:] else ""
+    wrote = f"It wrote {', '.join(files[:_MOST_NAMED])}{more}" if files else "It wrote no file"
+    where = f", in {job['workdir']}" if job["workdir"] and files else ""
+    return (
+        f"it exited with 0, but made none of its results ({', '.join(paths)}). {wrote}{where}. "
+        f"The disk is kept, and `sky-ext download {node.settings()['cluster']} PATH` copies from it"
+    )
+
+
+def _restore_kept() -> None:
+    """Put back what protocol 1 kept through a stop. A file that is there again is newer."""
     for parent, _, names in os.walk(_KEPT):
         for kept in (f"{parent}/{name}" for name in names):
             if not os.path.lexists(file := kept[len(_KEPT) :]):
@@ -74,18 +384,53 @@ def restore() -> None:
     shutil.rmtree(_KEPT, ignore_errors=True)
 
 
-def _files(job: dict[str, Any], path: str) -> tuple[str, list[str]]:
-    """A folder, and the names in it that a path or pattern stands for, as a download has them."""
-    found = downloads.find(os.path.join(job.get("workdir") or "", path))
-    root = found["root"]
-    folder = root if found["is_pattern"] or path == "." else os.path.dirname(root)
-    files = [
-        blocks.join(root, name)
-        for name, (signature, _) in found["files"].items()
-        if not signatures.is_folder(signature)
-    ]
-    return folder, [os.path.relpath(file, folder) for file in files if os.path.isfile(file)]
+def _owner(job: dict[str, Any]) -> dict[str, Any]:
+    record, cluster = _read(job["id"], "declared") or {}, node.settings()["cluster"]
+    return {
+        "key": record.get("key") or blocks.key(cluster, str(job["submitted"])),
+        "label": record.get("label") or outputs.label([cluster, job["name"]], job["id"]),
+    }
 
 
-def _remote(place: dict[str, str]) -> rclone.Remote:
-    return rclone.Remote(f"results-{blocks.key(place['url'])[:16]}", place["location"])
+def _others_run(job: dict[str, Any]) -> bool:
+    with node.locked("queue"):
+        return any(e["id"] != job["id"] and e["status"] in jobs.STARTED for e in jobs.unfinished())
+
+
+def _uncollected() -> Iterator[tuple[int, list[str]]]:
+    for job_id, left in handover.uncollected().items():
+        if paths := [*left["local"], *(place["path"] for place in left["buckets"])]:
+            yield job_id, paths
+
+
+def _listing(workdir: str | None, path: str) -> dict[str, Entry]:
+    """A folder that cannot be read fails the staging, and nothing before it."""
+    with suppress(Refusal):
+        return outputs.listing(workdir, path)
+    return {}
+
+
+def _files(job_id: int) -> list[str]:
+    walk = os.walk(f"{_folder(job_id)}/trees")
+    return [f"{parent}/{name}" for parent, _, names in walk for name in names]
+
+
+def _is_reference(file: str) -> bool:
+    return os.path.islink(file) and os.path.isabs(os.readlink(file))
+
+
+def _began_ns(job_id: int) -> int:
+    """By the disk's own clock, which stamps the job's files too."""
+    return os.stat(f"{_folder(job_id)}/before.json").st_mtime_ns
+
+
+def _read(job_id: int, name: str) -> Any:
+    return node.load(f"{_folder(job_id)}/{name}.json")
+
+
+def _tree(job_id: int, path: str) -> str:
+    return f"{_folder(job_id)}/trees/{blocks.key(path)[:12]}"
+
+
+def _folder(job_id: int) -> str:
+    return f"{handover.STAGED}/{job_id}"

@@ -34,13 +34,14 @@ def _add(spec: dict[str, Any]) -> int:
         )
     job_id = max(jobs.ids(), default=0) + 1
     job = {key: spec[key] for key in ("name", "user", "num_nodes", "gpus", "has_secrets")}
-    job.update(id=job_id, status="PENDING", submitted=time.time(), started=None, ended=None)
+    job.update(id=job_id, status=jobs.QUEUED, submitted=time.time(), started=None, ended=None)
     job.update(exit_code=None, reason="", devices={})
     job.update(command=spec["run"], envs=spec["given_envs"], workdir=spec["workdir"])
     job["hourly_cost"] = spec.get("hourly_cost")
     job["share"] = spec.get("share", 0)  # of the machine; only managed jobs reserve any
     if own := spec.get("own_copy"):
         job["workdir"] = own["folder"]
+    job["places"] = _declare_results(job, spec)
     handover.expect(job_id, spec)
     node.save(jobs.spec_path(job_id), spec)
     node.write(jobs.log_path(job_id), "")
@@ -48,6 +49,15 @@ def _add(spec: dict[str, Any]) -> int:
     spare.add(jobs.record_path(job_id), jobs.log_path(job_id))
     node.save(f"{jobs.KEYS}/{spec['key']}", job_id)
     return job_id
+
+
+def _declare_results(job: dict[str, Any], spec: dict[str, Any]) -> list[str] | None:
+    """Returns those of its results' places that other jobs share, or None if it has no results."""
+    if not (spec["local_results"] or spec["bucket_results"]):
+        return None
+    from . import results
+
+    return results.declare(job, spec)
 
 
 def listing() -> list[dict[str, Any]]:
@@ -87,14 +97,18 @@ def advance() -> None:
                 continue
             if sum(each.get("share", 0) for each in (job, *started)) > 1 + _ROUNDING:
                 return
+            spec = node.load(jobs.spec_path(job["id"]))
+            if "places" not in job:  # An agent of protocol 1 queued it.
+                job["places"] = _declare_results(job, spec)
+            if _waits_for_place(job, started):
+                continue
             if not (devices := _allocate(job, started)):
                 gpus_awaited = True
                 continue
-            spec = node.load(jobs.spec_path(job["id"]))
             status = "SETTING_UP" if spec["setup"] else "RUNNING"
-            job.update(status=status, started=time.time(), devices=devices)
+            job.update(status=status, started=time.time(), devices=devices, reason="")
             setting_up = status == "SETTING_UP"
-            started += [job] if job["gpus"] or job.get("share") else []
+            started.append(job)
             node.save(jobs.record_path(job["id"]), job)
             alive = node.lock(f"job-{job['id']}")
             node.detach(partial(supervisor.supervise, job, spec, advance), alive)
@@ -152,6 +166,23 @@ def read_log(job_id: int, offset: int, follow: bool) -> Iterator[bytes]:
                     advance()  # in case the supervisor ahead of it was killed
 
 
+def _waits_for_place(job: dict[str, Any], started: list[dict[str, Any]]) -> bool:
+    """Jobs that write results to one place take turns, or nobody could tell whose a file is."""
+    if not job["places"]:
+        return False
+    from .outputs import overlap
+
+    for other in started:
+        if any(overlap(a, b) for a in job["places"] for b in other.get("places") or ()):
+            reason = f"it waits for job {other['id']}, whose results have the same path"
+            if job["reason"] != reason:
+                node.save(
+                    jobs.record_path(job["id"]), {**job, "status": jobs.QUEUED, "reason": reason}
+                )
+            return True
+    return False
+
+
 def _allocate(job: dict[str, Any], queue: list[dict[str, Any]]) -> dict[str, list[int]] | None:
     """GPU numbers by node rank, on the first nodes that have enough free."""
     settings = node.settings()
@@ -165,6 +196,8 @@ def _allocate(job: dict[str, Any], queue: list[dict[str, Any]]) -> dict[str, lis
         free = [device for device, load in enumerate(used) if load + share <= 1 + _ROUNDING]
         if len(free) >= whole:
             chosen[rank] = free[:whole]
+        elif rank == "0" and job["places"] is not None:  # Results are taken from the head.
+            return None
         if len(chosen) == job["num_nodes"]:
             return chosen
     return None

@@ -71,7 +71,7 @@ def _operations(link: Link) -> dict[str, Callable[..., Any]]:
         "checksums": downloads.checksums,
         "attach": partial(buckets.attach, link),
         "flush": buckets.flush,
-        "submit": scheduler.submit,
+        "submit": lambda spec: scheduler.submit(environment.with_launch_envs(spec)),
         "job": scheduler.find,
         "unfinished": scheduler.unfinished,
         "by_keys": handover.by_keys,
@@ -82,9 +82,12 @@ def _operations(link: Link) -> dict[str, Callable[..., Any]]:
         "copy_log": partial(handover.copy_log, link),
         "stay_passive": handover.stay_passive,
         "collected": handover.collected,
-        "reach_results": _reach_results,
-        "keep_results": _keep_results,
-        "restore_results": _restore_results,
+        "fetch_failed": handover.note_failed_fetch,
+        "never_ran": handover.forget,
+        "reach_results": partial(_late, "bucket_results", "reach"),
+        "result_trees": partial(_late, "results", "trees"),
+        "upload_results": partial(_late, "results", "upload_again"),
+        "keep_results": partial(_late, "results", "keep"),
         "notify": notify.remember,
         "forget_notify": notify.forget,
         "equip_replica": partial(_late, "replica", "equip"),
@@ -95,7 +98,7 @@ def _operations(link: Link) -> dict[str, Callable[..., Any]]:
         "certificate_problem": partial(_late, "front", "certificate_problem"),
         "install_controller": partial(_late, "resident", "install"),
         "activate_controller": partial(_late, "resident", "activate"),
-        "isolate": _isolate,
+        "isolate": partial(_late, "isolation", "isolate"),
         "queue": scheduler.listing,
         "settle": jobs.settle,
         "cancel": scheduler.cancel,
@@ -182,33 +185,9 @@ def _claim(settings: dict[str, Any], guarding: dict[str, Any] | None, busy: bool
 
 
 def _late(module: str, function: str, **arguments: Any) -> Any:
-    """For the modules that only replicas, gateways and controllers need, which are slow to load."""
+    """For the modules that most commands do not need, which are slow to load."""
     loaded = __import__(f"{__package__}.{module}", fromlist=[function])
     return getattr(loaded, function)(**arguments)
-
-
-def _reach_results(**arguments: Any) -> list[str]:
-    from . import results  # these load only for the jobs that use them
-
-    return results.reach_bucket(**arguments)
-
-
-def _keep_results() -> None:
-    from . import results
-
-    results.keep()
-
-
-def _restore_results() -> None:
-    from . import results
-
-    results.restore()
-
-
-def _isolate(folder: str, left_out: list[str]) -> None:
-    from . import isolation
-
-    isolation.isolate(folder, left_out)
 
 
 def _tail(link: Link, job_id: int, lines: int) -> int:

@@ -39,5 +39,9 @@ def mtime_ns(signature: str) -> int:
     return int(signature.split(":")[2])
 
 
+def ctime_ns(signature: str) -> int:
+    return int(signature.split(":")[3])
+
+
 def mode(signature: str) -> int:
     return int(signature.rpartition(":")[2], 8) & 0o7777

@@ -93,7 +93,7 @@ class _Gang:
         }
         if task_id := self.spec.get("task_id"):
             env["SKYPILOT_TASK_ID"] = task_id
-        if running[number]:
+        if running[number] and "CUDA_VISIBLE_DEVICES" not in self.spec["env"]:
             env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, running[number]))
         return env
 
@@ -110,7 +110,8 @@ class _Gang:
             order.update(defaults=self.settings["envs"], key=self.spec["setup_key"])
             order.update(workdir=self.spec.get("workdir"), job=self.job["id"])
             if phase == "run" and (own := self.spec.get("own_copy")):
-                order.update(workdir=own["folder"], left_out=own["left_out"])
+                order.update(workdir=own["folder"], isolate=True)
+            order["has_results"] = number == 0 and self.job["places"] is not None
             member.send({**order, "repeat": self.spec["repeat_setup"]})
         failed = "FAILED_SETUP" if phase == "setup" else "FAILED"
         waiting, skipped = set(envs), 0
@@ -199,12 +200,13 @@ def supervise(job: dict[str, Any], spec: dict[str, Any], advance: Callable[[], N
         restarts.pause(job, time.monotonic() - tried)
     if ended.cause == "lost":
         _end_strays(job["id"], ended.grace)
-    if spec.get("bucket_results"):
-        from . import results
-
-        problems += results.upload(job)
     for problem in problems:
         gang.log.remark(problem)
+    is_safe = True
+    if job["places"] is not None:
+        ended, is_safe = _save_results(job, spec, ended, problems, gang.log)
+    if is_safe:
+        _release_copy(spec, failed=bool(ended.code))
     handover.note_secrets(job["id"], spec)
     activity.touch()
     with node.locked("queue"):
@@ -229,6 +231,46 @@ def _attempt(gang: _Gang, advance: Callable[[], None]) -> tuple[_Ended, list[str
     if gang.lost and ended.code and ended.cause == "exit":  # the survivors often notice first
         ended = _Ended(ended.status, LOST_CODE, gang.lost, "lost")
     return ended, problems
+
+
+def _save_results(
+    job: dict[str, Any], spec: dict[str, Any], ended: _Ended, problems: list[str], log: JobLog
+) -> tuple[_Ended, bool]:
+    """Stage and upload them, adding to `problems`. Returns the outcome, and if all went well."""
+    from . import results
+
+    paths = [*spec["local_results"], *(place["path"] for place in spec["bucket_results"])]
+    remarks: list[str] = []
+    try:
+        complaint, warnings = results.finish(job, paths, not ended.code)
+    except (Refusal, OSError) as error:  # The fetch tries again, and says what is in the way.
+        node.log_exception()
+        complaint, warnings, failures = (
+            "",
+            [],
+            [f"its results could not be staged: {error.args[-1]}"],
+        )
+    else:
+        if complaint:
+            ended, job["no_results"] = _Ended("FAILED", 1, complaint, "exit"), True
+        remarks, failures = results.upload(job, not ended.code, time.time())
+    problems += [*warnings, *remarks, *failures]
+    for text in filter(None, (complaint, *warnings, *remarks, *failures)):
+        log.remark(text)
+    return ended, not (complaint or failures)
+
+
+def _release_copy(spec: dict[str, Any], failed: bool) -> None:
+    """The next trial gets this one's copy of the workdir, without waiting for a controller."""
+    if (own := spec.get("own_copy")) and not (failed and own.get("kept_on_failure", True)):
+        from . import isolation
+
+        with suppress(Refusal, OSError):  # The controller removes what is left.
+            isolation.release(own["folder"])
+            if len(node.settings()["nodes"]) > 1:
+                from . import peers
+
+                peers.ask_all("settle_managed", job_ids=[], discarded=[own["folder"]])
 
 
 def _end_strays(job_id: int, grace: float) -> None:

@@ -113,7 +113,7 @@ def down(force: bool, purge: bool, yes: bool) -> None:
     """Delete the rented controller once it has no work. The history of its jobs stays here."""
     if not yes and sky_ext.controller_status().rented:
         abandons = ", and abandon its work" * (force or purge)
-        terminal.confirm(f"Delete the rented controller{abandons}?")
+        terminal.confirm(f"Delete the rented controller{abandons}?", default=not abandons)
     with Progress() as progress:
         sky_ext.controller_down(force=force, purge=purge, report=progress)
     terminal.say(f"The controller is {'no longer recorded' if purge else 'down'}.")

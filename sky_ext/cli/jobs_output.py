@@ -80,7 +80,10 @@ def detached(jobs: Sequence[api.ManagedJob]) -> None:
 
 
 def ended(jobs: Sequence[api.ManagedJob]) -> int:
-    """Say how they went. Returns the exit code of the first that did not succeed."""
+    """Say how they went. Returns the exit code of the first that did not succeed.
+
+    Results that are not saved make it 1 at least.
+    """
     failed, job = [each for each in jobs if each.status != "SUCCEEDED"], jobs[0]
     if jobs[1:]:
         table(jobs, err=True)
@@ -94,7 +97,7 @@ def ended(jobs: Sequence[api.ManagedJob]) -> int:
         terminal.say(f"Managed job {job.id} {how}.{facts}", fg="red" if failed else "green")
         for text, warning in job.remarks:
             (terminal.warn if warning else terminal.say)(text)
-    return (failed[0].exit_code or 1) if failed else 0
+    return (failed[0].exit_code or 1) if failed else int(any(job.unfetched for job in jobs))
 
 
 def cancelled(jobs: Sequence[api.ManagedJob]) -> int:

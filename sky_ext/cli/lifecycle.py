@@ -21,7 +21,7 @@ from sky_ext.task.model import Limits
 
 _DEFAULT_IDLE_SECONDS = 300.0
 
-_force = click.option("--force", is_flag=True, help="Go ahead even if a bucket cannot be saved.")
+_force = click.option("--force", is_flag=True, help="Go ahead even if files cannot be saved.")
 
 
 @click.command()
@@ -39,12 +39,14 @@ def down(patterns: tuple[str, ...], everything: bool, yes: bool, force: bool, pu
     """
     names = arguments.select(patterns, everything)
     if names and not yes:
-        for effects in parallel.attempt_all(sky_ext.down_effects, names):
+        found = parallel.attempt_all(sky_ext.down_effects, names)
+        for effects in found:
             if isinstance(effects, SkyExtError) and len(names) == 1:
                 raise effects
             if isinstance(effects, str) and effects:
                 terminal.say(effects)
-        terminal.confirm(f"Delete {', '.join(names)}, with all data on the nodes?")
+        question = f"Delete {', '.join(names)}, with all data on the nodes?"
+        terminal.confirm(question, default=not any(found))  # A slip must not cost work.
 
     def delete(name: str, report: Report) -> str:
         sky_ext.down(name, purge=purge, force=force, report=report)

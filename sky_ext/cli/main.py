@@ -122,11 +122,8 @@ def _look_after_jobs() -> None:
     """Any command revives the controller, and says where results are waiting."""
     sky_ext.revive_controller()
     with suppress(SkyExtError, OSError):
-        for name in sky_ext.controller_status().stranded if home.path().exists() else ():
-            terminal.warn(
-                f"{name} has stopped with results that were not fetched. `sky-ext start {name} "
-                "--no-setup` fetches them."
-            )
+        for text in sky_ext.controller_status().warnings if home.path().exists() else ():
+            terminal.warn(text)
 
 
 def _run(log: DebugLog) -> int:

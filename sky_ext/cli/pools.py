@@ -169,17 +169,32 @@ def down(patterns: tuple[str, ...], everything: bool, yes: bool) -> int:
     elif not yes:
         jobs = sum(each.waiting_jobs + sum(len(w.jobs) for w in each.workers) for each in pools)
         ends = f", and cancel {jobs} job{'s' * (jobs > 1)}" * bool(jobs)
-        terminal.confirm(f"Delete {', '.join(each.name for each in pools)}{ends}?")
+        terminal.confirm(
+            f"Delete {', '.join(each.name for each in pools)}{ends}?", default=not jobs
+        )
     for each in pools[1:]:  # so that all go at once
         api.pool_down(each.name, timeout=0)
     left = []
     for name in (each.name for each in pools):
-        if name in [each.name for each in api.pool_status()] and not api.pool_down(name):
+        is_gone = name not in [each.name for each in api.pool_status()] or api.pool_down(name)
+        if kept := _about_kept_workers(name):
+            left.append(name)
+            for text in (
+                *kept,
+                f"The pool {name} is closed, but not all of its workers are deleted.",
+            ):
+                terminal.warn(text)
+        elif not is_gone:
             left.append(name)
             terminal.warn(f"Workers of {name} may be billing. The controller keeps deleting them.")
         else:
             terminal.say(f"Pool {name} is deleted.")
     return int(bool(left))
+
+
+def _about_kept_workers(pool: str) -> list[str]:
+    jobs = (job for job in api.queue() if job.pool == pool and job.kept_on)
+    return list(dict.fromkeys(text for job in jobs for text, warning in job.remarks if warning))
 
 
 def _pool_row(found: api.PoolStatus) -> tuple[object, ...]:

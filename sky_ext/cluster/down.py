@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from contextlib import ExitStack, suppress
 
-from sky_ext import errors, names, parallel
+from sky_ext import errors, home, names, parallel
 from sky_ext.cluster import ending, lookup
 from sky_ext.cluster.jobs import logcopy
 from sky_ext.cluster.rent import leftovers, release
 from sky_ext.config import Config, reader
 from sky_ext.events import Notice, Report, Step, harmless, ignore
-from sky_ext.state import keepers, locks, waits
+from sky_ext.state import controller, jobs, keepers, locks, waits
 from sky_ext.state.records import Phase, Rental
 
 _LOCK_SECONDS = 900  # an interrupted launch deletes its own attempt first
@@ -22,8 +22,8 @@ _MOST_JOBS = 5
 def down(name: str, *, purge: bool = False, force: bool = False, report: Report = ignore) -> None:
     """Delete a cluster or an orphan, and return once its cloud confirms that it is gone.
 
-    `force` goes ahead although a bucket could not be saved. `purge` forgets the record even if
-    the deletion cannot be confirmed.
+    `force` goes ahead although a bucket could not be saved, or results could not be fetched.
+    `purge` forgets the record even if the deletion cannot be confirmed.
     """
     report = harmless(report)
     config = reader.load(report, lenient=True)
@@ -48,13 +48,14 @@ def down(name: str, *, purge: bool = False, force: bool = False, report: Report 
 
 
 def down_effects(name: str) -> str:
-    """What `down` would end that its name does not tell: running jobs, or an orphan."""
+    """Say what `down` would end that its name does not tell: jobs, kept files or an orphan."""
     found = ending.records(names.check(name), ignore)
     with suppress(errors.StateError):
         if keeper := keepers.of(name):
             return f"Deleting {name} also ends {keeper.title}."
     if found:
-        return _running_jobs(found[0]) if found[0].claimed and found[0].meter.running else ""
+        running = _running_jobs(found[0]) if found[0].claimed and found[0].meter.running else ""
+        return " ".join(filter(None, (running, _kept_files(found[0]))))
     if waits.named(name):
         return f"{name} has no machine yet. This ends the launch that waits for one."
     from sky_ext.cluster.status import orphans
@@ -66,6 +67,16 @@ def down_effects(name: str) -> str:
     )
 
 
+def _kept_files(rental: Rental) -> str:
+    with suppress(errors.StateError):
+        if paths := sorted({path for each in jobs.at_risk(rental) for path in each.paths}):
+            start = "" if rental.meter.running else ", for which it is started"
+            return f"Its results ({', '.join(paths)}) are fetched first{start}."
+        if reason := controller.reason_to_keep(rental):
+            return f"{rental.name} was kept, since {reason}."
+    return ""
+
+
 def _running_jobs(rental: Rental) -> str:
     def ask() -> list[str]:
         from sky_ext.cluster.nodes.fleet import Fleet
@@ -73,15 +84,15 @@ def _running_jobs(rental: Rental) -> str:
         with Fleet(rental) as nodes:
             for failure in nodes.connect([0]).values():
                 raise failure
-            jobs = [job for job in nodes.head.call("queue") if job["ended"] is None]
-        return [f"{job['id']} ({job['name'] or 'unnamed'}, {job['status']})" for job in jobs]
+            queue = [job for job in nodes.head.call("queue") if job["ended"] is None]
+        return [f"{job['id']} ({job['name'] or 'unnamed'}, {job['status']})" for job in queue]
 
-    jobs = parallel.within(_ASK_SECONDS, ask)
-    if isinstance(jobs, Exception):
+    found = parallel.within(_ASK_SECONDS, ask)
+    if isinstance(found, Exception):
         return f"{rental.name} does not answer, so it may be running jobs."
-    more = f" and {len(jobs) - _MOST_JOBS} more" if jobs[_MOST_JOBS:] else ""
-    listed = f"job{'s' * (len(jobs) > 1)} {', '.join(jobs[:_MOST_JOBS])}{more}"
-    return f"Deleting {rental.name} ends {listed}." if jobs else ""
+    more = f" and {len(found) - _MOST_JOBS} more" if found[_MOST_JOBS:] else ""
+    listed = f"job{'s' * (len(found) > 1)} {', '.join(found[:_MOST_JOBS])}{more}"
+    return f"Deleting {rental.name} ends {listed}." if found else ""
 
 
 def _down(rental: Rental, config: Config, purge: bool, force: bool, report: Report) -> None:
@@ -96,6 +107,10 @@ def _down(rental: Rental, config: Config, purge: bool, force: bool, report: Repo
             with Fleet(rental) as nodes:
                 save.save(nodes, config, force or purge, report)
             rental = nodes.rental
+        if not (force or purge) and _may_hold_results(rental):
+            from sky_ext.cluster import unfetched
+
+            rental = unfetched.fetch(rental, cloud, config, report)
         ending.save_logs(rental, False, report)
         report(Step(f"Deleting {name}"))
         release.delete(rental, cloud)
@@ -111,6 +126,13 @@ def _down(rental: Rental, config: Config, purge: bool, force: bool, report: Repo
             again = f"It may be billing, so it stays in `status`. Run `sky-ext down {name}` again."
             message = f"Cluster {name!r} is not confirmed gone. {error.message}"
             raise type(error)(message, "\n".join(filter(None, (error.hint, again)))) from error
+
+
+def _may_hold_results(rental: Rental) -> bool:
+    waiting = []
+    with home.writing():  # A state file can be damaged in only this part.
+        waiting = jobs.awaited(rental.name_on_cloud)
+    return rental.phase is not Phase.DELETING and any(each.paths for each in waiting)
 
 
 def _down_orphans(name: str, config: Config, has_state: bool, report: Report) -> None:

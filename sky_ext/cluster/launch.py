@@ -10,6 +10,7 @@ from sky_ext.cluster import lookup, prepare, reach, reused, volumes
 from sky_ext.cluster.jobs import collect
 from sky_ext.cluster.jobs.follow import follow
 from sky_ext.cluster.jobs.model import Result
+from sky_ext.cluster.jobs.results import reach_again
 from sky_ext.cluster.jobs.submit import SetupRule, fitting_gpus, submit
 from sky_ext.cluster.limits import arm
 from sky_ext.cluster.nodes.fleet import Fleet
@@ -150,7 +151,8 @@ def start(
             nodes = failover.until_up(
                 lambda: reuse.resume(seen, wanted, None, config, report), retry_until_up, report
             )
-            collect.awaited(stack.enter_context(nodes), report)  # results that a stop has kept
+            reach_again(stack.enter_context(nodes), secrets or {}, config, report)
+            collect.awaited(nodes, report)  # results that a stop has kept
             prepare.prepare_again(nodes, task, config, report)
             job = submit(nodes, task, (rental.num_nodes, 0), "always", config, report)
         return follow(nodes, job, task, False, report)

@@ -28,9 +28,9 @@ from sky_ext.offers import Feature
 from sky_ext.planner.model import Plan
 from sky_ext.state import book as books
 from sky_ext.state import rentals
-from sky_ext.state.jobs import Job
+from sky_ext.state.jobs import Awaited, Job, await_job
 from sky_ext.state.managed import Batch, JobRecord, Machine, Placement, Remark, Stage
-from sky_ext.state.records import Phase
+from sky_ext.state.records import Phase, Rental
 from sky_ext.task.model import Limits, Task
 
 _CHECK_SECONDS = 0.3
@@ -107,6 +107,7 @@ class RealHost:
                 spec = self._spec(nodes, task, (count, job.attempt.gpus))
                 spec.update(results.declare(nodes, task, config, ignore))
                 spec.update(specs.extras(batch, job, config.grace_period))
+                spec["volumes"] += owner.stages[0].held.task.volumes if owner.pool else ()
                 if batch.kind == "job":  # a sweep sends one message, at its end
                     spec["notify"] = task.notify or config.notify
                 found.append(spec)
@@ -149,11 +150,14 @@ class RealHost:
         logs.remark(self._log(job_id), text)
 
     def fetch(self, batch: Batch, job: JobRecord, seen: Seen) -> list[Remark]:
-        wanted = specs.task_of(batch, job, batch.stages[job.stage].held.task).local_results
-        if not wanted:
+        if not batch.stages[job.stage].held.task.local_results:
             return []
         with self._link.nodes() as nodes:
-            return collect.fetch(nodes.head, wanted, seen.job.workdir, job.id, ignore)
+            return collect.fetch(nodes, _awaited(nodes.rental, batch, job), seen.job, ignore)
+
+    def leave_results(self, batch: Batch, job: JobRecord, trouble: str) -> None:
+        if (rental := rentals.cluster(self._name)) and batch.stages[job.stage].held.task.results:
+            await_job(replace(_awaited(rental, batch, job), trouble=trouble))
 
     def settle(self, collected: Sequence[Seen], discarded: Sequence[Seen]) -> None:
         folders = [each.job.workdir for each in discarded if each.job.workdir]
@@ -190,22 +194,20 @@ class RealHost:
             with lookup.locked(self._name, config, ignore), Fleet(rental) as nodes:
                 save.save(nodes, config, False, ignore)
 
-    def stop(self) -> None:
+    def stop(self) -> bool:
         self._link.drop()
         config = _config()
         with lookup.locked(self._name, config, ignore):
             if not (rental := rentals.cluster(self._name)):
-                return
-            cloud, rental = (
-                lookup.cloud_of(rental, config),
-                refresh.one(rental, config, ignore).rental,
-            )
-            if (
-                not rental.ended
-                and rental.meter.running
-                and not cloud.lacks(Feature.STOP, rental.offer)
-            ):
-                release.stop(rental, cloud, config.provision_timeout, ignore)
+                return True
+            cloud = lookup.cloud_of(rental, config)
+            rental = refresh.one(rental, config, ignore).rental
+            if rental.ended or not rental.meter.running:
+                return True
+            if cloud.lacks(Feature.STOP, rental.offer):
+                return False
+            release.stop(rental, cloud, config.provision_timeout, ignore)
+        return True
 
     def delete(self) -> None:
         self._link.drop()
@@ -227,6 +229,14 @@ class RealHost:
             keeper = book.keeper(self._name)
             if not book.machine(self._name).stays or (keeper and keeper.dismissed):
                 raise errors.Cancelled("No job needs it any more.")
+
+
+def _awaited(rental: Rental, batch: Batch, job: JobRecord) -> Awaited:
+    assert job.attempt
+    stored = batch.stages[job.stage].held.stored
+    task = specs.task_of(batch, job, stored.restored(dict.fromkeys(stored.secret_names, "")))
+    record = results.awaited(job.attempt.key, rental, task)
+    return replace(record, managed=job.id, label=specs.label(batch, job))
 
 
 def _config() -> Config:

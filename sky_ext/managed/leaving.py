@@ -26,12 +26,18 @@ def leave(machine: Machine, batch: Batch, host: Host) -> float:
             book.change_machine(machine.name, waiting=True, waited=waited, trouble=trouble)
             book.change_machine(machine.name, next_try=host.now() + pause)
         return pause
+    if machine.unstoppable:
+        return _PAUSES[0]
     with books.reading() as book:
         held = book.jobs_on(machine.name)
+        batches = {job.batch: book.batch(job.batch) for job in held}
     for job in held:
+        if job.attempt and job.attempt.started and machine.spared:
+            host.leave_results(batches[job.batch], job, "")
         if job.attempt and job.attempt.started and not (job.attempt.outcome or job.called_off):
             why = job.attempt.lost or machine.lost
-            host.remark(job.id, f"{machine.name} was lost: {why}. It is gone; finding another")
+            again = "" if changes.runs_once(batches[job.batch], job) else "; finding another"
+            host.remark(job.id, f"{machine.name} was lost: {why}. It is gone{again}")
     spent = host.usage().spent
     with books.writing() as book:
         keeper = book.keeper(machine.name)
@@ -42,6 +48,10 @@ def leave(machine: Machine, batch: Batch, host: Host) -> float:
 
 
 def _end_the_bill(machine: Machine, host: Host) -> Machine:
+    with books.reading() as book:
+        holds_results, is_empty = book.holds_results(machine.name), not book.jobs_on(machine.name)
+    if machine.unstoppable and holds_results:
+        return machine
     if machine.placement and not (machine.lost or machine.spared):
         try:
             host.save()
@@ -49,11 +59,16 @@ def _end_the_bill(machine: Machine, host: Host) -> Machine:
             with books.writing() as book:
                 spared = "it may hold files that are not in its buckets"
                 machine = book.change_machine(machine.name, spared=spared)
-    if machine.spared:
-        host.stop()
-    else:
+    if not (machine.spared or holds_results):
         host.delete()
-    return machine
+    elif not host.stop() and is_empty and not machine.spared:
+        # It stays in our hands, so that it is deleted as soon as its results are here.
+        trouble = "it cannot be stopped, and bills until its results are fetched"
+        with books.writing() as book:
+            return book.change_machine(
+                machine.name, unstoppable=True, waiting=True, trouble=trouble
+            )
+    return replace(machine, unstoppable=False)
 
 
 def _release(book: Book, machine: Machine, batch: Batch, now: float) -> None:
@@ -70,4 +85,5 @@ def _release(book: Book, machine: Machine, batch: Batch, now: float) -> None:
     if held and machine.placement and machine.lost:
         book.change_batch(batch.id, last_lost=machine.placement.offer)
     book.change_machine(machine.name, phase=MachinePhase.GONE, waiting=False, trouble="")
+    book.change_machine(machine.name, unstoppable=False)
     keepers.forget(book.state, machine.name)

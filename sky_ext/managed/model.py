@@ -44,6 +44,8 @@ class ManagedJob:
     cluster: str | None = None  # where it runs, or last ran
     infra: str | None = None
     remarks: tuple[Remark, ...] = ()  # about its results and machines
+    unfetched: bool = False  # it has results that are not at their destination yet
+    kept_on: str | None = None  # its machine, while that is kept for the job's files
 
     def __post_init__(self) -> None:
         """Mask the values that look like secrets, also in copies that were stored unmasked."""
@@ -64,7 +66,7 @@ class Worker:
     id: int
     cluster: str
     version: int
-    status: str  # PROVISIONING, STARTING, READY, NOT_READY or SHUTTING_DOWN
+    status: str  # PROVISIONING, STARTING, READY, NOT_READY, SHUTTING_DOWN or KEPT
     infra: str | None
     hourly_cost: float
     jobs: tuple[int, ...]

@@ -78,6 +78,9 @@ class Host(Protocol):
 
     def fetch(self, batch: Batch, job: JobRecord, seen: Seen) -> list[Remark]: ...
 
+    def leave_results(self, batch: Batch, job: JobRecord, trouble: str) -> None:
+        """Record that the job's results wait on this machine, for `start` or `down` to fetch."""
+
     def settle(self, collected: Sequence[Seen], discarded: Sequence[Seen]) -> None: ...
 
     def look(self) -> Sight: ...
@@ -89,7 +92,8 @@ class Host(Protocol):
     def save(self) -> None:
         """Write the buckets back. Raises `ClusterError` if a file may be unsaved."""
 
-    def stop(self) -> None: ...
+    def stop(self) -> bool:
+        """Returns False if it cannot be stopped, and so runs on."""
 
     def delete(self) -> None:
         """Returns once the cloud confirms that it is gone."""

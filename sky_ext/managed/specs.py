@@ -8,6 +8,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
+from sky_ext.agent import outputs
 from sky_ext.managed import limits
 from sky_ext.state.managed import Batch, JobRecord
 from sky_ext.task.model import Bucket, Task
@@ -21,6 +22,12 @@ def task_id(batch: Batch, job: JobRecord, stage: int) -> str:
     own = batch.stages[stage].held.task.name or f"task{stage}"
     name = f"{batch.name}_{own}" if batch.stages[1:] else batch.name
     return f"sky-managed-{when}_{name}_{job.id}-{stage}"
+
+
+def label(batch: Batch, job: JobRecord) -> str:
+    """Name the folder that takes its results when another job's have their usual place."""
+    stage = batch.stages[job.stage].held.task.name if batch.stages[1:] else None
+    return outputs.label([batch.name, stage], job.id)
 
 
 def task_of(batch: Batch, job: JobRecord, task: Task) -> Task:
@@ -53,9 +60,12 @@ def extras(batch: Batch, job: JobRecord, grace: float) -> dict[str, Any]:
         "restart": rules,
     }
     spec.update(task_id=task_id(batch, job, job.stage), share=job.attempt.share)
+    spec["label"] = label(batch, job)
+    # A rerun starts afresh, but for its cost. Either way, earlier attempts may have left results.
+    spec["first_began"] = job.started or (job.submitted if job.cost else None)
     if batch.shares_machines:
         folder = f"{_COPIES}/job-{job.id}-{job.attempt.key[:4]}"
-        spec["own_copy"] = {"folder": folder, "left_out": list(task.results)}
+        spec["own_copy"] = {"folder": folder, "kept_on_failure": bool(recovery.keep_failed)}
     if seconds := limits.seconds_left(batch, job):
         reason = f"it has run for its max_duration of {task.limits.max_duration:g} s"
         spec.update(max_seconds=seconds, at_max_seconds={"reason": reason, "grace": grace})

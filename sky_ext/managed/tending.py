@@ -16,6 +16,7 @@ from sky_ext.state.managed import Attempt, Batch, JobRecord, JobStatus, Machine,
 
 _NOTE_SECONDS = 3.0  # between records of a machine that is merely alive
 _MOST_ERRORS = 5
+_MOST_EMPTY = 2
 _PAUSE = 0.1  # or a talkative job would keep the controller spinning
 
 
@@ -99,7 +100,8 @@ def _updated(job: JobRecord, answer: Answer, broken: bool, now: float) -> JobRec
     attempt = replace(attempt, started=attempt.started or said.started)
     if said.ended and said.started and (seen.in_doubt or said.cause not in ("lost", "stopped")):
         outcome = Outcome(JobStatus(said.status), said.exit_code or 0, said.cause, said.reason)
-        attempt = replace(attempt, ended=said.ended, outcome=replace(outcome, gpu_use=said.gpu_use))
+        outcome = replace(outcome, gpu_use=said.gpu_use, no_results=said.no_results)
+        attempt = replace(attempt, ended=said.ended, outcome=outcome)
     elif said.ended or (broken and said.started):
         why = said.reason or "a worker is no longer running"
         attempt = replace(attempt, ended=said.ended or now, lost=why)
@@ -126,6 +128,8 @@ def _store(book: Book, job: JobRecord, seen: Seen | None, machine: Machine, host
         seen and (seen.job.status in ("RUNNING", "SUCCEEDED", "FAILED")) and not batch.setup_passed
     ):
         book.change_batch(batch.id, setup_passed=True, failures=0)
+    if outcome and batch.kind == "sweep" and batch.empty_trials is not None:
+        _count_empty(book, job, batch, outcome, now)
     failed = outcome and outcome.status in (JobStatus.FAILED, JobStatus.FAILED_SETUP)
     if failed and (keep := batch.stages[job.stage].recovery.keep_failed):
         book.change_machine(machine.name, keep_until=now + keep)
@@ -144,6 +148,20 @@ def _setup_failed(book: Book, job: JobRecord, batch: Batch, machine: Machine, ho
         renting.failed(book, machine, outcome, host)
 
 
+def _count_empty(book: Book, job: JobRecord, batch: Batch, outcome: Outcome, now: float) -> None:
+    """When the first trials all make none of their results, the task has the wrong paths."""
+    if outcome.status is JobStatus.SUCCEEDED:
+        book.change_batch(batch.id, empty_trials=None)
+    elif outcome.no_results:
+        count = (batch.empty_trials or 0) + 1
+        book.change_batch(batch.id, empty_trials=count)
+        if count >= _MOST_EMPTY:
+            reason = f"the first {count} trials made none of their results; see job {job.id}"
+            others = changes.of_batch(book, batch)
+            waiting = [each for each in others if not (each.attempt and each.attempt.started)]
+            changes.call_off(book, waiting, replace(changes.CANCELLED, reason=reason), now)
+
+
 def _collect(machine: Machine, ended: Sequence[JobRecord], answer: Answer, host: Host) -> None:
     with books.reading() as book:
         batches = {job.batch: book.batch(job.batch) for job in ended}
@@ -156,11 +174,14 @@ def _collect(machine: Machine, ended: Sequence[JobRecord], answer: Answer, host:
             raise
         except errors.SkyExtError as error:
             if _count_error(machine, job, f"its results are not here yet. {error.message}", host):
-                fetched[job.id] = [(f"Its results were not fetched. {error.message}", True)]
-                unsafe = f"it holds results of job {job.id}"
+                host.leave_results(batch, job, error.message)
+                fetched[job.id] = []
             continue
         if seen and seen.unsaved:
-            unsafe = f"it holds results of job {job.id} that are not in their bucket"
+            host.leave_results(batch, job, "Their bucket has not taken them.")
+        elif seen and seen.job.no_results:
+            collected.append(seen)
+            unsafe = f"job {job.id} made none of its results, and may have written them elsewhere"
         elif seen:
             collected.append(seen)
             kept = seen.job.exit_code and batch.stages[job.stage].recovery.keep_failed
@@ -207,9 +228,10 @@ def _arm(machine: Machine, batch: Batch, unsent: Sequence[JobRecord], host: Host
 
 def _submit(machine: Machine, owner: Batch, unsent: Sequence[JobRecord], host: Host) -> None:
     for batch_id in dict.fromkeys(job.batch for job in unsent):
-        with books.reading() as book:
-            batch = book.batch(batch_id)
         jobs = [job for job in unsent if job.batch == batch_id]
+        with books.writing() as book:
+            batch = book.batch(batch_id)
+            changes.note_sent(book, jobs)
         try:
             host.submit(owner, [(batch, job) for job in jobs])
         except errors.NodeUnreachable:

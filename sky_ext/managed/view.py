@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from sky_ext.managed import changes, specs
 from sky_ext.managed.model import ManagedJob, PoolStatus, Sweep, Worker
 from sky_ext.state.book import Book
 from sky_ext.state.managed import Batch, JobRecord, JobStatus, Machine, MachinePhase
+from sky_ext.state.records import Rental
 
 _WORKER_STATUS = {
     MachinePhase.RENTING: "PROVISIONING",
@@ -27,11 +28,22 @@ class _Crew:
         self.machines = {each.name: each for each in book.machines(*where)}
         self.live = [each for each in self.machines.values() if each.phase < MachinePhase.GONE]
         self.working = any(each.takes_jobs for each in self.live)
-        self.spared = tuple(
-            (f"{each.name} is stopped and kept, since {each.spared}. {_advice(each.name)}", True)
-            for each in self.machines.values()
-            if each.spared and not batch.in_pool and book.is_rented(each.name)
-        )
+        self.unfetched = {each.managed: each for each in book.unfetched()}
+        holding = {each.name_on_cloud for each in self.unfetched.values()}
+        kept = (each for each in self.machines.values() if each.spared or holding)
+        self.rentals = {each.name: rental for each in kept if (rental := book.rental(each.name))}
+
+    def kept(self, job: JobRecord) -> Iterator[tuple[str, str]]:
+        """Yield each machine that is kept for this job, and the words for how that is now."""
+        waiting = self.unfetched.get(job.id)
+        for name, rental in self.rentals.items():
+            machine = self.machines[name]
+            if waiting and waiting.name_on_cloud == rental.name_on_cloud:
+                cause = f"The results of job {job.id} are not saved. {waiting.trouble}".rstrip()
+                fix = f"`{waiting.command(name)}` fetches them."
+                yield name, f"{cause} {_kept(machine, rental)}. {fix}"
+            elif machine.spared and (name == job.last_machine or not self.batch.in_pool):
+                yield name, f"{_kept(machine, rental)}, since {machine.spared}. {_advice(name)}"
 
 
 def jobs(book: Book, records: Sequence[JobRecord]) -> list[ManagedJob]:
@@ -70,6 +82,7 @@ def pool(book: Book, versions: Sequence[Batch]) -> PoolStatus:
 
 def _worker(book: Book, machine: Machine, version: int) -> Worker:
     status = _WORKER_STATUS[machine.phase] if machine.stays else "SHUTTING_DOWN"
+    status = "KEPT" if machine.unstoppable else status
     place = machine.placement
     return Worker(
         machine.number,
@@ -90,7 +103,7 @@ def _job(job: JobRecord, crew: _Crew, now: float) -> ManagedJob:
     running = max(0, (attempt.ended or now) - attempt.started) if attempt and attempt.started else 0
     cost = job.cost + running * attempt.share * place.rate / 3600 if attempt and place else job.cost
     status, waiting, details = _state(job, crew, machine)
-    restarts = sum(job.restarts.values())
+    restarts, kept = sum(job.restarts.values()), dict(crew.kept(job))
     return ManagedJob(
         id=job.id,
         name=batch.name,
@@ -116,7 +129,9 @@ def _job(job: JobRecord, crew: _Crew, now: float) -> ManagedJob:
         task_id=specs.task_id(batch, job, job.stage),
         cluster=machine.name if machine else None,
         infra=place.offer.infra if place else None,
-        remarks=(*job.remarks, *crew.spared),
+        remarks=(*job.remarks, *((text, True) for text in kept.values())),
+        kept_on=job.last_machine if job.last_machine in kept else None,
+        unfetched=job.id in crew.unfetched,
     )
 
 
@@ -144,6 +159,13 @@ def _state(job: JobRecord, crew: _Crew, machine: Machine | None) -> tuple[JobSta
 def _spent(machines: Sequence[Machine]) -> float:
     """A machine's record is at most a few seconds old while the controller runs."""
     return round(sum(each.spent for each in machines), 6)
+
+
+def _kept(machine: Machine, rental: Rental) -> str:
+    if not rental.meter.running:
+        return f"{machine.name} is stopped and kept"
+    cannot = "cannot be stopped, so it " * machine.unstoppable
+    return f"{machine.name} {cannot}is still running, at ${rental.running_cost:.2f}/h, and is kept"
 
 
 def _advice(name: str) -> str:

@@ -56,19 +56,6 @@ def download(
     return downloads.required(fetched, remote, label)
 
 
-def collect(
-    label: str,
-    login: Login,
-    key_path: Path,
-    pattern: str,
-    folder: Path,
-    report: Report,
-    proxy: str | None = None,
-) -> Fetched:
-    """As `downloads.collect`."""
-    return _fetch(label, login, key_path, proxy, Request(pattern, folder, True), report)
-
-
 def _fetch(
     label: str, login: Login, key_path: Path, proxy: str | None, request: Request, report: Report
 ) -> Fetched:
@@ -94,7 +81,7 @@ def _fetch(
                     matched = _unpack(tar, place, kind == "file", pattern * (kind == "pattern"))
             except (tarfile.TarError, ValueError, OverflowError) as error:
                 raise raw.lost(error) from error
-            fetched = place.finish(report)
+            fetched = place.finish()
         if _greeting(stream, raw)[1] not in ("0", "1"):  # 1 is for a file that grew meanwhile
             hint = "What it could read has been copied."
             raise NodeError(f"tar failed on {label}: {channel.complaint()}", hint)

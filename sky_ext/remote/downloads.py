@@ -7,6 +7,7 @@ import re
 import shutil
 import threading
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,13 +16,17 @@ from sky_ext.agent import blocks, signatures
 from sky_ext.agent.blocks import ROOT, Block
 from sky_ext.agent.downloads import split_pattern
 from sky_ext.errors import NodeError, SkyExtError
-from sky_ext.events import Notice, Report
+from sky_ext.events import Report
 from sky_ext.remote import landing, lanes
 from sky_ext.remote.connection import Agent
 from sky_ext.remote.landing import Fetched, Landing, Request
 
 _ROUNDS = 3  # a file that is rewritten while it is being copied gets another try
-_SIGNATURE = re.compile(r"(d|[fl]:\d{1,18}:-?\d{1,19}:-?\d{1,19}):[0-7]{1,7}")
+_SIGNATURE = re.compile(r"(d|[fl]:\d{1,18}:-?\d{1,28}:-?\d{1,28}):[0-7]{1,7}")
+
+
+class Unsettled(NodeError):
+    """A result kept changing while it was being copied."""
 
 
 @dataclass(frozen=True)
@@ -37,19 +42,37 @@ def download(agent: Agent, remote: str, local: str | os.PathLike[str], report: R
 
     A pattern's matches go into the folder `local`.
     """
-    return required(_fetch(agent, Request.of_download(remote, local), report), remote, agent.label)
+    fetched = _fetch(agent, Request.of_download(remote, local), _find(agent, remote), report)
+    return required(fetched, remote, agent.label)
 
 
-def collect(agent: Agent, pattern: str, folder: Path, report: Report) -> Fetched:
-    """Copy what a path or pattern matches into a folder, as a job's results.
+def fetch_result(
+    agent: Agent, tree: str, local: Path, name: str, patterns: Sequence[list[str]], report: Report
+) -> None:
+    """Make `local` a whole copy of a result's staged tree, or raise.
 
-    A file there that we did not write, or that has been changed since, stays, and the node's
-    goes beside it. Matching nothing is no error.
+    Each name in the tree must match one of the patterns.
     """
-    fetched = _fetch(agent, Request(pattern, folder, True), report)
-    if fetched.unsettled:
-        report(Notice(_unsettled(fetched, agent.label), warning=True))
-    return fetched
+    found, changed = _find(agent, tree, patterns), [name]
+    for _ in range(_ROUNDS):
+        if not found.files:
+            raise NodeError(f"The result {name} has vanished from {agent.label}.")
+        before = found
+        fetched = _fetch(agent, Request(name, local, True), found, report, tries=1)
+        found = _find(agent, tree, patterns)
+        changed = [
+            n for n, now in found.files.items() if _version(now) != _version(before.files.get(n))
+        ]
+        if found.files and not (changed := [*dict.fromkeys([*fetched.unsettled, *changed])]):
+            return
+    raise Unsettled(
+        f"A process on {agent.label} is still writing {landing.some(changed)}.",
+        "Wait for that process, or end it.",
+    )
+
+
+def exists(agent: Agent, remote: str) -> bool:
+    return bool(_find(agent, remote).files)
 
 
 def required(fetched: Fetched, remote: str, label: str) -> Path:
@@ -61,34 +84,39 @@ def required(fetched: Fetched, remote: str, label: str) -> Path:
             "A relative path starts in ~/sky_workdir.",
         )
     if fetched.unsettled:
-        raise NodeError(_unsettled(fetched, label), "Download again when the job has written it.")
+        raise NodeError(
+            f"Not copied, as it kept changing on {label}: {landing.some(fetched.unsettled)}.",
+            "Download again when the job has written it.",
+        )
     return fetched.path
 
 
-def _unsettled(fetched: Fetched, label: str) -> str:
-    return f"Not copied, as it kept changing on {label}: {landing.some(fetched.unsettled)}."
+def _version(signature: str | None) -> list[str]:
+    """Leave out the time of the last change of status, which a new hard link moves too."""
+    return (signature or "").split(":")[:3]
 
 
-def _fetch(agent: Agent, request: Request, report: Report) -> Fetched:
-    found = _find(agent, request.remote)
+def _fetch(
+    agent: Agent, request: Request, found: _Found, report: Report, tries: int = _ROUNDS
+) -> Fetched:
     if not found.files:
         return Fetched(False, request.local)
     progress = lanes.Progress(f"Downloading {request.remote}", report)
     is_folder = signatures.is_folder(found.files[ROOT])
     with landing.opened(request, found.is_pattern, is_folder, len(found.files) == 1) as place:
         unsettled = _Copy(found, place, progress).run(agent)
-        for _ in range(_ROUNDS - 1):
+        for _ in range(tries - 1):
             if unsettled:
                 again = _find(agent, request.remote)
                 names = [name for name in unsettled if name in again.files or name == ROOT]
                 unsettled = _Copy(again, place, progress).copy_files(agent, names)
         progress.finish()
-        return place.finish(report, [request.remote if n == ROOT else n for n in unsettled])
+        return place.finish([request.remote if n == ROOT else n for n in unsettled])
 
 
-def _find(agent: Agent, remote: str) -> _Found:
+def _find(agent: Agent, remote: str, staged_as: Sequence[list[str]] = ()) -> _Found:
     """The node is a stranger's, so its list must be sound, and be of what was asked for."""
-    answer = agent.call("find", path=remote)
+    answer = agent.call("find", path=remote, staged=bool(staged_as))
     try:
         files = {name: signature for name, (signature, _) in answer["files"].items()}
         links = {name: answer["files"][name][1] for name in files if files[name][0] == "l"}
@@ -97,11 +125,12 @@ def _find(agent: Agent, remote: str) -> _Found:
         sound = sound and not any(b"\0" in os.fsencode(text) for text in (*files, *links.values()))
     except (AttributeError, LookupError, TypeError, ValueError):
         sound = False
-    if sound and found.is_pattern and files:
-        pattern = split_pattern(remote)[1]
+    if sound and (found.is_pattern or staged_as) and files:
+        patterns = staged_as or list(filter(None, [split_pattern(remote)[1]]))
         leading = {name.rpartition("/")[0] or ROOT for name in files if name != ROOT}
-        asked = all(landing.covers(pattern, name) for name in files.keys() - leading - {ROOT})
-        sound = bool(pattern) and asked and signatures.is_folder(files[ROOT])
+        leaves = files.keys() - leading - {ROOT}
+        asked = all(any(landing.covers(each, name) for each in patterns) for name in leaves)
+        sound = bool(patterns) and asked and signatures.is_folder(files[ROOT])
     if not sound:
         cause = f"{agent.label} listed files that {remote} does not describe."
         raise NodeError(cause, "Name the files or their folder without `..` after a wildcard.")
@@ -153,13 +182,14 @@ class _Copy:
 
     def _check_space(self, names: list[str]) -> None:
         needed = sum(signatures.size(self._found.files[name]) for name in names)
-        free = shutil.disk_usage(os.path.dirname(self._place.partials)).free
+        total, _, free = shutil.disk_usage(os.path.dirname(self._place.partials))
         if needed > free and os.path.isdir(self._place.partials):
             free += sum(file.stat().st_size for file in Path(self._place.partials).iterdir())
-        if needed > free > 0:  # some network disks report no space at all
+        if needed > free and total:  # some network disks report no space at all
+            place = str(self._place.target).partition(f"/{blocks.PARTIAL}")[0]
             raise SkyExtError(
-                f"{self._place.target} needs {needed / 1e9:.1f} GB; {free / 1e9:.1f} GB is free.",
-                "Free some space, or download to another disk or with a narrower pattern.",
+                f"{place} needs {needed / 1e6:,.1f} MB; {free / 1e6:,.1f} MB is free.",
+                "Free some space there.",
             )
 
     def _move(self, lane: Agent, batch: list[Block]) -> None:

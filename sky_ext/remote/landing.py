@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import shutil
 import threading
@@ -13,20 +12,16 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import IO
 
-from sky_ext import waiting
 from sky_ext.agent import blocks, signatures
 from sky_ext.agent.blocks import ROOT
 from sky_ext.errors import NodeError, SkyExtError
-from sky_ext.events import Notice, Report
-from sky_ext.remote.receipts import Receipt, Receipts
+from sky_ext.remote.receipts import Receipt, Receipts, checksum_of, signature_of
 
 
 @dataclass(frozen=True)
 class Fetched:
     matched: bool  # False if the node has nothing at that path or pattern
     path: Path  # the copy, or the folder that holds a pattern's matches
-    written: tuple[Path, ...] = ()  # the files that were new or had changed
-    beside: tuple[tuple[Path, Path], ...] = ()  # a file of the user's, and the node's beside it
     unsettled: tuple[str, ...] = ()  # not copied, because they kept changing on the node
 
 
@@ -34,7 +29,7 @@ class Fetched:
 class Request:
     remote: str
     local: Path
-    as_results: bool  # always into `local`, and with care for the user's files in it
+    is_exact: bool  # `local` is the copy's own path, even if it is a folder already
     names_folder: bool = False  # `local` was written with a final slash, which a Path forgets
 
     @classmethod
@@ -45,16 +40,14 @@ class Request:
 class Landing:
     """Names are relative to the thing copied. A folder must come before what is in it."""
 
-    def __init__(self, target: Path, is_folder: bool, careful: bool, receipts: Receipts) -> None:
+    def __init__(self, target: Path, is_folder: bool, receipts: Receipts) -> None:
         self.target = target
         parent = os.path.realpath(target.parent)
         self._root = os.path.realpath(target) if is_folder else os.path.join(parent, target.name)
         self.partials = blocks.partial_folder(self._root, is_folder)
-        self._careful, self._receipts = careful, receipts
+        self._receipts = receipts
         self._folders: dict[str, str] = {}  # real paths, which no later link can redirect
         self._new: dict[str, Receipt] = {}
-        self._written: list[Path] = []
-        self._beside: dict[Path, Path] = {}
         self._lock = threading.RLock()
 
     def folder(self, name: str, mode: int) -> None:
@@ -64,46 +57,37 @@ class Landing:
             os.makedirs(self._root, exist_ok=True)
             self._folders[ROOT] = self._root
             return
-        for path in self._candidates(name):
-            if os.path.lexists(path) and self._is_ours(path):
-                os.unlink(path)
-            real = os.path.realpath(path) if os.path.islink(path) else path
-            inside = os.path.commonpath([real, self._root]) == self._root
-            if not os.path.lexists(path):
-                os.mkdir(path)
-                with suppress(PermissionError):  # some disks have no modes
-                    os.chmod(path, mode & 0o777 | 0o700)
-            elif not (inside and os.path.isdir(real)):
-                if self._careful:
-                    continue
-                if not inside:
-                    raise self._outside(name)
-                raise _clash(path, "a folder")
-            self._folders[name] = real
-            self._note_place(name, path)
-            return
+        path = self._path(name)
+        if self._is_ours(path):
+            os.unlink(path)
+        real = os.path.realpath(path) if os.path.islink(path) else path
+        if not os.path.lexists(path):
+            os.mkdir(path)
+            with suppress(PermissionError):  # some disks have no modes
+                os.chmod(path, mode & 0o777 | 0o700)
+        elif os.path.commonpath([real, self._root]) != self._root:
+            raise self._outside(name)
+        elif not os.path.isdir(real):
+            raise _clash(path, "a folder")
+        self._folders[name] = real
 
     def has(self, name: str, signature: str) -> bool:
         """Whether an earlier download brought this version, and it is still as it was."""
-        for path in self._candidates(name):
-            if (here := _signature(path)) is None:
-                break
-            receipt = self._receipts.get(path)
-            if receipt and (receipt.there, receipt.here) == (signature, here):
-                return True
-        return False
+        here = signature_of(path := self._path(name))
+        receipt = self._receipts.get(path) if here else None
+        return bool(receipt and (receipt.there, receipt.here) == (signature, here))
 
     def may_have(self, name: str, signature: str) -> bool:
-        here = _signature(self._path(name)) or "?"
+        here = signature_of(self._path(name)) or "?"
         return signatures.is_file(here) and signatures.size(here) == signatures.size(signature)
 
     def adopt(self, name: str, signature: str, checksum: str) -> bool:
         """Take the file here as the copy, if it has this content."""
         path = self._path(name)
-        if _checksum(path) != checksum:
+        if checksum_of(path) != checksum:
             return False
         ours = self._is_ours(path)
-        if signatures.is_file(signature) and (ours or not self._careful):
+        if signatures.is_file(signature):
             blocks.finish(path, signatures.mode(signature) & 0o777, signatures.mtime_ns(signature))
         self._record(path, signature, checksum, ours)
         return True
@@ -122,41 +106,23 @@ class Landing:
 
     def open(self, name: str) -> IO[bytes]:
         """The copy of a file that has already come, for a second name of it."""
-        path = self._path(name)
-        copy = str(self._beside.get(Path(path), path))
-        return os.fdopen(os.open(copy, os.O_RDONLY | os.O_NOFOLLOW), "rb")
+        return os.fdopen(os.open(self._path(name), os.O_RDONLY | os.O_NOFOLLOW), "rb")
 
     def save(self) -> None:
         with self._lock:
             self._receipts.add(self._new)
             self._new = {}
 
-    def finish(self, report: Report, unsettled: Sequence[str] = ()) -> Fetched:
+    def finish(self, unsettled: Sequence[str] = ()) -> Fetched:
         shutil.rmtree(self.partials, ignore_errors=True)
-        beside = tuple(self._beside.items())
-        if beside:
-            text = (
-                f"Kept your own {some([str(yours) for yours, _ in beside])}. The node's copy is "
-                f"beside it, as {some([copy.name for _, copy in beside])}."
-            )
-            report(Notice(text, warning=True))
-        return Fetched(True, self.target, tuple(self._written), beside, tuple(unsettled))
+        return Fetched(True, self.target, tuple(unsettled))
 
     def _place(self, name: str, signature: str, partial: str, checksum: str) -> None:
-        with self._lock:
-            for path in self._candidates(name):
-                here = _signature(path)
-                if here and signatures.is_folder(here) and not self._careful:
-                    raise _clash(path, "a link" if signatures.is_link(signature) else "a file")
-                if not (here and self._careful) or self._is_ours(path):
-                    blocks.move(partial, path)
-                    self._record(path, signature, checksum, True)
-                    self._written.append(Path(path))
-                    self._note_place(name, path)
-                    return
-                if _checksum(path) == checksum:
-                    self._record(path, signature, checksum, False)
-                    return
+        path = self._path(name)
+        if signatures.is_folder(signature_of(path) or "?"):
+            raise _clash(path, "a link" if signatures.is_link(signature) else "a file")
+        blocks.move(partial, path)
+        self._record(path, signature, checksum, True)
 
     def _path(self, name: str) -> str:
         if name == ROOT:
@@ -167,27 +133,14 @@ class Landing:
             raise self._outside(name)
         return f"{self._folders[parent or ROOT]}/{base}"
 
-    def _candidates(self, name: str) -> Iterator[str]:
-        yield (path := self._path(name))
-        if self._careful:
-            yield from blocks.names_beside(path)
-
-    def _note_place(self, name: str, path: str) -> None:
-        if path != self._path(name):
-            self._beside[Path(self._path(name))] = Path(path)
-
     def _is_ours(self, path: str) -> bool:
-        """We wrote it, and the user has not changed it since."""
-        if os.path.isdir(path) and not os.path.islink(path):
-            return False
-        receipt = self._new.get(path) or self._receipts.get(path)
-        if not (receipt and receipt.ours):
-            return False
-        return receipt.here == _signature(path) or receipt.checksum == _checksum(path)
+        if receipt := self._new.get(path):
+            return receipt.ours
+        return self._receipts.is_ours(path)
 
     def _record(self, path: str, signature: str, checksum: str, ours: bool) -> None:
         with self._lock:
-            self._new[path] = Receipt(signature, _signature(path) or "", checksum, ours)
+            self._new[path] = Receipt(signature, signature_of(path) or "", checksum, ours)
 
     def _clear(self, path: str, coming: str) -> None:
         if not self._is_ours(path):
@@ -210,7 +163,7 @@ def opened(
             if not is_pattern:
                 target = _target(request, is_folder, is_empty, receipts)
             target.parent.mkdir(parents=True, exist_ok=True)
-            landing = Landing(target, is_folder, request.as_results, receipts)
+            landing = Landing(target, is_folder, receipts)
             try:
                 yield landing
             finally:
@@ -219,7 +172,9 @@ def opened(
                     os.rmdir(landing.partials)
         except OSError as error:
             path = str(error.filename2 or error.filename or target)
-            place = target if blocks.PARTIAL in path else path[:200]
+            place = path[:200]
+            if blocks.PARTIAL in path:
+                place = str(target).partition(f"/{blocks.PARTIAL}")[0]
             hint = "Check the free space and permissions here, then download again."
             raise SkyExtError(f"Cannot write {place}: {error.strerror}.", hint) from error
 
@@ -251,14 +206,8 @@ def some(names: Sequence[str]) -> str:
 def _target(request: Request, is_folder: bool, is_empty: bool, receipts: Receipts) -> Path:
     """As with scp: into `local` if that is a folder, else as `local`."""
     local, name = request.local, os.path.basename(os.path.normpath(request.remote))
-    if name in ("", ".", "..", "~"):
+    if request.is_exact or name in ("", ".", "..", "~"):
         return local
-    if request.as_results:
-        target = local / name
-        if not is_folder:
-            return target
-        places = map(Path, itertools.chain([str(target)], blocks.names_beside(str(target))))
-        return next(at for at in places if not at.is_symlink() and (at.is_dir() or not at.exists()))
     real = os.path.realpath(local)
     if not (local.is_dir() or (request.names_folder and not is_folder)):
         if is_folder:
@@ -273,20 +222,6 @@ def _target(request: Request, is_folder: bool, is_empty: bool, receipts: Receipt
         cause = f"{local / name} is a link, which may lead outside."
         raise SkyExtError(cause, "Choose another folder.")
     return local / name
-
-
-def _signature(path: str) -> str | None:
-    try:
-        return signatures.of(os.lstat(path))
-    except FileNotFoundError:
-        return None
-
-
-def _checksum(path: str) -> str:
-    try:
-        return blocks.checksum(path, os.lstat(path).st_size, waiting.checkpoint)
-    except (FileNotFoundError, PermissionError):
-        return ""
 
 
 def _clash(path: str, coming: str) -> SkyExtError:

@@ -1,7 +1,7 @@
 """What downloads have written on this computer.
 
-It lets a download skip what it has, results replace only our own files, and a sync tell a
-downloaded checkpoint from an edit. Losing it loses no file, so it never makes a command fail.
+It lets a download skip what it has, results tell each job's files from the user's, and a sync tell
+a downloaded checkpoint from an edit. Losing it loses no file, so it never makes a command fail.
 """
 
 from __future__ import annotations
@@ -13,7 +13,8 @@ import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from sky_ext import home
+from sky_ext import home, waiting
+from sky_ext.agent import blocks, signatures
 from sky_ext.errors import StateError
 
 log = logging.getLogger(__name__)
@@ -25,7 +26,13 @@ PRAGMA synchronous = OFF;
 CREATE TABLE IF NOT EXISTS files (path BLOB PRIMARY KEY, there, here, checksum, ours);
 CREATE INDEX IF NOT EXISTS by_content ON files (checksum);
 CREATE TABLE IF NOT EXISTS renamed (path BLOB PRIMARY KEY, name BLOB);
+CREATE TABLE IF NOT EXISTS claims (
+    path BLOB PRIMARY KEY, key BLOB, label BLOB, succeeded, ended, folder BLOB, declared BLOB
+);
+CREATE INDEX IF NOT EXISTS by_result ON claims (folder, declared);
+CREATE TABLE IF NOT EXISTS job_folders (path BLOB PRIMARY KEY, key BLOB);
 """
+_CLAIM = "path, key, label, succeeded, ended, folder, declared"
 
 
 class Receipt(NamedTuple):
@@ -33,6 +40,28 @@ class Receipt(NamedTuple):
     here: str
     checksum: str
     ours: bool  # we wrote it, and did not just find the same content here
+
+
+class Owner(NamedTuple):
+    """One run of a job."""
+
+    key: str
+    label: str  # names its own folder
+    succeeded: bool
+    ended: float
+
+    @property
+    def rank(self) -> tuple[bool, float]:
+        """Of two jobs with the same results, the higher one gets the usual place."""
+        return self.succeeded, self.ended
+
+
+class Claim(NamedTuple):
+    """Says whose result a file is."""
+
+    owner: Owner
+    folder: str  # the destination
+    declared: str  # the result's path or pattern on the node
 
 
 class Receipts:
@@ -53,15 +82,59 @@ class Receipts:
         row = self._ask("SELECT there, here, checksum, ours FROM files WHERE path = ?", path)
         return Receipt(row[0], row[1], os.fsdecode(row[2]), bool(row[3])) if row else None
 
-    def add(self, receipts: dict[str, Receipt]) -> None:
+    def add(self, receipts: dict[str, Receipt], claim: Claim | None = None) -> None:
         rows = [
             (os.fsencode(path), there, here, os.fsencode(checksum), ours)
             for path, (there, here, checksum, ours) in receipts.items()
         ]
         self._change("REPLACE INTO files VALUES (?, ?, ?, ?, ?)", rows)
+        if claim:
+            owner, paths = claim.owner, (row[0] for row in rows)
+            facts = [*_encoded(owner[:2]), *owner.rank, *_encoded(claim[1:])]
+            self._change(f"REPLACE INTO claims VALUES (?{', ?' * 6})", [[p, *facts] for p in paths])
+        else:
+            self._change("DELETE FROM claims WHERE path = ?", [row[:1] for row in rows])
+
+    def forget(self, paths: Sequence[str]) -> None:
+        for table in ("files", "claims"):
+            self._change(f"DELETE FROM {table} WHERE path = ?", [_encoded([p]) for p in paths])
+
+    def is_ours(self, path: str) -> bool:
+        """Tell whether we wrote this file, and the user has not changed it since."""
+        receipt = self.get(path)
+        return bool(receipt and receipt.ours and receipt.checksum == self.checksum(path))
+
+    def checksum(self, path: str) -> str:
+        """Return a file's checksum, which is read only if the file has changed since we saw it."""
+        receipt = self.get(path)
+        is_current = receipt and receipt.here == signature_of(path)
+        return receipt.checksum if receipt and is_current else checksum_of(path)
+
+    def under(self, top: str) -> dict[str, Claim | None]:
+        """Return the files that we wrote at or below this path, each with any claim on it."""
+        inside = "path = ? OR (path > ? AND path < ?)"  # `0` is the character after `/`.
+        query = (
+            f"SELECT {_CLAIM} FROM files LEFT JOIN claims USING (path) WHERE ours AND ({inside})"
+        )
+        return _claims(self._rows(query, top, f"{top}/", f"{top}0"))
+
+    def claimed_as(self, folder: str, declared: Sequence[str]) -> dict[str, Claim | None]:
+        query = f"SELECT {_CLAIM} FROM claims WHERE folder = ? AND declared = ?"
+        return _claims([row for each in declared for row in self._rows(query, folder, each)])
+
+    def claimed_by(self, owner: Owner, folder: str) -> list[str]:
+        rows = self._rows("SELECT path FROM claims WHERE folder = ? AND key = ?", folder, owner.key)
+        return [os.fsdecode(row[0]) for row in rows]
+
+    def owner_of(self, job_folder: str) -> str | None:
+        row = self._ask("SELECT key FROM job_folders WHERE path = ?", job_folder)
+        return os.fsdecode(row[0]) if row else None
+
+    def set_owner(self, job_folder: str, key: str) -> None:
+        self._change("REPLACE INTO job_folders VALUES (?, ?)", [_encoded([job_folder, key])])
 
     def came_from_a_node(self, checksum: str) -> bool:
-        return bool(self._ask("SELECT 1 FROM files WHERE checksum = ? AND ours", checksum))
+        return bool(self._ask("SELECT 1 FROM files WHERE checksum = ? AND ours LIMIT 1", checksum))
 
     def original_name(self, folder: str) -> str | None:
         """On the node, if this folder was made as a copy under another name."""
@@ -69,7 +142,7 @@ class Receipts:
         return os.fsdecode(row[0]) if row else None
 
     def set_original_name(self, folder: str, name: str) -> None:
-        self._change("REPLACE INTO renamed VALUES (?, ?)", [[*map(os.fsencode, (folder, name))]])
+        self._change("REPLACE INTO renamed VALUES (?, ?)", [_encoded([folder, name])])
 
     def close(self) -> None:
         if self._database:
@@ -77,13 +150,16 @@ class Receipts:
         self._database = None
 
     def _ask(self, query: str, value: str) -> Any:
+        return next(iter(self._rows(query, value)), None)
+
+    def _rows(self, query: str, *values: str) -> list[Any]:
         try:
             with self._lock:
                 database = self._database
-                return database and database.execute(query, [os.fsencode(value)]).fetchone()
+                return database.execute(query, _encoded(values)).fetchall() if database else []
         except sqlite3.Error as error:
             log.debug("cannot read the record of downloads: %s", error)
-            return None
+            return []
 
     def _change(self, statement: str, rows: Sequence[Sequence[object]]) -> None:
         try:
@@ -92,3 +168,30 @@ class Receipts:
                     self._database.executemany(statement, rows)
         except sqlite3.Error as error:
             log.debug("cannot record a download: %s", error)
+
+
+def signature_of(path: str) -> str | None:
+    try:
+        return signatures.of(os.lstat(path))
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def checksum_of(path: str) -> str:
+    """Return nothing for what is missing, cannot be read or is a folder."""
+    try:
+        return blocks.checksum(path, os.lstat(path).st_size, waiting.checkpoint)
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return ""
+
+
+def _encoded(texts: Sequence[str]) -> list[bytes]:
+    return [os.fsencode(each) for each in texts]
+
+
+def _claims(rows: Sequence[Any]) -> dict[str, Claim | None]:
+    def claim(key: bytes, label: bytes, succeeded: int, ended: float, *place: bytes) -> Claim:
+        owner = Owner(os.fsdecode(key), os.fsdecode(label), bool(succeeded), ended)
+        return Claim(owner, *map(os.fsdecode, place))
+
+    return {os.fsdecode(path): claim(*rest) if rest[0] else None for path, *rest in rows}

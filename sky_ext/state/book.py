@@ -12,8 +12,10 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 from sky_ext import codec
 from sky_ext.state import database
+from sky_ext.state.jobs import Awaited
 from sky_ext.state.keepers import Keeper
 from sky_ext.state.managed import Batch, JobRecord, JobStatus, Machine, MachinePhase
+from sky_ext.state.records import Rental
 
 T = TypeVar("T")
 
@@ -74,9 +76,19 @@ class Book:
         query = "SELECT 1 FROM rentals WHERE name = ?1 UNION SELECT 1 FROM machines WHERE name = ?1"
         return bool(self.state.execute(query, (cluster,)).fetchone())
 
-    def is_rented(self, cluster: str) -> bool:
-        query = "SELECT 1 FROM rentals WHERE name = ? AND ended IS NULL"
-        return bool(self.state.execute(query, (cluster,)).fetchone())
+    def rental(self, cluster: str) -> Rental | None:
+        return next(
+            iter(self._select(Rental, "rentals", "name = ? AND ended IS NULL", cluster)), None
+        )
+
+    def unfetched(self) -> list[Awaited]:
+        """Return the managed jobs whose results wait on a machine that still exists."""
+        present = "name_on_cloud IN (SELECT name_on_cloud FROM rentals WHERE ended IS NULL)"
+        return self._select(Awaited, "awaited", f"json_extract(data, '$.managed') AND {present}")
+
+    def holds_results(self, cluster: str) -> bool:
+        rental = self.rental(cluster)
+        return any(rental and e.name_on_cloud == rental.name_on_cloud for e in self.unfetched())
 
     def statuses(self, condition: str, *parameters: Any) -> dict[int, JobStatus]:
         rows = self.state.execute(f"SELECT id, status FROM managed WHERE {condition}", parameters)

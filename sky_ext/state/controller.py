@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from sky_ext import home
 from sky_ext.errors import SkyExtError
 from sky_ext.state import controller_process, database, inbox, jobs, rentals, rented
+from sky_ext.state.jobs import Awaited
 from sky_ext.state.records import Phase, Rental
 from sky_ext.state.rented import RentedController
 
@@ -20,19 +21,42 @@ class Controller:
     managing: tuple[str, ...] = ()  # the managed jobs, sweeps and pools that are not over
     serving: bool = False  # there is a service or a gateway
     rented: RentedController | None = None
+    warnings: tuple[str, ...] = ()  # a sentence for each cluster that is kept for its files
 
 
 def controller_status() -> Controller:
     """The process that collects detached jobs' logs, outcomes and results."""
     collecting = tuple(rental.name for rental in to_collect())
-    unfetched = {job.name_on_cloud for job in jobs.awaited() if job.results}
-    holders = (
-        [each for each in rentals.present() if each.name_on_cloud in unfetched] if unfetched else []
-    )
-    stranded = tuple(each.name for each in holders if not each.meter.running)
+    unfetched = {job.name_on_cloud for job in jobs.awaited() if job.paths}
+    present = rentals.present() if unfetched else []
+    holders = [(each, jobs.at_risk(each)) for each in present if each.name_on_cloud in unfetched]
+    stranded = tuple(each.name for each, waiting in holders if waiting and not each.meter.running)
+    warnings = tuple(filter(None, (_about_results(*each) for each in holders)))
     serving = database.has_rows("services") or database.has_rows("gateways")
     pid = controller_process.pid()
-    return Controller(pid, collecting, stranded, _managing(), serving, rented.describe())
+    return Controller(pid, collecting, stranded, _managing(), serving, rented.describe(), warnings)
+
+
+def reason_to_keep(rental: Rental) -> str:
+    """Say why the cluster was not deleted when its work ended, other than for unfetched results."""
+    if empty := [job.id for job in jobs.saved(rental.name_on_cloud) if job.no_results]:
+        return f"job {empty[-1]} made none of its results, and may have written its work elsewhere"
+    if not database.has_rows("machines"):
+        return ""
+    from sky_ext.state import book
+
+    with book.reading() as records:
+        return next((each.spared for each in records.machines("name = ?", rental.name)), "")
+
+
+def _about_results(rental: Rental, waiting: list[Awaited]) -> str:
+    troubled = [each for each in waiting if each.trouble]
+    if not (troubled or (waiting and not rental.meter.running)):
+        return ""
+    job = (troubled or waiting)[0]
+    state = "is running, with" if rental.meter.running else "has stopped with"
+    text = f"{rental.name} {state} results that were not fetched. {job.trouble}".rstrip()
+    return f"{text} `{job.command(rental.name)}` fetches them."
 
 
 def _managing() -> tuple[str, ...]:
@@ -49,7 +73,7 @@ def to_collect() -> list[Rental]:
     if not (waited := [job for job in jobs.awaited() if job.key]):
         return []
     with_jobs = {job.name_on_cloud for job in waited}
-    with_results = {job.name_on_cloud for job in waited if job.results}
+    with_results = {job.name_on_cloud for job in waited if job.results or job.trouble}
     return [
         rental
         for rental in rentals.present()

@@ -10,6 +10,9 @@ from typing import Any, Literal
 
 from sky_ext import home
 from sky_ext.state import database
+from sky_ext.state.records import BY_USER, Rental
+from sky_ext.task import sensitive
+from sky_ext.task.stored import StoredTask
 
 JobCause = Literal["exit", "lost", "cancelled", "stopped", "limit"]
 
@@ -34,6 +37,11 @@ class Job:
     workdir: str | None = None  # on the nodes, if it has a copy of its own
     cost: float | None = None  # once it has ended: its share of the cluster, for that long
     gpu_use: float | None = None  # its GPUs' mean percent during `run`, if they were sampled
+    no_results: bool = False  # it exited with 0 and made none of its results, so it has failed
+
+    def __post_init__(self) -> None:
+        """Mask the envs that look like secrets, also in copies that were stored unmasked."""
+        object.__setattr__(self, "envs", sensitive.masked(self.envs))
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Job:
@@ -47,8 +55,21 @@ class Awaited:
     key: str  # of its submit; empty for the jobs that another computer or release may have run
     name_on_cloud: str
     results: Mapping[str, Path] = field(default_factory=dict)
-    workdir: str | None = None  # where relative results are, if the job has a copy of its own
     since: float = field(default_factory=time.time)
+    drives: tuple[Path, ...] = ()  # see `Task.drives`
+    uploads: StoredTask | None = None  # its results that go to buckets, and the way to reach those
+    managed: int | None = None  # the id of the managed job that it is
+    label: str | None = None  # of its own folder, if that is not named after the cluster's job
+    trouble: str = ""  # why the last try to collect it failed
+
+    @property
+    def paths(self) -> list[str]:
+        return [*self.results, *(self.uploads.task.results if self.uploads else ())]
+
+    def command(self, cluster: str) -> str:
+        """Return the command that collects it, whether the cluster runs or not."""
+        names = self.uploads.secret_names if self.uploads else ()
+        return f"sky-ext start {cluster} --no-setup" + "".join(f" --secret {n}" for n in names)
 
 
 def await_job(job: Awaited) -> None:
@@ -58,6 +79,25 @@ def await_job(job: Awaited) -> None:
 def awaited(name_on_cloud: str | None = None) -> list[Awaited]:
     query = "SELECT data FROM awaited WHERE ? IS NULL OR name_on_cloud = ? ORDER BY rowid"
     return database.read(Awaited, query, name_on_cloud, name_on_cloud)
+
+
+def at_risk(rental: Rental) -> list[Awaited]:
+    """Return the jobs whose results may be on this cluster's disk, and nowhere else.
+
+    The head uploads by itself, and an autodown becomes a stop when that has failed.
+    """
+    was_spared = rental.limits.down and not rental.meter.running and rental.stop != BY_USER
+    return [
+        each
+        for each in awaited(rental.name_on_cloud)
+        if each.results or (each.uploads and (each.trouble or was_spared))
+    ]
+
+
+def update(job: Awaited) -> None:
+    """Store a change, unless the job has been collected meanwhile."""
+    statement = "UPDATE awaited SET data = ? WHERE name_on_cloud = ? AND key = ?"
+    _write(statement, database.dump(job), job.name_on_cloud, job.key)
 
 
 def collected(job: Awaited) -> None:

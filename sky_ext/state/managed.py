@@ -43,6 +43,7 @@ class Outcome:
     cause: JobCause | None  # None: it never ran
     reason: str = ""
     gpu_use: float | None = None
+    no_results: bool = False  # it exited with 0 and made none of its results
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,7 @@ class Batch:
     machines_made: int = 0
     failures: int = 0  # machines in a row that could not be prepared
     setup_passed: bool = False
+    empty_trials: int | None = 0  # its first trials that made no results; None once one has
     last_lost: Offer | None = None
     has_files: bool = True  # its snapshot, which a rerun needs
 
@@ -153,6 +155,7 @@ class Machine:
     lost: str = ""  # how
     explained: bool = True  # the cloud took it, as opposed to something that a job may have done
     spared: str = ""  # why it is stopped and left to the user, in place of being deleted
+    unstoppable: bool = False  # it runs on until its results are fetched, since it cannot stop
     obeyed: bool = False  # a `down` or `stop` of it has ended its batch
 
     @property

@@ -86,7 +86,8 @@ def _rental(old: dict[str, Any]) -> dict[str, Any]:
 
 
 def _shut_out_older_releases(database: sqlite3.Connection) -> None:
-    """The records stay as they are. Release 0.1 would handle their results by its own rules."""
+    """Release 0.1 would handle results by its own rules. The head now knows where they are."""
+    database.execute("UPDATE awaited SET data = json_remove(data, '$.workdir')")
 
 
 MIGRATIONS = (_create, _key_by_rental, _shut_out_older_releases)

@@ -20,6 +20,7 @@ Kind = Literal[
     "controller",
     "reserved",
     "results",
+    "declared",
     "job",
     "sweep",
     "pool",

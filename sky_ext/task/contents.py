@@ -204,6 +204,7 @@ def _read(root: Node, flags: Fields, report: Report, review: Review | None = Non
         "registry_login": login,
         "cloud_settings": _cloud_settings(fields, flags),
         "results": wanted,
+        "drives": results.drives(wanted),
         "notify": given.get("notify"),
         "recovery": recovery,
         "pool": pool,

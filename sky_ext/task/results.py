@@ -65,6 +65,20 @@ def build(
     return found
 
 
+def drives(results: Mapping[str, Path | Bucket]) -> tuple[Path, ...]:
+    """Return the mount points that the local destinations are on now."""
+    folders = (place for place in results.values() if isinstance(place, Path))
+    return tuple(dict.fromkeys(drive_of(Path(os.path.realpath(each))) for each in folders))
+
+
+def drive_of(real: Path) -> Path:
+    """Return the nearest mount point at or above a path."""
+    from sky_ext.agent.isolation import _mount_points
+
+    listed = _mount_points()
+    return next(p for p in (real, *real.parents) if str(p) in listed or os.path.ismount(p))
+
+
 def _can_be_a_folder(path: Path) -> bool:
     nearest = next(each for each in (path, *path.parents) if os.path.lexists(each))
     return nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)

@@ -223,6 +223,10 @@ class Cli(Laptop):
                 return int(file.read() or 0) or None
         return None
 
+    def kill_controller(self):
+        os.kill(eventually(self.controller), signal.SIGKILL)
+        eventually(lambda: not self.controller())
+
     def close(self):
         try:
             if self._started:

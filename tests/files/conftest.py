@@ -42,10 +42,6 @@ class Node:
         self.events.clear()
         return downloads.download(self.agent, remote, local, self.events.append)
 
-    def collect(self, pattern, folder):
-        self.events.clear()
-        return downloads.collect(self.agent, pattern, folder, self.events.append)
-
     @property
     def said(self):
         """By the last transfer."""

@@ -23,7 +23,6 @@ def either(request, node):
         (node.home / ".sky_ext/memory/python").unlink()
         way = ("head", node.login, Path())
         node.download = lambda *what: agentless.download(*way, *what, node.events.append)
-        node.collect = lambda *what: agentless.collect(*way, *what, node.events.append)
     return node
 
 
@@ -59,33 +58,11 @@ def test_a_pattern_keeps_the_paths_after_its_first_wildcard(either, here, patter
     assert sorted(tree(here)) == expected
 
 
-def test_matching_nothing_fails_a_download_and_is_a_plain_result_otherwise(either, here):
+def test_matching_nothing_fails_a_download(either, here):
     with pytest.raises(NodeError, match=r"nothing matches \*\.pt"):
         either.download("*.pt", here / "new")
 
-    assert not either.collect("*.pt", here / "new").matched
-    assert not either.collect("ckpt", here / "new").matched
     assert os.listdir(here) == []
-
-
-def test_results_replace_only_what_we_wrote_and_the_user_left_alone(either, here):
-    write(here, {"out/users": "mine", "out/folder": "mine"})
-    names = ["users", "ours", "edited", "folder/a"]
-    write(either.workdir / "out", dict.fromkeys(names, "1"))
-    either.collect("out", here)
-    write(here, {"out/edited": "mine"})
-    write(either.workdir / "out", dict.fromkeys(names, "22"))
-
-    fetched = either.collect("out", here)
-    either.collect("out", here)
-
-    assert tree(here / "out") == {
-        **dict.fromkeys(["users", "edited", "folder"], "mine"),
-        **dict.fromkeys(["ours", "users.from-node", "edited.from-node"], "22"),
-        "folder.from-node/a": "22",
-    }
-    assert (here / "out/edited", here / "out/edited.from-node") in fetched.beside
-    assert "Kept your own" in either.said
 
 
 def test_only_what_is_new_travels(node, here, tmp_path):
@@ -145,10 +122,8 @@ def test_a_link_of_the_users_that_leads_outside_is_not_followed(either, here, tm
 
     with pytest.raises(NodeError, match="outside"):
         either.download("out", here)
-    either.collect("out", here)
 
     assert os.listdir(tmp_path / "outside") == []
-    assert (here / "out/sub.from-node/a").read_text() == "a"
 
 
 BAD_LISTS = [

@@ -243,6 +243,9 @@ class SimulatedHost:
     def fetch(self, batch, job, seen):
         return self._head(lambda box: [])
 
+    def leave_results(self, batch, job, trouble):
+        pass
+
     def settle(self, collected, discarded):
         self._head(lambda box: None)
 
@@ -271,6 +274,7 @@ class SimulatedHost:
 
     def stop(self):
         self._cloud(lambda: self.box and self.world.power_off(self.box, "off"))
+        return True
 
     def delete(self):
         self._cloud(lambda: self.box and self.world.power_off(self.box, "gone"))

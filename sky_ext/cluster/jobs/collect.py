@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import json
-import posixpath
 import threading
 import time
-from collections.abc import Mapping
 from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import replace
 from pathlib import Path
 
 from sky_ext import errors, home, waiting
+from sky_ext.agent import outputs
+from sky_ext.agent.downloads import split_pattern
 from sky_ext.agent.wire import LOST_CODE
 from sky_ext.cluster.jobs import logcopy
 from sky_ext.cluster.nodes.fleet import Fleet
 from sky_ext.events import Event, Notice, Report, Step
-from sky_ext.remote import downloads
+from sky_ext.remote import destinations, downloads, landing
 from sky_ext.remote.connection import Agent
+from sky_ext.remote.receipts import Owner
 from sky_ext.state import jobs, locks
 from sky_ext.state.jobs import Awaited, Job
 from sky_ext.state.records import Phase, Rental
@@ -29,8 +30,17 @@ _SUBMIT_SECONDS = 600  # a job that the head has not heard of by then was never 
 _FETCH_SECONDS = 3600
 
 
-def awaited(nodes: Fleet, report: Report, only: int | None = None) -> bool:
-    """One round over the awaited jobs, or the one with this id. Returns whether any is left."""
+class Unfetched(errors.NodeError):
+    """A job's results are still only on its head. The hint names the command that collects them."""
+
+
+def awaited(
+    nodes: Fleet, report: Report, only: int | None = None, running_too: bool = False
+) -> bool:
+    """One round over the awaited jobs, or the one with this id. Returns whether any is left.
+
+    `running_too` takes what unfinished jobs have made so far, for a disk that is about to go.
+    """
     name = nodes.rental.name_on_cloud
     if not (waited := [each for each in jobs.awaited(name) if each.key]):
         return False
@@ -44,16 +54,14 @@ def awaited(nodes: Fleet, report: Report, only: int | None = None) -> bool:
             jobs.collected(each)
         if not job or only not in (None, job.id) or not (job.started or job.ended):
             continue
-        copy_log(
-            nodes.head, job.id, logcopy.path(nodes.rental, job.id), answers[each.key]["log_size"]
-        )
+        size = answers[each.key]["log_size"]
+        with home.writing():
+            copy_log(nodes.head, job.id, logcopy.path(nodes.rental, job.id), size)
         try:
-            if job.ended:
-                _finish(nodes, each, job, report)
+            if job.ended or running_too:
+                _finish(nodes, each, job, answers[each.key]["unsaved"], report)
                 left -= 1
-        except errors.NodeUnreachable:
-            raise
-        except errors.SkyExtError as error:  # the other jobs' results may still fit
+        except Unfetched as error:  # the other jobs' results may still fit
             failure = error
     if failure:
         raise failure
@@ -70,12 +78,13 @@ def before_the_end(rental: Rental, keeps_disk: bool, report: Report) -> None:
             saver.start()
             saver.join(BRIEF_SECONDS)
     if paths := unfetched(rental):
-        fate = f"`sky-ext start {rental.name}` fetches them" if keeps_disk else "they are lost"
+        command = jobs.at_risk(rental)[0].command(rental.name)
+        fate = f"`{command}` fetches them" if keeps_disk else "they are lost"
         report(Notice(f"The results {', '.join(paths)} were not fetched; {fate}.", warning=True))
 
 
 def unfetched(rental: Rental) -> list[str]:
-    return sorted({path for each in jobs.awaited(rental.name_on_cloud) for path in each.results})
+    return sorted({path for each in jobs.at_risk(rental) for path in each.paths})
 
 
 def recall(rental: Rental, job: Job, report: Report) -> None:
@@ -107,9 +116,11 @@ def _save_all(nodes: Fleet, keeps_disk: bool, report: Report) -> None:
                 copy_log(nodes.head, job.id, logcopy.path(nodes.rental, job.id), most=_BRIEF_BYTES)
         if keeps_disk and any(each.results for each in ours.values()):
             nodes.head.call("keep_results")
+        unsaved = {answer["id"] for answer in answers.values() if answer["unsaved"]}
         for job in (job for job in listed if job.id in ours):
             if job.ended or not keeps_disk:  # else it may write more, and `start` fetches all
-                _finish(nodes, ours[job.id], job, report)
+                with suppress(Unfetched):
+                    _finish(nodes, ours[job.id], job, job.id in unsaved, report)
 
 
 def _cut_short(job: Job) -> Job:
@@ -136,44 +147,89 @@ def copy_log(
             raise home.unwritable(file, error) from error
 
 
-def _finish(nodes: Fleet, waited: Awaited, job: Job, report: Report) -> None:
+def _finish(nodes: Fleet, waited: Awaited, job: Job, unsaved: bool, report: Report) -> None:
+    """`unsaved` is the head's word that some of the job's results are not in their bucket."""
     rental = nodes.rental
-    if not (waited.results and job.started):
+    if not (job.started and (waited.results or unsaved)):
         jobs.collected(waited)
-        nodes.head.call("collected", job_id=job.id)
+        nodes.head.call("collected" if job.started else "never_ran", job_id=job.id)
         return
     busy = Step("Waiting for the controller, which is fetching the results")
     with locks.cluster(f"results {rental.name}", _FETCH_SECONDS, lambda: report(busy)):
-        if waited not in jobs.awaited(rental.name_on_cloud):
+        if not (current := [e for e in jobs.awaited(rental.name_on_cloud) if e.key == waited.key]):
             recall(rental, job, report)
             return
-        remarks = fetch(nodes.head, waited.results, waited.workdir, job.id, report)
-        with suppress(errors.StateError):
-            text = json.dumps({"format": 1, "remarks": remarks})
-            home.write(logcopy.remarks_path(rental, job.id), text)
-        with suppress(errors.NodeUnreachable):  # an autodown may follow at once
-            nodes.head.call("collected", job_id=job.id)
+        try:
+            _save_results(nodes, waited := current[0], job, unsaved, report)
+        except (errors.NodeUnreachable, errors.Cancelled):
+            raise
+        except errors.SkyExtError as error:
+            jobs.update(replace(waited, trouble=error.message))
+            with suppress(errors.NodeError):
+                nodes.head.call("fetch_failed")
+            raise Unfetched(
+                f"The results of job {waited.managed or job.id} are not saved. {error.message}",
+                f"They are kept on {rental.name}. Once that is mended, "
+                f"`{waited.command(rental.name)}` fetches them.",
+            ) from error
         jobs.collected(waited)
 
 
-def fetch(
-    head: Agent, results: Mapping[str, Path], workdir: str | None, job_id: int, report: Report
-) -> list[tuple[str, bool]]:
-    """Returns what it reported: each text, and whether it is a warning."""
-    remarks = []
+def _save_results(nodes: Fleet, waited: Awaited, job: Job, unsaved: bool, report: Report) -> None:
+    if remarks := fetch(nodes, waited, job, report):
+        with suppress(errors.StateError):
+            text = json.dumps({"format": 1, "remarks": remarks})
+            home.write(logcopy.remarks_path(nodes.rental, job.id), text)
+    if unsaved:
+        said, failures = nodes.head.call("upload_results", job_id=job.id)
+        for text in said:
+            report(Notice(f"Job {job.id}: {text}."))
+        if failures:
+            raise errors.NodeError(f"On the head, {'; '.join(failures)}.")
+    with suppress(errors.NodeUnreachable):  # an autodown may follow at once
+        nodes.head.call("collected", job_id=job.id)
+
+
+def fetch(nodes: Fleet, waited: Awaited, job: Job, report: Report) -> list[tuple[str, bool]]:
+    """Bring a job's local results. Returns what it reported: each text, and if it is a warning."""
+    if not waited.results:
+        return []
+    remarks, number, head = [], waited.managed or job.id, _passive(nodes.head)
 
     def say(event: Event) -> None:
         if isinstance(event, Notice):
             remarks.append((event.text, event.warning))
         report(event)
 
-    _passive(head).call("restore_results")
-    for path, folder in results.items():
-        fetched = downloads.collect(head, posixpath.join(workdir or "", path), folder, say)
-        if fetched.matched:
-            say(Notice(f"The result {path} of job {job_id} is in {fetched.path}."))
-        else:
-            say(Notice(f"The result {path} of job {job_id} was not found on the head.", True))
+    staged = head.call("result_trees", job_id=job.id, paths=list(waited.results))
+    trees = {path: tree for path, tree in staged["trees"].items() if path in waited.results}
+    label = waited.label or outputs.label([nodes.rental.name, job.name], job.id)
+    now = time.time()
+    owner = Owner(waited.key, label, job.status == "SUCCEEDED", min(job.ended or now, now))
+    failure = None
+    for folder in dict.fromkeys(waited.results[path] for path in trees if trees[path]):
+        own = {
+            path: tree for path, tree in trees.items() if tree and waited.results[path] == folder
+        }
+        try:
+            destinations.check(folder, waited.drives)
+            for path, place in destinations.bring(head, own, folder, owner, say).items():
+                shown = place if split_pattern(path)[1] else place / outputs.top_name(path)
+                say(Notice(f"The result {path} of job {number} arrived in {shown}."))
+        except (errors.NodeUnreachable, errors.Cancelled):
+            raise
+        except errors.SkyExtError as error:  # Another folder may still take its share.
+            if job.ended or not isinstance(error, downloads.Unsettled):
+                failure = error
+            else:
+                say(Notice(f"Job {number} is running, so some results stay. {error.message}", True))
+    if failure:
+        raise failure
+    if lost := landing.some(staged["lost"]):
+        say(Notice(f"A restart of the head wiped these results of job {number}: {lost}.", True))
+    for path in (path for path in trees if not trees[path]):
+        text = f"The result {path} of job {number} was not found: the job wrote nothing there."
+        say(Notice(text, warning=True))
     return remarks
 
 

@@ -77,15 +77,19 @@ def _collect(nodes: Fleet, job: Job, report: Report) -> None:
             if collect.unfetched(nodes.rental):
                 reach.again(nodes, report)
                 collect.awaited(nodes, report, only=job.id)
+    except errors.Cancelled:
+        raise
+    except collect.Unfetched as error:
+        ending = f"Job {job.id} has ended with exit code {job.exit_code}."
+        raise collect.Unfetched(f"{ending} {error.message}", error.hint) from error
     except errors.SkyExtError as error:
-        if not collect.unfetched(nodes.rental):
-            return
-        name = nodes.rental.name
-        raise errors.NodeError(
-            f"Job {job.id} has ended with exit code {job.exit_code}, but its results are not "
-            f"here. {error.message}",
-            f"They stay on {name}. {error.hint} `sky-ext logs {name} {job.id}` tries again.",
-        ) from error
+        if waiting := jobs.at_risk(nodes.rental):
+            name = nodes.rental.name
+            raise collect.Unfetched(
+                f"Job {job.id} has ended with exit code {job.exit_code}, but its results are not "
+                f"here. {error.message}",
+                f"While {name} has its disk, `{waiting[0].command(name)}` fetches them.",
+            ) from error
 
 
 def _reconnect(nodes: Fleet, job: Job, report: Report) -> Job | None:

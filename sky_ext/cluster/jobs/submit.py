@@ -16,7 +16,7 @@ from sky_ext.cluster.nodes.fleet import Fleet
 from sky_ext.config import Config
 from sky_ext.events import JobSubmitted, Notice, Report
 from sky_ext.state import jobs, rentals
-from sky_ext.state.jobs import Awaited, Job
+from sky_ext.state.jobs import Job
 from sky_ext.state.records import Rental, Submission
 from sky_ext.task.model import Resources, Task
 from sky_ext.task.stored import StoredTask
@@ -53,8 +53,8 @@ def submit(
     key = _key(nodes, [spec, isolated])
     workdir = f"{_COPIES}/{key[:8]}" if isolated else None
     if workdir:
-        nodes.call_all("isolate", folder=workdir, left_out=list(task.results))
-    jobs.await_job(Awaited(key, nodes.rental.name_on_cloud, task.local_results, workdir))
+        nodes.call_all("isolate", folder=workdir)
+    jobs.await_job(results.awaited(key, nodes.rental, task))
     spec.update(key=key, workdir=workdir, notify=notify, env={**task.secrets, **spec["env"]})
     try:
         answer = nodes.head.call("submit", spec=spec)

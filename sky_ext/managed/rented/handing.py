@@ -67,6 +67,10 @@ def send_files(held: Sequence[HeldTask], report: Report) -> tuple[HeldTask, ...]
     with books.writing() as book:
         places = {each.handle: _destinations(each.task) for each in held}
         rented.put(book.state, "results", places)
+        declared = {
+            e.handle: Task(results=e.task.local_results, drives=e.task.drives) for e in held
+        }
+        rented.put(book.state, "declared", declared)
     return tuple(
         replace(each, stored=replace(each.stored, task=_moved(each, folder))) for each in held
     )
@@ -114,4 +118,5 @@ def _moved(held: HeldTask, folder: Path) -> Task:
         file_mounts={place: there(path) for place, path in task.file_mounts.items()},
         buckets=tuple(replace(b, uploads=tuple(map(there, b.uploads))) for b in task.buckets),
         results={**task.results, **results},
+        drives=(),
     )

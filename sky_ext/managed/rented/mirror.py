@@ -8,21 +8,30 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from sky_ext import errors, home
+from sky_ext.agent import outputs
 from sky_ext.agent.wire import LOST_CODE
 from sky_ext.cluster.unattended import holding
-from sky_ext.events import ignore
+from sky_ext.events import Event, Notice, ignore
 from sky_ext.managed.rented import desk, model
 from sky_ext.managed.rented.model import Digest, Sent
-from sky_ext.remote import downloads
+from sky_ext.remote import destinations, downloads
 from sky_ext.remote.connection import Agent
+from sky_ext.remote.receipts import Owner
 from sky_ext.rented import line, manner
 from sky_ext.state import database, rentals, rented
-from sky_ext.state.managed import JobStatus
+from sky_ext.state.managed import JobStatus, Remark
+from sky_ext.task.model import Task
 from sky_ext.task.stored import HeldTask
 
 _OVERLAP_SECONDS = 60
+
+
+class _Arrival(NamedTuple):
+    remarks: tuple[Remark, ...]
+    is_whole: bool
 
 
 def record() -> rented.Record | None:
@@ -70,51 +79,68 @@ def _supply(lacking: Sequence[HeldTask]) -> None:
 def _fetched(digest: Digest) -> list[Sent]:
     """The digest's jobs, once the results of those that have ended, and their logs, are here."""
     before = by_ids([each.job.id for each in digest.jobs])
-    here = {(each.job.id, each.job.ended) for each in before if each.fetched}
+    here = {(e.job.id, e.job.ended): _Arrival(e.arrived, True) for e in before if e.fetched}
     handles = {handle for each in digest.jobs for handle in each.handles}
     places = {handle: _destinations(handle) for handle in handles}
     ended = [each for each in digest.jobs if each.job.ended]
     due = [each for each in ended if (each.job.id, each.job.ended) not in here]
     due = [each for each in due if any(map(places.get, each.handles))]
-    troubles = {}
     if due or any(each.batch in digest.over for each in digest.jobs):
         with line.machine() as nodes:
             for each in due:
-                troubles[each.job.id] = _fetch(nodes.head, digest.folder, each, places)
+                here[each.job.id, each.job.ended] = _fetch(nodes.head, digest.folder, each, places)
             logs = str(model.logs_place(digest.folder))
             downloads.download(nodes.head, logs, home.folder("logs"), ignore)
-    return [_as_seen_here(each, digest.folder, troubles.get(each.job.id)) for each in digest.jobs]
+    arrivals = (here.get((each.job.id, each.job.ended), _Arrival((), True)) for each in digest.jobs)
+    return [_as_seen_here(e, digest.folder, a) for e, a in zip(digest.jobs, arrivals, strict=True)]
 
 
 def _destinations(handle: str) -> list[Path]:
     return [path for each in rented.read("results", list[Path], "key = ?", handle) for path in each]
 
 
-def _fetch(head: Agent, folder: Path, sent: Sent, places: Mapping[str, list[Path]]) -> str:
-    """Returns what went wrong, if anything did."""
+def _fetch(head: Agent, folder: Path, sent: Sent, places: Mapping[str, list[Path]]) -> _Arrival:
+    job, remarks = sent.job, []
+
+    def say(event: Event) -> None:
+        if isinstance(event, Notice):
+            remarks.append((event.text, event.warning))
+        else:
+            manner.report(event)
 
     try:
-        for handle in sent.handles:
+        for stage, handle in enumerate(sent.handles):
+            task = next(iter(rented.read("declared", Task, "key = ?", handle)), Task())
+            label = outputs.label([job.name, job.tasks[stage] if job.tasks[1:] else None], job.id)
+            succeeded = stage < job.task or job.status is JobStatus.SUCCEEDED
+            owner = Owner(f"{handle} {job.id} {job.ended}", label, succeeded, job.ended or 0)
             for place in places[handle]:
-                place = place / f"job-{sent.job.id}" if sent.job.sweep else place
-                there = model.waiting_place(folder, handle, place)
-                downloads.collect(head, str(there), place.parent, manner.report)
-    except errors.NodeUnreachable:
+                paths = [path for path, to in task.local_results.items() if to.resolve() == place]
+                place = place / f"job-{job.id}" if job.sweep else place
+                if downloads.exists(head, there := str(model.waiting_place(folder, handle, place))):
+                    destinations.check(place, task.drives)
+                    trees = {", ".join(paths) or place.name: there}
+                    (found,) = destinations.bring(head, trees, place, owner, say, True).values()
+                    say(Notice(f"The results of job {job.id} arrived in {found}."))
+    except (errors.NodeUnreachable, errors.Cancelled):
         raise
     except errors.SkyExtError as error:
-        return f"The results of job {sent.job.id} wait on the rented controller. {error.message}"
-    return ""
+        text = f"The results of job {job.id} wait on the rented controller. {error.message}"
+        return _Arrival(((f"{text} `sky-ext jobs queue` fetches them.", True),), False)
+    return _Arrival(tuple(remarks), True)
 
 
-def _as_seen_here(sent: Sent, folder: Path, trouble: str | None) -> Sent:
-    remarks = list(sent.job.remarks)
+def _as_seen_here(sent: Sent, folder: Path, arrival: _Arrival) -> Sent:
+    """Of what the controller said about the results, only the warnings hold on this computer."""
+    warnings = [text for text, warning in sent.job.remarks if warning]
     for handle in sent.handles:
         there = str(model.waiting_place(folder, handle, Path("/")))
-        remarks = [(text.replace(there, ""), warning) for text, warning in remarks]
-    if trouble:
-        remarks = [*(each for each in remarks if each[1]), (trouble, True)]
-    job = replace(sent.job, remarks=tuple(remarks))
-    return replace(sent, job=job, fetched=bool(job.ended and not trouble))
+        warnings = [text.replace(there, "") for text in warnings]
+    remarks = (*((text, True) for text in warnings), *arrival.remarks)
+    job = replace(sent.job, remarks=remarks, unfetched=sent.job.unfetched or not arrival.is_whole)
+    return replace(
+        sent, job=job, fetched=bool(job.ended and arrival.is_whole), arrived=arrival.remarks
+    )
 
 
 def _store(digest: Digest, jobs: Sequence[Sent]) -> None:
@@ -139,10 +165,10 @@ def _abandon() -> None:
             job = replace(job, ended=time.time(), waiting=False, details=why)
         elif not each.fetched:
             lost = f"The results of job {job.id} were lost with the rented controller."
-            job = replace(job, remarks=((lost, True),))
+            job = replace(job, remarks=((lost, True),), unfetched=True)
         jobs[job.id] = replace(each, job=job, closed=True)
     with database.transaction() as state:
         rented.put(state, "job", jobs)
         rented.remove(state, "cluster", "json_extract(data, '$.ended') IS NULL")
-        for kind in ("pool", "service", "gateway", "results", "controller"):
+        for kind in ("pool", "service", "gateway", "results", "declared", "controller"):
             rented.remove(state, kind)

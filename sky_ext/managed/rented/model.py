@@ -9,6 +9,7 @@ from pathlib import Path
 from sky_ext.cluster.status.model import Cluster
 from sky_ext.cluster.status.spending import Spend
 from sky_ext.managed.model import ManagedJob, PoolStatus, Sweep
+from sky_ext.state.managed import Remark
 from sky_ext.task.stored import HeldTask
 
 OUTBOX = "outbox"  # in its home
@@ -21,6 +22,7 @@ class Sent:
     handles: tuple[str, ...]  # of its tasks
     fetched: bool = False  # it has ended, and its results are on the user's computer
     closed: bool = False  # so is its log, and nothing more will happen to it
+    arrived: tuple[Remark, ...] = ()  # what the user's computer said when it fetched them
 
 
 @dataclass(frozen=True)

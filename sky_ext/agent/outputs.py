@@ -1,0 +1,214 @@
+"""Tells what a job made or changed at a result's path from what was there before it."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+from . import blocks, buckets, downloads, isolation, node, signatures
+
+_SCRATCH = ("/tmp", "/var/tmp", "/dev", "/run")  # These are often mounts, yet belong to the node.
+_SYSTEM = {"bin", "boot", "dev", "etc", "lib", "lib64", "proc", "run", "sbin", "sys", "usr", "var"}
+_SEARCH_SECONDS = 5
+
+
+class Entry(NamedTuple):
+    """A file, folder or link, which a listing holds under the name that it has on arrival."""
+
+    source: str
+    signature: str  # For a link, this is of what it leads to, and `?` if that does not exist.
+    link: str = ""  # A link's own signature.
+
+    @property
+    def state(self) -> str:
+        """A text that changes whenever the entry does."""
+        return f"{self.signature} {self.link}".rstrip()
+
+    @property
+    def version(self) -> str:
+        """The part of the state that a copy shares with its original."""
+        return ":".join(self.signature.split(":")[:3])
+
+
+class Made(NamedTuple):
+    """What arrives of one result. All three are by the name on arrival."""
+
+    entries: dict[str, Entry]  # These are files and folders, whose sources may be links.
+    links: dict[str, str]  # These lead to other names of the same result.
+    dangling: list[str]
+
+    @property
+    def files(self) -> dict[str, Entry]:
+        return {n: each for n, each in self.entries.items() if signatures.is_file(each.signature)}
+
+
+def listing(workdir: str | None, path: str) -> dict[str, Entry]:
+    """List what a result's path or pattern stands for now, with parents first."""
+    found = downloads.find(_locate(workdir, path))
+    entries = _entries(found, "" if found["is_pattern"] else top_name(path))
+    if isolation._is_inside(found["root"], node.LASTING):
+        return entries
+    ours = (f"{node.LASTING}/", f"{os.path.realpath(node.LASTING)}/")
+    return {name: each for name, each in entries.items() if not f"{each.source}/".startswith(ours)}
+
+
+def made(now: dict[str, Entry], is_new: Callable[[str, Entry], bool], began_ns: int) -> Made:
+    """Choose the entries that are new, and put the data in place of links that lead elsewhere."""
+    result = Made({}, {}, [])
+    _choose(now, is_new, began_ns, result, ())
+    return result
+
+
+def shared_place(workdir: str | None, path: str, volumes: Sequence[str]) -> str | None:
+    """Return the real path or pattern of a result, or None if no other job can write there."""
+    folder, pattern = downloads.split_pattern(_locate(None, path))
+    real = os.path.realpath(node.resolve(folder))
+    in_workdir = isolation._is_inside(real, os.path.realpath(node.WORKDIR))
+    if workdir and in_workdir and not is_mounted(real, volumes):
+        return None
+    return os.path.join(real, *pattern)
+
+
+def overlap(one: str, other: str) -> bool:
+    """Tell whether a file could belong to both of these paths or patterns."""
+    for ours, theirs in zip(one.rstrip("/").split("/"), other.rstrip("/").split("/")):
+        if "**" in (ours, theirs):
+            return True
+        both_wild = all(downloads.split_pattern(part)[1] for part in (ours, theirs))
+        if not (both_wild or fnmatchcase(ours, theirs) or fnmatchcase(theirs, ours)):
+            return False
+    return True
+
+
+def is_mounted(real: str, volumes: Sequence[str] = ()) -> bool:
+    """Tell whether a path is in a bucket or a volume, which outlasts the machine."""
+    own = [os.path.realpath(each) for each in (node.HOME, node.LASTING, node.WORKDIR)]
+    mounts = [
+        each
+        for each in isolation._mount_points()
+        if not any(isolation._is_inside(path, each.rstrip("/")) for path in own)
+        and not any(isolation._is_inside(each, scratch) for scratch in _SCRATCH)
+    ]
+    named = (*(each.path for each in buckets._written_back()), *map(node.resolve, volumes))
+    places = (*mounts, *map(os.path.realpath, named))
+    return any(isolation._is_inside(real, place) for place in places)
+
+
+def written(workdir: str | None, since_ns: int) -> list[str]:
+    """Find the files that were written since then, in the likeliest places, for a few seconds."""
+    deadline, own = time.monotonic() + _SEARCH_SECONDS, node.resolve(workdir or ".")
+    places = {own: "", node.HOME: "~/"}
+    if not node.settings().get("local"):  # The rest of this machine is not the node's.
+        places.update({f"/{name}": f"/{name}/" for name in set(os.listdir("/")) - _SYSTEM})
+    visited = {os.path.realpath(each) for each in (*places, node.WORKDIR, node.LASTING)}
+    found: list[str] = []
+    for place, shown in places.items():
+        if shown == f"{node.HOME}/":
+            continue
+        for path in _files_under(place, visited, deadline):
+            with suppress(OSError):
+                if os.lstat(path).st_ctime_ns >= since_ns:
+                    found.append(shown + os.path.relpath(path, place))
+    return found
+
+
+def label(names: Sequence[str | None], job_id: int) -> str:
+    """Name the folder that takes a job's results when they cannot have their usual place."""
+    plain = ("".join(c if c.isalnum() or c in "_-" else "-" for c in name or "") for name in names)
+    parts = dict.fromkeys(filter(None, (each[:24].strip("-") for each in plain)))
+    return "-".join([*parts, "job", str(job_id)])
+
+
+def top_name(path: str) -> str:
+    """Return the name that a result arrives under, or nothing if only its contents arrive."""
+    return "" if (name := posixpath.basename(path)) in (".", "..", "~") else name
+
+
+def clash_folder(path: str) -> str:
+    """Name the folder that keeps `b/model` apart from an `a/model` with the same destination."""
+    return "from-" + "".join(c if c.isalnum() else "-" for c in path).strip("-")[-60:]
+
+
+def _locate(workdir: str | None, path: str) -> str:
+    """For a job with its own copy, any spelling of a path into the workdir means that copy."""
+    if isolation._is_inside(path, ".."):  # The workdir may be a link, which the job's `..` follows.
+        return os.path.join(os.path.realpath(node.resolve(workdir or ".")), path)
+    if not workdir:
+        return path
+    for shared in ("~/sky_workdir", node.WORKDIR):
+        if isolation._is_inside(path, shared):
+            return workdir + path[len(shared) :]
+    return path if isolation._is_inside(path, "~") else posixpath.join(workdir, path)
+
+
+def _entries(found: dict[str, Any], top: str) -> dict[str, Entry]:
+    entries, root = {}, found["root"]
+    for name, (signature, target) in found["files"].items():
+        entry = Entry(blocks.join(root, name), signature)
+        if target is not None:
+            entry = Entry(entry.source, "?", signature)
+            with suppress(OSError):
+                entry = entry._replace(signature=signatures.of(os.stat(entry.source)))
+        entries[posixpath.normpath(posixpath.join(top, name))] = entry
+    return entries
+
+
+def _choose(
+    now: dict[str, Entry],
+    is_new: Callable[[str, Entry], bool],
+    began_ns: int,
+    result: Made,
+    above: tuple[str, ...],
+) -> None:
+    """`above` are the folders that links have led into so far, so that a loop of links ends."""
+    chosen = {name: each for name, each in now.items() if not each.link and is_new(name, each)}
+    result.entries.update(chosen)
+    if not (links := {name: each for name, each in now.items() if each.link}):
+        return
+    arriving = {parent for name in chosen for parent in with_parents(name)}
+    by_real = {os.path.realpath(now[name].source): name for name in arriving if name in now}
+
+    def is_recent(_: str, entry: Entry) -> bool:
+        return (
+            signatures.is_file(entry.signature) and signatures.ctime_ns(entry.signature) >= began_ns
+        )
+
+    for name, entry in links.items():
+        real, new = os.path.realpath(entry.source), is_new(name, entry)
+        if real in by_real:
+            result.links[name] = posixpath.relpath(by_real[real], posixpath.dirname(name) or ".")
+        elif not signatures.is_folder(entry.signature):
+            if new and signatures.is_file(entry.signature):
+                result.entries[name] = entry
+            elif new:
+                result.dangling.append(name)
+        elif not _leads_back(real, (os.path.realpath(os.path.dirname(entry.source)), *above)):
+            # The job's own link means the whole folder, unless that is safe elsewhere anyway.
+            whole = new and not is_mounted(real)
+            inside = _entries(downloads.find(real), name)
+            is_wanted = (lambda *_: True) if whole else is_recent
+            _choose(inside, is_wanted, began_ns, result, (*above, real))
+
+
+def _leads_back(real: str, folders: Sequence[str]) -> bool:
+    return any(isolation._is_inside(folder, real.rstrip("/")) for folder in folders)
+
+
+def with_parents(name: str) -> Iterator[str]:
+    while name:
+        yield name
+        name = posixpath.dirname(name)
+
+
+def _files_under(place: str, visited: set[str], deadline: float) -> Iterator[str]:
+    for parent, folders, files in os.walk(place):
+        if time.monotonic() > deadline:
+            return
+        wanted = (name for name in folders if name[0] != "." and name != "__pycache__")
+        folders[:] = sorted(n for n in wanted if os.path.realpath(f"{parent}/{n}") not in visited)
+        yield from (f"{parent}/{name}" for name in sorted(files) if name[0] != ".")

@@ -1,0 +1,233 @@
+"""Puts a job's results into a local folder, so that no two jobs' results overwrite or mix.
+
+The results gather in a hidden folder there, and take their places once they are whole. The usual
+places belong to the newest job that succeeded. Any other job has a folder of its own beside them.
+A file that we did not write, or that has been changed since, is the user's and is never touched.
+"""
+
+from __future__ import annotations
+
+import errno
+import itertools
+import os
+import re
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, suppress
+from pathlib import Path
+
+from sky_ext.agent import blocks, outputs
+from sky_ext.agent.downloads import split_pattern
+from sky_ext.errors import SkyExtError
+from sky_ext.events import Notice, Report
+from sky_ext.remote import downloads, landing
+from sky_ext.remote.connection import Agent
+from sky_ext.remote.receipts import Claim, Owner, Receipt, Receipts, checksum_of, signature_of
+from sky_ext.state import locks
+from sky_ext.task.results import drive_of
+
+_LOCK_SECONDS = 3600
+# It owns what we fetched without noting a job, as `download` does.
+_UNKNOWN = Owner("", "earlier", succeeded=True, ended=0)
+
+
+def check(folder: Path, drives: Sequence[Path]) -> None:
+    """Raise unless the folder can be written, and is still on the drive that it was on."""
+    real = Path(os.path.realpath(folder))
+    for drive in drives:
+        if real.is_relative_to(drive) and drive_of(drive) != drive:
+            raise SkyExtError(f"{folder} is on {drive}, which is not mounted.", "Mount it.")
+    nearest = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        what = "is not writable" if nearest.is_dir() else "is not a folder"
+        raise SkyExtError(f"Cannot write {folder}: {nearest} {what}.", "Mend that.")
+
+
+def bring(
+    agent: Agent,
+    trees: Mapping[str, str],
+    folder: Path,
+    owner: Owner,
+    report: Report,
+    any_names: bool = False,
+) -> dict[str, Path]:
+    """Fetch the node's trees, given by the path that each result was declared with.
+
+    Returns the folder that each result is then in. It is safe to repeat after a cut. `any_names` is
+    for trees whose names have been checked already, on a machine that is the user's own.
+    """
+    real = os.path.realpath(folder)
+    gathering = f"{real}/{blocks.PARTIAL}{blocks.key(owner.key)[:12]}"
+    parts = {path: f"{gathering}/{blocks.key(path)[:8]}" for path in trees}
+    try:
+        for path, tree in trees.items():
+            names = _names_of("." if any_names else path)
+            downloads.fetch_result(agent, tree, Path(parts[path]), path, names, report)
+        with locks.cluster("the results", _LOCK_SECONDS), closing(Receipts()) as receipts:
+            found = _Placing(real, owner, receipts, report).place(parts)
+    except OSError as error:
+        hint = "Check its free space and permissions."
+        raise SkyExtError(f"Cannot write {folder}: {error.strerror}.", hint) from error
+    finally:
+        for empty in (*parts.values(), gathering):  # What is in them is for the next try.
+            with suppress(OSError):
+                os.rmdir(empty)
+    shutil.rmtree(gathering, ignore_errors=True)
+    return {path: folder / os.path.relpath(place, real) for path, place in found.items()}
+
+
+def _names_of(path: str) -> list[list[str]]:
+    """Return patterns for all that a result can bring, since a node must not choose the names."""
+    if not (top := outputs.top_name(path)):
+        return [[]]
+    plain = [[re.sub(r"([*?[])", r"[\1]", top)], *filter(None, [split_pattern(path)[1]])]
+    return [*plain, *([outputs.clash_folder(path), *each] for each in plain)]
+
+
+class _Placing:
+    """Each step only renames, and notes first what it is about to do, so a kill loses nothing."""
+
+    def __init__(self, folder: str, owner: Owner, receipts: Receipts, report: Report) -> None:
+        self._folder, self._owner = folder, owner
+        self._receipts, self._report = receipts, report
+        self._own = ""
+
+    def place(self, parts: Mapping[str, str]) -> dict[str, str]:
+        usual = {}
+        for path, part in parts.items():
+            if in_the_way := self._users_files(part):
+                text = f"Kept your own {landing.some(in_the_way)}, so the result {path} goes into"
+                self._report(Notice(f"{text} {self._own_folder()}.", warning=True))
+            else:
+                usual[path] = part
+        rivals = self._rivals(usual)
+        if better := [owner for owner, _ in rivals if owner.rank > self._owner.rank]:
+            why = "is newer" if better[0].succeeded == self._owner.succeeded else "succeeded"
+            kept = f"those of {better[0].label}, which {why}" if better[0].key else "earlier ones"
+            text = f"The results of {self._owner.label} go into {self._own_folder()}"
+            self._report(Notice(f"{text}, and do not displace {kept}."))
+            usual, rivals = {}, {}
+        for (owner, folder), files in rivals.items():
+            self._move_aside(owner, folder, files)
+        found = {path: self._folder if path in usual else self._own_folder() for path in parts}
+        for path, part in parts.items():
+            self._move_in(part, found[path], Claim(self._owner, found[path], path))
+        return found
+
+    def _users_files(self, part: str) -> list[str]:
+        """Return what is in the way of this part and was not put there by us."""
+        found: list[str] = []
+        for name, is_folder in _walk(part):
+            here = f"{self._folder}/{name}"
+            if not os.path.lexists(here) or any(here.startswith(f"{each}/") for each in found):
+                continue
+            if _is_folder(here):
+                inside = () if is_folder else (n for n, folder in _walk(here) if not folder)
+                found += [here] * any(
+                    not self._receipts.is_ours(f"{here}/{each}") for each in inside
+                )
+            elif not self._receipts.is_ours(here) and (
+                is_folder or not _same(here, f"{part}/{name}")
+            ):
+                found.append(here)
+        return found
+
+    def _rivals(self, parts: Mapping[str, str]) -> dict[tuple[Owner, str], list[str]]:
+        """Return the files of other jobs that have these results' places, by job and folder."""
+        tops = {f"{self._folder}/{name}" for part in parts.values() for name in os.listdir(part)}
+        near = {file: claim for top in tops for file, claim in self._receipts.under(top).items()}
+        near.update(self._receipts.claimed_as(self._folder, list(parts)))
+        rivals: dict[tuple[Owner, str], list[str]] = {}
+        unknown = []
+        for file, claim in near.items():
+            key = claim and (claim.owner, claim.folder)
+            if (claim and claim.owner.key == self._owner.key) or key in rivals:
+                continue
+            if not self._receipts.is_ours(file):
+                continue
+            if key:
+                rivals[key] = list(filter(self._receipts.is_ours, self._receipts.claimed_by(*key)))
+            else:
+                unknown.append(file)
+        # Copies of these very results, as from a `download` during the job, are nobody's rivals.
+        if not all(self._is_coming(file, parts) for file in unknown):
+            rivals[_UNKNOWN, self._folder] = unknown
+        return rivals
+
+    def _is_coming(self, file: str, parts: Mapping[str, str]) -> bool:
+        name = os.path.relpath(file, self._folder)
+        return any(_same(file, f"{part}/{name}") for part in parts.values())
+
+    def _move_aside(self, owner: Owner, folder: str, files: list[str]) -> None:
+        aside = self._folder_of(owner, folder)
+        moves = {file: aside + file[len(folder) :] for file in files}
+        self._move(moves, None)
+        for parent in sorted({p for file in files for p in Path(file).parents}, reverse=True):
+            if parent.is_relative_to(folder) and parent != Path(folder):
+                with suppress(OSError):
+                    parent.rmdir()
+        whose = f"results of {owner.label}" if owner.key else "results that were there before"
+        self._report(Notice(f"The {whose} have moved to {aside}."))
+
+    def _move_in(self, part: str, folder: str, claim: Claim) -> None:
+        moves = {}
+        for name, is_folder in _walk(part):
+            source, target = f"{part}/{name}", f"{folder}/{name}"
+            if is_folder:
+                os.makedirs(target, os.stat(source).st_mode, exist_ok=True)
+            elif _is_folder(target):  # Only empty folders are left in it.
+                for inner, _ in reversed([("", True), *_walk(target)]):
+                    os.rmdir(f"{target}/{inner}")
+            if not is_folder and (not os.path.lexists(target) or self._receipts.is_ours(target)):
+                moves[source] = target
+            elif not (is_folder or _same(source, target)):
+                raise OSError(errno.EEXIST, f"{target} is in the way")
+        self._move(moves, claim)
+
+    def _move(self, moves: Mapping[str, str], claim: Claim | None) -> None:
+        sums = {source: self._receipts.checksum(source) for source in moves}
+        self._receipts.add(
+            {moves[each]: Receipt("", "", sums[each], True) for each in moves}, claim
+        )
+        for source, target in moves.items():
+            os.makedirs(os.path.dirname(target), exist_ok=True)
+            blocks.move(source, target)
+        signed = {to: Receipt("", signature_of(to) or "", sums[s], True) for s, to in moves.items()}
+        self._receipts.add(signed, claim)
+        self._receipts.forget(list(moves))
+
+    def _own_folder(self) -> str:
+        self._own = self._own or self._folder_of(self._owner, self._folder)
+        return self._own
+
+    def _folder_of(self, owner: Owner, folder: str) -> str:
+        """Two jobs can have one label, as when a cluster's name is used again."""
+        names = itertools.chain([owner.label], (f"{owner.label}-{n}" for n in itertools.count(2)))
+        path = next(
+            path
+            for path in (f"{folder}/{name}" for name in names)
+            if not os.path.lexists(path)
+            or (owner.key and self._receipts.owner_of(path) == owner.key)
+        )
+        self._receipts.set_owner(path, owner.key)
+        return path
+
+
+def _walk(root: str, name: str = "") -> Iterator[tuple[str, bool]]:
+    """Yield the names under a folder, parents first, and whether each is a folder."""
+    for entry in sorted(os.scandir(f"{root}/{name}"), key=lambda each: each.name):
+        if not entry.name.startswith(blocks.PARTIAL):
+            inner, is_folder = os.path.join(name, entry.name), entry.is_dir(follow_symlinks=False)
+            yield inner, is_folder
+            if is_folder:
+                yield from _walk(root, inner)
+
+
+def _is_folder(path: str) -> bool:
+    return os.path.isdir(path) and not os.path.islink(path)
+
+
+def _same(one: str, other: str) -> bool:
+    if not os.path.lexists(other) or os.lstat(one).st_size != os.lstat(other).st_size:
+        return False
+    return (checksum := checksum_of(one)) != "" and checksum == checksum_of(other)
