@@ -9,7 +9,7 @@ WORKERS ?= -n 5
 DEMO := SKY_EXT_HOME=$(CURDIR)/.cache/demo $(BIN)/sky-ext
 
 .PHONY: demo test clouds lint dev sweep rough images engines installs upgrade plugins bridge
-.PHONY: controller services model bench vm live skypilot
+.PHONY: controller services model bench vm live skypilot matrix
 
 demo: .venv/.core
 	$(DEMO) launch --yes examples/cluster.yaml
@@ -35,6 +35,9 @@ sweep: dev
 	$(BIN)/python -m tests.fakes.prepare pebble
 	$(PYTEST) -m slow $(WORKERS) tests/lifecycle/test_crash_sweep.py tests/lifecycle/test_service_sweep.py \
 		tests/managed/test_crash_sweep.py tests/managed/test_simulation.py
+
+matrix: dev
+	$(PYTEST) -m slow -n 4 tests/matrix
 
 rough: dev
 	$(PYTEST) -m slow -n 8 tests/guards

@@ -1,0 +1,73 @@
+"""Plays one row as a user would, from the submission to an empty account, and judges it."""
+
+import contextlib
+
+from tests.fakes.waiting import eventually
+from tests.matrix import checks
+from tests.matrix.mishaps import NeverBegan
+
+TIME_TO_REST = 90
+
+
+def play(scene, kind, mishap):
+    """Return each broken promise, as its name and what was seen."""
+    with contextlib.suppress(NeverBegan):
+        mishap(scene, kind)
+    broken = []
+
+    def note(promise, problems):
+        broken.extend((promise, problem) for problem in problems)
+
+    note("truth", checks.wrong_exit_codes(scene, kind))
+    kind.close()
+    if not _comes_true(lambda: _is_at_rest(scene)):
+        note("bill", [f"{node} still bills" for node in scene.billing()] or ["it never rests"])
+    note("truth", checks.misreported_machines(scene))
+    if not scene.disturbed:
+        note("bill", [f"{thing} is kept for no reason" for thing in scene.cloud.holdings()])
+    note("whole", _fetch_from_kept_disks(scene, kind))
+    note("truth", checks.misreported_jobs(scene, kind))
+    note("bill", _delete_kept_disks(scene))
+    note("whole", checks.missing(scene, kind))
+    note("apart", checks.mixed(scene))
+    note("once", checks.repeated(scene, kind))
+    note("secrets", checks.leaked(scene))
+    note("matrix", ["the moment for the mishap never came"] * scene.missed)
+    return broken
+
+
+def _comes_true(condition):
+    with contextlib.suppress(AssertionError):
+        return eventually(condition, TIME_TO_REST)
+    return False
+
+
+def _is_at_rest(scene):
+    """Tell whether nothing bills, and the controller has nothing left to do."""
+    return not scene.billing() and not scene.cli.controller()
+
+
+def _fetch_from_kept_disks(scene, kind):
+    """See that `down` spares results that wait, mend their destination, and do as told."""
+    said = []
+    if checks.missing(scene, kind) and scene.cloud.nodes:
+        said.append(scene.run("status"))
+        said += [scene.run("down", "-y", name) for name in scene.cli.status()]
+    scene.mend_destination()
+    scene.return_capacity()
+    if not said:
+        return []
+    if not scene.cloud.nodes:
+        return ["`down` deleted the kept disk"]
+    commands = next(filter(None, (checks.named_commands(each.output) for each in said)), [])
+    if commands:
+        scene.run_as_told(commands[0])
+    return [] if commands else ["no command is named that fetches from the kept disk"]
+
+
+def _delete_kept_disks(scene):
+    """Take down what is left. Only a disk that was taken away under its job may need `--force`."""
+    for name in scene.cli.status(refresh=True):
+        if scene.run("down", "-y", name).exit_code and scene.lost_machines:
+            scene.run("down", "-y", "--force", name)
+    return [f"{thing} is left after `down`" for thing in scene.cloud.holdings()]
