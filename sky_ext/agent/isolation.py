@@ -7,18 +7,13 @@ job's copy becomes a spare, and the next job gets it with only the differences c
 from __future__ import annotations
 
 import errno
-import fcntl
 import mmap
 import os
-import re
-import shutil
 import stat
-import sys
 import time
 from contextlib import suppress
-from typing import BinaryIO
 
-from . import buckets, node, signatures
+from . import buckets, filesystem, node, signatures
 from .wire import CHUNK, Refusal
 
 _SPARES = f"{node.LASTING}/spare_workdirs"
@@ -26,11 +21,9 @@ _MOST_SPARES = 8
 _VERSION = 1
 _ENVIRONMENTS = ("pyvenv.cfg", "conda-meta")
 _FULL = (errno.ENOSPC, errno.EDQUOT)
-_LEAST_FREE = 16 << 20  # A copy leaves this much to the jobs that are running.
-_FICLONE = 0x40049409
 
 
-def isolate(folder: str, _left_out: object = None) -> None:
+def isolate(folder: str) -> None:
     """Make `folder` a copy of the workdir as it is now, unless it exists.
 
     Mounts, buckets that are written back and Python environments are linked, and so stay shared.
@@ -44,7 +37,7 @@ def isolate(folder: str, _left_out: object = None) -> None:
         draft = f"{target}.part"
         _discard(draft)
         try:
-            if spare := next((each for each in _spares() if not _is_in_use(each)), None):
+            if spare := next((each for each in _spares() if not filesystem.is_in_use(each)), None):
                 os.rename(spare, draft)
                 with suppress(OSError):  # The last job may have left what we cannot remove.
                     _complete(draft, target)
@@ -69,7 +62,7 @@ def release(folder: str) -> None:
     with node.locked("copies"):
         known, draft = _recorded(f"{target}.json"), f"{target}.part"
         _discard(draft)
-        if os.path.isdir(target) and not _is_in_use(target):
+        if os.path.isdir(target) and not filesystem.is_in_use(target):
             with suppress(OSError):  # Without a spare, the next job only waits longer.
                 if known and len(_spares()) < _MOST_SPARES:
                     os.makedirs(_SPARES, exist_ok=True)
@@ -95,13 +88,13 @@ class _Copier:
         self.known = _recorded(f"{draft}/record.json")
         self.record: dict[str, str] = {}
         self.written_back = {os.path.realpath(each.path) for each in buckets._written_back()}
-        self.shared = {*self.written_back, *_mount_points()}
+        self.shared = {*self.written_back, *filesystem.mount_points()}
         self.began = _clock(draft)
         self.last_write = 0
         self.shows_writes, self.shows_reads = _probe_mapping(draft) if self.known else (True, True)
 
     def run(self) -> None:
-        if any(_is_inside(self.source, path) for path in self.written_back):
+        if any(filesystem.is_inside(self.source, path) for path in self.written_back):
             raise Refusal(
                 "The workdir is a bucket, so what a job wrote in its own copy would not be saved.",
                 "Mount the bucket at a folder inside the workdir, or outside it.",
@@ -117,20 +110,20 @@ class _Copier:
         try:
             status, names = os.lstat(source), os.listdir(source)
         except FileNotFoundError:  # A job that works in the original has just removed it.
-            _remove(copy)
+            filesystem.remove(copy)
             return []
         if os.path.islink(copy) or not os.path.isdir(copy):
-            _remove(copy)
+            filesystem.remove(copy)
             os.mkdir(copy)
-        _copy_rights(status, copy, stat.S_IRWXU)
+        filesystem.copy_rights(status, copy, stat.S_IRWXU)
         self.record[name] = ""
         for extra in set(os.listdir(copy)).difference(names):
-            _remove(f"{copy}/{extra}")
+            filesystem.remove(f"{copy}/{extra}")
         for each in (f"{name}/{each}" for each in names):
             try:
                 folders += self._level(each)
             except FileNotFoundError:
-                _remove(self.copy + each)
+                filesystem.remove(self.copy + each)
         return folders
 
     def _level(self, name: str) -> list[str]:
@@ -158,11 +151,13 @@ class _Copier:
                 if _has_same_content(source, copy):
                     self._stamp(name, status)
                     return
-        _remove(copy)  # Never write in place: the last job's results may be links to this file.
+        filesystem.remove(
+            copy
+        )  # Never write in place: the last job's results may be links to this file.
         if not os.access(source, os.R_OK):
             os.symlink(source, copy)
             return
-        _copy_file(source, copy, status)
+        filesystem.copy_file(source, copy, status)
         self._stamp(name, status)
 
     def _stamp(self, name: str, status: os.stat_result) -> None:
@@ -179,7 +174,7 @@ class _Copier:
         folder, last = os.path.split(os.path.join(parent, text).rstrip("/") or "/")
         step = os.path.normpath(os.path.join(os.path.realpath(folder), last))
         for place in (step, os.path.realpath(link)):
-            if _is_inside(place, self.source):
+            if filesystem.is_inside(place, self.source):
                 return os.path.relpath(place, parent)
         return text if os.path.isabs(text) else step
 
@@ -198,14 +193,14 @@ def _complete(draft: str, target: str) -> None:
 
 def _link_neighbours(parent: str) -> None:
     """Let `../data` lead from a copy to where it leads from the workdir."""
-    if not os.path.islink(node.WORKDIR):
-        home, own = os.path.split(node.WORKDIR)
-        for path in (f"{parent}/{name}" for name in os.listdir(parent)):
-            if os.path.islink(path) and not os.path.exists(path):
-                os.unlink(path)
-        for name in os.listdir(home):
-            if not (name.startswith(".") or name == own or os.path.lexists(f"{parent}/{name}")):
-                os.symlink(f"{home}/{name}", f"{parent}/{name}")
+    for link in (f"{parent}/{name}" for name in os.listdir(parent)):
+        if os.path.islink(link) and not os.path.exists(link):
+            os.unlink(link)
+    around, own = os.path.split(os.path.realpath(node.WORKDIR))
+    for name in os.listdir(around):
+        is_ours = name == own or filesystem.is_inside(parent, f"{around}/{name}")
+        if not (is_ours or name.startswith(".") or os.path.lexists(f"{parent}/{name}")):
+            os.symlink(f"{around}/{name}", f"{parent}/{name}")
 
 
 def _recorded(path: str) -> dict[str, str]:
@@ -262,49 +257,9 @@ def _can_be_copied(folder: str) -> bool:
     return os.access(folder, os.R_OK | os.X_OK) and not os.path.ismount(folder)
 
 
-def _copy_file(source: str, copy: str, status: os.stat_result) -> None:
-    with open(source, "rb", buffering=0) as reader, open(copy, "xb") as writer:
-        if not _reflink(reader, writer):
-            size = min(status.st_size, status.st_blocks * 512)
-            if size > CHUNK and shutil.disk_usage(copy).free < size + _LEAST_FREE:
-                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            _copy_content(reader, writer, has_holes=size < status.st_size)
-    _copy_rights(status, copy)
-    os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))
-
-
-def _reflink(reader: BinaryIO, writer: BinaryIO) -> bool:
-    """Share the blocks until either side writes, on the file systems that can."""
-    if sys.platform == "linux":
-        with suppress(OSError):
-            fcntl.ioctl(writer.fileno(), _FICLONE, reader.fileno())
-            return True
-    return False
-
-
-def _copy_content(reader: BinaryIO, writer: BinaryIO, has_holes: bool) -> None:
-    while data := reader.read(CHUNK):
-        if has_holes and data == bytes(len(data)):
-            writer.seek(len(data), os.SEEK_CUR)
-        else:
-            writer.write(data)
-    if has_holes:
-        writer.truncate()
-
-
-def _copy_rights(status: os.stat_result, copy: str, added: int = 0) -> None:
-    now = os.lstat(copy)
-    if (now.st_uid, now.st_gid) != (status.st_uid, status.st_gid):
-        with suppress(OSError):  # Only root may give a file away.
-            os.chown(copy, status.st_uid, status.st_gid)
-    if now.st_mode != status.st_mode | added:
-        with suppress(PermissionError):  # Some volumes have no modes.
-            os.chmod(copy, stat.S_IMODE(status.st_mode) | added)
-
-
 def _link(text: str, path: str) -> None:
     if not (os.path.islink(path) and os.readlink(path) == text and os.lstat(path).st_nlink == 1):
-        _remove(path)
+        filesystem.remove(path)
         os.symlink(text, path)
 
 
@@ -315,58 +270,14 @@ def _prune(root: str, name: str, known: dict[str, str]) -> None:
         entries = list(listing)
     for entry in entries:
         if (inner := f"{name}/{entry.name}") not in known:
-            _remove(entry.path)
+            filesystem.remove(entry.path)
         elif entry.is_dir(follow_symlinks=False):
             _prune(root, inner, known)
-
-
-def _remove(path: str) -> None:
-    """Remove a file or a tree, even one that the job made read-only. Links are not followed."""
-    if os.path.islink(path) or not os.path.isdir(path):
-        with suppress(FileNotFoundError):
-            os.unlink(path)
-        return
-    if not os.access(path, os.R_OK | os.W_OK | os.X_OK):
-        os.chmod(path, stat.S_IRWXU)
-    for name in os.listdir(path):
-        _remove(f"{path}/{name}")
-    os.rmdir(path)
 
 
 def _discard(path: str) -> None:
     """What cannot be removed, such as files that a job made as root, is moved out of the way."""
     try:
-        _remove(path)
+        filesystem.remove(path)
     except OSError:
         os.rename(path, f"{node.LASTING}/undeletable-{os.urandom(4).hex()}")
-
-
-def _is_inside(path: str, folder: str) -> bool:
-    return f"{path}/".startswith(f"{folder}/")
-
-
-def _mount_points() -> list[str]:
-    """Unlike `os.path.ismount`, this knows of bind mounts, and of mounts that no longer answer."""
-    if not os.path.exists("/proc/mounts"):
-        return []
-    with open("/proc/mounts", "rb") as file:
-        escaped = [line.split(b" ")[1] for line in file]
-    plain = (re.sub(rb"\\(\d{3})", lambda code: bytes([int(code[1], 8)]), p) for p in escaped)
-    return [os.fsdecode(path) for path in plain]
-
-
-def _is_in_use(folder: str) -> bool:
-    """Whether a mount or a process is in the folder. Without /proc, that cannot be ruled out."""
-    folder = os.path.realpath(folder)
-    if not os.path.isdir("/proc/self") or any(_is_inside(p, folder) for p in _mount_points()):
-        return True
-    for process in (f"/proc/{pid}" for pid in os.listdir("/proc") if pid.isdigit()):
-        with suppress(OSError):
-            for link in ("cwd", *(f"fd/{name}" for name in os.listdir(f"{process}/fd"))):
-                with suppress(OSError):
-                    if _is_inside(os.readlink(f"{process}/{link}"), folder):
-                        return True
-            with open(f"{process}/maps", "rb") as file:
-                if os.fsencode(f"{folder}/") in file.read():
-                    return True
-    return False

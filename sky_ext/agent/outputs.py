@@ -10,7 +10,7 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-from . import blocks, buckets, downloads, isolation, node, signatures
+from . import blocks, buckets, downloads, filesystem, node, signatures
 
 _SCRATCH = ("/tmp", "/var/tmp", "/dev", "/run")  # These are often mounts, yet belong to the node.
 _SYSTEM = {"bin", "boot", "dev", "etc", "lib", "lib64", "proc", "run", "sbin", "sys", "usr", "var"}
@@ -51,7 +51,7 @@ def listing(workdir: str | None, path: str) -> dict[str, Entry]:
     """List what a result's path or pattern stands for now, with parents first."""
     found = downloads.find(_locate(workdir, path))
     entries = _entries(found, "" if found["is_pattern"] else top_name(path))
-    if isolation._is_inside(found["root"], node.LASTING):
+    if filesystem.is_inside(found["root"], node.LASTING):
         return entries
     ours = (f"{node.LASTING}/", f"{os.path.realpath(node.LASTING)}/")
     return {name: each for name, each in entries.items() if not f"{each.source}/".startswith(ours)}
@@ -68,7 +68,7 @@ def shared_place(workdir: str | None, path: str, volumes: Sequence[str]) -> str 
     """Return the real path or pattern of a result, or None if no other job can write there."""
     folder, pattern = downloads.split_pattern(_locate(None, path))
     real = os.path.realpath(node.resolve(folder))
-    in_workdir = isolation._is_inside(real, os.path.realpath(node.WORKDIR))
+    in_workdir = filesystem.is_inside(real, os.path.realpath(node.WORKDIR))
     if workdir and in_workdir and not is_mounted(real, volumes):
         return None
     return os.path.join(real, *pattern)
@@ -90,13 +90,13 @@ def is_mounted(real: str, volumes: Sequence[str] = ()) -> bool:
     own = [os.path.realpath(each) for each in (node.HOME, node.LASTING, node.WORKDIR)]
     mounts = [
         each
-        for each in isolation._mount_points()
-        if not any(isolation._is_inside(path, each.rstrip("/")) for path in own)
-        and not any(isolation._is_inside(each, scratch) for scratch in _SCRATCH)
+        for each in filesystem.mount_points()
+        if not any(filesystem.is_inside(path, each.rstrip("/")) for path in own)
+        and not any(filesystem.is_inside(each, scratch) for scratch in _SCRATCH)
     ]
     named = (*(each.path for each in buckets._written_back()), *map(node.resolve, volumes))
     places = (*mounts, *map(os.path.realpath, named))
-    return any(isolation._is_inside(real, place) for place in places)
+    return any(filesystem.is_inside(real, place) for place in places)
 
 
 def written(workdir: str | None, since_ns: int) -> list[str]:
@@ -136,14 +136,14 @@ def clash_folder(path: str) -> str:
 
 def _locate(workdir: str | None, path: str) -> str:
     """For a job with its own copy, any spelling of a path into the workdir means that copy."""
-    if isolation._is_inside(path, ".."):  # The workdir may be a link, which the job's `..` follows.
+    if filesystem.is_inside(path, ".."):  # The workdir may be a link, which the job's `..` follows.
         return os.path.join(os.path.realpath(node.resolve(workdir or ".")), path)
     if not workdir:
         return path
     for shared in ("~/sky_workdir", node.WORKDIR):
-        if isolation._is_inside(path, shared):
+        if filesystem.is_inside(path, shared):
             return workdir + path[len(shared) :]
-    return path if isolation._is_inside(path, "~") else posixpath.join(workdir, path)
+    return path if filesystem.is_inside(path, "~") else posixpath.join(workdir, path)
 
 
 def _entries(found: dict[str, Any], top: str) -> dict[str, Entry]:
@@ -196,7 +196,7 @@ def _choose(
 
 
 def _leads_back(real: str, folders: Sequence[str]) -> bool:
-    return any(isolation._is_inside(folder, real.rstrip("/")) for folder in folders)
+    return any(filesystem.is_inside(folder, real.rstrip("/")) for folder in folders)
 
 
 def with_parents(name: str) -> Iterator[str]:

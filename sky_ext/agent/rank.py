@@ -24,6 +24,7 @@ from . import (
     node,
     notice,
     processes,
+    redirect,
     tools,
     trees,
 )
@@ -130,11 +131,15 @@ class _Runner:
             if login.problem:
                 self.link.send(f"sky-ext: {login.problem}\n".encode())
             definitions = login.definitions + conda.for_script(order["script"])
-            node.write(self.script_path, self.with_definitions(order["script"], definitions))
+            script, env = order["script"], environment.over_login(login.variables, order["env"])
+            if copy := order.get("workdir"):
+                script, definitions = redirect.text(copy, script), redirect.text(copy, definitions)
+                env = redirect.variables(copy, env)
+            node.write(self.script_path, self.with_definitions(script, definitions))
             self.script = subprocess.Popen(
                 [bash, self.script_path],
                 cwd=node.resolve(order.get("workdir") or "."),
-                env=environment.over_login(login.variables, order["env"]),
+                env=env,
                 stdin=subprocess.DEVNULL,
                 stdout=self.output_writer,
                 stderr=self.output_writer,

@@ -25,9 +25,9 @@ def text(folder: str, given: str) -> str:
     return re.sub(pattern, lambda found: f"{found[1]}/{tail}", given)
 
 
-def variables(folder: str, env: dict[str, str], secret_names: list[str]) -> dict[str, str]:
+def variables(folder: str, env: dict[str, str]) -> dict[str, str]:
     """The job's variables, redirected likewise, and with what editable.py needs."""
-    env = {k: v if k in secret_names else text(folder, v) for k, v in env.items()}
+    env = {name: text(folder, value) for name, value in env.items()}
     copy = node.resolve(folder)
     if _has_project(copy, depth=2):
         _install_hook()

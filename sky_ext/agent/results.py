@@ -18,7 +18,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from . import blocks, handover, isolation, jobs, node, outputs, signatures
+from . import blocks, filesystem, handover, jobs, node, outputs, signatures
 from .outputs import Entry
 from .wire import Refusal
 
@@ -100,7 +100,7 @@ def finish(job: dict[str, Any], paths: list[str], succeeded: bool) -> tuple[str,
     is_exposed = job["places"] and _others_run(job)
     with handover.staging(job["id"]):
         for path in paths:  # A stop that was called off may have left a first draft.
-            isolation._remove(_tree(job["id"], path))
+            filesystem.remove(_tree(job["id"], path))
         staged = _stage(job, paths, final=True)
         if is_exposed:
             _secure(job["id"])
@@ -258,7 +258,7 @@ def _build(tree: str, result: outputs.Made) -> None:
             _stage_file(os.path.realpath(entry.source), path, entry.signature)
     for name, target in result.links.items():
         os.makedirs(os.path.dirname(path := f"{tree}/{name}"), exist_ok=True)
-        isolation._remove(path)
+        filesystem.remove(path)
         os.symlink(target, path)
 
 
@@ -267,7 +267,7 @@ def _stage_file(source: str, path: str, signature: str) -> None:
     if is_fresh and signatures.size(signature) < _LOG_BYTES and _copy(source, path):
         return
     os.stat(source)
-    isolation._remove(path)
+    filesystem.remove(path)
     try:
         os.link(source, path)
     except OSError:  # It is on another disk, or belongs to another user.
@@ -279,7 +279,7 @@ def _copy(source: str, path: str) -> bool:
     """Replace `path` in one step. Returns False when there is no room, or no right to read."""
     draft = f"{os.path.dirname(path)}/{blocks.PARTIAL}{os.urandom(4).hex()}"
     try:
-        isolation._copy_file(source, draft, os.stat(source))
+        filesystem.copy_file(source, draft, os.stat(source))
         os.replace(draft, path)
     except OSError:
         node.remove(draft)
@@ -325,10 +325,10 @@ def _is_clearable(place: str | None, volumes: Sequence[str]) -> bool:
     home = os.path.realpath(node.HOME)
     if not place or outputs.is_mounted(place, volumes):
         return False
-    if node.settings().get("local") and not isolation._is_inside(place, home):
+    if node.settings().get("local") and not filesystem.is_inside(place, home):
         return False
     ours = (home, os.path.realpath(node.LASTING), "/tmp")
-    return not any(isolation._is_inside(each, place.rstrip("/")) for each in ours)
+    return not any(filesystem.is_inside(each, place.rstrip("/")) for each in ours)
 
 
 def _back_up(found: dict[str, Entry]) -> dict[str, list[str]]:

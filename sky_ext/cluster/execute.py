@@ -41,6 +41,10 @@ def exec(
     with ExitStack() as stack:
         with lookup.locked(name, config, report):
             rental = lookup.find(name)
+            if isolated:
+                from sky_ext.cluster.jobs import conflicts
+
+                conflicts.check_own_copy(task, Task(workdir=task.workdir or rental.workdir))
             reused.mention_keys(task, "exec", rental, report)
             fitting, has = fitting_gpus(task, rental, for_exec=True), rental.gpus_per_node
             if gpus is not None and not (0 <= gpus <= has and gpus // 1 in (0, gpus)):

@@ -9,8 +9,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from sky_ext import names
+from sky_ext.cluster.jobs import conflicts
 from sky_ext.errors import TaskError, UsageError
-from sky_ext.managed import conflicts, pipeline
+from sky_ext.managed import pipeline
 from sky_ext.task import sensitive
 from sky_ext.task.managed import MAX_MACHINES
 from sky_ext.task.model import Task

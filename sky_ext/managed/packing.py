@@ -7,7 +7,8 @@ import os
 from collections import Counter
 from dataclasses import replace
 
-from sky_ext.managed import changes, conflicts
+from sky_ext.cluster.jobs import conflicts
+from sky_ext.managed import changes
 from sky_ext.offers import Offer, OfferRequest
 from sky_ext.state.book import Book
 from sky_ext.state.managed import Attempt, Batch, JobRecord, Machine

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from sky_ext.agent import filesystem
 from sky_ext.agent.downloads import split_pattern
 from sky_ext.errors import UsageError
 from sky_ext.task import node_paths
@@ -84,7 +85,7 @@ def _judge(
     has_bucket = any(node_paths.is_inside(there, each.path) for each in task.buckets)
     if not has_bucket and _reads(task, there, maker, result):
         raise refusal
-    is_exact = name != "." and not node_paths.is_pattern(name)
+    is_exact = name != "." and not filesystem.is_pattern(name)
     warning = (
         f"{second} {'is not sent' if is_exact else 'gets only the present copy of'} {arrival}, "
         f"where the results of {first} arrive. Tasks pass files through a bucket or volume."
@@ -97,7 +98,7 @@ def _reads(task: Task, there: str, maker: Task, result: str) -> bool:
     read = {path for path in _named(task, inputs_only=True) if _covers(there, path)}
     made = {path for path in _named(maker, inputs_only=False) if _covers(result, path)}
     is_own = any(node_paths.overlap(path, there) for path in task.results)
-    if node_paths.is_pattern(there) or there == node_paths.WORKDIR:  # The project's files match.
+    if filesystem.is_pattern(there) or there == node_paths.WORKDIR:  # The project's files match.
         inputs = set(_named(maker, inputs_only=True))
         read, made = read - inputs, made - inputs
     if is_own or there == node_paths.WORKDIR:  # What only this task names may be its own.

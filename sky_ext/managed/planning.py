@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from sky_ext.cluster import volumes
+from sky_ext.cluster.jobs import conflicts
 from sky_ext.config import Config
 from sky_ext.errors import UsageError
-from sky_ext.managed import changes, conflicts, limits, packing, pool_files, renting, selecting
+from sky_ext.managed import changes, limits, packing, pool_files, renting, selecting
 from sky_ext.managed.model import JobsPlan
 from sky_ext.managed.order import DEFAULT_PARALLEL, Order
 from sky_ext.planner import existing, notes, planning

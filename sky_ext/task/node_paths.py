@@ -6,9 +6,9 @@ import posixpath
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from fnmatch import fnmatchcase
 from pathlib import Path
 
+from sky_ext.agent import filesystem
 from sky_ext.task.model import Task
 
 WORKDIR = "~/sky_workdir"
@@ -25,29 +25,12 @@ def full(path: str) -> str:
 
 
 def is_inside(path: str, folder: str) -> bool:
-    return f"{full(path)}/".startswith(f"{full(folder)}/")
-
-
-def is_pattern(path: str) -> bool:
-    return bool(set(path) & set("*?["))
+    return filesystem.is_inside(full(path), full(folder))
 
 
 def overlap(one: str, other: str) -> bool:
     """Whether two paths or patterns may cover the same file."""
-    for a, b in zip(full(one).split("/"), full(other).split("/"), strict=False):
-        if "**" in (a, b):
-            return True
-        if not _names_overlap(a, b):
-            return False
-    return True
-
-
-def _names_overlap(a: str, b: str) -> bool:
-    if not (is_pattern(a) and is_pattern(b)):
-        return a == b or fnmatchcase(a, b) or fnmatchcase(b, a)
-    (start, *_, end), (other_start, *_, other_end) = (re.split(r"[][*?]", each) for each in (a, b))
-    same_start = start.startswith(other_start) or other_start.startswith(start)
-    return same_start and (end.endswith(other_end) or other_end.endswith(end))
+    return filesystem.overlap(full(one), full(other))
 
 
 def outside_results(task: Task) -> list[str]:

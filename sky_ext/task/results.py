@@ -73,9 +73,9 @@ def drives(results: Mapping[str, Path | Bucket]) -> tuple[Path, ...]:
 
 def drive_of(real: Path) -> Path:
     """Return the nearest mount point at or above a path."""
-    from sky_ext.agent.isolation import _mount_points
+    from sky_ext.agent.filesystem import mount_points
 
-    listed = _mount_points()
+    listed = mount_points()
     return next(p for p in (real, *real.parents) if str(p) in listed or os.path.ismount(p))
 
 

@@ -218,7 +218,7 @@ def test_a_disk_without_room_is_named_and_leaves_no_part_of_a_copy(copies, monke
 
 
 def run_in(copy, script, **env):
-    env = redirect.variables(str(copy), {"HOME": node.HOME, "PYTHON": sys.executable, **env}, [])
+    env = redirect.variables(str(copy), {"HOME": node.HOME, "PYTHON": sys.executable, **env})
     command = ["sh", "-ec", redirect.text(str(copy), script)]
     return subprocess.check_output(command, cwd=copy, env=env, text=True)
 
