@@ -60,11 +60,13 @@ def exec(
                 )
             ranks = None if task.workdir or isolated or size[0] > 1 else [0]
             nodes = stack.enter_context(reach(rental, ranks, report))
+            code = replace(task, file_mounts={}, setup=None)
+            fill = files.apart(nodes, code, report)
             if not task.workdir:
                 stale.mention_unsent(nodes, report)
-            elif files.send(nodes, replace(task, file_mounts={}), config, report).changed_workdir:
+            elif not fill and files.send(nodes, code, config, report).changed_workdir:
                 stale.mention_affected(nodes, report)
-            job = submit(nodes, task, size, "never", config, report, isolated)
+            job = submit(nodes, task, size, "never", config, report, isolated, fill)
             if job and job.workdir:
                 report(Notice(f"Job {job.id} works in {job.workdir}."))
         return follow(nodes, job, task, detach, report)

@@ -13,6 +13,7 @@ from sky_ext.cluster.jobs.model import Result
 from sky_ext.cluster.jobs.results import reach_again
 from sky_ext.cluster.jobs.submit import SetupRule, fitting_gpus, submit
 from sky_ext.cluster.limits import arm
+from sky_ext.cluster.nodes import files
 from sky_ext.cluster.nodes.fleet import Fleet
 from sky_ext.cluster.rent import attempt, failover, leftovers, race, reuse
 from sky_ext.cluster.rent.claim import claim
@@ -56,11 +57,13 @@ def launch(
                 (old and reuse.reuse(old, task, config, accept_unenforced, confirm, report, retry))
                 or bring_up(name, task, config, retry, accept_unenforced, confirm, report)
             )  # 1 and 2
-            prepare.prepare(nodes, task, config, report)  # 3
+            fill = files.apart(nodes, task, report) if old else None
+            shared = replace(task, workdir=None) if fill else task
+            prepare.prepare(nodes, shared, config, report)  # 3
             rental, whole = nodes.rental, nodes.rental.gpus_per_node
             gpus = fitting_gpus(task, rental) if old else rental.request.gpu_count or whole
             size = (rental.num_nodes, min(gpus, whole))
-            job = submit(nodes, task, size, setup, config, report)  # 4
+            job = submit(nodes, task, size, setup, config, report, fill=fill)  # 4
         return follow(nodes, job, task, detach, report)  # 5
 
 

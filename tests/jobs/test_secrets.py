@@ -2,6 +2,8 @@
 
 import hashlib
 
+import pytest
+
 from tests.fakes.waiting import eventually
 
 AWKWARD = 'it\'s "$HOME" `id` \\n {{ x }}\nsecond line; é '
@@ -65,3 +67,38 @@ def test_starting_several_clusters_gives_each_only_its_own_secrets(cli, task_fil
     result = cli.run("start", "--all", "-y", "--secret", "KEY=second")
 
     assert sorted(result.stdout.split()) == ["[]", "[second]"]
+
+
+@pytest.mark.clouds
+def test_files_that_commands_took_secrets_from_are_not_sent(cli, on_local):
+    for name in ("keys", "controller", "supplies", "wandb", "plain"):
+        variable = {"wandb": "WANDB_API_KEY"}.get(name, name.upper())
+        (cli.cwd / f"{name}.env").write_text(f"{variable}={name}-value\n")
+    cli.run("controller", "up", "--keys", "controller.env", check=False)
+    flags = ["--secret-file", "keys.env", "--workdir", "."]
+    flags += [f"--env-file={name}.env" for name in ("supplies", "wandb", "plain")]
+
+    first = on_local(*flags, secrets={"SUPPLIES": None}, run="ls *.env; echo $KEYS $SUPPLIES")
+    later = cli.run("exec", "work", "--workdir", ".", "ls *.env")
+
+    assert first.stdout == "plain.env\nkeys-value supplies-value\n"
+    assert later.stdout == "plain.env\n"
+    assert "keys.env" in first.stderr and "keys.env" in later.stderr
+
+
+def test_envs_that_look_like_secrets_are_masked_in_listings(cli, on_local):
+    (cli.cwd / "run.env").write_text(f"WANDB_API_KEY={MARK}\nMAX_TOKENS=512\n")
+    flags = ("--env-file", "run.env", "--env", f"DB=postgres://me:{MARK}@db/x")
+
+    launched = on_local(*flags, envs={"HF_TOKEN": MARK}, run="echo $WANDB_API_KEY")
+
+    assert launched.stdout == f"{MARK}\n"
+    assert "--secret" in launched.stderr and MARK not in launched.stderr
+    for command in (["queue"], ["queue", "-o", "json"], ["status"], ["status", "-o", "json"]):
+        shown = cli.run(*command)
+        assert MARK not in shown.stdout + shown.stderr
+    assert cli.run("queue", "-o", "json").json[0]["envs"] == {
+        **dict.fromkeys(["HF_TOKEN", "WANDB_API_KEY"], "***"),
+        "MAX_TOKENS": "512",
+        "DB": "postgres://me:***@db/x",
+    }

@@ -3,6 +3,8 @@
 import os
 import subprocess
 
+import pytest
+
 from sky_ext.provision.local import machine
 
 
@@ -137,3 +139,40 @@ def test_a_workers_files_can_be_saved_after_the_head_is_lost(cli, on_local):
     assert (cli.cwd / "file").read_text() == "result\n"
     assert "head missing" in cli.run("status", "--refresh").stdout
     cli.run("down", "-y", "work")
+
+
+def test_another_folder_takes_nothing_from_under_a_running_job(cli, on_local):
+    write(cli.cwd, {"code/train.py": "first", "data/set.csv": "", "fork/train.py": "second"})
+    wait = "until [ -e ~/go ]; do sleep 0.05; done; cat train.py"
+    on_local("-d", "--workdir", "code", run=wait)
+
+    assert cli.run("exec", "work", "--workdir", "data", "ls").stdout == "set.csv\ntrain.py\n"
+    forked = cli.run("exec", "work", "--workdir", "fork", "cat train.py; ls; touch ~/go")
+
+    assert forked.stdout == "secondset.csv\ntrain.py\n"
+    assert "its own copy" in forked.stderr
+    assert cli.run("logs", "work", 1).stdout.strip() == "first"
+
+
+@pytest.mark.clouds
+def test_a_launch_from_other_folders_deletes_nothing(cli, on_local):
+    write(cli.cwd, {"a/one": "", "b/two": ""})
+
+    for folder in "ab":
+        result = on_local(workdir=folder, file_mounts={"~/m": folder}, run="echo * ~/m/* | wc -w")
+
+    assert result.stdout == "4\n"
+
+
+@pytest.mark.clouds
+def test_a_launch_replaces_no_other_folders_file_under_a_running_job(cli, on_local):
+    write(cli.cwd, {"a/same": "a", "b/same": "b"})
+    wait = "until [ -e ~/go ]; do sleep 0.05; done; cat same ~/m/same"
+    on_local("-d", workdir="a", file_mounts={"~/m": "a"}, run=wait)
+
+    for keys in ({"file_mounts": {"~/m": "b"}}, {"workdir": "b", "setup": "true"}):
+        refused = on_local(**keys, run="true", check=False)
+        assert refused.exit_code == 1 and "sky-ext cancel work 1" in refused.stderr
+
+    assert on_local(workdir="b", run="cat same; touch ~/go").stdout == "b"
+    assert cli.run("logs", "work", 1).stdout.strip() == "aa"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -33,8 +34,13 @@ def submit(
     config: Config,
     report: Report,
     isolated: bool = False,
+    fill: Callable[[str], None] | None = None,
 ) -> Job | None:
-    """Queue a job on `size`: nodes, and GPUs per node. None if the task has nothing to run."""
+    """Queue a job on `size`: nodes, and GPUs per node. None if the task has nothing to run.
+
+    With `isolated` or `fill`, the job gets its own copy of the workdir. `fill` adds files to it.
+    """
+    isolated = isolated or bool(fill)
     if any(agent.unsaving for agent in nodes.agents):
         from sky_ext.cluster.buckets import resume
 
@@ -54,6 +60,8 @@ def submit(
     workdir = f"{_COPIES}/{key[:8]}" if isolated else None
     if workdir:
         nodes.call_all("isolate", folder=workdir)
+        if fill:
+            fill(workdir)
     jobs.await_job(results.awaited(key, nodes.rental, task))
     spec.update(key=key, workdir=workdir, notify=notify, env={**task.secrets, **spec["env"]})
     try:
