@@ -155,7 +155,11 @@ def _hand_over(limits: dict[str, Any], reason: str) -> bool:
     for job_id in handover.uncollected():  # a bucket that refused them may take them now
         with suppress(Refusal, OSError):
             results.upload_again(job_id)
-    return handover.wait(limits["results_wait"], may_take_long=reason == "idle")
+    if handover.wait(limits["results_wait"], may_take_long=reason == "idle"):
+        return True
+    # Where only a deletion can keep a hard limit, files that no job declared do not hold it back.
+    declared = any(left["local"] or left["buckets"] for left in handover.uncollected().values())
+    return not (declared or limits["can_stop"] or reason == "idle")
 
 
 def _keep_results() -> None:

@@ -135,7 +135,9 @@ def trees(job_id: int, paths: list[str]) -> dict[str, Any]:
     }
 
 
-def upload(job: dict[str, Any], succeeded: bool, ended: float) -> tuple[list[str], list[str]]:
+def upload(
+    job: dict[str, Any], succeeded: bool, ended: float | None
+) -> tuple[list[str], list[str]]:
     """Send the results that are due in buckets. Returns remarks, and what has failed.
 
     After a failure they stay uncollected, so no autodown deletes them.
@@ -153,19 +155,20 @@ def upload(job: dict[str, Any], succeeded: bool, ended: float) -> tuple[list[str
                     f"the result {path} was not found" for path in staged if not staged[path]
                 ]
                 if folders := list(filter(None, staged.values())):
-                    owner = {**_owner(job), "succeeded": succeeded, "ended": ended}
+                    owner = {**_owner(job), "succeeded": succeeded, "ended": ended or time.time()}
                     remarks += bucket_results.upload(place, folders, owner)
             except (Refusal, OSError) as error:
                 cause = error.args[0].rstrip(".") if isinstance(error, Refusal) else error
                 failures.append(f"the result {', '.join(paths)} is not saved to {url}: {cause}")
-            else:
+                continue
+            if ended:  # A job that still runs has more to send later.
                 handover.uploaded(job["id"], url)
     return remarks, failures
 
 
 def upload_again(job_id: int) -> tuple[list[str], list[str]]:
     job = jobs.get(job_id)
-    return upload(job, job["status"] == "SUCCEEDED", job["ended"] or time.time())
+    return upload(job, job["status"] == "SUCCEEDED", job["ended"])
 
 
 def keep() -> list[str]:

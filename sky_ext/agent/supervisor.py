@@ -242,7 +242,8 @@ def _save_results(
     paths = [*spec["local_results"], *(place["path"] for place in spec["bucket_results"])]
     remarks: list[str] = []
     try:
-        complaint, warnings = results.finish(job, paths, not ended.code)
+        has_run = spec["run"] or not job.get("setup_skipped")
+        complaint, warnings = results.finish(job, paths, bool(has_run and not ended.code))
     except (Refusal, OSError) as error:  # The fetch tries again, and says what is in the way.
         node.log_exception()
         complaint, warnings, failures = (

@@ -107,11 +107,12 @@ def _down(rental: Rental, config: Config, purge: bool, force: bool, report: Repo
             with Fleet(rental) as nodes:
                 save.save(nodes, config, force or purge, report)
             rental = nodes.rental
+        is_fetched = False
         if not (force or purge) and _may_hold_results(rental):
             from sky_ext.cluster import unfetched
 
-            rental = unfetched.fetch(rental, cloud, config, report)
-        ending.save_logs(rental, False, report)
+            rental, is_fetched = unfetched.fetch(rental, cloud, config, report)
+        ending.save_logs(rental, False, report, fetches=not is_fetched)
         report(Step(f"Deleting {name}"))
         release.delete(rental, cloud)
         logcopy.prune()

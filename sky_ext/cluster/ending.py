@@ -32,12 +32,12 @@ def dismiss_keeper(name: str, disk_wanted: bool, report: Report) -> bool:
     return bool(keeper)
 
 
-def save_logs(rental: Rental, keeps_disk: bool, report: Report) -> None:
+def save_logs(rental: Rental, keeps_disk: bool, report: Report, fetches: bool = True) -> None:
     with home.writing():  # a state file can be damaged in only this part
         if jobs.awaited(rental.name_on_cloud):
             from sky_ext.cluster.jobs import collect
 
-            collect.before_the_end(rental, keeps_disk, report)
+            collect.before_the_end(rental, keeps_disk, report, fetches)
 
 
 def records(name: str, report: Report) -> list[Rental] | None:

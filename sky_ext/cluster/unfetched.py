@@ -26,16 +26,19 @@ _ALLOWED_SECONDS = 3600  # A cluster that has used up a hard limit gets this lon
 _NO_DISK = (InstanceState.DELETING, InstanceState.FAILED)
 
 
-def fetch(rental: Rental, cloud: Cloud, config: Config, report: Report) -> Rental:
-    """Fetch all that waits, starting the cluster if it is stopped. Otherwise stop it, and raise."""
+def fetch(rental: Rental, cloud: Cloud, config: Config, report: Report) -> tuple[Rental, bool]:
+    """Fetch all that waits, starting the cluster if it is stopped. Otherwise stop it, and raise.
+
+    Returns the rental, and False if there was no disk to fetch from, or no need.
+    """
     nodes, may_stop = Fleet(rental), True
     if rental.phase is Phase.STOPPED or nodes.connect([0]):
         seen = refresh.one(rental, config, report)
         head = seen.instances.get(rental.nodes[0].instance_id)
         if seen.rental.ended or not head or head.state in _NO_DISK:
-            return rental
+            return rental, False
         if not (at_risk := jobs.at_risk(seen.rental)):
-            return seen.rental
+            return seen.rental, False
         try:
             nodes = _reach(seen, at_risk, config, report)
         except errors.Cancelled:
@@ -51,7 +54,7 @@ def fetch(rental: Rental, cloud: Cloud, config: Config, report: Report) -> Renta
             if not isinstance(error, errors.NodeUnreachable):
                 may_stop = not (cloud.capabilities.stop_loses and nodes.head.call("keep_results"))
             raise _refusal(nodes.rental, cloud, error, may_stop, config, report) from error
-    return nodes.rental
+    return nodes.rental, True
 
 
 def _reach(seen: refresh.Seen, at_risk: Sequence[Awaited], config: Config, report: Report) -> Fleet:
@@ -95,7 +98,7 @@ def _refusal(
     if rental.meter.running and (cloud.lacks(Feature.STOP, rental.offer) or not may_stop):
         state = f"No stop would keep them, so it still runs, at ${rental.running_cost:.2f}/h."
     elif rental.meter.running:
-        ending.save_logs(rental, True, ignore)
+        ending.save_logs(rental, True, ignore, fetches=False)
         release.stop(rental, cloud, config.provision_timeout, report)
     waiting = [each for each in jobs.awaited(rental.name_on_cloud) if each.paths]
     paths = ", ".join(dict.fromkeys(path for each in waiting for path in each.paths))

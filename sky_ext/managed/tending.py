@@ -16,7 +16,7 @@ from sky_ext.state.managed import Attempt, Batch, JobRecord, JobStatus, Machine,
 
 _NOTE_SECONDS = 3.0  # between records of a machine that is merely alive
 _MOST_ERRORS = 5
-_MOST_EMPTY = 2
+_MOST_EMPTY, _FIRST_TRIALS = 3, 50
 _PAUSE = 0.1  # or a talkative job would keep the controller spinning
 
 
@@ -128,8 +128,8 @@ def _store(book: Book, job: JobRecord, seen: Seen | None, machine: Machine, host
         seen and (seen.job.status in ("RUNNING", "SUCCEEDED", "FAILED")) and not batch.setup_passed
     ):
         book.change_batch(batch.id, setup_passed=True, failures=0)
-    if outcome and batch.kind == "sweep" and batch.empty_trials is not None:
-        _count_empty(book, job, batch, outcome, now)
+    if outcome and outcome.no_results and batch.kind == "sweep":
+        _end_if_hopeless(book, batch, now)
     failed = outcome and outcome.status in (JobStatus.FAILED, JobStatus.FAILED_SETUP)
     if failed and (keep := batch.stages[job.stage].recovery.keep_failed):
         book.change_machine(machine.name, keep_until=now + keep)
@@ -148,24 +148,29 @@ def _setup_failed(book: Book, job: JobRecord, batch: Batch, machine: Machine, ho
         renting.failed(book, machine, outcome, host)
 
 
-def _count_empty(book: Book, job: JobRecord, batch: Batch, outcome: Outcome, now: float) -> None:
-    """When the first trials all make none of their results, the task has the wrong paths."""
-    if outcome.status is JobStatus.SUCCEEDED:
-        book.change_batch(batch.id, empty_trials=None)
-    elif outcome.no_results:
-        count = (batch.empty_trials or 0) + 1
-        book.change_batch(batch.id, empty_trials=count)
-        if count >= _MOST_EMPTY:
-            reason = f"the first {count} trials made none of their results; see job {job.id}"
+def _end_if_hopeless(book: Book, batch: Batch, now: float) -> None:
+    """When the first trials all make none of their results, the task has the wrong paths.
+
+    They count in the order of their ids, since a trial that gives up early also ends early.
+    """
+    empty = []
+    for job in book.jobs("batch = ?", batch.id, most=_FIRST_TRIALS):
+        outcome = job.outcome or (job.attempt and job.attempt.outcome)
+        if not outcome or outcome.status is JobStatus.SUCCEEDED:
+            return
+        empty += [job.id] if outcome.no_results else []
+        if len(empty) == _MOST_EMPTY:
+            reason = f"the first trials made none of their results; see job {empty[0]}"
             others = changes.of_batch(book, batch)
             waiting = [each for each in others if not (each.attempt and each.attempt.started)]
             changes.call_off(book, waiting, replace(changes.CANCELLED, reason=reason), now)
+            return
 
 
 def _collect(machine: Machine, ended: Sequence[JobRecord], answer: Answer, host: Host) -> None:
     with books.reading() as book:
         batches = {job.batch: book.batch(job.batch) for job in ended}
-    fetched, collected, discarded, unsafe = {}, [], [], ""
+    fetched, collected, discarded, unsafe, unsaved = {}, [], [], "", set()
     for job in ended:
         batch, seen = batches[job.batch], answer.jobs.get(_attempt(job).key)
         try:
@@ -179,6 +184,7 @@ def _collect(machine: Machine, ended: Sequence[JobRecord], answer: Answer, host:
             continue
         if seen and seen.unsaved:
             host.leave_results(batch, job, "Their bucket has not taken them.")
+            unsaved.add(job.id)
         elif seen and seen.job.no_results:
             collected.append(seen)
             unsafe = f"job {job.id} made none of its results, and may have written them elsewhere"
@@ -194,8 +200,19 @@ def _collect(machine: Machine, ended: Sequence[JobRecord], answer: Answer, host:
         for job in book.jobs_on(machine.name):
             if job.id in fetched:
                 job = replace(job, remarks=(*job.remarks, *fetched[job.id]))
+                job = _held_back(job, batches[job.batch]) if job.id in unsaved else job
                 changes.conclude(book, job, machine, host.now())
     host.settle(collected, discarded)
+
+
+def _held_back(job: JobRecord, batch: Batch) -> JobRecord:
+    """Fail a pipeline whose next task would find older files in a bucket than this one made."""
+    attempt = _attempt(job)
+    if not attempt.outcome or attempt.outcome.exit_code or job.stage + 1 == len(batch.stages):
+        return job
+    reason = f"task {job.stage + 1} succeeded, but its results did not reach their bucket"
+    outcome = replace(attempt.outcome, status=JobStatus.FAILED, exit_code=1, reason=reason)
+    return replace(job, attempt=replace(attempt, outcome=outcome))
 
 
 def _withdraw(machine: Machine, held: list[JobRecord], host: Host) -> list[JobRecord]:

@@ -28,17 +28,16 @@ class _Crew:
         self.machines = {each.name: each for each in book.machines(*where)}
         self.live = [each for each in self.machines.values() if each.phase < MachinePhase.GONE]
         self.working = any(each.takes_jobs for each in self.live)
-        self.unfetched = {each.managed: each for each in book.unfetched()}
-        holding = {each.name_on_cloud for each in self.unfetched.values()}
-        kept = (each for each in self.machines.values() if each.spared or holding)
+        self.unfetched = {(each.managed, each.name_on_cloud): each for each in book.unfetched()}
+        self.unfetched_ids = {job_id for job_id, _ in self.unfetched}
+        kept = (each for each in self.machines.values() if each.spared or self.unfetched)
         self.rentals = {each.name: rental for each in kept if (rental := book.rental(each.name))}
 
     def kept(self, job: JobRecord) -> Iterator[tuple[str, str]]:
         """Yield each machine that is kept for this job, and the words for how that is now."""
-        waiting = self.unfetched.get(job.id)
         for name, rental in self.rentals.items():
             machine = self.machines[name]
-            if waiting and waiting.name_on_cloud == rental.name_on_cloud:
+            if waiting := self.unfetched.get((job.id, rental.name_on_cloud)):
                 cause = f"The results of job {job.id} are not saved. {waiting.trouble}".rstrip()
                 fix = f"`{waiting.command(name)}` fetches them."
                 yield name, f"{cause} {_kept(machine, rental)}. {fix}"
@@ -131,7 +130,7 @@ def _job(job: JobRecord, crew: _Crew, now: float) -> ManagedJob:
         infra=place.offer.infra if place else None,
         remarks=(*job.remarks, *((text, True) for text in kept.values())),
         kept_on=job.last_machine if job.last_machine in kept else None,
-        unfetched=job.id in crew.unfetched,
+        unfetched=job.id in crew.unfetched_ids,
     )
 
 

@@ -101,7 +101,6 @@ class Batch:
     machines_made: int = 0
     failures: int = 0  # machines in a row that could not be prepared
     setup_passed: bool = False
-    empty_trials: int | None = 0  # its first trials that made no results; None once one has
     last_lost: Offer | None = None
     has_files: bool = True  # its snapshot, which a rerun needs
 

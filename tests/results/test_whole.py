@@ -80,6 +80,7 @@ def test_a_typo_fails_the_job_and_autodown_only_stops(cli, runpod, on_pod):
     assert done.exit_code == 1
     assert "model/weights, /tmp/notes" in " ".join(done.stderr.split())
     eventually(lambda: cli.status(refresh=True)["work"]["status"] == "STOPPED")
+    assert "job 1 made none of its results" in cli.status()["work"]["reason"]
     kept = cli.run("down", "work", input="\n", check=False)
     assert "made none of its results" in kept.stderr and len(runpod.pods) == 1
     cli.run("start", "-y", "work", "-i", 10)
@@ -96,7 +97,7 @@ def test_a_sweep_whose_first_trials_make_no_results_ends_early(cli, jobs, pods, 
 
     rows = jobs.rows()
     assert done.exit_code == 1 and "is stopped and kept" in " ".join(done.stderr.split())
-    assert 2 <= sum(row["status"] == "FAILED" for row in rows) < 8
+    assert 3 <= sum(row["status"] == "FAILED" for row in rows) < 8
     assert "It wrote model" in rows[0]["details"] and "made none" in rows[-1]["details"]
     assert [pods.is_billing(node) for node in pods.nodes] == [False]
 

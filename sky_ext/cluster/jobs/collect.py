@@ -68,16 +68,19 @@ def awaited(
     return left > 0
 
 
-def before_the_end(rental: Rental, keeps_disk: bool, report: Report) -> None:
-    """For `stop` and `down`. Gives up after a few seconds, whatever the node does."""
+def before_the_end(rental: Rental, keeps_disk: bool, report: Report, fetches: bool) -> None:
+    """For `stop` and `down`. Gives up after a few seconds, whatever the node does.
+
+    Without `fetches`, the caller has seen to the results, and only logs and outcomes are saved.
+    """
     if rental.phase in (Phase.UP, Phase.DEGRADED) and rental.meter.running and rental.nodes:
         report(Step(f"Saving the logs of {rental.name}"))
         with Fleet(rental) as nodes:
-            arguments = (_save_all, nodes, keeps_disk, report)
+            arguments = (_save_all, nodes, keeps_disk, report, fetches)
             saver = threading.Thread(target=copy_context().run, args=arguments, daemon=True)
             saver.start()
             saver.join(BRIEF_SECONDS)
-    if paths := unfetched(rental):
+    if fetches and (paths := unfetched(rental)):
         command = jobs.at_risk(rental)[0].command(rental.name)
         fate = f"`{command}` fetches them" if keeps_disk else "they are lost"
         report(Notice(f"The results {', '.join(paths)} were not fetched; {fate}.", warning=True))
@@ -95,7 +98,7 @@ def recall(rental: Rental, job: Job, report: Report) -> None:
             report(Notice(text, warning))
 
 
-def _save_all(nodes: Fleet, keeps_disk: bool, report: Report) -> None:
+def _save_all(nodes: Fleet, keeps_disk: bool, report: Report, fetches: bool) -> None:
     """Outcomes first, then the ends of the newest logs, and results with the time that is left."""
     deadline, name = time.monotonic() + BRIEF_SECONDS, nodes.rental.name_on_cloud
 
@@ -114,10 +117,10 @@ def _save_all(nodes: Fleet, keeps_disk: bool, report: Report) -> None:
         for job in reversed(listed):
             if job.started and (job.id in ours or "" in waited):
                 copy_log(nodes.head, job.id, logcopy.path(nodes.rental, job.id), most=_BRIEF_BYTES)
-        if keeps_disk and any(each.results for each in ours.values()):
+        if keeps_disk and any(each.paths for each in ours.values()):
             nodes.head.call("keep_results")
         unsaved = {answer["id"] for answer in answers.values() if answer["unsaved"]}
-        for job in (job for job in listed if job.id in ours):
+        for job in (job for job in listed if fetches and job.id in ours):
             if job.ended or not keeps_disk:  # else it may write more, and `start` fetches all
                 with suppress(Unfetched):
                     _finish(nodes, ours[job.id], job, job.id in unsaved, report)
@@ -172,7 +175,8 @@ def _finish(nodes: Fleet, waited: Awaited, job: Job, unsaved: bool, report: Repo
                 f"They are kept on {rental.name}. Once that is mended, "
                 f"`{waited.command(rental.name)}` fetches them.",
             ) from error
-        jobs.collected(waited)
+        if job.ended:  # Otherwise it may yet outlive a `down` that is refused.
+            jobs.collected(waited)
 
 
 def _save_results(nodes: Fleet, waited: Awaited, job: Job, unsaved: bool, report: Report) -> None:
@@ -186,8 +190,9 @@ def _save_results(nodes: Fleet, waited: Awaited, job: Job, unsaved: bool, report
             report(Notice(f"Job {job.id}: {text}."))
         if failures:
             raise errors.NodeError(f"On the head, {'; '.join(failures)}.")
-    with suppress(errors.NodeUnreachable):  # an autodown may follow at once
-        nodes.head.call("collected", job_id=job.id)
+    if job.ended:
+        with suppress(errors.NodeUnreachable):  # an autodown may follow at once
+            nodes.head.call("collected", job_id=job.id)
 
 
 def fetch(nodes: Fleet, waited: Awaited, job: Job, report: Report) -> list[tuple[str, bool]]:

@@ -68,7 +68,7 @@ def describe(rental: Rental) -> Cluster:
         hourly_cost=0.0 if rental.ended else round(rate, 6),
         name_on_cloud=rental.name_on_cloud,
         machine=rental.offer.machine,
-        reason=rental.note if rental.ended else words.reason(rental),
+        reason=rental.note if rental.ended else words.with_keeping(rental),
         stale=rental.stale,
         created=rental.created,
         ended=rental.ended,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 
 from sky_ext.errors import SkyExtError
+from sky_ext.state import controller
 from sky_ext.state.records import BY_USER, Cause, Phase, Rental
 from sky_ext.state.waits import Wait
 
@@ -31,6 +32,12 @@ def reason(rental: Rental) -> str:
         return f"probably stopped itself: {' or '.join(cause.value for cause in stop.causes)}"
     unsaved = ", and a bucket may not be saved" if rental.writes_back and not rental.saved else ""
     return f"stopped itself: {_CAUSES.get(stop.causes[0], stop.causes[0].value)}{unsaved}"
+
+
+def with_keeping(rental: Rental) -> str:
+    """Add why a stopped cluster was not deleted, which takes a look at its jobs."""
+    kept = controller.reason_to_keep(rental) if rental.phase is Phase.STOPPED else ""
+    return "; ".join(filter(None, (reason(rental), kept and f"kept since {kept}")))
 
 
 def of_wait(wait: Wait) -> str:
