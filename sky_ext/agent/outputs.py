@@ -7,7 +7,6 @@ import posixpath
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from . import blocks, buckets, downloads, filesystem, node, signatures
@@ -51,9 +50,9 @@ def listing(workdir: str | None, path: str) -> dict[str, Entry]:
     """List what a result's path or pattern stands for now, with parents first."""
     found = downloads.find(_locate(workdir, path))
     entries = _entries(found, "" if found["is_pattern"] else top_name(path))
-    if filesystem.is_inside(found["root"], node.LASTING):
-        return entries
     ours = (f"{node.LASTING}/", f"{os.path.realpath(node.LASTING)}/")
+    if found["root"].startswith(ours):  # A job's own copy of the workdir is among our files.
+        return entries
     return {name: each for name, each in entries.items() if not f"{each.source}/".startswith(ours)}
 
 
@@ -72,17 +71,6 @@ def shared_place(workdir: str | None, path: str, volumes: Sequence[str]) -> str 
     if workdir and in_workdir and not is_mounted(real, volumes):
         return None
     return os.path.join(real, *pattern)
-
-
-def overlap(one: str, other: str) -> bool:
-    """Tell whether a file could belong to both of these paths or patterns."""
-    for ours, theirs in zip(one.rstrip("/").split("/"), other.rstrip("/").split("/")):
-        if "**" in (ours, theirs):
-            return True
-        both_wild = all(downloads.split_pattern(part)[1] for part in (ours, theirs))
-        if not (both_wild or fnmatchcase(ours, theirs) or fnmatchcase(theirs, ours)):
-            return False
-    return True
 
 
 def is_mounted(real: str, volumes: Sequence[str] = ()) -> bool:

@@ -316,7 +316,9 @@ def _secure_earlier(job: dict[str, Any]) -> None:
                 problem = "the disk has no room to copy them" if _secure(job_id) else ""
         except (Refusal, OSError) as error:
             problem = str(error)
-        if problem and any(outputs.overlap(a, b) for a in places for b in job.get("places") or ()):
+        if problem and any(
+            filesystem.overlap(a, b) for a in places for b in job.get("places") or ()
+        ):
             raise Refusal(
                 f"It could overwrite the results of job {job_id}, which are not fetched yet, and "
                 f"{problem}. Run it again once they are."

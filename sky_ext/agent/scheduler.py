@@ -170,7 +170,7 @@ def _waits_for_place(job: dict[str, Any], started: list[dict[str, Any]]) -> bool
     """Jobs that write results to one place take turns, or nobody could tell whose a file is."""
     if not job["places"]:
         return False
-    from .outputs import overlap
+    from .filesystem import overlap
 
     for other in started:
         if any(overlap(a, b) for a in job["places"] for b in other.get("places") or ()):
