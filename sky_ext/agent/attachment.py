@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import os
-import shutil
 import time
 from contextlib import suppress
 from typing import Any
 
-from . import mirror, node, rclone, rclone_version, shell
+from . import mirror, node, rclone, rclone_version, shell, writers
 from .fuse import Mount
 from .rclone import Failure, Progress
 from .wire import Refusal
@@ -17,7 +16,6 @@ from .wire import Refusal
 FOLDER = f"{node.LASTING}/buckets"
 _KEPT_COPIES = f"{node.LASTING}/bucket_files"
 _PAUSES = (1, 2)  # between the tries of a flush; rclone retries each request as well
-_ACCESS_HINT = "Check the bucket's name, the endpoint and the credentials in the task's secrets."
 
 
 class Attachment:
@@ -30,7 +28,7 @@ class Attachment:
         self.key = hashlib.sha256(os.fsencode(f"{self.url} {self.path}")).hexdigest()[:16]
         self.home = f"{FOLDER}/{self.key}"
         self.remote = rclone.Remote(self.key, spec["location"])
-        self.mount = Mount(self.path, self.remote, f"{self.home}/cache")
+        self.mount = Mount(self.path, self.remote, self.home)
         self.is_reconfigured = False
         self.version = ""  # of the one object that the URL names, if it does
 
@@ -51,13 +49,13 @@ class Attachment:
             hint = "Check its name. A bucket that is given by `name` is made when it is missing."
             raise Refusal(f"The bucket of {self.url} does not exist.", hint) from None
         except Failure as error:
-            hint = self.spec["access_hint"] or _ACCESS_HINT
+            is_refused = not isinstance(error, rclone.Unreachable)
+            hint = (is_refused and self.spec["access_hint"]) or error.hint
             raise Refusal(f"{self.url} cannot be reached: {error}.", hint) from None
 
     def upload_source(self, folder: str, progress: Progress) -> None:
         source = mirror.Mirror(node.resolve(folder), self.remote, f"{self.home}/source.json")
-        if changed := source.changed():
-            source.push(changed, False, progress)
+        source.push(progress)
 
     def copy(self, progress: Progress) -> list[str]:
         """Returns warnings."""
@@ -83,7 +81,7 @@ class Attachment:
                 self._start_mount()
                 return []
             except Refusal as refusal:
-                shutil.rmtree(self.mount.cache, ignore_errors=True)
+                self.mount.discard()
                 warnings.append(
                     f"{self.url} cannot be mounted ({refusal.args[0].rstrip('.')}), so it is "
                     "copied to the disk, and changes are written back."
@@ -111,24 +109,35 @@ class Attachment:
                 "Choose another path, or remove what is there.",
             )
 
-    def flush(self, final: bool, patient: bool = True) -> str:
-        """Says what is not saved, if anything. Unless `final`, open files wait for later."""
-        unsaved: dict[str, str] = {}
+    def flush(self, final: bool, patient: bool = True, logs: bool = True) -> str:
+        """Says what is not saved, if anything. Unless `final`, open files wait for later.
+
+        One that is not `patient` is a turn of the write-back, which has another turn soon.
+        """
         for pause in (*(_PAUSES if patient else ()), None):
             try:
                 if not os.path.exists(self.remote.config):
                     return self._unsaved_since_restart()
-                if unsaved := self._changed(final):
-                    # Reading a file through a mount moves its time, which looks like a write.
-                    self._mirror().push(unsaved, final or self.is_mount, lambda _: None)
+                if self.is_mount:
+                    self._push_mount(final, patient, logs)
+                else:
+                    self._mirror().push(_quiet, final=final, may_wait=not patient)
                 return ""
             except (Refusal, OSError) as error:
                 reason = error.args[0] if isinstance(error, Refusal) else str(error)
             if pause:
                 time.sleep(pause)
+        names = []
         with suppress(OSError):
-            unsaved = self._mirror().changed(unsaved)
-        return self._sentence(sorted(unsaved), reason)
+            names = self._unsaved()
+        return self._sentence(names, reason)
+
+    def closed_changes(self) -> dict[str, str]:
+        """What a mount could send now. It stays the same once the job pauses in its writing."""
+        found = self.mount.changes().changed()
+        for name in writers.being_written(self.mount.layer.files) if found else ():
+            found.pop(name, None)
+        return {**dict.fromkeys(self.mount.layer.deleted(), ""), **found}
 
     def remove(self) -> None:
         """Make way for another bucket. Only a saved copy is deleted, and nothing in the bucket."""
@@ -140,8 +149,8 @@ class Attachment:
         self.check_is_empty()
         if os.path.islink(self.path) and os.path.isdir(f"{_KEPT_COPIES}/{self.key}"):
             os.unlink(self.path)
-        node.remove(f"{self.home}/manifest.json")
-        shutil.rmtree(self.mount.cache, ignore_errors=True)
+        self._mirror().forget()
+        self.mount.discard()
 
     def _find_or_create(self) -> None:
         try:
@@ -155,23 +164,36 @@ class Attachment:
     def _mirror(self, folder: str | None = None) -> mirror.Mirror:
         return mirror.Mirror(folder or self.path, self.remote, f"{self.home}/manifest.json")
 
-    def _changed(self, final: bool) -> dict[str, str]:
-        among = None
-        if self.is_mount:
-            self._mount_again(busy=True)
-            self.mount.wait()
-            among = self.mount.pending()  # rclone may wait minutes to try these again
-        changed = self._mirror().changed(among)
-        # Half a checkpoint must not replace the whole one in the bucket.
-        open_now = mirror.being_written(self.path) if changed and not final else ()
-        return {name: form for name, form in changed.items() if name not in open_now}
+    def _push_mount(self, final: bool, patient: bool, logs: bool) -> None:
+        mount = self.mount
+        self._mount_again(busy=True)
+        if patient and mount.pending():
+            self._push_cache(final)
+        if patient:
+            mount.wait_for_closes()
+        deleted = mount.layer.deleted()  # first, so that what was written before is in the batch
+        changes = mount.changes()
+        if changes.push(_quiet, final=final, may_wait=not patient, logs=logs, deleted=deleted):
+            mount.layer.note_deleted(deleted)
+        if logs:  # another writer's upload may have ended
+            changes.look_at_bucket(again=True)
+
+    def _push_cache(self, final: bool) -> None:
+        """Send what was written under an earlier release. rclone may wait minutes to retry."""
+        self.mount.wait()
+        open_now = {} if final else writers.being_written(self.path)
+        names = self.mount.pending().keys() - open_now.keys()
+        names = {name for name in names if os.path.isfile(f"{self.path}/{name}")}
+        # Reading a file through rclone's mount moves its time, which looks like a write.
+        self.remote.upload(self.path, names, _quiet, as_they_are=True)
 
     def _start_mount(self) -> None:
         self.mount.start(self.spec["mode"] == "MOUNT_CACHED", self.spec["public"])
 
     def _mount_again(self, busy: bool) -> None:
         """After a restart, after rclone's death, or for new credentials."""
-        if self.mount.is_live() and (busy or not self.is_reconfigured):
+        is_outdated = self.is_reconfigured or not self.mount.has_overlay()
+        if self.mount.is_live() and (busy or not is_outdated):
             return
         rclone_version.check_can_mount()  # before a mount that an earlier release made is ended
         if self.mount.is_live() and not self.mount.stop():
@@ -180,13 +202,16 @@ class Attachment:
             raise Refusal(f"The mount at {self.path} is broken, and cannot be unmounted.")
         shell.make_folder(self.path)
         # What a job wrote while nothing was mounted goes to the bucket, and then out of the way.
-        if strays := self._mirror().changed():
-            self._mirror().push(strays, True, lambda _: None)
+        self._mirror().push(_quiet, final=True)
         self._mirror().discard_saved()
         self._start_mount()
 
+    def _unsaved(self) -> list[str]:
+        names = {*self.mount.changes().changed(), *self.mount.pending()}
+        return sorted(names if self.mount.is_live() else {*names, *self._mirror().changed()})
+
     def _unsaved_since_restart(self) -> str:
-        names = sorted({*self._mirror().changed(), *self.mount.pending()})
+        names = self._unsaved()
         reason = "the node has restarted, and credentials do not outlast that"
         return self._sentence(names, reason) if names else ""
 
@@ -194,6 +219,10 @@ class Attachment:
         more = f" and {len(names) - 1} more are" if len(names) > 1 else " is"
         what = f"{self.path}/{names[0]}{more}" if names else f"{self.path} is"
         return f"{what} not saved to {self.url}: {reason.rstrip('.')}"
+
+
+def _quiet(_: int) -> None:
+    """Nobody follows the progress of a write-back."""
 
 
 def _is_free(path: str) -> bool:

@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 _WRITTEN_BACK = f"{node.LASTING}/buckets.json"  # by path; holds no credentials
 _PROBLEMS = f"{node.MEMORY}/bucket-problems"  # of the latest try at each
 _INTERVAL = f"{node.MEMORY}/bucket-interval"
+_TICK = 1.0
+_MOST_TICKS = 5  # for which a mount waits for a pause in the job's writing
+_RETRY_TICKS = 10
 
 
 def attach(
@@ -27,18 +30,20 @@ def attach(
     **how: Any,
 ) -> list[str]:
     """Put one bucket in its place, and stream the count of bytes moved. Returns warnings."""
-    from . import rclone_version
+    from . import rclone, rclone_version
     from .attachment import Attachment
-    from .rclone import Failure
 
     activity.hold()
     bucket = Attachment(spec)
     try:
         with node.locked("buckets"):
-            warnings = rclone_version.choose(rclone_url, rclone_sha256)
+            network = rclone.network_variables(options)
+            warnings = rclone_version.choose(rclone_url, rclone_sha256, network)
             bucket.reach(options)
             warnings += _place(bucket, link, **how)
-    except (Failure, OSError) as error:
+    except rclone.Unreachable as error:
+        raise Refusal(f"Copying {bucket.url} failed: {error}.", error.hint) from None
+    except (rclone.Failure, OSError) as error:
         hint = "Check the credentials' rights and the node's free disk space, then launch again."
         raise Refusal(f"Copying {bucket.url} failed: {error}.", hint) from None
     link.send(b"")
@@ -59,7 +64,7 @@ def flush(final: bool = True) -> list[str]:
         return []
     try:
         with node.locked("buckets"):
-            return list(filter(None, [_flush(bucket, final, True) for bucket in _written_back()]))
+            return list(filter(None, [_note(it, it.flush(final)) for it in _written_back()]))
     except Exception as error:  # a halt must go on, and must not take this for success
         node.log_exception()
         return [f"the buckets could not be saved: {error!r}"]
@@ -88,10 +93,6 @@ def wake() -> None:
 
 def start_write_back() -> None:
     node.start_daemon("write-back", _write_back)
-
-
-def _flush(bucket: Attachment, final: bool, patient: bool) -> str:
-    return _note(bucket, bucket.flush(final, patient))
 
 
 def _note(bucket: Attachment, problem: str) -> str:
@@ -152,15 +153,35 @@ def _written_back() -> list[Attachment]:
 def _write_back() -> None:
     """A failure here is tried again next time, and reported by the flush at the job's end."""
     last = time.monotonic()
+    watches: dict[str, _Watch] = {}
     while (interval := node.load(_INTERVAL)) is not None:
-        time.sleep(min(1.0, interval))
-        if time.monotonic() - last < interval:
-            continue
+        time.sleep(min(_TICK, interval))
+        is_due = time.monotonic() - last >= interval
         try:
             with node.locked("buckets"):
                 for bucket in _written_back():
-                    if not (bucket.is_mount and bucket.mount.is_live()):
-                        _flush(bucket, final=False, patient=False)
+                    watches.setdefault(bucket.key, _Watch()).tick(bucket, is_due)
         except Exception:
             node.log_exception()
-        last = time.monotonic()
+        if is_due:
+            last = time.monotonic()
+
+
+class _Watch:
+    """Saves a copy at each interval, and a mount also once its job has paused in writing."""
+
+    def __init__(self) -> None:
+        self.seen: dict[str, str] = {}
+        self.tried: dict[str, str] = {}
+        self.ticks = 0  # since there is something to send
+
+    def tick(self, bucket: Attachment, is_due: bool) -> None:
+        before, self.seen = self.seen, bucket.closed_changes() if bucket.is_mount else {}
+        self.ticks = self.ticks + 1 if self.seen else 0
+        if self.seen == self.tried:  # it failed, or waits for another file
+            is_ready = self.ticks >= _RETRY_TICKS
+        else:
+            is_ready = bool(self.seen) and (self.seen == before or self.ticks >= _MOST_TICKS)
+        if is_due or is_ready:
+            _note(bucket, bucket.flush(final=False, patient=False, logs=is_due))
+            self.tried, self.ticks = self.seen, 0

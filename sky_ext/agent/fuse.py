@@ -1,4 +1,4 @@
-"""A real mount of a bucket. Writes go to a cache on the disk, from which rclone uploads them."""
+"""A real mount of a bucket: rclone's mount to read from, under an overlay that takes the writes."""
 
 from __future__ import annotations
 
@@ -8,69 +8,81 @@ import shutil
 import subprocess
 import time
 from contextlib import suppress
+from functools import partial
 
-from . import mirror, node, rclone, rclone_version, tools
+from . import fuse_server, mirror, node, overlay, rclone, rclone_version, tools, writers
 from .wire import Refusal
 
 _MOUNT_SECONDS = 60
+_CLOSING_SECONDS = 2
 _SLOWEST_UPLOAD = 1 << 20  # bytes a second, below which we stop waiting and send it ourselves
+_OVERLAY = "sky-ext"  # the source that /proc/mounts shows
 
 
 class Mount:
-    def __init__(self, path: str, remote: rclone.Remote, cache: str) -> None:
-        self.path, self.remote, self.cache = path, remote, cache
+    """Earlier releases let rclone take the writes, so its cache may still hold some."""
+
+    def __init__(self, path: str, remote: rclone.Remote, home: str) -> None:
+        self.path, self.remote = path, remote
+        self.cache, self._below = f"{home}/cache", f"{home}/below"
+        self.layer = overlay.Layer(f"{home}/layer")
         self.log = f"{remote.config}.log"
 
     def is_live(self) -> bool:
-        with suppress(OSError):  # the mount of an rclone that has died answers with an error
-            os.statvfs(self.path)
-            return self._is_mounted()
-        return False
+        return _is_live(self.path)
+
+    def has_overlay(self) -> bool:
+        return _source(self.path) == _OVERLAY
+
+    def changes(self) -> mirror.Mirror:
+        return mirror.Mirror(self.layer.files, self.remote, self.layer.manifest, self.path)
 
     def start(self, cache_reads: bool, read_only: bool) -> None:
-        """rclone takes up the uploads that it finds unfinished in the cache."""
         if not os.path.exists("/dev/fuse"):
             raise Refusal("there is no /dev/fuse")
         rclone_version.check_can_mount()
-        tools.ensure("fusermount3")
-        os.makedirs(self.cache, exist_ok=True)
-        flags = [
-            f"--vfs-cache-mode={'full' if cache_reads else 'writes'}",
-            f"--cache-dir={self.cache}",
-            f"--vfs-cache-max-size={shutil.disk_usage(self.cache).free >> 11}k",
-            *("--vfs-write-back=1s", "--dir-cache-time=10s", "--file-perms=0777"),
-            *("--use-server-modtime", "--log-level=ERROR"),
-            *(["--read-only"] if read_only else []),
-            *(["--allow-other"] if _may_share() else []),
-        ]
+        program = tools.ensure("fusermount3")
         self.stop(lazily=True)
-        node.write(self.log, "")
-        with open(self.log, "ab") as log:
-            process = subprocess.Popen(
-                self.remote.command("mount", *flags, self.remote.root, self.path),
-                cwd="/",
-                env=rclone.environment(),
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
-        deadline = time.monotonic() + _MOUNT_SECONDS
-        while not self.is_live():
-            if process.poll() is not None or time.monotonic() > deadline:
-                process.kill()
-                raise Refusal(rclone.last_reason(self._errors()) or "rclone did not mount it")
-            time.sleep(0.05)
+        _unmount(self._below, lazily=True)
+        for folder in (self.cache, self._below, self.layer.files):
+            os.makedirs(folder, exist_ok=True)
+        self.changes().look_at_bucket()
+        self._start_rclone(cache_reads, read_only)
+        # Only the overlay keeps rclone's mount: nothing else walks into it, and both end together.
+        below = os.open(self._below, os.O_PATH)
+        try:
+            _unmount(self._below, lazily=True)
+            options = [f"fsname={_OVERLAY}", "subtype=rclone"]
+            options += ["ro"] if read_only else []
+            options += ["allow_other"] if _may_share() else []
+            device = fuse_server.mount(program, self.path, options)
+            node.detach(partial(_serve, device, below, self.layer), device, below)
+            os.close(device)
+        finally:
+            os.close(below)
+        if not self.is_live():
+            self.stop(lazily=True)
+            raise Refusal("the mount does not answer")
 
     def stop(self, lazily: bool = False) -> bool:
         """False if it is in use, and so still mounted."""
-        program = tools.find("fusermount") or tools.ensure("fusermount3")
-        if self._is_mounted():
-            subprocess.run([program, "-uz" if lazily else "-u", self.path], capture_output=True)
-        return not self._is_mounted()
+        return _unmount(self.path, lazily)
+
+    def discard(self) -> None:
+        """Delete what an ended mount has on the disk."""
+        shutil.rmtree(self.cache, ignore_errors=True)
+        shutil.rmtree(self.layer.folder, ignore_errors=True)
+
+    def wait_for_closes(self) -> None:
+        """The kernel tells the overlay of a close only after the program has gone on."""
+        deadline = time.monotonic() + _CLOSING_SECONDS
+        while time.monotonic() < deadline and (
+            writers.being_written(self.layer.files).keys() - writers.being_written(self.path)
+        ):
+            time.sleep(0.02)
 
     def pending(self) -> dict[str, int]:
-        """The sizes of the files that are written but not uploaded. Needs no running rclone."""
+        """The sizes of the files in rclone's cache that it has not uploaded. It need not run."""
         notes = f"{self.cache}/vfsMeta/bucket/{self.remote.location}"
         found = {}
         for name in mirror.files_in(notes):
@@ -84,22 +96,72 @@ class Mount:
         """Until rclone has uploaded the closed files, or has trouble with that."""
         deadline = time.monotonic() + 60 + sum(self.pending().values()) / _SLOWEST_UPLOAD
         while self.is_live() and time.monotonic() < deadline:
-            if not self.pending().keys() - mirror.being_written(self.path):
+            if not self.pending().keys() - writers.being_written(self.path):
                 os.truncate(self.log, 0)
                 return
             if b"failed to upload" in self._errors():
                 return
             time.sleep(0.2)
 
-    def _is_mounted(self) -> bool:
-        path = os.fsencode(os.path.realpath(self.path))
-        escaped = re.sub(rb"[ \t\n\\]", lambda match: b"\\%03o" % ord(match[0]), path)
-        with open("/proc/mounts", "rb") as file:
-            return b" %b fuse.rclone " % escaped in file.read()
+    def _start_rclone(self, cache_reads: bool, read_only: bool) -> None:
+        """It takes up the uploads that it finds unfinished in the cache."""
+        flags = [
+            f"--vfs-cache-mode={'full' if cache_reads else 'writes'}",
+            f"--cache-dir={self.cache}",
+            f"--vfs-cache-max-size={shutil.disk_usage(self.cache).free >> 11}k",
+            f"--dir-cache-time={overlay.LISTING_SECONDS}s",
+            *("--vfs-write-back=1s", "--use-server-modtime", "--log-level=ERROR"),
+            *(["--read-only"] if read_only else []),
+        ]
+        node.write(self.log, "")
+        with open(self.log, "ab") as log:
+            process = subprocess.Popen(
+                self.remote.command("mount", *flags, self.remote.root, self._below),
+                cwd="/",
+                env=self.remote.environment(),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        deadline = time.monotonic() + _MOUNT_SECONDS
+        while not _is_live(self._below):
+            if process.poll() is not None or time.monotonic() > deadline:
+                process.kill()
+                raise Refusal(rclone.last_reason(self._errors()) or "rclone did not mount it")
+            time.sleep(0.05)
 
     def _errors(self) -> bytes:
         with open(self.log, "rb") as file:
             return file.read()
+
+
+def _serve(device: int, below: int, layer: overlay.Layer) -> None:
+    os.fchdir(below)
+    fuse_server.serve(device, overlay.Overlay(layer, "."))
+
+
+def _is_live(path: str) -> bool:
+    with suppress(OSError):  # a mount whose program has died answers with an error
+        os.statvfs(path)
+        return bool(_source(path))
+    return False
+
+
+def _source(path: str) -> str:
+    """Empty unless a bucket is mounted there."""
+    real = os.fsencode(os.path.realpath(path))
+    escaped = re.sub(rb"[ \t\n\\]", lambda match: b"\\%03o" % ord(match[0]), real)
+    with open("/proc/mounts", "rb") as file:
+        lines = [line for line in file if b" %b fuse.rclone " % escaped in line]
+    return os.fsdecode(lines[-1].split()[0]) if lines else ""
+
+
+def _unmount(path: str, lazily: bool) -> bool:
+    program = tools.find("fusermount") or tools.ensure("fusermount3")
+    if _source(path):
+        subprocess.run([program, "-uz" if lazily else "-u", path], capture_output=True)
+    return not _source(path)
 
 
 def _may_share() -> bool:

@@ -9,40 +9,107 @@ from __future__ import annotations
 import os
 import shutil
 import stat
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+import time
+from collections.abc import Collection, Iterator
+from contextlib import closing, suppress
+from typing import Any
 
-from . import node
-from .rclone import Progress, Remote
+from . import node, outgoing, rclone, writers
+from .journal import EXECUTABLE, LINK, Journal
+from .outgoing import Snapshot, fingerprint
+from .rclone import Failure, Progress, Remote
 
 # Downloads land here first, so a file that is cut short is never taken for the node's own.
 _PARTIAL = ".sky-ext-partial"
+_CUT_SHORT = ".partial"  # ends the name of a fragment, which is saved beside the whole file
+_PATIENCE_SECONDS = 120  # for which a file that is being written holds others back
+_ANY = "/"  # stands for any file, since none has this name
+_TAIL = 4096  # bytes by which a file is known to continue an object
+_WORTH_MOVING = 8 << 20  # a renamed file from this size on is copied within the store
 
 
 class Mirror:
-    def __init__(self, folder: str, remote: Remote, manifest: str) -> None:
+    """`shown_at` is where jobs see the folder, if it holds the changes to a mount."""
+
+    def __init__(self, folder: str, remote: Remote, manifest: str, shown_at: str = "") -> None:
         self.folder, self.remote, self._manifest = folder, remote, manifest
+        self._shown_at = shown_at
+        self._journal = Journal(remote, f"{manifest}.journal")
         self._same: dict[str, list[str]] = node.load(manifest) or {}
+        self._notes: dict[str, Any] = node.load(notes_of(manifest)) or {
+            "version": 1,
+            "kinds": {},  # as the bucket has them
+            "instead": {},  # see journal.View
+            "inodes": {},  # the name that each large file was saved by
+            "waits": {},  # since when each file is held back
+        }
 
-    def changed(self, among: Iterable[str] | None = None) -> dict[str, str]:
-        """The fingerprints of the files that the bucket lacks in their present form."""
-        names = files_in(self.folder) if among is None else among
-        found = {name: _fingerprint(f"{self.folder}/{name}") for name in names}
-        return {name: now for name, now in found.items() if now and not self._is_same(name, now)}
+    def changed(self) -> dict[str, str]:
+        """The fingerprints or kinds of what the bucket lacks in its present form."""
+        files, kinds = self._look()
+        return {**kinds, **files}
 
-    def push(self, changed: dict[str, str], as_they_are: bool, progress: Progress) -> None:
-        try:
-            for name in self.remote.upload(self.folder, list(changed), as_they_are, progress):
-                self._same[name] = [changed[name]]  # from before, so a later write still counts
-        finally:
-            with suppress(OSError):  # on a full disk they are only sent once more
-                node.save(self._manifest, self._same)
+    def push(
+        self,
+        progress: Progress,
+        *,
+        final: bool = False,
+        may_wait: bool = False,
+        logs: bool = True,
+        deleted: Collection[str] = (),
+    ) -> bool:
+        """Send the changes as one batch. Returns whether that took in the `deleted` names.
+
+        An open file goes only if this is the `final` chance, or if it only grows and `logs` are
+        due. If they `may_wait` for a later push, so do the files that may belong with it.
+        """
+        if [name for name in deleted if self._same.pop(name, None)]:
+            self._save()  # now, since a file that comes back must not pass for saved
+        files, kinds = self._look()
+        if not (files or kinds or deleted):
+            return True
+        with closing(Snapshot(self.folder, f"{self._manifest}.outgoing")) as snapshot:
+            open_now, busy = self._take(snapshot, final, logs)
+            held = self.remote.stamps([*snapshot.files, *deleted, *self._journal.unfinished()])
+            busy |= self._drop_unfinished(snapshot, open_now, held, final)
+            waiting = self._hold_back(snapshot, open_now, busy, held) if may_wait else set()
+            if waiting:
+                deleted, kinds = (), {}
+            deleted = [name for name in deleted if not self._fingerprint(name)]
+            gone = {name: "" for name in deleted if self._notes["kinds"].get(name)}
+            kinds = {name: kind for name, kind in {**gone, **kinds}.items() if name not in busy}
+            if snapshot.files or kinds or deleted:
+                self._send(snapshot, open_now, held, deleted, kinds, progress)
+            if snapshot.errors:
+                raise snapshot.errors[0]
+        return not waiting
+
+    def look_at_bucket(self, again: bool = False) -> None:
+        """Learn what a mount must not show. `again`, only if there was something."""
+        if not again or self._notes["instead"]:
+            self._notes.update(self._journal.view()._asdict())
+            node.save(notes_of(self._manifest), self._notes)
 
     def pull(self, replace_unknown: bool, progress: Progress) -> None:
         """`replace_unknown` overwrites a file that did not come from the bucket, as `cp` would."""
-        partial = f"{self.folder}/{_PARTIAL}"
+        partial, view = f"{self.folder}/{_PARTIAL}", self._journal.view()
         self.remote.download(partial, os.path.realpath(self.folder), progress)
-        self._move_in(partial, {name: name for name in files_in(partial)}, replace_unknown)
+        links = {name: kind for name, kind in view.kinds.items() if kind.startswith(LINK)}
+        for name in (*view.instead, *links):
+            with suppress(OSError):
+                os.unlink(f"{partial}/{name}")
+        for folder in set(filter(None, view.instead.values())):
+            names = [name for name, other in view.instead.items() if other == folder]
+            self.remote.at(folder).fetch(names, partial, progress)
+        names = list(files_in(partial))
+        for name in names:
+            if view.kinds.get(name) == EXECUTABLE:
+                mode = os.stat(f"{partial}/{name}").st_mode
+                os.chmod(f"{partial}/{name}", mode | (mode & 0o444) >> 2)
+        self._move_in(partial, {name: name for name in names}, replace_unknown)
+        for name, kind in links.items():
+            self._make_link(name, kind)
+        node.save(notes_of(self._manifest), self._notes)
 
     def pull_object(self, name: str, version: str, progress: Progress) -> None:
         """Fetch the one object that the remote names, as `name`."""
@@ -55,40 +122,228 @@ class Mirror:
 
     def discard_saved(self) -> None:
         """Delete the files that the bucket has too, and the links and folders around them."""
-        open_now = being_written(self.folder)
+        open_now = writers.being_written(self.folder)
         shutil.rmtree(f"{self.folder}/{_PARTIAL}", ignore_errors=True)
         for parent, folders, files in os.walk(self.folder, topdown=False):
             for path in (f"{parent}/{name}" for name in (*files, *folders)):
-                name, now = path[len(self.folder) + 1 :], _fingerprint(path)
+                name, now = path[len(self.folder) + 1 :], fingerprint(path)
                 if os.path.isdir(path) and not os.path.islink(path):
                     with suppress(OSError):
                         os.rmdir(path)
                 elif (not now or self._is_same(name, now)) and name not in open_now:
                     os.unlink(path)
 
+    def forget(self) -> None:
+        node.remove(self._manifest)
+        node.remove(notes_of(self._manifest))
+
+    def _look(self) -> tuple[dict[str, str], dict[str, str]]:
+        """The fingerprints of the changed files, and the kinds that have changed."""
+        files, kinds = {}, {}
+        for name in files_in(self.folder, folder_links=True):
+            if (now := self._fingerprint(name)) and not self._is_same(name, now):
+                files[name] = now
+            kind = self._kind(name, bool(now))
+            if kind is not None and kind != self._notes["kinds"].get(name, ""):
+                kinds[name] = kind
+        return files, kinds
+
+    def _fingerprint(self, name: str) -> str:
+        """On a mount a link stays a link, since its target may be only in the bucket."""
+        path = f"{self.folder}/{name}"
+        return "" if self._shown_at and os.path.islink(path) else fingerprint(path)
+
+    def _kind(self, name: str, is_file: bool) -> str | None:
+        """None for what is not saved."""
+        path = f"{self.folder}/{name}"
+        with suppress(OSError):
+            if is_file:
+                return EXECUTABLE if os.stat(path).st_mode & stat.S_IXUSR else ""
+            if self._shown_at or (os.path.isdir(path) and self._holds(path)):
+                return LINK + os.readlink(path)
+        return None
+
+    def _holds(self, path: str) -> bool:
+        return os.path.realpath(path).startswith(f"{os.path.realpath(self.folder)}/")
+
+    def _take(
+        self, snapshot: Snapshot, final: bool, logs: bool
+    ) -> tuple[dict[str, bool], set[str]]:
+        """Returns the open files, with whether each may be a log, and the files left out."""
+        known = {*self._same, *self._journal.unfinished()}
+        for moment in outgoing.rounds():
+            files = self._look()[0]
+            written = writers.being_written(self.folder).items()
+            open_now = {name: appends or outgoing.is_log(name) for name, appends in written}
+            missed = [
+                name
+                for name, now in files.items()
+                if snapshot.files.get(name) != now
+                and (name not in open_now or (not moment and (final or (logs and open_now[name]))))
+                and not (moment and _changed_after(f"{self.folder}/{name}", moment))
+            ]
+            for name in missed:
+                snapshot.add(name, name in known or name in open_now, name in open_now)
+            if moment and not missed:
+                break
+        if all(files.get(name, taken) == taken for name, taken in snapshot.files.items()):
+            for name in snapshot.files.keys() - files.keys():  # and so nothing older points to it
+                snapshot.drop(name)
+        return open_now, files.keys() - snapshot.files.keys()
+
+    def _drop_unfinished(
+        self, snapshot: Snapshot, open_now: dict[str, bool], held: dict[str, str], final: bool
+    ) -> set[str]:
+        """An open file waits unless it adds to its object, or is a log that was begun anew."""
+        dropped = set()
+        for name in () if final else open_now.keys() & snapshot.files.keys():
+            if not os.path.getsize(f"{snapshot.folder}/{name}") or not (
+                name not in held
+                or self._continues(snapshot, name, held)
+                or (outgoing.is_log(name) and self._has_waited(name, outgoing.ACTIVE_SECONDS))
+            ):
+                dropped.add(name)
+                snapshot.drop(name)
+        return dropped
+
+    def _hold_back(
+        self, snapshot: Snapshot, open_now: dict[str, bool], busy: set[str], held: dict[str, str]
+    ) -> set[str]:
+        ready = [name for name in snapshot.files if not open_now.get(name)]
+        others = [name for name in busy if not outgoing.is_log(name)]
+        saved = {*held, *self._same}
+        waiting = outgoing.held_back(self.folder, ready, others, saved)
+        if waiting and self._has_waited(_ANY, _PATIENCE_SECONDS):
+            waiting = set()
+        if not waiting and self._notes["waits"].pop(_ANY, None):
+            self._save()
+        for name in waiting:
+            snapshot.drop(name)
+        return waiting
+
+    def _has_waited(self, name: str, seconds: float) -> bool:
+        if name not in self._notes["waits"]:
+            self._notes["waits"][name] = time.time()
+            self._save()
+        return bool(time.time() - self._notes["waits"][name] > seconds)
+
+    def _continues(self, snapshot: Snapshot, name: str, held: dict[str, str]) -> bool:
+        size = int(held[name].partition(":")[0])
+        start = max(0, size - _TAIL)
+        with open(f"{snapshot.folder}/{name}", "rb") as file:
+            file.seek(start)
+            ours = file.read(size - start)
+        return len(ours) == size - start and (
+            not size or ours == self.remote.read(name, start, size - start)
+        )
+
+    def _send(
+        self,
+        snapshot: Snapshot,
+        open_now: dict[str, bool],
+        held: dict[str, str],
+        deleted: Collection[str],
+        kinds: dict[str, str],
+        progress: Progress,
+    ) -> None:
+        names, replacing = set(snapshot.files), snapshot.files.keys() & held.keys()
+        ended = writers.cut_short(self._shown_at or self.folder, snapshot.folder, replacing)
+        for name in ended | (replacing & open_now.keys()):
+            if not (outgoing.is_log(name) or self._continues(snapshot, name, held)):
+                snapshot.rename(name, name + _CUT_SHORT)
+                names = names - {name} | {name + _CUT_SHORT}
+        groups = outgoing.in_order(snapshot.folder, names, held)
+        stamps = {name: rclone.stamp(f"{snapshot.folder}/{name}") for name in names}
+        last = groups[-1][0] if groups else None
+        wanted = set(self._journal.begin(stamps, last, deleted, kinds, held, progress))
+        inodes = self._inodes(snapshot)
+        for group in groups:
+            snapshot.check()
+            left = [name for name in group if name in wanted]
+            left = [name for name in left if not self._was_moved(name, inodes, stamps[name])]
+            self.remote.upload(snapshot.folder, left, progress)
+        snapshot.check()
+        self._journal.commit(self.changed())
+        for name, taken in snapshot.files.items():
+            self._same[name] = [taken]  # from before, so a later write still counts
+            self._notes["waits"].pop(name, None)
+        self._notes["kinds"].update(kinds)
+        self._notes["inodes"].update({inode: name for name, inode in inodes.items()})
+        if self._shown_at:
+            self._same = {name: it for name, it in self._same.items() if self._fingerprint(name)}
+            self.look_at_bucket(again=True)  # before the mount lets go of its own copies
+        self._save()
+
+    def _inodes(self, snapshot: Snapshot) -> dict[str, str]:
+        found = {}
+        for name, taken in snapshot.files.items():
+            with suppress(OSError):
+                if (status := os.stat(f"{self.folder}/{name}")).st_size >= _WORTH_MOVING:
+                    found[name] = f"{status.st_ino}:{taken}"
+        return found
+
+    def _was_moved(self, name: str, inodes: dict[str, str], stamp: str) -> bool:
+        """Copy within the store a file that was saved under another name."""
+        old = self._notes["inodes"].get(inodes.get(name), name)
+        if old != name and self.remote.stamps([old]).get(old) == stamp:
+            with suppress(Failure):
+                self.remote.duplicate(old, name)
+                return self.remote.stamps([name]).get(name) == stamp
+        return False
+
+    def _save(self) -> None:
+        with suppress(OSError):  # on a full disk the files are only sent once more
+            node.save(notes_of(self._manifest), self._notes)
+            node.save(self._manifest, self._same)
+
+    def _make_link(self, name: str, kind: str) -> None:
+        """Over nothing but a link that this node has not changed, and to nowhere outside."""
+        path, target = f"{self.folder}/{name}", kind[len(LINK) :]
+        parent = os.path.dirname(path)
+        if not (self._holds(os.path.join(parent, target)) and self._holds(f"{parent}/{_PARTIAL}")):
+            return
+        if os.path.islink(path) and LINK + os.readlink(path) == self._notes["kinds"].get(name):
+            os.unlink(path)
+        with suppress(FileExistsError, NotADirectoryError):
+            os.makedirs(parent, exist_ok=True)
+            os.symlink(target, path)
+            self._notes["kinds"][name] = kind
+            if now := fingerprint(path):
+                self._same[name] = [now]
+                self._notes["kinds"][name] = self._kind(name, True)
+                node.save(self._manifest, self._same)
+
     def _move_in(self, partial: str, names: dict[str, str], replace_unknown: bool) -> None:
         def may_replace(name: str) -> bool:
-            now = _fingerprint(f"{self.folder}/{name}")
+            now = fingerprint(f"{self.folder}/{name}")
             unknown = name not in self._same
             return not now or self._is_same(name, now) or (unknown and replace_unknown)
 
         names = {source: name for source, name in names.items() if may_replace(name)}
         # Both forms count until the move is made, wherever it is interrupted.
         for source, name in names.items():
-            forms = (_fingerprint(f"{self.folder}/{name}"), _fingerprint(f"{partial}/{source}"))
+            forms = (fingerprint(f"{self.folder}/{name}"), fingerprint(f"{partial}/{source}"))
             self._same[name] = list(filter(None, forms))
         node.save(self._manifest, self._same)
         for source, name in names.items():
             if may_replace(name):  # a running job may have written it by now
                 os.makedirs(os.path.dirname(f"{self.folder}/{name}"), exist_ok=True)
                 os.replace(f"{partial}/{source}", f"{self.folder}/{name}")
+                self._notes["kinds"].pop(name, None)
+                if kind := self._kind(name, True):
+                    self._notes["kinds"][name] = kind
         shutil.rmtree(partial, ignore_errors=True)
 
-    def _is_same(self, name: str, fingerprint: str) -> bool:
-        return fingerprint in self._same.get(name, ())
+    def _is_same(self, name: str, form: str) -> bool:
+        return form in self._same.get(name, ())
 
 
-def files_in(folder: str) -> Iterator[str]:
+def notes_of(manifest: str) -> str:
+    """A file of its own, since the jobs of an earlier release still read the manifest."""
+    return f"{manifest}.notes"
+
+
+def files_in(folder: str, folder_links: bool = False) -> Iterator[str]:
     """Relative names. A link to a folder is not followed, and an unreadable folder raises."""
 
     def fail(error: OSError) -> None:
@@ -98,30 +353,12 @@ def files_in(folder: str) -> Iterator[str]:
     for parent, folders, files in os.walk(folder, onerror=fail):
         if _PARTIAL in folders:
             folders.remove(_PARTIAL)
+        if folder_links:
+            files += [name for name in folders if os.path.islink(f"{parent}/{name}")]
         yield from (f"{parent}/{name}"[len(folder) + 1 :] for name in files)
 
 
-def being_written(folder: str) -> set[str]:
-    """The files in a folder that some process has open for writing. None without /proc."""
-    inside, found = os.path.realpath(folder) + "/", set()
-    for pid in filter(str.isdigit, os.listdir("/proc") if os.path.isdir("/proc") else ()):
-        with suppress(OSError):
-            for entry in os.scandir(f"/proc/{pid}/fd"):
-                with suppress(OSError):
-                    path = os.readlink(entry.path)
-                    if path.startswith(inside) and os.lstat(entry.path).st_mode & stat.S_IWUSR:
-                        found.add(path[len(inside) :])
-    return found
-
-
-def _fingerprint(path: str) -> str:
-    """Empty for all but a file, or a link to one."""
-    try:
-        status = os.stat(path)
-    except PermissionError:
-        raise
-    except OSError:
-        if os.path.islink(path) or not os.path.lexists(path):
-            return ""
-        raise
-    return f"{status.st_size}:{status.st_mtime_ns}" if stat.S_ISREG(status.st_mode) else ""
+def _changed_after(path: str, moment: int) -> bool:
+    with suppress(OSError):
+        return os.lstat(path).st_ctime_ns > moment
+    return True

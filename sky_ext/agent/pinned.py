@@ -14,9 +14,12 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
-from typing import IO, NamedTuple
+from typing import IO, TYPE_CHECKING, NamedTuple
 
 from .wire import Refusal
+
+if TYPE_CHECKING:
+    from urllib.request import OpenerDirector
 
 _SYSTEMS = {"darwin": "mac"}
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
@@ -36,10 +39,18 @@ class Unavailable(Refusal):
     """The release cannot be had here. A download that is not the release is a plain refusal."""
 
 
-def ensure(release: Release, folder: str, url: str | None = None, sha256: str | None = None) -> str:
+def ensure(
+    release: Release,
+    folder: str,
+    url: str | None = None,
+    sha256: str | None = None,
+    *,
+    network: dict[str, str] | None = None,
+) -> str:
     """The program's path. A fetched one is kept under `folder`.
 
     `url` and `sha256` are the user's settings NAME_url and NAME_sha256, which replace the pins.
+    `network` has variables for proxies and certificates, which count over this process's own.
     """
     if (found := shutil.which(release.name)) and version(found) >= release.oldest:
         return found
@@ -50,7 +61,7 @@ def ensure(release: Release, folder: str, url: str | None = None, sha256: str | 
     path = f"{folder}/{release.name}-{sha256[:16]}/{release.name}"
     if version(path) < release.oldest:  # missing, or cut short by a power loss
         url = (url or release.url).replace("{os}", system).replace("{arch}", arch)
-        _fetch(release, url, sha256, path)
+        _fetch(release, url, sha256, path, network or {})
     return path
 
 
@@ -65,7 +76,7 @@ def version(program: str) -> tuple[int, ...]:
     return ()
 
 
-def _fetch(release: Release, url: str, sha256: str, path: str) -> None:
+def _fetch(release: Release, url: str, sha256: str, path: str, network: dict[str, str]) -> None:
     """Several may do this at once: each has drafts of its own, and the last move wins."""
     name, folder = release.name, os.path.dirname(path)
     shown = re.sub(r"(?<=//)[^/]*@|\?.*", "", url)  # a mirror's address may carry a token
@@ -73,7 +84,7 @@ def _fetch(release: Release, url: str, sha256: str, path: str) -> None:
     with tempfile.TemporaryDirectory(dir=folder) as drafts:
         archive, program = f"{drafts}/archive", f"{drafts}/{name}"
         try:
-            actual = _download(url, archive)
+            actual = _download(url, archive, network)
         except OSError as error:
             cause = f"{name} could not be fetched from {shown}: {getattr(error, 'reason', error)}."
             raise Unavailable(cause, _hint(release)) from None
@@ -90,25 +101,41 @@ def _fetch(release: Release, url: str, sha256: str, path: str) -> None:
         os.replace(program, path)
 
 
-def _download(url: str, path: str) -> str:
+def _download(url: str, path: str, network: dict[str, str]) -> str:
     """Returns the checksum."""
     deadline = time.monotonic() + _DOWNLOAD_SECONDS
     for pause in _PAUSES:
         with suppress(OSError):
-            return _download_once(url, path, deadline)
+            return _download_once(url, path, network, deadline)
         time.sleep(pause)
-    return _download_once(url, path, deadline)
+    return _download_once(url, path, network, deadline)
 
 
-def _download_once(url: str, path: str, deadline: float) -> str:
-    import http.client  # slow, and seldom needed
-    import urllib.request
+def _opener(url: str, network: dict[str, str]) -> OpenerDirector:
+    import ssl  # slow, and seldom needed
+    from urllib import parse, request
+
+    proxies = request.getproxies()
+    proxies.update({name[:-6]: value for name, value in network.items() if name[-6:] == "_proxy"})
+    if request.proxy_bypass_environment(parse.urlsplit(url).netloc, proxies):  # type: ignore[attr-defined]
+        proxies = {}
+    context = ssl.create_default_context()
+    file, folder = network.get("SSL_CERT_FILE"), network.get("SSL_CERT_DIR")
+    if file or folder:
+        with suppress(FileNotFoundError):  # the task's setup may be what makes it
+            context.load_verify_locations(file, folder)
+    return request.build_opener(
+        request.ProxyHandler(proxies), request.HTTPSHandler(context=context)
+    )
+
+
+def _download_once(url: str, path: str, network: dict[str, str], deadline: float) -> str:
+    import http.client
 
     digest = hashlib.sha256()
     try:
-        with urllib.request.urlopen(url, timeout=_SILENT_SECONDS) as reply, open(
-            path, "wb"
-        ) as file:
+        reply = _opener(url, network).open(url, timeout=_SILENT_SECONDS)
+        with reply, open(path, "wb") as file:
             while chunk := reply.read1(1 << 20):
                 if time.monotonic() > deadline:
                     raise TimeoutError(f"it took over {_DOWNLOAD_SECONDS} s")

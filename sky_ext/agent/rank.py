@@ -229,10 +229,10 @@ class _Runner:
         """SIGTERM to the whole tree, and SIGKILL to what is left of it after `grace`."""
         deadline = time.monotonic() + grace
         if not (notice.was_signalled and notice.heard()):  # a second one may cut its saving short
-            processes.signal_all(processes.descendants(self.spared), signal.SIGTERM)
+            trees.signal_job(processes.descendants(self.spared), signal.SIGTERM)
         while (left := processes.descendants(self.spared)) and time.monotonic() < deadline + 10:
             if time.monotonic() > deadline:
-                processes.signal_all(left, signal.SIGKILL)
+                trees.signal_job(left, signal.SIGKILL)
             if select.select([self.output], [], [], 0.05)[0]:
                 with suppress(OSError):
                     self.forward()

@@ -6,9 +6,11 @@ import json
 import os
 import re
 import subprocess
+import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable
 from contextlib import suppress
+from datetime import datetime
 from typing import IO, Any, Callable  # the one in collections.abc takes no [] on Python 3.8
 
 from . import node, rclone_version
@@ -16,18 +18,39 @@ from .wire import Refusal
 
 Progress = Callable[[int], None]  # gets the bytes moved so far
 
+OURS = ".sky-ext"  # the folder of a bucket that holds our records, and none of the user's files
+
 _NOT_FOUND = 3  # rclone's exit code
 _REQUEST_SECONDS = 180
 _STALL_SECONDS = 1800  # hashing one huge file shows no progress either
 _MOST_ERRORS = 20  # with no file moved, the others would only fail in the same way
 _BOUNDS = ("--contimeout=15s", "--timeout=120s", "--low-level-retries=3", "--use-json-log")
 _COPY = ("-v", "--stats=1s", "--transfers=8", "--checkers=32")
+_ALL_FILES = ("--recursive", "--files-only")
+_NAMED = ("--ignore-times", "--no-traverse", "--files-from=/dev/stdin")
 # An image's own rclone or cloud settings must not redirect us.
 _INHERITED = re.compile(r"PATH|HOME|LD_LIBRARY_PATH|SSL_CERT_\w+|(?i:\w+_proxy)")
+_VARIABLE = "env."  # starts the options that are rclone's environment, and not its settings
+# rclone has one exit code for all of these, and for a refusal too.
+_NO_WAY_THERE = re.compile(
+    r"dial tcp|proxyconnect|socks connect|x509:|tls:|TLS handshake|i/o timeout|no such host"
+    r"|connection reset|request send failed|send request failed|Proxy Authentication|Bad Gateway"
+)
 
 
 class Failure(Refusal):
     """rclone gave up. The argument is its reason, in one line."""
+
+    hint = "Check the bucket's name, the endpoint and the credentials in the task's secrets."
+
+
+class Unreachable(Failure):
+    """The store did not answer, so it has said nothing about the credentials."""
+
+    hint = (
+        "Check the endpoint, and the node's network. If that needs a proxy or its own "
+        "certificates, set https_proxy or SSL_CERT_FILE in the task's envs."
+    )
 
 
 class Missing(Failure):
@@ -38,6 +61,7 @@ class Remote:
     """A bucket, or a folder in one. Its credentials are in a file in the node's memory."""
 
     def __init__(self, key: str, location: str) -> None:
+        self.key = key
         self.config = f"{node.MEMORY}/bucket-{key}.conf"
         self.location = location  # BUCKET or BUCKET/PREFIX
         self.root = f"bucket:{location}"
@@ -50,13 +74,28 @@ class Remote:
         program, version = rclone_version.chosen()
         if options["type"] == "s3" and version[:2] == (1, 60):
             options = {**options, "no_head": "true"}  # R2 refuses its check after an upload
-        lines = [f"# for {program}", "[bucket]", *map(" = ".join, options.items()), ""]
+        variables = json.dumps(network_variables(options))
+        settings = [pair for pair in options.items() if not pair[0].startswith(_VARIABLE)]
+        lines = [f"# for {program}", f"#{variables}", "[bucket]", *map(" = ".join, settings), ""]
         text = "\n".join(lines)
         with suppress(FileNotFoundError), open(self.config, encoding="utf-8") as file:
             if file.read() == text:
                 return False
         node.write(self.config, text)
         return True
+
+    def at(self, folder: str) -> Remote:
+        """Another folder of the bucket, named from this one, with the same credentials."""
+        return Remote(self.key, os.path.normpath(f"{self.location}/{folder}"))
+
+    def environment(self) -> dict[str, str]:
+        """The node's own way to the network, and over that the task's."""
+        found = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
+        with suppress(FileNotFoundError), open(self.config, encoding="utf-8") as file:
+            for line in file:
+                if line.startswith("#{"):
+                    found.update(json.loads(line[1:]))
+        return found
 
     def command(self, *arguments: str) -> list[str]:
         return [rclone_version.chosen()[0], f"--config={self.config}", *_BOUNDS, *arguments]
@@ -76,65 +115,124 @@ class Remote:
             return ""
         flags = ("--files-only", "--format=ts", "--no-traverse", "--files-from=/dev/stdin")
         with suppress(Failure):  # `probe` gives the better reason
-            return self._ask("lsf", *flags, f"bucket:{parent}", given=f"/{name}\n").strip()
+            found = self._ask("lsf", *flags, f"bucket:{parent}", given=f"/{name}\n")
+            return found.decode(errors="replace").strip()
         return ""
 
     def download(self, folder: str, unless_in: str | None, progress: Progress) -> None:
         """Fetch into `folder` all that is not, the same, in the folder `unless_in`."""
         # Old versions would set the time of what they compare with, and so make it look changed.
         compare = [f"--compare-dest={unless_in}", "--no-update-modtime"] if unless_in else []
-        flags = ("--retries=3", "--use-server-modtime", *compare)
-        for _ in self._copy([*flags, self.root, folder], "", progress):
-            pass
+        flags = ("--retries=3", "--use-server-modtime", f"--exclude={OURS}/**", *compare)
+        self._copy([*flags, self.root, folder], "", progress)
+
+    def fetch(self, names: Iterable[str], folder: str, progress: Progress) -> None:
+        self._copy([*_NAMED, "--retries=3", self.root, folder], _listed(names), progress)
 
     def upload(
-        self, folder: str, names: Sequence[str], as_they_are: bool, progress: Progress
-    ) -> Iterator[str]:
-        """Send these files, and yield each one that the store has confirmed.
+        self, folder: str, names: Collection[str], progress: Progress, as_they_are: bool = False
+    ) -> None:
+        """Send these files, and return once the store holds them all.
 
-        A file that changes on the way fails, unless they go `as_they_are`.
+        Unless they go `as_they_are`, a file that changes on the way fails, and leaves its object
+        as it was. rclone sees such a change only when it reads with one thread.
         """
-        flags = ["--retries=1", "--copy-links", "--ignore-times", "--no-traverse"]
+        if not names:
+            return
+        flags = ["--retries=1", "--copy-links", "--multi-thread-streams=0"]
         flags += ["--local-no-check-updated"] if as_they_are else []
-        left = set(names)
-        listed = "".join(f"/{name}\n" for name in names if _can_be_listed(name))
-        for name in self._copy(
-            [*flags, "--files-from=/dev/stdin", folder, self.root], listed, progress
-        ):
-            if name in left:
-                left.remove(name)
-                yield name
+        self._copy([*_NAMED, *flags, folder, self.root], _listed(names), progress)
+        held = self.stamps(names)
         # rclone passes over a name that it would spell otherwise, and says nothing.
-        for name in sorted(left):
-            with suppress(FileNotFoundError), open(f"{folder}/{name}", "rb") as file:
+        for name in sorted(set(names) - held.keys()):
+            with open(f"{folder}/{name}", "rb") as file:
                 self._ask("rcat", f"{self.root}/{name}", source=file)
-                yield name
+
+    def copy_to(self, other: Remote, names: Collection[str], progress: Progress) -> None:
+        """Copy objects within the store, or through this node if the key may not copy."""
+        arguments = [*_NAMED, "--retries=1", self.root, other.root]
+        try:
+            if names:
+                self._copy(arguments, _listed(names), progress)
+        except Unreachable:
+            raise
+        except Failure:
+            self._copy(["--disable=copy", *arguments], _listed(names), progress)
+
+    def duplicate(self, name: str, new_name: str) -> None:
+        arguments = ["--retries=1", "--ignore-times", f"{self.root}/{name}"]
+        self._copy([*arguments, f"{self.root}/{new_name}"], "", lambda _: None, "copyto")
+
+    def stamps(self, names: Collection[str]) -> dict[str, str]:
+        """The `stamp` of each of these objects that exists."""
+        if not (listed := _listed(names)):
+            return {}
+        flags = (*_ALL_FILES, "--no-traverse", "--files-from=/dev/stdin", "--checkers=32")
+        return {each["Path"]: _stamp_of(each) for each in self._list(*flags, given=listed)}
+
+    def sizes(self) -> dict[str, int]:
+        """Of every object in this folder and below it."""
+        return {each["Path"]: each["Size"] for each in self._list(*_ALL_FILES, "--no-modtime")}
+
+    def entries(self) -> dict[str, int | None]:
+        """What is directly in this folder: each object's size, and None for each folder."""
+        listed = self._list("--no-modtime")
+        return {each["Path"]: None if each["IsDir"] else each["Size"] for each in listed}
+
+    def read_all(self) -> dict[str, Any]:
+        """The content of each small JSON object in this folder, or None if it is not JSON."""
+        with tempfile.TemporaryDirectory(dir=node.MEMORY) as folder:
+            with suppress(Missing):
+                self._ask("copy", "--max-depth=1", "--retries=3", self.root, folder)
+            return {name: node.load(f"{folder}/{name}") for name in os.listdir(folder)}
+
+    def write(self, name: str, data: Any) -> None:
+        self._ask("rcat", f"{self.root}/{name}", given=json.dumps(data))
+
+    def read(self, name: str, offset: int, count: int) -> bytes:
+        return self._ask("cat", f"--offset={offset}", f"--count={count}", f"{self.root}/{name}")
+
+    def delete(self, names: Collection[str]) -> None:
+        if listed := _listed(names):
+            self._ask("delete", "--no-traverse", "--files-from=/dev/stdin", self.root, given=listed)
+        for name in names:
+            if not can_be_listed(name):
+                self._ask("deletefile", f"{self.root}/{name}")
+
+    def _list(self, *flags: str, given: str = "") -> list[dict[str, Any]]:
+        with suppress(Missing):
+            listed = self._ask("lsjson", "--no-mimetype", *flags, self.root, given=given)
+            return list(json.loads(listed))
+        return []
 
     def _ask(
         self, *arguments: str, given: str = "", source: IO[bytes] | None = None, **env: str
-    ) -> str:
+    ) -> bytes:
+        seconds = _REQUEST_SECONDS + given.count("\n") // 10  # each name takes a request
         try:
             done = subprocess.run(
                 self.command("--retries=1", *arguments),
                 stdin=source,
                 input=None if source else given.encode(),
                 capture_output=True,
-                env={**environment(), **env},
-                timeout=None if source else _REQUEST_SECONDS,
+                env={**self.environment(), **env},
+                timeout=None if source else seconds,
             )
         except subprocess.TimeoutExpired:
-            raise Failure(f"no answer in {_REQUEST_SECONDS} s") from None
+            raise Unreachable(f"no answer in {seconds} s") from None
         if done.returncode:
-            kind = Missing if done.returncode == _NOT_FOUND else Failure
-            raise kind(last_reason(done.stderr) or f"rclone exited with code {done.returncode}")
-        return done.stdout.decode(errors="replace")
+            reason = last_reason(done.stderr) or f"rclone exited with code {done.returncode}"
+            raise Missing(reason) if done.returncode == _NOT_FOUND else _failure(reason)
+        return done.stdout
 
-    def _copy(self, arguments: list[str], given: str, progress: Progress) -> Iterator[str]:
-        """Yields the names that were copied. If we die, rclone's next log line ends it too."""
+    def _copy(
+        self, arguments: list[str], given: str, progress: Progress, verb: str = "copy"
+    ) -> None:
+        """If we die, rclone's next log line ends it too."""
         pipe, watch = subprocess.PIPE, _Watch(progress)
-        command = self.command("copy", *_COPY, *arguments)
+        command = self.command(verb, *_COPY, *arguments)
         with subprocess.Popen(
-            command, stdin=pipe, stdout=subprocess.DEVNULL, stderr=pipe, env=environment()
+            command, stdin=pipe, stdout=subprocess.DEVNULL, stderr=pipe, env=self.environment()
         ) as process:
             assert process.stdin and process.stderr
             try:
@@ -142,13 +240,11 @@ class Remote:
                     process.stdin.write(given.encode())
                 for entry in map(_entry, process.stderr):
                     watch.see(entry)
-                    if entry["msg"].startswith("Copied") and "object" in entry:
-                        yield entry["object"]
             except BaseException:
                 process.kill()
                 raise
         if process.returncode:
-            raise Failure(watch.reason or f"rclone exited with code {process.returncode}")
+            raise _failure(watch.reason or f"rclone exited with code {process.returncode}")
 
 
 class _Watch:
@@ -170,13 +266,33 @@ class _Watch:
         if counts != self.counts:
             self.counts, self.moved = counts, time.monotonic()
         if stats["errors"] >= _MOST_ERRORS and not stats["transfers"]:
-            raise Failure(self.reason)
+            raise _failure(self.reason)
         if time.monotonic() - self.moved > _STALL_SECONDS:
-            raise Failure(f"no progress in {_STALL_SECONDS} s")
+            raise Unreachable(f"no progress in {_STALL_SECONDS} s")
 
 
-def environment() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
+def network_variables(options: dict[str, str]) -> dict[str, str]:
+    """The task's proxies and certificates, from among a bucket's options."""
+    found = {
+        name[len(_VARIABLE) :]: value
+        for name, value in options.items()
+        if name.startswith(_VARIABLE)
+    }
+    return {
+        name: node.resolve(value) if name.startswith("SSL_") else value
+        for name, value in found.items()
+    }
+
+
+def stamp(path: str) -> str:
+    """A file's size and time, as the store reports them for the object that is made from it."""
+    status = os.stat(path)
+    return f"{status.st_size}:{status.st_mtime_ns // 1000}"
+
+
+def can_be_listed(name: str) -> bool:
+    """rclone's lists hold one name a line, and lose the spaces around it."""
+    return name.isprintable() and name == name.strip()
 
 
 def last_reason(log: bytes) -> str:
@@ -196,9 +312,19 @@ def _reason(entry: dict[str, Any]) -> str:
     text = " ".join(entry["msg"].partition("\n\t")[0].split())
     text = re.sub(r"^[\d/]+ [\d:]+ |^(Failed to \w+( with \d+ errors)?: )", "", text)
     text = re.sub(r"sig=[^&\s\"]+", "sig=***", text)  # Azure's errors quote the signed URL
+    text = re.sub(r"(?<=//)[^/\s]*@", "", text)  # a proxy's address may hold a password
     return text.rpartition("last error was: ")[2][:400].rstrip(".")
 
 
-def _can_be_listed(name: str) -> bool:
-    """rclone's lists hold one name a line, and lose the spaces around it."""
-    return name.isprintable() and name == name.strip()
+def _failure(reason: str) -> Failure:
+    return Unreachable(reason) if _NO_WAY_THERE.search(reason) else Failure(reason)
+
+
+def _listed(names: Iterable[str]) -> str:
+    return "".join(f"/{name}\n" for name in names if can_be_listed(name))
+
+
+def _stamp_of(listed: dict[str, Any]) -> str:
+    whole, fraction, zone = re.split(r"(\.\d+|)(?=Z|[-+]\d\d:)", listed["ModTime"], maxsplit=1)
+    seconds = int(datetime.strptime(whole + zone, "%Y-%m-%dT%H:%M:%S%z").timestamp())
+    return f"{listed['Size']}:{seconds * 10**6 + int(fraction[1:7].ljust(6, '0'))}"

@@ -20,14 +20,17 @@ RELEASE = pinned.Release(
 _CHOICE_SECONDS = 300  # so that a launch with several buckets waits for a dead address once
 
 
-def choose(url: str | None, sha256: str | None) -> list[str]:
-    """Settle on a program, for all later work on buckets. Returns warnings."""
-    before = node.load(_choice())
-    if before and before["source"] == [url, sha256] and time.time() < before["until"]:
+def choose(url: str | None, sha256: str | None, network: dict[str, str]) -> list[str]:
+    """Settle on a program, for all later work on buckets. Returns warnings.
+
+    `network` has the task's variables for proxies and certificates.
+    """
+    before, source = node.load(_choice()), [url, sha256, network]
+    if before and before["source"] == source and time.time() < before["until"]:
         return []
     warnings = []
     try:
-        path = pinned.ensure(RELEASE, f"{node.LASTING}/programs", url, sha256)
+        path = pinned.ensure(RELEASE, f"{node.LASTING}/programs", url, sha256, network=network)
     except pinned.Unavailable as error:
         cause, hint = error.args
         try:  # an old one still copies, and some hosts reach only a package mirror
@@ -35,7 +38,7 @@ def choose(url: str | None, sha256: str | None) -> list[str]:
         except Refusal as refusal:
             raise Refusal(f"{cause} {refusal.args[0]}", hint) from None
         warnings.append(f"{cause} The older {path} is used. {hint}")
-    choice = {"path": path, "version": pinned.version(path), "source": [url, sha256]}
+    choice = {"path": path, "version": pinned.version(path), "source": source}
     node.save(_choice(), {**choice, "until": time.time() + _CHOICE_SECONDS})
     return warnings
 

@@ -8,8 +8,9 @@ from __future__ import annotations
 import os
 import signal
 import time
+from collections.abc import Collection
 
-from . import node, processes
+from . import node, processes, writers
 
 _PREFIX = "tree-"  # the timer reads these too
 
@@ -35,15 +36,21 @@ def any_lives() -> bool:
 def end(job_id: int, grace: float) -> None:
     """SIGTERM, and SIGKILL to what is left after `grace`."""
     deadline = time.monotonic() + grace
-    processes.signal_all(known := set(members(job_id)), signal.SIGTERM)
+    signal_job(known := set(members(job_id)), signal.SIGTERM)
     while known := {*members(job_id), *(known & processes.table().keys())}:
         if time.monotonic() > deadline + 10:
             return
         if time.monotonic() > deadline:
-            processes.signal_all(known, signal.SIGKILL)
+            signal_job(known, signal.SIGKILL)
         time.sleep(0.1)
     forget(job_id)
 
 
 def _path(job_id: int) -> str:
     return f"{node.MEMORY}/{_PREFIX}{job_id}"
+
+
+def signal_job(pids: Collection[int], number: int) -> None:
+    """Signal a job's processes, and note which files that leaves half written."""
+    writers.note_signal(pids, number)
+    processes.signal_all(pids, number)

@@ -2,6 +2,12 @@ import contextlib
 
 import pytest
 
+from sky_ext.agent import node, rclone_version
+from sky_ext.agent.mirror import Mirror
+from sky_ext.agent.rclone import Remote
+from sky_ext.cluster.buckets import stores
+from sky_ext.task.model import Bucket
+
 
 @pytest.fixture
 def store(private_network):
@@ -52,6 +58,46 @@ def launch(cli, store, task_file, rclone, served_rclone):
         return cli.run("launch", "-y", path, *flags, check=check)
 
     return run
+
+
+@pytest.fixture
+def options(store, rclone, tmp_path, monkeypatch):
+    """Lets the agent's code run in this process. Returns rclone's options for the store."""
+    (memory := tmp_path / "memory").mkdir()
+    monkeypatch.setattr(node, "MEMORY", str(memory))
+    monkeypatch.setattr(rclone_version, "chosen", lambda: (str(rclone), (1, 73)))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    store.put("runs", {})
+    variables = store.variables["envs"] | store.variables["secrets"]
+    return stores.access(Bucket("/out", "s3", "runs"), variables).options
+
+
+@pytest.fixture
+def mirror(options, tmp_path):
+    """A node's copy, in a folder of that name. Each call reads the manifest anew, as agents do."""
+
+    def make(location="runs", node="copy"):
+        (tmp_path / node).mkdir(exist_ok=True)
+        remote = Remote("key", location)
+        remote.configure(options)
+        return Mirror(str(tmp_path / node), remote, str(tmp_path / f"{node}.json"))
+
+    return make
+
+
+def quiet(done):
+    pass
+
+
+def tree(folder):
+    """Each file's text, and where each link leads."""
+    paths = (path for path in folder.rglob("*") if path.is_symlink() or path.is_file())
+    return {
+        str(path.relative_to(folder)): f"-> {path.readlink()}"
+        if path.is_symlink()
+        else path.read_text()
+        for path in paths
+    }
 
 
 def mounted(url):

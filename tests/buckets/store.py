@@ -1,5 +1,6 @@
 """An S3 server in the fakes' network: moto, behind a gate that knows one key and can refuse."""
 
+import itertools
 import threading
 from urllib.parse import parse_qs
 
@@ -15,6 +16,10 @@ KEY_ID, SECRET = "TESTKEYID", "test-secret/7f3a+91"
 _DENIED = "<Error><Code>AccessDenied</Code><Message>Access Denied</Message></Error>"
 
 
+def is_record(key):
+    return "/.sky-ext/" in f"/{key}"
+
+
 class _Quiet(WSGIRequestHandler):
     def log(self, *_):
         pass
@@ -25,7 +30,7 @@ class Store:
         self.key_id = KEY_ID  # signatures are not checked
         self.public = set()  # buckets that anybody may read
         self.refuse = lambda request: False
-        self.uploads, self.downloads, self.deletions = [], [], []  # of "bucket/key"
+        self.uploads, self.downloads, self.deletions = [], [], []  # of "bucket/key", less records
         self._app = create_backend_app("s3")
         self._backend = s3_backends[DEFAULT_ACCOUNT_ID]["aws"]
         self._server = make_server(network.HUB, 0, self._gate, True, request_handler=_Quiet)
@@ -48,11 +53,25 @@ class Store:
         for key, text in files.items():
             self._backend.put_object(bucket, key, text.encode())
 
-    def files(self, bucket):
-        """None if there is no such bucket."""
-        if found := self._backend.buckets.get(bucket):
-            return {key: found.keys[key].value.decode() for key in list(found.keys)}
-        return None
+    def files(self, bucket, records=False):
+        """None if there is no such bucket. sky-ext's `records` are left out unless asked for."""
+        if not (found := self._backend.buckets.get(bucket)):
+            return None
+        keys = [key for key in list(found.keys) if records or not is_record(key)]
+        return {key: it.value.decode() for key in keys if (it := found.keys.get(key))}
+
+    def cut_after(self, count):
+        """Let so many writes through, as a machine does that is then lost. Lists those refused."""
+        numbers, refused = itertools.count(), []
+
+        def refuse(request):
+            if request.method in ("GET", "HEAD") or next(numbers) < count:
+                return False
+            refused.append(request.path)
+            return True
+
+        self.refuse = refuse
+        return refused
 
     def refuse_writes(self, refusing=True):
         self.refuse = lambda request: refusing and request.method not in ("GET", "HEAD")
@@ -69,7 +88,8 @@ class Store:
             request.get_data()
             return Response(_DENIED, 403, mimetype="application/xml")(environ, start_response)
         log = {"PUT": self.uploads, "GET": self.downloads, "DELETE": self.deletions}
-        if key and request.method in log:
+        is_copy = "X-Amz-Copy-Source" in request.headers
+        if key and request.method in log and not (is_record(key) or is_copy):
             log[request.method].append(f"{bucket}/{key}")
         environ.setdefault("HTTP_AUTHORIZATION", "public")  # moto would apply its own ACLs
         return self._app(environ, start_response)

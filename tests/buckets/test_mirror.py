@@ -1,18 +1,15 @@
 """The node's copy of a bucket, with real rclone against the S3 server."""
 
 import os
+import signal
+import subprocess
 
 import pytest
 
-from sky_ext.agent import node, rclone_version
-from sky_ext.agent.mirror import Mirror
-from sky_ext.agent.rclone import Failure, Remote, last_reason
-from sky_ext.cluster.buckets import stores
-from sky_ext.task.model import Bucket
-
-
-def quiet(done):
-    pass
+from sky_ext.agent import writers
+from sky_ext.agent.rclone import Failure, last_reason
+from tests.buckets.conftest import quiet, tree
+from tests.fakes.waiting import eventually
 
 
 @pytest.fixture
@@ -21,27 +18,8 @@ def folder(tmp_path):
     return path
 
 
-@pytest.fixture
-def mirror(store, rclone, folder, tmp_path, monkeypatch):
-    """Each call reads the manifest anew, as each run of the agent does."""
-    monkeypatch.setattr(node, "MEMORY", str(tmp_path))
-    monkeypatch.setattr(rclone_version, "chosen", lambda: (str(rclone), (1, 73)))
-    monkeypatch.setenv("HOME", str(tmp_path))
-    store.put("runs", {})
-
-    def make(location="runs"):
-        remote, variables = Remote("key", location), store.variables
-        access = stores.access(
-            Bucket("/out", "s3", "runs"), variables["envs"] | variables["secrets"]
-        )
-        remote.configure(access.options)
-        return Mirror(str(folder), remote, str(tmp_path / "manifest.json"))
-
-    return make
-
-
-def push(mirror):
-    mirror.push(mirror.changed(), False, quiet)
+def push(mirror, **how):
+    mirror.push(quiet, **how)
 
 
 def test_a_second_pull_fetches_only_what_is_new_and_keeps_unsaved_work(store, mirror, folder):
@@ -82,15 +60,19 @@ def test_a_download_that_fails_midway_leaves_nothing_to_upload(store, mirror, fo
     assert store.downloads.count("runs/good") == 1
 
 
-def test_one_refused_file_does_not_hold_back_the_others(store, mirror, folder):
-    for name in ("good", "bad"):
+def test_a_file_that_arrived_is_not_sent_again_when_another_was_refused(store, mirror, folder):
+    for name in ("bad", "good", "latest"):
         (folder / name).write_text(name)
-    store.refuse = lambda request: request.path == "/runs/bad"
+    store.refuse = lambda request: request.path == "/runs/bad" and request.method == "PUT"
 
     with pytest.raises(Failure, match=r"AccessDenied|Forbidden|403"):
         push(mirror())
+    assert store.files("runs") == {"good": "good"}
 
-    assert (store.files("runs"), list(mirror().changed())) == ({"good": "good"}, ["bad"])
+    store.refuse_writes(False)
+    push(mirror())
+    assert store.uploads == ["runs/good", "runs/bad", "runs/latest"]
+    assert (mirror().changed(), store.files("runs", records=True)) == ({}, tree(folder))
 
 
 def test_every_name_is_saved_as_it_is_and_a_link_as_its_file(store, mirror, folder):
@@ -127,6 +109,114 @@ def test_one_object_is_fetched_again_only_when_it_has_changed(store, mirror, fol
 
     assert [path.read_text() for path in folder.iterdir()] == ["the second"]
     assert store.downloads == ["runs/deep/model"] * 2
+
+
+@pytest.mark.clouds
+def test_a_large_file_is_sent_once_though_it_is_then_renamed(store, mirror, folder):
+    with open(folder / "draft.pt", "wb") as file:
+        file.truncate(257 << 20)
+    sent = []
+    store.refuse = lambda ask: ask.method == "PUT" and sent.append(ask.content_length or 0)
+
+    push(mirror())
+    (folder / "draft.pt").rename(folder / "model.pt")
+    push(mirror())
+
+    assert sum(sent) >> 20 == 257
+    assert mirror().remote.sizes() == dict.fromkeys(("draft.pt", "model.pt"), 257 << 20)
+    assert mirror().changed() == {}
+
+
+def test_a_checkpoint_that_is_rewritten_during_its_upload_arrives_whole(store, mirror, folder):
+    store.put("runs", {"last.pt": "one", "latest": "1"})
+    mirror().pull(False, quiet)
+    for name, text in (("last.pt", "two"), ("latest", "2")):
+        (folder / name).write_text(text)
+
+    def rewrite(request):
+        if request.method == "PUT":
+            (folder / "last.pt").write_text("t")
+            (folder / "latest").write_text("3")
+
+    store.refuse = rewrite
+    push(mirror())
+
+    assert store.files("runs") == {"last.pt": "two", "latest": "2"}
+    assert sorted(mirror().changed()) == ["last.pt", "latest"]
+
+
+@pytest.mark.clouds
+def test_an_open_file_is_saved_as_it_grows_and_only_then(store, mirror, folder):
+    before = {"scores": "0\n", "last.pt": "whole", "appended.pt": "whole"}
+    store.put("runs", before)
+    mirror().pull(False, quiet)
+    (folder / "appended.pt").unlink()
+    modes = {"scores": "a", "train.log": "w", "last.pt": "w", "appended.pt": "a", "new.pt": "w"}
+    files = [(folder / name).open(mode) for name, mode in modes.items()]
+
+    for step in "12":
+        for file in files:
+            print(step * 9, file=file, flush=True)
+        push(mirror(), may_wait=True)
+
+    grown = "111111111\n222222222\n"
+    assert store.files("runs") == {**before, "scores": f"0\n{grown}", "train.log": grown}
+    for file in files:
+        file.close()
+
+
+def test_a_pointer_and_a_folder_wait_for_a_file_that_is_still_open(store, mirror, folder):
+    (folder / "step-2").mkdir()
+    (folder / "step-2/a").write_text("a")
+    with open(folder / "step-2/b", "w") as file:
+        print("b", file=file, flush=True)
+        (folder / "newest").write_text("step-2")
+        push(mirror(), may_wait=True)
+        assert store.files("runs") == {}
+
+    push(mirror(), may_wait=True)
+    assert store.files("runs") == tree(folder)
+
+
+@pytest.mark.parametrize(
+    ("trap", "saved"),
+    [
+        (":", {"last.pt": "whole", "last.pt.partial": "half, but longer"}),
+        ("trap exit TERM", {"last.pt": "whole", "last.pt.partial": "half, but longer"}),
+        ("trap 'printf ! >&3; exit' TERM", {"last.pt": "half, but longer!"}),
+    ],
+)
+def test_what_an_ended_job_left_half_written_replaces_nothing(store, mirror, folder, trap, saved):
+    store.put("runs", {"last.pt": "whole"})
+    script = f"{trap}; exec 3>last.pt; printf 'half, but longer' >&3; touch -d -1sec last.pt; echo"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(["sh", "-c", f"{script}; read _"], cwd=folder, **pipes) as job:
+        job.stdout.readline()
+        writers.note_signal([job.pid], signal.SIGTERM)
+        job.terminate()
+        eventually(lambda: job.poll() is not None)
+
+    push(mirror())
+
+    assert store.files("runs") == saved
+
+
+@pytest.mark.clouds
+def test_the_execute_bit_and_a_link_to_a_folder_reach_the_next_node(mirror, folder, tmp_path):
+    (folder / "run/step-1").mkdir(parents=True)
+    for name in ("early", "late", "never", "no-more"):
+        (folder / "run/step-1" / name).write_text(name)
+    (folder / "run/latest").symlink_to("step-1")
+    for modes in ({"early": 0o755, "no-more": 0o755}, {"late": 0o755, "no-more": 0o644}):
+        for name, mode in modes.items():
+            (folder / "run/step-1" / name).chmod(mode)
+        push(mirror())
+
+    for location, node, inside in (("runs", "next", "run"), ("runs/run", "below", "")):
+        mirror(location, node).pull(False, quiet)
+        files = (tmp_path / node / inside / "latest").iterdir()
+        assert sorted(file.name for file in files if os.access(file, os.X_OK)) == ["early", "late"]
+        assert mirror(location, node).changed() == {}
 
 
 def test_a_signature_in_an_error_is_hidden():

@@ -38,11 +38,11 @@ def test_a_vm_mounts_the_bucket_and_its_cache_is_flushed(cli, vms, store, launch
     cli.run("exec", "train", "true")
     assert store.files("runs") == {"last.pt": "read\n", "stray.pt": "stray\n"}
 
-    # A daemon never closes its file, so rclone itself would never send it.
-    cli.run("exec", "train", "exec 3>'/my out/daemon.log'; echo open >&3; sleep 600 &")
-    assert "daemon.log" not in store.files("runs")
+    # A daemon never closes its file, which is no log, so it waits for the last chance.
+    cli.run("exec", "train", "exec 3>'/my out/daemon.bin'; echo open >&3; sleep 600 &")
+    assert "daemon.bin" not in store.files("runs")
     cli.run("down", "-y", "train")
-    assert store.files("runs")["daemon.log"] == "open\n"
+    assert store.files("runs")["daemon.bin"] == "open\n"
 
 
 def test_writes_that_a_mount_could_not_send_outlast_a_restart(cli, vms, store, launch):

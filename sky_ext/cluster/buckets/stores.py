@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from urllib.parse import quote
 
 from sky_ext.errors import TaskError
@@ -18,6 +18,14 @@ _AZURE_KEY, _AZURE_SAS = "AZURE_STORAGE_KEY", "AZURE_STORAGE_SAS_TOKEN"
 _ENDPOINTS = {
     "nebius": "https://storage.{}.nebius.cloud",
     "ibm": "https://s3.{}.cloud-object-storage.appdomain.cloud",
+}
+# What rclone reads, and the task's variables that may say it, of which the first counts.
+_NETWORK = {
+    "https_proxy": ("https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY"),
+    "http_proxy": ("http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY"),
+    "no_proxy": ("no_proxy", "NO_PROXY"),
+    "SSL_CERT_FILE": ("AWS_CA_BUNDLE", "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"),
+    "SSL_CERT_DIR": ("SSL_CERT_DIR",),
 }
 
 
@@ -41,17 +49,28 @@ def access(bucket: Bucket, variables: Mapping[str, str]) -> Access:
     if found.public_url and bucket.create:
         cause = f"The bucket {bucket.name!r} is given by name, which needs credentials."
         raise TaskError(cause, found.hint)
-    return found
+    return replace(found, options={**found.options, **_network(variables)})
 
 
 def reads(bucket: Bucket, variable: str) -> bool:
     """Whether this variable may have a say in how the bucket is reached."""
     words = {"s3": ("AWS",), "gcs": ("GCP", "GCS")}.get(bucket.store, (bucket.store.upper(),))
-    return variable.partition("_")[0] in words
+    return variable.partition("_")[0] in words or any(variable in it for it in _NETWORK.values())
 
 
 def location(bucket: Bucket) -> str:
     return f"{bucket.name}/{bucket.prefix}".rstrip("/")
+
+
+def _network(variables: Mapping[str, str]) -> dict[str, str]:
+    """The options that become rclone's environment. An empty proxy turns the image's off."""
+    options = {}
+    for name, sources in _NETWORK.items():
+        given = [variables[source].strip() for source in sources if source in variables]
+        value = next(filter(None, given), "")
+        if value or (given and name.islower()):
+            options[f"env.{name}"] = options[f"env.{name.upper()}"] = value
+    return options
 
 
 class _Variables:
