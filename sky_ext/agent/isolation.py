@@ -9,6 +9,7 @@ from __future__ import annotations
 import errno
 import mmap
 import os
+import shutil
 import stat
 import time
 from contextlib import suppress
@@ -76,6 +77,27 @@ def release(folder: str) -> None:
         node.remove(f"{target}.json")
 
 
+def save_to_mounts(folder: str) -> list[str]:
+    """Save what a job wrote in a folder that it made in place of a mount's link.
+
+    That is what `rm -rf out; mkdir out` leads to. Returns a sentence for each that is not saved.
+    """
+    source, copy = os.path.realpath(node.WORKDIR), os.path.realpath(node.resolve(folder))
+    problems = []
+    mounts = set(filesystem.mount_points())
+    with suppress(Refusal):  # The flush that follows reports a damaged list of buckets.
+        mounts |= _buckets()
+    for mount in mounts:
+        own = copy + mount[len(source) :]
+        is_replaced = own != copy and os.path.isdir(own) and os.path.realpath(own) == own
+        if filesystem.is_inside(mount, source) and is_replaced and not os.path.ismount(own):
+            try:
+                _merge(own, mount)
+            except OSError as error:
+                problems.append(f"{own} is not saved to the mount at {mount}: {error}")
+    return problems
+
+
 class _Copier:
     """Brings one copy level with the workdir.
 
@@ -87,7 +109,7 @@ class _Copier:
         self.source, self.copy = os.path.realpath(node.WORKDIR), f"{draft}/files"
         self.known = _recorded(f"{draft}/record.json")
         self.record: dict[str, str] = {}
-        self.written_back = {os.path.realpath(each.path) for each in buckets._written_back()}
+        self.written_back = _buckets()
         self.shared = {*self.written_back, *filesystem.mount_points()}
         self.began = _clock(draft)
         self.last_write = 0
@@ -177,6 +199,20 @@ class _Copier:
             if filesystem.is_inside(place, self.source):
                 return os.path.relpath(place, parent)
         return text if os.path.isabs(text) else step
+
+
+def _buckets() -> set[str]:
+    return {os.path.realpath(each.path) for each in buckets._written_back()}
+
+
+def _merge(folder: str, mount: str) -> None:
+    """Copy the files oldest first, so that a pointer never arrives ahead of its data."""
+    files = [f"{parent}/{name}" for parent, _, names in os.walk(folder) for name in names]
+    for file in sorted(filter(os.path.isfile, files), key=lambda each: os.lstat(each).st_ctime_ns):
+        target = mount + file[len(folder) :]
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        shutil.copyfile(file, target)
+        filesystem.copy_rights(os.stat(file), target)
 
 
 def _complete(draft: str, target: str) -> None:

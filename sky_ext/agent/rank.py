@@ -274,7 +274,8 @@ def serve() -> None:
     os.close(runner.to_relief)
     if runner.job_id:
         trees.forget(runner.job_id)
-    problems = [*kept.save(), *buckets.flush(final=False)]
+    problems = isolation.save_to_mounts(copy) if (copy := runner.order.get("workdir")) else []
+    problems += [*kept.save(), *buckets.flush(final=False)]
     activity.touch()
     with suppress(OSError):
         runner.link.send(

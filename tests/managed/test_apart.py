@@ -134,7 +134,11 @@ def test_a_bucket_in_the_workdir_is_shared_and_saved(jobs, with_rclone, store, t
     machines = with_rclone(cloud)
     store.put("runs", {"seed": "0\n"})
     mounts = {"./work/out": mounted("s3://runs")}
-    run = "cd work/out; echo $(ls) >seen-$N"
+    run = """
+        seen=$(ls work/out/)
+        if [ $N = 2 ]; then rm -rf work; mkdir -p work/out; fi
+        echo $seen >work/out/seen-$N
+    """
     file = task_file(resources=machines.one_node, file_mounts=mounts, run=run, **store.variables)
 
     jobs.launch(file, "--sweep", "N=1,2", "--max-parallel", 1)
