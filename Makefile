@@ -64,6 +64,8 @@ installs: dev .cache/pythons/.done
 	$(PYTEST) -m slow -n 2 tests/project/test_install.py
 
 upgrade: dev
+	$(BIN)/python -m tests.fakes.prepare dependencies
+	$(BIN)/python -m tests.fakes.prepare pebble
 	$(PYTEST) -m slow -n 3 tests/upgrade
 
 plugins: dev

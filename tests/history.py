@@ -1,9 +1,8 @@
-"""The checkout's git history."""
+"""The checkout's git history, and the releases in it."""
 
 import subprocess
+from dataclasses import dataclass
 from pathlib import Path
-
-RELEASE = "fa34541"
 
 
 def git(*arguments):
@@ -12,6 +11,21 @@ def git(*arguments):
     return subprocess.check_output(command)
 
 
-def unpack_release(into, folder=""):
-    """The contents of one of its folders, or all of it."""
-    subprocess.run(["tar", "-xC", into], input=git("archive", f"{RELEASE}:{folder}"), check=True)
+@dataclass(frozen=True)
+class Release:
+    commit: str
+    schema: int  # of its state file
+
+    def __str__(self):
+        return self.commit
+
+    def unpack(self, into, folder=""):
+        """Write the contents of one of its folders, or all of it."""
+        archive = git("archive", f"{self.commit}:{folder}")
+        subprocess.run(["tar", "-xC", into], input=archive, check=True)
+
+
+# Oldest first. The upgrade tests cover a new release once it has an entry here.
+RELEASES = (Release("fa34541", schema=1), Release("6681d81", schema=2))
+FIRST = RELEASES[0]
+WITH_CONTROLLER = RELEASES[1:]  # the first had no results, managed jobs or services either

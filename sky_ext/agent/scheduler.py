@@ -173,7 +173,7 @@ def _waits_for_place(job: dict[str, Any], started: list[dict[str, Any]]) -> bool
     from .filesystem import overlap
 
     for other in started:
-        if any(overlap(a, b) for a in job["places"] for b in other.get("places") or ()):
+        if any(overlap(a, b) for a in job["places"] for b in _places_of(other)):
             reason = f"it waits for job {other['id']}, whose results have the same path"
             if job["reason"] != reason:
                 node.save(
@@ -181,6 +181,16 @@ def _waits_for_place(job: dict[str, Any], started: list[dict[str, Any]]) -> bool
                 )
             return True
     return False
+
+
+def _places_of(job: dict[str, Any]) -> list[str]:
+    if "places" in job:
+        return job["places"] or []
+    from .outputs import shared_place
+
+    left = handover.uncollected().get(job["id"], {})  # An agent of protocol 1 started it.
+    paths = [*left.get("local", ()), *(place["path"] for place in left.get("buckets", ()))]
+    return list(filter(None, (shared_place(job.get("workdir"), path, []) for path in paths)))
 
 
 def _allocate(job: dict[str, Any], queue: list[dict[str, Any]]) -> dict[str, list[int]] | None:

@@ -1,7 +1,7 @@
 """Takes over a node that an agent of an older protocol has left running.
 
 Its daemons are replaced. A job that has started keeps its supervisor, which cannot see the jobs
-that today's agent queues, and so neither runs them by the old rules nor starts them when it ends.
+that wait, and so does not run them by the old rules when its own job ends.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from contextlib import suppress
 from functools import partial
 from glob import glob
 
-from . import buckets, guard, jobs, node, scheduler
+from . import buckets, guard, handover, jobs, node, scheduler
 from .wire import PROTOCOL
 
 _GAP = 0.25
@@ -27,13 +27,31 @@ def begin() -> None:
         return
     node.save(node.SETTINGS, {**settings, "protocol": PROTOCOL})
     with node.locked("queue"):  # under which the guard decides
-        older = {job["id"] for job in jobs.unfinished()}
+        older = _withhold_waiting_jobs()
         _end_daemon("guard")
     guard.wake()
+    _key_uncollected_jobs()
     if older:
         node.detach(partial(_advance_behind, older))
     if node.daemon_runs("write-back"):
         node.detach(_replace_write_back)
+
+
+def _withhold_waiting_jobs() -> set[int]:
+    """Hide them from older supervisors. Returns the ids of the jobs that have such a one."""
+    unfinished = jobs.unfinished()
+    for job in unfinished:
+        if job["status"] == "PENDING":
+            node.save(jobs.record_path(job["id"]), {**job, "status": jobs.QUEUED})
+    return {job["id"] for job in unfinished if job["status"] in jobs.STARTED}
+
+
+def _key_uncollected_jobs() -> None:
+    """Let a managed job be found by its id, since an older controller kept no key once it ended."""
+    for job_id in sorted(handover.uncollected()):
+        record = node.load(jobs.record_path(job_id)) or {}
+        if (managed := record.get("envs", {}).get("SKYPILOT_MANAGED_JOB_ID", "")).isdigit():
+            node.save(f"{jobs.KEYS}/managed-{managed}", job_id)
 
 
 def _advance_behind(older: set[int]) -> None:

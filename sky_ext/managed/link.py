@@ -23,6 +23,7 @@ class Link:
     def __init__(self, name: str) -> None:
         self._name = name
         self._nodes: Fleet | None = None
+        self._has_met_workers = False
         self._busy_since: float | None = None
         self._refreshed = time.monotonic()
         self._ended = threading.Event()
@@ -31,7 +32,7 @@ class Link:
     def adopt(self, nodes: Fleet) -> None:
         self.drop()
         nodes.close_workers()
-        self._nodes = nodes
+        self._nodes, self._has_met_workers = nodes, True
 
     @contextmanager
     def nodes(self) -> Iterator[Fleet]:
@@ -60,6 +61,11 @@ class Link:
             raise errors.NodeUnreachable("It is gone.")
         nodes = Fleet(rental)
         if not (failures := nodes.connect([0])):
+            if not self._has_met_workers:  # after an upgrade, this gives them the head's agent
+                self._has_met_workers = True
+                with nodes.closed_on_failure():
+                    nodes.connect()
+                nodes.close_workers()
             return nodes
         if time.monotonic() - self._refreshed < _REFRESH_SECONDS:
             raise failures[0]

@@ -88,6 +88,38 @@ def _rental(old: dict[str, Any]) -> dict[str, Any]:
 def _shut_out_older_releases(database: sqlite3.Connection) -> None:
     """Release 0.1 would handle results by its own rules. The head now knows where they are."""
     database.execute("UPDATE awaited SET data = json_remove(data, '$.workdir')")
+    kept = database.execute(
+        "SELECT name_on_cloud, machines.data, managed.data, batches.data FROM machines "
+        "JOIN rentals ON rentals.name = machines.name AND claimed AND ended IS NULL "
+        "JOIN managed ON managed.data LIKE '%Its results were not fetched.%' "
+        "JOIN batches ON batches.id = managed.batch "
+        "WHERE json_extract(machines.data, '$.spared') != ''"
+    )
+    for name_on_cloud, *texts in kept.fetchall():
+        if left := _left_on_machine(*map(json.loads, texts)):
+            data = json.dumps({**left, "name_on_cloud": name_on_cloud})
+            database.execute(
+                "REPLACE INTO awaited VALUES (?, ?, ?)", (name_on_cloud, left["key"], data)
+            )
+
+
+def _left_on_machine(
+    machine: dict[str, Any], job: dict[str, Any], batch: dict[str, Any]
+) -> dict[str, Any] | None:
+    """Return the record by which `start` and `down` fetch the results that the job left there.
+
+    Release 0.1 forgot the key of the job's submit, so the head makes this one: see takeover.py.
+    """
+    if batch["kind"] == "job" and not batch["in_pool"]:  # A pipeline may have moved on.
+        stage, is_there = machine["stage"], machine["batch"] == batch["id"]
+    else:
+        stage, is_there = job["stage"], job["last_machine"] == machine["name"]
+    if not is_there:
+        return None
+    own = f"/job-{job['id']}" if batch["kind"] == "sweep" else ""
+    declared = batch["stages"][stage]["held"]["stored"]["task"]["results"]
+    results = {path: to + own for path, to in declared.items() if isinstance(to, str)}
+    return {"key": f"managed-{job['id']}", "results": results, "managed": job["id"], "since": 0.0}
 
 
 MIGRATIONS = (_create, _key_by_rental, _shut_out_older_releases)

@@ -62,10 +62,10 @@ class Task:
     service: ServiceSpec | None = None
     recovery: Recovery | None = None
     pool: PoolSize | None = None
-    # The mount points of its results' folders. If one is unmounted later, nothing is written there.
-    drives: tuple[Path, ...] = field(default=(), compare=False)
     # The task file and the env files, in which a controller can find the secrets again.
     sources: tuple[Path, ...] = field(default=(), compare=False)
+    # The mount points of its results' folders. If one is unmounted later, nothing is written there.
+    drives: tuple[Path, ...] = field(default=(), compare=False)
 
     @property
     def cluster_notices(self) -> tuple[str, ...]:

@@ -3,43 +3,55 @@ import sys
 
 import pytest
 
-from tests.history import unpack_release
+from tests.fakes.command import Cli
+from tests.history import FIRST, RELEASES
+from tests.managed.conftest import jobs, pods  # noqa: F401
+
+pytest.register_assert_rewrite("tests.upgrade.comparing")
+
+WAIT = "until [ -e /tmp/go ]; do sleep .1; done"
+_FORGET_TODAYS = """
+import sys
+for name in [name for name in sys.modules if name.partition(".")[0] == "sky_ext"]:
+    del sys.modules[name]
+"""
+
+
+class ReleasedCli(Cli):
+    """A released `sky-ext`, on the same laptop as today's."""
+
+    def __init__(self, cli, site):
+        vars(self).update(vars(cli), site=site)
+
+    def start(self, *arguments, env=None, **options):
+        env = {"PYTHONPATH": self.site, **(env or {})}
+        return super().start(*arguments, env=env, prelude=_FORGET_TODAYS, **options)
+
+
+def each_of(releases):
+    """Run a test with each of these as its `release`."""
+    return pytest.mark.parametrize("release", releases, ids=str)
 
 
 @pytest.fixture(scope="session")
-def released_site(tmp_path_factory):
-    """The released commit, installed into a folder. Its dependencies are this environment's."""
-    source, site = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("site")
-    unpack_release(source)
-    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
-    subprocess.run([*pip, "--no-deps", "--target", site, source], check=True)
-    return site
+def sites(tmp_path_factory):
+    """By release, the folder that it is installed in. Its dependencies are this environment's."""
+
+    def install(release):
+        source, site = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("site")
+        release.unpack(source)
+        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+        subprocess.run([*pip, "--no-deps", "--target", site, source], check=True)
+        return site
+
+    return {release: install(release) for release in RELEASES}
 
 
 @pytest.fixture
-def released(released_site, cli, monkeypatch):
-    """Runs the released `sky-ext` in the same home as today's."""
-    # The release cannot start on a VM whose /etc/profile.d has a file that only bash can read.
-    monkeypatch.setattr("tests.fakes.images.VM_IMAGES", {})
-    # Its start command is longer than the fake RunPod now takes.
-    monkeypatch.setattr("tests.fakes.runpod.bodies.LONGEST_COMMAND", 8000)
-    started = []
-
-    def start(*arguments):
-        process = subprocess.Popen(
-            [sys.executable, "-m", "sky_ext", *arguments],
-            env=cli.environment() | {"PYTHONPATH": str(released_site)},
-            cwd=cli.cwd,
-            stdin=subprocess.DEVNULL,
-        )
-        started.append(process)
-        return process
-
-    def run(*arguments):
-        assert start(*arguments).wait(120) == 0
-
-    run.start = start
-    yield run
-    for process in started:
-        process.kill()
-        process.wait()
+def released(release, sites, cli, monkeypatch):
+    if release is FIRST:
+        # It cannot start on a VM whose /etc/profile.d has a file that only bash can read.
+        monkeypatch.setattr("tests.fakes.images.VM_IMAGES", {})
+        # Its start command is longer than the fake RunPod now takes.
+        monkeypatch.setattr("tests.fakes.runpod.bodies.LONGEST_COMMAND", 8000)
+    return ReleasedCli(cli, sites[release])

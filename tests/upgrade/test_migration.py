@@ -1,4 +1,4 @@
-"""Every field that the release wrote is in the rental that it becomes."""
+"""The state file is migrated with every field, and no release can damage it afterwards."""
 
 import contextlib
 import json
@@ -15,6 +15,9 @@ from tests.buckets.conftest import mounted, store  # noqa: F401
 from tests.buckets.test_pods import SECRETS
 from tests.fakes import faults, images
 from tests.fakes.waiting import eventually
+from tests.history import FIRST, RELEASES
+from tests.upgrade.comparing import assert_holds
+from tests.upgrade.conftest import each_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
@@ -23,18 +26,6 @@ def old_records(cli):
     with contextlib.closing(sqlite3.connect(cli.state / "state.db")) as state:
         rows = state.execute("SELECT data FROM clusters UNION ALL SELECT data FROM history")
         return {record["name"]: record for (text,) in rows for record in [json.loads(text)]}
-
-
-def assert_holds(new, old, where):
-    """`new` may have more keys."""
-    if isinstance(old, dict):
-        for key, value in old.items():
-            assert_holds(new[key], value, f"{where}.{key}")
-    elif isinstance(old, list):
-        for new_item, old_item in zip(new, old, strict=True):
-            assert_holds(new_item, old_item, f"{where}[]")
-    else:
-        assert new == old, where
 
 
 def in_old_words(rental):
@@ -56,6 +47,7 @@ def in_old_words(rental):
     }
 
 
+@each_of([FIRST])
 def test_stopped_half_launched_and_bucket_holding_clusters_keep_every_field(
     cli,
     runpod,
@@ -76,15 +68,15 @@ def test_stopped_half_launched_and_bucket_holding_clusters_keep_every_field(
     resources["labels"] = {"team": "a"}
     plain = task_file(resources=runpod.one_node)
     holding = task_file(resources=resources, file_mounts=mounts, setup="true", **store.variables)
-    released("launch", "-y", "-c", "idle", plain, "-i", "1s")
-    released("launch", "-y", "-c", "saved", holding, "--max-cost", "20")
-    released("stop", "-y", "saved")
-    released("launch", "-y", "-c", "holding", holding)
+    released.run("launch", "-y", "-c", "idle", plain, "-i", "1s")
+    released.run("launch", "-y", "-c", "saved", holding, "--max-cost", "20")
+    released.run("stop", "-y", "saved")
+    released.run("launch", "-y", "-c", "holding", holding)
     eventually(lambda: not runpod.is_billing(runpod.nodes[0]))
-    released("status", "--refresh")
+    released.run("status", "--refresh")
     runpod.inject(faults.after(lambda: dying.kill()), on="create")
     dying = released.start("launch", "-y", "-c", "half", plain, "--max-duration", "1h")
-    assert dying.wait() == -9
+    assert dying.wait().exit_code == -9
     before = old_records(cli)
 
     now = {rental.name: rental for rental in rentals.present()}
@@ -113,3 +105,17 @@ def test_stopped_half_launched_and_bucket_holding_clusters_keep_every_field(
     cli.run("down", "-y", "--all")
     assert store.files("runs") == {"seed": "1\n", "first": "1\nnotes\n", "second": "2\n"}
     assert runpod.holdings() == []
+
+
+@each_of(RELEASES)
+def test_a_release_refuses_todays_state_and_changes_nothing(cli, released):
+    """So each release raises the schema, which is also what replaces a running controller."""
+    released.run("launch", "-y", "-c", "work", "--infra", "local", "true")
+    cli.run("status")
+    before = (cli.state / "state.db").read_bytes()
+
+    for words in (("status",), ("exec", "work", "true"), ("launch", "-y", "--infra", "local")):
+        assert "Upgrade sky-ext" in released.run(*words, check=False).stderr
+
+    assert (cli.state / "state.db").read_bytes() == before
+    assert len(cli.run("queue", "work", "-o", "json").json) == 1

@@ -1,4 +1,4 @@
-"""Whatever a script or a program could call in the release is still there."""
+"""Whatever a script or a program could call in a release is still there."""
 
 import json
 import os
@@ -7,9 +7,15 @@ import sys
 
 import pytest
 
+from tests.history import RELEASES
+from tests.upgrade.conftest import each_of
+
 DESCRIBE = """
-import dataclasses, enum, importlib, inspect, json, click, sky_ext
+import dataclasses, enum, importlib, inspect, json, click, sky_ext.config
 from sky_ext.cli.main import cli
+from sky_ext.provision import registry
+from sky_ext.task.forms import Section
+from sky_ext.task.keys import json_schema
 
 def command(path, each):
     yield path
@@ -37,7 +43,25 @@ def thing(path, each):
             if param.default is not param.empty:
                 yield f"{path}({param.name} is optional)"
 
-facts = list(command("sky-ext", cli))
+def keys(path, schema):
+    yield path
+    yield from (f"{path}={choice}" for choice in schema.get("enum", ()))
+    for name, inner in schema.get("properties", {}).items():
+        yield from keys(f"{path}.{name}", inner)
+    others = [schema.get("items"), schema.get("additionalProperties")]
+    for inner in (*others, *schema.get("anyOf", ()), *schema.get("oneOf", ())):
+        yield from keys(path, inner) if isinstance(inner, dict) else ()
+
+facts = [*command("sky-ext", cli), *keys("task", json_schema())]
+is_package = hasattr(sky_ext.config, "__path__")  # it was not in the first release
+settings = importlib.import_module("sky_ext.config" + (".file" if is_package else "_file"))
+facts += keys("config", Section(settings.KEYS).schema())
+for cloud in ("runpod", "vast", "azure", "nebius"):
+    section = registry.load(cloud, sky_ext.config.Config()).settings
+    facts += (f"config.{cloud}.{field.name}" for field in dataclasses.fields(section))
+for part in getattr(sky_ext, "_PARTS", ()):
+    for name in (module := getattr(sky_ext, part)).__all__:
+        facts += thing(f"{part}.{name}", getattr(module, name))
 for names in sky_ext._MODULES.values():
     for name in names.split() if isinstance(names, str) else names:
         facts += thing(name, getattr(sky_ext, name))
@@ -50,13 +74,20 @@ print(json.dumps([sky_ext.__file__, facts]))
 
 
 @pytest.mark.slow
-def test_no_verb_flag_function_parameter_or_field_is_gone(released_site, tmp_path):
+@each_of(RELEASES)
+def test_no_verb_flag_key_function_parameter_or_field_is_gone(release, sites, tmp_path):
     def surface(**env):
         command = [sys.executable, "-c", DESCRIBE]
         return json.loads(subprocess.check_output(command, env=os.environ | env, cwd=tmp_path))
 
-    (old_file, old), (new_file, new) = surface(PYTHONPATH=str(released_site)), surface()
+    (old_file, old), (new_file, new) = surface(PYTHONPATH=str(sites[release])), surface()
 
     assert old_file != new_file
-    assert "launch(task at 0)" in old
+    samples = (
+        "launch(task at 0)",
+        "task.resources.ports",
+        "config.autostop",
+        "config.vast.countries",
+    )
+    assert set(samples) <= set(old)
     assert sorted(set(old) - set(new)) == []
