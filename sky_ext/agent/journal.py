@@ -48,6 +48,7 @@ class Journal:
             "batch": [],  # the names that must all arrive
             "pending": {},  # by name, for this batch and those given up: `stamps` and `before`
             "deleted": {},  # by name, the stamps of the objects that go once the batch is whole
+            "hidden": [],  # those among them that stay in the store
             "kinds": {},  # by name, the time and the kind
             "next_kinds": {},  # those that count once the batch is whole
             "is_in_bucket": False,
@@ -55,8 +56,11 @@ class Journal:
         self._aside = _aside(self._record)
 
     def view(self) -> View:
-        """What the other writers left, in this folder or in one that holds it."""
-        instead: dict[str, str | None] = {}
+        """What the writers have left, in this folder or in one that holds it."""
+        own = {name: it for name, it in self._record["pending"].items() if it.get("stays")}
+        instead: dict[str, str | None] = {
+            name: None for name, it in self.remote.stamps(own).items() if it in own[name]["stamps"]
+        }
         notes = list(self._record["kinds"].items())
         parts = self.remote.location.split("/")
         for depth in range(len(parts)):
@@ -78,14 +82,15 @@ class Journal:
         stamps: dict[str, str],
         last: str | None,
         deleted: Collection[str],
+        hidden: Collection[str],
         kinds: dict[str, str],
         held: dict[str, str],
         progress: Progress,
     ) -> list[str]:
         """Announce a batch. Returns the names that an earlier try has not sent already.
 
-        The arrival of `last` completes the batch. `held` has the store's stamps for these names,
-        and for those of `unfinished`.
+        The arrival of `last` completes the batch. Then `deleted` go, and `hidden` are only left
+        out by readers. `held` has the store's stamps for all these, and for those of `unfinished`.
         """
         record, pending = self._record, self._record["pending"]
         sent = {name for name in pending if held.get(name) == pending[name]["stamps"][0]}
@@ -98,7 +103,8 @@ class Journal:
         record.update(
             number=record["number"] + 1,
             batch=[name for name in stamps if name in pending],
-            deleted={name: held[name] for name in deleted if name in held},
+            deleted={name: held[name] for name in (*deleted, *hidden) if name in held},
+            hidden=list(hidden),
             next_kinds={name: [now, kind] for name, kind in kinds.items()},
         )
         changes = len(record["batch"]) + len(record["deleted"]) + len(kinds)
@@ -117,7 +123,10 @@ class Journal:
         copies = [name for name in record["batch"] if pending[name]["before"] == self._aside]
         self._close_batch()
         unwanted = [
-            name for name in pending if pending[name]["before"] is None and name not in still_here
+            name
+            for name in pending
+            if pending[name]["before"] is None
+            and not (name in still_here or pending[name].get("stays"))
         ]
         if self._delete([*unwanted, *(f"{self._aside}/{name}" for name in copies)]):
             for name in unwanted:
@@ -152,9 +161,13 @@ class Journal:
         for name in record["batch"]:
             del record["pending"][name]
         for name, stamp in record["deleted"].items():  # left out from now on, until they are gone
-            record["pending"][name] = {"stamps": [stamp], "before": None}
+            record["pending"][name] = {
+                "stamps": [stamp],
+                "before": None,
+                "stays": name in record["hidden"],
+            }
         record["kinds"].update(record["next_kinds"])
-        record.update(batch=[], deleted={}, next_kinds={})
+        record.update(batch=[], deleted={}, hidden=[], next_kinds={})
 
     def _publish(self) -> None:
         self._record["time"] = time.time()

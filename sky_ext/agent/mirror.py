@@ -40,7 +40,7 @@ class Mirror:
             "version": 1,
             "kinds": {},  # as the bucket has them
             "instead": {},  # see journal.View
-            "inodes": {},  # the name that each large file was saved by
+            "inodes": {},  # the name that each file was saved by
             "waits": {},  # since when each file is held back
         }
 
@@ -70,12 +70,19 @@ class Mirror:
             return True
         with closing(Snapshot(self.folder, f"{self._manifest}.outgoing")) as snapshot:
             open_now, busy = self._take(snapshot, final, logs)
-            held = self.remote.stamps([*snapshot.files, *deleted, *self._journal.unfinished()])
+            moved, hidden = self._outdated(snapshot)
+            unfinished = self._journal.unfinished()
+            held = self.remote.stamps({*snapshot.files, *deleted, *moved, *hidden, *unfinished})
             busy |= self._drop_unfinished(snapshot, open_now, held, final)
             waiting = self._hold_back(snapshot, open_now, busy, held) if may_wait else set()
             if waiting:
                 deleted, kinds = (), {}
-            deleted = [name for name in deleted if not self._fingerprint(name)]
+            deleted = [name for name in deleted if not self._fingerprint(name)] + [
+                old
+                for old, new in moved.items()
+                if new in snapshot.files
+                and held.get(old) == rclone.stamp(f"{snapshot.folder}/{new}")
+            ]
             gone = {name: "" for name in deleted if self._notes["kinds"].get(name)}
             kinds = {name: kind for name, kind in {**gone, **kinds}.items() if name not in busy}
             if snapshot.files or kinds or deleted:
@@ -95,7 +102,7 @@ class Mirror:
         partial, view = f"{self.folder}/{_PARTIAL}", self._journal.view()
         self.remote.download(partial, os.path.realpath(self.folder), progress)
         links = {name: kind for name, kind in view.kinds.items() if kind.startswith(LINK)}
-        for name in (*view.instead, *links):
+        for name in (*(name for name in view.instead if not view.instead[name]), *links):
             with suppress(OSError):
                 os.unlink(f"{partial}/{name}")
         for folder in set(filter(None, view.instead.values())):
@@ -182,8 +189,9 @@ class Mirror:
                 and (name not in open_now or (not moment and (final or (logs and open_now[name]))))
                 and not (moment and _changed_after(f"{self.folder}/{name}", moment))
             ]
-            for name in missed:
-                snapshot.add(name, name in known or name in open_now, name in open_now)
+            for name in sorted(missed, key=lambda it: int(files[it].partition(":")[0])):
+                is_open = name in open_now  # the small come first, in case the room runs out
+                snapshot.add(name, is_open or name in known, is_open or (final and bool(moment)))
             if moment and not missed:
                 break
         if all(files.get(name, taken) == taken for name, taken in snapshot.files.items()):
@@ -247,6 +255,7 @@ class Mirror:
         progress: Progress,
     ) -> None:
         names, replacing = set(snapshot.files), snapshot.files.keys() & held.keys()
+        hidden = self._outdated(snapshot)[1] - set(deleted)
         ended = writers.cut_short(self._shown_at or self.folder, snapshot.folder, replacing)
         for name in ended | (replacing & open_now.keys()):
             if not (outgoing.is_log(name) or self._continues(snapshot, name, held)):
@@ -255,37 +264,56 @@ class Mirror:
         groups = outgoing.in_order(snapshot.folder, names, held)
         stamps = {name: rclone.stamp(f"{snapshot.folder}/{name}") for name in names}
         last = groups[-1][0] if groups else None
-        wanted = set(self._journal.begin(stamps, last, deleted, kinds, held, progress))
+        wanted = set(self._journal.begin(stamps, last, deleted, hidden, kinds, held, progress))
         inodes = self._inodes(snapshot)
         for group in groups:
             snapshot.check()
             left = [name for name in group if name in wanted]
             left = [name for name in left if not self._was_moved(name, inodes, stamps[name])]
-            self.remote.upload(snapshot.folder, left, progress)
+            self.remote.upload(snapshot.folder, set(left) - snapshot.unsteady, progress)
+            self.remote.upload(
+                snapshot.folder, set(left) & snapshot.unsteady, progress, as_they_are=True
+            )
         snapshot.check()
         self._journal.commit(self.changed())
         for name, taken in snapshot.files.items():
             self._same[name] = [taken]  # from before, so a later write still counts
             self._notes["waits"].pop(name, None)
+        for name in (*deleted, *hidden):
+            self._same.pop(name, None)
         self._notes["kinds"].update(kinds)
-        self._notes["inodes"].update({inode: name for name, inode in inodes.items()})
+        earlier = {
+            name: inode for inode, name in self._notes["inodes"].items() if name in self._same
+        }
+        self._notes["inodes"] = {inode: name for name, inode in {**earlier, **inodes}.items()}
         if self._shown_at:
             self._same = {name: it for name, it in self._same.items() if self._fingerprint(name)}
             self.look_at_bucket(again=True)  # before the mount lets go of its own copies
         self._save()
 
+    def _outdated(self, snapshot: Snapshot) -> tuple[dict[str, str], set[str]]:
+        """The new names of files that this node has saved, and what is left of replaced folders.
+
+        A mount needs neither, since it knows of each deletion.
+        """
+        if self._shown_at:
+            return {}, set()
+        names = {self._notes["inodes"].get(it): new for new, it in self._inodes(snapshot).items()}
+        moved = {old: new for old, new in names.items() if old and not self._fingerprint(old)}
+        return moved, outgoing.left_over(snapshot.files, self._same, self.folder)
+
     def _inodes(self, snapshot: Snapshot) -> dict[str, str]:
         found = {}
         for name, taken in snapshot.files.items():
             with suppress(OSError):
-                if (status := os.stat(f"{self.folder}/{name}")).st_size >= _WORTH_MOVING:
-                    found[name] = f"{status.st_ino}:{taken}"
+                found[name] = f"{os.lstat(f'{self.folder}/{name}').st_ino}:{taken}"
         return found
 
     def _was_moved(self, name: str, inodes: dict[str, str], stamp: str) -> bool:
-        """Copy within the store a file that was saved under another name."""
+        """Copy within the store a large file that was saved under another name."""
         old = self._notes["inodes"].get(inodes.get(name), name)
-        if old != name and self.remote.stamps([old]).get(old) == stamp:
+        is_large = int(stamp.partition(":")[0]) >= _WORTH_MOVING
+        if old != name and is_large and self.remote.stamps([old]).get(old) == stamp:
             with suppress(Failure):
                 self.remote.duplicate(old, name)
                 return self.remote.stamps([name]).get(name) == stamp

@@ -7,12 +7,13 @@ import re
 import shutil
 import stat
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 
 from . import node
 
 _SMALL = 16 << 20
+_IN_MEMORY = 1 << 20
 _ROUNDS = 5
 ACTIVE_SECONDS = 20  # an open file that has been still for longer holds no other back
 _LOG = re.compile(
@@ -31,11 +32,12 @@ class Snapshot:
         self.source, self.folder = source, folder
         self.files: dict[str, str] = {}  # their fingerprints
         self.errors: list[OSError] = []
+        self.unsteady: set[str] = set()  # linked, and known to go on changing
         self._linked: set[str] = set()
         shutil.rmtree(folder, ignore_errors=True)
         self._room = shutil.disk_usage(os.path.dirname(folder)).free // 4
-        if self._room < _SMALL:  # links in memory need no room on the disk
-            self.folder, self._room = f"{node.MEMORY}/outgoing", 0
+        if self._room < _SMALL:  # pointers and links need no room on the disk
+            self.folder, self._room = f"{node.MEMORY}/outgoing", _IN_MEMORY
             shutil.rmtree(self.folder, ignore_errors=True)
 
     def close(self) -> None:
@@ -55,6 +57,7 @@ class Snapshot:
                     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
                 else:
                     self._link(name)
+                    (self.unsteady if grows else self._linked).add(name)
             if grows or fingerprint(source) == before:
                 self.files[name] = before
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError, FileExistsError):
@@ -65,12 +68,15 @@ class Snapshot:
     def drop(self, name: str) -> None:
         self.files.pop(name, None)
         self._linked.discard(name)
+        self.unsteady.discard(name)
         with suppress(OSError):
             os.unlink(f"{self.folder}/{name}")
 
     def rename(self, name: str, new_name: str) -> None:
         os.replace(f"{self.folder}/{name}", f"{self.folder}/{new_name}")
         self._linked.discard(name)
+        if name in self.unsteady:
+            self.unsteady.add(new_name)
 
     def check(self) -> None:
         """Raise if a linked file is no longer what was taken."""
@@ -80,7 +86,6 @@ class Snapshot:
 
     def _link(self, name: str) -> None:
         source, path = os.path.realpath(f"{self.source}/{name}"), f"{self.folder}/{name}"
-        self._linked.add(name)
         try:
             os.link(source, path)  # which outlasts a rename or a deletion
         except OSError:
@@ -124,6 +129,17 @@ def held_back(folder: str, ready: Iterable[str], busy: Iterable[str], saved: set
                 held.add(name)
     first = min((times[name] for name in held), default=float("inf"))
     return {name for name, when in times.items() if when >= first}
+
+
+def left_over(sent: Collection[str], saved: Collection[str], folder: str) -> set[str]:
+    """The `saved` files that are gone since their whole folder was replaced by what is `sent`."""
+    data = [name for name in sent if name in saved and not (is_pointer(name) or is_log(name))]
+    found: set[str] = set()
+    for replaced in {os.path.dirname(name) for name in data} - {""}:
+        others = [name for name in saved if name.startswith(f"{replaced}/") and name not in sent]
+        if not any(os.path.lexists(f"{folder}/{name}") for name in others):
+            found.update(others)
+    return found
 
 
 def is_pointer(name: str) -> bool:

@@ -221,7 +221,6 @@ class Overlay:
         with suppress(OSError):
             while name := os.path.dirname(name):
                 os.rmdir(self._upper(name))
-                self._unmark(f"{name}/")
 
     @contextmanager
     def _kept(self, path: str) -> Iterator[None]:
@@ -239,8 +238,11 @@ class Overlay:
         return f"{self._layer.files}/{path}"
 
     def _lower(self, path: str) -> str:
-        folder = self._instead.get(path)
-        return f"{self._below}/{folder}/{path}" if folder else f"{self._below}/{path}"
+        whole = f"{self._below}/{self._instead.get(path)}/{path}"
+        # Its writer removes that copy on finishing.
+        return (
+            whole if self._instead.get(path) and os.path.exists(whole) else f"{self._below}/{path}"
+        )
 
     def _stat_below(self, path: str) -> os.stat_result:
         if path in self._links and path not in self._deleted:
@@ -311,6 +313,7 @@ class Overlay:
 
     def _mark(self, name: str) -> None:
         self._deleted.add(name)
+        self._make_parent(name.rstrip("/"))  # a bucket has no empty folders
         with suppress(FileExistsError):
             os.symlink(name, self._layer.mark(name))
 

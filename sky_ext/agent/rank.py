@@ -274,10 +274,12 @@ def serve() -> None:
     os.close(runner.to_relief)
     if runner.job_id:
         trees.forget(runner.job_id)
-    problems = isolation.save_to_mounts(copy) if (copy := runner.order.get("workdir")) else []
-    problems += [*kept.save(), *buckets.flush(final=False)]
+    unsaved = isolation.save_to_mounts(copy) if (copy := runner.order.get("workdir")) else []
+    problems = kept.save()
+    unsaved += buckets.flush(final=False)
+    gpu_use = runner.gpu_use and runner.gpu_use.result()
     activity.touch()
     with suppress(OSError):
         runner.link.send(
-            {"problems": problems, "gpu_use": runner.gpu_use and runner.gpu_use.result()}
+            {"problems": [*problems, *unsaved], "unsaved": bool(unsaved), "gpu_use": gpu_use}
         )

@@ -138,12 +138,14 @@ class _Gang:
         for member in self.members.values():
             member.send({"end": True, "grace": grace})
         deadline = time.monotonic() + (grace or 0) + _ENDING_SECONDS
-        problems, gpu_use = [], []
+        problems, gpu_use, self.job["unsaved_mounts"] = [], [], False
         while self.members and time.monotonic() < deadline:
             for member, message in self.listen(list(self.members)):
                 problems += [f"{member.name}: {text}" for text in message.get("problems", ())]
                 if "lost" in message:
                     self.lost = f"{member.name} was lost: {message['lost']}"
+                if message.get("unsaved"):
+                    self.job["unsaved_mounts"] = True
                 if "problems" in message:
                     self.drop(member)
                 if message.get("gpu_use") is not None:

@@ -26,7 +26,7 @@ def ended(job: Job) -> int:
     elif job.exit_code is not None:
         word = "was cancelled" if job.status == "CANCELLED" else "failed"
         terminal.say(f"Job {job.id} {word}: {job.reason}.{facts}", fg="red")
-    return job.exit_code or 0
+    return job.exit_code or int(job.unsaved_mounts)
 
 
 def summary(seconds: float, cost: float | None, gpu_use: float | None) -> str:

@@ -101,6 +101,7 @@ def _updated(job: JobRecord, answer: Answer, broken: bool, now: float) -> JobRec
     if said.ended and said.started and (seen.in_doubt or said.cause not in ("lost", "stopped")):
         outcome = Outcome(JobStatus(said.status), said.exit_code or 0, said.cause, said.reason)
         outcome = replace(outcome, gpu_use=said.gpu_use, no_results=said.no_results)
+        outcome = replace(outcome, unsaved_mounts=said.unsaved_mounts)
         attempt = replace(attempt, ended=said.ended, outcome=outcome)
     elif said.ended or (broken and said.started):
         why = said.reason or "a worker is no longer running"

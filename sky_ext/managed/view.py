@@ -103,6 +103,7 @@ def _job(job: JobRecord, crew: _Crew, now: float) -> ManagedJob:
     cost = job.cost + running * attempt.share * place.rate / 3600 if attempt and place else job.cost
     status, waiting, details = _state(job, crew, machine)
     restarts, kept = sum(job.restarts.values()), dict(crew.kept(job))
+    has_disk = machine in crew.live or job.last_machine in kept
     return ManagedJob(
         id=job.id,
         name=batch.name,
@@ -130,7 +131,8 @@ def _job(job: JobRecord, crew: _Crew, now: float) -> ManagedJob:
         infra=place.offer.infra if place else None,
         remarks=(*job.remarks, *((text, True) for text in kept.values())),
         kept_on=job.last_machine if job.last_machine in kept else None,
-        unfetched=job.id in crew.unfetched_ids,
+        unfetched=job.id in crew.unfetched_ids
+        or bool(has_disk and outcome and outcome.unsaved_mounts),
     )
 
 

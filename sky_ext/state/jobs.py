@@ -38,6 +38,7 @@ class Job:
     cost: float | None = None  # once it has ended: its share of the cluster, for that long
     gpu_use: float | None = None  # its GPUs' mean percent during `run`, if they were sampled
     no_results: bool = False  # it exited with 0 and made none of its results, so it has failed
+    unsaved_mounts: bool = False  # as it ended, a mounted bucket did not take all of its files
 
     def __post_init__(self) -> None:
         """Mask the envs that look like secrets, also in copies that were stored unmasked."""

@@ -44,6 +44,7 @@ class Outcome:
     reason: str = ""
     gpu_use: float | None = None
     no_results: bool = False  # it exited with 0 and made none of its results
+    unsaved_mounts: bool = False  # as it ended, a mounted bucket did not take all of its files
 
 
 @dataclass(frozen=True)

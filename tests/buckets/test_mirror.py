@@ -1,6 +1,7 @@
 """The node's copy of a bucket, with real rclone against the S3 server."""
 
 import os
+import shutil
 import signal
 import subprocess
 
@@ -60,6 +61,7 @@ def test_a_download_that_fails_midway_leaves_nothing_to_upload(store, mirror, fo
     assert store.downloads.count("runs/good") == 1
 
 
+@pytest.mark.clouds
 def test_a_file_that_arrived_is_not_sent_again_when_another_was_refused(store, mirror, folder):
     for name in ("bad", "good", "latest"):
         (folder / name).write_text(name)
@@ -123,10 +125,44 @@ def test_a_large_file_is_sent_once_though_it_is_then_renamed(store, mirror, fold
     push(mirror())
 
     assert sum(sent) >> 20 == 257
-    assert mirror().remote.sizes() == dict.fromkeys(("draft.pt", "model.pt"), 257 << 20)
+    assert mirror().remote.sizes() == {"model.pt": 257 << 20}
     assert mirror().changed() == {}
 
 
+@pytest.mark.clouds
+def test_a_folder_that_was_renamed_over_another_has_only_its_own_files(store, mirror, folder):
+    store.put("runs", {"last/a": "1", "last/extra": "1", "data/a": "theirs"})
+    mirror().pull(False, quiet)
+    (folder / "tmp").mkdir()
+    (folder / "tmp/a").write_text("2")
+    push(mirror())
+    (folder / "tmp/b").write_text("2")
+    subprocess.run("rm -r last; mv tmp last; mv data set", shell=True, cwd=folder, check=True)
+
+    push(mirror())
+
+    found = {"last/a": "2", "last/b": "2", "data/a": "theirs", "set/a": "theirs"}
+    assert store.files("runs") == {**found, "last/extra": "1"}
+    for node in ("copy", "next"):
+        mirror(node=node).pull(False, quiet)
+        assert tree(folder.parent / node) == found
+
+
+@pytest.mark.clouds
+def test_a_full_disk_and_a_busy_log_keep_no_checkpoint_back(store, mirror, folder, monkeypatch):
+    usage = shutil.disk_usage(folder)._replace(free=0)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    (folder / "last.pt").write_text(text := "x" * (2 << 20))
+    with open(folder / "train.log", "a") as log:
+        print(text, file=log, flush=True)
+        store.refuse = lambda _: print(file=log, flush=True)
+        push(mirror())
+
+    saved = store.files("runs")
+    assert saved["last.pt"] == saved["train.log"].strip() == text
+
+
+@pytest.mark.clouds
 def test_a_checkpoint_that_is_rewritten_during_its_upload_arrives_whole(store, mirror, folder):
     store.put("runs", {"last.pt": "one", "latest": "1"})
     mirror().pull(False, quiet)
@@ -165,6 +201,7 @@ def test_an_open_file_is_saved_as_it_grows_and_only_then(store, mirror, folder):
         file.close()
 
 
+@pytest.mark.clouds
 def test_a_pointer_and_a_folder_wait_for_a_file_that_is_still_open(store, mirror, folder):
     (folder / "step-2").mkdir()
     (folder / "step-2/a").write_text("a")
@@ -178,6 +215,7 @@ def test_a_pointer_and_a_folder_wait_for_a_file_that_is_still_open(store, mirror
     assert store.files("runs") == tree(folder)
 
 
+@pytest.mark.clouds
 @pytest.mark.parametrize(
     ("trap", "saved"),
     [

@@ -50,14 +50,15 @@ def test_writes_that_a_mount_could_not_send_outlast_a_restart(cli, vms, store, l
     store.refuse_writes()
     script = "echo cached >/out/cached.pt"
 
-    launched = launch({"/out": mounted("s3://runs")}, script, resources=vms.one_node)
+    launched = launch({"/out": mounted("s3://runs")}, script, resources=vms.one_node, check=False)
+    assert launched.exit_code == 1
     assert "/out/cached.pt is not saved to s3://runs" in launched.output
     assert "AccessDenied" in launched.output
 
     machine = vms.nodes[0].machine
     vms.restart_node(vms.nodes[0])
     eventually(lambda: machine.boots == 2 and machine.path("/run/sky-ext/ready").exists())
-    cli.run("exec", "train", "echo stray >/out/stray.pt")
+    cli.run("exec", "train", "echo stray >/out/stray.pt", check=False)
     refused = cli.run("stop", "-y", "train", check=False)
     assert refused.exit_code == 1
     assert "/out/cached.pt and 1 more are not saved" in refused.stderr

@@ -46,8 +46,10 @@ def test_an_autodown_that_cannot_save_stops_and_start_saves_the_files(cli, pods,
     store.put("runs", {"last.pt": "old\n"})
     store.refuse_writes()
     resources = {**pods.one_node, **AUTODOWN}
+    script = "echo new >/out/last.pt"
 
-    launched = launch({"/out": mounted("s3://runs")}, "echo new >/out/last.pt", resources=resources)
+    launched = launch({"/out": mounted("s3://runs")}, script, resources=resources, check=False)
+    assert launched.exit_code == 1
     assert "/out/last.pt is not saved to s3://runs" in launched.output
     eventually(lambda: not pods.is_billing(pods.nodes[0]))
 
@@ -72,7 +74,7 @@ def test_work_from_before_and_after_a_restart_is_reported_as_unsaved(cli, pods, 
     pods.restart_node(pods.nodes[0])
     eventually(lambda: pod.console().count("sky-ext: ready") == 2)
 
-    ran = cli.run("exec", "train", "cat /out/old.pt; echo after >/out/later.pt")
+    ran = cli.run("exec", "train", "cat /out/old.pt; echo after >/out/later.pt", check=False)
     assert "old\n" in ran.stdout
     assert "/out/before.pt and 1 more are not saved to s3://runs" in ran.output
     refused = cli.run("down", "-y", "train", check=False)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.buckets.test_pods import SECRETS
 from tests.fakes.waiting import eventually
 
 pytestmark = pytest.mark.clouds
@@ -46,3 +47,27 @@ def test_a_failed_upload_is_tried_again_at_the_limit(cli, with_rclone, store, la
 
     eventually(lambda: not pods.nodes)
     assert store.files("runs") == SAVED
+
+
+def test_results_that_were_refused_fail_the_command_and_start_sends_them(cli, store, launch):
+    store.put("runs", {})
+    store.refuse_writes()
+    done = launch({}, "echo w >last.pt", results={"last.pt": "s3://runs"}, check=False)
+    assert (done.exit_code, cli.run("down", "-y", "train", check=False).exit_code) == (1, 1)
+    cli.run("stop", "-y", "train")
+    store.refuse_writes(False)
+
+    cli.run("start", "-y", "train", "--no-setup", *SECRETS)
+
+    assert store.files("runs") == {"last.pt": "w\n"}
+
+
+def test_a_second_job_moves_the_results_of_the_first_aside(store, launch):
+    for number in "12":
+        done = launch(
+            {}, f"mkdir -p out; echo {number} >out/{number}", results={"out": "s3://runs"}
+        )
+
+    (earlier,) = store.files("runs").keys() - {"out/2"}
+    assert earlier.endswith("/out/1")
+    assert f"moved to s3://runs/{earlier.partition('/')[0]}" in done.output
