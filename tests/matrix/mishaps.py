@@ -91,7 +91,8 @@ def asleep_at_the_end(scene, kind, prepare=lambda: None):
     rent_spot(scene)
     work, gate = submit_until("run", scene, kind, attached=False)
     prepare()
-    controller = signal_controller(scene, signal.SIGSTOP)
+    controller = scene.wait(scene.cli.controller, "the controller")
+    os.kill(controller, signal.SIGSTOP)
     asleep.set()
     scene.disturbed = scene.ended_unseen = True
     let_it_end(scene, work, gate)
@@ -99,17 +100,6 @@ def asleep_at_the_end(scene, kind, prepare=lambda: None):
     asleep.clear()
     os.kill(controller, signal.SIGCONT)
     kind.follow(work)
-
-
-def signal_controller(scene, number):
-    pid = scene.wait(scene.cli.controller, "the controller")
-    os.kill(pid, number)
-    return pid
-
-
-def kill_controller(scene):
-    pid = signal_controller(scene, signal.SIGKILL)
-    scene.wait(lambda: scene.cli.controller() != pid, "the controller's death")
 
 
 def none(scene, kind):
@@ -160,9 +150,9 @@ def killed_controller(scene, kind):
     downloads = not (scene.is_local or scene.output.to_bucket)
     if downloads:
         job = kind.next_jobs()[-1]
-        wire = during_transfer(scene, job, lambda: kill_controller(scene))
+        wire = during_transfer(scene, job, scene.cli.kill_controller)
     work, gate = submit_until("run", scene, kind, attached=False)
-    kill_controller(scene)
+    scene.cli.kill_controller()
     let_it_end(scene, work, gate)
     if downloads:
         scene.run("status")  # any command starts it again

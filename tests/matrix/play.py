@@ -16,7 +16,7 @@ def play(scene, kind, mishap):
     broken = []
 
     def note(promise, problems):
-        broken.extend((promise, problem) for problem in problems)
+        broken.extend((promise, each) for each in problems if (promise, each) not in broken)
 
     note("truth", checks.wrong_exit_codes(scene, kind))
     kind.close()
@@ -48,21 +48,20 @@ def _is_at_rest(scene):
 
 
 def _fetch_from_kept_disks(scene, kind):
-    """See that `down` spares results that wait, mend their destination, and do as told."""
-    said = []
+    """Mend the destination, and run the command that is named for results that wait."""
+    commands = []
     if checks.missing(scene, kind) and scene.cloud.nodes:
-        said.append(scene.run("status"))
-        said += [scene.run("down", "-y", name) for name in scene.cli.status()]
+        commands = checks.named_commands(scene.run("status").output)
+        if scene.unwritable or not commands:  # then `down` must refuse, and say what to do
+            for name in scene.cli.status():
+                commands += checks.named_commands(scene.run("down", "-y", name).output)
+            if checks.missing(scene, kind) and not (commands and scene.cloud.nodes):
+                return ["`down` deleted the kept disk, or nothing says how to fetch from it"]
     scene.mend_destination()
     scene.return_capacity()
-    if not said:
-        return []
-    if not scene.cloud.nodes:
-        return ["`down` deleted the kept disk"]
-    commands = next(filter(None, (checks.named_commands(each.output) for each in said)), [])
     if commands:
         scene.run_as_told(commands[0])
-    return [] if commands else ["no command is named that fetches from the kept disk"]
+    return checks.missing(scene, kind)
 
 
 def _delete_kept_disks(scene):
