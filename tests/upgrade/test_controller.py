@@ -1,5 +1,6 @@
 """Today's controller takes over the managed jobs, sweeps, pools and services of a release's."""
 
+import json
 import os
 import signal
 import sqlite3
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from sky_ext.agent.wire import PROTOCOL
 from tests.fakes.waiting import eventually
 from tests.history import WITH_CONTROLLER
 from tests.managed.conftest import Jobs
@@ -22,6 +24,10 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(600), each_of(WITH_CONTROLLE
 POD = ("--infra", "runpod", "--gpus", "L4")
 
 
+def protocol(pod):
+    return json.loads(pod.machine.run("cat ~/.sky_ext/node.json"))["protocol"]
+
+
 def let_go(pods):
     for pod in pods.nodes:
         pod.machine.run("touch /tmp/go")
@@ -29,9 +35,7 @@ def let_go(pods):
 
 def assert_each_ran_once(jobs, pods):
     rows = jobs.rows()
-    assert {(row["status"], row["recoveries"]) for row in rows} == {("SUCCEEDED", 0)}, [
-        (row["id"], row["details"]) for row in rows
-    ]
+    assert {(row["status"], row["recoveries"]) for row in rows} == {("SUCCEEDED", 0)}, str(rows)
     assert [jobs.log(row["id"]).count("began\n") for row in rows] == [1] * len(rows)
     assert len([call for call in pods.calls if call.kind == "create"]) == 1
 
@@ -121,6 +125,7 @@ def test_a_sweep_finishes_and_its_later_trials_get_todays_rules(
     opened_whole(cli)
 
     jobs.until("RUNNING", job=2)
+    eventually(lambda: all(protocol(pod) == PROTOCOL for pod in pods.nodes))
     let_go(pods)
 
     eventually(lambda: not cli.controller(), 180, jobs.story)
