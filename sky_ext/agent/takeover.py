@@ -13,7 +13,7 @@ from contextlib import suppress
 from functools import partial
 from glob import glob
 
-from . import buckets, guard, handover, jobs, node, scheduler
+from . import buckets, guard, handover, jobs, node, scheduler, spare
 from .wire import PROTOCOL
 
 _GAP = 0.25
@@ -30,6 +30,7 @@ def begin() -> None:
         older = _withhold_waiting_jobs()
         _end_daemon("guard")
     guard.wake()
+    spare.make()
     _key_uncollected_jobs()
     if older:
         node.detach(partial(_advance_behind, older))

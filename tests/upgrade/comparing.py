@@ -13,6 +13,7 @@ from sky_ext.managed.rented.model import Sent
 from sky_ext.serve.views import Gateway, Service
 from sky_ext.state import gateways, jobs, keepers, managed, records, rented, services
 from sky_ext.state.migrations import MIGRATIONS
+from sky_ext.task.model import Task
 
 # By table, and for the mirror by kind.
 RECORDS = {
@@ -29,6 +30,7 @@ RECORDS = {
     "mirror controller": rented.Record,
     "mirror reserved": bool,
     "mirror results": list[Path],
+    "mirror declared": Task,
     "mirror job": Sent,
     "mirror sweep": Sweep,
     "mirror pool": PoolStatus,

@@ -10,6 +10,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+import yaml
 
 from sky_ext.agent.wire import PROTOCOL
 from tests.fakes.waiting import eventually
@@ -204,3 +205,26 @@ def test_results_on_a_machine_that_it_kept_are_fetched(
     assert contents(destination) == {place: "done\n"}
     cli.run("down", "-y", "--all")
     assert pods.holdings() == []
+
+
+def test_a_pipeline_waits_for_a_secret_that_only_its_controller_knew(
+    cli, released, jobs, pods, task_file
+):
+    stages = {"first": f"echo began; {WAIT}", "second": "true"}
+    documents = [
+        {"name": name, "resources": pods.one_node, "secrets": {"TOKEN": None}}
+        | {"run": f"{run}; echo ${{#TOKEN}} >>{name}", "results": {name: "runs"}}
+        for name, run in stages.items()
+    ]
+    file = task_file(text=yaml.safe_dump_all([{"name": "both"}, *documents]))
+    Jobs(released).launch("-d", file, "--secret", "TOKEN=only in memory")
+    jobs.until_logged("began")
+
+    jobs.until("RUNNING")
+    let_go(pods)
+
+    eventually(lambda: "TOKEN" in jobs.rows()[0]["details"] and not pods.nodes, 90, jobs.story)
+    cli.run("jobs", "queue", env={"TOKEN": "only in memory"})
+    jobs.until("SUCCEEDED")
+    jobs.until_over()
+    assert contents(cli.cwd / "runs") == {"first": "14\n", "second": "14\n"}

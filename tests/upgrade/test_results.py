@@ -1,6 +1,7 @@
 """The files and results of a release's cluster jobs come home, and stay, under today's code."""
 
 import os
+import subprocess
 
 import pytest
 
@@ -157,3 +158,29 @@ def test_a_new_job_takes_turns_with_a_running_one_that_has_the_same_results(cli,
     found = contents(cli.cwd / "runs")
     assert found.pop("out/a") == "new\n"
     assert sorted(found.values()) == ["old\n"] * 2 and not any(n.startswith("out/") for n in found)
+
+
+@each_of(WITH_CONTROLLER)
+@pytest.mark.parametrize("work", ["cluster", "snapshot"])
+def test_a_token_that_it_copied_with_git_is_on_no_node_after_the_next_sync(
+    cli, released, jobs, pods, work
+):
+    script = """
+        git init -q; touch code; git add code; git -c user.name=a -c user.email=a@b commit -qm first
+        git remote add origin https://ada:s3cret-token@git.example.test/code.git
+    """
+    subprocess.run(["sh", "-ec", script], cwd=cli.cwd, env=cli.environment(), check=True)
+    flags = ("-y", "--infra", "runpod", "--gpus", "L4", "--workdir", ".")
+
+    if work == "cluster":
+        released.run("launch", "-c", "dev", *flags, "true")
+        cli.run("exec", "dev", "--workdir", ".", "true")
+    else:
+        released.run("jobs", "launch", "-d", *flags, f"echo began; {WAIT}")
+        jobs.until_logged("began")
+        jobs.until("RUNNING")
+        pods.preempt(pods.nodes[0])
+        jobs.until_logged("began", times=2)
+
+    look = "cd ~/sky_workdir; git log --format=%s; git status --short; grep -rl s3cret-token . || :"
+    assert pods.nodes[-1].machine.run(look) == "first\n"

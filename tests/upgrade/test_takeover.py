@@ -4,7 +4,7 @@ import pytest
 
 from sky_ext.provision.offers import Feature
 from tests.fakes.waiting import eventually
-from tests.history import RELEASES
+from tests.history import RELEASES, WITH_CONTROLLER
 from tests.lifecycle.conftest import quick, trial  # noqa: F401
 from tests.lifecycle.test_bill_ends import unwritable
 from tests.lifecycle.trial import NAME, every_cloud
@@ -15,10 +15,10 @@ pytestmark = [
     pytest.mark.slow,
     pytest.mark.timeout(600),
     pytest.mark.usefixtures("quick"),
-    each_of(RELEASES),
 ]
 
 
+@each_of(RELEASES)
 @every_cloud(having=Feature.SELF_STOP)
 def test_every_verb_works_on_a_released_cluster(trial, release, released):  # noqa: F811
     task = trial.task(setup="echo ran >>setups", run="echo kept >file; echo began; sleep 3600")
@@ -54,6 +54,7 @@ def test_every_verb_works_on_a_released_cluster(trial, release, released):  # no
     trial.down()
 
 
+@each_of(RELEASES)
 @pytest.mark.parametrize("trial", ["runpod"], indirect=True)
 @pytest.mark.parametrize("how", ["read-only", "full"])
 def test_the_bill_ends_although_the_state_file_cannot_be_migrated(trial, release, released, how):  # noqa: F811
@@ -65,3 +66,18 @@ def test_the_bill_ends_although_the_state_file_cannot_be_migrated(trial, release
         assert "could not be recorded" in trial.run("down").stderr
         assert trial.cloud.holdings() == []
         assert schema(trial.cli) == release.schema or how == "full"  # a small change may still fit
+
+
+@each_of(WITH_CONTROLLER)
+@pytest.mark.parametrize("trial", ["runpod"], indirect=True)
+def test_its_export_is_imported_and_the_node_then_refuses_it(trial, released):  # noqa: F811
+    released.run(*trial.task(run="echo kept >file"))
+    released.run("export", NAME, "exported")
+    elsewhere = {"env": {"SKY_EXT_HOME": trial.cli.home / "second-computer"}}
+
+    trial.cli.run("import", "exported", **elsewhere)
+
+    assert trial.run("exec", "cat file", **elsewhere).stdout == "kept\n"
+    assert "Upgrade sky-ext" in released.run("exec", NAME, "rm file", check=False).stderr
+    released.run("down", "-y", NAME)
+    assert trial.cloud.holdings() == []
