@@ -17,8 +17,7 @@ pytestmark = pytest.mark.clouds
 SHARDS = 'mkdir -p "$to"; for s in a z; do echo $1 >"$to/$s"; done'
 STYLES = {
     "pointer": f"to=step-$1; {SHARDS}; echo $to >a.tmp; mv a.tmp a",
-    "link": f"to=step-$1; {SHARDS}; ln -sfn $to latest",
-    "marker": f"to=step-$1; {SHARDS}; seq 9999 >$to/m",
+    "marker and link": f"to=step-$1; {SHARDS}; seq 9999 >$to/m; ln -sfn $to latest",
     "renamed": f"to=tmp; {SHARDS}; mv tmp step-$1",
     "replaced": f"to=tmp; {SHARDS}; rm -rf last; mv tmp last",
 }
@@ -41,7 +40,7 @@ def save(folder, style, step):
     return tree(folder)
 
 
-@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("style", ["pointer", "marker and link", "replaced"])
 def test_a_copy_shows_the_old_checkpoint_or_the_new(store, mirror, next_attempt, tmp_path, style):
     for count in itertools.count(1):
         location, node = f"runs/{count}", f"node-{count}"

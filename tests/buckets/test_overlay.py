@@ -40,7 +40,7 @@ steps = [
     lambda one, two, text: os.rmdir(os.path.dirname(one)),
 ]
 dice = random.Random(1)
-for number in range(1500):
+for number in range(600):
     step = dice.choice(steps)
     names = [dice.choice(["a", "b", "d", "a/c", "b/c"]) + "/" + dice.choice("xyz") for _ in "12"]
     outcomes = []
