@@ -86,7 +86,7 @@ def test_ctrl_c_cleans_up_even_when_it_has_ended_the_reader_too(cli, runpod):
     runpod.spoil_next(never_starts=True)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen(["sky-ext", *LAUNCH, "-y"], env=cli.environment(), **pipes) as process:
-        assert any(b"PROVISIONING" in line for line in process.stdout)
+        assert any(b"  head: " in line for line in process.stdout)
         process.stdout.close()
         process.terminate()
 
