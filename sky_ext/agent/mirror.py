@@ -256,7 +256,8 @@ class Mirror:
     ) -> None:
         names, replacing = set(snapshot.files), snapshot.files.keys() & held.keys()
         hidden = self._outdated(snapshot)[1] - set(deleted)
-        ended = writers.cut_short(self._shown_at or self.folder, snapshot.folder, replacing)
+        sizes = {name: int(held[name].partition(":")[0]) for name in replacing}
+        ended = writers.cut_short(self._shown_at or self.folder, snapshot.folder, sizes)
         for name in ended | (replacing & open_now.keys()):
             if not (outgoing.is_log(name) or self._continues(snapshot, name, held)):
                 snapshot.rename(name, name + _CUT_SHORT)

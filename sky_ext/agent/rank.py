@@ -27,6 +27,7 @@ from . import (
     redirect,
     tools,
     trees,
+    writers,
 )
 from .wire import CHUNK, Link, Refusal
 
@@ -58,6 +59,7 @@ class _Runner:
         self.is_whole_job = False
         self.has_warned = False
         self.gpu_use: gpu_history.Average | None = None  # while `run` runs
+        self.open_files = writers.Watch() if buckets.attached() else None
         lifeline, self.to_relief = os.pipe()
         self.relief = subprocess.Popen(
             ["/bin/sh", "-c", _RELIEF],
@@ -89,6 +91,8 @@ class _Runner:
             if self.signals in ready:
                 os.read(self.signals, CHUNK)
                 self.reap()
+            elif self.open_files:
+                self.open_files.tick()
             if self.stragglers:
                 self.await_stragglers(self.stragglers)
             if 0 in ready:
@@ -187,6 +191,8 @@ class _Runner:
     def script_ended(self, code: int) -> None:
         assert self.script
         self.script.returncode = code
+        if self.open_files and code > 128:
+            self.open_files.note_death()
         if notice.ask():
             self.warn()
         if self.setup_key and code == 0:

@@ -1,4 +1,4 @@
-"""Which files are open for writing, and which ones a job left half written when we ended it."""
+"""Which files are open for writing, and which ones a job left half written as it was killed."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-from . import node
+from . import node, processes
 
+_LOOK_SECONDS = 0.9
 _DYING_NS = 10**9  # for which a process that is about to be killed may still write
 
 
@@ -26,31 +27,61 @@ def being_written(folder: str) -> dict[str, bool]:
     return found
 
 
+class Watch:
+    """Follows a job's open files, in case it is killed from elsewhere, as for lack of memory."""
+
+    def __init__(self) -> None:
+        self._looked = 0.0
+        self._open: dict[str, int] = {}
+
+    def tick(self) -> None:
+        if time.monotonic() - self._looked > _LOOK_SECONDS:
+            self._looked = time.monotonic()
+            self._open = {path: at for _, path, at in _written(processes.descendants())}
+
+    def note_death(self) -> None:
+        """They may have been finished since the last look, so the marks are not certain."""
+        _mark({path: [at, time.time_ns(), False] for path, at in self._open.items()})
+
+
 def note_signal(pids: Iterable[int], number: int) -> None:
     """Remember the files that this signal is about to leave half written."""
-    marks, may_finish = node.load(_marks()) or {}, set()
-    for pid, path, flags in _descriptors(pids, "/"):
+    marks, may_finish = {}, set()
+    for pid, path, at in _written(pids):
         with suppress(OSError):
-            if flags & os.O_RDWR or not os.path.isfile(path):  # such as a database
-                continue
             if number != signal.SIGKILL and _outlives(pid, number):
                 may_finish.add(path)
-            written = os.stat(path).st_mtime_ns
-            marks[path] = [written, written if path in may_finish else time.time_ns() + _DYING_NS]
+            marks[path] = [at, at if path in may_finish else time.time_ns() + _DYING_NS, True]
+    _mark(marks)
+
+
+def cut_short(shown_at: str, folder: str, saved: dict[str, int]) -> set[str]:
+    """The files whose writer was killed, and that nobody has written since.
+
+    `saved` has the sizes of their whole versions, and jobs see the folder `shown_at`.
+    """
+    marks, inside, found = node.load(_marks()) or {}, os.path.realpath(shown_at), set()
+    for name, size in saved.items():
+        if mark := marks.get(f"{inside}/{name}"):
+            (first, last, is_certain), status = mark, os.stat(f"{folder}/{name}")
+            if first <= status.st_mtime_ns <= last and (is_certain or status.st_size < size):
+                found.add(name)
+    return found
+
+
+def _mark(marks: dict[str, list[int]]) -> None:
+    """Each has the span of times at which its file is a fragment, and whether that is certain."""
     if marks:
         with suppress(OSError):
-            node.save(_marks(), marks)
+            node.save(_marks(), {**(node.load(_marks()) or {}), **marks})
 
 
-def cut_short(shown_at: str, folder: str, names: Iterable[str]) -> set[str]:
-    """Those whose writer we ended, and that nobody has written since. Jobs see them `shown_at`."""
-    marks, inside = node.load(_marks()) or {}, os.path.realpath(shown_at)
-    spans = {name: marks[f"{inside}/{name}"] for name in names if f"{inside}/{name}" in marks}
-    return {
-        name
-        for name, (first, last) in spans.items()
-        if first <= os.stat(f"{folder}/{name}").st_mtime_ns <= last
-    }
+def _written(pids: Iterable[int]) -> Iterator[tuple[int, str, int]]:
+    """The process, path and time of each file that is open only for writing, unlike a database."""
+    for pid, path, flags in _descriptors(pids, "/"):
+        with suppress(OSError):
+            if not flags & os.O_RDWR and stat.S_ISREG((status := os.stat(path)).st_mode):
+                yield pid, path, status.st_mtime_ns
 
 
 def _descriptors(pids: Iterable[int], inside: str) -> Iterator[tuple[int, str, int]]:

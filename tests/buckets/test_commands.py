@@ -1,5 +1,7 @@
 """What `launch`, `stop` and `down` promise about buckets, on local nodes."""
 
+import pytest
+
 from tests.buckets.conftest import mounted
 from tests.fakes.waiting import eventually
 
@@ -32,6 +34,16 @@ def test_closed_files_are_saved_while_a_job_runs_and_the_rest_at_down(cli, store
     assert store.files("runs")["last.pt"] == "whole\n"
     cli.run("down", "-y", "train")
     assert store.files("runs")["last.pt"] == "half\nrest\n"
+
+
+@pytest.mark.clouds
+def test_a_job_that_is_killed_as_it_writes_leaves_the_checkpoint_whole(store, launch):
+    store.put("runs", {"last.pt": "whole\n"})
+    script = "exec 3>~/out/last.pt; echo half >&3; sleep 3; kill -KILL $$"
+
+    assert launch(OUT, script, check=False).exit_code == 137
+
+    assert store.files("runs") == {"last.pt": "whole\n", "last.pt.partial": "half\n"}
 
 
 def test_a_down_that_cannot_save_is_refused_and_leaves_the_job_running(cli, store, launch):

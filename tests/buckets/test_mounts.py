@@ -75,6 +75,27 @@ def test_writes_that_a_mount_could_not_send_outlast_a_restart(cli, vms, store, l
     }
 
 
+def test_a_mount_that_rclone_itself_writes_to_is_saved_and_then_replaced(cli, vms, store, launch):
+    """That is how earlier releases mounted."""
+    store.put("runs", {})
+    mounts = {"/out": mounted("s3://runs")}
+    launch(mounts, "true", resources=vms.one_node)
+    script = """fusermount3 -u /out; cd ~/.sky_ext; cache=$(echo $PWD/buckets/*/cache)
+        rclone mount --daemon --config memory/bucket-*.conf --cache-dir $cache bucket:runs /out \\
+            --vfs-cache-mode=writes --vfs-write-back=1s --log-file $PWD/memory/bucket-*.conf.log
+        echo one >/out/one"""
+    cli.run("exec", "train", script)
+    assert store.files("runs") == {"one": "one\n"}
+    store.refuse_writes()
+    assert cli.run("exec", "train", "echo two >/out/two", check=False).exit_code == 1
+    store.refuse_writes(False)
+
+    again = launch(mounts, "grep -o '^[^ ]* /out' /proc/mounts; cat /out/*", resources={})
+
+    assert again.stdout == "sky-ext /out\none\ntwo\n"
+    assert store.files("runs") == {"one": "one\n", "two": "two\n"}
+
+
 def test_an_old_rclone_is_passed_over_and_a_renamed_checkpoint_arrives(
     cli, with_rclone, served_rclone, store, launch
 ):
