@@ -53,6 +53,7 @@ def test_it_fails_when_its_machine_is_lost(cli, jobs, pods, task_file, kind):
     jobs.until_over()
 
 
+@pytest.mark.clouds
 def test_it_starts_at_most_once_whatever_goes_wrong(monkeypatch):
     work, losses = World._work, []
 
