@@ -10,6 +10,7 @@ room, an absolute link to the original. Before another job starts, it becomes a 
 
 from __future__ import annotations
 
+import math
 import os
 import posixpath
 import shutil
@@ -223,19 +224,27 @@ def _made(job: dict[str, Any], record: dict[str, Any], path: str) -> outputs.Mad
         return outputs.made(found, lambda *_: True, 0)
     now = outputs.listing(job["workdir"] if before["phase"] == "run" else None, path)
     states, from_setup = before["states"][path], set(before["from_setup"][path])
+    place, began_ns = (
+        outputs.shared_place(job["workdir"], path, record["volumes"]),
+        _began_ns(job["id"]),
+    )
+    is_mounted = place and outputs.is_mounted(place, record["volumes"])
     # What an earlier attempt of this job left in a bucket or a volume is the job's too.
-    place = outputs.shared_place(job["workdir"], path, record["volumes"])
-    resumes = record["first_began"] and place and outputs.is_mounted(place, record["volumes"])
-    since_ns = record["first_began"] * 1e9 if resumes else float("inf")
+    since_ns = record["first_began"] * 1e9 if is_mounted and record["first_began"] else math.inf
 
     def is_new(name: str, entry: Entry) -> bool:
-        if states.get(name) != entry.state or name in from_setup:
+        if name not in states or name in from_setup:
             return True
-        return (
-            signatures.is_file(entry.signature) and signatures.mtime_ns(entry.signature) > since_ns
+        if not (is_mounted and signatures.is_file(entry.signature)) or entry.link:
+            return bool(states[name] != entry.state)
+        # A mount shows another time for a file once it has been uploaded.
+        is_resized = signatures.size(states[name]) != signatures.size(entry.signature)
+        is_touched = (
+            states[name] != entry.state and signatures.ctime_ns(entry.signature) >= began_ns
         )
+        return is_resized or is_touched or signatures.mtime_ns(entry.signature) > since_ns
 
-    return outputs.made(now, is_new, _began_ns(job["id"]))
+    return outputs.made(now, is_new, began_ns)
 
 
 def _claim_names(path: str, result: outputs.Made, taken: dict[str, str]) -> str:

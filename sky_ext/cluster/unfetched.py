@@ -104,7 +104,9 @@ def _refusal(
     paths = ", ".join(dict.fromkeys(path for each in waiting for path in each.paths))
     uploads = [each.command(name) for each in waiting if each.uploads]
     again = f"`{uploads[0]}` saves them" if uploads else f"`sky-ext down {name}` tries again"
+    cause = error.__cause__ if isinstance(error, collect.Unfetched) else error
+    assert isinstance(cause, errors.SkyExtError)
     return errors.ClusterError(
-        f"{name} was not deleted, since its results ({paths}) are not saved. {error.message}",
+        f"{name} was not deleted, since its results ({paths}) are not saved. {cause.message}",
         f"{state} Once that is mended, {again}. `sky-ext down {name} --force` deletes them too.",
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import shutil
@@ -188,7 +189,7 @@ class _Copy:
         if needed > free and total:  # some network disks report no space at all
             place = str(self._place.target).partition(f"/{blocks.PARTIAL}")[0]
             raise SkyExtError(
-                f"{place} needs {needed / 1e6:,.1f} MB; {free / 1e6:,.1f} MB is free.",
+                f"{place} needs {math.ceil(needed / 1e6):,} MB; {free // 10**6:,} MB is free.",
                 "Free some space there.",
             )
 
