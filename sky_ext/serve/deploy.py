@@ -86,8 +86,6 @@ def serve_update(
     report: Report = ignore,
 ) -> Service:
     """Return once only the new version runs. If it never gets ready, the old one goes on."""
-    if mode not in ("rolling", "blue_green"):
-        raise errors.UsageError(f"{mode!r} is not a mode.", "Use rolling or blue_green.")
     (service,) = routing.service_status((terms.check_name(name, "service"),), True)
     report(Step("Finding offers"))
     plan = serve_plan(task, name, gateway=service.gateway, accept_unenforced=accept_unenforced)
