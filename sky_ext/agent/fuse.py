@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
@@ -43,20 +44,17 @@ class Mount:
         rclone_version.check_can_mount()
         program = tools.ensure("fusermount3")
         self.stop(lazily=True)
-        _unmount(self._below, lazily=True)
-        for folder in (self.cache, self._below, self.layer.files):
+        for folder in (self.cache, self.layer.files):
             os.makedirs(folder, exist_ok=True)
         self.changes().look_at_bucket()
-        self._start_rclone(cache_reads, read_only)
-        # Only the overlay keeps rclone's mount: nothing else walks into it, and both end together.
-        below = os.open(self._below, os.O_PATH)
+        open_below = partial(self._open_below, cache_reads, read_only)
+        below = open_below()
         try:
-            _unmount(self._below, lazily=True)
             options = [f"fsname={_OVERLAY}", "subtype=rclone"]
             options += ["ro"] if read_only else []
             options += ["allow_other"] if _may_share() else []
             device = fuse_server.mount(program, self.path, options)
-            node.detach(partial(_serve, device, below, self.layer), device, below)
+            node.detach(partial(_serve, device, below, self.layer, open_below), device, below)
             os.close(device)
         finally:
             os.close(below)
@@ -103,6 +101,16 @@ class Mount:
                 return
             time.sleep(0.2)
 
+    def _open_below(self, cache_reads: bool, read_only: bool) -> int:
+        """Start rclone's mount. Only the descriptor keeps it, so it ends with its holder, and
+        nothing else walks into it."""
+        _unmount(self._below, lazily=True)
+        os.makedirs(self._below, exist_ok=True)
+        self._start_rclone(cache_reads, read_only)
+        below = os.open(self._below, os.O_PATH)
+        _unmount(self._below, lazily=True)
+        return below
+
     def _start_rclone(self, cache_reads: bool, read_only: bool) -> None:
         """It takes up the uploads that it finds unfinished in the cache."""
         flags = [
@@ -136,9 +144,19 @@ class Mount:
             return file.read()
 
 
-def _serve(device: int, below: int, layer: overlay.Layer) -> None:
-    os.fchdir(below)
-    fuse_server.serve(device, overlay.Overlay(layer, "."))
+def _serve(device: int, below: int, layer: overlay.Layer, open_below: Callable[[], int]) -> None:
+    def enter(descriptor: int) -> None:
+        os.fchdir(descriptor)
+        os.close(descriptor)
+
+    def revive() -> None:
+        try:
+            os.statvfs(".")  # another thread may have done it
+        except OSError:
+            enter(open_below())
+
+    enter(below)
+    fuse_server.serve(device, overlay.Overlay(layer, "."), revive)
 
 
 def _is_live(path: str) -> bool:

@@ -10,17 +10,18 @@ import errno
 import itertools
 import mmap
 import os
+import signal
 import socket
 import stat
 import struct
 import subprocess
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from . import environment, node
+from . import environment, node, trees
 from .overlay import Overlay
 from .wire import Refusal
 
@@ -55,15 +56,23 @@ def mount(program: str, path: str, options: Sequence[str]) -> int:
     return array.array("i", data[:4])[0]
 
 
-def serve(device: int, files: Overlay) -> None:
-    """Returns once it is unmounted."""
+def serve(device: int, files: Overlay, revive: Callable[[], None]) -> None:
+    """Returns once it is unmounted. `revive` brings back the mount below, if that has died.
+
+    A shutdown signals every process, and a job must still be able to write its last checkpoint.
+    """
     os.umask(0o022)
     environment.raise_file_limit()
-    server = _Server(device, files)
+    signals: list[int] = []
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda heard, _: signals.append(heard))
+    server = _Server(device, files, revive)
     for _ in range(_THREADS):
         threading.Thread(target=server.work, daemon=True).start()
     while not server.has_ended.wait(1):
         with suppress(OSError):
+            if signals and not trees.any_lives():
+                return
             files.tidy()
 
 
@@ -77,8 +86,9 @@ class _Inode:
 
 
 class _Server:
-    def __init__(self, device: int, files: Overlay) -> None:
-        self.device, self.files = device, files
+    def __init__(self, device: int, files: Overlay, revive: Callable[[], None]) -> None:
+        self.device, self.files, self.revive = device, files, revive
+        self.reviving = threading.Lock()
         self.has_ended = threading.Event()
         self.lock = threading.Lock()  # for the tables
         self.numbers = itertools.count(_ROOT + 1)
@@ -125,7 +135,10 @@ class _Server:
         error, reply = errno.ENOSYS, b""
         try:
             if operation := self.operations.get(code):
-                error, reply = 0, operation(self.inodes.get(inode), request[_REQUEST.size :])
+                error, reply = (
+                    0,
+                    self.run(operation, self.inodes.get(inode), request[_REQUEST.size :]),
+                )
         except OSError as failure:
             error = failure.errno or errno.EIO
         except Exception:
@@ -133,6 +146,17 @@ class _Server:
             error = errno.EIO
         if reply is not None:
             os.writev(self.device, [_REPLY.pack(_REPLY.size + len(reply), -error, number), reply])
+
+    def run(self, operation: Any, inode: _Inode | None, data: memoryview) -> Any:
+        """Each operation reads what it needs below before it changes anything, so it can repeat."""
+        try:
+            return operation(inode, data)
+        except OSError as error:
+            if error.errno not in (errno.ENOTCONN, errno.ECONNABORTED):
+                raise
+        with self.reviving:
+            self.revive()
+        return operation(inode, data)
 
     def init(self, _: None, data: memoryview) -> bytes:
         """Reads are not asynchronous, since one out of order makes rclone ask the store again."""
