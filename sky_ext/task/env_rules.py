@@ -39,16 +39,18 @@ def review(envs: Mapping[str, str], fields: Fields, flags: Fields, report: Repor
     for name, value in envs.items():
         line = 0 if name in in_flags else in_file.line_of(name)
         is_swept = name in in_flags and value == f"${{{name}}}"  # as `--sweep` declares it
+        if is_swept:
+            continue
         if name in OF_EVERY_JOB:
-            report.problem(line, *overwritten(name))
-        elif not is_swept and (notice := _text_notice(name, envs)):
+            report.notice(line, " ".join(overwritten(name)))
+        elif notice := _text_notice(name, envs):
             report.notice(line, notice)
 
 
 def overwritten(name: str) -> tuple[str, str]:
     """Return the cause and the fix for a variable that sky-ext sets itself."""
     return (
-        f"sky-ext sets {name} itself, so the value that you give it would be lost.",
+        f"sky-ext sets {name} itself, so the value that you give it has no effect.",
         f"Use another name, or write `export {name}=...` in `run`.",
     )
 

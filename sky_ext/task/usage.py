@@ -47,27 +47,33 @@ def review(task: Task, use: Use, swept: Iterable[str] = ()) -> list[str]:
             "A pool always replaces a lost worker, so its job_recovery cannot be none.",
             "Give that to the jobs that you send to it.",
         )
-    _check_variables({*task.envs, *task.secrets, *swept}, use)
-    given, notices = set(_keys(task)), []
+    given, notices = set(_keys(task)), _review_variables(task, set(swept), use)
     for uses, keys, why in _UNUSED:
         if use in uses and (unused := [key for key in keys if key in given]):
             notices.append(f"Ignored here: {', '.join(unused)}. {why}")
     return notices
 
 
-def _check_variables(names: set[str], use: Use) -> None:
+def _review_variables(task: Task, swept: set[str], use: Use) -> list[str]:
     ours = {
         *env_rules.OF_EVERY_JOB,
         *env_rules.OF_MANAGED_JOBS * (use in _MANAGED),
         *env_rules.OF_REPLICAS * (use == "service"),
     }
-    if taken := names & ours:
+    if taken := swept & ours:  # All trials would be the same.
         raise TaskError(*env_rules.overwritten(min(taken)))
-    if env_rules.GPUS in names and use in ("sweep", "pool job", "pool"):
+    if env_rules.GPUS in {*task.envs, *task.secrets, *swept} and use in (
+        "sweep",
+        "pool job",
+        "pool",
+    ):
         raise TaskError(
             f"These jobs share machines, so sky-ext sets {env_rules.GPUS} to keep them apart.",
             "Leave it out. --trial-gpus N, or a pool job's --gpus, gives each job its own GPUs.",
         )
+    # The task's reader has told of the other envs.
+    untold = {*task.secrets, *(task.envs.keys() - env_rules.OF_EVERY_JOB)}
+    return [" ".join(env_rules.overwritten(name)) for name in sorted(untold & ours)]
 
 
 def _keys(task: Task) -> Iterator[str]:

@@ -33,7 +33,7 @@ def recovery(**given):
         ("launch", {"run": None, "results": {"out": "."}}, 0, "Only a job has results"),
         ("job", SERVICE, 0, "`service` is ignored"),
         ("job", {"resources": {"autostop": False}}, 0, "switching autostop off"),
-        ("job", {"envs": {"SKYPILOT_JOB_RANK": 3}}, 2, "sets SKYPILOT_JOB_RANK itself"),
+        ("job", {"envs": {"SKYPILOT_JOB_RANK": 3}}, 0, "sets SKYPILOT_JOB_RANK itself"),
         ("job", {"resources": {"job_recovery": "none", "spot_recovery": "none"}}, 2, "both"),
         ("pool", SERVICE, 0, "Ignored here: service"),
         ("pool", recovery(strategy="none"), 2, "cannot be none"),
@@ -42,7 +42,7 @@ def recovery(**given):
         ("service", {**SERVICE, "pool": {"workers": 1}}, 2, "describes a pool"),
         ("service", {**SERVICE, "resources": {"gpu_idle": 5}}, 0, "Ignored here: gpu_idle"),
         ("service", {**SERVICE, "inputs": "x"}, 0, "inputs is ignored"),
-        ("service", {**SERVICE, "envs": {"SKY_EXT_SERVE_PORT": 1}}, 2, "itself"),
+        ("service", {**SERVICE, "envs": {"SKY_EXT_SERVE_PORT": 1}}, 0, "itself"),
     ],
 )
 def test_a_plan_tells_of_a_key_that_its_verb_does_not_obey(cli, task_file, verb, given, code, said):
@@ -81,8 +81,16 @@ def test_a_new_key_is_first_judged_for_each_verb():
         ("jobs launch true --num-jobs 2 --env CUDA_VISIBLE_DEVICES=0", 2, "--trial-gpus"),
         ("jobs launch true --sweep SKYPILOT_NUM_JOBS=1,2", 2, "sets SKYPILOT_NUM_JOBS itself"),
         ("jobs launch true --dryrun --infra local --max-parallel 2", 0, "here: --max-parallel"),
-        ("launch true --env SKYPILOT_NODE_RANK=1", 2, "sets SKYPILOT_NODE_RANK itself"),
-        ("launch true --secret SKYPILOT_USER=me", 2, "sets SKYPILOT_USER itself"),
+        (
+            "launch true --dryrun --infra local --env SKYPILOT_NODE_RANK=1",
+            0,
+            "sets SKYPILOT_NODE_RANK itself",
+        ),
+        (
+            "launch true --dryrun --infra local --secret SKYPILOT_USER=me",
+            0,
+            "sets SKYPILOT_USER itself",
+        ),
         ("jobs queue --skip-finished --status FAILED", 2, "leaves out every FAILED job"),
         ("jobs queue -l 1 -l 2", 0, "--limit is given 2 times"),
         ("gpus --names --use-spot", 0, "--use-spot has no effect with --names"),
