@@ -75,10 +75,7 @@ _hold = functools.lru_cache(maxsize=None)(activity.hold)
 
 
 def _matches(root: str, pattern: str) -> dict[str, list[Any]]:
-    import glob
-
-    paths = glob.glob(os.path.join(glob.escape(root), pattern), recursive=True)
-    names = {os.path.relpath(path, root) for path in paths} - {ROOT}
+    names = {os.path.relpath(path, root) for path in _glob(root, pattern.split("/"))} - {ROOT}
     real_root = os.path.realpath(root)
     found: dict[str, list[Any]] = {}
     for name in sorted(names):
@@ -95,6 +92,24 @@ def _matches(root: str, pattern: str) -> dict[str, list[Any]]:
                 found.setdefault(parent, [signatures.of(os.stat(f"{root}/{parent}")), None])
             _add_tree(root, name, os.path.exists(path) and not twin, found)
     return found
+
+
+def _glob(path: str, parts: list[str]) -> Iterator[str]:
+    """Unlike the standard library's, `**` enters no link, where it could go round for ever."""
+    import glob
+
+    if not parts:
+        yield path
+    elif parts[0] != "**":
+        for match in glob.glob(os.path.join(glob.escape(path), parts[0])):
+            yield from _glob(match, parts[1:])
+    elif os.path.isdir(path):
+        yield from _glob(path, parts[1:])
+        for inner in glob.glob(os.path.join(glob.escape(path), "*")):
+            if os.path.isdir(inner) and not os.path.islink(inner):
+                yield from _glob(inner, parts)
+            elif not parts[1:]:
+                yield inner
 
 
 def _add_tree(root: str, top: str, follow: bool, found: dict[str, list[Any]]) -> None:

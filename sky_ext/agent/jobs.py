@@ -40,6 +40,11 @@ def cancel_path(job_id: int) -> str:
     return f"{node.MEMORY}/job-{job_id}.cancel"
 
 
+def began_path(job_id: int) -> str:
+    """On a worker, its time is when a job with results began to run."""
+    return f"{FOLDER}/{job_id}.began"
+
+
 def cause_path(job_id: int) -> str:
     """Of a cancel. It is not in the order, since a supervisor of protocol 1 may read that."""
     return f"{node.MEMORY}/job-{job_id}.cause"

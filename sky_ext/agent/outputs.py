@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import os
 import posixpath
+import shutil
+import subprocess
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from . import blocks, buckets, downloads, filesystem, node, signatures
+from .wire import Refusal
 
 _SCRATCH = ("/tmp", "/var/tmp", "/dev", "/run")  # These are often mounts, yet belong to the node.
 _SYSTEM = {"bin", "boot", "dev", "etc", "lib", "lib64", "proc", "run", "sbin", "sys", "usr", "var"}
@@ -39,7 +42,7 @@ class Made(NamedTuple):
 
     entries: dict[str, Entry]  # These are files and folders, whose sources may be links.
     links: dict[str, str]  # These lead to other names of the same result.
-    dangling: list[str]
+    skipped: list[str]  # These links lead nowhere, or to a folder that holds them.
 
     @property
     def files(self) -> dict[str, Entry]:
@@ -48,7 +51,7 @@ class Made(NamedTuple):
 
 def listing(workdir: str | None, path: str) -> dict[str, Entry]:
     """List what a result's path or pattern stands for now, with parents first."""
-    found = downloads.find(_locate(workdir, path))
+    found = _find(_locate(workdir, path))
     entries = _entries(found, "" if found["is_pattern"] else top_name(path))
     ours = (f"{node.LASTING}/", f"{os.path.realpath(node.LASTING)}/")
     if found["root"].startswith(ours):  # A job's own copy of the workdir is among our files.
@@ -61,6 +64,36 @@ def made(now: dict[str, Entry], is_new: Callable[[str, Entry], bool], began_ns: 
     result = Made({}, {}, [])
     _choose(now, is_new, began_ns, result, ())
     return result
+
+
+def changed_since(began_ns: int) -> Callable[[str, Entry], bool]:
+    """Judge by time alone, where nothing was noted of what was there before."""
+
+    def is_recent(_: str, entry: Entry) -> bool:
+        own = [entry.link, entry.signature * signatures.is_file(entry.signature)]
+        return any(signatures.ctime_ns(each) >= began_ns for each in own if each)
+
+    return is_recent
+
+
+def make_readable(paths: Sequence[str]) -> bool:
+    """Take over what the job wrote as root, as `docker run` does. Returns whether any was taken."""
+    settings = node.settings()
+    locked = [path for path in paths if os.path.exists(path) and not os.access(path, os.R_OK)]
+    if not locked or settings.get("local") or settings.get("own") or not shutil.which("sudo"):
+        return False
+    command = ["sudo", "-n", "xargs", "-0", "chown", "-RH", str(os.getuid())]
+    names = b"\0".join(map(os.fsencode, locked))
+    subprocess.run(command, input=names, capture_output=True, check=False)
+    return any(os.access(path, os.R_OK) for path in locked)
+
+
+def linked_places(path: str) -> list[str]:
+    """Return the folders outside the workdir that links within a result lead to."""
+    links = (each for each in listing(None, path).values() if each.link)
+    found = {os.path.realpath(e.source) for e in links if signatures.is_folder(e.signature)}
+    workdir = os.path.realpath(node.WORKDIR)
+    return sorted(each for each in found if not filesystem.is_inside(each, workdir))
 
 
 def shared_place(workdir: str | None, path: str, volumes: Sequence[str]) -> str | None:
@@ -87,21 +120,24 @@ def is_mounted(real: str, volumes: Sequence[str] = ()) -> bool:
     return any(filesystem.is_inside(real, place) for place in places)
 
 
-def written(workdir: str | None, since_ns: int) -> list[str]:
-    """Find the files that were written since then, in the likeliest places, for a few seconds."""
-    deadline, own = time.monotonic() + _SEARCH_SECONDS, node.resolve(workdir or ".")
-    places = {own: "", node.HOME: "~/"}
-    if not node.settings().get("local"):  # The rest of this machine is not the node's.
-        places.update({f"/{name}": f"/{name}/" for name in set(os.listdir("/")) - _SYSTEM})
+def written(workdir: str | None, since_ns: int, anywhere: bool) -> dict[str, str]:
+    """Find the files that were written since then, for a few seconds. Returns how to show each.
+
+    Beyond the workdir, it looks in the home and the other folders that are not the system's.
+    """
+    deadline, places = time.monotonic() + _SEARCH_SECONDS, {node.resolve(workdir or "."): ""}
+    if anywhere:
+        places[node.HOME] = "~/"
+    if anywhere and not node.settings().get("local"):  # The rest is not the node's.
+        for name in sorted(set(os.listdir("/")) - _SYSTEM):
+            places.setdefault(f"/{name}", f"/{name}/")
     visited = {os.path.realpath(each) for each in (*places, node.WORKDIR, node.LASTING)}
-    found: list[str] = []
+    found = {}
     for place, shown in places.items():
-        if shown == f"{node.HOME}/":
-            continue
         for path in _files_under(place, visited, deadline):
             with suppress(OSError):
                 if os.lstat(path).st_ctime_ns >= since_ns:
-                    found.append(shown + os.path.relpath(path, place))
+                    found[path] = shown + os.path.relpath(path, place)
     return found
 
 
@@ -134,6 +170,16 @@ def _locate(workdir: str | None, path: str) -> str:
     return path if filesystem.is_inside(path, "~") else posixpath.join(workdir, path)
 
 
+def _find(path: str) -> dict[str, Any]:
+    while True:
+        try:
+            return downloads.find(path)
+        except Refusal as refusal:
+            cause = refusal.__context__
+            if not (isinstance(cause, PermissionError) and make_readable([cause.filename])):
+                raise
+
+
 def _entries(found: dict[str, Any], top: str) -> dict[str, Entry]:
     entries, root = {}, found["root"]
     for name, (signature, target) in found["files"].items():
@@ -161,11 +207,6 @@ def _choose(
     arriving = {parent for name in chosen for parent in with_parents(name)}
     by_real = {os.path.realpath(now[name].source): name for name in arriving if name in now}
 
-    def is_recent(_: str, entry: Entry) -> bool:
-        return (
-            signatures.is_file(entry.signature) and signatures.ctime_ns(entry.signature) >= began_ns
-        )
-
     for name, entry in links.items():
         real, new = os.path.realpath(entry.source), is_new(name, entry)
         if real in by_real:
@@ -174,12 +215,14 @@ def _choose(
             if new and signatures.is_file(entry.signature):
                 result.entries[name] = entry
             elif new:
-                result.dangling.append(name)
-        elif not _leads_back(real, (os.path.realpath(os.path.dirname(entry.source)), *above)):
+                result.skipped.append(name)
+        elif _leads_back(real, (os.path.realpath(os.path.dirname(entry.source)), *above)):
+            result.skipped.extend([name] * new)
+        else:
             # The job's own link means the whole folder, unless that is safe elsewhere anyway.
             whole = new and not is_mounted(real)
-            inside = _entries(downloads.find(real), name)
-            is_wanted = (lambda *_: True) if whole else is_recent
+            inside = _entries(_find(real), name)
+            is_wanted = (lambda *_: True) if whole else changed_since(began_ns)
             _choose(inside, is_wanted, began_ns, result, (*above, real))
 
 

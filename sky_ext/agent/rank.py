@@ -131,6 +131,9 @@ class _Runner:
                 from . import results
 
                 results.begin(order["job"], order["phase"])
+            if order.get("notes_start") and not os.path.exists(jobs.began_path(order["job"])):
+                os.makedirs(jobs.FOLDER, exist_ok=True)
+                node.write(jobs.began_path(order["job"]), "")
             login = environment.for_script(order["defaults"])
             if login.problem:
                 self.link.send(f"sky-ext: {login.problem}\n".encode())

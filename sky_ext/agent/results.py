@@ -10,25 +10,28 @@ room, an absolute link to the original. Before another job starts, it becomes a 
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import posixpath
 import shutil
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 from . import blocks, filesystem, handover, jobs, node, outputs, signatures
+from .manifest import Manifest
 from .outputs import Entry
 from .wire import Refusal
 
 _FORMAT = 1
 _FROM_SETUP = f"{handover.STAGED}/setup.json"  # The versions of the files that setup has made.
 _ORIGINALS = f"{handover.STAGED}/originals"  # Copies of shared files that a trial may overwrite.
-_KEPT = f"{node.LASTING}/kept_results"  # Where protocol 1 put results before a stop.
+_KEPT = f"{node.LASTING}/kept_results"  # Files that are put back after a stop has wiped them.
 _LOG_BYTES, _LOG_SECONDS = 1 << 20, 10  # A file this small and this fresh may be a daemon's log.
 _MOST_NAMED = 8
+_MOST_LOOKED_AT = 200  # of the latest jobs, for those that ran beside this one
 
 
 def declare(job: dict[str, Any], spec: dict[str, Any]) -> list[str]:
@@ -50,7 +53,11 @@ def declare(job: dict[str, Any], spec: dict[str, Any]) -> list[str]:
     }
     os.makedirs(_folder(job["id"]), exist_ok=True)
     node.save(f"{_folder(job['id'])}/declared.json", record)
-    return list(filter(None, places.values()))
+    linked: list[str] = []
+    for path in destinations if job["workdir"] else ():
+        with suppress(Refusal):
+            linked += outputs.linked_places(path)
+    return [*filter(None, places.values()), *linked]
 
 
 def begin(job_id: int, phase: str) -> None:
@@ -102,18 +109,17 @@ def finish(job: dict[str, Any], paths: list[str], succeeded: bool) -> tuple[str,
     with handover.staging(job["id"]):
         for path in paths:  # A stop that was called off may have left a first draft.
             filesystem.remove(_tree(job["id"], path))
-        staged = _stage(job, paths, final=True)
+        staged = _stage(job, paths, True, succeeded)
         if is_exposed:
             _secure(job["id"])
-    complaint = ""
-    if succeeded and not any(staged["trees"].values()):
+    complaint = _complaint(job, paths, staged) if succeeded else ""
+    if complaint:
         handover.spare_disk(job["id"])
-        complaint = _complaint(job, paths)
     with handover.staging(job["id"]):
         before = _read(job["id"], "before") or {}
         if before.get("originals") and not _secure(job["id"], links_too=False):
             _clear(job, before)
-    return complaint, staged["warnings"]
+    return complaint, [*staged["warnings"], *_doubts(job)]
 
 
 def trees(job_id: int, paths: list[str]) -> dict[str, Any]:
@@ -128,7 +134,7 @@ def trees(job_id: int, paths: list[str]) -> dict[str, Any]:
             return {"trees": {}, "lost": []}
         staged = _read(job_id, "staged")
         if not (staged and staged["trees"].keys() >= set(paths)):
-            staged = _stage(job, paths, final=bool(job["ended"]))
+            staged = _stage(job, paths, bool(job["ended"]), job["status"] == "SUCCEEDED")
         lost = [f for f in _files(job_id) if _is_reference(f) and not os.path.exists(f)]
     return {
         "trees": {path: staged["trees"][path] for path in paths},
@@ -159,7 +165,7 @@ def upload(
                     owner = {**_owner(job), "succeeded": succeeded, "ended": ended or time.time()}
                     remarks += bucket_results.upload(place, folders, owner)
             except (Refusal, OSError) as error:
-                cause = error.args[0].rstrip(".") if isinstance(error, Refusal) else error
+                cause = cause_of(error)
                 failures.append(f"the result {', '.join(paths)} is not saved to {url}: {cause}")
                 continue
             if ended:  # A job that still runs has more to send later.
@@ -185,14 +191,30 @@ def keep() -> list[str]:
                 if left := _secure(job_id, links_too=False):
                     problems.append(f"there is no room to keep job {job_id}'s result {left[0]}")
         except (Refusal, OSError) as error:
-            problems.append(f"the results of job {job_id} cannot be kept ({error.args[-1]})")
+            problems.append(f"the results of job {job_id} cannot be kept ({cause_of(error)})")
     return problems
 
 
-def _stage(job: dict[str, Any], paths: Sequence[str], final: bool) -> dict[str, Any]:
+def restore_kept() -> None:
+    """After a boot, put back what was kept through a stop. A file that is there again is newer."""
+    for parent, _, names in os.walk(_KEPT):
+        for kept in (f"{parent}/{name}" for name in names):
+            if not os.path.lexists(file := kept[len(_KEPT) :]):
+                with suppress(OSError):  # It then stays where it is.
+                    os.makedirs(os.path.dirname(file), exist_ok=True)
+                    shutil.move(kept, file)
+
+
+def cause_of(error: Exception) -> str:
+    return str(error.args[0] if isinstance(error, Refusal) else error).rstrip(".")
+
+
+def _stage(
+    job: dict[str, Any], paths: Sequence[str], final: bool, succeeded: bool
+) -> dict[str, Any]:
     """Files that an earlier call staged stay, since a stop may have wiped their originals."""
-    _restore_kept()
-    record = _read(job["id"], "declared") or {}
+    if not (record := _read(job["id"], "declared") or {}):
+        restore_kept()  # An agent of protocol 1 did not do so at the boot.
     destinations = {**{path: path for path in paths}, **record.get("destinations", {})}
     staged = _read(job["id"], "staged") or {"trees": {}, "warnings": []}
     taken: dict[str, dict[str, str]] = {each: {} for each in destinations.values()}
@@ -207,14 +229,35 @@ def _stage(job: dict[str, Any], paths: Sequence[str], final: bool) -> dict[str, 
             )
             staged["warnings"].append(clash)
         if result.files:
+            outputs.make_readable([each.source for each in result.files.values()])
             _build(posixpath.join(tree, prefix), result)
-        if dangling := ", ".join(result.dangling[:_MOST_NAMED]):
-            staged["warnings"].append(f"links that lead nowhere are left out: {dangling}")
+        if final and record and job["devices"].keys() - {"0"}:
+            _gather(
+                job, path, posixpath.normpath(f"{tree}/{prefix}"), succeeded, staged["warnings"]
+            )
+        if skipped := ", ".join(result.skipped[:_MOST_NAMED]):
+            staged["warnings"].append(
+                f"links that lead nowhere, or upwards, are left out: {skipped}"
+            )
         staged["trees"][path] = tree if os.path.isdir(tree) else None
     if final:
         os.makedirs(_folder(job["id"]), exist_ok=True)
         node.save(f"{_folder(job['id'])}/staged.json", staged)
     return staged
+
+
+def _gather(
+    job: dict[str, Any], path: str, tree: str, succeeded: bool, warnings: list[str]
+) -> None:
+    """Without the workers' files, only the results of a job that did not succeed count as whole."""
+    from . import gathering
+
+    try:
+        gathering.gather(job, path, tree)
+    except (Refusal, OSError) as error:
+        if succeeded:
+            raise
+        warnings.append(f"the workers' part of {path} is not among the results: {cause_of(error)}")
 
 
 def _made(job: dict[str, Any], record: dict[str, Any], path: str) -> outputs.Made:
@@ -232,7 +275,11 @@ def _made(job: dict[str, Any], record: dict[str, Any], path: str) -> outputs.Mad
     # What an earlier attempt of this job left in a bucket or a volume is the job's too.
     since_ns = record["first_began"] * 1e9 if is_mounted and record["first_began"] else math.inf
 
+    is_synced = _synced(job["workdir"])
+
     def is_new(name: str, entry: Entry) -> bool:
+        if states.get(name) != entry.state and is_synced(entry):
+            return False
         if name not in states or name in from_setup:
             return True
         if not (is_mounted and signatures.is_file(entry.signature)) or entry.link:
@@ -245,6 +292,21 @@ def _made(job: dict[str, Any], record: dict[str, Any], path: str) -> outputs.Mad
         return is_resized or is_touched or signatures.mtime_ns(entry.signature) > since_ns
 
     return outputs.made(now, is_new, began_ns)
+
+
+def _synced(workdir: str | None) -> Callable[[Entry], bool]:
+    """Tell the files that a sync wrote while the job ran, and that nothing has touched since."""
+    root = node.resolve(workdir or ".")
+    sent = functools.lru_cache(maxsize=None)(lambda: Manifest(root))
+
+    def is_synced(entry: Entry) -> bool:
+        if not (signatures.is_file(entry.signature) and entry.source.startswith(f"{root}/")):
+            return False
+        record = sent().entry(entry.source[len(root) + 1 :])
+        stamp = [int(part) for part in entry.signature.split(":")[1:4]]
+        return bool(record and record.ours and record.stamp == stamp)
+
+    return is_synced
 
 
 def _claim_names(path: str, result: outputs.Made, taken: dict[str, str]) -> str:
@@ -322,9 +384,11 @@ def _secure_earlier(job: dict[str, Any]) -> None:
             if job_id in waiting:
                 trees(job_id, waiting[job_id])
             with handover.staging(job_id):  # This also waits for a removal that is under way.
-                problem = "the disk has no room to copy them" if _secure(job_id) else ""
+                problem = (
+                    "they cannot be read, or have no room for a copy" if _secure(job_id) else ""
+                )
         except (Refusal, OSError) as error:
-            problem = str(error)
+            problem = cause_of(error)
         if problem and any(
             filesystem.overlap(a, b) for a in places for b in job.get("places") or ()
         ):
@@ -376,26 +440,65 @@ def _clear(job: dict[str, Any], before: dict[str, Any]) -> None:
                 _copy(copy, source)
 
 
-def _complaint(job: dict[str, Any], paths: Sequence[str]) -> str:
-    noted = _read(job["id"], "before")
-    files = outputs.written(job["workdir"], _began_ns(job["id"]) if noted else job["started"] * 1e9)
-    more = f" and {len(files) - _MOST_NAMED} more" if files[_MOST_NAMED:] else ""
-    wrote = f"It wrote {', '.join(files[:_MOST_NAMED])}{more}" if files else "It wrote no file"
-    where = f", in {job['workdir']}" if job["workdir"] and files else ""
+def _complaint(job: dict[str, Any], paths: Sequence[str], staged: dict[str, Any]) -> str:
+    """Say what a job wrote in place of its results, if it did, and keep that through a stop."""
+    before = _read(job["id"], "before")
+    began_ns = _began_ns(job["id"]) if before else job["started"] * 1e9
+    if trees := {path: tree for path, tree in staged["trees"].items() if tree}:
+        # What setup put there is no sign that `run` wrote to the right place.
+        of_setup = before["from_setup"] if before and before["phase"] == "run" else {}
+        for path, tree in trees.items():
+            untouched = _untouched(job, path, before) if of_setup.get(path) else set()
+            if any(os.path.relpath(file, tree) not in untouched for file in _files_in(tree)):
+                return ""
+    files = outputs.written(job["workdir"], began_ns, anywhere=not trees)
+    if trees and not files:
+        return ""
+    shown = list(files.values())
+    more = f" and {len(shown) - _MOST_NAMED} more" if shown[_MOST_NAMED:] else ""
+    wrote = f"It wrote {', '.join(shown[:_MOST_NAMED])}{more}" if files else "It wrote no file"
+    where = f" (its workdir is {job['workdir']})" if job["workdir"] and files else ""
+    wiped = [files[path] for path in files if not _keep_through_stop(path)]
+    but = f", but a stop wipes {', '.join(wiped[:_MOST_NAMED])}" if wiped else ""
     return (
-        f"it exited with 0, but made none of its results ({', '.join(paths)}). {wrote}{where}. "
-        f"The disk is kept, and `sky-ext download {node.settings()['cluster']} PATH` copies from it"
+        f"it exited with 0, but {'`run` wrote to' if trees else 'made'} none of its results "
+        f"({', '.join(paths)}). {wrote}{where}. The disk is kept{but}. While it is up, "
+        f"`sky-ext download {node.settings()['cluster']} PATH` copies from it"
     )
 
 
-def _restore_kept() -> None:
-    """Put back what protocol 1 kept through a stop. A file that is there again is newer."""
-    for parent, _, names in os.walk(_KEPT):
-        for kept in (f"{parent}/{name}" for name in names):
-            if not os.path.lexists(file := kept[len(_KEPT) :]):
-                os.makedirs(os.path.dirname(file), exist_ok=True)
-                shutil.copy2(kept, file)
-    shutil.rmtree(_KEPT, ignore_errors=True)
+def _untouched(job: dict[str, Any], path: str, before: dict[str, Any]) -> set[str]:
+    now, states = _listing(job["workdir"], path), before["states"][path]
+    return {name for name in now if states.get(name) == now[name].state}
+
+
+def _keep_through_stop(path: str) -> bool:
+    """Returns False if a stop would wipe this file, and there is no room for a copy."""
+    real = os.path.realpath(path)
+    lasts = os.path.exists(real) and os.stat(real).st_dev == os.stat(node.LASTING).st_dev
+    if (lasts and not real.startswith("/tmp/")) or outputs.is_mounted(real):
+        return True
+    os.makedirs(os.path.dirname(_KEPT + real), exist_ok=True)
+    return _copy(real, _KEPT + real)
+
+
+def _doubts(job: dict[str, Any]) -> list[str]:
+    """Name the jobs that worked in the same place while this one's results were written."""
+    if not job["places"]:
+        return []
+    with node.locked("queue"):
+        others = [node.load(jobs.record_path(each)) for each in jobs.ids()[-_MOST_LOOKED_AT:]]
+    others = [e for e in others if e and e["id"] != job["id"] and e["started"] and not e["workdir"]]
+    others = [each for each in others if (each["ended"] or math.inf) > job["started"]]
+    files = filter(os.path.exists, _files(job["id"]) if others else ())
+    times = [os.stat(file).st_mtime for file in files]
+    return [
+        f"job {each['id']} ran in the same workdir while these results were written, so they may "
+        "hold its files too; `exec --isolated` keeps a job apart"
+        for each in others
+        if each.get("places") is None
+        and any(each["started"] <= when <= (each["ended"] or math.inf) for when in times)
+    ]
 
 
 def _owner(job: dict[str, Any]) -> dict[str, Any]:
@@ -425,8 +528,11 @@ def _listing(workdir: str | None, path: str) -> dict[str, Entry]:
 
 
 def _files(job_id: int) -> list[str]:
-    walk = os.walk(f"{_folder(job_id)}/trees")
-    return [f"{parent}/{name}" for parent, _, names in walk for name in names]
+    return _files_in(f"{_folder(job_id)}/trees")
+
+
+def _files_in(folder: str) -> list[str]:
+    return [f"{parent}/{name}" for parent, _, names in os.walk(folder) for name in names]
 
 
 def _is_reference(file: str) -> bool:

@@ -87,6 +87,7 @@ def _operations(link: Link) -> dict[str, Callable[..., Any]]:
         "reach_results": partial(_late, "bucket_results", "reach"),
         "result_trees": partial(_late, "results", "trees"),
         "upload_results": partial(_late, "results", "upload_again"),
+        "made_here": partial(_late, "gathering", "made_here"),
         "keep_results": partial(_late, "results", "keep"),
         "notify": notify.remember,
         "forget_notify": notify.forget,
@@ -122,6 +123,8 @@ def wake() -> None:
     guard.wake()
     node.write(_AWAKE, "")
     kept.after_boot()
+    if handover.holds_results():
+        _late("results", "restore_kept")
     environment.prepare()
     buckets.wake()
     if script := node.settings().get("on_boot"):

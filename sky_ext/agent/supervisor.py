@@ -67,6 +67,8 @@ class _Gang:
         if self.spec["setup"]:
             self.phase("setup", {number: self.setup_env(number) for number in everyone})
             with node.locked("queue"):
+                if not self.job["setup_skipped"]:
+                    _relocate_results(self.job)
                 node.save(jobs.record_path(self.job["id"]), {**self.job, "status": "RUNNING"})
             advance()
         if self.spec["run"]:
@@ -111,7 +113,8 @@ class _Gang:
             order.update(workdir=self.spec.get("workdir"), job=self.job["id"])
             if phase == "run" and (own := self.spec.get("own_copy")):
                 order.update(workdir=own["folder"], isolate=True)
-            order["has_results"] = number == 0 and self.job["places"] is not None
+            if self.job["places"] is not None:
+                order.update(has_results=number == 0, notes_start=number > 0 and phase == "run")
             member.send({**order, "repeat": self.spec["repeat_setup"]})
         failed = "FAILED_SETUP" if phase == "setup" else "FAILED"
         waiting, skipped = set(envs), 0
@@ -235,6 +238,17 @@ def _attempt(gang: _Gang, advance: Callable[[], None]) -> tuple[_Ended, list[str
     return ended, problems
 
 
+def _relocate_results(job: dict[str, Any]) -> None:
+    """Setup may have made links that lead results to shared places. Call with the queue locked."""
+    waiting = [each for each in jobs.unfinished() if each["status"] == "PENDING"]
+    for each in (each for each in (job, *waiting) if each.get("places") is not None):
+        from . import results
+
+        each["places"] = results.declare(each, node.load(jobs.spec_path(each["id"])))
+        if each is not job:
+            node.save(jobs.record_path(each["id"]), {**each, "status": jobs.QUEUED})
+
+
 def _save_results(
     job: dict[str, Any], spec: dict[str, Any], ended: _Ended, problems: list[str], log: JobLog
 ) -> tuple[_Ended, bool]:
@@ -243,16 +257,14 @@ def _save_results(
 
     paths = [*spec["local_results"], *(place["path"] for place in spec["bucket_results"])]
     remarks: list[str] = []
+    warnings: list[str] = []
+    complaint = ""
     try:
         has_run = spec["run"] or not job.get("setup_skipped")
         complaint, warnings = results.finish(job, paths, bool(has_run and not ended.code))
     except (Refusal, OSError) as error:  # The fetch tries again, and says what is in the way.
         node.log_exception()
-        complaint, warnings, failures = (
-            "",
-            [],
-            [f"its results could not be staged: {error.args[-1]}"],
-        )
+        failures = [f"its results could not be staged: {results.cause_of(error)}"]
     else:
         if complaint:
             ended, job["no_results"] = _Ended("FAILED", 1, complaint, "exit"), True

@@ -85,7 +85,7 @@ def launch(
             raise
         return outcome.interrupted(name, progress.job.job_id)
     finally:
-        _whats_next(name)
+        _whats_next(name, bool(task.results))
 
 
 @click.command()
@@ -169,7 +169,7 @@ def _finish(result: sky_ext.Result, detach: bool) -> int:
     return outcome.ended(result.job) if result.job and not detach else 0
 
 
-def _whats_next(name: str) -> None:
+def _whats_next(name: str, has_results: bool) -> None:
     """However the launch ended, say what is left running."""
     from sky_ext.cli.status import limits_text
 
@@ -177,7 +177,9 @@ def _whats_next(name: str) -> None:
         rate = terminal.money(cluster.hourly_cost)
         terminal.say(f"Cluster {name} is {cluster.status} on {cluster.infra}, at {rate}/h.")
         if cluster.limits:
-            terminal.say(f"It {limits_text(cluster.limits)}.")
+            unless = ", or only stops if it holds results that are not saved"
+            is_spared = has_results and cluster.limits["down"]
+            terminal.say(f"It {limits_text(cluster.limits)}{unless * is_spared}.")
         rows = [("End the bill:" if cluster.hourly_cost else "Remove it:", f"sky-ext down {name}")]
         if cluster.status == "UP":
             rows[:0] = [("Run more:", f"sky-ext exec {name} COMMAND")]

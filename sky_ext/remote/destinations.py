@@ -168,6 +168,9 @@ class _Placing:
                     parent.rmdir()
         whose = f"results of {owner.label}" if owner.key else "results that were there before"
         self._report(Notice(f"The {whose} have moved to {aside}."))
+        if edited := list(filter(os.path.lexists, self._receipts.claimed_by(owner, folder))):
+            text = f"You have changed {landing.some(edited)}, from {owner.label}, so that stays."
+            self._report(Notice(text, warning=True))
 
     def _move_in(self, part: str, folder: str, claim: Claim) -> None:
         moves = {}

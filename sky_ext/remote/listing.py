@@ -29,7 +29,8 @@ SNAPSHOTS = "snapshots"  # in the home. They hold only what git's rules have let
 _DEEPEST = 500  # many tools, and Python's own, fail on trees not much deeper
 _ENV_FILES = (
     r"\.env([-._].*|rc(\..*)?)?|.+\.env(\.\w+)?|\.(flaskenv|netrc|npmrc|pypirc|secrets?)"
-    r"|\.?(secrets?|credentials)\.(json|ya?ml|toml|ini|txt|sh)"
+    r"|(.*[-._])?(secrets?|credentials|token|api[-_]?keys?|service[-_]account|kaggle)"
+    r"(\.(json|ya?ml|toml|ini|txt|sh))?"
 )
 _KEYS = r".+\.(pem|key)|id_(rsa|ecdsa|ed25519)"
 _EXAMPLE = r"(?i)example|sample|template"
@@ -220,8 +221,9 @@ class _Walk:
         places = (f"{parent}/.git/objects".removeprefix("./") for parent in Path(name).parents)
         if not (objects := next((each for each in places if each in found.files), None)):
             return
-        is_secret = self.known and self.known.includes(str(path), status)
-        if is_secret and status.st_size and repository.has_stored(path):
+        if not (self.known and self.known.includes(str(path), status)):
+            return
+        if status.st_size and repository.has_stored(path, self.known.values(path)):
             found.committed.append(name)
             for each in [each for each in found.files if each.startswith(f"{objects}/")]:
                 del found.files[each]

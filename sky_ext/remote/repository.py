@@ -63,9 +63,13 @@ def ignores(folder: Path, names: list[str]) -> list[str] | None:
     return None
 
 
-def has_stored(file: Path) -> bool:
-    """Tell whether the repository around a file has its present content, committed or staged."""
+def has_stored(file: Path, values: list[str]) -> bool:
+    """Tell whether the repository around a file has its content, or a version with these values."""
     with suppress(OSError):
+        log = ("log", "--all", "--patch", "--text", "--no-ext-diff", "--no-textconv", "--format=")
+        versions = _git(file.parent, *log, "--", file.name).stdout if values else b""
+        if any(os.fsencode(value) in versions for value in values):
+            return True
         blob = _git(file.parent, "hash-object", "--no-filters", "--", file.name).stdout.strip()
         return not _git(file.parent, "cat-file", "-e", blob.decode()).returncode
     return False

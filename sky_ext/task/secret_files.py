@@ -42,6 +42,9 @@ _LOGIN_VARIABLES = (
 )
 _SHORTEST_COPY = 8  # Shorter files are too easily the same by chance.
 
+_SETTINGS = r"(?i)(^|\.)env(rc)?\b|secret|credential|\.(ya?ml|bak|orig|swp)$|~$"
+_LARGEST_SETTINGS = 1 << 16
+
 
 @dataclass(frozen=True)
 class _Record:
@@ -83,6 +86,25 @@ def remember_those_of(task: Task) -> None:
                 name for name, text in secrets.in_file(path).items() if text and name in own
             ]:
                 remember([path], names, is_guess=secrets.of(task).keys().isdisjoint(names))
+    _remember_neighbours(task)
+
+
+def _remember_neighbours(task: Task) -> None:
+    """Find the secrets' values in settings files that no command was given, such as a `.env`."""
+    values = {name: text for name, text in task.secrets.items() if len(text) >= _SHORTEST_COPY}
+    sent = [each for each in (task.workdir, *task.file_mounts.values()) if isinstance(each, Path)]
+    files = (
+        [path for each in sent for depth in ("*", "*/*") for path in each.glob(depth)]
+        if values
+        else []
+    )
+    for path in (each for each in files if re.search(_SETTINGS, each.name)):
+        with suppress(OSError):
+            if path.is_file() and path.stat().st_size < _LARGEST_SETTINGS:
+                text = path.read_text("utf-8", "replace")
+                found = [name for name in values if values[name] in text]
+                if found and _sets_any(str(path), found):
+                    remember([path], found)
 
 
 class Known:
@@ -114,6 +136,14 @@ class Known:
         if not record:
             return False
         return not record.names or record.stamp == _stamp(status) or _sets_any(path, record.names)
+
+    def values(self, path: Path) -> list[str]:
+        """Return the secrets in one of these files that are too long to occur by chance."""
+        status = path.stat()
+        record = self._inodes.get((status.st_dev, status.st_ino))
+        names = record.names if record else []
+        found = (text for name, text in secrets.in_file(path).items() if name in (names or [name]))
+        return [text for text in found if len(text) >= _SHORTEST_COPY]
 
     def _original(self, path: str, status: os.stat_result) -> _Record | None:
         import filecmp

@@ -89,11 +89,15 @@ def test_the_clouds_logins_and_our_home_stay_here(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("git_is", ["there", "missing", "not used"])
 def test_a_skyignore_does_not_set_free_the_env_files_that_git_ignores(here, monkeypatch, git_is):
-    private = [".env", ".env.local", "sub/prod.env", ".envrc", "secrets.yaml"]
-    public = [".env.example", "model.pt", "shared.env", ".env.wanted", "ca.pem"]
+    private = [".env", ".env.local", "sub/prod.env", ".envrc", "secrets.yaml", "hf_token"]
+    public = [".env.example", "model.pt", "shared.env", ".env.wanted", "ca.pem", "tokenizer.json"]
     write(here, dict.fromkeys([*private, *public], "x") | {"my.pem": "-----A PRIVATE KEY-----"})
     write(
-        here, {".gitignore": ".env*\nprod.env\n*.pt\n*.pem\nsecrets.*", ".skyignore": "!*.wanted"}
+        here,
+        {
+            ".gitignore": ".env*\nprod.env\n*.pt\n*.pem\nsecrets.*\n*token*",
+            ".skyignore": "!*.wanted",
+        },
     )
     if git_is != "not used":
         git(here, "init", "-q")
@@ -104,10 +108,21 @@ def test_a_skyignore_does_not_set_free_the_env_files_that_git_ignores(here, monk
     assert listing.read(here).secret == sorted([*private, "my.pem"])
 
 
-def test_a_history_that_holds_the_file_stays_here_too(node, here):
+def test_a_file_that_no_command_was_given_is_known_by_the_secrets_value(here):
+    private = {".env": KEYS, "keys.env~": f"{KEYS}A=1", "conf/eval.yaml": KEYS.replace("=", ": ")}
+    write(here, {**private, "other.env": "TOKEN=zq8public4711"})
+
+    files.remember_secrets(Task(workdir=here, secrets={"TOKEN": "zq8secret4711"}))
+
+    assert sent(here) == {"other.env"}
+
+
+@pytest.mark.parametrize("added", ["", "LATER=1\n"])
+def test_a_history_that_holds_the_file_stays_here_too(node, here, added):
     write(here, {"keys.env": KEYS})
     for step in (["init", "-q"], ["add", "."], ["commit", "-qm", "first"]):
         git(here, *step)
+    write(here, {"keys.env": KEYS + added})
     secret_files.remember([here / "keys.env"])
 
     node.sync(here)

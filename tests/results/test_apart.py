@@ -130,3 +130,29 @@ def test_a_job_with_results_waits_for_the_head_and_is_not_sent_to_a_worker(cli, 
 
     second.wait(check=True)
     assert tree(cli.cwd) == {"a": "2\n"}
+
+
+@pytest.mark.clouds
+@pytest.mark.parametrize("link", ["out", "out/ck"])
+def test_packed_trials_take_turns_when_setup_links_a_result_outside(cli, jobs, pods, link):
+    setup = f"mkdir -p /workspace/ck $(dirname {link}); ln -s /workspace/ck {link}"
+    write(cli.cwd, {"task.yaml": f"setup: {setup}\nrun: echo $V >{link}/model; sleep 1"})
+    machine = ("--infra", "runpod", "--gpus", "L4:2", "--max-parallel", 1, "--trial-gpus", 1)
+
+    jobs.launch("task.yaml", *machine, "--results", "out=runs", "--sweep", "V=1,2,3")
+
+    assert tree(cli.cwd / "runs") == {f"job-{n}/{link}/model": f"{n}\n" for n in (1, 2, 3)}
+
+
+@pytest.mark.clouds
+def test_a_sync_adds_nothing_to_a_running_jobs_results_and_a_neighbour_is_named(cli, on_local):
+    write(cli.cwd, {"code/a.py": ""})
+    script = "mkdir -p out; echo 1 >out/own; echo ready; until [ -e ~/go ]; do sleep .1; done"
+    on_local("-d", "--workdir", "code", "--results", "out=runs", run=script)
+    eventually(lambda: "ready" in cli.run("logs", "work", "--no-follow").stdout)
+    write(cli.cwd, {"code/out/input": "sent"})
+
+    cli.run("exec", "work", "--workdir", "code", "sleep .1; echo 2 >out/other; touch ~/go")
+
+    assert "job 2 ran in the same workdir" in cli.run("logs", "work", 1).stdout
+    assert set(tree(cli.cwd / "runs")) == {"out/own", "out/other"}

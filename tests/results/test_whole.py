@@ -106,3 +106,54 @@ def test_a_folder_that_stays_empty_is_no_result(cli, on_local):
     done = on_local(setup="mkdir out", run="echo w >model", results={"out": "."}, check=False)
 
     assert (done.exit_code, os.listdir(cli.cwd)) == (1, [])
+
+
+def test_a_file_from_setup_does_not_hide_that_run_wrote_elsewhere(cli, on_local):
+    setup, results = "mkdir -p out; date >out/env.txt", {"out": "."}
+
+    assert on_local(setup=setup, run="true", results=results).exit_code == 0
+    done = on_local(setup=setup, run="echo w >model", results=results, check=False)
+
+    assert done.exit_code == 1 and "It wrote model" in " ".join(done.stderr.split())
+
+
+@pytest.mark.clouds
+def test_what_a_job_wrote_in_place_of_its_results_outlasts_a_stop_that_wipes(cli, on_pod):
+    script = "mkdir /outputs ~/out; echo w | tee /outputs/model ~/out/m"
+    done = on_pod(run=script, results={"out": "."}, check=False)
+    assert "~/out/m, /outputs/model" in " ".join(done.stderr.split())
+
+    cli.run("stop", "-y", "work")
+    cli.run("start", "-y", "work")
+
+    assert cli.run("exec", "work", "cat /outputs/model ~/out/m").stdout == "w\nw\n"
+
+
+def test_a_recursive_pattern_enters_no_link(cli, on_local):
+    script = "mkdir x y; echo 1 >x/m.pt; ln -s .. x/root; ln -s .. y/root; ln -s x latest"
+
+    on_local(run=script, results={"**/*.pt": "runs"})
+
+    assert tree(cli.cwd / "runs") == {"x/m.pt": "1\n"}
+
+
+def test_each_ranks_shard_arrives(cli, task_file):
+    run = """
+        echo $SKYPILOT_NODE_RANK >out/config
+        head -c $((1500000 * SKYPILOT_NODE_RANK)) /dev/zero >out/shard$SKYPILOT_NODE_RANK
+    """
+    setup = "mkdir out"
+    file = task_file(num_nodes=3, setup=setup, run=run, results={"out": "."})
+
+    cli.run("launch", file, "--infra", "local", "-y")
+
+    shards = {f"shard{rank}": "\0" * 1500000 * rank for rank in range(3)}
+    assert tree(cli.cwd / "out") == {"config": "0\n", **shards}
+
+
+def test_what_a_job_wrote_as_root_arrives(cli, nebius, task_file):
+    run = "mkdir out; sudo sh -c 'umask 77; mkdir out/d; echo w | tee out/a out/d/b'"
+
+    cli.run("launch", task_file(resources=nebius.one_node, run=run, results={"out": "."}), "-y")
+
+    assert tree(cli.cwd / "out") == {"a": "w\n", "d/b": "w\n"}
