@@ -64,7 +64,7 @@ def flush(final: bool = True) -> list[str]:
         return []
     try:
         with node.locked("buckets"):
-            return list(filter(None, [_note(it, it.flush(final)) for it in _written_back()]))
+            return list(filter(None, [_note(it, it.flush(final)) for it in written_back()]))
     except Exception as error:  # a halt must go on, and must not take this for success
         node.log_exception()
         return [f"the buckets could not be saved: {error!r}"]
@@ -76,7 +76,7 @@ def unsaving() -> list[dict[str, Any]]:
     found = []
     with suppress(Refusal):
         problems = node.load(_PROBLEMS) or {}
-        for bucket in _written_back() if attached() else ():
+        for bucket in written_back() if attached() else ():
             waits = not os.path.exists(bucket.remote.config)
             if waits or problems.get(bucket.key):
                 problem = "" if waits else problems[bucket.key]
@@ -87,7 +87,7 @@ def unsaving() -> list[dict[str, Any]]:
 def wake() -> None:
     """After a boot that wiped the disk, link the copies that have lasted back to their paths."""
     with suppress(Refusal, OSError):
-        for bucket in _written_back() if attached() else ():
+        for bucket in written_back() if attached() else ():
             bucket.make_place()
 
 
@@ -124,7 +124,7 @@ def _place(
 
 def _make_way(bucket: Attachment, busy: bool) -> list[dict[str, Any]]:
     """Remove what an earlier launch put at this path. Returns the specs at other paths."""
-    present = _written_back()
+    present = written_back()
     others = [each.spec for each in present if each.path != bucket.path]
     old = next((each for each in present if each.path == bucket.path), None)
     writes_back = bucket.spec["mode"] != "COPY"
@@ -141,7 +141,7 @@ def _make_way(bucket: Attachment, busy: bool) -> list[dict[str, Any]]:
     return others
 
 
-def _written_back() -> list[Attachment]:
+def written_back() -> list[Attachment]:
     from .attachment import Attachment
 
     specs = node.load(_WRITTEN_BACK)
@@ -159,7 +159,7 @@ def _write_back() -> None:
         is_due = time.monotonic() - last >= interval
         try:
             with node.locked("buckets"):
-                for bucket in _written_back():
+                for bucket in written_back():
                     watches.setdefault(bucket.key, _Watch()).tick(bucket, is_due)
         except Exception:
             node.log_exception()

@@ -9,10 +9,12 @@ import re
 import shutil
 import stat
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import BinaryIO
 
+from . import blocks, node
 from .wire import CHUNK
 
 _LEAST_FREE = 16 << 20  # A copy leaves this much to the jobs that are running.
@@ -123,3 +125,30 @@ def _copy_content(reader: BinaryIO, writer: BinaryIO, has_holes: bool) -> None:
             writer.write(data)
     if has_holes:
         writer.truncate()
+
+
+def copy_over(source: str, path: str) -> bool:
+    """Replace `path` in one step. Returns False when there is no room, or no right to read."""
+    draft = f"{os.path.dirname(path)}/{blocks.PARTIAL}{os.urandom(4).hex()}"
+    try:
+        copy_file(source, draft, os.stat(source))
+        os.replace(draft, path)
+    except OSError:
+        node.remove(draft)
+        return False
+    return True
+
+
+def files_in(folder: str, folder_links: bool = False, skipped: str = "") -> Iterator[str]:
+    """Relative names. A link to a folder is not followed, and an unreadable folder raises."""
+
+    def fail(error: OSError) -> None:
+        if not isinstance(error, (FileNotFoundError, NotADirectoryError)):
+            raise error
+
+    for parent, folders, files in os.walk(folder, onerror=fail):
+        if skipped in folders:
+            folders.remove(skipped)
+        if folder_links:
+            files += [name for name in folders if os.path.islink(f"{parent}/{name}")]
+        yield from (f"{parent}/{name}"[len(folder) + 1 :] for name in files)

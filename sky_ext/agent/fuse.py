@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from . import fuse_server, mirror, node, overlay, rclone, rclone_version, tools, writers
+from . import filesystem, fuse_server, mirror, node, overlay, rclone, rclone_version, tools, writers
 from .wire import Refusal
 
 _MOUNT_SECONDS = 60
@@ -83,7 +83,7 @@ class Mount:
         """The sizes of the files in rclone's cache that it has not uploaded. It need not run."""
         notes = f"{self.cache}/vfsMeta/bucket/{self.remote.location}"
         found = {}
-        for name in mirror.files_in(notes):
+        for name in filesystem.files_in(notes):
             # rclone writes its notes in place, so one that cannot be read is being written.
             note = node.load(f"{notes}/{name}") or {"Dirty": os.path.exists(f"{notes}/{name}")}
             if note["Dirty"]:

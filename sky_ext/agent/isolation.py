@@ -202,7 +202,7 @@ class _Copier:
 
 
 def _buckets() -> set[str]:
-    return {os.path.realpath(each.path) for each in buckets._written_back()}
+    return {os.path.realpath(each.path) for each in buckets.written_back()}
 
 
 def _merge(folder: str, mount: str) -> None:

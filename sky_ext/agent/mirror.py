@@ -10,11 +10,11 @@ import os
 import shutil
 import stat
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from contextlib import closing, suppress
 from typing import Any
 
-from . import node, outgoing, rclone, writers
+from . import filesystem, node, outgoing, rclone, writers
 from .journal import EXECUTABLE, LINK, Journal
 from .outgoing import Snapshot, fingerprint
 from .rclone import Failure, Progress, Remote
@@ -108,7 +108,7 @@ class Mirror:
         for folder in set(filter(None, view.instead.values())):
             names = [name for name, other in view.instead.items() if other == folder]
             self.remote.at(folder).fetch(names, partial, progress)
-        names = list(files_in(partial))
+        names = list(filesystem.files_in(partial))
         for name in names:
             if view.kinds.get(name) == EXECUTABLE:
                 mode = os.stat(f"{partial}/{name}").st_mode
@@ -147,7 +147,7 @@ class Mirror:
     def _look(self) -> tuple[dict[str, str], dict[str, str]]:
         """The fingerprints of the changed files, and the kinds that have changed."""
         files, kinds = {}, {}
-        for name in files_in(self.folder, folder_links=True):
+        for name in filesystem.files_in(self.folder, folder_links=True, skipped=_PARTIAL):
             if (now := self._fingerprint(name)) and not self._is_same(name, now):
                 files[name] = now
             kind = self._kind(name, bool(now))
@@ -370,21 +370,6 @@ class Mirror:
 def notes_of(manifest: str) -> str:
     """A file of its own, since the jobs of an earlier release still read the manifest."""
     return f"{manifest}.notes"
-
-
-def files_in(folder: str, folder_links: bool = False) -> Iterator[str]:
-    """Relative names. A link to a folder is not followed, and an unreadable folder raises."""
-
-    def fail(error: OSError) -> None:
-        if not isinstance(error, (FileNotFoundError, NotADirectoryError)):
-            raise error
-
-    for parent, folders, files in os.walk(folder, onerror=fail):
-        if _PARTIAL in folders:
-            folders.remove(_PARTIAL)
-        if folder_links:
-            files += [name for name in folders if os.path.islink(f"{parent}/{name}")]
-        yield from (f"{parent}/{name}"[len(folder) + 1 :] for name in files)
 
 
 def _changed_after(path: str, moment: int) -> bool:

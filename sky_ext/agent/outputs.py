@@ -59,6 +59,13 @@ def listing(workdir: str | None, path: str) -> dict[str, Entry]:
     return {name: each for name, each in entries.items() if not f"{each.source}/".startswith(ours)}
 
 
+def readable_listing(workdir: str | None, path: str) -> dict[str, Entry]:
+    """Return an empty listing for what cannot be read, which is to fail only the staging."""
+    with suppress(Refusal):
+        return listing(workdir, path)
+    return {}
+
+
 def made(now: dict[str, Entry], is_new: Callable[[str, Entry], bool], began_ns: int) -> Made:
     """Choose the entries that are new, and put the data in place of links that lead elsewhere."""
     result = Made({}, {}, [])
@@ -115,7 +122,7 @@ def is_mounted(real: str, volumes: Sequence[str] = ()) -> bool:
         if not any(filesystem.is_inside(path, each.rstrip("/")) for path in own)
         and not any(filesystem.is_inside(each, scratch) for scratch in _SCRATCH)
     ]
-    named = (*(each.path for each in buckets._written_back()), *map(node.resolve, volumes))
+    named = (*(each.path for each in buckets.written_back()), *map(node.resolve, volumes))
     places = (*mounts, *map(os.path.realpath, named))
     return any(filesystem.is_inside(real, place) for place in places)
 

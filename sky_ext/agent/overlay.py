@@ -21,7 +21,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from . import mirror, node, outgoing
+from . import filesystem, mirror, node, outgoing
 from .journal import EXECUTABLE, LINK
 from .rclone import OURS
 
@@ -58,7 +58,7 @@ class Layer:
         return f"{self.marks}/{hashlib.sha256(os.fsencode(name)).hexdigest()[:32]}"
 
     def read_marks(self) -> Iterator[tuple[str, str]]:
-        for mark in mirror.files_in(self.marks):
+        for mark in filesystem.files_in(self.marks):
             with suppress(FileNotFoundError):
                 yield f"{self.marks}/{mark}", os.readlink(f"{self.marks}/{mark}")
 

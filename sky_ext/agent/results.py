@@ -14,21 +14,18 @@ import functools
 import math
 import os
 import posixpath
-import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from . import blocks, filesystem, handover, jobs, node, outputs, signatures
+from . import blocks, clearing, filesystem, handover, jobs, misplaced, node, outputs, signatures
 from .manifest import Manifest
 from .outputs import Entry
 from .wire import Refusal
 
 _FORMAT = 1
 _FROM_SETUP = f"{handover.STAGED}/setup.json"  # The versions of the files that setup has made.
-_ORIGINALS = f"{handover.STAGED}/originals"  # Copies of shared files that a trial may overwrite.
-_KEPT = f"{node.LASTING}/kept_results"  # Files that are put back after a stop has wiped them.
 _LOG_BYTES, _LOG_SECONDS = 1 << 20, 10  # A file this small and this fresh may be a daemon's log.
 _MOST_NAMED = 8
 _MOST_LOOKED_AT = 200  # of the latest jobs, for those that ran beside this one
@@ -46,7 +43,7 @@ def declare(job: dict[str, Any], spec: dict[str, Any]) -> list[str]:
         "key": spec["key"],
         "label": spec.get("label"),
         "destinations": destinations,
-        "cleared": [p for p in places if is_trial and _is_clearable(places[p], volumes)],
+        "cleared": [p for p in places if is_trial and clearing.is_clearable(places[p], volumes)],
         "volumes": volumes,
         "has_setup": bool(spec["setup"]),
         "first_began": spec.get("first_began"),
@@ -67,7 +64,7 @@ def begin(job_id: int, phase: str) -> None:
     if not record or (_read(job_id, "before") or {}).get("phase") == "run":  # It is a restart.
         return
     workdir = job["workdir"] if phase == "run" else None
-    listings = {path: _listing(workdir, path) for path in record["destinations"]}
+    listings = {path: outputs.readable_listing(workdir, path) for path in record["destinations"]}
     from_setup = (node.load(_FROM_SETUP) or {}).get("files", {}) if record["has_setup"] else {}
     before = {
         "phase": phase,
@@ -76,7 +73,9 @@ def begin(job_id: int, phase: str) -> None:
             path: [n for n, e in found.items() if from_setup.get(path, {}).get(n) == e.version]
             for path, found in listings.items()
         },
-        "originals": {p: _back_up(listings[p]) for p in record["cleared"] if phase == "run"},
+        "originals": {
+            p: clearing.back_up(listings[p]) for p in record["cleared"] if phase == "run"
+        },
     }
     node.save(f"{_folder(job_id)}/before.json", before)
 
@@ -86,7 +85,7 @@ def note_setup(job_id: int) -> None:
     if before := _read(job_id, "before"):
         files = (node.load(_FROM_SETUP) or {}).get("files", {})
         for path, states in before["states"].items():
-            found = _listing(None, path).items()
+            found = outputs.readable_listing(None, path).items()
             new = {name: each.version for name, each in found if states.get(name) != each.state}
             files.setdefault(path, {}).update(new)
         node.save(_FROM_SETUP, {"format": _FORMAT, "files": files})
@@ -96,7 +95,7 @@ def current_files(job_id: int) -> dict[str, str]:
     """Return the signatures of all that is at the job's results' paths, by real path."""
     workdir = jobs.get(job_id)["workdir"]
     paths = (_read(job_id, "declared") or {}).get("destinations", ())
-    entries = (each for path in paths for each in _listing(workdir, path).values())
+    entries = (each for path in paths for each in outputs.readable_listing(workdir, path).values())
     return {os.path.realpath(each.source): each.signature for each in entries}
 
 
@@ -112,13 +111,14 @@ def finish(job: dict[str, Any], paths: list[str], succeeded: bool) -> tuple[str,
         staged = _stage(job, paths, True, succeeded)
         if is_exposed:
             _secure(job["id"])
-    complaint = _complaint(job, paths, staged) if succeeded else ""
+    before = _read(job["id"], "before") or {}
+    began_ns = _began_ns(job["id"]) if before else job["started"] * 1e9
+    complaint = misplaced.complaint(job, staged["trees"], before, began_ns) if succeeded else ""
     if complaint:
         handover.spare_disk(job["id"])
     with handover.staging(job["id"]):
-        before = _read(job["id"], "before") or {}
         if before.get("originals") and not _secure(job["id"], links_too=False):
-            _clear(job, before)
+            clearing.clear(job, before)
     return complaint, [*staged["warnings"], *_doubts(job)]
 
 
@@ -195,16 +195,6 @@ def keep() -> list[str]:
     return problems
 
 
-def restore_kept() -> None:
-    """After a boot, put back what was kept through a stop. A file that is there again is newer."""
-    for parent, _, names in os.walk(_KEPT):
-        for kept in (f"{parent}/{name}" for name in names):
-            if not os.path.lexists(file := kept[len(_KEPT) :]):
-                with suppress(OSError):  # It then stays where it is.
-                    os.makedirs(os.path.dirname(file), exist_ok=True)
-                    shutil.move(kept, file)
-
-
 def cause_of(error: Exception) -> str:
     return str(error.args[0] if isinstance(error, Refusal) else error).rstrip(".")
 
@@ -214,7 +204,7 @@ def _stage(
 ) -> dict[str, Any]:
     """Files that an earlier call staged stay, since a stop may have wiped their originals."""
     if not (record := _read(job["id"], "declared") or {}):
-        restore_kept()  # An agent of protocol 1 did not do so at the boot.
+        misplaced.restore_kept()  # An agent of protocol 1 did not do so at the boot.
     destinations = {**{path: path for path in paths}, **record.get("destinations", {})}
     staged = _read(job["id"], "staged") or {"trees": {}, "warnings": []}
     taken: dict[str, dict[str, str]] = {each: {} for each in destinations.values()}
@@ -338,27 +328,15 @@ def _build(tree: str, result: outputs.Made) -> None:
 
 def _stage_file(source: str, path: str, signature: str) -> None:
     is_fresh = abs(time.time() - signatures.mtime_ns(signature) / 1e9) < _LOG_SECONDS
-    if is_fresh and signatures.size(signature) < _LOG_BYTES and _copy(source, path):
+    if is_fresh and signatures.size(signature) < _LOG_BYTES and filesystem.copy_over(source, path):
         return
     os.stat(source)
     filesystem.remove(path)
     try:
         os.link(source, path)
     except OSError:  # It is on another disk, or belongs to another user.
-        if not _copy(source, path):
+        if not filesystem.copy_over(source, path):
             os.symlink(source, path)
-
-
-def _copy(source: str, path: str) -> bool:
-    """Replace `path` in one step. Returns False when there is no room, or no right to read."""
-    draft = f"{os.path.dirname(path)}/{blocks.PARTIAL}{os.urandom(4).hex()}"
-    try:
-        filesystem.copy_file(source, draft, os.stat(source))
-        os.replace(draft, path)
-    except OSError:
-        node.remove(draft)
-        return False
-    return True
 
 
 def _secure(job_id: int, links_too: bool = True) -> list[str]:
@@ -368,7 +346,7 @@ def _secure(job_id: int, links_too: bool = True) -> list[str]:
         for file in _files(job_id)
         if (_is_reference(file) or (links_too and os.lstat(file).st_nlink > 1))
         and os.path.exists(file)
-        and not _copy(file, file)
+        and not filesystem.copy_over(file, file)
     ]
 
 
@@ -396,90 +374,6 @@ def _secure_earlier(job: dict[str, Any]) -> None:
                 f"It could overwrite the results of job {job_id}, which are not fetched yet, and "
                 f"{problem}. Run it again once they are."
             )
-
-
-def _is_clearable(place: str | None, volumes: Sequence[str]) -> bool:
-    """A place outside the workdir is put back after each trial, if it is the node's own."""
-    home = os.path.realpath(node.HOME)
-    if not place or outputs.is_mounted(place, volumes):
-        return False
-    if node.settings().get("local") and not filesystem.is_inside(place, home):
-        return False
-    ours = (home, os.path.realpath(node.LASTING), "/tmp")
-    return not any(filesystem.is_inside(each, place.rstrip("/")) for each in ours)
-
-
-def _back_up(found: dict[str, Entry]) -> dict[str, list[str]]:
-    """Returns each file's path and copy, by name. One copy serves all trials."""
-    copies = {}
-    for name, entry in found.items():
-        if signatures.is_file(entry.signature) and not entry.link:
-            copy = f"{_ORIGINALS}/{blocks.key(entry.source, entry.version)}"
-            os.makedirs(_ORIGINALS, exist_ok=True)
-            if not (os.path.exists(copy) or _copy(entry.source, copy)):
-                raise Refusal(
-                    f"There is no room to save {entry.source} for the next job, which shares it.",
-                    "Raise disk_size, or write the results inside the workdir.",
-                )
-            copies[name] = [entry.source, copy]
-    return copies
-
-
-def _clear(job: dict[str, Any], before: dict[str, Any]) -> None:
-    """Leave the shared places as the job found them, so that the next trial starts as it did."""
-    for path, originals in before["originals"].items():
-        states, now = before["states"][path], _listing(job["workdir"], path)
-        for name, entry in reversed(list(now.items())):
-            if name not in states:
-                is_folder = signatures.is_folder(entry.signature) and not entry.link
-                with suppress(OSError):
-                    (os.rmdir if is_folder else os.unlink)(entry.source)
-        for name, (source, copy) in originals.items():
-            if name not in now or now[name].state != states[name]:
-                os.makedirs(os.path.dirname(source), exist_ok=True)
-                _copy(copy, source)
-
-
-def _complaint(job: dict[str, Any], paths: Sequence[str], staged: dict[str, Any]) -> str:
-    """Say what a job wrote in place of its results, if it did, and keep that through a stop."""
-    before = _read(job["id"], "before")
-    began_ns = _began_ns(job["id"]) if before else job["started"] * 1e9
-    if trees := {path: tree for path, tree in staged["trees"].items() if tree}:
-        # What setup put there is no sign that `run` wrote to the right place.
-        of_setup = before["from_setup"] if before and before["phase"] == "run" else {}
-        for path, tree in trees.items():
-            untouched = _untouched(job, path, before) if of_setup.get(path) else set()
-            if any(os.path.relpath(file, tree) not in untouched for file in _files_in(tree)):
-                return ""
-    files = outputs.written(job["workdir"], began_ns, anywhere=not trees)
-    if trees and not files:
-        return ""
-    shown = list(files.values())
-    more = f" and {len(shown) - _MOST_NAMED} more" if shown[_MOST_NAMED:] else ""
-    wrote = f"It wrote {', '.join(shown[:_MOST_NAMED])}{more}" if files else "It wrote no file"
-    where = f" (its workdir is {job['workdir']})" if job["workdir"] and files else ""
-    wiped = [files[path] for path in files if not _keep_through_stop(path)]
-    but = f", but a stop wipes {', '.join(wiped[:_MOST_NAMED])}" if wiped else ""
-    return (
-        f"it exited with 0, but {'`run` wrote to' if trees else 'made'} none of its results "
-        f"({', '.join(paths)}). {wrote}{where}. The disk is kept{but}. While it is up, "
-        f"`sky-ext download {node.settings()['cluster']} PATH` copies from it"
-    )
-
-
-def _untouched(job: dict[str, Any], path: str, before: dict[str, Any]) -> set[str]:
-    now, states = _listing(job["workdir"], path), before["states"][path]
-    return {name for name in now if states.get(name) == now[name].state}
-
-
-def _keep_through_stop(path: str) -> bool:
-    """Returns False if a stop would wipe this file, and there is no room for a copy."""
-    real = os.path.realpath(path)
-    lasts = os.path.exists(real) and os.stat(real).st_dev == os.stat(node.LASTING).st_dev
-    if (lasts and not real.startswith("/tmp/")) or outputs.is_mounted(real):
-        return True
-    os.makedirs(os.path.dirname(_KEPT + real), exist_ok=True)
-    return _copy(real, _KEPT + real)
 
 
 def _doubts(job: dict[str, Any]) -> list[str]:
@@ -520,19 +414,9 @@ def _uncollected() -> Iterator[tuple[int, list[str]]]:
             yield job_id, paths
 
 
-def _listing(workdir: str | None, path: str) -> dict[str, Entry]:
-    """A folder that cannot be read fails the staging, and nothing before it."""
-    with suppress(Refusal):
-        return outputs.listing(workdir, path)
-    return {}
-
-
 def _files(job_id: int) -> list[str]:
-    return _files_in(f"{_folder(job_id)}/trees")
-
-
-def _files_in(folder: str) -> list[str]:
-    return [f"{parent}/{name}" for parent, _, names in os.walk(folder) for name in names]
+    trees = f"{_folder(job_id)}/trees"
+    return [f"{trees}/{name}" for name in filesystem.files_in(trees)]
 
 
 def _is_reference(file: str) -> bool:

@@ -124,7 +124,7 @@ def wake() -> None:
     node.write(_AWAKE, "")
     kept.after_boot()
     if handover.holds_results():
-        _late("results", "restore_kept")
+        _late("misplaced", "restore_kept")
     environment.prepare()
     buckets.wake()
     if script := node.settings().get("on_boot"):
