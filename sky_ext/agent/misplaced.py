@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shutil
 from contextlib import suppress
 from typing import Any
 
@@ -28,6 +27,9 @@ def complaint(
             if not untouched.issuperset(filesystem.files_in(tree)):
                 return ""
     files = outputs.written(job["workdir"], began_ns, anywhere=not trees)
+    for path in trees:  # Staging has just linked to these, which counts as a change.
+        for entry in outputs.readable_listing(job["workdir"], path).values():
+            files.pop(entry.source, None)
     if trees and not files:
         return ""
     shown = list(files.values())
@@ -44,13 +46,13 @@ def complaint(
 
 
 def restore_kept() -> None:
-    """After a boot, put back what was kept through a stop. A file that is there again is newer."""
+    """After a boot, put back what was kept. The copies stay, since the next stop wipes it again."""
     for parent, _, names in os.walk(_KEPT):
         for kept in (f"{parent}/{name}" for name in names):
             if not os.path.lexists(file := kept[len(_KEPT) :]):
-                with suppress(OSError):  # It then stays where it is.
+                with suppress(OSError):
                     os.makedirs(os.path.dirname(file), exist_ok=True)
-                    shutil.move(kept, file)
+                    filesystem.copy_over(kept, file)
 
 
 def _untouched(job: dict[str, Any], path: str, before: dict[str, Any]) -> set[str]:

@@ -109,7 +109,7 @@ def test_a_folder_that_stays_empty_is_no_result(cli, on_local):
 
 
 def test_a_file_from_setup_does_not_hide_that_run_wrote_elsewhere(cli, on_local):
-    setup, results = "mkdir -p out; date >out/env.txt", {"out": "."}
+    setup, results = "mkdir -p out; head -c 2M /dev/zero >out/base", {"out": "."}
 
     assert on_local(setup=setup, run="true", results=results).exit_code == 0
     done = on_local(setup=setup, run="echo w >model", results=results, check=False)
@@ -123,8 +123,8 @@ def test_what_a_job_wrote_in_place_of_its_results_outlasts_a_stop_that_wipes(cli
     done = on_pod(run=script, results={"out": "."}, check=False)
     assert "~/out/m, /outputs/model" in " ".join(done.stderr.split())
 
-    cli.run("stop", "-y", "work")
-    cli.run("start", "-y", "work")
+    for verb in ("stop", "start") * 2:
+        cli.run(verb, "-y", "work")
 
     assert cli.run("exec", "work", "cat /outputs/model ~/out/m").stdout == "w\nw\n"
 
