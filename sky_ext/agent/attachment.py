@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from . import mirror, node, rclone, rclone_version, shell, writers
+from . import blocks, mirror, node, rclone, rclone_version, shell, writers
 from .fuse import Mount
 from .rclone import Failure, Progress
 from .wire import Refusal
@@ -73,8 +73,7 @@ class Attachment:
         """Returns warnings."""
         warnings = []
         if self.is_mount:
-            self._mount_again(busy)
-            return []
+            return self._mount_again(busy)
         self.make_place()
         if may_mount and not os.listdir(self.path):
             try:
@@ -190,21 +189,38 @@ class Attachment:
     def _start_mount(self) -> None:
         self.mount.start(self.spec["mode"] == "MOUNT_CACHED", self.spec["public"])
 
-    def _mount_again(self, busy: bool) -> None:
-        """After a restart, after rclone's death, or for new credentials."""
+    def _mount_again(self, busy: bool) -> list[str]:
+        """After a restart, after rclone's death, or for new credentials. Returns warnings."""
         is_outdated = self.is_reconfigured or not self.mount.has_overlay()
         if self.mount.is_live() and (busy or not is_outdated):
-            return
+            return []
         rclone_version.check_can_mount()  # before a mount that an earlier release made is ended
         if self.mount.is_live() and not self.mount.stop():
-            return
+            return []
         if not self.mount.stop(lazily=True):  # what follows would then delete from the bucket
             raise Refusal(f"The mount at {self.path} is broken, and cannot be unmounted.")
         shell.make_folder(self.path)
         # What a job wrote while nothing was mounted goes to the bucket, and then out of the way.
+        warnings = self._set_strays_aside()
         self._mirror().push(_quiet, final=True)
         self._mirror().discard_saved()
         self._start_mount()
+        return warnings
+
+    def _set_strays_aside(self) -> list[str]:
+        """A job that found the folder empty must replace no object. Returns warnings."""
+        warnings = []
+        for name, stamp in self.remote.stamps(self._mirror().changed()).items():
+            if os.path.isfile(path := f"{self.path}/{name}") and rclone.stamp(path) != stamp:
+                free = (
+                    each for each in blocks.names_beside(name) if not self.remote.stamps([each])
+                )
+                os.rename(path, f"{self.path}/{(beside := next(free))}")
+                warnings.append(
+                    f"{path} was written while the bucket was not mounted. The bucket keeps its "
+                    f"own, and the node's is saved as {beside}."
+                )
+        return warnings
 
     def _unsaved(self) -> list[str]:
         names = {*self.mount.changes().changed(), *self.mount.pending()}

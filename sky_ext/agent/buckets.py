@@ -45,6 +45,8 @@ def attach(
         raise Refusal(f"Copying {bucket.url} failed: {error}.", error.hint) from None
     except (rclone.Failure, OSError) as error:
         hint = "Check the credentials' rights and the node's free disk space, then launch again."
+        if " a directory" in str(error):
+            hint = "That name is both an object and a folder in the bucket. Remove one of them."
         raise Refusal(f"Copying {bucket.url} failed: {error}.", hint) from None
     link.send(b"")
     return warnings

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import shutil
+import signal
 import subprocess
 import time
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from .wire import Refusal
 
 _MOUNT_SECONDS = 60
 _CLOSING_SECONDS = 2
+_FORGETTING_SECONDS = 0.3
 _SLOWEST_UPLOAD = 1 << 20  # bytes a second, below which we stop waiting and send it ourselves
 _OVERLAY = "sky-ext"  # the source that /proc/mounts shows
 
@@ -28,6 +30,7 @@ class Mount:
         self.cache, self._below = f"{home}/cache", f"{home}/below"
         self.layer = overlay.Layer(f"{home}/layer")
         self.log = f"{remote.config}.log"
+        self._rclone_pid = 0
 
     def is_live(self) -> bool:
         return _is_live(self.path)
@@ -54,7 +57,7 @@ class Mount:
             options += ["ro"] if read_only else []
             options += ["allow_other"] if _may_share() else []
             device = fuse_server.mount(program, self.path, options)
-            node.detach(partial(_serve, device, below, self.layer, open_below), device, below)
+            node.detach(partial(_serve, device, below, self, open_below), device, below)
             os.close(device)
         finally:
             os.close(below)
@@ -70,6 +73,14 @@ class Mount:
         """Delete what an ended mount has on the disk."""
         shutil.rmtree(self.cache, ignore_errors=True)
         shutil.rmtree(self.layer.folder, ignore_errors=True)
+
+    def catch_up(self) -> None:
+        """On the head of several nodes, make the mount show all that the workers have closed."""
+        if mirror.has_workers():
+            mirror.flush_workers()
+            with suppress(OSError):
+                os.kill(self._rclone_pid, signal.SIGHUP)  # rclone then forgets its listings.
+            time.sleep(_FORGETTING_SECONDS)
 
     def wait_for_closes(self) -> None:
         """The kernel tells the overlay of a close only after the program has gone on."""
@@ -132,7 +143,7 @@ class Mount:
                 stderr=log,
                 start_new_session=True,
             )
-        deadline = time.monotonic() + _MOUNT_SECONDS
+        deadline, self._rclone_pid = time.monotonic() + _MOUNT_SECONDS, process.pid
         while not _is_live(self._below):
             if process.poll() is not None or time.monotonic() > deadline:
                 process.kill()
@@ -144,7 +155,7 @@ class Mount:
             return file.read()
 
 
-def _serve(device: int, below: int, layer: overlay.Layer, open_below: Callable[[], int]) -> None:
+def _serve(device: int, below: int, mount: Mount, open_below: Callable[[], int]) -> None:
     def enter(descriptor: int) -> None:
         os.fchdir(descriptor)
         os.close(descriptor)
@@ -156,7 +167,7 @@ def _serve(device: int, below: int, layer: overlay.Layer, open_below: Callable[[
             enter(open_below())
 
     enter(below)
-    fuse_server.serve(device, overlay.Overlay(layer, "."), revive)
+    fuse_server.serve(device, overlay.Overlay(mount.layer, ".", mount.catch_up), revive)
 
 
 def _is_live(path: str) -> bool:

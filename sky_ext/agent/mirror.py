@@ -24,6 +24,7 @@ _PARTIAL = ".sky-ext-partial"
 _CUT_SHORT = ".partial"  # ends the name of a fragment, which is saved beside the whole file
 _PATIENCE_SECONDS = 120  # for which a file that is being written holds others back
 _ANY = "/"  # stands for any file, since none has this name
+_WORKERS = "/workers"  # likewise, for the files of other nodes
 _TAIL = 4096  # bytes by which a file is known to continue an object
 _WORTH_MOVING = 8 << 20  # a renamed file from this size on is copied within the store
 
@@ -41,6 +42,7 @@ class Mirror:
             "kinds": {},  # as the bucket has them
             "instead": {},  # see journal.View
             "inodes": {},  # the name that each file was saved by
+            "pulled": {},  # likewise, the name that each was fetched by
             "waits": {},  # since when each file is held back
         }
 
@@ -72,9 +74,13 @@ class Mirror:
             open_now, busy = self._take(snapshot, final, logs)
             moved, hidden = self._outdated(snapshot)
             unfinished = self._journal.unfinished()
-            held = self.remote.stamps({*snapshot.files, *deleted, *moved, *hidden, *unfinished})
+            displaced = self._displaced(snapshot)
+            asked = {*snapshot.files, *deleted, *moved, *hidden, *unfinished, *displaced}
+            held = self.remote.stamps(asked)
             busy |= self._drop_unfinished(snapshot, open_now, held, final)
             waiting = self._hold_back(snapshot, open_now, busy, held) if may_wait else set()
+            if not final:
+                waiting |= self._after_workers(snapshot, may_wait)
             if waiting:
                 deleted, kinds = (), {}
             deleted = [name for name in deleted if not self._fingerprint(name)] + [
@@ -83,6 +89,7 @@ class Mirror:
                 if new in snapshot.files
                 and held.get(old) == rclone.stamp(f"{snapshot.folder}/{new}")
             ]
+            deleted += [name for name in displaced if not waiting]
             gone = {name: "" for name in deleted if self._notes["kinds"].get(name)}
             kinds = {name: kind for name, kind in {**gone, **kinds}.items() if name not in busy}
             if snapshot.files or kinds or deleted:
@@ -148,12 +155,30 @@ class Mirror:
         """The fingerprints of the changed files, and the kinds that have changed."""
         files, kinds = {}, {}
         for name in filesystem.files_in(self.folder, folder_links=True, skipped=_PARTIAL):
-            if (now := self._fingerprint(name)) and not self._is_same(name, now):
+            if (now := self._fingerprint(name)) and self._is_same(name, now):
+                now = self._touch_if_swapped(name, now)
+            if now and not self._is_same(name, now):
                 files[name] = now
             kind = self._kind(name, bool(now))
             if kind is not None and kind != self._notes["kinds"].get(name, ""):
                 kinds[name] = kind
         return files, kinds
+
+    def _touch_if_swapped(self, name: str, form: str) -> str:
+        """Give a new time to a file that was renamed over one with its own size and time.
+
+        Nothing else would tell it from the file that it replaced. Returns its fingerprint.
+        """
+        path = f"{self.folder}/{name}"
+        with suppress(OSError):
+            inode = os.lstat(path).st_ino
+            key = f"{inode}:{form}"
+            old = self._notes["inodes"].get(key) or self._notes["pulled"].get(key, name)
+            other = f"{self.folder}/{old}"
+            if old != name and not (os.path.lexists(other) and os.lstat(other).st_ino == inode):
+                os.utime(path)
+                return self._fingerprint(name)
+        return form
 
     def _fingerprint(self, name: str) -> str:
         """On a mount a link stays a link, since its target may be only in the bucket."""
@@ -228,6 +253,33 @@ class Mirror:
         for name in waiting:
             snapshot.drop(name)
         return waiting
+
+    def _after_workers(self, snapshot: Snapshot, may_wait: bool) -> set[str]:
+        """The head's pointer may lead to its workers' files, so those are saved first.
+
+        Returns the files that wait for a later push, since a worker has not saved its own.
+        """
+        if not (has_workers() and any(map(outgoing.is_pointer, snapshot.files))):
+            return set()
+        if flush_workers() or not may_wait or self._has_waited(_WORKERS, _PATIENCE_SECONDS):
+            self._notes["waits"].pop(_WORKERS, None)
+            return set()
+        waiting = set(snapshot.files)
+        for name in waiting:
+            snapshot.drop(name)
+        return waiting
+
+    def _displaced(self, snapshot: Snapshot) -> list[str]:
+        """Return the saved files that a folder of their name, or a file in their path, displaces."""
+        if self._shown_at:
+            return []
+        folders = {name[:at] for name in snapshot.files for at, c in enumerate(name) if c == "/"}
+        return [
+            name
+            for name in self._same
+            if name in folders
+            or any(name[:at] in snapshot.files for at, c in enumerate(name) if c == "/")
+        ]
 
     def _has_waited(self, name: str, seconds: float) -> bool:
         if name not in self._notes["waits"]:
@@ -354,17 +406,48 @@ class Mirror:
             forms = (fingerprint(f"{self.folder}/{name}"), fingerprint(f"{partial}/{source}"))
             self._same[name] = list(filter(None, forms))
         node.save(self._manifest, self._same)
+        pulled = {name: key for key, name in self._notes["pulled"].items()}
         for source, name in names.items():
-            if may_replace(name):  # a running job may have written it by now
-                os.makedirs(os.path.dirname(f"{self.folder}/{name}"), exist_ok=True)
-                os.replace(f"{partial}/{source}", f"{self.folder}/{name}")
+            if may_replace(name) and self._make_way(name):  # a running job may have written it
+                os.makedirs(os.path.dirname(path := f"{self.folder}/{name}"), exist_ok=True)
+                os.replace(f"{partial}/{source}", path)
+                pulled[name] = f"{os.lstat(path).st_ino}:{fingerprint(path)}"
                 self._notes["kinds"].pop(name, None)
                 if kind := self._kind(name, True):
                     self._notes["kinds"][name] = kind
+        self._notes["pulled"] = {key: name for name, key in pulled.items()}
         shutil.rmtree(partial, ignore_errors=True)
+
+    def _make_way(self, name: str) -> bool:
+        """Remove a saved file where a folder is to be, or the reverse. False if one is unsaved."""
+        path, above = f"{self.folder}/{name}", (name[:at] for at, c in enumerate(name) if c == "/")
+        top = next((each for each in above if fingerprint(f"{self.folder}/{each}")), None)
+        inside = [top] if top else []
+        if os.path.isdir(path) and not os.path.islink(path):
+            top, inside = name, [f"{name}/{each}" for each in filesystem.files_in(path)]
+        if not all(self._is_same(each, fingerprint(f"{self.folder}/{each}")) for each in inside):
+            return False
+        if top:
+            filesystem.remove(f"{self.folder}/{top}")
+            self._same = {known: it for known, it in self._same.items() if known not in inside}
+            node.save(self._manifest, self._same)
+        return True
 
     def _is_same(self, name: str, form: str) -> bool:
         return form in self._same.get(name, ())
+
+
+def has_workers() -> bool:
+    settings = node.settings()
+    return settings.get("rank") == 0 and len(settings["nodes"]) > 1
+
+
+def flush_workers() -> bool:
+    """Have the workers save their closed files. Returns whether all of them did."""
+    from . import peers
+
+    answers = peers.ask_all("flush", final=False)
+    return len(answers) == len(node.settings()["nodes"]) - 1 and not any(answers.values())
 
 
 def notes_of(manifest: str) -> str:

@@ -57,7 +57,7 @@ def restore_kept() -> None:
 
 def _untouched(job: dict[str, Any], path: str, before: dict[str, Any]) -> set[str]:
     now, states = outputs.readable_listing(job["workdir"], path), before["states"][path]
-    return {name for name in now if states.get(name) == now[name].state}
+    return {name for name in now if states.get(name, "").startswith(f"{now[name].version}:")}
 
 
 def _keep_through_stop(path: str) -> bool:

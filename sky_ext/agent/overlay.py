@@ -17,7 +17,7 @@ import tempfile
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -66,8 +66,9 @@ class Layer:
 class Overlay:
     """A file system, by paths from its root. `below` is rclone's mount, which may be slow."""
 
-    def __init__(self, layer: Layer, below: str) -> None:
-        self._layer, self._below = layer, below
+    def __init__(self, layer: Layer, below: str, catch_up: Callable[[], None]) -> None:
+        """`catch_up` makes `below` show what the cluster's other nodes have written."""
+        self._layer, self._below, self._catch_up = layer, below, catch_up
         self._drafts = f"{layer.folder}/drafts"
         shutil.rmtree(self._drafts, ignore_errors=True)
         for folder in (layer.files, layer.marks, self._drafts):
@@ -157,6 +158,7 @@ class Overlay:
             with suppress(FileNotFoundError):  # first, since a full disk has no room for the mark
                 os.unlink(self._upper(path))
             self._mark(path)
+            self._make_parent(path)  # A bucket has no empty folders, so the disk must keep it.
 
     def rmdir(self, path: str) -> None:
         if self.listdir(path):
@@ -165,6 +167,7 @@ class Overlay:
             with suppress(FileNotFoundError):
                 os.rmdir(self._upper(path))
             self._mark(f"{path}/")
+            self._make_parent(path)
 
     def rename(self, old: str, new: str) -> None:
         """In one step on the disk, so that the write-back sees all of a folder or none of it."""
@@ -172,6 +175,8 @@ class Overlay:
             is_folder = stat.S_ISDIR(self.stat(old).st_mode)
             if is_folder and self.listdir(new):
                 raise _error(errno.ENOTEMPTY)
+            if is_folder:  # Other ranks' shards must move with it.
+                self._catch_up()
             moved = dict(self._walk(old)) if is_folder else {old: self.stat(old).st_mode}
             far = [name for name in moved if not os.path.lexists(self._upper(name))]
             if sum(self.stat(name).st_size for name in far) > self._free() // 2:
@@ -188,6 +193,7 @@ class Overlay:
                         new + name[len(old) :] + end
                     )
                     self._mark(name + end)
+                self._make_parent(old)
 
     def tidy(self) -> None:
         """Forget the changes that rclone shows by now. Call it about every second."""
@@ -313,7 +319,6 @@ class Overlay:
 
     def _mark(self, name: str) -> None:
         self._deleted.add(name)
-        self._make_parent(name.rstrip("/"))  # a bucket has no empty folders
         with suppress(FileExistsError):
             os.symlink(name, self._layer.mark(name))
 

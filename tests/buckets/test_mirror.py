@@ -260,3 +260,36 @@ def test_the_execute_bit_and_a_link_to_a_folder_reach_the_next_node(mirror, fold
 def test_a_signature_in_an_error_is_hidden():
     line = b'{"level": "error", "msg": "Get \\"https://a.example/c?sv=1&sig=abc%2B\\": refused"}'
     assert last_reason(line) == 'Get "https://a.example/c?sv=1&sig=***": refused'
+
+
+@pytest.mark.clouds
+def test_a_rename_between_files_of_one_size_and_time_is_saved(store, mirror, folder):
+    store.put("runs", {"c1": "1", "c2": "2", "c3": "3"})
+    mirror().pull(False, quiet)
+    assert len({path.stat().st_mtime_ns for path in folder.iterdir()}) < 3
+
+    (folder / "c2").rename(folder / "c3")
+    (folder / "c1").rename(folder / "c2")
+    (folder / "c1").write_text("0")
+    push(mirror())
+
+    assert store.files("runs", records=False) == {"c1": "0", "c2": "1", "c3": "2"}
+    assert mirror().changed() == {}
+
+
+@pytest.mark.clouds
+def test_a_file_and_a_folder_can_take_each_others_place(store, mirror, folder, tmp_path):
+    store.put("runs", {"model": "1", "logs/a": "1"})
+    for node in ("copy", "other"):
+        mirror(node=node).pull(False, quiet)
+
+    (folder / "model").unlink()
+    (folder / "model").mkdir()
+    (folder / "model/w").write_text("2")
+    shutil.rmtree(folder / "logs")
+    (folder / "logs").write_text("2")
+    push(mirror())
+
+    for node in ("copy", "other", "new"):
+        mirror(node=node).pull(False, quiet)
+        assert tree(tmp_path / node) == {"model/w": "2", "logs": "2"}

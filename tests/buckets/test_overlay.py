@@ -106,3 +106,37 @@ def test_a_log_is_saved_as_it_grows_and_a_cancel_leaves_the_checkpoint_whole(
     eventually(lambda: store.files("runs") == saved, 60)
     cli.run("down", "-y", "train")
     assert store.files("runs") == {**saved, "last.pt.partial": "half\n"}
+
+
+def test_a_renamed_folder_is_gone_and_a_restart_lets_no_job_replace_unseen_objects(
+    cli, with_rclone, store, launch
+):
+    vms = with_rclone("nebius")
+    store.put("runs", {"ck/w": "old\n", "ck/sub/x": "old\n", "log": "history\n"})
+    rotate = "cd /out; mkdir tmp; echo new >tmp/w; mv ck old; mv tmp ck; rm -r old; mkdir tmp; ls"
+
+    assert (
+        launch({"/out": mounted("s3://runs")}, rotate, resources=vms.one_node).stdout
+        == "ck\nlog\ntmp\n"
+    )
+    cli.run("stop", "-y", "train")
+    cli.run("start", "-y", "train", "--no-setup")
+    cli.run("exec", "train", "echo late >>/out/log", check=False)
+    again = launch({"/out": mounted("s3://runs")}, "true", resources=vms.one_node)
+
+    saved = {"ck/w": "new\n", "log": "history\n", "log.from-node": "late\n"}
+    assert store.files("runs", records=False) == saved and "log.from-node" in again.stderr
+
+
+def test_a_folder_that_the_head_renames_has_every_ranks_shard(with_rclone, store, launch):
+    vms = with_rclone("nebius")
+    store.put("runs", {})
+    script = """cd /out; mkdir -p tmp; echo $SKYPILOT_NODE_RANK >tmp/shard$SKYPILOT_NODE_RANK
+        if [ $SKYPILOT_NODE_RANK = 1 ]; then ssh head touch /tmp/barrier; sleep 15; exit; fi
+        until [ -e /tmp/barrier ]; do ls tmp >/dev/null; sleep .05; done
+        mv tmp step1; echo step1 >latest"""
+
+    launch({"/out": mounted("s3://runs")}, script, resources=vms.two_nodes, num_nodes=2)
+
+    saved = {"step1/shard0": "0\n", "step1/shard1": "1\n", "latest": "step1\n"}
+    assert store.files("runs", records=False) == saved
