@@ -270,7 +270,7 @@ class Mirror:
         return waiting
 
     def _displaced(self, snapshot: Snapshot) -> list[str]:
-        """Return the saved files that a folder of their name, or a file in their path, displaces."""
+        """Return the saved files that a new folder of their name, or file in their path, ousts."""
         if self._shown_at:
             return []
         folders = {name[:at] for name in snapshot.files for at, c in enumerate(name) if c == "/"}

@@ -11,7 +11,7 @@ from tests.buckets.conftest import mounted, quiet, tree
 from tests.fakes.waiting import eventually
 from tests.managed.conftest import Jobs
 
-pytestmark = pytest.mark.clouds
+pytestmark = [pytest.mark.clouds, pytest.mark.timeout(600)]
 
 # Each saves step $1. The pointers sort before their data or after it, and one is the largest file.
 SHARDS = 'mkdir -p "$to"; for s in a z; do echo $1 >"$to/$s"; done'

@@ -70,6 +70,7 @@ def test_what_no_record_explains_is_moved_whole_and_only_by_a_success(store, sen
     }
 
 
+@pytest.mark.timeout(600)
 def test_a_cut_after_any_write_loses_nothing_and_the_next_try_ends_the_same(store, send):
     old = "model/a model/old"
     for count in itertools.count(2):
