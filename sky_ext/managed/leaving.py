@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from sky_ext import errors
+from sky_ext.cluster.unattended.sight import Sight
 from sky_ext.managed import changes
 from sky_ext.managed.port import Host
 from sky_ext.state import book as books
@@ -17,6 +18,7 @@ _PAUSES = (1.0, 60.0)
 
 def leave(machine: Machine, batch: Batch, host: Host) -> float:
     try:
+        _note_unfetched(machine, host)
         machine = _end_the_bill(machine, host)
     except errors.SkyExtError as error:
         waited = machine.waited + host.lap()
@@ -45,6 +47,17 @@ def leave(machine: Machine, batch: Batch, host: Host) -> float:
             return _PAUSES[0] / 10  # staffing must see that first, or it would rent another
         _release(book, book.change_machine(machine.name, spent=spent), batch, host.now())
     return 0
+
+
+def _note_unfetched(machine: Machine, host: Host) -> None:
+    """A machine that was taken during a fetch may still have its disk, which must then stay."""
+    with books.reading() as book:
+        ended = (job for job in book.jobs_on(machine.name) if job.attempt and job.attempt.outcome)
+        due = [(book.batch(job.batch), job) for job in ended if not machine.obeyed]
+    due = [(batch, job) for batch, job in due if batch.stages[job.stage].held.task.local_results]
+    if due and host.look() in (Sight.OFF, Sight.UNKNOWN):
+        for batch, job in due:
+            host.leave_results(batch, job, f"The fetch was cut off: {machine.lost}.")
 
 
 def _end_the_bill(machine: Machine, host: Host) -> Machine:
@@ -76,9 +89,9 @@ def _release(book: Book, machine: Machine, batch: Batch, now: float) -> None:
     for job in held:
         if job.attempt and job.attempt.outcome:
             task = book.batch(job.batch).stages[job.stage].held.task
-            if task.local_results and not machine.spared:
+            if task.local_results and not (machine.spared or book.holds_results(machine.name)):
                 remark = (f"Its results were lost with {machine.name}: {machine.lost}.", True)
-                job = replace(job, remarks=(*job.remarks, remark))
+                job = replace(job, remarks=(*job.remarks, remark), results_lost=True)
             changes.conclude(book, job, machine, now)
         else:
             changes.requeue(book, job, machine, now)

@@ -131,7 +131,8 @@ def _job(job: JobRecord, crew: _Crew, now: float) -> ManagedJob:
         infra=place.offer.infra if place else None,
         remarks=(*job.remarks, *((text, True) for text in kept.values())),
         kept_on=job.last_machine if job.last_machine in kept else None,
-        unfetched=job.id in crew.unfetched_ids
+        unfetched=job.results_lost
+        or job.id in crew.unfetched_ids
         or bool(has_disk and outcome and outcome.unsaved_mounts),
     )
 

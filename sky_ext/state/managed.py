@@ -207,3 +207,4 @@ class JobRecord:
     last_machine: str | None = None
     trouble: str = ""
     remarks: tuple[Remark, ...] = ()
+    results_lost: bool = False  # its machine vanished before they were fetched

@@ -54,11 +54,6 @@ KNOWN_FAULTS = {
         "output": [output.name for output in OUTPUTS if output.to_bucket],
         "mishap": ["loss_in_transfer"],
     },
-    "After a preemption during the download, it deletes the intact disk and reports success.": {
-        "kind": _MANAGED,
-        "cloud": ["azure", "nebius", "vast"],
-        "mishap": ["loss_in_transfer"],
-    },
     "It takes a spot machine that stopped itself for preempted, and deletes it unasked.": {
         "kind": _MANAGED,
         "cloud": ["vast"],

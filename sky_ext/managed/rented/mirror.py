@@ -139,7 +139,10 @@ def _as_seen_here(sent: Sent, folder: Path, arrival: _Arrival) -> Sent:
     remarks = (*((text, True) for text in warnings), *arrival.remarks)
     job = replace(sent.job, remarks=remarks, unfetched=sent.job.unfetched or not arrival.is_whole)
     return replace(
-        sent, job=job, fetched=bool(job.ended and not job.unfetched), arrived=arrival.remarks
+        sent,
+        job=job,
+        fetched=bool(job.ended and arrival.is_whole and not (job.unfetched and job.kept_on)),
+        arrived=arrival.remarks,
     )
 
 
