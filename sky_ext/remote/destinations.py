@@ -76,6 +76,12 @@ def bring(
     return {path: folder / os.path.relpath(place, real) for path, place in found.items()}
 
 
+def arrival(path: str, folder: Path, job_id: int) -> Notice:
+    """Say where a result came. It may move aside later, so the words are about the past."""
+    place = folder if split_pattern(path)[1] else folder / outputs.top_name(path)
+    return Notice(f"The result {path} of job {job_id} arrived in {place}.")
+
+
 def _names_of(path: str) -> list[list[str]]:
     """Return patterns for all that a result can bring, since a node must not choose the names."""
     if not (top := outputs.top_name(path)):

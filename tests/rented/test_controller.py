@@ -77,7 +77,7 @@ def test_with_the_laptop_dead_a_preempted_job_finishes_and_leaves_a_stopped_cont
     assert f"Starting {NAME}" in listed.stderr
     assert [(row["status"], row["recoveries"]) for row in listed.json] == [("SUCCEEDED", 1)]
     assert (cli.home / "runs/out").read_text() == "as submitted 17\n"
-    assert f"is in {cli.home}/runs/out" in str(listed.json[0]["remarks"])
+    assert f"arrived in {cli.home}/runs/out" in str(listed.json[0]["remarks"])
 
     cli.run("controller", "down", "-y")
     assert azure.holdings() == [] and cli.status() == {}

@@ -12,7 +12,6 @@ from pathlib import Path
 
 from sky_ext import errors, home, waiting
 from sky_ext.agent import outputs
-from sky_ext.agent.downloads import split_pattern
 from sky_ext.agent.wire import LOST_CODE
 from sky_ext.cluster.jobs import logcopy
 from sky_ext.cluster.nodes.fleet import Fleet
@@ -219,8 +218,7 @@ def fetch(nodes: Fleet, waited: Awaited, job: Job, report: Report) -> list[tuple
         try:
             destinations.check(folder, waited.drives)
             for path, place in destinations.bring(head, own, folder, owner, say).items():
-                shown = place if split_pattern(path)[1] else place / outputs.top_name(path)
-                say(Notice(f"The result {path} of job {number} arrived in {shown}."))
+                say(destinations.arrival(path, place, number))
         except (errors.NodeUnreachable, errors.Cancelled):
             raise
         except errors.SkyExtError as error:  # Another folder may still take its share.

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from sky_ext import errors, home
 from sky_ext.agent import outputs
+from sky_ext.agent.downloads import split_pattern
 from sky_ext.agent.wire import LOST_CODE
 from sky_ext.cluster.unattended import holding
 from sky_ext.events import Event, Notice, ignore
@@ -121,7 +122,9 @@ def _fetch(head: Agent, folder: Path, sent: Sent, places: Mapping[str, list[Path
                     destinations.check(place, task.drives)
                     trees = {", ".join(paths) or place.name: there}
                     (found,) = destinations.bring(head, trees, place, owner, say, True).values()
-                    say(Notice(f"The results of job {job.id} arrived in {found}."))
+                    for path in paths or ["."]:
+                        if split_pattern(path)[1] or (found / outputs.top_name(path)).exists():
+                            say(destinations.arrival(path, found, job.id))
     except (errors.NodeUnreachable, errors.Cancelled):
         raise
     except errors.SkyExtError as error:
