@@ -137,7 +137,7 @@ def queue() -> None:
         for count in (2_000, 8_000):
             head.run(f"cd ~/.sky_ext; python3 - {count} <<'END'\n{COPY_JOBS}END")
             extra = middle([on.run(*submit) for _ in range(5)]) - bare
-            if int(head.run("grep -l PENDING ~/.sky_ext/jobs/*.json | wc -l")) < count:
+            if int(head.run("grep -l QUEUED ~/.sky_ext/jobs/*.json | wc -l")) < count:
                 raise SystemExit("The jobs did not stay in the queue.")
             print(f"A submit behind {count} waiting jobs: {extra:.2f} s on top of `exec`")
 
