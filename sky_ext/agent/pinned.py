@@ -28,11 +28,21 @@ _DOWNLOAD_SECONDS = 600
 _PAUSES = (0.5, 1.5)
 
 
+class Pin(NamedTuple):
+    """One version's archives, as their makers published them."""
+
+    version: str
+    algorithm: str  # of the checksums, by hashlib's name
+    checksums: dict[str, str]  # by "OS-ARCH"
+
+
 class Release(NamedTuple):
     name: str  # of the program, which answers `NAME version`, and of its file in the archive
     oldest: tuple[int, ...]  # an installed one from this version on will do
-    url: str  # of a .zip or .tar.gz; {os} is linux or mac, and {arch} is amd64 or arm64
-    sha256: dict[str, str]  # by "OS-ARCH"
+    url: str  # of a .zip or .tar.gz, with {version}, {os} (linux or mac) and {arch} (amd64, arm64)
+    # A platform downloads the first that lists it. The others will do if they were fetched before,
+    # or are what the user's mirror holds.
+    pins: tuple[Pin, ...]
 
 
 class Unavailable(Refusal):
@@ -56,13 +66,21 @@ def ensure(
         return found
     system = _SYSTEMS.get(sys.platform, sys.platform)
     arch = _ARCHITECTURES.get(os.uname().machine, os.uname().machine)
-    if not (sha256 := sha256 or release.sha256.get(f"{system}-{arch}")):
+    platform = f"{system}-{arch}"
+    pins = [pin for pin in release.pins if platform in pin.checksums]
+    if sha256:
+        own = Pin((pins or release.pins)[0].version, "sha256", {platform: sha256})
+        pins = [pin for pin in pins if pin.checksums[platform] == sha256] or [own]
+    if not pins:
         raise Unavailable(f"No {release.name} is pinned for {system} on {arch}.", _hint(release))
-    path = f"{folder}/{release.name}-{sha256[:16]}/{release.name}"
-    if version(path) < release.oldest:  # missing, or cut short by a power loss
-        url = (url or release.url).replace("{os}", system).replace("{arch}", arch)
-        _fetch(release, url, sha256, path, network or {})
-    return path
+    wanted = {pin.checksums[platform]: pin.algorithm for pin in pins}
+    for checksum in wanted:
+        path = _path(folder, release.name, checksum)
+        if version(path) >= release.oldest:  # neither missing, nor cut short by a power loss
+            return path
+    url = (url or release.url).replace("{version}", pins[0].version)
+    url = url.replace("{os}", system).replace("{arch}", arch)
+    return _fetch(release, url, wanted, folder, network or {})
 
 
 def version(program: str) -> tuple[int, ...]:
@@ -76,21 +94,34 @@ def version(program: str) -> tuple[int, ...]:
     return ()
 
 
-def _fetch(release: Release, url: str, sha256: str, path: str, network: dict[str, str]) -> None:
-    """Several may do this at once: each has drafts of its own, and the last move wins."""
-    name, folder = release.name, os.path.dirname(path)
+def _path(folder: str, name: str, checksum: str) -> str:
+    return f"{folder}/{name}-{checksum[:16]}/{name}"
+
+
+def _fetch(
+    release: Release, url: str, wanted: dict[str, str], folder: str, network: dict[str, str]
+) -> str:
+    """Fetch an archive with one of the `wanted` checksums, each given with its algorithm.
+
+    Several may do this at once: each has drafts of its own, and the last move wins.
+    """
+    name = release.name
     shown = re.sub(r"(?<=//)[^/]*@|\?.*", "", url)  # a mirror's address may carry a token
     os.makedirs(folder, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as drafts:
         archive, program = f"{drafts}/archive", f"{drafts}/{name}"
         try:
-            actual = _download(url, archive, network)
+            _download(url, archive, network)
         except OSError as error:
             cause = f"{name} could not be fetched from {shown}: {getattr(error, 'reason', error)}."
             raise Unavailable(cause, _hint(release)) from None
-        if actual != sha256:
+        actual = {algorithm: _checksum(archive, algorithm) for algorithm in set(wanted.values())}
+        matches = [each for each, algorithm in wanted.items() if actual[algorithm] == each]
+        if not matches:
+            expected, algorithm = next(iter(wanted.items()))
             raise Refusal(
-                f"{shown} has the SHA-256 checksum {actual}, not {sha256}, so it was not used.",
+                f"{shown} has the {algorithm.replace('sha', 'SHA-')} checksum {actual[algorithm]}, "
+                f"not {expected}, so it was not used.",
                 f"Try again, or check {name}_url and {name}_sha256 in config.yaml.",
             )
         with open(os.open(program, os.O_WRONLY | os.O_CREAT, 0o755), "wb") as file:
@@ -98,11 +129,21 @@ def _fetch(release: Release, url: str, sha256: str, path: str, network: dict[str
         if version(program) < release.oldest:
             cause = f"{shown} holds no {name} that runs here and is new enough."
             raise Refusal(cause, _hint(release))
+        path = _path(folder, name, matches[0])
+        os.makedirs(os.path.dirname(path), exist_ok=True)
         os.replace(program, path)
+    return path
 
 
-def _download(url: str, path: str, network: dict[str, str]) -> str:
-    """Returns the checksum."""
+def _checksum(path: str, algorithm: str) -> str:
+    digest = hashlib.new(algorithm)
+    with open(path, "rb") as file:
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+def _download(url: str, path: str, network: dict[str, str]) -> None:
     deadline = time.monotonic() + _DOWNLOAD_SECONDS
     for pause in _PAUSES:
         with suppress(OSError):
@@ -129,23 +170,20 @@ def _opener(url: str, network: dict[str, str]) -> OpenerDirector:
     )
 
 
-def _download_once(url: str, path: str, network: dict[str, str], deadline: float) -> str:
+def _download_once(url: str, path: str, network: dict[str, str], deadline: float) -> None:
     import http.client
 
-    digest = hashlib.sha256()
     try:
         reply = _opener(url, network).open(url, timeout=_SILENT_SECONDS)
         with reply, open(path, "wb") as file:
             while chunk := reply.read1(1 << 20):
                 if time.monotonic() > deadline:
                     raise TimeoutError(f"it took over {_DOWNLOAD_SECONDS} s")
-                digest.update(chunk)
                 file.write(chunk)
             if getattr(reply, "length", None):
                 raise ConnectionError("the download was cut short")
     except (http.client.HTTPException, ValueError) as error:
         raise ConnectionError(type(error).__name__) from None
-    return digest.hexdigest()
 
 
 def _unpack(archive: str, name: str, program: IO[bytes]) -> None:

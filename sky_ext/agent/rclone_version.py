@@ -11,11 +11,26 @@ RELEASE = pinned.Release(
     "rclone",
     # Mounts by 1.53, 1.60 and 1.61 were seen to lose a folder that is renamed as it uploads.
     (1, 63, 1),
-    "https://github.com/rclone/rclone/releases/download/v1.75.0/rclone-v1.75.0-{os}-{arch}.zip",
-    {
-        "linux-amd64": "aa2804e08f48250e71009c727124b6341cd0288465804a9a09d14663cabafbaa",
-        "linux-arm64": "d0ad88ba4c8e285b7c9efa591e0ab643280a91741e13c27f3a9c0957ccfa5203",
-    },
+    "https://github.com/rclone/rclone/releases/download/v{version}/rclone-v{version}-{os}-{arch}.zip",
+    # The checksums are the ones in cashapp/hermit-packages, and unrelated projects pin the same.
+    (
+        pinned.Pin(
+            "1.73.3",
+            "sha256",
+            {
+                "linux-amd64": "70278c22b98c7d02aed01828b70053904dbce4c8a1a15d7781d836c6fdb036ea",
+                "linux-arm64": "ed2a638b4cb15abe4f01d6d9c015f3a1cb41aa7a17c96db2725542c61f353b8e",
+            },
+        ),
+        pinned.Pin(
+            "1.75.0",
+            "sha256",
+            {
+                "linux-amd64": "aa2804e08f48250e71009c727124b6341cd0288465804a9a09d14663cabafbaa",
+                "linux-arm64": "d0ad88ba4c8e285b7c9efa591e0ab643280a91741e13c27f3a9c0957ccfa5203",
+            },
+        ),
+    ),
 )
 _CHOICE_SECONDS = 300  # so that a launch with several buckets waits for a dead address once
 

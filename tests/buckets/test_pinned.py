@@ -1,15 +1,19 @@
 """Using an installed program or fetching a pinned one, with scripts for programs."""
 
 import hashlib
+import os
 import shutil
 import socket
 import threading
+from types import SimpleNamespace
 
 import pytest
 
-from sky_ext.agent import pinned
+from sky_ext.agent import caddy, pinned, rclone_version
 from sky_ext.agent.wire import Refusal
-from tests.fakes.releases import serve_folder
+from tests.fakes import releases
+
+PLATFORMS = [f"{system}-{arch}" for system in ("linux", "mac") for arch in ("amd64", "arm64")]
 
 
 def write_program(folder, version):
@@ -24,20 +28,35 @@ def server(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
     monkeypatch.setenv("no_proxy", "*")
     monkeypatch.setattr(pinned, "_PAUSES", (0,))
-    with serve_folder(tmp_path, "127.0.0.1") as serving:
+    with releases.serve_folder(tmp_path, "127.0.0.1") as serving:
         yield serving
 
 
 @pytest.fixture
 def publish(server, tmp_path):
-    def make(form="zip", version="tool v2.11.4", inner="tool-2.11.4"):
+    def make(form="zip", version="tool v2.11.4", inner="tool", algorithm="sha256", label="2.11.4"):
         write_program(tmp_path / "source" / inner, version)
-        path = tmp_path / shutil.make_archive(tmp_path / "release", form, tmp_path / "source")
-        checksum = hashlib.sha256(path.read_bytes()).hexdigest()
-        sums = {f"{os}-{arch}": checksum for os in ("linux", "mac") for arch in ("amd64", "arm64")}
-        return pinned.Release("tool", (2, 10), f"{server.url}/{path.name}", sums)
+        path = tmp_path / shutil.make_archive(tmp_path / label, form, tmp_path / "source")
+        checksum = hashlib.new(algorithm, path.read_bytes()).hexdigest()
+        pin = pinned.Pin(label, algorithm, dict.fromkeys(PLATFORMS, checksum))
+        url = f"{server.url}/{path.name.replace(label, '{version}')}"
+        return pinned.Release("tool", (2, 10), url, (pin,))
 
     return make
+
+
+@pytest.fixture
+def two_pins(publish):
+    """As Caddy has them: an older version by SHA-512, and then a later one by SHA-256."""
+    older = publish(version="2.11.2", algorithm="sha512", label="2.11.2")
+    return older._replace(pins=older.pins + publish().pins)
+
+
+def pretend_to_be(monkeypatch, platform):
+    system, arch = platform.split("-")
+    machine = SimpleNamespace(machine={"amd64": "x86_64", "arm64": "aarch64"}[arch])
+    monkeypatch.setattr(pinned, "sys", SimpleNamespace(platform=system.replace("mac", "darwin")))
+    monkeypatch.setattr(os, "uname", lambda: machine)
 
 
 def kept(tmp_path):
@@ -106,4 +125,98 @@ def test_a_download_that_is_cut_short_is_tried_again_and_is_no_wrong_checksum(pu
 
 def test_a_platform_with_no_pin_is_told_to_install_it(publish, tmp_path):
     with pytest.raises(pinned.Unavailable, match=r"Install tool 2\.10 or newer"):
-        pinned.ensure(publish()._replace(sha256={}), f"{tmp_path}/kept")
+        pinned.ensure(publish()._replace(pins=()), f"{tmp_path}/kept")
+
+
+@pytest.mark.parametrize(
+    ("release", "tested"),
+    [
+        (caddy.RELEASE, [releases.VERSIONS["caddy"], releases.LATER_CADDY]),
+        (rclone_version.RELEASE, [releases.VERSIONS["rclone"]]),
+    ],
+    ids=["caddy", "rclone"],
+)
+def test_every_platform_downloads_a_version_that_the_tests_run(
+    server, tmp_path, monkeypatch, release, tested
+):
+    mirror = release._replace(url=release.url.replace("https://github.com", server.url))
+    assert mirror.url.startswith(server.url)
+
+    for platform in {platform for pin in release.pins for platform in pin.checksums}:
+        pretend_to_be(monkeypatch, platform)
+        with pytest.raises(pinned.Unavailable, match="could not be fetched"):
+            pinned.ensure(mirror, f"{tmp_path}/kept")
+
+        *_, tag, file = server.requests[-1].split("/")
+        # Most tests run only the first, so nodes, which are all Linux, must get that one.
+        assert tag[1:] in (tested[:1] if "linux" in platform else tested), platform
+        assert f"{tag[1:]}-{platform}." in file.replace("_", "-")
+
+
+@pytest.mark.parametrize("pin", caddy.RELEASE.pins + rclone_version.RELEASE.pins)
+def test_each_pinned_checksum_has_the_form_of_its_algorithm(pin):
+    for checksum in pin.checksums.values():
+        assert len(bytes.fromhex(checksum)) == hashlib.new(pin.algorithm).digest_size
+
+
+@pytest.mark.parametrize(("platform", "got"), [("linux-arm64", 2), ("mac-arm64", 4)])
+def test_a_platform_gets_the_first_pin_that_lists_it(
+    server, two_pins, tmp_path, monkeypatch, platform, got
+):
+    del two_pins.pins[0].checksums["mac-arm64"]
+    pretend_to_be(monkeypatch, platform)
+
+    first, second = (pinned.ensure(two_pins, f"{tmp_path}/kept") for _ in range(2))
+
+    assert (pinned.version(first), second) == ((2, 11, got), first)
+    assert server.requests == [f"/2.11.{got}.zip"]
+
+
+def test_an_archive_that_no_longer_has_its_sha512_is_never_run(publish, two_pins, tmp_path):
+    publish(version=f"'; : >{tmp_path}/ran; echo '2.11.2", label="2.11.2")
+    expected = two_pins.pins[0].checksums["linux-amd64"]
+
+    with pytest.raises(
+        Refusal, match=f"SHA-512 checksum [0-9a-f]{{128}}, not {expected}"
+    ) as caught:
+        pinned.ensure(two_pins, f"{tmp_path}/kept")
+
+    assert not isinstance(caught.value, pinned.Unavailable)
+    assert (kept(tmp_path), (tmp_path / "ran").exists()) == ([], False)
+
+
+@pytest.mark.parametrize("patch", [2, 4])
+def test_a_mirror_of_any_pin_needs_no_checksum(server, two_pins, tmp_path, monkeypatch, patch):
+    pretend_to_be(monkeypatch, "linux-arm64")
+    (tmp_path / f"2.11.{patch}.zip").rename(tmp_path / "linux_arm64.zip")
+    url = f"{server.url}/{{os}}_{{arch}}.zip"
+
+    first, second = (pinned.ensure(two_pins, f"{tmp_path}/kept", url) for _ in range(2))
+
+    assert (pinned.version(first), second, len(server.requests)) == ((2, 11, patch), first, 1)
+
+
+def test_the_users_sha256_replaces_every_pin(server, publish, two_pins, tmp_path):
+    own = publish(version="3.0", label="own").pins[0].checksums["linux-amd64"]
+
+    with pytest.raises(Refusal, match=f"SHA-256 checksum .*, not {own}"):
+        pinned.ensure(two_pins, f"{tmp_path}/kept", sha256=own)
+    path = pinned.ensure(two_pins, f"{tmp_path}/kept", f"{server.url}/own.zip", own)
+
+    assert pinned.version(path) == (3, 0)
+
+
+def test_a_pins_own_sha256_chooses_its_version(two_pins, tmp_path):
+    later = two_pins.pins[1].checksums["linux-amd64"]
+
+    assert pinned.version(pinned.ensure(two_pins, f"{tmp_path}/kept", sha256=later)) == (2, 11, 4)
+
+
+def test_what_an_earlier_release_fetched_is_used_until_it_is_damaged(server, two_pins, tmp_path):
+    folder = tmp_path / "kept" / f"tool-{two_pins.pins[1].checksums['linux-amd64'][:16]}"
+    fetched = write_program(folder, "2.11.4")
+
+    assert (pinned.ensure(two_pins, f"{tmp_path}/kept"), server.requests) == (fetched, [])
+
+    (folder / "tool").write_text("")
+    assert pinned.version(pinned.ensure(two_pins, f"{tmp_path}/kept")) == (2, 11, 2)
