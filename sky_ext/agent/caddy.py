@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from contextlib import suppress
 from typing import Any
@@ -34,7 +35,8 @@ RELEASE = pinned.Release(
 )
 SOCKETS = "/run/sky-ext-gateway"  # on a rented gateway: one per service, by its name
 KEEP_WEBSOCKETS = "24h"  # or a reload would close them
-_LOG_BYTES = 1 << 20
+CAUSE_HEADER = "X-Sky-Ext-Error"
+_LOG_BYTES = 4 << 20
 
 
 def program(root: str, source: list[str | None]) -> str:
@@ -44,19 +46,31 @@ def program(root: str, source: list[str | None]) -> str:
 
 def whole(admin: Json, apps: Json) -> Json:
     plain = {"format": "console", "time_format": "wall", "level_format": "upper"}
-    log = {"level": "ERROR", "encoder": plain}
+    # An error's entry would quote the request, whose query and headers may hold secrets.
+    encoder = {"format": "filter", "wrap": plain, "fields": {"request": {"filter": "delete"}}}
+    log = {"level": "ERROR", "encoder": encoder, "exclude": ["http.log.access"]}
     settings = {**admin, "config": {"persist": False}}
     return {"admin": settings, "logging": {"logs": {"default": log}}, "apps": apps}
 
 
-def refusal(status: int, message: str, **headers: str) -> Json:
-    """In the form that OpenAI's clients show. The message must be our own text."""
-    fields = {"Content-Type": "application/json", **headers}
+def refusal(status: int, code: str, message: str, **headers: str) -> Json:
+    """Return an answer that OpenAI's clients show, and that a script in any web page can read.
+
+    Caddy fills in placeholders, so the message must be our own text.
+    """
+    fields = {
+        "Content-Type": "application/json",
+        "Access-Control-Allow-Origin": "*",
+        "Access-Control-Expose-Headers": "*",
+        CAUSE_HEADER: code,
+        **headers,
+    }
+    error = {"message": message, "type": "gateway_error", "param": None, "code": code}
     return {
         "handler": "static_response",
         "status_code": status,
         "headers": {name.replace("_", "-"): [value] for name, value in fields.items()},
-        "body": f'{{"error": {{"message": "{message}"}}}}\n',
+        "body": f"{json.dumps({'error': error})}\n",
     }
 
 
@@ -69,7 +83,7 @@ def trim_log(path: str) -> None:
     """In place, since Caddy and ssh have it open for appending."""
     with suppress(OSError), open(path, "r+b") as file:
         if file.seek(0, os.SEEK_END) > _LOG_BYTES:
-            file.seek(-_LOG_BYTES // 4, os.SEEK_END)
+            file.seek(-_LOG_BYTES // 2, os.SEEK_END)
             kept = file.read().partition(b"\n")[2]
             file.seek(0)
             file.write(kept)

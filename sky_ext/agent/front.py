@@ -20,6 +20,7 @@ from .wire import Refusal
 
 _SETTINGS = f"{node.LASTING}/front.json"
 _LOG = f"{node.LASTING}/front.log"
+_RESTARTED = f"{node.MEMORY}/front-restarted"  # how long the log was then
 _FOLDER = "/var/lib/sky-ext-gateway"
 _USER = 65532
 _AS_USER = (
@@ -43,12 +44,15 @@ _RUN = (
 
 def install(settings: dict[str, Any]) -> None:
     os.makedirs(station.ROOT, mode=0o700, exist_ok=True)
-    if node.load(_SETTINGS) != (settings := {**settings, "format": 1}):
+    settings = {**settings, "format": 2}
+    # After a failed order, Caddy waits for up to six hours unless it is restarted.
+    if node.load(_SETTINGS) != settings or certificate_problem():
         tools.ensure("ssh")
         program = caddy.program(station.ROOT, settings["caddy"])
         node.write(f"{node.MEMORY}/caddy.json", json.dumps(_config(settings)))
         node.write(f"{node.MEMORY}/root.pem", settings["acme_root"] or "")
         _run(_INSTALL, PROGRAM=program, DRAFTS=node.MEMORY)
+        node.save(_RESTARTED, station.read_file(_LOG, 0, 1)[1])
         node.save(_SETTINGS, settings)
     wake()
 
@@ -69,7 +73,8 @@ def certificate_problem() -> str:
     with suppress(OSError), socket.create_connection(("127.0.0.1", 443), 5) as plain:
         context.wrap_socket(plain, server_hostname=node.load(_SETTINGS)["host"]).close()
         return ""
-    errors = [line for line in station.read_file(_LOG, 0, 50)[0].splitlines() if "ERROR" in line]
+    log = station.read_file(_LOG, node.load(_RESTARTED) or 0, 0)[0]
+    errors = [line for line in log.splitlines() if "ERROR" in line]
     return errors[-1].partition("ERROR")[2].strip()[:600] if errors else "it has asked for one"
 
 
@@ -99,14 +104,20 @@ def _config(settings: dict[str, Any]) -> Json:
         issuer["profile"] = "shortlived"  # the only one under which Let's Encrypt takes an address
     if settings["acme_root"]:
         issuer["trusted_roots_pem_files"] = [f"{_FOLDER}/root.pem"]
-    unknown = caddy.refusal(404, "No such service runs on this gateway.")
+    unknown = caddy.refusal(404, "no_service", "No such service runs on this gateway.")
+    text = (
+        "The service's part of the gateway did not answer, and is being restarted. The request "
+        "may have begun. See `sky-ext serve logs --load-balancer`."
+    )
+    failed = caddy.refusal(502, "gateway_failed", text, X_Should_Retry="false")
+    errors = [{"match": [caddy.error_says("no such file")], "handle": [unknown]}]
     server = {
         "listen": [":443"],
         "protocols": ["h1", "h2"],
         "read_header_timeout": "30s",
         "tls_connection_policies": [{"default_sni": host}],  # a client names no address
         "routes": [_to_station(host), {"handle": [unknown]}],
-        "errors": {"routes": [{"match": [caddy.error_says("no such file")], "handle": [unknown]}]},
+        "errors": {"routes": [*errors, {"handle": [failed]}]},
     }
     apps = {
         "tls": {"automation": {"policies": [{"subjects": [host], "issuers": [issuer]}]}},

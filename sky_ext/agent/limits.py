@@ -10,6 +10,7 @@ from . import ledger, node, timer
 PATH = f"{node.LASTING}/limits.json"
 HOLD = f"{node.MEMORY}/held-until"  # on the monotonic clock
 GATEWAY_HEARD = "gateway-heard"  # a stamp. To a replica, its gateway's heartbeat is activity
+SERVICE_END = f"{node.MEMORY}/service-end"  # a replica's: why and when its gateway says it ends
 # Past the deadline for saving: time to tell the workers and the cloud, before the timer steps in.
 _TIMER_MARGIN = 90
 _LATER_KEYS = {"results_wait": 0, "save_timeout": 120, "gpu_idle": None, "can_stop": True}
@@ -32,6 +33,8 @@ def nearest(limits: dict[str, Any]) -> tuple[str, float | None]:
         left["duration"] = limits["max_duration"] - counted["ran"]
     if counted and limits["max_cost"] is not None and limits["hourly_cost"]:
         left["budget"] = (limits["max_cost"] - counted["spent"]) / limits["hourly_cost"] * 3600
+    if told := node.load(SERVICE_END):  # a replica has no hard limit of its own
+        left[told["reason"]] = told["at"] - time.monotonic()
     if not left:
         return "idle", None
     reason = min(left, key=left.__getitem__)

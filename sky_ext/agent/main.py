@@ -29,7 +29,7 @@ if __name__ == "__main__":
         "guard": ("guard", "wake"),
         "rank": ("rank", "serve"),
         "replica": ("replica", "watch"),
-        "station": ("station", "serve"),
+        "station": ("station_daemon", "serve"),
         "shell": ("shell", "interactive"),
         "tool": ("shims", "run"),
         "provide": ("shims", "provide"),

@@ -43,6 +43,15 @@ def session(leader: int) -> list[int]:
     return _with_descendants(found, everything, set(found))
 
 
+def cpu_seconds(pids: Iterable[int]) -> float:
+    """Return the processor time that these processes have used. It is zero on a Mac."""
+    ticks = 0
+    for pid in pids:
+        with suppress(OSError, ValueError), open(f"/proc/{pid}/stat", "rb") as file:
+            ticks += sum(map(int, file.read().rpartition(b")")[2].split()[11:15]))
+    return ticks / os.sysconf("SC_CLK_TCK")
+
+
 def _with_descendants(
     roots: list[int], everything: dict[int, tuple[int, str]], spared: Collection[int]
 ) -> list[int]:

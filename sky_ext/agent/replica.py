@@ -10,9 +10,10 @@ import os
 import select
 import threading
 import time
+from contextlib import suppress
 from typing import Any
 
-from . import jobs, limits, node
+from . import gpu_use, jobs, limits, node, processes, restarts, trees
 
 COMMAND = (
     ". ~/.sky_ext/memory/env >/dev/null 2>&1 </dev/null; "
@@ -21,9 +22,11 @@ COMMAND = (
 FINAL = ("restarted", "exited", "late", "failing")
 HEALTHS = ("starting", "ready", "not ready", *FINAL)
 _PROBE = f"{node.MEMORY}/probe.json"
-_TICK = 0.25
+_TICK = 0.2
 _GATEWAY_SECONDS = 60
 _SETUP_SECONDS = 7200  # for files and setup, unless the initial delay is longer
+_WORKING_SECONDS = 3600  # for which a server at work on a request may be too busy for its probe
+_LOOPBACK = ("7F", "00000000000000000000000001000000")  # how their addresses end in /proc/net
 
 
 def equip(probe: dict[str, Any], public_key: str) -> None:
@@ -47,41 +50,76 @@ def watch() -> None:
     prober = _Prober(probe or {})
     if probe:
         threading.Thread(target=prober.run, daemon=True).start()
-    heard, told, said = time.monotonic(), 0.0, ("", "")
+    heard, told, said, served = time.monotonic(), 0.0, {}, None
     while (now := time.monotonic()) - heard < _GATEWAY_SECONDS:
-        verdict = prober.verdict() if probe else ("restarted", "its machine restarted")
-        if select.select([0], [], [], 0)[0]:
-            if not os.read(0, 4096):
+        health, detail = prober.verdict() if probe else ("restarted", "its machine restarted")
+        verdict = {"health": health, "detail": detail, "exposed": prober.is_exposed}
+        if verdict != said or now - told >= 1:
+            print(json.dumps(verdict), flush=True)
+            told, said = now, verdict
+        if select.select([0], [], [], _TICK)[0]:
+            if not (data := os.read(0, 1 << 16)):
                 break
             heard = now
-            if verdict[0] not in FINAL:
+            if health not in FINAL:
                 node.stamp(limits.GATEWAY_HEARD)
-        if verdict != said or now - told >= 1:
-            print(json.dumps({"health": verdict[0], "detail": verdict[1]}), flush=True)
-            told, said = now, verdict
-        time.sleep(_TICK)
+            with suppress(ValueError, IndexError):  # an older station sends empty lines
+                heartbeat = json.loads(data.splitlines()[-1])
+                _note_end(heartbeat["reason"], heartbeat["left"])
+                if served is not None and heartbeat["served"] > served:
+                    node.stamp(restarts.SERVED)
+                served, prober.has_requests = heartbeat["served"], heartbeat["busy"]
     os._exit(0)
+
+
+def _note_end(reason: str, left: float | None) -> None:
+    """The guard ends the node at that time, even if the gateway is gone by then."""
+    if left is None:
+        node.remove(limits.SERVICE_END)
+    else:
+        node.save(limits.SERVICE_END, {"reason": reason, "at": time.monotonic() + left})
+
+
+def _listeners(port: int, table: str) -> list[str]:
+    """Return the addresses on which the port is open. Unlike a connection, this bothers no server."""
+    found = []
+    with suppress(OSError), open(f"/proc/net/{table}") as rows:
+        next(rows, "")
+        for row in map(str.split, rows):
+            if row[3] != "0A":  # the listeners come first
+                break
+            address, _, number = row[1].partition(":")
+            found += [address] * (int(number, 16) == port)
+    return found
 
 
 class _Prober:
     def __init__(self, probe: dict[str, Any]) -> None:
+        self.has_requests = False
+        self.is_exposed = False  # its server, on this computer, listens on more than loopback
         self._probe = probe
         self._complaint: str | None = None  # of the last probe; empty if it passed
         self._passed = time.monotonic()  # a silent gateway is not the server's failure
+        self._failed = self._worked = 0.0  # when the probe last failed, and did so for a good reason
+        self._table = ""  # the one in /proc/net that listed the server when the probe passed
+        self._hurry = threading.Event()
 
     def run(self) -> None:
         pause = 0.1
         while True:
             if _first_job().get("status") in ("RUNNING", "SUCCEEDED"):
                 if not (complaint := self._ask()):
-                    self._passed = time.monotonic()
-                    node.stamp("was-ready")
+                    self._note_pass()
+                else:
+                    self._failed = time.monotonic()
                 self._complaint = complaint
                 pause = min(pause * 1.3, 2) if complaint else self._probe["interval"]
-            time.sleep(min(pause, self._probe["interval"]))
+            if self._hurry.wait(min(pause, self._probe["interval"])):
+                self._hurry.clear()
+                pause = 0.1
 
     def verdict(self) -> tuple[str, str]:
-        job, probe, complaint = _first_job(), self._probe, self._complaint
+        job, probe = _first_job(), self._probe
         status = job.get("status")
         if job.get("ended") and status != "SUCCEEDED":
             return "exited", job["reason"] or f"its job is {status}"
@@ -90,22 +128,52 @@ class _Prober:
             if node.age("equipped") > allowed:
                 return "late", f"its setup took over {allowed:g} s"
             return "starting", "running setup" if job else "receiving files"
-        if node.age("run-began") == float("inf"):
-            node.stamp("run-began")
-        if complaint == "":
+        if (running := node.age(restarts.RUN_BEGAN)) == float("inf"):
+            node.stamp(restarts.RUN_BEGAN)
+        if self._table and not _listeners(probe["port"], self._table):
+            self._table, self._complaint = "", self._refused()
+            self._hurry.set()
+        if node.age(restarts.RUN_ENDED) < running:
+            self._complaint = None
+            self._hurry.set()
+            return "starting", "its server has ended, and is started again"
+        if (complaint := self._complaint) == "":
             return "ready", ""
-        if node.age("was-ready") < float("inf"):
-            failing = complaint and time.monotonic() - self._passed > probe["failure_seconds"]
+        if node.age("was-ready") < running:
+            failed = self._failed - max(self._passed, self._worked)
+            failing = complaint and failed > probe["failure_seconds"]
             return "failing" if failing else "not ready", complaint or ""
-        if complaint and node.age("run-began") > probe["initial_delay"]:
+        if complaint and probe["initial_delay"] < running < float("inf"):
             return "late", f"it was not ready after {probe['initial_delay']:g} s: {complaint}"
         ended = " `run` has ended, so only a server that it left running can still answer."
-        return "starting", (complaint or "") + ended * (status == "SUCCEEDED")
+        return "starting", (complaint or "") + ended * (node.age(restarts.RUN_RETURNED) < running)
+
+    def _note_pass(self) -> None:
+        self._passed = time.monotonic()
+        node.stamp("was-ready")
+        found = {table: _listeners(self._probe["port"], table) for table in ("tcp", "tcp6")}
+        self._table = next((table for table in found if found[table]), "")
+        is_open = any(not each.endswith(_LOOPBACK) for some in found.values() for each in some)
+        self.is_exposed = is_open and bool(node.settings().get("local"))
+
+    def _refused(self) -> str:
+        if node.age("was-ready") < node.age(restarts.RUN_BEGAN):
+            node.stamp(restarts.SERVER_GONE)
+        return f"nothing listens on port {self._probe['port']}"
+
+    def _note_work(self, used: float) -> None:
+        """A server that answers one request at a time is not dead while it computes."""
+        if self.has_requests and time.monotonic() - self._passed < _WORKING_SECONDS:
+            used = processes.cpu_seconds(trees.members(1)) - used
+            if used > self._probe["timeout"] / 10 or any(gpu_use.percent().values()):
+                self._worked = time.monotonic()
 
     def _ask(self) -> str:
         """What is wrong, or nothing. It quotes no part of the probe."""
         import http.client
+        import socket
 
+        used = processes.cpu_seconds(trees.members(1))
         probe, body = self._probe, self._probe["body"]
         headers = {} if body is None else {"content-type": "application/json"}
         headers.update({name.lower(): value for name, value in probe["headers"].items()})
@@ -117,8 +185,10 @@ class _Prober:
             reply.read(1 << 20)
             return "" if reply.status == 200 else f"the probe got status {reply.status}"
         except ConnectionRefusedError:
-            return f"nothing listens on port {probe['port']}"
+            return self._refused()
         except (OSError, ValueError, http.client.HTTPException) as error:
+            if isinstance(error, socket.timeout):
+                self._note_work(used)
             return f"the probe got no answer ({type(error).__name__})"
         finally:
             connection.close()

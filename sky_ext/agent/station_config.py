@@ -1,9 +1,9 @@
 """The configuration of one service's Caddy.
 
-A reload resets some connections, so what changes is in files that Caddy looks at for each request.
-Each of a fixed number of slots holds the address of a replica's tunnel, or `EMPTY`. The token and
-`CLOSED` count by their names alone, since Caddy allocates a megabyte for every file that it reads.
-Paths are relative to the station's folder, and none of a task's text is in here.
+A reload resets some connections, so all that changes is in files. Each of a fixed number of slots
+is a path at which the station links a replica's tunnel. Tokens and the state of the slots are
+signs: empty files that count by their names, since Caddy allocates a megabyte for each file that
+it reads. Paths are relative to the station's folder, and none of a task's text is in here.
 """
 
 from __future__ import annotations
@@ -14,28 +14,53 @@ from . import caddy
 from .caddy import Json
 
 ADMIN = "admin.sock"
-SIGNS = "signs"  # a folder of empty files
-CLOSED = "closed"  # a sign that no replica is going to come
-EMPTY = "unix/empty"
-_REPEATABLE_BYTES = 1 << 20
+SIGNS = "signs"
+AWAKE = "awake"  # a sign that the service has a replica, ready or not
+REFUSING = "refusing"  # a slot that leads to Caddy's own 503, which releases held requests
+SLOT_HEADER = "X-Sky-Ext-Slot"
+COUNTER = "request_body"  # a handler that does nothing here, and whose metrics count the load
+# Why no replica is going to come. Each is a sign too.
+CLOSINGS = {
+    "failed": "The service has failed, and rents no more replicas. `sky-ext serve status` says "
+    "why, and `sky-ext serve update` starts it again.",
+    "max_cost": "The service has spent its max_cost. `sky-ext serve update` can raise it.",
+    "max_duration": "The service has reached its max_duration. `sky-ext serve update` can raise "
+    "it.",
+    "no_replicas": "The service has no replicas, since its replicas or max_replicas is 0.",
+    "no_controller": "The service has no replica, and its controller, which rents them, is off. "
+    "Run `sky-ext serve status` on the computer that started the service.",
+    "wrong_keys": "With auth: passthrough, callers whose keys the server refused have woken the "
+    "service too often. `sky-ext serve update` opens it again.",
+}
+TOKEN = "sx-[0-9a-f]{48}"
+_KEY_HEADERS = ("Authorization", "X-Api-Key", "Api-Key", "Cookie")
+_BUFFERED_BYTES = 1 << 20  # Caddy sees a caller hang up only once it has read the whole body
 
 
-def slot_path(slot: int) -> str:
+def slot_path(slot: int | str) -> str:
     return f"slots/{slot}"
 
 
-def dial(slot: int) -> str:
-    return f"{{file.{slot_path(slot)}}}"
+def slot_sign(slot: int | str) -> str:
+    return f"slot-{slot}"
+
+
+def dial(path: str) -> str:
+    return f"unix/{path}"
+
+
+def check_seconds(slots: int) -> float:
+    """Return the time within which Caddy reads the slots' signs. Each look costs processor time."""
+    return min(max(0.5, slots / 64), 2)
 
 
 def build(settings: dict[str, Any], check_port: int) -> Json:
     check = f"127.0.0.1:{check_port}"
-    server: Json = {
-        "listen": [f"127.0.0.1:{settings['port']}"],
-        "protocols": ["h1", "h2"],
-        "automatic_https": {"disable": True},
-        "routes": [*_refusals(settings), {"handle": [_proxy(settings, check)]}],
-        "errors": {"routes": [_NO_REPLICA]},
+    server = _server(f"127.0.0.1:{settings['port']}", _routes(settings))
+    server.update(protocols=["h1", "h2"], logs={})
+    server["named_routes"] = {
+        "kept": {"handle": [_proxy(settings, check, True)]},
+        "fresh": {"handle": [_proxy(settings, check, False)]},
     }
     apps: Json = {}
     if settings["socket"]:
@@ -43,95 +68,219 @@ def build(settings: dict[str, Any], check_port: int) -> Json:
     elif settings["tls"]:
         server["tls_connection_policies"] = [{"certificate_selection": {"any_tag": ["own"]}}]
         apps["tls"] = {"certificates": {"load_pem": [{**settings["tls"], "tags": ["own"]}]}}
-    checks = {
-        "listen": [check],
-        "automatic_https": {"disable": True},
-        "routes": [{"handle": [{"handler": "static_response"}]}],
+    closings = [
+        _when(_has_sign(name), caddy.refusal(503, name, text)) for name, text in CLOSINGS.items()
+    ]
+    reopened = caddy.refusal(503, "reopening", "The service is opening again.", Retry_After="1")
+    # Any user of this computer can call the checks, so they tell of no sign but a slot's.
+    slot = {"header_regexp": {"Slot": {"name": "slot", "pattern": "slots/([0-9a-z]+)$"}}}
+    linked = _has_sign(slot_sign("{http.regexp.slot.1}"))
+    is_linked = {"handler": "subroute", "routes": [_when(linked, {"handler": "static_response"})]}
+    has_replica = _when(slot, is_linked)
+    is_empty = {"handler": "static_response", "status_code": 503}
+    servers = {
+        "service": server,
+        "refusing": _server(dial(f"{REFUSING}.sock"), [*closings, {"handle": [reopened]}]),
+        "checks": _server(check, [has_replica, {"handle": [is_empty]}]),
     }
-    apps["http"] = {"metrics": {}, "servers": {"service": server, "checks": checks}}
-    return caddy.whole({"listen": f"unix/{ADMIN}"}, apps)
+    apps["http"] = {"metrics": {}, "servers": servers}
+    whole = caddy.whole({"listen": dial(ADMIN)}, apps)
+    whole["logging"]["logs"]["requests"] = _REQUEST_LOG
+    return whole
 
 
-_NO_REPLICA = {
-    "match": [{"expression": "{http.error.status_code} == 503"}, caddy.error_says("dial unix")],
-    "handle": [caddy.refusal(503, "No replica was ready in time.", Retry_After="30")],
-}
-_PREFLIGHT = {
-    "match": [{"method": ["OPTIONS"], "header": {"Access-Control-Request-Method": []}}],
-    "handle": [
-        {
-            "handler": "static_response",
-            "status_code": 204,
-            "headers": {
-                "Access-Control-Allow-Origin": ["*"],
-                "Access-Control-Allow-Methods": ["*"],
-                "Access-Control-Allow-Headers": ["Authorization, *"],
-            },
-        }
-    ],
+# It goes through a pipe to the station, which keeps only what is safe to store.
+_REQUEST_LOG = {
+    "include": ["http.log.access"],
+    "writer": {"output": "stdout"},
+    "encoder": {
+        "format": "filter",
+        "wrap": {"format": "json"},
+        "fields": {"request>headers": {"filter": "delete"}},
+    },
 }
 
 
-def _refusals(settings: dict[str, Any]) -> list[Json]:
-    closed = {
-        "match": [_has_sign(CLOSED)],
-        "handle": [caddy.refusal(503, "The service has no replica. See `sky-ext serve status`.")],
-    }
-    if settings["auth"] != "token":
-        return [closed]
-    bearer = {"Authorization": {"name": "token", "pattern": "^(?i:bearer) (sx-[0-9a-f]{48})$"}}
-    message = "Send the header `Authorization: Bearer TOKEN`. `sky-ext serve token` prints it."
-    refuse = [caddy.refusal(401, message, WWW_Authenticate="Bearer")]
+def _server(address: str, routes: list[Json]) -> Json:
+    return {"listen": [address], "automatic_https": {"disable": True}, "routes": routes}
+
+
+def _when(matcher: Json, *handlers: Json) -> Json:
+    return {"match": [matcher], "handle": list(handlers)}
+
+
+def _has_sign(*names: str) -> Json:
+    return {"file": {"root": SIGNS, "try_files": [f"/{name}" for name in names]}}
+
+
+def _logged(key: str, value: str) -> Json:
+    return {"handler": "log_append", "key": key, "value": value, "early": True}
+
+
+def _without(header: str) -> Json:
+    return {"handler": "headers", "request": {"delete": [header]}}
+
+
+def _routes(settings: dict[str, Any]) -> list[Json]:
+    counted = {"handle": [{"handler": COUNTER}, _logged("counted", "yes"), *_passing()]}
+    if settings["auth"] == "token":
+        return [*_token_check(), counted]
+    if settings["auth"] == "none":
+        return [{"handle": [_without("Authorization")]}, counted]
+    keyless = {"header": dict.fromkeys(_KEY_HEADERS)}
+    text = "The service has no replica now, and only a request with a key starts one."
+    refusal = caddy.refusal(401, "no_key", text, WWW_Authenticate="Bearer")
+    at_zero = {"handler": "subroute", "routes": [_PREFLIGHT, {"handle": [refusal]}]}
     return [
-        _PREFLIGHT,  # a browser's never carries the token
-        {"match": [{"not": [{"header_regexp": bearer}]}], "handle": refuse},
-        {"match": [{"not": [_has_sign("{http.regexp.token.1}")]}], "handle": refuse},
-        closed,
+        _when({**keyless, "not": [_has_sign(AWAKE)]}, at_zero),
+        _when(keyless, *_passing()),
+        counted,
     ]
 
 
-def _has_sign(name: str) -> Json:
-    return {"file": {"root": SIGNS, "try_files": [f"/{name}"]}}
+# A browser sends no credential with this request.
+_PREFLIGHT = _when(
+    {"method": ["OPTIONS"], "header": {"Access-Control-Request-Method": []}},
+    {
+        "handler": "static_response",
+        "status_code": 204,
+        "headers": {
+            "Access-Control-Allow-Origin": ["*"],
+            "Access-Control-Allow-Methods": ["*"],
+            "Access-Control-Allow-Headers": ["Authorization, *"],
+        },
+    },
+)
 
 
-def _proxy(settings: dict[str, Any], check: str) -> Json:
+def _token_check() -> list[Json]:
+    def token_in(header: str, prefix: str, name: str) -> Json:
+        return {
+            "handler": "map",
+            "source": f"{{http.request.header.{header}}}",
+            "destinations": [name],
+            "mappings": [{"input_regexp": f"^{prefix}({TOKEN})$", "outputs": ["${1}"]}],
+            "defaults": ["none"],
+        }
+
+    text = (
+        "Send a valid token, as `Authorization: Bearer TOKEN` or as `x-api-key: TOKEN`. "
+        "`sky-ext serve token` prints one."
+    )
+    refusal = caddy.refusal(401, "invalid_token", text, WWW_Authenticate="Bearer")
+    bearer = token_in("Authorization", "(?i:bearer) +", "{bearer}")
+    return [
+        _PREFLIGHT,
+        {"handle": [bearer, token_in("X-Api-Key", "", "{api_key}")]},
+        _when({"not": [_has_sign("{bearer}", "{api_key}")]}, refusal),
+        {"handle": [_logged("token", "{http.matchers.file.relative}"), _without("Authorization")]},
+        _when({"header_regexp": {"X-Api-Key": {"pattern": TOKEN}}}, _without("X-Api-Key")),
+    ]
+
+
+def _passing() -> list[Json]:
+    """Return the handlers that pass a request on, and a safe one a second time if it is dropped.
+
+    Caddy's own retries cannot be counted apart from the tries of a held request. Go's HTTP client
+    also repeats a request that it deems safe, as often as it has idle connections, so those
+    requests get a connection of their own.
+    """
+    fresh, kept = ({"handler": "invoke", "name": name} for name in ("fresh", "kept"))
+    bodiless = {"header": {"Content-Length": None}}
+    safe = {"method": ["GET", "HEAD", "OPTIONS", "TRACE"]}
+    keyed = [{"header": {name: []}} for name in ("Idempotency-Key", "X-Idempotency-Key")]
+    first = {
+        "handler": "subroute",
+        "routes": [{"match": [safe, *keyed], "handle": [fresh]}, {"handle": [kept]}],
+        "errors": {
+            "routes": [
+                _when({**safe, **bodiless, **_status_is(502)}, fresh),
+                *_ERRORS,
+            ]
+        },
+    }
+    return [{"handler": "subroute", "routes": [{"handle": [first]}], "errors": {"routes": _ERRORS}}]
+
+
+def _status_is(status: int) -> Json:
+    return {"expression": f"{{http.error.status_code}} == {status}"}
+
+
+def _failure(status: int, code: str, text: str, **headers: str) -> Json:
+    slot = {SLOT_HEADER: "{http.reverse_proxy.upstream.hostport}"}
+    return caddy.refusal(status, code, text, **headers, **slot)
+
+
+_NOT_IN_TIME = caddy.refusal(
+    503,
+    "no_replica",
+    "No replica was ready within load_balancer.hold_seconds. `sky-ext serve status` says why.",
+    Retry_After="30",
+)
+# OpenAI's and Anthropic's clients repeat a request that got a 5xx, unless this header says not to.
+_ERRORS = [
+    {"match": [_status_is(503), caddy.error_says("dial unix")], "handle": [_NOT_IN_TIME]},
+    _when(
+        _status_is(504),
+        _failure(
+            504,
+            "replica_silent",
+            "The replica was silent for longer than load_balancer.stream_timeout_seconds.",
+            X_Should_Retry="false",
+        ),
+    ),
+    {
+        "handle": [
+            _failure(
+                502,
+                "replica_lost",
+                "The replica closed the connection with no answer: its server crashed, its machine "
+                "was lost, or it was retired and load_balancer.drain_seconds had passed. The "
+                "request may have begun, so it was not sent again. See `sky-ext serve logs`.",
+                X_Should_Retry="false",
+            )
+        ]
+    },
+]
+
+
+def _proxy(settings: dict[str, Any], check: str, keeps_connections: bool) -> Json:
     policy = {"policy": "round_robin" if settings["round_robin"] else "least_conn"}
     cookie = {"policy": "cookie", "name": settings["cookie"], "fallback": policy}
+    # This is shorter than any server's own, so that a request never meets a closing connection.
+    keep_alive = {"idle_timeout": "1s", "max_idle_conns_per_host": 256}
     transport: Json = {
         "protocol": "http",
         "compression": False,
-        # Shorter than any server's own, so that a request never meets a closing connection.
-        "keep_alive": {"idle_timeout": "1s", "max_idle_conns_per_host": 256},
+        "keep_alive": keep_alive if keeps_connections else {"enabled": False},
     }
     if settings["stream_timeout"]:
         transport["read_timeout"] = f"{settings['stream_timeout']:.3f}s"
-    hidden = [] if settings["auth"] == "passthrough" else ["Authorization"]
+    paths = map(slot_path, [*range(settings["slots"]), REFUSING])
     return {
         "handler": "reverse_proxy",
-        "upstreams": [{"dial": dial(slot)} for slot in range(settings["slots"])],
+        "upstreams": [{"dial": dial(path)} for path in paths],
         "transport": transport,
-        "headers": {"request": {"delete": hidden}},
-        "request_buffers": _REPEATABLE_BYTES,
+        "headers": {"response": {"set": {SLOT_HEADER: ["{http.reverse_proxy.upstream.hostport}"]}}},
+        "request_buffers": _BUFFERED_BYTES,
         "stream_close_delay": caddy.KEEP_WEBSOCKETS,
         "load_balancing": {
             "selection_policy": cookie if settings["cookie"] else policy,
             "try_duration": f"{settings['hold']:.3f}s",
-            "try_interval": "100ms",
-            "retry_match": [{"expression": _REFUSED}],
+            "try_interval": "50ms",
+            # With this, Caddy tries again only if it got no connection, so that nothing has begun.
+            "retry_match": [{"not": [{}]}],
         },
         "health_checks": {
-            # Replicas are probed on their own machines. This only finds the empty slots: the check
-            # of a TCP address goes to `upstream`, which always agrees, and that of `EMPTY` fails.
-            "active": {"upstream": check, "uri": "/", "interval": "400ms"},
-            "passive": {"fail_duration": "1s"},
+            # Replicas are probed on their own machines. This check only asks for a slot's sign.
+            "active": {
+                "upstream": check,
+                "uri": "/",
+                "headers": {"Slot": ["{http.reverse_proxy.active.target_upstream}"]},
+                "interval": f"{check_seconds(settings['slots']):.3f}s",
+            },
+            # A tunnel accepts connections for a server that has died. This covers the moment
+            # until the replica has told the station.
+            "passive": {"fail_duration": "500ms"},
         },
     }
-
-
-# A tunnel accepts a connection that its replica then refuses, so Caddy sees no failed dial. What
-# is dropped at once, with no answer, is sent again, provided that all of its body was kept.
-_REFUSED = (
-    "{http.request.duration_ms} < 1500.0 && ({http.request.header.Content-Length} == '' "
-    "? {http.request.method} in ['GET', 'HEAD', 'OPTIONS', 'DELETE'] "
-    f": int({{http.request.header.Content-Length}}) < {_REPEATABLE_BYTES})"
-)

@@ -1,6 +1,7 @@
 """A station's one OpenSSH connection to a replica: the forwarded port, heartbeats and its health.
 
-The replica's host is a stranger's, so what it says is bounded and checked.
+It ends in a socket in the station's folder, which no other user can enter. The replica's host is a
+stranger's, so what it says is bounded and checked.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ import json
 import os
 import socket
 import subprocess
+import threading
 import time
 from contextlib import suppress
 from typing import IO, Any
@@ -19,6 +21,8 @@ KEY = "key"
 _SILENT_SECONDS = 5  # a replica speaks every second; after this it gets no new requests
 _GREETING_SECONDS = 60
 _LONGEST_PAUSE = 10.0
+_HEARTBEAT_SECONDS = 1
+_UNHEARD = {"health": "", "detail": "", "exposed": False}
 _SSH_OPTIONS = (
     "BatchMode=yes",
     "IdentitiesOnly=yes",
@@ -31,6 +35,7 @@ _SSH_OPTIONS = (
     "ConnectTimeout=15",
     "ServerAliveInterval=5",
     "ServerAliveCountMax=3",
+    "StreamLocalBindUnlink=yes",
     "LogLevel=ERROR",
 )
 
@@ -41,36 +46,56 @@ def free_port() -> int:
 
 
 class Tunnel:
-    def __init__(self, slot: int, way: dict[str, Any] | None, log: IO[bytes]) -> None:
-        self.slot, self.way, self._log = slot, way, log
-        self.address = ""  # for Caddy
+    def __init__(self, name: str, slot: int, heard: float, log: IO[bytes]) -> None:
+        self.slot, self.path = slot, f"tunnels/{name}.sock"
+        self.heard = heard  # on the wall clock, which goes on while this computer sleeps
+        self.ready_since: float | None = None
+        self.lapses = 0  # how often it has said that it is ready no more
+        self._log = log
         self._process: subprocess.Popen[bytes] | None = None
-        self._said = {"health": "", "detail": ""}
+        self._relay: socket.socket | None = None
+        self._said: dict[str, Any] = _UNHEARD
+        self._told: dict[str, Any] = {}
         self._unread = b""
-        self._heard = self._not_before = 0.0
+        self._told_at = self._patient_until = self._not_before = 0.0
         self._pause = 0.5
 
     @property
-    def health(self) -> dict[str, str]:
-        """The health is empty while the replica is not heard."""
-        fresh = self._process and time.monotonic() - self._heard < _SILENT_SECONDS
-        return self._said if fresh else {"health": "", "detail": ""}
+    def said(self) -> dict[str, Any]:
+        """What the replica says of itself. Its health is empty while it is not heard."""
+        return self._said if abs(time.time() - self.heard) < _SILENT_SECONDS else _UNHEARD
 
-    def tend(self) -> None:
-        if self.way and not self._process and time.monotonic() >= self._not_before:
-            self._not_before = time.monotonic() + self._pause
-            self._connect(self.way)
-        if self._process and self._process.stdin and self._process.stdout:
+    @property
+    def output(self) -> IO[bytes] | None:
+        return self._process.stdout if self._process else None
+
+    def tend(self, way: dict[str, Any] | None, heartbeat: dict[str, Any]) -> None:
+        now = time.monotonic()
+        if self._process and now > self._patient_until:
+            self._give_up()
+        if way and not self._process and now >= self._not_before:
+            self._not_before, self._patient_until = now + self._pause, now + _GREETING_SECONDS
+            self._connect(way)
+        news = {**heartbeat, "left": heartbeat["left"] == 0}  # the seconds change all the time
+        is_due = news != self._told or now - self._told_at >= _HEARTBEAT_SECONDS
+        if self._process and self._process.stdin and is_due:
+            self._told, self._told_at = news, now
             with suppress(OSError):
-                os.write(self._process.stdin.fileno(), b"\n")
-            alive = time.monotonic() - self._heard < _GREETING_SECONDS
-            with suppress(BlockingIOError):
-                data = os.read(self._process.stdout.fileno(), 1 << 16)
-                self._take(data)
-                alive = bool(data)
-            if not alive:
-                self.close()
-                self._pause = min(self._pause * 2, _LONGEST_PAUSE)
+                os.write(self._process.stdin.fileno(), f"{json.dumps(heartbeat)}\n".encode())
+
+    def hear(self) -> None:
+        """Read what the replica has said. Call this when `output` is readable."""
+        assert self.output
+        if not (data := os.read(self.output.fileno(), 1 << 16)):
+            self._give_up()
+            return
+        *lines, rest = (self._unread + data).split(b"\n")
+        self._unread = rest[:4096]
+        for line in lines[-3:]:
+            with suppress(ValueError, TypeError, KeyError, RecursionError):  # such as a banner
+                said = json.loads(line)
+                if said["health"] in replica.HEALTHS:
+                    self._take(said["health"], str(said["detail"])[:300], bool(said.get("exposed")))
 
     def close(self) -> None:
         if process := self._process:
@@ -78,42 +103,77 @@ class Tunnel:
             process.wait()
             for pipe in filter(None, (process.stdin, process.stdout)):
                 pipe.close()
-        self._process, self._said, self._unread = None, {"health": "", "detail": ""}, b""
+        if self._relay:
+            with self._relay, suppress(OSError):
+                self._relay.shutdown(socket.SHUT_RDWR)  # which ends its thread
+        node.remove(self.path)
+        self._process, self._relay, self._said, self._unread = None, None, _UNHEARD, b""
 
-    def _take(self, data: bytes) -> None:
-        *lines, rest = (self._unread + data).split(b"\n")
-        self._unread = rest[:4096]
-        for line in lines[-3:]:
-            with suppress(ValueError, TypeError, KeyError, RecursionError):  # such as a banner
-                said = json.loads(line)
-                if said["health"] in replica.HEALTHS:
-                    self._said = {"health": said["health"], "detail": str(said["detail"])[:300]}
-                    self._heard, self._pause = time.monotonic(), 0.5
+    def _give_up(self) -> None:
+        self.close()
+        self._pause = min(self._pause * 2, _LONGEST_PAUSE)
+
+    def _take(self, health: str, detail: str, exposed: bool) -> None:
+        was_ready, now = self.said["health"] == "ready", time.time()
+        self.lapses += was_ready and health != "ready"
+        self.ready_since = (self.ready_since if was_ready else now) if health == "ready" else None
+        self._said = {"health": health, "detail": detail, "exposed": exposed}
+        self.heard, self._pause = now, 0.5
+        self._patient_until = time.monotonic() + _GREETING_SECONDS
 
     def _connect(self, way: dict[str, Any]) -> None:
         environment = None
         if way["folder"]:
-            self.address = f"localhost:{way['port']}"
+            self._relay = _relay(self.path, way["port"])
             command = ["sh", "-c", replica.COMMAND]
             environment = {"HOME": way["folder"], "PATH": os.environ.get("PATH", os.defpath)}
         else:
-            self.address = f"127.0.0.1:{free_port()}"
             command = self._ssh(way)
         pipe = subprocess.PIPE
         self._process = subprocess.Popen(
             command, env=environment, stdin=pipe, stdout=pipe, stderr=self._log, bufsize=0
         )
-        for each in filter(None, (self._process.stdin, self._process.stdout)):
-            os.set_blocking(each.fileno(), False)
-        self._heard = time.monotonic()
+        assert self._process.stdin
+        os.set_blocking(self._process.stdin.fileno(), False)
+        self._told = {}
 
     def _ssh(self, way: dict[str, Any]) -> list[str]:
-        known = f"slots/{self.slot}.host"
+        known = f"tunnels/{self.slot}.host"
         node.write(known, f"replica {way['host_key']}\n")
         options = [*_SSH_OPTIONS, f"UserKnownHostsFile={known}"]
         options += [f"ProxyCommand={way['proxy']}"] if way["proxy"] else []
         return [
             *("ssh", "-F", os.devnull, "-T", "-i", KEY, *(f"-o{each}" for each in options)),
-            *("-L", f"{self.address}:localhost:{way['port']}", "-p", str(way["ssh_port"])),
+            *("-L", f"{self.path}:localhost:{way['port']}", "-p", str(way["ssh_port"])),
             *("-l", way["user"], "--", way["host"], "true"),  # the key has a command of its own
         ]
+
+
+def _relay(path: str, port: int) -> socket.socket:
+    """Do for a replica on this computer what `ssh -L` does, until the returned socket is closed."""
+
+    def copy(source: socket.socket, sink: socket.socket) -> None:
+        with suppress(OSError):
+            while data := source.recv(1 << 18):
+                sink.sendall(data)
+        with suppress(OSError):
+            sink.shutdown(socket.SHUT_WR)
+
+    def join(near: socket.socket) -> None:
+        with near, suppress(OSError), socket.create_connection(("localhost", port)) as far:
+            far.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            (sending := threading.Thread(target=copy, args=(near, far), daemon=True)).start()
+            copy(far, near)
+            sending.join()
+
+    def accept() -> None:
+        with suppress(OSError):
+            while True:
+                threading.Thread(target=join, args=[listener.accept()[0]], daemon=True).start()
+
+    node.remove(path)
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(path)
+    listener.listen(socket.SOMAXCONN)
+    threading.Thread(target=accept, daemon=True).start()
+    return listener

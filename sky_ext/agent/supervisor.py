@@ -71,8 +71,16 @@ class _Gang:
                     _relocate_results(self.job)
                 node.save(jobs.record_path(self.job["id"]), {**self.job, "status": "RUNNING"})
             advance()
+        if self.spec.get("server"):
+            node.stamp(restarts.RUN_BEGAN)
         if self.spec["run"]:
             self.phase("run", {number: self.run_env(number, running) for number in running})
+        if self.spec.get("server"):  # `run` may have left it in the background, or in a container
+            node.stamp(restarts.RUN_RETURNED)
+            while not restarts.server_is_gone():
+                self.listen(())
+                self.check_orders()
+            raise _Ended("FAILED", 1, "its server has stopped listening", "exit")
 
     def setup_env(self, number: int) -> dict[str, str]:
         nodes = self.settings["nodes"]
@@ -128,13 +136,17 @@ class _Gang:
                     raise _Ended(failed, code, f"{phase} on {name} exited with code {code}", "exit")
                 waiting.remove(member.number)
                 skipped += message.get("skipped", 0)
-            if order_to_cancel := node.load(jobs.cancel_path(self.job["id"])):
-                cause = node.load(jobs.cause_path(self.job["id"])) or "cancelled"
-                raise _Ended("CANCELLED", 130, cause=cause, **order_to_cancel)
-            if time.monotonic() > self.deadline:
-                raise _Ended("CANCELLED", 130, cause="limit", **self.spec["at_max_seconds"])
+            self.check_orders()
         self.log.flush(0)
         self.job["setup_skipped"] = self.job.get("setup_skipped") or skipped == len(envs)
+
+    def check_orders(self) -> None:
+        """Raise if the job is cancelled, or has reached its time limit."""
+        if order_to_cancel := node.load(jobs.cancel_path(self.job["id"])):
+            cause = node.load(jobs.cause_path(self.job["id"])) or "cancelled"
+            raise _Ended("CANCELLED", 130, cause=cause, **order_to_cancel)
+        if time.monotonic() > self.deadline:
+            raise _Ended("CANCELLED", 130, cause="limit", **self.spec["at_max_seconds"])
 
     def end(self, grace: float | None) -> list[str]:
         """Release the nodes, ending their processes unless `grace` is None. Returns problems."""
@@ -194,12 +206,16 @@ class _Gang:
 
 def supervise(job: dict[str, Any], spec: dict[str, Any], advance: Callable[[], None]) -> None:
     """`advance` starts the jobs that were waiting for this one."""
-    began = time.monotonic()
+    began, server = time.monotonic(), restarts.Server()
     notice.prepare()
     while True:
         gang, tried = _Gang(job, spec, began), time.monotonic()
         ended, problems = _attempt(gang, advance)
         own_error = ended.code and ended.cause == "exit"
+        if own_error and spec.get("server") and ended.status == "FAILED":
+            if server.prepare(job, ended.reason, gang.log):
+                continue
+            break
         if not (own_error and restarts.prepare(job, spec, ended.code, ended.reason, gang.log)):
             break
         restarts.pause(job, time.monotonic() - tried)
@@ -232,6 +248,8 @@ def _attempt(gang: _Gang, advance: Callable[[], None]) -> tuple[_Ended, list[str
         node.log_exception()
         text = " ".join(error.args) if isinstance(error, Refusal) else str(error)
         ended = _Ended("FAILED", LOST_CODE, f"the head could not run it: {text}", "lost")
+    if gang.spec.get("server") and ended.cause == "exit":
+        node.stamp(restarts.RUN_ENDED)
     problems = gang.end(None if ended.status == "SUCCEEDED" else ended.grace)
     if gang.lost and ended.code and ended.cause == "exit":  # the survivors often notice first
         ended = _Ended(ended.status, LOST_CODE, gang.lost, "lost")
