@@ -54,10 +54,12 @@ if TYPE_CHECKING:
         gateway_status,
         serve_down,
         serve_logs,
+        serve_revoke,
         serve_status,
         serve_token,
+        serve_token_names,
     )
-    from sky_ext.serve.deploy import serve_plan, serve_up, serve_update
+    from sky_ext.serve.deploy import serve_plan, serve_rollback, serve_up, serve_update
     from sky_ext.serve.gateway_up import gateway_up
     from sky_ext.serve.views import Gateway, Replica, Service, ServicePlan
     from sky_ext.state.controller import Controller, controller_status, revive_controller
@@ -133,8 +135,11 @@ __all__ = [
     "serve_down",
     "serve_logs",
     "serve_plan",
+    "serve_revoke",
+    "serve_rollback",
     "serve_status",
     "serve_token",
+    "serve_token_names",
     "serve_up",
     "serve_update",
     "spending",
@@ -175,8 +180,9 @@ _MODULES = {
     "planner.prices": "Listing",
     "planner.validate": "validate",
     "provision.instances": "Account",
-    "serve.api": "gateway_down gateway_status serve_down serve_logs serve_status serve_token",
-    "serve.deploy": "serve_plan serve_up serve_update",
+    "serve.api": "gateway_down gateway_status serve_down serve_logs serve_revoke serve_status "
+    "serve_token serve_token_names",
+    "serve.deploy": "serve_plan serve_rollback serve_up serve_update",
     "serve.gateway_up": "gateway_up",
     "serve.views": "Gateway Replica Service ServicePlan",
     "state.controller": "Controller controller_status revive_controller",

@@ -50,7 +50,7 @@ def watch() -> None:
     prober = _Prober(probe or {})
     if probe:
         threading.Thread(target=prober.run, daemon=True).start()
-    heard, told, said, served = time.monotonic(), 0.0, {}, None
+    heard, told, said, served = time.monotonic(), 0.0, None, None
     while (now := time.monotonic()) - heard < _GATEWAY_SECONDS:
         health, detail = prober.verdict() if probe else ("restarted", "its machine restarted")
         verdict = {"health": health, "detail": detail, "exposed": prober.is_exposed}
@@ -81,7 +81,7 @@ def _note_end(reason: str, left: float | None) -> None:
 
 
 def _listeners(port: int, table: str) -> list[str]:
-    """Return the addresses on which the port is open. Unlike a connection, this bothers no server."""
+    """Return the addresses on which the port is open. A connection would bother the server."""
     found = []
     with suppress(OSError), open(f"/proc/net/{table}") as rows:
         next(rows, "")
@@ -100,7 +100,7 @@ class _Prober:
         self._probe = probe
         self._complaint: str | None = None  # of the last probe; empty if it passed
         self._passed = time.monotonic()  # a silent gateway is not the server's failure
-        self._failed = self._worked = 0.0  # when the probe last failed, and did so for a good reason
+        self._failed = self._worked = 0.0  # when the probe last failed, and last had an excuse
         self._table = ""  # the one in /proc/net that listed the server when the probe passed
         self._hurry = threading.Event()
 

@@ -29,8 +29,6 @@ CLOSINGS = {
     "no_replicas": "The service has no replicas, since its replicas or max_replicas is 0.",
     "no_controller": "The service has no replica, and its controller, which rents them, is off. "
     "Run `sky-ext serve status` on the computer that started the service.",
-    "wrong_keys": "With auth: passthrough, callers whose keys the server refused have woken the "
-    "service too often. `sky-ext serve update` opens it again.",
 }
 TOKEN = "sx-[0-9a-f]{48}"
 _KEY_HEADERS = ("Authorization", "X-Api-Key", "Api-Key", "Cookie")
@@ -188,7 +186,9 @@ def _passing() -> list[Json]:
     fresh, kept = ({"handler": "invoke", "name": name} for name in ("fresh", "kept"))
     bodiless = {"header": {"Content-Length": None}}
     safe = {"method": ["GET", "HEAD", "OPTIONS", "TRACE"]}
-    keyed = [{"header": {name: []}} for name in ("Idempotency-Key", "X-Idempotency-Key")]
+    keyed: list[Json] = [
+        {"header": {name: []}} for name in ("Idempotency-Key", "X-Idempotency-Key")
+    ]
     first = {
         "handler": "subroute",
         "routes": [{"match": [safe, *keyed], "handle": [fresh]}, {"handle": [kept]}],

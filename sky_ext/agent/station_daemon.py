@@ -136,7 +136,8 @@ class _Station:
         self._surplus = {name: self._surplus.get(name, now) for name in surplus}
         for name in names:
             if contact.get("limit") and time.time() >= contact["ends"]:
-                self._part(name, contact["limit"], f"the service has reached its {contact['limit']}")
+                reason = contact["limit"]
+                self._part(name, reason, f"the service has reached its {reason}")
             elif name in self._surplus and (
                 self._is_drained(name, orders) or now - self._surplus[name] > scaling["drain"]
             ):
@@ -156,7 +157,7 @@ class _Station:
             if name not in self._tunnels and free:
                 # Caddy keeps its connections to a slot's last replica for a moment.
                 slot = min(free, key=lambda each: self._linked_at.get(each, 0))
-                heard = self._heard.get(name, time.time() - _MEMORY_SECONDS)
+                heard = self._heard.get(name, time.time())
                 self._tunnels[name] = Tunnel(name, slot, heard, self._log)
                 self._requests.replica_at[slot_path(slot)] = name
             if not (tunnel := self._tunnels.get(name)):
@@ -170,7 +171,7 @@ class _Station:
     def _heartbeat(self, name: str) -> dict[str, Any]:
         reason, left = self._contact.get("limit"), None
         if name in self._dismissed:
-            reason, left = self._dismissed[name], 0
+            reason, left = self._dismissed[name], 0.0
         elif reason:
             left = round(max(0.0, self._contact["ends"] - time.time()), 1)
         return {
@@ -235,7 +236,7 @@ class _Station:
                 **tunnel.said,
                 "drained": self._is_drained(name, orders),
                 "ready_since": tunnel.ready_since,
-                "silent_since": None if tunnel.said["health"] else tunnel.heard + _MEMORY_SECONDS,
+                "silent_since": None if tunnel.said["health"] else tunnel.heard,
                 "lapses": tunnel.lapses,
                 "has_served": bool(self._requests.served[name]),
                 "dismissed": name in self._dismissed,
@@ -257,7 +258,7 @@ class _Station:
 
 
 class _Former:
-    """The station of an older release. It finishes its requests while this one takes the new ones."""
+    """The station of an older release. It finishes its requests while this one takes new ones."""
 
     def __init__(self) -> None:
         self._folder = f"../{station.FORMER}{os.path.basename(os.getcwd())}"

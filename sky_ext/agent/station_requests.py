@@ -59,14 +59,14 @@ class Requests:
             while self._seconds and self._seconds[0][0] < now - RECENT_SECONDS:
                 self._seconds.popleft()
             requests, errors = (sum(each[part] for each in self._seconds) for part in (1, 2))
-            durations = sorted(each[1] for each in self._durations if each[0] >= now - RECENT_SECONDS)
+            taken = sorted(length for at, length in self._durations if at >= now - RECENT_SECONDS)
         self._arrived += arrivals
         self._last_load = time.time() if arrivals or waiting else self._last_load
         self._samples.append((now, arrivals, waiting))
         while self._samples[0][0] < now - window:
             self._samples.popleft()
         open_ones = [each[2] for each in self._samples if each[0] >= now - _AVERAGED_SECONDS]
-        median, p95 = (durations[int(len(durations) * at)] if durations else None for at in (0.5, 0.95))
+        median, p95 = (taken[int(len(taken) * share)] if taken else None for share in (0.5, 0.95))
         return {
             "rate": round(sum(each[1] for each in self._samples) / window, 6),
             "in_flight": round(sum(open_ones) / len(open_ones), 2),

@@ -22,7 +22,8 @@ CONFLICTS = {
     "autostop": [(_LIMITS, "--cancel")],
     "jobs launch": [("--name", "--cluster")],
     "serve up": [("--port", "--gateway")],
-    "serve down": [("--purge", "--replica-id")],
+    "serve down": [("--purge --force", "--replica-id")],
+    "serve token": [("--rotate", "--revoke"), ("--name --rotate --revoke", "--list")],
 }
 # By verb: pairs of flags. The first have no effect beside one of the second.
 OUTWEIGHED = {

@@ -69,7 +69,9 @@ def _services() -> Iterator[str]:
         yield f"Gateway {gateway.name} ({gateway.status}): {gateway.url or 'no address'}"
     for each in sky_ext.serve_status(refresh=False):
         state = f"{each.status}, {each.ready}/{each.target} replicas"
+        state += ", asleep until a request arrives" * each.asleep
         yield f"Service {each.name} ({state}): {each.endpoint}, {money(each.hourly_cost)}/h"
+        yield from (f"- {each.name}: {warning}" for warning in each.warnings)
 
 
 def _rate(clusters: Sequence[Cluster], keeper: str) -> str:

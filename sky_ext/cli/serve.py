@@ -1,13 +1,15 @@
-"""`serve up`, `update`, `status`, `logs`, `token` and `down`."""
+"""`serve up`, `update`, `rollback`, `status`, `logs`, `token` and `down`."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
+from click.core import ParameterSource
 
 import sky_ext
 from sky_ext import parallel
@@ -28,6 +30,16 @@ _accept = click.option(
     is_flag=True,
     help="Allow machines that cannot delete themselves when the gateway is gone.",
 )
+_mode = click.option(
+    "--mode",
+    type=click.Choice(["rolling", "blue_green"], case_sensitive=False),
+    default="rolling",
+    help="Replace one replica at a time, or switch once all new ones are ready.",
+)
+_port = click.option("--port", type=click.IntRange(1, 65535), help="The port on this computer.")
+_max_cost = click.option("--max-cost", metavar="DOLLARS", help="The most for all replicas, ever.")
+_max_duration = click.option("--max-duration", metavar="TIME", help="The service's life: 12h.")
+_RECENT_SECONDS = 300
 
 
 @click.group()
@@ -46,7 +58,9 @@ def serve() -> None:
 @_file
 @click.option("-n", "--service-name", "--name", "name", metavar="NAME", help="The service's name.")
 @click.option("--gateway", metavar="NAME", help="A rented gateway, in place of this computer.")
-@click.option("--port", type=click.IntRange(1, 65535), help="The port on this computer.")
+@_port
+@_max_cost
+@_max_duration
 @terminal.yes_option
 @_detach
 @click.option("--dryrun", is_flag=True, help="Show the plan and rent nothing.")
@@ -65,29 +79,45 @@ def up(file: str, name: str | None, gateway: str | None, yes: bool, **options: A
             raise LaunchFailed("No offer fits the task.", "The plan gives each cloud's reason.")
         return 0
     more = {"gateway": gateway, "port": options["port"]}
-    return _deploy(lambda **rest: sky_ext.serve_up(task, name, **more, **rest), task, yes, options)
+    call = partial(sky_ext.serve_up, task, name, accept_unenforced=accept, **more)
+    return _deploy(call, task, yes, options["detach"])
 
 
 @serve.command()
 @click.argument("name")
-@_file
-@click.option(
-    "--mode",
-    type=click.Choice(["rolling", "blue_green"], case_sensitive=False),
-    default="rolling",
-    help="Replace one replica at a time, or switch once all new ones are ready.",
-)
+@click.argument("file", type=click.Path(readable=False), required=False)
+@_mode
+@_port
+@_max_cost
+@_max_duration
 @terminal.yes_option
 @_detach
 @_accept
 @race_options
 @task_options
-def update(name: str, file: str, mode: Any, yes: bool, **options: Any) -> int:
-    """Move a service to a new task. If that never gets ready, the old one goes on."""
+def update(name: str, file: str | None, port: int | None, yes: bool, **options: Any) -> int:
+    """Move a service to a new task or port. If the task does not stay up, the old one goes on."""
+    if file is None:
+        context = click.get_current_context()
+        for each in context.command.params:
+            source = context.get_parameter_source(each.name or "")
+            if each.name in options and source is ParameterSource.COMMANDLINE:
+                hint = f"Give it, as in `sky-ext serve update {name} service.yaml`."
+                raise UsageError(f"{each.opts[-1]} needs the task file.", hint)
+        return _tell_of(sky_ext.serve_update(name, port=port))
     task = _read(file, options)
-    return _deploy(
-        lambda **rest: sky_ext.serve_update(name, task, mode=mode, **rest), task, yes, options
-    )
+    more = {"mode": options["mode"], "port": port, "accept_unenforced": options["accept"]}
+    return _deploy(partial(sky_ext.serve_update, name, task, **more), task, yes, options["detach"])
+
+
+@serve.command()
+@click.argument("name")
+@_mode
+@terminal.yes_option
+@_detach
+def rollback(name: str, mode: Any, yes: bool, detach: bool) -> int:
+    """Go back to the task and the files from before the last update."""
+    return _deploy(partial(sky_ext.serve_rollback, name, mode=mode), sky_ext.Task(), yes, detach)
 
 
 # These verbs name the service, and not the task.
@@ -140,20 +170,41 @@ def logs(
 
 @serve.command()
 @click.argument("name")
+@click.option("-n", "--name", "token_name", metavar="WHO", help="A teammate's own, made if new.")
 @click.option("--rotate", is_flag=True, help="Make a new token. The old one stops working.")
-def token(name: str, rotate: bool) -> None:
-    """Print the bearer token that a service's requests need."""
-    terminal.result(sky_ext.serve_token(name, rotate=rotate))
+@click.option("--revoke", is_flag=True, help="End the token that --name gives.")
+@click.option("--list", "lists", is_flag=True, help="Print the tokens' names.")
+def token(name: str, token_name: str | None, rotate: bool, revoke: bool, lists: bool) -> None:
+    """Print a token that a service's requests need."""
+    if lists:
+        for each in sky_ext.serve_token_names(name):
+            terminal.result(each)
+    elif not revoke:
+        terminal.result(
+            sky_ext.serve_token(name, token_name=token_name or "default", rotate=rotate)
+        )
+    elif token_name:
+        sky_ext.serve_revoke(name, token_name)
+        terminal.say(f"The token {token_name} is refused from now on.")
+    else:
+        hint = f"Give one from `sky-ext serve token {name} --list`."
+        raise UsageError("--revoke needs --name.", hint)
 
 
 @serve.command()
 @click.argument("patterns", metavar="[NAME]...", nargs=-1)
 @click.option("-a", "--all", "everything", is_flag=True, help="All services.")
 @click.option("-p", "--purge", is_flag=True, help="Forget replicas even if deletion fails.")
+@click.option("-f", "--force", is_flag=True, help="Delete replicas although files are unsaved.")
 @click.option("--replica-id", type=int, metavar="N", help="Only drain and replace this replica.")
 @terminal.yes_option
 def down(
-    patterns: tuple[str, ...], everything: bool, purge: bool, replica_id: int | None, yes: bool
+    patterns: tuple[str, ...],
+    everything: bool,
+    purge: bool,
+    force: bool,
+    replica_id: int | None,
+    yes: bool,
 ) -> int:
     """Delete services with their replicas, which ends their bill."""
     if bool(patterns) == everything:
@@ -167,7 +218,7 @@ def down(
         terminal.confirm(f"Delete {', '.join(names)}, with all data on the replicas?")
     with Progress() as progress:
         outcomes = parallel.attempt_all(
-            lambda name: sky_ext.serve_down(name, purge=purge, report=progress), names
+            lambda name: sky_ext.serve_down(name, purge=purge, force=force, report=progress), names
         )
     for name, error in zip(names, outcomes, strict=True):
         if isinstance(error, SkyExtError):
@@ -185,7 +236,10 @@ def _replace(names: Sequence[str], replica: int, yes: bool) -> int:
     if not yes:
         terminal.confirm(f"Replace replica {replica} of {names[0]}?")
     sky_ext.serve_down(names[0], replica=replica)
-    terminal.say(f"Replica {replica} is deleted once it has finished its requests.")
+    terminal.say(
+        f"Replica {replica} is deleted once it has finished its requests. Until then, it bills "
+        "beside its replacement."
+    )
     return 0
 
 
@@ -193,7 +247,7 @@ def _read(file: str, options: dict[str, Any]) -> Task:
     return read_task([file], options, is_file=True)
 
 
-def _deploy(call: Callable[..., Service], task: Task, yes: bool, options: dict[str, Any]) -> int:
+def _deploy(call: Callable[..., Service], task: Task, yes: bool, detach: bool) -> int:
     progress, approved = Progress(), []
 
     def confirm(plan: ServicePlan) -> bool:
@@ -206,12 +260,7 @@ def _deploy(call: Callable[..., Service], task: Task, yes: bool, options: dict[s
 
     try:
         with progress:
-            service = call(
-                detach=options["detach"],
-                accept_unenforced=options["accept"],
-                confirm=confirm,
-                report=progress,
-            )
+            service = call(detach=detach, confirm=confirm, report=progress)
     except KeyboardInterrupt:
         found = [each for each in sky_ext.serve_status() if each.name in approved]
         if not found:
@@ -219,6 +268,10 @@ def _deploy(call: Callable[..., Service], task: Task, yes: bool, options: dict[s
         terminal.say(f"\nDetached. {found[0].name} goes on coming up.")
         _whats_next(found[0])
         return outcome.INTERRUPTED
+    return _tell_of(service)
+
+
+def _tell_of(service: Service) -> int:
     terminal.say(f"Service {service.name} is {service.status}, at {money(service.hourly_cost)}/h.")
     terminal.result(service.endpoint)
     _whats_next(service)
@@ -255,6 +308,27 @@ def _show_plan(plan: ServicePlan, task: Task, err: bool = True) -> None:
         terminal.warn(warning)
 
 
+def _remarks(service: Service, verbose: bool) -> Iterator[str]:
+    yield from (service.failure, service.problem, *service.warnings)
+    if service.asleep:
+        yield "It was unattended, so it rents no replica until a request arrives."
+    if service.max_cost is not None and service.status != "LIMIT_REACHED":
+        yield f"It has spent {money(service.spent)} of its max_cost of {money(service.max_cost)}."
+    if service.max_duration is not None and service.status != "LIMIT_REACHED":
+        left = max(0.0, service.created + service.max_duration - time.time())
+        yield f"Its max_duration ends it in {terminal.duration(left)}."
+    if count := service.recent_requests:
+        span = min(_RECENT_SECONDS, max(time.time() - service.created, 1))
+        text = f"Requests in the last 5 minutes: {count} ({count / span:.2g} a second)"
+        text += f", with {service.recent_errors} failed."
+        if service.median_seconds is not None:
+            text += f" Latency: median {service.median_seconds:g} s, p95 {service.p95_seconds:g} s."
+        yield text
+    if verbose:
+        rate, at_once = service.requests_per_second, service.requests_in_flight
+        yield f"The autoscaler counts {rate:g} requests a second, {at_once:g} at once."
+
+
 def _show(services: Sequence[Service], verbose: bool) -> None:
     rows = [
         (
@@ -269,10 +343,7 @@ def _show(services: Sequence[Service], verbose: bool) -> None:
     ]
     terminal.table(("NAME", "STATUS", "VERSION", "READY", "COST", "ENDPOINT"), rows)
     for each in services:
-        load = (
-            f"{each.requests_per_second:g} requests a second, {each.requests_in_flight:g} at once"
-        )
-        for remark in filter(None, (each.failure, each.problem, load * verbose)):
+        for remark in filter(None, _remarks(each, verbose)):
             terminal.result(f"- {each.name}: {remark}")
     replicas = [
         (

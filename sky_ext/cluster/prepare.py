@@ -31,7 +31,8 @@ def check_inputs(task: Task) -> None:
     results.buckets(task)
 
 
-def prepare(nodes: Fleet, task: Task, config: Config, report: Report) -> None:
+def prepare(nodes: Fleet, task: Task, config: Config, report: Report) -> str:
+    """Return the commit that was checked out, if the workdir comes from git."""
     commit, changed = files.send(nodes, task, config, report)
     if changed:
         stale.mention_affected(nodes, report)
@@ -39,6 +40,7 @@ def prepare(nodes: Fleet, task: Task, config: Config, report: Report) -> None:
     if task.setup or task.file_mounts or task.buckets:  # else `start` repeats an earlier launch's
         nodes.rental = rentals.prepared(nodes.rental, _repeated(task), setup_key(task, commit))
     attach.attach(nodes, task, config, report)
+    return commit
 
 
 def prepare_again(nodes: Fleet, task: Task, config: Config, report: Report) -> None:

@@ -9,12 +9,13 @@ from sky_ext.cluster import ending, lookup
 from sky_ext.cluster.buckets import save
 from sky_ext.cluster.nodes.fleet import Fleet
 from sky_ext.cluster.rent import release
-from sky_ext.cluster.status import orphans
+from sky_ext.cluster.status import orphans, refresh
 from sky_ext.config import Config, reader
 from sky_ext.events import Notice, Report, harmless, ignore
 from sky_ext.offers import Feature
 from sky_ext.provision.instances import CloudCluster
 from sky_ext.provision.registry import Cloud
+from sky_ext.state import rentals
 from sky_ext.state.records import Phase, Rental
 
 
@@ -43,6 +44,21 @@ def stop(name: str, *, force: bool = False, report: Report = ignore) -> None:
         ending.save_logs(nodes.rental, True, report)
         release.stop(nodes.rental, cloud, config.provision_timeout, report)
     return None
+
+
+def stop_as_it_is(name: str, config: Config) -> bool:
+    """Stop a machine that the controller keeps for its files. Return False if it cannot stop."""
+    with lookup.locked(name, config, ignore):
+        if not (rental := rentals.cluster(name)):
+            return True
+        cloud = lookup.cloud_of(rental, config)
+        rental = refresh.one(rental, config, ignore).rental
+        if rental.ended or not rental.meter.running:
+            return True
+        if cloud.lacks(Feature.STOP, rental.offer):
+            return False
+        release.stop(rental, cloud, config.provision_timeout, ignore)
+    return True
 
 
 def stop_effects(name: str) -> str:

@@ -15,8 +15,9 @@ from sky_ext.cluster.buckets import attach, save
 from sky_ext.cluster.jobs import collect, results, submit
 from sky_ext.cluster.limits import arm
 from sky_ext.cluster.nodes.fleet import Fleet
-from sky_ext.cluster.rent import leftovers, release, reuse
+from sky_ext.cluster.rent import leftovers, reuse
 from sky_ext.cluster.status import refresh
+from sky_ext.cluster.stop import stop_as_it_is
 from sky_ext.cluster.unattended import holding, sight
 from sky_ext.cluster.unattended.sight import Sight
 from sky_ext.config import Config, reader
@@ -24,7 +25,6 @@ from sky_ext.events import Event, Notice, Step, ignore
 from sky_ext.managed import logs, specs
 from sky_ext.managed.link import Link
 from sky_ext.managed.port import SETUP_KEY, Answer, Seen, Usage
-from sky_ext.offers import Feature
 from sky_ext.planner.model import Plan
 from sky_ext.state import book as books
 from sky_ext.state import rentals
@@ -196,18 +196,7 @@ class RealHost:
 
     def stop(self) -> bool:
         self._link.drop()
-        config = _config()
-        with lookup.locked(self._name, config, ignore):
-            if not (rental := rentals.cluster(self._name)):
-                return True
-            cloud = lookup.cloud_of(rental, config)
-            rental = refresh.one(rental, config, ignore).rental
-            if rental.ended or not rental.meter.running:
-                return True
-            if cloud.lacks(Feature.STOP, rental.offer):
-                return False
-            release.stop(rental, cloud, config.provision_timeout, ignore)
-        return True
+        return stop_as_it_is(self._name, _config())
 
     def delete(self) -> None:
         self._link.drop()

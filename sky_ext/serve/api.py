@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Literal
 
-from sky_ext import waiting
+from sky_ext import errors, names, waiting
 from sky_ext.events import Output, Report, harmless, ignore
 from sky_ext.serve import desk, routing
 from sky_ext.serve.views import Gateway, Service
@@ -21,9 +21,22 @@ def serve_status(patterns: Sequence[str] = (), *, refresh: bool = True) -> list[
     return routing.service_status(tuple(patterns), refresh)
 
 
-def serve_token(name: str, *, rotate: bool = False) -> str:
-    """The bearer token that requests need. With `rotate`, a new one takes the old one's place."""
-    return routing.of_service(name).call(desk.token, name, rotate)
+def serve_token(name: str, *, token_name: str = "default", rotate: bool = False) -> str:
+    """A token for the service's requests. It is made if none has that name yet.
+
+    With `rotate`, a new one takes the old one's place.
+    """
+    return routing.of_service(name).call(desk.token, name, names.check(token_name, "token"), rotate)
+
+
+def serve_token_names(name: str) -> list[str]:
+    """The names of the tokens that the service accepts."""
+    return routing.of_service(name).call(desk.token_names, name)
+
+
+def serve_revoke(name: str, token_name: str) -> None:
+    """Return once the gateway refuses this token. The others go on working."""
+    routing.of_service(name).call(desk.revoke, name, token_name)
 
 
 def serve_logs(
@@ -61,18 +74,28 @@ def _replica_log(name: str, replica: int | None, follow: bool, tail: int, report
 
 
 def serve_down(
-    name: str, *, replica: int | None = None, purge: bool = False, report: Report = ignore
+    name: str,
+    *,
+    replica: int | None = None,
+    purge: bool = False,
+    force: bool = False,
+    report: Report = ignore,
 ) -> None:
     """Delete a service, and return once its replicas are confirmed gone.
 
+    A replica with files that its buckets lack is stopped and kept, unless `force`.
     Given a `replica`, only that one is drained and replaced, in the background.
     """
+    if replica is not None and (purge or force):
+        raise errors.UsageError("`purge` and `force` are for a whole service.", "Leave them out.")
     place = routing.of_service(name)
-    if replica is None:
-        place.call(desk.down, name, purge, harmless(report))
-    else:
-        place.call(desk.replace_replica, name, replica)
-    place.catch_up()
+    try:
+        if replica is None:
+            place.call(desk.down, name, purge, force, harmless(report))
+        else:
+            place.call(desk.replace_replica, name, replica)
+    finally:
+        place.catch_up()
 
 
 def gateway_status(patterns: Sequence[str] = (), *, refresh: bool = True) -> list[Gateway]:

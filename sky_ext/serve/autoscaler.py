@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from sky_ext.agent.station_requests import replicas_for
 from sky_ext.state.services import ServiceRecord, Version
 from sky_ext.task.service_spec import Scaling
 
@@ -11,13 +12,23 @@ from sky_ext.task.service_spec import Scaling
 def follow(service: ServiceRecord, scaling: Scaling, now: float) -> None:
     """Move `needed` once the load has leant one way for the whole delay. Zero does not wait."""
     service.needed = _bounded(service.needed, scaling)
-    asked = _bounded(_asked_for(service, scaling), scaling)
+    load = {"rate": service.rate, "in_flight": service.in_flight}
+    asked = _bounded(replicas_for(load, scaling.rate, scaling.in_flight), scaling)
     leaning = (asked > service.needed) - (asked < service.needed)
     if leaning != service.leaning:
         service.leaning, service.leaning_since = leaning, now
     delay = scaling.upscale_delay if leaning > 0 else scaling.downscale_delay
     if leaning and (not service.needed or now - service.leaning_since >= delay):
         service.needed, service.leaning = asked, 0
+
+
+def wake(service: ServiceRecord, last_load: float, heard: int) -> None:
+    """A service that is asleep wakes for a request, or if all its replicas turn out to be there."""
+    if not (service.asleep and service.current):
+        return
+    if last_load > service.asleep or heard >= max(target(service, service.current), 1):
+        service.asleep = None
+    service.needed = min(service.needed, sum(each.is_active for each in service.live))
 
 
 def target(service: ServiceRecord, version: Version) -> int:
@@ -31,12 +42,6 @@ def target(service: ServiceRecord, version: Version) -> int:
 
 def affordable(cap: float, price: float) -> int:
     return math.floor(cap / price + 1e-9)
-
-
-def _asked_for(service: ServiceRecord, scaling: Scaling) -> int:
-    by_rate = service.rate / scaling.rate if scaling.rate else 0
-    by_flight = service.in_flight / scaling.in_flight if scaling.in_flight else 0
-    return max(math.ceil(by_rate), math.ceil(by_flight), bool(service.rate or service.in_flight))
 
 
 def _bounded(count: int, scaling: Scaling) -> int:

@@ -8,22 +8,31 @@ from __future__ import annotations
 
 import time
 from contextlib import closing
+from typing import Literal
 
 from sky_ext import errors, events, hosted, names
 from sky_ext.planner.model import Plan
 from sky_ext.serve import views
 from sky_ext.serve.order import GatewayWish, Order
 from sky_ext.state import controller, gateways, services
-from sky_ext.task.model import Task
+from sky_ext.state.services import Version
+from sky_ext.task.model import Limits, Task
 
 
-def propose(name: str, task: Task, gateway: str | None, accept: bool) -> views.ServicePlan:
+def propose(
+    name: str,
+    task: Task,
+    gateway: str | None,
+    mode: Literal["rolling", "blue_green"] | None,
+    defaults: Limits,
+    accept: bool,
+) -> views.ServicePlan:
     from sky_ext.config import reader
     from sky_ext.serve import terms
 
     if gateway is not None:
         views.check_usable(gateways.find(gateway))
-    return terms.plan(name, task, gateway, reader.load(), accept)
+    return terms.plan(name, task, gateway, mode, defaults, reader.load(), accept)
 
 
 def submit(order: Order) -> int:
@@ -31,18 +40,44 @@ def submit(order: Order) -> int:
     from sky_ext.serve import versions
 
     version = versions.record(order)
-    if hosted.is_here():
+    secrets = {version.held.handle: order.secrets} if order.secrets else {}
+    if secrets and hosted.is_here():
         hosted.keep_secrets(version.held.handle, order.secrets)
-    controller.entrust({version.held.handle: order.secrets})
+    controller.entrust(secrets)
+    wake(order.name)
     return version.number
+
+
+def wake(name: str) -> None:
+    """For a command by which the user asks for replicas."""
+    with services.changing(services.find(name)) as service:
+        service.asleep = None
+
+
+def previous(name: str) -> Version:
+    """Return the version that a rollback leads to."""
+    if not (version := services.find(name).before_last_update):
+        raise errors.ClusterError(
+            f"The service {name!r} has no earlier version that has served.",
+            f"Give it a task with `sky-ext serve update {name} FILE`.",
+        )
+    return version
+
+
+def move(name: str, port: int) -> None:
+    """Return once the gateway listens there."""
+    from sky_ext.serve import versions
+
+    versions.move(services.find(name), port)
+    settle(name)
+    controller.revive_controller()
 
 
 def settle(name: str) -> None:
     """Return once the gateway acts on the records as they are now."""
     from sky_ext.serve import stations
 
-    with closing(stations.Station(services.find(name))) as station:
-        station.sync()
+    stations.settle(services.find(name))
 
 
 def status(patterns: tuple[str, ...]) -> list[views.Service]:
@@ -55,25 +90,22 @@ def status(patterns: tuple[str, ...]) -> list[views.Service]:
     return [views.of_service(each) for each in found]
 
 
-def token(name: str, rotate: bool) -> str:
-    """After a rotation, it returns once the gateway refuses the old one."""
-    from sky_ext.serve import files
+def token(name: str, token_name: str, rotate: bool) -> str:
+    from sky_ext.serve import tokens
 
-    service = services.find(name)
-    if (auth := service.in_force.spec.routing.auth) != "token":
-        hint = "Remove service.auth and run `sky-ext serve update` to require one."
-        raise errors.UsageError(f"The service {name!r} has no token: its auth is {auth}.", hint)
-    if rotate:
-        files.rotate_token(service)
-    if rotate and not (service.dormant or service.ending):
-        try:
-            settle(name)
-        except errors.SkyExtError as error:
-            raise errors.NodeError(
-                f"The gateway may still accept the old token. {error.message}",
-                "It gets the new one as soon as the controller reaches it.",
-            ) from error
-    return files.token(service)
+    return tokens.get(name, token_name, rotate)
+
+
+def token_names(name: str) -> list[str]:
+    from sky_ext.serve import tokens
+
+    return tokens.names(name)
+
+
+def revoke(name: str, token_name: str) -> None:
+    from sky_ext.serve import tokens
+
+    tokens.revoke(name, token_name)
 
 
 def controller_log(name: str, offset: int, tail: int) -> tuple[str, int]:
@@ -99,10 +131,10 @@ def replica_log(name: str, replica_id: int | None, position: int, tail: int) -> 
     return logs.of_replica(services.find(name), replica_id, position, tail)
 
 
-def down(name: str, purge: bool, report: events.Report) -> None:
+def down(name: str, purge: bool, force: bool, report: events.Report) -> None:
     from sky_ext.serve import teardown
 
-    teardown.carry_out(services.find(name), purge, report)
+    teardown.carry_out(services.find(name), purge, force, report)
 
 
 def replace_replica(name: str, replica_id: int) -> None:
@@ -113,7 +145,9 @@ def replace_replica(name: str, replica_id: int) -> None:
             hint = f"See `sky-ext serve status {name}`."
             raise errors.ClusterNotFound(f"{name!r} has no running replica {replica_id}.", hint)
         rollout.retire(service, replica, time.time())
+        replica.leaves_room = True
     controller.revive_controller()
+    wake(name)
 
 
 def gateway_status(patterns: tuple[str, ...]) -> list[views.Gateway]:

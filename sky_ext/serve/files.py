@@ -1,35 +1,50 @@
-"""A service's own files: its token, the gateway's key for its replicas, and its log."""
+"""A service's own files: its tokens, the gateway's key for its replicas, and its log."""
 
 from __future__ import annotations
 
 import json
 import os
+import re
 import time
 from contextlib import suppress
 from pathlib import Path
 
 from sky_ext import home
 from sky_ext.agent import caddy
+from sky_ext.agent.station_config import TOKEN
 from sky_ext.errors import StateError
 from sky_ext.remote import keys
 from sky_ext.state.services import ServiceRecord
 
+DEFAULT_TOKEN = "default"
+_TOKEN = "token"  # A named one has a dash and its name after this.
+
 
 def make(service: ServiceRecord) -> None:
     keys.public(_folder_name(service))
-    rotate_token(service)
+    make_token(service, DEFAULT_TOKEN)
 
 
 def remove(service: ServiceRecord) -> None:
     keys.remove(_folder_name(service))
 
 
-def token(service: ServiceRecord) -> str:
-    return _read(service, "token")
+def tokens(service: ServiceRecord) -> dict[str, str]:
+    """Return the tokens by their names."""
+    found = {}
+    for path in sorted(_path(service, _TOKEN).parent.glob(f"{_TOKEN}*")):
+        with suppress(FileNotFoundError):  # It has just been revoked.
+            if re.fullmatch(TOKEN, text := path.read_text(encoding="ascii", errors="replace")):
+                found[path.name.partition("-")[2] or DEFAULT_TOKEN] = text
+    return found
 
 
-def rotate_token(service: ServiceRecord) -> None:
-    home.write(_path(service, "token"), f"sx-{os.urandom(24).hex()}")
+def make_token(service: ServiceRecord, name: str) -> None:
+    home.write(_token_path(service, name), f"sx-{os.urandom(24).hex()}")
+
+
+def remove_token(service: ServiceRecord, name: str) -> None:
+    _token_path(service, name).unlink(missing_ok=True)
 
 
 def public_key(service: ServiceRecord) -> str:
@@ -66,6 +81,10 @@ def _folder_name(service: ServiceRecord) -> str:
 
 def _path(service: ServiceRecord, name: str) -> Path:
     return keys.folder(_folder_name(service)) / name
+
+
+def _token_path(service: ServiceRecord, name: str) -> Path:
+    return _path(service, _TOKEN if name == DEFAULT_TOKEN else f"{_TOKEN}-{name}")
 
 
 def _read(service: ServiceRecord, name: str) -> str:

@@ -7,11 +7,12 @@ from typing import Any
 
 from sky_ext.cluster.unattended import sight
 from sky_ext.cluster.unattended.sight import Sight
-from sky_ext.serve import rollout
+from sky_ext.serve import rollout, trial
 from sky_ext.state import rentals
 from sky_ext.state.services import Fate, ReplicaRecord, ServiceRecord, Stage
 
-Heard = Mapping[str, Mapping[str, Any]]  # by replica, as the station reports it
+Said = Mapping[str, Any]  # of one replica, by the station, with its times on this computer's clock
+Heard = Mapping[str, Said]
 
 _FATES = {
     "restarted": Fate.LOST,
@@ -25,6 +26,7 @@ _LOSSES = {
     Sight.BROKEN: "one of its nodes is gone",
 }
 _SHORTEST_SILENCE = 60.0  # a tunnel may take most of this to come back
+_JITTER = 1.0  # of a time that has been moved to this computer's clock
 
 
 def ask_clouds(service: ServiceRecord, heard: Heard) -> dict[int, Sight]:
@@ -38,37 +40,73 @@ def ask_clouds(service: ServiceRecord, heard: Heard) -> dict[int, Sight]:
     return seen
 
 
-def take(service: ServiceRecord, heard: Heard, seen: Mapping[int, Sight], now: float) -> None:
+def take(
+    service: ServiceRecord, heard: Heard | None, seen: Mapping[int, Sight], now: float
+) -> None:
+    """`heard` is None if the station did not answer."""
     for replica in service.live:
-        if not (said := heard.get(str(replica.id))):
+        said, sighted = (heard or {}).get(str(replica.id)), seen.get(replica.id, Sight.UNKNOWN)
+        if said and replica.stage is not Stage.ENDING:
+            replica.silent_since = _settled(replica.silent_since, said["silent_since"])
+        if replica.stage is Stage.DRAINING:
+            if (said and (said["drained"] or said["dismissed"])) or now >= replica.drain_until:
+                replica.stage = Stage.ENDING
+        elif not replica.is_active:
             continue
-        if replica.stage is Stage.DRAINING and (said["drained"] or now >= replica.drain_until):
-            replica.stage = Stage.ENDING
-        elif replica.is_active and said["health"]:
-            _heard(service, replica, said["health"], said["detail"])
-        elif replica.is_active:
-            _unheard(service, replica, seen.get(replica.id, Sight.UNKNOWN), now)
+        elif said and said["dismissed"]:
+            _end_unattended(service, replica, now)
+        elif said and said["health"]:
+            _heard(service, replica, said, now)
+        elif said or (heard is None and replica.stage is not Stage.RENTING):
+            _unheard(service, replica, sighted, heard is not None, now)
 
 
-def _heard(service: ServiceRecord, replica: ReplicaRecord, health: str, detail: str) -> None:
-    replica.unheard_since, replica.note = None, detail
+def _heard(service: ServiceRecord, replica: ReplicaRecord, said: Said, now: float) -> None:
+    health, replica.note = said["health"], said["detail"]
+    replica.unheard_since, replica.is_exposed = None, said["exposed"]
     replica.ready = health == "ready" and replica.stage is Stage.RUNNING
+    kept = replica.ready_since if said["lapses"] == replica.lapses else None
+    replica.ready_since = _settled(kept, said["ready_since"])
+    if replica.ready and not replica.was_ready:
+        replica.was_ready, replica.refusals = True, 0
+    trial.note_progress(service, replica, said["has_served"], now)
     if health in _FATES:
-        rollout.fail(service, replica, _FATES[health], detail)
-    elif replica.ready and not replica.was_ready:
-        version = service.version_of(replica)
-        replica.was_ready = version.proven = True
-        version.failures = version.losses = replica.refusals = 0
+        trial.fail(service, replica, _FATES[health], replica.note)
+    trial.note_lapses(service, replica, said["lapses"])
 
 
-def _unheard(service: ServiceRecord, replica: ReplicaRecord, seen: Sight, now: float) -> None:
+def _unheard(
+    service: ServiceRecord, replica: ReplicaRecord, seen: Sight, has_report: bool, now: float
+) -> None:
     """While its cloud cannot be asked either, it is this computer that may be offline."""
-    replica.ready, replica.note = False, "waiting for the gateway's connection"
-    if seen is Sight.UNKNOWN or not replica.unheard_since:
+    if has_report:
+        replica.ready, replica.ready_since = False, None
+        replica.note = "waiting for the gateway's connection"
+    if seen is Sight.UNKNOWN or not (has_report and replica.unheard_since):
         replica.unheard_since = now
-    allowed = max(service.version_of(replica).spec.probe.failure_seconds, _SHORTEST_SILENCE)
-    if seen in _LOSSES:
-        rollout.fail(service, replica, Fate.LOST, _LOSSES[seen])
-    elif now - replica.unheard_since > allowed:
+    spec = service.version_of(replica).spec
+    allowed = max(spec.probe.failure_seconds, _SHORTEST_SILENCE)
+    was_left = replica.silent_since is not None and now - replica.silent_since >= spec.silence
+    if seen in _LOSSES and (was_left or service.problem):
+        _end_unattended(service, replica, now)
+    elif seen in _LOSSES:
+        trial.fail(service, replica, Fate.LOST, _LOSSES[seen])
+        replica.leaves_room = seen is not Sight.BROKEN
+    elif service.problem and was_left and seen is Sight.RUNNING:
+        _end_unattended(service, replica, now)
+    elif not service.problem and now - (replica.unheard_since or now) > allowed:
         why = f"the gateway could not reach it for {allowed:g} s"
-        rollout.fail(service, replica, Fate.UNHEALTHY, why)
+        trial.fail(service, replica, Fate.UNHEALTHY, why)
+    if seen is Sight.RUNNING and not replica.is_active:
+        replica.silent_since = None  # It has not ended itself, so it has billed all along.
+
+
+def _end_unattended(service: ServiceRecord, replica: ReplicaRecord, now: float) -> None:
+    """Nobody was there to use it or to tend it, so only a request shows that another is wanted."""
+    rollout.end(replica)
+    service.asleep = service.asleep or now
+
+
+def _settled(old: float | None, new: float | None) -> float | None:
+    """Keep the old time if it is the same one, so that the record is not written at every step."""
+    return old if old is not None and new is not None and abs(new - old) < _JITTER else new

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from sky_ext.state.services import Version
+from sky_ext.task.parts import Limits
 
 
 @dataclass(frozen=True)
@@ -12,7 +13,10 @@ class Order:
     name: str
     version: Version
     is_update: bool
-    gateway: str | None = None  # these two count for a new service
+    most_at_once: int  # replicas, as planned
+    own_limits: Limits  # the task's
+    default_limits: Limits  # from the user's config.yaml
+    gateway: str | None = None  # counts for a new service
     port: int | None = None
     needs_ssh: bool = True
     secrets: dict[str, str] = field(default_factory=dict, repr=False)

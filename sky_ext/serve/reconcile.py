@@ -15,9 +15,19 @@ from typing import Any
 from sky_ext import errors
 from sky_ext.cluster.unattended import holding
 from sky_ext.events import ignore
-from sky_ext.serve import autoscaler, files, health, replicas, rollout, stations, teardown, views
+from sky_ext.serve import (
+    autoscaler,
+    budget,
+    files,
+    health,
+    replicas,
+    rollout,
+    stations,
+    teardown,
+    views,
+)
 from sky_ext.state import gateways, keepers, rentals, services
-from sky_ext.state.services import ServiceRecord, Stage
+from sky_ext.state.services import ServiceRecord, Stage, Traffic
 
 _GAP = 0.5
 _LONGEST_PAUSE = 15.0
@@ -28,6 +38,7 @@ def work(awake: list[ServiceRecord]) -> dict[str, Callable[[], None]]:
     pieces: dict[str, Callable[[], None]] = {}
     for service in awake:
         pieces[f"serve {service.name} {service.id}"] = partial(watch, service)
+        may_rent = not (service.problem or service.asleep)
         for replica in service.live:
             if replica.not_before > time.time():
                 continue
@@ -35,7 +46,7 @@ def work(awake: list[ServiceRecord]) -> dict[str, Callable[[], None]]:
                 pieces[f"end {replica.cluster}"] = partial(
                     replicas.keep_ending, service, replica.id
                 )
-            elif replica.stage in (Stage.RENTING, Stage.PREPARING) and not service.problem:
+            elif replica.stage is Stage.PREPARING or (replica.stage is Stage.RENTING and may_rent):
                 pieces[f"start {replica.cluster}"] = partial(replicas.start, service, replica.id)
     return pieces
 
@@ -51,43 +62,67 @@ def watch(service: ServiceRecord) -> None:
                 raise
             except errors.SkyExtError as error:
                 if (failures := failures + 1) > _QUIET_TRIES:
-                    _note_problem(service, error.message)
+                    report = error.report if isinstance(error, stations.Troubled) else None
+                    with suppress(errors.StateError):
+                        _decide(service, report, error.message)
             time.sleep(min(_GAP * 2 ** min(max(failures - _QUIET_TRIES, 0), 10), _LONGEST_PAUSE))
 
 
 def step(service: ServiceRecord, station: stations.Station) -> None:
-    """With no word from the gateway it raises, and so rents nothing that could not be reached."""
+    """Raises if the gateway has a problem."""
     if not service.ending and _is_dismissed(service):
         files.say(service, "One of its machines was taken down, so the service ends.")
         service = teardown.begin(service)
     if service.ending:
         if not service.live:
             teardown.finish(service, ignore)
-    elif not (service.current or service.live):
-        _rest(service)
+    elif _is_over(service):
+        _rest(service, station)
     else:
-        _decide(service, station.sync())
+        _decide(service, station.sync(), "")
 
 
-def _decide(service: ServiceRecord, report: dict[str, Any]) -> None:
-    seen = health.ask_clouds(service, report["replicas"])
+def _decide(service: ServiceRecord, report: dict[str, Any] | None, problem: str) -> None:
+    """A gateway with a problem gets no new replicas, but losses and limits count as ever."""
+    heard = report["replicas"] if report else None
+    seen = health.ask_clouds(service, heard or {})
     taken, now = {rental.name for rental in rentals.present()}, time.time()
     with services.changing(service) as fresh:
         if fresh.ending or _is_dismissed(fresh):  # or a `down` could be taken for a loss
             return
-        before = views.story(fresh)
-        fresh.problem, fresh.rate, fresh.in_flight = "", report["rate"], report["in_flight"]
-        health.take(fresh, report["replicas"], seen, now)
-        if (version := fresh.current) and version.proven:
-            autoscaler.follow(fresh, version.spec.scaling, now)
+        if problem and fresh.port != service.port:  # It has been moved since.
+            return
+        before, fresh.problem = views.story(fresh), problem
+        health.take(fresh, heard, seen, now)
+        if report and not problem:
+            _follow_load(fresh, report, now)
+        fresh.reached = budget.reached(fresh, now)
+        for replica in fresh.live if fresh.reached else ():
+            rollout.end(replica)
+        for replica in fresh.kept:
+            if replica.cluster not in taken:
+                replicas.close(fresh, replica)
         rollout.balance(fresh, taken, now)
         fresh.slots = stations.slots_for(fresh)
-        done = rollout.prune(fresh)
+        unneeded = rollout.prune(fresh)
         for subject, sentence in views.story(fresh).items():
             if before.get(subject) != sentence:
                 files.say(service, sentence)
-    for version in done:
-        holding.release(version.held)
+    for held in unneeded:
+        holding.release(held)
+
+
+def _follow_load(service: ServiceRecord, report: dict[str, Any], now: float) -> None:
+    service.rate, service.in_flight = report["rate"], report["in_flight"]
+    service.recent = Traffic(**report["recent"])
+    heard = [report["replicas"].get(str(each.id)) for each in service.live if each.is_active]
+    autoscaler.wake(service, report["last_load"], sum(bool(one and one["health"]) for one in heard))
+    if (version := service.current) and version.proven and not service.asleep:
+        autoscaler.follow(service, version.spec.scaling, now)
+
+
+def _is_over(service: ServiceRecord) -> bool:
+    return bool(service.reached or not service.current) and not service.live
 
 
 def _is_dismissed(service: ServiceRecord) -> bool:
@@ -99,15 +134,10 @@ def _is_dismissed(service: ServiceRecord) -> bool:
     return any(keeper.dismissed for name, keeper in keepers.every().items() if name in clusters)
 
 
-def _rest(service: ServiceRecord) -> None:
-    with stations.turn(service):
-        teardown.remove_station(service)
-        with services.changing(service) as fresh:
-            fresh.dormant = not (fresh.current or fresh.live or fresh.ending)
-
-
-def _note_problem(service: ServiceRecord, problem: str) -> None:
-    with suppress(errors.StateError), services.changing(service) as fresh:
-        if fresh.problem != problem:
-            files.say(service, f"The gateway has a problem. {problem}")
-        fresh.problem = problem
+def _rest(service: ServiceRecord, station: stations.Station) -> None:
+    """The station stays, to tell callers why they get no answer."""
+    with suppress(errors.NodeError, errors.CloudError, errors.ClusterError):
+        station.sync()
+    with services.changing(service) as fresh:
+        if _is_over(fresh) and not fresh.ending:
+            fresh.dormant, fresh.rate, fresh.in_flight, fresh.recent = True, 0.0, 0.0, Traffic()

@@ -12,18 +12,20 @@ from sky_ext import errors, events, waiting
 from sky_ext.agent.station_caddy import is_free
 from sky_ext.agent.station_tunnel import free_port
 from sky_ext.cluster import launch, lookup, prepare, reach
+from sky_ext.cluster.buckets.save import Unsaved
 from sky_ext.cluster.down import down
 from sky_ext.cluster.jobs.submit import submit
 from sky_ext.cluster.nodes.fleet import Fleet
 from sky_ext.cluster.rent import reuse
+from sky_ext.cluster.stop import stop_as_it_is
 from sky_ext.cluster.unattended import holding
 from sky_ext.config import Config, reader
 from sky_ext.events import Report
-from sky_ext.serve import files, placing, rollout
+from sky_ext.serve import budget, files, placing, rollout, trial, views
 from sky_ext.state import keepers, locks, rentals, services
 from sky_ext.state.services import Fate, ReplicaRecord, ServiceRecord, Stage, Version
 from sky_ext.task import probe
-from sky_ext.task.model import Task
+from sky_ext.task.model import GitSource, Task
 
 _TURN_SECONDS = 1800  # an interrupted start deletes its own attempt first
 _SECRETS_PAUSE = 2.0
@@ -48,29 +50,64 @@ def start(service: ServiceRecord, replica_id: int) -> None:
             _setback(service, replica, error)
 
 
-def end(service: ServiceRecord, replica_id: int, report: Report, purge: bool = False) -> None:
-    """Delete a replica that is ENDING. Raises unless its cloud confirms that it is gone."""
+def end(
+    service: ServiceRecord,
+    replica_id: int,
+    report: Report,
+    purge: bool = False,
+    force: bool = False,
+) -> None:
+    """Delete a replica that is ENDING or KEPT. Raises unless its cloud confirms that it is gone.
+
+    One with files that its buckets lack is stopped and kept instead, unless `force`.
+    """
     with _turn(service, replica_id):
         replica = services.current(service).replica(replica_id)
-        if not replica or replica.stage is not Stage.ENDING:
+        if not replica or replica.stage not in (Stage.ENDING, Stage.KEPT):
             return
-        if rentals.all_named(replica.cluster):
-            with suppress(errors.ClusterNotFound):  # the user's own `down` was quicker
-                down(replica.cluster, purge=purge, report=report)
-        with _changing(service, replica_id) as (_, fresh):
-            fresh.stage, fresh.ready = Stage.ENDED, False
+        try:
+            if rentals.all_named(replica.cluster):
+                with suppress(errors.ClusterNotFound):  # the user's own `down` was quicker
+                    down(replica.cluster, purge=purge, force=force, report=report)
+        except Unsaved as error:
+            _keep(service, replica, error)
+            raise
+        with _changing(service, replica_id) as (fresh, replica):
+            close(fresh, replica)
+
+
+def close(service: ServiceRecord, replica: ReplicaRecord) -> None:
+    """Record that it is no longer the service's."""
+    if replica.stage is not Stage.ENDED:
+        service.spent_on_ended += budget.cost_of(replica, time.time())
+    if replica.is_unsaved:
+        replica.note = ""
+    replica.stage, replica.ready, replica.is_unsaved = Stage.ENDED, False, False
 
 
 def keep_ending(service: ServiceRecord, replica_id: int) -> None:
     """For the controller, which has nobody to raise to."""
     with suppress(services.ServiceNotFound, errors.Cancelled):
         try:
-            end(service, replica_id, partial(_say, service, replica_id))
-        except (errors.CloudError, errors.PluginError, errors.NodeError, locks.Busy) as error:
-            files.say(service, f"Replica {replica_id} is not deleted yet. {error.message}")
+            end(service, replica_id, partial(_say_once, service, replica_id))
+        except errors.SkyExtError as error:
             with _changing(service, replica_id) as (_, replica):
+                if not (replica.is_unsaved and replica.refusals):
+                    files.say(service, f"Replica {replica_id} is not deleted yet. {error.message}")
                 replica.refusals += 1
                 replica.not_before = time.time() + min(60, rollout.pause(replica.refusals))
+
+
+def _keep(service: ServiceRecord, replica: ReplicaRecord, error: Unsaved) -> None:
+    """One that cannot stop stays ENDING, and so is deleted once its bucket takes the files."""
+    is_stopped = stop_as_it_is(replica.cluster, reader.load(lenient=True))
+    with _changing(service, replica.id) as (_, fresh):
+        fresh.stage = Stage.KEPT if is_stopped else Stage.ENDING
+        fresh.is_unsaved, fresh.ready = True, False
+        fresh.note = "it may hold files that are not in its buckets"
+        if not is_stopped:
+            fresh.silent_since = None  # Its guard does not delete it either.
+    error.hint = views.about_unsaved(service.name, fresh)
 
 
 def _launch(service: ServiceRecord, replica: ReplicaRecord, report: Report) -> None:
@@ -86,11 +123,31 @@ def _launch(service: ServiceRecord, replica: ReplicaRecord, report: Report) -> N
         nodes.head.call("equip_replica", probe={**asdict(asked), "port": port}, public_key=key)
         _advance(service, replica.id, Stage.PREPARING, nodes)
         if not nodes.head.call("queue"):  # else a controller that died had got this far
-            prepare.prepare(nodes, task, config, report)
+            _prepare(service, replica.id, nodes, task, config, report)
             rental = nodes.rental
             gpus = min(rental.request.gpu_count or rental.gpus_per_node, rental.gpus_per_node)
-            submit(nodes, task, (rental.num_nodes, gpus), "always", config, report)
+            size = (rental.num_nodes, gpus)
+            submit(nodes, task, size, "if-changed", config, report, is_server=True)
         _advance(service, replica.id, Stage.RUNNING, nodes)
+
+
+def _prepare(
+    service: ServiceRecord,
+    replica_id: int,
+    nodes: Fleet,
+    task: Task,
+    config: Config,
+    report: Report,
+) -> None:
+    """A version keeps its first commit, so a replacement or a rollback runs the code that ran."""
+    with _changing(service, replica_id) as (fresh, replica):
+        commit = fresh.version_of(replica).commit
+    if commit and isinstance(task.workdir, GitSource):
+        task = replace(task, workdir=replace(task.workdir, ref=commit))
+    found = prepare.prepare(nodes, task, config, report)
+    with _changing(service, replica_id) as (fresh, replica):
+        version = fresh.version_of(replica)
+        version.commit = version.commit or found
 
 
 def _machine(service: ServiceRecord, replica: ReplicaRecord, task: Task, config: Config) -> Fleet:
@@ -137,9 +194,9 @@ def _setback(service: ServiceRecord, replica: ReplicaRecord, error: errors.SkyEx
             replica.note, replica.not_before = why, time.time() + _SECRETS_PAUSE
         elif replica.stage is Stage.PREPARING:
             lost = isinstance(error, errors.NodeUnreachable | errors.ClusterError)
-            rollout.fail(fresh, replica, Fate.LOST if lost else Fate.EXITED, why)
+            trial.fail(fresh, replica, Fate.LOST if lost else Fate.EXITED, why)
         elif rented or isinstance(error, errors.InvalidRequest | errors.UsageError):
-            rollout.fail(fresh, replica, Fate.UNRENTED, why)
+            trial.fail(fresh, replica, Fate.UNRENTED, why)
         else:
             replica.refusals += 1
             replica.note, replica.reserved, replica.place = why, 0.0, ""
@@ -170,6 +227,13 @@ def _turn(service: ServiceRecord, replica_id: int) -> Iterator[None]:
     """A deletion waits for a start to give up, so it finds all that the start has rented."""
     with locks.cluster(f"replica {service.name} {replica_id}", _TURN_SECONDS):
         yield
+
+
+def _say_once(service: ServiceRecord, replica_id: int, event: events.Event) -> None:
+    """The tries at saving a replica's files may go on for days."""
+    replica = services.current(service).replica(replica_id)
+    if not (replica and replica.is_unsaved):
+        _say(service, replica_id, event)
 
 
 def _say(service: ServiceRecord, replica_id: int, event: events.Event) -> None:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import shutil
+import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, closing
 from typing import Any
 
 from sky_ext import errors, home, waiting
@@ -17,8 +18,9 @@ from sky_ext.cluster.nodes.fleet import Fleet
 from sky_ext.config import Config, reader
 from sky_ext.events import ignore
 from sky_ext.remote.proxy import PLAIN
-from sky_ext.serve import files
+from sky_ext.serve import budget, files
 from sky_ext.state import gateways, locks, rentals, services
+from sky_ext.state.records import Rental
 from sky_ext.state.services import ReplicaRecord, ServiceRecord, Stage
 
 _TURN_SECONDS = 180
@@ -31,6 +33,12 @@ _HERE: dict[str, Callable[..., Any]] = {
 }
 
 
+class Troubled(errors.NodeError):
+    """A station answers, and cannot carry requests."""
+
+    report: dict[str, Any] | None = None
+
+
 class Station:
     """Keeps its connection to a rented gateway open between calls."""
 
@@ -41,12 +49,16 @@ class Station:
     def sync(self) -> dict[str, Any]:
         """Give it its orders, from the records as they are now, and return its report."""
         with turn(self._service):
-            orders = _orders(services.current(self._service))
             for _ in waiting.poll(_START_SECONDS, 0.2, 1):
-                if (report := self._call("sync_station", orders=orders)) and not report["problem"]:
-                    return dict(report)
+                service = services.current(self._service)
+                limit = budget.nearest(service, time.time())
+                report = self._call("sync_station", orders=_orders(service), limit=limit)
+                if report and not report["problem"]:
+                    return _on_our_clock(report)
         cause = report["problem"] if report else "The gateway's station does not answer."
-        raise errors.NodeError(cause, f"See `sky-ext serve logs {self._name} --load-balancer`.")
+        error = Troubled(cause, f"See `sky-ext serve logs {self._name} --load-balancer`.")
+        error.report = report and _on_our_clock(report)
+        raise error
 
     def remove(self) -> None:
         self._call("remove_station")
@@ -80,6 +92,12 @@ class Station:
             raise
 
 
+def settle(service: ServiceRecord) -> None:
+    """Return once the station acts on the records as they are now."""
+    with closing(Station(service)) as station:
+        station.sync()
+
+
 def turn(service: ServiceRecord) -> AbstractContextManager[None]:
     """Or older orders could overtake newer ones, and bring back a token or a removed station."""
     return locks.cluster(f"station {service.name}", _TURN_SECONDS)
@@ -106,17 +124,25 @@ def _root() -> str:
     return str(home.folder("stations"))
 
 
+def _on_our_clock(report: dict[str, Any]) -> dict[str, Any]:
+    shift = time.time() - report["now"]
+    report["last_load"] = report["last_load"] and report["last_load"] + shift
+    for said in report["replicas"].values():
+        for key in ("ready_since", "silent_since"):
+            said[key] = said[key] and said[key] + shift
+    return report
+
+
 def _orders(service: ServiceRecord) -> dict[str, Any]:
     config, spec = reader.load(lenient=True), service.in_force.spec
-    routing = spec.routing
+    routing, scaling = spec.routing, spec.scaling
     connected = (Stage.PREPARING, Stage.RUNNING, Stage.DRAINING)
-    ways = {each.id: _way(service, each) for each in service.live if each.stage in connected}
     return {
-        "token": files.token(service),
+        "tokens": {token: name for name, token in files.tokens(service).items()},
         "key": files.private_key(service),
-        "closed": not (service.current and service.current.spec.scaling.most) and not ways,
+        "closed": _closing(service),
         "caddy": [config.caddy_url, config.caddy_sha256],
-        "window": spec.scaling.window,
+        "window": scaling.window,
         "settings": {
             "port": service.port,
             "socket": service.gateway and f"{caddy.SOCKETS}/{service.name}",
@@ -126,20 +152,38 @@ def _orders(service: ServiceRecord) -> dict[str, Any]:
             "round_robin": routing.round_robin,
             "cookie": f"sky-ext-{service.id}" if routing.sticky else None,
             "stream_timeout": routing.stream_timeout,
-            "hold": routing.hold,
+            "hold": routing.hold or spec.start_seconds,
+        },
+        "scaling": {
+            **{key: getattr(scaling, key) for key in ("least", "most", "spare", "rate")},
+            "in_flight": scaling.in_flight,
+            "delay": scaling.downscale_delay,
+            "drain": routing.drain,
         },
         "replicas": {
-            str(each.id): {"way": ways[each.id], "serving": service.serves(each)}
-            for each in service.live
-            if each.id in ways
+            str(each.id): _order(service, each) for each in service.live if each.stage in connected
         },
     }
 
 
-def _way(service: ServiceRecord, replica: ReplicaRecord) -> dict[str, Any] | None:
-    """None once its machine is known to be gone."""
-    if not (rental := rentals.cluster(replica.cluster)) or not rental.nodes:
-        return None
+def _closing(service: ServiceRecord) -> str:
+    """Return the key in `station_config.CLOSINGS` if no replica is going to come."""
+    if service.reached or not service.current:
+        return service.reached or "failed"
+    scaling = service.current.spec.scaling
+    return "" if scaling.most or scaling.spare else "no_replicas"
+
+
+def _order(service: ServiceRecord, replica: ReplicaRecord) -> dict[str, Any]:
+    rental = rentals.cluster(replica.cluster)
+    return {
+        "way": _way(service, replica, rental) if rental and rental.nodes else None,
+        "serving": service.serves(replica),
+        "can_end": bool(rental and rental.armed),
+    }
+
+
+def _way(service: ServiceRecord, replica: ReplicaRecord, rental: Rental) -> dict[str, Any] | None:
     login = rental.nodes[0].login
     if login.folder:
         return {"folder": login.folder, "port": replica.port}

@@ -7,9 +7,9 @@ from contextlib import closing, suppress
 from sky_ext import errors, parallel
 from sky_ext.cluster.unattended import holding
 from sky_ext.events import Notice, Report
-from sky_ext.serve import files, replicas, stations
+from sky_ext.serve import files, replicas, rollout, stations
 from sky_ext.state import keepers, services
-from sky_ext.state.services import Fate, ServiceRecord, Stage
+from sky_ext.state.services import Fate, ServiceRecord
 
 
 def begin(service: ServiceRecord) -> ServiceRecord:
@@ -18,37 +18,41 @@ def begin(service: ServiceRecord) -> ServiceRecord:
     with services.changing(service) as fresh:
         fresh.ending, fresh.dormant = True, False
         for replica in fresh.live:
-            replica.stage = Stage.ENDED if replica.cluster in stopped else Stage.ENDING
             replica.fate, replica.not_before = replica.fate or Fate.RETIRED, 0.0
+            if replica.cluster in stopped:
+                replicas.close(fresh, replica)
+            else:
+                rollout.end(replica)
     return fresh
 
 
-def carry_out(service: ServiceRecord, purge: bool, report: Report) -> None:
+def carry_out(service: ServiceRecord, purge: bool, force: bool, report: Report) -> None:
     with suppress(services.ServiceNotFound):  # the controller was quicker
         service = begin(service)
         parallel.finish_all(
-            lambda replica: replicas.end(service, replica.id, report, purge), service.live
+            lambda replica: replicas.end(service, replica.id, report, purge, force),
+            service.live + service.kept,
         )
         finish(service, report)
 
 
 def finish(service: ServiceRecord, report: Report) -> None:
-    """Once its replicas are gone."""
+    """Once no replica runs. The record stays for as long as one is kept for its files."""
     with stations.turn(service):
         service = services.current(service)
         try:
-            remove_station(service)
+            with closing(stations.Station(service)) as station:
+                station.remove()
         except errors.ClusterNotFound:
             pass  # it went with its gateway
         except (errors.NodeError, errors.CloudError, errors.ClusterError) as error:
             text = f"The gateway was not told, and will answer 503 for it. {error.message}"
             report(Notice(text, warning=True))
-        for version in service.versions:
-            holding.release(version.held)
+        if service.kept:
+            with services.changing(service) as fresh:
+                fresh.dormant = True
+            return
+        for held in service.held:
+            holding.release(held)
         services.remove(service)
         files.remove(service)
-
-
-def remove_station(service: ServiceRecord) -> None:
-    with closing(stations.Station(service)) as station:
-        station.remove()

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Literal
 
 from sky_ext import errors, hosted, names
 from sky_ext.cluster import volumes
@@ -11,12 +13,21 @@ from sky_ext.cluster.rent.tally import Tally
 from sky_ext.config import Config
 from sky_ext.planner import notes, planning
 from sky_ext.planner.model import Choice, Plan
-from sky_ext.serve import autoscaler, placing
+from sky_ext.serve import autoscaler, budget, placing
 from sky_ext.serve.views import ServicePlan
+from sky_ext.state import services
+from sky_ext.state.services import ServiceRecord
 from sky_ext.task.model import Limits, Task
 from sky_ext.task.service_spec import ServiceSpec
 
+Mode = Literal["rolling", "blue_green"]
+
 MAX_NAME = 48  # leaves room for "-replica-N" in a cluster's name
+_WAKERS = {
+    "token": "a request with a token",
+    "passthrough": "a request with a key, which the gateway cannot check,",
+    "none": "any request",
+}
 
 
 def check_name(name: str, kind: str) -> str:
@@ -33,7 +44,6 @@ def spec_of(task: Task, gateway: str | None) -> ServiceSpec:
         raise errors.TaskError(
             "The task has no `service` section.", "Add one, such as `service: {ports: 8000}`."
         )
-    hard_limit = task.limits.max_cost is not None or task.limits.max_duration is not None
     faults = {
         ("The task has no `run`.", "Start the server there."): not task.run,
         (
@@ -45,10 +55,6 @@ def spec_of(task: Task, gateway: str | None) -> ServiceSpec:
             "Remove them, and write to a bucket under file_mounts.",
         ): bool(task.results),
         (
-            "max_cost and max_duration would only have each replica replaced.",
-            "Remove them. service.replica_policy.max_hourly_cost caps the whole service.",
-        ): hard_limit,
-        (
             "A rented gateway gets certificates of its own, so service.tls cannot be used.",
             "Remove it, and give `gateway up` a --domain.",
         ): bool(gateway and spec.routing.tls),
@@ -59,8 +65,17 @@ def spec_of(task: Task, gateway: str | None) -> ServiceSpec:
     return spec
 
 
-def plan(name: str, task: Task, gateway: str | None, config: Config, accept: bool) -> ServicePlan:
-    spec = spec_of(task, gateway)
+def plan(
+    name: str,
+    task: Task,
+    gateway: str | None,
+    mode: Mode | None,
+    defaults: Limits,
+    config: Config,
+    accept: bool,
+) -> ServicePlan:
+    """`mode` is an update's. `defaults` are the limits in the user's own config.yaml."""
+    spec, old = spec_of(task, gateway), services.named(name)
     scaling, mounted = spec.scaling, volumes.resolve(task, config)
 
     def of_one(on_demand: bool) -> Plan:
@@ -79,24 +94,79 @@ def plan(name: str, task: Task, gateway: str | None, config: Config, accept: boo
     price = _price(replica)
     base = min(scaling.on_demand, least) if on_demand else 0
     least_cost = price * (least - base) + _price(on_demand) * base
-    most_cost = max(replica.ceiling, on_demand.ceiling if on_demand else 0) * most
+    dearest = _dearest(replica.ceiling, on_demand.ceiling if on_demand else None, spec)
     if (cap := scaling.max_hourly_cost) and (needed := max(least_cost, price)) > cap + 1e-9:
         raise errors.TaskError(
             f"The fewest replicas cost ${needed:.2f}/h, and replica_policy.max_hourly_cost is "
             f"${cap:.2f}.",
             "Raise it, or ask for fewer or cheaper replicas.",
         )
-    return ServicePlan(
+    limits = budget.hard(task.limits).over(old.own_limits if old else Limits()).over(defaults)
+    whole = ServicePlan(
         name,
         replica,
         on_demand,
         least,
         min(most, autoscaler.affordable(cap, price)) if cap and price else most,
         least_cost,
-        min(most_cost, cap or most_cost),
-        tuple(_notices(task, spec, replica, gateway, config)),
+        min(dearest * most, cap or dearest * most),
+        (*_notices(task, spec, replica, gateway, config), *_about_limits(limits, old, gateway)),
         tuple(_warnings(spec, gateway)),
+        most,
     )
+    return _with_update(whole, old, spec, mode, dearest) if old and mode else whole
+
+
+def _dearest(ceiling: float, on_demand: float | None, spec: ServiceSpec) -> float:
+    """Return the most for one place. A spot replica starts while its stand-in still serves."""
+    if spec.scaling.covers_spot:
+        return ceiling + (on_demand or 0.0)
+    return max(ceiling, on_demand or 0.0)
+
+
+def _with_update(
+    whole: ServicePlan, old: ServiceRecord, spec: ServiceSpec, mode: Mode, dearest: float
+) -> ServicePlan:
+    """Add the old replicas, which bill until they have drained."""
+    if not (old.current or old.live):
+        return whole
+    before, notices = old.in_force.spec, []
+    if mode == "rolling" and before.routing.auth != spec.routing.auth:
+        mode = "blue_green"
+        notices.append("service.auth changes, so old and new replicas never serve side by side.")
+    existing = max(before.scaling.most + before.scaling.spare, len(old.live))
+    most = whole.most_at_once
+    count = existing + most if mode == "blue_green" else max(existing, most) + 1
+    prices = (_dearest(each.ceiling, each.on_demand_ceiling, each.spec) for each in old.versions)
+    cost = count * max(dearest, *prices)
+    if cap := spec.scaling.max_hourly_cost:
+        cost = min(cost, max(cap, sum(each.reserved for each in old.live)))
+    notices.append(
+        f"During the update, up to {count} replicas run, those that drain included. After it, "
+        f"the service costs at most ${whole.most_cost:.2f}/h."
+    )
+    return replace(
+        whole,
+        most_cost=cost,
+        notices=(*whole.notices, *notices),
+        most_at_once=count,
+        blue_green=mode == "blue_green",
+    )
+
+
+def _about_limits(limits: Limits, old: ServiceRecord | None, gateway: str | None) -> Iterator[str]:
+    ends = []
+    if limits.max_cost is not None:
+        ends.append(f"once they have cost ${limits.max_cost:.2f} together (max_cost)")
+    if limits.max_duration is not None:
+        ends.append(f"{limits.max_duration / 3600:.3g} h after `serve up` (max_duration)")
+    if not ends:
+        return
+    text = f"The replicas are deleted {' or '.join(ends)}, even if this computer is off."
+    if old:
+        spent, age = budget.spent(old, now := time.time()), (now - old.created) / 3600
+        text += f" So far the service has spent ${spent:.2f} in {age:.3g} h."
+    yield text + " The gateway's own cost is not counted." * bool(gateway)
 
 
 def check_has_offers(plan: Plan) -> None:
@@ -127,7 +197,13 @@ def _notices(
     elif hosted.is_here():
         yield "The rented controller looks after this, so this computer may sleep."
     else:
-        yield "While this computer sleeps, the replicas serve and bill, and none is replaced."
+        yield (
+            f"While this computer sleeps, replicas serve and bill, and idle ones above "
+            f"{spec.scaling.least + spec.scaling.spare} are deleted. None is rented until it is "
+            "back, so a request cannot wake the service then. With `sky-ext controller up`, it can."
+        )
+    if not spec.scaling.least and spec.scaling.most:
+        yield f"At zero, {_WAKERS[spec.routing.auth]} rents a replica, and waits for it."
     if any(each.offer.cloud == "local" for each in replica.choices):
         yield (
             f"Local replicas share port {spec.port}. For several, or for an update, have the "
@@ -135,8 +211,8 @@ def _notices(
         )
     elif replica.choices:
         yield "Replicas publish no port. Their hosts can still read the requests that they serve."
-    if task.limits.any or config.limits.any or config.limits.watches_gpus:
-        yield "autostop, and the limits in config.yaml, do not apply to a service."
+    if task.limits.idle_seconds or config.limits.idle_seconds or config.limits.watches_gpus:
+        yield "autostop and gpu_idle do not apply. With min_replicas: 0, idle replicas are deleted."
     if task.recovery:
         yield "resources.job_recovery is ignored: a replica that is lost or fails is replaced."
 

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from sky_ext.cluster.status.model import describe
 from sky_ext.errors import ClusterError
 from sky_ext.planner.model import Plan
-from sky_ext.serve import autoscaler
+from sky_ext.serve import autoscaler, budget, trial
 from sky_ext.state import gateways, rentals
 from sky_ext.state.gateways import GatewayRecord
-from sky_ext.state.services import Fate, ReplicaRecord, ServiceRecord, Stage
+from sky_ext.state.services import Fate, ReplicaRecord, ServiceRecord, Stage, Version
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Replica:
     machine: str = ""
     hourly_cost: float = 0.0
     ended: bool = False
+    is_unsaved: bool = False  # it was to be deleted, and has files that its buckets lack
 
 
 @dataclass(frozen=True)
@@ -36,16 +38,26 @@ class Service:
     gateway: str | None  # None: on this computer
     auth: str
     version: int | None  # the one that new replicas run
-    updating: bool  # that version has yet to get ready, or to take over from an older one
+    updating: bool  # that version has yet to prove itself, or to take over from an older one
     ready: int  # replicas that get requests
     target: int
     hourly_cost: float
     requests_per_second: float
     requests_in_flight: float
     created: float
-    failure: str = ""  # why the latest version was given up
+    failure: str = ""  # why it rents no more of the latest version
     problem: str = ""  # with the gateway; all else is then as last seen
     replicas: list[Replica] = field(default_factory=list)
+    proven: bool = True  # that version has stayed up for min_ready_seconds
+    asleep: bool = False  # it rents nothing until a request arrives
+    spent: float = 0.0  # dollars, on all its replicas
+    max_cost: float | None = None
+    max_duration: float | None = None
+    recent_requests: int = 0  # these four are of the last five minutes
+    recent_errors: int = 0
+    median_seconds: float | None = None
+    p95_seconds: float | None = None
+    warnings: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -68,9 +80,11 @@ class ServicePlan:
     least: int  # replicas, with the spares
     most: int
     least_cost: float  # dollars an hour for them all, at the planned price
-    most_cost: float  # at the highest approved price, and under the cap
+    most_cost: float  # at the highest approved price, under the cap, and with an update's extras
     notices: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    most_at_once: int = 0  # replicas of all versions, those that drain included
+    blue_green: bool = False
 
 
 @dataclass(frozen=True)
@@ -82,11 +96,15 @@ class LogPiece:
 
 
 def of_service(service: ServiceRecord) -> Service:
-    version, latest = service.current, service.versions[-1]
-    shown = [_replica(each) for each in service.replicas]
+    version = service.current
+    gone = [each for each in service.kept if not rentals.all_named(each.cluster)]
+    shown = [_replica(each) for each in service.replicas if each not in gone]
     ready = sum(each.ready and service.serves(each) for each in service.live)
-    target = autoscaler.target(service, version) if version and not service.ending else 0
+    target = autoscaler.target(service, version) if version else 0
+    if service.ending or service.reached:
+        target = 0
     behind = any(not version or each.version != version.number for each in service.live)
+    now = time.time()
     return Service(
         name=service.name,
         status=_status(service, ready),
@@ -101,9 +119,33 @@ def of_service(service: ServiceRecord) -> Service:
         requests_per_second=service.rate,
         requests_in_flight=service.in_flight,
         created=service.created,
-        failure=latest.given_up and f"Version {latest.number} was given up: {latest.given_up}",
+        failure=_failure(service, now),
         problem=service.problem,
         replicas=shown,
+        proven=bool(version and version.proven),
+        asleep=bool(version and service.asleep and not (service.ending or service.reached)),
+        spent=round(budget.spent(service, now), 6),
+        max_cost=service.limits.max_cost,
+        max_duration=service.limits.max_duration,
+        recent_requests=service.recent.requests,
+        recent_errors=service.recent.errors,
+        median_seconds=service.recent.median,
+        p95_seconds=service.recent.p95,
+        warnings=list(_warnings(service)),
+    )
+
+
+def about_unsaved(name: str, replica: ReplicaRecord) -> str:
+    """Return what has become of a replica that has unsaved files, and what to do about it."""
+    cluster = replica.cluster
+    if replica.stage is Stage.KEPT:
+        state = f"is stopped and kept, and its disk bills. `sky-ext start {cluster}` saves them"
+    else:
+        state = "cannot be stopped, so it bills until its buckets take them"
+    return (
+        f"{cluster} has files that its buckets may lack. It {state}, and `sky-ext download` "
+        f"fetches them. To go ahead without them, run `sky-ext down {cluster} --force`, or "
+        f"`sky-ext serve down {name} --force` for the whole service."
     )
 
 
@@ -144,18 +186,58 @@ def endpoint(service: ServiceRecord) -> str:
 def story(service: ServiceRecord) -> dict[str, str]:
     """A sentence for each thing whose change is worth a line in the log."""
     told = {"needed": f"The load asks for {service.needed} replicas."}
+    told["problem"] = "The gateway works."
+    if service.problem:
+        told["problem"] = f"The gateway has a problem. {service.problem}"
+    told["sleep"] = (
+        "It rents nothing until a request arrives." if service.asleep else "It is awake."
+    )
+    if service.reached:
+        told["limit"] = f"It has reached its {service.reached}, so its replicas are deleted."
     for each in service.replicas:
         why = f": {each.note.rstrip('.')}" if each.note and each.stage is not Stage.RENTING else ""
         told[f"replica {each.id}"] = f"Replica {each.id} is {_replica_status(each)}{why}."
     for version in service.versions:
-        if version.given_up:
-            told[f"version {version.number}"] = f"Version {version.number} is given up."
+        told[f"version {version.number}"] = f"Version {version.number} {_standing(version)}."
     return told
+
+
+def _standing(version: Version) -> str:
+    if version.given_up:
+        return "is given up"
+    if trial.is_halted(version):
+        return "gets no more replicas"
+    if version.proven:
+        return "has stayed up"
+    return "waits for its turn" if version.waits_for_switch else "gets requests, on trial"
+
+
+def _failure(service: ServiceRecord, now: float) -> str:
+    latest, current = service.versions[-1], service.current
+    if service.reached:
+        return budget.told(service, service.reached, now)
+    if current and current.proven and trial.is_halted(current):
+        why = f"too many failed with nothing served. The last time, {current.setback}"
+        return f"Version {current.number} gets no more replicas, since {why}"
+    return latest.given_up and f"Version {latest.number} was given up: {latest.given_up}"
+
+
+def _warnings(service: ServiceRecord) -> Iterator[str]:
+    for each in service.replicas:
+        if each.is_unsaved and rentals.all_named(each.cluster):
+            yield about_unsaved(service.name, each)
+    if ports := [each.port for each in service.live if each.is_exposed and each.is_active]:
+        yield (
+            f"The server listens on more than loopback, so other computers can call port "
+            f"{ports[0]} without the token. Have it bind 127.0.0.1."
+        )
 
 
 def _status(service: ServiceRecord, ready: int) -> str:
     if service.ending:
         return "SHUTTING_DOWN"
+    if service.reached:
+        return "LIMIT_REACHED"
     if not service.current:
         return "FAILED"
     if service.problem:
@@ -163,10 +245,13 @@ def _status(service: ServiceRecord, ready: int) -> str:
     if ready:
         return "READY"
     coming = any(each.is_active for each in service.live)
-    return "REPLICA_INIT" if coming or autoscaler.target(service, service.current) else "NO_REPLICA"
+    is_wanted = autoscaler.target(service, service.current) and not service.asleep
+    return "REPLICA_INIT" if coming or is_wanted else "NO_REPLICA"
 
 
 def _replica_status(replica: ReplicaRecord) -> str:
+    if replica.stage is Stage.KEPT:
+        return "KEPT"
     if replica.fate and replica.fate is not Fate.RETIRED:
         return str(replica.fate.value)
     if not replica.is_active:
@@ -190,4 +275,5 @@ def _replica(replica: ReplicaRecord) -> Replica:
         machine=found[0].machine if found else "",
         hourly_cost=sum(each.hourly_cost for each in found),
         ended=ended,
+        is_unsaved=replica.is_unsaved,
     )

@@ -5,12 +5,14 @@ from __future__ import annotations
 from contextlib import suppress
 from dataclasses import dataclass
 
-from sky_ext import home
+from sky_ext import home, hosted
 from sky_ext.errors import SkyExtError
 from sky_ext.state import controller_process, database, inbox, jobs, rentals, rented
 from sky_ext.state.jobs import Awaited
 from sky_ext.state.records import Phase, Rental
 from sky_ext.state.rented import RentedController
+
+_put_to_sleep: list[str] = []  # the services that this process has done that to
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,7 @@ class Controller:
     managing: tuple[str, ...] = ()  # the managed jobs, sweeps and pools that are not over
     serving: bool = False  # there is a service or a gateway
     rented: RentedController | None = None
-    warnings: tuple[str, ...] = ()  # a sentence for each cluster that is kept for its files
+    warnings: tuple[str, ...] = ()  # of clusters that are kept for their files, and of services
 
 
 def controller_status() -> Controller:
@@ -32,6 +34,7 @@ def controller_status() -> Controller:
     holders = [(each, jobs.at_risk(each)) for each in present if each.name_on_cloud in unfetched]
     stranded = tuple(each.name for each, waiting in holders if waiting and not each.meter.running)
     warnings = tuple(filter(None, (_about_results(*each) for each in holders)))
+    warnings += _about_services()
     serving = database.has_rows("services") or database.has_rows("gateways")
     pid = controller_process.pid()
     return Controller(pid, collecting, stranded, _managing(), serving, rented.describe(), warnings)
@@ -57,6 +60,19 @@ def _about_results(rental: Rental, waiting: list[Awaited]) -> str:
     state = "is running, with" if rental.meter.running else "has stopped with"
     text = f"{rental.name} {state} results that were not fetched. {job.trouble}".rstrip()
     return f"{text} `{job.command(rental.name)}` fetches them."
+
+
+def _about_services() -> tuple[str, ...]:
+    if not _put_to_sleep:
+        return ()
+    from sky_ext.state import services
+
+    return tuple(
+        f"The controller of the service {each.name} was off. It rents no replica until the next "
+        f"request, and `sky-ext serve down {each.name}` ends the service."
+        for each in services.awake()
+        if each.asleep and each.name in _put_to_sleep
+    )
 
 
 def _managing() -> tuple[str, ...]:
@@ -100,12 +116,21 @@ def revive_controller() -> None:
     with suppress(SkyExtError, OSError):  # the next command tries again
         if (home.path() / "state.db").exists() and has_work():
             with controller_process.starting_or_ending():
-                controller_process.start()
+                _start()
 
 
 def entrust(secrets: inbox.Secrets) -> None:
     """Revive it, and give it these secrets and this command's credentials."""
     if has_work():
         with controller_process.starting_or_ending(), suppress(OSError):
-            controller_process.start()
+            _start()
             inbox.send(secrets)  # if this fails, the controller says what it lacks
+
+
+def _start() -> None:
+    """A service may be forgotten, so the command that happens to come next must not rent for it."""
+    if controller_process.pid() is None and database.has_rows("services") and not hosted.is_here():
+        from sky_ext.state import services
+
+        _put_to_sleep.extend(services.put_to_sleep())
+    controller_process.start()

@@ -88,6 +88,15 @@ def _rental(old: dict[str, Any]) -> dict[str, Any]:
 def _shut_out_older_releases(database: sqlite3.Connection) -> None:
     """Release 0.1 would handle results by its own rules. The head now knows where they are."""
     database.execute("UPDATE awaited SET data = json_remove(data, '$.workdir')")
+    for name, text in database.execute("SELECT name, data FROM services").fetchall():
+        service = json.loads(text)
+        for version in service["versions"]:  # Only a blue-green update waited in that release.
+            version["blue_green"] = version["waits_for_switch"]
+            version["proven"] &= not version["waits_for_switch"]
+            version["waits_for_switch"] = (
+                not version["proven"] and version is not service["versions"][0]
+            )
+        database.execute("UPDATE services SET data = ? WHERE name = ?", (json.dumps(service), name))
     kept = database.execute(
         "SELECT name_on_cloud, machines.data, managed.data, batches.data FROM machines "
         "JOIN rentals ON rentals.name = machines.name AND claimed AND ended IS NULL "

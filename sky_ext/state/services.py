@@ -6,14 +6,18 @@ import enum
 import json
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from typing import Literal
 
 from sky_ext import codec
 from sky_ext.errors import ClusterNotFound
 from sky_ext.state import database, keepers
+from sky_ext.task.parts import Limits
 from sky_ext.task.service_spec import ServiceSpec
 from sky_ext.task.stored import HeldTask
+
+Limit = Literal["max_cost", "max_duration"]
 
 
 class Stage(enum.Enum):
@@ -24,6 +28,7 @@ class Stage(enum.Enum):
     RUNNING = enum.auto()
     DRAINING = enum.auto()
     ENDING = enum.auto()
+    KEPT = enum.auto()  # stopped, with files that its buckets lack
     ENDED = enum.auto()
 
 
@@ -48,15 +53,15 @@ class Version:
     ceiling: float  # the most that was approved for one
     on_demand_ceiling: float | None = None  # for one that stands in for a spot replica, if any
     accept_unenforced: bool = False
-    waits_for_switch: bool = False  # blue-green: it gets no requests until it can take them all
-    proven: bool = False  # one of its replicas has been ready
-    failures: int = 0  # replicas in a row whose server never got ready
-    losses: int = 0  # replicas in a row whose machine went before that
+    blue_green: bool = False  # it takes all requests at once, and the old replicas stand by
+    waits_for_switch: bool = False  # it gets no requests yet, since an older one is there
+    switched: float = 0.0  # when it last stopped waiting
+    proven: bool = False  # one of its replicas has stayed ready, and open to requests
+    failures: int = 0  # replicas that failed with nothing served, since the last that served
+    losses: int = 0  # replicas whose machines went early, since the last that lasted
+    setback: str = ""  # the last of those
     given_up: str = ""  # why; it then gets no more replicas
-
-    @property
-    def has_served(self) -> bool:
-        return self.proven and not self.waits_for_switch
+    commit: str = ""  # of a workdir from git, as its first replica found it
 
 
 @dataclass
@@ -79,10 +84,28 @@ class ReplicaRecord:
     drain_until: float = 0.0
     fate: Fate | None = None
     note: str = ""  # for people only
+    ready_since: float | None = None
+    lapses: int = 0  # how often it was ready and then was not
+    has_served: bool = False  # it has answered a request
+    has_lasted: bool = False  # it has stayed ready for so long that its loss counts for nothing
+    silent_since: float | None = None  # when it last had its gateway's heartbeat, if it has none
+    leaves_room: bool = False  # its replacement does not wait for its deletion
+    is_exposed: bool = False  # its server, on this computer, listens on more than loopback
+    is_unsaved: bool = False  # it was to be deleted, and has files that its buckets lack
 
     @property
     def is_active(self) -> bool:
         return self.stage in (Stage.RENTING, Stage.PREPARING, Stage.RUNNING)
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """The requests of the last five minutes. The latencies are in seconds."""
+
+    requests: int = 0
+    errors: int = 0
+    median: float | None = None
+    p95: float | None = None
 
 
 @dataclass
@@ -103,7 +126,16 @@ class ServiceRecord:
     in_flight: float = 0.0
     problem: str = ""  # with its gateway
     ending: bool = False
-    dormant: bool = False  # every version has failed, and nothing of it runs any more
+    dormant: bool = False  # nothing of it runs, and only a command can change that
+    asleep: float | None = None  # since when it rents nothing until a request arrives
+    previous: Version | None = None  # the last one that served and was dropped, for a rollback
+    most_at_once: int = 0  # replicas of all versions, as approved for the last update
+    own_limits: Limits = field(default_factory=Limits)  # from its tasks
+    limits: Limits = field(default_factory=Limits)  # with those of config.yaml
+    reached: Limit | None = None
+    spent_on_ended: float = 0.0  # dollars, on the replicas that are gone
+    vain_wakes: int = 0  # starts from zero since a request was last served
+    recent: Traffic = field(default_factory=Traffic)
 
     @property
     def current(self) -> Version | None:
@@ -113,12 +145,28 @@ class ServiceRecord:
     @property
     def in_force(self) -> Version:
         """The one whose routing and access count. An update changes those once it serves."""
-        serving = (each for each in reversed(self.versions) if each.has_served)
+        usable = (each for each in reversed(self.versions) if not each.given_up)
+        serving = (each for each in usable if not each.waits_for_switch)
         return next(serving, self.current or self.versions[-1])
 
     @property
+    def before_last_update(self) -> Version | None:
+        """The one that a rollback leads to."""
+        older = (each for each in reversed(self.versions[:-1]) if not each.given_up)
+        return next(older, self.previous)
+
+    @property
+    def held(self) -> list[HeldTask]:
+        """The tasks whose files and secrets it may still need."""
+        return [each.held for each in (*self.versions, self.previous) if each]
+
+    @property
+    def kept(self) -> list[ReplicaRecord]:
+        return [each for each in self.replicas if each.stage is Stage.KEPT]
+
+    @property
     def live(self) -> list[ReplicaRecord]:
-        return [each for each in self.replicas if each.stage is not Stage.ENDED]
+        return [each for each in self.replicas if each.stage not in (Stage.KEPT, Stage.ENDED)]
 
     def version_of(self, replica: ReplicaRecord) -> Version:
         """Of a replica that is live."""
@@ -132,7 +180,9 @@ class ServiceRecord:
 
     def serves(self, replica: ReplicaRecord) -> bool:
         """Whether it gets requests while it is ready."""
-        return replica.stage is Stage.RUNNING and not self.version_of(replica).waits_for_switch
+        front = self.in_force
+        is_beside = replica.version < front.number and not front.blue_green
+        return replica.stage is Stage.RUNNING and (replica.version == front.number or is_beside)
 
 
 class ServiceNotFound(ClusterNotFound):
@@ -174,6 +224,17 @@ def add(service: ServiceRecord) -> None:
 def remove(service: ServiceRecord) -> None:
     with database.transaction() as state:
         state.execute("DELETE FROM services WHERE json_extract(data, '$.id') = ?", (service.id,))
+
+
+def put_to_sleep() -> list[str]:
+    """Make every service wait for a request before it rents. Return those that did not yet."""
+    names = []
+    for service in awake():
+        with suppress(ServiceNotFound), changing(service) as fresh:
+            if not (fresh.asleep or fresh.ending):
+                fresh.asleep = time.time()
+                names.append(fresh.name)
+    return names
 
 
 @contextmanager

@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from sky_ext.task import probe, values
-from sky_ext.task.forms import Either, Fields, Key, Refused, Scalar, Section, refused
+from sky_ext.task.forms import Either, Fields, Key, MapOf, Scalar, Section, refused
 from sky_ext.task.parts import Resources
 from sky_ext.task.problems import Invalid, Report
 from sky_ext.task.service_spec import Routing, Scaling, ServiceSpec
 
 MOST_REPLICAS = 100
 _SHORTEST_SILENCE = 5
-_BY_GPU = (
-    "Replicas are not weighed by their GPUs. With least_load a faster one gets more requests "
-    "anyway, and target_in_flight_per_replica scales on what they really have to do."
+_AS_LEAST_LOAD = (
+    "instance_aware_least_load is served by least_load. Replicas are not weighed by their GPUs, "
+    "but a faster one gets more requests, since it has fewer open."
 )
 _NO_POOL = "A pool is not a service. See `sky-ext jobs pool apply`."
 
@@ -34,25 +34,15 @@ def _port(text: str) -> int:
     return port
 
 
-def _policy(text: str) -> str:
-    if text.lower() == "instance_aware_least_load":
-        raise Invalid("is not supported", _BY_GPU)
-    return str(_POLICIES.parse(text))
-
-
 def _silence(text: str) -> float:
     if (seconds := values.seconds(text, bare=1)) < _SHORTEST_SILENCE:
         raise ValueError
     return seconds
 
 
-class _NoMapping(Refused):
-    shape = dict
-
-
 _COUNT = Scalar(_count, "a number of replicas", "Write a whole number, such as 2.")
 _TARGET = Scalar(values.positive, "a number above zero", "Write a number, such as 2.5.")
-_POLICIES = values.choice("least_load", "round_robin")
+_BY_GPU = MapOf(_TARGET, "Write a number for each GPU, such as `L4: 2`.")
 _WAIT = values.duration(bare=1)
 _DELAY = values.duration(bare=1, zero=True)
 _FILE = Scalar(lambda text: Path(os.path.expanduser(values.word(text))), "a path", "Name a file.")
@@ -63,7 +53,7 @@ _SCALING = {
     "max_replicas": ("most", Key(_COUNT, "The most replicas. The default is min_replicas.")),
     "target_qps_per_replica": (
         "rate",
-        Key(Either(_TARGET, _NoMapping(_BY_GPU)), "Requests a second for each replica."),
+        Key(Either(_TARGET, _BY_GPU), "Requests a second for each replica, or by its GPU."),
     ),
     "target_in_flight_per_replica": ("in_flight", Key(_TARGET, "Requests at once for each.")),
     "window_seconds": ("window", Key(_WAIT, "Over which the request rate is averaged.")),
@@ -101,8 +91,8 @@ FORM = Section(
             Section({name: key for name, (_, key) in _SCALING.items()}), "How to scale."
         ),
         "load_balancing_policy": Key(
-            Scalar(_policy, _POLICIES.kind, _POLICIES.usage, _POLICIES.schema()),
-            "least_load or round_robin.",
+            values.choice("least_load", "round_robin", "instance_aware_least_load"),
+            "least_load or round_robin. instance_aware_least_load is served by least_load.",
         ),
         "load_balancer": Key(
             Section({name: key for name, (_, key) in _BALANCER.items()}), "The gateway's habits."
@@ -115,6 +105,7 @@ FORM = Section(
             Scalar(_silence, f"a time of {_SHORTEST_SILENCE} s or more", "Write 900 or 15m."),
             "A replica that has not heard its gateway for this long deletes itself.",
         ),
+        "min_ready_seconds": Key(_DELAY, "How long a new version must stay ready to count."),
         "tls": Key(Section(_TLS), "Your own certificate, for a gateway on this computer."),
         "pool": refused(_NO_POOL),
         "workers": refused(_NO_POOL),
@@ -132,6 +123,8 @@ def build(
     if given is None:
         return None
     published = {port for candidate in candidates for port in candidate.ports}
+    if given.get("load_balancing_policy") == "instance_aware_least_load":
+        report.notice(given.line_of("load_balancing_policy"), _AS_LEAST_LOAD)
     routing = Routing(
         auth=given.get("auth", "token"),
         round_robin=given.get("load_balancing_policy") == "round_robin",
@@ -141,9 +134,10 @@ def build(
     return ServiceSpec(
         port=given.get("ports") or (published.pop() if len(published) == 1 else None),
         probe=probe.build(given.get("readiness_probe"), report),
-        scaling=_scaling(given, report),
+        scaling=_scaling(given, candidates, report),
         routing=routing,
         silence=given.get("gateway_silence_seconds", ServiceSpec.silence),
+        min_ready=given.get("min_ready_seconds", ServiceSpec.min_ready),
     )
 
 
@@ -159,7 +153,24 @@ def _tls(given: Fields | None, report: Report) -> tuple[Path, Path] | None:
     return given["certfile"].absolute(), given["keyfile"].absolute()
 
 
-def _scaling(service: Fields, report: Report) -> Scaling:
+def _lowest_rate(by_gpu: Fields, candidates: Sequence[Resources], report: Report) -> float | None:
+    """Return one target for all replicas, which overloads none of the task's GPUs."""
+    rates = {name: rate for name, rate in by_gpu.items() if rate}
+    if not by_gpu.nodes or any(node.value is None for node in by_gpu.nodes.values()):
+        report.problem(by_gpu.line, "target_qps_per_replica lacks a number.", _BY_GPU.usage)
+    wanted = {(each.accelerator.name or "").lower() for each in candidates if each.accelerator}
+    named = [name for name in rates if name.partition(":")[0].lower() in wanted]
+    if not (lowest := min(named or rates, key=rates.__getitem__, default=None)):
+        return None
+    text = (
+        "target_qps_per_replica by GPU is approximated: every replica counts for "
+        f"{rates[lowest]:g} requests a second, the figure for {lowest}."
+    )
+    report.notice(by_gpu.line, text)
+    return float(rates[lowest])
+
+
+def _scaling(service: Fields, candidates: Sequence[Resources], report: Report) -> Scaling:
     if (policy := service.get("replica_policy")) is None:
         return Scaling(count := service.get("replicas", 1), count)
     if "replicas" in service.nodes:
@@ -168,6 +179,8 @@ def _scaling(service: Fields, report: Report) -> Scaling:
     if "min_replicas" not in policy.nodes:
         report.problem(policy.line, "service.replica_policy lacks min_replicas.", "Add it.")
     fields = _renamed(policy, _SCALING)
+    if isinstance(by_gpu := fields.get("rate"), Fields):
+        fields["rate"] = _lowest_rate(by_gpu, candidates, report)
     least = fields.setdefault("least", 0)
     most = fields.setdefault("most", least)
     fields["spreads_spot"] = "spot_placer" in policy

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+_HOUR = 3600
+
 
 @dataclass(frozen=True)
 class Probe:
@@ -42,9 +44,9 @@ class Routing:
     auth: Literal["token", "none", "passthrough"] = "token"
     round_robin: bool = False
     sticky: bool = False
-    stream_timeout: float = 120  # the longest silence from a replica
-    hold: float = 600  # how long a request waits for a replica
-    drain: float = 300  # how long a replica that is to go may finish its requests
+    stream_timeout: float | None = None  # the longest silence from a replica
+    hold: float | None = None  # how long a request waits for a replica, if not `start_seconds`
+    drain: float = _HOUR  # how long a replica that is to go may finish its requests
     tls: tuple[Path, Path] | None = None  # the certificate and its key
 
 
@@ -55,3 +57,15 @@ class ServiceSpec:
     scaling: Scaling = field(default_factory=Scaling)
     routing: Routing = field(default_factory=Routing)
     silence: float = 900  # from its gateway, after which a replica deletes itself
+    min_ready: float = 30
+
+    @property
+    def trial_seconds(self) -> float:
+        """How long a replica must stay ready to prove its version. It spans a second probe."""
+        return max(self.min_ready, self.probe.interval)
+
+    @property
+    def start_seconds(self) -> float:
+        """At least the time that a replica may take for its machine, its setup and its server."""
+        delay = self.probe.initial_delay
+        return max(4 * _HOUR, _HOUR + max(2 * _HOUR, delay) + delay)

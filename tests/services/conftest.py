@@ -1,19 +1,26 @@
 import pytest
 
+from tests.fakes import releases
+
 
 @pytest.fixture
-def web(cli):
+def caddy():
+    """The version of Caddy. The tests of traffic replace this with each of them in turn."""
+    return releases.CADDIES[0]
+
+
+@pytest.fixture
+def web(cli, caddy):
     """A service on `local`, not yet up, on a computer that has Caddy."""
     from tests.services import driver
 
-    driver.install_caddy(cli)
+    driver.install_caddy(cli, caddy)
     return driver.Service(cli)
 
 
 @pytest.fixture
 def authority(cli):
     """Rented gateways fetch Caddy from a stand-in for its makers, and certificates from this."""
-    from tests.fakes import releases
     from tests.services.authority import Authority
 
     with releases.served("caddy") as server, Authority() as pebble:

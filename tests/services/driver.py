@@ -23,13 +23,31 @@ PROBE = {"path": "/health", "endpoint_probe_interval_seconds": 0.5}
 Reply = collections.namedtuple("Reply", "status headers text")
 
 
-def install_caddy(cli):
-    cli.env["PATH"] = f"{releases.program('caddy').parent}:{cli.environment()['PATH']}"
+def install_caddy(cli, version=releases.CADDIES[0]):
+    cli.env["PATH"] = f"{releases.program('caddy', version).parent}:{cli.environment()['PATH']}"
 
 
 def kill_controller(cli):
     os.kill(pid := eventually(cli.controller), signal.SIGKILL)
     eventually(lambda: cli.controller() != pid)
+
+
+def node_of(cloud, web, replica):
+    marker = f"grep -qs 'replica {replica} listens' ~/.sky_ext/jobs/1.log && echo yes"
+    return next(node for node in cloud.nodes if node.machine.run(marker, check=False))
+
+
+def station_of(cli):
+    folder = cli.state / "stations/web"
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            named = (process / "comm").read_text() == "sky-ext\n"
+            if named and (process / "cwd").readlink() == folder:
+                yield int(process.name)
+
+
+def creations(cloud):
+    return sum(call.kind == "create" for call in cloud.calls)
 
 
 class Service:
@@ -38,16 +56,18 @@ class Service:
         self.resources = resources or {"infra": "local"}
         self.url = self.token = self.tls = self.address = None
         self.folder = cli.cwd / name
+        self.record = cli.cwd / f"{name}.begun"
         self.folder.mkdir()
         shutil.copy(Path(__file__).with_name("server.py"), self.folder)
 
-    def file(self, word="one", run="exec python3 server.py", task=None, **service):
+    def file(self, word="one", run="exec python3 server.py", task=None, envs=None, **service):
+        counting = {"BEGUN": str(self.record)} if self.resources.get("infra") == "local" else {}
         keys = {
             "resources": {**self.resources, "ports": PORT},
             "workdir": str(self.folder),
-            "envs": {"WORD": word},
+            "envs": {"WORD": word, **counting, **(envs or {})},
             "run": run,
-            "service": {"readiness_probe": PROBE, **service},
+            "service": {"readiness_probe": PROBE, "min_ready_seconds": 1, **service},
             **(task or {}),
         }
         (path := self.cli.cwd / f"{self.name}.yaml").write_text(yaml.safe_dump(keys))
@@ -109,6 +129,15 @@ class Service:
         reply = self.request(*arguments, **options)
         assert reply.status == 200, reply
         return json.loads(reply.text)
+
+    def is_listening(self):
+        with contextlib.suppress(OSError):
+            self.connect().close()
+            return True
+
+    def begun(self):
+        """The requests that servers on this computer have begun, as their methods and paths."""
+        return self.record.read_text().splitlines() if self.record.exists() else []
 
     def answers(self):
         with contextlib.suppress(OSError, http.client.HTTPException):

@@ -1,14 +1,20 @@
-"""The replicas' server. It tells who it is and what it got, streams, and echoes a WebSocket."""
+"""The replicas' server. It tells who it is and what it got, streams, and echoes a WebSocket.
+
+It writes each request that it begins into the file $BEGUN, exits $LIFE seconds after its first
+probe, and refuses callers who lack $KEY, where those are set.
+"""
 
 import base64
 import hashlib
 import json
 import os
+import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlsplit
 
 ME = {"replica": int(os.environ["SKYPILOT_SERVE_REPLICA_ID"]), "word": os.environ.get("WORD")}
+HOST = os.environ.get("HOST", "127.0.0.1")
 state = {"sick": False, "probe": None}
 
 
@@ -19,6 +25,11 @@ class Handler(BaseHTTPRequestHandler):
     def answer(self):
         url = urlsplit(self.path)
         query = {key: float(value) for key, value in parse_qsl(url.query)}
+        if url.path != "/health" and (record := os.environ.get("BEGUN")):
+            with open(record, "a") as file:
+                file.write(f"{self.command} {url.path}\n")
+        if url.path == "/crash":
+            os._exit(1)
         body = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
         asked = {"method": self.command, "path": self.path, "body": body}
         asked["headers"] = {name.lower(): value for name, value in self.headers.items()}
@@ -27,17 +38,25 @@ class Handler(BaseHTTPRequestHandler):
         if url.path == "/stream":
             return self.stream(int(query["count"]), query["gap"])
         if url.path == "/health":
+            if "LIFE" in os.environ and not state["probe"]:
+                threading.Timer(float(os.environ["LIFE"]), os._exit, [1]).start()
             state["probe"] = asked
         state["sick"] |= url.path == "/fall-sick"
         time.sleep(query.get("sleep", 0))
         data = json.dumps({**ME, **asked, "probe": state["probe"]}).encode()
         data += b" " * int(query.get("megabytes", 0) * 10**6)
-        self.send_response(500 if state["sick"] and url.path == "/health" else 200)
+        self.send_response(self.status(url.path))
         self.send_header("Content-Length", len(data))
         self.end_headers()
         return self.wfile.write(data if self.command != "HEAD" else b"")
 
     do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = do_OPTIONS = do_HEAD = answer
+
+    def status(self, path):
+        if path == "/health":
+            return 500 if state["sick"] else 200
+        key = os.environ.get("KEY")
+        return 401 if key and self.headers["Authorization"] != f"Bearer {key}" else 200
 
     def stream(self, count, gap):
         self.send_response(200)
@@ -70,6 +89,6 @@ class Handler(BaseHTTPRequestHandler):
 
 
 ThreadingHTTPServer.request_queue_size = 1024
-server = ThreadingHTTPServer(("0.0.0.0", int(os.environ["SKY_EXT_SERVE_PORT"])), Handler)
+server = ThreadingHTTPServer((HOST, int(os.environ["SKY_EXT_SERVE_PORT"])), Handler)
 print(f"replica {ME['replica']} listens", flush=True)
 server.serve_forever()

@@ -1,32 +1,17 @@
 """Replicas on the fake clouds: tunnels, losses, spot, and what happens when this computer fails."""
 
-import contextlib
 import os
 import signal
 import socket
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.fakes.waiting import eventually
 from tests.services import driver
-from tests.services.driver import PORT, failures
+from tests.services.driver import PORT, creations, failures, node_of, station_of
 
 pytestmark = pytest.mark.slow
-
-
-def node_of(cloud, web, replica):
-    marker = f"grep -qs 'replica {replica} listens' ~/.sky_ext/jobs/1.log && echo yes"
-    return next(node for node in cloud.nodes if node.machine.run(marker, check=False))
-
-
-def station_of(cli):
-    folder = cli.state / "stations/web"
-    for process in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError):
-            named = (process / "comm").read_text() == "sky-ext\n"
-            if named and (process / "cwd").readlink() == folder:
-                yield int(process.name)
 
 
 def test_replicas_publish_nothing_and_are_replaced_when_lost_or_sick(cli, web, runpod):
@@ -72,10 +57,19 @@ def test_traffic_outlives_the_controller_and_replicas_do_not_outlive_the_laptop(
     os.kill(station, signal.SIGKILL)
     eventually(lambda: not runpod.nodes)
 
-    eventually(lambda: "lacks the secret KEY" in web.run("status").stdout)
-    web.run("status", env={"KEY": "hush"})
-    web.wait_for({2: "READY"})
-    assert web.ask()["replica"] == 2
+    assert "rents no replica until the next request" in cli.run("cost-report").stderr
+    web.wait_for({})
+    eventually(lambda: web.is_listening() and web.request(Authorization=None).status == 401)
+    assert "rents no replica until a request arrives" in web.run("status").stdout
+    assert "asleep until a request arrives" in cli.run("status").stdout
+    assert (web.status()["status"], creations(runpod)) == ("NO_REPLICA", 1)
+
+    with ThreadPoolExecutor() as pool:
+        held = pool.submit(web.ask)
+        eventually(lambda: "lacks the secret KEY" in web.run("status").stdout)
+        web.run("status", env={"KEY": "hush"})
+        assert held.result()["replica"] == 2
+    assert not web.status()["asleep"]
     web.down()
     assert runpod.holdings() == []
 

@@ -13,7 +13,7 @@ from tests.fakes import releases, tls
 from tests.fakes.waiting import eventually
 from tests.services import driver
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("caddy", releases.CADDIES)]
 
 NASTY = '{env.HOME} {file./etc/passwd} "$(id)" `id` \\ %s'
 
@@ -121,7 +121,7 @@ def test_a_held_request_ends_at_its_deadline(web):
     web.down()
 
 
-def test_caddy_is_fetched_and_serves_ones_own_certificate_on_a_lasting_port(cli):
+def test_caddy_is_fetched_and_serves_ones_own_certificate_on_a_lasting_port(cli, caddy):
     web = driver.Service(cli)
     own = {"certfile": str(tls.ca_file()), "keyfile": str(tls.ca_file().with_name("key.pem"))}
     cli.configure(caddy_url="file:///nowhere.zip")
@@ -129,7 +129,7 @@ def test_caddy_is_fetched_and_serves_ones_own_certificate_on_a_lasting_port(cli)
     assert "caddy could not be fetched" in missing.stderr
     assert (cli.status(), cli.run("serve", "status").stdout) == ({}, "No services.\n")
 
-    with releases.served("caddy") as server:
+    with releases.served("caddy", caddy) as server:
         cli.configure(**server.settings)
         said = web.up(tls=own, auth="none").stderr
     web.tls = ssl.create_default_context(cafile=tls.ca_file())

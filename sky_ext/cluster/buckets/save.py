@@ -15,6 +15,10 @@ from sky_ext.state import rentals
 from sky_ext.state.records import Phase
 
 
+class Unsaved(errors.ClusterError):
+    """A cluster may hold the only copy of files that were meant for its buckets."""
+
+
 def save(nodes: Fleet, config: Config, force: bool, report: Report) -> None:
     """`nodes` is not connected yet. Unless `force`, raises if a file may be unsaved."""
     name = nodes.rental.name
@@ -37,7 +41,7 @@ def save(nodes: Fleet, config: Config, force: bool, report: Report) -> None:
         report(Notice(message, warning=True))
     elif problems:
         secrets = "".join(f" --secret {secret}" for secret in nodes.rental.secrets_needed)
-        raise errors.ClusterError(
+        raise Unsaved(
             message,
             f"It is kept, and still bills. `sky-ext start {name}{secrets}`, or a launch "
             "with those buckets, saves them, and `sky-ext download` fetches them. To go ahead "

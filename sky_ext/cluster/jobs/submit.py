@@ -35,10 +35,12 @@ def submit(
     report: Report,
     isolated: bool = False,
     fill: Callable[[str], None] | None = None,
+    is_server: bool = False,
 ) -> Job | None:
     """Queue a job on `size`: nodes, and GPUs per node. None if the task has nothing to run.
 
     With `isolated` or `fill`, the job gets its own copy of the workdir. `fill` adds files to it.
+    A replica's server is started again when it ends.
     """
     isolated = isolated or bool(fill)
     if any(agent.unsaving for agent in nodes.agents):
@@ -56,6 +58,8 @@ def submit(
     if not (spec["setup"] or spec["run"]):
         return None
     spec.update(results.declare(nodes, task, config, report))
+    if is_server:
+        spec["server"] = True
     key = _key(nodes, [spec, isolated])
     workdir = f"{_COPIES}/{key[:8]}" if isolated else None
     if workdir:

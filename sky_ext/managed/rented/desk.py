@@ -77,7 +77,7 @@ def digest(since: float, refresh: bool) -> Digest:
     left = [f"the machine {each.name}" for each in present if each.name not in kept]
     held = [stage.held for batch in live for stage in batch.stages]
     served, fronts = services.every(), gateways.present()
-    held += [version.held for each in served for version in each.versions]
+    held += [task for each in served for task in each.held]
     left[:0] = [f"the service {each.name}" for each in served]
     left += [f"the gateway {each.name}" for each in fronts]
     return Digest(
@@ -105,7 +105,7 @@ def acknowledge(over: tuple[int, ...]) -> None:
     for stage in (stage for batch in delivered for stage in batch.stages):
         shutil.rmtree(home.path() / model.OUTBOX / stage.held.handle, ignore_errors=True)
     needed = {stage.held.handle for batch in with_files for stage in batch.stages}
-    needed |= {version.held.handle for each in services.every() for version in each.versions}
+    needed |= {held.handle for each in services.every() for held in each.held}
     for folder in home.folder(SNAPSHOTS).iterdir():
         if folder.name not in needed and time.time() - folder.stat().st_ctime > _ABANDONED_SECONDS:
             shutil.rmtree(folder, ignore_errors=True)

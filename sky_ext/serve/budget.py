@@ -1,0 +1,74 @@
+"""A service's max_cost and max_duration, which bound all of its replicas together.
+
+The station passes the time that is left on to each replica, so the limits hold with no controller.
+"""
+
+from __future__ import annotations
+
+from sky_ext import errors
+from sky_ext.state import rentals
+from sky_ext.state.services import Limit, ReplicaRecord, ServiceRecord, Stage
+from sky_ext.task.parts import Limits
+
+_ENDING_SECONDS = 30  # from a replica's deadline to the end of its bill
+
+
+def hard(limits: Limits) -> Limits:
+    """Return those of the limits that apply to a service."""
+    return Limits(max_cost=limits.max_cost, max_duration=limits.max_duration)
+
+
+def cost_of(replica: ReplicaRecord, now: float) -> float:
+    """Return what it has cost. One that was cut off has billed only until it deleted itself."""
+    total = 0.0
+    for rental in rentals.ever_named(replica.cluster):
+        if (rental.ended or now) < replica.created:  # It is an earlier service's of this name.
+            continue
+        total += rental.meter.totals()[0]
+        if replica.silent_since and rental.armed and rental.armed.idle_seconds:
+            gone = replica.silent_since + rental.armed.idle_seconds + _ENDING_SECONDS
+            until = now if rental.meter.running else rental.meter.at
+            total -= max(0.0, until - gone) * rental.running_cost / 3600
+    return max(total, 0.0)
+
+
+def spent(service: ServiceRecord, now: float) -> float:
+    present = (each for each in service.replicas if each.stage is not Stage.ENDED)
+    return service.spent_on_ended + sum(cost_of(each, now) for each in present)
+
+
+def nearest(service: ServiceRecord, now: float) -> tuple[Limit, float] | None:
+    """Return the limit that comes first at the present rate, and the seconds until then."""
+    limits = service.limits
+    left: dict[Limit, float] = {}
+    if limits.max_duration is not None:
+        left["max_duration"] = service.created + limits.max_duration - now
+    if limits.max_cost is not None:
+        money = limits.max_cost - spent(service, now)
+        present = (each for each in service.replicas if each.stage is not Stage.ENDED)
+        rate = sum(one.meter.rate for each in present for one in rentals.all_named(each.cluster))
+        if rate or money <= 0:
+            left["max_cost"] = money / rate * 3600 if rate else 0.0
+    first = min(left, key=left.__getitem__, default=None)
+    return (first, max(left[first], 0.0)) if first else None
+
+
+def reached(service: ServiceRecord, now: float) -> Limit | None:
+    found = nearest(service, now)
+    return found[0] if found and not found[1] else None
+
+
+def told(service: ServiceRecord, limit: Limit, now: float) -> str:
+    """Return the sentence that says that this limit is reached."""
+    if limit == "max_cost":
+        amounts = f"${spent(service, now):.2f} of its max_cost of ${service.limits.max_cost:.2f}"
+        return f"The service has spent {amounts}."
+    hours = (service.limits.max_duration or 0) / 3600
+    return f"The service has reached its max_duration of {hours:.3g} h since `serve up`."
+
+
+def check_has_room(service: ServiceRecord, now: float) -> None:
+    if limit := reached(service, now):
+        flag = f"--{limit.replace('_', '-')}"
+        hint = f"Raise it with `sky-ext serve update {service.name} FILE {flag} ...`."
+        raise errors.LaunchFailed(told(service, limit, now), hint)

@@ -1,0 +1,109 @@
+"""Whether a version works: its trial beside the old one, and the count that ends it.
+
+A new version gets no requests for the first half of its trial, so one that dies by itself fails
+none. It gets them for the second half, so one that dies of them is found while the old one is kept.
+This only changes the service's record.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from sky_ext.state.services import Fate, ReplicaRecord, ServiceRecord, Stage, Version
+
+# What ends a version that has not proved itself. One failed server may be its host's fault.
+MOST_FAILURES = 2
+MOST_LOSSES = 5
+MOST_REFUSALS = 3
+MOST_LAPSES = 3  # of one replica, while an older version could serve instead
+MOST_VAIN_WAKES = 3
+_LASTING_SECONDS = 600
+
+
+def fail(service: ServiceRecord, replica: ReplicaRecord, fate: Fate, why: str) -> None:
+    """End a replica, and count it against its version unless it has been of use."""
+    if not replica.is_active:
+        return
+    replica.stage, replica.fate, replica.note, replica.not_before = Stage.ENDING, fate, why, 0.0
+    replica.ready, version = False, service.version_of(replica)
+    is_lost = fate is Fate.LOST
+    if not (version.proven and (replica.has_served or (is_lost and replica.has_lasted))):
+        version.losses += is_lost
+        version.failures += not is_lost
+        version.setback = f"replica {replica.id} failed: {why}"
+
+
+def note_progress(
+    service: ServiceRecord, replica: ReplicaRecord, has_served: bool, now: float
+) -> None:
+    """Each replica wipes the count only once, so a busy one does not excuse the others for ever."""
+    version = service.version_of(replica)
+    if has_served:
+        service.vain_wakes = 0
+    if not version.proven:
+        return
+    if has_served and not replica.has_served:
+        replica.has_served, version.failures, version.losses = True, 0, 0
+    if _steady(replica, now) >= _LASTING_SECONDS and not replica.has_lasted:
+        replica.has_lasted, version.losses = True, 0
+
+
+def note_lapses(service: ServiceRecord, replica: ReplicaRecord, lapses: int) -> None:
+    replica.lapses, version = lapses, service.version_of(replica)
+    has_fallback = any(not each.given_up for each in service.versions if each is not version)
+    if has_fallback and not version.proven and lapses >= MOST_LAPSES:
+        why = f"it got ready {lapses} times, and never stayed so for min_ready_seconds"
+        fail(service, replica, Fate.EXITED, why)
+
+
+def is_halted(version: Version) -> bool:
+    """Whether it has had too many machines in vain. One mishap may take all that it has."""
+    scaling = version.spec.scaling
+    more = max(scaling.least + scaling.spare, 1) if version.proven else 0
+    return version.failures >= MOST_FAILURES + more or version.losses >= MOST_LOSSES + more
+
+
+def judge(service: ServiceRecord) -> None:
+    """Give up the current version if it is hopeless. A proven one keeps the replicas it has."""
+    if not (version := service.current):
+        return
+    own = [each for each in service.live if each.is_active and each.version == version.number]
+    refused = [each.stage is Stage.RENTING and each.refusals >= MOST_REFUSALS for each in own]
+    if is_halted(version) and not (version.proven and own):
+        version.given_up = version.setback
+    elif own and all(refused) and not (version.proven or own[0].was_ready):
+        version.given_up = f"no machine could be had: {own[0].note}"
+    elif service.vain_wakes >= MOST_VAIN_WAKES and not own:
+        version.given_up = f"it was woken {MOST_VAIN_WAKES} times, and its server accepted no key"
+
+
+def advance(
+    version: Version, new: Sequence[ReplicaRecord], has_old: bool, target: int, now: float
+) -> None:
+    """Take a version through its trial. `has_old` is whether an older replica is ready."""
+    half = version.spec.trial_seconds / 2
+    if not target:
+        version.waits_for_switch, version.proven = False, True
+        return
+    if has_old:
+        warm = sum(each.ready and _steady(each, now) >= half for each in new)
+        waits = not (_can_take_over(version, new, warm, target) if version.blue_green else warm)
+    else:
+        waits = version.waits_for_switch and not any(each.ready for each in new)
+    if version.waits_for_switch and not waits:
+        version.switched = now
+    version.waits_for_switch = waits
+    has_stayed = any(each.ready and _steady(each, now) >= 2 * half for each in new)
+    if has_stayed and not waits and now - version.switched >= half:
+        version.proven, version.failures, version.losses = True, 0, 0
+
+
+def _steady(replica: ReplicaRecord, now: float) -> float:
+    return 0.0 if replica.ready_since is None else now - replica.ready_since
+
+
+def _can_take_over(version: Version, new: Sequence[ReplicaRecord], warm: int, target: int) -> bool:
+    """Those that find no machine are not waited for, once the least number is ready."""
+    stalled = sum(each.stage is Stage.RENTING and each.refusals > 0 for each in new)
+    enough = warm >= max(1, version.spec.scaling.least) and warm + stalled >= target
+    return warm >= target or enough
