@@ -104,6 +104,7 @@ def of_service(service: ServiceRecord) -> Service:
     if service.ending or service.reached:
         target = 0
     behind = any(not version or each.version != version.number for each in service.live)
+    is_awaited = not ready or sum(not each.given_up for each in service.versions) > 1
     now = time.time()
     return Service(
         name=service.name,
@@ -112,7 +113,7 @@ def of_service(service: ServiceRecord) -> Service:
         gateway=service.gateway,
         auth=service.in_force.spec.routing.auth,
         version=version.number if version else None,
-        updating=bool(version and (behind or (target and not version.proven))),
+        updating=bool(version and (behind or (target and not version.proven and is_awaited))),
         ready=ready,
         target=target,
         hourly_cost=round(sum(each.hourly_cost for each in shown), 6),

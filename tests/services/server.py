@@ -1,7 +1,7 @@
 """The replicas' server. It tells who it is and what it got, streams, and echoes a WebSocket.
 
 It writes each request that it begins into the file $BEGUN, exits $LIFE seconds after its first
-probe, and refuses callers who lack $KEY, where those are set.
+probe, and refuses callers who lack $OWN_KEY, where those are set.
 """
 
 import base64
@@ -55,7 +55,7 @@ class Handler(BaseHTTPRequestHandler):
     def status(self, path):
         if path == "/health":
             return 500 if state["sick"] else 200
-        key = os.environ.get("KEY")
+        key = os.environ.get("OWN_KEY")
         return 401 if key and self.headers["Authorization"] != f"Bearer {key}" else 200
 
     def stream(self, count, gap):
