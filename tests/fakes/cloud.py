@@ -106,6 +106,10 @@ class FakeCloud:
         """Whether its compute is being paid for."""
         return node.machine.running
 
+    def hourly_cost(self, node):
+        """Return what its compute costs while it bills, in dollars and without its disks."""
+        raise NotImplementedError
+
     def limit_rates(self):
         """Enforce the lowest limits that the provider has published, and count in `throttled`."""
 

@@ -17,7 +17,7 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.fakes import network
+from tests.fakes import network, orphans
 from tests.fakes.laptop import Laptop
 from tests.fakes.waiting import eventually
 
@@ -70,6 +70,15 @@ class ForkServer:
         with self._lock:
             socket.send_fds(self._control, [json.dumps(request).encode()], descriptors)
             return int(self._control.recv(32))
+
+    def signal_all(self, number):
+        """Signal every command, and whatever it has left running or starts meanwhile."""
+        told = set()
+        while untold := set(orphans.descendants(self._process.pid)) - told:
+            for pid in untold:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, number)
+            told |= untold
 
 
 fork_server = functools.cache(ForkServer)
@@ -226,6 +235,20 @@ class Cli(Laptop):
     def kill_controller(self):
         os.kill(eventually(self.controller), signal.SIGKILL)
         eventually(lambda: not self.controller())
+
+    @contextlib.contextmanager
+    def asleep(self):
+        """Freeze every process of this laptop until the block ends."""
+        fork_server().signal_all(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            fork_server().signal_all(signal.SIGCONT)
+
+    def power_off(self):
+        """End every process of this laptop without warning. Its files stay."""
+        fork_server().signal_all(signal.SIGSTOP)  # or the last would see the first ones die
+        fork_server().ask("end all")
 
     def close(self):
         try:

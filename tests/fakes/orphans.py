@@ -15,16 +15,22 @@ def adopt():
 
 def end_all(collect):
     """Kill our children, then theirs, which have become ours. `collect(pid)` waits for one."""
-    while pids := list(_children()):
+    while pids := list(_children(os.getpid())):
         for pid in pids:
             os.kill(pid, signal.SIGKILL)
             collect(pid)
 
 
-def _children():
+def descendants(parent):
+    for pid in _children(parent):
+        yield pid
+        yield from descendants(pid)
+
+
+def _children(parent):
     for status in Path("/proc").glob("[0-9]*/stat"):
         with contextlib.suppress(OSError):
-            if int(status.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
+            if int(status.read_bytes().rpartition(b")")[2].split()[1]) == parent:
                 yield int(status.parent.name)
 
 

@@ -120,6 +120,9 @@ class FakeAzure(FakeCloud):
     def is_billing(self, node):
         return node.power in BILLED
 
+    def hourly_cost(self, node):
+        return self.sizes.prices[node.data["location"], node.size.name, node.spot]
+
     def stop_node(self, node):
         with self.lock:
             self.vms.release(node)

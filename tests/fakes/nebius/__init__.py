@@ -72,6 +72,9 @@ class FakeNebius(FakeCloud):
     def is_billing(self, node):
         return node.state in ("STARTING", "RUNNING") or node.machine.running
 
+    def hourly_cost(self, node):
+        return self.market.vm_price(node.region, node.spec) * node.quirks.price_factor
+
     def stop_node(self, node):
         with self.lock:
             node.spec["stopped"] = True

@@ -86,6 +86,9 @@ class FakeRunPod(FakeCloud):
     def is_billing(self, node):
         return node.status not in ("EXITED", "TERMINATED")
 
+    def hourly_cost(self, node):
+        return node.cost
+
     def error_response(self, status, message):
         return problem(status, RATE_LIMITED if status == 429 else message).response
 

@@ -64,6 +64,9 @@ class FakeVast(FakeCloud):
     def is_billing(self, node):
         return node.current == "running"
 
+    def hourly_cost(self, node):
+        return node.row()["dph_base"]
+
     def error_response(self, status, message):
         code = {429: "rate_limit_exceeded", 500: "server_error"}.get(status)
         hint = {"retry_after": 0.2} if status == 429 else {}  # a 429 from `gaps` has none
