@@ -25,6 +25,7 @@ from tests.services import driver
 ROUNDS = 5
 CLIENTS = 8
 STREAMS = 500
+LONE = 100
 
 
 def main() -> None:
@@ -40,6 +41,7 @@ def main() -> None:
         web.up()
         with _tunnel(web) as plain:
             _compare(web, plain)
+            _beside_a_stream(web, plain)
         _many_streams(web)
         _changes(web, cloud)
         web.down()
@@ -78,6 +80,28 @@ def _compare(web: Any, plain: Any) -> None:
     ]
     ours_ms, theirs_ms = (f"{median(each):.2f} ms, at most {max(each):.1f}" for each in delays)
     _say(f"A token, of one each 20 ms, arrives after {ours_ms}; ssh -L {theirs_ms}")
+
+
+def _beside_a_stream(web: Any, plain: Any) -> None:
+    """A lone request, on a new connection and after a pause, as a small team sends it."""
+
+    def lone(each: Any) -> float:
+        time.sleep(0.05)
+        began = time.perf_counter()
+        each.ask("/", "POST", "body")
+        return (time.perf_counter() - began) * 1000
+
+    for most in (1, 5, 100):
+        policy = {"min_replicas": 1, "max_replicas": most, "target_in_flight_per_replica": STREAMS}
+        web.update(replica_policy=policy)
+        with closing(web.stream(2, 3600)) as stream:
+            next(stream)
+            ours, theirs = zip(*((lone(web), lone(plain)) for _ in range(LONE)), strict=True)
+        _say(
+            f"Beside an open stream, max_replicas {most}: {median(ours):.2f} ms, at most "
+            f"{max(ours):.1f}; ssh -L {median(theirs):.2f} ms, at most {max(theirs):.1f}; "
+            f"more, {verdict(median(ours) - median(theirs), 5)}"
+        )
 
 
 def _requests(web: Any, seconds: float, path: str = "/") -> list[float]:

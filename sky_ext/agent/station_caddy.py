@@ -89,7 +89,11 @@ def waiting() -> float:
 def _check_port(settings: dict[str, Any]) -> None:
     """Caddy would share the port with another program that allows it."""
     if not settings["socket"] and not is_free(settings["port"]):
-        raise Refusal(f"Another program is listening on port {settings['port']}.")
+        name = os.path.basename(os.getcwd())
+        raise Refusal(
+            f"Another program is listening on port {settings['port']}.",
+            f"`sky-ext serve update {name} --port PORT` moves the service.",
+        )
 
 
 def is_free(port: int) -> bool:

@@ -55,8 +55,7 @@ def _has_arrived(service: Service, number: int, is_update: bool, report: Report)
     if service.status == "SHUTTING_DOWN" or (service.version or 0) > number:
         raise errors.Cancelled(f"Another command has changed {name}, or taken it down.")
     if service.problem:
-        move = f"`sky-ext serve update {name} --port PORT` moves it to another port, and "
-        hint = f"{move * (not service.gateway)}`sky-ext serve down {name}` ends the service."
+        hint = f"The controller keeps trying. `sky-ext serve down {name}` ends the service."
         raise errors.NodeError(f"The gateway of {name} has a problem. {service.problem}", hint)
     if service.status == "LIMIT_REACHED":
         hint = f"Its replicas are being deleted. `sky-ext serve update {name}` can raise the limit."

@@ -141,8 +141,9 @@ def _with_update(
     cost = count * max(dearest, *prices)
     if cap := spec.scaling.max_hourly_cost:
         cost = min(cost, max(cap, sum(each.reserved for each in old.live)))
+    how = "switch together" if mode == "blue_green" else "are replaced one at a time"
     notices.append(
-        f"During the update, up to {count} replicas run, those that drain included. After it, "
+        f"The replicas {how}. Meanwhile up to {count} run, those that drain included. Afterwards "
         f"the service costs at most ${whole.most_cost:.2f}/h."
     )
     return replace(

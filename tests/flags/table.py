@@ -26,7 +26,8 @@ FILES = {
     "secret.yaml": f"secrets: [A, B, S, T]\nsetup: {SHOW}\nrun: exit 3",
     "pool.yaml": f"pool: {{workers: 1}}\nsetup: {SHOW}; echo last line",
     "web.yaml": (
-        "service: {ports: 8000, readiness_probe: {path: /, endpoint_probe_interval_seconds: 0.3}}\n"
+        "service: {ports: 8000, min_ready_seconds: 0,\n"
+        "  readiness_probe: {path: /, endpoint_probe_interval_seconds: 0.3}}\n"
         f"run: {SHOW}; echo last line; "
         "exec python3 -m http.server -b 127.0.0.1 $SKY_EXT_SERVE_PORT >/dev/null 2>&1"
     ),
@@ -57,6 +58,7 @@ ARMED = {
     "max_duration": "5h running",
     "gpu_idle": "11m of idle GPUs",
 }
+ENDS = {"max_cost": r"\$23.00 together", "max_duration": "5 h after"}
 L4 = "--infra runpod --gpus L4"
 
 
@@ -155,6 +157,7 @@ SCENES = {
     "plans of services": [
         *planned("serve up web.yaml --dryrun"),
         step(f"serve up web.yaml --dryrun {L4}", dryrun=ASKS),
+        step("serve up web.yaml --dryrun --infra local --max-cost 23 --max-duration 5h", **ENDS),
         step("serve up portless.yaml --dryrun --ports 81", ports="!has no one port"),
         step("serve up web.yaml --dryrun --results out", code=2, results="has no `results`"),
         step("serve up web.yaml --gateway nowhere --infra local", code=1, gateway="nowhere"),
@@ -304,13 +307,22 @@ SCENES = {
         step("serve status -v", v="requests a second"),
         step("serve status -o json", o='"replicas"'),
         step("serve token web --rotate", "serve token web", rotate=r"\A(\S+\n)\1\Z"),
+        step("serve token web --name ann", "serve token web --list", name="ann"),
+        step("serve token web --list", list=r"\Aann\ndefault\n\Z"),
+        step("serve token web --name ann --revoke", revoke="ann is refused"),
+        step("serve update web --port 8766", port=":8766"),
+        step(
+            "serve update web web.yaml --infra local --max-cost 23 --max-duration 5h",
+            code=2,
+            **ENDS,
+        ),
         *planned("serve update web web.yaml", fits=2),
         step("serve update web portless.yaml --ports 81", code=2, ports="!has no one port"),
         step("serve update web web.yaml --results out", code=2, results="has no `results`"),
         step(
             f"serve update web web.yaml --infra local {CLONED} --mode blue_green -y",
             "serve logs web --no-follow",
-            mode="both versions' replicas run",
+            mode="switch together",
             y=ASKS,
             **FETCHED,
         ),
@@ -321,6 +333,14 @@ SCENES = {
         ),
         step("serve down web --replica-id 3 -y", replica_id="Replica 3 is deleted"),
         step("serve down web --replica-id 3 --purge", code=2, purge="exclude each other"),
+        step("serve down web --replica-id 3 --force", code=2, force="exclude each other"),
+        step(
+            "serve rollback web --mode blue_green -y -d",
+            "serve status web",
+            mode="switch together",
+            d="updating",
+            y=ASKS,
+        ),
         step(
             f"serve up web.yaml -n git --infra local {CLONED} -y",
             "serve logs git --no-follow",

@@ -46,6 +46,20 @@ def station_of(cli):
                 yield int(process.name)
 
 
+def ports_of(folder):
+    """The TCP ports on which the processes that run in this folder listen."""
+    ports = set()
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if (process / "cwd").readlink() == folder:
+                own = {str(each.readlink()) for each in (process / "fd").iterdir()}
+                tables = (each.read_text() for each in (process / "net").glob("tcp*"))
+                for row in map(str.split, "".join(tables).splitlines()):
+                    if row[3] == "0A" and f"socket:[{row[9]}]" in own:
+                        ports.add(int(row[1].partition(":")[2], 16))
+    return ports
+
+
 def creations(cloud):
     return sum(call.kind == "create" for call in cloud.calls)
 
@@ -119,8 +133,8 @@ class Service:
         connection.request(method, urlsplit(self.url).path + path, body, given)
         return connection.getresponse()
 
-    def request(self, *arguments, **options):
-        with contextlib.closing(self.connect()) as connection:
+    def request(self, *arguments, timeout=60, **options):
+        with contextlib.closing(self.connect(timeout)) as connection:
             reply = self.send(connection, *arguments, **options)
             return Reply(reply.status, reply.headers, reply.read().decode())
 

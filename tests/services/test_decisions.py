@@ -2,36 +2,57 @@
 
 import pytest
 
+from sky_ext.agent import replica as replica_agent
 from sky_ext.offers import Offer, OfferRequest
 from sky_ext.planner.model import Choice, Plan
 from sky_ext.serve import autoscaler, health, placing, rollout
 from sky_ext.state import services
 from sky_ext.state.services import Fate, ServiceRecord, Stage, Version
 from sky_ext.task.model import Limits, Task
-from sky_ext.task.service_spec import Scaling, ServiceSpec
+from sky_ext.task.service_spec import Probe, Scaling, ServiceSpec
 from sky_ext.task.stored import HeldTask, StoredTask
 
 
 def add_version(service, blue_green=False, **scaling):
     spec, number = ServiceSpec(80, scaling=Scaling(**scaling)), len(service.versions) + 1
     version = Version(number, HeldTask(StoredTask(Task()), ""), spec, str(number), 1.0, 2.0, 2.0)
-    version.waits_for_switch = blue_green
+    version.blue_green, version.waits_for_switch = blue_green, number > 1
+    service.most_at_once = len(service.live) + (spec.scaling.most if blue_green else 1)
     service.versions.append(version)
-    rollout.balance(service, (), 0)
-    return service
+    return at(service, 0)
 
 
 def started(**scaling):
     service = add_version(ServiceRecord("web", "id", None, 1), **scaling)
-    return hears(service, "ready", *(each.id for each in service.replicas))
+    return at(hears(service, "ready", *(each.id for each in service.replicas)), 30)
 
 
-def hears(service, word, *ids):
+def said(health, now=0, **more):
+    since = {"ready_since": now if health == "ready" else None, "silent_since": None}
+    flags = dict.fromkeys(("exposed", "drained", "dismissed", "has_served"), False)
+    return {"health": health, "detail": "", "lapses": 0, **since, **flags, **more}
+
+
+def hears(service, word, *ids, now=0, **more):
     for each in ids:
         service.replica(each).stage = Stage.RUNNING
-    health.take(service, {str(each): {"health": word, "detail": ""} for each in ids}, {}, 0)
-    rollout.balance(service, (), 0)
+    health.take(service, {str(each): said(word, now, **more) for each in ids}, {}, now)
+    return at(service, now)
+
+
+def at(service, now):
+    """Take a step, in which the replicas that were ending are gone."""
+    for replica in service.live:
+        if replica.stage is Stage.ENDING:
+            replica.stage = Stage.ENDED
+    rollout.balance(service, (), now)
     return service
+
+
+def drained(service, now):
+    heard = {str(each.id): said("ready", drained=True) for each in service.live if each.fate}
+    health.take(service, heard, {}, now)
+    return at(service, now)
 
 
 def active(service):
@@ -65,49 +86,96 @@ def test_the_load_must_last_for_the_delay_except_from_zero():
 
 def test_a_rolling_update_runs_one_extra_replica_and_never_serves_with_fewer():
     service = add_version(started(least=3, most=3), least=3, most=3)
-
     assert active(service) == {1: 1, 2: 1, 3: 1, 4: 2}
-    for new, (count, now_serving) in {
-        4: (4, [1, 2, 4]),
-        5: (4, [1, 4, 5]),
-        6: (3, [4, 5, 6]),
-    }.items():
-        hears(service, "ready", new)
-        assert (len(active(service)), serving(service)) == (count, now_serving)
+
+    assert serving(hears(service, "ready", 4, now=100)) == [1, 2, 3]
+    assert serving(at(service, 115)) == [1, 2, 3, 4]
+    assert serving(at(service, 129)) == [1, 2, 3, 4]
+    assert serving(at(service, 130)) == [1, 2, 4]
+    assert len(at(service, 131).live) == 4, "The one that drains is the extra one."
+    for new, now_serving in {5: [1, 4, 5], 6: [4, 5, 6]}.items():
+        assert len(drained(service, 140).live) == 4
+        assert serving(hears(service, "ready", new, now=140)) == now_serving
 
 
-def test_blue_green_switches_at_once_and_is_given_up_if_it_cannot_fill_its_ranks():
+def test_blue_green_switches_at_once_and_back_if_the_new_version_lapses():
     service = add_version(started(least=2, most=2), blue_green=True, least=2, most=2)
-    assert serving(hears(service, "ready", 3)) == [1, 2]
-    assert serving(hears(service, "ready", 4)) == [3, 4]
+    assert serving(at(hears(service, "ready", 3), 100)) == [1, 2]
+    assert serving(at(hears(service, "ready", 4, now=100), 115)) == [3, 4]
+    assert serving(hears(service, "starting", 4, now=116, lapses=1)) == [1, 2]
+    assert serving(at(hears(service, "ready", 4, now=117, lapses=1), 132)) == [3, 4]
+    assert (len(active(at(service, 146))), active(at(service, 147))) == (4, {3: 2, 4: 2})
 
-    hears(add_version(service, blue_green=True, least=2, most=2), "ready", 5)
-    hears(hears(service, "exited", 6), "exited", 7)
 
-    assert (active(service), service.in_force.number) == ({3: 2, 4: 2}, 2)
+def test_blue_green_is_given_up_if_it_cannot_fill_its_ranks():
+    service = add_version(started(least=2, most=2), blue_green=True, least=2, most=2)
+
+    hears(hears(hears(service, "ready", 3), "exited", 4), "exited", 5)
+
+    assert (active(service), service.in_force.number) == ({1: 1, 2: 1}, 1)
+
+
+def test_a_replica_that_drains_is_taken_back_when_it_is_needed_again():
+    service = started(least=1, most=2, rate=1)
+    service.needed = 2
+    hears(at(service, 0), "ready", 2).needed = 1
+    assert at(service, 0).replica(2).stage is Stage.DRAINING
+
+    service.needed = 2
+
+    assert active(at(service, 0)) == {1: 1, 2: 1}
 
 
 def test_an_update_to_no_replicas_retires_the_old_ones():
     assert active(add_version(started(), least=0, most=0)) == {}
 
 
-def test_a_proven_version_is_retried_ever_more_slowly():
-    service, pauses = started(), []
+@pytest.mark.parametrize(("word", "pauses"), [("exited", [2, 4]), ("restarted", [2, 4, 8, 16, 32])])
+def test_a_proven_version_is_retried_ever_more_slowly_and_then_no_more(word, pauses):
+    service = started()
 
-    for replica in range(1, 6):
-        pauses.append(hears(service, "exited", replica).replica(replica + 1).not_before)
+    for replica, pause in enumerate(pauses, 1):
+        assert hears(service, word, replica).replica(replica + 1).not_before == pause
 
-    assert pauses == [0, 2, 4, 8, 16]
+    assert (hears(service, word, len(pauses) + 1).current, active(service)) == (None, {})
+
+
+@pytest.mark.parametrize(
+    ("word", "progress"),
+    [("exited", {"has_served": True}), ("restarted", {"ready_since": -600})],
+)
+def test_replicas_that_were_of_use_are_replaced_without_end(word, progress):
+    service = started()
+
+    for replica in range(1, 20):
+        hears(hears(service, "ready", replica, **progress), word, replica)
+
+    assert active(service) == {20: 1}
+
+
+def test_a_busy_replica_does_not_excuse_others_that_keep_failing():
+    service = started(least=2, most=2)
+
+    for replica in range(2, 6):
+        hears(hears(service, "ready", 1, has_served=True), "exited", replica)
+
+    assert active(hears(service, "ready", 1, has_served=True)) == {1: 1}
 
 
 def test_a_silent_replica_is_kept_while_its_cloud_cannot_be_asked_either():
-    service, silent = started(), {"1": {"health": ""}}
+    service, silent = started(), {"1": said("")}
 
     for now in (1, 9000):
         health.take(service, silent, {1: health.Sight.UNKNOWN}, now)
     assert (active(service), serving(service)) == ({1: 1}, [])
     health.take(service, silent, {1: health.Sight.RUNNING}, 9181)
     assert service.replica(1).fate is Fate.UNHEALTHY
+
+
+def test_a_held_request_outlasts_any_start_that_the_settings_allow():
+    for delay in (1, 1200, 7200, 86400):
+        setup = max(replica_agent._SETUP_SECONDS, delay)
+        assert ServiceSpec(probe=Probe(initial_delay=delay)).start_seconds > setup + delay
 
 
 @pytest.mark.parametrize("base", [0, 1])

@@ -93,3 +93,19 @@ def test_a_plain_down_of_a_gateway_ends_its_services_too(cli, nebius, runpod, au
     eventually(lambda: not cli.controller())
     assert (nebius.holdings(), runpod.holdings()) == ([], [])
     assert cli.run("status").stdout == "No clusters.\nTotal: $0.00/h\n"
+
+
+def test_a_second_gateway_up_asks_for_the_certificate_again_at_once(cli, azure, authority):
+    def up(patience):
+        prelude = f"import sky_ext.serve.gateways as g; g._CERTIFICATE_SECONDS = {patience}"
+        words = ("gateway", "up", "front", "--infra", "azure", "--domain", DOMAIN, "-y")
+        return cli.run(*words, prelude=prelude, check=False)
+
+    azure.boot_delay = 0
+    early = up(8)
+    assert "no certificate yet" in early.stderr
+    assert "it has asked for one" not in early.stderr, "The first order must have failed."
+
+    authority.point(DOMAIN, azure.nodes[0].machine.public_address)
+
+    assert up(25).exit_code == 0, "Left alone, Caddy would wait a minute before its next order."

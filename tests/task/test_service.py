@@ -59,6 +59,24 @@ def test_the_port_is_the_only_published_one(read):
     assert read("service: {replicas: 0}", "--ports", "81").service.scaling == Scaling(0, 0)
 
 
+def test_balancing_and_targets_by_gpu_are_approximated_with_a_notice(read):
+    task = read(
+        """
+        resources: {accelerators: {A100: 1, L4: 1}}
+        service:
+          load_balancing_policy: instance_aware_least_load
+          replica_policy:
+            min_replicas: 1
+            max_replicas: 3
+            target_qps_per_replica: {"A100:1": 10, "L4:1": 2.5, T4: 1}
+        """
+    )
+
+    assert (task.service.scaling.rate, task.service.routing.round_robin) == (2.5, False)
+    assert "is served by least_load" in task.notices[0]
+    assert "2.5 requests a second, the figure for L4:1" in task.notices[1]
+
+
 @pytest.mark.parametrize(
     ("section", "words"),
     [
@@ -67,8 +85,9 @@ def test_the_port_is_the_only_published_one(read):
         ("replica_policy: {min_replicas: 2, max_replicas: 1}", "below min_replicas"),
         ("replica_policy: {min_replicas: 1, max_replicas: 2}", "Nothing says when"),
         ("replica_policy: {min_replicas: 1, target_qps_per_replica: 1}", "needs max_replicas"),
-        ("replica_policy: {target_qps_per_replica: {'L4:1': 1}}", "not weighed by their GPUs"),
-        ("load_balancing_policy: instance_aware_least_load", "not weighed by their GPUs"),
+        ("replica_policy: {target_qps_per_replica: {'L4:1': fast}}", "not a number above zero"),
+        ("replica_policy: {target_qps_per_replica: {'L4:1': }}", "lacks a number"),
+        ("replica_policy: {target_qps_per_replica: {}}", "lacks a number"),
         ("min_replicas: 1", "belongs under `replica_policy`"),
         ("replicas: 101", "limit of 100"),
         ("replicas: -1", "not a number of replicas"),
@@ -91,7 +110,6 @@ def test_a_mistake_is_named(refusal, section, words):
         ({"service": {}}, "no one port"),
         ({"run": None}, "no `run`"),
         ({"results": {"out": "."}}, "no `results`"),
-        ({"resources": {"max_cost": 5}}, "caps the whole service"),
     ],
 )
 def test_what_cannot_be_a_service_is_refused_before_any_plan(cloud_env, keys, words):
