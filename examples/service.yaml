@@ -12,4 +12,5 @@ run: |
 
 service:
   ports: 8000
-  readiness_probe: /
+  readiness_probe: {path: /, endpoint_probe_interval_seconds: 2}
+  min_ready_seconds: 2   # An update keeps the old version until the new one has stayed up this long.

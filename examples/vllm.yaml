@@ -28,6 +28,3 @@ service:
     max_replicas: 3
     target_in_flight_per_replica: 16
     max_hourly_cost: 3
-  load_balancer:
-    hold_seconds: 20m             # a request at zero waits for a machine and for the model
-    stream_timeout_seconds: 10m   # an answer that is not streamed is silent until it is whole

@@ -19,7 +19,7 @@ COMMAND = (
     ". ~/.sky_ext/memory/env >/dev/null 2>&1 </dev/null; "
     "exec ~/.sky_ext/memory/python -IS -X utf8 ~/.sky_ext/agent/main.py replica"
 )
-FINAL = ("restarted", "exited", "late", "failing")
+FINAL = ("restarted", "leaving", "exited", "late", "failing")
 HEALTHS = ("starting", "ready", "not ready", *FINAL)
 _PROBE = f"{node.MEMORY}/probe.json"
 _TICK = 0.2
@@ -51,11 +51,12 @@ def watch() -> None:
     if probe:
         threading.Thread(target=prober.run, daemon=True).start()
     heard, told, said, served = time.monotonic(), 0.0, None, None
+    echo = None  # the time in the last heartbeat, by which the station tells old news from new
     while (now := time.monotonic()) - heard < _GATEWAY_SECONDS:
         health, detail = prober.verdict() if probe else ("restarted", "its machine restarted")
         verdict = {"health": health, "detail": detail, "exposed": prober.is_exposed}
         if verdict != said or now - told >= 1:
-            print(json.dumps(verdict), flush=True)
+            print(json.dumps({**verdict, "echo": echo}), flush=True)
             told, said = now, verdict
         if select.select([0], [], [], _TICK)[0]:
             if not (data := os.read(0, 1 << 16)):
@@ -68,6 +69,7 @@ def watch() -> None:
                 _note_end(heartbeat["reason"], heartbeat["left"])
                 if served is not None and heartbeat["served"] > served:
                     node.stamp(restarts.SERVED)
+                echo = heartbeat["at"]
                 served, prober.has_requests = heartbeat["served"], heartbeat["busy"]
     os._exit(0)
 
@@ -122,7 +124,8 @@ class _Prober:
         job, probe = _first_job(), self._probe
         status = job.get("status")
         if job.get("ended") and status != "SUCCEEDED":
-            return "exited", job["reason"] or f"its job is {status}"
+            health = "leaving" if job.get("cause") == "limit" else "exited"
+            return health, job["reason"] or f"its job is {status}"
         if status not in ("RUNNING", "SUCCEEDED"):
             allowed = max(_SETUP_SECONDS, probe["initial_delay"])
             if node.age("equipped") > allowed:

@@ -255,7 +255,7 @@ def _proxy(settings: dict[str, Any], check: str, keeps_connections: bool) -> Jso
         "keep_alive": keep_alive if keeps_connections else {"enabled": False},
     }
     if settings["stream_timeout"]:
-        transport["read_timeout"] = f"{settings['stream_timeout']:.3f}s"
+        transport["response_header_timeout"] = f"{settings['stream_timeout']:.3f}s"
     paths = map(slot_path, [*range(settings["slots"]), REFUSING])
     return {
         "handler": "reverse_proxy",

@@ -149,11 +149,13 @@ class _Station:
         self._requests.say(f"Replica {name} is told to delete itself, since {why}.")
 
     def _tend(self, orders: Orders) -> None:
-        wanted, slots = orders["replicas"], range(orders["settings"]["slots"])
+        wanted, settings = orders["replicas"], orders["settings"]
         for name in self._tunnels.keys() - wanted.keys():
             self._tunnels.pop(name).close()
         for name, order in wanted.items():
-            free = set(slots) - {tunnel.slot for tunnel in self._tunnels.values()}
+            free = set(range(settings["slots"])) - {
+                tunnel.slot for tunnel in self._tunnels.values()
+            }
             if name not in self._tunnels and free:
                 # Caddy keeps its connections to a slot's last replica for a moment.
                 slot = min(free, key=lambda each: self._linked_at.get(each, 0))
@@ -166,7 +168,7 @@ class _Station:
             if has_parted or self._caddy.refusal:  # a replica that nobody can call must not live on
                 tunnel.close()
             else:
-                tunnel.tend(order["way"], self._heartbeat(name))
+                tunnel.tend(order["way"], self._heartbeat(name), settings["stream_timeout"])
 
     def _heartbeat(self, name: str) -> dict[str, Any]:
         reason, left = self._contact.get("limit"), None

@@ -10,18 +10,19 @@ import json
 import os
 import socket
 import subprocess
-import threading
 import time
 from contextlib import suppress
 from typing import IO, Any
 
 from . import node, replica
+from .station_relay import Relay
 
 KEY = "key"
 _SILENT_SECONDS = 5  # a replica speaks every second; after this it gets no new requests
 _GREETING_SECONDS = 60
 _LONGEST_PAUSE = 10.0
 _HEARTBEAT_SECONDS = 1
+_CADDY_SECONDS = 1  # for Caddy's own timeout to come first, since it can still say why
 _UNHEARD = {"health": "", "detail": "", "exposed": False}
 _SSH_OPTIONS = (
     "BatchMode=yes",
@@ -47,18 +48,20 @@ def free_port() -> int:
 
 class Tunnel:
     def __init__(self, name: str, slot: int, heard: float, log: IO[bytes]) -> None:
-        self.slot, self.path = slot, f"tunnels/{name}.sock"
+        self.slot, self._path = slot, f"tunnels/{name}.sock"
         self.heard = heard  # on the wall clock, which goes on while this computer sleeps
         self.ready_since: float | None = None
         self.lapses = 0  # how often it has said that it is ready no more
         self._log = log
         self._process: subprocess.Popen[bytes] | None = None
-        self._relay: socket.socket | None = None
+        self._relay: Relay | None = None
+        self._watcher: Relay | None = None
         self._said: dict[str, Any] = _UNHEARD
         self._told: dict[str, Any] = {}
         self._unread = b""
         self._told_at = self._patient_until = self._not_before = 0.0
         self._pause = 0.5
+        self._ran, self._woke = time.time(), 0.0  # when this process last ran, and last woke up
 
     @property
     def said(self) -> dict[str, Any]:
@@ -66,11 +69,24 @@ class Tunnel:
         return self._said if abs(time.time() - self.heard) < _SILENT_SECONDS else _UNHEARD
 
     @property
+    def path(self) -> str:
+        """The socket that requests go to."""
+        return self._watcher.path if self._watcher else self._path
+
+    @property
     def output(self) -> IO[bytes] | None:
         return self._process.stdout if self._process else None
 
-    def tend(self, way: dict[str, Any] | None, heartbeat: dict[str, Any]) -> None:
+    def tend(
+        self, way: dict[str, Any] | None, heartbeat: dict[str, Any], timeout: float | None
+    ) -> None:
+        """`timeout` is the longest silence that an answer may have."""
         now = time.monotonic()
+        self._notice_sleep()
+        if self._watcher:
+            self._watcher.patience = timeout and timeout + _CADDY_SECONDS
+        elif timeout:
+            self._watcher = Relay(f"{self._path}2", self._path, timeout + _CADDY_SECONDS)
         if self._process and now > self._patient_until:
             self._give_up()
         if way and not self._process and now >= self._not_before:
@@ -80,21 +96,24 @@ class Tunnel:
         is_due = news != self._told or now - self._told_at >= _HEARTBEAT_SECONDS
         if self._process and self._process.stdin and is_due:
             self._told, self._told_at = news, now
+            line = json.dumps({**heartbeat, "at": time.time()})
             with suppress(OSError):
-                os.write(self._process.stdin.fileno(), f"{json.dumps(heartbeat)}\n".encode())
+                os.write(self._process.stdin.fileno(), f"{line}\n".encode())
 
     def hear(self) -> None:
         """Read what the replica has said. Call this when `output` is readable."""
         assert self.output
+        self._notice_sleep()
         if not (data := os.read(self.output.fileno(), 1 << 16)):
             self._give_up()
             return
         *lines, rest = (self._unread + data).split(b"\n")
         self._unread = rest[:4096]
         for line in lines[-3:]:
-            with suppress(ValueError, TypeError, KeyError, RecursionError):  # such as a banner
+            with suppress(ValueError, TypeError, LookupError, AttributeError, RecursionError):
                 said = json.loads(line)
-                if said["health"] in replica.HEALTHS:
+                is_stale = (said.get("echo") or time.time()) < self._woke
+                if said["health"] in replica.HEALTHS and not is_stale:
                     self._take(said["health"], str(said["detail"])[:300], bool(said.get("exposed")))
 
     def close(self) -> None:
@@ -103,11 +122,18 @@ class Tunnel:
             process.wait()
             for pipe in filter(None, (process.stdin, process.stdout)):
                 pipe.close()
-        if self._relay:
-            with self._relay, suppress(OSError):
-                self._relay.shutdown(socket.SHUT_RDWR)  # which ends its thread
-        node.remove(self.path)
-        self._process, self._relay, self._said, self._unread = None, None, _UNHEARD, b""
+        for relay in filter(None, (self._relay, self._watcher)):
+            relay.close()
+        node.remove(self._path)
+        self._process = self._relay = self._watcher = None
+        self._said, self._unread = _UNHEARD, b""
+
+    def _notice_sleep(self) -> None:
+        """What a replica said before or during a sleep does not show that it is still there."""
+        now = time.time()
+        if now - self._ran > _SILENT_SECONDS:
+            self._woke = now
+        self._ran, self._woke = now, min(self._woke, now)  # The clock may have been set back.
 
     def _give_up(self) -> None:
         self.close()
@@ -124,7 +150,7 @@ class Tunnel:
     def _connect(self, way: dict[str, Any]) -> None:
         environment = None
         if way["folder"]:
-            self._relay = _relay(self.path, way["port"])
+            self._relay = Relay(self._path, way["port"])
             command = ["sh", "-c", replica.COMMAND]
             environment = {"HOME": way["folder"], "PATH": os.environ.get("PATH", os.defpath)}
         else:
@@ -144,36 +170,6 @@ class Tunnel:
         options += [f"ProxyCommand={way['proxy']}"] if way["proxy"] else []
         return [
             *("ssh", "-F", os.devnull, "-T", "-i", KEY, *(f"-o{each}" for each in options)),
-            *("-L", f"{self.path}:localhost:{way['port']}", "-p", str(way["ssh_port"])),
+            *("-L", f"{self._path}:localhost:{way['port']}", "-p", str(way["ssh_port"])),
             *("-l", way["user"], "--", way["host"], "true"),  # the key has a command of its own
         ]
-
-
-def _relay(path: str, port: int) -> socket.socket:
-    """Do for a replica on this computer what `ssh -L` does, until the returned socket is closed."""
-
-    def copy(source: socket.socket, sink: socket.socket) -> None:
-        with suppress(OSError):
-            while data := source.recv(1 << 18):
-                sink.sendall(data)
-        with suppress(OSError):
-            sink.shutdown(socket.SHUT_WR)
-
-    def join(near: socket.socket) -> None:
-        with near, suppress(OSError), socket.create_connection(("localhost", port)) as far:
-            far.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            (sending := threading.Thread(target=copy, args=(near, far), daemon=True)).start()
-            copy(far, near)
-            sending.join()
-
-    def accept() -> None:
-        with suppress(OSError):
-            while True:
-                threading.Thread(target=join, args=[listener.accept()[0]], daemon=True).start()
-
-    node.remove(path)
-    listener = socket.socket(socket.AF_UNIX)
-    listener.bind(path)
-    listener.listen(socket.SOMAXCONN)
-    threading.Thread(target=accept, daemon=True).start()
-    return listener

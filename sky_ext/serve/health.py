@@ -53,7 +53,7 @@ def take(
                 replica.stage = Stage.ENDING
         elif not replica.is_active:
             continue
-        elif said and said["dismissed"]:
+        elif said and (said["dismissed"] or said["health"] == "leaving"):
             _end_unattended(service, replica, now)
         elif said and said["health"]:
             _heard(service, replica, said, now)

@@ -148,7 +148,7 @@ def test_a_replica_with_unsaved_files_is_stopped_and_kept(cli, web, runpod, stor
     refused = web.run("down", "-y", check=False)
     assert (refused.exit_code, "serve down web --force" in refused.stderr) == (1, True)
     eventually(lambda: not cli.controller())
-    assert (runpod.nodes, web.answers()) == ([node], False)
+    assert (runpod.nodes, web.is_listening()) == ([node], None)
     assert "web-replica-1 has files" in cli.run("status").stdout
     web.run("down", "-y", "--force")
     assert (runpod.holdings(), cli.run("serve", "status").stdout) == ([], "No services.\n")

@@ -1,6 +1,7 @@
 """Light use, with a server that counts what it begins: each request once, and none cut."""
 
 import contextlib
+import http.client
 import json
 import os
 import re
@@ -106,6 +107,9 @@ def test_each_refusal_names_its_cause_and_its_setting(web):
     ]:
         assert (reply.status, words in error_of(reply)["message"]) == (status, True)
     assert web.begun() == ["POST /"]
+    assert len(list(web.stream(8, 0.5))) == 8
+    with contextlib.suppress(http.client.IncompleteRead):
+        assert len(list(web.stream(2, 30))) == 1, "A silence within an answer counts too."
 
     web.ask("/fall-sick")
     late = eventually(lambda: (reply := web.request()).status == 503 and reply)
