@@ -88,15 +88,7 @@ def _rental(old: dict[str, Any]) -> dict[str, Any]:
 def _shut_out_older_releases(database: sqlite3.Connection) -> None:
     """Release 0.1 would handle results by its own rules. The head now knows where they are."""
     database.execute("UPDATE awaited SET data = json_remove(data, '$.workdir')")
-    for name, text in database.execute("SELECT name, data FROM services").fetchall():
-        service = json.loads(text)
-        for version in service["versions"]:  # Only a blue-green update waited in that release.
-            version["blue_green"] = version["waits_for_switch"]
-            version["proven"] &= not version["waits_for_switch"]
-            version["waits_for_switch"] = (
-                not version["proven"] and version is not service["versions"][0]
-            )
-        database.execute("UPDATE services SET data = ? WHERE name = ?", (json.dumps(service), name))
+    _put_updates_on_trial(database)
     kept = database.execute(
         "SELECT name_on_cloud, machines.data, managed.data, batches.data FROM machines "
         "JOIN rentals ON rentals.name = machines.name AND claimed AND ended IS NULL "
@@ -110,6 +102,17 @@ def _shut_out_older_releases(database: sqlite3.Connection) -> None:
             database.execute(
                 "REPLACE INTO awaited VALUES (?, ?, ?)", (name_on_cloud, left["key"], data)
             )
+
+
+def _put_updates_on_trial(database: sqlite3.Connection) -> None:
+    """In release 0.1, only a blue-green update waited, and one probe was a version's proof."""
+    for name, text in database.execute("SELECT name, data FROM services").fetchall():
+        service = json.loads(text)
+        for version in service["versions"][1:]:
+            version["blue_green"] = version["waits_for_switch"]
+            version["proven"] = version["proven"] and not version["waits_for_switch"]
+            version["waits_for_switch"] = not version["proven"]
+        database.execute("UPDATE services SET data = ? WHERE name = ?", (json.dumps(service), name))
 
 
 def _left_on_machine(

@@ -75,13 +75,14 @@ class Service:
         shutil.copy(Path(__file__).with_name("server.py"), self.folder)
 
     def file(self, word="one", run="exec python3 server.py", task=None, envs=None, **service):
+        trial = {} if hasattr(self.cli, "site") else {"min_ready_seconds": 1}  # 0.1 lacks the key.
         counting = {"BEGUN": str(self.record)} if self.resources.get("infra") == "local" else {}
         keys = {
             "resources": {**self.resources, "ports": PORT},
             "workdir": str(self.folder),
             "envs": {"WORD": word, **counting, **(envs or {})},
             "run": run,
-            "service": {"readiness_probe": PROBE, "min_ready_seconds": 1, **service},
+            "service": {"readiness_probe": PROBE, **trial, **service},
             **(task or {}),
         }
         (path := self.cli.cwd / f"{self.name}.yaml").write_text(yaml.safe_dump(keys))

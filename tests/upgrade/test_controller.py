@@ -179,6 +179,24 @@ def test_a_service_answers_throughout_and_is_then_updated(cli, released, jobs, p
     jobs.until_over()
 
 
+@pytest.mark.parametrize("mode", ["rolling", "blue_green"])
+def test_an_update_that_it_began_is_finished(cli, released, jobs, pods, mode):
+    driver.install_caddy(cli)
+    web = driver.Service(released, resources=pods.one_node)
+    web.up()
+    web.update("-d", "--mode", mode, word="two", run=f"{WAIT}; exec python3 server.py")
+    web.wait_for({1: "READY", 2: "STARTING"})
+    web.cli = cli
+
+    with web.load(clients=1) as outcomes:
+        assert web.status()["updating"]
+        let_go(pods)
+        web.wait_for({2: "READY"})
+
+    assert (driver.failures(outcomes), web.ask()["word"]) == ([], "two")
+    web.down()
+
+
 @pytest.mark.parametrize(
     ("flags", "place", "verb"), [((), "out", "down"), (("--sweep", "N=1"), "job-1/out", "start")]
 )
