@@ -65,7 +65,7 @@ def _has_arrived(service: Service, number: int, is_update: bool, report: Report)
         is_settled = all(each.ended or each.is_unsaved for each in own)
         return (is_settled or service.version == number) and _explain(service, number, own, report)
     if is_update:
-        return not service.updating and service.ready >= min(service.target, 1)
+        return service.proven and not service.updating and service.ready >= min(service.target, 1)
     return bool(service.ready) or not service.target
 
 

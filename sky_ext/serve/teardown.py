@@ -29,11 +29,14 @@ def begin(service: ServiceRecord) -> ServiceRecord:
 def carry_out(service: ServiceRecord, purge: bool, force: bool, report: Report) -> None:
     with suppress(services.ServiceNotFound):  # the controller was quicker
         service = begin(service)
-        parallel.finish_all(
-            lambda replica: replicas.end(service, replica.id, report, purge, force),
-            service.live + service.kept,
-        )
-        finish(service, report)
+        try:
+            parallel.finish_all(
+                lambda replica: replicas.end(service, replica.id, report, purge, force),
+                service.live + service.kept,
+            )
+        finally:
+            if not services.current(service).live:
+                finish(service, report)
 
 
 def finish(service: ServiceRecord, report: Report) -> None:

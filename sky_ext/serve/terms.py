@@ -114,7 +114,7 @@ def plan(
         tuple(_warnings(spec, gateway)),
         most,
     )
-    return _with_update(whole, old, spec, mode, dearest) if old and mode else whole
+    return with_update(whole, old, spec, mode, dearest) if old and mode else whole
 
 
 def _dearest(ceiling: float, on_demand: float | None, spec: ServiceSpec) -> float:
@@ -124,7 +124,7 @@ def _dearest(ceiling: float, on_demand: float | None, spec: ServiceSpec) -> floa
     return max(ceiling, on_demand or 0.0)
 
 
-def _with_update(
+def with_update(
     whole: ServicePlan, old: ServiceRecord, spec: ServiceSpec, mode: Mode, dearest: float
 ) -> ServicePlan:
     """Add the old replicas, which bill until they have drained."""

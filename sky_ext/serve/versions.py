@@ -34,7 +34,7 @@ def record(order: Order) -> Version:
             budget.check_has_room(fresh, time.time())
             if order.port not in (None, fresh.port):
                 fresh.port = _port(fresh.name, order.port)
-            version = _advance(fresh, order.version)
+            version = advance(fresh, order.version)
             fresh.slots, fresh.dormant, fresh.problem = stations.slots_for(fresh), False, ""
             fresh.reached, fresh.vain_wakes = None, 0
     for held in rollout.unneeded(fresh, before):
@@ -105,7 +105,8 @@ def _check_may_change(service: ServiceRecord, order: Order) -> None:
         raise errors.ClusterError(f"The service {name!r} exists, with another task.", hint)
 
 
-def _advance(service: ServiceRecord, new: Version) -> Version:
+def advance(service: ServiceRecord, new: Version) -> Version:
+    """Make this version the latest, or in its place an earlier one with the same replicas."""
     number = service.versions[-1].number + 1
     alike = (v for v in service.versions if v.fingerprint == new.fingerprint and not v.given_up)
     version = next(alike, new)

@@ -180,9 +180,12 @@ class ServiceRecord:
 
     def serves(self, replica: ReplicaRecord) -> bool:
         """Whether it gets requests while it is ready."""
-        front = self.in_force
-        is_beside = replica.version < front.number and not front.blue_green
-        return replica.stage is Stage.RUNNING and (replica.version == front.number or is_beside)
+        if replica.stage is not Stage.RUNNING:
+            return False
+        own, front = self.version_of(replica), self.in_force
+        # A server that counts on the gateway's token must never be reached without one.
+        is_alike = own.spec.routing.auth == front.spec.routing.auth
+        return own is front or (own.number < front.number and is_alike and not front.blue_green)
 
 
 class ServiceNotFound(ClusterNotFound):
