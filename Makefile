@@ -37,6 +37,7 @@ sweep: dev
 		tests/managed/test_crash_sweep.py tests/managed/test_simulation.py
 
 matrix: dev
+	$(BIN)/python -m tests.fakes.prepare pebble
 	$(PYTEST) -m slow -n 4 tests/matrix
 
 rough: dev

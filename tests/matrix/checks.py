@@ -30,7 +30,7 @@ def missing(scene, kind):
             roots = [""] if run is runs[-1] else beside or [""]
         faults = (
             [
-                f"{root}{path} of {run.job} is {_describe(files.get(root + path), content)}"
+                f"{root}{path} of {run.job} is {describe(files.get(root + path), content)}"
                 for path, content in run.files.items()
                 if files.get(root + path) != content
             ]
@@ -40,7 +40,7 @@ def missing(scene, kind):
     return problems
 
 
-def _describe(found, content):
+def describe(found, content):
     if found is None:
         return "missing"
     return f"{len(found)} of {len(content)} bytes, beginning {found[:24]!r}"

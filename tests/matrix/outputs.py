@@ -57,6 +57,8 @@ OUTPUTS = [
         "mount_outside", MOUNTED.format("{mounts}/saved"), mount="{mounts}/saved", to_bucket=True
     ),
 ]
+# A service has no `results`, so its servers write to a mount or nowhere.
+SERVICE_OUTPUTS = [Output("nothing", ""), *(output for output in OUTPUTS if output.mount)]
 
 
 def fill_workdir(output, folder):
@@ -73,7 +75,7 @@ def task_keys(output, places):
     url = f"s3://{BUCKET}/{DESTINATION}"
     if output.mount:
         keys["file_mounts"] = {output.mount.format(**places): {"source": url, "mode": "MOUNT"}}
-    else:
+    elif output.result:
         to = url if output.to_bucket else f"./{DESTINATION}"
         keys["results"] = {output.result.format(**places): to}
     return keys

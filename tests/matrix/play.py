@@ -20,14 +20,13 @@ def play(scene, kind, mishap):
 
     note("truth", checks.wrong_exit_codes(scene, kind))
     kind.close()
-    if not _comes_true(lambda: _is_at_rest(scene)):
-        note("bill", [f"{node} still bills" for node in scene.billing()] or ["it never rests"])
+    note("bill", endless_bills(scene))
     note("truth", checks.misreported_machines(scene))
     if not scene.disturbed:
         note("bill", [f"{thing} is kept for no reason" for thing in scene.cloud.holdings()])
-    note("whole", _fetch_from_kept_disks(scene, kind))
+    note("whole", fetch_from_kept_disks(scene, lambda: checks.missing(scene, kind)))
     note("truth", checks.misreported_jobs(scene, kind))
-    note("bill", _delete_kept_disks(scene))
+    note("bill", delete_kept_disks(scene))
     note("whole", checks.missing(scene, kind))
     note("apart", checks.mixed(scene))
     note("once", checks.repeated(scene, kind))
@@ -36,35 +35,37 @@ def play(scene, kind, mishap):
     return broken
 
 
-def _comes_true(condition):
+def comes_true(condition, patience=None):
     with contextlib.suppress(AssertionError):
-        return eventually(condition, TIME_TO_REST)
+        return eventually(condition, patience or TIME_TO_REST)
     return False
 
 
-def _is_at_rest(scene):
-    """Tell whether nothing bills, and the controller has nothing left to do."""
-    return not scene.billing() and not scene.cli.controller()
+def endless_bills(scene):
+    """Wait until nothing bills and the controller has nothing left to do, or list what does."""
+    if comes_true(lambda: not scene.billing() and not scene.cli.controller()):
+        return []
+    return [f"{node} still bills" for node in scene.billing()] or ["it never rests"]
 
 
-def _fetch_from_kept_disks(scene, kind):
+def fetch_from_kept_disks(scene, missing):
     """Mend the destination, and run the command that is named for results that wait."""
     commands = []
-    if checks.missing(scene, kind) and scene.cloud.nodes:
+    if missing() and scene.cloud.nodes:
         commands = checks.named_commands(scene.run("status").output)
         if scene.unwritable or not commands:  # then `down` must refuse, and say what to do
             for name in scene.cli.status():
                 commands += checks.named_commands(scene.run("down", "-y", name).output)
-            if checks.missing(scene, kind) and not (commands and scene.cloud.nodes):
+            if missing() and not (commands and scene.cloud.nodes):
                 return ["`down` deleted the kept disk, or nothing says how to fetch from it"]
     scene.mend_destination()
     scene.return_capacity()
     if commands:
         scene.run_as_told(commands[0])
-    return checks.missing(scene, kind)
+    return missing()
 
 
-def _delete_kept_disks(scene):
+def delete_kept_disks(scene):
     """Take down what is left. Only a disk that was taken away under its job may need `--force`."""
     for name in scene.cli.status(refresh=True):
         if scene.run("down", "-y", name).exit_code and scene.lost_machines:

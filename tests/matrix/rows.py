@@ -1,8 +1,8 @@
 """Chooses the rows, so that every pair of values that can meet does so in one of them."""
 
 import collections
-import functools
 import itertools
+import math
 import os
 import random
 from typing import NamedTuple
@@ -11,7 +11,9 @@ from tests.fakes import cloud as fakes
 from tests.history import git
 from tests.matrix.kinds import KINDS
 from tests.matrix.mishaps import LOSSES, MISHAPS
-from tests.matrix.outputs import OUTPUTS
+from tests.matrix.outputs import OUTPUTS, SERVICE_OUTPUTS
+from tests.matrix.services import kinds as service_kinds
+from tests.matrix.services import mishaps as service_mishaps
 
 
 class Row(NamedTuple):
@@ -23,22 +25,54 @@ class Row(NamedTuple):
     def __str__(self):
         return "-".join(self)
 
+    @property
+    def table(self):
+        return SERVICES if self.kind in SERVICES["kind"] else JOBS
+
     def pairs(self):
         return list(itertools.combinations(zip(self._fields, self, strict=True), 2))
 
 
-VALUES = {
-    "kind": {kind.name: kind for kind in KINDS},
-    "output": {output.name: output for output in OUTPUTS},
-    "cloud": dict.fromkeys(["local", *fakes.names()]),
-    "mishap": {mishap.__name__: mishap for mishap in MISHAPS},
-}
+def _dimensions(kinds, outputs, mishaps):
+    return {
+        "kind": {kind.name: kind for kind in kinds},
+        "output": {output.name: output for output in outputs},
+        "cloud": dict.fromkeys(["local", *fakes.names()]),
+        "mishap": {mishap.__name__: mishap for mishap in mishaps},
+    }
+
+
+def _names(mishaps):
+    return [mishap.__name__ for mishap in mishaps]
+
+
+# A row takes all its values from one table, and its kind tells from which.
+JOBS = _dimensions(KINDS, OUTPUTS, MISHAPS)
+SERVICES = _dimensions(service_kinds.KINDS, SERVICE_OUTPUTS, service_mishaps.MISHAPS)
+SERVICES_SHARE = 5  # one in so many rows of a sample
 
 # Each rule has its reason, and the values that a row must all have for the rule to apply.
 IMPOSSIBLE = {
     "Nobody takes this computer away from under its job.": {
         "cloud": ["local"],
-        "mishap": [loss.__name__ for loss in LOSSES],
+        "mishap": _names(LOSSES + service_mishaps.LOSSES),
+    },
+    "Replicas on this computer sleep when it does, and cost nothing.": {
+        "cloud": ["local"],
+        "mishap": [*_names(service_mishaps.SLEEPS), "max_cost"],
+    },
+    "A rented gateway cannot reach this computer.": {"kind": ["public"], "cloud": ["local"]},
+    "An Instant Cluster cannot end its own bill, so a service's plan rules it out.": {
+        "kind": ["multinode"],
+        "cloud": ["runpod"],
+    },
+    "A fixed number of replicas does not shrink.": {
+        "kind": [kind.name for kind in service_kinds.KINDS if kind.least],
+        "mishap": ["idle"],
+    },
+    "There is no bucket to refuse a write.": {
+        "output": ["nothing"],
+        "mishap": _names(service_mishaps.REFUSALS),
     },
 }
 
@@ -69,16 +103,18 @@ def is_ruled_out(row, rules):
     )
 
 
-def candidates():
-    every = itertools.starmap(Row, itertools.product(*VALUES.values()))
-    return [row for row in every if not is_ruled_out(row, IMPOSSIBLE | KNOWN_FAULTS)]
+def every_row(table):
+    return list(itertools.starmap(Row, itertools.product(*table.values())))
 
 
-@functools.cache
-def covering():
+def candidates(table):
+    return [row for row in every_row(table) if not is_ruled_out(row, IMPOSSIBLE | KNOWN_FAULTS)]
+
+
+def covering(table):
     """Take the pairs that fewest rows have first, each in the row that adds most new pairs."""
     holders = collections.defaultdict(list)
-    for row in candidates():
+    for row in candidates(table):
         for pair in row.pairs():
             holders[pair].append(row)
     uses, chosen = collections.Counter(), []
@@ -95,9 +131,10 @@ def covering():
     return sorted(chosen)
 
 
-def sample(count, seed):
+def sample(table, count, seed):
     """Draw rows, preferring those with a value that none of the drawn ones has."""
-    left, drawn, seen = random.Random(seed).sample(covering(), len(covering())), [], set()
+    left, drawn, seen = covering(table), [], set()
+    random.Random(seed).shuffle(left)
     while left and len(drawn) < count:
         drawn.append(max(left, key=lambda row: len(set(enumerate(row)) - seen)))
         left.remove(drawn[-1])
@@ -111,5 +148,7 @@ def selected():
         return [Row(*name.split("-")) for name in named.split()]
     if count := int(os.environ.get("SKY_EXT_MATRIX_SAMPLE") or 0):
         commit = git("rev-parse", "HEAD").decode().strip()
-        return sample(count, os.environ.get("SKY_EXT_SWEEP_SEED") or commit)
-    return covering()
+        seed = os.environ.get("SKY_EXT_SWEEP_SEED") or commit
+        services = math.ceil(count / SERVICES_SHARE)
+        return sample(SERVICES, services, seed) + sample(JOBS, count - services, seed)
+    return covering(JOBS) + covering(SERVICES)

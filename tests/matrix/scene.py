@@ -14,6 +14,7 @@ from tests.matrix import outputs
 from tests.matrix.outputs import BUCKET, DESTINATION
 
 API_TOKEN = "token-5f1c9e07b3d2"
+TASK_SECRETS = {"API_TOKEN": API_TOKEN, "the bucket's key": SECRET}
 SECRET_FILE = "keys.env"
 PATIENCE = 150
 
@@ -26,6 +27,7 @@ class Scene:
         self.resources = dict(cloud.one_node)
         self.folder = cli.cwd / DESTINATION
         self.leaks = set()
+        self.tokens = {}  # a service's, which only this computer and the gateway may hold
         self.cancelled = set()  # the names of the jobs that the user cancelled
         self.disturbed = False  # whether results may have had to stay on a kept disk
         self.unwritable = False
@@ -42,17 +44,18 @@ class Scene:
         outputs.fill_workdir(output, cli.cwd)
         cli.configure(plan_timeout=120)
         witness.on_finish = self.look_for_secrets
-        if not self.is_local:
-            self._watch_disks()
+        # The nodes of `local` are folders here, and take no mount outside their homes.
+        self.places = {"root": "/var/tmp", "mounts": "/mnt"}
+        if self.is_local:
+            self.places = {"root": cli.folder, "mounts": "~"}
+        else:
+            self.watch_disks(cloud)
 
     # The user's side.
 
     def task(self, job):
         """Return the whole task. Each kind of work takes the keys that it needs."""
-        # The nodes of `local` are folders here, and take no mount outside their homes.
-        places = {"root": self.cli.folder, "mounts": "~"} if self.is_local else {}
-        places = places or {"root": "/var/tmp", "mounts": "/mnt"}
-        keys = outputs.task_keys(self.output, places)
+        keys = outputs.task_keys(self.output, self.places)
         ask = self.witness.shell_function
         return keys | {
             "name": "train",
@@ -139,7 +142,10 @@ class Scene:
             run.lost = run.lost or not run.finished
             run.unrecorded = run.unrecorded or not self.is_recorded(run)
         for node in list(self.cloud.nodes):
-            if node.machine.running:
+            if self.is_local:  # which happens only when this computer goes off
+                self.cloud.stop_node(node)
+                self.lost_machines.append(node)
+            elif node.machine.running:
                 self.cloud.preempt(node)
                 self.lost_machines.append(node)
 
@@ -148,40 +154,54 @@ class Scene:
         for node in self.lost_machines:
             node.gpu_taken = False
 
-    def _watch_disks(self):
+    def watch_disks(self, cloud):
         """Search each machine's disks whenever it goes off, since they may be wiped then."""
-        new_machine = self.cloud.new_machine
+        new_machine = cloud.new_machine
 
         def watched(*arguments, **keys):
             machine = new_machine(*arguments, **keys)
             stop = machine.stop
 
             def search_and_stop(wipe=False):
-                self._search_machine(machine)
+                self._search_machine(cloud, machine)
                 stop(wipe)
 
             machine.stop = search_and_stop
             return machine
 
-        self.cloud.new_machine = watched
+        cloud.new_machine = watched
 
     def look_for_secrets(self):
-        self._search("this computer's", read_folder(self.cli.state))
-        self._search("the destination's", self.delivered())
+        here = read_folder(self.cli.state)
+        self.search("this computer's", here, self.secrets)
+        ours = {path: data for path, data in here.items() if re.search(r"^local/|\blogs?\b", path)}
+        self.search("this computer's", ours, self.tokens)
+        self.search("the destination's", self.delivered(), self.secrets | self.tokens)
         for key, text in (self.store.files(BUCKET) or {}).items():
-            self._search("the bucket's", {key: text.encode()})
-        for node in [] if self.is_local else list(self.cloud.nodes):
-            self._search_machine(node.machine)
+            self.search("the bucket's", {key: text.encode()}, self.secrets | self.tokens)
+        for cloud in self.cli.clouds:
+            for call in cloud.calls[:]:
+                sent = {call.name: repr(call.request).encode()}
+                self.search("the call", sent, TASK_SECRETS | self.tokens)
+            for node in list(cloud.nodes):
+                self._search_machine(cloud, node.machine)
 
-    def _search_machine(self, machine):
+    @property
+    def secrets(self):
+        """Return the task's secrets and the accounts' keys, by name."""
+        return TASK_SECRETS | {
+            name: cloud.env[name]
+            for cloud in self.cli.clouds
+            for name in cloud.credential_variables
+            if not name.endswith("_ID")
+        }
+
+    def _search_machine(self, cloud, machine):
+        secrets = self.secrets | (self.tokens if cloud is self.cloud else {})
         for disk in filter(None, machine.disks):
-            self._search("a node's", read_folder(disk.path))
+            self.search("a node's", read_folder(disk.path), secrets)
 
-    def _search(self, whose, files):
-        secrets = {"API_TOKEN": API_TOKEN, "the bucket's key": SECRET}
-        for name in getattr(self.cloud, "credential_variables", ()):
-            if not name.endswith("_ID"):
-                secrets[name] = self.cloud.env[name]
+    def search(self, whose, files, secrets):
         for name, value in secrets.items():
             holders = (path for path, data in files.items() if value.encode() in data)
             self.leaks.update(f"{name} is in {whose} {path}" for path in holders)

@@ -1,48 +1,24 @@
 """The promise matrix, and planted faults that show each of its checks failing."""
 
-import contextlib
 import dataclasses
 import json
 
 import pytest
 
-from tests.buckets.conftest import rclone, store, with_rclone  # noqa: F401
-from tests.lifecycle.trial import LocalMachines
+from tests.fakes.faults import Call
 from tests.matrix import play as playing
 from tests.matrix import rows
-from tests.matrix.scene import API_TOKEN, Scene
-from tests.matrix.witness import Witness
+from tests.matrix.scene import API_TOKEN
+from tests.matrix.services import checks as serving
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 
-@pytest.fixture
-def stage_row(cli, store, with_rclone, rclone):  # noqa: F811
-    """Sets up a row's scene, and returns the arguments of `play`."""
-
-    with contextlib.ExitStack() as stack:
-
-        def stage(row):
-            cloud = LocalMachines(cli) if row.cloud == "local" else with_rclone(row.cloud)
-            cli.env["PATH"] = f"{rclone.parent}:{cli.environment()['PATH']}"
-            witness = stack.enter_context(contextlib.closing(Witness()))
-            scene = Scene(cli, cloud, store, witness, rows.VALUES["output"][row.output])
-            stack.enter_context(scene.cleanup)
-            stack.callback(_print_logs, cli)
-            return scene, rows.VALUES["kind"][row.kind](scene), rows.VALUES["mishap"][row.mishap]
-
-        yield stage
-
-
-def _print_logs(cli):
-    """Pytest shows these if the row failed."""
-    for log in [*cli.state.glob("logs/controller.log"), *cli.state.glob("logs/jobs/*.log")]:
-        print(f"--- {log.name}\n{log.read_text(errors='replace')[-3000:]}")
-
-
 @pytest.mark.parametrize("row", rows.selected(), ids=str)
 def test_row(stage_row, row):
-    broken = playing.play(*stage_row(row))
+    play = serving.play if row.table is rows.SERVICES else playing.play
+
+    broken = play(*stage_row(row))
 
     if broken:
         pytest.fail("\n".join(f"{promise}: {seen}" for promise, seen in broken), pytrace=False)
@@ -85,6 +61,10 @@ def leave_the_secret_in_the_bucket(scene, kind):
     scene.store.put("matrix", {"notes": API_TOKEN})
 
 
+def send_the_secret_to_the_cloud(scene, kind):
+    scene.cloud.calls.append(Call("POST /v2/pods", request={"env": {"KEY": API_TOKEN}}))
+
+
 def exit_with_another_code(scene, kind):
     kind.submissions[0].result = dataclasses.replace(kind.submissions[0].result, exit_code=3)
 
@@ -109,6 +89,7 @@ PLANTED = [
     (leave_the_secret_on_the_node, "secrets", "a node's upper/var/log/debug"),
     (leave_the_secret_here, "secrets", "this computer's notes"),
     (leave_the_secret_in_the_bucket, "secrets", "the bucket's notes"),
+    (send_the_secret_to_the_cloud, "secrets", "the call POST /v2/pods"),
     (exit_with_another_code, "truth", "exited with 3"),
     (call_the_job_failed, "truth", "says FAILED of jobA"),
     (hide_a_machine, "truth", "`status` says []"),

@@ -60,9 +60,12 @@ class Witness(socketserver.ThreadingTCPServer):
         self._lock = threading.Lock()
         threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
 
-    def close(self):
+    def open_gates(self):
         for gate in self._gates.values():
             gate.opened.set()
+
+    def close(self):
+        self.open_gates()
         self.shutdown()
         self.server_close()
 
