@@ -140,7 +140,9 @@ def about_unsaved(name: str, replica: ReplicaRecord) -> str:
     """Return what has become of a replica that has unsaved files, and what to do about it."""
     cluster = replica.cluster
     if replica.stage is Stage.KEPT:
-        state = f"is stopped and kept, and its disk bills. `sky-ext start {cluster}` saves them"
+        needed = rental.secrets_needed if (rental := rentals.cluster(cluster)) else ()
+        start = " ".join([f"sky-ext start {cluster}", *(f"--secret {each}" for each in needed)])
+        state = f"is stopped and kept, and its disk bills. `{start}` saves them"
     else:
         state = "cannot be stopped, so it bills until its buckets take them"
     return (
