@@ -96,7 +96,9 @@ def take_down(name: str, purge: bool, report: Report) -> None:
 
 
 def _users(name: str) -> list[str]:
-    return [service.name for service in services.every() if service.gateway == name]
+    """A service that is down, but for the disks that it keeps, needs no gateway."""
+    running = (each for each in services.every() if each.live or not each.ending)
+    return [service.name for service in running if service.gateway == name]
 
 
 def _described(wish: GatewayWish) -> GatewayRecord:
