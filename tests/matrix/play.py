@@ -48,8 +48,8 @@ def endless_bills(scene):
     return [f"{node} still bills" for node in scene.billing()] or ["it never rests"]
 
 
-def fetch_from_kept_disks(scene, missing):
-    """Mend the destination, and run the command that is named for results that wait."""
+def fetch_from_kept_disks(scene, missing, disks=1):
+    """Mend the destination, and run the first command that is named for each of so many disks."""
     commands = []
     if missing() and scene.cloud.nodes:
         commands = checks.named_commands(scene.run("status").output)
@@ -60,8 +60,8 @@ def fetch_from_kept_disks(scene, missing):
                 return ["`down` deleted the kept disk, or nothing says how to fetch from it"]
     scene.mend_destination()
     scene.return_capacity()
-    if commands:
-        scene.run_as_told(commands[0])
+    for cluster in list(dict.fromkeys(words[1] for words in commands))[:disks]:
+        scene.run_as_told(next(words for words in commands if words[1] == cluster))
     return missing()
 
 

@@ -32,8 +32,9 @@ def play(scene, kind, mishap):
     note("bounded", overrented(kind))
     if not scene.disturbed:
         note("bill", [f"{thing} is kept for no reason" for thing in scene.cloud.holdings()])
-    note("whole", jobs.fetch_from_kept_disks(scene, lambda: missing(scene)))
+    note("whole", jobs.fetch_from_kept_disks(scene, lambda: missing(scene), kind.most))
     note("bill", jobs.delete_kept_disks(scene))
+    note("truth", lingering(kind))
     note("whole", missing(scene))
     note("apart", mixed(scene) + misdelivered(kind))
     note("once", repeated(scene, kind))
@@ -106,6 +107,13 @@ def leaked(scene):
     serving = {run for runs in scene.witness.begun.values() for run in runs}
     lacking = [run.job for run in serving if run.secret != API_TOKEN]
     return sorted(scene.leaks) + [f"version {job} did not get its secret" for job in lacking]
+
+
+def lingering(kind):
+    """Tell whether a service whose disks are gone outlasts another `serve down`."""
+    if (result := kind.close()) and (result.exit_code or kind.status()):
+        return [f"a last `serve down` exited with {result.exit_code}, and left {kind.summary()}"]
+    return []
 
 
 def wrong_exit_code(scene, result):

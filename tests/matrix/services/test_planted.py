@@ -75,7 +75,10 @@ PLANTED = {
         ("secrets", "the token is in this computer's logs/requests.log"),
         ("secrets", "the token is in a server's headers"),
     ],
-    lose_a_saved_file: [("whole", "run0/request1 is 4 of"), ("truth", "`serve down` exited with 1")],
+    lose_a_saved_file: [
+        ("whole", "run0/request1 is 4 of"),
+        ("truth", "`serve down` exited with 1"),
+    ],
 }
 
 
