@@ -1,6 +1,7 @@
 """Planted faults, which show each check of a service's row failing."""
 
 import dataclasses
+import functools
 
 import pytest
 
@@ -55,6 +56,7 @@ def spread_the_token(scene, kind):
 def lose_a_saved_file(scene, kind):
     close = kind.close
 
+    @functools.cache
     def close_and_spoil():
         result = close()
         scene.store.put("matrix", {"runs/run0/request1": "half"})
@@ -77,7 +79,8 @@ PLANTED = {
     ],
     lose_a_saved_file: [
         ("whole", "run0/request1 is 4 of"),
-        ("truth", "`serve down` exited with 1"),
+        ("truth", "`serve down` exited with 1, and left 0 things"),
+        ("truth", "a last `serve down` exited with 1"),
     ],
 }
 
