@@ -9,6 +9,7 @@ from tests.matrix.services.kinds import NAME, Broken
 SILENCE = 10  # seconds without a gateway, after which a replica ends its own bill
 LIMIT = 30  # seconds' worth of `max_cost` or `max_duration`
 LONG_TRIAL = 10  # seconds, whose first half outlasts a doomed server even on a slow computer
+BACKOFF = 2 * PATIENCE  # seconds for all the tries, whose pauses grow, before sky-ext gives up
 FEW = 6  # times that one cause may have a replica replaced before sky-ext must give up
 
 
@@ -82,7 +83,7 @@ def endless_loss(scene, kind):
         return command.ended
 
     with kind.starting(succeeds=False) as command:
-        kind.expect("bounded", lambda: strike(command), lambda: "the losses never end", PATIENCE)
+        kind.expect("bounded", lambda: strike(command), lambda: "the losses never end", BACKOFF)
     stays_at_zero(kind, kind.expect_no_bill(), "FAILED")
 
 
@@ -197,7 +198,7 @@ def crash_loop(scene, kind):
         "bounded",
         lambda: kind.status()["status"] == "FAILED",
         lambda: f"the crashes never end, and `serve status` says {kind.summary()}",
-        PATIENCE,
+        BACKOFF,
     )
     stays_at_zero(kind, kind.expect_no_bill(), "FAILED")
 
