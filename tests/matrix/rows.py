@@ -49,7 +49,7 @@ def _names(mishaps):
 # A row takes all its values from one table, and its kind tells from which.
 JOBS = _dimensions(KINDS, OUTPUTS, MISHAPS)
 SERVICES = _dimensions(service_kinds.KINDS, SERVICE_OUTPUTS, service_mishaps.MISHAPS)
-SERVICES_SHARE = 5  # one in so many rows of a sample
+SERVICES_SHARE = 5  # One in so many rows of a sample is a service's.
 
 # Each rule has its reason, and the values that a row must all have for the rule to apply.
 IMPOSSIBLE = {

@@ -27,7 +27,7 @@ class Scene:
         self.resources = dict(cloud.one_node)
         self.folder = cli.cwd / DESTINATION
         self.leaks = set()
-        self.tokens = {}  # a service's, which only this computer and the gateway may hold
+        self.tokens = {}  # Only this computer and the gateway may hold a service's tokens.
         self.cancelled = set()  # the names of the jobs that the user cancelled
         self.disturbed = False  # whether results may have had to stay on a kept disk
         self.unwritable = False
@@ -142,7 +142,7 @@ class Scene:
             run.lost = run.lost or not run.finished
             run.unrecorded = run.unrecorded or not self.is_recorded(run)
         for node in list(self.cloud.nodes):
-            if self.is_local:  # which happens only when this computer goes off
+            if self.is_local:  # This happens only when this computer goes off.
                 self.cloud.stop_node(node)
                 self.lost_machines.append(node)
             elif node.machine.running:

@@ -6,7 +6,7 @@ from tests.matrix.scene import API_TOKEN
 from tests.matrix.services.kinds import Broken
 
 MOST_TRIES = {"POST": 1, "GET": 2}
-ROUNDING = 0.005  # of a price that is printed in cents
+ROUNDING = 0.005  # A plan prints its prices in cents.
 
 
 def play(scene, kind, mishap):
@@ -24,7 +24,7 @@ def play(scene, kind, mishap):
     note("served", unanswered(kind))
     if kind.status():
         kind.look_around()
-    scene.look_for_secrets()  # `serve down` removes the service's files
+    scene.look_for_secrets()  # Look first, since `serve down` removes the service's files.
     note("truth", wrong_exit_code(scene, kind.close()))
     note("bill", kind.leave())
     note("bill", jobs.endless_bills(scene))

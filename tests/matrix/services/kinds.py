@@ -15,7 +15,7 @@ from tests.services import driver
 from tests.services.authority import Authority
 
 NAME = "web"
-MIN_READY = 2  # seconds, which each update must wait
+MIN_READY = 2  # Each update waits so many seconds, so they are few.
 RUN = """set -e
 run=$(ask begin "$JOB" $$)
 ask secret $run "$API_TOKEN"
@@ -31,20 +31,20 @@ class Single:
     """One replica, behind the gateway on this computer."""
 
     name = "single"
-    least = most = 1  # replicas
-    nodes = 1  # in each
-    front = None  # the cloud of its rented gateway
+    least = most = 1  # These count replicas.
+    nodes = 1  # Each replica has so many.
+    front = None  # This is the cloud of its rented gateway.
 
     def __init__(self, scene):
         self.scene = scene
         self.web = driver.Service(scene.cli, NAME)
         self.callers, self.meter = Callers(self.web, scene.witness), Meter(scene)
-        self.keys = {"min_ready_seconds": MIN_READY}  # of `service`
+        self.keys = {"min_ready_seconds": MIN_READY}  # They go under `service`.
         self.policy = {"min_replicas": self.least, "max_replicas": self.most}
         self.has_mount = bool(scene.output.mount)
-        self.flags = []  # of `serve up`
-        self.seen = {}  # what each command that only reads printed last
-        self.replacements = 0  # how many replicas the mishap gives cause to rent anew
+        self.flags = []  # They are for `serve up`.
+        self.seen = {}  # This has the last output of each command that only reads.
+        self.replacements = 0  # The mishap gives cause to rent so many replicas anew.
         if self.least < self.most:
             self.policy |= {"target_in_flight_per_replica": 1, "upscale_delay_seconds": 1}
         driver.install_caddy(scene.cli)
@@ -62,8 +62,6 @@ class Single:
             "run": scene.witness.shell_function + RUN.format(host=host, port=port, folder=folder),
             "service": service | {"replica_policy": self.policy},
         }
-
-    # The commands.
 
     @contextlib.contextmanager
     def deploying(self, *arguments, succeeds=True):
@@ -125,8 +123,6 @@ class Single:
     def leave(self):
         """Take down whatever else the service needed. List what is left of it."""
         return []
-
-    # What the user waits for.
 
     def expect(self, promise, condition, otherwise, patience=None):
         """Wait for the condition, which may run commands. The row ends if it never holds."""

@@ -4,15 +4,15 @@ import re
 import threading
 from dataclasses import dataclass
 
-_GAP = 0.05  # shorter than the life of any machine
+_GAP = 0.05  # No machine lives for a shorter time, so none is missed.
 
 
 @dataclass
 class Approval:
     """One plan that the user agreed to. It holds until the next one."""
 
-    most: float | None = None  # dollars an hour
-    peak: float = 0.0  # the most that the cloud charged meanwhile
+    most: float | None = None  # The plan said so many dollars an hour.
+    peak: float = 0.0  # The cloud charged at most this meanwhile.
 
     def read(self, output):
         if found := re.findall(r"Service .*at most \$([\d.]+\d)/h", output):
@@ -21,8 +21,8 @@ class Approval:
 
 class Meter:
     def __init__(self, scene):
-        self.approvals = [Approval(0.0)]  # nothing may be rented before the first plan
-        self.rented = set()  # the id of every machine that has existed
+        self.approvals = [Approval(0.0)]  # Nothing may be rented before the first plan.
+        self.rented = set()  # This has the id of every machine that has existed.
         self._scene = scene
         self._lock, self._closed = threading.Lock(), threading.Event()
         (thread := threading.Thread(target=self._run, daemon=True)).start()

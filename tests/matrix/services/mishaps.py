@@ -6,11 +6,11 @@ from tests.matrix.mishaps import rent_spot
 from tests.matrix.scene import PATIENCE
 from tests.matrix.services.kinds import NAME, Broken
 
-SILENCE = 10  # seconds without a gateway, after which a replica ends its own bill
-LIMIT = 30  # seconds' worth of `max_cost` or `max_duration`
-LONG_TRIAL = 10  # seconds, whose first half outlasts a doomed server even on a slow computer
-BACKOFF = 2 * PATIENCE  # seconds for all the tries, whose pauses grow, before sky-ext gives up
-FEW = 6  # times that one cause may have a replica replaced before sky-ext must give up
+SILENCE = 10  # A replica ends its own bill after so many seconds without a gateway.
+LIMIT = 30  # `max_cost` and `max_duration` last for so many seconds.
+LONG_TRIAL = 10  # Half of these seconds outlast a doomed server, even on a slow computer.
+BACKOFF = 2 * PATIENCE  # Giving up takes long, since the pauses between tries grow.
+FEW = 6  # One cause may have a replica replaced so often before sky-ext must give up.
 
 
 def shrink_when_idle(kind):
@@ -103,7 +103,7 @@ def killed_controller(scene, kind):
 
 def _prepare_to_sleep(kind):
     kind.keys["gateway_silence_seconds"] = SILENCE
-    if kind.front:  # it stays awake, so only the lack of callers can end a replica
+    if kind.front:  # It stays awake, so only the lack of callers can end a replica.
         shrink_when_idle(kind)
 
 

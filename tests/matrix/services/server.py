@@ -11,7 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 HOST, PORT, RUN, *FOLDERS = sys.argv[1:]
-LAST_BREATH = 1.5  # seconds from a doomed server's first probe to its end
+LAST_BREATH = 1.5  # A doomed server exits so many seconds after its first probe.
 
 
 def ask(verb, *words):

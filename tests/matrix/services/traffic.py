@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from tests.matrix.scene import PATIENCE
 from tests.matrix.witness import Witness
 
-THINKING = 0.3  # seconds between a light caller's requests
+THINKING = 0.3  # A light caller waits so many seconds between requests.
 
 
 class ServerWitness(Witness):
@@ -18,11 +18,11 @@ class ServerWitness(Witness):
 
     def __init__(self):
         super().__init__()
-        self.begun = collections.defaultdict(list)  # the runs that began each request, by its name
-        self.written = {}  # the run that closed each file, by its path in the bucket
-        self.headers = set()  # every word of every header that a server got
-        self.fatal = set()  # the requests that crash whichever server begins them
-        self.doomed = set()  # the versions whose servers pass a probe and then exit
+        self.begun = collections.defaultdict(list)  # These runs began each request, by its name.
+        self.written = {}  # This run closed each file, by its path in the bucket.
+        self.headers = set()  # This has every word of every header that a server got.
+        self.fatal = set()  # These requests crash whichever server begins them.
+        self.doomed = set()  # The servers of these versions pass a probe and then exit.
 
     def answer(self, address, verb, subject, *words):
         match verb, words:
@@ -44,8 +44,8 @@ class ServerWitness(Witness):
 class Request:
     name: str
     method: str
-    owed: bool  # whether nothing has happened that would excuse a failure
-    status: int | None = None  # None if the connection failed
+    owed: bool  # It is true if nothing has happened that would excuse a failure.
+    status: int | None = None  # It stays None if the connection failed.
     text: str = ""
     ended: threading.Event = field(default_factory=threading.Event)
 
