@@ -47,6 +47,8 @@ class Single:
         self.replacements = 0  # The mishap gives cause to rent so many replicas anew.
         if self.least < self.most:
             self.policy |= {"target_in_flight_per_replica": 1, "upscale_delay_seconds": 1}
+        if scene.cloud.name == "nebius":  # A new account has too few addresses for an update.
+            scene.cloud.market.public_addresses = 16
         driver.install_caddy(scene.cli)
         shutil.copy(Path(__file__).with_name("server.py"), scene.cli.cwd)
 

@@ -167,6 +167,8 @@ def bad_update(scene, kind):
     kind.replacements += FEW * kind.most
     with kind.callers.calling(), kind.updating("two", succeeds=False):
         pass
+    if not scene.witness.runs_of("two"):
+        raise Broken("matrix", "the update failed before its server had run")
     if not working <= set(scene.billing()):
         raise Broken("served", "a working replica was ended for a version that never stayed up")
     kind.expect_serving("one")
