@@ -109,5 +109,5 @@ def _explain(service: Service, number: int, own: list[Replica], report: Report) 
         )
     else:
         state = "No replica of the service runs any more."
-    hint = f"{state} Mend the task and run `sky-ext serve update {name} FILE`."
+    hint = f"{state} `sky-ext serve update {name} FILE` tries again."
     raise errors.LaunchFailed(service.failure.rstrip(".") + ".", hint)

@@ -29,6 +29,15 @@ def reachable(plan: Plan, gateway: str | None) -> Plan:
     return replace(plan, choices=tuple(choices))
 
 
+def reworded(error: errors.SkyExtError) -> errors.LaunchFailed:
+    """Return a launch's failure as it holds for one replica, beside which others may bill."""
+    message = error.message.replace(", and nothing is billing", "").replace(
+        " Nothing is billing.", ""
+    )
+    hint = error.hint.replace("wait with --retry-until-up", "try again later")
+    return errors.LaunchFailed(message, hint)
+
+
 def amend(service: ServiceRecord, replica_id: int, plan: Plan) -> Plan:
     """Also reserves the replica's part of the cap, since several may be renting at once."""
     plan = reachable(plan, service.gateway)

@@ -183,7 +183,8 @@ def _advance(service: ServiceRecord, replica_id: int, stage: Stage, nodes: Fleet
 
 
 def _setback(service: ServiceRecord, replica: ReplicaRecord, error: errors.SkyExtError) -> None:
-    rented, why = bool(rentals.all_named(replica.cluster)), " ".join(str(error).split())
+    rented = bool(rentals.all_named(replica.cluster))
+    why = " ".join(str(placing.reworded(error)).split())
     with _changing(service, replica.id) as (fresh, replica):
         if not replica.is_active:
             return

@@ -172,9 +172,7 @@ def _about_limits(limits: Limits, old: ServiceRecord | None, gateway: str | None
 
 def check_has_offers(plan: Plan) -> None:
     if not plan.choices:
-        failure = Tally().failure(plan, None)
-        hint = failure.hint.replace("wait with --retry-until-up", "try again later")
-        raise errors.LaunchFailed(failure.message, hint)
+        raise placing.reworded(Tally().failure(plan, None))
 
 
 def _as_replica(choice: Choice) -> Choice:

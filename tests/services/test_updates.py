@@ -164,3 +164,17 @@ def test_draining_replicas_count_against_the_plan(web, runpod):
         assert most == pytest.approx(status["hourly_cost"], abs=0.005)
 
     web.wait_for({3: "READY", 4: "READY"})
+
+
+def test_an_update_that_finds_no_machine_does_not_say_that_nothing_bills(web, runpod):
+    web.resources, runpod.boot_delay = runpod.one_node, 0
+    web.up()
+    update = web.cli.start("serve", "update", "web", web.file(word="two"), terminal=True)
+    update.wait_for("Serve web at up to")
+    runpod.sold_out = True
+    update.send("y\n")
+
+    said = update.wait().output
+
+    assert "no machine could be had" in said
+    assert not re.search(r"(?i)nothing is billing|retry-until-up", said)
