@@ -21,6 +21,7 @@ COMMAND = (
 )
 FINAL = ("restarted", "leaving", "exited", "late", "failing")
 HEALTHS = ("starting", "ready", "not ready", *FINAL)
+_ENDINGS = {"limit": "leaving", "lost": "restarted"}  # by a job's cause
 _PROBE = f"{node.MEMORY}/probe.json"
 _TICK = 0.2
 _GATEWAY_SECONDS = 60
@@ -71,6 +72,7 @@ def watch() -> None:
                     node.stamp(restarts.SERVED)
                 echo = heartbeat["at"]
                 served, prober.has_requests = heartbeat["served"], heartbeat["busy"]
+                prober.drain_seconds = heartbeat["drain"]
     os._exit(0)
 
 
@@ -98,11 +100,13 @@ def _listeners(port: int, table: str) -> list[str]:
 class _Prober:
     def __init__(self, probe: dict[str, Any]) -> None:
         self.has_requests = False
+        self.drain_seconds = 0.0
         self.is_exposed = False  # its server, on this computer, listens on more than loopback
         self._probe = probe
         self._complaint: str | None = None  # of the last probe; empty if it passed
         self._passed = time.monotonic()  # a silent gateway is not the server's failure
         self._failed = self._worked = 0.0  # when the probe last failed, and last had an excuse
+        self._answers = False  # the last probe got an answer, if a bad one
         self._table = ""  # the one in /proc/net that listed the server when the probe passed
         self._hurry = threading.Event()
 
@@ -124,7 +128,7 @@ class _Prober:
         job, probe = _first_job(), self._probe
         status = job.get("status")
         if job.get("ended") and status != "SUCCEEDED":
-            health = "leaving" if job.get("cause") == "limit" else "exited"
+            health = _ENDINGS.get(job.get("cause", ""), "exited")
             return health, job["reason"] or f"its job is {status}"
         if status not in ("RUNNING", "SUCCEEDED"):
             allowed = max(_SETUP_SECONDS, probe["initial_delay"])
@@ -144,7 +148,8 @@ class _Prober:
             return "ready", ""
         if node.age("was-ready") < running:
             failed = self._failed - max(self._passed, self._worked)
-            failing = complaint and failed > probe["failure_seconds"]
+            is_draining = self._answers and self.has_requests and failed < self.drain_seconds
+            failing = complaint and failed > probe["failure_seconds"] and not is_draining
             return "failing" if failing else "not ready", complaint or ""
         if complaint and probe["initial_delay"] < running < float("inf"):
             return "late", f"it was not ready after {probe['initial_delay']:g} s: {complaint}"
@@ -186,10 +191,13 @@ class _Prober:
             connection.request("GET" if body is None else "POST", probe["path"], data, headers)
             reply = connection.getresponse()
             reply.read(1 << 20)
+            self._answers = True
             return "" if reply.status == 200 else f"the probe got status {reply.status}"
         except ConnectionRefusedError:
+            self._answers = False
             return self._refused()
         except (OSError, ValueError, http.client.HTTPException) as error:
+            self._answers = False
             if isinstance(error, socket.timeout):
                 self._note_work(used)
             return f"the probe got no answer ({type(error).__name__})"

@@ -17,20 +17,23 @@ ADMIN = "admin.sock"
 SIGNS = "signs"
 AWAKE = "awake"  # a sign that the service has a replica, ready or not
 REFUSING = "refusing"  # a slot that leads to Caddy's own 503, which releases held requests
+UPGRADES = "upgrades.sock"  # where the relay of each token leads to
 SLOT_HEADER = "X-Sky-Ext-Slot"
 COUNTER = "request_body"  # a handler that does nothing here, and whose metrics count the load
 # Why no replica is going to come. Each is a sign too.
 CLOSINGS = {
     "failed": "The service has failed, and rents no more replicas. `sky-ext serve status` says "
-    "why, and `sky-ext serve update` starts it again.",
+    "why, and `sky-ext serve update` or `sky-ext serve rollback` starts it again.",
     "max_cost": "The service has spent its max_cost. `sky-ext serve update` can raise it.",
     "max_duration": "The service has reached its max_duration. `sky-ext serve update` can raise "
     "it.",
     "no_replicas": "The service has no replicas, since its replicas or max_replicas is 0.",
     "no_controller": "The service has no replica, and its controller, which rents them, is off. "
-    "Run `sky-ext serve status` on the computer that started the service.",
+    "Run `sky-ext serve status` on the computer that started the service, and try again a few "
+    "seconds later.",
 }
 TOKEN = "sx-[0-9a-f]{48}"
+_SHOWN = len("sx-") + 12
 _KEY_HEADERS = ("Authorization", "X-Api-Key", "Api-Key", "Cookie")
 _BUFFERED_BYTES = 1 << 20  # Caddy sees a caller hang up only once it has read the whole body
 
@@ -41,6 +44,11 @@ def slot_path(slot: int | str) -> str:
 
 def slot_sign(slot: int | str) -> str:
     return f"slot-{slot}"
+
+
+def relay_path(token: str) -> str:
+    """It has only the token's start, since Caddy's errors quote it."""
+    return f"tunnels/{token[:_SHOWN]}.sock"
 
 
 def dial(path: str) -> str:
@@ -60,6 +68,8 @@ def build(settings: dict[str, Any], check_port: int) -> Json:
         "kept": {"handle": [_proxy(settings, check, True)]},
         "fresh": {"handle": [_proxy(settings, check, False)]},
     }
+    upgrades = _server(dial(UPGRADES), [{"handle": _passing()}])
+    upgrades.update(named_routes=server["named_routes"], trusted_proxies_unix=True)
     apps: Json = {}
     if settings["socket"]:
         server.update(listen=[f"unix/{settings['socket']}|0666"], trusted_proxies_unix=True)
@@ -69,7 +79,8 @@ def build(settings: dict[str, Any], check_port: int) -> Json:
     closings = [
         _when(_has_sign(name), caddy.refusal(503, name, text)) for name, text in CLOSINGS.items()
     ]
-    reopened = caddy.refusal(503, "reopening", "The service is opening again.", Retry_After="1")
+    text = "The service's tokens or state changed while this request was held. Send it again."
+    reopened = caddy.refusal(503, "changed", text, Retry_After="1")
     # Any user of this computer can call the checks, so they tell of no sign but a slot's.
     slot = {"header_regexp": {"Slot": {"name": "slot", "pattern": "slots/([0-9a-z]+)$"}}}
     linked = _has_sign(slot_sign("{http.regexp.slot.1}"))
@@ -78,6 +89,7 @@ def build(settings: dict[str, Any], check_port: int) -> Json:
     is_empty = {"handler": "static_response", "status_code": 503}
     servers = {
         "service": server,
+        "upgrades": upgrades,
         "refusing": _server(dial(f"{REFUSING}.sock"), [*closings, {"handle": [reopened]}]),
         "checks": _server(check, [has_replica, {"handle": [is_empty]}]),
     }
@@ -120,9 +132,14 @@ def _without(header: str) -> Json:
 
 
 def _routes(settings: dict[str, Any]) -> list[Json]:
-    counted = {"handle": [{"handler": COUNTER}, _logged("counted", "yes"), *_passing()]}
+    counting = [{"handler": COUNTER}, _logged("counted", "yes")]
+    counted = {"handle": [*counting, *_passing()]}
     if settings["auth"] == "token":
-        return [*_token_check(), counted]
+        return [
+            *_token_check(),
+            _when({"header": {"Upgrade": []}}, *counting, *_relaying()),
+            counted,
+        ]
     if settings["auth"] == "none":
         return [{"handle": [_without("Authorization")]}, counted]
     keyless = {"header": dict.fromkeys(_KEY_HEADERS)}
@@ -176,6 +193,24 @@ def _token_check() -> list[Json]:
     ]
 
 
+def _relaying() -> list[Json]:
+    """Return the handlers that send a WebSocket through its token's relay, which can cut it."""
+    start = {
+        "handler": "map",
+        "source": "{http.matchers.file.relative}",
+        "destinations": ["{token_start}"],
+        "mappings": [{"input_regexp": f"^/(.{{{_SHOWN}}}).*$", "outputs": ["${1}"]}],
+    }
+    proxy = {
+        "handler": "reverse_proxy",
+        "upstreams": [{"dial": dial(relay_path("{token_start}"))}],
+        "transport": {"protocol": "http", "compression": False, "keep_alive": {"enabled": False}},
+        "stream_close_delay": caddy.KEEP_WEBSOCKETS,
+    }
+    routes = [{"handle": [start, proxy]}]
+    return [{"handler": "subroute", "routes": routes, "errors": {"routes": _ERRORS[-1:]}}]
+
+
 def _passing() -> list[Json]:
     """Return the handlers that pass a request on, and a safe one a second time if it is dropped.
 
@@ -214,7 +249,8 @@ def _failure(status: int, code: str, text: str, **headers: str) -> Json:
 _NOT_IN_TIME = caddy.refusal(
     503,
     "no_replica",
-    "No replica was ready within load_balancer.hold_seconds. `sky-ext serve status` says why.",
+    "No replica was ready within load_balancer.hold_seconds, or an update changed the gateway's "
+    "settings meanwhile. The request was not begun. `sky-ext serve status` says more.",
     Retry_After="30",
 )
 # OpenAI's and Anthropic's clients repeat a request that got a 5xx, unless this header says not to.
@@ -234,9 +270,10 @@ _ERRORS = [
             _failure(
                 502,
                 "replica_lost",
-                "The replica closed the connection with no answer: its server crashed, its machine "
-                "was lost, or it was retired and load_balancer.drain_seconds had passed. The "
-                "request may have begun, so it was not sent again. See `sky-ext serve logs`.",
+                "The replica closed the connection with no answer: its server crashed or failed "
+                "its probe for consecutive_failure_threshold_timeout, its machine was lost or "
+                "ended, or it was retired and load_balancer.drain_seconds had passed. The request "
+                "may have begun, so it was not sent again. See `sky-ext serve logs`.",
                 X_Should_Retry="false",
             )
         ]

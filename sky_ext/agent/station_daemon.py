@@ -17,6 +17,7 @@ from typing import IO, Any
 
 from . import node, station, station_caddy, station_config
 from .station_config import REFUSING, SIGNS, slot_path, slot_sign
+from .station_relay import Relay
 from .station_requests import Requests, replicas_for
 from .station_tunnel import KEY, Tunnel
 from .wire import Refusal
@@ -54,6 +55,8 @@ class _Station:
         self._caddy = station_caddy.Caddy(log, self._requests.pipe)
         self._former = _Former()
         self._tunnels: dict[str, Tunnel] = {}
+        self._relays: dict[str, Relay] = {}  # by token
+        self._flushed = 0.0  # until when held requests are turned away
         self._files: dict[str, str] = {}
         self._links: dict[str, str] = {}  # by slot
         self._linked_at: dict[int, float] = {}  # when each slot last led to a replica
@@ -75,7 +78,7 @@ class _Station:
         problem = ""
         try:
             self._put(KEY, orders["key"])
-            self._requests.token_names = orders["tokens"]
+            self._follow_tokens(orders)
             self._requests.is_passthrough = orders["settings"]["auth"] == "passthrough"
             self._dismiss(orders)
             self._tend(orders)
@@ -117,6 +120,17 @@ class _Station:
         self._caddy.close()
         for tunnel in self._tunnels.values():
             tunnel.close()
+
+    def _follow_tokens(self, orders: Orders) -> None:
+        """A revoked token's WebSockets are cut. Its held requests are past the check of tokens."""
+        tokens, slots = orders["tokens"], orders["settings"]["slots"]
+        self._requests.token_names.update(tokens)
+        for token in tokens.keys() - self._relays.keys():
+            self._relays[token] = Relay(station_config.relay_path(token), station_config.UPGRADES)
+        for token in self._relays.keys() - tokens.keys():
+            self._relays.pop(token).cut()
+            if not self._links:
+                self._flushed = time.monotonic() + station_config.check_seconds(slots) + 3 * _TICK
 
     def _dismiss(self, orders: Orders) -> None:
         now, contact = time.monotonic(), node.load(station.CONTACT) or self._contact
@@ -168,9 +182,9 @@ class _Station:
             if has_parted or self._caddy.refusal:  # a replica that nobody can call must not live on
                 tunnel.close()
             else:
-                tunnel.tend(order["way"], self._heartbeat(name), settings["stream_timeout"])
+                tunnel.tend(order["way"], self._heartbeat(name, orders), settings["stream_timeout"])
 
-    def _heartbeat(self, name: str) -> dict[str, Any]:
+    def _heartbeat(self, name: str, orders: Orders) -> dict[str, Any]:
         reason, left = self._contact.get("limit"), None
         if name in self._dismissed:
             reason, left = self._dismissed[name], 0.0
@@ -181,19 +195,21 @@ class _Station:
             "left": left,
             "served": self._requests.served[name],
             "busy": self._is_busy(name),
+            "drain": orders["scaling"]["drain"],
         }
 
     def _route(self, orders: Orders, may_add: bool) -> None:
         wanted, closed = {}, self._closing(orders)
+        is_flushing = time.monotonic() < self._flushed
         for name, tunnel in self._tunnels.items():
             is_linked = str(tunnel.slot) in self._links
             gets = self._is_ready(name, orders) and name not in {*self._surplus, *self._dismissed}
-            if gets := gets and (is_linked or may_add):
+            if gets := gets and (is_linked or may_add) and not is_flushing:
                 wanted[str(tunnel.slot)] = tunnel.path
                 self._linked_at[tunnel.slot] = time.monotonic()
             if gets != is_linked:
                 self._requests.say(f"Replica {name} {'gets' if gets else 'gets no more'} requests.")
-        if closed and not wanted:
+        if (closed or is_flushing) and not wanted:
             wanted[REFUSING] = f"{REFUSING}.sock"
         for slot, path in list(self._links.items()):
             if wanted.get(slot) != path:
@@ -240,12 +256,16 @@ class _Station:
                 "ready_since": tunnel.ready_since,
                 "silent_since": None if tunnel.said["health"] else tunnel.heard,
                 "lapses": tunnel.lapses,
-                "has_served": bool(self._requests.served[name]),
+                "served": self._requests.served[name],
+                "failed": self._requests.failed[name],
+                "busy": self._is_busy(name),
+                "told": tunnel.echo,
                 "dismissed": name in self._dismissed,
             }
             for name, tunnel in self._tunnels.items()
         }
-        report = {"orders": station.digest(orders), "problem": self._problem, "replicas": replicas}
+        obeyed = station.digest(orders) if time.monotonic() > self._flushed else ""
+        report = {"orders": obeyed, "problem": self._problem, "replicas": replicas}
         self._put(station.REPORT, json.dumps({**report, **self._load}))
         if time.monotonic() - self._remembered > _MEMORY_SECONDS:
             self._remembered = time.monotonic()

@@ -1,7 +1,7 @@
 """Copies the connections of an owner-only socket to another address, inside the station.
 
-It does for a replica on this computer what `ssh -L` does for a rented one. It also cuts an answer
-that falls silent, if the service asks for that, since Caddy has such a limit only for TCP.
+It does for a replica on this computer what `ssh -L` does for a rented one. It also cuts what
+Caddy cannot: an answer that falls silent on a socket, and the WebSockets of a revoked token.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ class Relay:
     def __init__(self, path: str, to: int | str, patience: float | None = None) -> None:
         """`to` is a port on loopback, or the path of a socket."""
         self.path, self.patience, self._to = path, patience, to
+        self._open: set[socket.socket] = set()
         node.remove(path)
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(path)
@@ -30,10 +31,17 @@ class Relay:
             self._listener.shutdown(socket.SHUT_RDWR)  # which ends its thread
         node.remove(self.path)
 
+    def cut(self) -> None:
+        """Close it, and end the connections that are open."""
+        self.close()
+        for each in self._open.copy():
+            with suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
+
     def _accept(self) -> None:
         with suppress(OSError):
             while True:
-                near = self._listener.accept()[0]
+                self._open.add(near := self._listener.accept()[0])
                 threading.Thread(target=self._join, args=[near], daemon=True).start()
 
     def _join(self, near: socket.socket) -> None:
@@ -44,6 +52,7 @@ class Relay:
             sending.start()
             _copy(far, near, moved)
             sending.join()
+        self._open.discard(near)
 
     def _connect(self) -> socket.socket:
         if isinstance(self._to, int):

@@ -37,6 +37,7 @@ class Requests:
         self.replica_at: dict[str, str] = {}  # by a slot's path: who has it, or had it last
         self.is_passthrough = False
         self.served: Counter[str] = Counter()  # by replica
+        self.failed: Counter[str] = Counter()  # by replica: its 5xx answers, and those it dropped
         self._log, self._lock = log, threading.Lock()
         self._seconds: deque[list[int]] = deque()  # each second, its requests and its errors
         self._durations: deque[tuple[float, float]] = deque(maxlen=_MOST_DURATIONS)
@@ -91,6 +92,7 @@ class Requests:
         if "counted" in entry and not is_stranger:
             self._ended += 1
             self.served[replica] += status < 499
+            self.failed[replica] += status >= 500
         if not self._seconds or self._seconds[-1][0] != int(now):
             self._seconds.append([int(now), 0, 0])
         self._seconds[-1][1] += 1

@@ -51,6 +51,9 @@ class Tunnel:
         self.slot, self._path = slot, f"tunnels/{name}.sock"
         self.heard = heard  # on the wall clock, which goes on while this computer sleeps
         self.ready_since: float | None = None
+        self.echo: float | None = (
+            None  # the time of the last heartbeat that it is known to have had
+        )
         self.lapses = 0  # how often it has said that it is ready no more
         self._log = log
         self._process: subprocess.Popen[bytes] | None = None
@@ -112,8 +115,9 @@ class Tunnel:
         for line in lines[-3:]:
             with suppress(ValueError, TypeError, LookupError, AttributeError, RecursionError):
                 said = json.loads(line)
-                is_stale = (said.get("echo") or time.time()) < self._woke
-                if said["health"] in replica.HEALTHS and not is_stale:
+                echo = said.get("echo") and float(said["echo"])
+                if said["health"] in replica.HEALTHS and (echo or time.time()) >= self._woke:
+                    self.echo = echo or None
                     self._take(said["health"], str(said["detail"])[:300], bool(said.get("exposed")))
 
     def close(self) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -78,7 +79,10 @@ def stop(patterns: tuple[str, ...], everything: bool, yes: bool, force: bool) ->
     if failed and not names:
         return failed
     if names and not yes:
-        terminal.confirm(f"Stop {', '.join(names)}?")
+        ends_more = False
+        with suppress(SkyExtError):  # A stop needs no state file.
+            ends_more = any(each.keeper and each.name in names for each in sky_ext.status())
+        terminal.confirm(f"Stop {', '.join(names)}?", default=not ends_more)
 
     def halt(name: str, report: Report) -> str:
         sky_ext.stop(name, force=force, report=report)

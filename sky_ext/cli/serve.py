@@ -209,13 +209,17 @@ def down(
     """Delete services with their replicas, which ends their bill."""
     if bool(patterns) == everything:
         raise UsageError("Give either service names or --all.", "See `sky-ext serve status`.")
-    names = [service.name for service in sky_ext.serve_status(patterns)]
+    found = sky_ext.serve_status(patterns)
+    names = [service.name for service in found]
     if not names and not everything:
         raise UsageError(f"No service matches {patterns[0]!r}.", "See `sky-ext serve status`.")
     if replica_id is not None:
         return _replace(names, replica_id, yes)
     if names and not yes:
-        terminal.confirm(f"Delete {', '.join(names)}, with all data on the replicas?")
+        if busy := [each.name for each in found if each.requests_in_flight]:
+            terminal.say(f"This cuts the requests that are open on {', '.join(busy)}.")
+        question = f"Delete {', '.join(names)}, with all data on the replicas?"
+        terminal.confirm(question, default=not busy)
     with Progress() as progress:
         outcomes = parallel.attempt_all(
             lambda name: sky_ext.serve_down(name, purge=purge, force=force, report=progress), names

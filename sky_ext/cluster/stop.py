@@ -15,7 +15,7 @@ from sky_ext.events import Notice, Report, harmless, ignore
 from sky_ext.offers import Feature
 from sky_ext.provision.instances import CloudCluster
 from sky_ext.provision.registry import Cloud
-from sky_ext.state import rentals
+from sky_ext.state import keepers, rentals
 from sky_ext.state.records import Phase, Rental
 
 
@@ -72,6 +72,7 @@ def stop_effects(name: str) -> str:
     loses = cloud.capabilities.stop_loses
     return (
         f"Stopping {name} ends its jobs and keeps the workdir."
+        + (f" It also ends {keeper.title}." if (keeper := keepers.of(name)) else "")
         + (f" It wipes {loses}." if loses else "")
         + f" Storage then costs ${rental.stopped_cost:.3f}/h"
         + f" (${rental.stopped_cost * 730:.2f} a month)."

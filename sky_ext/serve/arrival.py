@@ -13,6 +13,7 @@ from sky_ext.serve.views import Replica, Service
 
 _LOG_LINES = 20
 _DRAINING_SECONDS = 300  # A stream may hold an old replica for an hour, and nobody waits so long.
+_SECRETS_SECONDS = 12  # for the controller to try this command's variables
 _LEAVING = ("DRAINING", "SHUTTING_DOWN")
 
 
@@ -23,7 +24,7 @@ def watch(
     name, spec = order.name, order.version.spec
     report(Notice(f"The controller is bringing up version {number} of {name}."))
     patience = spec.start_seconds + spec.trial_seconds
-    most_ready, moved = 0, time.monotonic()
+    most_ready, moved, had_secrets = 0, time.monotonic(), time.monotonic()
     while True:
         for _ in waiting.poll(patience, 0.1, 1):
             (service,) = place.call(desk.status, (name,))
@@ -34,7 +35,11 @@ def watch(
                 return service
             if service.asleep:
                 place.call(desk.wake, name)
-            has_arrived = _has_arrived(service, number, order.is_update, report)
+            has_arrived = _has_arrived(service, number, order, report)
+            lacking = [each.reason for each in service.replicas if each.lacks_secrets]
+            had_secrets = had_secrets if lacking else time.monotonic()
+            if time.monotonic() - had_secrets > _SECRETS_SECONDS:
+                raise errors.LaunchFailed(f"Version {number} waits in the background.", lacking[0])
             moved = moved if _only_drains(service, number) else time.monotonic()
             if has_arrived or time.monotonic() - moved > _DRAINING_SECONDS:
                 place.call(desk.settle, name)
@@ -50,7 +55,7 @@ def watch(
             raise errors.LaunchFailed(f"No further replica got ready in {patience:g} s.", hint)
 
 
-def _has_arrived(service: Service, number: int, is_update: bool, report: Report) -> bool:
+def _has_arrived(service: Service, number: int, order: Order, report: Report) -> bool:
     name = service.name
     if service.status == "SHUTTING_DOWN" or (service.version or 0) > number:
         raise errors.Cancelled(f"Another command has changed {name}, or taken it down.")
@@ -62,9 +67,10 @@ def _has_arrived(service: Service, number: int, is_update: bool, report: Report)
         raise errors.LaunchFailed(service.failure, hint)
     if service.version != number or service.failure:
         own = [each for each in service.replicas if each.version == number]
-        is_settled = all(each.ended or each.is_unsaved for each in own)
-        return (is_settled or service.version == number) and _explain(service, number, own, report)
-    if is_update:
+        if service.version == number or all(each.ended or each.is_unsaved for each in own):
+            raise _failure(service, number, own, order, report)
+        return False
+    if order.is_update:
         return service.proven and not service.updating and service.ready >= min(service.target, 1)
     return bool(service.ready) or not service.target
 
@@ -91,7 +97,9 @@ def _parting_words(service: Service, has_arrived: bool, report: Report) -> Servi
     return service
 
 
-def _explain(service: Service, number: int, own: list[Replica], report: Report) -> bool:
+def _failure(
+    service: Service, number: int, own: list[Replica], order: Order, report: Report
+) -> errors.LaunchFailed:
     name, place = service.name, routing.of_service(service.name)
     for replica in [each for each in own if each.status != "READY"][-1:]:
         with suppress(errors.SkyExtError):  # it may never have had a job
@@ -99,15 +107,23 @@ def _explain(service: Service, number: int, own: list[Replica], report: Report) 
             log = text.encode("latin-1").decode(errors="replace").rstrip()
             report(Notice(f"The end of replica {replica.id}'s log:\n{log}"))
     _parting_words(service, True, report)
-    bill = f"${service.hourly_cost:.2f}/h"
-    if service.version == number:
-        state = f"The replicas that work go on serving, and the service bills {bill}."
-    elif service.version:
-        state = (
-            f"No replica of version {number} runs any more. Version {service.version} goes on "
-            f"serving, and the service bills {bill}."
-        )
+    bill = f"the service bills ${service.hourly_cost:.2f}/h"
+    ready = sorted({each.version for each in service.replicas if each.status == "READY"})
+    if not service.version:
+        said = ["No replica of the service runs any more."]
+    elif service.version != number:
+        said = [f"No replica of version {number} runs any more."]
+        said += [f"Version {service.version} goes on serving, and {bill}."]
+    elif len(ready) > 1:
+        said = [f"Versions {' and '.join(map(str, ready))} serve side by side, and {bill}."]
+        said += [f"`sky-ext serve rollback {name}` goes back to the older one."]
     else:
-        state = "No replica of the service runs any more."
-    hint = f"{state} `sky-ext serve update {name} FILE` tries again."
-    raise errors.LaunchFailed(service.failure.rstrip(".") + ".", hint)
+        said = [f"Its replicas that are ready go on serving, and {bill}."]
+    if order.version.spec.routing.auth != service.auth:
+        said.append(f"Its auth is still {service.auth}.")
+    if order.is_update and order.port:
+        said.append(f"It has moved to {service.endpoint}.")
+    if order.is_update and order.own_limits.any:
+        said.append("The limits that this update gave are in force.")
+    said.append(f"`sky-ext serve update {name} FILE` tries again.")
+    return errors.LaunchFailed(service.failure.rstrip(".") + ".", " ".join(said))

@@ -5,6 +5,8 @@ The station passes the time that is left on to each replica, so the limits hold 
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from sky_ext import errors
 from sky_ext.state import rentals
 from sky_ext.state.services import Limit, ReplicaRecord, ServiceRecord, Stage
@@ -63,12 +65,24 @@ def told(service: ServiceRecord, limit: Limit, now: float) -> str:
     if limit == "max_cost":
         amounts = f"${spent(service, now):.2f} of its max_cost of ${service.limits.max_cost:.2f}"
         return f"The service has spent {amounts}."
-    hours = (service.limits.max_duration or 0) / 3600
-    return f"The service has reached its max_duration of {hours:.3g} h since `serve up`."
+    return f"The service has reached its max_duration of {span(service.limits.max_duration or 0)}."
 
 
-def check_has_room(service: ServiceRecord, now: float) -> None:
-    if limit := reached(service, now):
-        flag = f"--{limit.replace('_', '-')}"
-        hint = f"Raise it with `sky-ext serve update {service.name} FILE {flag} ...`."
-        raise errors.LaunchFailed(told(service, limit, now), hint)
+def check_allows(service: ServiceRecord, limits: Limits, now: float) -> None:
+    """Refuse an update whose limits are used up, since it would only end the service."""
+    if not (limit := reached(replace(service, limits=limits), now)):
+        return
+    age, most = span(now - service.created), span(limits.max_duration or 0)
+    used = f"is {age} old, and max_duration is {most}"
+    if limit == "max_cost":
+        used = f"has spent ${spent(service, now):.2f}, and max_cost is ${limits.max_cost:.2f}"
+    raise errors.LaunchFailed(
+        f"Nothing was changed, since the service {used}.",
+        f"Give a higher one with `sky-ext serve update {service.name} FILE "
+        f"--{limit.replace('_', '-')} ...`, or end it with `sky-ext serve down {service.name}`.",
+    )
+
+
+def span(seconds: float) -> str:
+    size, unit = (3600, "h") if seconds >= 7200 else (60, "min") if seconds >= 120 else (1, "s")
+    return f"{round(seconds / size, 1):g} {unit}"

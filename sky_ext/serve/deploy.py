@@ -103,12 +103,16 @@ def serve_rollback(
     report: Report = ignore,
 ) -> Service:
     """Update a service to what it ran before its last update, with the files that it had then."""
-    gateway = _existing(name).gateway
+    gateway = (service := _existing(name)).gateway
     old = routing.of_gateway(gateway).call(desk.previous, name)
     task = replace(old.held.task, service=old.spec, limits=Limits())
     report(Step("Finding offers"))
     plan = _plan(task, name, gateway, mode, old.accept_unenforced)
     back = f"This goes back to the task and the files of version {old.number}."
+    if old.number == service.version:
+        back = (
+            f"The last update failed, so version {old.number} stays. Roll back again to leave it."
+        )
     _approve(plan := replace(plan, notices=(back, *plan.notices)), confirm)
     version = _version(old.held, old.spec, old.fingerprint, plan, old.accept_unenforced)
     version.commit = old.commit

@@ -7,7 +7,7 @@ are inside the functions, since `status` comes through here.
 from __future__ import annotations
 
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Literal
 
 from sky_ext import errors, events, hosted, names
@@ -37,7 +37,7 @@ def propose(
 
 def submit(order: Order) -> int:
     """Returns the number of the version that the service is now to run."""
-    from sky_ext.serve import versions
+    from sky_ext.serve import stations, versions
 
     version = versions.record(order)
     secrets = {version.held.handle: order.secrets} if order.secrets else {}
@@ -45,6 +45,9 @@ def submit(order: Order) -> int:
         hosted.keep_secrets(version.held.handle, order.secrets)
     controller.entrust(secrets)
     wake(order.name)
+    if (service := services.find(order.name)).limits.any and service.live:
+        with suppress(errors.SkyExtError):  # The command tells of the gateway's problem next.
+            stations.pass_limits_on(service)
     return version.number
 
 
@@ -87,7 +90,8 @@ def status(patterns: tuple[str, ...]) -> list[views.Service]:
     found = [each for each in services.every() if names.selects(patterns, each.name)]
     if any(replica.lacks_secrets for each in found for replica in each.live):
         controller.entrust({})  # this command's variables may have them
-    return [views.of_service(each) for each in found]
+    is_tended = controller.is_running()
+    return [views.of_service(each, is_tended) for each in found]
 
 
 def token(name: str, token_name: str, rotate: bool) -> str:

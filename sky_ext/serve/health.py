@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 from sky_ext.cluster.unattended import sight
 from sky_ext.cluster.unattended.sight import Sight
 from sky_ext.serve import rollout, trial
+from sky_ext.serve.trial import Said
 from sky_ext.state import rentals
 from sky_ext.state.services import Fate, ReplicaRecord, ServiceRecord, Stage
 
-Said = Mapping[str, Any]  # of one replica, by the station, with its times on this computer's clock
 Heard = Mapping[str, Said]
 
 _FATES = {
@@ -68,11 +67,12 @@ def _heard(service: ServiceRecord, replica: ReplicaRecord, said: Said, now: floa
     kept = replica.ready_since if said["lapses"] == replica.lapses else None
     replica.ready_since = _settled(kept, said["ready_since"])
     if replica.ready and not replica.was_ready:
-        replica.was_ready, replica.refusals = True, 0
-    trial.note_progress(service, replica, said["has_served"], now)
+        replica.was_ready = service.version_of(replica).was_ready = True
+        replica.refusals = 0
+    trial.note_progress(service, replica, bool(said["served"]), now)
     if health in _FATES:
         trial.fail(service, replica, _FATES[health], replica.note)
-    trial.note_lapses(service, replica, said["lapses"])
+    trial.note_conduct(service, replica, said, now)
 
 
 def _unheard(

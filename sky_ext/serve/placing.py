@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from dataclasses import replace
 
@@ -34,8 +35,10 @@ def reworded(error: errors.SkyExtError) -> errors.LaunchFailed:
     message = error.message.replace(", and nothing is billing", "").replace(
         " Nothing is billing.", ""
     )
-    hint = error.hint.replace("wait with --retry-until-up", "try again later")
-    return errors.LaunchFailed(message, hint)
+    waiting = r"(wait|launch) with --retry-until-up"
+    return errors.LaunchFailed(
+        *(re.sub(waiting, "try again later", each) for each in (message, error.hint))
+    )
 
 
 def amend(service: ServiceRecord, replica_id: int, plan: Plan) -> Plan:

@@ -124,7 +124,7 @@ def _add(
         if is_alike and replica.stage is Stage.DRAINING and not replica.leaves_room:
             replica.stage, replica.fate = Stage.RUNNING, None
             return
-    if service.asleep or service.problem or trial.is_halted(version):
+    if service.asleep or service.problem or service.keeps_too_many or trial.is_halted(version):
         return
     if not _has_room(service, version, on_demand):
         return

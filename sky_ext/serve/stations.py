@@ -25,6 +25,7 @@ from sky_ext.state.services import ReplicaRecord, ServiceRecord, Stage
 
 _TURN_SECONDS = 180
 _START_SECONDS = 10  # for Caddy
+_TICK_SECONDS = 0.5  # within which a station reads its orders
 _SLOTS_AT_A_TIME = 8
 _HERE: dict[str, Callable[..., Any]] = {
     "sync_station": station.sync,
@@ -96,6 +97,16 @@ def settle(service: ServiceRecord) -> None:
     """Return once the station acts on the records as they are now."""
     with closing(Station(service)) as station:
         station.sync()
+
+
+def pass_limits_on(service: ServiceRecord) -> None:
+    """Return once the replicas know when they end, since this computer may be shut at once."""
+    with closing(Station(service)) as station:
+        since = station.sync()["now"] + _TICK_SECONDS
+        for _ in waiting.poll(_START_SECONDS, 0.2, 0.5):
+            heard = [each for each in station.sync()["replicas"].values() if each["health"]]
+            if all((each["told"] or math.inf) > since for each in heard):  # Older agents are mute.
+                return
 
 
 def turn(service: ServiceRecord) -> AbstractContextManager[None]:
@@ -170,6 +181,8 @@ def _closing(service: ServiceRecord) -> str:
     """Return the key in `station_config.CLOSINGS` if no replica is going to come."""
     if service.reached or not service.current:
         return service.reached or "failed"
+    if service.keeps_too_many and not any(each.is_active for each in service.live):
+        return "failed"
     scaling = service.current.spec.scaling
     return "" if scaling.most or scaling.spare else "no_replicas"
 

@@ -102,6 +102,8 @@ def plan(
             "Raise it, or ask for fewer or cheaper replicas.",
         )
     limits = budget.hard(task.limits).over(old.own_limits if old else Limits()).over(defaults)
+    if old:
+        budget.check_allows(old, limits, time.time())
     whole = ServicePlan(
         name,
         replica,
@@ -130,7 +132,7 @@ def with_update(
     """Add the old replicas, which bill until they have drained."""
     if not (old.current or old.live):
         return whole
-    before, notices = old.in_force.spec, []
+    before, notices, warnings = old.in_force.spec, [], list(whole.warnings)
     if mode == "rolling" and before.routing.auth != spec.routing.auth:
         mode = "blue_green"
         notices.append("service.auth changes, so old and new replicas never serve side by side.")
@@ -140,7 +142,12 @@ def with_update(
     prices = (_dearest(each.ceiling, each.on_demand_ceiling, each.spec) for each in old.versions)
     cost = count * max(dearest, *prices)
     if cap := spec.scaling.max_hourly_cost:
-        cost = min(cost, max(cap, sum(each.reserved for each in old.live)))
+        cost = min(cost, max(cap, present := sum(each.reserved for each in old.live)))
+        if present + _price(whole.replica) > cap + 1e-9:
+            warnings.append(
+                "replica_policy.max_hourly_cost leaves no room for a new replica beside those "
+                "that run, so an update that replaces them fails. Raise it for the update."
+            )
     how = "switch together" if mode == "blue_green" else "are replaced one at a time"
     notices.append(
         f"The replicas {how}. Meanwhile up to {count} run, those that drain included. Afterwards "
@@ -150,6 +157,7 @@ def with_update(
         whole,
         most_cost=cost,
         notices=(*whole.notices, *notices),
+        warnings=tuple(warnings),
         most_at_once=count,
         blue_green=mode == "blue_green",
     )
@@ -160,13 +168,13 @@ def _about_limits(limits: Limits, old: ServiceRecord | None, gateway: str | None
     if limits.max_cost is not None:
         ends.append(f"once they have cost ${limits.max_cost:.2f} together (max_cost)")
     if limits.max_duration is not None:
-        ends.append(f"{limits.max_duration / 3600:.3g} h after `serve up` (max_duration)")
+        ends.append(f"{budget.span(limits.max_duration)} after `serve up` (max_duration)")
     if not ends:
         return
     text = f"The replicas are deleted {' or '.join(ends)}, even if this computer is off."
     if old:
-        spent, age = budget.spent(old, now := time.time()), (now - old.created) / 3600
-        text += f" So far the service has spent ${spent:.2f} in {age:.3g} h."
+        spent, age = budget.spent(old, now := time.time()), budget.span(now - old.created)
+        text += f" So far the service has spent ${spent:.2f} in {age}."
     yield text + " The gateway's own cost is not counted." * bool(gateway)
 
 
@@ -212,6 +220,12 @@ def _notices(
         yield "Replicas publish no port. Their hosts can still read the requests that they serve."
     if task.limits.idle_seconds or config.limits.idle_seconds or config.limits.watches_gpus:
         yield "autostop and gpu_idle do not apply. With min_replicas: 0, idle replicas are deleted."
+    if any(bucket.mode != "COPY" for bucket in task.buckets):
+        yield (
+            "A replica whose files its bucket refuses is stopped and kept, and its disk bills on "
+            f"top. With {spec.scaling.most + spec.scaling.spare + services.MORE_KEPT} of those, "
+            "no more replicas are rented."
+        )
     if task.recovery:
         yield "resources.job_recovery is ignored: a replica that is lost or fails is replaced."
 

@@ -31,7 +31,9 @@ def names(name: str) -> list[str]:
 
 def revoke(name: str, token_name: str) -> None:
     """Return once the gateway refuses it."""
-    _check_has_token(service := services.find(name), token_name)
+    if token_name not in files.tokens(service := services.find(name)):
+        _settle_tokens(service)  # An earlier revocation may not have reached the gateway.
+    _check_has_token(service, token_name)
     files.remove_token(service, token_name)
     files.say(service, f"The token {token_name} is revoked.")
     _settle_tokens(service)

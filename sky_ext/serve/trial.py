@@ -7,9 +7,12 @@ This only changes the service's record.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from sky_ext.state.services import Fate, ReplicaRecord, ServiceRecord, Stage, Version
+
+Said = Mapping[str, Any]  # of one replica, by the station, with its times on this computer's clock
 
 # What ends a version that has not proved itself. One failed server may be its host's fault.
 MOST_FAILURES = 2
@@ -18,6 +21,7 @@ MOST_REFUSALS = 3
 MOST_LAPSES = 3  # of one replica, while an older version could serve instead
 MOST_VAIN_WAKES = 3
 _LASTING_SECONDS = 600
+_NEWS_SECONDS = 3  # for a failed probe to become known here
 
 
 def fail(service: ServiceRecord, replica: ReplicaRecord, fate: Fate, why: str) -> None:
@@ -48,12 +52,22 @@ def note_progress(
         replica.has_lasted, version.losses = True, 0
 
 
-def note_lapses(service: ServiceRecord, replica: ReplicaRecord, lapses: int) -> None:
-    replica.lapses, version = lapses, service.version_of(replica)
-    has_fallback = any(not each.given_up for each in service.versions if each is not version)
-    if has_fallback and not version.proven and lapses >= MOST_LAPSES:
-        why = f"it got ready {lapses} times, and never stayed so for min_ready_seconds"
+def note_conduct(service: ServiceRecord, replica: ReplicaRecord, said: Said, now: float) -> None:
+    """Fail a replica on trial that is worse than nothing, since an older version can serve."""
+    replica.lapses, version = said["lapses"], service.version_of(replica)
+    if version.proven or not _has_fallback(service, version):
+        return
+    served, failed, spec = said["served"], said["failed"], version.spec
+    if replica.lapses >= MOST_LAPSES:
+        why = f"it got ready {replica.lapses} times, and never stayed so for min_ready_seconds"
         fail(service, replica, Fate.EXITED, why)
+    elif failed > served and spec.min_ready and _is_due(version, replica, now):
+        why = f"{failed} of its {failed + served} requests got a status of 500 or more"
+        fail(service, replica, Fate.UNHEALTHY, why)
+    elif served or not (said["busy"] and replica.ready):
+        replica.in_doubt_until = None
+    elif replica.in_doubt_until is None:  # If the request has hung it, the next probe shows that.
+        replica.in_doubt_until = now + spec.probe.interval + spec.probe.timeout + _NEWS_SECONDS
 
 
 def is_halted(version: Version) -> bool:
@@ -69,9 +83,10 @@ def judge(service: ServiceRecord) -> None:
         return
     own = [each for each in service.live if each.is_active and each.version == version.number]
     refused = [each.stage is Stage.RENTING and each.refusals >= MOST_REFUSALS for each in own]
+    has_fallback = _has_fallback(service, version)
     if is_halted(version) and not (version.proven and own):
         version.given_up = version.setback
-    elif own and all(refused) and not (version.proven or own[0].was_ready):
+    elif own and all(refused) and not version.proven and (has_fallback or not version.was_ready):
         version.given_up = f"no machine could be had: {own[0].note}"
     elif service.vain_wakes >= MOST_VAIN_WAKES and not own:
         version.given_up = f"it was woken {MOST_VAIN_WAKES} times, and its server accepted no key"
@@ -93,9 +108,20 @@ def advance(
     if version.waits_for_switch and not waits:
         version.switched = now
     version.waits_for_switch = waits
-    has_stayed = any(each.ready and _steady(each, now) >= 2 * half for each in new)
-    if has_stayed and not waits and now - version.switched >= half:
+    in_doubt = any((each.in_doubt_until or 0) > now for each in new)
+    if any(_is_due(version, each, now) for each in new) and not in_doubt:
         version.proven, version.failures, version.losses = True, 0, 0
+
+
+def _has_fallback(service: ServiceRecord, version: Version) -> bool:
+    return any(not each.given_up for each in service.versions if each is not version)
+
+
+def _is_due(version: Version, replica: ReplicaRecord, now: float) -> bool:
+    """Whether the replica has been through both halves of the trial."""
+    whole = version.spec.trial_seconds
+    has_stayed = replica.ready and _steady(replica, now) >= whole
+    return has_stayed and not version.waits_for_switch and now - version.switched >= whole / 2
 
 
 def _steady(replica: ReplicaRecord, now: float) -> float:

@@ -31,7 +31,7 @@ def record(order: Order) -> Version:
             _check_may_change(fresh, order)
             before = [*fresh.held, order.version.held]
             _take_terms(fresh, order)
-            budget.check_has_room(fresh, time.time())
+            budget.check_allows(fresh, fresh.limits, time.time())
             if order.port not in (None, fresh.port):
                 fresh.port = _port(fresh.name, order.port)
             version = advance(fresh, order.version)

@@ -28,6 +28,7 @@ class Replica:
     hourly_cost: float = 0.0
     ended: bool = False
     is_unsaved: bool = False  # it was to be deleted, and has files that its buckets lack
+    lacks_secrets: bool = False
 
 
 @dataclass(frozen=True)
@@ -95,10 +96,10 @@ class LogPiece:
     growing: bool
 
 
-def of_service(service: ServiceRecord) -> Service:
+def of_service(service: ServiceRecord, is_tended: bool) -> Service:
+    """`is_tended` is whether its controller runs."""
     version = service.current
-    gone = [each for each in service.kept if not rentals.all_named(each.cluster)]
-    shown = [_replica(each) for each in service.replicas if each not in gone]
+    shown = [_replica(each) for each in service.replicas if not _is_history(each)]
     ready = sum(each.ready and service.serves(each) for each in service.live)
     target = autoscaler.target(service, version) if version else 0
     if service.ending or service.reached:
@@ -132,15 +133,18 @@ def of_service(service: ServiceRecord) -> Service:
         recent_errors=service.recent.errors,
         median_seconds=service.recent.median,
         p95_seconds=service.recent.p95,
-        warnings=list(_warnings(service)),
+        warnings=list(_warnings(service, is_tended)),
     )
 
 
 def about_unsaved(name: str, replica: ReplicaRecord) -> str:
     """Return what has become of a replica that has unsaved files, and what to do about it."""
     cluster = replica.cluster
-    if replica.stage is Stage.KEPT:
-        needed = rental.secrets_needed if (rental := rentals.cluster(cluster)) else ()
+    rental = rentals.cluster(cluster)
+    if replica.stage is Stage.KEPT and rental and rental.meter.running:
+        state = f"was started again. `sky-ext down {cluster}` deletes it once it has saved them"
+    elif replica.stage is Stage.KEPT:
+        needed = rental.secrets_needed if rental else ()
         start = " ".join([f"sky-ext start {cluster}", *(f"--secret {each}" for each in needed)])
         state = f"is stopped and kept, and its disk bills. `{start}` saves them"
     else:
@@ -188,7 +192,7 @@ def endpoint(service: ServiceRecord) -> str:
 
 def story(service: ServiceRecord) -> dict[str, str]:
     """A sentence for each thing whose change is worth a line in the log."""
-    told = {"needed": f"The load asks for {service.needed} replicas."}
+    told = {"needed": f"The number of replicas that the load asks for is {service.needed}."}
     told["problem"] = "The gateway works."
     if service.problem:
         told["problem"] = f"The gateway has a problem. {service.problem}"
@@ -219,13 +223,31 @@ def _failure(service: ServiceRecord, now: float) -> str:
     latest, current = service.versions[-1], service.current
     if service.reached:
         return budget.told(service, service.reached, now)
+    if _is_blocked(service):
+        return f"It rents no more replicas while it keeps {len(service.kept)} with unsaved files."
     if current and current.proven and trial.is_halted(current):
         why = f"too many failed with nothing served. The last time, {current.setback}"
         return f"Version {current.number} gets no more replicas, since {why}"
     return latest.given_up and f"Version {latest.number} was given up: {latest.given_up}"
 
 
-def _warnings(service: ServiceRecord) -> Iterator[str]:
+def _is_history(replica: ReplicaRecord) -> bool:
+    if replica.stage is Stage.KEPT:
+        return not rentals.all_named(replica.cluster)
+    return replica.stage is Stage.ENDED and replica.fate is Fate.RETIRED
+
+
+def _is_blocked(service: ServiceRecord) -> bool:
+    """Whether it lacks replicas of its version because it keeps too many."""
+    if not (service.keeps_too_many and (version := service.current)):
+        return False
+    own = sum(each.is_active and each.version == version.number for each in service.live)
+    return own < max(autoscaler.target(service, version), 1)
+
+
+def _warnings(service: ServiceRecord, is_tended: bool) -> Iterator[str]:
+    if service.live and not is_tended:
+        yield "Its controller was off, so this is as last seen. Ask again in a few seconds."
     for each in service.replicas:
         if each.is_unsaved and rentals.all_named(each.cluster):
             yield about_unsaved(service.name, each)
@@ -241,7 +263,7 @@ def _status(service: ServiceRecord, ready: int) -> str:
         return "SHUTTING_DOWN"
     if service.reached:
         return "LIMIT_REACHED"
-    if not service.current:
+    if not service.current or (_is_blocked(service) and not service.live):
         return "FAILED"
     if service.problem:
         return "GATEWAY_FAILED"
@@ -279,4 +301,5 @@ def _replica(replica: ReplicaRecord) -> Replica:
         hourly_cost=sum(each.hourly_cost for each in found),
         ended=ended,
         is_unsaved=replica.is_unsaved,
+        lacks_secrets=replica.lacks_secrets and replica.is_active,
     )

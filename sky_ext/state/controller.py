@@ -99,6 +99,10 @@ def to_collect() -> list[Rental]:
     ]
 
 
+def is_running() -> bool:
+    return controller_process.pid() is not None
+
+
 def has_work() -> bool:
     return _has_managed_work() or bool(to_collect() or rentals.spares())
 

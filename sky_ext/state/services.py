@@ -18,6 +18,7 @@ from sky_ext.task.service_spec import ServiceSpec
 from sky_ext.task.stored import HeldTask
 
 Limit = Literal["max_cost", "max_duration"]
+MORE_KEPT = 2  # stopped replicas with unsaved files, beyond one whole set
 
 
 class Stage(enum.Enum):
@@ -56,6 +57,7 @@ class Version:
     blue_green: bool = False  # it takes all requests at once, and the old replicas stand by
     waits_for_switch: bool = False  # it gets no requests yet, since an older one is there
     switched: float = 0.0  # when it last stopped waiting
+    was_ready: bool = False
     proven: bool = False  # one of its replicas has stayed ready, and open to requests
     failures: int = 0  # replicas that failed with nothing served, since the last that served
     losses: int = 0  # replicas whose machines went early, since the last that lasted
@@ -86,7 +88,8 @@ class ReplicaRecord:
     note: str = ""  # for people only
     ready_since: float | None = None
     lapses: int = 0  # how often it was ready and then was not
-    has_served: bool = False  # it has answered a request
+    has_served: bool = False  # it has answered a request since its version's proof
+    in_doubt_until: float | None = None  # on trial: it has had requests, and has to show an answer
     has_lasted: bool = False  # it has stayed ready for so long that its loss counts for nothing
     silent_since: float | None = None  # when it last had its gateway's heartbeat, if it has none
     leaves_room: bool = False  # its replacement does not wait for its deletion
@@ -163,6 +166,12 @@ class ServiceRecord:
     @property
     def kept(self) -> list[ReplicaRecord]:
         return [each for each in self.replicas if each.stage is Stage.KEPT]
+
+    @property
+    def keeps_too_many(self) -> bool:
+        """Whether it must rent no more, since each further replica may leave a disk that bills."""
+        scaling = self.in_force.spec.scaling
+        return len(self.kept) >= scaling.most + scaling.spare + MORE_KEPT
 
     @property
     def live(self) -> list[ReplicaRecord]:

@@ -77,6 +77,35 @@ def test_max_cost_ends_the_bill_with_this_computer_off_and_an_update_can_raise_i
     assert web.status()["spent"] > spent
 
 
+def test_a_changed_limit_is_on_the_replicas_when_the_update_returns(cli, web, runpod):
+    web.up("--max-duration", "5h")
+    too_low = web.update("--max-duration", "1s", check=False)
+    assert ("Nothing was changed" in too_low.stderr, web.status()["max_duration"]) == (True, 18000)
+
+    web.update("-d", "--max-duration", f"{time.time() - web.status()['created'] + 20:.0f}s")
+    cli.power_off()
+
+    eventually(lambda: not runpod.nodes, 90)
+    assert "as last seen" in web.run("status").stdout
+    wait_for_status(web, "LIMIT_REACHED")
+    web.wait_for({})
+    assert web.status()["replicas"] == []
+
+
+def test_a_slip_at_a_prompt_ends_no_service_that_is_in_use(cli, web):
+    web.up()
+
+    with web.websocket():
+        eventually(lambda: web.status()["requests_in_flight"])
+        for words, told in [
+            ("stop web-replica-1", "also ends the service web"),
+            ("serve down web", "cuts the requests that are open"),
+        ]:
+            assert told in cli.run(*words.split(), terminal=True, input="\n", check=False).output
+
+    assert web.ask()["replica"] == 1
+
+
 def test_max_duration_in_config_yaml_bounds_a_service_in_use(cli, web, runpod):
     cli.configure(max_duration="25s")
     web.up()

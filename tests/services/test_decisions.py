@@ -29,8 +29,9 @@ def started(**scaling):
 
 def said(health, now=0, **more):
     since = {"ready_since": now if health == "ready" else None, "silent_since": None}
-    flags = dict.fromkeys(("exposed", "drained", "dismissed", "has_served"), False)
-    return {"health": health, "detail": "", "lapses": 0, **since, **flags, **more}
+    flags = dict.fromkeys(("exposed", "drained", "dismissed", "busy"), False)
+    counts = dict.fromkeys(("lapses", "served", "failed"), 0)
+    return {"health": health, "detail": "", **counts, **since, **flags, **more}
 
 
 def hears(service, word, *ids, now=0, **more):
@@ -107,6 +108,47 @@ def test_blue_green_switches_at_once_and_back_if_the_new_version_lapses():
     assert (len(active(at(service, 146))), active(at(service, 147))) == (4, {3: 2, 4: 2})
 
 
+def test_a_version_whose_requests_mostly_fail_on_trial_is_given_up():
+    service = add_version(started())
+
+    for replica in (2, 3):
+        at(hears(service, "ready", replica), 15)
+        hears(service, "ready", replica, now=30, ready_since=0, served=1, failed=2)
+        at(service, 0)
+
+    assert (active(service), service.current.number) == ({1: 1}, 1)
+    assert "2 of its 3 requests" in service.versions[1].given_up
+
+
+def test_an_unanswered_request_holds_up_the_proof_until_a_probe_has_had_its_time():
+    service = at(hears(add_version(started()), "ready", 2), 15)
+
+    hears(service, "ready", 2, now=20, ready_since=0, busy=True)
+
+    assert (active(at(service, 45)), active(at(service, 49))) == ({1: 1, 2: 2}, {2: 2})
+
+
+def test_a_first_version_that_has_been_ready_waits_for_capacity():
+    service = hears(add_version(ServiceRecord("web", "id", None, 1)), "ready", 1)
+
+    hears(service, "restarted", 1).replica(2).refusals = 9
+
+    assert active(at(service, 1)) == {2: 1}
+
+
+def test_no_replica_is_added_while_too_many_are_kept_for_their_files():
+    service = started()
+
+    for replica in (1, 2, 3):
+        assert active(service) == {replica: 1}
+        service.replica(replica).stage = Stage.KEPT
+        at(service, 0)
+
+    assert active(service) == {}
+    service.replica(1).stage = Stage.ENDED
+    assert active(at(service, 0)) == {4: 1}
+
+
 def test_blue_green_is_given_up_if_it_cannot_fill_its_ranks():
     service = add_version(started(least=2, most=2), blue_green=True, least=2, most=2)
 
@@ -142,7 +184,7 @@ def test_a_proven_version_is_retried_ever_more_slowly_and_then_no_more(word, pau
 
 @pytest.mark.parametrize(
     ("word", "progress"),
-    [("exited", {"has_served": True}), ("restarted", {"ready_since": -600})],
+    [("exited", {"served": 1}), ("restarted", {"ready_since": -600})],
 )
 def test_replicas_that_were_of_use_are_replaced_without_end(word, progress):
     service = started()
@@ -157,9 +199,9 @@ def test_a_busy_replica_does_not_excuse_others_that_keep_failing():
     service = started(least=2, most=2)
 
     for replica in range(2, 6):
-        hears(hears(service, "ready", 1, has_served=True), "exited", replica)
+        hears(hears(service, "ready", 1, served=1), "exited", replica)
 
-    assert active(hears(service, "ready", 1, has_served=True)) == {1: 1}
+    assert active(hears(service, "ready", 1, served=1)) == {1: 1}
 
 
 def test_a_silent_replica_is_kept_while_its_cloud_cannot_be_asked_either():

@@ -1,6 +1,7 @@
 """Light use, with a server that counts what it begins: each request once, and none cut."""
 
 import contextlib
+import copy
 import http.client
 import json
 import os
@@ -159,6 +160,43 @@ def test_each_teammate_has_a_token_and_the_log_has_only_its_name(cli, web):
     with path.open("a") as file:
         file.write("filler\n" * (MOST_LOG_BYTES // 6))
     eventually(lambda: path.stat().st_size < MOST_LOG_BYTES)
+
+
+def test_a_revoked_token_loses_its_websockets_and_its_held_requests(web):
+    web.up(run="until [ ! -e $BEGUN.shut ]; do sleep 0.1; done; exec python3 server.py")
+    ann, eve = copy.copy(web), copy.copy(web)
+    ann.token, eve.token = (web.run("token", "-n", who).stdout.strip() for who in ("ann", "eve"))
+
+    with web.websocket() as stays, ann.websocket() as goes:
+        assert goes("before") == "before"
+        web.run("token", "--name", "ann", "--revoke")
+        with contextlib.suppress(ConnectionError):
+            assert goes("after") == ""
+        assert stays("after") == "after"
+    eventually(
+        lambda: re.search(r"token=ann GET /socket status=101 .* replica=1", gateway_log(web))
+    )
+
+    (shut := web.record.with_name(f"{web.record.name}.shut")).touch()
+    web.request("/crash", "POST")
+    web.wait_for({1: "NOT_READY"})
+    with contextlib.closing(held := eve.connect()):
+        held.request("POST", "/held", "body", {"Authorization": f"Bearer {eve.token}"})
+        web.run("token", "--name", "eve", "--revoke")
+        shut.unlink()
+        assert held.getresponse().status == 503
+    web.ask()
+    assert "POST /held" not in web.begun()
+
+
+def test_a_replica_that_fails_its_probe_finishes_its_stream_first(web):
+    web.up(readiness_probe={**driver.PROBE, "consecutive_failure_threshold_timeout": 1})
+
+    next(stream := web.stream(9, 1))
+    web.ask("/fall-sick")
+
+    assert len(list(stream)) == 8
+    web.wait_for({2: "READY"})
 
 
 def test_no_other_user_has_a_way_past_the_token(cli, web, runpod):

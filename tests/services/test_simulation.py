@@ -99,7 +99,7 @@ class World:
         if is_over:
             return said("exited" if lapses >= 3 or not life else "starting", **more)
         is_used = bool(self.service.rate) and self.service.serves(replica)
-        return said("ready", since, has_served=is_used, **more)
+        return said("ready", since, served=int(is_used), **more)
 
 
 @pytest.mark.parametrize("first", range(0, 200, 50))

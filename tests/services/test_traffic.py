@@ -54,10 +54,10 @@ def test_a_token_is_needed_and_all_kinds_of_request_pass(cli, web):
         busy = next(stream)["replica"]
         assert {web.ask()["replica"] for _ in range(10)} == {3 - busy}
 
+    old, web.token = web.token, web.run("token", "--rotate").stdout.strip()
+    assert web.request(Authorization=f"Bearer {old}").status == 401
     with web.websocket() as talk:
         assert talk("before") == "before"
-        old, web.token = web.token, web.run("token", "--rotate").stdout.strip()
-        assert web.request(Authorization=f"Bearer {old}").status == 401
         web.update(
             *("--secret", f"KEY={secret}"),
             readiness_probe=probe,

@@ -178,3 +178,16 @@ def test_an_update_that_finds_no_machine_does_not_say_that_nothing_bills(web, ru
 
     assert "no machine could be had" in said
     assert not re.search(r"(?i)nothing is billing|retry-until-up", said)
+
+
+def test_a_rollback_that_lacks_its_secret_says_so_and_waits_in_the_background(cli, web):
+    web.up("--secret", "KEY=old")
+    web.update("--secret", "KEY=new", word="two")
+    cli.kill_controller()
+
+    result = web.run("rollback", "-y", check=False)
+
+    assert (result.exit_code, "lacks the secret KEY" in result.stderr) == (1, True)
+    assert web.ask()["word"] == "two"
+    web.run("status", env={"KEY": "old"})
+    eventually(lambda: web.ask()["word"] == "one")
