@@ -33,6 +33,8 @@ CLOSINGS = {
     "seconds later.",
 }
 TOKEN = "sx-[0-9a-f]{48}"
+_SLOT = {SLOT_HEADER: ["{http.reverse_proxy.upstream.hostport}"]}
+_UPGRADE: Json = {"header": {"Upgrade": []}}
 _SHOWN = len("sx-") + 12
 _KEY_HEADERS = ("Authorization", "X-Api-Key", "Api-Key", "Cookie")
 _BUFFERED_BYTES = 1 << 20  # Caddy sees a caller hang up only once it has read the whole body
@@ -137,7 +139,7 @@ def _routes(settings: dict[str, Any]) -> list[Json]:
     if settings["auth"] == "token":
         return [
             *_token_check(),
-            _when({"header": {"Upgrade": []}}, *counting, *_relaying()),
+            _when(_UPGRADE, *counting, *_relaying()),
             counted,
         ]
     if settings["auth"] == "none":
@@ -224,9 +226,15 @@ def _passing() -> list[Json]:
     keyed: list[Json] = [
         {"header": {name: []}} for name in ("Idempotency-Key", "X-Idempotency-Key")
     ]
+    # The proxy itself sets no header on the answer that opens a WebSocket.
+    naming = {"handler": "headers", "response": {"set": _SLOT, "require": {"status_code": [101]}}}
     first = {
         "handler": "subroute",
-        "routes": [{"match": [safe, *keyed], "handle": [fresh]}, {"handle": [kept]}],
+        "routes": [
+            _when(_UPGRADE, naming),
+            {"match": [safe, *keyed], "handle": [fresh]},
+            {"handle": [kept]},
+        ],
         "errors": {
             "routes": [
                 _when({**safe, **bodiless, **_status_is(502)}, fresh),
@@ -242,8 +250,7 @@ def _status_is(status: int) -> Json:
 
 
 def _failure(status: int, code: str, text: str, **headers: str) -> Json:
-    slot = {SLOT_HEADER: "{http.reverse_proxy.upstream.hostport}"}
-    return caddy.refusal(status, code, text, **headers, **slot)
+    return caddy.refusal(status, code, text, **headers, **{SLOT_HEADER: _SLOT[SLOT_HEADER][0]})
 
 
 _NOT_IN_TIME = caddy.refusal(
@@ -298,7 +305,7 @@ def _proxy(settings: dict[str, Any], check: str, keeps_connections: bool) -> Jso
         "handler": "reverse_proxy",
         "upstreams": [{"dial": dial(path)} for path in paths],
         "transport": transport,
-        "headers": {"response": {"set": {SLOT_HEADER: ["{http.reverse_proxy.upstream.hostport}"]}}},
+        "headers": {"response": {"set": _SLOT}},
         "request_buffers": _BUFFERED_BYTES,
         "stream_close_delay": caddy.KEEP_WEBSOCKETS,
         "load_balancing": {

@@ -22,10 +22,12 @@ def test_no_request_fails_in_a_rolling_or_a_blue_green_update(web):
     web.up(replicas=2)
     web.wait_for({1: "READY", 2: "READY"})
 
-    with web.load() as outcomes, web.websocket() as talk:
+    with contextlib.ExitStack() as stack:
+        talk = stack.enter_context(web.websocket())
+        busy = 3 - web.ask()["replica"]
+        outcomes = stack.enter_context(web.load())
         web.update("-d", word="two", replicas=2)
-        eventually(lambda: web.replicas().get(4) == "READY")
-        eventually(lambda: sorted(web.replicas().values()) == ["DRAINING", "READY", "READY"])
+        eventually(lambda: web.replicas()[busy] == "DRAINING")
         assert talk("still here") == "still here"
     web.wait_for({3: "READY", 4: "READY"})
     assert failures(outcomes) == []
