@@ -66,10 +66,7 @@ def build(settings: dict[str, Any], check_port: int) -> Json:
     check = f"127.0.0.1:{check_port}"
     server = _server(f"127.0.0.1:{settings['port']}", _routes(settings))
     server.update(protocols=["h1", "h2"], logs={})
-    server["named_routes"] = {
-        "kept": {"handle": [_proxy(settings, check, True)]},
-        "fresh": {"handle": [_proxy(settings, check, False)]},
-    }
+    server["named_routes"] = {"proxy": {"handle": [_proxy(settings, check)]}}
     upgrades = _server(dial(UPGRADES), [{"handle": _passing()}])
     upgrades.update(named_routes=server["named_routes"], trusted_proxies_unix=True)
     apps: Json = {}
@@ -78,11 +75,6 @@ def build(settings: dict[str, Any], check_port: int) -> Json:
     elif settings["tls"]:
         server["tls_connection_policies"] = [{"certificate_selection": {"any_tag": ["own"]}}]
         apps["tls"] = {"certificates": {"load_pem": [{**settings["tls"], "tags": ["own"]}]}}
-    closings = [
-        _when(_has_sign(name), caddy.refusal(503, name, text)) for name, text in CLOSINGS.items()
-    ]
-    text = "The service's tokens or state changed while this request was held. Send it again."
-    reopened = caddy.refusal(503, "changed", text, Retry_After="1")
     # Any user of this computer can call the checks, so they tell of no sign but a slot's.
     slot = {"header_regexp": {"Slot": {"name": "slot", "pattern": "slots/([0-9a-z]+)$"}}}
     linked = _has_sign(slot_sign("{http.regexp.slot.1}"))
@@ -92,7 +84,7 @@ def build(settings: dict[str, Any], check_port: int) -> Json:
     servers = {
         "service": server,
         "upgrades": upgrades,
-        "refusing": _server(dial(f"{REFUSING}.sock"), [*closings, {"handle": [reopened]}]),
+        "refusing": _server(dial(f"{REFUSING}.sock"), _refusals()),
         "checks": _server(check, [has_replica, {"handle": [is_empty]}]),
     }
     apps["http"] = {"metrics": {}, "servers": servers}
@@ -111,6 +103,17 @@ _REQUEST_LOG = {
         "fields": {"request>headers": {"filter": "delete"}},
     },
 }
+
+
+def _refusals() -> list[Json]:
+    """Each closes its connection, which would otherwise outlive the slot's link."""
+    closings = [
+        _when(_has_sign(name), caddy.refusal(503, name, text, Connection="close"))
+        for name, text in CLOSINGS.items()
+    ]
+    text = "The service's tokens or state changed while this request was held. Send it again."
+    changed = caddy.refusal(503, "changed", text, Retry_After="1", Connection="close")
+    return [*closings, {"handle": [changed]}]
 
 
 def _server(address: str, routes: list[Json]) -> Json:
@@ -216,28 +219,22 @@ def _relaying() -> list[Json]:
 def _passing() -> list[Json]:
     """Return the handlers that pass a request on, and a safe one a second time if it is dropped.
 
-    Caddy's own retries cannot be counted apart from the tries of a held request. Go's HTTP client
-    also repeats a request that it deems safe, as often as it has idle connections, so those
-    requests get a connection of their own.
+    Caddy's own retries cannot be counted apart from the tries of a held request.
     """
-    fresh, kept = ({"handler": "invoke", "name": name} for name in ("fresh", "kept"))
+    proxy = {"handler": "invoke", "name": "proxy"}
     bodiless = {"header": {"Content-Length": None}}
     safe = {"method": ["GET", "HEAD", "OPTIONS", "TRACE"]}
-    keyed: list[Json] = [
-        {"header": {name: []}} for name in ("Idempotency-Key", "X-Idempotency-Key")
-    ]
     # The proxy itself sets no header on the answer that opens a WebSocket.
     naming = {"handler": "headers", "response": {"set": _SLOT, "require": {"status_code": [101]}}}
     first = {
         "handler": "subroute",
         "routes": [
             _when(_UPGRADE, naming),
-            {"match": [safe, *keyed], "handle": [fresh]},
-            {"handle": [kept]},
+            {"handle": [proxy]},
         ],
         "errors": {
             "routes": [
-                _when({**safe, **bodiless, **_status_is(502)}, fresh),
+                _when({**safe, **bodiless, **_status_is(502)}, proxy),
                 *_ERRORS,
             ]
         },
@@ -288,7 +285,7 @@ _ERRORS = [
 ]
 
 
-def _proxy(settings: dict[str, Any], check: str, keeps_connections: bool) -> Json:
+def _proxy(settings: dict[str, Any], check: str) -> Json:
     policy = {"policy": "round_robin" if settings["round_robin"] else "least_conn"}
     cookie = {"policy": "cookie", "name": settings["cookie"], "fallback": policy}
     # This is shorter than any server's own, so that a request never meets a closing connection.
@@ -296,7 +293,7 @@ def _proxy(settings: dict[str, Any], check: str, keeps_connections: bool) -> Jso
     transport: Json = {
         "protocol": "http",
         "compression": False,
-        "keep_alive": keep_alive if keeps_connections else {"enabled": False},
+        "keep_alive": keep_alive,
     }
     if settings["stream_timeout"]:
         transport["response_header_timeout"] = f"{settings['stream_timeout']:.3f}s"

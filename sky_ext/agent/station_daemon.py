@@ -56,7 +56,7 @@ class _Station:
         self._former = _Former()
         self._tunnels: dict[str, Tunnel] = {}
         self._relays: dict[str, Relay] = {}  # by token
-        self._flushed = 0.0  # until when held requests are turned away
+        self._flushed = 0.0  # until when held requests are turned away, while they are
         self._files: dict[str, str] = {}
         self._links: dict[str, str] = {}  # by slot
         self._linked_at: dict[int, float] = {}  # when each slot last led to a replica
@@ -201,6 +201,7 @@ class _Station:
     def _route(self, orders: Orders, may_add: bool) -> None:
         wanted, closed = {}, self._closing(orders)
         is_flushing = time.monotonic() < self._flushed
+        self._flushed = self._flushed if is_flushing else 0
         for name, tunnel in self._tunnels.items():
             is_linked = str(tunnel.slot) in self._links
             gets = self._is_ready(name, orders) and name not in {*self._surplus, *self._dismissed}
@@ -264,7 +265,7 @@ class _Station:
             }
             for name, tunnel in self._tunnels.items()
         }
-        obeyed = station.digest(orders) if time.monotonic() > self._flushed else ""
+        obeyed = "" if self._flushed else station.digest(orders)
         report = {"orders": obeyed, "problem": self._problem, "replicas": replicas}
         self._put(station.REPORT, json.dumps({**report, **self._load}))
         if time.monotonic() - self._remembered > _MEMORY_SECONDS:

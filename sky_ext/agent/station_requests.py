@@ -76,10 +76,14 @@ class Requests:
         }
 
     def _read(self, reader: int) -> None:
-        with open(reader, "rb") as lines:
+        rest = b""
+        while data := os.read(reader, 1 << 16):
+            *lines, rest = (rest + data).split(b"\n")
             for line in lines:
                 with suppress(ValueError, KeyError, TypeError), self._lock:
                     self._take(json.loads(line))
+            if len(data) < 1 << 14:  # To wake for each line would cost more than the line does.
+                time.sleep(0.02)
 
     def _take(self, entry: dict[str, Any]) -> None:
         now, duration = time.monotonic(), round(entry["duration"], 3)

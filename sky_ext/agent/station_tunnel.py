@@ -48,17 +48,15 @@ def free_port() -> int:
 
 class Tunnel:
     def __init__(self, name: str, slot: int, heard: float, log: IO[bytes]) -> None:
-        self.slot, self._path = slot, f"tunnels/{name}.sock"
+        self.slot, self.path = slot, f"tunnels/{name}.sock"  # the socket that requests go to
+        self._forwarded = f"tunnels/{name}.ssh"
         self.heard = heard  # on the wall clock, which goes on while this computer sleeps
         self.ready_since: float | None = None
-        self.echo: float | None = (
-            None  # the time of the last heartbeat that it is known to have had
-        )
+        self.echo: float | None = None  # when the last heartbeat that reached it was sent
         self.lapses = 0  # how often it has said that it is ready no more
         self._log = log
         self._process: subprocess.Popen[bytes] | None = None
         self._relay: Relay | None = None
-        self._watcher: Relay | None = None
         self._said: dict[str, Any] = _UNHEARD
         self._told: dict[str, Any] = {}
         self._unread = b""
@@ -72,11 +70,6 @@ class Tunnel:
         return self._said if abs(time.time() - self.heard) < _SILENT_SECONDS else _UNHEARD
 
     @property
-    def path(self) -> str:
-        """The socket that requests go to."""
-        return self._watcher.path if self._watcher else self._path
-
-    @property
     def output(self) -> IO[bytes] | None:
         return self._process.stdout if self._process else None
 
@@ -86,15 +79,13 @@ class Tunnel:
         """`timeout` is the longest silence that an answer may have."""
         now = time.monotonic()
         self._notice_sleep()
-        if self._watcher:
-            self._watcher.patience = timeout and timeout + _CADDY_SECONDS
-        elif timeout:
-            self._watcher = Relay(f"{self._path}2", self._path, timeout + _CADDY_SECONDS)
         if self._process and now > self._patient_until:
             self._give_up()
         if way and not self._process and now >= self._not_before:
             self._not_before, self._patient_until = now + self._pause, now + _GREETING_SECONDS
             self._connect(way)
+        if self._relay:
+            self._relay.patience = timeout + _CADDY_SECONDS if timeout else None
         news = {**heartbeat, "left": heartbeat["left"] == 0}  # the seconds change all the time
         is_due = news != self._told or now - self._told_at >= _HEARTBEAT_SECONDS
         if self._process and self._process.stdin and is_due:
@@ -126,10 +117,10 @@ class Tunnel:
             process.wait()
             for pipe in filter(None, (process.stdin, process.stdout)):
                 pipe.close()
-        for relay in filter(None, (self._relay, self._watcher)):
-            relay.close()
-        node.remove(self._path)
-        self._process = self._relay = self._watcher = None
+        if self._relay:
+            self._relay.close()
+        node.remove(self._forwarded)
+        self._process = self._relay = None
         self._said, self._unread = _UNHEARD, b""
 
     def _notice_sleep(self) -> None:
@@ -153,8 +144,10 @@ class Tunnel:
 
     def _connect(self, way: dict[str, Any]) -> None:
         environment = None
+        if self._relay:
+            self._relay.close()
+        self._relay = Relay(self.path, way["port"] if way["folder"] else self._forwarded)
         if way["folder"]:
-            self._relay = Relay(self._path, way["port"])
             command = ["sh", "-c", replica.COMMAND]
             environment = {"HOME": way["folder"], "PATH": os.environ.get("PATH", os.defpath)}
         else:
@@ -174,6 +167,6 @@ class Tunnel:
         options += [f"ProxyCommand={way['proxy']}"] if way["proxy"] else []
         return [
             *("ssh", "-F", os.devnull, "-T", "-i", KEY, *(f"-o{each}" for each in options)),
-            *("-L", f"{self._path}:localhost:{way['port']}", "-p", str(way["ssh_port"])),
+            *("-L", f"{self._forwarded}:localhost:{way['port']}", "-p", str(way["ssh_port"])),
             *("-l", way["user"], "--", way["host"], "true"),  # the key has a command of its own
         ]

@@ -15,7 +15,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 ME = {"replica": int(os.environ["SKYPILOT_SERVE_REPLICA_ID"]), "word": os.environ.get("WORD")}
 HOST = os.environ.get("HOST", "127.0.0.1")
-state = {"sick": False, "probe": None}
+state = {"sick": False, "probe": None, "drops": 0}
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -30,6 +30,10 @@ class Handler(BaseHTTPRequestHandler):
                 file.write(f"{self.command} {url.path}\n")
         if url.path == "/crash":
             os._exit(1)
+        if url.path == "/drop":
+            state["drops"] += 1
+            self.close_connection = True
+            return None
         body = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
         asked = {"method": self.command, "path": self.path, "body": body}
         asked["headers"] = {name.lower(): value for name, value in self.headers.items()}
@@ -43,7 +47,7 @@ class Handler(BaseHTTPRequestHandler):
             state["probe"] = asked
         state["sick"] |= url.path == "/fall-sick"
         time.sleep(query.get("sleep", 0))
-        data = json.dumps({**ME, **asked, "probe": state["probe"]}).encode()
+        data = json.dumps({**ME, **asked, **state}).encode()
         data += b" " * int(query.get("megabytes", 0) * 10**6)
         self.send_response(self.status(url.path))
         self.send_header("Content-Length", len(data))

@@ -81,6 +81,26 @@ def test_a_request_that_crashes_its_server_is_not_passed_round_and_the_server_re
     assert re.search(r"POST /crash status=502 .* replica=\d cause=replica_lost", gateway_log(web))
 
 
+@pytest.mark.parametrize("cloud", ["local", "runpod"])
+def test_a_request_that_a_live_server_drops_is_not_sent_over_each_idle_connection(
+    web, runpod, cloud
+):
+    if cloud == "runpod":
+        web.resources, runpod.boot_delay = runpod.one_node, 0
+    web.up()
+
+    for method, headers, tries in [
+        ("GET", {}, 2),
+        ("POST", {"Idempotency_Key": "1"}, 1),
+        ("PUT", {}, 1),
+    ]:
+        with ThreadPoolExecutor(8) as pool:
+            before = max(pool.map(lambda _: web.ask("/?sleep=0.3")["drops"], range(8)))
+        reply = web.request("/drop", method, **headers)
+        assert (reply.status, error_of(reply)["code"]) == (502, "replica_lost")
+        assert web.ask()["drops"] - before == tries
+
+
 @pytest.mark.timeout(400)
 def test_the_defaults_cut_no_slow_answer_no_slow_upload_and_no_quiet_websocket(web):
     def trickle():
@@ -204,7 +224,7 @@ def test_no_other_user_has_a_way_past_the_token(cli, web, runpod):
     assert "more than loopback" not in web.up().stderr
 
     folder = cli.state / "stations/web"
-    assert stat.S_ISSOCK(os.stat(folder / "tunnels/1.sock").st_mode)
+    assert stat.S_ISSOCK(os.stat(folder / "tunnels/1.ssh").st_mode)
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
     caller = driver.Service(cli, "caller")
     ports = driver.ports_of(folder)
