@@ -29,6 +29,7 @@ class Caddy:
         """`requests` is the pipe that takes its line for each request."""
         self.refusal = ""  # why it could not be started
         self.may_share_port = False
+        self.settles_at = 0.0  # a reload can fail a slot's check, and holds requests until the next
         self._log, self._requests = log, requests
         self._process: subprocess.Popen[bytes] | None = None
         self._settings: dict[str, Any] = {}
@@ -42,6 +43,7 @@ class Caddy:
             if settings != self._settings:
                 _ask("POST", "/load", station_config.build(settings, self._check_port))
                 self._settings = settings
+                self.settles_at = time.monotonic() + station_config.check_seconds(settings["slots"])
         elif time.monotonic() >= self._not_before or settings != self._settings:
             self._not_before, self._settings = time.monotonic() + _PAUSE_SECONDS, settings
             try:

@@ -265,7 +265,8 @@ class _Station:
             }
             for name, tunnel in self._tunnels.items()
         }
-        obeyed = "" if self._flushed else station.digest(orders)
+        is_settled = not self._flushed and time.monotonic() > self._caddy.settles_at
+        obeyed = station.digest(orders) if is_settled else ""
         report = {"orders": obeyed, "problem": self._problem, "replicas": replicas}
         self._put(station.REPORT, json.dumps({**report, **self._load}))
         if time.monotonic() - self._remembered > _MEMORY_SECONDS:
