@@ -69,10 +69,12 @@ def stop_effects(name: str) -> str:
     rental = found[0]
     cloud = lookup.cloud_of(rental, config)
     _check_can_stop(rental, cloud)
-    loses = cloud.capabilities.stop_loses
+    loses, keeper = cloud.capabilities.stop_loses, None
+    with suppress(errors.StateError):  # A damaged state must not keep a bill running.
+        keeper = keepers.of(name)
     return (
         f"Stopping {name} ends its jobs and keeps the workdir."
-        + (f" It also ends {keeper.title}." if (keeper := keepers.of(name)) else "")
+        + (f" It also ends {keeper.title}." if keeper else "")
         + (f" It wipes {loses}." if loses else "")
         + f" Storage then costs ${rental.stopped_cost:.3f}/h"
         + f" (${rental.stopped_cost * 730:.2f} a month)."
