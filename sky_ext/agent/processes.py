@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 
 _PR_SET_CHILD_SUBREAPER = 36
+_PF_EXITING = 0x4
 
 
 def table() -> dict[int, tuple[int, str]]:
@@ -50,6 +51,12 @@ def cpu_seconds(pids: Iterable[int]) -> float:
         with suppress(OSError, ValueError), open(f"/proc/{pid}/stat", "rb") as file:
             ticks += sum(map(int, file.read().rpartition(b")")[2].split()[11:15]))
     return ticks / os.sysconf("SC_CLK_TCK")
+
+
+def is_exiting(pid: int) -> bool:
+    """Tell whether Linux is taking a process apart. Raises OSError once it is gone."""
+    with open(f"/proc/{pid}/stat", "rb") as file:
+        return bool(int(file.read().rpartition(b")")[2].split()[6]) & _PF_EXITING)
 
 
 def _with_descendants(

@@ -32,16 +32,30 @@ class Watch:
 
     def __init__(self) -> None:
         self._looked = 0.0
-        self._open: dict[str, int] = {}
+        self._open: dict[str, tuple[int, int]] = {}  # the writer and the time of each file
+        self._unclosed: dict[str, int] = {}  # of writers that ended since the previous look
 
     def tick(self) -> None:
         if time.monotonic() - self._looked > _LOOK_SECONDS:
             self._looked = time.monotonic()
-            self._open = {path: at for _, path, at in _written(processes.descendants())}
+            self.look()
+
+    def look(self) -> None:
+        """Note the open files. A dying process shows none, which is no proof that it finished."""
+        before, self._unclosed = self._open, {}
+        self._open = {path: (pid, at) for pid, path, at in _written(processes.descendants())}
+        for path in before.keys() - self._open.keys():
+            pid, at = before[path]
+            try:
+                if processes.is_exiting(pid):
+                    self._open[path] = pid, at
+            except OSError:
+                self._unclosed[path] = at
 
     def note_death(self) -> None:
         """They may have been finished since the last look, so the marks are not certain."""
-        _mark({path: [at, time.time_ns(), False] for path, at in self._open.items()})
+        times = {**self._unclosed, **{path: at for path, (_, at) in self._open.items()}}
+        _mark({path: [at, time.time_ns(), False] for path, at in times.items()})
 
 
 def note_signal(pids: Iterable[int], number: int) -> None:

@@ -240,6 +240,38 @@ def test_what_an_ended_job_left_half_written_replaces_nothing(store, mirror, fol
 
 
 @pytest.mark.clouds
+@pytest.mark.parametrize(
+    ("end", "is_reaped", "looks", "saved"),
+    [
+        ("kill -KILL $$", False, 3, {"last.pt": "whole", "last.pt.partial": "half"}),
+        ("kill -KILL $$", True, 1, {"last.pt": "whole", "last.pt.partial": "half"}),
+        ("exit", True, 2, {"last.pt": "half"}),
+        ("exec 3>&-; echo; read _", False, 1, {"last.pt": "half"}),
+    ],
+)
+def test_a_look_at_a_dying_writer_does_not_take_its_file_for_finished(
+    store, mirror, folder, end, is_reaped, looks, saved
+):
+    store.put("runs", {"last.pt": "whole"})
+    script, watch = f"exec 3>last.pt; printf half >&3; echo; read _; {end}", writers.Watch()
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    with subprocess.Popen(["sh", "-c", script], cwd=folder, **pipes) as job:
+        job.stdout.readline()
+        watch.look()
+        job.stdin.write(b"\n")
+        job.stdout.readline()
+        if is_reaped:
+            job.wait()
+        for _ in range(looks):
+            watch.look()
+        watch.note_death()
+
+    push(mirror())
+
+    assert store.files("runs") == saved
+
+
+@pytest.mark.clouds
 def test_the_execute_bit_and_a_link_to_a_folder_reach_the_next_node(mirror, folder, tmp_path):
     (folder / "run/step-1").mkdir(parents=True)
     for name in ("early", "late", "never", "no-more"):
