@@ -66,6 +66,13 @@ def poll(timeout: float, first: float = 0.1, longest: float = 5.0) -> Iterator[N
         yield
 
 
+def backoff(failures: int, first: float, longest: float) -> float:
+    """Return the wait after `failures` in a row: `first`, doubled each time, at most `longest`."""
+    # A larger power does not fit a float.
+    doublings = min(max(failures - 1, 0), 1023)
+    return min(first * 2.0**doublings, longest)
+
+
 @contextmanager
 def uninterruptible() -> Iterator[None]:
     """For clean-up, which must finish even though its command was called off.
