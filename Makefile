@@ -33,22 +33,22 @@ dev: .venv/.dev
 
 sweep: dev
 	$(BIN)/python -m tests.fakes.prepare pebble
-	$(PYTEST) -m slow $(WORKERS) tests/lifecycle/test_crash_sweep.py tests/lifecycle/test_service_sweep.py \
-		tests/managed/test_crash_sweep.py tests/managed/test_simulation.py
+	$(PYTEST) -m slow $(WORKERS) tests/promises/crashes/test_clusters.py tests/promises/crashes/test_services.py \
+		tests/promises/crashes/test_managed_jobs.py tests/managed/test_simulation.py
 
 matrix: dev
 	$(BIN)/python -m tests.fakes.prepare pebble
-	$(PYTEST) -m slow -n 4 tests/matrix
+	$(PYTEST) -m slow -n 4 tests/promises/matrix
 
 rough: dev
-	$(PYTEST) -m slow -n 8 tests/guards
+	$(PYTEST) -m slow -n 8 tests/clusters/limits
 
 images: dev .cache/conda/.done
-	$(PYTEST) -m slow -n 3 tests/images
+	$(PYTEST) -m slow -n 3 tests/nodes/images
 
 engines: dev .cache/engines/.done
 	$(BIN)/python -m tests.fakes.prepare mpi
-	$(PYTEST) -m slow tests/engines
+	$(PYTEST) -m slow tests/nodes/engines
 
 services: dev
 	$(BIN)/python -m tests.fakes.prepare pebble
@@ -56,7 +56,7 @@ services: dev
 
 controller: dev
 	$(BIN)/python -m tests.fakes.prepare dependencies
-	$(PYTEST) -m slow -n 3 tests/rented
+	$(PYTEST) -m slow -n 3 tests/controller
 
 model: dev .cache/model/.done
 	$(PYTEST) -m live tests/services/test_model.py
@@ -67,17 +67,17 @@ installs: dev .cache/pythons/.done
 upgrade: dev
 	$(BIN)/python -m tests.fakes.prepare dependencies
 	$(BIN)/python -m tests.fakes.prepare pebble
-	$(PYTEST) -m slow -n 3 tests/upgrade
+	$(PYTEST) -m slow -n 3 tests/project/upgrade
 
 plugins: dev
-	$(PYTEST) -m slow tests/plugins --ignore tests/plugins/test_bridge.py
+	$(PYTEST) -m slow tests/clouds/plugins --ignore tests/clouds/plugins/test_bridge.py
 
 bridge: dev
-	$(PYTEST) -m slow tests/plugins/test_bridge.py
+	$(PYTEST) -m slow tests/clouds/plugins/test_bridge.py
 
 skypilot: dev
-	$(ROOT) $(BIN)/python -m tests.skypilot.prepare
-	$(PYTEST) -m slow -s tests/skypilot
+	$(ROOT) $(BIN)/python -m tests.clouds.skypilot.prepare
+	$(PYTEST) -m slow -s tests/clouds/skypilot
 
 bench: dev
 	$(BIN)/python -m compileall -q sky_ext
@@ -91,8 +91,8 @@ bench: dev
 	$(BIN)/python -m benchmarks.planning
 
 vm: dev
-	$(BIN)/python -m tests.vm.prepare
-	$(PYTEST) -m slow tests/vm
+	$(BIN)/python -m tests.nodes.vm.prepare
+	$(PYTEST) -m slow tests/nodes/vm
 
 live: .venv/.dev
 	$(BIN)/python -m tests.live $(CLOUD) $(if $(YES),--yes)
@@ -106,11 +106,11 @@ live: .venv/.dev
 	$(PIP) --editable '.[dev]'
 	touch $@
 
-.cache/conda/.done: tests/images/conda.py | dev
-	$(BIN)/python -m tests.images.conda
+.cache/conda/.done: tests/nodes/images/conda.py | dev
+	$(BIN)/python -m tests.nodes.images.conda
 	touch $@
 
-.cache/engines/.done: tests/engines/requirements.txt
+.cache/engines/.done: tests/nodes/engines/requirements.txt
 	$(PYTHON) -m venv .cache/engines
 	.cache/engines/bin/pip install --quiet --requirement $<
 	touch $@

@@ -155,3 +155,16 @@ def _refuse_skip(report, allowed):
         report.outcome = "failed"
         report.longrepr = f"Tests may not be skipped in CI: {report.longrepr}"
     return report
+
+
+def pytest_terminal_summary(terminalreporter):
+    """The crash sweep's count, gathered from all workers."""
+    counts = {}
+    for outcome in ("passed", "failed"):
+        for report in terminalreporter.stats.get(outcome, []):
+            for key, cloud in report.user_properties:
+                if key == "crash":
+                    counts[cloud] = counts.get(cloud, 0) + 1
+    if counts:
+        by_cloud = ", ".join(f"{cloud} {count}" for cloud, count in sorted(counts.items()))
+        terminalreporter.write_line(f"Crash sweep: {sum(counts.values())} faults ({by_cloud})")

@@ -55,7 +55,7 @@ _UV = Path(find_uv_bin())
 
 
 def _conda_sketch(prefix):
-    """Enough for tests that install nothing. tests/images lays real conda environments here."""
+    """Enough for tests that install nothing. tests/nodes/images lays real environments here."""
     return {f"{prefix}/conda-meta/history": "", f"{prefix}/bin/python3": _PYTHON}
 
 

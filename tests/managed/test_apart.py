@@ -10,7 +10,7 @@ from sky_ext.managed import order as orders
 from sky_ext.managed import packing
 from sky_ext.state.managed import Batch
 from sky_ext.task.model import Task
-from tests.buckets.conftest import mounted, rclone, store, with_rclone
+from tests.data.buckets.conftest import mounted, rclone, store, with_rclone
 
 __all__ = ["rclone", "store", "with_rclone"]
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.buckets.conftest import mounted, rclone, store, with_rclone  # noqa: F401
+from tests.data.buckets.conftest import mounted, rclone, store, with_rclone  # noqa: F401
 from tests.fakes.waiting import eventually
 
 # ruff: noqa: F811

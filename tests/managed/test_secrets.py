@@ -8,8 +8,8 @@ import pytest
 from sky_ext import Task, events
 from sky_ext.cluster.unattended import holding, snapshot
 from sky_ext.state import inbox
+from tests.data.files.folders import tree, write
 from tests.fakes.waiting import eventually
-from tests.files.folders import tree, write
 from tests.managed.test_jobs import L4, kill_controller
 
 NARROW = "read-only-zq8"

@@ -1,0 +1,1 @@
+"""The manual, the layout, installs, upgrades, and the test harness itself."""

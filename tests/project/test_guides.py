@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tests.buckets.store import Store
+from tests.data.buckets.store import Store
 from tests.fakes import releases
 from tests.project.test_docs import ROOT, blocks
 

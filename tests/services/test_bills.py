@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from tests.buckets.conftest import store  # noqa: F401
+from tests.data.buckets.conftest import store  # noqa: F401
 from tests.fakes.waiting import eventually
 from tests.services.driver import creations
 

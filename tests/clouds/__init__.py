@@ -1,0 +1,1 @@
+"""Each provisioner against its fake, the kit that they share, and plugins."""

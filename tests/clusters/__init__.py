@@ -1,0 +1,1 @@
+"""A cluster's life, its jobs and its limits, through the command."""

@@ -1,0 +1,1 @@
+"""Files, results and buckets, on their way to a node and back."""

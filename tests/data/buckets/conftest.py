@@ -1,0 +1,104 @@
+import contextlib
+
+import pytest
+
+from sky_ext.agent import node, rclone_version
+from sky_ext.agent.mirror import Mirror
+from sky_ext.agent.rclone import Remote
+from sky_ext.cluster.buckets import stores
+from sky_ext.task.model import Bucket
+
+
+@pytest.fixture
+def store(private_network):
+    from tests.data.buckets.store import Store
+
+    with contextlib.closing(Store()) as server:
+        yield server
+
+
+@pytest.fixture
+def rclone():
+    from tests.fakes import releases
+
+    return releases.program("rclone")
+
+
+@pytest.fixture
+def with_rclone(start_fake, rclone):
+    """Starts a fake cloud whose nodes have a recent rclone, which may claim to be another."""
+
+    def start(name, version=None):
+        cloud = start_fake(name)
+        cloud.boot_delay = 0
+        cloud.shared.append(rclone)
+        claim = f'[ "$1" = version ] && exec echo rclone v{version}\n' if version else ""
+        script = f'#!/bin/sh\n{claim}exec {rclone} "$@"\n'
+        new_machine = cloud.new_machine
+
+        def equipped(*arguments, **keys):
+            machine = new_machine(*arguments, **keys)
+            machine.files = {**machine.files, "/usr/local/bin/rclone": script}
+            return machine
+
+        cloud.new_machine = equipped
+        return cloud
+
+    return start
+
+
+@pytest.fixture
+def launch(cli, store, task_file, rclone, served_rclone):
+    """Launches `train` with the store's credentials, on this machine unless told otherwise."""
+    cli.env["PATH"] = f"{rclone.parent}:{cli.environment()['PATH']}"
+
+    def run(file_mounts, script, *flags, check=True, **keys):
+        keys = {"resources": {"infra": "local"}, **store.variables, **keys}
+        path = task_file(name="train", file_mounts=file_mounts, run=script, **keys)
+        return cli.run("launch", "-y", path, *flags, check=check)
+
+    return run
+
+
+@pytest.fixture
+def options(store, rclone, tmp_path, monkeypatch):
+    """Lets the agent's code run in this process. Returns rclone's options for the store."""
+    (memory := tmp_path / "memory").mkdir()
+    monkeypatch.setattr(node, "MEMORY", str(memory))
+    monkeypatch.setattr(rclone_version, "chosen", lambda: (str(rclone), (1, 73)))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    store.put("runs", {})
+    variables = store.variables["envs"] | store.variables["secrets"]
+    return stores.access(Bucket("/out", "s3", "runs"), variables).options
+
+
+@pytest.fixture
+def mirror(options, tmp_path):
+    """A node's copy, in a folder of that name. Each call reads the manifest anew, as agents do."""
+
+    def make(location="runs", node="copy"):
+        (tmp_path / node).mkdir(exist_ok=True)
+        remote = Remote("key", location)
+        remote.configure(options)
+        return Mirror(str(tmp_path / node), remote, str(tmp_path / f"{node}.json"))
+
+    return make
+
+
+def quiet(done):
+    pass
+
+
+def tree(folder):
+    """Each file's text, and where each link leads."""
+    paths = (path for path in folder.rglob("*") if path.is_symlink() or path.is_file())
+    return {
+        str(path.relative_to(folder)): f"-> {path.readlink()}"
+        if path.is_symlink()
+        else path.read_text()
+        for path in paths
+    }
+
+
+def mounted(url):
+    return {"source": url, "mode": "MOUNT"}

@@ -1,0 +1,1 @@
+"""From a task file to a ranked plan, before anything is rented."""

@@ -1,0 +1,18 @@
+import pytest
+
+from sky_ext.provision import registry
+from tests.planning.planner.stub_cloud import StubCloud
+
+
+@pytest.fixture
+def add_cloud(monkeypatch, tmp_path):
+    """Within this process, the only clouds are those that the test adds."""
+    clouds = {}
+    monkeypatch.setattr(registry, "_entry_points", lambda: clouds)
+    monkeypatch.setenv("SKY_EXT_HOME", str(tmp_path / "state"))
+
+    def add(name, *offers, **options):
+        clouds[name] = StubCloud(name, offers, **options)
+        return clouds[name]
+
+    return add

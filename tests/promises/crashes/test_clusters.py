@@ -1,0 +1,217 @@
+"""Spoils each API call of launch, stop, start, down and a race in turn, in five ways.
+
+SKY_EXT_SWEEP_SAMPLE=N runs N cases of each fault on each cloud. The commit draws them, unless
+SKY_EXT_SWEEP_SEED is set.
+"""
+
+import collections
+import contextlib
+import functools
+import itertools
+import os
+import random
+import traceback
+
+import pytest
+
+from tests.clusters.lifecycle.trial import NAME, Trial
+from tests.clusters.race import track
+from tests.fakes import cloud as fakes
+from tests.fakes import faults
+from tests.fakes.command import Cli
+from tests.fakes.waiting import eventually
+from tests.support.history import git
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
+
+# Each command, the nodes it works on, and what comes before it.
+COMMANDS = {
+    "launch": (1, []),
+    "stop": (1, ["launch"]),
+    "start": (1, ["launch", "stop"]),
+    "down": (1, ["launch"]),
+    "launch two": (2, []),
+    "down two": (2, ["launch"]),
+}
+RACING = ("runpod", "vast")
+# With --min-cuda, offers rank by price alone.
+RACE = (*track.LAUNCH, "--race", "3", "--min-cuda", "12", "echo ran $((6*7))")
+FAULTS = {
+    "kill": faults.after,
+    "lost": lambda _: faults.lost_reply(),
+    "500": lambda _: faults.status(500),
+    "429": lambda _: faults.throttled(),
+    "garbled": lambda _: faults.garbled(),
+}
+
+
+def cases(clouds, commands):
+    """(cloud, command, fault, where): `where` is None for all calls, or a fraction to pick one."""
+    if each := int(os.environ.get("SKY_EXT_SWEEP_SAMPLE") or 0):
+        return sample(clouds, commands, each, os.environ.get("SKY_EXT_SWEEP_SEED") or _commit())
+    return list(itertools.product(clouds, commands, FAULTS, [None]))
+
+
+def _commit():
+    return git("rev-parse", "HEAD").decode().strip()
+
+
+def sample(clouds, commands, each, seed):
+    draw = random.Random(seed)
+    return [
+        (cloud, draw.choice(list(commands)), fault, draw.randrange(1000) / 1000)
+        for cloud, fault, _ in itertools.product(clouds, FAULTS, range(each))
+    ]
+
+
+@contextlib.contextmanager
+def ready_for(cloud, command):
+    """A fresh cloud and laptop on which the command is next; yields them and its arguments."""
+    count, earlier = COMMANDS[command]
+    with fakes.load(cloud)() as fake, contextlib.closing(Cli([fake])) as cli:
+        fake.boot_delay = 0
+        trial = Trial(cli, fake)
+
+        def arguments(verb):
+            return trial.task(num_nodes=count) if verb == "launch" else (verb, NAME, "-y")
+
+        for verb in earlier:
+            cli.run(*arguments(verb))
+        fake.calls.clear()
+        yield trial, arguments(command.split()[0])
+
+
+def outcome(trial):
+    return {
+        "status": trial.status(refresh=False),
+        "nodes": len(trial.cloud.nodes),
+        "billing": len(trial.billing()),
+        "holdings": len(trial.cloud.holdings()),
+    }
+
+
+@functools.cache
+def undisturbed(cloud, command):
+    """The command's calls, each as (name, nth of that name), and where it leaves things."""
+    with ready_for(cloud, command) as (trial, arguments):
+        trial.cli.run(*arguments)
+        calls = [call for call in trial.cloud.calls if not call.from_node]
+        if COMMANDS[command][0] > 1:  # its reads are those of one node, which are swept already
+            calls = [call for call in calls if call.kind != "read"]
+        return numbered(calls), outcome(trial)
+
+
+def numbered(calls):
+    counts = collections.Counter(call.name for call in calls)
+    return [(name, nth + 1) for name in sorted(counts) for nth in range(counts[name])]
+
+
+def spoiled(cli, arguments, fake, fault, name, nth):
+    """Runs the command to its end or its death. Returns its result, and the fault's rule."""
+    started = []
+    spoil = FAULTS[fault](lambda: eventually(lambda: started)[0].kill())
+    rule = fake.inject(spoil, on=name, nth=nth)
+    started.append(cli.start(*arguments))
+    return started[0].wait(), rule
+
+
+def crash(cloud, command, fault, name, nth):
+    """Returns whether the call came. A poll may be needed in one run and not in the next."""
+    expected = undisturbed(cloud, command)[1]
+    with ready_for(cloud, command) as (trial, arguments):
+        result, rule = spoiled(trial.cli, arguments, trial.cloud, fault, name, nth)
+        if result.exit_code == 0:
+            assert outcome(trial) == expected, "It reported success."
+        rule.cancel()
+
+        rows = trial.cli.status(refresh=True)
+        assert rows.keys() <= {NAME}
+        status = rows[NAME]["status"] if rows else None
+        assert not (trial.cloud.holdings() and status in (None, "ORPHAN")), trial.cloud.holdings()
+        assert not (trial.billing() and status == "STOPPED")
+
+        trial.cli.run(*arguments)
+        assert outcome(trial) == expected, trial.cloud.holdings()
+        trial.down()
+        return rule.hits > 0
+
+
+@contextlib.contextmanager
+def ready_to_race(cloud):
+    """Both clouds sell an L4. This one is a little cheaper, so two of the entrants are its own."""
+    with contextlib.ExitStack() as stack:
+        both = {name: stack.enter_context(fakes.load(name)()) for name in RACING}
+        cli = stack.enter_context(contextlib.closing(Cli(list(both.values()))))
+        cli.configure(plan_timeout=120)
+        plan = cli.run(*RACE, "--infra", "runpod", "--dryrun", "-o", "json").json
+        price = plan["choices"][0]["hourly_cost"] * (0.85 if cloud == "vast" else 1.05)
+        track.hosts(both["vast"], *(price + step / 1000 for step in range(4)))
+        for fake in both.values():
+            fake.boot_delay = 1  # all three are rented before one can win
+            fake.calls.clear()
+        yield cli, both[cloud], list(both.values())
+
+
+def assert_won(result, cli, clouds):
+    assert (result.exit_code, result.stdout.count("ran 42")) == (0, 1)
+    track.assert_one_winner(cli, *clouds)
+
+
+@functools.cache
+def undisturbed_race(cloud):
+    with ready_to_race(cloud) as (cli, fake, clouds):
+        result = cli.run(*RACE)
+        eventually(lambda: len(track.rows(cli)) == 1)
+        points = numbered(call for call in fake.calls if not call.from_node)
+        assert (len(track.creates(fake)), len(track.creates(*clouds))) == (2, 3)
+        assert_won(result, cli, clouds)
+        return points
+
+
+def crash_race(cloud, _, fault, name, nth):
+    with ready_to_race(cloud) as (cli, fake, clouds):
+        result, rule = spoiled(cli, RACE, fake, fault, name, nth)
+        if result.exit_code == 0:
+            assert_won(result, cli, clouds)
+        rule.cancel()
+
+        rows = track.rows(cli, "--refresh")
+        assert all(row["name"] == NAME and row["status"] != "ORPHAN" for row in rows), rows
+        assert len(track.nodes(*clouds)) <= len(rows), "A machine is out of sight."
+        assert sum(not row["spare"] for row in rows) <= 1, rows
+
+        assert_won(cli.run(*RACE), cli, clouds)
+        cli.run("down", NAME, "-y")
+        assert [each.holdings() for each in clouds] == [[], []]
+        assert track.rows(cli) == []
+        return rule.hits > 0
+
+
+@pytest.fixture
+def sweep(cloud, command, fault, where, record_property, capsys):
+    def over(points, attempt):
+        assert points
+        failures = []
+        for name, nth in points if where is None else [points[int(where * len(points))]]:
+            capsys.readouterr()
+            try:
+                if attempt(cloud, command, fault, name, nth):
+                    record_property("crash", cloud)
+            except AssertionError:
+                record_property("crash", cloud)
+                story = capsys.readouterr().out + traceback.format_exc(limit=-2)
+                failures.append(f"=== {fault} at {name} #{nth} of {command} on {cloud}\n{story}")
+        if failures:
+            pytest.fail("\n".join(failures), pytrace=False)
+
+    return over
+
+
+@pytest.mark.parametrize(("cloud", "command", "fault", "where"), cases(fakes.names(), COMMANDS))
+def test_after_any_fault_all_is_in_sight_and_the_same_command_converges(sweep, cloud, command):
+    sweep(undisturbed(cloud, command)[0], crash)
+
+
+@pytest.mark.parametrize(("cloud", "command", "fault", "where"), cases(RACING, ["race"]))
+def test_a_race_across_two_clouds_leaks_nothing_and_has_one_winner(sweep, cloud):
+    sweep(undisturbed_race(cloud), crash_race)

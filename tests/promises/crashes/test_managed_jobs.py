@@ -1,0 +1,97 @@
+"""Spoils each API call behind `jobs launch` and `jobs cancel` in turn, on every fake.
+
+A kill takes the command and the controller at once. SKY_EXT_SWEEP_SAMPLE runs a part.
+"""
+
+import collections
+import contextlib
+import functools
+import itertools
+import os
+import random
+import signal
+
+import pytest
+
+from tests.fakes import cloud as fakes
+from tests.fakes.command import Cli
+from tests.fakes.waiting import eventually
+from tests.managed.conftest import Jobs
+from tests.promises.crashes.test_clusters import FAULTS
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
+
+COMMANDS = ("launch", "cancel")
+
+
+def cases():
+    every = list(itertools.product(fakes.names(), COMMANDS))
+    if not os.environ.get("SKY_EXT_SWEEP_SAMPLE"):
+        return [(*each, fault, None) for each in every for fault in FAULTS]
+    draw = random.Random(os.environ.get("SKY_EXT_SWEEP_SEED") or "0")
+    faults = itertools.cycle(draw.sample(list(FAULTS), len(FAULTS)))
+    return [(*each, next(faults), round(draw.random(), 3) % 1) for each in every]
+
+
+@contextlib.contextmanager
+def ready_for(cloud, command):
+    with fakes.load(cloud)() as fake, contextlib.closing(Cli([fake])) as cli:
+        fake.boot_delay = 0
+        jobs, run = Jobs(cli), "echo it began; " + "sleep 600" * (command == "cancel")
+        (cli.cwd / "job.yaml").write_text(repr({"resources": fake.one_node, "run": run}))
+        arguments = ("jobs", "launch", "-y", "job.yaml")
+        if command == "cancel":
+            cli.run(*arguments, "-d")
+            jobs.until_logged("it began")
+            arguments = ("jobs", "cancel", 1)
+        fake.calls.clear()
+        yield fake, jobs, arguments
+
+
+@functools.cache
+def points(cloud, command):
+    """Every call that changes something, and the first and last of each read."""
+    with ready_for(cloud, command) as (fake, jobs, arguments):
+        jobs.cli.run(*arguments)
+        calls = [call for call in fake.calls if not call.from_node]
+    counts = collections.Counter((call.name, call.kind) for call in calls)
+    return [
+        (name, nth)
+        for (name, kind), count in sorted(counts.items())
+        for nth in (sorted({1, count}) if kind == "read" else range(1, count + 1))
+    ]
+
+
+def crash(cloud, command, fault, name, nth):
+    with ready_for(cloud, command) as (fake, jobs, arguments):
+        cli, started = jobs.cli, []
+
+        def kill():
+            eventually(lambda: started)[0].kill()
+            if pid := cli.controller():
+                os.kill(pid, signal.SIGKILL)
+
+        rule = fake.inject(FAULTS[fault](kill), on=name, nth=nth)
+        started.append(cli.start(*arguments))
+        started[0].wait(300)
+        rule.cancel()
+
+        if not jobs.rows():  # it ended before anything was stored
+            assert not fake.holdings()
+            cli.run(*arguments)
+        row = jobs.until("SUCCEEDED" if command == "launch" else "CANCELLED", timeout=200)
+        assert command == "launch" or not fake.holdings()
+        assert row["recoveries"] == 0 and jobs.log().count("it began") == 1
+        jobs.until_over()
+        return rule.hits > 0
+
+
+@pytest.mark.parametrize(("cloud", "command", "fault", "where"), cases())
+def test_after_any_fault_the_job_runs_once_and_leaves_nothing(
+    cloud, command, fault, where, record_property
+):
+    every = points(cloud, command)
+    for name, nth in every if where is None else [every[int(where * len(every))]]:
+        print(f"=== {fault} at {name} #{nth}")
+        if crash(cloud, command, fault, name, nth):
+            record_property("crash", f"jobs on {cloud}")

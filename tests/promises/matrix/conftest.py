@@ -1,0 +1,50 @@
+"""Sets the stage for one row of the matrix."""
+
+import contextlib
+
+import pytest
+
+from tests.data.buckets.conftest import rclone, store, with_rclone  # noqa: F401
+
+
+@pytest.fixture
+def stage_row(cli, store, with_rclone, rclone):  # noqa: F811
+    """Set up a row's scene, and return the arguments of `play`."""
+    from tests.clusters.lifecycle.trial import LocalMachines
+    from tests.promises.matrix import rows
+    from tests.promises.matrix.scene import Scene
+    from tests.promises.matrix.services.traffic import ServerWitness
+    from tests.promises.matrix.witness import Witness
+
+    with contextlib.ExitStack() as stack:
+
+        def stage(row):
+            table = row.table
+            cloud = LocalMachines(cli) if row.cloud == "local" else with_rclone(row.cloud)
+            cli.env["PATH"] = f"{rclone.parent}:{cli.environment()['PATH']}"
+            witness = ServerWitness() if table is rows.SERVICES else Witness()
+            stack.enter_context(contextlib.closing(witness))
+            scene = Scene(cli, cloud, store, witness, table["output"][row.output])
+            stack.enter_context(scene.cleanup)
+            stack.callback(_print_logs, cli)
+            kind = table["kind"][row.kind](scene)
+            if table is rows.SERVICES:
+                stack.callback(_print_service, kind)
+            return scene, kind, table["mishap"][row.mishap]
+
+        yield stage
+
+
+def _print_logs(cli):
+    """Pytest shows these if the row failed."""
+    for log in [*cli.state.glob("logs/controller.log"), *cli.state.glob("logs/jobs/*.log")]:
+        print(f"--- {log.name}\n{log.read_text(errors='replace')[-3000:]}")
+
+
+def _print_service(kind):
+    """Show the logs as the user last saw them, since `serve down` has removed their files."""
+    for command, output in kind.seen.items():
+        print(f"--- {command}\n{output.decode()[-5000:]}")
+    print("--- the last requests")
+    for request in kind.callers.requests[-20:]:
+        print(request, request.status, request.text[:200])

@@ -1,0 +1,154 @@
+"""Chooses the rows, so that every pair of values that can meet does so in one of them."""
+
+import collections
+import itertools
+import math
+import os
+import random
+from typing import NamedTuple
+
+from tests.fakes import cloud as fakes
+from tests.promises.matrix.kinds import KINDS
+from tests.promises.matrix.mishaps import LOSSES, MISHAPS
+from tests.promises.matrix.outputs import OUTPUTS, SERVICE_OUTPUTS
+from tests.promises.matrix.services import kinds as service_kinds
+from tests.promises.matrix.services import mishaps as service_mishaps
+from tests.support.history import git
+
+
+class Row(NamedTuple):
+    kind: str
+    output: str
+    cloud: str
+    mishap: str
+
+    def __str__(self):
+        return "-".join(self)
+
+    @property
+    def table(self):
+        return SERVICES if self.kind in SERVICES["kind"] else JOBS
+
+    def pairs(self):
+        return list(itertools.combinations(zip(self._fields, self, strict=True), 2))
+
+
+def _dimensions(kinds, outputs, mishaps):
+    return {
+        "kind": {kind.name: kind for kind in kinds},
+        "output": {output.name: output for output in outputs},
+        "cloud": dict.fromkeys(["local", *fakes.names()]),
+        "mishap": {mishap.__name__: mishap for mishap in mishaps},
+    }
+
+
+def _names(mishaps):
+    return [mishap.__name__ for mishap in mishaps]
+
+
+# A row takes all its values from one table, and its kind tells from which.
+JOBS = _dimensions(KINDS, OUTPUTS, MISHAPS)
+SERVICES = _dimensions(service_kinds.KINDS, SERVICE_OUTPUTS, service_mishaps.MISHAPS)
+SERVICES_SHARE = 5  # One in so many rows of a sample is a service's.
+
+# Each rule has its reason, and the values that a row must all have for the rule to apply.
+IMPOSSIBLE = {
+    "Nobody takes this computer away from under its job.": {
+        "cloud": ["local"],
+        "mishap": _names(LOSSES + service_mishaps.LOSSES),
+    },
+    "Replicas on this computer sleep when it does, and cost nothing.": {
+        "cloud": ["local"],
+        "mishap": [*_names(service_mishaps.SLEEPS), "max_cost"],
+    },
+    "A rented gateway cannot reach this computer.": {"kind": ["public"], "cloud": ["local"]},
+    "An Instant Cluster cannot end its own bill, so a service's plan rules it out.": {
+        "kind": ["multinode"],
+        "cloud": ["runpod"],
+    },
+    "A fixed number of replicas does not shrink.": {
+        "kind": [kind.name for kind in service_kinds.KINDS if kind.least],
+        "mishap": ["idle"],
+    },
+    "There is no bucket to refuse a write.": {
+        "output": ["nothing"],
+        "mishap": _names(service_mishaps.REFUSALS),
+    },
+}
+
+_MANAGED = [kind.name for kind in KINDS if kind.recovers]
+# These rows can happen, and sky-ext does not keep its promises in them yet.
+KNOWN_FAULTS = {
+    "The controller does not ask a preempted disk how its job ended, and runs the job again.": {
+        "kind": _MANAGED,
+        "mishap": ["loss_after_end"],
+    },
+    "Nor does it ask when the preemption came while a finished job's files were uploading.": {
+        "kind": _MANAGED,
+        "output": [output.name for output in OUTPUTS if output.to_bucket],
+        "mishap": ["loss_in_transfer"],
+    },
+    "It takes a spot machine that stopped itself for preempted, and deletes it unasked.": {
+        "kind": _MANAGED,
+        "cloud": ["vast"],
+        "mishap": ["sleeping_controller"],
+    },
+}
+
+
+def is_ruled_out(row, rules):
+    return any(
+        all(getattr(row, field) in values for field, values in rule.items())
+        for rule in rules.values()
+    )
+
+
+def every_row(table):
+    return list(itertools.starmap(Row, itertools.product(*table.values())))
+
+
+def candidates(table):
+    return [row for row in every_row(table) if not is_ruled_out(row, IMPOSSIBLE | KNOWN_FAULTS)]
+
+
+def covering(table):
+    """Take the pairs that fewest rows have first, each in the row that adds most new pairs."""
+    holders = collections.defaultdict(list)
+    for row in candidates(table):
+        for pair in row.pairs():
+            holders[pair].append(row)
+    uses, chosen = collections.Counter(), []
+
+    def staleness(row):
+        """Among equals, the pairs that were used least win, which varies the triples."""
+        counts = [uses[pair] for pair in row.pairs()]
+        return sum(map(bool, counts)), sum(count**2 for count in counts)
+
+    for pair in sorted(holders, key=lambda pair: len(holders[pair])):
+        if not uses[pair]:
+            chosen.append(min(holders[pair], key=staleness))
+            uses.update(chosen[-1].pairs())
+    return sorted(chosen)
+
+
+def sample(table, count, seed):
+    """Draw rows, preferring those with a value that none of the drawn ones has."""
+    left, drawn, seen = covering(table), [], set()
+    random.Random(seed).shuffle(left)
+    while left and len(drawn) < count:
+        drawn.append(max(left, key=lambda row: len(set(enumerate(row)) - seen)))
+        left.remove(drawn[-1])
+        seen |= set(enumerate(drawn[-1]))
+    return drawn
+
+
+def selected():
+    """Return the rows that the environment asks for, or else all."""
+    if named := os.environ.get("SKY_EXT_MATRIX_ROWS"):
+        return [Row(*name.split("-")) for name in named.split()]
+    if count := int(os.environ.get("SKY_EXT_MATRIX_SAMPLE") or 0):
+        commit = git("rev-parse", "HEAD").decode().strip()
+        seed = os.environ.get("SKY_EXT_SWEEP_SEED") or commit
+        services = math.ceil(count / SERVICES_SHARE)
+        return sample(SERVICES, services, seed) + sample(JOBS, count - services, seed)
+    return covering(JOBS) + covering(SERVICES)

@@ -1,0 +1,88 @@
+"""The rows cover what they claim to."""
+
+import pytest
+
+from tests.promises.matrix import rows
+from tests.promises.matrix.rows import IMPOSSIBLE, JOBS, KNOWN_FAULTS, SERVICES
+
+each_table = pytest.mark.parametrize("table", [JOBS, SERVICES], ids=["jobs", "services"])
+
+
+def pairs(some_rows):
+    return {pair for row in some_rows for pair in row.pairs()}
+
+
+def left_out(table):
+    missing = pairs(rows.every_row(table)) - pairs(rows.covering(table))
+    return {f"{first}+{second}" for (_, first), (_, second) in missing}
+
+
+@each_table
+def test_every_pair_that_can_meet_is_in_a_row(table):
+    rules = IMPOSSIBLE | KNOWN_FAULTS
+    allowed = [row for row in rows.every_row(table) if not rows.is_ruled_out(row, rules)]
+
+    assert pairs(rows.covering(table)) == pairs(allowed)
+    assert set(rows.covering(table)) <= set(allowed)
+    assert all(row.table is table for row in allowed)
+
+
+@each_table
+def test_the_covering_is_near_the_least_that_could_do(table):
+    *_, second, longest = sorted(map(len, table.values()))
+
+    assert len(rows.covering(table)) <= 1.15 * second * longest
+
+
+def test_only_these_pairs_are_left_out():
+    """A new rule must not take a pair out of the matrix unnoticed."""
+    assert left_out(JOBS) == {
+        "local+loss_in_setup",
+        "local+loss_in_run",
+        "local+loss_after_end",
+        "local+loss_in_transfer",
+        "managed+loss_after_end",
+        "trial+loss_after_end",
+        "pool+loss_after_end",
+        "stage+loss_after_end",
+    }
+    assert left_out(SERVICES) == {
+        "local+loss_in_request",
+        "local+endless_loss",
+        "local+sleep",
+        "local+full_in_sleep",
+        "local+max_cost",
+        "public+local",
+        "multinode+runpod",
+        "single+idle",
+        "pair+idle",
+        "multinode+idle",
+        "nothing+full_at_update",
+        "nothing+full_at_down",
+        "nothing+full_in_sleep",
+    }
+
+
+@pytest.mark.parametrize("rule", (IMPOSSIBLE | KNOWN_FAULTS).values())
+def test_a_rule_names_only_values_that_exist(rule):
+    for field, values in rule.items():
+        assert set(values) <= JOBS[field].keys() | SERVICES[field].keys()
+
+
+def test_a_sample_has_both_tables_and_varies_with_the_commit_alone(monkeypatch):
+    monkeypatch.setenv("SKY_EXT_MATRIX_SAMPLE", "30")
+    monkeypatch.delenv("SKY_EXT_MATRIX_ROWS", raising=False)
+    monkeypatch.delenv("SKY_EXT_SWEEP_SEED", raising=False)
+
+    def at(commit):
+        monkeypatch.setattr(rows, "git", lambda *_: commit)
+        return rows.selected()
+
+    one = at(b"one")
+    assert one == at(b"one") != at(b"two")
+    assert len(set(one)) == 30
+    jobs = [row for row in one if row.table is JOBS]
+    assert [set(column) for column in zip(*jobs, strict=True)] == list(map(set, JOBS.values()))
+    assert len({row.mishap for row in one if row.table is SERVICES}) == 6
+    monkeypatch.setenv("SKY_EXT_SWEEP_SEED", "one")
+    assert at(b"two") == one

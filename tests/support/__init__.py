@@ -1,0 +1,1 @@
+"""Code that tests in several folders share."""
