@@ -14,7 +14,8 @@ from sky_ext.config import Config
 from sky_ext.planner.planning import plan
 from sky_ext.provision import registry
 from sky_ext.provision.offers import Capabilities, Offer
-from sky_ext.task.model import Accelerator, Amount, Limits, Resources, Task
+from sky_ext.task.spec import Accelerator, Amount, Limits, Resources
+from sky_ext.task.task import Task
 
 SIZES = (5_000, 10_000, 25_000, 50_000)
 CLOUDS = ("one", "two", "three", "four")

@@ -1,211 +1,131 @@
 """Rent GPUs, run a task on them, end the bill. docs/python.md describes this API.
 
-Each name is imported at its first use, so that a command loads only what it needs.
+The imports under `TYPE_CHECKING` are the one list of the API, and type checkers follow them as
+they stand. At run time each name is imported at its first use. Importing them all would cost
+every command, even `--help`, the time to load the whole package.
 """
 
 from __future__ import annotations
 
+import ast
 import importlib
 import types
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from sky_ext.signatures import checked
+
 if TYPE_CHECKING:
-    from sky_ext import jobs
-    from sky_ext.cluster.access import download, ssh_command, ssh_include_line
-    from sky_ext.cluster.autostop import autostop
-    from sky_ext.cluster.execute import exec
-    from sky_ext.cluster.jobs.model import Result
-    from sky_ext.cluster.jobs.queue import cancel, job, logs, queue
-    from sky_ext.cluster.launch import launch, plan, start, start_needs
-    from sky_ext.cluster.lookup import cluster_name
-    from sky_ext.cluster.share import export_cluster, import_cluster
-    from sky_ext.cluster.status.gpu_use import gpu_use
-    from sky_ext.cluster.status.model import Cluster, NodeStatus
-    from sky_ext.cluster.status.spending import Spend
-    from sky_ext.cluster.status.watch import ClusterUse, GpuSample, watch
-    from sky_ext.cluster.volumes import (
-        adopt_volume,
-        create_volume,
-        delete_volume,
-        find_volume,
-        volume_users,
-    )
-    from sky_ext.controller.api import controller_down, controller_up
-    from sky_ext.controller.clusters import (
-        cost_report,
-        down,
-        down_effects,
-        spending,
-        status,
-        stop,
-        stop_effects,
-    )
-    from sky_ext.errors import SkyExtError
-    from sky_ext.gpus import Gpu
-    from sky_ext.offers import Offer, OfferRequest
-    from sky_ext.planner.accounts import Checked
-    from sky_ext.planner.clouds import check, gpu_models, list_gpus, refresh_catalog
-    from sky_ext.planner.model import Choice, Plan, Race, RuledOut
-    from sky_ext.planner.prices import Listing
-    from sky_ext.planner.validate import validate
-    from sky_ext.provision.instances import Account
-    from sky_ext.serve.api import (
-        gateway_down,
-        gateway_status,
-        serve_down,
-        serve_logs,
-        serve_revoke,
-        serve_status,
-        serve_token,
-        serve_token_names,
-    )
-    from sky_ext.serve.deploy import serve_plan, serve_rollback, serve_up, serve_update
-    from sky_ext.serve.gateway_up import gateway_up
-    from sky_ext.serve.views import Gateway, Replica, Service, ServicePlan
-    from sky_ext.state.controller import Controller, controller_status, revive_controller
-    from sky_ext.state.jobs import Job
-    from sky_ext.state.records import Status, VolumeRecord
-    from sky_ext.state.rented import RentedController
-    from sky_ext.state.volumes import list_volumes
-    from sky_ext.task.model import Limits, Task
+    from sky_ext import jobs as jobs
+    from sky_ext.cluster.access import download as download
+    from sky_ext.cluster.access import ssh_command as ssh_command
+    from sky_ext.cluster.access import ssh_include_line as ssh_include_line
+    from sky_ext.cluster.autostop import autostop as autostop
+    from sky_ext.cluster.execute import exec as exec
+    from sky_ext.cluster.jobs.model import Result as Result
+    from sky_ext.cluster.jobs.queue import cancel as cancel
+    from sky_ext.cluster.jobs.queue import job as job
+    from sky_ext.cluster.jobs.queue import logs as logs
+    from sky_ext.cluster.jobs.queue import queue as queue
+    from sky_ext.cluster.launch import launch as launch
+    from sky_ext.cluster.launch import plan as plan
+    from sky_ext.cluster.launch import start as start
+    from sky_ext.cluster.launch import start_needs as start_needs
+    from sky_ext.cluster.lookup import cluster_name as cluster_name
+    from sky_ext.cluster.share import export_cluster as export_cluster
+    from sky_ext.cluster.share import import_cluster as import_cluster
+    from sky_ext.cluster.status.gpu_use import gpu_use as gpu_use
+    from sky_ext.cluster.status.model import Cluster as Cluster
+    from sky_ext.cluster.status.model import NodeStatus as NodeStatus
+    from sky_ext.cluster.status.spending import Spend as Spend
+    from sky_ext.cluster.status.watch import ClusterUse as ClusterUse
+    from sky_ext.cluster.status.watch import GpuSample as GpuSample
+    from sky_ext.cluster.status.watch import watch as watch
+    from sky_ext.cluster.volumes import adopt_volume as adopt_volume
+    from sky_ext.cluster.volumes import create_volume as create_volume
+    from sky_ext.cluster.volumes import delete_volume as delete_volume
+    from sky_ext.cluster.volumes import find_volume as find_volume
+    from sky_ext.cluster.volumes import volume_users as volume_users
+    from sky_ext.controller.api import controller_down as controller_down
+    from sky_ext.controller.api import controller_up as controller_up
+    from sky_ext.controller.clusters import cost_report as cost_report
+    from sky_ext.controller.clusters import down as down
+    from sky_ext.controller.clusters import down_effects as down_effects
+    from sky_ext.controller.clusters import spending as spending
+    from sky_ext.controller.clusters import status as status
+    from sky_ext.controller.clusters import stop as stop
+    from sky_ext.controller.clusters import stop_effects as stop_effects
+    from sky_ext.errors import SkyExtError as SkyExtError
+    from sky_ext.gpus import Gpu as Gpu
+    from sky_ext.offers import Offer as Offer
+    from sky_ext.offers import OfferRequest as OfferRequest
+    from sky_ext.planner.accounts import Checked as Checked
+    from sky_ext.planner.clouds import check as check
+    from sky_ext.planner.clouds import gpu_models as gpu_models
+    from sky_ext.planner.clouds import list_gpus as list_gpus
+    from sky_ext.planner.clouds import refresh_catalog as refresh_catalog
+    from sky_ext.planner.model import Choice as Choice
+    from sky_ext.planner.model import Plan as Plan
+    from sky_ext.planner.model import Race as Race
+    from sky_ext.planner.model import RuledOut as RuledOut
+    from sky_ext.planner.prices import Listing as Listing
+    from sky_ext.planner.validate import validate as validate
+    from sky_ext.provision.instances import Account as Account
+    from sky_ext.serve.api import gateway_down as gateway_down
+    from sky_ext.serve.api import gateway_status as gateway_status
+    from sky_ext.serve.api import serve_down as serve_down
+    from sky_ext.serve.api import serve_logs as serve_logs
+    from sky_ext.serve.api import serve_revoke as serve_revoke
+    from sky_ext.serve.api import serve_status as serve_status
+    from sky_ext.serve.api import serve_token as serve_token
+    from sky_ext.serve.api import serve_token_names as serve_token_names
+    from sky_ext.serve.deploy import serve_plan as serve_plan
+    from sky_ext.serve.deploy import serve_rollback as serve_rollback
+    from sky_ext.serve.deploy import serve_up as serve_up
+    from sky_ext.serve.deploy import serve_update as serve_update
+    from sky_ext.serve.gateway_up import gateway_up as gateway_up
+    from sky_ext.serve.views import Gateway as Gateway
+    from sky_ext.serve.views import Replica as Replica
+    from sky_ext.serve.views import Service as Service
+    from sky_ext.serve.views import ServicePlan as ServicePlan
+    from sky_ext.state.controller import Controller as Controller
+    from sky_ext.state.controller import controller_status as controller_status
+    from sky_ext.state.controller import revive_controller as revive_controller
+    from sky_ext.state.jobs import Job as Job
+    from sky_ext.state.records import Status as Status
+    from sky_ext.state.records import VolumeRecord as VolumeRecord
+    from sky_ext.state.rented import RentedController as RentedController
+    from sky_ext.state.volumes import list_volumes as list_volumes
+    from sky_ext.task.spec import Limits as Limits
+    from sky_ext.task.task import Task as Task
 
 __version__ = "0.2.0"
-__all__ = [
-    "Account",
-    "Checked",
-    "Choice",
-    "Cluster",
-    "ClusterUse",
-    "Controller",
-    "Gateway",
-    "Gpu",
-    "GpuSample",
-    "Job",
-    "Limits",
-    "Listing",
-    "NodeStatus",
-    "Offer",
-    "OfferRequest",
-    "Plan",
-    "Race",
-    "RentedController",
-    "Replica",
-    "Result",
-    "RuledOut",
-    "Service",
-    "ServicePlan",
-    "SkyExtError",
-    "Spend",
-    "Status",
-    "Task",
-    "VolumeRecord",
-    "adopt_volume",
-    "autostop",
-    "cancel",
-    "check",
-    "cluster_name",
-    "controller_down",
-    "controller_status",
-    "controller_up",
-    "cost_report",
-    "create_volume",
-    "delete_volume",
-    "down",
-    "down_effects",
-    "download",
-    "exec",
-    "export_cluster",
-    "find_volume",
-    "gateway_down",
-    "gateway_status",
-    "gateway_up",
-    "gpu_models",
-    "gpu_use",
-    "import_cluster",
-    "job",
-    "jobs",
-    "launch",
-    "list_gpus",
-    "list_volumes",
-    "logs",
-    "plan",
-    "queue",
-    "refresh_catalog",
-    "revive_controller",
-    "serve_down",
-    "serve_logs",
-    "serve_plan",
-    "serve_revoke",
-    "serve_rollback",
-    "serve_status",
-    "serve_token",
-    "serve_token_names",
-    "serve_up",
-    "serve_update",
-    "spending",
-    "ssh_command",
-    "ssh_include_line",
-    "start",
-    "start_needs",
-    "status",
-    "stop",
-    "stop_effects",
-    "validate",
-    "volume_users",
-    "watch",
-]
 
-_MODULES = {
-    "cluster.access": "download ssh_command ssh_include_line",
-    "cluster.autostop": "autostop",
-    "cluster.execute": "exec",
-    "cluster.jobs.model": "Result",
-    "cluster.jobs.queue": "cancel job logs queue",
-    "cluster.launch": "launch plan start start_needs",
-    "cluster.lookup": "cluster_name",
-    "cluster.share": "export_cluster import_cluster",
-    "cluster.status.model": "Cluster NodeStatus",
-    "cluster.status.gpu_use": "gpu_use",
-    "cluster.status.spending": "Spend",
-    "cluster.status.watch": "ClusterUse GpuSample watch",
-    "cluster.volumes": ("adopt_volume create_volume delete_volume find_volume volume_users"),
-    "controller.api": "controller_down controller_up",
-    "controller.clusters": "cost_report down down_effects spending status stop stop_effects",
-    "errors": "SkyExtError",
-    "gpus": "Gpu",
-    "offers": "Offer OfferRequest",
-    "planner.accounts": "Checked",
-    "planner.clouds": "check gpu_models list_gpus refresh_catalog",
-    "planner.model": "Choice Plan Race RuledOut",
-    "planner.prices": "Listing",
-    "planner.validate": "validate",
-    "provision.instances": "Account",
-    "serve.api": "gateway_down gateway_status serve_down serve_logs serve_revoke serve_status "
-    "serve_token serve_token_names",
-    "serve.deploy": "serve_plan serve_rollback serve_up serve_update",
-    "serve.gateway_up": "gateway_up",
-    "serve.views": "Gateway Replica Service ServicePlan",
-    "state.controller": "Controller controller_status revive_controller",
-    "state.jobs": "Job",
-    "state.records": "Status VolumeRecord",
-    "state.rented": "RentedController",
-    "state.volumes": "list_volumes",
-    "task.model": "Limits Task",
-}
-_PARTS = ("jobs",)  # modules with an API of their own
-_HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 
-if not TYPE_CHECKING:  # or type checkers would accept any name
+def _listed_names() -> dict[str, str]:
+    """Return the module of each name that this file imports under `TYPE_CHECKING`."""
+    source = ast.parse(Path(__file__).read_bytes())
+    listing = next(statement for statement in source.body if isinstance(statement, ast.If))
+    imports = (statement for statement in listing.body if isinstance(statement, ast.ImportFrom))
+    return {alias.name: str(each.module) for each in imports for alias in each.names}
 
-    def __getattr__(name: str) -> Any:
-        if name in _PARTS:
-            return importlib.import_module(f"sky_ext.{name}")
-        if name not in _HOMES:
-            raise AttributeError(f"module 'sky_ext' has no attribute {name!r}")
-        found = getattr(importlib.import_module(f"sky_ext.{_HOMES[name]}"), name)
-        if isinstance(found, types.FunctionType):
-            from sky_ext.signatures import checked
 
-            found = checked(found)
-            found.__module__ = __name__  # where pickle finds it
-        return globals().setdefault(name, found)
+def _load(name: str) -> Any:
+    """Import a name of the API. A function is wrapped, so that its arguments are checked."""
+    if name not in _HOMES:
+        raise AttributeError(f"module 'sky_ext' has no attribute {name!r}")
+    if _HOMES[name] == __name__:
+        return importlib.import_module(f"{__name__}.{name}")
+    found = getattr(importlib.import_module(_HOMES[name]), name)
+    if isinstance(found, types.FunctionType):
+        found = checked(found)
+        found.__module__ = __name__  # Pickle looks for the function here.
+    return globals().setdefault(name, found)
+
+
+_HOMES = _listed_names()
+
+# A type checker that saw these two would accept any name, and export none.
+if not TYPE_CHECKING:
+    __all__ = sorted(_HOMES)
+    __getattr__ = _load

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from sky_ext.errors import TaskError
-from sky_ext.task.model import Accelerator
+from sky_ext.task.spec import Accelerator
 
 # Drivers report less than the label says: 45 GiB on a 48 GB card with error correction on.
 MEMORY_SLACK = 0.85

@@ -24,7 +24,7 @@ from sky_ext.signatures import checked
 from sky_ext.state import rented
 from sky_ext.state.managed import JobStatus
 from sky_ext.task import usage
-from sky_ext.task.model import Task
+from sky_ext.task.task import Task
 
 __all__ = [
     "JobNotFound",
@@ -59,9 +59,9 @@ Chosen = int | str | Sequence[int | str]
 @checked
 def read_pipeline(path: str | os.PathLike[str], **overrides: Any) -> tuple[str | None, list[Task]]:
     """The name and tasks of a file with several YAML documents. Overrides reach every task."""
-    from sky_ext.task import reader
+    from sky_ext.task.task import read_pipeline
 
-    return reader.read_pipeline(Path(path), overrides)
+    return read_pipeline(Path(path), overrides)
 
 
 @checked
@@ -177,7 +177,7 @@ def pool_plan(
 @checked
 def pool_resize(name: str, workers: int) -> PoolStatus:
     """Give a pool a fixed size."""
-    from sky_ext.task.managed import MAX_MACHINES
+    from sky_ext.task.policies import MAX_MACHINES
 
     if not 0 <= workers <= MAX_MACHINES:
         raise UsageError(f"A pool has 0 to {MAX_MACHINES} workers.", "Give such a number.")

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from sky_ext import codec
 from sky_ext.gpus import Gpu
-from sky_ext.task.model import DEFAULT_DISK_GB, Amount
+from sky_ext.task.spec import DEFAULT_DISK_GB, Amount
 
 TORCH_CUDA = (13, 0)  # the driver that the wheels of a plain `pip install torch` need
 

@@ -52,7 +52,7 @@ def controller() -> None:
 @terminal.yes_option
 def up(infra: str | None, yes: bool, **options: Any) -> None:
     """Rent the controller, or start it and add keys. New managed jobs then go to it."""
-    from sky_ext.task import secret_files, variables
+    from sky_ext.task import secrets, variables
 
     def confirm(plan: Plan) -> bool:
         from sky_ext.cli.plan import show
@@ -65,7 +65,7 @@ def up(infra: str | None, yes: bool, **options: Any) -> None:
             terminal.confirm(f"Run it at {terminal.money(plan.choices[0].hourly_cost)}/h?")
         return True
 
-    secret_files.remember(options["keys"])
+    secrets.remember_files(options["keys"])
     with Progress() as progress:
         made = sky_ext.controller_up(
             infra,

@@ -18,7 +18,7 @@ from sky_ext.cli.progress import Progress
 from sky_ext.cli.task_options import limit_options, read_limits, read_secrets, secret_options
 from sky_ext.errors import SkyExtError
 from sky_ext.events import Notice, Report
-from sky_ext.task.model import Limits
+from sky_ext.task.spec import Limits
 
 _DEFAULT_IDLE_SECONDS = 300.0
 

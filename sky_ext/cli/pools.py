@@ -12,7 +12,8 @@ from sky_ext.cli import jobs_output, terminal
 from sky_ext.cli import task_options as flags
 from sky_ext.cli.progress import Progress
 from sky_ext.errors import UsageError
-from sky_ext.task.model import PoolSize, Task
+from sky_ext.task.spec import PoolSize
+from sky_ext.task.task import Task
 
 _pools = click.argument("patterns", metavar="[POOL]...", nargs=-1)
 

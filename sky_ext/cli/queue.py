@@ -13,7 +13,7 @@ from sky_ext import parallel
 from sky_ext.cli import arguments, outcome, terminal
 from sky_ext.cli.progress import Progress
 from sky_ext.errors import SkyExtError, UsageError
-from sky_ext.task import sensitive
+from sky_ext.task import variables
 
 
 def ids_or_names(_: click.Context, __: click.Parameter, words: tuple[str, ...]) -> list[int | str]:
@@ -63,8 +63,8 @@ def queue(patterns: tuple[str, ...], skip_finished: bool, output: str) -> int:
         terminal.table(headers[first:], [(name, *_row(job))[first:] for name, job in found])
     elif not code:
         terminal.result("No jobs.")
-    if hidden := {name: None for _, job in found for name in sensitive.names_in(job.envs)}:
-        terminal.say(sensitive.advice(hidden), dim=True)
+    if hidden := {name: None for _, job in found for name in variables.secret_like(job.envs)}:
+        terminal.say(variables.secret_advice(hidden), dim=True)
     return code
 
 

@@ -19,7 +19,8 @@ from typing import Any, TypeVar
 import click
 
 from sky_ext.errors import UsageError
-from sky_ext.task.model import Limits, Task
+from sky_ext.task.spec import Limits
+from sky_ext.task.task import Task
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 Options = Mapping[str, Any]
@@ -137,24 +138,25 @@ def read_tasks(
     entrypoint: Sequence[str], options: Options, pipeline: bool = True, is_file: bool = False
 ) -> tuple[str | None, list[Task]]:
     """A pipeline's name, if it has one, and the tasks."""
-    from sky_ext.task import reader, secret_files, variables
+    from sky_ext.task import secrets, variables
+    from sky_ext.task.task import read_file, read_mapping, read_pipeline
 
     given = {name: options[name] for name in _OVERRIDES if options.get(name) not in (None, ())}
     given.update(name=options.get("task_name"), config=_settings(options.get("task_config", ())))
     given["results"] = dict(map(_result, options.get("results", ())))
     notices = []
-    secret_files.remember(options.get("secret_file", ()))
+    secrets.remember_files(options.get("secret_file", ()))
     for kind in ("env", "secret"):
         pairs, files = options.get(kind, ()), options.get(f"{kind}_file", ())
         given[f"{kind}s"], more = variables.from_flags(f"--{kind}", pairs, files)
         notices += more
     name = None
     if not (path := Path(entrypoint[0]).expanduser() if is_file else _task_file(entrypoint)):
-        tasks = [reader.read_mapping({"run": _command(entrypoint)}, given, label=_flag)]
+        tasks = [read_mapping({"run": _command(entrypoint)}, given, label=_flag)]
     elif pipeline:
-        name, tasks = reader.read_pipeline(path, given, label=_flag)
+        name, tasks = read_pipeline(path, given, label=_flag)
     else:
-        tasks = [reader.read_file(path, given, label=_flag)]
+        tasks = [read_file(path, given, label=_flag)]
     files = [*options.get("secret_file", ()), *options.get("env_file", ())]
     sources = tuple(Path(file).expanduser().absolute() for file in files)
     tasks = [replace(task, limits=_limits(task, options)) for task in tasks]
@@ -163,19 +165,18 @@ def read_tasks(
         for task in tasks
     ]
     for task in tasks:
-        secret_files.remember_those_of(task)
+        secrets.remember_files_of(task)
     return name, tasks
 
 
 def read_limits(options: Options) -> Limits:
     """Exactly what the flags give; the rest is None."""
-    from sky_ext.task import limits
-    from sky_ext.task.problems import Report
-    from sky_ext.task.tree import from_python
+    from sky_ext.task import policies
+    from sky_ext.task.parsing import ProblemReport, from_python
 
-    report = Report("The command", UsageError)
-    forms = {name: key.form for name, key in limits.KEYS.items() if name != "autostop"}
-    forms.update(idle_minutes=limits.IDLE, wait_for=limits.WAIT_FOR)
+    report = ProblemReport("The command", UsageError)
+    forms = {name: key.form for name, key in policies.LIMIT_KEYS.items() if name != "autostop"}
+    forms.update(idle_minutes=policies.IDLE, wait_for=policies.WAIT_FOR)
     found = {
         name: form.read(from_python(options.get(name), report), _flag(name), report)
         for name, form in forms.items()
@@ -186,16 +187,15 @@ def read_limits(options: Options) -> Limits:
 
 def read_secrets(options: Options) -> dict[str, str]:
     """The values of all four variable flags: for `start`, each can supply a secret."""
-    from sky_ext.task import secret_files, variables
-    from sky_ext.task.problems import Report
-    from sky_ext.task.tree import from_python
+    from sky_ext.task import secrets, variables
+    from sky_ext.task.parsing import ProblemReport, from_python
 
-    secret_files.remember((*options.get("secret_file", ()), *options.get("env_file", ())))
+    secrets.remember_files((*options.get("secret_file", ()), *options.get("env_file", ())))
     found: dict[str, str] = {}
     for kind in ("env", "secret"):
         pairs, files = options.get(kind, ()), options.get(f"{kind}_file", ())
         found.update(variables.from_flags(f"--{kind}", pairs, files)[0])
-    report = Report("The command", UsageError)
+    report = ProblemReport("The command", UsageError)
     checked = variables.Variables(report, offline=False)
     checked.add(variables.ENVS.read(from_python(found, report), "--secret", report), 0, secret=True)
     report.raise_problems()
@@ -203,7 +203,7 @@ def read_secrets(options: Options) -> dict[str, str]:
 
 
 def _limits(task: Task, options: Options) -> Limits:
-    from sky_ext.task.limits import SHORTEST_IDLE
+    from sky_ext.task.policies import SHORTEST_IDLE
 
     flags = read_limits(options)
     limits = flags.over(task.limits)

@@ -7,7 +7,7 @@ import click
 import sky_ext
 from sky_ext.cli import terminal
 from sky_ext.errors import TaskError, UsageError
-from sky_ext.task import keys
+from sky_ext.task import top_level
 
 
 @click.command()
@@ -26,7 +26,7 @@ def validate(files: tuple[str, ...], schema: bool) -> None:
     if schema == bool(files):
         raise UsageError("Give either task files or --schema.", "Try: sky-ext validate task.yaml")
     if schema:
-        terminal.print_json(keys.json_schema())
+        terminal.print_json(top_level.json_schema())
     errors = []
     for file in files:
         try:

@@ -10,7 +10,7 @@ from sky_ext.cluster.reach import reach
 from sky_ext.config import reader
 from sky_ext.events import Notice, Report, ignore
 from sky_ext.state import rentals
-from sky_ext.task.model import Limits
+from sky_ext.task.spec import Limits
 
 
 def autostop(name: str, limits: Limits | None, *, report: Report = ignore) -> Limits:

@@ -15,8 +15,8 @@ from sky_ext.cluster.nodes import files
 from sky_ext.cluster.reach import reach
 from sky_ext.config import reader
 from sky_ext.events import Notice, Report, ignore
-from sky_ext.task import env_rules
-from sky_ext.task.model import Task
+from sky_ext.task import variables
+from sky_ext.task.task import Task
 
 
 def exec(
@@ -53,9 +53,9 @@ def exec(
                     "Ask for a whole number up to that, or for a share of one, such as 0.5.",
                 )
             size = (task.num_nodes or 1, fitting if gpus is None else gpus)
-            if 0 < size[1] < has and env_rules.GPUS in (*task.envs, *task.secrets):
+            if 0 < size[1] < has and variables.GPU_LIST in (*task.envs, *task.secrets):
                 raise errors.TaskError(
-                    f"The job takes some of a node's GPUs, so the queue sets {env_rules.GPUS}.",
+                    f"The job takes some of a node's GPUs, so the queue sets {variables.GPU_LIST}.",
                     "Leave out that variable, or leave out --gpus to choose the GPUs yourself.",
                 )
             ranks = None if task.workdir or isolated or size[0] > 1 else [0]

@@ -24,8 +24,9 @@ from sky_ext.planner import planning
 from sky_ext.planner.model import Plan
 from sky_ext.state import rentals
 from sky_ext.state.records import Phase
-from sky_ext.task import results, usage
-from sky_ext.task.model import Limits, Task
+from sky_ext.task import mounts, usage
+from sky_ext.task.spec import Limits
+from sky_ext.task.task import Task
 
 
 def launch(
@@ -144,7 +145,7 @@ def start(
             rental = lookup.find(name)
             task = prepare.recall(rental, secrets or {}, report) if setup else Task()
             reused.mention_values(secrets or {}, task, report)
-            task = replace(task, notify=results.webhook_in(secrets or {}))
+            task = replace(task, notify=mounts.webhook_in(secrets or {}))
             seen = refresh.one(rental, config, report)
             if (rental := seen.rental).ended:
                 raise lookup.not_found(name)

@@ -13,7 +13,7 @@ from sky_ext.errors import AccountMismatch, ClusterNotFound, CredentialsRejected
 from sky_ext.events import Report, Step
 from sky_ext.state import locks, rentals, waits
 from sky_ext.state.records import Rental
-from sky_ext.task.model import Task
+from sky_ext.task.task import Task
 
 if TYPE_CHECKING:
     from sky_ext.config import Config

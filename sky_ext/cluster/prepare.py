@@ -18,8 +18,7 @@ from sky_ext.errors import TaskError, UsageError
 from sky_ext.events import Notice, Report
 from sky_ext.state import rentals
 from sky_ext.state.records import Rental
-from sky_ext.task.model import Task
-from sky_ext.task.stored import StoredTask
+from sky_ext.task.task import StoredTask, Task
 
 
 def check_inputs(task: Task) -> None:

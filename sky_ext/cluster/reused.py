@@ -8,8 +8,8 @@ from dataclasses import replace
 from sky_ext.events import Notice, Report
 from sky_ext.state.records import Rental
 from sky_ext.task import usage
-from sky_ext.task.model import Limits, Task
-from sky_ext.task.parts import NOTIFY_SECRET
+from sky_ext.task.spec import NOTIFY_SECRET, Limits
+from sky_ext.task.task import Task
 
 
 def mention_keys(task: Task, use: usage.Use, rental: Rental, report: Report) -> None:

@@ -13,7 +13,7 @@ from sky_ext.cluster.status.model import Cluster, describe
 from sky_ext.remote import keys, ssh_config
 from sky_ext.state import jobs, rentals
 from sky_ext.state.records import Rental
-from sky_ext.task import secret_files
+from sky_ext.task import secrets
 
 _FORMAT = 1
 _LARGEST = 4 << 20
@@ -38,14 +38,14 @@ def export_cluster(name: str, file: str | os.PathLike[str]) -> None:
     key = keys.private_path(rental.name_on_cloud).read_text("ascii")
     export = _Export(_FORMAT, _portable(rental), key, keys.public(rental.name_on_cloud))
     home.write(path, json.dumps(codec.encode(export), indent=1) + "\n")
-    secret_files.remember([path])
+    secrets.remember_files([path])
     jobs.await_job(jobs.Awaited("", rental.name_on_cloud))
 
 
 def import_cluster(file: str | os.PathLike[str]) -> Cluster:
     """Record an exported cluster here. Importing the same one again changes nothing."""
     export = _read(Path(file))
-    secret_files.remember([file])
+    secrets.remember_files([file])
     rental = _portable(export.rental)
     if known := rentals.named(rental.name):
         if known.name_on_cloud == rental.name_on_cloud:

@@ -20,7 +20,7 @@ from sky_ext.remote import destinations
 from sky_ext.state import jobs, rentals
 from sky_ext.state.jobs import Awaited
 from sky_ext.state.records import Phase, Rental
-from sky_ext.task.model import Limits
+from sky_ext.task.spec import Limits
 
 _ALLOWED_SECONDS = 3600  # A cluster that has used up a hard limit gets this long for the fetch.
 _NO_DISK = (InstanceState.DELETING, InstanceState.FAILED)

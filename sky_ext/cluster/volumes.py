@@ -12,7 +12,7 @@ from sky_ext.provision.offers import Feature, Volume
 from sky_ext.provision.registry import Cloud
 from sky_ext.state import locks, rentals, volumes
 from sky_ext.state.records import VolumeRecord
-from sky_ext.task.model import Task
+from sky_ext.task.task import Task
 
 _LOCK_SECONDS = 300
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sky_ext import home
-from sky_ext.task.model import Limits
+from sky_ext.task.spec import Limits
 
 
 @dataclass(frozen=True)

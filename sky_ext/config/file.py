@@ -8,7 +8,7 @@ from typing import Any
 
 from sky_ext.config import Config
 from sky_ext.errors import UsageError
-from sky_ext.task import limits, race, results, values, yaml_file
+from sky_ext.task import mounts, parsing, policies, values
 from sky_ext.task.forms import (
     Either,
     Fields,
@@ -20,8 +20,7 @@ from sky_ext.task.forms import (
     Settings,
     suggest,
 )
-from sky_ext.task.problems import Invalid, Report
-from sky_ext.task.tree import Node
+from sky_ext.task.parsing import Invalid, Node, ProblemReport
 
 
 def _installed() -> list[str]:
@@ -51,22 +50,31 @@ _PROXY_USAGE = "Write a command on one line, such as `ssh -W %h:%p me@jump-host`
 _PROXY = Scalar(_proxy, "a command", _PROXY_USAGE)
 _CLOUD_PROXY = Either(_PROXY, MapOf(_PROXY, "Write `REGION: COMMAND` for each region."))
 _CLOUD = Scalar(_cloud, "a cloud", "Write a list, such as [runpod, vast].")
-_WAIT = values.duration(bare=1)
 KEYS = {
     "owner_id": Key(values.WORD, "Marks your machines on the clouds."),
     "allowed_clouds": Key(Either(_CLOUD, ListOf(_CLOUD, "")), "The only clouds to rent from."),
-    **limits.KEYS,
-    "provision_timeout": Key(_WAIT, "How long a machine may take to come up."),
-    "pull_timeout": Key(_WAIT, "How long an image pull may go on while the GPU is not billed."),
-    "ssh_timeout": Key(_WAIT, "How long a new machine that runs may leave its SSH port silent."),
-    **race.KEYS,
-    "plan_timeout": Key(_WAIT, "How long a plan waits for slower clouds once one has offers."),
-    "boot_guard": Key(_WAIT, "When a node that no launcher has claimed stops itself."),
-    "grace_period": Key(values.duration(bare=1, zero=True), "From SIGTERM to SIGKILL at a limit."),
-    "save_timeout": Key(_WAIT, "How long a node at a hard limit may save, past the grace period."),
-    "results_wait": Key(_WAIT, "How long a node at its limit waits for results to be fetched."),
-    "notify": Key(results.NOTIFY, "A webhook that is told when a job ends or a limit fires."),
-    "bucket_sync_interval": Key(_WAIT, "Between write-backs to a bucket."),
+    **policies.LIMIT_KEYS,
+    "provision_timeout": Key(values.WAIT, "How long a machine may take to come up."),
+    "pull_timeout": Key(
+        values.WAIT, "How long an image pull may go on while the GPU is not billed."
+    ),
+    "ssh_timeout": Key(
+        values.WAIT, "How long a new machine that runs may leave its SSH port silent."
+    ),
+    **policies.RACE_KEYS,
+    "plan_timeout": Key(
+        values.WAIT, "How long a plan waits for slower clouds once one has offers."
+    ),
+    "boot_guard": Key(values.WAIT, "When a node that no launcher has claimed stops itself."),
+    "grace_period": Key(values.DELAY, "From SIGTERM to SIGKILL at a limit."),
+    "save_timeout": Key(
+        values.WAIT, "How long a node at a hard limit may save, past the grace period."
+    ),
+    "results_wait": Key(
+        values.WAIT, "How long a node at its limit waits for results to be fetched."
+    ),
+    "notify": Key(mounts.NOTIFY, "A webhook that is told when a job ends or a limit fires."),
+    "bucket_sync_interval": Key(values.WAIT, "Between write-backs to a bucket."),
     _PROXY_KEY: Key(_PROXY, "A command that leads to the nodes' SSH ports."),
     "rclone_url": Key(values.URL, "Where nodes fetch rclone: a .zip or .tar.gz."),
     "rclone_sha256": Key(values.SHA256, "The checksum of that file."),
@@ -83,8 +91,8 @@ _MISPLACED = {
 
 def read(path: Path, lenient: bool = False) -> Config:
     """With `lenient`, the keys that are wrong are left out, and the others count."""
-    report = Report(str(path), UsageError)
-    documents = yaml_file.documents(path, report) or [Node({})]
+    report = ProblemReport(str(path), UsageError)
+    documents = parsing.read_yaml(path, report) or [Node({})]
     if len(documents) > 1:
         report.problem(documents[1].line, "A second YAML document starts.", "Remove the `---`.")
     root = documents[0]
@@ -99,18 +107,20 @@ def read(path: Path, lenient: bool = False) -> Config:
         if not (lenient and fields):
             raise
         report.notice(0, f"Going on without the settings that are wrong. {error.message}")
-    plain = {key: item for key, item in fields.items() if key in KEYS and key not in limits.KEYS}
+    plain = {
+        key: item for key, item in fields.items() if key in KEYS and key not in policies.LIMIT_KEYS
+    }
     if (allowed := plain.get("allowed_clouds")) is not None:
         plain["allowed_clouds"] = (allowed,) if isinstance(allowed, str) else tuple(allowed)
     clouds: dict[str, dict[str, Any]] = {}
     for name in (name for name in fields if name not in KEYS):
         clouds.setdefault(name.lower(), {}).update(fields[name])
         clouds[name.lower()].pop(_PROXY_KEY, None)
-    plain.update(limits=limits.build(fields), clouds=clouds, cloud_proxies=proxies)
+    plain.update(limits=policies.build_limits(fields), clouds=clouds, cloud_proxies=proxies)
     return Config(**plain, notices=report.notices)
 
 
-def _cloud_proxies(fields: Fields, report: Report) -> dict[str, Any]:
+def _cloud_proxies(fields: Fields, report: ProblemReport) -> dict[str, Any]:
     """This key of a cloud's section is the launcher's, so that it works for every plugin."""
     found = {}
     for name in (name for name in fields if name not in KEYS):

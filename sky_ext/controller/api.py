@@ -15,7 +15,7 @@ from sky_ext.managed.rented.model import Sent
 from sky_ext.rented import manner, renting
 from sky_ext.state import rentals, rented, volumes
 from sky_ext.state.rented import RentedController
-from sky_ext.task import secret_files
+from sky_ext.task import secrets
 
 _TIDY_SECONDS = 60
 _FORCE = "`sky-ext controller down --force` deletes it all the same."
@@ -38,7 +38,7 @@ def controller_up(
 
     It rents with `keys` (variables), `key_files` (by their place in its home) and `identity` alone.
     """
-    secret_files.remember((key_files or {}).values())
+    secrets.remember_files((key_files or {}).values())
     files = {_place(place): _read(Path(path)) for place, path in (key_files or {}).items()}
     wish = renting.Wish(
         infra, instance_type, disk_gb, idle_seconds, identity, keys or {}, files, accept_unenforced

@@ -22,7 +22,7 @@ from sky_ext.state.managed import JobRecord, JobStatus, MachinePhase
 if TYPE_CHECKING:
     from sky_ext.managed.order import Order
     from sky_ext.managed.planning import Proposal
-    from sky_ext.task.stored import HeldTask
+    from sky_ext.task.task import HeldTask
 
 _MOST_BYTES = 4 << 20  # of logs in one answer
 

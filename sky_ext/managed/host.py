@@ -31,7 +31,8 @@ from sky_ext.state import rentals
 from sky_ext.state.jobs import Awaited, Job, await_job
 from sky_ext.state.managed import Batch, JobRecord, Machine, Placement, Remark, Stage
 from sky_ext.state.records import Phase, Rental
-from sky_ext.task.model import Limits, Task
+from sky_ext.task.spec import Limits
+from sky_ext.task.task import Task
 
 _CHECK_SECONDS = 0.3
 

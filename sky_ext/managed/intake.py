@@ -12,7 +12,7 @@ from sky_ext.managed.order import Order
 from sky_ext.managed.planning import Proposal
 from sky_ext.state.book import Book
 from sky_ext.state.managed import Batch, JobRecord, Pool, Stage
-from sky_ext.task.stored import HeldTask
+from sky_ext.task.task import HeldTask
 
 
 def store(

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from sky_ext.state.book import Book
 from sky_ext.state.managed import Batch, JobRecord, JobStatus, Machine, MachinePhase, Outcome, Stage
-from sky_ext.task.model import Limits, Task
+from sky_ext.task.spec import Limits
+from sky_ext.task.task import Task
 
 IDLE_SECONDS = 300.0  # after which a machine with no job and no controller stops itself
 _LAST_RESORT = 60.0  # past max_duration, for a job that has killed what should have ended it

@@ -9,7 +9,7 @@ from typing import Protocol
 from sky_ext.planner.model import Plan
 from sky_ext.state.jobs import JobCause
 from sky_ext.state.managed import JobStatus, Remark
-from sky_ext.task import sensitive
+from sky_ext.task import variables
 
 Ids = tuple[int, ...]
 Names = tuple[str, ...]
@@ -49,7 +49,7 @@ class ManagedJob:
 
     def __post_init__(self) -> None:
         """Mask the values that look like secrets, also in copies that were stored unmasked."""
-        object.__setattr__(self, "values", sensitive.masked(self.values))
+        object.__setattr__(self, "values", variables.masked(self.values))
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from sky_ext import names
 from sky_ext.cluster.jobs import conflicts
 from sky_ext.errors import TaskError, UsageError
 from sky_ext.managed import pipeline
-from sky_ext.task import sensitive
-from sky_ext.task.managed import MAX_MACHINES
-from sky_ext.task.model import Task
+from sky_ext.task import variables
+from sky_ext.task.policies import MAX_MACHINES
+from sky_ext.task.task import Task
 
 MAX_JOBS = 10_000
 DEFAULT_PARALLEL = 4
@@ -81,10 +81,10 @@ def checked(order: Order) -> tuple[Order, list[str]]:
         bare = replace(task, setup=None, workdir=None, file_mounts={}, buckets=(), volumes={})
         tasks = (bare,)
     # The task has a notice of its own for a name that tells by itself.
-    told = {name for task in tasks for name in sensitive.names_in(task.envs)}
+    told = {name for task in tasks for name in variables.secret_like(task.envs)}
     swept = ({name: value} for name, values in order.sweep.items() for value in values)
-    if exposed := sorted({name for env in swept for name in sensitive.names_in(env)} - told):
-        warnings.append(sensitive.advice(exposed))
+    if exposed := sorted({name for env in swept for name in variables.secret_like(env)} - told):
+        warnings.append(variables.secret_advice(exposed))
     unswept = (
         replace(task, envs={k: v for k, v in task.envs.items() if k not in order.sweep})
         for task in tasks

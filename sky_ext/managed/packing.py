@@ -13,7 +13,7 @@ from sky_ext.offers import Offer, OfferRequest
 from sky_ext.state.book import Book
 from sky_ext.state.managed import Attempt, Batch, JobRecord, Machine
 from sky_ext.task import node_paths
-from sky_ext.task.model import Task
+from sky_ext.task.task import Task
 
 AHEAD = 50  # trials in a head's own queue, which go on while the controller sleeps
 _ROUNDING = 1e-6

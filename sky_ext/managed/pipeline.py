@@ -15,7 +15,7 @@ from sky_ext.agent import filesystem
 from sky_ext.agent.downloads import split_pattern
 from sky_ext.errors import UsageError
 from sky_ext.task import node_paths
-from sky_ext.task.model import Task
+from sky_ext.task.task import Task
 
 _BEFORE_OUTPUT = re.compile(r"(>|\b(mkdir|tee|touch|echo)( +-\w+)*|--(out|save)[\w-]*=?)[ \"']*$")
 

@@ -19,7 +19,8 @@ from sky_ext.planner.model import Plan
 from sky_ext.state import book as books
 from sky_ext.state.managed import Batch, Placement
 from sky_ext.task import node_paths
-from sky_ext.task.model import Limits, Recovery, Task
+from sky_ext.task.spec import Limits, Recovery
+from sky_ext.task.task import Task
 
 
 @dataclass(frozen=True)

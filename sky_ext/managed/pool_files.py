@@ -20,7 +20,7 @@ from sky_ext.events import Notice, Report
 from sky_ext.remote import transfer
 from sky_ext.remote.receipts import Receipts
 from sky_ext.task import node_paths
-from sky_ext.task.model import Task
+from sky_ext.task.task import Task
 
 _FILE = "sources-1.json"  # In the snapshot, so it goes where the pool does. 1 is its version.
 _LARGEST_READ = 8 << 20

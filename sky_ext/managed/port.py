@@ -10,7 +10,7 @@ from sky_ext.cluster.unattended.sight import Sight
 from sky_ext.planner.model import Plan
 from sky_ext.state.jobs import Job
 from sky_ext.state.managed import Batch, JobRecord, Placement, Remark, Stage
-from sky_ext.task.model import Limits
+from sky_ext.task.spec import Limits
 
 SETUP_KEY = "setup"  # of a pool worker's first job
 

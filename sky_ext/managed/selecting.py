@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from sky_ext.errors import SkyExtError, UsageError
 from sky_ext.state.book import Book
 from sky_ext.state.managed import Batch, JobRecord
-from sky_ext.task.stored import HeldTask
+from sky_ext.task.task import HeldTask
 
 _LARGEST_ID = 2**62
 

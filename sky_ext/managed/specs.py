@@ -11,7 +11,8 @@ from typing import Any
 from sky_ext.agent import outputs
 from sky_ext.managed import limits
 from sky_ext.state.managed import Batch, JobRecord
-from sky_ext.task.model import Bucket, Task
+from sky_ext.task.spec import Bucket
+from sky_ext.task.task import Task
 
 _COPIES = "~/.sky_ext/workdirs"
 

@@ -18,7 +18,7 @@ from sky_ext.managed.order import Order
 from sky_ext.managed.planning import Proposal
 from sky_ext.managed.rented import handing
 from sky_ext.rented import manner
-from sky_ext.task.stored import StoredTask
+from sky_ext.task.task import StoredTask
 
 _PAUSES = (
     "The controller runs on this computer, so recovery pauses while it sleeps. Running jobs go "

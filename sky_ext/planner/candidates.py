@@ -12,7 +12,8 @@ from sky_ext.planner import images
 from sky_ext.provision import registry
 from sky_ext.provision.offers import Feature, OfferRequest, Volume
 from sky_ext.provision.registry import Cloud
-from sky_ext.task.model import DEFAULT_DISK_GB, Resources, Task
+from sky_ext.task.spec import DEFAULT_DISK_GB, Resources
+from sky_ext.task.task import Task
 
 Volumes = Mapping[str, tuple[str, Volume]]  # mount path -> cloud and volume
 

@@ -10,7 +10,7 @@ from sky_ext.errors import SkyExtError
 from sky_ext.events import Notice, Report, ignore
 from sky_ext.planner import accounts, prices
 from sky_ext.provision import registry
-from sky_ext.task.model import Resources
+from sky_ext.task.spec import Resources
 
 
 def check(clouds: Sequence[str] = (), *, report: Report = ignore) -> list[accounts.Checked]:
@@ -61,7 +61,7 @@ def refresh_catalog(
 def _query(gpu: str | None, infra: str | None, spot: bool) -> prices.Query:
     wanted = Resources()
     if given := {key: value for key, value in {"gpus": gpu, "infra": infra}.items() if value}:
-        from sky_ext.task.reader import read_mapping
+        from sky_ext.task.task import read_mapping
 
         task = read_mapping({}, given, label=lambda key: "GPU" if key == "gpus" else f"--{key}")
         wanted = task.candidates[0]

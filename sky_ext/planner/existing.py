@@ -9,7 +9,8 @@ from sky_ext import gpus
 from sky_ext.errors import CloudError, TaskError
 from sky_ext.planner import fit, images
 from sky_ext.provision.offers import Offer, OfferRequest
-from sky_ext.task.model import Resources, Task
+from sky_ext.task.spec import Resources
+from sky_ext.task.task import Task
 
 if TYPE_CHECKING:
     from sky_ext.provision.registry import Cloud

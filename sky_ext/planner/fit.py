@@ -15,7 +15,7 @@ from sky_ext.errors import OfferUnavailable, Unsupported
 from sky_ext.offers import Feature, Offer, OfferRequest
 from sky_ext.offers import meets as meets
 from sky_ext.planner.images import cuda_text
-from sky_ext.task.model import Amount
+from sky_ext.task.spec import Amount
 
 Offers = Sequence[Offer]
 

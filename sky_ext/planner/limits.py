@@ -9,7 +9,8 @@ from sky_ext.errors import Unsupported
 from sky_ext.planner.fit import Offers
 from sky_ext.provision.offers import Feature, Offer
 from sky_ext.provision.registry import Cloud
-from sky_ext.task.model import Limits, Task
+from sky_ext.task.spec import Limits
+from sky_ext.task.task import Task
 
 ACCEPT = "To launch there without the limits, add --accept-unenforced-limits."
 

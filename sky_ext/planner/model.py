@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from sky_ext.provision.offers import Offer, OfferRequest
-from sky_ext.task.model import Limits
+from sky_ext.task.spec import Limits
 
 
 @dataclass(frozen=True, slots=True)

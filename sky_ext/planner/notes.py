@@ -9,7 +9,8 @@ from sky_ext.planner.limits import unenforceable
 from sky_ext.planner.model import Choice
 from sky_ext.provision.offers import Feature
 from sky_ext.provision.registry import Cloud
-from sky_ext.task.model import Limits, Task
+from sky_ext.task.spec import Limits
+from sky_ext.task.task import Task
 
 NOT_RESTARTED = "A job that loses its spot machine is not restarted, as one from `jobs launch` is."
 

@@ -17,7 +17,8 @@ from sky_ext.planner.model import Choice, Plan, RuledOut
 from sky_ext.provision import registry
 from sky_ext.provision.offers import Feature, OfferRequest
 from sky_ext.provision.registry import Cloud
-from sky_ext.task.model import Limits, Task
+from sky_ext.task.spec import Limits
+from sky_ext.task.task import Task
 
 __all__ = ["plan", "unenforceable"]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from sky_ext.config import Config
 from sky_ext.planner.model import Race
-from sky_ext.task.model import Task
+from sky_ext.task.task import Task
 
 # A race replaces this many failed machines and no more, so that its cost has a bound.
 REPLACEMENTS = 7

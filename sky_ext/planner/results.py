@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from sky_ext.errors import Unsupported
 from sky_ext.offers import Feature, Offer
 from sky_ext.provision.registry import Cloud
-from sky_ext.task.model import Limits, Task
+from sky_ext.task.spec import Limits
+from sky_ext.task.task import Task
 
 _USE_A_BUCKET = "Send the results to a bucket, as in `results: {ckpt: s3://BUCKET/runs}`."
 

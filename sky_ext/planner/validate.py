@@ -9,17 +9,17 @@ from sky_ext import gpus
 from sky_ext.config import Config
 from sky_ext.errors import SkyExtError, TaskError
 from sky_ext.provision import registry
-from sky_ext.task import reader
 from sky_ext.task.forms import Fields, suggest
-from sky_ext.task.problems import Report, inside, quoted
+from sky_ext.task.parsing import ProblemReport, inside, quoted
+from sky_ext.task.top_level import check_file
 
 
 def validate(path: str | os.PathLike[str]) -> tuple[str, ...]:
     """Returns warnings. Raises `TaskError` with all of the file's problems."""
-    return tuple(reader.check_file(Path(path), _review))
+    return tuple(check_file(Path(path), _review))
 
 
-def _review(task: Fields, report: Report) -> None:
+def _review(task: Fields, report: ProblemReport) -> None:
     outer = task.get("resources", Fields())
     for resources in (outer, *outer.get("any_of", ()), *outer.get("ordered", ())):
         key = "infra" if "infra" in resources else "cloud"
@@ -33,7 +33,7 @@ def _review(task: Fields, report: Report) -> None:
     _review_settings(task.get("config", Fields()), report)
 
 
-def _review_gpus(resources: Fields, report: Report) -> None:
+def _review_gpus(resources: Fields, report: ProblemReport) -> None:
     for key in resources.keys() & {"accelerators", "gpus"}:
         for accelerator in resources[key].accelerators:
             try:
@@ -42,7 +42,7 @@ def _review_gpus(resources: Fields, report: Report) -> None:
                 report.notice(resources.line_of(key), f"{error.message} {error.hint}")
 
 
-def _review_settings(config: Fields, report: Report) -> None:
+def _review_settings(config: Fields, report: ProblemReport) -> None:
     for cloud, settings in config.items():
         line, entries = config.line_of(cloud), config.nodes[cloud].value
         if cloud.lower() not in registry.installed():

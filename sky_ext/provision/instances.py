@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from sky_ext.task.model import RegistryLogin
+from sky_ext.task.spec import RegistryLogin
 
 # JSON without secrets: the template's `provider` section. The record keeps it, first as rendered
 # and then as `bootstrap_instances` completed it. Every function must work from either form,

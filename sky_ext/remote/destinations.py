@@ -24,7 +24,7 @@ from sky_ext.remote import downloads, landing
 from sky_ext.remote.connection import Agent
 from sky_ext.remote.receipts import Claim, Owner, Receipt, Receipts, checksum_of, signature_of
 from sky_ext.state import locks
-from sky_ext.task.results import drive_of
+from sky_ext.task.mounts import drive_of
 
 _LOCK_SECONDS = 3600
 # It owns what we fetched without noting a job, as `download` does.

@@ -17,7 +17,7 @@ from sky_ext.errors import TaskError
 from sky_ext.remote import git_copy, repository
 from sky_ext.remote.git_copy import GitFolder
 from sky_ext.remote.repository import Repository
-from sky_ext.task import secret_files
+from sky_ext.task import secrets
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
@@ -85,7 +85,7 @@ class _Walk:
         snapshots = (home.path() / SNAPSHOTS).resolve()
         self.in_snapshot = snapshots in source.parents
         # A whole snapshot, as the rented controller gets it, also has the files that were named.
-        self.known = None if source.parent == snapshots else secret_files.Known()
+        self.known = None if source.parent == snapshots else secrets.SecretFiles()
         self.secret: set[str] = set()
         self.suspects: dict[str, list[str]] = {}  # by prefix: secret if git ignores them
         self.replaced: dict[str, GitFolder] = {}  # by name: `.git` files that become folders

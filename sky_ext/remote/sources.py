@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from sky_ext.agent import signatures
 from sky_ext.agent.blocks import ROOT
 from sky_ext.agent.manifest import is_gits
-from sky_ext.task.secret_files import Known
+from sky_ext.task.secrets import SecretFiles
 
 # As the node stores them: by local folder, the names that its last sync had. The latest folder is
 # last. While it is the only one, None stands for all names.
@@ -39,7 +39,7 @@ class Sources:
     def foreign(self) -> set[str]:
         return {name for names in self.others.values() for name in names}
 
-    def spared(self, ours: Mapping[str, str], known: Known) -> set[str]:
+    def spared(self, ours: Mapping[str, str], known: SecretFiles) -> set[str]:
         """Return the names that stay on the node, although this folder lacks them."""
         repositories = tuple(f"{name}/" for name in ours if name.rpartition("/")[2] == ".git")
         spared = set()
@@ -71,7 +71,7 @@ def guessed(
     return {previous or (folder if not present or any(unchanged) else "an earlier folder"): None}
 
 
-def _is_secret(path: str, known: Known) -> bool:
+def _is_secret(path: str, known: SecretFiles) -> bool:
     with suppress(OSError):
         return known.includes(path, os.lstat(path))
     return path in known.paths

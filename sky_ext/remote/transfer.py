@@ -22,7 +22,7 @@ from sky_ext.remote.landing import some
 from sky_ext.remote.listing import Listing
 from sky_ext.remote.receipts import Receipts
 from sky_ext.remote.sources import Sources, Stored
-from sky_ext.task import secret_files
+from sky_ext.task import secrets
 
 _ROUNDS = 3  # a file that is rewritten while it is being sent gets another try
 _SLOW_TO_READ = 1 << 30
@@ -162,7 +162,7 @@ def _round(
 
 def _digest(upload: Upload) -> str:
     """It covers the secret files, since another folder's copy of one has to be removed."""
-    secret = secret_files.Known().paths
+    secret = secrets.SecretFiles().paths
     return blocks.key(upload.path(ROOT), *secret, *upload.files, *upload.files.values())
 
 
@@ -181,7 +181,7 @@ def _compare(agent: Agent, upload: Upload, digest: str) -> _Node:
     shared = (found.foreign() | {ROOT}) & ours.keys() & theirs.keys()
     unsure = shared if found.is_switch else set()
     node.changed = [name for name in ours if theirs.get(name) != ours[name] or name in unsure]
-    spared = found.spared(ours, secret_files.Known()) if found.others else set()
+    spared = found.spared(ours, secrets.SecretFiles()) if found.others else set()
     holding = {name.rpartition("/")[0] or ROOT for name in spared}
     for name, old in theirs.items():
         if name in ours and signatures.is_folder(ours[name]) == signatures.is_folder(old):

@@ -22,7 +22,8 @@ from sky_ext.provision import registry
 from sky_ext.rented import desk, installing, line
 from sky_ext.state import database, rentals, rented
 from sky_ext.state.rented import NAME
-from sky_ext.task.model import Limits, Task
+from sky_ext.task.spec import Limits
+from sky_ext.task.task import Task
 
 _IDLE_SECONDS = 600.0
 _DISK_GB = 32

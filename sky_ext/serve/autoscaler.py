@@ -6,7 +6,7 @@ import math
 
 from sky_ext.agent.station_requests import replicas_for
 from sky_ext.state.services import ServiceRecord, Version
-from sky_ext.task.service_spec import Scaling
+from sky_ext.task.spec import Scaling
 
 
 def follow(service: ServiceRecord, scaling: Scaling, now: float) -> None:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from sky_ext import errors
 from sky_ext.state import rentals
 from sky_ext.state.services import Limit, ReplicaRecord, ServiceRecord, Stage
-from sky_ext.task.parts import Limits
+from sky_ext.task.spec import Limits
 
 _ENDING_SECONDS = 30  # from a replica's deadline to the end of its bill
 

@@ -23,9 +23,8 @@ from sky_ext.serve.order import Order
 from sky_ext.serve.views import Service, ServicePlan
 from sky_ext.state.services import Version
 from sky_ext.task import secrets, usage
-from sky_ext.task.model import GitSource, Limits, Task
-from sky_ext.task.service_spec import ServiceSpec
-from sky_ext.task.stored import HeldTask, StoredTask
+from sky_ext.task.spec import GitSource, Limits, ServiceSpec
+from sky_ext.task.task import HeldTask, StoredTask, Task
 
 Confirm = Callable[[ServicePlan], bool]
 

@@ -16,7 +16,8 @@ from sky_ext.serve import views
 from sky_ext.serve.order import GatewayWish, Order
 from sky_ext.state import controller, gateways, services
 from sky_ext.state.services import Version
-from sky_ext.task.model import Limits, Task
+from sky_ext.task.spec import Limits
+from sky_ext.task.task import Task
 
 
 def propose(

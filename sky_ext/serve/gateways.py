@@ -25,7 +25,7 @@ from sky_ext.serve.views import Gateway
 from sky_ext.state import gateways, rentals, services
 from sky_ext.state.gateways import GatewayRecord
 from sky_ext.state.records import Phase
-from sky_ext.task.model import Task
+from sky_ext.task.task import Task
 
 _DISK_GB = 32
 _CERTIFICATE_SECONDS = 120

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from sky_ext.state.services import Version
-from sky_ext.task.parts import Limits
+from sky_ext.task.spec import Limits
 
 
 @dataclass(frozen=True)

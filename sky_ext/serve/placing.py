@@ -10,8 +10,8 @@ from sky_ext import errors
 from sky_ext.planner.model import Plan
 from sky_ext.state import rentals, services
 from sky_ext.state.services import Fate, ReplicaRecord, ServiceRecord, Stage
-from sky_ext.task.model import Limits, Task
-from sky_ext.task.service_spec import ServiceSpec
+from sky_ext.task.spec import Limits, ServiceSpec
+from sky_ext.task.task import Task
 
 
 def replica_task(task: Task, spec: ServiceSpec, on_demand: bool) -> Task:

@@ -24,8 +24,9 @@ from sky_ext.events import Report
 from sky_ext.serve import budget, files, placing, rollout, trial, views
 from sky_ext.state import keepers, locks, rentals, services
 from sky_ext.state.services import Fate, ReplicaRecord, ServiceRecord, Stage, Version
-from sky_ext.task import probe
-from sky_ext.task.model import GitSource, Task
+from sky_ext.task.service import fill_probe
+from sky_ext.task.spec import GitSource
+from sky_ext.task.task import Task
 
 _TURN_SECONDS = 1800  # an interrupted start deletes its own attempt first
 _SECRETS_PAUSE = 2.0
@@ -118,7 +119,7 @@ def _launch(service: ServiceRecord, replica: ReplicaRecord, report: Report) -> N
         port = replica.port or _choose_port(service, replica.id, version, nodes)
         own = {"SKYPILOT_SERVE_REPLICA_ID": str(replica.id), "SKY_EXT_SERVE_PORT": str(port)}
         task = replace(task, envs={**task.envs, **own})
-        asked = probe.filled(version.spec.probe, {**task.envs, **task.secrets})
+        asked = fill_probe(version.spec.probe, {**task.envs, **task.secrets})
         key = files.public_key(service)
         nodes.head.call("equip_replica", probe={**asdict(asked), "port": port}, public_key=key)
         _advance(service, replica.id, Stage.PREPARING, nodes)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 
 from sky_ext.serve import autoscaler, trial
 from sky_ext.state.services import Fate, ReplicaRecord, ServiceRecord, Stage, Version
-from sky_ext.task.stored import HeldTask
+from sky_ext.task.task import HeldTask
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 2.0, 600.0
 _ENDED_KEPT = 10

@@ -17,8 +17,8 @@ from sky_ext.serve import autoscaler, budget, placing
 from sky_ext.serve.views import ServicePlan
 from sky_ext.state import services
 from sky_ext.state.services import ServiceRecord
-from sky_ext.task.model import Limits, Task
-from sky_ext.task.service_spec import ServiceSpec
+from sky_ext.task.spec import Limits, ServiceSpec
+from sky_ext.task.task import Task
 
 Mode = Literal["rolling", "blue_green"]
 

@@ -14,7 +14,7 @@ from sky_ext import gpus
 from sky_ext.errors import Unsupported
 from sky_ext.provision.instances import ProviderConfig
 from sky_ext.provision.offers import OfferRequest, Volume
-from sky_ext.task.model import Amount, RegistryLogin
+from sky_ext.task.spec import Amount, RegistryLogin
 
 # What SkyPilot's own start command does, and its set-up relies on.
 _RUNPOD_PRELUDE = """

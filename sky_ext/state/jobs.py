@@ -11,8 +11,8 @@ from typing import Any, Literal
 from sky_ext import home, hosted
 from sky_ext.state import database
 from sky_ext.state.records import BY_USER, Rental
-from sky_ext.task import sensitive
-from sky_ext.task.stored import StoredTask
+from sky_ext.task import variables
+from sky_ext.task.task import StoredTask
 
 JobCause = Literal["exit", "lost", "cancelled", "stopped", "limit"]
 
@@ -42,7 +42,7 @@ class Job:
 
     def __post_init__(self) -> None:
         """Mask the envs that look like secrets, also in copies that were stored unmasked."""
-        object.__setattr__(self, "envs", sensitive.masked(self.envs))
+        object.__setattr__(self, "envs", variables.masked(self.envs))
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Job:

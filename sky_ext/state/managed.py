@@ -9,8 +9,8 @@ from typing import Literal
 
 from sky_ext.offers import Offer, OfferRequest
 from sky_ext.state.jobs import JobCause
-from sky_ext.task.model import Limits, PoolSize, Recovery
-from sky_ext.task.stored import HeldTask
+from sky_ext.task.spec import Limits, PoolSize, Recovery
+from sky_ext.task.task import HeldTask
 
 Remark = tuple[str, bool]  # a text, and whether it is a warning
 

@@ -15,8 +15,8 @@ from typing import Any
 
 from sky_ext.offers import Offer, OfferRequest
 from sky_ext.state.meter import Meter
-from sky_ext.task.model import Limits
-from sky_ext.task.stored import StoredTask
+from sky_ext.task.spec import Limits
+from sky_ext.task.task import StoredTask
 
 Address = tuple[str, int]
 

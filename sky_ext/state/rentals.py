@@ -17,8 +17,8 @@ from sky_ext.errors import ClusterError
 from sky_ext.state import database
 from sky_ext.state.meter import Meter
 from sky_ext.state.records import BY_USER, Node, Phase, Rental, Stop, Submission
-from sky_ext.task.model import Limits
-from sky_ext.task.stored import StoredTask
+from sky_ext.task.spec import Limits
+from sky_ext.task.task import StoredTask
 
 
 def present() -> list[Rental]:

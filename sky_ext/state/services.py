@@ -13,9 +13,8 @@ from typing import Literal
 from sky_ext import codec
 from sky_ext.errors import ClusterNotFound
 from sky_ext.state import database, keepers
-from sky_ext.task.parts import Limits
-from sky_ext.task.service_spec import ServiceSpec
-from sky_ext.task.stored import HeldTask
+from sky_ext.task.spec import Limits, ServiceSpec
+from sky_ext.task.task import HeldTask
 
 Limit = Literal["max_cost", "max_duration"]
 MORE_KEPT = 2  # stopped replicas with unsaved files, beyond one whole set

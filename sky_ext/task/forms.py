@@ -10,8 +10,7 @@ import abc
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from sky_ext.task.problems import Invalid, Report, inside, nearest, quoted
-from sky_ext.task.tree import Node
+from sky_ext.task.parsing import Invalid, Node, ProblemReport, inside, nearest, quoted
 
 Schema = dict[str, Any]
 
@@ -20,7 +19,7 @@ class Form(abc.ABC):
     shape: type = object  # of the node's value
     usage = ""  # how to write it, as a sentence
 
-    def read(self, node: Node, place: str, report: Report) -> Any:
+    def read(self, node: Node, place: str, report: ProblemReport) -> Any:
         if node.value is None or node.pending:
             return None
         if not isinstance(node.value, self.shape):
@@ -37,7 +36,7 @@ class Form(abc.ABC):
             return None
 
     @abc.abstractmethod
-    def convert(self, value: Any, node: Node, place: str, report: Report) -> Any:
+    def convert(self, value: Any, node: Node, place: str, report: ProblemReport) -> Any:
         """Given a value of the right shape. May raise Invalid."""
 
     @abc.abstractmethod
@@ -50,7 +49,7 @@ class Text(Form):
     shape = str
     usage = "Write text. Put it in quotes if it starts with '[', '{' or '- ', or holds ': '."
 
-    def convert(self, value: str, node: Node, place: str, report: Report) -> str | None:
+    def convert(self, value: str, node: Node, place: str, report: ProblemReport) -> str | None:
         if "\0" in value or value.encode(errors="replace").decode() != value:
             cause = f"{place} holds a NUL character, or bytes that are not UTF-8."
             report.problem(node.line, cause, "Remove them, or encode the value as base64.")
@@ -72,7 +71,7 @@ class Scalar(Text):
         self.usage = usage
         self._schema = schema or {"type": ["string", "number"]}
 
-    def convert(self, value: str, node: Node, place: str, report: Report) -> Any:
+    def convert(self, value: str, node: Node, place: str, report: ProblemReport) -> Any:
         if super().convert(value, node, place, report) is None:
             return None
         try:
@@ -92,7 +91,9 @@ class ListOf(Form):
         self.usage = usage
         self.limit = limit
 
-    def convert(self, value: list[Node], node: Node, place: str, report: Report) -> list[Any]:
+    def convert(
+        self, value: list[Node], node: Node, place: str, report: ProblemReport
+    ) -> list[Any]:
         if len(value) > self.limit:
             raise Invalid(f"is past the limit of {self.limit} items", "Shorten the list.")
         items = [self.item.read(item, place, report) for item in value]
@@ -123,7 +124,9 @@ class MapOf(Form):
         self.item = item
         self.usage = usage
 
-    def convert(self, value: dict[str, Node], node: Node, place: str, report: Report) -> Fields:
+    def convert(
+        self, value: dict[str, Node], node: Node, place: str, report: ProblemReport
+    ) -> Fields:
         fields = Fields(node.line, place)
         fields.nodes = value
         for key, child in value.items():
@@ -141,7 +144,7 @@ class Either(Form):
     def __init__(self, *forms: Form) -> None:
         self.forms = forms
 
-    def convert(self, value: Any, node: Node, place: str, report: Report) -> Any:
+    def convert(self, value: Any, node: Node, place: str, report: ProblemReport) -> Any:
         fitting = (form for form in self.forms if isinstance(value, form.shape))
         return next(fitting, self.forms[0]).read(node, place, report)
 
@@ -158,7 +161,7 @@ class Settings(Form):
     def __init__(self, keys: Mapping[str, Key] | None = None) -> None:
         self.keys = keys or {}  # the few that are judged here
 
-    def convert(self, value: Any, node: Node, place: str, report: Report) -> Any:
+    def convert(self, value: Any, node: Node, place: str, report: ProblemReport) -> Any:
         for key in self.keys.keys() & value:
             self.keys[key].form.read(value[key], inside(place, key), report)
         return {key: item for key, item in _plain(node).items() if key not in self.keys}
@@ -173,7 +176,7 @@ class Ignored(Form):
     def __init__(self, reason: str) -> None:
         self.reason = reason
 
-    def convert(self, value: Any, node: Node, place: str, report: Report) -> None:
+    def convert(self, value: Any, node: Node, place: str, report: ProblemReport) -> None:
         report.notice(node.line, f"{place} is ignored. {self.reason}")
 
     def schema(self) -> Schema:
@@ -184,7 +187,7 @@ class Refused(Form):
     def __init__(self, instead: str) -> None:
         self.instead = instead
 
-    def convert(self, value: Any, node: Node, place: str, report: Report) -> None:
+    def convert(self, value: Any, node: Node, place: str, report: ProblemReport) -> None:
         report.problem(node.line, f"{place} is not supported.", self.instead)
 
     def schema(self) -> Schema:
@@ -220,7 +223,9 @@ class Section(Form):
         self.misplaced = misplaced or {}  # an unknown key -> the fix
         self.others = others
 
-    def convert(self, value: dict[str, Node], node: Node, place: str, report: Report) -> Fields:
+    def convert(
+        self, value: dict[str, Node], node: Node, place: str, report: ProblemReport
+    ) -> Fields:
         fields = Fields(node.line, place)
         for key, child in value.items():
             form = self.keys[key].form if key in self.keys else self.others

@@ -1,18 +1,152 @@
-"""What a task puts on its nodes: `workdir`, `file_mounts` and `volumes`."""
+"""How a task names a bucket: by URL, or by a mapping with `name` and `store`.
+
+What a task puts on its nodes: `workdir`, `file_mounts` and `volumes`.
+
+What comes back from a job: `results` and `notify`.
+"""
 
 from __future__ import annotations
 
 import os
 import posixpath
+import re
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from sky_ext.task import buckets, values
-from sky_ext.task.forms import Either, Fields, Key, MapOf, Scalar, Section, refused
-from sky_ext.task.parts import Bucket, GitSource
-from sky_ext.task.problems import Invalid, Report
-from sky_ext.task.tree import Node
+from sky_ext.errors import UsageError
+from sky_ext.task import values
+from sky_ext.task.forms import (
+    Either,
+    Fields,
+    Key,
+    ListOf,
+    MapOf,
+    Scalar,
+    Section,
+    Text,
+    ignored,
+    refused,
+)
+from sky_ext.task.parsing import Invalid, Node, ProblemReport
+from sky_ext.task.spec import NOTIFY_SECRET, Bucket, GitSource
 from sky_ext.task.variables import Variables
+
+SCHEMES = {
+    "s3": "s3",
+    "gs": "gcs",
+    "r2": "r2",
+    "cos": "ibm",
+    "oci": "oci",
+    "nebius": "nebius",
+    "cw": "coreweave",
+    "vastdata": "vastdata",
+}
+_NO_HF = "Download it in `setup`, with `hf download`."
+_NAME_RULE = "Use letters, digits, '-', '_' and '.'. If it comes from a variable, give it a value."
+_NO_TUNING = "Mounts are not tuned per bucket."
+
+
+def _bucket_name(text: str) -> str:
+    return values.match(r"[a-z0-9][-\w.]{0,254}", text)[0]
+
+
+def _at_region(text: str) -> tuple[str, str | None]:
+    """OCI's buckets may be written NAME@REGION."""
+    name, at, region = text.partition("@")
+    if at and not re.fullmatch(r"[-a-zA-Z0-9]+", region):
+        raise Invalid("has no valid region after '@'", "Write it like my-bucket@us-ashburn-1.")
+    return name, region.lower() or None
+
+
+def _name_key(text: str) -> str:
+    _bucket_name(_at_region(text)[0])
+    return text
+
+
+def _source(text: str) -> Bucket | str:
+    """A bucket whose path on the node is still to be set, or a local path."""
+    if not (url := re.match(r"([a-zA-Z][a-zA-Z0-9]*)://(.*)", values.word(text))):
+        return text
+    scheme, rest = url[1].lower(), url[2]
+    account = region = None
+    if azure := re.fullmatch(r"([a-z0-9]+)\.blob\.core\.windows\.net/(.*)", rest, re.IGNORECASE):
+        store, account, rest = "azure", azure[1].lower(), azure[2]
+        if "?" in rest:
+            raise Invalid("carries a token", "Remove it, and give credentials as secrets.")
+    elif scheme in SCHEMES:
+        store = SCHEMES[scheme]
+    else:
+        known = ", ".join(f"{name}://" for name in SCHEMES)
+        fix = f"Use {known} or https://ACCOUNT.blob.core.windows.net/; fetch others in `setup`."
+        raise Invalid("is not a URL of a supported store", _NO_HF if scheme == "hf" else fix)
+    if store == "ibm":
+        region, _, rest = rest.partition("/")
+    name, _, prefix = rest.partition("/")
+    if store == "oci":
+        name, region = _at_region(name)
+    try:
+        return Bucket(
+            "", store, _bucket_name(name), prefix.strip("/"), account=account, region=region
+        )
+    except ValueError:
+        raise Invalid("has no valid bucket name", _NAME_RULE) from None
+
+
+SOURCE = Scalar(_source, "a path or a URL", "Write a local path, or a URL such as s3://bucket.")
+_STORE = values.choice(*SCHEMES.values(), "azure", "volume", "hf")
+STORAGE = Section(
+    {
+        "name": Key(Scalar(_name_key, "a bucket's name", _NAME_RULE), "Made when it is missing."),
+        "source": Key(Either(SOURCE, ListOf(SOURCE, "")), "A bucket's URL, or paths to upload."),
+        "store": Key(_STORE, "Who keeps the bucket. The default is s3."),
+        "mode": Key(values.choice("MOUNT", "COPY", "MOUNT_CACHED"), "The default is MOUNT."),
+        "persistent": Key(values.BOOLEAN, "Buckets are never deleted; false draws a notice."),
+        "type": ignored(_NO_TUNING),
+        "config": ignored(_NO_TUNING),
+    }
+)
+
+
+def _storage_bucket(
+    fields: Fields, uploads: tuple[Path, ...], report: ProblemReport
+) -> Bucket | None:
+    place, store, source = fields.place, fields.get("store"), fields.get("source")
+    mode = fields.get("mode", "MOUNT")
+    if fields.get("persistent") is False:
+        text = f"{place}.persistent is ignored. Buckets are never deleted."
+        report.notice(fields.line_of("persistent"), text)
+    name, region = _at_region(fields.get("name", ""))
+    if region and (source.store if isinstance(source, Bucket) else store) != "oci":
+        cause = f"{place}.name: only a bucket of the store oci takes '@REGION'."
+        report.problem(fields.line_of("name"), cause, "Remove that part, or add `store: oci`.")
+    elif store == "hf":
+        report.problem(fields.line_of("store"), f"{place}: the store hf is not supported.", _NO_HF)
+    elif isinstance(source, Bucket):
+        _check_beside_url(fields, source, report)
+        return replace(source, mode=mode, region=source.region or region)
+    elif isinstance(source, list) and any(isinstance(item, Bucket) for item in source):
+        cause = f"{place}.source: a list holds local paths only."
+        report.problem(fields.line_of("source"), cause, "Give each bucket a mount of its own.")
+    elif name:
+        if "store" not in fields.nodes:
+            report.notice(fields.line, f"{place} names no store, so s3 is taken.")
+        named = Bucket("", store or "s3", name, mode=mode, region=region)
+        return replace(named, create=True, uploads=uploads)
+    elif "name" not in fields.nodes and (source is not None or "source" not in fields.nodes):
+        fix = "Add `name`, or give its URL as `source`. To copy local files, write `PATH: LOCAL`."
+        report.problem(fields.line, f"{place} names no bucket.", fix)
+    return None
+
+
+def _check_beside_url(fields: Fields, bucket: Bucket, report: ProblemReport) -> None:
+    if fields.get("store", bucket.store) != bucket.store:
+        cause = f"{fields.place}: store is {fields['store']}, but the URL is of {bucket.store}."
+        report.problem(fields.line_of("store"), cause, "Remove `store`, or change the URL.")
+    if _at_region(fields.get("name", bucket.name))[0] != bucket.name:
+        text = f"{fields.place}.name is ignored. The URL names the bucket."
+        report.notice(fields.line_of("name"), text)
+
 
 _REMOTE_WORKDIR = "~/sky_workdir"
 _CREATE_FIRST = "Run `sky-ext volumes create`, then mount the volume by name."
@@ -34,9 +168,7 @@ WORKDIR = Either(
     Scalar(_folder, "a path", "Write a local folder, such as `.`, or {url: URL, ref: REF}."),
     Section({"url": Key(GIT_URL, "A repository."), "ref": Key(GIT_REF, "Branch, tag or commit.")}),
 )
-FILE_MOUNTS = MapOf(
-    Either(buckets.SOURCE, buckets.STORAGE), "Write `PATH_ON_NODE: SOURCE` lines, with no '-'."
-)
+FILE_MOUNTS = MapOf(Either(SOURCE, STORAGE), "Write `PATH_ON_NODE: SOURCE` lines, with no '-'.")
 _VOLUME = Section(
     {
         "name": Key(values.WORD, "A volume from `sky-ext volumes ls`."),
@@ -49,7 +181,7 @@ VOLUMES = MapOf(Either(values.WORD, _VOLUME), "Write `PATH_ON_NODE: VOLUME` line
 class Mounts:
     """Offline, local paths need not exist."""
 
-    def __init__(self, variables: Variables, report: Report, offline: bool) -> None:
+    def __init__(self, variables: Variables, report: ProblemReport, offline: bool) -> None:
         self._variables = variables
         self._report = report
         self._offline = offline
@@ -110,7 +242,7 @@ class Mounts:
                 for path, item in zip(paths, nodes, strict=False)
                 if isinstance(path, str)
             )
-            source = buckets.from_storage(source, uploads, self._report)
+            source = _storage_bucket(source, uploads, self._report)
         if (path := self._destination(key, node)) and source:
             self.buckets.append(replace(source, path=path))
 
@@ -168,3 +300,71 @@ def _on_node(text: str) -> str:
 
 
 _DESTINATION = Scalar(_on_node, "a place to mount at", "Write a path such as /data or ~/data.")
+
+
+RESULTS = MapOf(SOURCE, "Write `PATH_ON_NODE: FOLDER_OR_BUCKET` lines, with no '-'.")
+
+
+class _Webhook(Text):
+    """The URL is a secret, so no message repeats it."""
+
+    def convert(self, value: str, node: Node, place: str, report: ProblemReport) -> str | None:
+        if re.fullmatch(r"https?://[!-.0-~]+(/[!-~]*)?", url := value.strip()):
+            return url
+        fix = "Paste the whole webhook address, which starts with https://."
+        report.problem(node.line, f"{place} is not a URL.", fix)
+        return None
+
+
+NOTIFY = _Webhook()
+
+
+def webhook_in(secrets: Mapping[str, str]) -> str | None:
+    """For `start`, which has no task file."""
+    if NOTIFY_SECRET not in secrets:
+        return None
+    report = ProblemReport("The command", UsageError)
+    url = NOTIFY.convert(secrets[NOTIFY_SECRET], Node(None), NOTIFY_SECRET, report)
+    report.raise_problems()
+    return url
+
+
+def build_results(
+    given: Fields, variables: Variables, report: ProblemReport, offline: bool
+) -> dict[str, Path | Bucket]:
+    found: dict[str, Path | Bucket] = {}
+    for key, place in given.items():
+        node = given.nodes[key]
+        path = variables.fill(Node(key, node.line))
+        if not str(path.value).strip():
+            report.problem(node.line, "A result has no path.", "Name a file, folder or pattern.")
+        elif node.value is None:
+            cause = f"The result {path.shown} has no destination."
+            report.problem(node.line, cause, "Give a local folder or a bucket's URL, such as `.`.")
+        elif place is not None:
+            if isinstance(place, str):
+                place = Path(os.path.abspath(os.path.expanduser(place)))
+                if not offline and not _can_be_a_folder(place):
+                    cause = f"The result {path.shown} cannot be written to {node.shown}."
+                    report.problem(node.line, cause, "Name a folder that you may write in.")
+            found[posixpath.normpath(str(path.value).strip())] = place
+    return found
+
+
+def drives(results: Mapping[str, Path | Bucket]) -> tuple[Path, ...]:
+    """Return the mount points that the local destinations are on now."""
+    folders = (place for place in results.values() if isinstance(place, Path))
+    return tuple(dict.fromkeys(drive_of(Path(os.path.realpath(each))) for each in folders))
+
+
+def drive_of(real: Path) -> Path:
+    """Return the nearest mount point at or above a path."""
+    from sky_ext.agent.filesystem import mount_points
+
+    listed = mount_points()
+    return next(p for p in (real, *real.parents) if str(p) in listed or os.path.ismount(p))
+
+
+def _can_be_a_folder(path: Path) -> bool:
+    nearest = next(each for each in (path, *path.parents) if os.path.lexists(each))
+    return nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)

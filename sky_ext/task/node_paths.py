@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from sky_ext.agent import filesystem
-from sky_ext.task.model import Task
+from sky_ext.task.task import Task
 
 WORKDIR = "~/sky_workdir"
 _HOME = re.compile(r"(~|\$HOME|\$\{HOME\}|/root|/home/[^/]+)(?=/|$)")

@@ -1,17 +1,149 @@
-"""The keys of `resources`."""
+"""The spellings of `accelerators`. Names stay as typed: the planner knows the models.
+
+The spellings of `ports`.
+
+The keys of `resources`.
+
+`resources` and the flags over it become the list of acceptable nodes.
+"""
 
 from __future__ import annotations
 
-from sky_ext.task import limits, managed, values
-from sky_ext.task.accelerators import NO_TPUS, Accelerators
-from sky_ext.task.forms import Either, Key, ListOf, MapOf, Scalar, Section, ignored, refused
-from sky_ext.task.ports import Ports
-from sky_ext.task.problems import Invalid
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from sky_ext.task import policies, values
+from sky_ext.task.forms import (
+    Either,
+    Fields,
+    Form,
+    Key,
+    ListOf,
+    MapOf,
+    Scalar,
+    Schema,
+    Section,
+    ignored,
+    refused,
+)
+from sky_ext.task.parsing import Invalid, Node, ProblemReport, quoted
+from sky_ext.task.spec import Accelerator, Limits, RegistryLogin, Resources
+
+MAX_CHOICES = 100
+NO_TPUS = "No supported cloud has TPUs. Ask for GPUs, as in `accelerators: H100:8`."
+_ACCELERATOR_USAGE = (
+    "Write H100, H100:8 or 80GB+:2; {H100:1, L4:1} for any; [H100:1, L4:1] for an order."
+)
+
+
+class GpuChoices(NamedTuple):
+    accelerators: tuple[Accelerator, ...]
+    ordered: bool
+
+
+def _accelerator(text: str) -> Accelerator:
+    parts = [part.strip() for part in values.word(text).split(":")]
+    if parts[0].lower().startswith("tpu"):
+        raise Invalid("is a TPU, which is not supported", NO_TPUS)
+    vendor = parts.pop(0).lower() if len(parts) > 1 and _is_memory(parts[1]) else None
+    if len(parts) > 2 or "," in text or vendor == "":
+        raise ValueError
+    count = values.positive(parts[1]) if len(parts) == 2 else 1.0
+    if count.is_integer():
+        count = int(count)
+    elif count > 1:
+        raise ValueError
+    if _is_memory(parts[0]):
+        return Accelerator(None, count, values.gigabytes(parts[0]), vendor)
+    # A short number is a count with no name; a long one, such as 4090, is a model.
+    return Accelerator(values.match(r"(?![0-9]{1,2}$)[a-z0-9][-\w .]*", parts[0])[0], count)
+
+
+def _is_memory(text: str) -> bool:
+    return bool(re.fullmatch(r"[0-9.]+ ?[mgt]i?b? ?\+?", text, re.IGNORECASE))
+
+
+_ACCELERATOR = Scalar(_accelerator, "a GPU with an optional count", _ACCELERATOR_USAGE)
+
+
+class Accelerators(Form):
+    def convert(
+        self, value: Any, node: Node, place: str, report: ProblemReport
+    ) -> GpuChoices | None:
+        items = value if isinstance(value, list) else [node]
+        written = [each for item in items for each in _spelled_out(item)]
+        if len(written) > MAX_CHOICES:
+            raise Invalid(f"is past the limit of {MAX_CHOICES} choices", "Name fewer.")
+        if not written:
+            raise Invalid("is empty", "Name a GPU, or leave the key out.")
+        found = tuple(filter(None, (_ACCELERATOR.read(each, place, report) for each in written)))
+        return GpuChoices(found, isinstance(value, list) and len(found) > 1) if found else None
+
+    def schema(self) -> Schema:
+        one = _ACCELERATOR.schema()
+        counts = {"type": "object", "additionalProperties": {"type": ["string", "number", "null"]}}
+        return {"anyOf": [one, counts, {"type": "array", "items": {"anyOf": [one, counts]}}]}
+
+
+def _spelled_out(node: Node) -> list[Node]:
+    """Both `{H100: 8}` and `{H100:8}`, which YAML reads as a key with no value, are H100:8."""
+    if not isinstance(node.value, dict):
+        return [] if node.value is None else [node]
+    return [
+        count
+        if isinstance(count.value, list | dict)
+        else Node(name if count.value is None else f"{name}:{count.value}", count.line)
+        for name, count in node.value.items()
+    ]
+
+
+MAX_PORTS = 2000
+
+
+def _port_ranges(text: str) -> list[range]:
+    if re.fullmatch(r"[0-9]{1,2},[0-9]{3}", text) and not text.endswith(",443"):
+        raise Invalid("could be one port or two", "Drop the comma, or put a space after it.")
+    spans = []
+    for part in text.split(","):
+        first, last = values.match(r"([1-9][0-9]*)(?: ?- ?([0-9]+))?", part.strip()).groups()
+        if not int(first) <= int(last or first) <= 65535:
+            raise ValueError
+        spans.append(range(int(first), int(last or first) + 1))
+    return spans
+
+
+_PORT_RANGES = Scalar(
+    _port_ranges, "a port or a range of ports", "Write 8080 or 8000-8010, from 1 to 65535."
+)
+
+
+class Ports(Form):
+    def convert(self, value: Any, node: Node, place: str, report: ProblemReport) -> tuple[int, ...]:
+        items = value if isinstance(value, list) else [node]
+        # Counted as written and as read, so that no long list or wide range is ever expanded.
+        _check_port_count(
+            sum(item.value.count(",") + 1 for item in items if isinstance(item.value, str))
+        )
+        spans = [span for item in items for span in _PORT_RANGES.read(item, place, report) or ()]
+        _check_port_count(sum(map(len, spans)))
+        return tuple(sorted({port for span in spans for port in span}))
+
+    def schema(self) -> Schema:
+        return Either(_PORT_RANGES, ListOf(_PORT_RANGES, "", MAX_PORTS)).schema()
+
+
+def _check_port_count(count: int) -> None:
+    if count > MAX_PORTS:
+        fix = "Publish fewer, or forward them over SSH."
+        raise Invalid(f"is past the limit of {MAX_PORTS:,} ports", fix)
+
 
 PLACE = ("cloud", "region", "zone")
 # Their second part is a context or a pool, whose name may hold slashes.
 _NO_ZONES = ("k8s", "kubernetes", "ssh")
-_RECOVERY = Key(managed.RECOVERY, "For `jobs launch`: a strategy, or a mapping.")
+_RECOVERY = Key(policies.RECOVERY, "For `jobs launch`: a strategy, or a mapping.")
 _NO_PRIORITY = "Jobs run in the order of their arrival."
 INTERNAL = "SkyPilot writes it for its own use."
 
@@ -40,7 +172,7 @@ def _image(text: str) -> str:
 _IMAGE = Scalar(_image, "an image", "Write docker:IMAGE, with no spaces, or a cloud's image id.")
 _GPUS = Key(Accelerators(), "GPUs per node: H100, H100:8, 80GB+:2, a set or an ordered list.")
 
-KEYS = {
+RESOURCE_KEYS = {
     "infra": Key(
         Scalar(_infra, "a place", "Write cloud, cloud/region or cloud/region/zone."),
         "cloud, cloud/region or cloud/region/zone; * stands for any.",
@@ -64,7 +196,7 @@ KEYS = {
     "max_hourly_cost": Key(values.DOLLARS, "Dollars an hour for the whole cluster, with disks."),
     "ports": Key(Ports(), "TCP ports to publish: 8080 or 8000-8010."),
     "labels": Key(MapOf(values.TEXT, "Write `name: value` lines."), "Tags for the machines."),
-    **limits.KEYS,
+    **policies.LIMIT_KEYS,
     "network_tier": ignored("Nodes get the network that comes with their machine."),
     "local_disk": ignored("Use disk_size for the space that a job needs."),
     "job_recovery": _RECOVERY,
@@ -90,13 +222,159 @@ _MISPLACED = {
     **dict.fromkeys(("any_of", "ordered"), "any_of and ordered cannot be nested: make one list."),
     "disk": "Did you mean 'disk_size'?",
 }
-_ALTERNATIVES = ListOf(Section(KEYS, _MISPLACED), "Start each alternative with '- '.")
+_ALTERNATIVES = ListOf(Section(RESOURCE_KEYS, _MISPLACED), "Start each alternative with '- '.")
 
-FORM = Section(
+RESOURCES = Section(
     {
-        **KEYS,
+        **RESOURCE_KEYS,
         "any_of": Key(_ALTERNATIVES, "Alternatives; the cheapest is taken."),
         "ordered": Key(_ALTERNATIVES, "Alternatives, tried in this order."),
     },
     _MISPLACED,
 )
+
+
+MAX_CANDIDATES = 500
+_BARE_IS_DOCKER = ("runpod", "vast", "k8s", "kubernetes")
+_MACHINE_IMAGES = ("ami-", "projects/", "skypilot:", "ocid1.")  # of clouds that we lack
+
+Layer = dict[str, Any]
+
+
+def build_candidates(
+    outer: Fields, flags: Fields, report: ProblemReport
+) -> tuple[tuple[Resources, ...], bool, Limits]:
+    """The candidates, whether their order counts, and the limits."""
+    base, over = _layer(outer, report), _layer(flags, report)
+    layers = [
+        _override(_merge(base, _layer(inner, report)), over, report)
+        for inner in _alternatives(outer, base, report)
+    ]
+    choices = [layer.get("accelerators") for layer in layers]
+    if sum(len(choice.accelerators) if choice else 1 for choice in choices) > MAX_CANDIDATES:
+        cause = f"resources is past the limit of {MAX_CANDIDATES} candidates."
+        report.fatal(outer.line, cause, "Give fewer alternatives or GPUs.")
+    listed = any(choice and choice.ordered for choice in choices)
+    if listed and "any_of" in outer and len(layers) > 1:
+        report.notice(outer.line_of("any_of"), "Under any_of, the order of GPUs is ignored.")
+    found: list[Resources] = []
+    for layer, choice in zip(layers, choices, strict=True):
+        shared = _candidate(layer)
+        for accelerator in choice.accelerators if choice else (None,):
+            if (candidate := replace(shared, accelerator=accelerator)) not in found:
+                found.append(candidate)
+    ordered = len(found) > 1 and ("ordered" in outer or (listed and len(layers) == 1))
+    return tuple(found), ordered, _limits(layers, outer, report)
+
+
+def from_registry(candidate: Resources, login: RegistryLogin) -> Resources:
+    """As in SkyPilot, an image that names no registry comes from the one logged in to."""
+    image = _docker_image(candidate.image_id, candidate.cloud)
+    server = login.server.split("://")[-1].rstrip("/")
+    if image is None or re.search(r"(^|\.)docker\.io(/|$)", server):
+        return candidate
+    name = image.removeprefix("docker:")
+    if re.match(r"(localhost|[^/]*[.:][^/]*)/", name):
+        return candidate
+    return replace(candidate, image_id=f"docker:{server}/{name}")
+
+
+def _alternatives(outer: Fields, base: Layer, report: ProblemReport) -> list[Fields]:
+    _exclusive(outer, "any_of", "ordered", report)
+    key = "ordered" if "ordered" in outer else "any_of"
+    if key not in outer:
+        return [Fields()]
+    if not outer.nodes[key].value:
+        report.problem(outer.line_of(key), f"resources.{key} is empty.", "Fill or remove it.")
+    gpus = base.get("accelerators")
+    if gpus and len(gpus.accelerators) > 1 and (key == "ordered" or gpus.ordered):
+        report.problem(
+            outer.line_of(key),
+            f"{key} beside {'a list of' if gpus.ordered else 'several'} GPUs has no one order.",
+            f"Give each entry of {key} its own `accelerators`.",
+        )
+    return outer[key] or [Fields()]
+
+
+def _exclusive(fields: Fields, first: str, second: str, report: ProblemReport) -> None:
+    if first in fields.nodes and second in fields.nodes:
+        line = max(fields.line_of(first), fields.line_of(second))
+        report.problem(line, f"{first} and {second} cannot be given together.", "Remove one.")
+
+
+def _layer(fields: Fields, report: ProblemReport) -> Layer:
+    """One level of keys, with one spelling for each thing."""
+    _exclusive(fields, "accelerators", "gpus", report)
+    for key in PLACE:
+        _exclusive(fields, "infra", key, report)
+    layer = {**fields, **(fields.get("infra") or {})}
+    if "gpus" in layer:
+        layer["accelerators"] = layer["gpus"]
+    for key in ("image_id", "labels"):
+        if isinstance(layer.get(key), dict):
+            layer[key] = {name: text for name, text in layer[key].items() if text is not None}
+    return {key: None if key in PLACE and item == "*" else item for key, item in layer.items()}
+
+
+def _merge(base: Layer, inner: Layer) -> Layer:
+    return {**base, **inner, "labels": {**base.get("labels", {}), **inner.get("labels", {})}}
+
+
+def _override(layer: Layer, flags: Layer, report: ProblemReport) -> Layer:
+    kept = dict(layer)
+    if "region" in flags:
+        kept["zone"] = None
+    if "cloud" in flags and flags["cloud"] != layer.get("cloud"):
+        kept.update(_moved(layer))
+        for key in ("instance_type", "image_id"):
+            if layer.get(key) and not kept[key] and key not in flags:
+                value = quoted(layer[key]) if isinstance(layer[key], str) else "by region"
+                fix = "--gpus and --cpus" if key == "instance_type" else "--image-id"
+                text = f"{key} {value} is dropped, since it belongs to another cloud. See {fix}."
+                report.notice(0, text)
+    return _merge(kept, flags)
+
+
+def _moved(layer: Layer) -> Layer:
+    """What changes when a flag takes a candidate to another cloud."""
+    cloud, image = layer.get("cloud"), layer.get("image_id")
+    if cloud is not None:
+        image = _docker_image(image, cloud)
+        return {"region": None, "zone": None, "instance_type": None, "image_id": image}
+    # With no cloud in the file, its machine and image may well be meant for the flag's.
+    foreign = isinstance(image, str) and image.startswith(_MACHINE_IMAGES)
+    return {"image_id": None if foreign else image}
+
+
+def _docker_image(image: str | Mapping[str, str] | None, cloud: str | None) -> str | None:
+    """The Docker image that this is, if it is one."""
+    if isinstance(image, Mapping):
+        image = next(iter(image.values())) if len(set(image.values())) == 1 else None
+    if image is None or image.startswith("docker:"):
+        return image
+    docker = cloud in _BARE_IS_DOCKER and not image.startswith(_MACHINE_IMAGES)
+    return f"docker:{image}" if docker else None
+
+
+def _candidate(layer: Layer) -> Resources:
+    disks = filter(None, (layer.get("disk_size"), layer.get("ephemeral_storage")))
+    same = (*PLACE, "instance_type", "cpus", "use_spot", "disk_tier", "min_cuda", "max_hourly_cost")
+    return Resources(
+        **{key: layer.get(key) for key in same},
+        memory_gb=layer.get("memory"),
+        disk_gb=max(disks, default=None),
+        image_id=layer.get("image_id") or None,
+        ports=layer.get("ports") or (),
+        labels=layer["labels"],
+    )
+
+
+def _limits(layers: list[Layer], outer: Fields, report: ProblemReport) -> Limits:
+    distinct = {policies.build_limits(layer) for layer in layers}
+    if len(distinct) > 1:
+        report.problem(
+            outer.line_of("ordered" if "ordered" in outer else "any_of"),
+            "The alternatives differ in autostop, max_cost, max_duration or gpu_idle.",
+            "Give these once, directly under `resources`.",
+        )
+    return distinct.pop()

@@ -1,22 +1,31 @@
-"""A task's secrets as one mapping, and finding and recognising them again after a restart."""
+"""A task's secrets as one mapping, and finding and recognising them again after a restart.
+
+The local files that are known to hold secrets, which uploads and snapshots leave out.
+
+Each file that a command was given secrets in gets a small record in the home, with nothing of its
+content. It is then recognised under any name: through a link, after a move, or as an exact copy.
+"""
 
 from __future__ import annotations
 
 import functools
 import hashlib
+import json
 import os
-from collections.abc import Mapping
+import re
+import stat
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from sky_ext.errors import UsageError
+from sky_ext import home
+from sky_ext.agent import blocks
+from sky_ext.errors import StateError, UsageError
 from sky_ext.task import variables
-from sky_ext.task.model import RegistryLogin, Task
-from sky_ext.task.parts import NOTIFY_SECRET
-from sky_ext.task.problems import Report
-from sky_ext.task.stored import StoredTask
-from sky_ext.task.tree import Node
+from sky_ext.task.parsing import Node, ProblemReport, read_yaml
+from sky_ext.task.spec import NOTIFY_SECRET, RegistryLogin
+from sky_ext.task.task import StoredTask, Task
 
 # In a user's shell, these hold the keys of whole accounts.
 ACCOUNT_VARIABLES = (
@@ -60,10 +69,8 @@ def is_task_file(path: Path) -> bool:
 
 
 def _documents(path: Path) -> list[Node]:
-    from sky_ext.task import yaml_file  # a plain command has no use for YAML
-
     with suppress(UsageError):
-        return yaml_file.documents(path, Report(str(path))) if path.is_file() else []
+        return read_yaml(path, ProblemReport(str(path))) if path.is_file() else []
     return []
 
 
@@ -77,3 +84,165 @@ def _in_documents(documents: list[Node]) -> dict[str, str]:
             {key: node.value for key, node in nodes.items() if isinstance(node.value, str)}
         )
     return found
+
+
+_RECORDS = "secret-files-1"
+_OUR_OWN = ("clusters", "ssh", "stations", "snapshots", "config.yaml", "state.db", "state.db-wal")
+# Where the clouds' tools, and other usual ones, keep their logins. Each variable can name a place
+# that is used as well as the default.
+_LOGINS = {
+    ("HOME", "~"): ".runpod/config.toml .vast_api_key .nebius/credentials.json .nebius/config.yaml "
+    ".nebius/credentials.yaml .nebius/NEBIUS_IAM_TOKEN.txt .ssh .aws .azure .kube .gnupg .netrc "
+    ".docker/config.json .pypirc .cache/huggingface/token .cache/huggingface/stored_tokens",
+    ("XDG_CONFIG_HOME", "~/.config"): "vastai/vast_api_key vastai/vast_tfa_key gcloud gh",
+    ("AZURE_CONFIG_DIR", "~/.azure"): "msal_token_cache.json msal_token_cache.bin "
+    "service_principal_entries.json service_principal_entries.bin accessTokens.json",
+}
+_LOGIN_VARIABLES = (
+    "AZURE_CLIENT_CERTIFICATE_PATH",
+    "AZURE_FEDERATED_TOKEN_FILE",
+    "GOOGLE_APPLICATION_CREDENTIALS",
+    "AWS_SHARED_CREDENTIALS_FILE",
+)
+_SHORTEST_COPY = 8  # Shorter files are too easily the same by chance.
+
+_SETTINGS = r"(?i)(^|\.)env(rc)?\b|secret|credential|\.(ya?ml|bak|orig|swp)$|~$"
+_LARGEST_SETTINGS = 1 << 16
+
+
+@dataclass(frozen=True)
+class _Record:
+    path: str
+    stamp: list[int]  # Its inode, size and time, which a move keeps.
+    names: list[str]  # If there are any, it is secret only while it gives one of them a value.
+    is_guess: bool = False  # Its values only look like secrets.
+
+
+def remember_files(
+    files: Iterable[str | os.PathLike[str]], names: Iterable[str] = (), is_guess: bool = False
+) -> None:
+    """Record that these files hold secrets: always, or for as long as they set one of `names`."""
+    wanted = set(names)
+    for path in (os.path.realpath(os.path.expanduser(file)) for file in files):
+        if os.path.isfile(path):  # A pipe leaves nothing to send.
+            place = home.path() / _RECORDS / f"{blocks.key(path)}.json"
+            old = _read_record(place) if place.exists() else None
+            always = not wanted or (old and not old.names)
+            every = [] if always else sorted({*wanted, *(old.names if old else ())})
+            record = _Record(
+                path, _stamp(os.stat(path)), every, is_guess and (not old or old.is_guess)
+            )
+            if record != old:
+                home.folder(_RECORDS)
+                home.write(place, json.dumps(asdict(record)))
+
+
+def remember_files_of(task: Task) -> None:
+    """Record the env files and the task file that hold a task's secrets, and a service's key."""
+    if task.service and task.service.routing.tls:
+        remember_files(task.service.routing.tls[1:])
+    alike = variables.secret_like(task.envs)
+    if task.sources and (task.secrets or task.notify or alike):
+        for path in task.sources:
+            # A task file's envs are public by its author's choice; an env file's need not be.
+            own = {*of(task), *(() if is_task_file(path) else alike)}
+            if names := [name for name, text in in_file(path).items() if text and name in own]:
+                remember_files([path], names, is_guess=of(task).keys().isdisjoint(names))
+    _remember_neighbours(task)
+
+
+def _remember_neighbours(task: Task) -> None:
+    """Find the secrets' values in settings files that no command was given, such as a `.env`."""
+    values = {name: text for name, text in task.secrets.items() if len(text) >= _SHORTEST_COPY}
+    sent = [each for each in (task.workdir, *task.file_mounts.values()) if isinstance(each, Path)]
+    files = (
+        [path for each in sent for depth in ("*", "*/*") for path in each.glob(depth)]
+        if values
+        else []
+    )
+    for path in (each for each in files if re.search(_SETTINGS, each.name)):
+        with suppress(OSError):
+            if path.is_file() and path.stat().st_size < _LARGEST_SETTINGS:
+                text = path.read_text("utf-8", "replace")
+                found = [name for name in values if values[name] in text]
+                if found and _sets_any(str(path), found):
+                    remember_files([path], found)
+
+
+class SecretFiles:
+    """The files and folders with secrets, as they are now."""
+
+    def __init__(self) -> None:
+        self._inodes: dict[tuple[int, int], _Record] = {}
+        self._stamps: dict[tuple[int, ...], _Record] = {}
+        self._by_size: dict[int, list[_Record]] = {}
+        records = [_read_record(place) for place in sorted((home.path() / _RECORDS).glob("*.json"))]
+        self._stamps.update((tuple(each.stamp), each) for each in records)
+        self.paths = [each.path for each in records]
+        self.certain = [each.path for each in records if not each.is_guess]
+        for record in (*records, *(_Record(str(path), [], []) for path in _usual_places())):
+            with suppress(OSError):
+                status = os.stat(record.path)
+                self._inodes[status.st_dev, status.st_ino] = record
+                if stat.S_ISREG(status.st_mode) and status.st_size >= _SHORTEST_COPY:
+                    self._by_size.setdefault(status.st_size, []).append(record)
+
+    def includes(self, path: str, status: os.stat_result) -> bool:
+        """Tell whether this is one of them. A link is not, since only its target's name is sent."""
+        inode = status.st_ino
+        record = (
+            self._inodes.get((status.st_dev, inode))
+            or self._stamps.get((inode, status.st_size, status.st_mtime_ns))
+            or (status.st_size in self._by_size and self._original(path, status))
+        )
+        if not record:
+            return False
+        return not record.names or record.stamp == _stamp(status) or _sets_any(path, record.names)
+
+    def values(self, path: Path) -> list[str]:
+        """Return the secrets in one of these files that are too long to occur by chance."""
+        status = path.stat()
+        record = self._inodes.get((status.st_dev, status.st_ino))
+        names = record.names if record else []
+        found = (text for name, text in in_file(path).items() if name in (names or [name]))
+        return [text for text in found if len(text) >= _SHORTEST_COPY]
+
+    def _original(self, path: str, status: os.stat_result) -> _Record | None:
+        import filecmp
+
+        for record in self._by_size[status.st_size] if stat.S_ISREG(status.st_mode) else ():
+            with suppress(OSError):
+                if filecmp.cmp(record.path, path, shallow=False):
+                    return record
+        return None
+
+
+def _usual_places() -> Iterator[Path]:
+    yield home.path()
+    yield from (home.path() / name for name in _OUR_OWN)
+    for (variable, default), names in _LOGINS.items():
+        for folder in {os.environ.get(variable) or default, default}:
+            yield from (Path(os.path.expanduser(folder), name) for name in names.split())
+    yield from (Path(os.environ[name]) for name in _LOGIN_VARIABLES if os.environ.get(name))
+
+
+def _sets_any(path: str, names: list[str]) -> bool:
+    """The file is not parsed, since one with a syntax error still holds its secrets."""
+    keys = "|".join([*names, *["notify"] * (NOTIFY_SECRET in names)])
+    empty = r"""null\b|~\s|""|''|["']?\$\{?\1\b|[#,}]"""
+    text = Path(path).read_text("utf-8", "replace") if os.path.isfile(path) else ""
+    return bool(re.search(rf"""\b({keys})["']?[ \t]*[=:][ \t]*(?!{empty})\S""", text))
+
+
+def _stamp(status: os.stat_result) -> list[int]:
+    return [status.st_ino, status.st_size, status.st_mtime_ns]
+
+
+def _read_record(place: Path) -> _Record:
+    try:
+        return _Record(**json.loads(place.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise StateError(
+            f"Cannot read {place}, which names a file with secrets that must not be sent.",
+            "Delete it, and pass your files to --secret-file again.",
+        ) from error

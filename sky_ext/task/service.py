@@ -1,19 +1,133 @@
-"""The keys of `service`: SkyPilot's, and ours for access, scaling and waiting."""
+"""`service.readiness_probe`. Its variables are filled in for each replica, and not before.
+
+The keys of `service`: SkyPilot's, and ours for access, scaling and waiting.
+"""
 
 from __future__ import annotations
 
+import json
 import os
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from sky_ext.task import probe, values
-from sky_ext.task.forms import Either, Fields, Key, MapOf, Scalar, Section, refused
-from sky_ext.task.parts import Resources
-from sky_ext.task.problems import Invalid, Report
-from sky_ext.task.service_spec import Routing, Scaling, ServiceSpec
+from sky_ext.task import values
+from sky_ext.task.forms import Either, Fields, Form, Key, MapOf, Scalar, Schema, Section, refused
+from sky_ext.task.parsing import Invalid, Node, ProblemReport, quoted
+from sky_ext.task.spec import Probe, Resources, Routing, Scaling, ServiceSpec
 
-MOST_REPLICAS = 100
+_VARIABLE = re.compile(r"\$([A-Za-z_]\w*)|\$\{([A-Za-z_]\w*)\}", re.ASCII)
+_JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
+_TIMES = {
+    "initial_delay_seconds": "initial_delay",
+    "timeout_seconds": "timeout",
+    "endpoint_probe_interval_seconds": "interval",
+    "consecutive_failure_threshold_timeout": "failure_seconds",
+}
+
+
+class _Unfilled(Scalar):
+    """Judged with its variables filled in, and kept as it was typed."""
+
+    def convert(self, value: str, node: Node, place: str, report: ProblemReport) -> Any:
+        return super().convert(value, node, place, report) and (node.typed or value).strip()
+
+
+class _Json(Form):
+    usage = "Write a mapping, or JSON in single quotes."
+
+    def convert(self, value: Any, node: Node, place: str, report: ProblemReport) -> str:
+        if not isinstance(value, str):
+            return json.dumps(_json_data(node))
+        try:
+            json.loads(value)
+        except (ValueError, RecursionError):
+            raise Invalid("is not JSON", self.usage) from None
+        return node.typed or value
+
+    def schema(self) -> Schema:
+        return {"type": ["object", "array", "string"]}
+
+
+def _json_data(node: Node) -> Any:
+    """Only here does an unquoted `1` or `true` stop being text: the server's schema wants that."""
+    if isinstance(node.value, dict):
+        return {key: _json_data(item) for key, item in node.value.items()}
+    if isinstance(node.value, list):
+        return [_json_data(item) for item in node.value]
+    text = node.typed or node.value
+    if text and node.bare and (_JSON_NUMBER.fullmatch(text) or text.lower() in ("true", "false")):
+        return json.loads(text.lower())
+    return text
+
+
+def _header(text: str) -> str:
+    if not (text.isascii() and text.isprintable()):
+        raise ValueError
+    return text
+
+
+_PATH = _Unfilled(
+    lambda text: values.match(r"/[!-~]*", text)[0],
+    "a path",
+    "Start it with /, as in /health, and write %20 for a space.",
+)
+_HEADER = _Unfilled(
+    _header,
+    "a header's value",
+    "Write one line of ASCII text.",
+)
+_PROBE = Either(
+    _PATH,
+    Section(
+        {
+            "path": Key(_PATH, "A replica is ready when this answers with status 200."),
+            "initial_delay_seconds": Key(
+                values.DELAY, "How long `run` has to pass its first probe."
+            ),
+            "timeout_seconds": Key(values.WAIT, "For each probe."),
+            "endpoint_probe_interval_seconds": Key(values.WAIT, "Between probes."),
+            "consecutive_failure_threshold_timeout": Key(
+                values.WAIT, "A replica whose probes fail for this long is replaced."
+            ),
+            "post_data": Key(_Json(), "A JSON body, which makes the probe a POST."),
+            "headers": Key(MapOf(_HEADER, "Write `Name: value` lines."), "Sent with each probe."),
+        }
+    ),
+)
+
+
+def _build_probe(given: Fields | str | None, report: ProblemReport) -> Probe:
+    if not isinstance(given, Fields):
+        return Probe(given or "/")
+    headers = given.get("headers", Fields())
+    for name in headers:
+        if not re.fullmatch(r"[-\w!#$%&'*+.^`|~]+", name, re.ASCII):
+            cause = f"{quoted(name)} is not a header's name."
+            report.problem(headers.line_of(name), cause, "Use letters, digits and '-'.")
+    return Probe(
+        path=given.get("path", "/"),
+        body=given.get("post_data"),
+        headers={name: value or "" for name, value in headers.items()},
+        **{name: given[key] for key, name in _TIMES.items() if key in given},
+    )
+
+
+def fill_probe(probe: Probe, variables: Mapping[str, str]) -> Probe:
+    def fill(text: str, escape: Callable[[str], str] = str) -> str:
+        return _VARIABLE.sub(lambda at: escape(variables.get(at[1] or at[2], at[0])), text)
+
+    return replace(
+        probe,
+        path=fill(probe.path).strip(),
+        body=probe.body and fill(probe.body, lambda value: json.dumps(value)[1:-1]),
+        headers={name: fill(value).strip() for name, value in probe.headers.items()},
+    )
+
+
+MAX_REPLICAS = 100
 _SHORTEST_SILENCE = 5
 _AS_LEAST_LOAD = (
     "instance_aware_least_load is served by least_load. Replicas are not weighed by their GPUs, "
@@ -23,8 +137,8 @@ _NO_POOL = "A pool is not a service. See `sky-ext jobs pool apply`."
 
 
 def _count(text: str) -> int:
-    if (count := 0 if values.number(text) == 0 else values.whole(text)) > MOST_REPLICAS:
-        raise Invalid(f"is past the limit of {MOST_REPLICAS} replicas", "Ask for fewer.")
+    if (count := 0 if values.number(text) == 0 else values.whole(text)) > MAX_REPLICAS:
+        raise Invalid(f"is past the limit of {MAX_REPLICAS} replicas", "Ask for fewer.")
     return count
 
 
@@ -43,8 +157,6 @@ def _silence(text: str) -> float:
 _COUNT = Scalar(_count, "a number of replicas", "Write a whole number, such as 2.")
 _TARGET = Scalar(values.positive, "a number above zero", "Write a number, such as 2.5.")
 _BY_GPU = MapOf(_TARGET, "Write a number for each GPU, such as `L4: 2`.")
-_WAIT = values.duration(bare=1)
-_DELAY = values.duration(bare=1, zero=True)
 _FILE = Scalar(lambda text: Path(os.path.expanduser(values.word(text))), "a path", "Name a file.")
 
 # Each key's field in the spec, and the key.
@@ -56,9 +168,9 @@ _SCALING = {
         Key(Either(_TARGET, _BY_GPU), "Requests a second for each replica, or by its GPU."),
     ),
     "target_in_flight_per_replica": ("in_flight", Key(_TARGET, "Requests at once for each.")),
-    "window_seconds": ("window", Key(_WAIT, "Over which the request rate is averaged.")),
-    "upscale_delay_seconds": ("upscale_delay", Key(_DELAY, "How long more must be needed.")),
-    "downscale_delay_seconds": ("downscale_delay", Key(_DELAY, "How long fewer must do.")),
+    "window_seconds": ("window", Key(values.WAIT, "Over which the request rate is averaged.")),
+    "upscale_delay_seconds": ("upscale_delay", Key(values.DELAY, "How long more must be needed.")),
+    "downscale_delay_seconds": ("downscale_delay", Key(values.DELAY, "How long fewer must do.")),
     "num_overprovision": ("spare", Key(_COUNT, "Spare replicas, on top of those needed.")),
     "base_ondemand_fallback_replicas": ("on_demand", Key(_COUNT, "How many are never spot.")),
     "dynamic_ondemand_fallback": (
@@ -72,16 +184,19 @@ _SCALING = {
     "max_hourly_cost": ("max_hourly_cost", Key(values.DOLLARS, "For all replicas together.")),
 }
 _BALANCER = {
-    "stream_timeout_seconds": ("stream_timeout", Key(_WAIT, "The longest silence from a replica.")),
-    "hold_seconds": ("hold", Key(_WAIT, "How long a request waits for a ready replica.")),
-    "drain_seconds": ("drain", Key(_DELAY, "How long a replica may finish its requests.")),
+    "stream_timeout_seconds": (
+        "stream_timeout",
+        Key(values.WAIT, "The longest silence from a replica."),
+    ),
+    "hold_seconds": ("hold", Key(values.WAIT, "How long a request waits for a ready replica.")),
+    "drain_seconds": ("drain", Key(values.DELAY, "How long a replica may finish its requests.")),
     "sticky_sessions": ("sticky", Key(values.BOOLEAN, "A cookie keeps a client on one replica.")),
 }
 _TLS = {"certfile": Key(_FILE, "A certificate, in PEM."), "keyfile": Key(_FILE, "Its key.")}
 
-FORM = Section(
+SERVICE = Section(
     {
-        "readiness_probe": Key(probe.FORM, "A path that answers 200 once the server is ready."),
+        "readiness_probe": Key(_PROBE, "A path that answers 200 once the server is ready."),
         "ports": Key(
             Scalar(_port, "one port", "Write the server's port, such as 8000."),
             "The server's port. The default is the only one in resources.ports.",
@@ -105,7 +220,7 @@ FORM = Section(
             Scalar(_silence, f"a time of {_SHORTEST_SILENCE} s or more", "Write 900 or 15m."),
             "A replica that has not heard its gateway for this long deletes itself.",
         ),
-        "min_ready_seconds": Key(_DELAY, "How long a new version must stay ready to count."),
+        "min_ready_seconds": Key(values.DELAY, "How long a new version must stay ready to count."),
         "tls": Key(Section(_TLS), "Your own certificate, for a gateway on this computer."),
         "pool": refused(_NO_POOL),
         "workers": refused(_NO_POOL),
@@ -117,8 +232,8 @@ FORM = Section(
 )
 
 
-def build(
-    given: Fields | None, candidates: Sequence[Resources], report: Report
+def build_service(
+    given: Fields | None, candidates: Sequence[Resources], report: ProblemReport
 ) -> ServiceSpec | None:
     if given is None:
         return None
@@ -133,7 +248,7 @@ def build(
     )
     return ServiceSpec(
         port=given.get("ports") or (published.pop() if len(published) == 1 else None),
-        probe=probe.build(given.get("readiness_probe"), report),
+        probe=_build_probe(given.get("readiness_probe"), report),
         scaling=_scaling(given, candidates, report),
         routing=routing,
         silence=given.get("gateway_silence_seconds", ServiceSpec.silence),
@@ -145,7 +260,7 @@ def _renamed(given: Mapping[str, Any], keys: Mapping[str, tuple[str, Key]]) -> d
     return {keys[key][0]: value for key, value in given.items()}
 
 
-def _tls(given: Fields | None, report: Report) -> tuple[Path, Path] | None:
+def _tls(given: Fields | None, report: ProblemReport) -> tuple[Path, Path] | None:
     if given is not None and len(given.nodes) == 1:
         report.problem(given.line, "service.tls needs both certfile and keyfile.", "Add the other.")
     if not given or len(given) < len(_TLS):
@@ -153,7 +268,9 @@ def _tls(given: Fields | None, report: Report) -> tuple[Path, Path] | None:
     return given["certfile"].absolute(), given["keyfile"].absolute()
 
 
-def _lowest_rate(by_gpu: Fields, candidates: Sequence[Resources], report: Report) -> float | None:
+def _lowest_rate(
+    by_gpu: Fields, candidates: Sequence[Resources], report: ProblemReport
+) -> float | None:
     """Return one target for all replicas, which overloads none of the task's GPUs."""
     rates = {name: rate for name, rate in by_gpu.items() if rate}
     if not by_gpu.nodes or any(node.value is None for node in by_gpu.nodes.values()):
@@ -170,7 +287,7 @@ def _lowest_rate(by_gpu: Fields, candidates: Sequence[Resources], report: Report
     return float(rates[lowest])
 
 
-def _scaling(service: Fields, candidates: Sequence[Resources], report: Report) -> Scaling:
+def _scaling(service: Fields, candidates: Sequence[Resources], report: ProblemReport) -> Scaling:
     if (policy := service.get("replica_policy")) is None:
         return Scaling(count := service.get("replicas", 1), count)
     if "replicas" in service.nodes:

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator
 from typing import Literal
 
 from sky_ext.errors import TaskError
-from sky_ext.task import env_rules
-from sky_ext.task.model import Recovery, Task
+from sky_ext.task import variables
+from sky_ext.task.spec import Recovery
+from sky_ext.task.task import Task
 
 Use = Literal["launch", "reuse", "exec", "job", "sweep", "pool job", "pool", "service"]
 
@@ -56,24 +57,24 @@ def review(task: Task, use: Use, swept: Iterable[str] = ()) -> list[str]:
 
 def _review_variables(task: Task, swept: set[str], use: Use) -> list[str]:
     ours = {
-        *env_rules.OF_EVERY_JOB,
-        *env_rules.OF_MANAGED_JOBS * (use in _MANAGED),
-        *env_rules.OF_REPLICAS * (use == "service"),
+        *variables.SET_FOR_EVERY_JOB,
+        *variables.SET_FOR_MANAGED_JOBS * (use in _MANAGED),
+        *variables.SET_FOR_REPLICAS * (use == "service"),
     }
     if taken := swept & ours:  # All trials would be the same.
-        raise TaskError(*env_rules.overwritten(min(taken)))
-    if env_rules.GPUS in {*task.envs, *task.secrets, *swept} and use in (
+        raise TaskError(*variables.overwritten(min(taken)))
+    if variables.GPU_LIST in {*task.envs, *task.secrets, *swept} and use in (
         "sweep",
         "pool job",
         "pool",
     ):
         raise TaskError(
-            f"These jobs share machines, so sky-ext sets {env_rules.GPUS} to keep them apart.",
+            f"These jobs share machines, so sky-ext sets {variables.GPU_LIST} to keep them apart.",
             "Leave it out. --trial-gpus N, or a pool job's --gpus, gives each job its own GPUs.",
         )
     # The task's reader has told of the other envs.
-    untold = {*task.secrets, *(task.envs.keys() - env_rules.OF_EVERY_JOB)}
-    return [" ".join(env_rules.overwritten(name)) for name in sorted(untold & ours)]
+    untold = {*task.secrets, *(task.envs.keys() - variables.SET_FOR_EVERY_JOB)}
+    return [" ".join(variables.overwritten(name)) for name in sorted(untold & ours)]
 
 
 def _keys(task: Task) -> Iterator[str]:

@@ -6,8 +6,8 @@ import math
 import re
 
 from sky_ext.task.forms import Scalar, Schema, Text
-from sky_ext.task.parts import Amount
-from sky_ext.task.problems import Invalid
+from sky_ext.task.parsing import Invalid
+from sky_ext.task.spec import Amount
 
 MAX_NODES = 256
 _MAX_WORD = 1000
@@ -162,6 +162,8 @@ DOLLARS = Scalar(
     "an amount of dollars above zero",
     "Write a number, such as 20 or 2.50.",
 )
+WAIT = duration(bare=1)
+DELAY = duration(bare=1, zero=True)
 CUDA = Scalar(_cuda, "a CUDA version", "Write it as 12.4.")
 URL = Scalar(
     lambda text: match(r"(?:https?://[^/\s]|file:///)[!-~]*", text)[0],

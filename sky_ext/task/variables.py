@@ -1,4 +1,9 @@
-"""Envs and secrets: their names, where their values come from, and `$VAR` in other keys."""
+"""Envs and secrets: their names, where their values come from, and `$VAR` in other keys.
+
+The variables that would not reach a job as their author expects.
+
+Tells which envs look like secrets, and masks their values for listings.
+"""
 
 from __future__ import annotations
 
@@ -9,11 +14,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from sky_ext.errors import UsageError
-from sky_ext.task import sensitive, values
+from sky_ext.task import values
 from sky_ext.task.forms import Either, Fields, ListOf, MapOf, Scalar, Section, refused
-from sky_ext.task.parts import RegistryLogin
-from sky_ext.task.problems import Report, quoted
-from sky_ext.task.tree import Node, read_text
+from sky_ext.task.parsing import Node, ProblemReport, quoted, read_text
+from sky_ext.task.spec import RegistryLogin
 
 MAX_VALUE_BYTES = 130_000  # Linux starts no program with a longer variable than 128 KiB
 MAX_FILLED = 4096
@@ -33,7 +37,7 @@ MANAGED_SECRETS = ListOf(Either(_REFERENCE, MapOf(_AS_FILE, "")), "Start each na
 class Variables:
     """A name that is a secret anywhere is a secret, whichever flag gives its value."""
 
-    def __init__(self, report: Report, offline: bool) -> None:
+    def __init__(self, report: ProblemReport, offline: bool) -> None:
         self._report = report
         self._offline = offline
         self._values: dict[str, str | None] = {}
@@ -86,8 +90,8 @@ class Variables:
                 )
 
     def mention_exposed(self) -> None:
-        if names := sensitive.names_in(self.known(secret=False)):
-            self._report.notice(self._lines[names[0]], sensitive.advice(names))
+        if names := secret_like(self.known(secret=False)):
+            self._report.notice(self._lines[names[0]], secret_advice(names))
 
     def registry_login(self) -> RegistryLogin | None:
         server, username, password = (self._values.get(name) for name in LOGIN)
@@ -136,11 +140,11 @@ def from_flags(
     found: dict[str, str] = {}
     notices: list[str] = []
     for file in files:
-        report = Report(file, UsageError)
+        report = ProblemReport(file, UsageError)
         found.update(_env_file(Path(os.path.expanduser(file)), report))
         report.raise_problems()
         notices += report.notices
-    report = Report(flag, UsageError)
+    report = ProblemReport(flag, UsageError)
     for pair in pairs:
         name, equals, value = pair.partition("=")
         found.update(_assignment(name, value if equals else None, 0, report))
@@ -155,12 +159,12 @@ def written_in(path: Path) -> dict[str, str]:
     from dotenv.parser import parse_stream
 
     with suppress(UsageError):
-        lines = parse_stream(io.StringIO(read_text(path, Report(str(path)))))
+        lines = parse_stream(io.StringIO(read_text(path, ProblemReport(str(path)))))
         return {line.key: line.value for line in lines if line.key and line.value is not None}
     return {}
 
 
-def _env_file(path: Path, report: Report) -> dict[str, str]:
+def _env_file(path: Path, report: ProblemReport) -> dict[str, str]:
     import io
 
     # `dotenv_values` would skip a bad line with only a log message, and expand `${VAR}`.
@@ -182,7 +186,9 @@ def _env_file(path: Path, report: Report) -> dict[str, str]:
     return found
 
 
-def _assignment(name: str, value: str | None, line: int, report: Report) -> Mapping[str, str]:
+def _assignment(
+    name: str, value: str | None, line: int, report: ProblemReport
+) -> Mapping[str, str]:
     if not re.fullmatch(_NAME, name):
         what = "What comes before '='" if line else quoted(name)  # in a file, maybe a secret
         report.problem(line, f"{what} is not a variable's name.", _NAME_RULE)
@@ -192,3 +198,141 @@ def _assignment(name: str, value: str | None, line: int, report: Report) -> Mapp
         cause = f"{report.source} {name} has no value, and your shell exports no such variable."
         report.problem(line, cause, f"Export it, or pass {report.source} {name}=VALUE.")
     return {}
+
+
+GPU_LIST = "CUDA_VISIBLE_DEVICES"
+SET_FOR_EVERY_JOB = (
+    "SKYPILOT_CLUSTER_INFO",
+    "SKYPILOT_INTERNAL_JOB_ID",
+    "SKYPILOT_NODE_IPS",
+    "SKYPILOT_NODE_RANK",
+    "SKYPILOT_NUM_GPUS_PER_NODE",
+    "SKYPILOT_NUM_NODES",
+    "SKYPILOT_SETUP_NODE_IPS",
+    "SKYPILOT_SETUP_NODE_RANK",
+    "SKYPILOT_SETUP_NUM_GPUS_PER_NODE",
+    "SKYPILOT_TASK_ID",
+    "SKYPILOT_USER",
+)
+SET_FOR_MANAGED_JOBS = (
+    "SKYPILOT_JOB_RANK",
+    "SKYPILOT_MANAGED_JOB_ID",
+    "SKYPILOT_NUM_JOBS",
+    "SKYPILOT_TASK_IDS",
+)
+SET_FOR_REPLICAS = ("SKYPILOT_SERVE_REPLICA_ID", "SKY_EXT_SERVE_PORT")
+
+_SHELL_SYNTAX = re.compile(r"\$\{[A-Za-z_]|\$\(|\$([A-Za-z_]\w*)|(?:^|:)~(?=/|:|$)", re.ASCII)
+
+
+def review_envs(
+    envs: Mapping[str, str], fields: Fields, flags: Fields, report: ProblemReport
+) -> None:
+    """Report the envs that every job would lose, and those that are not expanded."""
+    in_file, in_flags = fields.get("envs", Fields()), flags.get("envs", {})
+    for name, value in envs.items():
+        line = 0 if name in in_flags else in_file.line_of(name)
+        is_swept = name in in_flags and value == f"${{{name}}}"  # as `--sweep` declares it
+        if is_swept:
+            continue
+        if name in SET_FOR_EVERY_JOB:
+            report.notice(line, " ".join(overwritten(name)))
+        elif notice := _text_notice(name, envs):
+            report.notice(line, notice)
+
+
+def overwritten(name: str) -> tuple[str, str]:
+    """Return the cause and the fix for a variable that sky-ext sets itself."""
+    return (
+        f"sky-ext sets {name} itself, so the value that you give it has no effect.",
+        f"Use another name, or write `export {name}=...` in `run`.",
+    )
+
+
+def _text_notice(name: str, envs: Mapping[str, str]) -> str | None:
+    """Say so if a value looks as if a shell were to expand it. The value may be a password."""
+    value, scripts = envs[name], "at the top of `setup` and `run`"
+    if any(_is_meant(found[1], envs) for found in _SHELL_SYNTAX.finditer(value)):
+        shown = re.sub(r"(^|:)~(?=/|:|$)", r"\1$HOME", value)
+        is_path = re.fullmatch(r"(?=.*/)[-\w./:${}]{1,200}", shown)
+        return (
+            f"The value of {name} stays text: $NAME, $(...) and ~ are not expanded in envs. To "
+            f'expand them, write `export {name}="{shown if is_path else "..."}"` {scripts}.'
+        )
+    if name == "PATH" and not {"/bin", "/usr/bin"} & set(value.split(":")):
+        return "PATH lacks /bin and /usr/bin, so the node's own PATH is put after it."
+    return None
+
+
+def _is_meant(reference: str | None, envs: Mapping[str, str]) -> bool:
+    """In `pa$sword`, the dollar sign is more likely a letter than a reference."""
+    return reference is None or reference.isupper() or reference in envs
+
+
+MASK = "***"
+
+_SECRET_WORD = (
+    r"(^|_)([A-Z]*(PASSWORD|PASSWD|PASSPHRASE|SECRET|APIKEY|CREDENTIAL)S?"
+    r"|(API|ACCESS|PRIVATE|AUTH)_?(KEYS?|TOKEN)|CONNECTION_STRING|SERVICE_ACCOUNT_JSON|WEBHOOK)"
+    r"(_|$)"
+)
+# These words have other meanings too, so their place in the name counts.
+_AMBIGUOUS_WORD = r"_TOKEN_|TOKEN$|(^|_)KEY$|_(PASS|PWD|PAT|AUTH|AUTHORIZATION|SAS|JWT|COOKIE)$"
+_HARMLESS_USE = (
+    r"(^|_)(MAX|MIN|NUM|N|PER|[BE]O[ST]|PAD|UNK|SEP|CLS|MASK|STOP|START|END|SPECIAL|FIRST|LAST|NEXT"
+    r"|IMAGE|VIDEO|AUDIO|PLACEHOLDER|SORT|CACHE|PUBLIC|PRIMARY|FOREIGN|PARTITION|GROUP|TEXT|LABEL"
+    r"|INPUT|OUTPUT|TARGET|METRIC|DATA|DATASET|CONFIG|PROMPT|OBJECT|RANDOM|P?RNG|FORWARD|BACKWARD"
+    r"|SECOND|SINGLE|MULTI|ONE|TWO|LOW|HIGH|USE)_?(TOKEN|KEY|PASS|AUTH)(_|$)"
+)
+# Such a name says something about a secret, and does not hold it.
+_DESCRIPTION = (
+    r"_(FILE|PATH|DIR|IDS?|NAME|TYPE|LIMIT|LEN|LENGTH|COUNT|SIZE|BUDGET|TTL|RATE|RATIO|PROB"
+    r"|DROPOUT|MODE|DIM|INDEX)$"
+)
+_KEY_SHAPE = r"(hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[abp]-|rpa_)[-\w]{20,}"
+_IN_URL = (
+    r"(://[^/:@\s]*:)(?!\d+/)\S+(?=@)",
+    r"(https?://)[^/:@\s]+(?=@)",
+    r"(?i)([?&;][-\w]*(?:token|password|secret|signature|sig|api_?key)=)[^&;\s]+",
+)
+
+
+def masked(envs: Mapping[str, str]) -> dict[str, str]:
+    """Return the envs as a listing may show them. Of a URL, only the password is hidden."""
+    return {name: _masked_value(name, value) for name, value in envs.items()}
+
+
+def secret_like(envs: Mapping[str, str]) -> list[str]:
+    """Return the names of the envs that look like secrets, whether masked already or not."""
+    unmasked = {name: value.replace(MASK, "x") for name, value in envs.items()}
+    return [name for name, value in unmasked.items() if _masked_value(name, value) != value]
+
+
+def secret_advice(names: Iterable[str]) -> str:
+    """Return the notice for these envs."""
+    first, *others = names
+    subject = f"{', '.join([first, *others])} look like secrets"
+    return (
+        f"{subject if others else f'{first} looks like a secret'}. Listings mask such values, but "
+        f"envs are stored on disk, here and on the nodes. With --secret {first} or --secret-file, "
+        "they are not."
+    )
+
+
+def _masked_value(name: str, value: str) -> str:
+    if value.lower() in ("", "0", "1", "true", "false"):
+        return value
+    if _is_secret_name(name) or re.fullmatch(_KEY_SHAPE, value) or "PRIVATE KEY-----" in value:
+        return MASK
+    for pattern in _IN_URL if "://" in value else ():
+        value = re.sub(pattern, rf"\g<1>{MASK}", value)
+    return value
+
+
+def _is_secret_name(name: str) -> bool:
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).upper().rstrip("_0123456789")
+    if re.search(_DESCRIPTION, words):
+        return False
+    if re.search(_SECRET_WORD, words):
+        return True
+    return bool(re.search(_AMBIGUOUS_WORD, words)) and not re.search(_HARMLESS_USE, words)

@@ -9,7 +9,7 @@ from sky_ext.errors import UsageError
 from sky_ext.managed import order as orders
 from sky_ext.managed import packing
 from sky_ext.state.managed import Batch
-from sky_ext.task.model import Task
+from sky_ext.task.task import Task
 from tests.data.buckets.conftest import mounted, rclone, store, with_rclone
 
 __all__ = ["rclone", "store", "with_rclone"]

@@ -6,7 +6,7 @@ import pytest
 
 from sky_ext import Task
 from sky_ext.state import book as books
-from sky_ext.task.model import Recovery
+from sky_ext.task.spec import Recovery
 from tests.managed import test_simulation as simulation
 from tests.managed.world import World
 

@@ -5,7 +5,7 @@ import yaml
 
 from sky_ext.errors import UsageError
 from sky_ext.managed import pipeline
-from sky_ext.task.model import Task
+from sky_ext.task.task import Task
 
 
 @pytest.fixture

@@ -13,8 +13,8 @@ from sky_ext.managed.order import Order
 from sky_ext.managed.planning import Proposal, Terms
 from sky_ext.state import book as books
 from sky_ext.state import database, keepers
-from sky_ext.task.model import Limits, PoolSize, Task
-from sky_ext.task.stored import HeldTask, StoredTask
+from sky_ext.task.spec import Limits, PoolSize
+from sky_ext.task.task import HeldTask, StoredTask, Task
 from tests.managed.world import Killed, SimulatedHost, World
 
 TASK = Task(run="work")

@@ -10,7 +10,7 @@ from sky_ext.planner.model import Choice, Plan
 from sky_ext.state import book as books
 from sky_ext.state.jobs import Job
 from sky_ext.state.managed import Placement
-from sky_ext.task.model import Limits
+from sky_ext.task.spec import Limits
 
 CHOICES = tuple(
     Choice(

@@ -8,9 +8,8 @@ from sky_ext.planner.model import Choice, Plan
 from sky_ext.serve import autoscaler, health, placing, rollout
 from sky_ext.state import services
 from sky_ext.state.services import Fate, ServiceRecord, Stage, Version
-from sky_ext.task.model import Limits, Task
-from sky_ext.task.service_spec import Probe, Scaling, ServiceSpec
-from sky_ext.task.stored import HeldTask, StoredTask
+from sky_ext.task.spec import Limits, Probe, Scaling, ServiceSpec
+from sky_ext.task.task import HeldTask, StoredTask, Task
 
 
 def add_version(service, blue_green=False, **scaling):

@@ -7,9 +7,8 @@ import pytest
 from sky_ext.serve import autoscaler, health, rollout, terms, trial, versions
 from sky_ext.serve.views import ServicePlan
 from sky_ext.state.services import Fate, ServiceRecord, Stage, Version
-from sky_ext.task.model import Task
-from sky_ext.task.service_spec import Routing, Scaling, ServiceSpec
-from sky_ext.task.stored import HeldTask, StoredTask
+from sky_ext.task.spec import Routing, Scaling, ServiceSpec
+from sky_ext.task.task import HeldTask, StoredTask, Task
 from tests.services.test_decisions import said
 
 pytestmark = pytest.mark.slow

@@ -16,7 +16,8 @@ from sky_ext.offers import Feature
 from sky_ext.remote import transfer
 from sky_ext.remote.connection import Agent
 from sky_ext.state import rentals
-from sky_ext.task.model import Bucket, Task
+from sky_ext.task.spec import Bucket
+from sky_ext.task.task import Task
 
 
 def attach(nodes: Fleet, task: Task, config: Config, report: Report) -> None:

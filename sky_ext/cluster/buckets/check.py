@@ -13,7 +13,8 @@ from sky_ext import errors, parallel
 from sky_ext.cluster.buckets import stores
 from sky_ext.cluster.buckets.attach import access_to, sources
 from sky_ext.cluster.nodes import files
-from sky_ext.task.model import Bucket, Task
+from sky_ext.task.spec import Bucket
+from sky_ext.task.task import Task
 
 _PROBE_SECONDS = 3
 

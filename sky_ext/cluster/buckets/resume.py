@@ -9,7 +9,7 @@ from sky_ext.cluster.buckets import attach, stores
 from sky_ext.cluster.nodes.fleet import Fleet
 from sky_ext.config import Config
 from sky_ext.events import Notice, Report
-from sky_ext.task.model import Task
+from sky_ext.task.task import Task
 
 
 def resume(nodes: Fleet, job: Task, config: Config, report: Report) -> None:

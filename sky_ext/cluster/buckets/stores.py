@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from urllib.parse import quote
 
 from sky_ext.errors import TaskError
-from sky_ext.task.model import Bucket
+from sky_ext.task.spec import Bucket
 
 _SCHEMES = {"gcs": "gs", "ibm": "cos", "coreweave": "cw"}
 _GCS_KEY = "GCP_SERVICE_ACCOUNT_JSON"

@@ -8,8 +8,8 @@ from sky_ext.agent.redirect import ORIGINAL
 from sky_ext.errors import UsageError
 from sky_ext.state.managed import Placement
 from sky_ext.task import node_paths
-from sky_ext.task.model import Task
 from sky_ext.task.node_paths import WORKDIR
+from sky_ext.task.task import Task
 
 
 def check_own_copy(job: Task, machine: Task) -> None:

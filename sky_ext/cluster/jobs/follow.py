@@ -18,7 +18,7 @@ from sky_ext.state import jobs, locks, rentals
 from sky_ext.state.controller import revive_controller
 from sky_ext.state.jobs import Job, JobCause
 from sky_ext.state.records import BY_USER, Phase, Rental
-from sky_ext.task.model import Task
+from sky_ext.task.task import Task
 
 
 def follow(nodes: Fleet, job: Job | None, task: Task, detach: bool, report: Report) -> Result:

@@ -16,8 +16,8 @@ from sky_ext.events import Notice, Report
 from sky_ext.state import jobs
 from sky_ext.state.jobs import Awaited
 from sky_ext.state.records import Rental
-from sky_ext.task.model import Bucket, Task
-from sky_ext.task.stored import StoredTask
+from sky_ext.task.spec import Bucket
+from sky_ext.task.task import StoredTask, Task
 
 
 def buckets(task: Task) -> dict[str, tuple[Bucket, stores.Access]]:

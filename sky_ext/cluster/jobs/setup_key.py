@@ -11,7 +11,7 @@ from pathlib import Path
 
 from sky_ext.cluster.nodes.files import WORKDIR
 from sky_ext.remote import listing
-from sky_ext.task.model import Task
+from sky_ext.task.task import Task
 
 _LARGEST_READ = 1 << 20  # a bigger file counts by its size and time
 _MOST_SCRIPTS = 50

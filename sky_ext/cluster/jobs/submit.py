@@ -19,8 +19,8 @@ from sky_ext.events import JobSubmitted, Notice, Report
 from sky_ext.state import jobs, rentals
 from sky_ext.state.jobs import Job
 from sky_ext.state.records import Rental, Submission
-from sky_ext.task.model import Resources, Task
-from sky_ext.task.stored import StoredTask
+from sky_ext.task.spec import Resources
+from sky_ext.task.task import StoredTask, Task
 
 SetupRule = Literal["if-changed", "always", "never"]
 _COPIES = "~/.sky_ext/workdirs"  # on the disk that outlasts a stop

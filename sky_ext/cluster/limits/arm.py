@@ -13,7 +13,7 @@ from sky_ext.offers import Feature
 from sky_ext.planner.limits import unenforceable
 from sky_ext.state import rentals
 from sky_ext.state.records import Rental
-from sky_ext.task.model import Limits
+from sky_ext.task.spec import Limits
 
 _SHORTEST_IDLE = 60.0  # what --down means with no other limit
 _RESTART_ALLOWANCE = 300.0

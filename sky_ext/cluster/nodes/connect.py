@@ -27,7 +27,7 @@ from sky_ext.provision.instances import ClusterInfo, InstanceState, InstanceStat
 from sky_ext.provision.registry import Cloud
 from sky_ext.remote import keys
 from sky_ext.remote.connection import BootFailed
-from sky_ext.task.model import RegistryLogin
+from sky_ext.task.spec import RegistryLogin
 
 _FIRST_CHECK_SECONDS = 2.0
 _LONGEST_CHECK_SECONDS = 20.0

@@ -11,7 +11,7 @@ from sky_ext.provision.instances import NodeSetup
 from sky_ext.provision.offers import Offer, OfferRequest
 from sky_ext.provision.registry import Cloud
 from sky_ext.remote.connection import Agent
-from sky_ext.task.model import RegistryLogin
+from sky_ext.task.spec import RegistryLogin
 
 SSH_PORT = 10022
 

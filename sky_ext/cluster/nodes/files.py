@@ -19,8 +19,9 @@ from sky_ext.remote.landing import some
 from sky_ext.remote.listing import Listing
 from sky_ext.state import rentals
 from sky_ext.state.records import Rental
-from sky_ext.task import secret_files
-from sky_ext.task.model import GitSource, Task
+from sky_ext.task import secrets
+from sky_ext.task.spec import GitSource
+from sky_ext.task.task import Task
 
 WORKDIR = "~/sky_workdir"
 # The address goes through the environment, since it may hold a token.
@@ -57,7 +58,7 @@ def uploads(task: Task, rental: Rental | None = None) -> list[transfer.Upload]:
 
 def remember_secrets(task: Task) -> None:
     """Record the files with the task's secrets, and those that a cloud's settings log in with."""
-    secret_files.remember_those_of(task)
+    secrets.remember_files_of(task)
     config = reader.load(lenient=True)
     for cloud, settings in (*config.clouds.items(), *task.cloud_settings.items()):
         paths = {key: os.path.expanduser(str(value)) for key, value in settings.items()}
@@ -66,7 +67,7 @@ def remember_secrets(task: Task) -> None:
 
             if cloud in registry.installed():
                 keys = registry.load(cloud, config).capabilities.credential_settings
-                secret_files.remember(paths[key] for key in keys if key in paths)
+                secrets.remember_files(paths[key] for key in keys if key in paths)
 
 
 def less_those_named(found: Listing, task: Task) -> Listing:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from sky_ext.cluster.nodes.fleet import Fleet
-from sky_ext.task.parts import NOTIFY_SECRET
+from sky_ext.task.spec import NOTIFY_SECRET
 
 
 def troubles(nodes: Fleet) -> list[str]:

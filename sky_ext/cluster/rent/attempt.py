@@ -26,7 +26,8 @@ from sky_ext.provision.registry import Cloud
 from sky_ext.remote import keys
 from sky_ext.state import controller, keepers, rentals
 from sky_ext.state.records import Rental
-from sky_ext.task.model import Limits, RegistryLogin, Task
+from sky_ext.task.spec import Limits, RegistryLogin
+from sky_ext.task.task import Task
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)

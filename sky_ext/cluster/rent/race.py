@@ -16,7 +16,7 @@ from sky_ext.cluster.rent.commentary import Commentary, Voice
 from sky_ext.events import Notice, harmless
 from sky_ext.planner.model import Choice, Plan
 from sky_ext.state import locks
-from sky_ext.task.model import Limits
+from sky_ext.task.spec import Limits
 
 
 @dataclass(eq=False)

@@ -22,7 +22,8 @@ from sky_ext.planner.model import Choice, Plan
 from sky_ext.provision.instances import InstanceState
 from sky_ext.state import rentals
 from sky_ext.state.records import Phase, Rental
-from sky_ext.task.model import Limits, RegistryLogin, Task
+from sky_ext.task.spec import Limits, RegistryLogin
+from sky_ext.task.task import Task
 
 
 def plan(rental: Rental, limits: Limits) -> Plan:

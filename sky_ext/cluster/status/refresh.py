@@ -17,7 +17,7 @@ from sky_ext.provision.instances import CloudCluster, InstanceState, InstanceSta
 from sky_ext.provision.registry import Cloud
 from sky_ext.state import locks, rentals
 from sky_ext.state.records import Phase, Rental
-from sky_ext.task.model import Limits
+from sky_ext.task.spec import Limits
 
 Instances = Mapping[str, InstanceStatus]
 _NOT_BILLING = (InstanceState.STOPPED, InstanceState.PREEMPTED)

@@ -13,10 +13,9 @@ from sky_ext.cluster.unattended import snapshot
 from sky_ext.errors import SkyExtError
 from sky_ext.events import Report
 from sky_ext.state import inbox
-from sky_ext.task import secret_files, secrets
-from sky_ext.task.model import Task
-from sky_ext.task.parts import NOTIFY_SECRET
-from sky_ext.task.stored import HeldTask, StoredTask
+from sky_ext.task import secrets
+from sky_ext.task.spec import NOTIFY_SECRET
+from sky_ext.task.task import HeldTask, StoredTask, Task
 
 _ARRIVAL_SECONDS = 3  # a command sends the secrets just after it has stored the work
 _ALIAS = "SKY_EXT_SECRET_"  # before a secret's name, for a shell whose own variable must stay
@@ -103,7 +102,7 @@ def _clean_old_snapshot(held: HeldTask) -> None:
     """Remove the files with secrets that version 0.1 copied along with their folders."""
     for name, path in held.sources.items():
         if path:
-            secret_files.remember([path], [name])
+            secrets.remember_files([path], [name])
             for copy in list(snapshot.folder(held.handle).glob(f"*/*/**/{glob.escape(path.name)}")):
                 if secrets.in_file(copy).get(name):
                     copy.unlink(missing_ok=True)

@@ -13,7 +13,7 @@ from sky_ext.cluster.nodes import files
 from sky_ext.errors import TaskError
 from sky_ext.events import Report, Step
 from sky_ext.remote import listing, transfer
-from sky_ext.task.model import Task
+from sky_ext.task.task import Task
 
 _NOTICEABLE_BYTES = 100 << 20
 

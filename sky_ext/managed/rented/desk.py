@@ -21,7 +21,7 @@ from sky_ext.state import book as books
 from sky_ext.state import controller, database, gateways, keepers, rentals, rented, services
 from sky_ext.state.book import Book
 from sky_ext.state.managed import Batch
-from sky_ext.task.stored import HeldTask
+from sky_ext.task.task import HeldTask
 
 Secrets = Mapping[str, Mapping[str, str]]
 

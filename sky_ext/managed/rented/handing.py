@@ -19,8 +19,7 @@ from sky_ext.rented import desk as machine_desk
 from sky_ext.rented import line
 from sky_ext.state import book as books
 from sky_ext.state import rented
-from sky_ext.task.model import Task
-from sky_ext.task.stored import HeldTask
+from sky_ext.task.task import HeldTask, Task
 
 KEYS_HINT = (
     "That is what the rented controller sees with its own keys. `sky-ext controller up --key` "

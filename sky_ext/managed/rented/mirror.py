@@ -24,8 +24,7 @@ from sky_ext.remote.receipts import Owner
 from sky_ext.rented import line, manner
 from sky_ext.state import database, rentals, rented
 from sky_ext.state.managed import JobStatus, Remark
-from sky_ext.task.model import Task
-from sky_ext.task.stored import HeldTask
+from sky_ext.task.task import HeldTask, Task
 
 _OVERLAP_SECONDS = 60
 

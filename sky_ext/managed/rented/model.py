@@ -10,7 +10,7 @@ from sky_ext.cluster.status.model import Cluster
 from sky_ext.cluster.status.spending import Spend
 from sky_ext.managed.model import ManagedJob, PoolStatus, Sweep
 from sky_ext.state.managed import Remark
-from sky_ext.task.stored import HeldTask
+from sky_ext.task.task import HeldTask
 
 OUTBOX = "outbox"  # in its home
 

@@ -9,7 +9,7 @@ from sky_ext.errors import CloudUnreachable, Unsupported
 from sky_ext.provision import snapshots
 from sky_ext.provision.azure import Settings, catalog_offers, fetch_catalog, list_offers
 from sky_ext.provision.offers import Feature, OfferRequest
-from sky_ext.task.model import Amount
+from sky_ext.task.spec import Amount
 from tests.clouds.azure.conftest import H100, T4, called, offers, request
 from tests.fakes import faults
 

@@ -10,7 +10,7 @@ from sky_ext.provision import nebius as provisioner
 from sky_ext.provision import snapshots
 from sky_ext.provision.nebius import Settings
 from sky_ext.provision.offers import Feature, OfferRequest
-from sky_ext.task.model import Amount
+from sky_ext.task.spec import Amount
 from tests.clouds.nebius.conftest import AUTODOWN, wish
 from tests.fakes import faults
 

@@ -8,7 +8,7 @@ import pytest
 from sky_ext import gpus, testing
 from sky_ext.provision import registry, retry
 from sky_ext.provision.offers import OfferRequest
-from sky_ext.task.model import Accelerator
+from sky_ext.task.spec import Accelerator
 from tests.fakes import cloud as fakes
 from tests.fakes import faults
 

@@ -9,7 +9,7 @@ from sky_ext.provision import boot, kit, retry, template
 from sky_ext.provision import runpod as provisioner
 from sky_ext.provision.instances import InstanceState, ProvisionConfig
 from sky_ext.provision.offers import Feature, Offer, OfferRequest
-from sky_ext.task.model import Accelerator
+from sky_ext.task.spec import Accelerator
 
 OWNER = "0123abcd"
 PUBLIC_KEY = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIA test"

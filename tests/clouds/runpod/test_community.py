@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from sky_ext import errors
-from sky_ext.task.model import RegistryLogin
+from sky_ext.task.spec import RegistryLogin
 from tests.clouds.runpod.conftest import offers, prepare
 from tests.fakes import faults, images
 from tests.fakes.waiting import eventually

@@ -11,7 +11,7 @@ from sky_ext.provision import registry, snapshots
 from sky_ext.provision import runpod as provisioner
 from sky_ext.provision.offers import Feature, OfferRequest, Volume
 from sky_ext.provision.runpod import catalog, places
-from sky_ext.task.model import Amount
+from sky_ext.task.spec import Amount
 from tests.clouds.runpod.conftest import offers, prepare, wish
 
 SETTINGS = provisioner.Settings()

@@ -7,7 +7,7 @@ from sky_ext.provision import kit
 from sky_ext.provision import runpod as provisioner
 from sky_ext.provision.instances import InstanceState
 from sky_ext.provision.runpod import api
-from sky_ext.task.model import Amount
+from sky_ext.task.spec import Amount
 from tests.clouds.runpod.conftest import prepare
 from tests.fakes import faults, images
 from tests.fakes.waiting import eventually

@@ -6,7 +6,7 @@ from sky_ext import names
 from sky_ext.errors import CredentialsRejected, InvalidRequest, TeardownIncomplete
 from sky_ext.provision import runpod as provisioner
 from sky_ext.provision.runpod import api, lifecycle
-from sky_ext.task.model import RegistryLogin
+from sky_ext.task.spec import RegistryLogin
 from tests.clouds.runpod.conftest import prepare, prepare_cluster
 from tests.fakes import faults, images
 

@@ -14,7 +14,7 @@ from sky_ext.provision import vast as provisioner
 from sky_ext.provision.instances import InstanceState
 from sky_ext.provision.offers import OfferRequest
 from sky_ext.provision.vast import pacing
-from sky_ext.task.model import Accelerator
+from sky_ext.task.spec import Accelerator
 from tests.fakes.waiting import eventually
 
 CREATE = "PUT /api/v0/asks/{id}/"

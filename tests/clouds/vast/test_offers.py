@@ -11,7 +11,7 @@ from sky_ext.provision import registry, snapshots
 from sky_ext.provision import vast as provisioner
 from sky_ext.provision.offers import OfferRequest
 from sky_ext.provision.vast import gpu_names, search_cache
-from sky_ext.task.model import Amount
+from sky_ext.task.spec import Amount
 from tests.clouds.vast.conftest import SEARCH, Rental, calls, offers, wanting
 from tests.fakes import faults
 

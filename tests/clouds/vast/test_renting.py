@@ -13,7 +13,7 @@ from sky_ext.errors import (
 )
 from sky_ext.provision.instances import InstanceState
 from sky_ext.provision.vast import pacing
-from sky_ext.task.model import RegistryLogin
+from sky_ext.task.spec import RegistryLogin
 from tests.clouds.vast.conftest import CREATE, SEARCH, Rental, calls, wanting
 from tests.fakes import faults, images
 

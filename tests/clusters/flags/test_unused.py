@@ -2,7 +2,7 @@
 
 import pytest
 
-from sky_ext.task import keys, resources
+from sky_ext.task import resources, top_level
 
 LOCAL = ("--infra", "local")
 VERBS = {
@@ -55,7 +55,7 @@ def test_a_new_key_is_first_judged_for_each_verb():
     """If this fails, see what each verb does with the key, and add to task/usage.py."""
     working = {
         name
-        for name, key in {**keys.KEYS, **resources.KEYS}.items()
+        for name, key in {**top_level.TASK_KEYS, **resources.RESOURCE_KEYS}.items()
         if not key.about.startswith(("Ignored", "Not supported"))
     }
     judged = """

@@ -3,7 +3,7 @@
 import pytest
 
 from sky_ext.cluster.jobs.setup_key import setup_key
-from sky_ext.task.model import Task
+from sky_ext.task.task import Task
 
 FILES = {
     "pyproject.toml": "",

@@ -6,7 +6,7 @@ from sky_ext.agent import node, rclone_version
 from sky_ext.agent.mirror import Mirror
 from sky_ext.agent.rclone import Remote
 from sky_ext.cluster.buckets import stores
-from sky_ext.task.model import Bucket
+from sky_ext.task.spec import Bucket
 
 
 @pytest.fixture

@@ -7,7 +7,8 @@ import pytest
 from sky_ext.cluster.buckets import check as buckets
 from sky_ext.cluster.buckets import stores
 from sky_ext.errors import TaskError
-from sky_ext.task.model import Bucket, Task
+from sky_ext.task.spec import Bucket
+from sky_ext.task.task import Task
 
 AWS = {"AWS_ACCESS_KEY_ID": "id", "AWS_SECRET_ACCESS_KEY": "hidden"}
 R2 = {"R2_ACCESS_KEY_ID": "id", "R2_SECRET_ACCESS_KEY": "hidden"}

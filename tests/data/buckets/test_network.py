@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from sky_ext.cluster.buckets import stores
-from sky_ext.task.model import Bucket
+from sky_ext.task.spec import Bucket
 from tests.data.buckets.conftest import mounted
 from tests.fakes import network, tls
 

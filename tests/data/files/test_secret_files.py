@@ -9,7 +9,7 @@ from sky_ext import Task, events, home
 from sky_ext.cluster.nodes import files
 from sky_ext.cluster.unattended import snapshot
 from sky_ext.remote import listing, transfer
-from sky_ext.task import secret_files
+from sky_ext.task import secrets
 from tests.data.files.folders import tree, write
 from tests.data.files.test_listing import git, sent
 
@@ -19,7 +19,7 @@ KEYS = "TOKEN=zq8secret4711\n"
 def test_it_is_known_through_links_copies_edits_and_moves(here, tmp_path):
     write(here, {"conf/keys.env": KEYS, "other.env": "TOKEN=zq8public4711\n"})
     (tmp_path / "link").symlink_to(here / "conf")
-    secret_files.remember([tmp_path / "link/../conf/keys.env"])
+    secrets.remember_files([tmp_path / "link/../conf/keys.env"])
     os.link(here / "conf/keys.env", here / "hard")
     shutil.copy(here / "conf/keys.env", here / "copy")
     assert sent(here) == {"other.env"}
@@ -35,7 +35,7 @@ def test_it_is_known_through_links_copies_edits_and_moves(here, tmp_path):
 def test_an_earlier_copy_is_removed_and_a_named_file_is_sent(node, here):
     write(here, {"keys.env": KEYS, "a.py": ""})
     node.sync(here)
-    secret_files.remember([here / "keys.env"])
+    secrets.remember_files([here / "keys.env"])
 
     node.sync(here)
     assert tree(node.workdir) == {"a.py": ""}
@@ -51,7 +51,7 @@ def test_an_earlier_copy_is_removed_by_a_sync_from_another_folder(node, here):
     write(here, {"a/keys.env": KEYS, "a/a.py": "", "b/b.py": ""})
     node.sync(here / "a")
     node.sync(here / "b")
-    secret_files.remember([here / "a/keys.env"])
+    secrets.remember_files([here / "a/keys.env"])
 
     node.sync(here / "b")
 
@@ -123,7 +123,7 @@ def test_a_history_that_holds_the_file_stays_here_too(node, here, added):
     for step in (["init", "-q"], ["add", "."], ["commit", "-qm", "first"]):
         git(here, *step)
     write(here, {"keys.env": KEYS + added})
-    secret_files.remember([here / "keys.env"])
+    secrets.remember_files([here / "keys.env"])
 
     node.sync(here)
 
@@ -134,7 +134,7 @@ def test_a_history_that_holds_the_file_stays_here_too(node, here, added):
 
 def test_a_snapshot_has_only_the_secret_files_that_are_named(node, here):
     write(here, {"keys.env": KEYS, "data/more.env": "MORE=zq8secret", "a.py": ""})
-    secret_files.remember([here / "keys.env", here / "data/more.env"])
+    secrets.remember_files([here / "keys.env", here / "data/more.env"])
     task = Task(workdir=here, file_mounts={"/k": here / "keys.env", "/data": here / "data"})
     said: list[events.Notice] = []
 

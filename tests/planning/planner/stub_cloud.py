@@ -6,7 +6,8 @@ from sky_ext import gpus
 from sky_ext.provision import registry
 from sky_ext.provision.instances import Account
 from sky_ext.provision.offers import Capabilities, Offer
-from sky_ext.task.model import Accelerator, Resources, Task
+from sky_ext.task.spec import Accelerator, Resources
+from sky_ext.task.task import Task
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import pytest
 from sky_ext import codec, gpus
 from sky_ext.planner import existing
 from sky_ext.provision.offers import Feature, OfferRequest, Volume
-from sky_ext.task.model import Accelerator, Amount, Resources
+from sky_ext.task.spec import Accelerator, Amount, Resources
 from tests.planning.planner.stub_cloud import offer, task, wants
 
 OFFER = offer(4.0, count=4, cloud="one", cuda=(12, 4))

@@ -8,7 +8,7 @@ from sky_ext.cli import plan as display
 from sky_ext.config import Config
 from sky_ext.planner.planning import plan
 from sky_ext.provision.offers import Feature
-from sky_ext.task.model import Bucket, Limits
+from sky_ext.task.spec import Bucket, Limits
 from tests.planning.planner.stub_cloud import offer, task, wants
 
 IDLE = Limits(idle_seconds=600)

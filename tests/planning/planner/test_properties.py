@@ -7,7 +7,7 @@ import pytest
 from sky_ext.config import Config
 from sky_ext.planner.planning import plan
 from sky_ext.provision.offers import Feature
-from sky_ext.task.model import Accelerator, Amount, Limits, Resources
+from sky_ext.task.spec import Accelerator, Amount, Limits, Resources
 from tests.planning.planner.stub_cloud import offer, task
 
 MEMORY = {"H100-SXM": 80, "H100-NVL": 94, "A100-80GB-SXM": 80, "A100-40GB-SXM": 40, "L4": 24}

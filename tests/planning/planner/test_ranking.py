@@ -10,7 +10,7 @@ from sky_ext.config import Config
 from sky_ext.planner.planning import plan
 from sky_ext.provision import retry, sdks
 from sky_ext.provision.offers import Feature, Volume
-from sky_ext.task.model import Accelerator, Amount, RegistryLogin, Resources
+from sky_ext.task.spec import Accelerator, Amount, RegistryLogin, Resources
 from tests.planning.planner.stub_cloud import offer, task, wants
 
 CONFIG = Config()

@@ -8,9 +8,10 @@ import yaml
 
 from sky_ext.config import file as config_file
 from sky_ext.errors import TaskError, UsageError
-from sky_ext.task import keys, reader
+from sky_ext.task import top_level
 from sky_ext.task.forms import Either, ListOf, MapOf, Section
-from sky_ext.task.model import Task
+from sky_ext.task.task import Task
+from sky_ext.task.top_level import check_file
 
 SAMPLE = (Path(__file__).parent / "samples" / "finetune.yaml").read_text(encoding="utf-8")
 WORDS = [
@@ -60,9 +61,11 @@ def dumped(form, rng):
 
 
 SOURCES = {
-    "shaped": lambda rng: dumped(keys.FORM, rng),
-    "resources": lambda rng: dumped(Section({"resources": keys.KEYS["resources"]}), rng),
-    "mounts": lambda rng: dumped(Section({k: keys.KEYS[k] for k in (*keys.FILLED, "envs")}), rng),
+    "shaped": lambda rng: dumped(top_level.TASK, rng),
+    "resources": lambda rng: dumped(Section({"resources": top_level.TASK_KEYS["resources"]}), rng),
+    "mounts": lambda rng: dumped(
+        Section({k: top_level.TASK_KEYS[k] for k in (*top_level._FILLED_KEYS, "envs")}), rng
+    ),
     "mangled": mangled,
     "noise": lambda rng: "".join(rng.choices([*SIGNS, "run: ", "a"], k=rng.randrange(9))),
 }
@@ -84,7 +87,7 @@ def test_arbitrary_yaml_gives_a_task_or_a_clean_error(source, rounds=400):
     for _ in range(rounds):
         path.write_bytes(SOURCES[source](rng).encode())
         launches = accepted(Task.from_yaml, path)
-        validates = accepted(lambda file: reader.check_file(file, lambda *_: None), path)
+        validates = accepted(lambda file: check_file(file, lambda *_: None), path)
         assert validates or not launches
         outcomes.add(launches)
     assert outcomes == {True, False}

@@ -6,7 +6,7 @@ from sky_ext.config import Config
 from sky_ext.config import file as config_file
 from sky_ext.errors import UsageError
 from sky_ext.provision import registry
-from sky_ext.task.model import Limits
+from sky_ext.task.spec import Limits
 
 ROOT = Path(__file__).parents[3]
 

@@ -6,7 +6,8 @@ import pytest
 
 from sky_ext.cli.task_options import read_limits, read_secrets
 from sky_ext.errors import TaskError
-from sky_ext.task.model import Accelerator, Amount, GitSource, Limits, Resources, Task
+from sky_ext.task.spec import Accelerator, Amount, GitSource, Limits, Resources
+from sky_ext.task.task import Task
 
 
 def test_flags_override_the_file(read):

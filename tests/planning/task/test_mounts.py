@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from sky_ext.task.model import Bucket, GitSource
+from sky_ext.task.spec import Bucket, GitSource
 
 
 def test_local_paths_become_absolute(read, monkeypatch):

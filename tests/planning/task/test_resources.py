@@ -1,6 +1,6 @@
 import pytest
 
-from sky_ext.task.model import Accelerator, Amount, Limits, Resources
+from sky_ext.task.spec import Accelerator, Amount, Limits, Resources
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from sky_ext.config import file as config_file
-from sky_ext.task.model import Accelerator, Limits, Task
+from sky_ext.task.spec import Accelerator, Limits
+from sky_ext.task.task import Task
 
 SAMPLES = Path(__file__).parent / "samples"
 SAVED = {

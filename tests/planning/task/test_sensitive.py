@@ -3,7 +3,7 @@
 import pytest
 
 from sky_ext import Task
-from sky_ext.task import sensitive
+from sky_ext.task import variables
 
 SECRET = """
 WANDB_API_KEY HF_TOKEN HF_TOKEN_2 HF_TOKEN_WRITE TOKEN token PGPASSWORD DB_PASS MYSQL_PWD
@@ -18,10 +18,10 @@ HF_TOKEN_PATH PASSWORD_FILE AWS_ACCESS_KEY_ID SSH_PUBLIC_KEY SECRETARY AUTHOR PA
 def test_names_decide():
     envs = dict.fromkeys([*SECRET.split(), *PLAIN.split()], "512")
 
-    shown = sensitive.masked(envs)
+    shown = variables.masked(envs)
 
     assert shown == envs | dict.fromkeys(SECRET.split(), "***")
-    assert sensitive.names_in(envs) == sensitive.names_in(shown) == SECRET.split()
+    assert variables.secret_like(envs) == variables.secret_like(shown) == SECRET.split()
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,7 @@ def test_names_decide():
     ],
 )
 def test_so_do_values(value, shown):
-    assert sensitive.masked({"WHERE": value}) == {"WHERE": shown}
+    assert variables.masked({"WHERE": value}) == {"WHERE": shown}
 
 
 def test_the_notice_names_the_env_and_the_flag_but_no_value():

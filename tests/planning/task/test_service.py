@@ -5,9 +5,9 @@ import json
 import pytest
 
 import sky_ext
-from sky_ext.task import probe
-from sky_ext.task.service_spec import Probe, Routing, Scaling, ServiceSpec
-from sky_ext.task.stored import StoredTask
+from sky_ext.task import service
+from sky_ext.task.spec import Probe, Routing, Scaling, ServiceSpec
+from sky_ext.task.task import StoredTask
 
 
 def test_every_key_of_skypilots_is_read_and_no_secret_is_kept(read):
@@ -44,7 +44,7 @@ def test_every_key_of_skypilots_is_read_and_no_secret_is_kept(read):
     spec = task.service
     assert (spec.port, spec.routing) == (8080, Routing(round_robin=True, stream_timeout=30))
     assert spec.scaling == Scaling(0, 4, 2.5, None, 60, 0, 60, 1, 2, True, True)
-    asked = probe.filled(spec.probe, {**task.envs, **task.secrets})
+    asked = service.fill_probe(spec.probe, {**task.envs, **task.secrets})
     assert asked == Probe(
         "/v1/chat", 1800, 30, 5, 120, asked.body, {"Authorization": "Bearer hush"}
     )

@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 import yaml
 
-from sky_ext.task import keys
+from sky_ext.task import top_level
 from sky_ext.task.forms import Either, Ignored, MapOf, Refused, Section, Settings
 
 ROOT = Path(__file__).parents[3]
@@ -84,7 +84,7 @@ def fates_in(form, place=""):
 
 
 def test_the_docs_give_every_key_its_true_fate():
-    fates = {key: fate for key, fate in fates_in(keys.FORM) if ".spot_recovery." not in key}
+    fates = {key: fate for key, fate in fates_in(top_level.TASK) if ".spot_recovery." not in key}
     assert fates == FATES
 
 

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from sky_ext.task.model import RegistryLogin
+from sky_ext.task.spec import RegistryLogin
 
 LOGIN = """
     envs:

@@ -13,7 +13,7 @@ from sky_ext.managed.rented.model import Sent
 from sky_ext.serve.views import Gateway, Service
 from sky_ext.state import gateways, jobs, keepers, managed, records, rented, services
 from sky_ext.state.migrations import MIGRATIONS
-from sky_ext.task.model import Task
+from sky_ext.task.task import Task
 
 # By table, and for the mirror by kind.
 RECORDS = {

@@ -10,7 +10,7 @@ from sky_ext import codec
 from sky_ext.cluster.status.model import describe
 from sky_ext.state import rentals
 from sky_ext.state.records import BY_USER, Cause, Phase, Stop
-from sky_ext.task.model import Limits
+from sky_ext.task.spec import Limits
 from tests.data.buckets.conftest import mounted, store  # noqa: F401
 from tests.data.buckets.test_pods import SECRETS
 from tests.fakes import faults, images

@@ -12,10 +12,14 @@ from tests.support.history import RELEASES
 
 DESCRIBE = """
 import dataclasses, enum, importlib, inspect, json, click, sky_ext.config
+from pathlib import Path
 from sky_ext.cli.main import cli
 from sky_ext.provision import registry
 from sky_ext.task.forms import Section
-from sky_ext.task.keys import json_schema
+
+def first_of(*modules):  # A release may have a module under an earlier name.
+    found = (name for name in modules if Path(sky_ext.__path__[0], f"{name}.py").exists())
+    return importlib.import_module("sky_ext." + next(found).replace("/", "."))
 
 def command(path, each):
     yield path
@@ -52,19 +56,18 @@ def keys(path, schema):
     for inner in (*others, *schema.get("anyOf", ()), *schema.get("oneOf", ())):
         yield from keys(path, inner) if isinstance(inner, dict) else ()
 
-facts = [*command("sky-ext", cli), *keys("task", json_schema())]
-is_package = hasattr(sky_ext.config, "__path__")  # it was not in the first release
-settings = importlib.import_module("sky_ext.config" + (".file" if is_package else "_file"))
+schema = first_of("task/keys", "task/top_level").json_schema()
+facts = [*command("sky-ext", cli), *keys("task", schema)]
+settings = first_of("config_file", "config/file", "config/reader")
 facts += keys("config", Section(settings.KEYS).schema())
 for cloud in ("runpod", "vast", "azure", "nebius"):
     section = registry.load(cloud, sky_ext.config.Config()).settings
     facts += (f"config.{cloud}.{field.name}" for field in dataclasses.fields(section))
-for part in getattr(sky_ext, "_PARTS", ()):
-    for name in (module := getattr(sky_ext, part)).__all__:
-        facts += thing(f"{part}.{name}", getattr(module, name))
-for names in sky_ext._MODULES.values():
-    for name in names.split() if isinstance(names, str) else names:
-        facts += thing(name, getattr(sky_ext, name))
+listed = getattr(sky_ext, "__all__", None) or sum(sky_ext._MODULES.values(), ())  # as in 0.1
+for name in listed:
+    facts += thing(name, each := getattr(sky_ext, name))
+    for inner in each.__all__ if inspect.ismodule(each) else ():
+        facts += thing(f"{name}.{inner}", getattr(each, inner))
 for module in "errors events provision.instances provision.offers".split():
     for name, each in vars(importlib.import_module(f"sky_ext.{module}")).items():
         if name[0] != "_" and getattr(each, "__module__", "").startswith("sky_ext"):

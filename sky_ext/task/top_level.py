@@ -1,4 +1,7 @@
-"""A file or a mapping, with overrides, becomes a Task's fields, or an error with every problem."""
+"""The top-level keys of a task file, and the JSON Schema of the whole.
+
+A file or a mapping, with overrides, becomes a Task's fields, or an error with every problem.
+"""
 
 from __future__ import annotations
 
@@ -6,32 +9,88 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from sky_ext.task import (
-    candidates,
-    env_rules,
-    keys,
-    managed,
-    mounts,
-    race,
-    resources,
-    results,
-    service,
-    tree,
+from sky_ext.task import mounts, parsing, policies, resources, service, values, variables
+from sky_ext.task.forms import (
+    Fields,
+    Form,
+    Key,
+    Schema,
+    Section,
+    Settings,
+    ignored,
+    refused,
+    suggest,
 )
-from sky_ext.task.forms import Fields, Form, suggest
-from sky_ext.task.problems import Report
-from sky_ext.task.tree import Node
-from sky_ext.task.variables import Variables
+from sky_ext.task.parsing import Node, ProblemReport, read_yaml
+from sky_ext.task.policies import NO_HOOKS
+from sky_ext.task.variables import Variables, review_envs
+
+# Where `$VAR` is replaced.
+_FILLED_KEYS = ("workdir", "file_mounts", "volumes", "results", "notify", "service")
+_NO_ESTIMATES = "Data transfer is not part of the price."
+_NO_KWARGS = "Use image_id, disk_size, ports, envs and setup in its place."
+_CONFIG = Section(
+    {
+        "hooks": refused(NO_HOOKS),
+        "vast": Key(Settings({"create_instance_kwargs": refused(_NO_KWARGS)}), "Vast's settings."),
+        "docker": ignored("Containers start with all GPUs and with no further options."),
+        "nvidia_gpus": ignored("The GPUs' settings, such as ECC, stay as the cloud set them."),
+    },
+    others=Settings(),
+)
+
+TASK_KEYS = {
+    "name": Key(values.WORD, "The job's name, and the cluster's unless -c gives one."),
+    "resources": Key(resources.RESOURCES, "What each node needs."),
+    "num_nodes": Key(values.NODES, "The number of nodes, with the head."),
+    **policies.RACE_KEYS,
+    "workdir": Key(mounts.WORKDIR, "A local folder, or {url, ref}. It lands in ~/sky_workdir."),
+    "setup": Key(values.TEXT, "A bash script that prepares each node."),
+    "run": Key(values.TEXT, "A bash script that runs on each node."),
+    "envs": Key(variables.ENVS, "Variables for setup and run. A null needs --env."),
+    "secrets": Key(variables.SECRETS, "Variables that are never stored. A null needs --secret."),
+    "managed_secrets": Key(variables.MANAGED_SECRETS, "Names of secrets; each needs --secret."),
+    "file_mounts": Key(mounts.FILE_MOUNTS, "By path on the node: a local path or a bucket."),
+    "volumes": Key(mounts.VOLUMES, "By path on the node: a volume's name."),
+    "results": Key(mounts.RESULTS, "By path on the head: the folder or bucket to bring it to."),
+    "notify": Key(mounts.NOTIFY, "A webhook that is told when the job ends or a limit fires."),
+    "service": Key(service.SERVICE, "For `serve up`: the probe, the replicas and access."),
+    "config": Key(_CONFIG, "A section per cloud, over the one in config.yaml."),
+    "pool": Key(policies.POOL, "For `jobs pool apply`: how many workers."),
+    "event_callback": refused("Use `notify`, which posts to a webhook when the job ends."),
+    "api_server_access": ignored("There is no API server."),
+    "inputs": ignored(_NO_ESTIMATES),
+    "outputs": ignored(_NO_ESTIMATES),
+    "file_mounts_mapping": refused("Use `file_mounts`."),
+    "volume_mounts": refused("Use `volumes`."),
+    "_metadata": ignored(resources.INTERNAL),
+}
+
+TASK = Section(
+    TASK_KEYS,
+    misplaced={
+        **dict.fromkeys(resources.RESOURCES.keys, "It belongs under `resources`: indent it there."),
+        **dict.fromkeys(("command", "commands", "script"), "Did you mean 'run'?"),
+        "environment": "Did you mean 'envs'?",
+        "hooks": NO_HOOKS,
+    },
+)
+
+
+def json_schema() -> Schema:
+    draft = "http://json-schema.org/draft-07/schema#"
+    return {"$schema": draft, "title": "A sky-ext task", **TASK.schema()}
+
 
 _OVERRIDES: dict[str, Form] = {
-    **{name: key.form for name, key in resources.KEYS.items() if name != "volumes"},
+    **{name: key.form for name, key in resources.RESOURCE_KEYS.items() if name != "volumes"},
     **{
-        name: keys.KEYS[name].form
+        name: TASK_KEYS[name].form
         for name in ("name", "num_nodes", "workdir", "setup", "run", "envs", "secrets", "config")
     },
-    "results": results.RESULTS,
-    "notify": results.NOTIFY,
-    **{name: key.form for name, key in race.KEYS.items()},
+    "results": mounts.RESULTS,
+    "notify": mounts.NOTIFY,
+    **{name: key.form for name, key in policies.RACE_KEYS.items()},
     "git_url": mounts.GIT_URL,
     "git_ref": mounts.GIT_REF,
 }
@@ -45,40 +104,42 @@ _MOST_TASKS = 50
 
 Contents = dict[str, Any]  # for `Task(**contents)`. Task imports this module, not the reverse.
 Label = Callable[[str], str]  # what messages call an override
-Review = Callable[[Fields, Report], None]
+Review = Callable[[Fields, ProblemReport], None]
 
 
-def of_file(path: Path, overrides: Mapping[str, Any], label: Label = str) -> Contents:
-    report = Report(str(path))
-    _, (document, *others) = _documents(path, report)
+def fields_of_file(path: Path, overrides: Mapping[str, Any], label: Label = str) -> Contents:
+    report = ProblemReport(str(path))
+    _, (document, *others) = _task_documents(path, report)
     if others:
         report.fatal(
             others[0].line,
             "A second YAML document makes a pipeline.",
             "Run it with `sky-ext jobs launch`, or put each task in a file of its own.",
         )
-    contents = _read(document, _flags(overrides, label, report), report)
+    contents = _read_task(document, _read_overrides(overrides, label, report), report)
     return {**contents, "sources": (path.absolute(),)}
 
 
-def of_pipeline(
+def fields_of_pipeline(
     path: Path, overrides: Mapping[str, Any], label: Label = str
 ) -> tuple[str | None, list[Contents]]:
     """Its name, and its tasks. The overrides reach every one."""
-    report = Report(str(path))
-    name, documents = _documents(path, report)
-    flags = _flags(overrides, label, report)
+    report = ProblemReport(str(path))
+    name, documents = _task_documents(path, report)
+    flags = _read_overrides(overrides, label, report)
     if documents[1:]:
         name = flags.pop("name", name)
-    tasks = [_read(document, flags, report) for document in documents]
+    tasks = [_read_task(document, flags, report) for document in documents]
     return name, [{**contents, "sources": (path.absolute(),)} for contents in tasks]
 
 
-def of_mapping(
+def fields_of_mapping(
     mapping: Mapping[str, Any], overrides: Mapping[str, Any], label: Label = str
 ) -> Contents:
-    report = Report()
-    return _read(tree.from_python(mapping, report), _flags(overrides, label, report), report)
+    report = ProblemReport()
+    return _read_task(
+        parsing.from_python(mapping, report), _read_overrides(overrides, label, report), report
+    )
 
 
 def check_file(path: Path, review: Review) -> tuple[str, ...]:
@@ -86,17 +147,15 @@ def check_file(path: Path, review: Review) -> tuple[str, ...]:
 
     `review` adds what only the layers above know, such as which clouds are installed.
     """
-    report = Report(str(path))
-    for document in _documents(path, report)[1]:
-        _read(document, Fields(), report, review)
+    report = ProblemReport(str(path))
+    for document in _task_documents(path, report)[1]:
+        _read_task(document, Fields(), report, review)
     return report.notices
 
 
-def _documents(path: Path, report: Report) -> tuple[str | None, list[Node]]:
+def _task_documents(path: Path, report: ProblemReport) -> tuple[str | None, list[Node]]:
     """A pipeline's name, if it has one, and the tasks."""
-    from sky_ext.task import yaml_file  # a plain command has no use for YAML
-
-    documents = yaml_file.documents(path, report)
+    documents = read_yaml(path, report)
     if not documents:
         report.fatal(0, f"{path} holds no task.", "Add a key such as `run` or `resources`.")
     for each in documents:
@@ -120,7 +179,7 @@ def _documents(path: Path, report: Report) -> tuple[str | None, list[Node]]:
         return None, documents
     if not others[1:]:
         return None, [_named_by(first, others[0], report)]
-    return keys.KEYS["name"].form.read(first.value["name"], "name", report), others
+    return TASK_KEYS["name"].form.read(first.value["name"], "name", report), others
 
 
 def _is_header(document: Node) -> bool:
@@ -130,7 +189,7 @@ def _is_header(document: Node) -> bool:
     return serial and given.keys() - {"execution"} == {"name"}
 
 
-def _named_by(header: Node, task: Node, report: Report) -> Node:
+def _named_by(header: Node, task: Node, report: ProblemReport) -> Node:
     if not (isinstance(header.value, dict) and isinstance(task.value, dict)):
         return task
     name, own = header.value["name"], task.value.get("name", Node(None))
@@ -141,7 +200,7 @@ def _named_by(header: Node, task: Node, report: Report) -> Node:
     return task
 
 
-def _flags(overrides: Mapping[str, Any], label: Label, report: Report) -> Fields:
+def _read_overrides(overrides: Mapping[str, Any], label: Label, report: ProblemReport) -> Fields:
     flags = Fields()
     for name, value in overrides.items():
         if name not in _OVERRIDES:
@@ -150,7 +209,7 @@ def _flags(overrides: Mapping[str, Any], label: Label, report: Report) -> Fields
         elif name in _CLEARABLE and _says_none(value):
             flags[name] = None
         elif value is not None:
-            flags.nodes[name] = node = tree.from_python(value, report)
+            flags.nodes[name] = node = parsing.from_python(value, report)
             if (item := _OVERRIDES[name].read(node, label(name), report)) is not None:
                 flags[name] = item
     return flags
@@ -161,27 +220,31 @@ def _says_none(value: object) -> bool:
     return isinstance(word, str) and word.lower() == "none"
 
 
-def _read(root: Node, flags: Fields, report: Report, review: Review | None = None) -> Contents:
+def _read_task(
+    root: Node, flags: Fields, report: ProblemReport, review: Review | None = None
+) -> Contents:
     offline = review is not None
-    fields, variables = _fields(root, flags, report, offline)
+    fields, variables = _read_fields(root, flags, report, offline)
     placed = mounts.Mounts(variables, report, offline)
     workdir = placed.workdir(fields, flags)
     placed.add_file_mounts(fields.get("file_mounts", Fields()))
     placed.add_volumes(fields.get("volumes", Fields()))
-    found, ordered, limits = candidates.build(fields.get("resources", Fields()), flags, report)
+    found, ordered, limits = resources.build_candidates(
+        fields.get("resources", Fields()), flags, report
+    )
     if login := variables.registry_login():
-        found = tuple(candidates.from_registry(candidate, login) for candidate in found)
-    served = service.build(fields.get("service"), found, report)
-    wanted = results.build(fields.get("results", Fields()), variables, report, offline)
-    wanted.update(results.build(flags.get("results", Fields()), variables, report, offline))
-    recovery = managed.recovery(fields.get("resources", Fields()), flags, report)
-    pool = managed.pool(fields.get("pool"), report)
+        found = tuple(resources.from_registry(candidate, login) for candidate in found)
+    served = service.build_service(fields.get("service"), found, report)
+    wanted = mounts.build_results(fields.get("results", Fields()), variables, report, offline)
+    wanted.update(mounts.build_results(flags.get("results", Fields()), variables, report, offline))
+    recovery = policies.build_recovery(fields.get("resources", Fields()), flags, report)
+    pool = policies.build_pool(fields.get("pool"), report)
     if review:
         review(fields, report)
     else:
         variables.require_values()
     variables.mention_exposed()
-    env_rules.review(variables.known(secret=False), fields, flags, report)
+    review_envs(variables.known(secret=False), fields, flags, report)
     report.raise_problems()
     given = {**fields, **flags}
     return {
@@ -204,7 +267,7 @@ def _read(root: Node, flags: Fields, report: Report, review: Review | None = Non
         "registry_login": login,
         "cloud_settings": _cloud_settings(fields, flags),
         "results": wanted,
-        "drives": results.drives(wanted),
+        "drives": mounts.drives(wanted),
         "notify": given.get("notify"),
         "recovery": recovery,
         "pool": pool,
@@ -212,19 +275,21 @@ def _read(root: Node, flags: Fields, report: Report, review: Review | None = Non
     }
 
 
-def _fields(root: Node, flags: Fields, report: Report, offline: bool) -> tuple[Fields, Variables]:
+def _read_fields(
+    root: Node, flags: Fields, report: ProblemReport, offline: bool
+) -> tuple[Fields, Variables]:
     """Read the variables first, so that they are filled in before the mounts are judged."""
     if not isinstance(root.value, dict):
         fix = "A task is lines of `key: value`, such as `run: python train.py`."
         report.fatal(root.line, "This is not a task: its top level is not a mapping.", fix)
-    first = {key: node for key, node in root.value.items() if key not in keys.FILLED}
-    fields: Fields = keys.FORM.read(Node(first, root.line), "", report)
+    first = {key: node for key, node in root.value.items() if key not in _FILLED_KEYS}
+    fields: Fields = TASK.read(Node(first, root.line), "", report)
     variables = Variables(report, offline)
     for source in (fields, flags):
         for key in ("envs", "secrets", "managed_secrets"):
             variables.add(source.get(key), source.line_of(key), secret=key != "envs")
-    rest = {key: variables.fill(root.value[key]) for key in keys.FILLED if key in root.value}
-    filled = keys.FORM.read(Node(rest, root.line), "", report)
+    rest = {key: variables.fill(root.value[key]) for key in _FILLED_KEYS if key in root.value}
+    filled = TASK.read(Node(rest, root.line), "", report)
     fields.update(filled)
     fields.nodes.update(filled.nodes)
     return fields, variables

@@ -1,18 +1,186 @@
-"""A YAML file becomes a tree. The one place that reads users' YAML.
+"""Collects all that is wrong with an input, so that one run reports it all.
+
+Input before validation: text, lists and mappings, each with the line that it came from.
+
+Every scalar stays text until a key's form reads it. That is why `3.10`, `010` and the country
+code `NO` are never turned into something else.
+
+A YAML file becomes a tree. The one place that reads users' YAML.
 
 The tree is built from the parser's events, so that the size limits apply while it is read.
 """
 
 from __future__ import annotations
 
+import os
 import re
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
-import yaml
+from sky_ext.errors import TaskError, UsageError
 
-from sky_ext.task.problems import Report, quoted
-from sky_ext.task.tree import MAX_DEPTH, Node, check_size, read_text
+MAX_PROBLEMS = 50
+_MAX_SHOWN = 100
+
+
+class Invalid(Exception):
+    """A bad value. The complaint follows the value in a sentence, and never repeats it."""
+
+    def __init__(self, complaint: str, fix: str) -> None:
+        self.complaint = complaint
+        self.fix = fix
+
+
+class Problem(NamedTuple):
+    line: int  # 0 for a flag, a Python value or the file as a whole
+    cause: str
+    fix: str
+
+
+class ProblemReport:
+    def __init__(self, source: str = "", error: type[UsageError] = TaskError) -> None:
+        self.source = source
+        self._error = error
+        self._problems: dict[Problem, None] = {}
+        self._notices: dict[str, int] = {}
+
+    @property
+    def notices(self) -> tuple[str, ...]:
+        by_line = sorted(self._notices.items(), key=lambda notice: notice[1])
+        return tuple(self._located(line, text) for text, line in by_line)
+
+    def notice(self, line: int, text: str) -> None:
+        if len(self._notices) < MAX_PROBLEMS:
+            self._notices.setdefault(text, line)
+        else:
+            self._notices.setdefault(f"Only the first {MAX_PROBLEMS} notices are shown.", 0)
+
+    def problem(self, line: int, cause: str, fix: str) -> None:
+        self._problems[Problem(line, cause, fix)] = None
+        if len(self._problems) >= MAX_PROBLEMS:
+            raise self._as_error()
+
+    def fatal(self, line: int, cause: str, fix: str) -> NoReturn:
+        """A problem after which nothing more can be read."""
+        self._problems[Problem(line, cause, fix)] = None
+        raise self._as_error() from None
+
+    def raise_problems(self) -> None:
+        if self._problems:
+            raise self._as_error()
+
+    def _as_error(self) -> UsageError:
+        problems = sorted(self._problems, key=lambda problem: problem.line)
+        if len(problems) == 1:
+            line, cause, fix = problems[0]
+            return self._error(self._located(line, cause), fix)
+        count = f"{'at least ' if len(problems) >= MAX_PROBLEMS else ''}{len(problems)}"
+        listed = (f"{self._located(line, cause)}\n  {fix}" for line, cause, fix in problems)
+        heading = f"{self.source or 'The task'} has {count} problems."
+        return self._error("\n".join((heading, *listed)))
+
+    def _located(self, line: int, text: str) -> str:
+        return f"{self.source}, line {line}: {text}" if line else text
+
+
+def quoted(text: str) -> str:
+    """The user's text in a message: short, on one line, with invisible characters shown."""
+    return repr(text if len(text) <= _MAX_SHOWN else text[:_MAX_SHOWN] + "...")
+
+
+def inside(place: str, key: str) -> str:
+    """The dotted name of a key."""
+    name = key if key.isprintable() and 0 < len(key) <= _MAX_SHOWN else quoted(key)
+    return f"{place}.{name}" if place else name
+
+
+def nearest(word: str, known: Iterable[str]) -> str | None:
+    import difflib
+
+    by_lower = {name.lower(): name for name in known}
+    near = difflib.get_close_matches(word[:_MAX_SHOWN].lower(), by_lower, n=1)
+    return by_lower[near[0]] if near else None
+
+
+MAX_FILE_BYTES = 1_000_000
+MAX_DEPTH = 30
+MAX_VALUES = 20_000  # with aliases expanded, as is the next
+MAX_CHARACTERS = 2_000_000
+
+
+class Node(NamedTuple):
+    value: str | list[Node] | dict[str, Node] | None
+    line: int = 0  # in a mapping, the line of the key
+    typed: str | None = None  # before variables were filled in; messages show this, not a secret
+    pending: bool = False  # needs a variable that has no value yet, so it cannot be judged
+    bare: bool = False  # had no quotes, or was a number or a boolean in Python
+
+    @property
+    def shown(self) -> str:
+        text = self.typed or str(self.value)
+        return quoted(re.sub(r"(?<=://)[^/@]*@|\?.*=.*", "...", text[:300]))  # a URL's credentials
+
+
+def read_text(path: Path, report: ProblemReport) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        report.fatal(0, f"Cannot read {path}: {error.strerror}.", "Check the path.")
+    except UnicodeDecodeError:
+        report.fatal(0, f"{path} is not UTF-8 text.", "Save it with the encoding UTF-8.")
+    if len(text.encode()) > MAX_FILE_BYTES:
+        report.fatal(
+            0,
+            f"{path} is larger than the limit of {MAX_FILE_BYTES:,} bytes.",
+            "Check the path. Long scripts and data belong in the workdir.",
+        )
+    if "\0" in text:
+        report.fatal(0, f"{path} is not UTF-8 text.", "Save it with the encoding UTF-8.")
+    return text
+
+
+def from_python(data: Any, report: ProblemReport) -> Node:
+    """The tree of a flag's value, or of what a caller of the Python API gives."""
+    count = 0
+
+    def convert(value: Any, depth: int) -> Node:
+        nonlocal count
+        count += 1
+        check_size(0, report, depth=depth, values=count)
+        if isinstance(value, Mapping):
+            return Node({str(key): convert(item, depth + 1) for key, item in value.items()})
+        if isinstance(value, set | frozenset):
+            return convert(dict.fromkeys(sorted(map(str, value))), depth)
+        if isinstance(value, list | tuple):
+            return Node([convert(item, depth + 1) for item in value])
+        if value is not None and not isinstance(value, str | int | float | os.PathLike):
+            report.fatal(
+                0,
+                f"A task cannot hold a value of type {type(value).__name__}.",
+                "Use text, numbers, booleans, paths, lists and mappings.",
+            )
+        return Node(None if value is None else str(value), bare=isinstance(value, int | float))
+
+    return convert(data, 0)
+
+
+def check_size(
+    line: int, report: ProblemReport, *, depth: int = 0, values: int = 0, characters: int = 0
+) -> None:
+    for size, limit, unit in (
+        (depth, MAX_DEPTH, "levels of nesting"),
+        (values, MAX_VALUES, "values, with aliases expanded"),
+        (characters, MAX_CHARACTERS, "characters, with aliases expanded"),
+    ):
+        if size > limit:
+            report.fatal(
+                line,
+                f"The input is past the limit of {limit:,} {unit}.",
+                "Simplify it. Data belongs in the workdir.",
+            )
+
 
 _NULLS = ("", "~", "null", "Null", "NULL")
 _STANDARD_TAG = "tag:yaml.org,2002:"
@@ -28,17 +196,19 @@ _SLIPS = (
 )
 
 
-def documents(path: Path, report: Report) -> list[Node]:
+def read_yaml(path: Path, report: ProblemReport) -> list[Node]:
     """The file's documents, less the empty ones that a stray `---` makes."""
+    import yaml
+
     # Unseen spaces at the end of a line would break a script's `\` and its here-documents.
     lines = [line.rstrip(" \t") for line in read_text(path, report).split("\n")]
     text = "\n".join(lines).rstrip("\n") + "\n"
     try:
-        return _Builder(text, report).documents()
+        return _TreeBuilder(text, report).documents()
     except yaml.MarkedYAMLError as error:
         if "nesting depth" in (error.problem or ""):  # the scanner looks ahead, and has its own
-            check_size(_line(error) + 1, report, depth=MAX_DEPTH + 1)
-        report.fatal(*_explain(error, text.splitlines()))
+            check_size(_error_line(error) + 1, report, depth=MAX_DEPTH + 1)
+        report.fatal(*_explain_yaml_error(error, text.splitlines()))
     except yaml.reader.ReaderError as error:
         report.fatal(
             text.count("\n", 0, text.find(chr(error.character))) + 1,
@@ -49,13 +219,13 @@ def documents(path: Path, report: Report) -> list[Node]:
         report.fatal(0, f"{path} has a value that starts with '!', a YAML tag.", _QUOTE_IT)
 
 
-def _line(error: yaml.MarkedYAMLError) -> int:
+def _error_line(error: Any) -> int:
     return error.problem_mark.line if error.problem_mark else 0
 
 
-def _explain(error: yaml.MarkedYAMLError, lines: list[str]) -> tuple[int, str, str]:
+def _explain_yaml_error(error: Any, lines: list[str]) -> tuple[int, str, str]:
     """Line, cause and fix. The line's text is left out, since it may hold a secret."""
-    found = min(_line(error), len(lines) - 1)
+    found = min(_error_line(error), len(lines) - 1)
     begun = min(error.context_mark.line, found) if error.context_mark else found
     # The parser may stumble only on the next line that has content.
     above = (n for n in reversed(range(found)) if lines[n].strip()[:1] not in ("", "#"))
@@ -81,8 +251,10 @@ def _explain(error: yaml.MarkedYAMLError, lines: list[str]) -> tuple[int, str, s
     return found + 1, f"This is not valid YAML: {problem}.", fix
 
 
-class _Builder:
-    def __init__(self, text: str, report: Report) -> None:
+class _TreeBuilder:
+    def __init__(self, text: str, report: ProblemReport) -> None:
+        import yaml
+
         # libyaml, which PyYAML's wheels have. The pure parser is slow, and refuses `key:<tab>`.
         self._events = yaml.parse(text, yaml.CSafeLoader)
         self._report = report
@@ -90,23 +262,27 @@ class _Builder:
         self._values = self._characters = self._deepest = 0
 
     def documents(self) -> list[Node]:
-        nodes = [self._node(next(self._events), 0) for event in self._events if _opens(event)]
+        nodes = [
+            self._node(next(self._events), 0)
+            for event in self._events
+            if _is(event, "DocumentStart")
+        ]
         return [node for node in nodes if node.value is not None]
 
     def _node(self, event: Any, depth: int) -> Node:
         line = event.start_mark.line + 1
-        if isinstance(event, yaml.AliasEvent):
+        if _is(event, "Alias"):
             return self._alias(str(event.anchor), line, depth)
         values, characters, deepest = self._values, self._characters, self._deepest
         self._deepest = depth
         self._grow(line, depth, 1, len(getattr(event, "value", "")))
         if event.tag not in (None, _NULL_TAG, *_TAGS):
             self._report.problem(line, "A value that starts with '!' is a YAML tag.", _QUOTE_IT)
-        if isinstance(event, yaml.ScalarEvent):
+        if _is(event, "Scalar"):
             bare = not event.style and not event.tag
             null = event.tag == _NULL_TAG or (bare and event.value in _NULLS)
             node = Node(None if null else event.value, line, bare=bare)
-        elif isinstance(event, yaml.SequenceStartEvent):
+        elif _is(event, "SequenceStart"):
             node = Node([self._node(item, depth + 1) for item in iter(self._next, None)], line)
         else:
             node = Node(self._mapping(depth + 1), line)
@@ -119,7 +295,7 @@ class _Builder:
     def _next(self) -> Any:
         """The next event of the open list or mapping; None at its end."""
         event = next(self._events)
-        return None if isinstance(event, yaml.CollectionEndEvent) else event
+        return None if _is(event, "CollectionEnd") else event
 
     def _alias(self, anchor: str, line: int, depth: int) -> Node:
         if anchor not in self._anchors:
@@ -174,10 +350,13 @@ class _Builder:
         return merged
 
 
-def _opens(event: Any) -> bool:
-    return isinstance(event, yaml.DocumentStartEvent)
+def _is(event: Any, kind: str) -> bool:
+    """Tell whether a parser event is of this kind, such as "Scalar" for `yaml.ScalarEvent`."""
+    import yaml
+
+    return isinstance(event, getattr(yaml, f"{kind}Event"))
 
 
 def _is_folded(event: Any) -> bool:
-    plain = isinstance(event, yaml.ScalarEvent) and not event.style
+    plain = _is(event, "Scalar") and not event.style
     return plain and event.end_mark.line > event.start_mark.line
