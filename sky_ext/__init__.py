@@ -18,29 +18,29 @@ from sky_ext.signatures import checked
 if TYPE_CHECKING:
     from sky_ext import jobs as jobs
     from sky_ext.cluster.access import download as download
+    from sky_ext.cluster.access import export_cluster as export_cluster
+    from sky_ext.cluster.access import import_cluster as import_cluster
     from sky_ext.cluster.access import ssh_command as ssh_command
     from sky_ext.cluster.access import ssh_include_line as ssh_include_line
-    from sky_ext.cluster.autostop import autostop as autostop
-    from sky_ext.cluster.execute import exec as exec
-    from sky_ext.cluster.jobs.model import Result as Result
-    from sky_ext.cluster.jobs.queue import cancel as cancel
-    from sky_ext.cluster.jobs.queue import job as job
-    from sky_ext.cluster.jobs.queue import logs as logs
-    from sky_ext.cluster.jobs.queue import queue as queue
+    from sky_ext.cluster.follow import Result as Result
+    from sky_ext.cluster.follow import cancel as cancel
+    from sky_ext.cluster.follow import job as job
+    from sky_ext.cluster.follow import logs as logs
+    from sky_ext.cluster.follow import queue as queue
+    from sky_ext.cluster.launch import exec as exec
     from sky_ext.cluster.launch import launch as launch
     from sky_ext.cluster.launch import plan as plan
     from sky_ext.cluster.launch import start as start
     from sky_ext.cluster.launch import start_needs as start_needs
     from sky_ext.cluster.lookup import cluster_name as cluster_name
-    from sky_ext.cluster.share import export_cluster as export_cluster
-    from sky_ext.cluster.share import import_cluster as import_cluster
-    from sky_ext.cluster.status.gpu_use import gpu_use as gpu_use
-    from sky_ext.cluster.status.model import Cluster as Cluster
-    from sky_ext.cluster.status.model import NodeStatus as NodeStatus
-    from sky_ext.cluster.status.spending import Spend as Spend
-    from sky_ext.cluster.status.watch import ClusterUse as ClusterUse
-    from sky_ext.cluster.status.watch import GpuSample as GpuSample
-    from sky_ext.cluster.status.watch import watch as watch
+    from sky_ext.cluster.status import Cluster as Cluster
+    from sky_ext.cluster.status import ClusterUse as ClusterUse
+    from sky_ext.cluster.status import GpuSample as GpuSample
+    from sky_ext.cluster.status import NodeStatus as NodeStatus
+    from sky_ext.cluster.status import Spend as Spend
+    from sky_ext.cluster.status import gpu_use as gpu_use
+    from sky_ext.cluster.status import watch as watch
+    from sky_ext.cluster.teardown import autostop as autostop
     from sky_ext.cluster.volumes import adopt_volume as adopt_volume
     from sky_ext.cluster.volumes import create_volume as create_volume
     from sky_ext.cluster.volumes import delete_volume as delete_volume
@@ -59,17 +59,17 @@ if TYPE_CHECKING:
     from sky_ext.gpus import Gpu as Gpu
     from sky_ext.offers import Offer as Offer
     from sky_ext.offers import OfferRequest as OfferRequest
-    from sky_ext.planner.accounts import Checked as Checked
+    from sky_ext.planner.candidates import validate as validate
+    from sky_ext.planner.clouds import Checked as Checked
+    from sky_ext.planner.clouds import Listing as Listing
     from sky_ext.planner.clouds import check as check
     from sky_ext.planner.clouds import gpu_models as gpu_models
     from sky_ext.planner.clouds import list_gpus as list_gpus
     from sky_ext.planner.clouds import refresh_catalog as refresh_catalog
-    from sky_ext.planner.model import Choice as Choice
-    from sky_ext.planner.model import Plan as Plan
-    from sky_ext.planner.model import Race as Race
-    from sky_ext.planner.model import RuledOut as RuledOut
-    from sky_ext.planner.prices import Listing as Listing
-    from sky_ext.planner.validate import validate as validate
+    from sky_ext.planner.plans import Choice as Choice
+    from sky_ext.planner.plans import Plan as Plan
+    from sky_ext.planner.plans import Race as Race
+    from sky_ext.planner.plans import RuledOut as RuledOut
     from sky_ext.provision.instances import Account as Account
     from sky_ext.serve.api import gateway_down as gateway_down
     from sky_ext.serve.api import gateway_status as gateway_status

@@ -1,4 +1,7 @@
-"""A launch in five steps, each safe to repeat: rent, claim, prepare, submit, follow."""
+"""A launch in five steps, each safe to repeat: rent, claim, prepare, submit, follow.
+
+`exec`: a job on a cluster that is up. Kept apart from `launch`, whose imports are slow.
+"""
 
 from __future__ import annotations
 
@@ -6,25 +9,34 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 
-from sky_ext.cluster import lookup, prepare, reach, reused, volumes
-from sky_ext.cluster.jobs import collect
-from sky_ext.cluster.jobs.follow import follow
-from sky_ext.cluster.jobs.model import Result
-from sky_ext.cluster.jobs.results import reach_again
-from sky_ext.cluster.jobs.submit import SetupRule, fitting_gpus, submit
-from sky_ext.cluster.limits import arm
-from sky_ext.cluster.nodes import files
-from sky_ext.cluster.nodes.fleet import Fleet
-from sky_ext.cluster.rent import attempt, failover, leftovers, race, reuse
-from sky_ext.cluster.rent.claim import claim
-from sky_ext.cluster.status import orphans, refresh
+from sky_ext import errors
+from sky_ext.cluster import (
+    collect,
+    conflicts,
+    failover,
+    files,
+    lookup,
+    messages,
+    orphans,
+    prepare,
+    reach,
+    refresh,
+    release,
+    rent,
+    volumes,
+)
+from sky_ext.cluster.fleet import Fleet
+from sky_ext.cluster.follow import Result, follow
+from sky_ext.cluster.limits import merge_limits
+from sky_ext.cluster.race import Attempt
+from sky_ext.cluster.submit import SetupRule, fitting_gpus, resend_bucket_keys, submit
 from sky_ext.config import Config, reader
 from sky_ext.events import Notice, Report, harmless, ignore
 from sky_ext.planner import planning
-from sky_ext.planner.model import Plan
+from sky_ext.planner.plans import Plan
 from sky_ext.state import rentals
 from sky_ext.state.records import Phase
-from sky_ext.task import mounts, usage
+from sky_ext.task import mounts, usage, variables
 from sky_ext.task.spec import Limits
 from sky_ext.task.task import Task
 
@@ -50,15 +62,15 @@ def launch(
     prepare.check_inputs(task)
     with ExitStack() as stack:
         with lookup.locked(name, config, report):
-            stack.callback(leftovers.see_off, name, harmless(report))
+            stack.callback(release.await_losers, name, harmless(report))
             if not (old := rentals.cluster(name)):
                 orphans.warn_of_namesakes(name, config, report)
             retry = retry_until_up
             nodes = stack.enter_context(
-                (old and reuse.reuse(old, task, config, accept_unenforced, confirm, report, retry))
+                (old and rent.reuse(old, task, config, accept_unenforced, confirm, report, retry))
                 or bring_up(name, task, config, retry, accept_unenforced, confirm, report)
             )  # 1 and 2
-            fill = files.apart(nodes, task, report) if old else None
+            fill = files.keep_apart(nodes, task, report) if old else None
             shared = replace(task, workdir=None) if fill else task
             prepare.prepare(nodes, shared, config, report)  # 3
             rental, whole = nodes.rental, nodes.rental.gpus_per_node
@@ -82,7 +94,7 @@ def _review(task: Task, name: str, config: Config, report: Report) -> None:
     for notice in notices:
         report(Notice(notice))
     if old and old.phase is not Phase.DELETING:
-        reused.mention_keys(task, "reuse", old, report)
+        messages.mention_unused_keys(task, "reuse", old, report)
 
 
 def bring_up(
@@ -101,14 +113,14 @@ def bring_up(
     offers, or leave some out.
     """
 
-    def try_offer(entrant: race.Entrant) -> Fleet:
-        rental = attempt.begin(name, task, entrant.choice, entrant.limits, config, entrant.racing)
-        with attempt.deleted_on_failure(rental, config, entrant.report):
-            nodes = attempt.rent(rental, task.registry_login, config, entrant.report)  # 1
-            with nodes.closed_on_failure(), entrant.finish_line():
-                return claim(nodes, config)  # 2
+    def try_offer(attempt: Attempt) -> Fleet:
+        rental = rent.begin(name, task, attempt.choice, attempt.limits, config, attempt.racing)
+        with rent.deleted_on_failure(rental, config, attempt.report):
+            nodes = rent.rent_machines(rental, task.registry_login, config, attempt.report)  # 1
+            with nodes.closed_on_failure(), attempt.claim_lock():
+                return rent.claim(nodes, config)  # 2
 
-    leftovers.clear(name, config, report)
+    release.clear_race_losers(name, config, report)
     mounted = volumes.resolve(task, config)
     return failover.Failover(name, try_offer, report, confirm).run(
         lambda: amend(planning.plan(task, config, mounted, accept_unenforced)),
@@ -125,7 +137,7 @@ def plan(
     _review(task, name, config, report)
     if (rental := rentals.cluster(name)) and rental.phase is not Phase.DELETING:
         fitting_gpus(task, rental)
-        return reuse.plan(rental, task.limits.over(rental.limits))
+        return rent.reuse_plan(rental, task.limits.over(rental.limits))
     return planning.plan(task, config, volumes.resolve(task, config), accept_unenforced)
 
 
@@ -143,19 +155,19 @@ def start(
     with ExitStack() as stack:
         with lookup.locked(name, config, report):
             rental = lookup.find(name)
-            task = prepare.recall(rental, secrets or {}, report) if setup else Task()
-            reused.mention_values(secrets or {}, task, report)
+            task = prepare.recall_task(rental, secrets or {}, report) if setup else Task()
+            messages.mention_unused_secrets(secrets or {}, task, report)
             task = replace(task, notify=mounts.webhook_in(secrets or {}))
             seen = refresh.one(rental, config, report)
             if (rental := seen.rental).ended:
                 raise lookup.not_found(name)
             if rental.phase is Phase.DELETING or rental.is_spare:
                 raise reach.not_up(rental)
-            wanted = arm.merged(rental, limits or Limits(), config) or rental.limits
+            wanted = merge_limits(rental, limits or Limits(), config) or rental.limits
             nodes = failover.until_up(
-                lambda: reuse.resume(seen, wanted, None, config, report), retry_until_up, report
+                lambda: rent.resume(seen, wanted, None, config, report), retry_until_up, report
             )
-            reach_again(stack.enter_context(nodes), secrets or {}, config, report)
+            resend_bucket_keys(stack.enter_context(nodes), secrets or {}, config, report)
             collect.awaited(nodes, report)  # results that a stop has kept
             prepare.prepare_again(nodes, task, config, report)
             job = submit(nodes, task, (rental.num_nodes, 0), "always", config, report)
@@ -166,3 +178,54 @@ def start_needs(name: str) -> tuple[float, tuple[str, ...]]:
     """What a cluster costs an hour once started, and the names of the secrets that it needs."""
     rental = lookup.find(name)
     return rental.running_cost, rental.secrets_needed
+
+
+def exec(
+    name: str,
+    task: Task,
+    *,
+    detach: bool = False,
+    isolated: bool = False,
+    gpus: float | None = None,
+    report: Report = ignore,
+) -> Result:
+    """Sync the task's workdir, if any, and queue `run`. Setup, mounts and limits stay as they are.
+
+    `isolated` gives the job its own copy of the workdir. `gpus` is a count per node, of whichever
+    model the cluster has. The job has the envs of the last launch, unless it gives its own.
+    """
+    config = reader.load(report)
+    for notice in task.cluster_notices:
+        report(Notice(notice))
+    if not task.run:
+        raise errors.TaskError("The task has nothing to run.", "Give it `run`, or a command.")
+    with ExitStack() as stack:
+        with lookup.locked(name, config, report):
+            rental = lookup.find(name)
+            if isolated:
+                conflicts.check_own_copy(task, Task(workdir=task.workdir or rental.workdir))
+            messages.mention_unused_keys(task, "exec", rental, report)
+            fitting, has = fitting_gpus(task, rental, for_exec=True), rental.gpus_per_node
+            if gpus is not None and not (0 <= gpus <= has and gpus // 1 in (0, gpus)):
+                raise errors.ClusterError(
+                    f"The job asks for {gpus:g} GPUs, and a node of {name} has {has}.",
+                    "Ask for a whole number up to that, or for a share of one, such as 0.5.",
+                )
+            size = (task.num_nodes or 1, fitting if gpus is None else gpus)
+            if 0 < size[1] < has and variables.GPU_LIST in (*task.envs, *task.secrets):
+                raise errors.TaskError(
+                    f"The job takes some of a node's GPUs, so the queue sets {variables.GPU_LIST}.",
+                    "Leave out that variable, or leave out --gpus to choose the GPUs yourself.",
+                )
+            ranks = None if task.workdir or isolated or size[0] > 1 else [0]
+            nodes = stack.enter_context(reach.reach(rental, ranks, report))
+            code = replace(task, file_mounts={}, setup=None)
+            fill = files.keep_apart(nodes, code, report)
+            if not task.workdir:
+                files.mention_unsent(nodes, report)
+            elif not fill and files.send(nodes, code, config, report).changed_workdir:
+                files.mention_affected(nodes, report)
+            job = submit(nodes, task, size, "never", config, report, isolated, fill)
+            if job and job.workdir:
+                report(Notice(f"Job {job.id} works in {job.workdir}."))
+        return follow(nodes, job, task, detach, report)

@@ -5,19 +5,17 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 from sky_ext import names
-from sky_ext.cluster.status import words
+from sky_ext.cluster import messages
+from sky_ext.config import Config
 from sky_ext.errors import AccountMismatch, ClusterNotFound, CredentialsRejected
 from sky_ext.events import Report, Step
+from sky_ext.provision import registry
+from sky_ext.provision.registry import Cloud
 from sky_ext.state import locks, rentals, waits
 from sky_ext.state.records import Rental
 from sky_ext.task.task import Task
-
-if TYPE_CHECKING:
-    from sky_ext.config import Config
-    from sky_ext.provision.registry import Cloud
 
 
 def cluster_name(task: Task, name: str | None = None) -> str:
@@ -39,7 +37,7 @@ def not_found(name: str) -> ClusterNotFound:
 
     if wait := next((each for each in waits.present() if each.name == name), None):
         return ClusterNotFound(
-            f"Cluster {name!r} has no machine yet: its launch is {words.of_wait(wait)}.",
+            f"Cluster {name!r} has no machine yet: its launch is {messages.of_wait(wait)}.",
             f"Try again once it is up, or end the wait with `sky-ext down {name}`.",
         )
     if name.isprintable() and (closed := rentals.last_closed(name)):
@@ -62,8 +60,6 @@ def locked(name: str, config: Config, report: Report) -> Iterator[None]:
 
 
 def cloud_of(rental: Rental, config: Config) -> Cloud:
-    from sky_ext.provision import registry
-
     return registry.load(rental.offer.cloud, config, rental.cloud_settings)
 
 

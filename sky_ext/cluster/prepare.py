@@ -1,21 +1,29 @@
 """Step 3 of a launch: files and buckets, and remembering them for `start`.
 
 Setup itself is the first part of the job, so that it goes on with the laptop closed.
+
+What a setup depends on, as a digest. A node skips a setup whose digest it has run.
 """
 
 from __future__ import annotations
 
+import hashlib
+import json
+import os
+import posixpath
+import re
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 
-from sky_ext.cluster.buckets import attach, check
-from sky_ext.cluster.jobs import results, stale
-from sky_ext.cluster.jobs.setup_key import setup_key
-from sky_ext.cluster.nodes import files
-from sky_ext.cluster.nodes.fleet import Fleet
+from sky_ext.cluster import buckets, files
+from sky_ext.cluster.files import WORKDIR
+from sky_ext.cluster.fleet import Fleet
+from sky_ext.cluster.submit import result_buckets
 from sky_ext.config import Config
 from sky_ext.errors import TaskError, UsageError
 from sky_ext.events import Notice, Report
+from sky_ext.remote import listing
 from sky_ext.state import rentals
 from sky_ext.state.records import Rental
 from sky_ext.task.task import StoredTask, Task
@@ -26,29 +34,29 @@ def check_inputs(task: Task) -> None:
     if task.pool:
         raise TaskError("The task describes a pool.", "Use `sky-ext jobs pool apply`.")
     files.uploads(task)
-    check.check(task)
-    results.buckets(task)
+    buckets.check(task)
+    result_buckets(task)
 
 
 def prepare(nodes: Fleet, task: Task, config: Config, report: Report) -> str:
     """Return the commit that was checked out, if the workdir comes from git."""
     commit, changed = files.send(nodes, task, config, report)
     if changed:
-        stale.mention_affected(nodes, report)
+        files.mention_affected(nodes, report)
     nodes.call_all("remember_envs", envs=StoredTask.of(task).task.envs)
     if task.setup or task.file_mounts or task.buckets:  # else `start` repeats an earlier launch's
         nodes.rental = rentals.prepared(nodes.rental, _repeated(task), setup_key(task, commit))
-    attach.attach(nodes, task, config, report)
+    buckets.attach(nodes, task, config, report)
     return commit
 
 
 def prepare_again(nodes: Fleet, task: Task, config: Config, report: Report) -> None:
     """For a task from `recall`."""
     files.send(nodes, task, config, report)
-    attach.attach(nodes, task, config, report)
+    buckets.attach(nodes, task, config, report)
 
 
-def recall(rental: Rental, secrets: Mapping[str, str], report: Report) -> Task:
+def recall_task(rental: Rental, secrets: Mapping[str, str], report: Report) -> Task:
     if not rental.preparation:
         return Task()
     if missing := [name for name in rental.secrets_needed if name not in secrets]:
@@ -65,6 +73,87 @@ def recall(rental: Rental, secrets: Mapping[str, str], report: Report) -> Task:
 
 def _repeated(task: Task) -> StoredTask:
     mounts = {path: source.absolute() for path, source in task.file_mounts.items()}
-    buckets = tuple(replace(bucket, uploads=()) for bucket in task.buckets)
+    attached = tuple(replace(bucket, uploads=()) for bucket in task.buckets)
     kept = Task(setup=task.setup, envs=task.envs, secrets=task.secrets, file_mounts=mounts)
-    return StoredTask.of(replace(kept, buckets=buckets))
+    return StoredTask.of(replace(kept, buckets=attached))
+
+
+_LARGEST_READ = 1 << 20  # a bigger file counts by its size and time
+_MOST_SCRIPTS = 50
+_SCRIPTS = (".sh", ".bash", ".txt", ".in", ".yml", ".yaml")  # whose words may name more files
+_PYTHON = "pyproject.toml setup.py setup.cfg requirements.txt .python-version"
+# What each tool reads without being told to.
+_MANIFESTS = {
+    r"pip[\d.]*|hatch": _PYTHON,
+    "uv": f"{_PYTHON} uv.lock uv.toml",
+    "poetry|pdm|pipenv": f"{_PYTHON} poetry.lock poetry.toml pdm.lock Pipfile Pipfile.lock",
+    "conda|mamba|micromamba": "environment.yml environment.yaml",
+    "pixi": "pixi.toml pixi.lock pyproject.toml",
+    "npm|yarn|pnpm|bun": "package.json package-lock.json yarn.lock pnpm-lock.yaml bun.lock",
+    "cargo|maturin": "Cargo.toml Cargo.lock",
+    "go": "go.mod go.sum",
+    "make|cmake|just": "Makefile makefile GNUmakefile CMakeLists.txt justfile",
+    "docker|podman": "Dockerfile compose.yaml docker-compose.yml",
+}
+# Without -e, pip copies a project's code, so all of it counts.
+_COPYING_INSTALL = r"""pip[\d.]* install\b[^\n;&|]*?(?<!-e)(?<!-editable) ["']?\.[\s\["'/]"""
+
+
+def setup_key(task: Task, commit: str) -> str:
+    """Covers the script, its variables, and the files that it reads, by name or through a tool."""
+    digest = hashlib.sha256(json.dumps([task.setup, sorted(task.envs.items())]).encode())
+    digest.update(commit.encode())
+    for path in _inputs(task):
+        status = path.stat()
+        large = status.st_size >= _LARGEST_READ
+        digest.update(
+            b"%d %d" % (status.st_size, status.st_mtime_ns) if large else path.read_bytes()
+        )
+    if isinstance(task.workdir, Path) and re.search(_COPYING_INSTALL, f"{task.setup}\n"):
+        digest.update(json.dumps(listing.read(task.workdir).files).encode())
+    return digest.hexdigest()
+
+
+def _inputs(task: Task) -> list[Path]:
+    words, read = _words(task.setup or ""), set[Path]()
+    while True:
+        named = {path for word in words | {"."} for path in _local(word, task)}
+        folders = {path for path in named if os.path.isdir(path)} | {path.parent for path in read}
+        tools = {posixpath.basename(word) for word in words}
+        unnamed = [
+            name
+            for pattern, names in _MANIFESTS.items()
+            if any(re.fullmatch(pattern, tool) for tool in tools)
+            for name in names.split()
+        ]
+        relative = [word for word in words if not word.startswith("/")]
+        named |= {folder / name for folder in folders for name in (*unnamed, *relative)}
+        found = {Path(os.path.normpath(path)) for path in named if os.path.isfile(path)}
+        found = {path for path in found if os.access(path, os.R_OK)}
+        scripts = {
+            path
+            for path in found - read
+            if path.suffix in _SCRIPTS and path.stat().st_size < _LARGEST_READ // 16
+        }
+        if not scripts or len(read) > _MOST_SCRIPTS:
+            return sorted(found)
+        read |= scripts
+        words = words.union(*(_words(path.read_text("utf-8", "replace")) for path in scripts))
+
+
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"[\w./~-]{1,200}", text))
+
+
+def _local(word: str, task: Task) -> list[Path]:
+    """Where a path on the node may have come from. After $HOME or $PWD, it looks absolute."""
+    sources = dict(task.file_mounts)
+    if isinstance(task.workdir, Path):
+        sources[WORKDIR] = task.workdir
+    spellings = [word, f"~{word}", f"{WORKDIR}/{word.lstrip('/')}"]
+    return [
+        source / Path(path).relative_to(place)
+        for path in map(posixpath.normpath, spellings)
+        for place, source in sources.items()
+        if Path(path).is_relative_to(place)
+    ]

@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from sky_ext import errors, waiting
-from sky_ext.cluster import lookup
-from sky_ext.cluster.nodes import fleet
-from sky_ext.cluster.nodes.fleet import Fleet
-from sky_ext.cluster.status import words
+from sky_ext.cluster import fleet, lookup, messages, refresh
+from sky_ext.cluster.fleet import Fleet
 from sky_ext.config import reader
 from sky_ext.events import Notice, Report
 from sky_ext.state import rentals
@@ -25,8 +23,6 @@ def reach(rental: Rental, ranks: Sequence[int] | None, report: Report) -> Fleet:
     """Connect to the nodes of these ranks, or to all."""
     if nodes := try_recorded(rental, ranks):
         return nodes
-    from sky_ext.cluster.status import refresh  # slow, since it loads the cloud
-
     config, name = reader.load(), rental.name
     with lookup.locked(name, config, report):
         if (rental := rentals.current(rental)).ended and rentals.named(name):
@@ -38,7 +34,7 @@ def reach(rental: Rental, ranks: Sequence[int] | None, report: Report) -> Fleet:
         raise not_up(rental)
     with Fleet(rental).closed_on_failure() as nodes:
         if failures := nodes.connect(ranks):
-            why = words.reason(rental) or fleet.describe(failures)
+            why = messages.reason(rental) or fleet.describe(failures)
             raise (NodeDown if any(map(seen.is_down, failures)) else errors.NodeUnreachable)(
                 f"Cluster {name!r} is {rental.status}: {why}.",
                 f"Try again, or run `sky-ext start {name}` to start what is stopped.",
@@ -79,7 +75,7 @@ def try_recorded(rental: Rental, ranks: Sequence[int] | None) -> Fleet | None:
 
 def not_up(rental: Rental) -> errors.ClusterError:
     verb = {Status.DELETING: "down", Status.INIT: "launch -c"}.get(rental.status, "start")
-    why = f": {reason}" if (reason := words.reason(rental)) else ""
+    why = f": {reason}" if (reason := messages.reason(rental)) else ""
     return errors.ClusterError(
         f"Cluster {rental.name!r} is {rental.status}{why}.", f"Run `sky-ext {verb} {rental.name}`."
     )

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
 from sky_ext import errors, parallel, waiting
-from sky_ext.cluster.down import down
-from sky_ext.cluster.rent.failover import Confirm
+from sky_ext.cluster.failover import Confirm
+from sky_ext.cluster.teardown import down
 from sky_ext.events import Notice, Report, harmless, ignore
 from sky_ext.managed.rented import mirror
 from sky_ext.managed.rented.model import Sent

@@ -8,10 +8,9 @@ from contextlib import suppress
 from dataclasses import replace
 
 from sky_ext import errors, names
-from sky_ext.cluster.status import report as own
-from sky_ext.cluster.status.model import Cluster
-from sky_ext.cluster.status.spending import Spend
-from sky_ext.cluster.status.spending import spending as own_spending
+from sky_ext.cluster import status as own
+from sky_ext.cluster import teardown
+from sky_ext.cluster.status import Cluster, Spend
 from sky_ext.events import Notice, Report, harmless, ignore
 from sky_ext.rented import manner
 from sky_ext.state import database, rentals, rented
@@ -54,7 +53,7 @@ def spending(days: float | None = None) -> list[Spend]:
     """All the spend of the clusters that `cost_report` lists, oldest first."""
     theirs = [each for some in rented.read("spend", list[Spend]) for each in some]
     listed = {each.name for each in cost_report(days)} if theirs else set()
-    found = [*own_spending(days), *(each for each in theirs if each.cluster in listed)]
+    found = [*own.spending(days), *(each for each in theirs if each.cluster in listed)]
     return sorted(found, key=lambda each: each.day)
 
 
@@ -64,15 +63,13 @@ def down(name: str, *, purge: bool = False, force: bool = False, report: Report 
     `force` goes ahead although a bucket could not be saved, or the rented controller has work.
     `purge` forgets the record even if the deletion cannot be confirmed.
     """
-    from sky_ext.cluster import down as ordinary
-
     if name == rented.NAME and _record():
         from sky_ext.controller.api import controller_down
 
         with suppress(errors.StateError):  # no state of this computer may keep a bill running
             return controller_down(force=force, purge=purge, report=report)
     if not _ended_there(name, True, purge, force, harmless(report)):
-        ordinary.down(name, purge=purge, force=force, report=report)
+        teardown.down(name, purge=purge, force=force, report=report)
         with suppress(errors.StateError):
             if _machine(name):
                 with database.transaction() as state:
@@ -83,29 +80,23 @@ def down(name: str, *, purge: bool = False, force: bool = False, report: Report 
 
 def stop(name: str, *, force: bool = False, report: Report = ignore) -> None:
     """End the compute bill of a cluster or an orphan, and keep its disk."""
-    from sky_ext.cluster import stop as ordinary
-
     if not _ended_there(name, False, False, force, harmless(report)):
-        ordinary.stop(name, force=force, report=report)
+        teardown.stop(name, force=force, report=report)
 
 
 def down_effects(name: str) -> str:
     """What `down` would end that its name does not tell: running jobs, or an orphan."""
-    from sky_ext.cluster import down as ordinary
-
     if machine := _machine(name):
         return f"Deleting {name} also ends {machine.keeper}."
-    return ordinary.down_effects(name)
+    return teardown.down_effects(name)
 
 
 def stop_effects(name: str) -> str:
     """What a stop loses and still costs. Raises if the cluster cannot stop."""
-    from sky_ext.cluster import stop as ordinary
-
     if machine := _machine(name):
         return f"Stopping {name} keeps its workdir, and ends {machine.keeper}."
     pauses = " Its jobs go on, and are not recovered until a `jobs` command starts it again."
-    return ordinary.stop_effects(name) + pauses * (name == rented.NAME)
+    return teardown.stop_effects(name) + pauses * (name == rented.NAME)
 
 
 def _record() -> rented.Record | None:

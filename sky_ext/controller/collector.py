@@ -6,8 +6,7 @@ import logging
 import time
 
 from sky_ext import errors, events
-from sky_ext.cluster import reach
-from sky_ext.cluster.jobs import collect
+from sky_ext.cluster import collect, reach
 from sky_ext.state import controller
 from sky_ext.state.records import Rental
 

@@ -11,7 +11,7 @@ from functools import partial
 from logging.handlers import RotatingFileHandler
 
 from sky_ext import home
-from sky_ext.cluster.jobs import logcopy
+from sky_ext.cluster import logcopy
 from sky_ext.controller import collector, losers
 from sky_ext.errors import StateError
 from sky_ext.state import book, controller, controller_process, database, inbox, rentals, services

@@ -6,7 +6,7 @@ import logging
 import time
 
 from sky_ext import errors
-from sky_ext.cluster.rent import leftovers
+from sky_ext.cluster import release
 from sky_ext.config import reader
 from sky_ext.state import locks, rentals
 from sky_ext.state.records import Rental
@@ -27,7 +27,7 @@ def watch(rental: Rental) -> None:
             time.sleep(_GAP)
             continue
         try:
-            leftovers.delete(rental, reader.load(lenient=True))
+            release.delete_unclaimed(rental, reader.load(lenient=True))
         except (errors.CloudError, errors.PluginError) as error:
             log.info("%s: %s", rental.name_on_cloud, error.message)
             time.sleep(pause)

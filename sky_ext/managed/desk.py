@@ -72,7 +72,7 @@ def sweeps(first_jobs: tuple[int, ...]) -> list[Sweep]:
 
 
 def news(positions: Mapping[int, int], last_lines: int, with_logs: bool) -> News:
-    from sky_ext.cluster.jobs import logcopy
+    from sky_ext.cluster import logcopy
     from sky_ext.managed import logs
 
     with books.reading() as book:
@@ -178,7 +178,7 @@ def worker_log(
     name: str, worker: int | None, position: int, last_lines: int
 ) -> tuple[str, int, bool]:
     """Its next bytes as Latin-1, the position after them, and whether more may come."""
-    from sky_ext.cluster.jobs import logcopy
+    from sky_ext.cluster import logcopy
     from sky_ext.managed import logs
 
     with books.reading() as book:

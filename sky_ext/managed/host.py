@@ -10,14 +10,22 @@ from pathlib import Path
 from typing import Any
 
 from sky_ext import errors, parallel, waiting
-from sky_ext.cluster import launch, lookup, prepare, reach
-from sky_ext.cluster.buckets import attach, save
-from sky_ext.cluster.jobs import collect, results, submit
-from sky_ext.cluster.limits import arm
-from sky_ext.cluster.nodes.fleet import Fleet
-from sky_ext.cluster.rent import leftovers, reuse
-from sky_ext.cluster.status import refresh
-from sky_ext.cluster.stop import stop_as_it_is
+from sky_ext.cluster import (
+    buckets,
+    collect,
+    launch,
+    lookup,
+    prepare,
+    reach,
+    refresh,
+    release,
+    rent,
+    submit,
+)
+from sky_ext.cluster.fleet import Fleet
+from sky_ext.cluster.limits import arm_limits
+from sky_ext.cluster.submit import awaited_record, declare_results
+from sky_ext.cluster.teardown import stop_as_it_is
 from sky_ext.cluster.unattended import holding, sight
 from sky_ext.cluster.unattended.sight import Sight
 from sky_ext.config import Config, reader
@@ -25,7 +33,7 @@ from sky_ext.events import Event, Notice, Step, ignore
 from sky_ext.managed import logs, specs
 from sky_ext.managed.link import Link
 from sky_ext.managed.port import SETUP_KEY, Answer, Seen, Usage
-from sky_ext.planner.model import Plan
+from sky_ext.planner.plans import Plan
 from sky_ext.state import book as books
 from sky_ext.state import rentals
 from sky_ext.state.jobs import Awaited, Job, await_job
@@ -79,7 +87,7 @@ class RealHost:
             old = rentals.cluster(name)
             if not (nodes := old and reach.try_recorded(old, None)):
                 if old:  # no job has been there
-                    leftovers.delete(old, config, "its launch did not finish")
+                    release.delete_unclaimed(old, config, "its launch did not finish")
                 accept = stage.guard != "always"
                 nodes = launch.bring_up(name, task, config, False, accept, None, report, arrange)
             with nodes.closed_on_failure():
@@ -93,7 +101,7 @@ class RealHost:
             if nodes.rental.limits.any:  # else it cannot enforce any
                 nodes.rental = rentals.current(nodes.rental)
                 nodes.connect()
-                arm.arm(nodes, limits, _config())
+                arm_limits(nodes, limits, _config())
                 nodes.close_workers()
 
     def submit(self, owner: Batch, jobs: Sequence[tuple[Batch, JobRecord]]) -> None:
@@ -106,7 +114,7 @@ class RealHost:
                 task = specs.task_of(batch, job, replace(task, envs={**base, **task.envs}))
                 count = (task.num_nodes or 1) if batch.in_pool else nodes.rental.num_nodes
                 spec = self._spec(nodes, task, (count, job.attempt.gpus))
-                spec.update(results.declare(nodes, task, config, ignore))
+                spec.update(declare_results(nodes, task, config, ignore))
                 spec.update(specs.extras(batch, job, config.grace_period))
                 spec["volumes"] += owner.stages[0].held.task.volumes if owner.pool else ()
                 if batch.kind == "job":  # a sweep sends one message, at its end
@@ -180,12 +188,12 @@ class RealHost:
             login = task.registry_login
         with lookup.locked(self._name, config, ignore):
             seen = refresh.one(lookup.find(self._name), config, ignore)
-            nodes = reuse.resume(seen, limits, login, config, ignore)
+            nodes = rent.resume(seen, limits, login, config, ignore)
             self._link.adopt(nodes)
             if task and nodes.rental.writes_back:
                 nodes.connect()
-                buckets = tuple(replace(each, uploads=()) for each in task.buckets)
-                attach.attach(nodes, replace(task, buckets=buckets), config, ignore)
+                attached = tuple(replace(each, uploads=()) for each in task.buckets)
+                buckets.attach(nodes, replace(task, buckets=attached), config, ignore)
 
     def save(self) -> None:
         self._link.drop()
@@ -193,7 +201,7 @@ class RealHost:
         if rental and rental.writes_back and rental.phase is not Phase.DELETING:
             config = _config()
             with lookup.locked(self._name, config, ignore), Fleet(rental) as nodes:
-                save.save(nodes, config, False, ignore)
+                buckets.save(nodes, config, False, ignore)
 
     def stop(self) -> bool:
         self._link.drop()
@@ -203,9 +211,9 @@ class RealHost:
         self._link.drop()
         config = _config()
         with lookup.locked(self._name, config, ignore):
-            leftovers.let_land(self._name)
+            release.await_creates(self._name)
             found = rentals.all_named(self._name)
-            parallel.finish_all(lambda rental: leftovers.delete(rental, config, ""), found)
+            parallel.finish_all(lambda rental: release.delete_unclaimed(rental, config, ""), found)
 
     def _log(self, job_id: int | None) -> Path:
         return logs.of_job(job_id) if job_id else self._own_log
@@ -225,7 +233,7 @@ def _awaited(rental: Rental, batch: Batch, job: JobRecord) -> Awaited:
     assert job.attempt
     stored = batch.stages[job.stage].held.stored
     task = specs.task_of(batch, job, stored.restored(dict.fromkeys(stored.secret_names, "")))
-    record = results.awaited(job.attempt.key, rental, task)
+    record = awaited_record(job.attempt.key, rental, task)
     return replace(record, managed=job.id, label=specs.label(batch, job))
 
 

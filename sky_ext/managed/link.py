@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 from sky_ext import errors
 from sky_ext.cluster import reach
-from sky_ext.cluster.nodes.fleet import Fleet
+from sky_ext.cluster.fleet import Fleet
 from sky_ext.cluster.unattended import sight
 from sky_ext.cluster.unattended.sight import Sight
 from sky_ext.events import ignore

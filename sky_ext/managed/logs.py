@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from sky_ext import home, waiting
-from sky_ext.cluster.jobs import logcopy
+from sky_ext.cluster import logcopy
 from sky_ext.state.managed import Machine
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from sky_ext.planner.model import Plan
+from sky_ext.planner.plans import Plan
 from sky_ext.state.jobs import JobCause
 from sky_ext.state.managed import JobStatus, Remark
 from sky_ext.task import variables

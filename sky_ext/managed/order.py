@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from sky_ext import names
-from sky_ext.cluster.jobs import conflicts
+from sky_ext.cluster import conflicts
 from sky_ext.errors import TaskError, UsageError
 from sky_ext.managed import pipeline
 from sky_ext.task import variables

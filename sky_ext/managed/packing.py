@@ -7,7 +7,7 @@ import os
 from collections import Counter
 from dataclasses import replace
 
-from sky_ext.cluster.jobs import conflicts
+from sky_ext.cluster import conflicts
 from sky_ext.managed import changes
 from sky_ext.offers import Offer, OfferRequest
 from sky_ext.state.book import Book

@@ -7,15 +7,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from sky_ext.cluster import volumes
-from sky_ext.cluster.jobs import conflicts
+from sky_ext.cluster import conflicts, volumes
 from sky_ext.config import Config
 from sky_ext.errors import UsageError
 from sky_ext.managed import changes, limits, packing, pool_files, renting, selecting
 from sky_ext.managed.model import JobsPlan
 from sky_ext.managed.order import DEFAULT_PARALLEL, Order
-from sky_ext.planner import existing, notes, planning
-from sky_ext.planner.model import Plan
+from sky_ext.planner import caveats, fit, planning
+from sky_ext.planner.plans import Plan
 from sky_ext.state import book as books
 from sky_ext.state.managed import Batch, Placement
 from sky_ext.task import node_paths
@@ -73,7 +72,7 @@ def _of_task(order: Order, task: Task, config: Config) -> tuple[Plan, Terms]:
             plan, terms = replace(bare, notices=plan.notices), replace(terms, guard="never")
     choices = []
     for choice in plan.choices:
-        true = tuple(each for each in choice.offer.notes if each != notes.NOT_RESTARTED)
+        true = tuple(each for each in choice.offer.notes if each != caveats.NOT_RESTARTED)
         choices.append(replace(choice, offer=replace(choice.offer, notes=true)))
     plan = replace(plan, choices=tuple(choices), ceiling=renting.ceiling(plan), warnings=())
     if not choices:
@@ -105,7 +104,7 @@ def _into_pool(order: Order, config: Config) -> Proposal:
         raise UsageError(
             f"The pool {order.pool} is being deleted.", "Apply it again once it is gone."
         )
-    if place and (found := existing.differences(task, place.offer, place.request, for_exec=True)):
+    if place and (found := fit.differences(task, place.offer, place.request, for_exec=True)):
         lines = "".join(f"\n  {each}" for each in found).replace("the cluster", "a worker")
         fix = "Ask for less, or launch it without --pool."
         raise UsageError(f"The job does not fit the pool {order.pool}:{lines}", fix)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from sky_ext.cluster.unattended.sight import Sight
-from sky_ext.planner.model import Plan
+from sky_ext.planner.plans import Plan
 from sky_ext.state.jobs import Job
 from sky_ext.state.managed import Batch, JobRecord, Placement, Remark, Stage
 from sky_ext.task.spec import Limits

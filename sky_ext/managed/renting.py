@@ -10,7 +10,7 @@ from sky_ext.cluster.unattended.holding import SecretsMissing
 from sky_ext.cluster.unattended.sight import Sight
 from sky_ext.managed import changes, limits
 from sky_ext.managed.port import SETUP_KEY, Host
-from sky_ext.planner.model import Choice, Plan
+from sky_ext.planner.plans import Choice, Plan
 from sky_ext.state import book as books
 from sky_ext.state.book import Book
 from sky_ext.state.managed import Batch, JobStatus, Machine, MachinePhase, Outcome

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from sky_ext import errors, waiting
 from sky_ext.cluster import prepare
-from sky_ext.cluster.rent.tally import Tally
+from sky_ext.cluster.failover import Failures
 from sky_ext.cluster.unattended import holding
 from sky_ext.events import ManagedSubmitted, Notice, Report, Step
 from sky_ext.managed import desk, pipeline, pool_files
@@ -48,7 +48,7 @@ def _submit(
     order, proposal, rented = _propose(order, report, is_pool, check_inputs=True)
     for each in proposal.plan.plans:
         if not each.worth_retrying:
-            failure = Tally().failure(each, None)
+            failure = Failures().failure(each, None)
             raise errors.LaunchFailed(failure.message, handing.KEYS_HINT) if rented else failure
     if confirm and not confirm(proposal.plan):
         raise errors.Cancelled("Not confirmed, so nothing was submitted.")

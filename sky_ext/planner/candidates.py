@@ -1,19 +1,31 @@
-"""Turns a task's candidates into the requests that clouds are asked."""
+"""Turns a task's candidates into the requests that clouds are asked.
+
+What a task's `image_id` means on a cloud, and the CUDA driver that an image calls for.
+
+Checks a task file offline, with what the planner would say of the names in it.
+"""
 
 from __future__ import annotations
 
+import os
 import posixpath
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from sky_ext import gpus
-from sky_ext.errors import TaskError, Unsupported
-from sky_ext.planner import images
+from sky_ext.config import Config
+from sky_ext.errors import SkyExtError, TaskError, Unsupported
+from sky_ext.offers import TORCH_CUDA, Offer, OfferRequest
 from sky_ext.provision import registry
-from sky_ext.provision.offers import Feature, OfferRequest, Volume
+from sky_ext.provision.offers import Feature, Volume
 from sky_ext.provision.registry import Cloud
+from sky_ext.task.forms import Fields, suggest
+from sky_ext.task.parsing import ProblemReport, inside, quoted
 from sky_ext.task.spec import DEFAULT_DISK_GB, Resources
 from sky_ext.task.task import Task
+from sky_ext.task.top_level import check_file
 
 Volumes = Mapping[str, tuple[str, Volume]]  # mount path -> cloud and volume
 
@@ -28,7 +40,7 @@ class Candidate:
     label: str  # tells it apart in messages
 
 
-def read(task: Task) -> tuple[list[Candidate], list[str]]:
+def read_candidates(task: Task) -> tuple[list[Candidate], list[str]]:
     """The candidates that can be planned, and a notice for those that cannot."""
     installed = registry.installed()
     lacking = sorted({each.cloud for each in task.candidates if each.cloud} - {*installed})
@@ -56,15 +68,15 @@ def read(task: Task) -> tuple[list[Candidate], list[str]]:
     return _merged(candidates), list(dict.fromkeys(notices))
 
 
-def request(candidate: Candidate, cloud: Cloud, task: Task, volumes: Volumes) -> OfferRequest:
+def offer_request(candidate: Candidate, cloud: Cloud, task: Task, volumes: Volumes) -> OfferRequest:
     """Raises `Unsupported` where the task's volumes are out of the candidate's reach."""
     wanted = candidate.resources
     image = wanted.image_id if isinstance(wanted.image_id, str) else None
     vm_cloud_named = cloud.capabilities.machines == "vm" and wanted.cloud is not None
-    docker_image, vm_image = images.split(image, vm_cloud_named)
+    docker_image, vm_image = split_image(image, vm_cloud_named)
     nvidia = tuple(gpu for gpu in candidate.models if gpu.vendor == "nvidia")
     any_gpu = wanted.instance_type is not None and not candidate.models
-    min_cuda = (wanted.min_cuda or images.implied_cuda(docker_image)) if nvidia or any_gpu else None
+    min_cuda = (wanted.min_cuda or implied_cuda(docker_image)) if nvidia or any_gpu else None
     needs = {
         Feature.MULTI_NODE: (task.num_nodes or 1) > 1,
         Feature.SPOT: wanted.use_spot,
@@ -178,3 +190,92 @@ def _zone(wanted: Resources, cloud: Cloud, volumes: Volumes) -> str | None:
             raise Unsupported(f"The volume at {path} is in {home}/{volume.zone}.")
         zone = volume.zone
     return zone
+
+
+_CUDA_VERSION = re.compile(
+    r"""(?<![a-z]) (?: cuda[-_:]? | cu[-_]? ) v? (?P<major> 1\d | [89](?=\.) )
+    (?: \.(\d+)               # cu12.8, nvidia/cuda:12.4.1
+      | [-_](\d) (?![\w.])    # cuda-12-8, but not the Python in cuda12-3.11
+      | _(\d) (?=_)           # cuda_12_8_1
+      | (\d) \d? (?!\d)       # cu121, cuda1281
+      | (?!\d)                # cuda12
+    )""",
+    re.VERBOSE,
+)
+
+
+def split_image(image: str | None, vm_cloud_named: bool) -> tuple[str | None, str | None]:
+    """The Docker image and the VM image. A VM image belongs to one cloud, so it must be named."""
+    if image is not None and vm_cloud_named and not image.startswith("docker:"):
+        return None, image
+    return image and image.removeprefix("docker:"), None
+
+
+def implied_cuda(docker_image: str | None) -> tuple[int, int] | None:
+    name = (docker_image or "").lower().partition("@")[0].rpartition("/")[2]
+    found = _CUDA_VERSION.findall(name)
+    return max(((int(major), int("".join(minor) or 0)) for major, *minor in found), default=None)
+
+
+def too_old_for_torch(cuda: tuple[int, int] | None, offer: Offer, request: OfferRequest) -> bool:
+    """A task with an image or a `min_cuda` of its own has said what it needs."""
+    if not cuda or cuda >= TORCH_CUDA or not offer.gpu:
+        return False
+    if request.docker_image or request.vm_image or request.min_cuda:
+        return False
+    model = gpus.identify(offer.gpu)
+    return model is not None and model.vendor == "nvidia"
+
+
+def torch_warning(cuda: tuple[int, int]) -> str:
+    return (
+        f"The driver runs {cuda_text(cuda)} at most, and a plain `pip install torch` needs "
+        f"{cuda_text(TORCH_CUDA)} to find the GPU. Install a build for CUDA {cuda[0]}, or set "
+        f"`min_cuda: {TORCH_CUDA[0]}` to rent only newer drivers."
+    )
+
+
+def cuda_text(version: tuple[int, int]) -> str:
+    return f"CUDA {version[0]}.{version[1]}"
+
+
+def validate(path: str | os.PathLike[str]) -> tuple[str, ...]:
+    """Returns warnings. Raises `TaskError` with all of the file's problems."""
+    return tuple(check_file(Path(path), _review))
+
+
+def _review(task: Fields, report: ProblemReport) -> None:
+    outer = task.get("resources", Fields())
+    for resources in (outer, *outer.get("any_of", ()), *outer.get("ordered", ())):
+        key = "infra" if "infra" in resources else "cloud"
+        cloud = resources.get("infra", resources).get("cloud", "*")
+        if cloud == "*" or cloud in registry.installed():
+            _review_gpus(resources, report)
+        else:
+            fix = suggest(cloud, registry.installed(), "--infra puts another in its place.")
+            text = f"A launch will skip the cloud {quoted(cloud)}, which is not installed. {fix}"
+            report.notice(resources.line_of(key), text)
+    _review_settings(task.get("config", Fields()), report)
+
+
+def _review_gpus(resources: Fields, report: ProblemReport) -> None:
+    for key in resources.keys() & {"accelerators", "gpus"}:
+        for accelerator in resources[key].accelerators:
+            try:
+                gpus.select(accelerator)
+            except TaskError as error:
+                report.notice(resources.line_of(key), f"{error.message} {error.hint}")
+
+
+def _review_settings(config: Fields, report: ProblemReport) -> None:
+    for cloud, settings in config.items():
+        line, entries = config.line_of(cloud), config.nodes[cloud].value
+        if cloud.lower() not in registry.installed():
+            report.notice(line, f"{inside('config', cloud)} is ignored. It is no installed cloud.")
+            continue
+        for key, value in settings.items():
+            try:
+                registry.load(cloud.lower(), Config(), {key: value})
+            except SkyExtError as error:
+                at = entries[key].line if isinstance(entries, dict) else line
+                report.problem(at, error.message, error.hint)

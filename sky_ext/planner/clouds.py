@@ -1,21 +1,42 @@
-"""The API's questions about clouds: which are ready, and what their GPUs cost."""
+"""The API's questions about clouds: which are ready, and what their GPUs cost.
+
+Proves each cloud's credentials with a real read-only call.
+
+GPU prices across clouds: live where a cloud answers, else from its snapshot.
+
+Asks several clouds at once, and leaves the slow ones behind.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextvars
+import functools
+import logging
+import math
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
-from sky_ext import gpus
-from sky_ext.config import reader
-from sky_ext.errors import SkyExtError
+from sky_ext import errors, gpus, waiting
+from sky_ext.config import Config, reader
+from sky_ext.errors import Cancelled, CloudUnreachable, PluginError, SkyExtError, UsageError
 from sky_ext.events import Notice, Report, ignore
-from sky_ext.planner import accounts, prices
-from sky_ext.provision import registry
+from sky_ext.planner import fit
+from sky_ext.planner.candidates import canonical_region
+from sky_ext.provision import registry, retry, sdks, snapshots
+from sky_ext.provision.instances import Account
+from sky_ext.provision.offers import Feature, Offer, OfferRequest
+from sky_ext.provision.registry import Cloud
 from sky_ext.task.spec import Resources
+from sky_ext.task.task import read_mapping
 
 
-def check(clouds: Sequence[str] = (), *, report: Report = ignore) -> list[accounts.Checked]:
+def check(clouds: Sequence[str] = (), *, report: Report = ignore) -> list[Checked]:
     """Prove the credentials of these clouds, or of all that are allowed, with a read-only call."""
-    results = accounts.check(reader.load(report), clouds)
+    results = _check_accounts(reader.load(report), clouds)
     left_out = sorted({*registry.installed()} - {each.cloud for each in results})
     if left_out and not clouds:
         report(Notice(f"Not among allowed_clouds in config.yaml: {', '.join(left_out)}."))
@@ -30,12 +51,12 @@ def list_gpus(
     every_size: bool = False,
     all_regions: bool = False,
     report: Report = ignore,
-) -> prices.Listing:
+) -> Listing:
     """Each cloud's cheapest offer of each model. `gpu` and `infra` are written as in a task."""
     query = _query(gpu, infra, spot)
-    found = prices.listing(query, reader.load(report))
+    found = _list_prices(query, reader.load(report))
     by_count = every_size or query.models != gpus.known()
-    offers = prices.cheapest(
+    offers = _cheapest(
         found.offers,
         lambda offer: (
             (offer.cloud, offer.gpu, by_count and offer.gpu_count),
@@ -43,7 +64,7 @@ def list_gpus(
             all_regions and offer.infra,
         ),
     )
-    return prices.Listing(offers, found.not_live)
+    return Listing(offers, found.not_live)
 
 
 def gpu_models(gpu: str | None = None) -> tuple[gpus.Gpu, ...]:
@@ -55,19 +76,17 @@ def refresh_catalog(
     clouds: Sequence[str] = (), *, report: Report = ignore
 ) -> dict[str, int | SkyExtError]:
     """For each cloud, the number of prices saved, or why it keeps its old snapshot."""
-    return prices.refresh(reader.load(report), clouds)
+    return _refresh_snapshots(reader.load(report), clouds)
 
 
-def _query(gpu: str | None, infra: str | None, spot: bool) -> prices.Query:
+def _query(gpu: str | None, infra: str | None, spot: bool) -> _Query:
     wanted = Resources()
     if given := {key: value for key, value in {"gpus": gpu, "infra": infra}.items() if value}:
-        from sky_ext.task.task import read_mapping
-
         task = read_mapping({}, given, label=lambda key: "GPU" if key == "gpus" else f"--{key}")
         wanted = task.candidates[0]
     accelerator = wanted.accelerator
     counted = gpu and ":" in gpu and gpu.rstrip()[-1].isdigit()
-    return prices.Query(
+    return _Query(
         models=gpus.select(accelerator) if accelerator else gpus.known(),
         count=accelerator.count if accelerator and counted else None,
         cloud=wanted.cloud,
@@ -75,3 +94,263 @@ def _query(gpu: str | None, infra: str | None, spot: bool) -> prices.Query:
         zone=wanted.zone,
         spot=spot,
     )
+
+
+READY = "ready"
+_STATUSES = (
+    (errors.CredentialsMissing, "not set up"),
+    (errors.ExtraMissing, "extra missing"),
+    (errors.CredentialsRejected, "refused"),
+    (errors.LowBalance, "low balance"),
+    (errors.CloudUnreachable, "unreachable"),
+    (errors.PluginError, "broken"),
+    (errors.UsageError, "bad setting"),
+)
+
+
+@dataclass(frozen=True)
+class Checked:
+    cloud: str
+    account: Account | None = None
+    problem: errors.SkyExtError | None = None
+    own: bool = False  # the user's machines, which need no account
+
+    @property
+    def status(self) -> str:
+        if self.problem is None:
+            return READY
+        return next((word for kind, word in _STATUSES if isinstance(self.problem, kind)), "failed")
+
+
+def _check_accounts(config: Config, named: Sequence[str] = ()) -> list[Checked]:
+    def ask(name: str) -> Checked:
+        cloud = registry.load(name, config)
+        account = cloud.api.check_credentials(cloud.settings)
+        if not isinstance(account, Account):
+            raise TypeError(f"check_credentials returned {type(account).__name__}")
+        return Checked(name, account, own=cloud.capabilities.machines == "own")
+
+    answers = ask_all(enabled_clouds(config, named), ask)
+    return [
+        answer if isinstance(answer, Checked) else Checked(name, problem=answer)
+        for name, answer in answers.items()
+    ]
+
+
+LISTING_TIMEOUT = 15.0  # shorter than a plan's, since the snapshot can stand in
+REFRESH_TIMEOUT = 900.0
+
+
+@dataclass(frozen=True)
+class _Query:
+    models: tuple[gpus.Gpu, ...]
+    count: float | None = None
+    cloud: str | None = None
+    region: str | None = None
+    zone: str | None = None
+    spot: bool = False
+
+
+@dataclass(frozen=True)
+class Listing:
+    offers: list[Offer]  # cheapest first
+    not_live: dict[str, errors.SkyExtError]  # by cloud: why it has no live price
+
+
+def _list_prices(query: _Query, config: Config) -> Listing:
+    names = enabled_clouds(config, [query.cloud] if query.cloud else ())
+    answers = ask_all(
+        names,
+        lambda name: _offers(name, query, config, live=True),
+        grace=config.plan_timeout,
+        timeout=max(LISTING_TIMEOUT, config.plan_timeout),
+    )
+    offers: list[Offer] = []
+    not_live: dict[str, errors.SkyExtError] = {}
+    for name, answer in answers.items():
+        if isinstance(answer, errors.UsageError):
+            raise answer
+        if isinstance(answer, errors.SkyExtError):
+            not_live[name] = answer
+            if isinstance(answer, errors.Unsupported):
+                continue
+            answer = _answer_or_error(name, functools.partial(_offers, name, query, config, False))
+            if isinstance(answer, errors.SkyExtError):
+                not_live[name] = answer
+                continue
+        offers += answer
+    return Listing(sorted(offers, key=lambda offer: offer.price), not_live)
+
+
+def _cheapest(offers: Iterable[Offer], kind: Callable[[Offer], object]) -> list[Offer]:
+    """One offer of each kind, in stock if any is; cheapest first."""
+    best: dict[object, Offer] = {}
+    for offer in sorted(offers, key=lambda offer: (offer.stock == "none", offer.price)):
+        best.setdefault(kind(offer), offer)
+    return sorted(best.values(), key=lambda offer: offer.price)
+
+
+def _refresh_snapshots(
+    config: Config, named: Sequence[str] = ()
+) -> dict[str, int | errors.SkyExtError]:
+    """The number of prices saved for each cloud. A cloud that fails keeps its old snapshot."""
+
+    def fetch(name: str) -> list[dict[str, str]] | None:
+        cloud = registry.load(name, config)
+        if not cloud.has("fetch_catalog"):
+            if named:
+                raise errors.Unsupported("It has no price list to fetch.")
+            return None
+        rows = cloud.optional.fetch_catalog(cloud.settings)
+        if not rows:
+            raise errors.CloudUnreachable("It returned no prices.")
+        if not all(row.get("date") and row.get("source") for row in rows):
+            raise errors.PluginError(f"The {name} plugin gave prices without a date or a source.")
+        return rows
+
+    answers = ask_all(enabled_clouds(config, named), fetch, timeout=REFRESH_TIMEOUT)
+    saved: dict[str, int | errors.SkyExtError] = {}
+    for name, answer in answers.items():
+        if isinstance(answer, errors.SkyExtError):
+            saved[name] = answer
+        elif answer is not None:
+            saved[name] = _answer_or_error(name, functools.partial(_save, name, answer))
+    return saved
+
+
+def _save(name: str, rows: list[dict[str, str]]) -> int:
+    snapshots.write(name, rows)
+    return len(rows)
+
+
+def _offers(name: str, query: _Query, config: Config, live: bool) -> list[Offer]:
+    cloud = registry.load(name, config)
+    if cloud.capabilities.machines == "own" and query.cloud is None:
+        return []
+    request = _request(query, cloud)
+    if live:
+        offers = cloud.api.list_offers(request, cloud.settings)
+    elif cloud.has("catalog_offers"):
+        offers = [
+            replace(offer, price_date=offer.price_date or "undated", stock=None)
+            for offer in cloud.optional.catalog_offers(request, cloud.settings)
+        ]
+    else:
+        return []
+    try:
+        return list(fit.fitting(offers, replace(request, disk_gb=0)))
+    except errors.OfferUnavailable:
+        return []
+
+
+def _request(query: _Query, cloud: Cloud) -> OfferRequest:
+    if query.spot and (reason := cloud.lacks(Feature.SPOT)):
+        raise errors.Unsupported(reason)
+    return OfferRequest(
+        gpus=query.models,
+        gpu_count=query.count,
+        region=canonical_region(cloud, query.region),
+        zone=query.zone,
+        spot=query.spot,
+        needs=frozenset({Feature.SPOT} if query.spot else ()),
+        prices_only=True,
+    )
+
+
+T = TypeVar("T")
+
+LAST_HOPE = 30.0  # for slow clouds that do reply, when the others had nothing
+SOLE_CLOUD = 120.0
+LOADING_ALLOWANCE = 10.0  # the longest that our own imports put off the grace
+
+
+class TooSlow(CloudUnreachable):
+    """The cloud had not answered when we stopped waiting."""
+
+
+def enabled_clouds(config: Config, named: Sequence[str] = ()) -> list[str]:
+    """The clouds named on the command line, else all that config.yaml allows."""
+    installed = registry.installed()
+    for name in named:
+        if name.lower() not in installed:
+            raise UsageError(
+                f"There is no cloud named {name!r}.", f"The clouds are: {', '.join(installed)}."
+            )
+    allowed = [name.lower() for name in named] or config.allowed_clouds
+    return [name for name in installed if allowed is None or name in allowed]
+
+
+def ask_all(
+    names: Sequence[str],
+    ask: Callable[[str], T],
+    grace: float | None = None,
+    useful: Callable[[T], object] = bool,
+    timeout: float | None = None,
+) -> dict[str, T | SkyExtError]:
+    """Each cloud's answer or error, in the order of `names`.
+
+    Once one answer is `useful`, the others get `grace` more seconds. After a cloud's word that it
+    has nothing, so do those that have not replied to a single call. The threads are daemons, so a
+    cloud that is left behind does not hold up the process's exit: ask only to read.
+    """
+    arrivals: queue.SimpleQueue[tuple[str, T | SkyExtError]] = queue.SimpleQueue()
+    over = threading.Event()
+    heard: set[str] = set()
+
+    def check() -> None:
+        if over.is_set():
+            raise Cancelled("Nobody waits for this answer any more.")
+
+    def work(name: str) -> None:
+        with waiting.interruptible(check), retry.listening(lambda: heard.add(name)):
+            arrivals.put((name, _answer_or_error(name, lambda: ask(name))))
+
+    started = time.monotonic()
+    useful_at = answered_at = math.inf
+    deadline = started + (timeout or max(grace or 0, LAST_HOPE if names[1:] else SOLE_CLOUD))
+    answers: dict[str, T | SkyExtError] = {}
+    try:
+        for name in names:
+            run = contextvars.copy_context().run
+            threading.Thread(target=run, args=(work, name), daemon=True).start()
+        while len(answers) < len(names):
+            at_work = any(name in heard for name in names if name not in answers)
+            since = useful_at if at_work else min(useful_at, answered_at)
+            if time.monotonic() >= min(deadline, _grace_end(since, grace or 0)):
+                break
+            waiting.checkpoint()
+            try:
+                name, answer = arrivals.get(timeout=0.1)
+            except queue.Empty:
+                continue
+            if isinstance(answer, Cancelled):
+                raise answer
+            answers[name] = answer
+            if grace is not None and not isinstance(answer, SkyExtError):
+                if useful(answer):
+                    useful_at = min(useful_at, time.monotonic())
+                elif name in heard:  # and not passed over without a call
+                    answered_at = min(answered_at, time.monotonic())
+    finally:
+        over.set()
+    waited = f"It did not answer within {time.monotonic() - started:.0f} s."
+    hint = (
+        "To wait longer, name it alone or raise plan_timeout in config.yaml." if names[1:] else ""
+    )
+    return {name: answers.get(name, TooSlow(waited, hint if grace else "")) for name in names}
+
+
+def _grace_end(since: float, grace: float) -> float:
+    """The grace does not run while SDKs load, so a slow import is not taken for a slow cloud."""
+    return min(max(since, sdks.loaded_at()), since + LOADING_ALLOWANCE) + grace
+
+
+def _answer_or_error(name: str, call: Callable[[], T]) -> T | SkyExtError:
+    """A plugin's bug becomes that cloud's error, and breaks no other cloud."""
+    try:
+        return call()
+    except SkyExtError as error:
+        return error
+    except (Exception, SystemExit) as error:
+        logging.getLogger(__name__).debug("The %s plugin failed.", name, exc_info=True)
+        return PluginError(f"The {name} plugin failed: {error!r}.", "Report this to its author.")

@@ -1,4 +1,7 @@
-"""Asks the clouds that a task can use for offers, and ranks those that fit."""
+"""Asks the clouds that a task can use for offers, and ranks those that fit.
+
+Whether a launch races, and within what bounds.
+"""
 
 from __future__ import annotations
 
@@ -9,11 +12,12 @@ from dataclasses import dataclass, field, replace
 
 from sky_ext import errors
 from sky_ext.config import Config
-from sky_ext.planner import asking, candidates, fit, notes, race, ranking, results
-from sky_ext.planner import limits as limit_rules
-from sky_ext.planner.candidates import Candidate, Volumes
-from sky_ext.planner.limits import unenforceable
-from sky_ext.planner.model import Choice, Plan, RuledOut
+from sky_ext.planner import caveats, fit
+from sky_ext.planner import caveats as limit_rules
+from sky_ext.planner.candidates import Candidate, Volumes, offer_request, read_candidates
+from sky_ext.planner.caveats import unenforceable
+from sky_ext.planner.clouds import ask_all, enabled_clouds
+from sky_ext.planner.plans import Choice, Plan, Race, Ranking, RuledOut, offer_order
 from sky_ext.provision import registry
 from sky_ext.provision.offers import Feature, OfferRequest
 from sky_ext.provision.registry import Cloud
@@ -62,11 +66,14 @@ class _Search:
         return any(choice.offer.stock != "none" for _, choice in found.choices)
 
     def _choices(self, cloud: Cloud, candidate: Candidate) -> list[Choice]:
-        request = candidates.request(candidate, cloud, self.task, self.volumes)
+        request = offer_request(candidate, cloud, self.task, self.volumes)
         for feature in Feature:
             if feature in request.needs and (reason := cloud.lacks(feature)):
                 raise errors.Unsupported(reason)
-        guarding = (*limit_rules.needs(self.limits), *results.needs(self.task, self.limits))
+        guarding = (
+            *limit_rules.limit_needs(self.limits),
+            *caveats.result_needs(self.task, self.limits),
+        )
         asked = replace(request, needs=request.needs.union(guarding))
         try:
             offers = self._fitting(cloud.api.list_offers(asked, cloud.settings), request, cloud)
@@ -74,15 +81,15 @@ class _Search:
             error.hint = self._plus_hint(cloud, asked, request) or error.hint
             raise
         choices = []
-        order = functools.partial(ranking.offer_order, request)
+        order = functools.partial(offer_order, request)
         for offer in heapq.nsmallest(KEPT_PER_REQUEST, offers, key=order):
             enforced = not unenforceable(self.limits, cloud, offer)
             choice = Choice(offer, asked if enforced else request, candidate.resources.labels)
             interval = self.config.bucket_sync_interval
-            sentences = notes.about(choice, cloud, self.task, self.limits, interval)
+            sentences = caveats.offer_notes(choice, cloud, self.task, self.limits, interval)
             if enforced:
                 wait = self.config.results_wait
-                sentences += tuple(results.notes(self.task, self.limits, cloud, wait))
+                sentences += tuple(caveats.result_notes(self.task, self.limits, cloud, wait))
             choices.append(replace(choice, offer=replace(offer, notes=sentences)))
         return choices
 
@@ -103,8 +110,10 @@ class _Search:
         offers = fit.proxied(offers, self.config.proxied_regions(cloud.name))
         # A default in config.yaml is there to end a bill, and one's own machines have none.
         if self.limits.any and (self.task.limits.any or not own):
-            offers = limit_rules.guarded(offers, self.limits, cloud, self.accept_unenforced)
-            offers = results.sparing(offers, self.task, self.limits, cloud)
+            offers = limit_rules.offers_enforcing(
+                offers, self.limits, cloud, self.accept_unenforced
+            )
+            offers = caveats.offers_keeping_results(offers, self.task, self.limits, cloud)
         return fit.affordable(offers, request)
 
 
@@ -115,12 +124,12 @@ def plan(
 
     Raises `UsageError` for a request or a setting that is wrong in itself.
     """
-    wanted, notices = candidates.read(task)
+    wanted, notices = read_candidates(task)
     limits = task.limits.over(config.limits)
     search = _Search(task, config, volumes or {}, limits, accept_unenforced)
     by_cloud, passed_over = _clouds_to_ask(wanted, config, search.volumes)
     found = {name: _Findings() for name in by_cloud}
-    answers = asking.ask_all(
+    answers = ask_all(
         list(by_cloud),
         lambda name: search.cloud(name, by_cloud[name], found[name]),
         grace=config.plan_timeout,
@@ -132,11 +141,11 @@ def plan(
         ruled_out += found[name].ruled_out
         if isinstance(answer, errors.SkyExtError):
             ruled_out.append(_ruled_out(name, answer))
-    ranked = ranking.Ranking([entry for each in found.values() for entry in each.choices])
+    ranked = Ranking([entry for each in found.values() for entry in each.choices])
     if not limits.any and any(not found[name].own for name in found if found[name].choices):
         notices.append(limit_rules.no_limit_notice())
     own = any(each.own and each.choices for each in found.values())
-    rules, remarks = race.rules(task, config, own)
+    rules, remarks = _race_rules(task, config, own)
     notices += [*ranked.notices(), *remarks]
     return Plan(
         choices=ranked.choices(),
@@ -144,7 +153,7 @@ def plan(
         limits=limits,
         ruled_out=(*ruled_out, *passed_over),
         notices=tuple(notices),
-        warnings=tuple(limit_rules.warnings(limits, task)),
+        warnings=tuple(limit_rules.limit_warnings(limits, task)),
         race=rules,
     )
 
@@ -168,7 +177,7 @@ def _clouds_to_ask(
         )
         if not usable:
             passed_over.append(skip("The task names another cloud."))
-        elif name not in asking.enabled(config):
+        elif name not in enabled_clouds(config):
             passed_over.append(skip("It is not among allowed_clouds in config.yaml."))
         elif any(cloud != name for cloud, _ in volumes.values()):
             passed_over.append(skip(f"The task's volume is in {homes[0]}."))
@@ -185,3 +194,25 @@ def _ruled_out(cloud: str, error: errors.SkyExtError, label: str = "") -> RuledO
         routine=isinstance(error, errors.CredentialsMissing),
         may_change=isinstance(error, _MAY_CHANGE),
     )
+
+
+# A race replaces this many failed machines and no more, so that its cost has a bound.
+REPLACEMENTS = 7
+
+
+def _race_rules(task: Task, config: Config, own_machines: bool) -> tuple[Race | None, list[str]]:
+    """The race, if there is to be one, and what the plan must say about it."""
+    asked = task.race is not None or task.race_after is not None
+    size, after = (task.race, task.race_after) if asked else (config.race, config.race_after)
+    if size is None:
+        size = 2 if after else 1
+    if size < 2:
+        return None, []
+    if own_machines:
+        return None, ["There is no race, since the machines are your own."] * asked
+    if task.volumes:
+        return None, ["There is no race, since every entrant would be given the task's volume."]
+    longest = config.provision_timeout
+    race = Race(size, after or 0.0, size + REPLACEMENTS, longest, max(longest, config.pull_timeout))
+    login = ["Every entrant of the race is given the registry login, to pull the image."]
+    return race, login if task.registry_login else []

@@ -9,8 +9,8 @@ from collections import Counter
 from collections.abc import Iterator
 
 from sky_ext import gpus
-from sky_ext.planner import images
-from sky_ext.planner.model import Choice, NodeFacts
+from sky_ext.planner.candidates import cuda_text, too_old_for_torch, torch_warning
+from sky_ext.planner.plans import Choice, NodeFacts
 
 # A disk sold in decimal gigabytes is 7% smaller in GiB, and its file system takes a share too.
 DISK_SLACK = 0.85
@@ -64,8 +64,8 @@ def shortfalls(choice: Choice, facts: NodeFacts, hourly_cost: float | None) -> l
 
 def warnings(choice: Choice, facts: NodeFacts) -> list[str]:
     """What the user should know about a node that passes."""
-    if facts.cuda and images.too_old_for_torch(facts.cuda, choice.offer, choice.request):
-        return [images.torch_warning(facts.cuda)]
+    if facts.cuda and too_old_for_torch(facts.cuda, choice.offer, choice.request):
+        return [torch_warning(facts.cuda)]
     return []
 
 
@@ -90,8 +90,8 @@ def _gpu_shortfalls(choice: Choice, facts: NodeFacts) -> Iterator[str]:
         yield f"it has {seen}, not {promised}"
     needed = choice.request.min_cuda
     if needed and not (model and model.vendor == "amd") and (facts.cuda or (0, 0)) < needed:
-        runs = images.cuda_text(facts.cuda) if facts.cuda else "no known CUDA version"
-        yield f"its driver runs {runs}, and the task needs {images.cuda_text(needed)}"
+        runs = cuda_text(facts.cuda) if facts.cuda else "no known CUDA version"
+        yield f"its driver runs {runs}, and the task needs {cuda_text(needed)}"
 
 
 def _is(model: gpus.Gpu, name: str, memory_gb: float, count: float) -> bool:

@@ -7,9 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import jinja2
-import yaml
-
 from sky_ext.errors import PluginError
 from sky_ext.provision.boot import BootScript
 from sky_ext.provision.instances import ProvisionConfig
@@ -37,6 +34,9 @@ def render(template: Path, context: TemplateContext) -> ProvisionConfig:
     The value never passes through YAML as text, so no input can change the structure. Join
     strings inside the braces: `{{ port ~ "/tcp" }}`.
     """
+    import jinja2
+    import yaml
+
     values: list[Any] = []
 
     def hold(value: Any) -> str:

@@ -48,8 +48,7 @@ def access() -> list[Access]:
 
 def end(name: str, deletes: bool, purge: bool, force: bool, report: Report) -> bool:
     """`down` or `stop`, which ends the job that it belongs to. False if it is not ours."""
-    from sky_ext.cluster.down import down
-    from sky_ext.cluster.stop import stop
+    from sky_ext.cluster.teardown import down, stop
 
     name = next((each.name for each in rentals.present() if each.name_on_cloud == name), name)
     if not (rentals.all_named(name) or keepers.of(name)):

@@ -12,9 +12,8 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 from sky_ext import errors, events, waiting
 from sky_ext.agent.wire import Link
-from sky_ext.cluster import lookup, reach
-from sky_ext.cluster.nodes import fleet
-from sky_ext.cluster.nodes.fleet import Fleet
+from sky_ext.cluster import fleet, lookup, reach
+from sky_ext.cluster.fleet import Fleet
 from sky_ext.config import reader
 from sky_ext.remote import connection, keys
 from sky_ext.remote.pipe import Pipe
@@ -141,8 +140,7 @@ def _upgrade(rental: Rental, record: rented.Record) -> None:
 
 def _rouse() -> None:
     """Ask its cloud how it is, and start it if it has stopped."""
-    from sky_ext.cluster.rent import reuse
-    from sky_ext.cluster.status import refresh
+    from sky_ext.cluster import refresh, rent
 
     config = reader.load(lenient=True)
     with lookup.locked(rented.NAME, config, manner.report):
@@ -152,7 +150,7 @@ def _rouse() -> None:
         if manner.reach() != "start":
             raise Asleep("The rented controller is stopped.")
         with suppress(errors.NodeUnreachable):  # the caller tries again
-            reuse.resume(seen, rental.limits, None, config, manner.report).close()
+            rent.resume(seen, rental.limits, None, config, manner.report).close()
 
 
 def _rental() -> Rental:

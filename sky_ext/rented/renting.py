@@ -9,15 +9,14 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from sky_ext import errors
-from sky_ext.cluster import launch, lookup, volumes
-from sky_ext.cluster.nodes.fleet import Fleet
-from sky_ext.cluster.rent import failover, reuse
-from sky_ext.cluster.rent.tally import Tally
+from sky_ext.cluster import failover, launch, lookup, rent, volumes
+from sky_ext.cluster.failover import Failures
+from sky_ext.cluster.fleet import Fleet
 from sky_ext.config import Config, reader
 from sky_ext.events import Notice, Report, Step
 from sky_ext.offers import Hosting
 from sky_ext.planner import planning
-from sky_ext.planner.model import Plan
+from sky_ext.planner.plans import Plan
 from sky_ext.provision import registry
 from sky_ext.rented import desk, installing, line
 from sky_ext.state import database, rentals, rented
@@ -57,7 +56,7 @@ def bring_up(wish: Wish, confirm: failover.Confirm | None, report: Report) -> No
         if old := rentals.cluster(NAME):
             _check_is_same(wish, old.cloud_settings)
             task = replace(_sized(wish), limits=Limits(wish.idle_seconds))
-            nodes = reuse.reuse(old, task, config, wish.accept_unenforced, confirm, report)
+            nodes = rent.reuse(old, task, config, wish.accept_unenforced, confirm, report)
         with nodes or _rent(wish, config, confirm, report) as nodes:
             _equip(nodes, wish, config, report)
 
@@ -93,7 +92,7 @@ def _rent(wish: Wish, config: Config, confirm: failover.Confirm | None, report: 
     plan = told(planning.plan(replace(task, limits=Limits()), config, {}))
     placed = tuple(each for each in plan.choices if each.offer.zone)
     if not placed:
-        raise Tally().failure(replace(plan, choices=()), None)
+        raise Failures().failure(replace(plan, choices=()), None)
     text = f"Its records are on a volume of {size} GB, which bills until `controller down`."
     shown = replace(plan, choices=placed[:1], limits=task.limits, notices=(*notices, text))
     if confirm and not confirm(shown):

@@ -11,7 +11,7 @@ from contextlib import closing, suppress
 from typing import Literal
 
 from sky_ext import errors, events, hosted, names
-from sky_ext.planner.model import Plan
+from sky_ext.planner.plans import Plan
 from sky_ext.serve import views
 from sky_ext.serve.order import GatewayWish, Order
 from sky_ext.state import controller, gateways, services

@@ -9,7 +9,7 @@ from pathlib import Path
 from sky_ext import errors
 from sky_ext.config import Config, reader
 from sky_ext.events import Report, Step, ignore
-from sky_ext.planner.model import Plan
+from sky_ext.planner.plans import Plan
 from sky_ext.rented import manner
 from sky_ext.serve import desk, routing, terms
 from sky_ext.serve.order import GatewayWish

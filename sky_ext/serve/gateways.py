@@ -8,16 +8,14 @@ from dataclasses import replace
 from functools import partial
 
 from sky_ext import errors, waiting
-from sky_ext.cluster import launch, lookup
-from sky_ext.cluster.down import down
-from sky_ext.cluster.nodes.fleet import Fleet
-from sky_ext.cluster.rent import reuse
-from sky_ext.cluster.status import refresh
+from sky_ext.cluster import launch, lookup, refresh, rent
+from sky_ext.cluster.fleet import Fleet
+from sky_ext.cluster.teardown import down
 from sky_ext.config import Config, reader
 from sky_ext.events import Notice, Report, Step, ignore
 from sky_ext.offers import Feature, Offer
 from sky_ext.planner import planning
-from sky_ext.planner.model import Plan
+from sky_ext.planner.plans import Plan
 from sky_ext.provision import registry
 from sky_ext.serve import terms, views
 from sky_ext.serve.order import GatewayWish
@@ -49,7 +47,7 @@ def plan(wish: GatewayWish) -> Plan | None:
     if old and old.phase is Phase.UP:
         return None
     if old and old.claimed and old.phase is not Phase.DELETING:
-        return reuse.plan(old, old.limits)
+        return rent.reuse_plan(old, old.limits)
     found = planning.plan(task, config)
     choices = tuple(replace(each, offer=_plain(each.offer)) for each in found.choices)
     return replace(found, choices=choices, notices=_NOTICES)
@@ -67,7 +65,7 @@ def bring_up(wish: GatewayWish, ceiling: float, report: Report) -> Gateway:
         if not gateways.named(name):
             gateways.put(gateway)
         try:
-            nodes = (old and reuse.reuse(old, task, config, False, None, report)) or (
+            nodes = (old and rent.reuse(old, task, config, False, None, report)) or (
                 launch.bring_up(cluster, task, config, report=report, amend=approved)
             )
         except BaseException:

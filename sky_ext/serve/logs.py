@@ -5,8 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 
 from sky_ext import errors
-from sky_ext.cluster import reach
-from sky_ext.cluster.jobs import collect, logcopy
+from sky_ext.cluster import collect, logcopy, reach
 from sky_ext.events import ignore
 from sky_ext.serve.views import LogPiece
 from sky_ext.state import rentals

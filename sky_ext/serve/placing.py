@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import replace
 
 from sky_ext import errors
-from sky_ext.planner.model import Plan
+from sky_ext.planner.plans import Plan
 from sky_ext.state import rentals, services
 from sky_ext.state.services import Fate, ReplicaRecord, ServiceRecord, Stage
 from sky_ext.task.spec import Limits, ServiceSpec

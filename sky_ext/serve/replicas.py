@@ -11,13 +11,11 @@ from functools import partial
 from sky_ext import errors, events, waiting
 from sky_ext.agent.station_caddy import is_free
 from sky_ext.agent.station_tunnel import free_port
-from sky_ext.cluster import launch, lookup, prepare, reach
-from sky_ext.cluster.buckets.save import Unsaved
-from sky_ext.cluster.down import down
-from sky_ext.cluster.jobs.submit import submit
-from sky_ext.cluster.nodes.fleet import Fleet
-from sky_ext.cluster.rent import reuse
-from sky_ext.cluster.stop import stop_as_it_is
+from sky_ext.cluster import launch, lookup, prepare, reach, rent
+from sky_ext.cluster.buckets import Unsaved
+from sky_ext.cluster.fleet import Fleet
+from sky_ext.cluster.submit import submit
+from sky_ext.cluster.teardown import down, stop_as_it_is
 from sky_ext.cluster.unattended import holding
 from sky_ext.config import Config, reader
 from sky_ext.events import Report
@@ -157,7 +155,7 @@ def _machine(service: ServiceRecord, replica: ReplicaRecord, task: Task, config:
         return reach.reach(lookup.find(name), None, report)
     accept, old = service.version_of(replica).accept_unenforced, rentals.cluster(name)
     amend = partial(placing.amend, service, replica.id)
-    return (old and reuse.reuse(old, task, config, accept, None, report)) or launch.bring_up(
+    return (old and rent.reuse(old, task, config, accept, None, report)) or launch.bring_up(
         name, task, config, accept_unenforced=accept, report=report, amend=amend
     )
 

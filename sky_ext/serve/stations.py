@@ -12,9 +12,8 @@ from typing import Any
 from sky_ext import errors, home, waiting
 from sky_ext.agent import caddy, station
 from sky_ext.agent.wire import Refusal
-from sky_ext.cluster import lookup, reach
-from sky_ext.cluster.nodes import fleet
-from sky_ext.cluster.nodes.fleet import Fleet
+from sky_ext.cluster import fleet, lookup, reach
+from sky_ext.cluster.fleet import Fleet
 from sky_ext.config import Config, reader
 from sky_ext.events import ignore
 from sky_ext.remote.proxy import PLAIN

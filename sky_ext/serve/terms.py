@@ -9,10 +9,10 @@ from typing import Literal
 
 from sky_ext import errors, hosted, names
 from sky_ext.cluster import volumes
-from sky_ext.cluster.rent.tally import Tally
+from sky_ext.cluster.failover import Failures
 from sky_ext.config import Config
-from sky_ext.planner import notes, planning
-from sky_ext.planner.model import Choice, Plan
+from sky_ext.planner import caveats, planning
+from sky_ext.planner.plans import Choice, Plan
 from sky_ext.serve import autoscaler, budget, placing
 from sky_ext.serve.views import ServicePlan
 from sky_ext.state import services
@@ -180,11 +180,11 @@ def _about_limits(limits: Limits, old: ServiceRecord | None, gateway: str | None
 
 def check_has_offers(plan: Plan) -> None:
     if not plan.choices:
-        raise placing.reworded(Tally().failure(plan, None))
+        raise placing.reworded(Failures().failure(plan, None))
 
 
 def _as_replica(choice: Choice) -> Choice:
-    true = tuple(each for each in choice.offer.notes if each != notes.NOT_RESTARTED)
+    true = tuple(each for each in choice.offer.notes if each != caveats.NOT_RESTARTED)
     return replace(choice, offer=replace(choice.offer, notes=true))
 
 

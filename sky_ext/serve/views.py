@@ -6,9 +6,9 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from sky_ext.cluster.status.model import describe
+from sky_ext.cluster.status import describe
 from sky_ext.errors import ClusterError
-from sky_ext.planner.model import Plan
+from sky_ext.planner.plans import Plan
 from sky_ext.serve import autoscaler, budget, trial
 from sky_ext.state import gateways, rentals
 from sky_ext.state.gateways import GatewayRecord

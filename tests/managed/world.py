@@ -6,7 +6,7 @@ from sky_ext import errors
 from sky_ext.cluster.unattended.sight import Sight
 from sky_ext.managed.port import SETUP_KEY, Answer, Seen, Usage
 from sky_ext.offers import Offer, OfferRequest
-from sky_ext.planner.model import Choice, Plan
+from sky_ext.planner.plans import Choice, Plan
 from sky_ext.state import book as books
 from sky_ext.state.jobs import Job
 from sky_ext.state.managed import Placement

@@ -4,7 +4,7 @@ import pytest
 
 from sky_ext.agent import replica as replica_agent
 from sky_ext.offers import Offer, OfferRequest
-from sky_ext.planner.model import Choice, Plan
+from sky_ext.planner.plans import Choice, Plan
 from sky_ext.serve import autoscaler, health, placing, rollout
 from sky_ext.state import services
 from sky_ext.state.services import Fate, ServiceRecord, Stage, Version

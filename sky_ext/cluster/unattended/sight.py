@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from sky_ext import errors
 from sky_ext.cluster import lookup
-from sky_ext.cluster.status.refresh import Instances, Listing
+from sky_ext.cluster.refresh import AccountListing, Instances
 from sky_ext.config import reader
 from sky_ext.provision import registry
 from sky_ext.provision.instances import InstanceState
@@ -21,7 +21,9 @@ _MAY_RUN = {InstanceState.RUNNING, InstanceState.PENDING, InstanceState.UNKNOWN}
 _LOST = {InstanceState.FAILED, InstanceState.DELETING}
 
 _turns: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
-_latest: dict[str, tuple[float, float, Listing | None]] = {}  # with when it was asked and answered
+_latest: dict[
+    str, tuple[float, float, AccountListing | None]
+] = {}  # with when it was asked and answered
 
 
 class Sight(enum.Enum):
@@ -64,7 +66,7 @@ def _judge(rental: Rental, instances: Instances) -> Sight:
     return Sight.RUNNING if set(workers) <= _MAY_RUN else Sight.BROKEN
 
 
-def _listing(cloud: str, fresh: bool) -> Listing | None:
+def _listing(cloud: str, fresh: bool) -> AccountListing | None:
     called = time.monotonic()
     with _turns[cloud]:
         if cloud in _latest:
@@ -73,6 +75,6 @@ def _listing(cloud: str, fresh: bool) -> Listing | None:
                 return listing
         asked, listing = time.monotonic(), None
         with suppress(errors.CloudError, errors.PluginError, errors.UsageError):
-            listing = Listing.of(registry.load(cloud, reader.load(lenient=True)))
+            listing = AccountListing.of(registry.load(cloud, reader.load(lenient=True)))
         _latest[cloud] = asked, time.monotonic(), listing
         return listing

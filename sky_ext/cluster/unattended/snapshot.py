@@ -9,7 +9,7 @@ from pathlib import Path
 
 from sky_ext import home
 from sky_ext.agent import signatures
-from sky_ext.cluster.nodes import files
+from sky_ext.cluster import files
 from sky_ext.errors import TaskError
 from sky_ext.events import Report, Step
 from sky_ext.remote import listing, transfer

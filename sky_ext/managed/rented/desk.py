@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 
 from sky_ext import home, hosted
-from sky_ext.cluster.status import report as clusters
-from sky_ext.cluster.status.spending import Spend, spending
+from sky_ext.cluster import status as clusters
+from sky_ext.cluster.status import Spend
 from sky_ext.managed import desk, logs, selecting, view
 from sky_ext.managed.order import Order
 from sky_ext.managed.planning import Proposal
@@ -124,7 +124,7 @@ def _sent(book: Book, batch: Batch) -> list[Sent]:
 
 def _spends(names: set[str]) -> dict[str, list[Spend]]:
     found: dict[str, list[Spend]] = {name: [] for name in names}
-    for each in spending():
+    for each in clusters.spending():
         found.get(each.cluster, []).append(each)
     return found
 

@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from sky_ext.cluster.status.model import Cluster
-from sky_ext.cluster.status.spending import Spend
+from sky_ext.cluster.status import Cluster, Spend
 from sky_ext.managed.model import ManagedJob, PoolStatus, Sweep
 from sky_ext.state.managed import Remark
 from sky_ext.task.task import HeldTask

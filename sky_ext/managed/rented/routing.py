@@ -9,7 +9,7 @@ from typing import ParamSpec, TypeVar
 
 from sky_ext import errors
 from sky_ext import names as patterns
-from sky_ext.cluster.jobs import logcopy
+from sky_ext.cluster import logcopy
 from sky_ext.cluster.unattended import holding
 from sky_ext.events import Notice
 from sky_ext.managed import desk, logs, selecting

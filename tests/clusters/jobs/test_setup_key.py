@@ -2,7 +2,7 @@
 
 import pytest
 
-from sky_ext.cluster.jobs.setup_key import setup_key
+from sky_ext.cluster.prepare import setup_key
 from sky_ext.task.task import Task
 
 FILES = {

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from sky_ext.cluster.rent.tally import Tally
+from sky_ext.cluster.failover import Failures
 from sky_ext.errors import FallsShort, NoLogin, WaitTimeout
-from sky_ext.planner.model import Choice
+from sky_ext.planner.plans import Choice
 from tests.clusters.race.track import LAUNCH, creates, hosts, rows
 from tests.fakes import faults
 from tests.fakes.gpu import Gpus
@@ -106,7 +106,7 @@ def test_after_two_silent_machines_a_race_waits_for_its_entrants(cli, runpod):
     ],
 )
 def test_only_silence_counts_against_the_network_and_any_login_clears_it(failures, suspected):
-    tally = Tally()
+    tally = Failures()
     for region, kind in failures:
         offer = SimpleNamespace(cloud="acme", infra=f"acme/{region}", host=None, machine="L4:1")
         tally.note(Choice(offer, None), kind("It failed."))

@@ -5,7 +5,7 @@ import pytest
 from sky_ext.agent import node, rclone_version
 from sky_ext.agent.mirror import Mirror
 from sky_ext.agent.rclone import Remote
-from sky_ext.cluster.buckets import stores
+from sky_ext.cluster import buckets
 from sky_ext.task.spec import Bucket
 
 
@@ -69,7 +69,7 @@ def options(store, rclone, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     store.put("runs", {})
     variables = store.variables["envs"] | store.variables["secrets"]
-    return stores.access(Bucket("/out", "s3", "runs"), variables).options
+    return buckets.resolve_access(Bucket("/out", "s3", "runs"), variables).options
 
 
 @pytest.fixture

@@ -4,8 +4,7 @@ import json
 
 import pytest
 
-from sky_ext.cluster.buckets import check as buckets
-from sky_ext.cluster.buckets import stores
+from sky_ext.cluster import buckets
 from sky_ext.errors import TaskError
 from sky_ext.task.spec import Bucket
 from sky_ext.task.task import Task
@@ -59,7 +58,7 @@ GCS_KEY = {"project_id": "lab", "private_key": "line\nline"}
     ],
 )
 def test_each_store_is_reached_with_its_own_variables(store, variables, expected):
-    options = stores.access(Bucket("/b", store, "b"), variables).options
+    options = buckets.resolve_access(Bucket("/b", store, "b"), variables).options
     assert {name: options.get(name) for name in expected} == expected
 
 
@@ -82,7 +81,7 @@ def test_each_store_is_reached_with_its_own_variables(store, variables, expected
 )
 def test_what_is_missing_or_malformed_is_named_and_no_secret_is_shown(store, variables, named):
     with pytest.raises(TaskError) as caught:
-        stores.access(Bucket("/b", store, "b", create=True), variables)
+        buckets.resolve_access(Bucket("/b", store, "b", create=True), variables)
 
     said = f"{caught.value.message} {caught.value.hint}"
     assert named in said

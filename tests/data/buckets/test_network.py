@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from sky_ext.cluster.buckets import stores
+from sky_ext.cluster import buckets
 from sky_ext.task.spec import Bucket
 from tests.data.buckets.conftest import mounted
 from tests.fakes import network, tls
@@ -95,7 +95,7 @@ def test_a_store_that_does_not_answer_is_not_blamed_on_the_credentials(store, la
 def test_either_spelling_of_a_proxy_counts_over_the_images_own():
     given = {"ALL_PROXY": "socks5://all", "https_proxy": "http://secure", "NO_PROXY": ""}
 
-    options = stores.access(Bucket("/b", "s3", "b"), given).options
+    options = buckets.resolve_access(Bucket("/b", "s3", "b"), given).options
 
     expected = {"https_proxy": "http://secure", "http_proxy": "socks5://all", "no_proxy": ""}
     for name, value in expected.items():

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from sky_ext import Task, events, home
-from sky_ext.cluster.nodes import files
+from sky_ext.cluster import files
 from sky_ext.cluster.unattended import snapshot
 from sky_ext.remote import listing, transfer
 from sky_ext.task import secrets

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from sky_ext import codec, gpus
-from sky_ext.planner import existing
+from sky_ext.planner import fit
 from sky_ext.provision.offers import Feature, OfferRequest, Volume
 from sky_ext.task.spec import Accelerator, Amount, Resources
 from tests.planning.planner.stub_cloud import offer, task, wants
@@ -46,7 +46,7 @@ def test_a_request_survives_the_record(original):
     ],
 )
 def test_a_task_that_the_cluster_satisfies_fits(job):
-    assert existing.differences(job, OFFER, REQUEST) == []
+    assert fit.differences(job, OFFER, REQUEST) == []
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,7 @@ def test_a_task_that_the_cluster_satisfies_fits(job):
 )
 @pytest.mark.parametrize("for_exec", [False, True])
 def test_a_task_that_needs_something_else_is_told_what(job, difference, for_exec):
-    (found,) = existing.differences(job, OFFER, REQUEST, for_exec)
+    (found,) = fit.differences(job, OFFER, REQUEST, for_exec)
 
     assert difference in found
 
@@ -80,11 +80,11 @@ def test_a_task_that_needs_something_else_is_told_what(job, difference, for_exec
 def test_exec_may_use_a_part_of_the_cluster_and_launch_may_not():
     job = task(wants("H100", 0.5, cpus=Amount(2)), num_nodes=1)
 
-    assert existing.differences(job, OFFER, REQUEST, for_exec=True) == []
-    assert len(existing.differences(job, OFFER, REQUEST)) == 3
+    assert fit.differences(job, OFFER, REQUEST, for_exec=True) == []
+    assert len(fit.differences(job, OFFER, REQUEST)) == 3
 
 
 def test_own_machines_fit_whatever_hardware_the_task_names(add_cloud):
     add_cloud("mine", machines="own")
 
-    assert existing.differences(task(), offer(0, gpu=None, cloud="mine"), OfferRequest()) == []
+    assert fit.differences(task(), offer(0, gpu=None, cloud="mine"), OfferRequest()) == []

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from sky_ext.planner import verification
-from sky_ext.planner.model import Choice, NodeFacts
+from sky_ext.planner.plans import Choice, NodeFacts
 from sky_ext.provision.offers import OfferRequest
 from tests.planning.planner.stub_cloud import offer
 

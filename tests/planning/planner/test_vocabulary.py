@@ -2,7 +2,7 @@ import pytest
 
 from sky_ext import gpus
 from sky_ext.errors import TaskError
-from sky_ext.planner.images import implied_cuda
+from sky_ext.planner.candidates import implied_cuda
 from sky_ext.task.spec import Accelerator, Amount
 
 

@@ -6,8 +6,7 @@ import sqlite3
 from pathlib import Path
 
 from sky_ext import codec
-from sky_ext.cluster.status.model import Cluster
-from sky_ext.cluster.status.spending import Spend
+from sky_ext.cluster.status import Cluster, Spend
 from sky_ext.managed.model import PoolStatus, Sweep
 from sky_ext.managed.rented.model import Sent
 from sky_ext.serve.views import Gateway, Service

@@ -1,0 +1,437 @@
+"""What can be known to be wrong with a task's buckets before anything is rented.
+
+Puts a task's buckets on every node.
+
+Resumes write-back on nodes that restarted unasked, and so lost their credentials.
+
+Writes buckets back before a stop or a down.
+
+How to reach each kind of store, from a task's own secrets and envs and from nothing else.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import posixpath
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PurePosixPath
+from typing import Any
+from urllib.parse import quote
+
+from sky_ext import errors, names, parallel
+from sky_ext.cluster import files, lookup, refresh
+from sky_ext.cluster.fleet import Fleet
+from sky_ext.config import Config
+from sky_ext.errors import TaskError
+from sky_ext.events import Notice, Report, Step, Transfer
+from sky_ext.offers import Feature
+from sky_ext.provision.instances import InstanceState
+from sky_ext.remote import transfer
+from sky_ext.remote.connection import Agent
+from sky_ext.state import rentals
+from sky_ext.state.records import Phase
+from sky_ext.task.spec import Bucket
+from sky_ext.task.task import Task
+
+_PROBE_SECONDS = 3
+
+
+def check(task: Task) -> None:
+    accesses = [access_to(bucket, task) for bucket in task.buckets]
+    for bucket in task.buckets:
+        sources(bucket)
+        if bucket.mode != "COPY" and (other := next(_occupants(bucket, task), None)):
+            raise errors.TaskError(
+                f"A bucket cannot be mounted at {bucket.path}, since the task also puts {other}.",
+                "Give the bucket an empty folder of its own, or list those files in .skyignore.",
+            )
+    parallel.map_all(lambda pair: _check_is_public(*pair), zip(task.buckets, accesses, strict=True))
+
+
+def _occupants(bucket: Bucket, task: Task) -> Iterator[str]:
+    """What else the task puts at a mount's path, below it, or around it."""
+    here = PurePosixPath(bucket.path)
+    if PurePosixPath(files.WORKDIR).is_relative_to(here):
+        yield "its workdir there"
+    for other in task.buckets:
+        if other is not bucket and PurePosixPath(other.path).is_relative_to(here):
+            yield f"a bucket at {other.path}"
+    around = [task.workdir] if here.is_relative_to(files.WORKDIR) else []
+    for upload in files.uploads(replace(task, workdir=next(iter(around), None))):
+        for name in upload.files:
+            path = posixpath.normpath(f"{upload.destination}/{name}")
+            if path.startswith(f"{bucket.path}/"):
+                yield f"{path} there"
+
+
+def _check_is_public(bucket: Bucket, access: Access) -> None:
+    """Only a clear refusal counts: the nodes may reach what this machine cannot."""
+    if not access.public_url:
+        return
+    import requests
+
+    listing = {"prefix": bucket.prefix, "max-keys": "1"}
+    refusals = [401, 403]
+    if bucket.store == "azure":  # which answers for a private container as for a missing one
+        listing = {"restype": "container", "comp": "list", "maxresults": "1"}
+        refusals += [404, 409]
+    with suppress(requests.RequestException):
+        answer = requests.get(access.public_url, listing, timeout=_PROBE_SECONDS)
+        one = f"{access.public_url}/{quote(bucket.prefix)}"
+        if answer.status_code in refusals and not (
+            bucket.prefix and requests.head(one, timeout=_PROBE_SECONDS).ok
+        ):
+            cause = f"{access.url} is not public, and the task has no credentials for it."
+            raise errors.TaskError(cause, access.hint)
+
+
+def attach(nodes: Fleet, task: Task, config: Config, report: Report) -> None:
+    if not task.buckets:
+        return
+    rental = nodes.rental
+    if any(bucket.mode != "COPY" for bucket in task.buckets):
+        nodes.rental = rentals.writing_back(rental)
+    lacks = lookup.cloud_of(rental, config).lacks(Feature.FUSE, rental.offer)
+    how = {
+        "may_mount": not lacks and not rental.nodes[0].login.folder,
+        "busy": any(job["ended"] is None for job in nodes.head.call("queue")),
+        "interval": config.bucket_sync_interval,
+        "rclone_url": config.rclone_url,
+        "rclone_sha256": config.rclone_sha256,
+    }
+    used = {name for bucket in task.buckets for name in access_to(bucket, task).credentials}
+    if exposed := sorted(name for name in used if task.envs.get(name) and "KEY_ID" not in name):
+        text = f"Move {', '.join(exposed)} from envs to secrets: envs are stored on disk."
+        report(Notice(text, warning=True))
+    # One bucket may be at several paths, so those that make or fill it come first.
+    for bucket in sorted(task.buckets, key=lambda each: (not each.uploads, not each.create)):
+        _attach_one(nodes, bucket, access_to(bucket, task), how, report)
+
+
+def access_to(bucket: Bucket, task: Task) -> Access:
+    return resolve_access(bucket, {**task.envs, **task.secrets})
+
+
+def sources(bucket: Bucket) -> list[transfer.Upload]:
+    """One folder gives its content; a file, or each of several paths, goes in by its name."""
+    folder = _staging(bucket)
+
+    def destination(path: Path) -> str:
+        return folder if len(bucket.uploads) == 1 and path.is_dir() else f"{folder}/{path.name}"
+
+    found = [transfer.Upload.of(path, destination(path)) for path in bucket.uploads]
+    if len({upload.destination for upload in found}) < len(found):
+        cause = f"Two sources of the bucket {bucket.name!r} have the same name."
+        raise errors.TaskError(cause, "Rename one, or put both in one folder.")
+    return found
+
+
+def _staging(bucket: Bucket) -> str:
+    key = hashlib.sha256(repr((bucket.store, bucket.name, bucket.uploads)).encode()).hexdigest()
+    return f"~/.sky_ext/bucket_sources/{key[:16]}"
+
+
+def _attach_one(
+    nodes: Fleet, bucket: Bucket, access: Access, how: dict[str, Any], report: Report
+) -> None:
+    spec = {
+        "path": bucket.path,
+        "url": access.url,
+        "location": location(bucket),
+        "mode": bucket.mode,
+        "create": bucket.create,
+        "public": bool(access.public_url),
+        "access_hint": access.hint if access.public_url else "",
+    }
+    label, moved = f"Copying {access.url}", {}
+
+    def place(agent: Agent) -> None:
+        source = _staging(bucket) if bucket.uploads and agent is nodes.head else None
+        for count in agent.stream(
+            "attach", spec=spec, options=access.options, source=source, **how
+        ):
+            moved[agent.label] = int(count)
+            report(Transfer(label, sum(list(moved.values())), None))
+        for warning in agent.reply():
+            report(Notice(f"On {agent.label}: {warning.rstrip('.')}.", warning=True))
+        agent.unsaving = [mount for mount in agent.unsaving if mount.path != bucket.path]
+
+    for upload in sources(bucket):
+        transfer.sync([nodes.head], upload, report)
+    report(Step(f"Attaching {access.url} at {bucket.path}"))
+    first = nodes.agents[: 1 if bucket.create else 0]  # the head makes it, and fills it
+    parallel.map_all(place, first)
+    parallel.map_all(place, nodes.agents[len(first) :])
+    if any(moved.values()):
+        report(Transfer(label, sum(moved.values()), sum(moved.values())))
+    if access.public_url and bucket.mode != "COPY":
+        report(Notice(f"The task has no credentials for {access.url}, so it can only be read."))
+
+
+def resume(nodes: Fleet, job: Task, config: Config, report: Report) -> None:
+    """Attach again those buckets of the latest launch whose secrets this job brings."""
+    if not (kept := nodes.rental.preparation):
+        return
+    nodes.connect()  # the job may need only the head
+    waiting = {
+        mount.path for agent in nodes.agents for mount in agent.unsaving if not mount.problem
+    }
+    task = kept.restored({**job.envs, **job.secrets})
+    lacking = [name for name in kept.secret_names if name not in task.secrets]
+    for bucket in task.buckets:
+        if bucket.path in waiting and not any(reads_variable(bucket, name) for name in lacking):
+            try:
+                attach(nodes, replace(task, buckets=(bucket,)), config, report)
+            except errors.NodeUnreachable:
+                raise
+            except (errors.NodeError, errors.TaskError) as error:  # the job may be the remedy
+                report(Notice(error.message, warning=True))
+
+
+class Unsaved(errors.ClusterError):
+    """A cluster may hold the only copy of files that were meant for its buckets."""
+
+
+def save(nodes: Fleet, config: Config, force: bool, report: Report) -> None:
+    """`nodes` is not connected yet. Unless `force`, raises if a file may be unsaved."""
+    name = nodes.rental.name
+    report(Step(f"Saving {name}'s files to its buckets"))
+    try:
+        problems = _connect_running(nodes, config, report)
+    except (errors.NodeError, errors.StateError) as error:  # such as a lost SSH key
+        problems = [error.message.rstrip(".")]
+    if not force:  # the jobs are ended only once it looks as if this will not be refused
+        problems += _flush(nodes, final=False)
+    if force or not problems:
+        with suppress(errors.NodeError, KeyError):  # a lost head has no jobs
+            reason = "the cluster is being shut off"
+            nodes.head.call("cancel", job_ids=None, reason=reason, cause="stopped")
+        problems += _flush(nodes, final=True)
+    nodes.rental = rentals.flushed(nodes.rental, not problems)
+    lines = "".join(f"\n  {problem}." for problem in problems)
+    message = f"Cluster {name!r} may hold files that are not in its buckets:{lines}"
+    if problems and force:
+        report(Notice(message, warning=True))
+    elif problems:
+        secrets = "".join(f" --secret {secret}" for secret in nodes.rental.secrets_needed)
+        raise Unsaved(
+            message,
+            f"It is kept, and still bills. `sky-ext start {name}{secrets}`, or a launch "
+            "with those buckets, saves them, and `sky-ext download` fetches them. To go ahead "
+            "without them, add --force.",
+        )
+
+
+def _connect_running(nodes: Fleet, config: Config, report: Report) -> list[str]:
+    """Connect to the nodes that run. Returns what is wrong with those that cannot be asked."""
+    rental = nodes.rental
+    if rental.phase is not Phase.STOPPED and not nodes.connect():
+        return []
+    cloud = lookup.cloud_of(rental, config)
+    instances = cloud.api.query_instances(rental.name_on_cloud, rental.provider_config)
+    if all(each.state is InstanceState.DELETING for each in instances.values()):
+        return []
+    # This learns new addresses, or whether a node that stopped itself had saved.
+    rental = nodes.rental = refresh.one(rental, config, report).rental
+    if rental.phase is Phase.STOPPED:
+        stopped = "it is stopped, and its last write-back failed or is not known"
+        return [] if rental.saved else [stopped]
+    return [
+        f"{names.label(rank)} does not answer ({error.message.rstrip('.')})"
+        for rank, error in nodes.connect().items()
+        if rental.nodes[rank].instance_id in instances and not rental.saved
+    ]
+
+
+def _flush(nodes: Fleet, final: bool) -> list[str]:
+    agents, problems = nodes.agents, []
+    outcomes = parallel.attempt_all(lambda agent: agent.call("flush", final=final), agents)
+    for agent, outcome in zip(agents, outcomes, strict=True):
+        if isinstance(outcome, errors.NodeError):
+            problems.append(outcome.message.rstrip("."))
+        elif isinstance(outcome, Exception):
+            raise outcome
+        else:
+            problems += [f"{agent.label}: {sentence}" for sentence in outcome]
+    return problems
+
+
+_SCHEMES = {"gcs": "gs", "ibm": "cos", "coreweave": "cw"}
+_GCS_KEY = "GCP_SERVICE_ACCOUNT_JSON"
+_AZURE_KEY, _AZURE_SAS = "AZURE_STORAGE_KEY", "AZURE_STORAGE_SAS_TOKEN"
+# Where an endpoint follows from a region.
+_ENDPOINTS = {
+    "nebius": "https://storage.{}.nebius.cloud",
+    "ibm": "https://s3.{}.cloud-object-storage.appdomain.cloud",
+}
+# What rclone reads, and the task's variables that may say it, of which the first counts.
+_NETWORK = {
+    "https_proxy": ("https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY"),
+    "http_proxy": ("http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY"),
+    "no_proxy": ("no_proxy", "NO_PROXY"),
+    "SSL_CERT_FILE": ("AWS_CA_BUNDLE", "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"),
+    "SSL_CERT_DIR": ("SSL_CERT_DIR",),
+}
+
+
+@dataclass(frozen=True)
+class Access:
+    url: str  # for messages
+    options: dict[str, str] = field(repr=False)  # rclone's, credentials included
+    credentials: tuple[str, ...]  # the variables that grant access, whether given or not
+    public_url: str | None  # with no credentials: where anybody could ask for the bucket
+
+    @property
+    def hint(self) -> str:
+        flags = " ".join(f"--secret {name}" for name in self.credentials)
+        return f"Add {flags}. sky-ext sends no credentials from this computer by itself."
+
+
+def resolve_access(bucket: Bucket, variables: Mapping[str, str]) -> Access:
+    """Raises `TaskError` if a variable that is needed is missing or malformed."""
+    reader = _Variables(bucket, variables)
+    found = {"gcs": _gcs, "azure": _azure}.get(bucket.store, _s3)(bucket, reader)
+    if found.public_url and bucket.create:
+        cause = f"The bucket {bucket.name!r} is given by name, which needs credentials."
+        raise TaskError(cause, found.hint)
+    return replace(found, options={**found.options, **_network(variables)})
+
+
+def reads_variable(bucket: Bucket, variable: str) -> bool:
+    """Whether this variable may have a say in how the bucket is reached."""
+    words = {"s3": ("AWS",), "gcs": ("GCP", "GCS")}.get(bucket.store, (bucket.store.upper(),))
+    return variable.partition("_")[0] in words or any(variable in it for it in _NETWORK.values())
+
+
+def location(bucket: Bucket) -> str:
+    return f"{bucket.name}/{bucket.prefix}".rstrip("/")
+
+
+def _network(variables: Mapping[str, str]) -> dict[str, str]:
+    """The options that become rclone's environment. An empty proxy turns the image's off."""
+    options = {}
+    for name, sources in _NETWORK.items():
+        given = [variables[source].strip() for source in sources if source in variables]
+        value = next(filter(None, given), "")
+        if value or (given and name.islower()):
+            options[f"env.{name}"] = options[f"env.{name.upper()}"] = value
+    return options
+
+
+class _Variables:
+    def __init__(self, bucket: Bucket, values: Mapping[str, str]) -> None:
+        self.values = values
+        self.url = f"{_SCHEMES.get(bucket.store, bucket.store)}://{location(bucket)}"
+
+    def get(self, *names: str, form: str = r"\S+", example: str = "") -> str:
+        """The first that is set. Pasting often brings a space or a line end along."""
+        for name in names:
+            if value := self.values.get(name, "").strip():
+                if not (re.fullmatch(form, value) and value.isprintable()):
+                    hint = (
+                        f"Write it like {example}." if example else "Copy it again, in one piece."
+                    )
+                    raise TaskError(f"{name}, for {self.url}, is malformed.", hint)
+                return value
+        return ""
+
+    def word(self, *names: str) -> str:
+        return self.get(*names, form=r"[-\w]+", example="a-plain-name")
+
+    def endpoint(self, *names: str) -> str:
+        form, example = r"https?://[^\s?#@/]+(/[^\s?#]*)?", "https://storage.example.com"
+        return self.get(*names, form=form, example=example).rstrip("/")
+
+    def missing(self, name: str, flag: str) -> TaskError:
+        return TaskError(f"{self.url} needs {name}, which the task lacks.", f"Add {flag}.")
+
+
+def _s3(bucket: Bucket, given: _Variables) -> Access:
+    own = "AWS" if bucket.store == "s3" else bucket.store.upper()
+    names = (f"{own}_ACCESS_KEY_ID", f"{own}_SECRET_ACCESS_KEY")
+    key, secret = map(given.get, names)
+    absent = [name for name in names if not given.get(name)]
+    if len(absent) == 1 or (absent and bucket.store == "r2"):  # R2's endpoint is never public
+        raise given.missing(" and ".join(absent), " ".join(f"--secret {name}" for name in absent))
+    region = bucket.region or given.word(f"{own}_REGION", f"{own}_DEFAULT_REGION")
+    endpoint = _s3_endpoint(bucket, own, region, given)
+    placed = not endpoint or bucket.store == "coreweave"  # makes no bucket unless told where
+    options = {
+        "type": "s3",
+        "provider": "Other" if endpoint else "AWS",
+        "endpoint": endpoint,
+        "region": region or ("auto" if bucket.store == "r2" else ""),
+        "location_constraint": region if placed and region != "us-east-1" else "",
+        "force_path_style": "false" if bucket.store == "coreweave" else "",
+        "access_key_id": key,
+        "secret_access_key": secret,
+        "session_token": given.get(f"{own}_SESSION_TOKEN") if key else "",
+        "no_check_bucket": "true",  # or each upload would try to create the bucket
+    }
+    public = f"{endpoint}/{bucket.name}" if endpoint else f"https://{bucket.name}.s3.amazonaws.com"
+    return Access(given.url, _without_empty(options), names, None if key else public)
+
+
+def _s3_endpoint(bucket: Bucket, own: str, region: str, given: _Variables) -> str:
+    endpoint = given.endpoint(f"{own}_ENDPOINT_URL_S3", f"{own}_ENDPOINT_URL")
+    if endpoint or bucket.store == "s3":
+        return endpoint
+    if bucket.store == "r2":
+        if not (account := given.word("R2_ACCOUNT_ID")):
+            raise given.missing("R2_ACCOUNT_ID", "--env R2_ACCOUNT_ID=ID")
+        return f"https://{account}.r2.cloudflarestorage.com"
+    if bucket.store == "oci" and region:
+        if not (namespace := given.word("OCI_NAMESPACE")):
+            raise given.missing("OCI_NAMESPACE or OCI_ENDPOINT_URL", "--env OCI_NAMESPACE=NAME")
+        return f"https://{namespace}.compat.objectstorage.{region}.oraclecloud.com"
+    if re.fullmatch(r"[-\w]+", region) and bucket.store in _ENDPOINTS:
+        return _ENDPOINTS[bucket.store].format(region)
+    raise given.missing(f"{own}_ENDPOINT_URL", f"--env {own}_ENDPOINT_URL=https://HOST")
+
+
+def _gcs(bucket: Bucket, given: _Variables) -> Access:
+    endpoint = given.endpoint("GCS_ENDPOINT_URL")
+    options = {
+        "type": "google cloud storage",
+        "endpoint": endpoint and f"{endpoint}/storage/v1/",
+        "bucket_policy_only": "true",  # buckets with uniform access refuse per-object rights
+        "no_check_bucket": "true",
+    }
+    if not (text := given.values.get(_GCS_KEY, "").strip().lstrip("\ufeff")):
+        public = f"{endpoint or 'https://storage.googleapis.com'}/{bucket.name}"
+        return Access(
+            given.url, _without_empty({**options, "anonymous": "true"}), (_GCS_KEY,), public
+        )
+    try:
+        key = json.loads(text)
+        options["project_number"] = re.sub(r"[^-\w.:]", "", key.get("project_id", ""))
+    except (ValueError, AttributeError, TypeError):
+        hint = f'It holds the key itself, and not a path: export {_GCS_KEY}="$(cat key.json)".'
+        raise TaskError(f"{_GCS_KEY} is not a service account's JSON key.", hint) from None
+    options["service_account_credentials"] = json.dumps(key)
+    return Access(given.url, _without_empty(options), (_GCS_KEY,), None)
+
+
+def _azure(bucket: Bucket, given: _Variables) -> Access:
+    if not (account := bucket.account or given.word("AZURE_STORAGE_ACCOUNT")):
+        raise given.missing("AZURE_STORAGE_ACCOUNT", "--env AZURE_STORAGE_ACCOUNT=NAME")
+    endpoint = given.endpoint("AZURE_STORAGE_ENDPOINT_URL")
+    usual = f"https://{account}.blob.core.windows.net"
+    container = f"{endpoint or usual}/{quote(bucket.name)}"
+    key, token = given.get(_AZURE_KEY), given.get(_AZURE_SAS).lstrip("?")
+    options = {"type": "azureblob"}
+    if key:
+        options.update(account=account, key=key, endpoint=endpoint)
+    else:
+        options["sas_url"] = f"{container}?{token}" if token else container
+    names = (_AZURE_SAS if token and not key else _AZURE_KEY,)
+    public = None if key or token else container
+    return Access(f"{usual}/{location(bucket)}", _without_empty(options), names, public)
+
+
+def _without_empty(options: dict[str, str]) -> dict[str, str]:
+    return {name: value for name, value in options.items() if value}

@@ -1,0 +1,244 @@
+"""Brings home what must outlive the machine: jobs' logs, outcomes and results."""
+
+from __future__ import annotations
+
+import json
+import threading
+import time
+from contextlib import suppress
+from contextvars import copy_context
+from dataclasses import replace
+from pathlib import Path
+
+from sky_ext import errors, home, waiting
+from sky_ext.agent import outputs
+from sky_ext.agent.wire import LOST_CODE
+from sky_ext.cluster import logcopy
+from sky_ext.cluster.fleet import Fleet
+from sky_ext.events import Event, Notice, Report, Step
+from sky_ext.remote import destinations, downloads, landing
+from sky_ext.remote.connection import Agent
+from sky_ext.remote.receipts import Owner
+from sky_ext.state import jobs, locks
+from sky_ext.state.jobs import Awaited, Job
+from sky_ext.state.records import Phase, Rental
+
+BRIEF_SECONDS = 10
+_BRIEF_BYTES = 2 << 20
+_SUBMIT_SECONDS = 600  # a job that the head has not heard of by then was never sent
+_FETCH_SECONDS = 3600
+
+
+class Unfetched(errors.NodeError):
+    """A job's results are still only on its head. The hint names the command that collects them."""
+
+
+def awaited(
+    nodes: Fleet, report: Report, only: int | None = None, running_too: bool = False
+) -> bool:
+    """One round over the awaited jobs, or the one with this id. Returns whether any is left.
+
+    `running_too` takes what unfinished jobs have made so far, for a disk that is about to go.
+    """
+    name = nodes.rental.name_on_cloud
+    if not (waited := [each for each in jobs.awaited(name) if each.key]):
+        return False
+    answers = nodes.head.call("by_keys", keys=[each.key for each in waited])
+    seen = {key: Job.from_json(answer) for key, answer in answers.items()}
+    jobs.save(name, list(seen.values()))
+    left, failure = len(waited), None
+    for each in waited:
+        job = seen.get(each.key)
+        if not job and time.time() - each.since > _SUBMIT_SECONDS:
+            jobs.collected(each)
+        if not job or only not in (None, job.id) or not (job.started or job.ended):
+            continue
+        size = answers[each.key]["log_size"]
+        with home.writing():
+            copy_log(nodes.head, job.id, logcopy.path(nodes.rental, job.id), size)
+        try:
+            if job.ended or running_too:
+                _finish(nodes, each, job, answers[each.key]["unsaved"], report)
+                left -= 1
+        except Unfetched as error:  # the other jobs' results may still fit
+            failure = error
+    if failure:
+        raise failure
+    return left > 0
+
+
+def before_teardown(rental: Rental, keeps_disk: bool, report: Report, fetches: bool) -> None:
+    """For `stop` and `down`. Gives up after a few seconds, whatever the node does.
+
+    Without `fetches`, the caller has seen to the results, and only logs and outcomes are saved.
+    """
+    if rental.phase in (Phase.UP, Phase.DEGRADED) and rental.meter.running and rental.nodes:
+        report(Step(f"Saving the logs of {rental.name}"))
+        with Fleet(rental) as nodes:
+            arguments = (_save_all, nodes, keeps_disk, report, fetches)
+            saver = threading.Thread(target=copy_context().run, args=arguments, daemon=True)
+            saver.start()
+            saver.join(BRIEF_SECONDS)
+    if fetches and (paths := unfetched(rental)):
+        command = jobs.at_risk(rental)[0].command(rental.name)
+        fate = f"`{command}` fetches them" if keeps_disk else "they are lost"
+        report(Notice(f"The results {', '.join(paths)} were not fetched; {fate}.", warning=True))
+
+
+def unfetched(rental: Rental) -> list[str]:
+    return sorted({path for each in jobs.at_risk(rental) for path in each.paths})
+
+
+def replay_notices(rental: Rental, job: Job, report: Report) -> None:
+    """Say again how the job's results were fetched."""
+    with suppress(OSError, ValueError):
+        said = json.loads(logcopy.remarks_path(rental, job.id).read_text("utf-8"))
+        for text, warning in said["remarks"]:
+            report(Notice(text, warning))
+
+
+def _save_all(nodes: Fleet, keeps_disk: bool, report: Report, fetches: bool) -> None:
+    """Outcomes first, then the ends of the newest logs, and results with the time that is left."""
+    deadline, name = time.monotonic() + BRIEF_SECONDS, nodes.rental.name_on_cloud
+
+    def check() -> None:
+        if time.monotonic() > deadline:
+            raise errors.Cancelled("Out of time.")
+
+    with suppress(errors.SkyExtError, OSError, KeyError), waiting.interruptible(check):
+        if nodes.connect([0]):
+            return
+        waited = {each.key: each for each in jobs.awaited(name)}
+        listed = [Job.from_json(job) for job in nodes.head.call("queue")]
+        jobs.save(name, [job if job.ended else _cut_short(job) for job in listed])
+        answers = nodes.head.call("by_keys", keys=list(filter(None, waited)))
+        ours = {answer["id"]: waited[key] for key, answer in answers.items()}
+        for job in reversed(listed):
+            if job.started and (job.id in ours or "" in waited):
+                copy_log(nodes.head, job.id, logcopy.path(nodes.rental, job.id), most=_BRIEF_BYTES)
+        if keeps_disk and any(each.paths for each in ours.values()):
+            nodes.head.call("keep_results")
+        unsaved = {answer["id"] for answer in answers.values() if answer["unsaved"]}
+        for job in (job for job in listed if fetches and job.id in ours):
+            if job.ended or not keeps_disk:  # else it may write more, and `start` fetches all
+                with suppress(Unfetched):
+                    _finish(nodes, ours[job.id], job, job.id in unsaved, report)
+
+
+def _cut_short(job: Job) -> Job:
+    ended = replace(job, ended=time.time(), cause="stopped", reason="the cluster was shut off")
+    return replace(ended, status="FAILED", exit_code=LOST_CODE)
+
+
+def copy_log(
+    head: Agent,
+    job_id: int,
+    file: Path,
+    size: int | None = None,
+    most: int = logcopy.PART_BYTES,
+    attempt: str = "",
+) -> None:
+    """Nothing is to do while a command that follows the job is writing the copy."""
+    with logcopy.opened(file) as copy:
+        try:
+            if copy:
+                copy.turn_to(attempt)
+            if copy and copy.offset != size:
+                copy.fetch(head, job_id, most)
+        except OSError as error:
+            raise home.unwritable(file, error) from error
+
+
+def _finish(nodes: Fleet, waited: Awaited, job: Job, unsaved: bool, report: Report) -> None:
+    """`unsaved` is the head's word that some of the job's results are not in their bucket."""
+    rental = nodes.rental
+    if not (job.started and (waited.results or unsaved)):
+        jobs.collected(waited)
+        nodes.head.call("collected" if job.started else "never_ran", job_id=job.id)
+        return
+    busy = Step("Waiting for the controller, which is fetching the results")
+    with locks.cluster(f"results {rental.name}", _FETCH_SECONDS, lambda: report(busy)):
+        if not (current := [e for e in jobs.awaited(rental.name_on_cloud) if e.key == waited.key]):
+            replay_notices(rental, job, report)
+            return
+        try:
+            _save_results(nodes, waited := current[0], job, unsaved, report)
+        except (errors.NodeUnreachable, errors.Cancelled):
+            raise
+        except errors.SkyExtError as error:
+            jobs.update(replace(waited, trouble=error.message))
+            with suppress(errors.NodeError):
+                nodes.head.call("fetch_failed")
+            raise Unfetched(
+                f"The results of job {waited.managed or job.id} are not saved. {error.message}",
+                f"They are kept on {rental.name}. Once that is mended, "
+                f"`{waited.command(rental.name)}` fetches them.",
+            ) from error
+        if job.ended:  # Otherwise it may yet outlive a `down` that is refused.
+            jobs.collected(waited)
+
+
+def _save_results(nodes: Fleet, waited: Awaited, job: Job, unsaved: bool, report: Report) -> None:
+    if remarks := fetch(nodes, waited, job, report):
+        with suppress(errors.StateError):
+            text = json.dumps({"format": 1, "remarks": remarks})
+            home.write(logcopy.remarks_path(nodes.rental, job.id), text)
+    if unsaved:
+        said, failures = nodes.head.call("upload_results", job_id=job.id)
+        for text in said:
+            report(Notice(f"Job {job.id}: {text}."))
+        if failures:
+            raise errors.NodeError(f"On the head, {'; '.join(failures)}.")
+    if job.ended:
+        with suppress(errors.NodeUnreachable):  # an autodown may follow at once
+            nodes.head.call("collected", job_id=job.id)
+
+
+def fetch(nodes: Fleet, waited: Awaited, job: Job, report: Report) -> list[tuple[str, bool]]:
+    """Bring a job's local results. Returns what it reported: each text, and if it is a warning."""
+    if not waited.results:
+        return []
+    remarks, number, head = [], waited.managed or job.id, _passive(nodes.head)
+
+    def say(event: Event) -> None:
+        if isinstance(event, Notice):
+            remarks.append((event.text, event.warning))
+        report(event)
+
+    staged = head.call("result_trees", job_id=job.id, paths=list(waited.results))
+    trees = {path: tree for path, tree in staged["trees"].items() if path in waited.results}
+    label = waited.label or outputs.label([nodes.rental.name, job.name], job.id)
+    now = time.time()
+    owner = Owner(waited.key, label, job.status == "SUCCEEDED", min(job.ended or now, now))
+    failure = None
+    for folder in dict.fromkeys(waited.results[path] for path in trees if trees[path]):
+        own = {
+            path: tree for path, tree in trees.items() if tree and waited.results[path] == folder
+        }
+        try:
+            destinations.check(folder, waited.drives)
+            for path, place in destinations.bring(head, own, folder, owner, say).items():
+                say(destinations.arrival(path, place, number))
+        except (errors.NodeUnreachable, errors.Cancelled):
+            raise
+        except errors.SkyExtError as error:  # Another folder may still take its share.
+            if job.ended or not isinstance(error, downloads.Unsettled):
+                failure = error
+            else:
+                say(Notice(f"Job {number} is running, so some results stay. {error.message}", True))
+    if failure:
+        raise failure
+    if lost := landing.some(staged["lost"]):
+        say(Notice(f"A restart of the head wiped these results of job {number}: {lost}.", True))
+    for path in (path for path in trees if not trees[path]):
+        text = f"The result {path} of job {number} was not found: the job wrote nothing there."
+        say(Notice(text, warning=True))
+    return remarks
+
+
+def _passive(agent: Agent) -> Agent:
+    """Fetching results is not activity, or one that keeps failing would keep the GPUs billing."""
+    agent.call("stay_passive")
+    if again := agent.connect_again:
+        agent.connect_again = lambda: _passive(again())
+    return agent

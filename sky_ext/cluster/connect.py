@@ -1,0 +1,279 @@
+"""Waits for a cloud to say "running", and tells a slow host from a dead one.
+
+From a cloud's "running" to an agent that answers on every node.
+
+Checks connected machines against the offer that was approved.
+"""
+
+from __future__ import annotations
+
+import importlib
+import math
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+
+from sky_ext import names, parallel, waiting
+from sky_ext.cluster import container, fleet
+from sky_ext.cluster.fleet import Fleet, ask_addresses, record_addresses, update_addresses
+from sky_ext.errors import (
+    BadHost,
+    CloudError,
+    CloudUnreachable,
+    FallsShort,
+    InvalidRequest,
+    NoLogin,
+    WaitTimeout,
+)
+from sky_ext.events import NodeProgress, Notice, Report, Step
+from sky_ext.planner import verification
+from sky_ext.planner.plans import Choice, NodeFacts
+from sky_ext.provision.boot import FAILED_MARK, HOST_FAULT
+from sky_ext.provision.contract import Progress
+from sky_ext.provision.instances import ClusterInfo, InstanceState, InstanceStatus
+from sky_ext.provision.registry import Cloud
+from sky_ext.remote import keys
+from sky_ext.remote.connection import BootFailed
+from sky_ext.state import rentals
+from sky_ext.task.spec import RegistryLogin
+
+
+@dataclass
+class StartWatcher:
+    """While no GPU is billed, each sign of a pull's progress starts the time allowed anew."""
+
+    connector: Connector
+    allowed: float  # seconds
+    longest_pull: float
+    _began: float = field(default_factory=time.monotonic)
+    _pull: list[str] = field(default_factory=list)  # the cloud's last words on it
+    _unbilled: int = 0  # nodes
+    _last_pulling: float = 0.0
+
+    def wait(self) -> None:
+        connector, nodes = self.connector, self.connector.nodes
+        rental, first_deadline = nodes.rental, connector.deadline
+        where = (rental.offer.region, rental.name_on_cloud, InstanceState.RUNNING)
+        if not rental.own_machines:
+            importlib.import_module("sky_ext.remote.ssh")  # slow, and the nodes boot meanwhile
+        while True:
+            try:
+                connector.cloud.api.wait_instances(
+                    *where, rental.provider_config, connector.time_left, self._progress
+                )
+                break
+            except WaitTimeout as error:
+                if connector.deadline == first_deadline:
+                    raise
+                if time.monotonic() >= connector.deadline:
+                    raise self._too_slow(error) from error
+        self._meter(0)
+        if self._last_pulling:  # the time that was not billed is not held against the login
+            connector.deadline = max(connector.deadline, self._last_pulling + self.allowed)
+        self._locate()
+
+    def _progress(self, statuses: dict[str, InstanceStatus]) -> None:
+        progress_of(self.connector.report)(statuses)
+        if any(status.state is InstanceState.UNKNOWN for status in statuses.values()):
+            return
+        pulls = [status.reason for status in statuses.values() if status.unbilled_pull]
+        self._meter(len(pulls))
+        if len(pulls) == self.connector.nodes.rental.num_nodes:
+            self._last_pulling = now = time.monotonic()
+            if self._pull and pulls != self._pull:
+                renewed = min(now + self.allowed, self._began + self.longest_pull)
+                self.connector.deadline = max(self.connector.deadline, renewed)
+            self._pull = pulls
+
+    def _meter(self, unbilled: int) -> None:
+        if unbilled != self._unbilled:
+            rental, self._unbilled = self.connector.nodes.rental, unbilled
+            rate = rental.running_cost - unbilled * rental.offer.price
+            # From the create on, if this is the first that we hear.
+            since = rental.up_since if unbilled and not self._pull else None
+            meter = rental.meter.changed(max(rate, 0.0), True, since)
+            self.connector.nodes.rental = rentals.metered(rental, meter)
+
+    def _too_slow(self, error: WaitTimeout) -> WaitTimeout:
+        if not self._unbilled:
+            return error
+        took = time.monotonic() - self._began
+        how, key = "was still not over", "pull_timeout"
+        if took < self.longest_pull:
+            how, key = f"had shown no progress for {self.allowed:.0f} s", "provision_timeout"
+        return WaitTimeout(
+            f"After {took:.0f} s on {self.connector.cloud.title}, the image pull {how}: "
+            f"{self._pull[0].rstrip('.')}.",
+            f"Use a smaller image, or raise {key} in config.yaml.",
+        )
+
+    def _locate(self) -> None:
+        connector, nodes = self.connector, self.connector.nodes
+        for _ in waiting.poll(connector.time_left):
+            try:
+                nodes.rental = update_addresses(nodes.rental, connector.cloud)
+                return
+            except CloudUnreachable as error:  # the machines run, so it is worth waiting out
+                outage = error
+        raise outage
+
+
+_FIRST_CHECK_SECONDS = 2.0
+_LONGEST_CHECK_SECONDS = 20.0
+# From "running" to a login. A container's sshd may take 90 s, and a VM has yet to boot.
+_CONTAINER_SILENCE, _VM_SILENCE = 120.0, 300.0
+
+
+def progress_of(report: Report) -> Progress:
+    def progress(statuses: dict[str, InstanceStatus]) -> None:
+        for index, status in enumerate(statuses.values()):
+            label = names.label(index if status.rank is None else status.rank)
+            report(NodeProgress(label, status.reason or status.state.value))
+
+    return progress
+
+
+@dataclass
+class Connector:
+    nodes: Fleet
+    cloud: Cloud
+    deadline: float  # on the monotonic clock
+    ssh_timeout: float | None
+    report: Report
+
+    @property
+    def time_left(self) -> float:
+        return max(1.0, self.deadline - time.monotonic())
+
+    def connect(self, login: RegistryLogin | None) -> None:
+        """On VMs that are to run the task's image, that is started first."""
+        rental, vms = self.nodes.rental, self.nodes.vms
+        self.report(Step("Connecting"))
+        wrapped = container.is_needed(rental.request, self.cloud)
+        self._wait(wrapped, None)
+        if wrapped and (image := rental.request.docker_image):
+            self.report(Step(f"Starting {image}"))
+            key = keys.public(rental.name_on_cloud)
+            parallel.map_all(
+                lambda vm: container.start(vm, image, rental.offer, key, login, self.time_left),
+                vms.values(),
+            )
+            self._wait(False, lambda rank: container.console(vms[rank]))
+
+    def _wait(self, vms: bool, console: Callable[[int], str] | None) -> None:
+        """`console` is the quick one of a container. The cloud's own takes seconds to read."""
+        began, gap, installing = time.monotonic(), _FIRST_CHECK_SECONDS, False
+        next_check, check = began + gap, None
+        for _ in waiting.poll(self.time_left, 0.05, 0.5):
+            try:
+                failures = self.nodes.connect(vms=vms)
+            except BootFailed as failure:
+                raise _cannot_boot(failure.message) from failure
+            for rank in range(self.nodes.rental.num_nodes):
+                text = "waiting for SSH" if rank in failures else "connected"
+                self.report(NodeProgress(names.label(rank), text))
+            if not failures:
+                return
+            first = next(iter(failures))
+            if check and check.done():
+                info, said = check.result()
+                installing = _is_installing(console(first) if console else said)
+                if info:  # an address may have moved
+                    self.nodes.rental = record_addresses(self.nodes.rental, self.cloud, info)
+                gap = min(gap * 1.5, _LONGEST_CHECK_SECONDS)
+                next_check, check = time.monotonic() + gap, None
+            elif not check and time.monotonic() > next_check:
+                check = parallel.Started(partial(self._ask_cloud, None if console else first))
+            silent = not (installing or self._logged_in(first, vms))
+            if silent and time.monotonic() - began > self._silence_allowed:
+                break
+        waited = time.monotonic() - began
+        key = "ssh_timeout" if waited > self._silence_allowed and silent else "provision_timeout"
+        raise (NoLogin if silent else WaitTimeout)(
+            f"{self.cloud.title} says that the machine runs, but after {waited:.0f} s "
+            f"{fleet.describe(failures)}.",
+            f"Check your network's firewall, or raise {key} in config.yaml.",
+        )
+
+    @property
+    def _silence_allowed(self) -> float:
+        rental = self.nodes.rental
+        if rental.claimed or rental.own_machines:  # no other machine can take its place
+            return math.inf
+        quick = self.cloud.capabilities.machines == "container" and self.cloud.has("read_console")
+        return self.ssh_timeout or (_CONTAINER_SILENCE if quick else _VM_SILENCE)
+
+    def _logged_in(self, rank: int, vms: bool) -> bool:
+        node = self.nodes.rental.nodes[rank]
+        login = node.vm if vms and node.vm else node.login
+        return bool(login.host_key or login.folder)
+
+    def _ask_cloud(self, rank: int | None) -> tuple[ClusterInfo | None, str]:
+        """Raises if the wait cannot succeed. Returns the addresses, and that node's console."""
+        rental, info = self.nodes.rental, None
+        with suppress(CloudUnreachable):  # SSH may still come up
+            statuses = self.cloud.api.query_instances(rental.name_on_cloud, rental.provider_config)
+            for status in statuses.values():
+                if status.state not in (InstanceState.RUNNING, InstanceState.PENDING):
+                    raise BadHost(f"A node went down while it booted: {status.reason}.")
+            info = ask_addresses(rental, self.cloud)
+        return info, "" if rank is None else self._cloud_console(rank)
+
+    def _cloud_console(self, rank: int) -> str:
+        rental = self.nodes.rental
+        if self.cloud.has("read_console"):
+            with suppress(CloudError):
+                instance_id = rental.nodes[rank].instance_id
+                return self.cloud.optional.read_console(instance_id, rental.provider_config)
+        return ""
+
+
+def _is_installing(console: str) -> bool:
+    """Whether the boot script is at work on what SSH needs. Raises if it has given up."""
+    latest = console.rpartition("sky-ext: ready")[2]  # a console also holds earlier boots
+    if FAILED_MARK in latest:
+        raise _cannot_boot(latest.rpartition(FAILED_MARK)[2].partition("\n")[0])
+    return "sky-ext: installing" in latest
+
+
+def _cannot_boot(said: str) -> CloudError:
+    _, of_host, reason = said.rpartition(FAILED_MARK)[2].strip().rpartition(HOST_FAULT)
+    message = f"The node cannot be set up: {reason.rstrip('.')}."
+    if of_host:
+        return BadHost(message, "An image that has sshd and python3 needs no package mirror.")
+    hint = "Use an image that runs as root and has sshd and Python 3.8+, or apt, dnf or apk."
+    return InvalidRequest(message, hint)
+
+
+def verify(nodes: Fleet, timeout: float, report: Report) -> None:
+    """A cluster that may hold data is never rejected: it only waits for a late GPU driver."""
+    rental = nodes.rental
+    if rental.own_machines or (rental.claimed and not rental.offer.late_driver):
+        return
+    report(Step("Checking the machines against the offer"))
+    choice = Choice(rental.offer, rental.request)
+
+    def probe(rank: int) -> NodeFacts:
+        for _ in waiting.poll(timeout, 1.0, 10.0):
+            done = nodes.by_rank[rank].call("run", script=verification.PROBE, env={}, timeout=120)
+            facts = verification.read_facts(done["output"])
+            if not verification.driver_is_late(choice, facts):
+                break
+            report(NodeProgress(names.label(rank), "waiting for the GPU driver"))
+        return facts
+
+    def check(rank: int) -> list[str]:
+        facts = probe(rank)
+        if found := verification.shortfalls(choice, facts, rental.nodes[rank].hourly_cost):
+            text = "; ".join(each.rstrip(".") for each in found)
+            problem = f"The {names.label(rank)} node falls short: {text}."
+            if not rental.claimed:
+                raise FallsShort(problem)
+            return [problem]
+        return verification.warnings(choice, facts)
+
+    warnings = parallel.map_all(check, nodes.by_rank)
+    for text in dict.fromkeys(text for each in warnings for text in each):
+        report(Notice(text, warning=True))

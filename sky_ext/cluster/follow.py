@@ -1,0 +1,243 @@
+"""What `launch`, `exec` and `start` return.
+
+Step 5 of a launch: report a job's log until it ends, whatever happens to the connection.
+
+A cluster's jobs: listing, following and cancelling. When it is off, the local copies answer.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+
+from sky_ext import errors, home
+from sky_ext.agent.masking import Secrets
+from sky_ext.agent.wire import LOST_CODE
+from sky_ext.cluster import collect, logcopy, lookup, reach
+from sky_ext.cluster.fleet import Fleet
+from sky_ext.events import Notice, Output, Report, ignore
+from sky_ext.state import jobs, locks, rentals
+from sky_ext.state.controller import revive_controller
+from sky_ext.state.jobs import Job, JobCause
+from sky_ext.state.records import BY_USER, Phase, Rental
+from sky_ext.task.task import Task
+
+
+@dataclass(frozen=True)
+class Result:
+    cluster: str
+    job: Job | None  # as it ended or, if detached, as submitted; None with nothing to run
+
+
+def follow(nodes: Fleet, job: Job | None, task: Task, detach: bool, report: Report) -> Result:
+    """What this leaves uncollected, as after Ctrl-C, is the controller's."""
+    nodes.close_workers()
+    try:
+        if job and not detach:
+            job = stream(nodes, job, Secrets(task.secrets.values()), report)
+        elif job:
+            jobs.save(nodes.rental.name_on_cloud, [job])
+    finally:
+        revive_controller()
+    return Result(nodes.rental.name, job)
+
+
+def stream(
+    nodes: Fleet,
+    job: Job,
+    secrets: Secrets | None,
+    report: Report,
+    offset: int = 0,
+    follow: bool = True,
+) -> Job:
+    """Resumes at the same byte after a lost connection, and collects the job once it has ended.
+
+    Given the job's secrets, it keeps a copy of the log as it goes.
+    """
+    with logcopy.opened(logcopy.path(nodes.rental, job.id)) if secrets else nullcontext() as copy:
+        while True:
+            try:
+                for data in nodes.head.stream("log", job_id=job.id, offset=offset, follow=follow):
+                    if copy and secrets:
+                        copy.follow(data, offset, secrets)
+                    offset += len(data)
+                    report(Output(data))
+                job = Job.from_json(nodes.head.reply())
+                break
+            except errors.NodeUnreachable:
+                if ended := _reconnect(nodes, job, report):
+                    job = ended
+                    break
+        if copy and secrets and job.ended and follow:
+            copy.follow(b"", offset, secrets, final=True)
+    with home.writes_optional():
+        jobs.save(nodes.rental.name_on_cloud, [job])
+        if job.ended and nodes.by_rank:
+            _collect(nodes, job, report)
+    return job
+
+
+def _collect(nodes: Fleet, job: Job, report: Report) -> None:
+    try:
+        try:
+            collect.awaited(nodes, report, only=job.id)
+        except errors.NodeUnreachable:
+            if collect.unfetched(nodes.rental):
+                reach.again(nodes, report)
+                collect.awaited(nodes, report, only=job.id)
+    except errors.Cancelled:
+        raise
+    except collect.Unfetched as error:
+        ending = f"Job {job.id} has ended with exit code {job.exit_code}."
+        raise collect.Unfetched(f"{ending} {error.message}", error.hint) from error
+    except errors.SkyExtError as error:
+        if waiting := jobs.at_risk(nodes.rental):
+            name = nodes.rental.name
+            raise collect.Unfetched(
+                f"Job {job.id} has ended with exit code {job.exit_code}, but its results are not "
+                f"here. {error.message}",
+                f"While {name} has its disk, `{waiting[0].command(name)}` fetches them.",
+            ) from error
+
+
+def _reconnect(nodes: Fleet, job: Job, report: Report) -> Job | None:
+    """Returns the job as it ended, if the cloud says that its head is no longer running."""
+    lost_at, name = time.time(), nodes.rental.name
+    try:
+        reach.again(nodes, report)
+    except locks.Busy:
+        raise
+    except (reach.NodeDown, errors.ClusterError) as error:
+        if job.ended:
+            raise
+        cause, reason = cause_of_death(rentals.current(nodes.rental)), error.message.rstrip(".")
+        ended = replace(job, ended=lost_at, cause=cause, reason=reason)
+        return replace(ended, status="FAILED", exit_code=LOST_CODE)
+    except errors.NodeUnreachable as error:
+        hint = f"The job may still be running. Reattach with `sky-ext logs {name} {job.id}`."
+        raise errors.NodeUnreachable(error.message, hint) from error
+    return None
+
+
+def cause_of_death(rental: Rental) -> JobCause:
+    """Of the jobs that were running when its head went off."""
+    if rental.phase is Phase.DELETING or rental.stop == BY_USER:
+        return "stopped"
+    return "limit" if rental.stop and rental.stop.causes and rental.stop.certain else "lost"
+
+
+_OFF = (errors.ClusterError, reach.NodeDown)
+
+
+def queue(name: str, *, report: Report = ignore) -> list[Job]:
+    """All of a cluster's jobs, oldest first."""
+    try:
+        nodes = reach.reach(lookup.find(name), [0], report)
+    except _OFF as error:
+        if not (copies := _copies(name)[1]):
+            raise
+        report(Notice(f"{error.message} These are its jobs as they were last seen."))
+        return copies
+    with nodes, home.writes_optional():
+        listed = [Job.from_json(job) for job in nodes.head.call("queue")]
+        jobs.save(nodes.rental.name_on_cloud, listed)
+    return listed
+
+
+def job(name: str, job_id: int | str | None = None, *, report: Report = ignore) -> Job:
+    """One job, by id or name; by default the latest."""
+    try:
+        nodes = reach.reach(lookup.find(name), [0], report)
+    except _OFF:
+        if (found := _chosen(_copies(name)[1], job_id)) and found.ended:
+            return found
+        raise
+    with nodes:
+        return Job.from_json(nodes.head.call("job", job=job_id))
+
+
+def cancel(
+    name: str,
+    job_ids: Sequence[int | str] | None = None,
+    *,
+    everything: bool = False,
+    report: Report = ignore,
+) -> list[int]:
+    """End the jobs of these ids or names, or `everything`. Returns those that had not ended."""
+    if (job_ids is not None) == everything:
+        raise errors.UsageError(
+            "Give either a list of jobs or everything=True.", "`queue` lists a cluster's jobs."
+        )
+    ids = None if job_ids is None else list(job_ids)
+    with reach.reach(lookup.find(name), [0], report) as nodes:
+        return list(nodes.head.call("cancel", job_ids=ids, reason="cancelled by the user"))
+
+
+def logs(
+    name: str,
+    job_id: int | str | None = None,
+    *,
+    follow: bool = True,
+    tail: int = 0,
+    report: Report = ignore,
+) -> Job | None:
+    """Report a job's log as `Output` events, or only its last `tail` lines.
+
+    For a cluster that is stopped or gone, the local copy is reported, and None is returned if
+    the job's end was not seen.
+    """
+    try:
+        nodes = reach.reach(lookup.find(name), [0], report)
+    except _OFF as error:
+        return _replay(name, job_id, tail, error, report)
+    with nodes:
+        found, offset = nodes.head.call("job", job=job_id), 0
+        if tail:
+            for data in nodes.head.stream("tail", job_id=found["id"], lines=tail):
+                report(Output(data))
+            offset = nodes.head.reply()
+        if found["status"] == "PENDING" and follow:
+            report(Notice(f"Job {found['id']} is waiting for its turn."))
+        # Secrets are not known here, so only the head can mask a copy.
+        secrets = None if offset or found["has_secrets"] else Secrets(())
+        was_collected = logcopy.remarks_path(nodes.rental, found["id"]).exists()
+        ended = stream(nodes, Job.from_json(found), secrets, report, offset, follow)
+        if was_collected:
+            collect.replay_notices(nodes.rental, ended, report)
+        return ended
+
+
+def _copies(name: str) -> tuple[Rental | None, list[Job]]:
+    rental = rentals.named(name) or rentals.last_closed(name)
+    unknown = "how it ended is not known here"
+    copies = jobs.saved(rental.name_on_cloud) if rental else []
+    return rental, [job if job.ended else replace(job, reason=unknown) for job in copies]
+
+
+def _chosen(copies: list[Job], wanted: int | str | None) -> Job | None:
+    return next((job for job in reversed(copies) if wanted in (None, job.id, job.name)), None)
+
+
+def _replay(
+    name: str, wanted: int | str | None, tail: int, error: errors.SkyExtError, report: Report
+) -> Job | None:
+    rental, copies = _copies(name)
+    if not rental:
+        raise error
+    found = _chosen(copies, wanted)
+    job_id = found.id if found else wanted or logcopy.latest(rental)  # older copies have no job
+    if isinstance(job_id, str) or not (found or logcopy.path(rental, job_id).exists()):
+        raise error
+    for data in filter(None, logcopy.read(logcopy.path(rental, job_id), tail)):
+        report(Output(data))
+    what = f"That was the local copy of job {job_id}'s log"
+    if not logcopy.path(rental, job_id).exists():
+        what = f"There is no local copy of job {job_id}'s log"
+    if found and found.ended:
+        report(Notice(f"{error.message} {what}."))
+        collect.replay_notices(rental, found, report)
+        return found
+    report(Notice(f"{error.message} {what}; how it ended, and later jobs, are not known here."))
+    return None

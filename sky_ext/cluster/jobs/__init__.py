@@ -1,1 +1,0 @@
-"""Jobs on a cluster: submitting, following, listing and cancelling."""

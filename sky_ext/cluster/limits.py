@@ -1,0 +1,188 @@
+"""Arming limits on the nodes, and reading back what they enforce.
+
+Why and when a cluster stopped while we were not looking.
+"""
+
+from __future__ import annotations
+
+import re
+from contextlib import suppress
+from dataclasses import asdict, fields, replace
+from typing import Any
+
+from sky_ext import errors, parallel
+from sky_ext.agent.wire import SAVED_MARK
+from sky_ext.cluster import lookup
+from sky_ext.cluster.fleet import Fleet
+from sky_ext.config import Config
+from sky_ext.errors import CloudError
+from sky_ext.offers import Feature
+from sky_ext.planner.caveats import unenforceable
+from sky_ext.provision.boot import HALTED_MARK, READY_MARK
+from sky_ext.provision.registry import Cloud
+from sky_ext.state import rentals
+from sky_ext.state.records import BY_USER, Cause, Rental, Stop
+from sky_ext.task.spec import Limits
+
+_SHORTEST_IDLE = 60.0  # what --down means with no other limit
+_RESTART_ALLOWANCE = 300.0
+
+
+def merge_limits(
+    rental: Rental, given: Limits, config: Config, accept_unenforced: bool = False
+) -> Limits | None:
+    """The given limits laid over the rental's, or None if there is nothing to arm."""
+    if given == Limits():
+        return None
+    if given.idle_seconds is not None:  # as with `sky`, an idle time by itself means a stop
+        given = replace(given, down=bool(given.down))
+    limits = given.over(rental.limits)
+    if given.down and not limits.any:
+        limits = replace(limits, idle_seconds=_SHORTEST_IDLE)
+    if reason := unenforceable(limits, lookup.cloud_of(rental, config), rental.offer):
+        if accept_unenforced:
+            return None
+        raise errors.Unsupported(
+            f"Cluster {rental.name!r} cannot enforce these limits. {reason}",
+            f"Its limits are unchanged. `sky-ext down {rental.name}` ends its bill.",
+        )
+    check_not_used_up(rental, limits)
+    return limits
+
+
+def arm_limits(nodes: Fleet, limits: Limits, config: Config) -> None:
+    """On the nodes that are connected."""
+    order = guard_arguments(nodes.rental, limits, config)
+    if 0 in nodes.by_rank:
+        nodes.head.call("arm", **order)  # first, since it may answer that it is too late
+    nodes.rental = rentals.limited(nodes.rental, limits)
+    workers = [agent for rank, agent in nodes.by_rank.items() if rank]
+    parallel.map_all(lambda agent: agent.call("arm", **order), workers)
+    trouble = read_back_limits(nodes) if 0 in nodes.by_rank else ""
+    if len(nodes.by_rank) == nodes.rental.num_nodes:
+        nodes.rental = rentals.up(nodes.rental, trouble)
+
+
+def guard_arguments(rental: Rental, limits: Limits, config: Config) -> dict[str, Any]:
+    """Those of the agent's `arm`."""
+    spent, ran = rental.meter.totals()
+    idles = limits.idle_seconds is not None and limits.idle_seconds >= 0
+    enforced = {
+        **asdict(limits),
+        "idle_seconds": limits.idle_seconds if idles else None,
+        "wait_for": limits.wait_for or "jobs_and_ssh",
+        "down": bool(limits.down),
+        "gpu_idle": limits.gpu_idle if limits.watches_gpus else None,
+        "can_stop": not (limits.down and _cannot_stop(rental, config)),
+        "save_timeout": config.save_timeout,
+        "results_wait": config.results_wait,
+        "grace": config.grace_period,
+        "hourly_cost": rental.running_cost,
+        "stopped_cost": rental.stopped_cost,
+        "restart_allowance": min(_RESTART_ALLOWANCE, config.guard_seconds),
+    }
+    wanted = limits.any or limits.watches_gpus
+    return {"limits": enforced if wanted else None, "spent": spent, "ran": ran}
+
+
+def _cannot_stop(rental: Rental, config: Config) -> bool:
+    return bool(lookup.cloud_of(rental, config).lacks(Feature.STOP, rental.offer))
+
+
+def read_back_limits(nodes: Fleet) -> str:
+    """Store what the head really enforces. Returns what is wrong with that, if anything."""
+    rental, state = nodes.rental, nodes.head.call("guard")
+    if said := state["limits"]:
+        limits = Limits(**{item.name: said.get(item.name) for item in fields(Limits)})
+        rental = rentals.armed(rental, limits, said["grace"])
+    else:
+        rental = rentals.armed(rental, None)
+    if ledger := state["ledger"]:  # the node saw stops and restarts that we did not
+        rental = rentals.metered(rental, rental.meter.corrected(ledger["spent"], ledger["ran"]))
+    nodes.rental = rental
+    if halting := state["halting"]:
+        refused = f", but the cloud refuses: {halting['problem']}" if halting["problem"] else ""
+        return f"it is shutting itself off ({halting['reason']}){refused}"
+    if (rental.limits.any or rental.limits.watches_gpus) and not rental.armed:
+        return f"its limits are not armed; run `sky-ext autostop {rental.name}`"
+    return ""
+
+
+def check_not_used_up(rental: Rental, limits: Limits, certain: bool = False) -> None:
+    """Unless `certain`, a cluster that may have stopped early gets the benefit of the doubt."""
+    if rental.stop and len(rental.stop.causes) > 1 and not certain:
+        return
+    spent, ran = rental.meter.totals()
+    if limits.max_cost is not None and spent >= limits.max_cost:
+        raise errors.ClusterError(
+            f"Cluster {rental.name!r} has spent ${spent:.2f} of its ${limits.max_cost:g} budget.",
+            "Give a higher --max-cost, which counts what is already spent.",
+        )
+    if limits.max_duration is not None and ran >= limits.max_duration:
+        raise errors.ClusterError(
+            f"Cluster {rental.name!r} has run for {ran:.0f} s of its {limits.max_duration:g} s.",
+            "Give a longer --max-duration, which counts the time already used.",
+        )
+
+
+_CLOCK_SKEW = 120
+_CAUSES = "|".join(cause.value for cause in Cause)
+_LOGGED = rf"(?m){re.escape(HALTED_MARK)}({_CAUSES})(.*?)(?: at (\d+))?\s*$"
+
+
+def record_stop(rental: Rental, cloud: Cloud, head_id: str) -> Rental:
+    """Record a stop that we have just seen, by what the head logged or else by its limits."""
+    if rental.stop == BY_USER:
+        return rentals.stopped(rental, BY_USER)
+    armed = rental.armed
+    if (armed or not rental.claimed) and (logged := _logged(rental, cloud, head_id)):
+        cause, saved, when = logged
+        meter = rental.meter.changed(rental.stopped_cost, False, when)
+        if armed and cause is Cause.BUDGET:  # the node's word beats our estimate
+            meter = replace(meter, spent=max(meter.spent, armed.max_cost or 0))
+        if armed and cause is Cause.DURATION:
+            meter = replace(meter, ran=max(meter.ran, armed.max_duration or 0))
+        rental, stop = rentals.flushed(rental, saved), Stop((cause,))
+    else:
+        hard, when = limit_reached(rental)
+        idle = Cause.IDLE if armed and armed.idle_seconds is not None else None
+        meter = rental.meter.changed(rental.stopped_cost, False, when)
+        stop = Stop(tuple(filter(None, (hard, idle))), certain=False)
+    return rentals.stopped(rentals.metered(rental, meter), stop)
+
+
+def halted_itself(rental: Rental, cloud: Cloud, instance_id: str) -> bool:
+    """Whether the node logged a halt of its own in its latest boot."""
+    if rental.claimed and not rental.armed:
+        return False
+    latest = _console(rental, cloud, instance_id).rpartition(READY_MARK)[2]
+    return bool(re.search(_LOGGED, latest))
+
+
+def limit_reached(rental: Rental) -> tuple[Cause | None, float | None]:
+    """The hard limit that the estimate says was reached first, and when the node then halted."""
+    armed, meter, ends = rental.armed, rental.meter, {}
+    if armed and armed.max_cost is not None and meter.rate:
+        ends[Cause.BUDGET] = meter.at + (armed.max_cost - meter.spent) / meter.rate * 3600
+    if armed and armed.max_duration is not None:
+        ends[Cause.DURATION] = meter.at + armed.max_duration - meter.ran
+    first = min(ends, key=ends.__getitem__, default=None)
+    if first is None or ends[first] > meter.now():
+        return None, None
+    return first, ends[first] + rental.grace
+
+
+def _console(rental: Rental, cloud: Cloud, instance_id: str) -> str:
+    if cloud.has("read_console"):
+        with suppress(CloudError):  # the reason is a courtesy, and the stop is known without it
+            return cloud.optional.read_console(instance_id, rental.provider_config)
+    return ""
+
+
+def _logged(rental: Rental, cloud: Cloud, head_id: str) -> tuple[Cause, bool, float | None] | None:
+    """The cause, whether the buckets were saved, and the time."""
+    if not (marks := re.findall(_LOGGED, _console(rental, cloud, head_id))):
+        return None
+    cause, detail, when = marks[-1]
+    current = float(when) > rental.up_since - _CLOCK_SKEW if when else not rental.claimed
+    return (Cause(cause), detail == SAVED_MARK, float(when) if when else None) if current else None

@@ -1,1 +1,0 @@
-"""The nodes of a rental: their addresses, their agents, and the files that go to them."""

@@ -1,0 +1,219 @@
+"""Brings rentals in line with the clouds and the nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from sky_ext import errors, names, parallel
+from sky_ext.cluster import fleet, lookup, messages, release
+from sky_ext.cluster.fleet import update_addresses
+from sky_ext.cluster.limits import halted_itself, limit_reached, read_back_limits, record_stop
+from sky_ext.config import Config
+from sky_ext.events import Notice, Report
+from sky_ext.provision import registry
+from sky_ext.provision.instances import CloudCluster, InstanceState, InstanceStatus
+from sky_ext.provision.registry import Cloud
+from sky_ext.state import locks, rentals
+from sky_ext.state.records import Phase, Rental
+from sky_ext.task.spec import Limits
+
+Instances = Mapping[str, InstanceStatus]
+_NOT_BILLING = (InstanceState.STOPPED, InstanceState.PREEMPTED)
+_MAY_RUN = (InstanceState.RUNNING, InstanceState.PENDING, InstanceState.UNKNOWN)
+_STATE_WORDS = {
+    InstanceState.HALTED: "stopped but still billing",
+    InstanceState.UNKNOWN: "in state",
+}
+
+
+@dataclass(frozen=True)
+class Seen:
+    """A rental after a refresh, which has closed it if it is gone, and the nodes that exist."""
+
+    rental: Rental
+    instances: Instances
+
+    def is_down(self, rank: int) -> bool:
+        status = self.instances.get(self.rental.nodes[rank].instance_id)
+        return not status or status.state not in _MAY_RUN
+
+
+@dataclass
+class AccountListing:
+    """One account's clusters, from one listing."""
+
+    cloud: Cloud
+    account: str
+    clusters: dict[str, CloudCluster] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, cloud: Cloud) -> AccountListing:
+        account = cloud.api.get_account(cloud.settings)
+        found = cloud.api.list_clusters(cloud.settings)
+        return cls(cloud, account, {each.name_on_cloud: each for each in found})
+
+
+def one(rental: Rental, config: Config, report: Report) -> Seen:
+    """Refresh a cluster whose lock is held."""
+    cloud = lookup.cloud_of(rental, config)
+    rental = lookup.confirm_account(rental, cloud)
+    instances = cloud.api.query_instances(rental.name_on_cloud, rental.provider_config)
+    listed = None if instances else AccountListing.of(cloud).clusters.get(rental.name_on_cloud)
+    leftovers = listed.leftovers if listed else ()
+    return Seen(_apply(rental, cloud, instances, leftovers, report), instances)
+
+
+def many(
+    known: Sequence[Rental], cloud_name: str, config: Config, report: Report
+) -> AccountListing | errors.SkyExtError:
+    """Refresh one cloud's rentals from a single listing. A failure only marks them stale."""
+    listing: AccountListing | errors.SkyExtError
+    try:
+        listing = AccountListing.of(registry.load(cloud_name, config))
+    except errors.Cancelled:
+        raise
+    except errors.SkyExtError as error:
+        listing = error
+
+    def in_turn(name: str) -> None:  # attempts under one name share its lock
+        for rental in known:
+            if rental.name == name and not rental.is_spare:  # which is only ever deleted
+                _if_free(rental, listing, config, report)
+
+    parallel.map_all(in_turn, {rental.name for rental in known})
+    return listing
+
+
+def _if_free(
+    rental: Rental, listing: AccountListing | errors.SkyExtError, config: Config, report: Report
+) -> None:
+    try:
+        with locks.cluster(rental.name, timeout=0):
+            if rentals.current(rental) == rental:  # else it is newer than the listing
+                _from_listing(rental, listing, config, report)
+    except locks.Busy:
+        report(Notice(f"Another command is working on {rental.name}, so it was not refreshed."))
+
+
+def _from_listing(
+    rental: Rental, listing: AccountListing | errors.SkyExtError, config: Config, report: Report
+) -> None:
+    try:
+        if isinstance(listing, errors.SkyExtError):
+            raise listing
+        cloud = lookup.cloud_of(rental, config)
+        listed = listing.clusters.get(rental.name_on_cloud)
+        if listed and listing.account != rental.account:
+            rental = rentals.seen_by(rental, listing.account)
+        rental = lookup.confirm_account(rental, cloud, listing.account)
+        instances = listed.instances if listed else {}
+        if len(instances) < rental.num_nodes:  # absence is worth a second, direct question
+            instances = cloud.api.query_instances(rental.name_on_cloud, rental.provider_config)
+        _apply(rental, cloud, instances, listed.leftovers if listed else (), report)
+    except errors.Cancelled:
+        raise
+    except errors.SkyExtError as error:
+        rentals.not_asked(rental, " ".join(str(error).splitlines()))
+
+
+def _apply(
+    rental: Rental, cloud: Cloud, instances: Instances, leftovers: Sequence[str], report: Report
+) -> Rental:
+    if not instances and (not leftovers or (rental.armed and rental.armed.down)):
+        if leftovers:  # a node can delete itself, but not all that is around it
+            cloud.api.terminate_instances(rental.name_on_cloud, rental.provider_config)
+        return _close(rental, cloud, report)
+    states = {status.state for status in instances.values()}
+    whole = len(instances) == rental.num_nodes
+    # Some clouds cannot tell a spot node that stopped itself from one that they took away.
+    stopped = (
+        whole
+        and states <= {*_NOT_BILLING}
+        and all(
+            status.state is InstanceState.STOPPED or halted_itself(rental, cloud, instance_id)
+            for instance_id, status in instances.items()
+        )
+    )
+    if rental.phase is Phase.DELETING:
+        rental = rentals.deleting(rental, f"not confirmed gone; run `sky-ext down {rental.name}`")
+    elif stopped and rental.phase is Phase.STOPPED:
+        rental = rentals.stopped(rental, rental.stop, rental.note)
+    elif stopped:
+        head = min(instances, key=lambda each: instances[each].rank or 0)
+        rental = record_stop(rental, cloud, head)
+    elif not rental.claimed:
+        rental = rentals.unfinished(rental)
+    elif whole and states == {InstanceState.RUNNING}:
+        rental = _check_nodes(rental, cloud, report)
+    else:
+        rental = rentals.degraded(rental, _trouble(rental, instances, leftovers))
+    return _count_cost(rental, instances)
+
+
+def _close(rental: Rental, cloud: Cloud, report: Report) -> Rental:
+    if not rental.claimed:
+        why = "its launch did not finish"
+    elif rental.phase is Phase.DELETING:
+        why = "deleted"
+    elif rental.armed and rental.armed.down:
+        why = "deleted by autodown or outside sky-ext"
+    else:
+        why = "deleted outside sky-ext"
+    report(Notice(f"Cluster {rental.name} is gone from {cloud.title}: {why}."))
+    return release.close(rental, why, limit_reached(rental)[1])
+
+
+def _check_nodes(rental: Rental, cloud: Cloud, report: Report) -> Rental:
+    """UP means that our agent has just run on every node."""
+    with fleet.Fleet(rental) as nodes:
+        try:
+            # A stopped node's address may be somebody else's by now.
+            if rental.phase is Phase.STOPPED or nodes.connect() or nodes.restarted:
+                nodes.rental = update_addresses(rental, cloud)
+            if failures := nodes.connect():
+                raise errors.NodeUnreachable(fleet.describe(failures))
+            if restarted := nodes.restarted:
+                nodes.join()
+                report(Notice(_restart_notice(rental, cloud, restarted), warning=True))
+            trouble = read_back_limits(nodes) if rental.limits != Limits() else ""
+        except (errors.NodeError, errors.BadHost, errors.StateError) as error:
+            if not nodes.rental.armed or 0 in nodes.by_rank:
+                return rentals.degraded(nodes.rental, error.message)
+            note = f"{error.message.rstrip('.')}, so its limits cannot be confirmed"
+            return rentals.degraded(rentals.armed_unconfirmed(nodes.rental), note)
+        return rentals.up(
+            nodes.rental, "; ".join(filter(None, [trouble, *messages.node_troubles(nodes)]))
+        )
+
+
+def _restart_notice(rental: Rental, cloud: Cloud, restarted: list[str]) -> str:
+    text = f"{rental.name}: {', '.join(restarted)} restarted, which ended the jobs there."
+    if lost := cloud.capabilities.stop_loses:
+        text += f" A restart wipes {lost}."
+    return f"{text} `sky-ext start {rental.name}` runs setup again." if rental.preparation else text
+
+
+def _trouble(rental: Rental, instances: Instances, leftovers: Sequence[str]) -> str:
+    if not instances:
+        return f"its nodes are gone; `sky-ext down {rental.name}` removes {', '.join(leftovers)}"
+    troubles: dict[str, list[str]] = {}
+    for rank, node in enumerate(rental.nodes):
+        status = instances.get(node.instance_id)
+        if not status:
+            troubles.setdefault("missing", []).append(names.label(rank))
+        elif status.state is not InstanceState.RUNNING:
+            word = _STATE_WORDS.get(status.state, status.state.value)
+            text = word if status.reason.lower() in ("", word) else f"{word} ({status.reason})"
+            troubles.setdefault(text, []).append(names.label(rank))
+    parts = [f"{', '.join(labels)} {text}" for text, labels in troubles.items()]
+    return "; ".join(parts) or f"it has {len(instances)} nodes in place of {rental.num_nodes}"
+
+
+def _count_cost(rental: Rental, instances: Instances) -> Rental:
+    rate = 0.0
+    for status in instances.values():
+        quoted = rental.stopped_cost if status.state in _NOT_BILLING else rental.running_cost
+        rate += quoted / rental.num_nodes if status.hourly_cost is None else status.hourly_cost
+    running = any(status.state not in _NOT_BILLING for status in instances.values())
+    return rentals.metered(rental, rental.meter.changed(rate, running))

@@ -1,0 +1,118 @@
+"""Giving machines back: deleting or stopping a rental, and confirming it.
+
+The entrants that a race leaves: its losers, and all of them if its launch was killed.
+
+None holds data, and none is ever resumed. Whoever comes first deletes them: the launch, the
+controller, `down`, or the next launch under that name.
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+
+from sky_ext import errors, parallel, waiting
+from sky_ext.cluster import lookup
+from sky_ext.cluster.connect import progress_of
+from sky_ext.config import Config
+from sky_ext.errors import CloudError
+from sky_ext.events import Notice, Report, Step
+from sky_ext.provision.instances import CloudCluster, InstanceState
+from sky_ext.provision.kit.create import LAG
+from sky_ext.provision.registry import Cloud
+from sky_ext.remote import keys, ssh_config
+from sky_ext.state import locks, rentals
+from sky_ext.state.records import Phase, Rental
+
+
+def delete(rental: Rental, cloud: Cloud, note: str = "") -> None:
+    rental = rentals.deleting(rental)
+    try:
+        cloud.api.terminate_instances(rental.name_on_cloud, rental.provider_config)
+    except CloudError as error:
+        rentals.deleting(rental, error.message)
+        raise
+    close(rental, note)
+
+
+def stop(rental: Rental, cloud: Cloud, timeout: float, report: Report, note: str = "") -> None:
+    report(Step(f"Stopping {rental.name}"))
+    rental = rentals.stopping(rental)
+    _stop(cloud, rental.offer.region, rental.name_on_cloud, rental.provider_config, timeout, report)
+    rental = rentals.metered(rental, rental.meter.changed(rental.stopped_cost, running=False))
+    rentals.stopped(rental, rental.stop, note)
+
+
+def stop_unrecorded(cluster: CloudCluster, cloud: Cloud, timeout: float, report: Report) -> None:
+    report(Step(f"Stopping the orphan {cluster.name_on_cloud}"))
+    _stop(cloud, cluster.region, cluster.name_on_cloud, cluster.provider_config, timeout, report)
+
+
+def _stop(
+    cloud: Cloud, region: str, name: str, provider: dict[str, Any], timeout: float, report: Report
+) -> None:
+    cloud.optional.stop_instances(name, provider)
+    off = InstanceState.STOPPED
+    cloud.api.wait_instances(region, name, off, provider, timeout, progress_of(report))
+
+
+def close(rental: Rental, note: str = "", since: float | None = None) -> Rental:
+    closed = rentals.close(rental, note, since)
+    remove_files(rental.name_on_cloud)
+    return closed
+
+
+def remove_files(name_on_cloud: str) -> None:
+    with suppress(OSError):
+        ssh_config.path(name_on_cloud).unlink()
+    keys.remove(name_on_cloud)
+
+
+_LOSER_SECONDS = 3.0
+_CREATE_SECONDS = 60.0
+
+
+def clear_race_losers(name: str, config: Config, report: Report) -> None:
+    """Before a new cluster is rented under this name. One that resists does not prevent that."""
+    await_creates(name)
+    if found := rentals.spares(name):
+        report(Step(f"Deleting what the last race for {name} left"))
+        for outcome in parallel.attempt_all(lambda rental: delete_unclaimed(rental, config), found):
+            if isinstance(outcome, errors.CloudError | errors.PluginError):
+                report(Notice(f"One may still be billing. {outcome.message}", warning=True))
+            elif outcome:
+                raise outcome
+
+
+def await_creates(name: str) -> None:
+    """A loser's create may be on the wire, and a deletion before it lands would find nothing."""
+    for _ in waiting.poll(_CREATE_SECONDS, 0.05, 0.2):
+        if all(each.phase is Phase.DELETING for each in rentals.spares(name)):
+            return
+        if not locks.is_racing(name):
+            return
+
+
+def await_losers(name: str, report: Report) -> None:
+    """As a launch ends: give its losers a moment, and say which are left to the controller."""
+    await_creates(name)
+    for _ in waiting.poll(_LOSER_SECONDS, 0.05, 0.2):
+        if not (left := rentals.spares(name)):
+            return
+        if not locks.is_racing(name):
+            break
+    places = ", ".join(dict.fromkeys(rental.offer.infra for rental in left))
+    text = f"The race's losers on {places} are not yet confirmed gone."
+    report(Notice(f"{text} Deleting goes on in the background, and `sky-ext status` shows them."))
+
+
+def delete_unclaimed(rental: Rental, config: Config, note: str = "left by a race") -> None:
+    try:
+        cloud = lookup.cloud_of(rental, config)
+        rental = lookup.confirm_account(rental, cloud)
+    except (errors.CloudError, errors.PluginError) as error:
+        rentals.deleting(rental, error.message)
+        raise
+    if not rental.up_since and rental.phase is Phase.RENTING:
+        waiting.sleep(LAG)  # its create was never answered, and may not be listed yet
+    delete(rental, cloud, note)

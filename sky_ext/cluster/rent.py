@@ -1,0 +1,334 @@
+"""Step 1 of a launch: from an offer to connected, verified machines.
+
+Step 2 of a launch: arm the limits, and bind the cluster's name to the rental.
+
+A cluster that exists: using it as it is, or starting what is stopped. Nothing is replaced.
+"""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+from sky_ext import errors, home, names, parallel, waiting
+from sky_ext.cluster import connect, container, lookup, messages, reach, refresh, release
+from sky_ext.cluster.connect import verify
+from sky_ext.cluster.failover import Confirm, until_up
+from sky_ext.cluster.fleet import Fleet, expect_restart, update_addresses
+from sky_ext.cluster.follow import cause_of_death
+from sky_ext.cluster.limits import (
+    arm_limits,
+    check_not_used_up,
+    guard_arguments,
+    merge_limits,
+    read_back_limits,
+)
+from sky_ext.cluster.race import is_bad_machine, is_refusal
+from sky_ext.cluster.submit import fitting_gpus
+from sky_ext.config import Config
+from sky_ext.events import Notice, Report, Step, harmless
+from sky_ext.offers import Feature
+from sky_ext.planner import caveats as limit_rules
+from sky_ext.planner.caveats import unenforceable
+from sky_ext.planner.plans import Choice, Plan
+from sky_ext.provision import boot, registry, template
+from sky_ext.provision.instances import InstanceState, ProvisionConfig
+from sky_ext.provision.registry import Cloud
+from sky_ext.remote import keys
+from sky_ext.state import controller, keepers, rentals
+from sky_ext.state.records import Phase, Rental
+from sky_ext.task.spec import Limits, RegistryLogin
+from sky_ext.task.task import Task
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+
+def begin(
+    name: str, task: Task, choice: Choice, limits: Limits, config: Config, entrant: bool = False
+) -> Rental:
+    """Record the intent to rent this offer. Nothing bills yet."""
+    offer = choice.offer
+    settings = dict(task.cloud_settings.get(offer.cloud, {}))
+    cloud = registry.load(offer.cloud, config, settings)
+    rental = Rental(
+        name=name,
+        name_on_cloud=names.on_cloud(name, config.owner),
+        account=cloud.api.get_account(cloud.settings),
+        offer=offer,
+        request=choice.request,
+        running_cost=choice.hourly_cost,
+        entrant=entrant,
+        own_machines=cloud.capabilities.machines == "own",
+        cloud_settings=settings,
+        labels=choice.labels,
+        purpose=_purpose(name, task),
+        volumes=tuple(sorted(task.volumes.values())),
+        limits=Limits() if unenforceable(limits, cloud, offer) else limits,
+    )
+    try:
+        provider_config = _render(rental, cloud, config, task.registry_login).provider_config
+        rental = rentals.begin(replace(rental, provider_config=provider_config))
+    except BaseException:
+        keys.remove(rental.name_on_cloud)
+        raise
+    if entrant:  # it deletes the entrants of a launch that exits early or is killed
+        controller.revive_controller()
+    return rental
+
+
+def _purpose(name: str, task: Task) -> str:
+    if not (keeper := keepers.of(name)):
+        return task.name or ""
+    named = not task.name or keeper.title.endswith(f" {task.name}")
+    return keeper.title if named else f"{keeper.title} ({task.name})"
+
+
+def rent_machines(
+    rental: Rental, login: RegistryLogin | None, config: Config, report: Report
+) -> Fleet:
+    """Adopt what exists, start what is stopped and, unless it is claimed, create the rest."""
+    cloud = lookup.cloud_of(rental, config)
+    region, name = rental.offer.region, rental.name_on_cloud
+    wanted = _render(rental, cloud, config, login)
+    if rental.claimed:
+        report(Step(f"Starting {rental.name} on {rental.offer.infra}"))
+        wanted = replace(wanted, provider_config=rental.provider_config, create_missing=False)
+    else:
+        size = f"{rental.num_nodes} x {rental.offer.machine}"
+        report(Step(f"Launching {size} on {rental.offer.infra} at ${rental.running_cost:.2f}/h"))
+        wanted = _call_to_the_end(cloud.api.bootstrap_instances, region, name, wanted)
+        rental = rentals.bootstrapped(rental, wanted.provider_config)
+    allowed = config.provision_timeout
+    if rental.is_spare:  # its nodes enforce no limit before the claim
+        allowed = rental.limits.allow(allowed, rental.running_cost)
+    began, deadline = time.time(), time.monotonic() + allowed
+    made = _call_to_the_end(cloud.api.run_instances, region, rental.name, name, wanted)
+    for node in rental.nodes:
+        if node.instance_id in made.resumed_instance_ids:
+            expect_restart(node)
+    with Fleet(rentals.billing(rental, began)).closed_on_failure() as nodes:
+        connector = connect.Connector(nodes, cloud, deadline, config.ssh_timeout, report)
+        connect.StartWatcher(connector, allowed, config.pull_timeout).wait()
+        connector.connect(login)
+        verify(nodes, connector.time_left, report)
+    return nodes
+
+
+@contextmanager
+def deleted_on_failure(rental: Rental, config: Config, report: Report) -> Iterator[None]:
+    """An unclaimed rental holds no data. After any error but `TeardownIncomplete`, it is gone."""
+    try:
+        yield
+    except BaseException as error:
+        with waiting.uninterruptible(), home.writes_optional():
+            log.debug("The attempt failed.", exc_info=True)
+            if not (rental := rentals.current(rental)).claimed:
+                _delete_attempt(rental, lookup.cloud_of(rental, config), harmless(report), error)
+        raise
+
+
+def _delete_attempt(rental: Rental, cloud: Cloud, report: Report, cause: BaseException) -> None:
+    if not is_refusal(cause):
+        report(Step("Deleting what this attempt made"))
+    if is_bad_machine(cause):
+        rental = rentals.host_failed(rental, f"{messages.of_error(cause)}.")
+    lost = isinstance(cause, errors.LostRace)
+    try:
+        note = "lost the race" if lost else f"launch failed: {messages.of_error(cause)}"
+        release.delete(rental, cloud, note)
+    except errors.CloudError as error:
+        failure = errors.TeardownIncomplete(
+            f"The launch failed: {messages.of_error(cause)}.\nIts clean-up is not confirmed: "
+            f"{error.message}",
+            f"Something may be billing, so {rental.name!r} stays in `sky-ext status`. Run "
+            f"`sky-ext down {rental.name}`.",
+        )
+        if isinstance(cause, Exception):
+            raise failure from cause
+        report(Notice(str(failure), warning=True))
+
+
+def _render(
+    rental: Rental, cloud: Cloud, config: Config, login: RegistryLogin | None
+) -> ProvisionConfig:
+    request, name = rental.request, rental.name_on_cloud
+    pulls = cloud.capabilities.machines == "container"
+    if container.is_needed(request, cloud):
+        request = replace(request, ports=(*request.ports, container.SSH_PORT))
+    setup = cloud.api.node_setup(name, rental.offer, request, cloud.settings)
+    context = template.TemplateContext(
+        cluster_name=rental.name,
+        cluster_name_on_cloud=name,
+        owner=config.owner,
+        account=rental.account,
+        offer=rental.offer,
+        request=request,
+        settings=cloud.settings,
+        boot=boot.build(setup, keys.public(name), config.guard_seconds, container=pulls),
+        labels=rental.labels,
+    )
+    rendered = template.render(cloud.api.TEMPLATE, context)
+    return replace(rendered, registry_login=login if pulls else None)
+
+
+def _call_to_the_end(call: Callable[..., T], *arguments: object) -> T:
+    """In a thread, so that Ctrl-C lets a request on the wire land before the clean-up looks."""
+    return parallel.map_all(lambda _: call(*arguments), [None])[0]
+
+
+def claim(nodes: Fleet, config: Config) -> Fleet:
+    """A launcher that dies in here leaves nodes that have their limits, or that stop themselves.
+
+    Neither kind holds data before the last line.
+    """
+    with nodes.closed_on_failure():
+        rental = nodes.rental
+        rates = [node.hourly_cost for node in rental.nodes if node.hourly_cost is not None]
+        if len(rates) == rental.num_nodes:
+            rental = rentals.priced(rental, sum(rates))
+        nodes.rental = rentals.armed(rental, None)
+        nodes.join(guard_arguments(rental, rental.limits, config), busy=True)
+        around = {"rank": 0, "own": rental.own_machines, "on_boot": container.ON_BOOT}
+        parallel.map_all(
+            lambda vm: vm.call("claim", settings=around, guarding=None, busy=False),
+            nodes.vms.values(),
+        )
+        while nodes.vms:
+            nodes.vms.popitem()[1].close()
+        if rental.claimed:
+            nodes.head.call("settle", cause=cause_of_death(rental))
+        if rental.limits.any or rental.limits.watches_gpus:
+            read_back_limits(nodes)
+            if rental.claimed:
+                check_not_used_up(nodes.rental, rental.limits, certain=True)
+        nodes.rental = rentals.claim(nodes.rental)
+    return nodes
+
+
+def reuse_plan(rental: Rental, limits: Limits) -> Plan:
+    choice = Choice(rental.offer, rental.request, rental.labels)
+    notice = f"{rental.name} exists and is {rental.status}, so its machines are reused."
+    return Plan((choice,), choice.hourly_cost, limits, notices=(notice,))
+
+
+def reuse(
+    rental: Rental,
+    task: Task,
+    config: Config,
+    accept_unenforced: bool,
+    confirm: Confirm | None,
+    report: Report,
+    retry_until_up: bool = False,
+) -> Fleet | None:
+    """The cluster's connected nodes, or None once its name is free for a new one."""
+    if rental.phase is Phase.DELETING:
+        cloud = lookup.cloud_of(rental, config)
+        rental = lookup.confirm_account(rental, cloud)
+        report(Step(f"Finishing the deletion of the old {rental.name}"))
+        release.delete(rental, cloud)
+        return None
+    nodes = reach.try_recorded(rental, None)
+    seen = None if nodes else refresh.one(rental, config, report)
+    if (rental := seen.rental if seen else rental).ended:
+        return None
+    with (nodes or Fleet(rental)).closed_on_failure():
+        fitting_gpus(task, rental)
+        ports = _new_ports(rental, task, config)
+        limits = merge_limits(rental, task.limits, config, accept_unenforced)
+        if nodes:
+            _keep(nodes, task, limits, config, report)
+    if seen:
+        bills_again = rental.phase is not Phase.UP and rental.meter.rate < rental.running_cost
+        if bills_again and confirm and not confirm(reuse_plan(rental, limits or rental.limits)):
+            raise errors.Cancelled("Not confirmed, so nothing was started.")
+        terms = (seen, limits or rental.limits, task.registry_login, config, report)
+        if rental.claimed:
+            nodes = until_up(partial(resume, *terms), retry_until_up, report)
+        else:
+            nodes = _finish_launch(*terms)
+    if nodes and ports:
+        with nodes.closed_on_failure():
+            cloud = lookup.cloud_of(rental, config)
+            rental = lookup.confirm_account(nodes.rental, cloud)
+            cloud.optional.open_ports(rental.name_on_cloud, ports, rental.provider_config)
+            nodes.rental = update_addresses(rentals.ports_opened(rental, ports), cloud)
+    return nodes
+
+
+def resume(
+    seen: refresh.Seen, limits: Limits, login: RegistryLogin | None, config: Config, report: Report
+) -> Fleet:
+    """Steps 1 and 2 again. A failure stops the cluster again, unless some nodes were at work."""
+    rental, states = seen.rental, [each.state for each in seen.instances.values()]
+    if sum(state is not InstanceState.DELETING for state in states) < rental.num_nodes:
+        raise errors.ClusterError(
+            f"Cluster {rental.name!r} cannot be made whole: {messages.reason(rental)}.",
+            f"A lost node is never replaced. Save what you need with `sky-ext download`, then run "
+            f"`sky-ext down {rental.name}` and launch again.",
+        )
+    check_not_used_up(rental, limits)
+    rental = rentals.starting(rentals.current(rental), limits)
+    try:
+        return claim(rent_machines(rental, login, config, report), config)
+    except BaseException as error:
+        with waiting.uninterruptible(), home.writes_optional():
+            rental, note = rentals.current(rental), "the last start failed"
+            if InstanceState.RUNNING in states:
+                rentals.degraded(rental, note)
+            else:
+                _stop_again(rental, f"{note}: {messages.of_error(error)}", config, harmless(report))
+        raise
+
+
+def _keep(nodes: Fleet, task: Task, limits: Limits | None, config: Config, report: Report) -> None:
+    report(Notice(f"Reusing {nodes.rental.name} on {nodes.rental.offer.infra}."))
+    nodes.head.call("hold")
+    if limits:
+        for warning in limit_rules.limit_warnings(limits, task):
+            report(Notice(warning, warning=True))
+        arm_limits(nodes, limits, config)
+
+
+def _finish_launch(
+    seen: refresh.Seen, limits: Limits, login: RegistryLogin | None, config: Config, report: Report
+) -> Fleet | None:
+    rental = rentals.starting(seen.rental, limits)
+    try:
+        with deleted_on_failure(rental, config, report):
+            return claim(rent_machines(rental, login, config, report), config)
+    except (errors.OfferUnavailable, errors.RegionUnavailable, errors.NodeError) as error:
+        report(Notice(f"The unfinished launch could not be completed: {error.message}"))
+        return None
+
+
+def _stop_again(rental: Rental, note: str, config: Config, report: Report) -> None:
+    name = rental.name
+    try:
+        release.stop(
+            rental, lookup.cloud_of(rental, config), config.provision_timeout, report, note
+        )
+        report(Notice(f"{name} is stopped again, and its disk is kept."))
+    except errors.CloudError as error:
+        rentals.degraded(rental, note)
+        text = f"Stopping {name} again failed, so it may be billing: {error.message}"
+        report(Notice(f"{text} Run `sky-ext stop {name}`.", warning=True))
+
+
+def _new_ports(rental: Rental, task: Task, config: Config) -> list[int]:
+    wanted = {port for candidate in task.candidates for port in candidate.ports}
+    if ports := sorted(wanted - set(rental.request.ports)):
+        cloud, offer = lookup.cloud_of(rental, config), rental.offer
+        if reason := cloud.lacks(Feature.PORTS, offer) or cloud.lacks(Feature.PORTS_LATER, offer):
+            raise errors.ClusterError(
+                f"The task does not fit the cluster {rental.name!r}:\n  ports: {ports[0]} is not "
+                f"open. {reason}",
+                f"Forward it with `sky-ext ssh {rental.name} -L {ports[0]}:localhost:{ports[0]}`, "
+                "or launch a new cluster.",
+            )
+    return ports

@@ -1,1 +1,0 @@
-"""Getting machines and giving them back: attempts, failover, claims and restarts."""

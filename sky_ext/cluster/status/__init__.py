@@ -1,1 +1,0 @@
-"""What clusters there are: from the records, or from the clouds."""

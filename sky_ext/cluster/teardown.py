@@ -1,0 +1,434 @@
+"""`down`.
+
+Before `down` deletes a disk, the results on it are fetched. If that fails, the disk is kept.
+
+`stop`.
+
+`autostop`: changing the limits of a cluster that exists.
+
+What `down` and `stop` share: they need only a credential, whatever state the home is in.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+
+from sky_ext import errors, home, names, parallel
+from sky_ext.cluster import buckets, collect, logcopy, lookup, orphans, refresh, release, rent
+from sky_ext.cluster.fleet import Fleet
+from sky_ext.cluster.limits import arm_limits, merge_limits
+from sky_ext.cluster.reach import reach
+from sky_ext.config import Config, reader
+from sky_ext.errors import StateError
+from sky_ext.events import Notice, Report, Step, harmless, ignore
+from sky_ext.offers import Feature
+from sky_ext.provision.instances import CloudCluster, InstanceState
+from sky_ext.provision.registry import Cloud
+from sky_ext.remote import destinations
+from sky_ext.state import controller, database, jobs, keepers, locks, rentals, waits
+from sky_ext.state.jobs import Awaited
+from sky_ext.state.records import Phase, Rental
+from sky_ext.task.spec import Limits
+
+_LOCK_SECONDS = 900  # an interrupted launch deletes its own attempt first
+_PROMPT_SECONDS = 3  # a launch that has no record yet may sit at its prompt for ever
+_ASK_SECONDS = 4
+_MOST_JOBS = 5
+
+
+def down(name: str, *, purge: bool = False, force: bool = False, report: Report = ignore) -> None:
+    """Delete a cluster or an orphan, and return once its cloud confirms that it is gone.
+
+    `force` goes ahead although a bucket could not be saved, or results could not be fetched.
+    `purge` forgets the record even if the deletion cannot be confirmed.
+    """
+    report = harmless(report)
+    config = reader.load(report, lenient=True)
+    with _writes_optional(name, report), ExitStack() as stack:
+        was_waiting = waits.named(names.check(name))
+        kept = _dismiss_keeper(name, False, report)
+        stack.enter_context(locks.going_down(name, _LOCK_SECONDS))
+        existed = _records(name, report)
+        waiting = Step(f"Interrupting the command that is working on {name}")
+        try:
+            seconds = _LOCK_SECONDS if existed or was_waiting else _PROMPT_SECONDS
+            stack.enter_context(locks.cluster(name, seconds, lambda: report(waiting)))
+        except locks.Busy:
+            if _records(name, ignore):
+                stack.enter_context(locks.cluster(name, _LOCK_SECONDS))
+        if any(rental.is_spare for rental in _records(name, ignore) or ()):
+            release.await_creates(name)
+        if found := _records(name, ignore):
+            parallel.finish_all(lambda rental: _down(rental, config, purge, force, report), found)
+        elif not (existed or kept or was_waiting):
+            _down_orphans(name, config, existed is not None, report)
+
+
+def down_effects(name: str) -> str:
+    """Say what `down` would end that its name does not tell: jobs, kept files or an orphan."""
+    found = _records(names.check(name), ignore)
+    with suppress(errors.StateError):
+        if keeper := keepers.of(name):
+            return f"Deleting {name} also ends {keeper.title}."
+    if found:
+        running = _running_jobs(found[0]) if found[0].claimed and found[0].meter.running else ""
+        return " ".join(filter(None, (running, _kept_files(found[0]))))
+    if waits.named(name):
+        return f"{name} has no machine yet. This ends the launch that waits for one."
+    return "\n".join(
+        f"{name} is an orphan: {each.name.name_on_cloud} on {each.infra} ({each.contents}) has no "
+        "record here. It may be in use from another computer that has your owner_id."
+        for each in orphans.named(name, reader.load(lenient=True), found is not None, ignore)
+    )
+
+
+def _kept_files(rental: Rental) -> str:
+    with suppress(errors.StateError):
+        if paths := sorted({path for each in jobs.at_risk(rental) for path in each.paths}):
+            start = "" if rental.meter.running else ", for which it is started"
+            return f"Its results ({', '.join(paths)}) are fetched first{start}."
+        if reason := controller.reason_to_keep(rental):
+            return f"{rental.name} was kept, since {reason}."
+    return ""
+
+
+def _running_jobs(rental: Rental) -> str:
+    def ask() -> list[str]:
+        with Fleet(rental) as nodes:
+            for failure in nodes.connect([0]).values():
+                raise failure
+            queue = [job for job in nodes.head.call("queue") if job["ended"] is None]
+        return [f"{job['id']} ({job['name'] or 'unnamed'}, {job['status']})" for job in queue]
+
+    found = parallel.within(_ASK_SECONDS, ask)
+    if isinstance(found, Exception):
+        return f"{rental.name} does not answer, so it may be running jobs."
+    more = f" and {len(found) - _MOST_JOBS} more" if found[_MOST_JOBS:] else ""
+    listed = f"job{'s' * (len(found) > 1)} {', '.join(found[:_MOST_JOBS])}{more}"
+    return f"Deleting {rental.name} ends {listed}." if found else ""
+
+
+def _down(rental: Rental, config: Config, purge: bool, force: bool, report: Report) -> None:
+    name = rental.name
+    try:
+        cloud = lookup.cloud_of(rental, config)
+        rental = lookup.confirm_account(rental, cloud)
+        if rental.writes_back and rental.phase is not Phase.DELETING:
+            with Fleet(rental) as nodes:
+                buckets.save(nodes, config, force or purge, report)
+            rental = nodes.rental
+        is_fetched = False
+        if not (force or purge) and _may_hold_results(rental):
+            rental, is_fetched = _fetch_results(rental, cloud, config, report)
+        _save_logs(rental, False, report, fetches=not is_fetched)
+        report(Step(f"Deleting {name}"))
+        release.delete(rental, cloud)
+        logcopy.prune()
+    except (errors.CloudError, errors.PluginError) as error:
+        if purge:
+            release.close(rental, "purged without confirmation")
+            text = f"Forgot {name}, which may still be billing as {rental.name_on_cloud}"
+            report(Notice(f"{text}: {error.message} Check the cloud's console.", warning=True))
+        elif isinstance(error, errors.AccountMismatch):
+            raise
+        else:
+            again = f"It may be billing, so it stays in `status`. Run `sky-ext down {name}` again."
+            message = f"Cluster {name!r} is not confirmed gone. {error.message}"
+            raise type(error)(message, "\n".join(filter(None, (error.hint, again)))) from error
+
+
+def _may_hold_results(rental: Rental) -> bool:
+    waiting = []
+    with home.writing():  # A state file can be damaged in only this part.
+        waiting = jobs.awaited(rental.name_on_cloud)
+    return rental.phase is not Phase.DELETING and any(each.paths for each in waiting)
+
+
+def _down_orphans(name: str, config: Config, has_state: bool, report: Report) -> None:
+    found = orphans.named(name, config, has_state, report)
+    for orphan in found:
+        report(Step(f"Deleting the orphan {name} on {orphan.infra}: {orphan.contents}"))
+    parallel.finish_all(orphans.Orphan.delete, found)
+
+
+_ALLOWED_SECONDS = 3600  # A cluster that has used up a hard limit gets this long for the fetch.
+_NO_DISK = (InstanceState.DELETING, InstanceState.FAILED)
+
+
+def _fetch_results(
+    rental: Rental, cloud: Cloud, config: Config, report: Report
+) -> tuple[Rental, bool]:
+    """Fetch all that waits, starting the cluster if it is stopped. Otherwise stop it, and raise.
+
+    Returns the rental, and False if there was no disk to fetch from, or no need.
+    """
+    nodes, may_stop = Fleet(rental), True
+    if rental.phase is Phase.STOPPED or nodes.connect([0]):
+        seen = refresh.one(rental, config, report)
+        head = seen.instances.get(rental.nodes[0].instance_id)
+        if seen.rental.ended or not head or head.state in _NO_DISK:
+            return rental, False
+        if not (at_risk := jobs.at_risk(seen.rental)):
+            return seen.rental, False
+        try:
+            nodes = _reach_head(seen, at_risk, config, report)
+        except errors.Cancelled:
+            raise
+        except errors.SkyExtError as error:
+            raise _refuse_down(seen.rental, cloud, error, may_stop, config, report) from error
+    with nodes:
+        try:
+            collect.awaited(nodes, report, running_too=True)
+        except errors.Cancelled:
+            raise
+        except errors.SkyExtError as error:
+            if not isinstance(error, errors.NodeUnreachable):
+                may_stop = not (cloud.capabilities.stop_loses and nodes.head.call("keep_results"))
+            raise _refuse_down(nodes.rental, cloud, error, may_stop, config, report) from error
+    return nodes.rental, True
+
+
+def _reach_head(
+    seen: refresh.Seen, at_risk: Sequence[Awaited], config: Config, report: Report
+) -> Fleet:
+    rental = seen.rental
+    if not seen.is_down(0):
+        with Fleet(rental).closed_on_failure() as nodes:
+            for failure in nodes.connect([0]).values():
+                raise failure
+        return nodes
+    for each in at_risk:  # It is not started for a fetch that is sure to fail.
+        if not each.results:
+            raise errors.ClusterError("They may not have reached their bucket.")
+        for folder in each.results.values():
+            destinations.check(folder, each.drives)
+    report(Step(f"Starting {rental.name}, to fetch its results before it is deleted"))
+    return rent.resume(seen, _with_allowance(rental), None, config, report)
+
+
+def _with_allowance(rental: Rental) -> Limits:
+    limits, (spent, ran) = rental.limits, rental.meter.totals()
+    if limits.max_cost is not None:
+        allowance = spent + (rental.running_cost or 1) * _ALLOWED_SECONDS / 3600
+        limits = replace(limits, max_cost=max(limits.max_cost, allowance))
+    if limits.max_duration is not None:
+        limits = replace(limits, max_duration=max(limits.max_duration, ran + _ALLOWED_SECONDS))
+    return limits
+
+
+def _refuse_down(
+    rental: Rental,
+    cloud: Cloud,
+    error: errors.SkyExtError,
+    may_stop: bool,
+    config: Config,
+    report: Report,
+) -> errors.ClusterError:
+    """The user wants the bill to end, so the cluster is stopped if that keeps the results."""
+    rental, name = rentals.current(rental), rental.name
+    _dismiss_keeper(name, True, ignore)
+    state = "It is stopped, and only its disk bills."
+    if rental.meter.running and (cloud.lacks(Feature.STOP, rental.offer) or not may_stop):
+        state = f"No stop would keep them, so it still runs, at ${rental.running_cost:.2f}/h."
+    elif rental.meter.running:
+        _save_logs(rental, True, ignore, fetches=False)
+        release.stop(rental, cloud, config.provision_timeout, report)
+    waiting = [each for each in jobs.awaited(rental.name_on_cloud) if each.paths]
+    paths = ", ".join(dict.fromkeys(path for each in waiting for path in each.paths))
+    uploads = [each.command(name) for each in waiting if each.uploads]
+    again = f"`{uploads[0]}` saves them" if uploads else f"`sky-ext down {name}` tries again"
+    cause = error.__cause__ if isinstance(error, collect.Unfetched) else error
+    assert isinstance(cause, errors.SkyExtError)
+    return errors.ClusterError(
+        f"{name} was not deleted, since its results ({paths}) are not saved. {cause.message}",
+        f"{state} Once that is mended, {again}. `sky-ext down {name} --force` deletes them too.",
+    )
+
+
+def stop(name: str, *, force: bool = False, report: Report = ignore) -> None:
+    """End the compute bill of a cluster or an orphan, and keep its disk."""
+    report = harmless(report)
+    config = reader.load(report, lenient=True)
+    with _writes_optional(name, report), lookup.locked(name, config, report):
+        if not (found := _records(name, report)):
+            return _stop_orphan(name, config, found is not None, report)
+        rental = found[0]
+        cloud = lookup.cloud_of(rental, config)
+        _check_can_stop(rental, cloud)
+        rental = lookup.confirm_account(rental, cloud)
+        _dismiss_keeper(name, True, report)
+        if not cloud.api.query_instances(rental.name_on_cloud, rental.provider_config):
+            raise errors.ClusterError(
+                f"Cluster {name!r} has no nodes left to stop.", f"Run `sky-ext down {name}`."
+            )
+        with Fleet(rental) as nodes:
+            if rental.writes_back:
+                buckets.save(nodes, config, force or rental.phase is Phase.STOPPED, report)
+            wipes = cloud.capabilities.stop_loses
+            if (rental.armed or wipes) and nodes.rental.phase is not Phase.STOPPED:
+                _tell_nodes(nodes, force, report)
+        _save_logs(nodes.rental, True, report)
+        release.stop(nodes.rental, cloud, config.provision_timeout, report)
+    return None
+
+
+def stop_as_it_is(name: str, config: Config) -> bool:
+    """Stop a machine that the controller keeps for its files. Return False if it cannot stop."""
+    with lookup.locked(name, config, ignore):
+        if not (rental := rentals.cluster(name)):
+            return True
+        cloud = lookup.cloud_of(rental, config)
+        rental = refresh.one(rental, config, ignore).rental
+        if rental.ended or not rental.meter.running:
+            return True
+        if cloud.lacks(Feature.STOP, rental.offer):
+            return False
+        release.stop(rental, cloud, config.provision_timeout, ignore)
+    return True
+
+
+def stop_effects(name: str) -> str:
+    """What a stop loses and still costs. Raises if the cluster cannot stop."""
+    config = reader.load(lenient=True)
+    if not (found := _records(names.check(name), ignore)):
+        return _orphan_effects(name, _orphan(name, config, found is not None, ignore)[0])
+    rental = found[0]
+    cloud = lookup.cloud_of(rental, config)
+    _check_can_stop(rental, cloud)
+    loses, keeper = cloud.capabilities.stop_loses, None
+    with suppress(errors.StateError):  # A damaged state must not keep a bill running.
+        keeper = keepers.of(name)
+    return (
+        f"Stopping {name} ends its jobs and keeps the workdir."
+        + (f" It also ends {keeper.title}." if keeper else "")
+        + (f" It wipes {loses}." if loses else "")
+        + f" Storage then costs ${rental.stopped_cost:.3f}/h"
+        + f" (${rental.stopped_cost * 730:.2f} a month)."
+    )
+
+
+def _tell_nodes(nodes: Fleet, force: bool, report: Report) -> None:
+    """They keep what the stop would wipe, and their guards do not take the gap for a restart."""
+    lost = ""
+    with suppress(errors.NodeError, errors.StateError):
+        nodes.connect()
+        for agent, problems in zip(nodes.agents, nodes.call_all("expect_stop"), strict=True):
+            lost += "".join(f"\n  {agent.label}: {problem}." for problem in problems)
+    message = f"Stopping {nodes.rental.name!r} would lose files:{lost}"
+    if lost and force:
+        report(Notice(message, warning=True))
+    elif lost:
+        hint = "It still bills. Make room, or `sky-ext download` them. To go ahead, add --force."
+        raise errors.ClusterError(message, hint)
+
+
+def _stop_orphan(name: str, config: Config, has_state: bool, report: Report) -> None:
+    orphan, cluster = _orphan(name, config, has_state, report)
+    release.stop_unrecorded(cluster, orphan.cloud, config.provision_timeout, report)
+    text = f"{name} has no record here, so only {orphan.cloud.title}'s console, or the computer"
+    report(Notice(f"{text} that launched it, can start it again."))
+
+
+def _orphan(
+    name: str, config: Config, has_state: bool, report: Report
+) -> tuple[orphans.Orphan, CloudCluster]:
+    if not (found := orphans.named(name, config, has_state, report)):
+        raise lookup.not_found(name)
+    orphan, hint = found[0], f"`sky-ext down {name}` deletes it."
+    if not (isinstance(orphan.thing, CloudCluster) and orphan.num_nodes):
+        raise errors.ClusterError(f"The orphan {name!r} has no nodes to stop.", hint)
+    if (reason := orphan.cloud.lacks(Feature.STOP)) or not orphan.cloud.has("stop_instances"):
+        message = f"The orphan {name!r} cannot be stopped. {reason or ''}"
+        raise errors.Unsupported(message.strip(), hint)
+    return orphan, orphan.thing
+
+
+def _orphan_effects(name: str, orphan: orphans.Orphan) -> str:
+    """With no record of its offer, only what holds for the whole cloud is known."""
+    declared = orphan.cloud.capabilities
+    return (
+        f"{name} is an orphan: {orphan.name.name_on_cloud} on {orphan.infra} has no record here. "
+        "Stopping it ends its jobs, and saves no bucket."
+        + (f" It wipes {declared.stop_loses}." if declared.stop_loses else "")
+        + f" {declared.caveats.get(Feature.STOP, '')}".rstrip()
+    )
+
+
+def _check_can_stop(rental: Rental, cloud: Cloud) -> None:
+    reason = cloud.lacks(Feature.STOP, rental.offer)
+    if rental.phase is Phase.DELETING:
+        reason = "It is being deleted."
+    if reason or not cloud.has("stop_instances"):
+        raise errors.Unsupported(
+            f"Cluster {rental.name!r} cannot be stopped. {reason or ''}".strip(),
+            f"Save your results with `sky-ext download`, then run `sky-ext down {rental.name}`.",
+        )
+
+
+def autostop(name: str, limits: Limits | None, *, report: Report = ignore) -> Limits:
+    """Change the limits that `limits` names, or with None remove all. Returns those now armed."""
+    config = reader.load(report)
+    with lookup.locked(name, config, report), _answering(name, report) as nodes:
+        if limits is not None:
+            limits = merge_limits(nodes.rental, limits, config) or nodes.rental.limits
+        arm_limits(nodes, limits or Limits(), config)
+        ranks = set(range(nodes.rental.num_nodes)) - nodes.by_rank.keys()
+        if silent := ", ".join(map(names.label, sorted(ranks))):
+            text = f"No answer from {silent}, where the old limits still hold."
+            report(Notice(f"{text} Run this again once the cluster is UP.", warning=True))
+        return nodes.rental.limits
+
+
+def _answering(name: str, report: Report) -> Fleet:
+    """All nodes or, failing that, those that answer."""
+    rental = lookup.find(name)
+    try:
+        return reach(rental, None, report)
+    except errors.NodeUnreachable:
+        with Fleet(rentals.current(rental)).closed_on_failure() as nodes:
+            nodes.connect()
+            if not nodes.by_rank:
+                raise
+        return nodes
+
+
+@contextmanager
+def _writes_optional(name: str, report: Report) -> Iterator[None]:
+    """Go on when the home cannot be written, and say so at the end."""
+    with home.writes_optional() as failures:
+        try:
+            yield
+        finally:
+            if failures:
+                text = f"What happened to {name} could not be recorded. {failures[0].message}"
+                fix = "Once that is mended, `sky-ext status --refresh` puts the record right."
+                report(Notice(f"{text} {fix}", warning=True))
+
+
+def _dismiss_keeper(name: str, disk_wanted: bool, report: Report) -> bool:
+    """Or the controller would rent another machine, and the bill would go on."""
+    if keeper := keepers.dismiss(name, disk_wanted):
+        report(Notice(f"{name} belongs to {keeper.title}, which ends with it."))
+    return bool(keeper)
+
+
+def _save_logs(rental: Rental, keeps_disk: bool, report: Report, fetches: bool = True) -> None:
+    with home.writing():  # a state file can be damaged in only this part
+        if jobs.awaited(rental.name_on_cloud):
+            collect.before_teardown(rental, keeps_disk, report, fetches)
+
+
+def _records(name: str, report: Report) -> list[Rental] | None:
+    """The rentals of that name; None if the state file cannot be read."""
+    try:
+        return rentals.all_named(name)
+    except database.TooNew:  # that release can read it, and knows what a deletion would lose
+        raise
+    except StateError as error:
+        text = (
+            f"Looking for {name} on the clouds instead: no bucket is saved, and nothing recorded."
+        )
+        report(Notice(f"{error.message} {text}", warning=True))
+        return None

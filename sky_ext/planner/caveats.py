@@ -1,0 +1,177 @@
+"""Whether nodes can enforce the limits by themselves, and what a plan says about limits.
+
+Whether an autodown can spare a task's results, and what a plan says about them.
+
+What the user must know about an offer before approving it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from sky_ext import home
+from sky_ext.errors import Unsupported
+from sky_ext.planner.candidates import too_old_for_torch, torch_warning
+from sky_ext.planner.fit import Offers
+from sky_ext.planner.plans import Choice
+from sky_ext.provision.offers import Feature, Offer
+from sky_ext.provision.registry import Cloud
+from sky_ext.task.spec import Limits
+from sky_ext.task.task import Task
+
+ACCEPT = "To launch there without the limits, add --accept-unenforced-limits."
+
+
+def limit_needs(limits: Limits) -> tuple[Feature, ...]:
+    if not limits.any:
+        return ()
+    return (Feature.SELF_DELETE,) if limits.down else (Feature.STOP, Feature.SELF_STOP)
+
+
+def unenforceable(limits: Limits, cloud: Cloud, offer: Offer | None) -> str | None:
+    """Why the nodes of this offer could not enforce these limits; None if they can."""
+    reason = next(
+        filter(None, (cloud.lacks(feature, offer) for feature in limit_needs(limits))), None
+    )
+    if reason and _needs_down(limits, cloud, offer):
+        return f"{reason} A limit there needs --down, which deletes the cluster."
+    return reason
+
+
+def offers_enforcing(offers: Offers, limits: Limits, cloud: Cloud, accepted: bool) -> Offers:
+    """The offers that the limits allow. Raises `Unsupported` with the reason if there is none.
+
+    `accepted` waives limits that cannot work, and not those that only lack --down.
+    """
+
+    def passes(offer: Offer | None) -> bool:
+        if accepted:
+            return not _needs_down(limits, cloud, offer)
+        return not unenforceable(limits, cloud, offer)
+
+    usually = passes(None)  # most offers lack nothing beyond what their cloud lacks
+    if kept := [each for each in offers if (passes(each) if each.lacks else usually)]:
+        return kept
+    raise Unsupported(
+        f"The limits cannot be enforced. {unenforceable(limits, cloud, offers[0])}",
+        "" if _needs_down(limits, cloud, offers[0]) else ACCEPT,
+    )
+
+
+def no_limit_notice() -> str:
+    return (
+        "No limit is set, so the cluster bills until you run `down`. Add -i MINUTES, --max-cost "
+        f"or --max-duration, or set a default such as `autostop: 30m` in {home.path()}/config.yaml."
+    )
+
+
+def limit_warnings(limits: Limits, task: Task) -> Iterator[str]:
+    saves = task.results or task.volumes or any(bucket.mode != "COPY" for bucket in task.buckets)
+    if limits.any and limits.down and not saves:
+        yield (
+            "Autodown deletes the disk, and this task mounts no bucket or volume: results that "
+            "the job does not send elsewhere will be lost. `results` brings them back."
+        )
+
+
+def _needs_down(limits: Limits, cloud: Cloud, offer: Offer | None) -> bool:
+    if not limits.any or limits.down or cloud.lacks(Feature.SELF_DELETE, offer):
+        return False
+    return bool(cloud.lacks(Feature.STOP, offer) or cloud.lacks(Feature.SELF_STOP, offer))
+
+
+_USE_A_BUCKET = "Send the results to a bucket, as in `results: {ckpt: s3://BUCKET/runs}`."
+
+
+def result_needs(task: Task, limits: Limits) -> tuple[Feature, ...]:
+    """To spare results that were not fetched, a node must be able to stop in place of deleting."""
+    autodown = limits.any and limits.down
+    return (Feature.STOP, Feature.SELF_STOP) if autodown and task.local_results else ()
+
+
+def offers_keeping_results(
+    offers: Sequence[Offer], task: Task, limits: Limits, cloud: Cloud
+) -> Sequence[Offer]:
+    """The offers on which that works. Raises `Unsupported` with the reason if there is none."""
+    if not (features := result_needs(task, limits)):
+        return offers
+
+    def lack(offer: Offer) -> str | None:
+        if cloud.lacks(Feature.SELF_DELETE, offer):  # the user has accepted that it never will
+            return None
+        return next(filter(None, (cloud.lacks(feature, offer) for feature in features)), None)
+
+    if kept := [offer for offer in offers if not lack(offer)]:
+        return kept
+    cause = "Autodown would delete results that this computer has not fetched in time."
+    raise Unsupported(f"{cause} {lack(offers[0])}", _USE_A_BUCKET)
+
+
+def result_notes(task: Task, limits: Limits, cloud: Cloud, wait: float) -> Iterator[str]:
+    if not (task.local_results and limits.any):
+        return
+    action = "stops in place of deleting, and its disk bills" if limits.down else "stops with them"
+    yield (
+        f"This computer fetches the results when the job ends. If it is asleep or offline, the "
+        f"cluster waits {wait:g} s at its limit, then {action}; `start` then fetches them."
+    )
+    if caveat := cloud.capabilities.caveats.get(Feature.STOP):
+        yield f"A stopped machine here may not start again. {caveat} {_USE_A_BUCKET}"
+
+
+NOT_RESTARTED = "A job that loses its spot machine is not restarted, as one from `jobs launch` is."
+
+
+def offer_notes(
+    choice: Choice, cloud: Cloud, task: Task, limits: Limits, sync_interval: float
+) -> tuple[str, ...]:
+    """The cloud's own notes, then ours."""
+    caveats = cloud.capabilities.caveats
+    sentences = (
+        *choice.offer.notes,
+        *(caveat for feature, caveat in caveats.items() if feature in choice.request.needs),
+        *_hardware(choice, cloud),
+        *_halting(choice, cloud, limits),
+        *_buckets(choice, cloud, task, sync_interval),
+    )
+    if choice.labels and (reason := cloud.lacks(Feature.LABELS, choice.offer)):
+        sentences += (f"The labels are ignored. {reason}",)
+    return tuple(dict.fromkeys(sentences))
+
+
+def _hardware(choice: Choice, cloud: Cloud) -> Iterator[str]:
+    offer, request = choice.offer, choice.request
+    if cloud.capabilities.machines == "own":
+        if request.gpus or request.cpus or request.memory_gb:
+            yield "The machines are taken as they are: GPUs, CPUs and memory are not checked."
+        return
+    if (request.cpus and offer.cpus is None) or (request.memory_gb and offer.memory_gb is None):
+        yield f"{cloud.title} does not state this machine's vCPUs or memory in advance."
+    if offer.cuda and too_old_for_torch(offer.cuda, offer, request):
+        yield torch_warning(offer.cuda)
+    if offer.spot:
+        yield NOT_RESTARTED
+    if offer.stock == "none":
+        yield f"{cloud.title} reports this as sold out, so the launch may well fail."
+
+
+def _halting(choice: Choice, cloud: Cloud, limits: Limits) -> Iterator[str]:
+    offer = choice.offer
+    if reason := unenforceable(limits, cloud, offer):
+        yield f"The limits will not be enforced. {reason}"
+    elif cloud.capabilities.machines == "own":
+        return
+    elif not limits.any and (reason := cloud.lacks(Feature.SELF_STOP, offer)):
+        yield f"The nodes cannot stop themselves, even if this launch is cut off. {reason}"
+    if cloud.capabilities.stop_loses and not cloud.lacks(Feature.STOP, offer):
+        yield f"A stop keeps the workdir and wipes {cloud.capabilities.stop_loses}."
+
+
+def _buckets(choice: Choice, cloud: Cloud, task: Task, sync_interval: float) -> Iterator[str]:
+    mounted = [bucket.path for bucket in task.buckets if bucket.mode != "COPY"]
+    if mounted and (reason := cloud.lacks(Feature.FUSE, choice.offer)):
+        yield (
+            f"{reason} The bucket at {', '.join(mounted)} is copied to the disk instead. Changes "
+            f"are written back every {sync_interval:g} s, when a job ends and before a stop or "
+            "down; deletions are not."
+        )
