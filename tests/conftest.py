@@ -70,7 +70,7 @@ def cli(fakes, start_fake):
 @pytest.fixture
 def cloud_env(cli, request):
     """Gives this process the command's environment. Call it again after changing a key."""
-    from sky_ext.provision import http
+    from sky_ext.provision import kit
     from tests.fakes import cloud
 
     for name in set(cloud.names()) & set(request.fixturenames):
@@ -85,7 +85,7 @@ def cloud_env(cli, request):
     with mock.patch.dict(os.environ):
         apply()
         yield apply
-    http.session().close()  # its connections lead into this test's network
+    kit.session().close()  # its connections lead into this test's network
 
 
 @pytest.fixture

@@ -26,7 +26,7 @@ from sky_ext.errors import Cancelled, CloudUnreachable, PluginError, SkyExtError
 from sky_ext.events import Notice, Report, ignore
 from sky_ext.planner import fit
 from sky_ext.planner.candidates import canonical_region
-from sky_ext.provision import registry, retry, sdks, snapshots
+from sky_ext.provision import kit, registry, retry, sdks
 from sky_ext.provision.instances import Account
 from sky_ext.provision.offers import Feature, Offer, OfferRequest
 from sky_ext.provision.registry import Cloud
@@ -219,7 +219,7 @@ def _refresh_snapshots(
 
 
 def _save(name: str, rows: list[dict[str, str]]) -> int:
-    snapshots.write(name, rows)
+    kit.write_snapshot(name, rows)
     return len(rows)
 
 

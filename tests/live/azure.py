@@ -4,10 +4,11 @@ import contextlib
 from urllib.parse import quote
 
 from sky_ext import errors
-from sky_ext.provision.azure import account, credentials, prices, quota
-from sky_ext.provision.azure.api import Api, connect
-from sky_ext.provision.azure.cluster import Cluster
-from sky_ext.provision.azure.kinds import ADDRESS, DISK, NIC, VM
+from sky_ext.provision.azure import account, credentials
+from sky_ext.provision.azure.api import ADDRESS, DISK, NIC, VM, Api, connect
+from sky_ext.provision.azure.catalog import fetch_prices
+from sky_ext.provision.azure.nodes import Cluster
+from sky_ext.provision.azure.offers import read_usages
 from tests.live import spying
 from tests.live.findings import Unavailable, experiment, judged, unsettled
 
@@ -21,7 +22,7 @@ TEN_SIZES = [f"Standard_{kind}{cpus}s_v5" for kind in "DE" for cpus in (2, 4, 8,
 
 
 def secrets(run):
-    login = credentials.find()
+    login = credentials.find_login()
     return [login.proof, login.tenant, login.client]
 
 
@@ -51,14 +52,14 @@ def reads(run):
         return api.subscription in ids, f"It lists {len(ids)} subscriptions."
 
     def spot_quota():
-        if not (usages := quota.read_usages(api, REGION)):
+        if not (usages := read_usages(api, REGION)):
             raise Unavailable("This login may not read quotas.")
         names = [each["name"]["value"] for each in usages.values()]
         spot = [name for name in names if "priority" in name.lower() or "spot" in name.lower()]
         return "lowPriorityCores" in spot, f"Of {len(names)} quotas, these are for spot: {spot}."
 
     def price_filter():
-        priced = {size for size, _ in prices.fetch(REGION, TEN_SIZES, patient=True)}
+        priced = {size for size, _ in fetch_prices(REGION, TEN_SIZES, patient=True)}
         return len(priced) > 1, f"A filter with ten sizes gave prices for {len(priced)}."
 
     for ask in (permissions, subscriptions, spot_quota, price_filter):

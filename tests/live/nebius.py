@@ -3,9 +3,9 @@
 import sky_ext
 from sky_ext import errors
 from sky_ext.provision import kit
-from sky_ext.provision.nebius import credentials, kinds, prices
-from sky_ext.provision.nebius.api import NebiusApi
-from sky_ext.provision.nebius.kinds import Kind, dig, name_of
+from sky_ext.provision.nebius import credentials
+from sky_ext.provision.nebius.api import FIREWALL, VM, Kind, NebiusApi, dig, name_of
+from sky_ext.provision.nebius.catalog import vm_price
 from tests.live.findings import Unavailable, experiment, judged
 
 OUT_OF_REACH = {
@@ -17,17 +17,17 @@ OUT_OF_REACH = {
     "cannot-pay": "It takes an account that cannot pay.",
 }
 DISK = Kind("disk", "compute.v1", "Disk")
-VM = {"accelerators": "L40S:1", "disk_size": 64}  # a new account may have no quota for CPU VMs
+L40S = {"accelerators": "L40S:1", "disk_size": 64}  # a new account may have no quota for CPU VMs
 
 
 def secrets(run):
     settings = run.provisioner.settings
-    content = credentials.find(settings.credentials_file, settings.profile).content
+    content = credentials.find_credential(settings.credentials_file, settings.profile).content
     return [word for word in content.decode(errors="replace").split() if len(word) > 15]
 
 
 def _described(api, vm):
-    return api.read(kinds.VM, "Get", id=vm.id)
+    return api.read(VM, "Get", id=vm.id)
 
 
 def _disks(api, vm):
@@ -38,9 +38,9 @@ def _disks(api, vm):
 @experiment("calculator", "labels", "disk-name", "long-names", "stop-flag", "poweroff")
 def plain_vm(run):
     """An L40S VM is stopped and started, powers itself off, and is watched."""
-    vm = run.rent(**VM, labels={"purpose": "live-test"})
+    vm = run.rent(**L40S, labels={"purpose": "live-test"})
     api, project = NebiusApi.of(vm.rental.provider_config), vm.rental.provider_config["project_id"]
-    price = prices.vm(api, project, vm.offer.details["platform"], vm.offer.details["preset"])
+    price = vm_price(api, project, vm.offer.details["platform"], vm.offer.details["preset"])
     yield judged("calculator", price > 0, f"It prices {vm.offer.instance_type} at ${price}/h.")
     described = _described(api, vm)
     labels = sorted(dig(described, "metadata", "labels") or ())
@@ -69,23 +69,23 @@ def plain_vm(run):
 def _long_name(api, project, vm):
     """A second security group, whose name marks it as the cluster's."""
     prefix = vm.rental.name_on_cloud
-    groups = api.list_all(kinds.FIREWALL, parent_id=project)
+    groups = api.list_all(FIREWALL, parent_id=project)
     spec = next(each["spec"] for each in groups if name_of(each).startswith(prefix))
     try:
-        made = api.ensure(kinds.FIREWALL, project, f"{prefix}-".ljust(61, "x"), spec)
+        made = api.ensure(FIREWALL, project, f"{prefix}-".ljust(61, "x"), spec)
     except errors.InvalidRequest as error:
         return judged("long-names", False, error.message)
-    api.delete(kinds.FIREWALL, made)
+    api.delete(FIREWALL, made)
     return judged("long-names", True, "A security group was made with a name of 61 characters.")
 
 
 @experiment("self-stop", "self-delete")
 def guarded_vm(run):
     """An L40S VM stops itself through the API, starts again and deletes itself."""
-    choices = sky_ext.plan(run.task(**VM), accept_unenforced=True).choices
+    choices = sky_ext.plan(run.task(**L40S), accept_unenforced=True).choices
     if choices and not choices[0].offer.details["identity"]:
         raise Unavailable("It takes an admin's account, with assign_role on.")
-    vm = run.rent(**VM)
+    vm = run.rent(**L40S)
     api = NebiusApi.of(vm.rental.provider_config)
     stopped, seen = vm.halts_itself(down=False)
     flag = dig(_described(api, vm), "spec", "stopped")  # which its fallback, poweroff, leaves unset

@@ -6,8 +6,8 @@ import time
 import sky_ext
 from sky_ext import errors
 from sky_ext.provision.boot import HALTED_MARK
-from sky_ext.provision.runpod import credentials, storage
-from sky_ext.provision.runpod.api import PODS, Api
+from sky_ext.provision.runpod.api import PODS, Api, find_key
+from sky_ext.provision.runpod.catalog import running_disk_price
 from tests.live import spying
 from tests.live.findings import Unavailable, experiment, judged, unsettled
 from tests.live.run import gpus, private_image
@@ -19,7 +19,7 @@ NOT_ROOT = "nginxinc/nginx-unprivileged:stable"  # Debian, with USER 101
 
 
 def secrets(run):
-    return [credentials.find().secret]
+    return [find_key().secret]
 
 
 def _raw(path, **params):
@@ -67,7 +67,7 @@ def gpu_pod(run):
 
 def _cost(pod, body):
     cost, quote = _raw(f"/pods/{pod.id}")["cost"], pod.offer.price
-    disks = storage.running_price(body["disk"] + body["mounts"]["persistent"]["size"])
+    disks = running_disk_price(body["disk"] + body["mounts"]["persistent"]["size"])
     seen = f"`cost` is {cost}; the GPU was quoted at {quote}, and the disks at {disks:.4f}."
     if min(abs(cost - quote), abs(cost - quote - disks)) > disks / 2:
         return unsettled("pod-cost", f"{seen} It matches neither sum.")

@@ -4,8 +4,8 @@ import re
 
 from sky_ext import errors
 from sky_ext.provision.boot import READY_MARK
-from sky_ext.provision.vast import credentials, listings
-from sky_ext.provision.vast.api import VastApi
+from sky_ext.provision.vast.api import VastApi, find_keys
+from sky_ext.provision.vast.catalog import DEFAULT_IMAGE
 from tests.live import spying
 from tests.live.findings import Unavailable, experiment, judged, unsettled
 from tests.live.run import gpus, private_image
@@ -20,7 +20,7 @@ awk '/^MemTotal/ {printf "%.0f\\n", $2 * 1024}' /proc/meminfo
 
 
 def secrets(run):
-    return [key.value for key in credentials.find()]
+    return [key.value for key in find_keys()]
 
 
 @experiment("terabyte")
@@ -39,7 +39,7 @@ def search(run):
 def on_demand(run):
     """An instance runs jobs, is stopped and started, and destroys itself."""
     node = run.rent(accelerators=gpus(), disk_size=20)
-    yield judged("default-image", True, f"{listings.DEFAULT_IMAGE} was pulled and ran a job.")
+    yield judged("default-image", True, f"{DEFAULT_IMAGE} was pulled and ran a job.")
     has = min(int(word) for word in node.shell(_MEMORY).split() if word.isdecimal()) / 2**30
     seen = f"The offer said {node.offer.memory_gb} GB, and the container may use {has:.1f} GB."
     yield judged("memory", has >= 0.9 * node.offer.memory_gb, seen)

@@ -5,16 +5,19 @@
 from importlib import resources
 from pathlib import Path
 
-from sky_ext.offers import Hosting
-from sky_ext.provision.azure.account import check_credentials, get_account
-from sky_ext.provision.azure.boot import identity_variables, node_setup
+from sky_ext.provision.azure.account import Settings, check_credentials, get_account
+from sky_ext.provision.azure.api import canonical_region
 from sky_ext.provision.azure.bootstrap import bootstrap_instances, open_ports
 from sky_ext.provision.azure.catalog import fetch_catalog
-from sky_ext.provision.azure.inventory import list_clusters
-from sky_ext.provision.azure.lifecycle import LIFECYCLE, read_console
+from sky_ext.provision.azure.lifecycle import (
+    LIFECYCLE,
+    identity_variables,
+    node_setup,
+    read_console,
+)
+from sky_ext.provision.azure.nodes import list_clusters
 from sky_ext.provision.azure.offers import catalog_offers, list_offers
-from sky_ext.provision.azure.settings import Settings, canonical_region
-from sky_ext.provision.offers import Capabilities, Feature
+from sky_ext.provision.offers import Capabilities, Feature, Hosting
 
 run_instances = LIFECYCLE.run_instances
 wait_instances = LIFECYCLE.wait_instances

@@ -10,19 +10,33 @@ from __future__ import annotations
 import functools
 import json
 import logging
+import os
 import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 from urllib.parse import quote, urlencode
 
 from sky_ext import __version__, waiting
-from sky_ext.errors import CloudError, UsageError, WaitTimeout
+from sky_ext.errors import (
+    BadHost,
+    CloudError,
+    CredentialsRejected,
+    InvalidRequest,
+    LowBalance,
+    OfferUnavailable,
+    RegionUnavailable,
+    Unsupported,
+    UsageError,
+    WaitTimeout,
+)
 from sky_ext.provision import sdks
-from sky_ext.provision.azure import credentials, refusals
-from sky_ext.provision.azure.kinds import GROUP, IN_GROUP, Kind
-from sky_ext.provision.azure.settings import MANAGEMENT_URL, endpoint
+from sky_ext.provision.azure.credentials import Login, Tokens, find_login
 from sky_ext.provision.retry import Throttled, Transient, retrying
+
+MANAGEMENT_URL = "https://management.azure.com"
+
+IN_GROUP = "/resourceGroups/{}"
 
 Json = dict[str, Any]
 
@@ -36,6 +50,102 @@ _CLIENTS = {
     "network": ("azure.mgmt.network", "NetworkManagementClient"),
 }
 _connecting = threading.Lock()  # threads share one login
+
+# A role on one resource group cannot read these. Azure then has its say at the create.
+UNREADABLE = ("AuthorizationFailed",)
+
+QUOTA_HINT = "Request more in the Azure portal, under Quotas > Compute."
+REGISTER_HINT = "Run `az provider register --namespace NAME` for it, and wait a minute."
+
+# RequestDisallowedByAzure also refuses a whole login, such as one without MFA.
+_CLOSED_REGION = ("not accepting new customers", "locationineligible", "available regions")
+
+_ERRORS: dict[str, tuple[type[CloudError], str]] = {
+    code.lower(): (kind, hint)
+    for kind, hint, codes in (
+        (
+            OfferUnavailable,
+            "",
+            "SkuNotAvailable AllocationFailed ZonalAllocationFailed "
+            "OverconstrainedAllocationRequest OverconstrainedZonalAllocationRequest "
+            "SpotPriceGreaterThanProvidedMaxPrice AzureSpotIsNotSupportedForThisVMSize",
+        ),
+        (
+            OfferUnavailable,
+            "If the policy asks for tags, give them as `resources.labels`.",
+            "RequestDisallowedByPolicy",
+        ),
+        (BadHost, "", "OSProvisioningTimedOut OSProvisioningClientError VMStartTimedOut"),
+        (
+            RegionUnavailable,
+            "",
+            "PublicIPCountLimitReached RegionDoesNotAllowProvisioning GalleryImageNotFound "
+            "LocationNotAvailableForResourceGroup NoRegisteredProviderFound",
+        ),
+        (Unsupported, REGISTER_HINT, "MissingSubscriptionRegistration"),
+        (
+            CredentialsRejected,
+            "Ask for the Contributor role on the subscription, or on `azure.resource_group_vm`.",
+            "AuthorizationFailed LinkedAuthorizationFailed",
+        ),
+        (
+            CredentialsRejected,
+            "Check that the login and the subscription belong together: `az account list`.",
+            "InvalidAuthenticationTokenTenant SubscriptionNotFound InvalidSubscriptionId",
+        ),
+        (
+            LowBalance,
+            "Check the subscription's credit and payment in the Azure portal.",
+            "ReadOnlyDisabledSubscription",
+        ),
+        (InvalidRequest, "Check `resources.image_id`.", "PlatformImageNotFound ImageNotFound"),
+        (Transient, "", "RetryableError AnotherOperationInProgress"),
+    )
+    for code in codes.split()
+}
+
+
+class Kind(NamedTuple):
+    title: str
+    client: str
+    operations: str  # the attribute of the SDK client
+    path: str  # of their listing, under the subscription; empty if we never read one
+    version: str  # of the API, for reads; as the SDK sends it
+    slow: bool = True  # writes are long-running operations
+
+
+def _resource(title: str, operations: str, path: str = "") -> Kind:
+    return Kind(title, "resource", operations, path, "2025-04-01")
+
+
+def _compute(title: str, operations: str, path: str) -> Kind:
+    path = f"{IN_GROUP}/providers/Microsoft.Compute/{path}"
+    return Kind(title, "compute", operations, path, "2026-04-01")
+
+
+def _network(title: str, operations: str, path: str) -> Kind:
+    path = f"{IN_GROUP}/providers/Microsoft.Network/{path}"
+    return Kind(title, "network", operations, path, "2026-05-01")
+
+
+GROUP = _resource("resource group", "resource_groups", "/resourcegroups")  # slow only to delete
+RESOURCE = _resource("resource", "resources", "/resources")
+PROVIDER = _resource("provider", "providers", "/providers")
+TAGS = _resource("tags", "tags")
+VM = _compute("VM", "virtual_machines", "virtualMachines")
+EXTENSION = _compute("VM extension", "virtual_machine_extensions", "virtualMachines/{}/extensions")
+DISK = _compute("disk", "disks", "disks")._replace(version="2026-03-02")
+AVAILABILITY_SET = _compute("availability set", "availability_sets", "availabilitySets")._replace(
+    slow=False
+)
+USAGE = _compute("quota", "usage", "")._replace(
+    path="/providers/Microsoft.Compute/locations/{}/usages"
+)
+NIC = _network("network interface", "network_interfaces", "networkInterfaces")
+ADDRESS = _network("public IP address", "public_ip_addresses", "publicIPAddresses")
+FIREWALL = _network("network security group", "network_security_groups", "networkSecurityGroups")
+RULE = _network("security rule", "security_rules", "networkSecurityGroups/{}/securityRules")
+NETWORK = _network("virtual network", "virtual_networks", "virtualNetworks")
 
 # Without a handler, the login libraries print each failure to stderr.
 for _logger in ("azure", "msal"):
@@ -57,7 +167,7 @@ def connect(subscription: str) -> Api:
     url = endpoint()
     if not url.startswith("https://"):
         raise UsageError(f"SKY_EXT_AZURE_URL is {url}.", "The Azure SDKs need an https:// URL.")
-    who = credentials.find()
+    who = find_login()
     for module, _ in _CLIENTS.values():
         sdks.require(module, "azure")
     with _connecting:
@@ -65,7 +175,7 @@ def connect(subscription: str) -> Api:
 
 
 @functools.cache
-def _connect(who: credentials.Login, subscription: str, url: str) -> Api:
+def _connect(who: Login, subscription: str, url: str) -> Api:
     sdks.load("azure.identity", "azure")
     return Api(who, subscription, url)
 
@@ -76,12 +186,12 @@ def load_ahead(*kinds: Kind) -> None:
 
 
 class Api:
-    def __init__(self, who: credentials.Login, subscription: str, url: str) -> None:
+    def __init__(self, who: Login, subscription: str, url: str) -> None:
         self.login = who
         self.subscription = subscription
         self.scope = f"/subscriptions/{subscription}"
         self._url = url
-        self._tokens = credentials.Tokens(who, subscription)
+        self._tokens = Tokens(who, subscription)
         self._clients: dict[str, Any] = {}
         from azure.core import PipelineClient
         from azure.core.pipeline.transport import RequestsTransport
@@ -159,7 +269,7 @@ class Api:
                 return
             word = progress.body.get("status", "InProgress" if progress.status == 202 else None)
             if word in ("Failed", "Canceled"):
-                raise refusals.classify(progress.body.get("error") or {"code": word})
+                raise classify(progress.body.get("error") or {"code": word})
             if word in ("Succeeded", None):
                 return
         raise WaitTimeout(f"Azure did not finish {what} in {timeout:g} s: {last}")
@@ -243,8 +353,47 @@ def _refusal(
     error = error if isinstance(error, dict) else {}
     if error.get("code") in absent:
         return _Tolerated()
-    refusal = refusals.classify(error, status)
+    refusal = classify(error, status)
     if status == 429:
         pause = float(retry_after) if retry_after.isdecimal() else None
         return Throttled(f"Azure is throttling this account. {refusal.message}", "", pause)
     return refusal
+
+
+def endpoint(real: str = MANAGEMENT_URL) -> str:
+    """One override stands in for all of Azure's services, so that none is reached by mistake."""
+    return os.environ.get("SKY_EXT_AZURE_URL", "").strip().rstrip("/") or real
+
+
+def canonical_region(region: str) -> str:
+    """The portal shows "West US 3", some replies say "WestUS3", and requests take "westus3"."""
+    return region.replace(" ", "").lower()
+
+
+def classify(error: Mapping[str, Any], status: int = 200) -> CloudError:
+    """`error` is Azure's `{"code", "message", "target", "details"}`."""
+    code, target = str(error.get("code") or ""), str(error.get("target") or "")
+    said = " ".join(str(error.get("message") or "").split())
+    label = f"HTTP {status} {code}".strip() if status >= 400 else code
+    message = f"Azure answered {label}: {said}".removesuffix(": ")
+    if "exceeding approved" in said:
+        # A family's quota and the spot quota leave the region's other offers open.
+        kind = RegionUnavailable if "Total Regional Cores" in said else OfferUnavailable
+        return kind(message, QUOTA_HINT)
+    if code == "RequestDisallowedByAzure" and any(words in said for words in _CLOSED_REGION):
+        return RegionUnavailable(message, "Leave this region out of azure.regions.")
+    if target == "osDisk.diskSizeGB":
+        return InvalidRequest(message, "Raise `resources.disk_size` to at least the image's size.")
+    known, hint = _ERRORS.get(code.lower(), (None, ""))
+    if known:
+        return known(message, hint)
+    if target.startswith("imageReference"):
+        return InvalidRequest(message, "Check `resources.image_id`.")
+    if status >= 500 or status == 408:
+        return Transient(message)
+    if status in (401, 403):
+        return CredentialsRejected(message, "Run `sky-ext check azure`.")
+    if details := error.get("details"):
+        inner = classify(details[0], status)
+        return type(inner)(f"{message} {inner.message}", inner.hint)
+    return CloudError(message)

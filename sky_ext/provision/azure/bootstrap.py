@@ -7,9 +7,19 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from sky_ext import parallel, waiting
 from sky_ext.errors import CloudError, InvalidRequest, WaitTimeout
-from sky_ext.provision.azure.api import POLL_GAP, Json, load_ahead
-from sky_ext.provision.azure.cluster import Cluster
-from sky_ext.provision.azure.kinds import AVAILABILITY_SET, FIREWALL, GROUP, NETWORK, RULE, VM, Kind
+from sky_ext.provision.azure.api import (
+    AVAILABILITY_SET,
+    FIREWALL,
+    GROUP,
+    NETWORK,
+    POLL_GAP,
+    RULE,
+    VM,
+    Json,
+    Kind,
+    load_ahead,
+)
+from sky_ext.provision.azure.nodes import Cluster
 from sky_ext.provision.instances import ProviderConfig, ProvisionConfig
 
 TIMEOUT = 600.0

@@ -6,16 +6,20 @@ The hardware columns are our own, since Azure's `GPUs` capability miscounts seve
 from __future__ import annotations
 
 import datetime
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from typing import Any
+from urllib.parse import quote
 
 from sky_ext import gpus, parallel
 from sky_ext.errors import CloudUnreachable, Unsupported
-from sky_ext.offers import Feature, Offer, OfferRequest, meets
-from sky_ext.provision import snapshots
-from sky_ext.provision.azure import images, prices
-from sky_ext.provision.azure.settings import Settings, canonical_region
+from sky_ext.provision import kit
+from sky_ext.provision.azure.account import Settings
+from sky_ext.provision.azure.api import Json, canonical_region, endpoint
+from sky_ext.provision.offers import Feature, Offer, OfferRequest, meets
+from sky_ext.provision.retry import Transient, retrying
 
 HARDWARE = ("instance_type", "gpu", "gpu_count", "cpus", "memory_gb", "infiniband")
 LARGEST_DISK_GB = 4095
@@ -27,6 +31,12 @@ DISK_PRICES = {
 }
 BURSTABLE_MEMORY_GB = 2  # a task that asks for no more, and for no CPUs, is taken to be light
 NO_DOCKER = "The Ubuntu image for A10 sizes has no Docker with GPU support."
+
+# By size and whether it is spot: dollars an hour for the whole VM.
+Prices = dict[tuple[str, bool], float]
+
+_OTHER_PRODUCTS = (" Win", "Cloud Services", "CloudServices", "Dedicated")
+_SIZES_PER_QUERY = 10  # keeps the filter short; unfiltered, a region has about nine pages
 
 
 @dataclass(frozen=True)
@@ -65,7 +75,7 @@ class Size:
 
 class Snapshot:
     def __init__(self) -> None:
-        self.rows = snapshots.read("azure")
+        self.rows = kit.read_snapshot("azure")
         self.sizes = list(dict.fromkeys(map(Size.from_row, self.rows)))
         self._by_place = {(row["instance_type"], row["region"]): row for row in self.rows}
 
@@ -97,8 +107,10 @@ def disk_price(kind: str, size_gb: int) -> float:
     return DISK_PRICES[kind][known] * tier / known / HOURS_A_MONTH
 
 
-def offer(size: Size, region: str, price: float, date: str | None, request: OfferRequest) -> Offer:
-    image = images.choose(size.gpu, request.vm_image)
+def size_offer(
+    size: Size, region: str, price: float, date: str | None, request: OfferRequest
+) -> Offer:
+    image = _choose_image(size.gpu, request.vm_image)
     disk_gb = max(request.disk_gb, image.disk_gb)
     disk_kind = "StandardSSD_LRS" if request.disk_tier == "low" else "Premium_LRS"
     disk = disk_price(disk_kind, disk_gb)
@@ -152,7 +164,7 @@ def fetch_catalog(settings: Settings) -> list[dict[str, str]]:
     snapshot = Snapshot()
     hardware = {row["instance_type"]: {key: row[key] for key in HARDWARE} for row in snapshot.rows}
     regions = list(dict.fromkeys(snapshot.regions(Settings()) + snapshot.regions(settings)))
-    lists = parallel.map_all(lambda region: prices.fetch(region, hardware, patient=True), regions)
+    lists = parallel.map_all(lambda region: fetch_prices(region, hardware, patient=True), regions)
     rows = [
         {
             **columns,
@@ -174,3 +186,95 @@ def fetch_catalog(settings: Settings) -> list[dict[str, str]]:
     return rows + [
         {**rows[0], **hardware[size], **unpriced} for size in hardware if size not in priced
     ]
+
+
+@dataclass(frozen=True)
+class Image:
+    name: str
+    disk_gb: int = 0  # the smallest disk that it fits on, where we know it
+    cuda: tuple[int, int] | None = None
+    grid: bool = False  # Azure's extension must install the GRID driver
+
+    @property
+    def reference(self) -> Json:
+        """The `imageReference` of a VM. A gallery image is passed on without a look-up."""
+        kinds = {
+            "/subscriptions/": "id",
+            "/communitygalleries/": "communityGalleryImageId",
+            "/sharedgalleries/": "sharedGalleryImageId",
+        }
+        for prefix, key in kinds.items():
+            if self.name.lower().startswith(prefix):
+                return {key: self.name}
+        parts = self.name.split(":")
+        if len(parts) != 4 or not all(parts):
+            raise Unsupported(
+                f"{self.name!r} is not an Azure image.",
+                "Give PUBLISHER:OFFER:SKU:VERSION or an image's resource id. For a container, "
+                "write docker:IMAGE.",
+            )
+        return dict(zip(("publisher", "offer", "sku", "version"), parts, strict=True))
+
+
+_CUDA_IMAGE = Image("microsoft-dsvm:ubuntu-hpc:2204:latest", 64, (13, 0))
+_IMAGE_FOR_GPU = {
+    None: Image("Canonical:ubuntu-24_04-lts:server:latest", 30),
+    # The HPC image's driver finds no GPU on these sizes.
+    "A10": Image("Canonical:0001-com-ubuntu-server-jammy:22_04-lts-gen2:latest", 30, grid=True),
+    "V100-32GB": Image("microsoft-dsvm:ubuntu-hpc:2204-v100:latest", 64),
+    "MI300X": Image("microsoft-dsvm:ubuntu-hpc:2204-rocm:latest", 64),
+}
+
+
+def _choose_image(gpu: str | None, named: str | None) -> Image:
+    """An image that the task names must bring its own driver."""
+    return Image(named) if named else _IMAGE_FOR_GPU.get(gpu, _CUDA_IMAGE)
+
+
+def fetch_prices(region: str, sizes: Collection[str], patient: bool = False) -> Prices:
+    """A plan cannot wait, and has the snapshot to fall back on. `patient` retries."""
+    ordered = sorted(sizes)
+    prices: Prices = {}
+    for start in range(0, len(ordered), _SIZES_PER_QUERY):
+        url = _price_query(region, ordered[start : start + _SIZES_PER_QUERY])
+        while url:
+            read = functools.partial(_price_page, url, 30 if patient else 3)
+            found, url = retrying(read) if patient else read()
+            prices.update(found)
+    return prices
+
+
+def _price_query(region: str, sizes: list[str]) -> str:
+    def equals(field: str, value: str) -> str:
+        return "{} eq '{}'".format(field, value.replace("'", "''"))
+
+    terms = (
+        equals("serviceName", "Virtual Machines"),
+        equals("priceType", "Consumption"),
+        equals("armRegionName", region),
+        "(" + " or ".join(equals("armSkuName", size) for size in sizes) + ")",
+    )
+    base = endpoint("https://prices.azure.com")
+    return f"{base}/api/retail/prices?$filter={quote(' and '.join(terms))}"
+
+
+def _price_page(url: str, timeout: float) -> tuple[Prices, str]:
+    import requests
+
+    try:
+        response = requests.get(url, timeout=timeout)
+        response.raise_for_status()
+        page = response.json()
+        prices = {
+            (row["armSkuName"], row["skuName"].endswith(" Spot")): float(row["retailPrice"])
+            for row in page["Items"]
+            if _is_linux_vm(row)
+        }
+        return prices, page.get("NextPageLink") or ""
+    except (requests.RequestException, LookupError, TypeError, ValueError) as error:
+        raise Transient(f"Azure's price list gave no usable answer: {error}") from error
+
+
+def _is_linux_vm(row: dict[str, Any]) -> bool:
+    other = any(word in row["productName"] for word in _OTHER_PRODUCTS)
+    return row["retailPrice"] > 0 and not other and not row["skuName"].endswith(" Low Priority")

@@ -19,7 +19,7 @@ from sky_ext.errors import CredentialsMissing, CredentialsRejected
 from sky_ext.provision.azure import halt
 from sky_ext.provision.retry import Transient
 
-HINT = "Run `az login`, or set AZURE_TENANT_ID, AZURE_CLIENT_ID and AZURE_CLIENT_SECRET."
+LOGIN_HINT = "Run `az login`, or set AZURE_TENANT_ID, AZURE_CLIENT_ID and AZURE_CLIENT_SECRET."
 PROOFS = ("AZURE_CLIENT_SECRET", "AZURE_CLIENT_CERTIFICATE_PATH", "AZURE_FEDERATED_TOKEN_FILE")
 CLI = "the Azure CLI"
 IDENTITY = "SKY_EXT_AZURE_IDENTITY"  # on a rented controller: where its VM gets a token
@@ -37,20 +37,20 @@ def variable(name: str) -> str:
     return os.environ.get(name, "").strip()
 
 
-def find() -> Login:
+def find_login() -> Login:
     """Imports no SDK, so that people without Azure never wait for one."""
     ids = {name: variable(name) for name in ("AZURE_TENANT_ID", "AZURE_CLIENT_ID")}
     if source := next(filter(variable, PROOFS), None):
         if unset := [name for name, value in ids.items() if not value]:
-            raise CredentialsRejected(f"{source} is set, but not {' or '.join(unset)}.", HINT)
+            raise CredentialsRejected(f"{source} is set, but not {' or '.join(unset)}.", LOGIN_HINT)
         return Login(source, ids["AZURE_TENANT_ID"], ids["AZURE_CLIENT_ID"], variable(source))
     if url := variable(IDENTITY):
         return Login(IDENTITY, proof=url)
     if cli_subscription() and shutil.which("az"):
         return Login(CLI)
     if ids["AZURE_CLIENT_ID"]:
-        raise CredentialsMissing("AZURE_CLIENT_ID is set, but not AZURE_CLIENT_SECRET.", HINT)
-    raise CredentialsMissing("No Azure credentials were found.", HINT)
+        raise CredentialsMissing("AZURE_CLIENT_ID is set, but not AZURE_CLIENT_SECRET.", LOGIN_HINT)
+    raise CredentialsMissing("No Azure credentials were found.", LOGIN_HINT)
 
 
 def cli_subscription() -> str | None:
@@ -62,7 +62,7 @@ def cli_subscription() -> str | None:
     except FileNotFoundError:
         return None
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise CredentialsRejected(f"Cannot read {profile}: {error}.", HINT) from error
+        raise CredentialsRejected(f"Cannot read {profile}: {error}.", LOGIN_HINT) from error
 
 
 class Tokens:
@@ -98,7 +98,7 @@ class Tokens:
                 answer = f"answered HTTP {statuses[-1]}" if statuses else "did not answer"
                 raise Transient(f"Azure's login service {answer}: {said}") from error
             raise CredentialsRejected(
-                f"Logging in to Azure with {source} failed: {said}", HINT
+                f"Logging in to Azure with {source} failed: {said}", LOGIN_HINT
             ) from error
 
     def _of_machine(self) -> Any:

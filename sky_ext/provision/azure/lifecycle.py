@@ -6,16 +6,18 @@ import base64
 import copy
 import functools
 import math
+import uuid
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from urllib.parse import quote
 
 from sky_ext import names, parallel
-from sky_ext.errors import BadHost, CloudError, TeardownIncomplete
-from sky_ext.provision import kit
-from sky_ext.provision.azure import addresses, api, nodes, roles
-from sky_ext.provision.azure.api import Json
-from sky_ext.provision.azure.cluster import Cluster
-from sky_ext.provision.azure.kinds import (
+from sky_ext.errors import BadHost, CloudError, CredentialsRejected, TeardownIncomplete
+from sky_ext.provision import boot, kit
+from sky_ext.provision.azure import halt
+from sky_ext.provision.azure.account import AUTHORIZATION, CONTRIBUTOR, ROLES_VERSION, Settings
+from sky_ext.provision.azure.api import (
     ADDRESS,
     AVAILABILITY_SET,
     DISK,
@@ -24,13 +26,27 @@ from sky_ext.provision.azure.kinds import (
     GROUP,
     NETWORK,
     NIC,
+    POLL_GAP,
     TAGS,
     VM,
+    Json,
     Kind,
+    endpoint,
 )
-from sky_ext.provision.azure.nodes import STOPPED_TAG, Vm
+from sky_ext.provision.azure.bootstrap import opened_ports
+from sky_ext.provision.azure.credentials import IDENTITY
+from sky_ext.provision.azure.nodes import STOPPED_TAG, Cluster, Vm, cluster_of, read_vm
 from sky_ext.provision.boot import HALTED_MARK
-from sky_ext.provision.instances import ClusterInfo, InstanceState, ProviderConfig, ProvisionConfig
+from sky_ext.provision.instances import (
+    ClusterInfo,
+    Endpoint,
+    InstanceInfo,
+    InstanceState,
+    NodeSetup,
+    ProviderConfig,
+    ProvisionConfig,
+)
+from sky_ext.provision.offers import Feature, Offer, OfferRequest
 from sky_ext.provision.retry import Throttled, Transient
 
 TIMEOUT = 900.0
@@ -49,12 +65,26 @@ _FORCE: dict[Kind, Json] = {
     GROUP: {"force_deletion_types": "Microsoft.Compute/virtualMachines"},
 }
 
+USER = "azureuser"  # Azure refuses root
+_HALT_FALLBACK = r"""
+field() { curl -fm 20 --noproxy '*' -H Metadata:true "$metadata/metadata/$2" |
+  sed -n "s/.*\"$1\": *\"\([^\"]*\).*/\1/p"; }
+query="api-version=2018-02-01&resource=https://management.azure.com/$identity"
+token=$(field access_token "identity/oauth2/token?$query")
+vm=$(field resourceId "instance/compute?api-version=2021-02-01")
+if [ "$1" = down ]
+then set -- -XDELETE "$api$vm?$version&forceDeletion=true"
+else set -- -d "" "$api$vm/deallocate?$version"
+fi
+echo "Authorization: Bearer $token" | curl -fm 20 -H @- -H "Content-Type: application/json" "$@"
+"""
+
 
 class Vms(kit.Primitives[Vm]):
     cloud = "Azure"
     noun = "VM"
     hint = "VMs, disks and addresses bill until they are gone. Run `down` again, or use the portal."
-    poll_gap = api.POLL_GAP
+    poll_gap = POLL_GAP
 
     def __init__(self, name: str, provider: ProviderConfig) -> None:
         super().__init__(name, provider)
@@ -99,14 +129,12 @@ class Vms(kit.Primitives[Vm]):
         return found
 
     def addresses(self, nodes: Sequence[Vm]) -> ClusterInfo:
-        return addresses.read(self.cluster, nodes)
+        return _read_addresses(self.cluster, nodes)
 
     def create(self, rank: int, config: ProvisionConfig) -> str:
         name = names.node(self.name, rank)
         body = _vm_body(name, config.node_config)
-        self._seen[name] = nodes.read(
-            self.api.put(VM, self.group, name, body=body, on=Throttled).body
-        )
+        self._seen[name] = read_vm(self.api.put(VM, self.group, name, body=body, on=Throttled).body)
         return name
 
     def equip(self, ids: Sequence[str], config: ProvisionConfig) -> None:
@@ -114,7 +142,7 @@ class Vms(kit.Primitives[Vm]):
         # One that is running may have been started in the portal.
         parallel.map_all(self._forget_stop, [vm for vm in vms if not self.needs_start(vm)])
         if config.create_missing:
-            parallel.map_all(functools.partial(roles.assign, self.cluster), vms)
+            parallel.map_all(functools.partial(assign_role, self.cluster), vms)
 
     def start(self, node: Vm, config: ProvisionConfig) -> None:
         self._forget_stop(node)
@@ -233,3 +261,89 @@ def _vm_body(name: str, node: Json) -> Json:
     ):
         address["name"] = f"{name}-ip"
     return body
+
+
+def _read_addresses(cluster: Cluster, vms: Sequence[Vm]) -> ClusterInfo:
+    """Follows the ids from VM to NIC to address, as Azure picks the last two names."""
+    nics, addresses = parallel.map_all(
+        lambda kind: cluster.api.items(kind, cluster.group), (NIC, ADDRESS)
+    )
+    public = {each["id"].lower(): each["properties"].get("ipAddress") for each in addresses}
+    ours = [nic["properties"] for nic in nics if cluster_of(NIC, nic["name"])]
+    by_vm = {
+        nic.get("virtualMachine", {}).get("id", "").split("/")[-1].lower(): nic for nic in ours
+    }
+    ports = opened_ports(cluster)
+
+    def info(name: str) -> InstanceInfo:
+        properties = by_vm[name]["ipConfigurations"][0]["properties"]
+        if not (private := properties.get("privateIPAddress")):
+            raise CloudError(f"Azure reports no private address for {name}.")
+        address_id = properties.get("publicIPAddress", {}).get("id", "").lower()
+        host = private if cluster.provider.get("use_internal_ips") else public.get(address_id)
+        return InstanceInfo(
+            instance_id=name,
+            internal_ip=private,
+            ssh=(Endpoint(host, 22),) if host else (),
+            ssh_user=cluster.provider.get("user", ""),
+            peer_ssh=Endpoint(private, 22),
+            ports={port: Endpoint(host, port) for port in ports} if host else {},
+        )
+
+    return ClusterInfo(tuple(info(vm.id) for vm in vms if vm.id in by_vm))
+
+
+def assign_role(cluster: Cluster, vm: Vm) -> None:
+    """Contributor on the cluster's own group or, in a shared group, on that one VM."""
+    if not cluster.provider["assign_role"]:
+        return
+    principal = cluster.provider["principal"] or vm.data["identity"]["principalId"]
+    scope = cluster.group_id if cluster.owns_group else vm.data["id"]
+    # The same name each time makes this safe to repeat.
+    name = uuid.uuid5(uuid.NAMESPACE_URL, f"{scope}/{principal}/{CONTRIBUTOR}".lower())
+    properties = {
+        "roleDefinitionId": f"{cluster.api.scope}/{AUTHORIZATION}/roleDefinitions/{CONTRIBUTOR}",
+        "principalId": principal,
+        "principalType": "ServicePrincipal",  # or a new identity is refused as not found
+    }
+    url = f"{quote(scope)}/{AUTHORIZATION}/roleAssignments/{name}?{ROLES_VERSION}"
+    try:
+        cluster.api.request("PUT", url, {"properties": properties}, ("RoleAssignmentExists",))
+    except CredentialsRejected as error:
+        raise CredentialsRejected(
+            f"{vm.id} could not be given the right to stop itself. {error.message}",
+            "Set azure.assign_role to false to launch without it.",
+        ) from error
+
+
+def node_setup(
+    cluster_name_on_cloud: str, offer: Offer, request: OfferRequest, settings: Settings
+) -> NodeSetup:
+    metadata = _metadata_url(settings)
+    notice = boot.notice_script(__package__, metadata=metadata) if offer.spot else ""
+    plain = NodeSetup(user=USER, start_sshd=False, notice_script=notice)
+    if Feature.SELF_STOP in offer.lacks:
+        return plain
+    api, identity = endpoint(), offer.details.get("identity") or ""
+    script = boot.halt_script(
+        __package__, api=api, metadata=metadata, identity=identity, cluster=cluster_name_on_cloud
+    )
+    fallback = boot.halt_fallback(
+        _HALT_FALLBACK,
+        api=api,
+        metadata=metadata,
+        identity=f"&msi_res_id={quote(identity)}" if identity else "",
+        version=halt.COMPUTE,
+    )
+    return replace(plain, halt_script=script, halt_fallback=fallback)
+
+
+def identity_variables(account: str, offer: Offer, settings: Settings) -> dict[str, str]:
+    query = "api-version=2018-02-01&resource=https://management.azure.com/"
+    query += f"&msi_res_id={quote(offer.details['identity'])}"
+    url = f"{_metadata_url(settings)}/metadata/identity/oauth2/token?{query}"
+    return {IDENTITY: url, "AZURE_SUBSCRIPTION_ID": account}
+
+
+def _metadata_url(settings: Settings) -> str:
+    return (settings.metadata_url or endpoint("http://169.254.169.254")).rstrip("/")

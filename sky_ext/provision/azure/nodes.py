@@ -2,13 +2,32 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+from sky_ext import names, parallel
 from sky_ext.errors import CloudError
 from sky_ext.provision import kit
-from sky_ext.provision.azure import refusals
-from sky_ext.provision.azure.api import Json
-from sky_ext.provision.instances import InstanceState
+from sky_ext.provision.azure.account import Settings, get_account
+from sky_ext.provision.azure.api import (
+    ADDRESS,
+    AVAILABILITY_SET,
+    DISK,
+    FIREWALL,
+    GROUP,
+    NETWORK,
+    NIC,
+    RESOURCE,
+    VM,
+    Api,
+    Json,
+    Kind,
+    canonical_region,
+    classify,
+    connect,
+)
+from sky_ext.provision.instances import CloudCluster, InstanceState, ProviderConfig
 
 # Azure reports no rates, so a VM carries the ones it was quoted at. Orphans are priced by them.
 PRICE_TAG = "sky-ext-price"
@@ -29,6 +48,23 @@ _REASONS = {
     InstanceState.PREEMPTED: "spot VM evicted, or deallocated outside sky-ext",
 }
 
+# What follows the cluster's name. Exact, so that a user's "...-head-disk-copy" is never ours,
+# except where Azure itself lengthens the name.
+_NODE = r"-(head|worker-[1-9]\d*)"
+SUFFIXES = {
+    GROUP: "",
+    VM: _NODE,
+    DISK: f"{_NODE}-disk",
+    NIC: f"{_NODE}-nic.*",
+    ADDRESS: f"{_NODE}-ip.*",
+    FIREWALL: "-nsg",
+    NETWORK: "-net",
+    AVAILABILITY_SET: "-set",
+}
+
+# A listing of any resources gives their types like "Microsoft.Network/publicIPAddresses".
+_KIND_OF_TYPE = {kind.operations.replace("_", ""): kind for kind in SUFFIXES}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Vm(kit.Node):
@@ -41,7 +77,7 @@ class Vm(kit.Node):
     failure: CloudError | None  # of its last operation; a lack of capacity can end up here
 
 
-def read(data: Json) -> Vm | None:
+def read_vm(data: Json) -> Vm | None:
     """None for a VM that is not ours."""
     name, properties = data["name"].lower(), data.get("properties") or {}
     if not (place := kit.identify(name)):
@@ -53,7 +89,7 @@ def read(data: Json) -> Vm | None:
     state = _state(provisioning, power, evictable=spot and not stopped_by)
     code, message = _entry(properties, "ProvisioningState/failed")
     error = {"code": code or "Failed", "message": message}
-    failure = refusals.classify(error) if provisioning == "failed" else None
+    failure = classify(error) if provisioning == "failed" else None
     return Vm(
         id=name,
         cluster=place[0],
@@ -102,3 +138,86 @@ def _cost(tags: dict[str, str], released: bool) -> float | None:
     except (KeyError, ValueError):
         return None
     return disk if released else price + disk
+
+
+def cluster_of(kind: Kind, name: str) -> str | None:
+    """The name of the cluster that made a resource; None if it is not ours."""
+    match = re.fullmatch(f"(.+){SUFFIXES[kind]}", name.lower())
+    parsed = names.parse(match[1]) if match else None
+    return parsed.name_on_cloud if match and parsed and parsed.name_on_cloud == match[1] else None
+
+
+class Cluster:
+    """All of it follows from the name and the rendered template."""
+
+    def __init__(self, name_on_cloud: str, provider: ProviderConfig) -> None:
+        self.name = name_on_cloud
+        self.provider = provider
+        self.api = connect(provider["subscription_id"])
+        self.group: str = provider["resource_group"]
+        self.group_id = f"{self.api.scope}/resourceGroups/{self.group}"
+        self.owns_group = self.group.lower() == name_on_cloud
+
+    def vms(self, named: Iterable[str]) -> list[Vm]:
+        """Those of them that exist."""
+        found = parallel.map_all(
+            lambda name: self.api.get(VM, self.group, name, expand="instanceView"), named
+        )
+        return [vm for data in found if data and (vm := read_vm(data))]
+
+    def names_of(self, kind: Kind, worker_only: bool = False) -> list[str]:
+        """Asks that kind's provider, since the subscription's index of resources lags."""
+        if kind is GROUP:
+            return [self.group] if self.api.get(GROUP, self.group) else []
+        found = [each["name"] for each in self.api.items(kind, self.group)]
+        prefix = f"{self.name}-worker-" if worker_only else ""
+        ours = [name for name in found if cluster_of(kind, name) == self.name]
+        return [name for name in ours if name.lower().startswith(prefix)]
+
+
+def list_clusters(settings: Settings) -> list[CloudCluster]:
+    api = connect(get_account(settings))
+    filters = {GROUP: {}, RESOURCE: {"$filter": "substringof('sx-', name)"}}
+    groups, resources = parallel.map_all(lambda kind: api.items(kind, query=filters[kind]), filters)
+    typed = [(_KIND_OF_TYPE.get(each["type"].split("/")[-1].lower()), each) for each in resources]
+    things = [(GROUP, each) for each in groups] + [(kind, each) for kind, each in typed if kind]
+    things = [(kind, each) for kind, each in things if cluster_of(kind, each["name"])]
+    # With nothing of ours, the compute provider need not be registered.
+    vms = _list_vms(api) if things or settings.resource_group_vm else []
+    things = [thing for thing in things if thing[0] is not VM] + [(VM, vm) for vm in vms]
+
+    places: dict[tuple[str, str], list[tuple[Kind, Json]]] = {}
+    for kind, each in things:
+        group = each["id"].split("/")[4].lower()  # Azure may change the case of ids
+        places.setdefault((cluster_of(kind, each["name"]) or "", group), []).append((kind, each))
+    return [_describe(api, name, group, found) for (name, group), found in places.items()]
+
+
+def _describe(api: Api, name: str, group: str, things: list[tuple[Kind, Json]]) -> CloudCluster:
+    vms = [vm for kind, each in things if kind is VM and (vm := read_vm(each))]
+    return CloudCluster(
+        name_on_cloud=name,
+        region=canonical_region(things[-1][1]["location"]),
+        provider_config={"subscription_id": api.subscription, "resource_group": group},
+        instances=kit.statuses(sorted(vms, key=lambda vm: vm.rank or 0)),
+        leftovers=tuple(f"{kind.title} {each['name']}" for kind, each in things if kind is not VM),
+    )
+
+
+def _list_vms(api: Api) -> list[Json]:
+    """Joins the listing that has tags with the one that has power states."""
+    plain, with_status = parallel.map_all(
+        lambda query: api.items(VM, query=query), ({}, {"statusOnly": "true"})
+    )
+    views = {vm["id"].lower(): vm.get("properties", {}).get("instanceView") for vm in with_status}
+
+    def complete(data: Json) -> Json | None:
+        data.setdefault("properties", {})["instanceView"] = views.get(data["id"].lower())
+        if not (vm := read_vm(data)):
+            return None
+        if vm.power:
+            return data
+        # The subscription-wide listing sometimes lacks the power state.
+        return api.get(VM, data["id"].split("/")[4], vm.id, expand="instanceView")
+
+    return list(filter(None, parallel.map_all(complete, plain)))

@@ -2,18 +2,40 @@
 
 from __future__ import annotations
 
+import ipaddress
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
+from urllib.parse import quote
 
 from sky_ext import parallel
 from sky_ext.errors import CloudUnreachable, RegionUnavailable, Unsupported
-from sky_ext.provision.azure import account, catalog, prices, quota, refusals, roles, subnets
-from sky_ext.provision.azure.api import Api, Json, connect
-from sky_ext.provision.azure.settings import Settings
+from sky_ext.provision.azure.account import Grant, Settings, get_account, preflight
+from sky_ext.provision.azure.api import (
+    NETWORK,
+    QUOTA_HINT,
+    UNREADABLE,
+    USAGE,
+    Api,
+    Json,
+    canonical_region,
+    connect,
+)
+from sky_ext.provision.azure.catalog import (
+    Prices,
+    Size,
+    Snapshot,
+    check_disk,
+    fetch_prices,
+    size_offer,
+)
 from sky_ext.provision.offers import Feature, Offer, OfferRequest
 
 MOST_REASONS = 6
+
+
+INFINIBAND_RANGE = ipaddress.ip_network("172.16.0.0/16")
 
 
 @dataclass(frozen=True)
@@ -27,30 +49,30 @@ class Search:
     api: Api
     request: OfferRequest
     settings: Settings
-    snapshot: catalog.Snapshot
-    sizes: list[catalog.Size]
-    grant: roles.Grant
+    snapshot: Snapshot
+    sizes: list[Size]
+    grant: Grant
     networks: list[Json]
 
     def region(self, region: str) -> list[Offer | Obstacle]:
-        subnet = subnets.choose(self.api, self.networks, region, self.settings)
+        subnet = _choose_subnet(self.api, self.networks, region, self.settings)
         reads: tuple[Callable[[], Any], ...] = (
-            lambda: quota.read_skus(self.api, region),
-            lambda: quota.read_usages(self.api, region),
+            lambda: _read_skus(self.api, region),
+            lambda: read_usages(self.api, region),
             lambda: self._live_prices(region),
         )
         skus, usages, live = parallel.map_all(lambda read: read(), reads)
-        allowance = quota.Allowance(region, skus, usages)
+        allowance = Allowance(region, skus, usages)
         return [self._size(size, allowance, live, subnet) for size in self.sizes]
 
-    def _live_prices(self, region: str) -> prices.Prices | None:
+    def _live_prices(self, region: str) -> Prices | None:
         try:
-            return prices.fetch(region, [size.name for size in self.sizes])
+            return fetch_prices(region, [size.name for size in self.sizes])
         except CloudUnreachable:
             return None  # the offers then carry the snapshot's prices, with their date
 
     def _quote(
-        self, size: catalog.Size, region: str, live: prices.Prices | None
+        self, size: Size, region: str, live: Prices | None
     ) -> tuple[float, str | None] | None:
         if live is None:
             return self.snapshot.price(size, region, self.request.spot)
@@ -59,9 +81,9 @@ class Search:
 
     def _size(
         self,
-        size: catalog.Size,
-        allowance: quota.Allowance,
-        live: prices.Prices | None,
+        size: Size,
+        allowance: Allowance,
+        live: Prices | None,
         subnet: Json | None,
     ) -> Offer | Obstacle:
         request, region = self.request, allowance.region
@@ -70,12 +92,11 @@ class Search:
         if not (quote := self._quote(size, region, live)):
             kind = "spot price" if request.spot else "price"
             return Obstacle(f"no {kind} is known for {size.name} in {region}")
-        offer = catalog.offer(size, region, *quote, request)
+        offer = size_offer(size, region, *quote, request)
         linked = offer.details["availability_set"]
-        if linked and subnet and subnets.clashes_with_infiniband(self.networks, subnet):
+        if linked and subnet and _clashes_with_infiniband(self.networks, subnet):
             return Obstacle(
-                f"the network in {region} overlaps {subnets.INFINIBAND_RANGE}, "
-                "which InfiniBand uses"
+                f"the network in {region} overlaps {INFINIBAND_RANGE}, which InfiniBand uses"
             )
         # The user's own image may lack the driver for accelerated networking.
         fast = allowance.can(size, "AcceleratedNetworkingEnabled") and not request.vm_image
@@ -99,10 +120,10 @@ class Search:
 
 
 def catalog_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
-    catalog.check_disk(request)
-    snapshot = catalog.Snapshot()
+    check_disk(request)
+    snapshot = Snapshot()
     return [
-        catalog.offer(size, region, *quote, request)
+        size_offer(size, region, *quote, request)
         for size in snapshot.sizes
         if size.fits(request)
         for region in snapshot.regions(settings, request.region)
@@ -111,15 +132,17 @@ def catalog_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
 
 
 def list_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
-    subscription = account.get_account(settings)
-    catalog.check_disk(request)
-    snapshot = catalog.Snapshot()
+    subscription = get_account(settings)
+    check_disk(request)
+    snapshot = Snapshot()
     sizes = [size for size in snapshot.sizes if size.fits(request)]
     if not sizes:
         raise _no_size(request, snapshot)
     api = connect(subscription)
-    grant = account.preflight(api, settings)
-    search = Search(api, request, settings, snapshot, sizes, grant, subnets.visible(api, settings))
+    grant = preflight(api, settings)
+    search = Search(
+        api, request, settings, snapshot, sizes, grant, _visible_networks(api, settings)
+    )
     regions = snapshot.regions(settings, request.region)
     found = _merge(regions, parallel.attempt_all(search.region, regions))
 
@@ -179,11 +202,11 @@ def _nothing(obstacles: list[Obstacle]) -> Unsupported:
     more = f"; and {len(reasons) - MOST_REASONS} more" if len(reasons) > MOST_REASONS else ""
     return Unsupported(
         f"No Azure region can take this: {'; '.join(reasons[:MOST_REASONS])}{more}.",
-        refusals.QUOTA_HINT if ranked[0].offer else "Name other regions in azure.regions.",
+        QUOTA_HINT if ranked[0].offer else "Name other regions in azure.regions.",
     )
 
 
-def _no_size(request: OfferRequest, snapshot: catalog.Snapshot) -> Unsupported:
+def _no_size(request: OfferRequest, snapshot: Snapshot) -> Unsupported:
     if request.instance_type:
         return Unsupported(
             f"{request.instance_type} is not among the Azure sizes that sky-ext knows.",
@@ -195,3 +218,139 @@ def _no_size(request: OfferRequest, snapshot: catalog.Snapshot) -> Unsupported:
         return Unsupported("Azure has no size with that GPU.")
     hint = f"It has {', '.join(sorted(near))}." if near else ""
     return Unsupported("Azure has no size with that number of GPUs, CPUs and memory.", hint)
+
+
+def _read_skus(api: Api, region: str) -> dict[str, Json] | None:
+    where = quote(f"location eq '{region}'")
+    path = f"{api.scope}/providers/Microsoft.Compute/skus?api-version=2021-07-01&$filter={where}"
+    skus = api.pages(path, absent=UNREADABLE)
+    if skus is None:
+        return None
+    return {sku["name"]: sku for sku in skus if sku.get("resourceType") == "virtualMachines"}
+
+
+def read_usages(api: Api, region: str) -> dict[str, Json]:
+    usages = api.items(USAGE, region, absent=UNREADABLE)
+    return {_family_key(usage["name"]["value"]): usage for usage in usages}
+
+
+def _family_key(family: str) -> str:
+    """Family names differ in case and spaces between the two listings."""
+    return re.sub(r"\s", "", family).lower()
+
+
+@dataclass(frozen=True)
+class Allowance:
+    region: str
+    skus: dict[str, Json] | None  # None: this login may not read them
+    usages: dict[str, Json]
+
+    def can(self, size: Size, capability: str) -> bool | None:
+        listed = (self.skus or {}).get(size.name, {}).get("capabilities") or []
+        return next(
+            (each["value"] == "True" for each in listed if each["name"] == capability), None
+        )
+
+    def restriction(self, size: Size, request: OfferRequest) -> str | None:
+        if self.skus is None:
+            return None
+        if (sku := self.skus.get(size.name)) is None:
+            return f"{self.region} does not offer {size.name}"
+        zones = {zone for info in sku.get("locationInfo") or [] for zone in info.get("zones") or []}
+        for rule in sku.get("restrictions") or []:
+            if rule["type"] == "Location":
+                return (
+                    f"{self.region} bars this subscription from {size.name} ({rule['reasonCode']})"
+                )
+            zones -= set(rule.get("restrictionInfo", {}).get("zones") or rule["values"])
+        if request.zone and request.zone not in zones:
+            open_zones = ", ".join(sorted(zones)) or "none"
+            return (
+                f"{size.name} is not in zone {request.zone} of {self.region} (open: {open_zones})"
+            )
+        if request.spot and self.can(size, "LowPriorityCapable") is False:
+            return f"{size.name} cannot be a spot VM"
+        return None
+
+    def shortage(self, size: Size, request: OfferRequest) -> str | None:
+        """Names the quota to request. Spot has a pool of its own, and deallocated VMs count."""
+        family = (self.skus or {}).get(size.name, {}).get("family", "")
+        needed = size.cpus * request.num_nodes
+        for pool in ("lowPriorityCores",) if request.spot else (family, "cores"):
+            usage = self.usages.get(_family_key(pool))
+            if usage and usage["currentValue"] + needed > usage["limit"]:
+                title = usage["name"].get("localizedValue") or pool
+                return (
+                    f'the quota "{title}" in {self.region} is {usage["limit"]}, '
+                    f"and must be {usage['currentValue'] + needed}"
+                )
+        return None
+
+
+def _visible_networks(api: Api, settings: Settings) -> list[Json]:
+    if settings.vpc_name:
+        return api.items(NETWORK)
+    if settings.use_internal_ips:
+        raise Unsupported(
+            "azure.use_internal_ips needs a network that this computer can reach.",
+            "Name it in azure.vpc_name.",
+        )
+    return []
+
+
+def _choose_subnet(api: Api, networks: list[Json], region: str, settings: Settings) -> Json | None:
+    """The subnet to use in a region; None when the cluster gets a network of its own."""
+    if not settings.vpc_name:
+        return None
+    wanted = settings.vpc_name
+    if isinstance(wanted, dict):
+        wanted = {canonical_region(key): name for key, name in wanted.items()}.get(region, "")
+    if not wanted:
+        raise RegionUnavailable(f"azure.vpc_name has no network for {region}")
+    matches = [
+        subnet
+        for network in networks
+        if canonical_region(network["location"]) == region
+        for subnet in network["properties"].get("subnets") or []
+        if wanted.lower().rstrip("/") in _spellings(network, subnet)
+    ]
+    if not matches:
+        raise RegionUnavailable(f"{region} has no network or subnet {wanted!r} (azure.vpc_name)")
+    if len(matches) > 1:
+        listed = ", ".join(subnet["id"] for subnet in matches)
+        raise RegionUnavailable(f"azure.vpc_name fits several subnets; give one of {listed}")
+    subnet: Json = matches[0]
+    if settings.use_internal_ips and settings.check_outbound and not _has_outbound(api, subnet):
+        raise RegionUnavailable(
+            f"the subnet {wanted!r} in {region} has no outbound access, so its VMs could install "
+            "nothing and not stop themselves; attach a NAT gateway, or set azure.check_outbound "
+            "to false if it has another way out"
+        )
+    return subnet
+
+
+def _spellings(network: Json, subnet: Json) -> set[str]:
+    names = (network["name"], f"{network['name']}/{subnet['name']}", network["id"], subnet["id"])
+    return {name.lower() for name in names}
+
+
+def _has_outbound(api: Api, subnet: Json) -> bool:
+    properties = subnet["properties"]
+    if table := properties.get("routeTable"):
+        for route in api.pages(f"{table['id']}/routes?api-version=2026-05-01") or []:
+            hop = route["properties"]["nextHopType"]
+            if route["properties"].get("addressPrefix") == "0.0.0.0/0" and hop != "Internet":
+                return hop in ("VirtualAppliance", "VirtualNetworkGateway")
+    # Older subnets lack the flag and have access. Those made since April 2026 set it to false.
+    return (
+        bool(properties.get("natGateway")) or properties.get("defaultOutboundAccess") is not False
+    )
+
+
+def _clashes_with_infiniband(networks: list[Json], subnet: Json) -> bool:
+    return any(
+        ipaddress.ip_network(prefix, strict=False).overlaps(INFINIBAND_RANGE)
+        for network in networks
+        if subnet in (network["properties"].get("subnets") or [])
+        for prefix in network["properties"]["addressSpace"].get("addressPrefixes") or []
+    )

@@ -24,11 +24,24 @@ job of a few lines may stay in the first or in lifecycle.py.
     volumes.py       the volume functions
 """
 
+from sky_ext.provision.kit.api import session
+from sky_ext.provision.kit.catalog import read_snapshot, write_snapshot
 from sky_ext.provision.kit.create import create_once
 from sky_ext.provision.kit.delete import Doomed, delete_and_confirm
 from sky_ext.provision.kit.lifecycle import Lifecycle
-from sky_ext.provision.kit.nodes import AT_REST, Node, by_cluster, identify, statuses
-from sky_ext.provision.kit.primitives import Dead, Outlook, Pause, Primitives, Ready, Waiting
+from sky_ext.provision.kit.primitives import (
+    AT_REST,
+    Dead,
+    Node,
+    Outlook,
+    Pause,
+    Primitives,
+    Ready,
+    Waiting,
+    by_cluster,
+    identify,
+    statuses,
+)
 
 __all__ = [
     "AT_REST",
@@ -45,5 +58,8 @@ __all__ = [
     "create_once",
     "delete_and_confirm",
     "identify",
+    "read_snapshot",
+    "session",
     "statuses",
+    "write_snapshot",
 ]

@@ -1,13 +1,14 @@
 """Nodes that are folders and processes on this machine, for trying a task before paying."""
 
-# ruff: noqa: F401 (the contract says what a cloud exports)
-
 from __future__ import annotations
 
+import os
+import shutil
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 
+from sky_ext import home
 from sky_ext.provision.instances import Account, NodeSetup
 from sky_ext.provision.local.lifecycle import (
     LIFECYCLE,
@@ -16,8 +17,10 @@ from sky_ext.provision.local.lifecycle import (
     open_ports,
     read_console,
 )
-from sky_ext.provision.local.offers import list_offers
 from sky_ext.provision.offers import Capabilities, Feature, Offer, OfferRequest
+
+# ruff: noqa: F401 (the contract says what a cloud exports)
+
 
 run_instances = LIFECYCLE.run_instances
 wait_instances = LIFECYCLE.wait_instances
@@ -45,6 +48,12 @@ CAPABILITIES = Capabilities(
 TEMPLATE = Path(str(resources.files("sky_ext.templates") / "local.yml.j2"))
 
 
+_NOTE = (
+    "Local nodes are folders and processes on this machine. They are no sandbox: the task runs "
+    "as you, on whatever hardware is here."
+)
+
+
 @dataclass(frozen=True)
 class Settings:
     """There are none."""
@@ -62,3 +71,19 @@ def node_setup(
     cluster_name_on_cloud: str, offer: Offer, request: OfferRequest, settings: Settings
 ) -> NodeSetup:
     return NodeSetup()  # no boot script runs: `machine.start` does its work
+
+
+def list_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    offer = Offer(
+        cloud="local",
+        instance_type="this-machine",
+        region="",
+        price=0.0,
+        cpus=os.cpu_count(),
+        memory_gb=round(memory / 2**30),
+        disk_gb=shutil.disk_usage(home.folder()).free >> 30,
+        stock="high",
+        notes=(_NOTE,),
+    )
+    return [offer]

@@ -5,16 +5,13 @@
 from importlib import resources
 from pathlib import Path
 
-from sky_ext.offers import Hosting
-from sky_ext.provision.nebius.account import check_credentials, get_account
-from sky_ext.provision.nebius.boot import node_setup
+from sky_ext.provision.nebius.account import Settings, check_credentials, get_account
 from sky_ext.provision.nebius.bootstrap import bootstrap_instances, open_ports
 from sky_ext.provision.nebius.catalog import fetch_catalog
-from sky_ext.provision.nebius.inventory import list_clusters
-from sky_ext.provision.nebius.lifecycle import LIFECYCLE
+from sky_ext.provision.nebius.lifecycle import LIFECYCLE, node_setup
+from sky_ext.provision.nebius.nodes import list_clusters
 from sky_ext.provision.nebius.offers import catalog_offers, list_offers
-from sky_ext.provision.nebius.settings import Settings
-from sky_ext.provision.offers import Capabilities, Feature
+from sky_ext.provision.offers import Capabilities, Feature, Hosting
 
 run_instances = LIFECYCLE.run_instances
 wait_instances = LIFECYCLE.wait_instances

@@ -7,12 +7,47 @@ from dataclasses import dataclass
 from sky_ext import parallel
 from sky_ext.errors import CredentialsRejected, InvalidRequest
 from sky_ext.provision.instances import Account
-from sky_ext.provision.nebius import kinds, refusals, roles
-from sky_ext.provision.nebius.api import NebiusApi
-from sky_ext.provision.nebius.kinds import Json, dig, id_of, name_of
-from sky_ext.provision.nebius.settings import Settings
+from sky_ext.provision.nebius.api import (
+    OWN_GROUP,
+    PERMIT,
+    PROFILE,
+    PROJECT,
+    TENANT,
+    VM,
+    Denied,
+    Json,
+    NebiusApi,
+    NotFound,
+    dig,
+    id_of,
+    name_of,
+)
 
 NAME_PROJECTS = "List the projects to use, one per region, as nebius.projects in config.yaml."
+
+
+NOT_ADMIN = (
+    "A Nebius VM can delete itself only if this account may grant it the right. "
+    "For --down, and for a stop through the API, add the account to the `admins` group."
+)
+ROLES_OFF = "A Nebius VM needs a role to delete itself, and nebius.assign_role is off."
+POWERS_OFF = (
+    "These VMs can stop themselves only by powering off, which Nebius may answer with a restart. "
+    "Check with `sky-ext status --refresh` that the stop has held."
+)
+
+
+@dataclass(frozen=True)
+class Settings:
+    credentials_file: str | None = None  # a service account's key, as JSON
+    profile: str | None = None  # of the Nebius CLI
+    tenant_id: str | None = None  # needed when the login belongs to several
+    projects: tuple[str, ...] = ()  # ids, one per region; default: each region's default project
+    subnet: str | None = None  # name or id; default: the project's default subnet
+    fabrics: tuple[str, ...] = ()  # the InfiniBand fabrics that may be used; default: all
+    assign_role: bool = True  # let VMs stop and delete themselves through the API, if we may
+    use_static_ip_address: bool = False  # the public address outlasts a stop, and goes with the VM
+    metadata_url: str | None = None  # where a VM asks for its id and token
 
 
 @dataclass(frozen=True)
@@ -23,32 +58,32 @@ class Tenant:
 
 def check_credentials(settings: Settings) -> Account:
     api = NebiusApi.of(vars(settings))
-    found = tenant(api, settings)
-    parallel.map_all(lambda id: api.list_all(kinds.VM, parent_id=id), found.projects.values())
+    found = find_tenant(api, settings)
+    parallel.map_all(lambda id: api.list_all(VM, parent_id=id), found.projects.values())
     notes = []
     if api.credential.kind == "token":
         notes.append("An IAM token expires. For long runs, use a service account's key.")
     scopes = {found.id, *found.projects.values()}
-    held = {role for role, scope in roles.held(api) if scope in scopes}
+    held = {role for role, scope in roles_held(api) if scope in scopes}
     if held and not held & {"editor", "admin"}:
         notes.append("This account seems able only to read. To launch, add it to `editors`.")
     elif "admin" not in held:
-        notes.append(roles.NOT_ADMIN)
+        notes.append(NOT_ADMIN)
     return Account(found.id, api.credential.source, notes=tuple(notes))
 
 
 def get_account(settings: Settings) -> str:
     api = NebiusApi.of(vars(settings))
-    return tenant(api, settings).id if settings.projects else _tenant_id(api, settings)
+    return find_tenant(api, settings).id if settings.projects else _tenant_id(api, settings)
 
 
-def tenant(api: NebiusApi, settings: Settings) -> Tenant:
+def find_tenant(api: NebiusApi, settings: Settings) -> Tenant:
     if settings.projects:
         return _named_projects(api, settings.projects)
     tenant_id = _tenant_id(api, settings)
     try:
-        listed = api.list_all(kinds.PROJECT, parent_id=tenant_id)
-    except refusals.Denied as error:
+        listed = api.list_all(PROJECT, parent_id=tenant_id)
+    except Denied as error:
         raise CredentialsRejected(error.message, NAME_PROJECTS) from error
     active = [p for p in listed if dig(p, "status", "project_state") in (None, "ACTIVE")]
     by_region: dict[str, str] = {}
@@ -64,10 +99,10 @@ def tenant(api: NebiusApi, settings: Settings) -> Tenant:
 
 def _tenant_id(api: NebiusApi, settings: Settings) -> str:
     try:
-        visible = [id_of(item) for item in api.list_all(kinds.TENANT)]
-    except refusals.Denied as error:
+        visible = [id_of(item) for item in api.list_all(TENANT)]
+    except Denied as error:
         raise CredentialsRejected(error.message, NAME_PROJECTS) from error
-    except (InvalidRequest, refusals.NotFound) as error:  # no argument can be wrong but the key
+    except (InvalidRequest, NotFound) as error:  # no argument can be wrong but the key
         raise CredentialsRejected(error.message, api.credential.remedy) from error
     chosen = [each for each in visible if settings.tenant_id in (None, each)]
     if len(chosen) == 1:
@@ -84,8 +119,8 @@ def _tenant_id(api: NebiusApi, settings: Settings) -> str:
 def _named_projects(api: NebiusApi, ids: tuple[str, ...]) -> Tenant:
     def get(project_id: str) -> Json:
         try:
-            return api.read(kinds.PROJECT, "Get", id=project_id)
-        except (refusals.NotFound, refusals.Denied, InvalidRequest) as error:
+            return api.read(PROJECT, "Get", id=project_id)
+        except (NotFound, Denied, InvalidRequest) as error:
             raise CredentialsRejected(
                 f"The project {project_id} is out of reach. {error.message}", NAME_PROJECTS
             ) from error
@@ -107,3 +142,24 @@ def _preference(project: Json) -> tuple[bool, str]:
 
 def _region(project: Json) -> str:
     return str(project["spec"]["region"])
+
+
+def roles_held(api: NebiusApi) -> set[tuple[str, str]]:
+    """Each role of the caller, with what it is on. No call asks for rights directly."""
+    profile = api.read(PROFILE, "Get")
+    subjects = [
+        dig(profile, "service_account_profile", "info", "metadata", "id"),
+        *(t.get("tenant_user_account_id") for t in dig(profile, "user_profile", "tenants") or ()),
+    ]
+    found: set[tuple[str, str]] = set()
+    for subject in filter(None, subjects):
+        try:
+            groups = api.list_all(OWN_GROUP, subject_id=subject)
+            permits = parallel.map_all(
+                lambda group: api.list_all(PERMIT, parent_id=id_of(group)), groups
+            )
+        except Denied:
+            continue
+        specs = [permit["spec"] for listed in permits for permit in listed]
+        found |= {(spec["role"], spec["resource_id"]) for spec in specs}
+    return found

@@ -9,23 +9,90 @@ import re
 import time
 import uuid
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from sky_ext import parallel, waiting
-from sky_ext.errors import CloudError, CloudUnreachable, WaitTimeout
+from sky_ext.errors import (
+    CloudError,
+    CloudUnreachable,
+    CredentialsRejected,
+    InvalidRequest,
+    OfferUnavailable,
+    RegionUnavailable,
+    WaitTimeout,
+)
 from sky_ext.provision import kit, retry, sdks
-from sky_ext.provision.nebius import connection, credentials, refusals
-from sky_ext.provision.nebius.kinds import VM, Json, Kind, id_of, name_of
+from sky_ext.provision.nebius.credentials import Credential, connect, find_credential
+from sky_ext.provision.retry import Throttled, Transient
+
+# A message of the API as JSON, with the field names of the protos. Defaults are left out.
+Json = dict[str, Any]
+
 
 CALL_TIMEOUT = 20.0
 OPERATION_TIMEOUT = 600.0  # a VM that waits for capacity is busy for up to six minutes
 PAGE_SIZE = 100
 
+ADDRESS_QUOTA = "vpc.ipv4-address.public.count"
+DEFAULT_ADDRESSES = 3
+ADDRESS_HINT = (
+    f"Each node takes one public address, and a new account's quota is {DEFAULT_ADDRESSES}. "
+    f"To run more nodes at once, ask for more of {ADDRESS_QUOTA} in the Nebius console."
+)
+
+
+class Kind(NamedTuple):
+    word: str  # what users see it called
+    package: str  # under nebius.api.nebius
+    service: str
+    lister: str = "List"
+    items: str = "items"
+    children: tuple[Kind, ...] = ()  # these must go before it can
+
+
+TENANT = Kind("tenant", "iam.v2", "Tenant")  # support for v1 of these two ended on 2026-12-16
+PROJECT = Kind("project", "iam.v2", "Project")
+PROFILE = Kind("profile", "iam.v1", "Profile")
+SUBNET = Kind("subnet", "vpc.v1", "Subnet")
+PLATFORM = Kind("platform", "compute.v1", "Platform")
+ADVICE = Kind("capacity report", "capacity.v1", "ResourceAdvice")
+CALCULATOR = Kind("price", "billing.v1alpha1", "Calculator")
+SPOT_PRICE = Kind("spot price", "billing.v1alpha1", "SpotPrice")
+OWN_GROUP = Kind("group", "iam.v1", "GroupMembership", "ListMemberOf")
+
+VM = Kind("VM", "compute.v1", "Instance")
+GPU_CLUSTER = Kind("GPU cluster", "compute.v1", "GpuCluster")
+PRICE_CAP = Kind("pricing policy", "billing.v1", "PricingPolicy")
+RULE = Kind("security rule", "vpc.v1", "SecurityRule")
+FIREWALL = Kind("security group", "vpc.v1", "SecurityGroup", children=(RULE,))
+SERVICE_ACCOUNT = Kind("service account", "iam.v1", "ServiceAccount")
+PERMIT = Kind("access permit", "iam.v1", "AccessPermit")
+MEMBERSHIP = Kind("group membership", "iam.v1", "GroupMembership", "ListMembers", "memberships")
+GROUP = Kind("IAM group", "iam.v1", "Group", children=(PERMIT, MEMBERSHIP))
+
+
+def id_of(resource: Json) -> str:
+    return str(resource["metadata"]["id"])
+
+
+def name_of(resource: Json) -> str:
+    return str(resource.get("metadata", {}).get("name", ""))
+
+
+def dig(message: Any, *path: str | int) -> Any:
+    """The value at a path in a message, or None where the cloud left it out."""
+    try:
+        for step in path:
+            message = message[step]
+    except LookupError:
+        return None
+    return message
+
 
 class NebiusApi:
     def __init__(self, credentials_file: str | None = None, profile: str | None = None) -> None:
-        self.credential = credentials.find(credentials_file, profile)
-        self._sdk = connection.connect(self.credential)
+        self.credential = find_credential(credentials_file, profile)
+        self._sdk = connect(self.credential)
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> NebiusApi:
@@ -82,16 +149,16 @@ class NebiusApi:
         for _ in waiting.poll(OPERATION_TIMEOUT):
             try:
                 return self._call(kind, method, {"id": resource_id})
-            except (refusals.Busy, refusals.WrongState) as error:
+            except (Busy, WrongState) as error:
                 if done():
                     return None
-                if isinstance(refusal := error, refusals.WrongState):
+                if isinstance(refusal := error, WrongState):
                     break
         raise refusal
 
     def delete(self, kind: Kind, resource_id: str) -> None:
         """Delete it and its children, and wait for that. Already gone is success."""
-        with contextlib.suppress(refusals.NotFound):
+        with contextlib.suppress(NotFound):
             for child in kind.children:
                 for each in self.list_all(child, parent_id=resource_id):
                     self.delete(child, id_of(each))
@@ -127,7 +194,7 @@ class NebiusApi:
     def _failure(self, status: Any, action: str) -> CloudError | None:
         if status is None or status.code.name == "OK":
             return None
-        return refusals.classify(status, action, self.credential)
+        return classify(status, action, self.credential)
 
     def _client(self, kind: Kind) -> Any:
         return getattr(_package(kind.package), f"{kind.service}ServiceClient")(self._sdk)
@@ -172,7 +239,7 @@ class NebiusApi:
                 # gRPC logs a reply that it cannot decode, and hands on None.
                 failure: CloudError = retry.Transient(f"Nebius could not {action}: garbled reply.")
             except RequestError as error:
-                failure = refusals.classify(error.status, action, self.credential)
+                failure = classify(error.status, action, self.credential)
             except Exception as error:  # a garbled operation, or a failed token renewal
                 failure = retry.Transient(f"Nebius could not {action}: {error!r}.")
             slow = time.monotonic() - started > CALL_TIMEOUT / 2
@@ -186,3 +253,71 @@ class NebiusApi:
 
 def _package(name: str) -> Any:
     return sdks.load(f"nebius.api.nebius.{name}", "nebius")
+
+
+class NotFound(CloudError):
+    """Nebius says that the resource, or its parent, does not exist."""
+
+
+class Busy(OfferUnavailable):
+    """Another operation on the resource is under way. This call had no effect."""
+
+
+class WrongState(CloudError):
+    """The resource's state does not allow the call."""
+
+
+class Denied(CredentialsRejected):
+    """The credential is good but lacks a role."""
+
+
+_BY_CODE: dict[str, type[CloudError]] = {
+    "NOT_FOUND": NotFound,
+    "ALREADY_EXISTS": Transient,  # an earlier try has landed, so the caller looks for it
+    "FAILED_PRECONDITION": WrongState,
+    "UNIMPLEMENTED": CloudError,
+    "RESOURCE_EXHAUSTED": OfferUnavailable,
+}
+
+
+def classify(status: Any, action: str, credential: Credential) -> CloudError:
+    """Details come before the code: no capacity, no quota and a rate limit all share one."""
+    errors = getattr(status, "service_errors", ())
+    details = {error.details.field: error.details.value for error in errors if error.details}
+    code = status.code.name
+    said = f"{code}: {status.message}".rstrip(".") if status.message else code
+    message = f"Nebius could not {action}: {said}."
+    if "quota_failure" in details or "Quota limit exceeded" in said:
+        violations = getattr(details.get("quota_failure"), "violations", ())
+        limits = [f" {v.quota} allows {v.limit}; {v.requested} are needed." for v in violations]
+        message += "".join(limits)
+        if ADDRESS_QUOTA in message:  # no other fabric or GPU would do better
+            return RegionUnavailable(message, ADDRESS_HINT)
+        return OfferUnavailable(
+            message,
+            "Stopped VMs count too. Delete some, or ask for more quota in the Nebius console.",
+        )
+    if "too_many_requests" in details:
+        return Throttled(
+            f"{message} Too many requests.", "Wait a minute and run the command again."
+        )
+    if "not_enough_resources" in details:
+        return OfferUnavailable(f"Nebius has no capacity: {said}.")
+    if details.keys() & {"operation_conflict", "operation_aborted"}:
+        return Busy(message, "Run the command again when that operation has ended.")
+    if code == "UNAUTHENTICATED":
+        return CredentialsRejected(
+            f"Nebius rejects the credential from {credential.source}: {said}.", credential.remedy
+        )
+    if code == "PERMISSION_DENIED":
+        return Denied(
+            message, "In the Nebius console, check that the account is in `editors` and can pay."
+        )
+    if code in ("INVALID_ARGUMENT", "OUT_OF_RANGE"):
+        violations = getattr(details.get("bad_request"), "violations", ())
+        fields = [f" {v.field}: {v.message}." for v in violations if v.field]
+        hint = "In a launch, check image_id, disk_size and labels. Otherwise run the command again."
+        return InvalidRequest(message + "".join(fields), hint)
+    if code in _BY_CODE:
+        return _BY_CODE[code](message, "Look at the project in the Nebius console.")
+    return Transient(message, "Check the network, then run the command again.")

@@ -6,11 +6,32 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from sky_ext import parallel
-from sky_ext.errors import CloudError, RegionUnavailable, Unsupported
+from sky_ext.errors import (
+    CloudError,
+    InvalidRequest,
+    OfferUnavailable,
+    RegionUnavailable,
+    Unsupported,
+)
 from sky_ext.provision.instances import ProviderConfig, ProvisionConfig
-from sky_ext.provision.nebius import kinds, roles
-from sky_ext.provision.nebius.api import NebiusApi
-from sky_ext.provision.nebius.kinds import Json, dig, id_of, name_of
+from sky_ext.provision.nebius.api import (
+    FIREWALL,
+    GPU_CLUSTER,
+    GROUP,
+    MEMBERSHIP,
+    PERMIT,
+    PRICE_CAP,
+    RULE,
+    SERVICE_ACCOUNT,
+    SUBNET,
+    Denied,
+    Json,
+    NebiusApi,
+    NotFound,
+    dig,
+    id_of,
+    name_of,
+)
 
 PORTS_PER_RULE = 8
 MAX_PORTS = 128  # ours: each rule is a call to make and a call to delete
@@ -24,9 +45,7 @@ def bootstrap_instances(
     api, project = NebiusApi.of(provider), provider["project_id"]
     subnet = _subnet(api, provider)
     # The firewall comes first and goes last, so it shows in any listing while anything is left.
-    firewall = api.ensure(
-        kinds.FIREWALL, project, name, {"network_id": subnet["spec"]["network_id"]}
-    )
+    firewall = api.ensure(FIREWALL, project, name, {"network_id": subnet["spec"]["network_id"]})
     made = {"subnet_id": id_of(subnet), "firewall_id": firewall}
 
     def rules() -> None:
@@ -35,7 +54,7 @@ def bootstrap_instances(
     def gpu_cluster() -> None:
         if fabric := provider["fabric"]:
             spec = {"infiniband_fabric": fabric}
-            made["gpu_cluster_id"] = api.ensure(kinds.GPU_CLUSTER, project, name, spec)
+            made["gpu_cluster_id"] = api.ensure(GPU_CLUSTER, project, name, spec)
 
     def price_cap() -> None:
         if cap := provider["max_gpu_price"]:
@@ -44,11 +63,11 @@ def bootstrap_instances(
                 "compute_instance_spec": {"v1": {"platform": platform}},
                 "pricing": {"max_price_v1": {"max_price": cap}},
             }
-            made["price_cap_id"] = api.ensure(kinds.PRICE_CAP, project, name, spec)
+            made["price_cap_id"] = api.ensure(PRICE_CAP, project, name, spec)
 
     def identity() -> None:
         if provider["identity"]:
-            made.update(roles.create(api, project, name))
+            made.update(_create_identity(api, project, name))
 
     # Each runs to its end, so that the clean-up after a failure meets no create in progress.
     parallel.finish_all(lambda step: step(), (rules, gpu_cluster, price_cap, identity))
@@ -65,7 +84,7 @@ def check_ports(ports: Sequence[int]) -> None:
 
 
 def _subnet(api: NebiusApi, provider: ProviderConfig) -> Json:
-    listed = api.list_all(kinds.SUBNET, parent_id=provider["project_id"])
+    listed = api.list_all(SUBNET, parent_id=provider["project_id"])
     if wanted := provider.get("subnet"):
         fitting = [each for each in listed if wanted in (id_of(each), name_of(each))]
     else:
@@ -94,7 +113,7 @@ def open_ports(
 ) -> None:
     check_ports(ports)
     api = NebiusApi.of(provider_config)
-    groups = api.find(kinds.FIREWALL, provider_config["project_id"], cluster_name_on_cloud)
+    groups = api.find(FIREWALL, provider_config["project_id"], cluster_name_on_cloud)
     if not groups:
         raise CloudError(
             f"The Nebius security group {cluster_name_on_cloud} is gone.",
@@ -104,7 +123,7 @@ def open_ports(
 
 
 def opened_ports(api: NebiusApi, group: str) -> set[int]:
-    rules = api.list_all(kinds.RULE, parent_id=group)
+    rules = api.list_all(RULE, parent_id=group)
     return {port for r in rules for port in dig(r, "spec", "ingress", "destination_ports") or ()}
 
 
@@ -119,4 +138,26 @@ def _add_rules(
         wanted[f"tcp-{some[0]}"] = {"protocol": "TCP", "ingress": ingress}
     # One at a time: overlapping operations on a group may abort each other.
     for suffix, spec in wanted.items():
-        api.ensure(kinds.RULE, group, f"{name}-{suffix}", {"access": "ALLOW", **spec})
+        api.ensure(RULE, group, f"{name}-{suffix}", {"access": "ALLOW", **spec})
+
+
+def _create_identity(api: NebiusApi, project: str, name: str) -> dict[str, str]:
+    """Roles go to groups only, so the account gets a group of its own."""
+    try:
+        account, group = parallel.map_all(
+            lambda kind: api.ensure(kind, project, name, {}), [SERVICE_ACCOUNT, GROUP]
+        )
+        api.ensure(MEMBERSHIP, group, "", {"member_id": account})
+    except (Denied, InvalidRequest, OfferUnavailable) as error:
+        hint = "Set nebius.assign_role to false to launch VMs that have no role."
+        raise CloudError(error.message, hint) from error
+    return {"service_account_id": account, "group_id": group}
+
+
+def grant_role(api: NebiusApi, group: str, vm_id: str) -> bool:
+    """False while Nebius takes no permit for the VM, as may be until its create has ended."""
+    try:
+        api.ensure(PERMIT, group, "", {"resource_id": vm_id, "role": "editor"})
+    except NotFound:
+        return False
+    return True

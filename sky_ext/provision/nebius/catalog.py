@@ -3,19 +3,32 @@
 from __future__ import annotations
 
 import datetime
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from sky_ext import gpus, parallel
-from sky_ext.errors import CloudError
-from sky_ext.provision import snapshots
-from sky_ext.provision.nebius import account, kinds, prices
-from sky_ext.provision.nebius.api import NebiusApi
-from sky_ext.provision.nebius.kinds import Json, dig, name_of
-from sky_ext.provision.nebius.settings import Settings
+from sky_ext.errors import CloudError, CloudUnreachable
+from sky_ext.provision import kit
+from sky_ext.provision.instances import ProviderConfig
+from sky_ext.provision.nebius.account import Settings, find_tenant
+from sky_ext.provision.nebius.api import (
+    ADVICE,
+    CALCULATOR,
+    PLATFORM,
+    SPOT_PRICE,
+    Json,
+    NebiusApi,
+    dig,
+    name_of,
+)
 
 # Nebius's RTX 6000 is the RTX PRO 6000, not the older card of that name.
 _GPU_NAMES = {"rtx6000": "RTXPRO6000"}
+
+
+# A preset's capacity reports by fabric, under its region, platform and name.
+Advice = Mapping[tuple[str, str, str], Mapping[str, Json]]
 
 
 @dataclass(frozen=True)
@@ -43,11 +56,7 @@ class Preset:
         return gpus.identify(_GPU_NAMES.get(model, model)) if self.gpu_count else None
 
 
-# A preset's capacity reports by fabric, under its region, platform and name.
-Advice = Mapping[tuple[str, str, str], Mapping[str, Json]]
-
-
-def snapshot() -> list[Preset]:
+def snapshot_presets() -> list[Preset]:
     return [
         Preset(
             row["platform"],
@@ -62,14 +71,14 @@ def snapshot() -> list[Preset]:
             float(row["spot_price"]) if row["spot_price"] else None,
             row["date"],
         )
-        for row in snapshots.read("nebius")
+        for row in kit.read_snapshot("nebius")
     ]
 
 
-def advice(api: NebiusApi, tenant_id: str) -> Advice:
+def capacity_reports(api: NebiusApi, tenant_id: str) -> Advice:
     """Only a hint, so a failure is no error: an account with project rights alone is refused."""
     try:
-        listed = api.list_all(kinds.ADVICE, parent_id=tenant_id)
+        listed = api.list_all(ADVICE, parent_id=tenant_id)
     except CloudError:
         return {}
     reports: dict[tuple[str, str, str], dict[str, Json]] = {}
@@ -80,11 +89,11 @@ def advice(api: NebiusApi, tenant_id: str) -> Advice:
     return reports
 
 
-def live(api: NebiusApi, region: str, project: str, reports: Advice) -> list[Preset]:
+def live_presets(api: NebiusApi, region: str, project: str, reports: Advice) -> list[Preset]:
     """Without prices, which take a call each. Only the capacity reports name fabrics."""
-    known = {(p.region, p.platform, p.name): p.fabrics for p in snapshot()}
+    known = {(p.region, p.platform, p.name): p.fabrics for p in snapshot_presets()}
     found = []
-    for platform in api.list_all(kinds.PLATFORM, parent_id=project):
+    for platform in api.list_all(PLATFORM, parent_id=project):
         for preset in dig(platform, "spec", "presets") or ():
             key = region, name_of(platform), preset["name"]
             fabrics = tuple(filter(None, reports.get(key, ()))) or known.get(key, ())
@@ -104,27 +113,29 @@ def live(api: NebiusApi, region: str, project: str, reports: Advice) -> list[Pre
     return found
 
 
-def priced(
+def with_prices(
     api: NebiusApi, project: str, preset: Preset, market: Mapping[tuple[str, str], float] | None
 ) -> Preset:
     """With its spot price too, if `market` is given."""
     spot_price = None
     if market is not None and preset.spot_allowed:
-        if not prices.floats(preset.platform):
-            spot_price = prices.vm(api, project, preset.platform, preset.name, spot=True)
+        if not spot_floats(preset.platform):
+            spot_price = vm_price(api, project, preset.platform, preset.name, spot=True)
         elif per_gpu := market.get((preset.region, preset.platform)):
             spot_price = round(per_gpu * preset.gpu_count, 6)
-    price = prices.vm(api, project, preset.platform, preset.name)
+    price = vm_price(api, project, preset.platform, preset.name)
     return replace(preset, price=price, spot_price=spot_price)
 
 
 def fetch_catalog(settings: Settings) -> list[dict[str, str]]:
     api = NebiusApi.of(vars(settings))
-    tenant = account.tenant(api, settings)
-    reports, market = advice(api, tenant.id), prices.spot_market(api)
-    by_region = parallel.map_all(lambda item: live(api, *item, reports), tenant.projects.items())
+    tenant = find_tenant(api, settings)
+    reports, market = capacity_reports(api, tenant.id), spot_market(api)
+    by_region = parallel.map_all(
+        lambda item: live_presets(api, *item, reports), tenant.projects.items()
+    )
     presets = parallel.map_all(
-        lambda preset: priced(api, tenant.projects[preset.region], preset, market),
+        lambda preset: with_prices(api, tenant.projects[preset.region], preset, market),
         [preset for listed in by_region for preset in listed],
     )
     today = datetime.date.today().isoformat()
@@ -146,4 +157,71 @@ def fetch_catalog(settings: Settings) -> list[dict[str, str]]:
         for preset in presets
     ]
     # A region can be asked only through a project in it. The others keep their dated rows.
-    return fresh + [row for row in snapshots.read("nebius") if row["region"] not in tenant.projects]
+    return fresh + [
+        row for row in kit.read_snapshot("nebius") if row["region"] not in tenant.projects
+    ]
+
+
+def spot_floats(platform: str) -> bool:
+    """Whether its spot price follows a market. L40S has a flat rate, with CPU and RAM on top."""
+    return not platform.startswith("gpu-l40s")
+
+
+def spot_ceiling(price: float, gpu_count: int) -> float:
+    """A floating price never passes one cent per GPU under the on-demand price."""
+    return round(price - 0.01 * gpu_count, 6)
+
+
+def spot_market(api: NebiusApi) -> dict[tuple[str, str], float]:
+    """Dollars per GPU-hour, by region and platform."""
+    return {
+        (item["region"], dig(item, "compute_instance", "platform")): _dollars(
+            item["price"]["value"]
+        )
+        for item in api.list_all(SPOT_PRICE)
+        if dig(item, "price", "currency") in ("usd", "USD")
+    }
+
+
+def vm_price(api: NebiusApi, project: str, platform: str, preset: str, spot: bool = False) -> float:
+    spec: Json = {"resources": {"platform": platform, "preset": preset}}
+    if spot:
+        spec["preemptible"] = {"on_preemption": "STOP"}
+    return _estimate(api, project, "compute_instance_spec", spec)
+
+
+def fetch_disk_price(api: NebiusApi, project: str, disk_type: str, size_gb: int) -> float:
+    spec = {"type": disk_type, "size_gibibytes": size_gb}
+    return _estimate(api, project, "compute_disk_spec", spec)
+
+
+def current_rate(api: NebiusApi, provider: ProviderConfig, spec: Json) -> float | None:
+    """Today's price for the VM as Nebius describes it, not as we asked for it."""
+    project, spot = provider["project_id"], "preemptible" in spec
+    platform, preset = spec["resources"]["platform"], spec["resources"]["preset"]
+    boot_disk = dig(spec, "boot_disk", "managed_disk", "spec") or {}
+    if "size_gibibytes" not in boot_disk:
+        return None
+    if spot and spot_floats(platform):
+        per_gpu = spot_market(api).get((provider["region"], platform))
+        compute = per_gpu and per_gpu * provider["gpu_count"]
+    else:
+        compute = vm_price(api, project, platform, preset, spot)
+    return compute and compute + fetch_disk_price(
+        api, project, boot_disk["type"], boot_disk["size_gibibytes"]
+    )
+
+
+def _estimate(api: NebiusApi, project: str, field: str, spec: Json) -> float:
+    resource = {field: {"metadata": {"parent_id": project}, "spec": spec}}
+    reply = api.read(CALCULATOR, "Estimate", resource_spec=resource)
+    return _dollars(dig(reply, "hourly_cost", "general", "total", "cost"))
+
+
+def _dollars(text: str | None) -> float:
+    try:
+        if 0 < (amount := float(text or "")) < math.inf:
+            return amount
+    except ValueError:
+        pass
+    raise CloudUnreachable(f"Nebius gave {text!r} as a price.", "Run the command again.")

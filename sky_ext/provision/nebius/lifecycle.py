@@ -10,15 +10,43 @@ from dataclasses import replace
 
 from sky_ext import names
 from sky_ext.errors import BadHost, CloudError, InvalidRequest, OfferUnavailable, RegionUnavailable
-from sky_ext.provision import kit
-from sky_ext.provision.instances import ClusterInfo, InstanceState, ProviderConfig, ProvisionConfig
-from sky_ext.provision.nebius import bootstrap, inventory, kinds, nodes, prices, refusals, roles
-from sky_ext.provision.nebius.api import NebiusApi
-from sky_ext.provision.nebius.kinds import Kind, dig
-from sky_ext.provision.nebius.nodes import Vm
+from sky_ext.provision import boot, kit
+from sky_ext.provision.instances import (
+    ClusterInfo,
+    InstanceState,
+    NodeSetup,
+    ProviderConfig,
+    ProvisionConfig,
+)
+from sky_ext.provision.nebius.account import Settings
+from sky_ext.provision.nebius.api import FIREWALL, VM, Kind, NebiusApi, NotFound, dig
+from sky_ext.provision.nebius.bootstrap import grant_role, opened_ports
+from sky_ext.provision.nebius.catalog import current_rate
+from sky_ext.provision.nebius.credentials import endpoint
+from sky_ext.provision.nebius.nodes import EXTRAS, USER, Vm, read_vms, vm_state
+from sky_ext.provision.offers import Offer, OfferRequest
 
 _UP = (InstanceState.PENDING, InstanceState.RUNNING)
 _DOWN = (InstanceState.STOPPED, InstanceState.STOPPING, InstanceState.DELETING)
+REST_URL = "https://api.nebius.cloud"
+METADATA_URL = "http://metadata.nebius.internal"
+# Nebius signals a preemption a minute ahead, which we take to be an ordinary shutdown.
+_NOTICE_SCRIPT = '[ "$(systemctl is-system-running)" = stopping ] && echo 60'
+_HALT_FALLBACK = r"""
+field() { curl -fm 10 --noproxy '*' -H Metadata:true "$metadata/v1/$2" |
+  grep -o "\"$1\": *\"$3[^\"]*" | head -n 1 | cut -d '"' -f 4; }
+ask() {
+  [ "$identity" ] && vm=$(field id instance-data computeinstance-) || return
+  if [ "$1" = down ]
+  then set -- -XDELETE "$api/compute/v1/instances/$vm"
+  else set -- -d "{\"id\": \"$vm\"}" "$api/compute/v1/instances/stop"
+  fi
+  reply=$(echo "Authorization: Bearer $(field access_token iam/sa/token)" |
+    curl -fm 10 --noproxy '*' -H @- -H "Content-Type: application/json" "$@") &&
+    ! echo "$reply" | grep '"code": *[1-9]'
+}
+ask "$1" || { [ "$1" = stop ] && { poweroff || sudo -n poweroff; }; }
+"""
 
 
 class Vms(kit.Primitives[Vm]):
@@ -33,7 +61,7 @@ class Vms(kit.Primitives[Vm]):
         self.granted: set[str] = set()
 
     def nodes(self) -> list[Vm]:
-        listed = nodes.read_all(self.api.list_all(kinds.VM, parent_id=self.project))
+        listed = read_vms(self.api.list_all(VM, parent_id=self.project))
         return [vm for vm in listed if vm.cluster == self.name]
 
     def create(self, rank: int, config: ProvisionConfig) -> str:
@@ -50,26 +78,26 @@ class Vms(kit.Primitives[Vm]):
             spec["spot_pricing_policy"] = {"id": provider["price_cap_id"]}
         if provider["identity"]:
             spec["service_account_id"] = provider["service_account_id"]
-        return self.api.create(kinds.VM, {"parent_id": self.project, **named}, spec, wait=False)
+        return self.api.create(VM, {"parent_id": self.project, **named}, spec, wait=False)
 
     def start(self, node: Vm, config: ProvisionConfig) -> None:
-        self.api.change(kinds.VM, "Start", node.id, lambda: self._state_now(node) in _UP)
+        self.api.change(VM, "Start", node.id, lambda: self._state_now(node) in _UP)
 
     def stop(self, node: Vm) -> None:
         """A preempted VM is asked too, so that it then counts as stopped by the user."""
         if node.state not in _DOWN:
             done = (*_DOWN, *kit.AT_REST)
-            with contextlib.suppress(refusals.NotFound):
-                self.api.change(kinds.VM, "Stop", node.id, lambda: self._state_now(node) in done)
+            with contextlib.suppress(NotFound):
+                self.api.change(VM, "Stop", node.id, lambda: self._state_now(node) in done)
 
     def delete(self, node: Vm) -> None:
-        self.api.delete(kinds.VM, node.id)
+        self.api.delete(VM, node.id)
 
     def terminate(self, worker_only: bool) -> None:
         """A VM takes its disk and address with it, and holds on to the rest until it is gone."""
         super().terminate(worker_only)
-        extras = [kind for kind, key in inventory.EXTRAS.items() if self.provider.get(key)]
-        for kind in () if worker_only else (*extras, kinds.FIREWALL):
+        extras = [kind for kind, key in EXTRAS.items() if self.provider.get(key)]
+        for kind in () if worker_only else (*extras, FIREWALL):
             self.clear(functools.partial(self._remaining, kind))
 
     def _remaining(self, kind: Kind) -> list[kit.Doomed]:
@@ -82,16 +110,16 @@ class Vms(kit.Primitives[Vm]):
         """Asks by name for any node that the list lacks, before it counts as vanished."""
         found = self.nodes()
         for rank in set(range(self.size)) - {vm.rank or 0 for vm in found}:
-            with contextlib.suppress(refusals.NotFound):
+            with contextlib.suppress(NotFound):
                 named = {"parent_id": self.project, "name": names.node(self.name, rank)}
-                found += nodes.read_all([self.api.read(kinds.VM, "GetByName", **named)])
+                found += read_vms([self.api.read(VM, "GetByName", **named)])
         return found
 
     def starting(self, node: Vm) -> kit.Outlook:
         if node.state in kit.AT_REST:
             return self._why_off(node)
         group = self.provider.get("group_id")
-        if granted := node.id in self.granted or not group or roles.grant(self.api, group, node.id):
+        if granted := node.id in self.granted or not group or grant_role(self.api, group, node.id):
             self.granted.add(node.id)
         outlook = super().starting(node)
         ungranted = isinstance(outlook, kit.Ready) and not granted
@@ -115,14 +143,14 @@ class Vms(kit.Primitives[Vm]):
         return super().stopping(node)
 
     def _state_now(self, node: Vm) -> InstanceState:
-        return nodes.state(self.api.read(kinds.VM, "Get", id=node.id))[0]
+        return vm_state(self.api.read(VM, "Get", id=node.id))[0]
 
     def addresses(self, nodes: Sequence[Vm]) -> ClusterInfo:
         spec, rate = nodes[0].spec, None
         firewall = dig(spec, "network_interfaces", 0, "security_groups", 0, "id")
-        ports = sorted(bootstrap.opened_ports(self.api, firewall) - {22}) if firewall else []
+        ports = sorted(opened_ports(self.api, firewall) - {22}) if firewall else []
         with contextlib.suppress(CloudError):  # no price is no reason to lose the addresses
-            rate = prices.rate(self.api, self.provider, spec)
+            rate = current_rate(self.api, self.provider, spec)
         return ClusterInfo(
             tuple(
                 replace(
@@ -136,3 +164,23 @@ class Vms(kit.Primitives[Vm]):
 
 
 LIFECYCLE = kit.Lifecycle(Vms)
+
+
+def node_setup(
+    cluster_name_on_cloud: str, offer: Offer, request: OfferRequest, settings: Settings
+) -> NodeSetup:
+    places = {
+        "api": endpoint() or REST_URL,
+        # Under another endpoint, the real metadata service would give a token that is no use.
+        "metadata": (settings.metadata_url or endpoint() or METADATA_URL).rstrip("/"),
+    }
+    identity = bool(offer.details.get("identity"))
+    return NodeSetup(
+        user=USER,
+        start_sshd=False,
+        halt_script=boot.halt_script(__package__, **places, identity=identity),
+        halt_fallback=boot.halt_fallback(
+            _HALT_FALLBACK, **places, identity="1" if identity else ""
+        ),
+        notice_script=_NOTICE_SCRIPT if offer.spot else "",
+    )

@@ -2,13 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from sky_ext import names, parallel
 from sky_ext.provision import kit
-from sky_ext.provision.instances import Endpoint, InstanceInfo, InstanceState
-from sky_ext.provision.nebius.boot import USER
-from sky_ext.provision.nebius.kinds import Json, dig, id_of, name_of
+from sky_ext.provision.instances import (
+    CloudCluster,
+    Endpoint,
+    InstanceInfo,
+    InstanceState,
+)
+from sky_ext.provision.nebius.account import Settings, find_tenant
+from sky_ext.provision.nebius.api import (
+    FIREWALL,
+    GPU_CLUSTER,
+    GROUP,
+    PRICE_CAP,
+    SERVICE_ACCOUNT,
+    VM,
+    Denied,
+    Json,
+    Kind,
+    NebiusApi,
+    dig,
+    id_of,
+    name_of,
+)
+
+USER = "ubuntu"  # Nebius lets neither root nor admin log in
+
 
 # A VM does not tell its price. The template writes the quote into these labels, in millionths of
 # a dollar per hour, so that an orphan's cost is known with no record and no further call.
@@ -27,19 +51,29 @@ _STATES = {
 }
 
 
+Held = tuple[Kind, Json]
+# What only some clusters have, with the key of the provider config that asks for it.
+EXTRAS = {
+    GPU_CLUSTER: "fabric",
+    PRICE_CAP: "max_gpu_price",
+    GROUP: "identity",
+    SERVICE_ACCOUNT: "identity",
+}
+
+
 @dataclass(frozen=True, kw_only=True)
 class Vm(kit.Node):
     spec: Json
 
 
-def read_all(listed: Iterable[Json]) -> list[Vm]:
+def read_vms(listed: Iterable[Json]) -> list[Vm]:
     """Those that are ours, by rank. Nebius's lists have no filter."""
-    ours = [_read(vm, *place) for vm in listed if (place := kit.identify(name_of(vm)))]
+    ours = [_read_vm(vm, *place) for vm in listed if (place := kit.identify(name_of(vm)))]
     return sorted(ours, key=lambda vm: vm.rank or 0)
 
 
-def _read(vm: Json, cluster: str, rank: int) -> Vm:
-    now, reason = state(vm)
+def _read_vm(vm: Json, cluster: str, rank: int) -> Vm:
+    now, reason = vm_state(vm)
     rate = dig(vm, "metadata", "labels", STOPPED_RATE if now in kit.AT_REST else RUNNING_RATE) or ""
     private, public = _address(vm, "ip_address"), _address(vm, "public_ip_address")
     ssh = (Endpoint(public, 22),) if public else ()
@@ -55,7 +89,7 @@ def _read(vm: Json, cluster: str, rank: int) -> Vm:
     )
 
 
-def state(vm: Json) -> tuple[InstanceState, str]:
+def vm_state(vm: Json) -> tuple[InstanceState, str]:
     word = str(dig(vm, "status", "state") or "UNSPECIFIED")
     if word == "STOPPED" and dig(vm, "status", "reconciling"):
         if dig(vm, "spec", "stopped"):
@@ -71,3 +105,63 @@ def state(vm: Json) -> tuple[InstanceState, str]:
 def _address(vm: Json, field: str) -> str:
     """Empty until Nebius has given one. Addresses come with a suffix such as /32."""
     return str(dig(vm, "status", "network_interfaces", 0, field, "address") or "").split("/")[0]
+
+
+def list_clusters(settings: Settings) -> list[CloudCluster]:
+    api = NebiusApi.of(vars(settings))
+    projects = find_tenant(api, settings).projects
+    found = parallel.map_all(lambda item: _in_project(api, settings, *item), projects.items())
+    return [cluster for clusters in found for cluster in clusters]
+
+
+def _in_project(
+    api: NebiusApi, settings: Settings, region: str, project: str
+) -> list[CloudCluster]:
+    held = _ours(api, project, [VM, FIREWALL])
+    if held:  # the rest never outlives the firewall, so an idle region costs two calls
+        capped = _may_have_price_cap(held)
+        held += _ours(api, project, [kind for kind in EXTRAS if capped or kind != PRICE_CAP])
+    by_name = defaultdict(list)
+    for kind, resource in held:
+        by_name[_cluster_of(resource)].append((kind, resource))
+    provider = {
+        "region": region,
+        "project_id": project,
+        "credentials_file": settings.credentials_file,
+        "profile": settings.profile,
+    }
+    return [
+        CloudCluster(
+            name,
+            region,
+            {**provider, **{EXTRAS[kind]: True for kind, _ in parts if kind in EXTRAS}},
+            kit.statuses(read_vms(vm for kind, vm in parts if kind is VM)),
+            tuple(f"{kind.word} {name_of(part)}" for kind, part in parts if kind is not VM),
+        )
+        for name, parts in by_name.items()
+    ]
+
+
+def _may_have_price_cap(held: Sequence[Held]) -> bool:
+    """A VM names its cap. Listing caps takes another part of the SDK, which is slow to import."""
+    vms = [each for kind, each in held if kind is VM]
+    uncapped = {_cluster_of(vm) for vm in vms if not dig(vm, "spec", "spot_pricing_policy")}
+    return any(_cluster_of(each) not in uncapped for _, each in held)
+
+
+def _ours(api: NebiusApi, project: str, wanted: Sequence[Kind]) -> list[Held]:
+    def listing(kind: Kind) -> list[Held]:
+        try:
+            return [(kind, each) for each in api.list_all(kind, parent_id=project)]
+        except Denied:
+            if kind not in EXTRAS:
+                raise
+            return []  # an account that may not list these cannot have made one
+
+    listed = parallel.map_all(listing, wanted)
+    return [held for some in listed for held in some if _cluster_of(held[1])]
+
+
+def _cluster_of(resource: Json) -> str:
+    parsed = names.parse(name_of(resource))
+    return parsed.name_on_cloud if parsed else ""

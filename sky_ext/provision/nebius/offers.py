@@ -4,26 +4,34 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from sky_ext import parallel
 from sky_ext.errors import CloudError, Unsupported
-from sky_ext.offers import Feature, Offer, OfferRequest, meets
-from sky_ext.provision.nebius import (
-    account,
-    bootstrap,
-    catalog,
-    disks,
-    prices,
-    refusals,
-    roles,
+from sky_ext.provision.nebius.account import (
+    NOT_ADMIN,
+    POWERS_OFF,
+    ROLES_OFF,
+    Settings,
+    Tenant,
+    find_tenant,
+    roles_held,
 )
-from sky_ext.provision.nebius.api import NebiusApi
-from sky_ext.provision.nebius.catalog import Preset
-from sky_ext.provision.nebius.disks import BootDisk
-from sky_ext.provision.nebius.kinds import Json
-from sky_ext.provision.nebius.settings import Settings
+from sky_ext.provision.nebius.api import ADDRESS_HINT, DEFAULT_ADDRESSES, Json, NebiusApi
+from sky_ext.provision.nebius.bootstrap import check_ports
+from sky_ext.provision.nebius.catalog import (
+    Preset,
+    capacity_reports,
+    fetch_disk_price,
+    live_presets,
+    snapshot_presets,
+    spot_ceiling,
+    spot_floats,
+    spot_market,
+    with_prices,
+)
+from sky_ext.provision.offers import Feature, Offer, OfferRequest, meets
 
 Stock = Literal["none", "low", "medium", "high"]
 _STOCK: dict[str, Stock] = {  # best first
@@ -33,12 +41,32 @@ _STOCK: dict[str, Stock] = {  # best first
     "AVAILABILITY_LEVEL_LIMIT_REACHED": "none",
 }
 
+GPU_IMAGE = "ubuntu24.04-cuda13.0"
+CPU_IMAGE = "ubuntu24.04-driverless"
+CUDA_OF_IMAGE = {GPU_IMAGE: (13, 0), "ubuntu24.04-cuda12": (12, 8)}
+SMALLEST_DISK_GB = 40  # what the GPU image needs
+LARGEST_SSD_GB = 8192
+BLOCK_GB = 93  # the other two types come in multiples of this
+
+_DISK_TYPES = {
+    "low": "NETWORK_SSD_NON_REPLICATED",
+    "high": "NETWORK_SSD_IO_M3",
+    "ultra": "NETWORK_SSD_IO_M3",
+    "best": "NETWORK_SSD_IO_M3",
+}
+# Dollars per GiB for 730 hours, from docs.nebius.com/compute/resources/pricing as of 2026-10-01.
+_DISK_PRICES = {
+    "NETWORK_SSD": 0.071,
+    "NETWORK_SSD_NON_REPLICATED": 0.053,
+    "NETWORK_SSD_IO_M3": 0.118,
+}
+
 
 def catalog_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
     disk = _check(request)
     offers = [
         _offer(preset, fabric, request, disk, disk.list_price)
-        for preset in _fitting(catalog.snapshot(), request)
+        for preset in _fitting(snapshot_presets(), request)
         for fabric in _fabrics(preset, request)
     ]
     return _allowed(offers, settings)
@@ -47,26 +75,26 @@ def catalog_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
 def list_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
     api = NebiusApi.of(vars(settings))
     disk = _check(request)
-    tenant = account.tenant(api, settings)
+    tenant = find_tenant(api, settings)
     regions = _regions(tenant, request)
     # Side by side: each is another service, and a plan waits only seconds for a cloud.
     questions: list[Callable[[], Any]] = [
-        lambda: catalog.advice(api, tenant.id) if request.gpus or request.instance_type else {},
-        lambda: prices.spot_market(api) if request.spot else None,
-        lambda: roles.held(api) if settings.assign_role else set(),
+        lambda: capacity_reports(api, tenant.id) if request.gpus or request.instance_type else {},
+        lambda: spot_market(api) if request.spot else None,
+        lambda: roles_held(api) if settings.assign_role else set(),
     ]
     reports, market, held = parallel.map_all(lambda ask: ask(), questions)
 
     def in_region(region: str) -> list[Offer]:
         project = tenant.projects[region]
         presets = parallel.map_all(
-            lambda preset: catalog.priced(api, project, preset, market),
-            _fitting(catalog.live(api, region, project, reports), request),
+            lambda preset: with_prices(api, project, preset, market),
+            _fitting(live_presets(api, region, project, reports), request),
         )
-        disk_price = prices.disk(api, project, disk.type, disk.size_gb) if presets else 0
+        disk_price = fetch_disk_price(api, project, disk.type, disk.size_gb) if presets else 0
         granted = bool(held & {("admin", tenant.id), ("admin", project)})
-        why_not = roles.NOT_ADMIN if settings.assign_role else roles.TURNED_OFF
-        unsure = (roles.POWERS_OFF,) if Feature.SELF_STOP in request.needs and not granted else ()
+        why_not = NOT_ADMIN if settings.assign_role else ROLES_OFF
+        unsure = (POWERS_OFF,) if Feature.SELF_STOP in request.needs and not granted else ()
         return [
             replace(
                 offer := _offer(preset, fabric, request, disk, disk_price),
@@ -98,17 +126,17 @@ def _from_those_that_answer(
 
 
 def _check(request: OfferRequest) -> BootDisk:
-    bootstrap.check_ports(request.ports)
+    check_ports(request.ports)
     if request.spot and not request.gpus and not request.instance_type:
         raise Unsupported("Nebius has spot VMs with GPUs only.", "Leave out use_spot.")
-    return disks.choose(request)
+    return _choose_disk(request)
 
 
-def _regions(tenant: account.Tenant, request: OfferRequest) -> list[str]:
+def _regions(tenant: Tenant, request: OfferRequest) -> list[str]:
     wanted = (request.region or "").lower()
     if wanted in tenant.projects:
         return [wanted]
-    if any(preset.region == wanted for preset in catalog.snapshot()):
+    if any(preset.region == wanted for preset in snapshot_presets()):
         raise Unsupported(
             f"This Nebius account has no project in {wanted}.",
             "Make one in the Nebius console, and add it to nebius.projects if that is set.",
@@ -178,16 +206,16 @@ def _offer(
 ) -> Offer:
     price, notes, cap = preset.price, [], None
     if request.spot:
-        ceiling = prices.spot_ceiling(preset.price, preset.gpu_count)
+        ceiling = spot_ceiling(preset.price, preset.gpu_count)
         price = preset.spot_price or ceiling  # the advertised floor is no estimate
-        if prices.floats(preset.platform):
+        if spot_floats(preset.platform):
             cap = _price_cap(request, preset.gpu_count, disk_price, ceiling)
             notes.append(_floating_note(ceiling, cap and cap * preset.gpu_count))
     if request.num_nodes > 1 and preset.gpu_count and not fabric:
         notes.append("These Nebius nodes are joined by Ethernet: InfiniBand needs 8 SXM GPUs each.")
-    if request.num_nodes > refusals.DEFAULT_ADDRESSES:
-        notes.append(refusals.ADDRESS_HINT)
-    gpu, image = preset.gpu, disks.image(request, preset.gpu_count)
+    if request.num_nodes > DEFAULT_ADDRESSES:
+        notes.append(ADDRESS_HINT)
+    gpu, image = preset.gpu, _image(request, preset.gpu_count)
     return Offer(
         cloud="nebius",
         instance_type=preset.instance_type,
@@ -203,7 +231,7 @@ def _offer(
         memory_gb=preset.memory_gb,
         disk_gb=disk.size_gb,
         spot=request.spot,
-        cuda=disks.CUDA_OF_IMAGE.get(image) if gpu else None,
+        cuda=CUDA_OF_IMAGE.get(image) if gpu else None,
         price_date=preset.date,
         notes=tuple(notes),
         details={
@@ -233,3 +261,35 @@ def _floating_note(ceiling: float, cap: float | None) -> str:
         else f", up to ${ceiling:.2f}/h a node (max_hourly_cost caps it)"
     )
     return f"Nebius's spot price moves every 15 minutes{limit}. Spend is counted at today's."
+
+
+@dataclass(frozen=True)
+class BootDisk:
+    type: str
+    size_gb: int
+
+    @property
+    def list_price(self) -> float:
+        """Per hour, for offers from the snapshot."""
+        return _DISK_PRICES[self.type] * self.size_gb / 730
+
+
+def _choose_disk(request: OfferRequest) -> BootDisk:
+    if (request.vm_image or "").startswith("ubuntu22.04"):
+        raise Unsupported(
+            f"Nebius no longer makes disks from {request.vm_image}.", f"Use {GPU_IMAGE}."
+        )
+    size = max(request.disk_gb, SMALLEST_DISK_GB)
+    if disk_type := _DISK_TYPES.get(request.disk_tier or ""):
+        return BootDisk(disk_type, math.ceil(size / BLOCK_GB) * BLOCK_GB)
+    if size > LARGEST_SSD_GB:
+        raise Unsupported(
+            f"Nebius's standard disk holds at most {LARGEST_SSD_GB} GB, not {size}.",
+            "Ask for less, or set disk_tier to low or high.",
+        )
+    return BootDisk("NETWORK_SSD", size)
+
+
+def _image(request: OfferRequest, gpu_count: int) -> str:
+    """A family's name or an image's id."""
+    return request.vm_image or (GPU_IMAGE if gpu_count else CPU_IMAGE)

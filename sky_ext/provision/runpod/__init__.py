@@ -5,17 +5,18 @@
 from importlib import resources
 from pathlib import Path
 
-from sky_ext.offers import Hosting
-from sky_ext.provision.offers import Capabilities, Feature
-from sky_ext.provision.runpod.account import check_credentials, get_account
-from sky_ext.provision.runpod.boot import node_setup
-from sky_ext.provision.runpod.bootstrap import bootstrap_instances
-from sky_ext.provision.runpod.catalog import fetch_catalog
-from sky_ext.provision.runpod.inventory import list_clusters
-from sky_ext.provision.runpod.lifecycle import LIFECYCLE, read_console, run_instances
+from sky_ext.provision.offers import Capabilities, Feature, Hosting
+from sky_ext.provision.runpod.account import Settings, check_credentials, get_account
+from sky_ext.provision.runpod.catalog import canonical_region, fetch_catalog
+from sky_ext.provision.runpod.lifecycle import (
+    LIFECYCLE,
+    bootstrap_instances,
+    node_setup,
+    read_console,
+    run_instances,
+)
+from sky_ext.provision.runpod.nodes import list_clusters
 from sky_ext.provision.runpod.offers import NO_SPOT, catalog_offers, list_offers
-from sky_ext.provision.runpod.places import canonical_region
-from sky_ext.provision.runpod.settings import Settings
 from sky_ext.provision.runpod.volumes import create_volume, delete_volume, list_volumes
 
 wait_instances = LIFECYCLE.wait_instances

@@ -2,16 +2,37 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from sky_ext import parallel
 from sky_ext.provision.instances import Account
-from sky_ext.provision.runpod import community, credentials
-from sky_ext.provision.runpod.api import CLUSTERS, GPU_TYPES, PODS, REGISTRIES, Api
-from sky_ext.provision.runpod.refusals import Forbidden
-from sky_ext.provision.runpod.settings import Settings
+from sky_ext.provision.runpod import community
+from sky_ext.provision.runpod.api import (
+    CLUSTERS,
+    GPU_TYPES,
+    PODS,
+    REGISTRIES,
+    Api,
+    Forbidden,
+    find_key,
+)
+
+
+@dataclass(frozen=True)
+class Settings:
+    community_cloud: bool = False  # also offer pods on hosts that third parties run
+    container_disk_gb: int = 50  # for packages and /tmp, when the workdir is on a mount
+    cluster_gpu_price: float | None = None  # per GPU-hour; RunPod's API quotes none for clusters
+
+    def __post_init__(self) -> None:
+        if self.container_disk_gb < 1:
+            raise ValueError("container_disk_gb must be at least 1")
+        if self.cluster_gpu_price is not None and not 0 < self.cluster_gpu_price < float("inf"):
+            raise ValueError("cluster_gpu_price must be a price above 0")
 
 
 def get_account(settings: Settings) -> str:
-    return credentials.find().fingerprint
+    return find_key().fingerprint
 
 
 def check_credentials(settings: Settings) -> Account:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import datetime
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from sky_ext import parallel
-from sky_ext.provision import snapshots
-from sky_ext.provision.runpod.api import CPU_TYPES, GPU_TYPES, Api
-from sky_ext.provision.runpod.nodes import Json
-from sky_ext.provision.runpod.settings import Settings
+from sky_ext.errors import Unsupported
+from sky_ext.provision import kit
+from sky_ext.provision.offers import OfferRequest
+from sky_ext.provision.runpod.account import Settings
+from sky_ext.provision.runpod.api import CPU_TYPES, GPU_TYPES, Api, Json
 
 SECURE = "SECURE"
 COMMUNITY = "COMMUNITY"
@@ -19,6 +22,20 @@ CPU = "CPU"
 LOWEST = "LOWEST"  # in a snapshot: the cheaper of Secure and Community, whichever that was
 
 Version = tuple[int, int]
+
+ANYWHERE = "any"  # RunPod chooses
+
+# From SkyPilot 0.14.1. Used where the live catalog names no data centre with stock.
+_DATA_CENTER_COUNTS = {
+    "AP-IN": 2, "AP-JP": 1, "CA-MTL": 4, "EU-CZ": 1, "EU-DK": 1, "EU-FR": 1, "EU-NL": 1,
+    "EU-RO": 1, "EU-SE": 2, "EUR-IS": 5, "EUR-NO": 2, "OC-AU": 1, "SEA-SG": 1, "US-CA": 2,
+    "US-DE": 1, "US-GA": 2, "US-IL": 1, "US-KS": 3, "US-MD": 1, "US-MO": 2, "US-NC": 2,
+    "US-NE": 1, "US-OR": 2, "US-PA": 1, "US-TX": 6, "US-WA": 1,
+}  # fmt: skip
+DATA_CENTERS = [
+    f"{site}-{n}" for site, count in _DATA_CENTER_COUNTS.items() for n in range(1, count + 1)
+]
+_HOURS_A_MONTH = 730
 
 
 @dataclass(frozen=True)
@@ -54,7 +71,7 @@ def from_snapshot() -> list[Product]:
             number(row["unit_memory_gb"]),
             date=row["date"],
         )
-        for row in snapshots.read("runpod")
+        for row in kit.read_snapshot("runpod")
     ]
 
 
@@ -92,7 +109,7 @@ def fetch_catalog(settings: Settings) -> list[dict[str, str]]:
         (SECURE, COMMUNITY, CPU),
     )
     rows = [_row(product) for listing in listings for product in listing]
-    return rows and rows + [row for row in snapshots.read("runpod") if row["tier"] == CLUSTER]
+    return rows and rows + [row for row in kit.read_snapshot("runpod") if row["tier"] == CLUSTER]
 
 
 def _gpu(reply: Json, tier: str, count: int) -> Product | None:
@@ -157,3 +174,87 @@ def _row(product: Product) -> dict[str, str]:
         "date": datetime.date.today().isoformat(),
         "source": "RunPod catalog API",
     }
+
+
+class Place(NamedTuple):
+    region: str
+    zone: str | None = None
+    data_centers: tuple[str, ...] = ()  # binding, although the API calls them preferred
+
+
+def canonical_region(region: str) -> str:
+    return ANYWHERE if region.lower() == ANYWHERE else region.upper()
+
+
+def is_data_center(name: str) -> bool:
+    return bool(re.fullmatch(r"[A-Z]+-[A-Z]+-[0-9]+", name))
+
+
+def country(data_center: str) -> str:
+    """The API has no country field. Ids begin with the country, or with a continent before it."""
+    first, _, rest = data_center.partition("-")
+    return rest.partition("-")[0] if first in ("AP", "EU", "EUR", "OC", "SEA") else first
+
+
+def data_centers_in(region: str) -> list[str]:
+    return [name for name in DATA_CENTERS if country(name) == region]
+
+
+def place_at(data_center: str) -> Place:
+    return Place(country(data_center), data_center, (data_center,))
+
+
+def wanted_place(request: OfferRequest) -> Place:
+    """The widest place that the request allows. Volumes pin it to their data centre."""
+    asked = {canonical_region(name) for name in (request.region, request.zone) if name}
+    asked -= {ANYWHERE}
+    pinned = {volume.zone for volume in request.volumes.values()}
+    zones = sorted(pinned or filter(is_data_center, asked))
+    if len(zones) > 1 or (zones and asked - {zones[0], country(zones[0])}):
+        cause = "A pod must be in its volumes' data centre" if pinned else "A pod has one place"
+        raise Unsupported(f"{cause}, but the task names {' and '.join(sorted(asked | pinned))}.")
+    if zones:
+        return place_at(zones[0])
+    if not asked:
+        return Place(ANYWHERE)
+    region = asked.pop()
+    if asked or len(region) != 2:
+        raise unknown_place(request.zone or request.region or region)
+    return Place(region, None, tuple(data_centers_in(region)))
+
+
+def stocked_in(place: Place, stock: Mapping[str, str]) -> list[str]:
+    """The data centres within `place` that report stock."""
+    return [
+        name
+        for name, level in stock.items()
+        if level != "none"
+        and place.zone in (None, name)
+        and place.region in (ANYWHERE, country(name))
+    ]
+
+
+def place_exists(place: Place, listed: Collection[str]) -> bool:
+    """A mistyped data centre must not pass for one that is sold out."""
+    named = any(name in DATA_CENTERS or name in listed for name in place.data_centers)
+    return named or place.region == ANYWHERE
+
+
+def unknown_place(name: str) -> Unsupported:
+    countries = ", ".join(sorted({country(name) for name in DATA_CENTERS}))
+    return Unsupported(
+        f"RunPod lists no region {name!r} for this machine.",
+        f"Name a country ({countries}) or a data centre, such as EU-RO-1.",
+    )
+
+
+def running_disk_price(disk_gb: int) -> float:
+    return disk_gb * 0.10 / _HOURS_A_MONTH
+
+
+def stopped_disk_price(persistent_gb: int) -> float:
+    return persistent_gb * 0.20 / _HOURS_A_MONTH
+
+
+def volume_price(size_gb: int) -> float:
+    return (min(size_gb, 1000) * 0.07 + max(size_gb - 1000, 0) * 0.05) / _HOURS_A_MONTH

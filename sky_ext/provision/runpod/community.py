@@ -17,9 +17,7 @@ from typing import Any
 
 from sky_ext.errors import CloudError, CredentialsRejected, ExtraMissing, OfferUnavailable
 from sky_ext.provision.retry import Transient
-from sky_ext.provision.runpod import credentials, refusals
-from sky_ext.provision.runpod.api import Api
-from sky_ext.provision.runpod.nodes import Json
+from sky_ext.provision.runpod.api import KEY_HINT, TRY_LATER, Api, Json, low_balance, not_placed
 
 _URL_VARIABLE = "RUNPOD_API_BASE_URL"
 _lock = threading.Lock()  # the SDK takes its key and its address from globals
@@ -40,7 +38,7 @@ def create_pod(api: Api, body: Json) -> str:
             return str(runpod.create_pod(**arguments)["id"])
     except runpod.error.AuthenticationError:
         message = f"RunPod's GraphQL API rejects the key in {api.key.source}."
-        raise CredentialsRejected(message, credentials.HOW_TO) from None
+        raise CredentialsRejected(message, KEY_HINT) from None
     except runpod.error.QueryError as error:
         raise _refusal(str(error)) from None  # the original holds the whole query
     except (OSError, ValueError, LookupError, TypeError) as error:
@@ -117,8 +115,8 @@ def _escaped(value: Any) -> Any:
 def _refusal(message: str) -> CloudError:
     """The SDK drops the error's code, which leaves its words."""
     if "balance is too low" in message:
-        return refusals.low_balance(message)
-    return refusals.not_placed(message[:500])
+        return low_balance(message)
+    return not_placed(message[:500])
 
 
 def _swallowed(api: Api, error: Exception) -> CloudError:
@@ -132,4 +130,4 @@ def _swallowed(api: Api, error: Exception) -> CloudError:
         )
     # Even a 429 now does not prove that the create had no effect.
     cause = "is rate-limited (HTTP 429)" if status == 429 else f"failed ({type(error).__name__})"
-    return Transient(f"RunPod's GraphQL API {cause}.", refusals.TRY_LATER)
+    return Transient(f"RunPod's GraphQL API {cause}.", TRY_LATER)

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import functools
 import re
+import shlex
 import time
 from collections.abc import Sequence
+from dataclasses import replace
+from importlib import resources
 
 from sky_ext import parallel
 from sky_ext.errors import BadHost, CloudError, InvalidRequest, OfferUnavailable, Unsupported
@@ -13,18 +16,43 @@ from sky_ext.provision import kit
 from sky_ext.provision.instances import (
     ClusterInfo,
     InstanceState,
+    NodeSetup,
     ProviderConfig,
     ProvisionConfig,
     ProvisionRecord,
 )
-from sky_ext.provision.runpod import community, inventory, quota
-from sky_ext.provision.runpod.api import CLUSTERS, PODS, REGISTRIES, TEMPLATES, Api, Kind
-from sky_ext.provision.runpod.nodes import Pod
+from sky_ext.provision.offers import Offer, OfferRequest
+from sky_ext.provision.runpod import community
+from sky_ext.provision.runpod.account import Settings
+from sky_ext.provision.runpod.api import (
+    CLUSTERS,
+    PODS,
+    REGISTRIES,
+    TEMPLATES,
+    Api,
+    Forbidden,
+    Json,
+    Kind,
+    Refused,
+    base_url,
+    quota_gap,
+)
+from sky_ext.provision.runpod.nodes import Pod, get_pod, holdings_of, items_of, list_pods
 from sky_ext.provision.runpod.offers import CLUSTER_CANNOT_STOP
-from sky_ext.provision.runpod.refusals import Forbidden, Refused
 
 LOG_INTERVAL = 20.0
 _PULL_REFUSED = re.compile(r"pull access denied|manifest unknown|unauthorized: ", re.I)
+
+
+_CONTAINER_KEYS = ("image", "entrypoint", "cmd", "disk", "env", "ports")
+
+
+_HALT_FALLBACK = """
+u=$SKY_EXT_API/v2/pods/$SKY_EXT_POD
+if [ "$1" = down ]; then set -- -XDELETE "$u"; else set -- -d '{"action": "stop"}' "$u/action"; fi
+echo "Authorization: Bearer $RUNPOD_API_KEY" |
+curl -fm 20 -A sky-ext -H @- -H "Content-Type: application/json" "$@"
+"""
 
 
 class LonePod(kit.Primitives[Pod]):
@@ -43,7 +71,7 @@ class LonePod(kit.Primitives[Pod]):
         self.log_reads: dict[str, parallel.Started[str]] = {}
 
     def nodes(self) -> list[Pod]:
-        return inventory.of_cluster(self.api, self.name).pods
+        return holdings_of(self.api, self.name).pods
 
     def create(self, rank: int, config: ProvisionConfig) -> str:
         if config.node_config["cloud"] == "COMMUNITY":
@@ -61,7 +89,7 @@ class LonePod(kit.Primitives[Pod]):
             self.api.act(node.id, "start")
         except Refused as error:
             # A repeated start is refused when the first, whose reply was lost, has worked.
-            if (now := self.api.pod(node.id)) is None:
+            if (now := get_pod(self.api, node.id)) is None:
                 raise BadHost(f"RunPod no longer has pod {node.id}.") from error
             if self.needs_start(now):
                 raise OfferUnavailable(
@@ -77,7 +105,7 @@ class LonePod(kit.Primitives[Pod]):
             if node.state is not InstanceState.STOPPED:
                 self.api.act(node.id, "stop")
         except Refused as error:
-            if (now := self.api.pod(node.id)) and now.state is not InstanceState.STOPPED:
+            if (now := get_pod(self.api, node.id)) and now.state is not InstanceState.STOPPED:
                 raise BadHost(
                     f"RunPod cannot stop pod {node.id}, which is {now.reason}: {error.detail}",
                     "It may still be billing. See the RunPod console, or use `sky-ext down`.",
@@ -88,7 +116,7 @@ class LonePod(kit.Primitives[Pod]):
         return [pod for pod in map(self._read, self.watched) if pod]
 
     def pause(self, pause: kit.Pause) -> None:
-        pause.sleep(max(pause.gap, quota.gap(self.api.url, pause.crowd * self.calls_per_look)))
+        pause.sleep(max(pause.gap, quota_gap(self.api.url, pause.crowd * self.calls_per_look)))
 
     def starting(self, node: Pod) -> kit.Outlook:
         """RUNNING comes before the image is pulled, and is a bare word: the system log says why."""
@@ -127,7 +155,7 @@ class LonePod(kit.Primitives[Pod]):
             return ""
 
     def addresses(self, nodes: Sequence[Pod]) -> ClusterInfo:
-        pods = parallel.map_all(self.api.pod, [node.id for node in nodes])
+        pods = parallel.map_all(lambda node: get_pod(self.api, node.id), nodes)
         # eth0 does not connect the members of an Instant Cluster.
         fabric = ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME") if nodes[0].group_id else ()
         return ClusterInfo(
@@ -145,7 +173,7 @@ class LonePod(kit.Primitives[Pod]):
 
     def _items(self, kind: Kind) -> list[kit.Doomed]:
         try:
-            found = inventory.items(self.api, kind, self.name)
+            found = items_of(self.api, kind, self.name)
         except Forbidden:
             if kind.key in self.provider.get("made", ()):
                 raise
@@ -157,7 +185,7 @@ class LonePod(kit.Primitives[Pod]):
         return kit.Doomed(item_id, f"{kind.noun} {title}", delete)
 
     def _read(self, pod_id: str) -> Pod | None:
-        pod = self.api.pod(pod_id)
+        pod = get_pod(self.api, pod_id)
         if pod and pod.info and pod.info.ssh:
             self.addressed.add(pod_id)
         return pod
@@ -171,13 +199,13 @@ class InstantCluster(LonePod):
     members: frozenset[str] = frozenset()
 
     def nodes(self) -> list[Pod]:
-        return inventory.of_cluster(self.api, self.name, CLUSTERS).nodes
+        return holdings_of(self.api, self.name, CLUSTERS).nodes
 
     def create(self, rank: int, config: ProvisionConfig) -> str:
         return self.api.create(CLUSTERS, config.node_config)
 
     def ids_of(self, rank: int) -> list[str]:
-        return [item.id for item in inventory.items(self.api, CLUSTERS, self.name)]
+        return [item.id for item in items_of(self.api, CLUSTERS, self.name)]
 
     def discard(self, node_id: str) -> None:
         self.api.delete(CLUSTERS, node_id)
@@ -187,7 +215,7 @@ class InstantCluster(LonePod):
         return self.listed or super().expects_more
 
     def look(self) -> list[Pod]:
-        held = inventory.of_cluster(self.api, self.name, CLUSTERS)
+        held = holdings_of(self.api, self.name, CLUSTERS)
         self.listed = bool(held.others)
         # A listing has no addresses. Ask pod by pod, up to the first that has none yet.
         for pod in held.pods:
@@ -203,12 +231,14 @@ class InstantCluster(LonePod):
     def _machines(self, worker_only: bool) -> list[kit.Doomed]:
         if worker_only:
             raise Unsupported("RunPod deletes an Instant Cluster only as a whole.")
-        held = inventory.of_cluster(self.api, self.name, CLUSTERS)
+        held = holdings_of(self.api, self.name, CLUSTERS)
         pods = held.pods
         if self.members and not held.others:
             # Members can outlast their cluster, which alone said whose they are.
             pods = [
-                pod for pod in self.api.pods() if pod.id in self.members or pod.cluster == self.name
+                pod
+                for pod in list_pods(self.api)
+                if pod.id in self.members or pod.cluster == self.name
             ]
         self.members |= {pod.id for pod in pods}
         groups = [self._doom_item(CLUSTERS, item.id, item.id) for _, item in held.others]
@@ -237,3 +267,51 @@ def run_instances(
 
 def read_console(instance_id: str, provider_config: ProviderConfig) -> str:
     return "\n".join(Api().log(instance_id, "container"))
+
+
+def bootstrap_instances(
+    region: str, cluster_name_on_cloud: str, config: ProvisionConfig
+) -> ProvisionConfig:
+    login, node = config.registry_login, config.node_config
+    if login is None or not config.create_missing or "templateId" in node:
+        return config
+    ensure = functools.partial(_ensure, Api(), cluster_name_on_cloud)
+    secret = {"username": login.username, "password": login.password}
+    pull = {"registry": ensure(REGISTRIES, {"name": f"{cluster_name_on_cloud}-login", **secret})}
+    made = [REGISTRIES.key]
+    if config.count > 1 or node["cloud"] == "COMMUNITY":
+        # Neither create takes a login, but both take a template that holds one.
+        container = {key: node[key] for key in _CONTAINER_KEYS}
+        quiet = {"startSsh": False, "startJupyter": False}  # both default to true
+        template = {"name": f"{cluster_name_on_cloud}-template", **container, **pull, **quiet}
+        pull = {"templateId": ensure(TEMPLATES, template)}
+        made.append(TEMPLATES.key)
+    if config.count > 1:  # unlike a pod's create, a cluster's refuses these beside a template
+        node = {key: value for key, value in node.items() if key not in _CONTAINER_KEYS}
+    provider = {**config.provider_config, "private_image": True, "made": made}
+    return replace(config, provider_config=provider, node_config={**node, **pull})
+
+
+def _ensure(api: Api, name_on_cloud: str, kind: Kind, body: Json) -> str:
+    def find() -> list[str]:
+        return [item.id for item in items_of(api, kind, name_on_cloud)]
+
+    if existing := find():
+        return existing[0]
+    return kit.create_once(lambda: api.create(kind, body), find, lambda id: api.delete(kind, id))
+
+
+def node_setup(
+    cluster_name_on_cloud: str, offer: Offer, request: OfferRequest, settings: Settings
+) -> NodeSetup:
+    # Sent without its docstring, since RunPod takes a start command of 4,000 characters.
+    halt = (resources.files(__package__) / "halt.py").read_text(encoding="utf-8")
+    return NodeSetup(
+        storage=offer.details["lasting_path"],
+        id_variable="RUNPOD_POD_ID" if request.volumes else None,
+        # The halt script must work whatever becomes of a job's environment.
+        prelude=f"SKY_EXT_POD=$RUNPOD_POD_ID SKY_EXT_API={shlex.quote(base_url())}",
+        hidden_variables=("RUNPOD_API_KEY", "SKY_EXT_POD", "SKY_EXT_API"),
+        halt_script=halt.rpartition('"""')[2] if request.num_nodes == 1 else "",
+        halt_fallback=_HALT_FALLBACK,
+    )

@@ -2,17 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from sky_ext import names
+from sky_ext import names, parallel
 from sky_ext.provision import kit
-from sky_ext.provision.instances import Endpoint, InstanceInfo, InstanceState
-from sky_ext.provision.offers import Volume
-from sky_ext.provision.runpod import storage
-
-Json = Mapping[str, Any]
+from sky_ext.provision.instances import CloudCluster, Endpoint, InstanceInfo, InstanceState
+from sky_ext.provision.runpod.account import Settings
+from sky_ext.provision.runpod.api import (
+    CLUSTERS,
+    PODS,
+    REGISTRIES,
+    TEMPLATES,
+    Api,
+    Forbidden,
+    Json,
+    Kind,
+    Named,
+    read_named,
+)
+from sky_ext.provision.runpod.catalog import (
+    ANYWHERE,
+    country,
+    running_disk_price,
+    stopped_disk_price,
+)
 
 SSH_PORT = 22
 GONE = "TERMINATED"
@@ -23,13 +39,6 @@ _STATES = {
     "EXITED": InstanceState.STOPPED,
     "ERROR": InstanceState.FAILED,
 }
-
-
-class Named(NamedTuple):
-    """An Instant Cluster, a template or a registry login."""
-
-    id: str
-    name: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,16 +59,10 @@ def cluster_of(resource_name: str) -> str:
     return parsed.name_on_cloud if parsed else ""
 
 
-def named(reply: Json) -> Named:
-    if not isinstance(reply["id"], str) or not isinstance(reply["name"], str):
-        raise TypeError("an id or a name is not text")
-    return Named(reply["id"], reply["name"])
-
-
-def pod(reply: Json) -> Pod:
+def read_pod(reply: Json) -> Pod:
     member = reply.get("cluster") or {"id": None, "rank": 0}
     mounts = reply.get("mounts") or {}
-    pod_id, name = named(reply)
+    pod_id, name = read_named(reply)
     state = _STATES.get(reply["status"], InstanceState.UNKNOWN)
     cost = _hourly_cost(reply, (mounts.get("persistent") or {}).get("size", 0))
     # A stopped pod's port may belong to another tenant by now.
@@ -90,18 +93,13 @@ def pod(reply: Json) -> Pod:
     )
 
 
-def volume(reply: Json) -> Volume:
-    size = int(reply["size"])
-    return Volume(*named(reply), reply["dataCenter"], size, storage.volume_price(size))
-
-
 def _hourly_cost(reply: Json, persistent_gb: int) -> float | None:
     """`cost` is for compute alone: it is 0 on a stopped pod, whose disk is still billed."""
     if reply["status"] == "EXITED":
-        return storage.stopped_price(persistent_gb)
+        return stopped_disk_price(persistent_gb)
     if reply.get("cost") is None:
         return None
-    return float(reply["cost"]) + storage.running_price((reply.get("disk") or 0) + persistent_gb)
+    return float(reply["cost"]) + running_disk_price((reply.get("disk") or 0) + persistent_gb)
 
 
 def _public_ports(runtime: Json) -> dict[int, Endpoint]:
@@ -111,3 +109,92 @@ def _public_ports(runtime: Json) -> dict[int, Endpoint]:
         for entry in runtime.get("ports") or ()
         if entry.get("type") == "tcp" and entry.get("ip") and entry.get("public")
     }
+
+
+@dataclass
+class Holdings:
+    """All that exists under one cluster's name."""
+
+    pods: list[Pod] = field(default_factory=list)  # head first; among namesakes, the oldest
+    others: list[tuple[Kind, Named]] = field(default_factory=list)
+
+    @property
+    def nodes(self) -> list[Pod]:
+        """An Instant Cluster with no pods may yet get some, so it must not pass for gone."""
+        state, reason = InstanceState.PENDING, "the Instant Cluster has no pods"
+        return self.pods or [
+            Pod(id=item.id, cluster=item.name, rank=None, state=state, reason=reason)
+            for kind, item in self.others
+            if kind == CLUSTERS
+        ]
+
+
+def list_clusters(settings: Settings) -> list[CloudCluster]:
+    """Network volumes outlive clusters, so `list_volumes` has those."""
+    kinds = (CLUSTERS, TEMPLATES, REGISTRIES)
+    # A key that is scoped to pods can have made none of the other kinds.
+    found = _survey(Api(), kinds, optional=kinds)
+    return [_describe(name, held) for name, held in found.items()]
+
+
+def holdings_of(api: Api, name_on_cloud: str, *kinds: Kind) -> Holdings:
+    """Its pods, and what it has of these other kinds."""
+    return _survey(api, kinds).get(name_on_cloud, Holdings())
+
+
+def items_of(api: Api, kind: Kind, name_on_cloud: str) -> list[Named]:
+    return [item for item in api.named(kind) if cluster_of(item.name) == name_on_cloud]
+
+
+def _survey(
+    api: Api, kinds: Collection[Kind], optional: Collection[Kind] = ()
+) -> dict[str, Holdings]:
+    def read(kind: Kind) -> list[Any]:
+        try:
+            return list_pods(api) if kind == PODS else api.named(kind)
+        except Forbidden:
+            if kind in optional:
+                return []
+            raise
+
+    pods, *others = parallel.map_all(read, [PODS, *kinds]) if kinds else [list_pods(api)]
+    found: dict[str, Holdings] = defaultdict(Holdings)
+    groups = {}
+    for kind, listing in zip(kinds, others, strict=True):
+        for item in listing:
+            if name := cluster_of(item.name):
+                found[name].others.append((kind, item))
+                groups[kind, item.id] = name
+    for pod in sorted(pods, key=lambda pod: (pod.rank is None, pod.rank, pod.created_at)):
+        # RunPod names an Instant Cluster's members as it likes.
+        if name := groups.get((CLUSTERS, pod.group_id)) or pod.cluster:
+            found[name].pods.append(replace(pod, cluster=name))
+    return found
+
+
+def _describe(name_on_cloud: str, held: Holdings) -> CloudCluster:
+    data_center = next((pod.data_center for pod in held.pods if pod.data_center), None)
+    kinds = {kind for kind, _ in held.others}
+    return CloudCluster(
+        name_on_cloud,
+        country(data_center) if data_center else ANYWHERE,
+        {
+            "instant_cluster": CLUSTERS in kinds,
+            "num_nodes": len(held.pods),
+            "private_image": REGISTRIES in kinds or TEMPLATES in kinds,
+        },
+        kit.statuses(held.nodes),
+        tuple(f"{kind.noun} {item.name}" for kind, item in held.others if kind != CLUSTERS),
+    )
+
+
+def list_pods(api: Api) -> list[Pod]:
+    """List all pods, members of Instant Clusters included. Only `get_pod` gives addresses."""
+    pods = api.listing(PODS, read_pod, includeClusterPods="true")
+    return [pod for pod in pods if pod.reason != GONE]
+
+
+def get_pod(api: Api, pod_id: str) -> Pod | None:
+    """Read one pod with its addresses. Return None if it is gone."""
+    pod = api.item(PODS, pod_id, read_pod)
+    return pod if pod and pod.reason != GONE else None

@@ -2,28 +2,40 @@
 
 from __future__ import annotations
 
+import posixpath
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from sky_ext import gpus, parallel
 from sky_ext.errors import Unsupported
-from sky_ext.offers import TORCH_CUDA, Feature, Offer, OfferRequest
-from sky_ext.provision.runpod import catalog, community, places, storage
-from sky_ext.provision.runpod.api import CLUSTERS, Api
+from sky_ext.provision.offers import TORCH_CUDA, Feature, Offer, OfferRequest
+from sky_ext.provision.runpod import community
+from sky_ext.provision.runpod.account import Settings
+from sky_ext.provision.runpod.api import CLUSTERS, Api, Forbidden
 from sky_ext.provision.runpod.catalog import (
+    ANYWHERE,
     CLUSTER,
     COMMUNITY,
     CPU,
     LOWEST,
     SECURE,
+    Place,
     Product,
     Version,
+    from_snapshot,
+    live_cpus,
+    live_gpus,
+    place_at,
+    place_exists,
+    running_disk_price,
+    stocked_in,
+    stopped_disk_price,
+    unknown_place,
+    wanted_place,
 )
-from sky_ext.provision.runpod.places import Place
-from sky_ext.provision.runpod.refusals import Forbidden
-from sky_ext.provision.runpod.settings import Settings
 
 CLUSTER_GPUS = 8
 CLUSTER_NODES = range(2, 9)
@@ -52,8 +64,16 @@ _DISKLESS_LACKS = {
     "volume."
 }
 
+PERSISTENT_PATH = "/workspace"
+_SMALLEST_PERSISTENT_GB = 10
+_MAX_VOLUMES = 4
+# The boot script replaces the first three with links, and keeps a pod's own keys in the last.
+_RESERVED_FOLDERS = [
+    PurePosixPath("/root", name) for name in (".cache", "sky_workdir", ".sky_ext", ".ssh")
+]
 
-class _Wish(NamedTuple):
+
+class _Query(NamedTuple):
     """The request in RunPod's terms."""
 
     tiers: tuple[str, ...]
@@ -64,43 +84,43 @@ class _Wish(NamedTuple):
 
 def list_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
     api = Api()
-    wish = _wish(request, settings)
-    if COMMUNITY in wish.tiers:
+    query = _query(request, settings)
+    if COMMUNITY in query.tiers:
         community.require_sdk()
-    if CLUSTER in wish.tiers:
+    if CLUSTER in query.tiers:
         api.probe(CLUSTERS)  # without this right, not even a failed launch could be confirmed gone
 
     def fetch(tier: str) -> list[Product]:
         if tier == CPU:
-            return catalog.live_cpus(api)
+            return live_cpus(api)
         filters = {"minCudaVersion": _dotted(request.min_cuda)} if request.min_cuda else {}
-        if tier == COMMUNITY and wish.place.region != places.ANYWHERE:
-            filters["countryCodes"] = wish.place.region
-        products = catalog.live_gpus(api, tier, wish.gpu_count, **filters)
+        if tier == COMMUNITY and query.place.region != ANYWHERE:
+            filters["countryCodes"] = query.place.region
+        products = live_gpus(api, tier, query.gpu_count, **filters)
         return _at_cluster_prices(products) if tier == CLUSTER else products
 
     try:
-        listings = parallel.map_all(fetch, wish.tiers)
+        listings = parallel.map_all(fetch, query.tiers)
     except Forbidden:  # a key may be scoped to pods alone
         return catalog_offers(request, settings)
-    return _offers([product for each in listings for product in each], wish, request, settings)
+    return _offers([product for each in listings for product in each], query, request, settings)
 
 
 def catalog_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
-    wish = _wish(request, settings)
-    snapshot = catalog.from_snapshot()
-    products = [product for product in snapshot if product.tier in wish.tiers]
-    if SECURE in wish.tiers:
+    query = _query(request, settings)
+    snapshot = from_snapshot()
+    products = [product for product in snapshot if product.tier in query.tiers]
+    if SECURE in query.tiers:
         priced = {product.id for product in products}
         products += [each for each in snapshot if each.tier == LOWEST and each.id not in priced]
-    return _offers(products, wish, request, settings)
+    return _offers(products, query, request, settings)
 
 
-def _wish(request: OfferRequest, settings: Settings) -> _Wish:
+def _query(request: OfferRequest, settings: Settings) -> _Query:
     if request.spot:
         raise Unsupported(NO_SPOT, "Leave use_spot out.")
-    storage.check_mounts(request)
-    place, count, gpu_name = places.wanted(request), request.gpu_count, None
+    _check_mounts(request)
+    place, count, gpu_name = wanted_place(request), request.gpu_count, None
     tiers: tuple[str, ...] = (SECURE, COMMUNITY) if settings.community_cloud else (SECURE,)
     named = (request.instance_type or "").upper()
     if match := re.fullmatch(r"([1-9][0-9]?)X_(.+)_(SECURE|COMMUNITY)", named):
@@ -117,19 +137,19 @@ def _wish(request: OfferRequest, settings: Settings) -> _Wish:
             raise Unsupported(_CLUSTER_SIZES)
         if SECURE not in tiers:
             raise Unsupported("RunPod's Instant Clusters are on Secure Cloud only.")
-        return _Wish((CLUSTER,), CLUSTER_GPUS, place, gpu_name)
+        return _Query((CLUSTER,), CLUSTER_GPUS, place, gpu_name)
     if count is not None and count != int(count):
         raise Unsupported("RunPod rents whole GPUs only.")
     if place.zone:
         if tiers == (COMMUNITY,):
             raise Unsupported("Community Cloud has neither network volumes nor data centres.")
         tiers = tuple(tier for tier in tiers if tier != COMMUNITY)
-    return _Wish(tiers, 1 if count is None else int(count), place, gpu_name)
+    return _Query(tiers, 1 if count is None else int(count), place, gpu_name)
 
 
 def _at_cluster_prices(products: list[Product]) -> list[Product]:
     """The live catalog has a cluster's stock, but only a pod's price."""
-    known = {product.id: product for product in catalog.from_snapshot() if product.tier == CLUSTER}
+    known = {product.id: product for product in from_snapshot() if product.tier == CLUSTER}
     return [
         replace(each, price=max(each.price, known[each.id].price), date=known[each.id].date)
         for each in products
@@ -138,38 +158,38 @@ def _at_cluster_prices(products: list[Product]) -> list[Product]:
 
 
 def _offers(
-    products: list[Product], wish: _Wish, request: OfferRequest, settings: Settings
+    products: list[Product], query: _Query, request: OfferRequest, settings: Settings
 ) -> list[Offer]:
-    if wish.tiers == (CPU,):
+    if query.tiers == (CPU,):
         shapes = _cpu_shapes(products, request)
     else:
-        shapes = _gpu_shapes(products, wish, request, settings)
+        shapes = _gpu_shapes(products, query, request, settings)
     offers = [
         offer
         for product, shape in shapes
         for offer in _placed(
-            _with_disks(shape, product, request, settings), product, wish.place, request
+            _with_disks(shape, product, request, settings), product, query.place, request
         )
     ]
     if shapes and not offers:
-        raise places.unknown(wish.place.zone or wish.place.region)
+        raise unknown_place(query.place.zone or query.place.region)
     return offers
 
 
 def _gpu_shapes(
-    products: list[Product], wish: _Wish, request: OfferRequest, settings: Settings
+    products: list[Product], query: _Query, request: OfferRequest, settings: Settings
 ) -> list[tuple[Product, Offer]]:
     models = [(product, gpus.identify(product.id, product.gpu_memory_gb)) for product in products]
-    matches = [(product, gpu) for product, gpu in models if gpu and _is_wanted(gpu, wish, request)]
-    if not matches and wish.tiers == (CLUSTER,):
+    matches = [(product, gpu) for product, gpu in models if gpu and _is_wanted(gpu, query, request)]
+    if not matches and query.tiers == (CLUSTER,):
         raise Unsupported(_CLUSTER_SIZES)
-    largest = max((product.max_count for product, _ in matches), default=wish.gpu_count)
-    if largest < wish.gpu_count:
+    largest = max((product.max_count for product, _ in matches), default=query.gpu_count)
+    if largest < query.gpu_count:
         raise Unsupported(f"A RunPod pod has at most {largest} of these GPUs.")
     return [
-        (product, _gpu_shape(product, gpu, wish.gpu_count, floor, request, settings))
+        (product, _gpu_shape(product, gpu, query.gpu_count, floor, request, settings))
         for product, gpu in matches
-        if product.max_count >= wish.gpu_count
+        if product.max_count >= query.gpu_count
         for floor in _cuda_floors(product, gpu, request)
     ]
 
@@ -187,8 +207,8 @@ def _cuda_floors(product: Product, gpu: gpus.Gpu, request: OfferRequest) -> list
     return [None] if product.tier == COMMUNITY else [TORCH_CUDA, None]
 
 
-def _is_wanted(gpu: gpus.Gpu, wish: _Wish, request: OfferRequest) -> bool:
-    named = wish.gpu_name is None or wish.gpu_name in map(str.upper, (gpu.name, *gpu.groups))
+def _is_wanted(gpu: gpus.Gpu, query: _Query, request: OfferRequest) -> bool:
+    named = query.gpu_name is None or query.gpu_name in map(str.upper, (gpu.name, *gpu.groups))
     return named and (not request.gpus or gpu in request.gpus)
 
 
@@ -215,7 +235,7 @@ def _gpu_shape(
     return Offer(
         "runpod",
         request.instance_type or own_name,
-        places.ANYWHERE,
+        ANYWHERE,
         round(price * count, 6),
         gpu=gpu.name,
         gpu_count=count,
@@ -260,7 +280,7 @@ def _cpu_shape(product: Product, count: int) -> Offer:
     return Offer(
         "runpod",
         f"{product.id}-{count}-{memory_gb:g}",
-        places.ANYWHERE,
+        ANYWHERE,
         round(product.price * count, 6),
         cpus=count,
         memory_gb=memory_gb,
@@ -283,7 +303,7 @@ def _with_disks(shape: Offer, product: Product, request: OfferRequest, settings:
     container_gb = settings.container_disk_gb
     if product.tier == CPU:
         container_gb = min(container_gb, shape.disk_gb)
-    disks = storage.layout(request, product.tier not in (CPU, CLUSTER), container_gb)
+    disks = _layout(request, product.tier not in (CPU, CLUSTER), container_gb)
     lacks = {} if disks.lasting_path else _DISKLESS_LACKS
     notes = shape.notes
     if request.disk_tier:
@@ -301,8 +321,8 @@ def _with_disks(shape: Offer, product: Product, request: OfferRequest, settings:
     return replace(
         shape,
         disk_gb=disks.workdir_gb,
-        disk_price=storage.running_price(disks.container_gb + disks.persistent_gb),
-        stopped_price=storage.stopped_price(disks.persistent_gb),
+        disk_price=running_disk_price(disks.container_gb + disks.persistent_gb),
+        stopped_price=stopped_disk_price(disks.persistent_gb),
         lacks=_CLUSTER_LACKS if product.tier == CLUSTER else lacks,
         notes=notes,
         details={**shape.details, **disks._asdict()},
@@ -321,13 +341,52 @@ def _placed(shape: Offer, product: Product, place: Place, request: OfferRequest)
     levels = product.stock_by_data_center
     if product.tier == COMMUNITY:  # its hosts are chosen by country
         yield there(Place(place.region), product.stock)
-    elif (request.region or "").lower() == places.ANYWHERE:  # as copied from a plan
+    elif (request.region or "").lower() == ANYWHERE:  # as copied from a plan
         yield there(place, product.stock)
-    elif stocked := places.stocked(place, levels):
-        yield from (there(places.at(name), levels[name]) for name in stocked)
-    elif request.volumes or places.exists(place, levels):
+    elif stocked := stocked_in(place, levels):
+        yield from (there(place_at(name), levels[name]) for name in stocked)
+    elif request.volumes or place_exists(place, levels):
         yield there(place, "none" if levels else product.stock)
 
 
 def _dotted(version: Version) -> str:
     return f"{version[0]}.{version[1]}"
+
+
+class _Layout(NamedTuple):
+    container_gb: int  # wiped by every stop and restart
+    persistent_gb: int  # on the host, kept until the pod is deleted
+    workdir_gb: int
+    lasting_path: str | None
+
+
+def _layout(request: OfferRequest, gpu_pod: bool, container_gb: int) -> _Layout:
+    """A pod has network volumes or, if it has GPUs, a persistent mount. Never both."""
+    if request.volumes:
+        path = min(request.volumes)
+        return _Layout(container_gb, 0, request.volumes[path].size_gb, path)
+    if gpu_pod:
+        size = max(request.disk_gb, _SMALLEST_PERSISTENT_GB)
+        return _Layout(container_gb, size, size, PERSISTENT_PATH)
+    return _Layout(request.disk_gb, 0, request.disk_gb, None)
+
+
+def _check_mounts(request: OfferRequest) -> None:
+    paths = request.volumes
+    if request.num_nodes > 1 and len(paths) > 1:
+        raise Unsupported("A RunPod Instant Cluster mounts only one network volume.")
+    if request.num_nodes > 1 and paths and Feature.PRIVATE_IMAGE in request.needs:
+        raise Unsupported(
+            "A RunPod Instant Cluster cannot have both a private image and a network volume.",
+            "Use a public image, or keep the data in a bucket.",
+        )
+    if len(paths) > _MAX_VOLUMES:
+        raise Unsupported(f"A RunPod pod mounts at most {_MAX_VOLUMES} network volumes.")
+    for path in paths:
+        mount = PurePosixPath(posixpath.normpath("/" + path.lstrip("/")))
+        for folder in _RESERVED_FOLDERS:
+            if mount.is_relative_to(folder) or folder.is_relative_to(mount):
+                raise Unsupported(
+                    f"A volume at {path} would overlap {folder}, which each pod sets up at boot.",
+                    "Mount it at a path such as /data. For a model cache, set HF_HOME to that.",
+                )

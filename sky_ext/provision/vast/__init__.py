@@ -6,13 +6,16 @@ from importlib import resources
 from pathlib import Path
 
 from sky_ext.provision.offers import Capabilities, Feature
-from sky_ext.provision.vast.account import check_credentials, get_account
-from sky_ext.provision.vast.boot import node_setup
-from sky_ext.provision.vast.catalog import catalog_offers, fetch_catalog
-from sky_ext.provision.vast.inventory import list_clusters
-from sky_ext.provision.vast.lifecycle import LIFECYCLE, read_console
-from sky_ext.provision.vast.offers import NO_PRIVATE_NETWORK, canonical_region, list_offers
-from sky_ext.provision.vast.settings import Settings
+from sky_ext.provision.vast.account import Settings, check_credentials, get_account
+from sky_ext.provision.vast.catalog import fetch_catalog
+from sky_ext.provision.vast.lifecycle import LIFECYCLE, node_setup, read_console
+from sky_ext.provision.vast.nodes import list_clusters
+from sky_ext.provision.vast.offers import (
+    NO_PRIVATE_NETWORK,
+    canonical_region,
+    catalog_offers,
+    list_offers,
+)
 
 bootstrap_instances = LIFECYCLE.bootstrap_instances
 run_instances = LIFECYCLE.run_instances

@@ -2,14 +2,45 @@
 
 from __future__ import annotations
 
+import math
+from dataclasses import dataclass
+
 from sky_ext.provision.instances import Account
 from sky_ext.provision.vast.api import VastApi
-from sky_ext.provision.vast.settings import Settings
 
 _NO_CREDIT = (
     "The account has no credit. Vast.ai then stops its instances and later deletes them; "
     "add some on the billing page."
 )
+
+
+@dataclass(frozen=True)
+class Settings:
+    min_reliability: float = 0.98
+    min_download_mbps: float = 200  # fetches a full image of 20 GB within 15 minutes
+    min_upload_mbps: float = 0
+    min_direct_ports: int = 64  # hosts with fewer are often proxied, and slow whatever they claim
+    max_bandwidth_cost: float | None = None  # dollars per TB, in either direction
+    min_hours_left: float = 24  # until the host's listing ends
+    verified_only: bool = True
+    datacenter_only: bool = False
+    countries: tuple[str, ...] = ()
+    bid_margin: float = 0.1  # how far above the lowest bid to go, as a fraction of it
+    allow_multi_node: bool = False
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if isinstance(value, float | int) and not 0 <= value < math.inf:
+                raise ValueError(f"{name} must be zero or more")
+        if self.min_reliability > 1:
+            raise ValueError("min_reliability is a fraction, such as 0.98")
+        for country in self.countries:
+            if not is_country(country):
+                raise ValueError(f"countries takes two-letter codes such as US, not {country!r}")
+
+
+def is_country(code: str) -> bool:
+    return len(code) == 2 and code.isascii() and code.isalpha()
 
 
 def check_credentials(settings: Settings) -> Account:

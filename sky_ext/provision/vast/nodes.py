@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import math
 import re
+import threading
+import time
+from collections import defaultdict
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from sky_ext import names
+from sky_ext import names, waiting
 from sky_ext.errors import BadHost, CloudError, InvalidRequest
 from sky_ext.provision import kit
-from sky_ext.provision.instances import Endpoint, InstanceInfo, InstanceState
-from sky_ext.provision.vast.api import Row
-from sky_ext.provision.vast.listings import DEFAULT_IMAGE
+from sky_ext.provision.instances import CloudCluster, Endpoint, InstanceInfo, InstanceState
+from sky_ext.provision.vast.account import Settings
+from sky_ext.provision.vast.api import GAPS, Row, VastApi
+from sky_ext.provision.vast.catalog import DEFAULT_IMAGE, country
 
 # A label can be edited in the console, but not the environment, so that carries the name too.
 NAME_VARIABLE = "SKY_EXT_NODE_NAME"
@@ -34,6 +39,9 @@ _BAD_HOST = re.compile(
 )
 
 
+_lock = threading.Lock()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Instance(kit.Node):
     rank: int
@@ -44,7 +52,7 @@ class Instance(kit.Node):
         return names.node(self.cluster, self.rank)
 
 
-def read(row: Row) -> Instance | None:
+def read_instance(row: Row) -> Instance | None:
     """None for an instance that this program did not launch."""
     pairs = row.get("extra_env") or ()
     from_env = [p[-1] for p in pairs if isinstance(p, list) and p[:1] == [NAME_VARIABLE]]
@@ -70,7 +78,7 @@ def start_is_queued(row: Row) -> bool:
     return wanted and row.get("actual_status") in EXITED and row.get("cur_state") == "stopped"
 
 
-def fault(row: Row) -> type[CloudError] | None:
+def start_error(row: Row) -> type[CloudError] | None:
     """What the host's message says went wrong. The status itself stays `loading` for ever."""
     message = _message(row)
     if _BAD_IMAGE.search(message):
@@ -100,7 +108,7 @@ def _state(row: Row) -> InstanceState:
     if told_to_stop:
         return InstanceState.STOPPING
     if actual in _STARTING:
-        return InstanceState.FAILED if fault(row) else InstanceState.PENDING
+        return InstanceState.FAILED if start_error(row) else InstanceState.PENDING
     return InstanceState.PENDING if start_is_queued(row) else InstanceState.HALTED
 
 
@@ -159,3 +167,60 @@ def _endpoint(host: Any, port: Any) -> Endpoint | None:
 
 def _price(value: Any) -> float | None:
     return float(value) if isinstance(value, int | float) else None
+
+
+@dataclass
+class _Latest:
+    """This process's last listing of an account. Times are on the monotonic clock."""
+
+    found: list[Instance] = field(default_factory=list)
+    asked: float = -math.inf
+    next_turn: float = -math.inf
+
+
+_latest: defaultdict[tuple[str, str], _Latest] = defaultdict(_Latest)
+
+
+def list_instances(api: VastApi) -> list[Instance]:
+    asked = time.monotonic()
+    found = [node for row in api.instances() if (node := read_instance(row))]
+    found.sort(key=lambda node: (node.rank, int(node.id)))
+    with _lock:
+        _latest[api.url, api.key.value] = _Latest(found, asked, _next_turn())
+    return found
+
+
+def instances_since(api: VastApi, since: float) -> list[Instance]:
+    """For polls. Vast allows a listing a second, so all of this process's waits share it."""
+    while True:
+        with _lock:
+            latest = _latest[api.url, api.key.value]
+            if latest.asked > since:
+                return latest.found
+            if (left := latest.next_turn - time.monotonic()) <= 0:
+                latest.next_turn = _next_turn()
+                break
+        waiting.sleep(min(left, 0.1))
+    return list_instances(api)
+
+
+def expire_instances(api: VastApi) -> None:
+    """After a create or a start, which the last listing cannot show."""
+    with _lock:
+        _latest[api.url, api.key.value].asked = -math.inf
+
+
+def _next_turn() -> float:
+    return time.monotonic() + GAPS["list"]
+
+
+def list_clusters(settings: Settings) -> list[CloudCluster]:
+    return [
+        CloudCluster(
+            name,
+            country(found[0].row.get("geolocation")),
+            {"count": found[-1].rank + 1},
+            kit.statuses(found),
+        )
+        for name, found in kit.by_cluster(list_instances(VastApi())).items()
+    ]

@@ -4,41 +4,53 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 from sky_ext import parallel
 from sky_ext.errors import Unsupported
-from sky_ext.gpus import Gpu
+from sky_ext.provision import kit
 from sky_ext.provision.offers import Offer, OfferRequest
-from sky_ext.provision.vast import gpu_names, listings, search_cache
+from sky_ext.provision.vast.account import Settings, is_country
 from sky_ext.provision.vast.api import Row, VastApi
-from sky_ext.provision.vast.listings import Listing
-from sky_ext.provision.vast.settings import Settings, is_country
+from sky_ext.provision.vast.catalog import (
+    DEFAULT_IMAGE,
+    MAX_ROWS,
+    Listing,
+    by_memory,
+    cached_search,
+    country,
+    disk_size,
+    gpu_filters,
+    gpu_model,
+    host_filters,
+    instance_type_of,
+    parse_instance_type,
+    read_listing,
+    search_query,
+)
 
 LAUNCH_ROWS = 32
 LISTING_ROWS = 128
-MAX_ROWS = 512  # the most that one search gives
 MAX_PORTS = 63  # Vast publishes 64, and SSH takes one
-# A listing of many models searches each class apart, or small cards would fill every row.
-MEMORY_CLASSES_GB = (24, 48, 100, 10_000)
 NO_PRIVATE_NETWORK = (
     "Vast.ai's machines share no private network, so ranks cannot talk to each other."
 )
 
 
+_MEDIAN_NOTE = "A median of many hosts' prices, without disk and bandwidth."
+
+
 def list_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
     api = VastApi()
-    check_request(request, settings)
+    _check_request(request, settings)
     listing = request.gpu_count is None and not request.instance_type
     limit = min(LISTING_ROWS if listing else LAUNCH_ROWS * request.num_nodes, MAX_ROWS)
 
     def search(gpu_filters: dict[str, Row]) -> list[Offer]:
-        conditions = {**listings.filters(request, settings), **gpu_filters}
-        rows, age = search_cache.search(api, listings.query(conditions, request, limit))
-        found = [
-            item for row in rows if (item := listings.read(row, conditions, request, settings))
-        ]
+        conditions = {**host_filters(request, settings), **gpu_filters}
+        rows, age = cached_search(api, search_query(conditions, request, limit))
+        found = [item for row in rows if (item := read_listing(row, conditions, request, settings))]
         offers = [_offer(group, request) for group in _groups(found, request.num_nodes)]
         return offers if age is None else [_aged(offer, age) for offer in offers]
 
@@ -52,12 +64,12 @@ def list_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
 
 
 def canonical_region(region: str) -> str:
-    return listings.country(region)
+    return country(region)
 
 
-def check_request(request: OfferRequest, settings: Settings) -> None:
+def _check_request(request: OfferRequest, settings: Settings) -> None:
     """Raise the reason if no listing could meet the request."""
-    if request.instance_type and not gpu_names.parse_instance_type(request.instance_type):
+    if request.instance_type and not parse_instance_type(request.instance_type):
         raise Unsupported(
             f"Vast.ai has no instance type {request.instance_type!r}.",
             "Its types are a GPU count and name, as in 2x-RTX_4090.",
@@ -74,33 +86,11 @@ def check_request(request: OfferRequest, settings: Settings) -> None:
         raise Unsupported("Vast.ai runs Docker images.", "Write `image_id: docker:IMAGE`.")
     if len(set(request.ports) - {22}) > MAX_PORTS:
         raise Unsupported(f"Vast.ai publishes at most {MAX_PORTS} ports beside SSH.")
-    if request.zone or (request.region and not is_country(listings.country(request.region))):
+    if request.zone or (request.region and not is_country(country(request.region))):
         raise Unsupported("Vast.ai has no zones, and its regions are countries, as in vast/US.")
     allowed = [code.upper() for code in settings.countries]
-    if request.region and allowed and listings.country(request.region) not in allowed:
+    if request.region and allowed and country(request.region) not in allowed:
         raise Unsupported(f"{request.region} is not among vast.countries ({', '.join(allowed)}).")
-
-
-def by_memory(models: Sequence[Gpu]) -> list[tuple[Gpu, ...]]:
-    classes: dict[int, list[Gpu]] = defaultdict(list)
-    for gpu in models:
-        classes[min(size for size in MEMORY_CLASSES_GB if gpu.memory_gb <= size)].append(gpu)
-    return [tuple(group) for group in classes.values()]
-
-
-def gpu_filters(models: Sequence[Gpu], request: OfferRequest) -> dict[str, Row]:
-    """Empty if Vast has a name for none of the models."""
-    spellings, count = gpu_names.spellings(models), request.gpu_count
-    if exact := gpu_names.parse_instance_type(request.instance_type or ""):
-        spellings, count = [exact[0]], exact[1]
-    if not spellings:
-        return {}
-    found: dict[str, Row] = {"gpu_name": {"in": spellings}}
-    found["num_gpus"] = {"eq": int(count)} if count else {"gte": 1}
-    if models:
-        most = max(gpu.memory_gb for gpu in models) * 1024 * 1.1
-        found["gpu_ram"] = {"gte": min(map(gpu_names.least_mib, models)), "lte": int(most)}
-    return found
 
 
 def _groups(found: list[Listing], size: int) -> Iterator[list[Listing]]:
@@ -125,8 +115,8 @@ def _offer(group: list[Listing], request: OfferRequest) -> Offer:
     major, _, minor = str(cuda).partition(".")
     return Offer(
         cloud="vast",
-        instance_type=gpu_names.instance_type(dearest.row["gpu_name"], dearest.count),
-        region="+".join(sorted({listings.country(row.get("geolocation")) for row in rows})),
+        instance_type=instance_type_of(dearest.row["gpu_name"], dearest.count),
+        region="+".join(sorted({country(row.get("geolocation")) for row in rows})),
         price=dearest.price,
         disk_price=dearest.disk_price,
         stopped_price=max(item.disk_price for item in group),
@@ -142,7 +132,7 @@ def _offer(group: list[Listing], request: OfferRequest) -> Offer:
         notes=tuple(_notes(group, request)),
         details={
             "asks": [item.ask for item in group],
-            "image": request.docker_image or listings.DEFAULT_IMAGE,
+            "image": request.docker_image or DEFAULT_IMAGE,
         },
     )
 
@@ -177,3 +167,39 @@ def _least(rows: list[Row], key: str) -> float | None:
     values = [row.get(key) for row in rows]
     known = [float(value) for value in values if isinstance(value, int | float)]
     return min(known) if len(known) == len(values) else None
+
+
+def catalog_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
+    _check_request(request, settings)
+    countries = {code.upper() for code in settings.countries}
+    if request.region:
+        countries = {country(request.region)}
+    found = []
+    for row in kit.read_snapshot("vast"):
+        gpu = gpu_model(row["gpu_name"], float(row["gpu_ram_mib"]))
+        count, price = int(row["num_gpus"]), row["min_bid" if request.spot else "price"]
+        kind = instance_type_of(row["gpu_name"], count)
+        if (
+            gpu
+            and price
+            and (not request.gpus or gpu in request.gpus)
+            and (not request.gpu_count or count == request.gpu_count)
+            and (request.instance_type or kind).lower() == kind.lower()
+            and (not countries or row["country"] in countries)
+        ):
+            found.append(
+                Offer(
+                    cloud="vast",
+                    instance_type=kind,
+                    region=row["country"],
+                    price=float(price),
+                    gpu=gpu.name,
+                    gpu_count=count,
+                    gpu_memory_gb=gpu.memory_gb,
+                    disk_gb=disk_size(request),
+                    spot=request.spot,
+                    price_date=row["date"],
+                    notes=(_MEDIAN_NOTE,),
+                )
+            )
+    return found

@@ -15,7 +15,8 @@ from sky_ext.errors import (
     Unsupported,
     WaitTimeout,
 )
-from sky_ext.provision.azure import nodes, refusals
+from sky_ext.provision.azure import nodes
+from sky_ext.provision.azure.api import classify
 from sky_ext.provision.instances import InstanceState as State
 from tests.clouds.azure.conftest import H100, OWNER, T4, Cluster, called, kinds, offers
 from tests.fakes import faults
@@ -170,7 +171,7 @@ def test_a_wrong_image_stops_the_launch_and_an_absent_one_skips_the_region(cloud
 def test_an_error_nested_in_details_decides():
     error = {"code": "DeploymentFailed", "details": [{"code": "ZonalAllocationFailed"}]}
 
-    assert type(refusals.classify(error)) is OfferUnavailable
+    assert type(classify(error)) is OfferUnavailable
 
 
 @pytest.mark.parametrize(
@@ -372,5 +373,6 @@ def test_both_of_azures_states_decide(provisioning, codes, state):
     properties = {"provisioningState": provisioning, "instanceView": view}
 
     assert (
-        nodes.read({"name": "sx-a-0123abcd-456789-head", "properties": properties}).state is state
+        nodes.read_vm({"name": "sx-a-0123abcd-456789-head", "properties": properties}).state
+        is state
     )

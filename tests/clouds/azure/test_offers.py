@@ -6,7 +6,7 @@ import pytest
 
 from sky_ext import gpus
 from sky_ext.errors import CloudUnreachable, Unsupported
-from sky_ext.provision import snapshots
+from sky_ext.provision import kit
 from sky_ext.provision.azure import Settings, catalog_offers, fetch_catalog, list_offers
 from sky_ext.provision.offers import Feature, OfferRequest
 from sky_ext.task.spec import Amount
@@ -27,7 +27,7 @@ def scratch_home(monkeypatch, tmp_path):
 
 def test_every_catalog_row_has_a_known_gpu_a_date_and_a_source():
     known = {gpu.name for gpu in gpus.known()}
-    for row in snapshots.read("azure"):
+    for row in kit.read_snapshot("azure"):
         assert row["gpu"] in {"", *known}
         assert datetime.date.fromisoformat(f"{row['date']}-01"[:10])  # a day, or a month
         assert row["source"]
@@ -170,7 +170,7 @@ def test_a_refreshed_catalog_has_todays_prices_and_forgets_no_size(cloud):
     cloud.sizes.prices = {key: 2.5 for key in cloud.sizes.prices if key[1] != H100}
     cloud.inject(faults.throttled(), on=PRICES, times=2)
 
-    snapshots.write("azure", fetch_catalog(Settings()))
+    kit.write_snapshot("azure", fetch_catalog(Settings()))
 
     everything = catalog_offers(OfferRequest(gpu_count=None), Settings())
     today = datetime.date.today().isoformat()

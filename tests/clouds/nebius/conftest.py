@@ -9,7 +9,7 @@ from sky_ext import gpus, names, waiting
 from sky_ext.provision import boot, retry, template
 from sky_ext.provision import nebius as provisioner
 from sky_ext.provision.instances import InstanceState
-from sky_ext.provision.nebius import connection
+from sky_ext.provision.nebius.credentials import close_all
 from sky_ext.provision.offers import Feature, OfferRequest
 from tests.fakes.nebius.market import PLATFORMS
 
@@ -89,7 +89,7 @@ def cloud(nebius, cloud_env, monkeypatch):
     monkeypatch.setattr("sky_ext.provision.kit.create.LAG", 0)
     nebius.boot_delay = 0
     yield nebius
-    connection.close_all()
+    close_all()
 
 
 @pytest.fixture

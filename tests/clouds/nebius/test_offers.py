@@ -6,8 +6,8 @@ import pytest
 
 from sky_ext import gpus
 from sky_ext.errors import CloudUnreachable, Unsupported
+from sky_ext.provision import kit
 from sky_ext.provision import nebius as provisioner
-from sky_ext.provision import snapshots
 from sky_ext.provision.nebius import Settings
 from sky_ext.provision.offers import Feature, OfferRequest
 from sky_ext.task.spec import Amount
@@ -131,7 +131,7 @@ def test_the_smallest_preset_that_fits_is_offered(request_, expected):
 
 
 def test_every_gpu_row_of_the_snapshot_has_a_known_model_a_source_and_a_date():
-    rows = snapshots.read("nebius")
+    rows = kit.read_snapshot("nebius")
     listed = bundled(OfferRequest(gpus.known(), None))
 
     assert {o.details["platform"] for o in listed} == {
@@ -213,7 +213,7 @@ def test_self_deletion_is_promised_only_where_the_right_can_be_granted(cloud):
 def test_a_refreshed_snapshot_has_todays_prices_and_keeps_regions_out_of_reach(cloud):
     cloud.market.spot_prices["gpu-h100-sxm"] = 2.00
 
-    snapshots.write("nebius", provisioner.fetch_catalog(Settings()))
+    kit.write_snapshot("nebius", provisioner.fetch_catalog(Settings()))
 
     offers = bundled(wish("H100", 8, num_nodes=2, spot=True))
     assert [offer.price for offer in offers] == [16.00] * 4

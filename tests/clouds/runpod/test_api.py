@@ -9,6 +9,7 @@ from sky_ext.provision import kit
 from sky_ext.provision import runpod as provisioner
 from sky_ext.provision.retry import Throttled
 from sky_ext.provision.runpod import api
+from sky_ext.provision.runpod.nodes import list_pods
 from tests.clouds.runpod.conftest import prepare
 from tests.fakes import faults
 
@@ -141,7 +142,7 @@ def test_an_exhausted_hourly_quota_is_reported_at_once(cloud):
     cloud.inject(faults.throttled(1800), times=None)
 
     with pytest.raises(Throttled, match="again in 1800 s"):
-        api.Api().pods()
+        list_pods(api.Api())
 
     assert len(cloud.calls) == 1
 
@@ -188,14 +189,14 @@ def test_a_server_that_never_answers_does_not_hang_us(cloud, monkeypatch):
         monkeypatch.setenv("SKY_EXT_RUNPOD_URL", f"http://127.0.0.1:{silent.getsockname()[1]}/")
 
         with pytest.raises(errors.CloudUnreachable, match=r"No answer from RunPod.*ReadTimeout"):
-            api.Api().pods()
+            list_pods(api.Api())
 
 
 def test_a_reply_that_quotes_the_key_does_not_pass_it_on(cloud):
     cloud.inject(problem(401, f"token {cloud.key} is unknown"))
 
     with pytest.raises(errors.CredentialsRejected, match=r"token \*\*\* is unknown"):
-        api.Api().pods()
+        list_pods(api.Api())
 
 
 def test_a_refused_delete_names_the_pod_its_cost_and_the_answer(idle_cloud):

@@ -7,7 +7,7 @@ import pytest
 
 from sky_ext.errors import CredentialsMissing, CredentialsRejected
 from sky_ext.provision import runpod as provisioner
-from sky_ext.provision.runpod import credentials
+from sky_ext.provision.runpod.api import Key, find_key
 from tests.clouds.runpod.conftest import offers, prepare, prepare_cluster
 
 SETTINGS = provisioner.Settings()
@@ -33,22 +33,22 @@ def key_file(tmp_path, monkeypatch):
 def test_the_key_is_read_in_each_layout(key_file, text):
     key_file.write_bytes(text.encode())
 
-    assert credentials.find() == credentials.Key("rpa_1", str(key_file))
+    assert find_key() == Key("rpa_1", str(key_file))
 
 
 def test_the_variable_wins_over_the_file_unless_it_is_empty(key_file, monkeypatch):
     key_file.write_text('apiKey = "rpa_1"')
     monkeypatch.setenv("RUNPOD_API_KEY", "rpa_2\r\n")
-    assert credentials.find() == credentials.Key("rpa_2", "RUNPOD_API_KEY")
+    assert find_key() == Key("rpa_2", "RUNPOD_API_KEY")
     monkeypatch.setenv("RUNPOD_API_KEY", "")
-    assert credentials.find().secret == "rpa_1"
+    assert find_key().secret == "rpa_1"
 
 
 def test_no_key_says_where_to_put_one(key_file):
     key_file.write_text("[default]\n")
 
     with pytest.raises(CredentialsMissing, match=r"RUNPOD_API_KEY or .*config.toml"):
-        credentials.find()
+        find_key()
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_a_broken_key_file_is_named_without_showing_the_key(key_file, text, word
     key_file.write_text(text, encoding="utf-8")
 
     with pytest.raises(CredentialsRejected, match=words) as raised:
-        credentials.find()
+        find_key()
 
     assert "rpa_secret" not in str(raised.value)
 

@@ -7,10 +7,11 @@ import pytest
 from sky_ext import gpus
 from sky_ext.config import Config
 from sky_ext.errors import Unsupported, UsageError
-from sky_ext.provision import registry, snapshots
+from sky_ext.provision import kit, registry
 from sky_ext.provision import runpod as provisioner
 from sky_ext.provision.offers import Feature, OfferRequest, Volume
-from sky_ext.provision.runpod import catalog, places
+from sky_ext.provision.runpod import catalog
+from sky_ext.provision.runpod.catalog import country
 from sky_ext.task.spec import Amount
 from tests.clouds.runpod.conftest import offers, prepare, wish
 
@@ -48,7 +49,7 @@ def test_a_snapshot_price_of_unknown_tier_is_not_passed_off_as_secure(cloud):
 
 
 def test_every_bundled_row_has_a_known_gpu_a_source_and_a_date(cloud):
-    for row in snapshots.read("runpod"):
+    for row in kit.read_snapshot("runpod"):
         assert row["source"]
         assert row["date"] == "undated" or datetime.date.fromisoformat(row["date"])
         assert row["tier"] == "CPU" or gpus.identify(row["id"], float(row["gpu_memory_gb"]))
@@ -57,7 +58,7 @@ def test_every_bundled_row_has_a_known_gpu_a_source_and_a_date(cloud):
 def test_a_refreshed_catalog_has_todays_prices_and_keeps_the_clusters_date(cloud):
     cloud.gpus["NVIDIA L4"].secure = 0.71
 
-    snapshots.write("runpod", provisioner.fetch_catalog(SETTINGS))
+    kit.write_snapshot("runpod", provisioner.fetch_catalog(SETTINGS))
 
     [pod] = provisioner.catalog_offers(wish("L4", 2, prices_only=True), SETTINGS)
     [cluster] = provisioner.catalog_offers(wish("B200", 8, num_nodes=2), SETTINGS)
@@ -119,7 +120,7 @@ def test_a_data_centre_newer_than_our_list_is_offered(cloud):
 def test_a_data_centres_id_gives_its_country():
     ids = ["US-CA-2", "CA-MTL-1", "US-DE-1", "EUR-NO-1", "AP-JP-1", "OC-AU-1", "SEA-SG-1"]
 
-    assert list(map(places.country, ids)) == ["US", "CA", "US", "NO", "JP", "AU", "SG"]
+    assert list(map(country, ids)) == ["US", "CA", "US", "NO", "JP", "AU", "SG"]
 
 
 def test_only_drivers_with_stock_count(cloud):

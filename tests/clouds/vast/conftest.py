@@ -13,7 +13,7 @@ from sky_ext.provision import boot, kit, retry, template
 from sky_ext.provision import vast as provisioner
 from sky_ext.provision.instances import InstanceState
 from sky_ext.provision.offers import OfferRequest
-from sky_ext.provision.vast import pacing
+from sky_ext.provision.vast.api import GAPS
 from sky_ext.task.spec import Accelerator
 from tests.fakes.waiting import eventually
 
@@ -110,7 +110,7 @@ class Rental:
 def quick(vast, cloud_env, monkeypatch):
     """The fake for this process, with the waits that guard against a slow Vast cut short."""
     vast.boot_delay = 0.05
-    monkeypatch.setattr(pacing, "GAPS", dict.fromkeys(pacing.GAPS, 0.02))
+    monkeypatch.setattr("sky_ext.provision.vast.api.GAPS", dict.fromkeys(GAPS, 0.02))
     monkeypatch.setattr(kit.create, "LAG", 0.05)
     monkeypatch.setattr(retry, "ATTEMPTS", 2)
     return vast

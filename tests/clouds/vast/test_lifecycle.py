@@ -7,7 +7,7 @@ from sky_ext.errors import CloudError, CloudUnreachable, OfferUnavailable, Teard
 from sky_ext.provision import kit, retry
 from sky_ext.provision import vast as provisioner
 from sky_ext.provision.instances import InstanceState as State
-from sky_ext.provision.vast import pacing
+from sky_ext.provision.vast import api
 from tests.clouds.vast.conftest import LIST, Rental, calls, wanting
 from tests.fakes import faults
 from tests.fakes.waiting import eventually
@@ -217,7 +217,7 @@ def test_more_destroys_at_once_than_there_are_retries_all_get_their_turn(quick, 
     quick.spoil_next(8, never_starts=True)
     rental = Rental(wanting(num_nodes=8))
     rental.run()
-    quick.gaps["DELETE /api/v0/instances/{id}/"], pacing.GAPS["destroy"] = 0.05, 0.1
+    quick.gaps["DELETE /api/v0/instances/{id}/"], api.GAPS["destroy"] = 0.05, 0.1
 
     rental.terminate()
 

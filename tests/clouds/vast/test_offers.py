@@ -7,10 +7,10 @@ import pytest
 from sky_ext import gpus, parallel
 from sky_ext.config import Config
 from sky_ext.errors import CloudError, Unsupported, UsageError
-from sky_ext.provision import registry, snapshots
+from sky_ext.provision import kit, registry
 from sky_ext.provision import vast as provisioner
 from sky_ext.provision.offers import OfferRequest
-from sky_ext.provision.vast import gpu_names, search_cache
+from sky_ext.provision.vast.catalog import GPU_NAMES, expire_cache
 from sky_ext.task.spec import Amount
 from tests.clouds.vast.conftest import SEARCH, Rental, calls, offers, wanting
 from tests.fakes import faults
@@ -58,7 +58,7 @@ def test_a_listing_that_falls_short_is_filtered_out(quick, obeyed):
             {"hosting_type": 1, "dph_base": 0.1} | flaw, {"hosting_type": 1}
         )
         quick.market.ignored_filters = set() if obeyed else {*bad.row, "verified", "datacenter"}
-        search_cache.expire()
+        expire_cache()
 
         assert hosts(offers(wanting(**request), **settings)) == hosts_of(good), flaw
         sent = quick.market.search(calls(quick, SEARCH)[-1].json)["offers"]
@@ -89,7 +89,7 @@ def test_memory_tells_apart_cards_that_share_a_name(quick):
 
 
 def test_every_name_that_vast_uses_is_a_known_gpu():
-    assert [name for name in gpu_names.NAMES if not gpus.identify(name)] == []
+    assert [name for name in GPU_NAMES if not gpus.identify(name)] == []
 
 
 def test_the_price_is_for_the_whole_machine_with_disk_and_bandwidth_beside_it(quick):
@@ -202,7 +202,7 @@ def test_a_repeated_search_comes_from_the_cache_until_that_is_old(quick, monkeyp
     assert offers() == offers()
     assert quick.market.rows_left == 20_000 - 32
 
-    monkeypatch.setattr(search_cache, "FRESH_SECONDS", 0)
+    monkeypatch.setattr("sky_ext.provision.vast.catalog.FRESH_SECONDS", 0)
     offers()
     assert len(calls(quick, SEARCH)) == 2
 
@@ -242,7 +242,7 @@ def test_an_exhausted_quota_is_not_retried_and_says_when_it_resets(quick):
 
 def test_with_the_quota_exhausted_an_earlier_search_still_serves_and_says_so(quick):
     offers()
-    search_cache.expire()
+    expire_cache()
     quick.market.rows_left = 0
 
     rental = Rental()
@@ -272,13 +272,13 @@ def test_the_bundled_catalog_needs_no_key_and_prices_whole_machines(cloud_env):
     everything = provisioner.catalog_offers(
         OfferRequest(gpus.known(), None), provisioner.Settings()
     )
-    assert len(everything) == len(snapshots.read("vast"))
+    assert len(everything) == len(kit.read_snapshot("vast"))
 
 
 def test_a_refreshed_catalog_holds_dated_medians_and_bids(quick):
     quick.market.only(*({"num_gpus": 2, "dph_base": price} for price in (0.5, 0.6, 4.0)))
 
-    snapshots.write("vast", provisioner.fetch_catalog(provisioner.Settings()))
+    kit.write_snapshot("vast", provisioner.fetch_catalog(provisioner.Settings()))
 
     (plain,) = provisioner.catalog_offers(wanting("L4", 2), provisioner.Settings())
     (spot,) = provisioner.catalog_offers(wanting("L4", 2, spot=True), provisioner.Settings())

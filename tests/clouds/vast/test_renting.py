@@ -12,7 +12,7 @@ from sky_ext.errors import (
     WaitTimeout,
 )
 from sky_ext.provision.instances import InstanceState
-from sky_ext.provision.vast import pacing
+from sky_ext.provision.vast import api
 from sky_ext.task.spec import RegistryLogin
 from tests.clouds.vast.conftest import CREATE, SEARCH, Rental, calls, wanting
 from tests.fakes import faults, images
@@ -192,7 +192,7 @@ def test_a_refusal_that_is_not_about_stock_is_not_reported_as_sold_out(quick, st
 
 
 def test_creates_slow_down_to_vasts_pace_once_it_complains(quick):
-    quick.gaps[CREATE], pacing.GAPS["create"] = 0.4, 0.45
+    quick.gaps[CREATE], api.GAPS["create"] = 0.4, 0.45
 
     Rental(wanting(num_nodes=3)).run()
 
