@@ -14,7 +14,8 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import BinaryIO
 
-from . import blocks, node
+from . import node
+from .sync import blocks
 from .wire import CHUNK
 
 _LEAST_FREE = 16 << 20  # A copy leaves this much to the jobs that are running.

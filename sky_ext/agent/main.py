@@ -23,16 +23,17 @@ if __name__ == "__main__":
     _take_own_name()
     # On a node this folder is the top-level package `agent`.
     sys.path.insert(0, os.path.dirname(os.path.dirname(os.path.realpath(__file__))))
+    # Each mode loads only its own modules, since some run before every command of a login.
     module, function = {
         "serve": ("server", "serve"),
         "wake": ("server", "wake"),
-        "guard": ("guard", "wake"),
-        "rank": ("rank", "serve"),
-        "replica": ("replica", "watch"),
-        "station": ("station_daemon", "serve"),
-        "shell": ("shell", "interactive"),
-        "tool": ("shims", "run"),
-        "provide": ("shims", "provide"),
-        "rc": ("rcfiles", "print_changes"),
+        "guard": ("limits.guard", "wake"),
+        "rank": ("jobs.runner", "serve"),
+        "replica": ("serve.replica", "watch"),
+        "service-proxy": ("serve.proxy_daemon", "serve"),
+        "shell": ("programs", "interactive_shell"),
+        "tool": ("environment.shims", "run"),
+        "provide": ("environment.shims", "provide"),
+        "rc": ("environment.profile", "print_rc_changes"),
     }[sys.argv[1]]
     getattr(__import__(f"agent.{module}", fromlist=[function]), function)(*sys.argv[2:])

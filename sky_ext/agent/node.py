@@ -1,4 +1,9 @@
-"""This node's files, locks and background processes."""
+"""This node's files, locks and background processes.
+
+Keeps the agent at work on a disk that a job has filled, and tells that it is full.
+
+Copies in memory of what the agent cannot do without, for when a job empties the disk.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +11,7 @@ import errno
 import fcntl
 import json
 import os
+import shlex
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -13,15 +19,16 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 HOME = os.path.expanduser("~")
+CODE_DIR = os.path.dirname(os.path.realpath(__file__))
 WORKDIR = f"{HOME}/sky_workdir"
-LASTING = f"{HOME}/.sky_ext"  # survives stops and restarts
-MEMORY_LINK = f"{LASTING}/memory"  # the name to write into files that last
+PERSISTENT_DIR = f"{HOME}/.sky_ext"  # survives stops and restarts
+MEMORY_LINK = f"{PERSISTENT_DIR}/memory"  # the name to write into files that last
 MEMORY = os.path.realpath(MEMORY_LINK)  # owner-only, and empty after each boot
-SPARE = f"{MEMORY}/spare"  # see spare.py
-SETTINGS = f"{LASTING}/node.json"
+BACKUP_DIR = f"{MEMORY}/spare"  # see spare.py
+SETTINGS = f"{PERSISTENT_DIR}/node.json"
 PROFILE = f"{MEMORY_LINK}/profile"  # POSIX sh that every login and job reads
-DISK_RESERVE = f"{LASTING}/reserve"
-_RESERVE = f"{MEMORY}/reserve"
+_DISK_RESERVE = f"{PERSISTENT_DIR}/reserve"
+_MEMORY_RESERVE = f"{MEMORY}/reserve"
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 _BLOCK = 4096
 
@@ -29,6 +36,12 @@ _BLOCK = 4096
 def settings() -> dict[str, Any]:
     """What the launcher said about this node and its cluster when it claimed it."""
     return dict(load(SETTINGS) or {})
+
+
+def source_files() -> list[str]:
+    """List the agent's own source files, by their paths within `CODE_DIR`."""
+    paths = (f"{folder}/{name}" for folder, _, names in os.walk(CODE_DIR) for name in names)
+    return sorted(os.path.relpath(path, CODE_DIR) for path in paths if path.endswith(".py"))
 
 
 def label(rank: int) -> str:
@@ -40,10 +53,10 @@ def resolve(path: str) -> str:
     return os.path.normpath(os.path.join(WORKDIR, os.path.expanduser(path)))
 
 
-def spare_of(path: str) -> str:
+def backup_of(path: str) -> str:
     """Empty for a path that cannot have a spare copy."""
-    lasts = path.startswith(f"{LASTING}/") and not path.startswith(MEMORY_LINK)
-    return SPARE + path[len(LASTING) :] if lasts else ""
+    lasts = path.startswith(f"{PERSISTENT_DIR}/") and not path.startswith(MEMORY_LINK)
+    return BACKUP_DIR + path[len(PERSISTENT_DIR) :] if lasts else ""
 
 
 def load(path: str) -> Any:
@@ -52,7 +65,7 @@ def load(path: str) -> Any:
         with open(path, encoding="utf-8") as file:
             return json.load(file)
     except (FileNotFoundError, ValueError):
-        return load(spare_of(path)) if spare_of(path) else None
+        return load(backup_of(path)) if backup_of(path) else None
 
 
 def save(path: str, data: Any) -> None:
@@ -60,8 +73,8 @@ def save(path: str, data: Any) -> None:
 
 
 def write(path: str, text: str, mode: int = 0o600, may_pad: bool = False) -> None:
-    if has_spare := os.path.exists(spare_of(path)):
-        write(spare_of(path), text, mode)
+    if has_spare := os.path.exists(backup_of(path)):
+        write(backup_of(path), text, mode)
     while True:
         try:
             return _write(path, text, mode)
@@ -72,17 +85,17 @@ def write(path: str, text: str, mode: int = 0o600, may_pad: bool = False) -> Non
                 raise
             if may_pad and _overwrite(path, text):
                 return None
-            if os.path.realpath(path).startswith(MEMORY) and os.path.exists(_RESERVE):
-                remove(_RESERVE)
-            elif not (spare_of(path) and use_reserve()):
+            if os.path.realpath(path).startswith(MEMORY) and os.path.exists(_MEMORY_RESERVE):
+                remove(_MEMORY_RESERVE)
+            elif not (backup_of(path) and _use_disk_reserve()):
                 raise
 
 
-def use_reserve() -> bool:
+def _use_disk_reserve() -> bool:
     """Free a part of the room that was set aside on the disk. False if none is left."""
     with suppress(OSError):
-        if size := os.path.getsize(DISK_RESERVE):
-            os.truncate(DISK_RESERVE, max(0, size - 8 * _BLOCK))
+        if size := os.path.getsize(_DISK_RESERVE):
+            os.truncate(_DISK_RESERVE, max(0, size - 8 * _BLOCK))
             return True
     return False
 
@@ -105,7 +118,7 @@ def age(name: str) -> float:
 def reserve_memory() -> None:
     """Our memory folder may share /dev/shm with jobs, which may fill it."""
     with suppress(OSError):
-        _write(_RESERVE, " " * (1 << 17), 0o600)
+        _write(_MEMORY_RESERVE, " " * (1 << 17), 0o600)
 
 
 def _write(path: str, text: str, mode: int) -> None:
@@ -129,7 +142,7 @@ def _overwrite(path: str, text: str) -> bool:
 
 
 def remove(path: str) -> None:
-    for each in filter(None, (spare_of(path), path)):
+    for each in filter(None, (backup_of(path), path)):
         with suppress(FileNotFoundError):
             os.unlink(each)
 
@@ -205,7 +218,90 @@ def daemon_runs(name: str) -> bool:
 def log_exception() -> None:
     import traceback
 
-    path = f"{LASTING}/agent.log"
+    path = f"{PERSISTENT_DIR}/agent.log"
     with suppress(OSError), open(path, "a", encoding="utf-8") as file:
         if file.tell() < 1 << 20:
             file.write(f"{time.ctime()} {sys.argv[1:2]}\n{traceback.format_exc()}")
+
+
+_RESERVE_BYTES = 1 << 18
+_LEAST_FREE = 1 << 20
+
+
+def full_disks() -> list[str]:
+    """The mount points, of the workdir's disk and the home's, that have no room."""
+    found = set()
+    for path in map(os.path.realpath, (PERSISTENT_DIR, HOME)):
+        with suppress(OSError):
+            status = os.statvfs(path)
+            no_bytes = status.f_blocks and status.f_bavail * status.f_frsize < _LEAST_FREE
+            if no_bytes or (status.f_files and not status.f_favail):
+                while not os.path.ismount(path):
+                    path = os.path.dirname(path)
+                found.add(path)
+    return sorted(found)
+
+
+def reserve_disk() -> None:
+    """Set room aside for records and logs or, on a full disk, give some of it up."""
+    if full_disks():
+        _use_disk_reserve()
+        return
+    with suppress(OSError), open(_DISK_RESERVE, "ab", buffering=0) as file:
+        file.write(os.urandom(max(0, _RESERVE_BYTES - file.tell())))  # zeros may take no room
+
+
+RESTORE_SCRIPT = f"{MEMORY}/restore"  # POSIX sh; the boot script, the timer and the launcher run it
+_NEEDED = ("claimed", "node.json", "memory/ready", "agent/main.py")
+IS_WHOLE_TEST = " && ".join(f"[ -e {shlex.quote(f'{PERSISTENT_DIR}/{name}')} ]" for name in _NEEDED)
+
+
+def make_backup() -> None:
+    """When the node is claimed, and at each boot after that."""
+    if settings().get("local") or settings().get("own"):
+        return
+    version = os.path.basename(os.path.dirname(CODE_DIR))
+    with suppress(OSError):
+        if not os.path.isdir(folder := f"{BACKUP_DIR}/{version}/agent"):
+            for name in source_files():
+                os.makedirs(os.path.dirname(f"{folder}/{name}"), exist_ok=True)
+                _copy_file(f"{CODE_DIR}/{name}", f"{folder}/{name}")
+        for name, target in {"agent": f"{version}/agent", "memory": MEMORY}.items():
+            remove(f"{BACKUP_DIR}/{name}")
+            os.symlink(target, f"{BACKUP_DIR}/{name}")
+        links = [PERSISTENT_DIR, WORKDIR, f"{HOME}/.cache"]
+        persistent, *others = map(os.path.realpath, links)
+        relink = shlex.join(["ln", "-s", persistent, PERSISTENT_DIR])
+        script = [
+            f"{IS_WHOLE_TEST} && exit",
+            shlex.join(["mkdir", "-p", persistent, *others]),
+            shlex.join(["cp", "-an", f"{BACKUP_DIR}/.", persistent]),
+            f"[ -e {shlex.quote(PERSISTENT_DIR)} ] || {relink}",
+        ]
+        write(RESTORE_SCRIPT, "\n".join([*script, ""]))
+    back_up(
+        *(
+            f"{PERSISTENT_DIR}/{name}"
+            for name in ("claimed", "node.json", "host_key", "limits.json")
+        )
+    )
+
+
+def back_up(*paths: str) -> None:
+    """From now on `node` keeps the copy up to date, and reads it if the file is gone."""
+    for path in paths if os.path.isdir(BACKUP_DIR) else ():
+        with suppress(OSError):
+            os.makedirs(os.path.dirname(backup_of(path)), exist_ok=True)
+            _copy_file(path, backup_of(path))
+
+
+def drop_backups(*paths: str) -> None:
+    if os.path.exists(RESTORE_SCRIPT) and not os.path.exists(f"{PERSISTENT_DIR}/claimed"):
+        os.system(f"sh {shlex.quote(RESTORE_SCRIPT)}")
+    for path in paths:
+        remove(backup_of(path))
+
+
+def _copy_file(source: str, target: str) -> None:
+    with open(source, "rb") as file:
+        write(target, file.read().decode(errors="surrogateescape"))

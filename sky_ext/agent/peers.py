@@ -8,7 +8,8 @@ import threading
 from contextlib import suppress
 from typing import Any
 
-from . import node, ssh, tools
+from . import node, programs
+from .environment import dotfiles
 from .wire import Link, Refusal
 
 # A login script that switches the shell's folder or prints must not matter, hence full paths.
@@ -88,14 +89,17 @@ def _prefix(rank: int) -> list[str]:
     worker = node.settings()["nodes"][rank]
     if worker["folder"]:
         return ["env", f"HOME={worker['folder']}", "sh", "-c"]
-    if not os.path.exists(ssh.KEY):
-        ssh.write_files()
+    if not os.path.exists(dotfiles.CLUSTER_KEY):
+        dotfiles.write_ssh_files()
     host, port = worker["ssh"]
     if not os.path.exists(options := f"{node.MEMORY}/link-{rank}"):
-        known = (f"HostKeyAlias={node.label(rank)}", f'UserKnownHostsFile="{ssh.KNOWN_HOSTS}"')
-        node.write(options, "\n".join([*_SSH_OPTIONS, *known, f'IdentityFile="{ssh.KEY}"', ""]))
+        known = (f"HostKeyAlias={node.label(rank)}", f'UserKnownHostsFile="{dotfiles.KNOWN_HOSTS}"')
+        node.write(
+            options,
+            "\n".join([*_SSH_OPTIONS, *known, f'IdentityFile="{dotfiles.CLUSTER_KEY}"', ""]),
+        )
     return [
-        tools.ensure("ssh"),
+        programs.ensure("ssh"),
         *("-T", "-F", options, "-p", str(port), "-l", worker["user"]),
         *("--", host),
     ]

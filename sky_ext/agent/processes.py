@@ -1,11 +1,24 @@
-"""The process table, for ending whole trees and for spotting logins."""
+"""The process table, for ending whole trees and for spotting logins.
+
+The processes of each job on this node, found without the agent that started them.
+
+A script leads a session of its own, so its process id names all that it has started.
+
+Which files are open for writing, and which ones a job left half written as it was killed.
+"""
 
 from __future__ import annotations
 
 import os
+import re
+import signal
+import stat
 import sys
-from collections.abc import Collection, Iterable
+import time
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
+
+from . import node
 
 _PR_SET_CHILD_SUBREAPER = 36
 _PF_EXITING = 0x4
@@ -35,7 +48,7 @@ def descendants(spared: Collection[int] = ()) -> list[int]:
     return [pid for pid in found[1:] if sys.platform == "linux" or _exists(pid)]
 
 
-def session(leader: int) -> list[int]:
+def _session(leader: int) -> list[int]:
     """The processes of a session, even if its leader has ended, and all that are below them."""
     everything, found = table(), []
     for pid in everything:
@@ -72,7 +85,7 @@ def _with_descendants(
     return found
 
 
-def signal_all(pids: Iterable[int], number: int) -> None:
+def _signal_all(pids: Iterable[int], number: int) -> None:
     denied = []
     for pid in pids:
         try:
@@ -101,3 +114,164 @@ def _exists(pid: int) -> bool:
     except ProcessLookupError:
         return False
     return True
+
+
+_LEADER_PREFIX = "tree-"  # the timer reads these too
+
+
+def note_job(job_id: int, script_pid: int) -> None:
+    node.write(_leader_path(job_id), f"{script_pid}\n")
+
+
+def forget_job(job_id: int) -> None:
+    node.remove(_leader_path(job_id))
+
+
+def of_job(job_id: int) -> list[int]:
+    leader = node.load(_leader_path(job_id))
+    return _session(leader) if leader else []
+
+
+def any_job_lives() -> bool:
+    names = [
+        name[len(_LEADER_PREFIX) :]
+        for name in os.listdir(node.MEMORY)
+        if name.startswith(_LEADER_PREFIX)
+    ]
+    return any(of_job(int(name)) for name in names if name.isdigit())
+
+
+def end_job(job_id: int, grace: float) -> None:
+    """SIGTERM, and SIGKILL to what is left after `grace`."""
+    deadline = time.monotonic() + grace
+    signal_job(known := set(of_job(job_id)), signal.SIGTERM)
+    while known := {*of_job(job_id), *(known & table().keys())}:
+        if time.monotonic() > deadline + 10:
+            return
+        if time.monotonic() > deadline:
+            signal_job(known, signal.SIGKILL)
+        time.sleep(0.1)
+    forget_job(job_id)
+
+
+def _leader_path(job_id: int) -> str:
+    return f"{node.MEMORY}/{_LEADER_PREFIX}{job_id}"
+
+
+def signal_job(pids: Collection[int], number: int) -> None:
+    """Signal a job's processes, and note which files that leaves half written."""
+    _note_signal(pids, number)
+    _signal_all(pids, number)
+
+
+_LOOK_SECONDS = 0.9
+_DYING_NS = 10**9  # for which a process that is about to be killed may still write
+
+
+def being_written(folder: str) -> dict[str, bool]:
+    """The files in a folder that are open for writing, and whether only for appending."""
+    inside = os.path.realpath(folder) + "/"
+    found: dict[str, bool] = {}
+    pids = filter(str.isdigit, os.listdir("/proc") if os.path.isdir("/proc") else ())
+    for _, path, flags in _descriptors(map(int, pids), inside):
+        name = path[len(inside) :]
+        found[name] = found.get(name, True) and bool(flags & os.O_APPEND)
+    return found
+
+
+class OpenFileWatch:
+    """Follows a job's open files, in case it is killed from elsewhere, as for lack of memory."""
+
+    def __init__(self) -> None:
+        self._looked = 0.0
+        self._open: dict[str, tuple[int, int]] = {}  # the writer and the time of each file
+        self._unclosed: dict[str, int] = {}  # of writers that ended since the previous look
+
+    def tick(self) -> None:
+        if time.monotonic() - self._looked > _LOOK_SECONDS:
+            self._looked = time.monotonic()
+            self.look()
+
+    def look(self) -> None:
+        """Note the open files. A dying process shows none, which is no proof that it finished."""
+        before, self._unclosed = self._open, {}
+        self._open = {path: (pid, at) for pid, path, at in _written(descendants())}
+        for path in before.keys() - self._open.keys():
+            pid, at = before[path]
+            try:
+                if is_exiting(pid):
+                    self._open[path] = pid, at
+            except OSError:
+                self._unclosed[path] = at
+
+    def note_death(self) -> None:
+        """They may have been finished since the last look, so the marks are not certain."""
+        times = {**self._unclosed, **{path: at for path, (_, at) in self._open.items()}}
+        _mark({path: [at, time.time_ns(), False] for path, at in times.items()})
+
+
+def _note_signal(pids: Iterable[int], number: int) -> None:
+    """Remember the files that this signal is about to leave half written."""
+    marks, may_finish = {}, set()
+    for pid, path, at in _written(pids):
+        with suppress(OSError):
+            if number != signal.SIGKILL and _outlives(pid, number):
+                may_finish.add(path)
+            marks[path] = [at, at if path in may_finish else time.time_ns() + _DYING_NS, True]
+    _mark(marks)
+
+
+def cut_short(shown_at: str, folder: str, saved: dict[str, int]) -> set[str]:
+    """The files whose writer was killed, and that nobody has written since.
+
+    `saved` has the sizes of their whole versions, and jobs see the folder `shown_at`.
+    """
+    marks, inside, found = node.load(_marks_path()) or {}, os.path.realpath(shown_at), set()
+    for name, size in saved.items():
+        if mark := marks.get(f"{inside}/{name}"):
+            (first, last, is_certain), status = mark, os.stat(f"{folder}/{name}")
+            if first <= status.st_mtime_ns <= last and (is_certain or status.st_size < size):
+                found.add(name)
+    return found
+
+
+def _mark(marks: dict[str, list[int]]) -> None:
+    """Each has the span of times at which its file is a fragment, and whether that is certain."""
+    if marks:
+        with suppress(OSError):
+            node.save(_marks_path(), {**(node.load(_marks_path()) or {}), **marks})
+
+
+def _written(pids: Iterable[int]) -> Iterator[tuple[int, str, int]]:
+    """The process, path and time of each file that is open only for writing, unlike a database."""
+    for pid, path, flags in _descriptors(pids, "/"):
+        with suppress(OSError):
+            if not flags & os.O_RDWR and stat.S_ISREG((status := os.stat(path)).st_mode):
+                yield pid, path, status.st_mtime_ns
+
+
+def _descriptors(pids: Iterable[int], inside: str) -> Iterator[tuple[int, str, int]]:
+    """The process, path and flags of each descriptor that is open for writing."""
+    for pid in pids:
+        with suppress(OSError):
+            for number in os.listdir(f"/proc/{pid}/fd"):
+                with suppress(OSError):
+                    link = f"/proc/{pid}/fd/{number}"
+                    path = os.readlink(link)
+                    if path.startswith(inside) and os.lstat(link).st_mode & stat.S_IWUSR:
+                        yield pid, path, _field(f"/proc/{pid}/fdinfo/{number}", "flags", 8)
+
+
+def _outlives(pid: int, number: int) -> bool:
+    masks = (_field(f"/proc/{pid}/status", name, 16) for name in ("SigCgt", "SigIgn"))
+    return any(mask >> (number - 1) & 1 for mask in masks)
+
+
+def _field(path: str, name: str, base: int) -> int:
+    with open(path, encoding="utf-8", errors="replace") as file:
+        found = re.search(rf"^{name}:\s*(\w+)", file.read(), re.MULTILINE)
+    return int(found[1], base) if found else 0
+
+
+def _marks_path() -> str:
+    return f"{node.MEMORY}/cut-short"

@@ -10,30 +10,13 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from . import (
-    activity,
-    buckets,
-    disk,
-    downloads,
-    environment,
-    files,
-    gpu_use,
-    guard,
-    halt,
-    handover,
-    joblog,
-    jobs,
-    kept,
-    managed,
-    node,
-    notify,
-    scheduler,
-    shell,
-    spare,
-    takeover,
-    trees,
-    usage,
-)
+from . import controller_install, gpus, node, persist, processes, programs, takeover
+from .buckets import attachments, result_upload
+from .environment import profile
+from .jobs import isolation, logs, outcomes, outputs, records, results, scheduler, webhook
+from .limits import activity, guard, halt
+from .serve import replica, service_proxy, tls_proxy
+from .sync import downloads, uploads
 from .wire import CHUNK, HEARTBEAT_SECONDS, PROTOCOL, Link, Refusal
 
 _BOOT = f"{node.MEMORY}/boot"
@@ -57,51 +40,51 @@ def serve() -> None:
 def _operations(link: Link) -> dict[str, Callable[..., Any]]:
     return {
         "claim": _claim,
-        "remember_envs": environment.remember_envs,
+        "remember_envs": profile.remember_envs,
         "hold": activity.hold,
-        "run": shell.run,
-        "compare": files.compare,
-        "preview": files.preview,
-        "prepare": files.prepare,
-        "receive": partial(files.receive, link),
-        "pass_on": files.pass_on,
-        "commit": files.commit,
+        "run": programs.run_script,
+        "compare": uploads.compare,
+        "preview": uploads.preview,
+        "prepare": uploads.prepare,
+        "receive": partial(uploads.receive, link),
+        "pass_on": uploads.pass_on,
+        "commit": uploads.commit,
         "find": downloads.find,
         "send": partial(downloads.send, link),
         "checksums": downloads.checksums,
-        "attach": partial(buckets.attach, link),
-        "flush": buckets.flush,
-        "submit": lambda spec: scheduler.submit(environment.with_launch_envs(spec)),
+        "attach": partial(attachments.attach, link),
+        "flush": attachments.flush,
+        "submit": lambda spec: scheduler.submit(profile.with_launch_envs(spec)),
         "job": scheduler.find,
         "unfinished": scheduler.unfinished,
-        "by_keys": handover.by_keys,
-        "submit_managed": managed.submit,
-        "watch_managed": managed.watch,
-        "withdraw_managed": managed.withdraw,
-        "settle_managed": managed.settle,
-        "copy_log": partial(handover.copy_log, link),
-        "stay_passive": handover.stay_passive,
-        "collected": handover.collected,
-        "fetch_failed": handover.note_failed_fetch,
-        "never_ran": handover.forget,
-        "reach_results": partial(_late, "bucket_results", "reach"),
-        "result_trees": partial(_late, "results", "trees"),
-        "upload_results": partial(_late, "results", "upload_again"),
-        "made_here": partial(_late, "gathering", "made_here"),
-        "keep_results": partial(_late, "results", "keep"),
-        "notify": notify.remember,
-        "forget_notify": notify.forget,
-        "equip_replica": partial(_late, "replica", "equip"),
-        "sync_station": partial(_late, "station", "sync"),
-        "remove_station": partial(_late, "station", "remove"),
-        "station_log": partial(_late, "station", "read_log"),
-        "install_front": partial(_late, "front", "install"),
-        "certificate_problem": partial(_late, "front", "certificate_problem"),
-        "install_controller": partial(_late, "resident", "install"),
-        "activate_controller": partial(_late, "resident", "activate"),
-        "isolate": partial(_late, "isolation", "isolate"),
+        "by_keys": outcomes.by_keys,
+        "submit_managed": scheduler.submit_managed,
+        "watch_managed": scheduler.watch_managed,
+        "withdraw_managed": scheduler.withdraw_managed,
+        "settle_managed": scheduler.settle_managed,
+        "copy_log": partial(outcomes.copy_log, link),
+        "stay_passive": outcomes.stay_passive,
+        "collected": outcomes.collected,
+        "fetch_failed": outcomes.note_failed_fetch,
+        "never_ran": outcomes.forget,
+        "reach_results": result_upload.reach,
+        "result_trees": results.trees,
+        "upload_results": results.upload_again,
+        "made_here": results.made_here,
+        "keep_results": results.persist_uncollected,
+        "notify": webhook.remember,
+        "forget_notify": webhook.forget,
+        "equip_replica": replica.equip,
+        "sync_station": service_proxy.sync,
+        "remove_station": service_proxy.remove,
+        "station_log": service_proxy.read_log,
+        "install_front": tls_proxy.install,
+        "certificate_problem": tls_proxy.certificate_problem,
+        "install_controller": controller_install.install,
+        "activate_controller": controller_install.activate,
+        "isolate": isolation.isolate,
         "queue": scheduler.listing,
-        "settle": jobs.settle,
+        "settle": records.settle,
         "cancel": scheduler.cancel,
         "tail": partial(_tail, link),
         "log": partial(_log, link),
@@ -109,9 +92,9 @@ def _operations(link: Link) -> dict[str, Callable[..., Any]]:
         "guard": guard.state,
         "expect_stop": guard.expect_stop,
         "ping": guard.ping,
-        "usage": usage.report,
-        "quiet_gpus": gpu_use.quiet_seconds,
-        "end_tree": trees.end,
+        "usage": guard.usage,
+        "quiet_gpus": gpus.quiet_seconds,
+        "end_tree": processes.end_job,
         "halt": halt.obey,
     }
 
@@ -119,18 +102,18 @@ def _operations(link: Link) -> dict[str, Callable[..., Any]]:
 def wake() -> None:
     """The boot script calls this when a claimed node has restarted."""
     node.reserve_memory()
-    spare.make()
+    node.make_backup()
     guard.wake()
     node.write(_AWAKE, "")
-    kept.after_boot()
-    if handover.holds_results():
-        _late("misplaced", "restore_kept")
-    environment.prepare()
-    buckets.wake()
+    persist.after_boot()
+    if outcomes.holds_results():
+        outputs.restore_misplaced()
+    profile.prepare()
+    attachments.wake()
     if script := node.settings().get("on_boot"):
-        shell.run(script, {}, 300)
-    _late("resident", "wake")
-    _late("front", "wake")
+        programs.run_script(script, {}, 300)
+    controller_install.wake()
+    tls_proxy.wake()
 
 
 def _answer(operation: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
@@ -167,7 +150,11 @@ def _identity() -> dict[str, Any]:
             node.reserve_memory()
         with suppress(OSError):  # a full disk must not keep the launcher out
             takeover.begin()
-    troubles = {"full": disk.full(), "unsaving": buckets.unsaving(), "silent": notify.is_lost()}
+    troubles = {
+        "full": node.full_disks(),
+        "unsaving": attachments.unsaving(),
+        "silent": webhook.is_lost(),
+    }
     return {"boot": node.load(_BOOT), **troubles}
 
 
@@ -176,25 +163,19 @@ def _claim(settings: dict[str, Any], guarding: dict[str, Any] | None, busy: bool
     if busy:
         activity.hold()
     node.save(node.SETTINGS, {**settings, "protocol": PROTOCOL})
-    environment.prepare()
+    profile.prepare()
     if guarding:
         guard.arm(**guarding)
-    if not os.path.exists(claimed := f"{node.LASTING}/claimed"):
+    if not os.path.exists(claimed := f"{node.PERSISTENT_DIR}/claimed"):
         node.write(claimed, "")
     node.write(_AWAKE, "")
-    spare.make()
-    disk.reserve()
-    kept.link_new()
-
-
-def _late(module: str, function: str, **arguments: Any) -> Any:
-    """For the modules that most commands do not need, which are slow to load."""
-    loaded = __import__(f"{__package__}.{module}", fromlist=[function])
-    return getattr(loaded, function)(**arguments)
+    node.make_backup()
+    node.reserve_disk()
+    persist.link_new()
 
 
 def _tail(link: Link, job_id: int, lines: int) -> int:
-    text, size = joblog.tail(jobs.log_path(job_id), lines)
+    text, size = logs.tail(records.log_path(job_id), lines)
     for start in range(0, len(text), CHUNK):
         link.send(text[start : start + CHUNK])
     link.send(b"")
@@ -205,4 +186,4 @@ def _log(link: Link, job_id: int, offset: int, follow: bool) -> dict[str, Any]:
     for data in scheduler.read_log(job_id, offset, follow):
         link.send(data)
     link.send(b"")
-    return jobs.get(job_id)
+    return records.get(job_id)

@@ -13,7 +13,10 @@ from contextlib import suppress
 from functools import partial
 from glob import glob
 
-from . import buckets, guard, handover, jobs, node, scheduler, spare
+from . import node
+from .buckets import attachments
+from .jobs import outcomes, records, scheduler
+from .limits import guard
 from .wire import PROTOCOL
 
 _GAP = 0.25
@@ -30,7 +33,7 @@ def begin() -> None:
         older = _withhold_waiting_jobs()
         _end_daemon("guard")
     guard.wake()
-    spare.make()
+    node.make_backup()
     _key_uncollected_jobs()
     if older:
         node.detach(partial(_advance_behind, older))
@@ -40,19 +43,19 @@ def begin() -> None:
 
 def _withhold_waiting_jobs() -> set[int]:
     """Hide them from older supervisors. Returns the ids of the jobs that have such a one."""
-    unfinished = jobs.unfinished()
+    unfinished = records.unfinished()
     for job in unfinished:
         if job["status"] == "PENDING":
-            node.save(jobs.record_path(job["id"]), {**job, "status": jobs.QUEUED})
-    return {job["id"] for job in unfinished if job["status"] in jobs.STARTED}
+            node.save(records.record_path(job["id"]), {**job, "status": records.QUEUED})
+    return {job["id"] for job in unfinished if job["status"] in records.STARTED}
 
 
 def _key_uncollected_jobs() -> None:
     """Let a managed job be found by its id, since an older controller kept no key once it ended."""
-    for job_id in sorted(handover.uncollected()):
-        record = node.load(jobs.record_path(job_id)) or {}
+    for job_id in sorted(outcomes.uncollected()):
+        record = node.load(records.record_path(job_id)) or {}
         if (managed := record.get("envs", {}).get("SKYPILOT_MANAGED_JOB_ID", "")).isdigit():
-            node.save(f"{jobs.KEYS}/managed-{managed}", job_id)
+            node.save(f"{records.KEYS}/managed-{managed}", job_id)
 
 
 def _advance_behind(older: set[int]) -> None:
@@ -67,7 +70,7 @@ def _advance_behind(older: set[int]) -> None:
 def _replace_write_back() -> None:
     with node.locked("buckets"):  # so that an upload is not cut short
         _end_daemon("write-back")
-    buckets.start_write_back()
+    attachments.start_write_back()
 
 
 def _end_daemon(name: str) -> None:

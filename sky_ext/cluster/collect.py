@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from sky_ext import errors, home, waiting
-from sky_ext.agent import outputs
+from sky_ext.agent.jobs import outputs
 from sky_ext.agent.wire import LOST_CODE
 from sky_ext.cluster import logcopy
 from sky_ext.cluster.fleet import Fleet

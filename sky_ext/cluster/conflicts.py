@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from sky_ext.agent.redirect import ORIGINAL
+from sky_ext.agent.jobs.isolation import ORIGINAL
 from sky_ext.errors import UsageError
 from sky_ext.state.managed import Placement
 from sky_ext.task import node_paths

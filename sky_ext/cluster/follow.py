@@ -13,7 +13,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 from sky_ext import errors, home
-from sky_ext.agent.masking import Secrets
+from sky_ext.agent.jobs.logs import Secrets
 from sky_ext.agent.wire import LOST_CODE
 from sky_ext.cluster import collect, logcopy, lookup, reach
 from sky_ext.cluster.fleet import Fleet

@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from sky_ext import home
-from sky_ext.agent.joblog import tail
-from sky_ext.agent.masking import Secrets
+from sky_ext.agent.jobs.logs import Secrets, tail
 from sky_ext.errors import StateError
 from sky_ext.remote.connection import Agent
 from sky_ext.state import jobs

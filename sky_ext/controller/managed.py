@@ -10,7 +10,7 @@ from contextlib import closing, suppress
 from functools import partial
 
 from sky_ext import errors
-from sky_ext.agent import notify
+from sky_ext.agent.jobs import webhook
 from sky_ext.cluster.unattended import holding
 from sky_ext.config import reader
 from sky_ext.managed import machine, staffing
@@ -59,5 +59,5 @@ def _notify(batch: Batch, summary: str) -> None:
     with suppress(errors.SkyExtError):
         url = reader.load(lenient=True).notify
         url = holding.restore(batch.stages[0].held).notify or url
-    if url and (problem := notify.post(url, f"The {batch.title} has ended: {summary}.")):
+    if url and (problem := webhook.post(url, f"The {batch.title} has ended: {summary}.")):
         log.info("%s", problem)

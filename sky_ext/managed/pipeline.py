@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sky_ext.agent import filesystem
-from sky_ext.agent.downloads import split_pattern
+from sky_ext.agent.sync.downloads import split_pattern
 from sky_ext.errors import UsageError
 from sky_ext.task import node_paths
 from sky_ext.task.task import Task

@@ -8,7 +8,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from sky_ext.agent import outputs
+from sky_ext.agent.jobs import outputs
 from sky_ext.managed import limits
 from sky_ext.state.managed import Batch, JobRecord
 from sky_ext.task.spec import Bucket

@@ -14,9 +14,9 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from sky_ext.agent import blocks
-from sky_ext.agent.blocks import ROOT
-from sky_ext.agent.downloads import split_pattern
+from sky_ext.agent.sync import blocks
+from sky_ext.agent.sync.blocks import ROOT
+from sky_ext.agent.sync.downloads import split_pattern
 from sky_ext.agent.wire import GREETING, Link
 from sky_ext.errors import NodeError, NodeUnreachable
 from sky_ext.events import Report, Step

@@ -8,7 +8,7 @@ import shlex
 import zlib
 from pathlib import Path
 
-from sky_ext import agent
+from sky_ext.agent import node
 from sky_ext.agent.wire import GREETING
 
 # Each version gets a folder of its own, so jobs that are running keep the code that they have.
@@ -23,8 +23,8 @@ def read(size):
 def install(folder):
     draft = "%s.%s" % (folder, os.urandom(4).hex())
     try:
-        os.makedirs(draft + "/agent")
         for name, text in sources.items():
+            os.makedirs(os.path.dirname(draft + "/agent/" + name), exist_ok=True)
             with open(draft + "/agent/" + name, "wb") as file:
                 file.write(text.encode())
     except OSError:
@@ -57,8 +57,9 @@ exec "$HOME/.sky_ext/memory/python" -IS -X utf8 "$1/agent/main.py" serve
 
 @functools.cache
 def _sources() -> bytes:
-    files = sorted(Path(agent.__file__).parent.glob("*.py"))
-    return json.dumps({file.name: file.read_text(encoding="utf-8") for file in files}).encode()
+    code = Path(node.CODE_DIR)
+    texts = {name: (code / name).read_text(encoding="utf-8") for name in node.source_files()}
+    return json.dumps(texts).encode()
 
 
 def payload() -> bytes:

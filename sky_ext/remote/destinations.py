@@ -16,8 +16,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
-from sky_ext.agent import blocks, outputs
-from sky_ext.agent.downloads import split_pattern
+from sky_ext.agent.jobs import outputs
+from sky_ext.agent.sync import blocks
+from sky_ext.agent.sync.downloads import split_pattern
 from sky_ext.errors import SkyExtError
 from sky_ext.events import Notice, Report
 from sky_ext.remote import downloads, landing

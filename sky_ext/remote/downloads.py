@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sky_ext import waiting
-from sky_ext.agent import blocks, signatures
-from sky_ext.agent.blocks import ROOT, Block
-from sky_ext.agent.downloads import split_pattern
+from sky_ext.agent.sync import blocks, signatures
+from sky_ext.agent.sync.blocks import ROOT, Block
+from sky_ext.agent.sync.downloads import split_pattern
 from sky_ext.errors import NodeError, SkyExtError
 from sky_ext.events import Report
 from sky_ext.remote import landing, lanes

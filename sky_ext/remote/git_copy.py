@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sky_ext import home
-from sky_ext.agent import blocks
+from sky_ext.agent.sync import blocks
 
 _CACHE = "git-files"  # in the home: rewritten files, named by their content
 

@@ -12,8 +12,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import IO
 
-from sky_ext.agent import blocks, signatures
-from sky_ext.agent.blocks import ROOT
+from sky_ext.agent.sync import blocks, signatures
+from sky_ext.agent.sync.blocks import ROOT
 from sky_ext.errors import NodeError, SkyExtError
 from sky_ext.remote.receipts import Receipt, Receipts, checksum_of, signature_of
 

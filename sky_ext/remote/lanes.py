@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 
 from sky_ext import parallel, waiting
-from sky_ext.agent import blocks
-from sky_ext.agent.blocks import Block
+from sky_ext.agent.sync import blocks
+from sky_ext.agent.sync.blocks import Block
 from sky_ext.errors import NodeError
 from sky_ext.events import Report, Transfer
 from sky_ext.remote.connection import Agent

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sky_ext import home
-from sky_ext.agent import blocks, signatures
-from sky_ext.agent.manifest import is_gits
+from sky_ext.agent.sync import blocks, signatures
+from sky_ext.agent.sync.manifest import is_gits
 from sky_ext.errors import TaskError
 from sky_ext.remote import git_copy, repository
 from sky_ext.remote.git_copy import GitFolder

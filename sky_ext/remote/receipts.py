@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from sky_ext import home, waiting
-from sky_ext.agent import blocks, signatures
+from sky_ext.agent.sync import blocks, signatures
 from sky_ext.errors import StateError
 
 log = logging.getLogger(__name__)

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
-from sky_ext.agent import signatures
-from sky_ext.agent.blocks import ROOT
-from sky_ext.agent.manifest import is_gits
+from sky_ext.agent.sync import signatures
+from sky_ext.agent.sync.blocks import ROOT
+from sky_ext.agent.sync.manifest import is_gits
 from sky_ext.task.secrets import SecretFiles
 
 # As the node stores them: by local folder, the names that its last sync had. The latest folder is

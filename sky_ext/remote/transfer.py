@@ -1,4 +1,4 @@
-"""Syncs a local file or folder to nodes. agent/manifest.py decides what happens to each file."""
+"""Syncs a local file or folder to nodes. agent/sync/manifest.py has the rules for each file."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from sky_ext import parallel, waiting
-from sky_ext.agent import blocks, signatures
-from sky_ext.agent.blocks import ROOT, Block
-from sky_ext.agent.manifest import Change, is_gits, partial_name
+from sky_ext.agent.sync import blocks, signatures
+from sky_ext.agent.sync.blocks import ROOT, Block
+from sky_ext.agent.sync.manifest import Change, is_gits, partial_name
 from sky_ext.errors import TaskError
 from sky_ext.events import Notice, Report, Step
 from sky_ext.remote import lanes, listing, sources

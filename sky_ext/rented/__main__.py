@@ -6,13 +6,15 @@ import os
 import sys
 
 from sky_ext import home, hosted
-from sky_ext.agent import node, resident
+from sky_ext.agent import controller_install, node
 from sky_ext.rented import attendant, clerk
 
 memory = f"{node.MEMORY}/controller"
 os.makedirs(f"{memory}/locks", 0o700, exist_ok=True)
-os.environ.update(node.load(resident.KEYS), HOME=resident.HOME)
-os.environ.update({"SKY_EXT_HOME": f"{resident.FOLDER}/state", hosted.MEMORY_VARIABLE: memory})
+os.environ.update(node.load(controller_install.KEYS), HOME=controller_install.HOME)
+os.environ.update(
+    {"SKY_EXT_HOME": f"{controller_install.FOLDER}/state", hosted.MEMORY_VARIABLE: memory}
+)
 with node.locked("controller-home"):  # a network volume may have neither locks nor named pipes
     if not (locks := home.folder() / "locks").is_symlink():
         locks.symlink_to(f"{memory}/locks")

@@ -7,7 +7,8 @@ import signal
 import time
 from contextlib import suppress
 
-from sky_ext.agent import activity, node, resident
+from sky_ext.agent import controller_install, node
+from sky_ext.agent.limits import activity
 from sky_ext.state import controller, gateways
 
 _GAP = 1.0
@@ -15,8 +16,8 @@ _GAP = 1.0
 
 def attend() -> None:
     """Returns when the code or the keys have changed. The agent then starts it again."""
-    edition = node.load(resident.EDITION)
-    while node.load(resident.EDITION) == edition:
+    edition = node.load(controller_install.EDITION)
+    while node.load(controller_install.EDITION) == edition:
         controller.revive_controller()
         if controller.has_work() or gateways.present():  # asleep, it would leave one unseen
             activity.touch()

@@ -7,7 +7,9 @@ import threading
 import time
 from contextlib import suppress
 
-from sky_ext.agent import activity, jobs, node
+from sky_ext.agent import node
+from sky_ext.agent.jobs import records
+from sky_ext.agent.limits import activity
 from sky_ext.agent.wire import HEARTBEAT_SECONDS, Link
 from sky_ext.errors import SkyExtError
 from sky_ext.rented import calls
@@ -45,7 +47,7 @@ def _answer(request: calls.Message, link: Link) -> calls.Message:
 
 
 def _is_stopping() -> bool:
-    return os.path.exists(jobs.HALTING)
+    return os.path.exists(records.HALTING)
 
 
 def _beat(link: Link) -> None:

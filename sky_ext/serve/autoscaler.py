@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from sky_ext.agent.station_requests import replicas_for
+from sky_ext.agent.serve.request_log import replicas_for
 from sky_ext.state.services import ServiceRecord, Version
 from sky_ext.task.spec import Scaling
 

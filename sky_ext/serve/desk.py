@@ -115,7 +115,7 @@ def revoke(name: str, token_name: str) -> None:
 
 def controller_log(name: str, offset: int, tail: int) -> tuple[str, int]:
     """From an offset, or the last lines; and the offset to go on from."""
-    from sky_ext.agent.station import read_file
+    from sky_ext.agent.serve.service_proxy import read_file
     from sky_ext.serve import files
 
     controller.revive_controller()

@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from sky_ext import home
-from sky_ext.agent import caddy
-from sky_ext.agent.station_config import TOKEN
+from sky_ext.agent.serve import caddy
+from sky_ext.agent.serve.caddy import TOKEN
 from sky_ext.errors import StateError
 from sky_ext.remote import keys
 from sky_ext.state.services import ServiceRecord

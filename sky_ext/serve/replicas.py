@@ -9,8 +9,8 @@ from dataclasses import asdict, replace
 from functools import partial
 
 from sky_ext import errors, events, waiting
-from sky_ext.agent.station_caddy import is_free
-from sky_ext.agent.station_tunnel import free_port
+from sky_ext.agent.serve.service_proxy import is_free
+from sky_ext.agent.serve.tunnel import free_port
 from sky_ext.cluster import launch, lookup, prepare, reach, rent
 from sky_ext.cluster.buckets import Unsaved
 from sky_ext.cluster.fleet import Fleet

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, closing
 from typing import Any
 
 from sky_ext import errors, home, waiting
-from sky_ext.agent import caddy, station
+from sky_ext.agent.serve import caddy, service_proxy
 from sky_ext.agent.wire import Refusal
 from sky_ext.cluster import fleet, lookup, reach
 from sky_ext.cluster.fleet import Fleet
@@ -27,9 +27,9 @@ _START_SECONDS = 10  # for Caddy
 _TICK_SECONDS = 0.5  # within which a station reads its orders
 _SLOTS_AT_A_TIME = 8
 _HERE: dict[str, Callable[..., Any]] = {
-    "sync_station": station.sync,
-    "remove_station": station.remove,
-    "station_log": station.read_log,
+    "sync_station": service_proxy.sync,
+    "remove_station": service_proxy.remove,
+    "station_log": service_proxy.read_log,
 }
 
 

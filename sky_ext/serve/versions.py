@@ -8,7 +8,7 @@ import zlib
 from dataclasses import replace
 
 from sky_ext import errors
-from sky_ext.agent.station_caddy import is_free
+from sky_ext.agent.serve.service_proxy import is_free
 from sky_ext.cluster.unattended import holding
 from sky_ext.config import reader
 from sky_ext.serve import budget, files, rollout, stations, views

@@ -20,7 +20,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from sky_ext import home
-from sky_ext.agent import blocks
+from sky_ext.agent.sync import blocks
 from sky_ext.errors import StateError, UsageError
 from sky_ext.task import variables
 from sky_ext.task.parsing import Node, ProblemReport, read_yaml

@@ -131,7 +131,7 @@ def test_the_agent_works_on_python_3_8(cli, azure):
 
 
 def test_every_module_of_the_agent_loads_on_python_3_8():
-    """Some load only when a task needs them, as those for buckets do."""
-    modules = [f"agent.{file.stem}" for file in (ROOT / "sky_ext/agent").glob("[a-z]*.py")]
+    files = (ROOT / "sky_ext/agent").rglob("[a-z]*.py")
+    modules = [".".join(file.relative_to(ROOT / "sky_ext").with_suffix("").parts) for file in files]
     script = f"import {', '.join(modules)}"
     subprocess.run([PYTHONS / "agent/bin/python", "-Bc", script], cwd=ROOT / "sky_ext", check=True)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sky_ext.agent import replica as replica_agent
+from sky_ext.agent.serve import replica as replica_agent
 from sky_ext.offers import Offer, OfferRequest
 from sky_ext.planner.plans import Choice, Plan
 from sky_ext.serve import autoscaler, health, placing, rollout

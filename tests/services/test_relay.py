@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from sky_ext.agent.station_relay import Relay
+from sky_ext.agent.serve.tunnel import Relay
 
 ASKED = b"GET / HTTP/1.1\r\n\r\n"
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from sky_ext import home
-from sky_ext.agent import signatures
+from sky_ext.agent.sync import signatures
 from sky_ext.cluster import files
 from sky_ext.errors import TaskError
 from sky_ext.events import Report, Step

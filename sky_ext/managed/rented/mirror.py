@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sky_ext import errors, home
-from sky_ext.agent import outputs
-from sky_ext.agent.downloads import split_pattern
+from sky_ext.agent.jobs import outputs
+from sky_ext.agent.sync.downloads import split_pattern
 from sky_ext.agent.wire import LOST_CODE
 from sky_ext.cluster.unattended import holding
 from sky_ext.events import Event, Notice, ignore

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sky_ext.agent.joblog import JobLog, tail
+from sky_ext.agent.jobs.logs import JobLog, tail
 from tests.fakes.waiting import eventually
 
 COUNT = "seq 1 {0}; until [ -e ~/go ]; do sleep 0.05; done; seq {1} {2}"

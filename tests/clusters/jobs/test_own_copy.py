@@ -12,7 +12,9 @@ from pathlib import Path
 
 import pytest
 
-from sky_ext.agent import buckets, isolation, node, redirect
+from sky_ext.agent import node
+from sky_ext.agent.buckets import attachments
+from sky_ext.agent.jobs import isolation
 from sky_ext.agent.wire import Refusal
 from tests.fakes.waiting import eventually
 
@@ -58,12 +60,12 @@ def copies(home, monkeypatch):
         (work / name).symlink_to(text)
     monkeypatch.setenv("HOME", str(home))
     monkeypatch.setattr(node, "HOME", str(home))
-    monkeypatch.setattr(redirect, "_HOOK", f"{home}/.sky_ext/editable")
+    monkeypatch.setattr(isolation, "_HOOK", f"{home}/.sky_ext/editable")
     monkeypatch.setattr(node, "WORKDIR", str(work))
-    monkeypatch.setattr(node, "LASTING", f"{home}/.sky_ext")
+    monkeypatch.setattr(node, "PERSISTENT_DIR", f"{home}/.sky_ext")
     monkeypatch.setattr(node, "MEMORY", f"{home}/.sky_ext/memory")
-    monkeypatch.setattr(isolation, "_SPARES", f"{home}/.sky_ext/spare_workdirs")
-    monkeypatch.setattr(buckets, "_WRITTEN_BACK", f"{home}/.sky_ext/buckets.json")
+    monkeypatch.setattr(isolation, "_REUSABLE", f"{home}/.sky_ext/spare_workdirs")
+    monkeypatch.setattr(attachments, "_WRITTEN_BACK", f"{home}/.sky_ext/buckets.json")
     return Copies(home)
 
 
@@ -218,8 +220,10 @@ def test_a_disk_without_room_is_named_and_leaves_no_part_of_a_copy(copies, monke
 
 
 def run_in(copy, script, **env):
-    env = redirect.variables(str(copy), {"HOME": node.HOME, "PYTHON": sys.executable, **env})
-    command = ["sh", "-ec", redirect.text(str(copy), script)]
+    env = isolation.redirect_variables(
+        str(copy), {"HOME": node.HOME, "PYTHON": sys.executable, **env}
+    )
+    command = ["sh", "-ec", isolation.redirect_text(str(copy), script)]
     return subprocess.check_output(command, cwd=copy, env=env, text=True)
 
 

@@ -2,9 +2,9 @@ import contextlib
 
 import pytest
 
-from sky_ext.agent import node, rclone_version
-from sky_ext.agent.mirror import Mirror
-from sky_ext.agent.rclone import Remote
+from sky_ext.agent import node
+from sky_ext.agent.buckets.mirror import Mirror
+from sky_ext.agent.buckets.rclone import Remote
 from sky_ext.cluster import buckets
 from sky_ext.task.spec import Bucket
 
@@ -65,7 +65,9 @@ def options(store, rclone, tmp_path, monkeypatch):
     """Lets the agent's code run in this process. Returns rclone's options for the store."""
     (memory := tmp_path / "memory").mkdir()
     monkeypatch.setattr(node, "MEMORY", str(memory))
-    monkeypatch.setattr(rclone_version, "chosen", lambda: (str(rclone), (1, 73)))
+    monkeypatch.setattr(
+        "sky_ext.agent.buckets.rclone.chosen_program", lambda: (str(rclone), (1, 73))
+    )
     monkeypatch.setenv("HOME", str(tmp_path))
     store.put("runs", {})
     variables = store.variables["envs"] | store.variables["secrets"]

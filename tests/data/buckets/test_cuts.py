@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import pytest
 
-from sky_ext.agent.rclone import Failure
+from sky_ext.agent.buckets.rclone import Failure
 from tests.data.buckets.conftest import mounted, quiet, tree
 from tests.fakes.waiting import eventually
 from tests.managed.conftest import Jobs

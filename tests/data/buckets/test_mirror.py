@@ -7,8 +7,8 @@ import subprocess
 
 import pytest
 
-from sky_ext.agent import writers
-from sky_ext.agent.rclone import Failure, last_reason
+from sky_ext.agent import processes
+from sky_ext.agent.buckets.rclone import Failure, last_reason
 from tests.data.buckets.conftest import quiet, tree
 from tests.fakes.waiting import eventually
 
@@ -230,7 +230,7 @@ def test_what_an_ended_job_left_half_written_replaces_nothing(store, mirror, fol
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(["sh", "-c", f"{script}; read _"], cwd=folder, **pipes) as job:
         job.stdout.readline()
-        writers.note_signal([job.pid], signal.SIGTERM)
+        processes._note_signal([job.pid], signal.SIGTERM)
         job.terminate()
         eventually(lambda: job.poll() is not None)
 
@@ -253,7 +253,10 @@ def test_a_look_at_a_dying_writer_does_not_take_its_file_for_finished(
     store, mirror, folder, end, is_reaped, looks, saved
 ):
     store.put("runs", {"last.pt": "whole"})
-    script, watch = f"exec 3>last.pt; printf half >&3; echo; read _; {end}", writers.Watch()
+    script, watch = (
+        f"exec 3>last.pt; printf half >&3; echo; read _; {end}",
+        processes.OpenFileWatch(),
+    )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
     with subprocess.Popen(["sh", "-c", script], cwd=folder, **pipes) as job:
         job.stdout.readline()

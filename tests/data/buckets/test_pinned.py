@@ -9,7 +9,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from sky_ext.agent import caddy, pinned, rclone_version
+from sky_ext.agent import pinned
+from sky_ext.agent.buckets import rclone
+from sky_ext.agent.serve import caddy
 from sky_ext.agent.wire import Refusal
 from tests.fakes import releases
 
@@ -132,7 +134,7 @@ def test_a_platform_with_no_pin_is_told_to_install_it(publish, tmp_path):
     ("release", "tested"),
     [
         (caddy.RELEASE, [releases.VERSIONS["caddy"], releases.LATER_CADDY]),
-        (rclone_version.RELEASE, [releases.VERSIONS["rclone"]]),
+        (rclone.RELEASE, [releases.VERSIONS["rclone"]]),
     ],
     ids=["caddy", "rclone"],
 )
@@ -153,7 +155,7 @@ def test_every_platform_downloads_a_version_that_the_tests_run(
         assert f"{tag[1:]}-{platform}." in file.replace("_", "-")
 
 
-@pytest.mark.parametrize("pin", caddy.RELEASE.pins + rclone_version.RELEASE.pins)
+@pytest.mark.parametrize("pin", caddy.RELEASE.pins + rclone.RELEASE.pins)
 def test_each_pinned_checksum_has_the_form_of_its_algorithm(pin):
     for checksum in pin.checksums.values():
         assert len(bytes.fromhex(checksum)) == hashlib.new(pin.algorithm).digest_size

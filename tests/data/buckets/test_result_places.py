@@ -6,8 +6,9 @@ from contextlib import suppress
 
 import pytest
 
-from sky_ext.agent import bucket_lock, bucket_results, handover, rclone_version
-from sky_ext.agent.rclone import Failure
+from sky_ext.agent.buckets import rclone, result_upload
+from sky_ext.agent.buckets.rclone import Failure
+from sky_ext.agent.jobs import outcomes
 
 pytestmark = pytest.mark.clouds
 
@@ -15,8 +16,8 @@ pytestmark = pytest.mark.clouds
 @pytest.fixture
 def send(options, tmp_path, monkeypatch):
     """Uploads a job's files, which hold its key. A larger `ended` is later."""
-    monkeypatch.setattr(handover, "note_fetch", lambda: None)
-    monkeypatch.setattr(rclone_version, "choose", lambda *_: [])
+    monkeypatch.setattr(outcomes, "note_fetch", lambda: None)
+    monkeypatch.setattr(rclone, "choose_program", lambda *_: [])
 
     def upload(key, ended, names="model/a model/b", succeeded=True, label=None, to="v1"):
         folder = tmp_path / f"staged-{key}-{ended}"
@@ -25,9 +26,9 @@ def send(options, tmp_path, monkeypatch):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_text(key)
         place = {"url": f"s3://runs/{to}", "location": f"runs/{to}"}
-        bucket_results._remote(place).configure(options)
+        result_upload._remote(place).configure(options)
         owner = {"key": key, "label": label or key, "succeeded": succeeded, "ended": ended}
-        return bucket_results.upload(place, [str(folder)], owner)
+        return result_upload.upload(place, [str(folder)], owner)
 
     return upload
 
@@ -98,7 +99,7 @@ def test_jobs_that_end_at_once_do_not_mix(store, send):
 
 
 def test_a_machine_that_was_lost_with_the_lock_holds_nobody_up_for_good(store, send, monkeypatch):
-    monkeypatch.setattr(bucket_lock, "_LOST_SECONDS", 1)
+    monkeypatch.setattr(result_upload, "_LOST_SECONDS", 1)
     store.put("runs", {"v1/.sky-ext/results/locks/0.json": '{"version": 1, "beat": "last"}'})
 
     send("job", 1)

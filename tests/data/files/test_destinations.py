@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from sky_ext.agent import blocks
+from sky_ext.agent.sync import blocks
 from sky_ext.errors import NodeError
 from sky_ext.remote import destinations
 from sky_ext.remote.receipts import Owner

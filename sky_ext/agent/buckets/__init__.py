@@ -1,0 +1,1 @@
+"""Buckets: copying and mounting them, and writing changes and results back."""

@@ -1,0 +1,1 @@
+"""The environment of jobs and logins: variables, dotfiles, and programs that tasks assume."""

@@ -1,0 +1,336 @@
+"""Programs that task files assume. A missing one is installed when it is first called.
+
+On a default image, the one environment that `python`, `python3`, `pip` and `uv pip` mean.
+
+conda at its first use: the task's or the image's if there is one, or else Miniforge.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from glob import glob
+from typing import NoReturn
+
+from .. import node, programs
+from ..wire import Refusal
+from . import dotfiles
+
+_UV = f"{node.HOME}/.cache/sky-ext/uv"
+
+
+def write() -> None:
+    """Nothing is installed on the user's own machines; uv and conda go into the node's home."""
+    names = ["uv", "uvx", "conda"]
+    if not node.settings().get("own"):
+        names += ["git", "sudo"]
+    if owns_python() and os.path.exists(f"{node.MEMORY}/vm"):
+        names.append("docker")
+    paths = [f"{programs.SHIMS}/{name}" for name in (*names, "activate")]
+    if owns_python():
+        # The real sudo would take root's `sudo pip` out of the environment.
+        first = ["uv", "activate", *(["sudo"] if os.getuid() == 0 else [])]
+        paths += [f"{programs.WRAPPERS}/{name}" for name in first]
+    for path in paths:
+        folder, name = os.path.split(path)
+        os.makedirs(folder, exist_ok=True)
+        script = f'#!/bin/sh\nexec {programs.AGENT} tool {name} "$@"\n'
+        node.write(path, _CONDA_ACTIVATE if name == "activate" else script, 0o755)
+
+
+def run(name: str, *given: str) -> NoReturn:
+    """What a shim does."""
+    arguments = list(given)
+    with _as_caller():
+        if name == "sudo" and os.getuid() == 0 and (plain := _without_sudo(list(given))):
+            command = plain
+        elif name == "conda":
+            command = [f"{_provide_conda()}/bin/conda", *arguments]
+        elif name in ("uv", "uvx"):
+            command = [programs.find(name) or _uv(name)]
+            adapt = name == "uv" and owns_python()
+            command += _uv_arguments(arguments) if adapt else arguments
+        else:
+            command = [programs.ensure(name), *arguments]
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    os.execvp(command[0], command)
+
+
+def provide(name: str, *arguments: str) -> None:
+    """For scripts that go on by themselves."""
+    with _as_caller():
+        if name == "conda":
+            print(_provide_conda())
+        elif name == "miniconda3":
+            _provide_conda_in_home()
+        elif name == "base":
+            sys.exit(not _adopt_conda_base(arguments))
+        else:
+            _provide_pip()
+
+
+@contextmanager
+def _as_caller() -> Iterator[None]:
+    os.environ["HOME"] = os.environ.pop("CALLER_HOME")
+    try:
+        yield
+    except Refusal as refusal:
+        sys.exit("sky-ext: " + " ".join(refusal.args))
+
+
+def _without_sudo(arguments: list[str]) -> list[str] | None:
+    """Root needs no sudo. Anything beyond the everyday flags gets the real one."""
+    while arguments[:1] and arguments[0] in ("-E", "-H", "-n", "--preserve-env"):
+        del arguments[0]
+    return ["env", *arguments] if arguments and not arguments[0].startswith("-") else None
+
+
+def _uv(name: str) -> str:
+    path = f"{_UV}/bin/{name}"
+    if not os.path.exists(path):
+        pip = programs.ensure("pip3")
+        with node.locked("uv"):
+            if not os.path.exists(path):
+                programs.call_installer(
+                    "uv", [pip, "install", "-q", "--upgrade", "--target", _UV, "uv"]
+                )
+    return path
+
+
+# On the ordinary disk, so that it is wiped together with the record of which setup filled it.
+_VENV = f"{node.HOME}/.sky_ext_python"
+_VERSION = "{}.{}".format(*sys.version_info)
+_INTERPRETER = f"{_VENV}/bin/python{_VERSION}"
+_SHIPPED = "/opt/conda/envs/py_*"  # where AMD's images have their torch, and do not activate it
+_UV_COMMANDS = ("pip", "run", "tool", "add", "remove", "init", "venv")  # that `pip` may follow
+_NAMES = ("python", "python3")
+_LAZY_PYTHON = f"""#!/bin/sh
+case " $1 $2 $3 " in
+  *" -m pip "*|*" -mpip "*|*" -m venv "*|*" -m ensurepip "*) {programs.AGENT} provide pip || exit;;
+esac
+exec {shlex.quote(_INTERPRETER)} "$@"
+"""
+_LAZY_PIP = f"""#!/bin/sh
+{programs.AGENT} provide pip && exec {shlex.quote(_INTERPRETER)} -m pip "$@"
+"""
+
+
+def owns_python() -> bool:
+    """Not under the first boot script, whose nodes have their packages in the image's Python."""
+    settings = node.settings()
+    recent = os.path.exists(f"{node.MEMORY}/version")
+    return recent and bool(settings.get("default_image")) and not settings.get("own")
+
+
+def choose_python() -> tuple[str, dict[str, str]]:
+    """Its folder, and the variables that activate it. The image's own comes first.
+
+    VIRTUAL_ENV stays unset: it would draw uv and Poetry away from a project's own environment.
+    """
+    if shipped := os.environ.get("CONDA_PREFIX") or max(glob(_SHIPPED), default=None):
+        return shipped, {"CONDA_PREFIX": shipped}
+    if not os.path.exists(f"{_VENV}/pyvenv.cfg"):
+        _create_venv()
+    return _VENV, {}
+
+
+def _provide_pip() -> None:
+    """Ubuntu's Python comes without pip, and cannot make virtual environments that have it."""
+    with node.locked("install"):
+        has_pip = (
+            subprocess.call([_INTERPRETER, "-Ic", "import pip"], stderr=subprocess.DEVNULL) == 0
+        )
+        try:
+            if not has_ensurepip():
+                programs.install("venv")
+        except Refusal:
+            if not has_pip:
+                raise
+            return
+        if not has_pip:
+            programs.call_installer("pip", [_INTERPRETER, "-Im", "ensurepip", "--default-pip"])
+        _link_names()
+
+
+def _has_packages() -> bool:
+    """Beyond those that come with pip."""
+    found = glob(f"{_VENV}/lib/*/site-packages/*.dist-info")
+    return any(not os.path.basename(path).startswith(("pip-", "setuptools-")) for path in found)
+
+
+def _uv_arguments(arguments: list[str]) -> list[str]:
+    """To a task's author, `uv pip install --system` means the environment that `python` runs."""
+    if next((word for word in arguments if word in _UV_COMMANDS), None) != "pip":
+        return arguments
+    active = os.environ.get("CONDA_PREFIX") or _VENV
+    system = os.environ.pop("UV_SYSTEM_PYTHON", "").lower() in ("1", "true")
+    if system or "--system" in arguments:
+        os.environ["UV_PYTHON"] = f"{active}/bin/python3"
+    elif _in_project() and os.environ.get("CONDA_SHLVL", "0") == "0":
+        os.environ.pop("CONDA_PREFIX", None)  # we set it, and it would win over `uv venv`'s
+    elif os.path.isdir(f"{active}/condabin") and not ("VIRTUAL_ENV" in os.environ or _in_project()):
+        os.environ.setdefault("UV_PYTHON", f"{active}/bin/python3")  # uv passes conda's base over
+    return [word for word in arguments if word != "--system"]
+
+
+def _in_project() -> bool:
+    """uv looks for a .venv in every folder from here up."""
+    ups = range(os.getcwd().count("/") + 1)
+    return any(os.path.exists(f"{'../' * up}.venv/pyvenv.cfg") for up in ups)
+
+
+def _create_venv() -> None:
+    """By hand, as `venv` takes a hundred times as long, and most of that is for pip."""
+    for folder in ("bin", f"lib/python{_VERSION}/site-packages"):
+        os.makedirs(f"{_VENV}/{folder}", exist_ok=True)
+    base = os.path.realpath(sys.executable)
+    _link(base, _INTERPRETER)
+    for name in ("pip", "pip3"):
+        node.write(f"{_VENV}/bin/{name}", _LAZY_PIP, 0o755)
+    if has_ensurepip() and programs.find("pip3"):
+        _link_names()
+    else:
+        for name in _NAMES:
+            node.write(f"{_VENV}/bin/{name}", _LAZY_PYTHON, 0o755)
+    # With the system's packages: those of the image and of apt. `pip install --user` needs it too.
+    facts = f"home = {os.path.dirname(base)}\ninclude-system-site-packages = true\n"
+    node.write(f"{_VENV}/pyvenv.cfg", f"{facts}version = {sys.version.split()[0]}\n", 0o644)
+
+
+def has_ensurepip() -> bool:
+    return os.path.exists(f"{os.path.dirname(os.__file__)}/ensurepip/__init__.py")
+
+
+def _link_names() -> None:
+    for name in _NAMES:
+        _link(os.path.basename(_INTERPRETER), f"{_VENV}/bin/{name}")
+
+
+def _link(target: str, path: str) -> None:
+    draft = f"{path}.{os.urandom(4).hex()}"
+    os.symlink(target, draft)
+    os.replace(draft, path)
+
+
+CONDA_DIR = f"{node.HOME}/miniconda3"  # where task files that were written for SkyPilot look for it
+_CONDA_UNFINISHED = f"{CONDA_DIR}.unfinished"
+_SHIPPED_CONDAS = ("/opt/miniforge3", "/opt/conda")  # images leave these off the PATH
+_INSTALLER_VARIABLE = "SKY_EXT_CONDA_INSTALLER"
+_INSTALLER = "https://github.com/conda-forge/miniforge/releases/latest/download/Miniforge3-{}-{}.sh"
+_LOAD_CONDA = f"""_conda_root=$({programs.AGENT} provide conda) &&
+  . "$_conda_root/etc/profile.d/conda.sh" || return
+  export -f conda $(compgen -A function __conda)"""
+# `conda activate` must change the shell that calls it. conda's own function then replaces this one.
+CONDA_FUNCTION = f"""conda() {{
+  case ${{1-}}:${{CONDA_PREFIX-}}${{VIRTUAL_ENV-}} in
+    activate:*|deactivate:*) ;;
+    install:)
+      command conda "$@" || return
+      {programs.AGENT} provide base "$@" || return 0
+      set -- activate base;;
+    *) command conda "$@"; return;;
+  esac
+  {_LOAD_CONDA}
+  conda "$@"
+}}
+export -f conda"""
+# `source activate NAME` finds this on the PATH, which bash searches before the current folder.
+_CONDA_ACTIVATE = f"""if [ -f ./activate ]; then . ./activate; return; fi
+{_LOAD_CONDA}
+conda activate "$@"
+"""
+# Not before the line that needs it, since an earlier line may install a conda of its own there.
+_WHEN_SOURCED = (
+    r"[[ -e ~/miniconda3 || ! $BASH_COMMAND =~ ^(source|\.|eval)\ .*/miniconda3/ ]] || "
+    f"{programs.AGENT} provide miniconda3 || :"
+)
+
+
+def conda_trap(script: str) -> str:
+    """Bash that makes `source ~/miniconda3/...` a first use too."""
+    if os.path.exists(CONDA_DIR) or not re.search(r"""(~|HOME[}"]*)/miniconda3/""", script):
+        return ""
+    return f"trap {shlex.quote(_WHEN_SOURCED)} DEBUG\n"
+
+
+def _provide_conda() -> str:
+    """The root of its installation."""
+    shipped = () if node.settings().get("own") else _SHIPPED_CONDAS
+    with node.locked("conda"):
+        if os.path.exists(_CONDA_UNFINISHED):
+            shutil.rmtree(CONDA_DIR, ignore_errors=True)
+        for root in filter(None, (_conda_on_path(), CONDA_DIR, *shipped)):
+            if os.path.exists(f"{root}/etc/profile.d/conda.sh"):
+                return root
+        _install_conda()
+    return CONDA_DIR
+
+
+def _provide_conda_in_home() -> None:
+    """No link leads to the user's own conda, which a task's `rm -r ~/miniconda3/` would empty."""
+    root = _provide_conda()
+    if not (os.path.lexists(CONDA_DIR) or node.settings().get("own")):
+        os.symlink(root, CONDA_DIR)
+
+
+def _adopt_conda_base(arguments: Sequence[str]) -> bool:
+    """After a `conda install` with no environment active: whether `python` now means base.
+
+    Its author expects that, but packages that pip has installed must not vanish for it.
+    """
+    named = any(re.match("-[np]|--name|--prefix|--dry-run", word) for word in arguments)
+    if named or not owns_python():
+        return False
+    if _has_packages():
+        print(
+            "sky-ext: `python` does not see what conda has installed, as pip has filled another "
+            "environment. To have both in one, start the script with `conda activate`.",
+            file=sys.stderr,
+        )
+        return False
+    dotfiles.write(dotfiles.BASHRC, [*dotfiles.lines(dotfiles.BASHRC), "conda activate base"])
+    return True
+
+
+def _conda_on_path() -> str | None:
+    if not (program := programs.find("conda")):
+        return None
+    root = os.path.dirname(os.path.dirname(os.path.realpath(program)))
+    if os.path.isdir(f"{root}/conda-meta"):
+        return root
+    return subprocess.run(
+        [program, "info", "--base"], capture_output=True, text=True
+    ).stdout.strip()
+
+
+def _install_conda() -> None:
+    import urllib.request
+    from http.client import HTTPException
+
+    if os.path.exists(CONDA_DIR):
+        raise Refusal(
+            f"{CONDA_DIR} exists, but holds no conda.", "Remove it, or finish installing."
+        )
+    system = os.uname()
+    url = os.environ.get(_INSTALLER_VARIABLE) or _INSTALLER.format(system.sysname, system.machine)
+    installer = f"{CONDA_DIR}.installer.sh"  # it insists on this ending
+    try:
+        with urllib.request.urlopen(url, timeout=60) as reply, open(installer, "wb") as file:
+            shutil.copyfileobj(reply, file)
+        node.write(_CONDA_UNFINISHED, "")
+        programs.call_installer("conda", ["bash", installer, "-b", "-p", CONDA_DIR])
+        node.remove(_CONDA_UNFINISHED)
+    except (OSError, ValueError, HTTPException) as error:
+        raise Refusal(
+            f"conda could not be fetched from {url}: {error}.",
+            f"Check the node's network, or name another installer in {_INSTALLER_VARIABLE}.",
+        ) from error
+    finally:
+        node.remove(installer)

@@ -1,0 +1,118 @@
+"""Merges the output of a job's nodes into one log, and finds its end.
+
+Hides a job's secrets in the copies of its log that leave the node. Shared with the launcher.
+"""
+
+from __future__ import annotations
+
+import mmap
+import os
+import re
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+
+from ..wire import CHUNK
+
+_HOLD_SECONDS = 0.25  # how long the start of a line waits for its end
+_RETURN = re.compile(rb"\r(?=[^\n])")
+
+
+class JobLog:
+    """Lines stay whole and carry their node's prefix. An empty prefix leaves bytes as they are."""
+
+    def __init__(self, path: str) -> None:
+        self._file = os.open(path, os.O_WRONLY | os.O_APPEND)
+        self._held: dict[bytes, tuple[bytes, float]] = {}
+        self._open: bytes | None = None  # the prefix of the line that the log ends in
+        self._open_is_bar = False
+
+    def add(self, prefix: bytes, data: bytes) -> None:
+        held, since = self._held.pop(prefix, (b"", time.monotonic()))
+        data = held + data
+        cut = data.rfind(b"\n") + 1
+        if not prefix or len(data) - cut > CHUNK:
+            cut = len(data)
+        if cut:
+            self._write(prefix, data[:cut])
+        if data[cut:]:
+            self._held[prefix] = (data[cut:], time.monotonic() if cut else since)
+
+    def flush(self, older_than: float = _HOLD_SECONDS) -> None:
+        for prefix, (data, since) in list(self._held.items()):
+            if time.monotonic() - since >= older_than:
+                del self._held[prefix]
+                self._write(prefix, data)
+
+    def remark(self, text: str) -> None:
+        self.flush(0)
+        self._write(b"sky-ext: ", text.encode(errors="replace") + b"\n")
+
+    def _write(self, prefix: bytes, data: bytes) -> None:
+        lead = b""
+        # Progress bars of several nodes take turns on one line, and do not scroll the log away.
+        if self._open not in (None, prefix) and not (self._open_is_bar and data[:1] == b"\r"):
+            lead = b"\n"
+        if self._open != prefix and not _RETURN.match(data):
+            lead += prefix
+        self._open_is_bar = b"\r" in data[data.rfind(b"\n") + 1 :]
+        self._open = None if data.endswith((b"\n", b"\r")) else prefix
+        if prefix:
+            data = data[:-1].replace(b"\n", b"\n" + prefix) + data[-1:]
+            data = _RETURN.sub(lambda _: b"\r" + prefix, data)
+        with suppress(OSError):  # a full disk costs the log, not the job
+            os.write(self._file, lead + data)
+
+
+def tail(path: str, lines: int) -> tuple[bytes, int]:
+    """A log's last lines, each as a terminal would show it in the end, and the log's size."""
+    with open(path, "rb") as file:
+        if not (size := file.seek(0, os.SEEK_END)):
+            return b"", 0
+        with mmap.mmap(file.fileno(), size, prot=mmap.PROT_READ) as log:
+            found: list[bytes] = []
+            end = size
+            while end and len(found) < lines:
+                start = log.rfind(b"\n", 0, end - 1) + 1
+                text_end = end
+                while text_end > start and log[text_end - 1] in b"\r\n":
+                    text_end -= 1
+                found.append(log[max(start, log.rfind(b"\r", start, text_end) + 1) : end])
+                end = start
+    return b"".join(reversed(found)), size
+
+
+MASK = b"***"
+_SHORTEST = 4  # masking "1" would only ruin the log
+
+
+class Secrets:
+    def __init__(self, values: Iterable[str]) -> None:
+        # Each line by itself, since the log puts a node's prefix between them.
+        lines = {os.fsencode(line) for value in values for line in value.splitlines()}
+        hidden = sorted((line for line in lines if len(line) >= _SHORTEST), key=len, reverse=True)
+        self._pattern = re.compile(b"|".join(map(re.escape, hidden)))
+        self._overlap = len(hidden[0]) - 1 if hidden else 0
+
+    def mask(self, data: bytes, final: bool) -> tuple[bytes, int]:
+        """The start of `data`, masked, and its length. The rest may be the start of a secret."""
+        if not self._overlap:
+            return data, len(data)
+        cut = len(data) if final else max(0, len(data) - self._overlap, data.rfind(b"\n") + 1)
+        return hide(data, [match.span() for match in self._pattern.finditer(data)], cut)
+
+    def spans(self, path: str) -> list[tuple[int, int]]:
+        with open(path, "rb") as file:
+            if not (self._overlap and file.seek(0, os.SEEK_END)):
+                return []
+            with mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as log:
+                return [match.span() for match in self._pattern.finditer(log)]
+
+
+def hide(data: bytes, spans: Iterable[tuple[int, int]], cut: int) -> tuple[bytes, int]:
+    parts, done = [], 0
+    for start, end in spans:
+        if end > 0 and start < cut:
+            parts += [data[done : max(start, 0)], MASK]
+            done = end
+    return b"".join([*parts, data[done:cut]]), max(done, cut)

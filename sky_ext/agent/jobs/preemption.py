@@ -1,0 +1,67 @@
+"""A cloud's warning that it is about to take this node, from the script that the cloud supplied."""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+from contextlib import suppress
+
+from .. import node, processes, programs
+
+REASON = "its cloud gave notice that it is taking the machine"
+_SCRIPT = f"{node.MEMORY}/notice"
+_HEARD = f"{node.MEMORY}/notice-heard"  # holds when jobs must have ended, on the monotonic clock
+_GAP = 1.0
+_ASKING_SECONDS = 3
+_LINGER_SECONDS = 10
+
+was_signalled = False  # by a shutdown, which has then signalled the job too
+
+
+def prepare() -> None:
+    """In a process that must see a job through the notice, which may come as a shutdown."""
+
+    def note(*_: object) -> None:
+        global was_signalled
+        was_signalled = True
+
+    if os.path.exists(_SCRIPT):
+        signal.signal(signal.SIGTERM, note)
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # systemd sends it too. Jobs inherit this
+        node.stamp("notice-wanted")
+        node.start_daemon("notice", _listen)
+
+
+def heard() -> bool:
+    return os.path.exists(_HEARD)
+
+
+def ask() -> bool:
+    """Now, since a shutdown may end a job before the listener has looked."""
+    if os.path.exists(_SCRIPT) and not heard():
+        with suppress(OSError, ValueError):
+            done = programs.run_script(
+                'sh "$SCRIPT" 2>/dev/null', {"SCRIPT": _SCRIPT}, _ASKING_SECONDS
+            )
+            if done["code"] == 0:  # the other half of the time is for the buckets
+                node.save(_HEARD, time.monotonic() + float(done["output"]) / 2)
+    return heard()
+
+
+def grace() -> float:
+    """The seconds that jobs have left."""
+    return max(0.0, float(node.load(_HEARD)) - time.monotonic())
+
+
+def _listen() -> None:
+    while not ask():
+        with node.locked("daemons"):  # so that `prepare` sees a listener that stays, or none
+            if node.age("notice-wanted") > _LINGER_SECONDS and not _has_work():
+                node.close_other_files()
+                os._exit(0)
+        time.sleep(_GAP)
+
+
+def _has_work() -> bool:
+    return processes.any_job_lives() or node.is_held("busy")

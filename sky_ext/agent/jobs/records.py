@@ -1,0 +1,145 @@
+"""The records of the head's jobs.
+
+A job's record and log last. Its scripts and secrets are in memory until it ends, and its
+supervisor holds a lock while it lives. A record that lacks either one is of a job that died,
+unless its processes live on.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+from contextlib import suppress
+from typing import Any
+
+from .. import node, processes
+from ..wire import LOST_CODE, Refusal
+from . import preemption
+
+FOLDER = f"{node.PERSISTENT_DIR}/jobs"
+KEYS = f"{FOLDER}/keys"  # the id of the job that each key of a submit has made
+HALTING = f"{node.MEMORY}/halting"
+QUEUED = "QUEUED"  # PENDING as it is stored, which a supervisor of protocol 1 does not start
+STARTED = ("SETTING_UP", "RUNNING")
+UNFINISHED = ("PENDING", *STARTED)
+CANCEL_GRACE = 5.0
+# Stamps on a replica, by which its supervisor and its probe tell each other what has happened.
+RUN_BEGAN, RUN_RETURNED, RUN_ENDED = "run-began", "run-returned", "run-ended"
+SERVER_GONE, SERVED = "server-gone", "served"
+
+
+def record_path(job_id: int) -> str:
+    return f"{FOLDER}/{job_id}.json"
+
+
+def log_path(job_id: int) -> str:
+    return f"{FOLDER}/{job_id}.log"
+
+
+def spec_path(job_id: int) -> str:
+    return f"{node.MEMORY}/job-{job_id}.json"
+
+
+def cancel_path(job_id: int) -> str:
+    return f"{node.MEMORY}/job-{job_id}.cancel"
+
+
+def began_path(job_id: int) -> str:
+    """On a worker, its time is when a job with results began to run."""
+    return f"{FOLDER}/{job_id}.began"
+
+
+def cause_path(job_id: int) -> str:
+    """Of a cancel. It is not in the order, since a supervisor of protocol 1 may read that."""
+    return f"{node.MEMORY}/job-{job_id}.cause"
+
+
+def settle(cause: str) -> None:
+    """Give the jobs that died with the last boot a cause that only the launcher knows."""
+    with node.locked("queue"):
+        for job_id in ids():
+            _checked(job_id, cause)
+
+
+def listing() -> list[dict[str, Any]]:
+    with node.locked("queue"):
+        return [job for job in map(_checked, ids()) if job]
+
+
+def get(job_id: int | None) -> dict[str, Any]:
+    """One job; the latest when `job_id` is None."""
+    with node.locked("queue"):
+        job = _checked(max(ids(), default=0) if job_id is None else job_id)
+    if not job:
+        message = "The cluster has no jobs." if job_id is None else f"There is no job {job_id}."
+        raise Refusal(message, "`sky-ext queue` lists the jobs, and `sky-ext exec` adds one.")
+    return job
+
+
+def unfinished() -> list[dict[str, Any]]:
+    """Call with the queue locked. Reads only memory when nothing runs."""
+    names = [name for name in os.listdir(node.MEMORY) if name.endswith(".json")]
+    ids = sorted(int(name[4:-5]) for name in names if name.startswith("job-"))
+    return [job for job in map(_checked, ids) if job and job["status"] in UNFINISHED]
+
+
+def finish(
+    job: dict[str, Any],
+    status: str,
+    exit_code: int,
+    reason: str,
+    cause: str,
+    ended: float | None = None,
+) -> None:
+    """Call with the queue locked."""
+    job.update(status=status, exit_code=exit_code, reason=reason, cause=cause)
+    job["ended"] = ended or time.time()
+    if job["started"] and job.get("hourly_cost") is not None:
+        job["cost"] = round(job["hourly_cost"] * max(0, job["ended"] - job["started"]) / 3600, 6)
+    if status.startswith("FAILED") and (full := node.full_disks()):
+        job["reason"] += f"; the disk at {full[0]} is full"
+    with suppress(OSError):  # the next reader then finds the job dead
+        node.save(record_path(job["id"]), job)
+    node.drop_backups(record_path(job["id"]), log_path(job["id"]))
+    processes.forget_job(job["id"])
+    for path in (spec_path(job["id"]), cancel_path(job["id"]), cause_path(job["id"])):
+        node.remove(path)
+
+
+def is_watched(job_id: int) -> bool:
+    """Whether its supervisor lives. Call with the queue locked."""
+    return node.is_held(f"job-{job_id}")
+
+
+def ids() -> list[int]:
+    names = os.listdir(FOLDER) if os.path.isdir(FOLDER) else []
+    return sorted(int(name[:-5]) for name in names if name.endswith(".json"))
+
+
+def _checked(job_id: int, cause: str = "lost") -> dict[str, Any] | None:
+    job: dict[str, Any] | None = node.load(record_path(job_id))
+    if job and job["status"] == QUEUED:
+        job["status"] = "PENDING"
+    if job and job["status"] in UNFINISHED:
+        if not os.path.exists(spec_path(job_id)):
+            _died(job, "the head stopped or restarted before the job ended", cause)
+        elif job["status"] in STARTED and not is_watched(job_id) and not processes.of_job(job_id):
+            if order := node.load(cancel_path(job_id)):
+                cause = node.load(cause_path(job_id)) or "cancelled"
+                finish(job, "CANCELLED", 130, order["reason"], cause)
+            else:
+                why = "the process that watched it on the head was killed, so its exit code is lost"
+                if not preemption.heard():
+                    job["in_doubt"] = True  # it may well have finished
+                _died(job, why, "lost")
+    elif job:  # older agents recorded no cause
+        job.setdefault("cause", "cancelled" if job["status"] == "CANCELLED" else "exit")
+    return job
+
+
+def _died(job: dict[str, Any], reason: str, cause: str) -> None:
+    """Its supervisor touched the log for as long as it lived."""
+    last_seen = job["started"] or job["submitted"]
+    with suppress(OSError):
+        last_seen = max(last_seen, os.stat(log_path(job["id"])).st_mtime)
+    finish(job, "FAILED", LOST_CODE, reason, cause, last_seen)

@@ -1,0 +1,339 @@
+"""One node's part in a job: runs the scripts that the supervisor sends, and ends their trees.
+
+Waits for the processes that a job's script left behind, which may be writing its results.
+"""
+
+from __future__ import annotations
+
+import os
+import select
+import shlex
+import signal
+import subprocess
+import time
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any
+
+from .. import gpus, node, persist, processes, programs
+from ..buckets import attachments
+from ..environment import profile, shims
+from ..limits import activity
+from ..sync import signatures
+from ..wire import CHUNK, Link, Refusal
+from . import isolation, outcomes, preemption, records, results
+
+# On the ordinary disk, so that it is wiped whenever what the setup installed is wiped.
+SETUP_DONE = f"{node.HOME}/.sky_ext_setup"
+_SILENCE_SECONDS = 90  # without a heartbeat for this long, the head is gone
+_ORPHAN_GRACE = 5.0
+# Takes over the job's output when we end or are killed: with no reader, printing would kill it.
+_RELIEF = 'while read -r line <&2; do log=$line; done; cat >>"${log:-/dev/null}"; exec cat'
+
+
+class _Runner:
+    def __init__(self) -> None:
+        self.link = Link.over(0, 1)
+        self.output, self.output_writer = os.pipe()
+        self.signals, signal_writer = os.pipe()
+        os.set_blocking(signal_writer, False)
+        signal.set_wakeup_fd(signal_writer)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        self.script_path = f"{node.MEMORY}/script-{os.getpid()}"
+        self.script: subprocess.Popen[bytes] | None = None
+        self.setup_key: str | None = None  # while a setup runs
+        self.job_id: int | None = None  # a head of the first release sends none
+        self.order: dict[str, Any] = {}  # the latest script's
+        self.stragglers: _Stragglers | None = None  # while they are waited for
+        self.is_whole_job = False
+        self.has_warned = False
+        self.gpu_use: gpus.AverageUse | None = None  # while `run` runs
+        self.open_files = processes.OpenFileWatch() if attachments.attached() else None
+        lifeline, self.to_relief = os.pipe()
+        self.relief = subprocess.Popen(
+            ["/bin/sh", "-c", _RELIEF],
+            cwd="/",
+            env={"PATH": os.defpath},
+            stdin=self.output,
+            stdout=subprocess.DEVNULL,
+            stderr=lifeline,
+            start_new_session=True,
+        )
+        os.close(lifeline)
+        self.spared = [self.relief.pid]  # and the daemons of a setup that succeeded
+
+    def serve(self) -> float | None:
+        """Obey until told to end. Returns the grace period, or None to leave daemons running."""
+        self.link.greet()
+        heard = copied = time.monotonic()
+        while True:
+            ready = select.select([0, self.output, self.signals], [], [], 1)[0]
+            if self.output in ready:
+                self.forward()
+            if time.monotonic() - copied > 5:
+                copied = time.monotonic()
+                persist.save_soon()
+            if self.gpu_use and self.script and self.script.returncode is None:
+                self.gpu_use.tick()
+            if preemption.heard():
+                self.warn()
+            if self.signals in ready:
+                os.read(self.signals, CHUNK)
+                self.reap()
+            elif self.open_files:
+                self.open_files.tick()
+            if self.stragglers:
+                self.await_stragglers(self.stragglers)
+            if 0 in ready:
+                heard, order = time.monotonic(), self.link.receive()
+                assert isinstance(order, dict)
+                if "end" in order:
+                    return None if order["grace"] is None else float(order["grace"])
+                if "script" in order:
+                    self.start(order)
+            elif time.monotonic() - heard > _SILENCE_SECONDS:
+                raise EOFError
+
+    def warn(self) -> None:
+        """The supervisor then ends the job on all nodes, whatever its scripts exit with."""
+        if not self.has_warned:
+            self.has_warned = True
+            self.link.send({"lost": preemption.REASON, "grace": preemption.grace()})
+
+    def start(self, order: dict[str, Any]) -> None:
+        if preemption.heard():
+            self.warn()
+            return
+        if order["phase"] == "setup":
+            if node.load(SETUP_DONE) == order["key"] and not order["repeat"]:
+                self.link.send({"exit": 0, "skipped": 1})
+                return
+            node.remove(SETUP_DONE)
+            self.setup_key = order["key"]
+        self.order = order
+        try:
+            bash = programs.ensure("bash")
+            os.makedirs(os.path.realpath(node.WORKDIR), exist_ok=True)
+            if order.get("isolate") or "left_out" in order:  # The latter is protocol 1's word.
+                isolation.isolate(order["workdir"])
+            if outcomes.holds_results():
+                results.begin(order["job"], order["phase"])
+            if order.get("notes_start") and not os.path.exists(records.began_path(order["job"])):
+                os.makedirs(records.FOLDER, exist_ok=True)
+                node.write(records.began_path(order["job"]), "")
+            login = profile.for_script(order["defaults"])
+            if login.problem:
+                self.link.send(f"sky-ext: {login.problem}\n".encode())
+            definitions = login.definitions + shims.conda_trap(order["script"])
+            script, env = order["script"], profile.over_login(login.variables, order["env"])
+            if copy := order.get("workdir"):
+                script, definitions = (
+                    isolation.redirect_text(copy, script),
+                    isolation.redirect_text(copy, definitions),
+                )
+                env = isolation.redirect_variables(copy, env)
+            node.write(self.script_path, self.with_definitions(script, definitions))
+            self.script = subprocess.Popen(
+                [bash, self.script_path],
+                cwd=node.resolve(order.get("workdir") or "."),
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=self.output_writer,
+                stderr=self.output_writer,
+                start_new_session=True,
+            )
+            self.note_job(order, self.script.pid)
+            if order["phase"] == "run":
+                devices = order["env"].get("CUDA_VISIBLE_DEVICES", "").split(",")
+                self.gpu_use = gpus.AverageUse(list(filter(str.isdigit, devices)))
+        except (Refusal, OSError, ValueError) as error:
+            text = " ".join(error.args) if isinstance(error, Refusal) else str(error)
+            self.link.send(f"sky-ext: cannot start the script: {text}\n".encode(errors="replace"))
+            self.link.send({"exit": 127})
+
+    def note_job(self, order: dict[str, Any], script_pid: int) -> None:
+        """What lets the job go on, and be found, should this process be killed."""
+        self.job_id = job_id = order.get("job")
+        with suppress(OSError):
+            if job_id:
+                processes.note_job(job_id, script_pid)
+            if job_id and node.settings()["rank"] == 0:
+                os.write(self.to_relief, os.fsencode(f"{records.log_path(job_id)}\n"))
+                self.is_whole_job = order["env"]["SKYPILOT_NUM_NODES"] == "1"
+
+    def with_definitions(self, script: str, definitions: str) -> str:
+        """They are read on the script's first line, so that its line numbers stay true."""
+        if not definitions:
+            return script
+        path = f"{self.script_path}.rc"
+        node.write(path, definitions)
+        return f". {shlex.quote(path)} 2>/dev/null; {script}"
+
+    def forward(self) -> None:
+        """Pass on what is in the pipe now, and no more: a daemon may never fall silent."""
+        if select.select([self.output], [], [], 0)[0]:
+            self.link.send(os.read(self.output, 1 << 20))
+
+    def reap(self) -> None:
+        with suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if self.script and ended[0] == self.script.pid:
+                    killed_by = os.WTERMSIG(ended[1]) if os.WIFSIGNALED(ended[1]) else 0
+                    self.script_ended(128 + killed_by if killed_by else os.WEXITSTATUS(ended[1]))
+
+    def script_ended(self, code: int) -> None:
+        assert self.script
+        self.script.returncode = code
+        if self.open_files and code > 128:
+            self.open_files.note_death()
+        if preemption.ask():
+            self.warn()
+        if self.setup_key and code == 0:
+            with suppress(OSError):  # on a full disk it only runs again
+                node.save(SETUP_DONE, self.setup_key)
+            self.spared = processes.descendants()
+        self.setup_key = None
+        profile.repair_dotfiles()
+        self.forward()
+        if code == 0 and self.order.get("has_results"):
+            if self.order["phase"] == "setup":
+                with suppress(OSError):  # Only the later jobs' results would lack its files.
+                    results.note_setup(self.order["job"])
+            elif self.leftovers():
+                self.stragglers = _Stragglers(self.order["job"])
+                return
+        self.link.send({"exit": code})
+
+    def leftovers(self) -> set[int]:
+        return {*processes.descendants(self.spared), *processes.of_job(self.order["job"])}
+
+    def await_stragglers(self, stragglers: _Stragglers) -> None:
+        """The job lasts until its results are whole, so that a cancel or a limit still ends it."""
+        if (left := self.leftovers()) and stragglers.may_finish(left):
+            if stragglers.is_news():
+                self.link.send(b"sky-ext: waiting for processes that may still write results\n")
+            return
+        # A trial's daemon would otherwise write among the next trial's files.
+        if left and (stragglers.have_written or self.order.get("isolate")):
+            self.link.send(b"sky-ext: ending the processes that the job left running\n")
+            self.kill(records.CANCEL_GRACE)
+        self.stragglers = None
+        self.forward()
+        self.link.send({"exit": 0})
+
+    def kill(self, grace: float) -> None:
+        """SIGTERM to the whole tree, and SIGKILL to what is left of it after `grace`."""
+        deadline = time.monotonic() + grace
+        if not (
+            preemption.was_signalled and preemption.heard()
+        ):  # a second one may cut its saving short
+            processes.signal_job(processes.descendants(self.spared), signal.SIGTERM)
+        while (left := processes.descendants(self.spared)) and time.monotonic() < deadline + 10:
+            if time.monotonic() > deadline:
+                processes.signal_job(left, signal.SIGKILL)
+            if select.select([self.output], [], [], 0.05)[0]:
+                with suppress(OSError):
+                    self.forward()
+        if self.script:  # where orphans cannot be adopted, the group is the best that we know
+            with suppress(OSError):
+                os.killpg(self.script.pid, signal.SIGKILL)
+        with suppress(OSError):
+            self.forward()
+
+
+def serve() -> None:
+    preemption.prepare()  # first, or its listener would be adopted, and ended with the job
+    processes.adopt_orphans()
+    profile.raise_file_limit()
+    with suppress(OSError), open("/proc/self/oom_score_adj", "r+") as file:
+        if int(file.read()) < 0:  # the guard may have started this job, and is spared
+            file.write("0")
+    activity.hold()
+    runner = _Runner()
+    grace: float | None = _ORPHAN_GRACE
+    try:
+        grace = runner.serve()
+    except (EOFError, BrokenPipeError, ConnectionError):
+        if runner.is_whole_job:  # it needs no supervisor to go on, and `trees` finds it
+            os._exit(0)
+    finally:
+        if preemption.was_signalled and preemption.ask():
+            grace = preemption.grace()
+            with suppress(OSError):
+                runner.warn()
+        if grace is not None:
+            runner.kill(grace)
+        node.remove(runner.script_path)
+        node.remove(f"{runner.script_path}.rc")
+    signal.set_wakeup_fd(-1)
+    os.close(runner.output_writer)
+    with suppress(OSError):
+        os.write(runner.to_relief, b"\n")  # what daemons print from now on is dropped
+    os.close(runner.to_relief)
+    if runner.job_id:
+        processes.forget_job(runner.job_id)
+    unsaved = isolation.save_to_mounts(copy) if (copy := runner.order.get("workdir")) else []
+    problems = persist.save()
+    unsaved += attachments.flush(final=False)
+    gpu_use = runner.gpu_use and runner.gpu_use.result()
+    activity.touch()
+    with suppress(OSError):
+        runner.link.send(
+            {"problems": [*problems, *unsaved], "unsaved": bool(unsaved), "gpu_use": gpu_use}
+        )
+
+
+_QUIET_SECONDS = 30  # A process that has not touched the results for this long is a daemon.
+_TRICKLE_SECONDS = 90  # One that has only trickled into them for this long is a logger.
+_LONGEST_SECONDS = 3600
+_BULK_BYTES = 1 << 20  # Each further amount like this shows that real work is under way.
+_LOOK_SECONDS = 1.0
+
+
+class _Stragglers:
+    def __init__(self, job_id: int) -> None:
+        self._job_id = job_id
+        self._began = self._last_write = self._last_bulk = time.monotonic()
+        self._next_look = self._began + _LOOK_SECONDS
+        self._seen = results.current_files(job_id)
+        self._bytes = 0
+        self._was_told = False
+        self.have_written = False
+
+    def is_news(self) -> bool:
+        """Return True once, when the wait has become long enough to mention."""
+        is_due = not self._was_told and time.monotonic() - self._began > 2 * _LOOK_SECONDS
+        self._was_told = self._was_told or is_due
+        return is_due
+
+    def may_finish(self, pids: Collection[int]) -> bool:
+        """Tell whether these processes, which still run, are worth waiting for."""
+        if (now := time.monotonic()) >= self._next_look:
+            self._look(pids)
+            self._next_look = time.monotonic() + max(_LOOK_SECONDS, 4 * (time.monotonic() - now))
+        return (
+            now - self._last_write < _QUIET_SECONDS
+            and now - self._last_bulk < _TRICKLE_SECONDS
+            and now - self._began < _LONGEST_SECONDS
+        )
+
+    def _look(self, pids: Collection[int]) -> None:
+        before, self._seen = self._seen, results.current_files(self._job_id)
+        for path, signature in self._seen.items():
+            if signature != (old := before.get(path, "?")):
+                self._bytes += abs(signatures.size(signature) - signatures.size(old))
+        if self._seen != before or _open_for_writing(pids) & self._seen.keys():
+            self._last_write, self.have_written = time.monotonic(), True
+        if self._bytes >= _BULK_BYTES:
+            self._last_bulk, self._bytes = time.monotonic(), 0
+
+
+def _open_for_writing(pids: Collection[int]) -> set[str]:
+    found = set()
+    for folder in (f"/proc/{pid}/fd" for pid in pids):
+        with suppress(OSError):
+            for link in (f"{folder}/{name}" for name in os.listdir(folder)):
+                with suppress(OSError):
+                    if os.lstat(link).st_mode & 0o200:  # The link's mode tells how it was opened.
+                        found.add(os.readlink(link))
+    return found

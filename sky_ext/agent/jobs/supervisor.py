@@ -1,0 +1,391 @@
+"""One job on the head: gang-starts setup and run on the nodes, and ends them together.
+
+Runs a managed job or a replica's server again on the same machine. It needs no controller.
+"""
+
+from __future__ import annotations
+
+import os
+import selectors
+import time
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from typing import Any
+
+from .. import node, peers, processes
+from ..limits import activity
+from ..peers import Peer
+from ..wire import HEARTBEAT_SECONDS, LOST_CODE, Link, Refusal
+from . import isolation, outcomes, preemption, records, results, runner, webhook
+from .logs import JobLog
+
+_ENDING_SECONDS = 3600  # past the grace period; mostly for buckets to be written back
+
+
+class _Ended(Exception):
+    def __init__(
+        self, status: str, code: int, reason: str, cause: str, grace: float = records.CANCEL_GRACE
+    ) -> None:
+        self.status, self.code, self.reason = status, code, reason
+        self.cause, self.grace = cause, grace
+
+
+class _Member:
+    """A node's part in the job."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.name = node.label(number)
+        self.prefix = b""
+        self.greeted = False
+        self.peer = None
+        if number:
+            self.peer = Peer(number, "rank")
+            self.reader, self.link = self.peer.reader, self.peer.link
+        else:
+            self.reader, self.writer = _fork_runner()
+            self.link = Link.over(self.reader, self.writer)
+
+    def send(self, message: dict[str, Any]) -> None:
+        with suppress(OSError):  # reading from it will tell that it is gone
+            self.link.send(message)
+
+
+class _Gang:
+    def __init__(self, job: dict[str, Any], spec: dict[str, Any], began: float) -> None:
+        self.job, self.spec = job, spec
+        self.deadline = began + (spec.get("max_seconds") or float("inf"))
+        self.lost = ""  # a node that was found gone while the job was being ended
+        self.settings = node.settings()
+        self.log = JobLog(records.log_path(job["id"]))
+        self.members: dict[int, _Member] = {}
+        self.selector = selectors.DefaultSelector()
+        self.last_heartbeat = time.monotonic()
+
+    def work(self, advance: Callable[[], None]) -> None:
+        running = {int(number): devices for number, devices in self.job["devices"].items()}
+        everyone = range(len(self.settings["nodes"]))
+        for number in everyone if self.spec["setup"] else running:
+            self.members[number] = member = _Member(number)
+            self.selector.register(member.reader, selectors.EVENT_READ, member)
+        if self.spec["setup"]:
+            self.phase("setup", {number: self.setup_env(number) for number in everyone})
+            with node.locked("queue"):
+                if not self.job["setup_skipped"]:
+                    _relocate_results(self.job)
+                node.save(records.record_path(self.job["id"]), {**self.job, "status": "RUNNING"})
+            advance()
+        if self.spec.get("server"):
+            node.stamp(records.RUN_BEGAN)
+        if self.spec["run"]:
+            self.phase("run", {number: self.run_env(number, running) for number in running})
+        if self.spec.get("server"):  # `run` may have left it in the background, or in a container
+            node.stamp(records.RUN_RETURNED)
+            while not _server_is_gone():
+                self.listen(())
+                self.check_orders()
+            raise _Ended("FAILED", 1, "its server has stopped listening", "exit")
+
+    def setup_env(self, number: int) -> dict[str, str]:
+        nodes = self.settings["nodes"]
+        return {
+            "SKYPILOT_NUM_NODES": str(len(nodes)),
+            "SKYPILOT_SETUP_NODE_RANK": str(number),
+            "SKYPILOT_SETUP_NODE_IPS": "\n".join(entry["ip"] for entry in nodes),
+            "SKYPILOT_SETUP_NUM_GPUS_PER_NODE": str(self.settings["gpus"]),
+        }
+
+    def run_env(self, number: int, running: dict[int, list[int]]) -> dict[str, str]:
+        started = time.strftime("%Y-%m-%d-%H-%M-%S", time.gmtime(self.job["submitted"]))
+        env = {
+            "SKYPILOT_NUM_NODES": str(len(running)),
+            "SKYPILOT_NODE_RANK": str(list(running).index(number)),
+            "SKYPILOT_NODE_IPS": "\n".join(self.settings["nodes"][n]["ip"] for n in running),
+            "SKYPILOT_NUM_GPUS_PER_NODE": str(len(running[number])),
+            "SKYPILOT_INTERNAL_JOB_ID": str(self.job["id"]),
+            "SKYPILOT_TASK_ID": f"sky-{started}_{self.settings['cluster']}_{self.job['id']}",
+        }
+        if task_id := self.spec.get("task_id"):
+            env["SKYPILOT_TASK_ID"] = task_id
+        if running[number] and "CUDA_VISIBLE_DEVICES" not in self.spec["env"]:
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, running[number]))
+        return env
+
+    def phase(self, phase: str, envs: dict[int, dict[str, str]]) -> None:
+        """Return when every node's script has succeeded."""
+        names = {}
+        for index, (number, env) in enumerate(envs.items()):
+            member = self.members[number]
+            names[number] = f"rank {index} ({member.name})"
+            if len(self.settings["nodes"]) > 1:
+                detail = "setup" if phase == "setup" else f"rank={index}"
+                member.prefix = f"({member.name}, {detail}) ".encode()
+            order = {"phase": phase, "script": self.spec[phase], "env": {**self.spec["env"], **env}}
+            order.update(defaults=self.settings["envs"], key=self.spec["setup_key"])
+            order.update(workdir=self.spec.get("workdir"), job=self.job["id"])
+            if phase == "run" and (own := self.spec.get("own_copy")):
+                order.update(workdir=own["folder"], isolate=True)
+            if self.job["places"] is not None:
+                order.update(has_results=number == 0, notes_start=number > 0 and phase == "run")
+            member.send({**order, "repeat": self.spec["repeat_setup"]})
+        failed = "FAILED_SETUP" if phase == "setup" else "FAILED"
+        waiting, skipped = set(envs), 0
+        while waiting:
+            for member, message in self.listen(waiting):
+                name = names[member.number]
+                if "lost" in message:
+                    why, grace = f"{name} was lost: {message['lost']}", message.get("grace")
+                    raise _Ended(failed, LOST_CODE, why, "lost", grace or records.CANCEL_GRACE)
+                if code := message["exit"]:
+                    raise _Ended(failed, code, f"{phase} on {name} exited with code {code}", "exit")
+                waiting.remove(member.number)
+                skipped += message.get("skipped", 0)
+            self.check_orders()
+        self.log.flush(0)
+        self.job["setup_skipped"] = self.job.get("setup_skipped") or skipped == len(envs)
+
+    def check_orders(self) -> None:
+        """Raise if the job is cancelled, or has reached its time limit."""
+        if order_to_cancel := node.load(records.cancel_path(self.job["id"])):
+            cause = node.load(records.cause_path(self.job["id"])) or "cancelled"
+            raise _Ended("CANCELLED", 130, cause=cause, **order_to_cancel)
+        if time.monotonic() > self.deadline:
+            raise _Ended("CANCELLED", 130, cause="limit", **self.spec["at_max_seconds"])
+
+    def end(self, grace: float | None) -> list[str]:
+        """Release the nodes, ending their processes unless `grace` is None. Returns problems."""
+        for member in self.members.values():
+            member.send({"end": True, "grace": grace})
+        deadline = time.monotonic() + (grace or 0) + _ENDING_SECONDS
+        problems, gpu_use, self.job["unsaved_mounts"] = [], [], False
+        while self.members and time.monotonic() < deadline:
+            for member, message in self.listen(list(self.members)):
+                problems += [f"{member.name}: {text}" for text in message.get("problems", ())]
+                if "lost" in message:
+                    self.lost = f"{member.name} was lost: {message['lost']}"
+                if message.get("unsaved"):
+                    self.job["unsaved_mounts"] = True
+                if "problems" in message:
+                    self.drop(member)
+                if message.get("gpu_use") is not None:
+                    gpu_use.append(message["gpu_use"])
+        self.job["gpu_use"] = round(sum(gpu_use) / len(gpu_use), 1) if gpu_use else None
+        self.log.flush(0)
+        return problems
+
+    def listen(self, awaited: Collection[int]) -> list[tuple[_Member, dict[str, Any]]]:
+        """Log output for a moment, and return what the awaited nodes said."""
+        if time.monotonic() - self.last_heartbeat > HEARTBEAT_SECONDS:
+            self.last_heartbeat = time.monotonic()
+            with suppress(OSError):  # if the head dies, this tells when
+                os.utime(records.log_path(self.job["id"]))
+            for member in self.members.values():
+                member.send({})
+        messages = []
+        for key, _ in self.selector.select(0.1):
+            member = key.data
+            try:
+                if not member.greeted:
+                    member.greeted = bool(member.link.greeting())
+                    continue
+                frame = member.link.receive()
+            except (EOFError, OSError):
+                frame = {"lost": self.drop(member) or "its connection closed"}
+            if isinstance(frame, bytes):
+                self.log.add(member.prefix, frame)
+            elif member.number in awaited:
+                messages.append((member, frame))
+        self.log.flush()
+        return messages
+
+    def drop(self, member: _Member) -> str:
+        self.selector.unregister(member.reader)
+        del self.members[member.number]
+        if member.peer:
+            return member.peer.close()
+        for descriptor in (member.reader, member.writer):
+            os.close(descriptor)
+        return ""
+
+
+def supervise(job: dict[str, Any], spec: dict[str, Any], advance: Callable[[], None]) -> None:
+    """`advance` starts the jobs that were waiting for this one."""
+    began, server = time.monotonic(), _ServerRestarts()
+    preemption.prepare()
+    while True:
+        gang, tried = _Gang(job, spec, began), time.monotonic()
+        ended, problems = _attempt(gang, advance)
+        own_error = ended.code and ended.cause == "exit"
+        if own_error and spec.get("server") and ended.status == "FAILED":
+            if server.prepare(job, ended.reason, gang.log):
+                continue
+            break
+        if not (own_error and _count_restart(job, spec, ended.code, ended.reason, gang.log)):
+            break
+        _pause_before_restart(job, time.monotonic() - tried)
+    if ended.cause == "lost":
+        _end_strays(job["id"], ended.grace)
+    for problem in problems:
+        gang.log.remark(problem)
+    is_safe = True
+    if job["places"] is not None:
+        ended, is_safe = _save_results(job, spec, ended, problems, gang.log)
+    if is_safe:
+        _release_copy(spec, failed=bool(ended.code))
+    outcomes.note_secrets(job["id"], spec)
+    activity.touch()
+    with node.locked("queue"):
+        reason = "; ".join(filter(None, (ended.reason, *problems)))
+        records.finish(job, ended.status, ended.code, reason, ended.cause)
+    advance()
+    if problem := webhook.job_ended(job, spec.get("notify")):
+        gang.log.remark(problem)
+
+
+def _attempt(gang: _Gang, advance: Callable[[], None]) -> tuple[_Ended, list[str]]:
+    ended = _Ended("SUCCEEDED", 0, "", "exit")
+    try:
+        gang.work(advance)
+    except _Ended as early:
+        ended = early
+    except (Refusal, OSError) as error:
+        node.log_exception()
+        text = " ".join(error.args) if isinstance(error, Refusal) else str(error)
+        ended = _Ended("FAILED", LOST_CODE, f"the head could not run it: {text}", "lost")
+    if gang.spec.get("server") and ended.cause == "exit":
+        node.stamp(records.RUN_ENDED)
+    problems = gang.end(None if ended.status == "SUCCEEDED" else ended.grace)
+    if gang.lost and ended.code and ended.cause == "exit":  # the survivors often notice first
+        ended = _Ended(ended.status, LOST_CODE, gang.lost, "lost")
+    return ended, problems
+
+
+def _relocate_results(job: dict[str, Any]) -> None:
+    """Setup may have made links that lead results to shared places. Call with the queue locked."""
+    waiting = [each for each in records.unfinished() if each["status"] == "PENDING"]
+    for each in (each for each in (job, *waiting) if each.get("places") is not None):
+        each["places"] = results.declare(each, node.load(records.spec_path(each["id"])))
+        if each is not job:
+            node.save(records.record_path(each["id"]), {**each, "status": records.QUEUED})
+
+
+def _save_results(
+    job: dict[str, Any], spec: dict[str, Any], ended: _Ended, problems: list[str], log: JobLog
+) -> tuple[_Ended, bool]:
+    """Stage and upload them, adding to `problems`. Returns the outcome, and if all went well."""
+    paths = [*spec["local_results"], *(place["path"] for place in spec["bucket_results"])]
+    remarks: list[str] = []
+    warnings: list[str] = []
+    complaint = ""
+    try:
+        has_run = spec["run"] or not job.get("setup_skipped")
+        complaint, warnings = results.finish(job, paths, bool(has_run and not ended.code))
+    except (Refusal, OSError) as error:  # The fetch tries again, and says what is in the way.
+        node.log_exception()
+        failures = [f"its results could not be staged: {results.cause_of(error)}"]
+    else:
+        if complaint:
+            ended, job["no_results"] = _Ended("FAILED", 1, complaint, "exit"), True
+        remarks, failures = results.upload(job, not ended.code, time.time())
+    problems += [*warnings, *remarks, *failures]
+    for text in filter(None, (complaint, *warnings, *remarks, *failures)):
+        log.remark(text)
+    return ended, not (complaint or failures)
+
+
+def _release_copy(spec: dict[str, Any], failed: bool) -> None:
+    """The next trial gets this one's copy of the workdir, without waiting for a controller."""
+    if (own := spec.get("own_copy")) and not (failed and own.get("kept_on_failure", True)):
+        with suppress(Refusal, OSError):  # The controller removes what is left.
+            isolation.release(own["folder"])
+            if len(node.settings()["nodes"]) > 1:
+                peers.ask_all("settle_managed", job_ids=[], discarded=[own["folder"]])
+
+
+def _end_strays(job_id: int, grace: float) -> None:
+    """A node's agent may have been killed while the job's processes there live on."""
+    processes.end_job(job_id, grace)
+    if len(node.settings()["nodes"]) > 1:
+        node.detach(lambda: peers.ask_all("end_tree", job_id=job_id, grace=grace))
+
+
+def _fork_runner() -> tuple[int, int]:
+    """The head's own rank. A fork is much quicker than a new interpreter."""
+    orders, answers = os.pipe(), os.pipe()
+    if os.fork() == 0:
+        try:
+            os.dup2(orders[0], 0)
+            os.dup2(answers[1], 1)
+            node.close_other_files()
+            runner.serve()
+        except BaseException:
+            node.log_exception()
+        finally:
+            os._exit(0)
+    os.close(orders[0])
+    os.close(answers[1])
+    return answers[0], orders[1]
+
+
+_MOST_RESTARTS_BY_CODE = 100  # restarts that `recover_on_exit_codes` may cause
+_LONGEST_PAUSE = 60
+_SERVER_TRIES = 3  # in a row, with no request served in between
+_SERVER_CRASHES = 10  # in all, after which it may well be the machine's fault
+
+
+def _count_restart(
+    job: dict[str, Any], spec: dict[str, Any], code: int, why: str, log: JobLog
+) -> bool:
+    """Returns whether the job is to run again. If so, that is counted and logged."""
+    if not (rules := spec.get("restart")) or os.path.exists(records.cancel_path(job["id"])):
+        return False
+    used = job.setdefault("restarts", dict(rules["used"]))
+    kind, most = (
+        ("codes", _MOST_RESTARTS_BY_CODE) if code in rules["codes"] else ("errors", rules["most"])
+    )
+    if used[kind] >= most:
+        return False
+    used[kind] += 1
+    with node.locked("queue"):
+        path = records.record_path(job["id"])
+        node.save(path, {**node.load(path), "restarts": used})
+    log.remark(f"{why}; restart {used[kind]} of at most {most}, on the same machine")
+    return True
+
+
+def _pause_before_restart(job: dict[str, Any], ran: float) -> None:
+    """A job that keeps failing at once waits longer each time. A cancel ends the wait."""
+    count = min(sum(job["restarts"].values()), 20)
+    _sleep_unless_cancelled(job, min(2**count / 16, _LONGEST_PAUSE) - ran)
+
+
+class _ServerRestarts:
+    """Counts the restarts of a replica's server."""
+
+    def __init__(self) -> None:
+        self._tries = self._crashes = 0
+
+    def prepare(self, job: dict[str, Any], why: str, log: JobLog) -> bool:
+        """Return whether the server is to run again, after a pause that grows."""
+        _sleep_unless_cancelled(job, 1)  # by then the gateway has told of the last requests
+        self._tries = (
+            1 if node.age(records.SERVED) < node.age(records.RUN_BEGAN) else self._tries + 1
+        )
+        self._crashes += 1
+        is_hopeless = self._tries > _SERVER_TRIES or self._crashes > _SERVER_CRASHES
+        if is_hopeless or os.path.exists(records.cancel_path(job["id"])):
+            return False
+        log.remark(f"{why}; restart {self._crashes}, on the same machine")
+        _sleep_unless_cancelled(job, 2 ** (self._tries - 1) - 1)
+        return True
+
+
+def _server_is_gone() -> bool:
+    """Return whether a server that was ready in this run has stopped listening."""
+    return node.age(records.SERVER_GONE) < node.age(records.RUN_BEGAN)
+
+
+def _sleep_unless_cancelled(job: dict[str, Any], seconds: float) -> None:
+    end = time.monotonic() + seconds
+    while time.monotonic() < end and not os.path.exists(records.cancel_path(job["id"])):
+        time.sleep(0.1)

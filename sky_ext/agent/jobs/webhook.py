@@ -1,0 +1,76 @@
+"""Posts to the user's webhook. Its URL is a secret, so it is kept only in memory."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from contextlib import suppress
+from typing import Any
+
+from .. import node
+from . import records
+
+_URL = f"{node.MEMORY}/notify"
+_WANTED = f"{node.PERSISTENT_DIR}/notifies"  # empty; outlasts the restart that loses the URL
+_TOLD = f"{node.MEMORY}/notified-halt"
+_SECONDS = 5
+_LONGEST = 1500  # Discord takes 2,000 characters
+
+
+def remember(url: str) -> None:
+    node.save(_URL, url)
+    with suppress(OSError):
+        node.write(_WANTED, "")
+
+
+def forget() -> None:
+    node.remove(_WANTED)
+
+
+def is_lost() -> bool:
+    return os.path.exists(_WANTED) and not os.path.exists(_URL)
+
+
+def job_ended(job: dict[str, Any], url: str | None) -> str:
+    """Returns what went wrong, if anything. A halt has one message for all that it ends."""
+    if not url or (job["cause"] == "limit" and os.path.exists(records.HALTING)):
+        return ""
+    name = f" ({job['name']})" if job["name"] else ""
+    minutes = (job["ended"] - job["started"]) / 60
+    outcome = {"SUCCEEDED": "succeeded", "CANCELLED": "was cancelled"}.get(job["status"], "failed")
+    why = f": {job['reason']}" if job["reason"] else ""
+    cluster = node.settings()["cluster"]
+    return post(url, f"Job {job['id']}{name} on {cluster} {outcome} after {minutes:.1f} min{why}.")
+
+
+def halting(action: str, reason: str) -> None:
+    if (url := node.load(_URL)) and not os.path.exists(_TOLD):
+        with suppress(OSError):
+            node.write(_TOLD, "")
+        verb = "is being deleted" if action == "down" else "is stopping"
+        post(url, f"{node.settings()['cluster']} has reached a limit ({reason}), and {verb}.")
+
+
+def post(url: str, text: str) -> str:
+    """Slack reads `text` and Discord `content`. The headers make ntfy read `content` too."""
+    import html
+    from http.client import HTTPException
+    from urllib import request
+
+    text = f"sky-ext: {text}"[:_LONGEST]
+    body = {"text": html.escape(text, False), "content": text, "allowed_mentions": {"parse": []}}
+    headers = {"Content-Type": "application/json", "User-Agent": "sky-ext"}
+    headers.update({"X-Template": "yes", "X-Message": "{{.content}}"})
+    for pause in (1, 0):
+        try:
+            message = request.Request(url, json.dumps(body).encode(), headers)
+            request.urlopen(message, timeout=_SECONDS).close()
+            return ""
+        except (OSError, ValueError, HTTPException) as error:
+            status = getattr(error, "code", 0)
+            problem = f"HTTP {status}" if status else type(error).__name__  # never the URL
+            if status not in (429, 503):  # only these surely posted nothing, and may pass
+                break
+            time.sleep(pause)
+    return f"the notification could not be sent: {problem}"

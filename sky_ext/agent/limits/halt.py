@@ -1,0 +1,220 @@
+"""A node stops or deletes itself, through the script that its cloud put in the boot script.
+
+Runs work that may hang, such as saving to a bucket, in processes that can be given up on.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import select
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from .. import node, peers, persist, programs
+from ..buckets import attachments
+from ..jobs import outcomes, records, results, scheduler, webhook
+from ..wire import SAVED_MARK, Refusal
+from . import ledger, timer
+
+_MARK = "sky-ext: halting: "  # the launcher looks for this in the console
+_DELETE_TRIES = 3
+_RETRY_SECONDS = 20
+_IDLE_SAVING_SECONDS = 3600  # no budget presses, so a large upload may finish
+_LEAST_SAVING_SECONDS = 20  # for a worker, whose head has had it save already, and for a retry
+_TELLING_SECONDS = 45
+_PING_SECONDS = 10
+
+
+def order(action: str, reason: str, limits: dict[str, Any], seconds: float | None = None) -> None:
+    """From now on no job is accepted, and the guard carries the order out. Lock the queue first."""
+    if seconds is None:
+        seconds = ledger.ending_seconds(limits)
+        seconds += max(_IDLE_SAVING_SECONDS, limits["results_wait"]) if reason == "idle" else 0
+    halting = {"action": action, "reason": reason, "tried": 0, "problem": "", "final": False}
+    halting["by"] = time.monotonic() + seconds
+    try:
+        node.save(records.HALTING, halting)
+        ledger.set_timer(limits, halting)
+    except OSError:  # with no memory left for an orderly end, the bill still has to stop
+        _ask_cloud("stop" if attachments.attached() or outcomes.uncollected() else action, reason)
+
+
+def call_off() -> None:
+    """Call with the queue locked."""
+    if (halting := node.load(records.HALTING)) and halting["final"]:
+        raise Refusal(
+            f"It is too late: the cloud is being asked for a {halting['action']}.",
+            "`sky-ext status --refresh` shows how that ends.",
+        )
+    node.remove(records.HALTING)
+
+
+def obey(action: str, reason: str) -> None:
+    """The head's order to a worker. Returns once the worker's cloud has been asked."""
+    if not (limits := ledger.read_limits()):
+        raise Refusal("It has no limits.")
+    with node.locked("queue"):
+        if not os.path.exists(records.HALTING):
+            order(action, reason, limits, 0)
+    patience = time.monotonic() + 60
+    while not node.load(records.HALTING)["tried"] and time.monotonic() < patience:
+        time.sleep(0.1)
+
+
+def carry_out(halting: dict[str, Any], limits: dict[str, Any]) -> None:
+    """Try once. The guard calls this again for as long as the node is still there."""
+    if halting["tried"] and node.age("halt-tried") < _RETRY_SECONDS:
+        return
+    reason, is_head = halting["reason"], node.settings()["rank"] == 0
+    has_workers = is_head and len(node.settings()["nodes"]) > 1
+    ends = _saving_ends(halting, limits)
+
+    def until(end: float, *works: Callable[[], Any]) -> list[Any]:
+        def may_go_on() -> bool:
+            timer.beat()
+            ledger.count(limits)
+            if has_workers and node.age("workers-pinged") > _PING_SECONDS:
+                node.stamp("workers-pinged")  # or they would think that they are alone
+                node.detach(partial(_ask_workers, "ping", logins=False))
+            return os.path.exists(records.HALTING) and time.monotonic() < end
+
+        return _run_bounded(may_go_on, *works)
+
+    grace = min(limits["grace"], ends - time.monotonic())
+    until(min(ends, time.monotonic() + grace + 5), partial(_end_jobs, reason, grace))
+    # The last of the time is for what must leave a disk that the stop wipes.
+    sending_ends = ends - min(30, (ends - time.monotonic()) / 4)
+    saved, workers, handed_over, _ = until(
+        sending_ends,
+        lambda: not attachments.flush(),
+        partial(_save_workers, halting["action"]) if has_workers else lambda: True,
+        partial(_deliver_results, limits, reason) if is_head else lambda: True,
+        persist.save,
+    )
+    action = halting["action"] if saved and workers and handed_over else "stop"
+    if not (saved and workers and handed_over):
+        until(ends, _keep_results, persist.save)
+    logged = reason
+    if attachments.attached():
+        logged += SAVED_MARK if saved and workers else ", and a bucket could not be written"
+    with node.locked("queue"), suppress(OSError):
+        if node.load(records.HALTING) != halting:  # called off during the grace period
+            return
+        node.save(records.HALTING, {**halting, "final": True})
+        for job in records.unfinished():  # still saving, and the next boot would call it lost
+            records.finish(job, "CANCELLED", 130, _why(reason), "limit")
+    with suppress(OSError), open(f"{node.MEMORY}/console", "a") as console:
+        console.write(f"{_MARK}{logged} at {time.time():.0f}\n")
+    if is_head:
+        tell = partial(_ask_workers, "halt", action=action, reason=reason)
+        until(time.monotonic() + _TELLING_SECONDS, partial(webhook.halting, action, reason), tell)
+    ledger.count(limits, stopped=True)
+    problem = _ask_cloud(action, logged)
+    node.stamp("halt-tried")
+    outcome = {"tried": time.time(), "problem": problem, "final": not problem}
+    node.save(records.HALTING, {**halting, **outcome})
+
+
+def _saving_ends(halting: dict[str, Any], limits: dict[str, Any]) -> float:
+    """A hard limit also cuts short the saving that an idle one has begun."""
+    now, left = time.monotonic(), ledger.nearest_limit(limits)[1]
+    ends = float(halting.get("by", now + ledger.ending_seconds(limits)))
+    if left is not None:
+        ends = min(ends, now + left + ledger.ending_seconds(limits))
+    return ends if ends > now + 1 else now + _LEAST_SAVING_SECONDS
+
+
+def _why(reason: str) -> str:
+    return f"the cluster reached its {reason} limit"
+
+
+def _end_jobs(reason: str, grace: float) -> None:
+    with suppress(Refusal):
+        scheduler.cancel(None, _why(reason), "limit", grace)
+
+
+def _ask_workers(op: str, **arguments: Any) -> dict[int, Any]:
+    if len(node.settings()["nodes"]) == 1:
+        return {}
+    return peers.ask_all(op, **arguments)
+
+
+def _save_workers(action: str) -> bool:
+    """Whether all have saved. One that does not answer may still be at work: nothing is deleted."""
+    if action == "stop" and not attachments.attached():
+        return True
+    answers = _ask_workers("flush")
+    return len(answers) == len(node.settings()["nodes"]) - 1 and not any(answers.values())
+
+
+def _deliver_results(limits: dict[str, Any], reason: str) -> bool:
+    """Returns whether the disk holds no declared results that exist nowhere else."""
+    while scheduler.unfinished():  # it is sending its results
+        time.sleep(0.1)
+    for job_id in outcomes.uncollected():  # a bucket that refused them may take them now
+        with suppress(Refusal, OSError):
+            results.upload_again(job_id)
+    if outcomes.wait(limits["results_wait"], may_take_long=reason == "idle"):
+        return True
+    # Where only a deletion can keep a hard limit, files that no job declared do not hold it back.
+    declared = any(left["local"] or left["buckets"] for left in outcomes.uncollected().values())
+    return not (declared or limits["can_stop"] or reason == "idle")
+
+
+def _keep_results() -> None:
+    results.persist_uncollected()
+
+
+def _ask_cloud(action: str, reason: str) -> str:
+    """Returns the cloud's objection, or nothing once it has accepted."""
+    for attempt in (*(["down"] * _DELETE_TRIES if action == "down" else []), "stop"):
+        with suppress(OSError):
+            timer.beat()
+        env = {"HALT": f"{node.MEMORY}/halt", "ACTION": attempt, "REASON": reason}
+        done = programs.run_script('sh "$HALT" "$ACTION" "$REASON"', env, 120)
+        if done["code"] == 0:
+            return ""
+        time.sleep(1)
+    return str(done["output"]).strip().rpartition("\n")[2] or "no answer"
+
+
+def _run_bounded(may_go_on: Callable[[], bool], *works: Callable[[], Any]) -> list[Any]:
+    """Do all at once, for as long as `may_go_on`. Work that failed or was cut short gives None."""
+    children = dict(map(_fork, works))
+    answers, waiting = dict.fromkeys(children, b""), set(children)
+    try:
+        while waiting and may_go_on():
+            for reader in select.select(list(waiting), [], [], 0.25)[0]:
+                if data := os.read(reader, 1 << 16):
+                    answers[reader] += data
+                else:
+                    waiting.remove(reader)
+    finally:
+        for reader, pid in children.items():
+            with suppress(OSError):
+                if reader in waiting:
+                    os.killpg(pid, signal.SIGKILL)
+                os.waitpid(pid, os.WNOHANG if reader in waiting else 0)  # a hung disk defies kills
+            os.close(reader)
+    return [None if each in waiting else json.loads(answers[each] or "null") for each in children]
+
+
+def _fork(work: Callable[[], Any]) -> tuple[int, int]:
+    reader, writer = os.pipe()
+    if pid := os.fork():
+        os.close(writer)
+        return reader, pid
+    try:
+        os.setsid()
+        node.close_other_files(writer)
+        with open(writer, "w", encoding="utf-8") as file:
+            file.write(json.dumps(work()))
+    except BaseException:
+        node.log_exception()
+    finally:
+        os._exit(0)

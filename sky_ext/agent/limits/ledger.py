@@ -1,0 +1,130 @@
+"""The limits that this node was given, and how much time they leave it.
+
+What the cluster has cost and how long it has run, kept across stops and restarts.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+from contextlib import suppress
+from typing import Any
+
+from .. import node
+from . import timer
+
+LIMITS_PATH = f"{node.PERSISTENT_DIR}/limits.json"
+HOLD = f"{node.MEMORY}/held-until"  # on the monotonic clock
+GATEWAY_HEARD = "gateway-heard"  # a stamp. To a replica, its gateway's heartbeat is activity
+SERVICE_END = f"{node.MEMORY}/service-end"  # a replica's: why and when its gateway says it ends
+# Past the deadline for saving: time to tell the workers and the cloud, before the timer steps in.
+_TIMER_MARGIN = 90
+_LATER_KEYS = {"results_wait": 0, "save_timeout": 120, "gpu_idle": None, "can_stop": True}
+
+
+def read_limits() -> dict[str, Any] | None:
+    stored = node.load(LIMITS_PATH)
+    return {**_LATER_KEYS, **stored} if stored else None
+
+
+def held_seconds() -> float:
+    """For how long no limit applies yet, after a start."""
+    return max(0.0, float(node.load(HOLD) or 0) - time.monotonic())
+
+
+def nearest_limit(limits: dict[str, Any]) -> tuple[str, float | None]:
+    """The hard limit that comes first, and the seconds until then: negative once it has passed."""
+    counted, left = count(limits), {}
+    if counted and limits["max_duration"] is not None:
+        left["duration"] = limits["max_duration"] - counted["ran"]
+    if counted and limits["max_cost"] is not None and limits["hourly_cost"]:
+        left["budget"] = (limits["max_cost"] - counted["spent"]) / limits["hourly_cost"] * 3600
+    if told := node.load(SERVICE_END):  # a replica has no hard limit of its own
+        left[told["reason"]] = told["at"] - time.monotonic()
+    if not left:
+        return "idle", None
+    reason = min(left, key=left.__getitem__)
+    # A limit that was used up before it came into force still leaves the time to end in order.
+    earliest = max(node.load(HOLD) or 0, time.monotonic() - node.age("armed")) - time.monotonic()
+    return reason, max(left[reason], earliest)
+
+
+def ending_seconds(limits: dict[str, Any]) -> float:
+    """From a hard limit to the end of all saving."""
+    return float(limits["grace"] + limits["save_timeout"])
+
+
+def set_timer(limits: dict[str, Any], halting: dict[str, Any] | None = None) -> None:
+    """Call with the queue locked, whenever the limits change or a halt begins."""
+    reason, left = nearest_limit(limits)
+    last = None if left is None else left + ending_seconds(limits)
+    if halting and "by" in halting and (last is None or halting["by"] - time.monotonic() < last):
+        reason, left, last = halting["reason"], 0, halting["by"] - time.monotonic()
+    timer.plan(limits, reason, left, None if last is None else last + _TIMER_MARGIN)
+
+
+_PATH = f"{node.PERSISTENT_DIR}/ledger.json"
+_RECENT = f"{node.MEMORY}/ledger.json"  # counts on even when the disk is full
+_SAVE_SECONDS = 10
+# A node cannot see why it was off. This much of an unexplained gap counts as a billed restart,
+# and the rest as a stop.
+_LONGEST_RESTART = 900
+
+
+def _read() -> dict[str, Any] | None:
+    ledger: dict[str, Any] | None = node.load(_RECENT) or node.load(_PATH)
+    return ledger
+
+
+def begin(spent: float, ran: float) -> None:
+    """Start from the launcher's estimate, unless this node has been counting."""
+    with node.locked("ledger"):
+        if not _read():
+            _save({"spent": spent, "ran": ran, "at": time.time(), "stopped": False}, True)
+
+
+def forget() -> None:
+    with node.locked("ledger"):
+        node.remove(_RECENT)
+        node.remove(_PATH)
+
+
+def is_after_stop() -> bool:
+    """Whether this boot, of which nothing is counted yet, follows a stop that the node knew of."""
+    stopped = (_read() or {}).get("stopped") or os.path.exists(timer.STOPPED_MARK)
+    return bool(stopped) and not os.path.exists(_RECENT)
+
+
+def count(limits: dict[str, Any], stopped: bool | None = None) -> dict[str, Any] | None:
+    """Bring the ledger up to now. `stopped` says that a stop is coming, or that it is over.
+
+    Within a boot it follows the monotonic clock. Only the date can tell how long the node was off.
+    """
+    with node.locked("ledger"):
+        if not (ledger := _read()):
+            return None
+        now, steady = time.time(), time.monotonic()
+        running = gap = max(0.0, now - ledger["at"])
+        date, reading = ledger.get("clocks", (None, 0))
+        if booted := not os.path.exists(_RECENT):
+            running = 0.0 if ledger["stopped"] else min(gap, _LONGEST_RESTART)
+            with suppress(FileNotFoundError):
+                running = min(gap, max(0.0, os.stat(timer.STOPPED_MARK).st_mtime - ledger["at"]))
+        elif date == ledger["at"]:  # else a guard of the first release has counted since
+            running = gap = max(0.0, steady - reading)
+        cost = running * limits["hourly_cost"] + (gap - running) * limits["stopped_cost"]
+        due = steady // _SAVE_SECONDS != reading // _SAVE_SECONDS
+        ledger.update(spent=ledger["spent"] + cost / 3600, ran=ledger["ran"] + running, at=now)
+        ledger["clocks"] = (now, steady)
+        if stopped is not None:
+            ledger["stopped"] = stopped
+        if booted or stopped is False:
+            node.remove(timer.STOPPED_MARK)
+        _save(ledger, due or booted or stopped is not None)
+        return ledger
+
+
+def _save(ledger: dict[str, Any], to_disk: bool) -> None:
+    for path in (_RECENT, _PATH) if to_disk else (_RECENT,):
+        with suppress(OSError):
+            node.save(path, ledger)

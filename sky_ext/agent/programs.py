@@ -1,0 +1,149 @@
+"""Finds the node's programs, and installs a missing one with the system's package manager.
+
+Short commands for the launcher, and the shell of a node that has no sshd.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import shlex
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from typing import Any
+
+from . import node
+from .wire import Refusal
+
+SHIMS = f"{node.PERSISTENT_DIR}/bin"
+WRAPPERS = f"{node.PERSISTENT_DIR}/wrappers"  # first on the PATH, where the shims are last
+# For shell scripts. The caller may have changed its HOME, by which the agent finds its files.
+AGENT = 'env "CALLER_HOME=${HOME-}" ' + shlex.join(
+    [
+        f"HOME={node.HOME}",
+        f"{node.MEMORY_LINK}/python",
+        "-IS",
+        f"{node.PERSISTENT_DIR}/agent/main.py",
+    ]
+)
+_INSTALL_SECONDS = 600
+# Each gets the package's name as $0.
+_MANAGERS = {
+    "apt-get": "apt-get update -qq; DEBIAN_FRONTEND=noninteractive apt-get install -qqy "
+    '-o DPkg::Lock::Timeout=300 --no-install-recommends "$0" ca-certificates',
+    "dnf": 'dnf install -qy "$0"',
+    "apk": 'apk add -q "$0"',
+}
+_PACKAGES = {
+    "docker": {"apt-get": "docker.io"},
+    "fusermount3": dict.fromkeys(_MANAGERS, "fuse3"),
+    "ssh": {"apt-get": "openssh-client", "dnf": "openssh-clients", "apk": "openssh-client"},
+    "venv": {"apt-get": "python3-venv", "dnf": "python3", "apk": "python3"},
+    "pip3": {"apt-get": "python3-pip", "dnf": "python3-pip", "apk": "py3-pip"},
+}
+
+
+def on_path(env: dict[str, str]) -> dict[str, str]:
+    """The shims come last, so that a real program always wins."""
+    folders = [folder for folder in os.get_exec_path(env) if folder != SHIMS]
+    return {**env, "PATH": ":".join(dict.fromkeys([*folders, SHIMS]))}
+
+
+def find(name: str) -> str | None:
+    for folder in os.get_exec_path():
+        if folder not in (SHIMS, WRAPPERS) and os.access(f"{folder}/{name}", os.X_OK):
+            return f"{folder}/{name}"
+    return None
+
+
+def ensure(name: str) -> str:
+    """The path of a program, which the system's package manager installs if need be."""
+    if found := find(name):
+        return found
+    with node.locked("install"):
+        if not find(name):
+            install(name)
+    if not (found := find(name)):
+        raise Refusal(f"{name} was installed, but is not on the PATH.", "Mend the image's PATH.")
+    return found
+
+
+def install(name: str) -> None:
+    manager = next(filter(find, _MANAGERS), None)
+    if node.settings().get("own") or not manager:
+        where = "has no apt, dnf or apk" if not manager else "is your own machine"
+        raise Refusal(f"{name} is missing, and this node {where}.", f"Add {name} to it.")
+    sudo = find("sudo") if os.getuid() else None
+    package = _PACKAGES.get(name, {}).get(manager, name)
+    as_root = [sudo, "-n"] if sudo else []
+    call_installer(name, [*as_root, "sh", "-c", _MANAGERS[manager], package])
+
+
+def call_installer(name: str, command: list[str]) -> None:
+    print(f"sky-ext: installing {name}", file=sys.stderr, flush=True)
+    hint = f"Check the node's network, or use an image that has {name}."
+    try:
+        done = subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            timeout=_INSTALL_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        raise Refusal(f"Installing {name} took over {_INSTALL_SECONDS} s.", hint) from None
+    if done.returncode:
+        last = done.stdout.decode(errors="replace").strip().rpartition("\n")[2]
+        raise Refusal(f"Installing {name} failed: {last}", hint)
+
+
+_OUTPUT_KEPT = 1 << 16
+_SYSTEM_FOLDERS = "/usr/sbin:/sbin:/opt/rocm/bin:/snap/bin"  # which only a profile may have added
+
+
+def run_script(script: str, env: dict[str, str], timeout: float) -> dict[str, Any]:
+    """Run POSIX sh in the workdir. The exit code is None if the time ran out."""
+    # A file and not a pipe, which a daemon that the script starts would hold open.
+    path = f"{node.MEMORY}/output-{os.getpid()}"
+    search = f"{os.environ.get('PATH', os.defpath)}:{_SYSTEM_FOLDERS}"
+    with open(path, "w+b") as output:
+        node.remove(path)
+        process = subprocess.Popen(
+            ["sh", "-c", script],
+            cwd=node.WORKDIR if os.path.isdir(node.WORKDIR) else "/",  # a job may have removed it
+            env=on_path({**os.environ, "PATH": search, **env}),
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+        code: int | None = None
+        try:
+            code = process.wait(timeout)
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+        output.seek(max(0, output.seek(0, os.SEEK_END) - _OUTPUT_KEPT))
+        return {"code": code, "output": output.read().decode(errors="replace")}
+
+
+def make_folder(path: str) -> None:
+    """Like `mkdir -p`, through sudo where the login user may not write."""
+    with suppress(PermissionError):
+        os.makedirs(path, exist_ok=True)
+        if os.access(path, os.W_OK):
+            return
+    if os.path.isdir(path) and os.listdir(path):
+        raise Refusal(f"{path} belongs to another user.", "Choose a new folder, or one under ~.")
+    script = 'sudo -n mkdir -p "$FOLDER" && sudo -n chown "$(id -u):$(id -g)" "$FOLDER"'
+    if node.settings().get("own") or run_script(script, {"FOLDER": path}, 30)["code"] != 0:
+        raise Refusal(f"{path} cannot be written.", "Choose a path under ~.")
+
+
+def interactive_shell(*command: str) -> None:
+    """What `ssh` is for a node of the local provisioner."""
+    os.set_inheritable(node.lock("shell", fcntl.LOCK_SH), True)
+    os.chdir(node.HOME)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    os.execvp("bash", ["bash", "-c", " ".join(command)] if command else ["bash"])

@@ -1,0 +1,1 @@
+"""Services: the proxies on a gateway, and the probe on each replica."""

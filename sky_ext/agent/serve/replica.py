@@ -1,0 +1,212 @@
+"""On a replica: probing its server, and telling the gateway, whose heartbeats keep the node alive.
+
+The probe may hold the task's secrets, so it runs here and they never reach the gateway.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import select
+import threading
+import time
+from contextlib import suppress
+from typing import Any
+
+from .. import gpus, node, processes
+from ..jobs import records
+from ..limits import ledger
+
+COMMAND = (
+    ". ~/.sky_ext/memory/env >/dev/null 2>&1 </dev/null; "
+    "exec ~/.sky_ext/memory/python -IS -X utf8 ~/.sky_ext/agent/main.py replica"
+)
+FINAL = ("restarted", "leaving", "exited", "late", "failing")
+HEALTHS = ("starting", "ready", "not ready", *FINAL)
+_ENDINGS = {"limit": "leaving", "lost": "restarted"}  # by a job's cause
+_PROBE = f"{node.MEMORY}/probe.json"
+_TICK = 0.2
+_GATEWAY_SECONDS = 60
+_SETUP_SECONDS = 7200  # for files and setup, unless the initial delay is longer
+_WORKING_SECONDS = 3600  # for which a server at work on a request may be too busy for its probe
+_LOOPBACK = ("7F", "00000000000000000000000001000000")  # how their addresses end in /proc/net
+
+
+def equip(probe: dict[str, Any], public_key: str) -> None:
+    """The gateway's key can reach the server's port and run `watch`, and nothing else."""
+    if not os.path.exists(_PROBE):
+        node.stamp("equipped")
+    node.save(_PROBE, probe)
+    if node.settings().get("local"):
+        return
+    options = f'restrict,port-forwarding,permitopen="localhost:{int(probe["port"])}"'
+    line = f'{options},permitlisten="localhost:1",command="{COMMAND}" {public_key}\n'
+    with open(f"{node.HOME}/.ssh/authorized_keys", "a+", encoding="utf-8") as file:
+        file.seek(0)
+        if line not in file:
+            file.write(f"\n{line}")
+
+
+def watch() -> None:
+    """Until the gateway leaves. A failed replica counts no heartbeat, so it ends itself."""
+    probe = node.load(_PROBE)
+    prober = _Prober(probe or {})
+    if probe:
+        threading.Thread(target=prober.run, daemon=True).start()
+    heard, told, said, served = time.monotonic(), 0.0, None, None
+    echo = None  # the time in the last heartbeat, by which the station tells old news from new
+    while (now := time.monotonic()) - heard < _GATEWAY_SECONDS:
+        health, detail = prober.verdict() if probe else ("restarted", "its machine restarted")
+        verdict = {"health": health, "detail": detail, "exposed": prober.is_exposed}
+        if verdict != said or now - told >= 1:
+            print(json.dumps({**verdict, "echo": echo}), flush=True)
+            told, said = now, verdict
+        if select.select([0], [], [], _TICK)[0]:
+            if not (data := os.read(0, 1 << 16)):
+                break
+            heard = now
+            if health not in FINAL:
+                node.stamp(ledger.GATEWAY_HEARD)
+            with suppress(ValueError, IndexError):  # an older station sends empty lines
+                heartbeat = json.loads(data.splitlines()[-1])
+                _note_end(heartbeat["reason"], heartbeat["left"])
+                if served is not None and heartbeat["served"] > served:
+                    node.stamp(records.SERVED)
+                echo = heartbeat["at"]
+                served, prober.has_requests = heartbeat["served"], heartbeat["busy"]
+                prober.drain_seconds = heartbeat["drain"]
+    os._exit(0)
+
+
+def _note_end(reason: str, left: float | None) -> None:
+    """The guard ends the node at that time, even if the gateway is gone by then."""
+    if left is None:
+        node.remove(ledger.SERVICE_END)
+    else:
+        node.save(ledger.SERVICE_END, {"reason": reason, "at": time.monotonic() + left})
+
+
+def _listeners(port: int, table: str) -> list[str]:
+    """Return the addresses on which the port is open. A connection would bother the server."""
+    found = []
+    with suppress(OSError), open(f"/proc/net/{table}") as rows:
+        next(rows, "")
+        for row in map(str.split, rows):
+            if row[3] != "0A":  # the listeners come first
+                break
+            address, _, number = row[1].partition(":")
+            found += [address] * (int(number, 16) == port)
+    return found
+
+
+class _Prober:
+    def __init__(self, probe: dict[str, Any]) -> None:
+        self.has_requests = False
+        self.drain_seconds = 0.0
+        self.is_exposed = False  # its server, on this computer, listens on more than loopback
+        self._probe = probe
+        self._complaint: str | None = None  # of the last probe; empty if it passed
+        self._passed = time.monotonic()  # a silent gateway is not the server's failure
+        self._failed = self._worked = 0.0  # when the probe last failed, and last had an excuse
+        self._answers = False  # the last probe got an answer, if a bad one
+        self._table = ""  # the one in /proc/net that listed the server when the probe passed
+        self._hurry = threading.Event()
+
+    def run(self) -> None:
+        pause = 0.1
+        while True:
+            if _first_job().get("status") in ("RUNNING", "SUCCEEDED"):
+                if not (complaint := self._ask()):
+                    self._note_pass()
+                else:
+                    self._failed = time.monotonic()
+                self._complaint = complaint
+                pause = min(pause * 1.3, 2) if complaint else self._probe["interval"]
+            if self._hurry.wait(min(pause, self._probe["interval"])):
+                self._hurry.clear()
+                pause = 0.1
+
+    def verdict(self) -> tuple[str, str]:
+        job, probe = _first_job(), self._probe
+        status = job.get("status")
+        if job.get("ended") and status != "SUCCEEDED":
+            health = _ENDINGS.get(job.get("cause", ""), "exited")
+            return health, job["reason"] or f"its job is {status}"
+        if status not in ("RUNNING", "SUCCEEDED"):
+            allowed = max(_SETUP_SECONDS, probe["initial_delay"])
+            if node.age("equipped") > allowed:
+                return "late", f"its setup took over {allowed:g} s"
+            return "starting", "running setup" if job else "receiving files"
+        if (running := node.age(records.RUN_BEGAN)) == float("inf"):
+            node.stamp(records.RUN_BEGAN)
+        if self._table and not _listeners(probe["port"], self._table):
+            self._table, self._complaint = "", self._refused()
+            self._hurry.set()
+        if node.age(records.RUN_ENDED) < running:
+            self._complaint = None
+            self._hurry.set()
+            return "starting", "its server has ended, and is started again"
+        if (complaint := self._complaint) == "":
+            return "ready", ""
+        if node.age("was-ready") < running:
+            failed = self._failed - max(self._passed, self._worked)
+            is_draining = self._answers and self.has_requests and failed < self.drain_seconds
+            failing = complaint and failed > probe["failure_seconds"] and not is_draining
+            return "failing" if failing else "not ready", complaint or ""
+        if complaint and probe["initial_delay"] < running < float("inf"):
+            return "late", f"it was not ready after {probe['initial_delay']:g} s: {complaint}"
+        ended = " `run` has ended, so only a server that it left running can still answer."
+        return "starting", (complaint or "") + ended * (node.age(records.RUN_RETURNED) < running)
+
+    def _note_pass(self) -> None:
+        self._passed = time.monotonic()
+        node.stamp("was-ready")
+        found = {table: _listeners(self._probe["port"], table) for table in ("tcp", "tcp6")}
+        self._table = next((table for table in found if found[table]), "")
+        is_open = any(not each.endswith(_LOOPBACK) for some in found.values() for each in some)
+        self.is_exposed = is_open and bool(node.settings().get("local"))
+
+    def _refused(self) -> str:
+        if node.age("was-ready") < node.age(records.RUN_BEGAN):
+            node.stamp(records.SERVER_GONE)
+        return f"nothing listens on port {self._probe['port']}"
+
+    def _note_work(self, used: float) -> None:
+        """A server that answers one request at a time is not dead while it computes."""
+        if self.has_requests and time.monotonic() - self._passed < _WORKING_SECONDS:
+            used = processes.cpu_seconds(processes.of_job(1)) - used
+            if used > self._probe["timeout"] / 10 or any(gpus.percent().values()):
+                self._worked = time.monotonic()
+
+    def _ask(self) -> str:
+        """What is wrong, or nothing. It quotes no part of the probe."""
+        import http.client
+        import socket
+
+        used = processes.cpu_seconds(processes.of_job(1))
+        probe, body = self._probe, self._probe["body"]
+        headers = {} if body is None else {"content-type": "application/json"}
+        headers.update({name.lower(): value for name, value in probe["headers"].items()})
+        connection = http.client.HTTPConnection("localhost", probe["port"], probe["timeout"])
+        try:
+            data = None if body is None else body.encode()
+            connection.request("GET" if body is None else "POST", probe["path"], data, headers)
+            reply = connection.getresponse()
+            reply.read(1 << 20)
+            self._answers = True
+            return "" if reply.status == 200 else f"the probe got status {reply.status}"
+        except ConnectionRefusedError:
+            self._answers = False
+            return self._refused()
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            self._answers = False
+            if isinstance(error, socket.timeout):
+                self._note_work(used)
+            return f"the probe got no answer ({type(error).__name__})"
+        finally:
+            connection.close()
+
+
+def _first_job() -> dict[str, Any]:
+    """The server. Later jobs are from `exec`."""
+    return records.get(1) if os.path.exists(records.record_path(1)) else {}

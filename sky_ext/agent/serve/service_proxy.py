@@ -1,0 +1,258 @@
+"""A station carries one service: its Caddy, and a tunnel to each replica.
+
+It is a daemon on the gateway, be that a rented machine or the launcher's own computer. It obeys
+the last orders that it got and writes a report, so traffic needs no controller. These are the calls
+on it. station_daemon.py is the process itself.
+
+One service's Caddy, from the station's folder: keeping it running, and asking for its load.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from typing import IO, Any
+
+from .. import node
+from ..jobs import logs
+from ..wire import Refusal
+from . import caddy
+from .tunnel import free_port
+
+ROOT = f"{node.PERSISTENT_DIR}/stations"  # on a rented gateway
+ORDERS, REPORT, LOG = "orders.json", "report.json", "station.log"
+CONTACT = "contact.json"  # when the controller last called, and when a limit ends the service
+FORMAT = 2
+FORMER = ".former-"  # before the name of a station of an older format, while it finishes its work
+_LOCK = "station.lock"
+_ANSWER_SECONDS = 5
+_CONTACT_SECONDS = 3
+
+
+def sync(
+    name: str, orders: dict[str, Any], limit: tuple[str, float] | None, root: str = ROOT
+) -> dict[str, Any] | None:
+    """Return the report on these orders, or None if there is none yet.
+
+    `limit` is the service's nearest one, and the seconds that it leaves. The report's times are on
+    this machine's clock, whose reading is its `now`.
+    """
+    folder, orders = f"{root}/{name}", {**orders, "format": FORMAT}
+    if (stored := node.load(f"{folder}/{ORDERS}")) and stored["format"] < FORMAT:
+        os.rename(folder, f"{root}/{FORMER}{name}")
+    for part in ("slots", "tunnels"):
+        os.makedirs(f"{folder}/{part}", mode=0o700, exist_ok=True)
+    os.chmod(folder, 0o700)
+    _note_contact(f"{folder}/{CONTACT}", limit)
+    if stored != orders:
+        node.save(f"{folder}/{ORDERS}", orders)
+    _start(folder)
+    deadline, wanted = time.monotonic() + _ANSWER_SECONDS, digest(orders)
+    while time.monotonic() < deadline:
+        if (report := node.load(f"{folder}/{REPORT}")) and report["orders"] == wanted:
+            return {**report, "now": time.time()}
+        time.sleep(0.05)
+    return None
+
+
+def _note_contact(path: str, limit: tuple[str, float] | None) -> None:
+    now, old = time.time(), node.load(path) or {"at": 0, "limit": None, "ends": 0}
+    reason, ends = (limit[0], now + limit[1]) if limit else (None, 0.0)
+    is_recent = abs(now - old["at"]) < _CONTACT_SECONDS
+    if not (is_recent and reason == old["limit"] and abs(ends - old["ends"]) < 1):
+        node.save(path, {"at": now, "limit": reason, "ends": ends})
+
+
+def remove(name: str, root: str = ROOT) -> None:
+    for folder in (f"{root}/{name}", f"{root}/{FORMER}{name}"):
+        end(folder)
+    if root == ROOT:
+        node.remove(f"{caddy.SOCKETS}/{name}")
+
+
+def end(folder: str) -> None:
+    """End the station in this folder, and delete the folder."""
+    node.remove(f"{folder}/{ORDERS}")
+    with suppress(FileNotFoundError), open(f"{folder}/{_LOCK}") as lock:
+        deadline = time.monotonic() + 20
+        while not _take(lock) and time.monotonic() < deadline:
+            time.sleep(0.05)
+    _kill_stray_caddy(folder)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def read_log(name: str, offset: int, tail: int, root: str = ROOT) -> tuple[str, int]:
+    """The log from an offset, or its last lines; and the offset to go on from."""
+    return read_file(f"{root}/{name}/{LOG}", offset, tail)
+
+
+def read_file(path: str, offset: int, tail: int) -> tuple[str, int]:
+    with suppress(FileNotFoundError), open(path, "rb") as file:
+        if tail:
+            data, offset = logs.tail(path, tail)
+            return data.decode(errors="replace"), offset
+        file.seek(min(offset, file.seek(0, os.SEEK_END)))
+        return file.read().decode(errors="replace"), file.tell()
+    return "", 0
+
+
+def wake() -> None:
+    """On a rented gateway: start those that a boot or a kill has ended."""
+    for name in os.listdir(ROOT):
+        if os.path.exists(f"{ROOT}/{name}/{ORDERS}") and not name.startswith(FORMER):
+            _start(f"{ROOT}/{name}")
+
+
+def _start(folder: str) -> None:
+    """Unless it runs. It inherits the lock, as its standard input."""
+    with open(f"{folder}/{_LOCK}", "a") as lock, open(f"{folder}/{LOG}", "ab") as log:
+        if _take(lock):
+            node.remove(f"{folder}/{REPORT}")
+            main = f"{node.CODE_DIR}/main.py"
+            script = 'exec 3<&0; "$0" -IS -X utf8 "$1" service-proxy <&3 3<&- &'
+            subprocess.run(
+                ["/bin/sh", "-c", script, sys.executable, main],
+                cwd=folder,
+                stdin=lock,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+
+def _take(lock: IO[str]) -> bool:
+    with suppress(BlockingIOError):
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return True
+    return False
+
+
+def digest(orders: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(orders, sort_keys=True).encode()).hexdigest()
+
+
+_CADDY_LOCK = "caddy.lock"  # Caddy holds it, and its process id is in it
+_HOMES = ("HOME", "XDG_DATA_HOME", "XDG_CONFIG_HOME")
+_GARBAGE_PERCENT = "400"  # at Go's 100, its small heap is collected every few requests
+_PAUSE_SECONDS = 2
+
+
+class Caddy:
+    def __init__(self, log: IO[bytes], requests: int) -> None:
+        """`requests` is the pipe that takes its line for each request."""
+        self.refusal = ""  # why it could not be started
+        self.may_share_port = False
+        self.settles_at = 0.0  # a reload can fail a slot's check, and holds requests until the next
+        self._log, self._requests = log, requests
+        self._process: subprocess.Popen[bytes] | None = None
+        self._settings: dict[str, Any] = {}
+        self._check_port = 0
+        self._not_before = 0.0
+
+    def follow(self, settings: dict[str, Any], source: list[str | None]) -> None:
+        if self._process and self._process.poll() is None:
+            if settings["port"] != self._settings["port"]:
+                _check_port(settings)
+            if settings != self._settings:
+                _ask_caddy("POST", "/load", caddy.service_config(settings, self._check_port))
+                self._settings = settings
+                self.settles_at = time.monotonic() + caddy.check_seconds(settings["slots"])
+        elif time.monotonic() >= self._not_before or settings != self._settings:
+            self._not_before, self._settings = time.monotonic() + _PAUSE_SECONDS, settings
+            try:
+                self._start(settings, caddy.program(os.path.abspath(".."), source))
+                self.refusal = ""
+            except Refusal as refusal:
+                self.refusal = " ".join(refusal.args)
+
+    def _start(self, settings: dict[str, Any], program: str) -> None:
+        _kill_stray_caddy(".")
+        if not self.may_share_port:
+            _check_port(settings)
+        self._check_port = free_port()
+        node.save("caddy.json", caddy.service_config(settings, self._check_port))
+        with open(_CADDY_LOCK, "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            self._process = subprocess.Popen(
+                [program, "run", "--config", "caddy.json"],
+                env={**dict.fromkeys(_HOMES, os.getcwd()), "GOGC": _GARBAGE_PERCENT},
+                stdin=lock,
+                stdout=self._requests,
+                stderr=self._log,
+            )
+            lock.write(str(self._process.pid))
+
+    def close(self) -> None:
+        if self._process:
+            self._process.kill()
+            self._process.wait()
+
+
+def in_flight(folder: str = ".") -> dict[str, int]:
+    """Return the number of requests and WebSockets that each slot has, by its `dial`."""
+    listed = json.loads(_ask_caddy("GET", "/reverse_proxy/upstreams", folder=folder))
+    return {each["address"]: each["num_requests"] for each in listed}
+
+
+def waiting() -> float:
+    """Return the number of open requests that count as load, those that are held included."""
+    handler = f'handler="{caddy.COUNTER}"'
+    series = rf"(?m)^caddy_http_requests_in_flight{{[^}}]*{handler}[^}}]*}} (\S+)$"
+    return sum(map(float, re.findall(series, _ask_caddy("GET", "/metrics").decode())))
+
+
+def _check_port(settings: dict[str, Any]) -> None:
+    """Caddy would share the port with another program that allows it."""
+    if not settings["socket"] and not is_free(settings["port"]):
+        name = os.path.basename(os.getcwd())
+        raise Refusal(
+            f"Another program is listening on port {settings['port']}.",
+            f"`sky-ext serve update {name} --port PORT` moves the service.",
+        )
+
+
+def is_free(port: int) -> bool:
+    with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+        return True
+    return False
+
+
+def _kill_stray_caddy(folder: str) -> None:
+    """The Caddy that a killed station has left behind."""
+    with suppress(FileNotFoundError), open(f"{folder}/{_CADDY_LOCK}") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            with suppress(ValueError, ProcessLookupError):
+                os.kill(int(lock.read()), signal.SIGKILL)
+                fcntl.flock(lock, fcntl.LOCK_EX)
+
+
+def _ask_caddy(method: str, path: str, data: object = None, folder: str = ".") -> bytes:
+    import http.client  # It is slow to load, and only a gateway needs it.
+
+    connection = http.client.HTTPConnection("127.0.0.1")
+    with socket.socket(socket.AF_UNIX) as admin:
+        admin.settimeout(10)
+        admin.connect(f"{folder}/{caddy.ADMIN}")
+        connection.sock = admin
+        body = None if data is None else json.dumps(data)
+        try:
+            connection.request(method, path, body, {"Content-Type": "application/json"})
+            reply = connection.getresponse()
+            answer = reply.read()
+        except http.client.HTTPException as error:
+            raise ConnectionError(repr(error)) from None
+    if reply.status != 200:
+        raise Refusal(f"Caddy refused: {answer.decode(errors='replace').strip()}")
+    return answer

@@ -1,0 +1,1 @@
+"""Syncs and downloads: moving files between the launcher and a node."""
