@@ -89,3 +89,9 @@ def rank_of(name_on_cloud: str, node_name: str) -> int | None:
 def label(rank: int) -> str:
     """What users see a node called."""
     return "head" if rank == 0 else f"worker{rank}"
+
+
+def first_few(names: Sequence[str]) -> str:
+    """The first few, for a message."""
+    shown = ", ".join(name if name.isprintable() else ascii(name) for name in names[:3])
+    return f"{shown} and {len(names) - 3} more" if names[3:] else shown

@@ -27,7 +27,7 @@ from sky_ext.provision.instances import (
 )
 from sky_ext.provision.offers import Capabilities, Feature, Offer, OfferRequest
 from sky_ext.provision.registry import Cloud
-from sky_ext.remote import connection, keys
+from sky_ext.remote import connection, ssh_files
 from sky_ext.state.records import Login
 
 __all__ = ["ContractBroken", "check_lifecycle", "check_package"]
@@ -183,7 +183,7 @@ class _Trial:
             _expect(not self._states(), "run_instances created a node despite create_missing.")
 
     def clean_up(self) -> None:
-        keys.remove(self.name)
+        ssh_files.remove_keys(self.name)
         if self.rendered:
             with _promise(f"{self.name} is deleted, or it may still be billing"):
                 self.api.terminate_instances(self.name, self.provider)
@@ -201,7 +201,7 @@ class _Trial:
             offer=self.offer,
             request=self.request,
             settings=settings,
-            boot=boot.build(setup, keys.public(self.name), guard, container=pulls),
+            boot=boot.build(setup, ssh_files.public_key(self.name), guard, container=pulls),
         )
         return template.render(self.api.TEMPLATE, context)
 
@@ -245,7 +245,7 @@ class _Trial:
         for _ in waiting.poll(self.config.provision_timeout, longest=1):
             try:
                 agent = connection.connect(
-                    instance.instance_id, login, keys.private_path(self.name)
+                    instance.instance_id, login, ssh_files.key_path(self.name)
                 )
             except errors.NodeUnreachable as error:
                 problem = error.message

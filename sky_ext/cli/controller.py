@@ -9,8 +9,10 @@ import click
 
 import sky_ext
 from sky_ext.cli import terminal
+from sky_ext.cli.plan import show_plan
 from sky_ext.cli.progress import Progress
 from sky_ext.errors import UsageError
+from sky_ext.task import secrets, variables
 
 if TYPE_CHECKING:
     from sky_ext import Plan, RentedController
@@ -52,15 +54,12 @@ def controller() -> None:
 @terminal.yes_option
 def up(infra: str | None, yes: bool, **options: Any) -> None:
     """Rent the controller, or start it and add keys. New managed jobs then go to it."""
-    from sky_ext.task import secrets, variables
 
     def confirm(plan: Plan) -> bool:
-        from sky_ext.cli.plan import show
-
         if plan.dearer and yes:
             return False
         progress.pause()
-        show(plan, sky_ext.Task(name="the controller"))
+        show_plan(plan, sky_ext.Task(name="the controller"))
         if not yes:
             terminal.confirm(f"Run it at {terminal.money(plan.choices[0].hourly_cost)}/h?")
         return True
@@ -102,7 +101,7 @@ def status(output: str) -> None:
         return
     here = ", ".join((*found.managing, *found.collecting)) or "nothing"
     terminal.result(f"Controller on this computer: looking after {here}")
-    terminal.result(described(found.rented) if found.rented else "No rented controller.")
+    terminal.result(describe_rented(found.rented) if found.rented else "No rented controller.")
 
 
 @controller.command()
@@ -120,7 +119,7 @@ def down(force: bool, purge: bool, yes: bool) -> None:
     terminal.say("Revoke the keys that you made for it.", dim=True)
 
 
-def described(rented: RentedController) -> str:
+def describe_rented(rented: RentedController) -> str:
     facts = f"{rented.status} on {rented.infra}, {terminal.money(rented.hourly_cost)}/h"
     if not rented.clouds:
         return f"Rented controller ({facts}): not set up; run `sky-ext controller up` again"

@@ -14,7 +14,8 @@ import click
 
 import sky_ext
 from sky_ext import Cluster, Spend
-from sky_ext.cli import picture, terminal
+from sky_ext.cli import terminal
+from sky_ext.cli.status import size_cell
 from sky_ext.errors import UsageError
 
 _BAR = 30
@@ -151,7 +152,7 @@ def _as_text(cell: object) -> object:
 def _row(cluster: Cluster, state: str) -> tuple[str, ...]:
     name = cluster.name + " (lost a race)" * _lost(cluster)
     ran, spent = terminal.duration(cluster.running_seconds or 0), _spent([cluster])
-    return name, state, cluster.infra, picture.size(cluster), ran, spent
+    return name, state, cluster.infra, size_cell(cluster), ran, spent
 
 
 def _day(moment: float | None) -> str:

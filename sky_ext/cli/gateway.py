@@ -9,6 +9,7 @@ import click
 
 import sky_ext
 from sky_ext.cli import terminal
+from sky_ext.cli.plan import show_plan
 from sky_ext.cli.progress import Progress
 
 if TYPE_CHECKING:
@@ -37,10 +38,8 @@ def up(name: str, infra: str, yes: bool, **options: str | None) -> None:
     """Rent a gateway, or change its domain, and return once it has a certificate."""
 
     def confirm(plan: Plan) -> bool:
-        from sky_ext.cli.plan import show
-
         progress.pause()
-        show(plan, sky_ext.Task(name=f"the gateway {name}"))
+        show_plan(plan, sky_ext.Task(name=f"the gateway {name}"))
         if not yes:
             terminal.confirm(f"Rent it at {terminal.money(plan.choices[0].hourly_cost)}/h?")
         return True

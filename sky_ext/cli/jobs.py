@@ -1,8 +1,13 @@
-"""`jobs launch`, `queue`, `logs`, `cancel` and `rerun`."""
+"""`jobs launch`, `queue`, `logs`, `cancel` and `rerun`.
+
+Draws managed jobs: their plan, their table and how they ended.
+"""
 
 from __future__ import annotations
 
 import csv
+import shlex
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,19 +15,20 @@ import click
 
 from sky_ext import jobs as api
 from sky_ext import parallel
-from sky_ext.cli import jobs_output, terminal
-from sky_ext.cli import task_options as flags
-from sky_ext.cli.outcome import INTERRUPTED
+from sky_ext.cli import arguments, terminal
+from sky_ext.cli.plan import jobs_confirmation, jobs_dry_run
 from sky_ext.cli.pools import pool
-from sky_ext.cli.progress import Progress
-from sky_ext.cli.queue import ids_or_names
+from sky_ext.cli.progress import INTERRUPTED, Progress, run_summary
+from sky_ext.cli.terminal import duration, money
 from sky_ext.errors import UsageError
 from sky_ext.events import Event, Notice, Step
 
 _ROWS = 50
 _CANCEL_SECONDS = 120
 
-_selection = click.argument("chosen", metavar="[ID|NAME]...", nargs=-1, callback=ids_or_names)
+_selection = click.argument(
+    "chosen", metavar="[ID|NAME]...", nargs=-1, callback=arguments.ids_or_names
+)
 _name = click.option(
     "-n", "--name", "names", multiple=True, metavar="NAME", help="The job or sweep of this name."
 )
@@ -68,9 +74,9 @@ jobs.add_command(pool)
 @click.option("--max-wait", metavar="TIME", help="Wait this long for capacity. Default: 12h.")
 @click.option("-c", "--cluster", hidden=True)
 @click.option("-r", "--retry-until-up", is_flag=True, hidden=True)  # what it does anyway
-@flags.race_options
-@flags.managed_limit_options
-@flags.task_options
+@arguments.race_options
+@arguments.managed_limit_options
+@arguments.task_options
 def launch(entrypoint: tuple[str, ...], yes: bool, detach: bool, **options: Any) -> int:
     """Run a task, a pipeline or a sweep.
 
@@ -89,18 +95,18 @@ def launch(entrypoint: tuple[str, ...], yes: bool, detach: bool, **options: Any)
     if both := sweep.keys() & {pair.partition("=")[0] for pair in options["env"]}:
         raise UsageError(f"--env and --sweep both give {min(both)}.", "Remove one.")
     options["env"] = (*options["env"], *(f"{name}=${{{name}}}" for name in sweep))
-    name, tasks = flags.read_tasks(entrypoint, options)
+    name, tasks = arguments.read_tasks(entrypoint, options)
     keys = ("num_jobs", "max_parallel", "trial_gpus", "pool")
     order = {"sweep": sweep, **{key: options[key] for key in keys}}
     order["accept_unenforced"] = options["accept_unenforced_limits"]
     if options["dryrun"]:
         with Progress(quiet_steps=True) as progress:
             plan = api.plan(tasks, name, report=progress, **order)
-        return jobs_output.dry_run(plan, tasks, options["output"])
+        return jobs_dry_run(plan, tasks, options["output"])
     if options["output"] == "json" and not detach:
         raise UsageError("-o json is for a plan or a submission.", "Add --dryrun or -d.")
     progress = Progress()
-    confirm = jobs_output.confirmation(tasks, yes, progress)
+    confirm = jobs_confirmation(tasks, yes, progress)
     found = _attached(
         progress,
         lambda: api.launch(tasks, name, detach=detach, confirm=confirm, report=progress, **order),
@@ -140,7 +146,7 @@ def queue(chosen: list[int | str], names: tuple[str, ...], output: str, **option
     if output == "json":
         terminal.print_json([vars(job) for job in found])
     else:
-        jobs_output.table(found, options["verbose"])
+        _show_table(found, options["verbose"])
         if found and not whole and len(found) < found[-1].id:
             terminal.result(f"{found[-1].id - len(found)} more are not shown; --all shows them.")
 
@@ -194,9 +200,9 @@ def cancel(
     if not (ids := api.cancel(*chosen, pool=pool, everything=everything)):
         terminal.say("No such job was waiting or running.")
         return 0
-    terminal.say(f"Cancelling {jobs_output.named(ids)}. This goes on if you leave.", dim=True)
+    terminal.say(f"Cancelling {_named(ids)}. This goes on if you leave.", dim=True)
     parallel.within(_CANCEL_SECONDS, lambda: api.wait(ids))
-    return jobs_output.cancelled(api.queue(ids))
+    return _say_cancelled(api.queue(ids))
 
 
 @jobs.command()
@@ -204,7 +210,7 @@ def cancel(
 @_name
 @terminal.yes_option
 @_detach
-@flags.secret_options
+@arguments.secret_options
 def rerun(
     chosen: list[int | str], names: tuple[str, ...], yes: bool, detach: bool, **options: Any
 ) -> int:
@@ -224,8 +230,8 @@ def rerun(
         terminal.say("None of these has failed or been cancelled.")
         return 0
     if not yes:
-        terminal.confirm(f"Run {jobs_output.named(ids)} again?")
-    found: list[api.ManagedJob] | None = api.rerun(*ids, secrets=flags.read_secrets(options))
+        terminal.confirm(f"Run {_named(ids)} again?")
+    found: list[api.ManagedJob] | None = api.rerun(*ids, secrets=arguments.read_secrets(options))
     if not detach:
         progress = Progress()
         found = _attached(progress, lambda: api.logs(*ids, report=progress), lambda: ids)
@@ -243,7 +249,7 @@ def _attached(
         if not (known := ids()):
             raise
         terminal.say("\nDetached. The work goes on.")
-        jobs_output.detached(api.queue(*known))
+        _say_detached(api.queue(*known))
         return None
 
 
@@ -251,9 +257,9 @@ def _finish(found: list[api.ManagedJob] | None, detach: bool) -> int:
     if found is None:
         return INTERRUPTED
     if detach:
-        jobs_output.detached(found)
+        _say_detached(found)
         return 0
-    return jobs_output.ended(found)
+    return _say_ended(found)
 
 
 def _grid(pairs: Sequence[str]) -> dict[str, list[str]]:
@@ -286,3 +292,96 @@ def _statuses(options: dict[str, Any]) -> set[api.JobStatus]:
             raise UsageError(f"--skip-finished leaves out every {min(final)} job.", "Remove it.")
         return {each for each in wanted or api.JobStatus if not each.is_final}
     return wanted
+
+
+_MOST_NAMED = 5
+
+
+def _show_table(jobs: Sequence[api.ManagedJob], verbose: bool = False, err: bool = False) -> None:
+    write = terminal.say if err else terminal.result
+    if not jobs:
+        write("No managed jobs.")
+        return
+    headers = ["ID", "NAME", "STATUS", "RECOVERIES", "AGE", "RAN", "COST"]
+    headers += [*["CLUSTER", "INFRA"] * verbose, "DETAILS"]
+    terminal.table(
+        headers,
+        [_row(job, verbose) for job in jobs],
+        err,
+        optional=("AGE", *["RECOVERIES", "RAN"] * verbose),
+    )
+    for sweep in api.sweeps(jobs):
+        counts = ", ".join(f"{count} {status}" for status, count in sweep.counts.items())
+        machines = f" on {sweep.machines} machine{'s' * (sweep.machines > 1)}" * bool(
+            sweep.machines
+        )
+        cost = f" Its machines have cost {money(sweep.cost)}." * bool(sweep.cost)
+        write(f"Sweep {sweep.name}: {counts}{machines}.{cost}")
+    _warnings(jobs)
+
+
+def _named(ids: Sequence[int]) -> str:
+    if ids[_MOST_NAMED:]:
+        return f"{len(ids)} jobs"
+    return f"job{'s' * (len(ids) > 1)} {', '.join(map(str, ids))}"
+
+
+def _say_detached(jobs: Sequence[api.ManagedJob]) -> None:
+    which = shlex.quote(jobs[0].name) if jobs[1:] else jobs[0].id
+    purposes = {"queue": "See it:", "logs": "Follow it:", "cancel": "Cancel it:"}
+    terminal.hints([(text, f"sky-ext jobs {verb} {which}") for verb, text in purposes.items()])
+
+
+def _say_ended(jobs: Sequence[api.ManagedJob]) -> int:
+    """Say how they went. Returns the exit code of the first that did not succeed.
+
+    Results that are not saved make it 1 at least.
+    """
+    failed, job = [each for each in jobs if each.status != "SUCCEEDED"], jobs[0]
+    if jobs[1:]:
+        _show_table(jobs, err=True)
+        if failed:
+            terminal.hints([("Rerun the failures:", f"sky-ext jobs rerun {shlex.quote(job.name)}")])
+    else:
+        word = {"SUCCEEDED": "succeeded", "CANCELLED": "was cancelled"}.get(job.status, "failed")
+        after = f" after {job.recoveries} recover{'ies' if job.recoveries > 1 else 'y'}"
+        how = word + after * bool(job.recoveries) + f": {job.details}" * bool(job.details)
+        facts = f" {run_summary(job.seconds, job.cost, job.gpu_use)}" * bool(job.started)
+        terminal.say(f"Managed job {job.id} {how}.{facts}", fg="red" if failed else "green")
+        for text, warning in job.remarks:
+            (terminal.warn if warning else terminal.say)(text)
+    return (failed[0].exit_code or 1) if failed else int(any(job.unfetched for job in jobs))
+
+
+def _say_cancelled(jobs: Sequence[api.ManagedJob]) -> int:
+    if done := [job.id for job in jobs if job.status == "CANCELLED"]:
+        terminal.say(f"Cancelled {_named(done)}.")
+    if others := [job.id for job in jobs if job.status.is_final and job.id not in done]:
+        terminal.say(f"Before the cancel arrived, {_named(others)} had ended.")
+    _warnings(jobs)
+    if left := [job for job in jobs if not job.status.is_final]:
+        terminal.warn(
+            f"The end of {_named([job.id for job in left])} is not confirmed, so a machine may be "
+            f"billing. The controller keeps at it. {left[0].details}"
+        )
+    return int(bool(left))
+
+
+def _row(job: api.ManagedJob, verbose: bool) -> list[object]:
+    details = [f"{name}={shlex.quote(value)}" for name, value in job.values.items()]
+    if job.tasks[1:]:
+        details.append(f"task {job.task + 1} of {len(job.tasks)}, {job.tasks[job.task]}")
+    if job.details:
+        details.append(f"({job.details})" if details else job.details)
+    ran = duration(job.seconds) if job.started else "-"
+    row = [job.id, job.name, job.status, job.recoveries, duration(time.time() - job.submitted)]
+    place = [job.cluster or "-", job.infra or "-"] * verbose
+    return [*row, ran, money(job.cost), *place, " ".join(details)]
+
+
+def _warnings(jobs: Sequence[api.ManagedJob]) -> None:
+    texts = list(dict.fromkeys(text for job in jobs for text, warning in job.remarks if warning))
+    for text in texts[-_MOST_NAMED:]:
+        terminal.warn(text)
+    if texts[_MOST_NAMED:]:
+        terminal.warn(f"There are {len(texts) - _MOST_NAMED} more; see `jobs queue -o json`.")

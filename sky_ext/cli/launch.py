@@ -1,4 +1,7 @@
-"""`launch` and `exec`."""
+"""`launch` and `exec`.
+
+`sky-ext validate`: check task files offline.
+"""
 
 from __future__ import annotations
 
@@ -9,10 +12,13 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import sky_ext
-from sky_ext.cli import arguments, outcome, terminal
-from sky_ext.cli.progress import Progress
-from sky_ext.cli.task_options import limit_options, race_options, read_task, task_options
-from sky_ext.errors import Cancelled, LaunchFailed, UsageError
+from sky_ext.cli import arguments, terminal
+from sky_ext.cli.arguments import limit_options, race_options, read_task, task_options
+from sky_ext.cli.plan import plan_json, show_plan
+from sky_ext.cli.progress import Progress, say_detached, say_ended, say_interrupted
+from sky_ext.cli.status import limits_text
+from sky_ext.errors import Cancelled, LaunchFailed, TaskError, UsageError
+from sky_ext.task import top_level
 
 if TYPE_CHECKING:
     from sky_ext import Plan
@@ -83,7 +89,7 @@ def launch(
     except KeyboardInterrupt:
         if not progress.job:
             raise
-        return outcome.interrupted(name, progress.job.job_id)
+        return say_interrupted(name, progress.job.job_id)
     finally:
         _whats_next(name, bool(task.results))
 
@@ -121,7 +127,7 @@ def exec(
     except KeyboardInterrupt:
         if not progress.job:
             raise
-        return outcome.interrupted(name, progress.job.job_id)
+        return say_interrupted(name, progress.job.job_id)
 
 
 class _Confirmation:
@@ -131,15 +137,13 @@ class _Confirmation:
         self._task, self._name, self._yes, self._progress = task, name, yes, progress
 
     def __call__(self, plan: Plan) -> bool:
-        from sky_ext.cli.plan import show
-
         dearer = plan.dearer
         if dearer and self._yes:
             return False
         self._progress.pause()
         if dearer:
             terminal.say("Every offer within the approved price has failed. These cost more:")
-        show(plan, self._task)
+        show_plan(plan, self._task)
         try:
             if not self._yes:
                 price = terminal.money(plan.choices[0].hourly_cost)
@@ -152,12 +156,12 @@ class _Confirmation:
 
 
 def _dry_run(plan: Plan, task: sky_ext.Task, output: str) -> int:
-    from sky_ext.cli.plan import as_json, show
-
     if output == "json":
-        terminal.print_json(as_json(replace(plan, notices=(*task.cluster_notices, *plan.notices))))
+        terminal.print_json(
+            plan_json(replace(plan, notices=(*task.cluster_notices, *plan.notices)))
+        )
     else:
-        show(plan, task, err=False)
+        show_plan(plan, task, err=False)
     if not plan.choices:
         raise LaunchFailed("No offer fits the task.", "The plan gives each cloud's reason.")
     return 0
@@ -165,14 +169,12 @@ def _dry_run(plan: Plan, task: sky_ext.Task, output: str) -> int:
 
 def _finish(result: sky_ext.Result, detach: bool) -> int:
     if result.job and detach:
-        outcome.detached(result.cluster, result.job.id)
-    return outcome.ended(result.job) if result.job and not detach else 0
+        say_detached(result.cluster, result.job.id)
+    return say_ended(result.job) if result.job and not detach else 0
 
 
 def _whats_next(name: str, has_results: bool) -> None:
     """However the launch ended, say what is left running."""
-    from sky_ext.cli.status import limits_text
-
     for cluster in [each for each in sky_ext.status() if each.name == name][:1]:
         rate = terminal.money(cluster.hourly_cost)
         terminal.say(f"Cluster {name} is {cluster.status} on {cluster.infra}, at {rate}/h.")
@@ -190,3 +192,34 @@ def _whats_next(name: str, has_results: bool) -> None:
                 line = f"put `{include}` atop ~/.ssh/config"
                 rows.insert(-1, ("For plain ssh:", line))
         terminal.hints(rows)
+
+
+@click.command()
+@click.argument("files", nargs=-1, metavar="FILE...")
+@click.option("--schema", is_flag=True, help="Print the JSON Schema of task files, for editors.")
+def validate(files: tuple[str, ...], schema: bool) -> None:
+    """Check task files, and list all their problems.
+
+    It needs no account, no network, no local paths and no values for variables.
+
+    \b
+    Example:
+      sky-ext validate train.yaml
+      sky-ext validate --schema > task.schema.json
+    """
+    if schema == bool(files):
+        raise UsageError("Give either task files or --schema.", "Try: sky-ext validate task.yaml")
+    if schema:
+        terminal.print_json(top_level.json_schema())
+    errors = []
+    for file in files:
+        try:
+            notices = sky_ext.validate(file)
+        except TaskError as error:
+            errors.append(str(error))
+            continue
+        for notice in notices:
+            terminal.warn(notice)
+        terminal.result(f"{file} is valid.")
+    if errors:
+        raise TaskError("\n\n".join(errors))

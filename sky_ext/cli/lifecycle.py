@@ -14,8 +14,9 @@ import click
 import sky_ext
 from sky_ext import parallel
 from sky_ext.cli import arguments, terminal
+from sky_ext.cli.arguments import limit_options, read_limits, read_secrets, secret_options
 from sky_ext.cli.progress import Progress
-from sky_ext.cli.task_options import limit_options, read_limits, read_secrets, secret_options
+from sky_ext.cli.status import limits_text
 from sky_ext.errors import SkyExtError
 from sky_ext.events import Notice, Report
 from sky_ext.task.spec import Limits
@@ -110,8 +111,6 @@ def start(patterns: tuple[str, ...], everything: bool, yes: bool, **options: Any
     Example:
       sky-ext start mycluster --secret HF_TOKEN
     """
-    from sky_ext.cli.status import limits_text
-
     needs = {name: sky_ext.start_needs(name) for name in arguments.select(patterns, everything)}
     limits, secrets, setup = read_limits(options), read_secrets(options), not options["no_setup"]
     if needs and not yes:
@@ -150,8 +149,6 @@ def autostop(
     Example:
       sky-ext autostop mycluster -i 30 --max-cost 20
     """
-    from sky_ext.cli.status import limits_text
-
     names, limits = arguments.select(patterns, everything), read_limits(options)
     only_gpus = limits.gpu_idle is not None and replace(limits, gpu_idle=None) == Limits()
     if not (limits.any or only_gpus) and limits.idle_seconds is None:

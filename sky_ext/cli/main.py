@@ -1,22 +1,30 @@
-"""The `sky-ext` command: finds the verb, and turns errors into messages and exit codes."""
+"""The `sky-ext` command: finds the verb, and turns errors into messages and exit codes.
+
+The process's signals and standard streams, made safe for work that must not be cut short.
+
+A log file per command, for errors to point to. It gets no arguments: they may be secrets.
+"""
 
 from __future__ import annotations
 
-import gc
 import importlib
+import io
 import logging
+import os
+import signal
 import sys
+import time
 from contextlib import suppress
-from typing import NoReturn
+from pathlib import Path
+from typing import Any, NoReturn, TextIO
 
 import click
 
 import sky_ext
-from sky_ext import home
-from sky_ext.cli import flag_rules, from_skypilot, process, terminal
-from sky_ext.cli.debug_log import DebugLog
-from sky_ext.cli.outcome import INTERRUPTED
-from sky_ext.errors import Cancelled, SkyExtError, UsageError
+from sky_ext import home, waiting
+from sky_ext.cli import flag_rules, terminal
+from sky_ext.cli.progress import INTERRUPTED
+from sky_ext.errors import Cancelled, SkyExtError, StateError, UsageError
 
 # Verb -> module and summary. Only the verb that runs is imported, and none for `--help`.
 VERBS = {
@@ -27,21 +35,21 @@ VERBS = {
     "start": ("lifecycle", "Start stopped clusters."),
     "autostop": ("lifecycle", "Set idle, cost and time limits."),
     "exec": ("launch", "Run a task on an existing cluster."),
-    "queue": ("queue", "List a cluster's jobs."),
-    "logs": ("queue", "Show a job's output."),
-    "cancel": ("queue", "Cancel jobs."),
+    "queue": ("cluster", "List a cluster's jobs."),
+    "logs": ("cluster", "Show a job's output."),
+    "cancel": ("cluster", "Cancel jobs."),
     "jobs": ("jobs", "Run jobs, sweeps and pools that outlive their machines."),
-    "download": ("access", "Copy files from a cluster."),
-    "ssh": ("access", "Log in to a node."),
-    "export": ("share", "Write a file with which another computer can use a cluster."),
-    "import": ("share", "Use a cluster that another computer exported."),
+    "download": ("cluster", "Copy files from a cluster."),
+    "ssh": ("cluster", "Log in to a node."),
+    "export": ("cluster", "Write a file with which another computer can use a cluster."),
+    "import": ("cluster", "Use a cluster that another computer exported."),
     "serve": ("serve", "Keep a server's replicas up, behind one private address."),
     "gateway": ("gateway", "Rent a public front door for services."),
     "controller": ("controller", "Rent a controller, so that jobs recover with the laptop closed."),
-    "validate": ("validate", "Check task files, offline."),
-    "check": ("check", "Check each cloud's credentials."),
-    "gpus": ("gpus", "Show GPU prices and stock."),
-    "catalog": ("catalog", "Refresh the price snapshots."),
+    "validate": ("launch", "Check task files, offline."),
+    "check": ("clouds", "Check each cloud's credentials."),
+    "gpus": ("clouds", "Show GPU prices and stock."),
+    "catalog": ("clouds", "Refresh the price snapshots."),
     "cost-report": ("cost_report", "Show estimated spend per cluster."),
     "volumes": ("volumes", "Create, list and delete volumes."),
 }
@@ -54,8 +62,10 @@ class Verbs(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         verb = ALIASES.get(cmd_name, cmd_name)
-        if verb in from_skypilot.VERBS and not ctx.resilient_parsing:
-            raise UsageError(f"SkyPilot's `{verb}` is not supported.", from_skypilot.VERBS[verb])
+        if verb in flag_rules.SKYPILOT_VERBS and not ctx.resilient_parsing:
+            raise UsageError(
+                f"SkyPilot's `{verb}` is not supported.", flag_rules.SKYPILOT_VERBS[verb]
+            )
         if verb not in VERBS:
             import difflib
 
@@ -82,7 +92,7 @@ class Verbs(click.Group):
             return super().invoke(ctx)
         except click.NoSuchOption as error:
             flag = error.option_name
-            if advice := from_skypilot.advice(ctx.invoked_subcommand, flag):
+            if advice := flag_rules.skypilot_advice(ctx.invoked_subcommand, flag):
                 raise UsageError(f"SkyPilot's {flag} is not supported.", advice) from error
             raise
 
@@ -106,15 +116,11 @@ def cli() -> None:
 
 def main() -> NoReturn:
     verb = next((word for word in sys.argv[1:2] if word in VERBS), "main")
-    # Imports allocate much and free nothing, so collecting during them only costs time. A launch
-    # imports the most, since it needs a cloud's SDK.
-    gc.set_threshold(400_000 if verb == "launch" else 100_000)
-    process.guard_streams()
-    process.catch_signals(outlive_terminal=verb in ("down", "stop"))
+    _guard_streams()
+    _catch_signals(outlive_terminal=verb in ("down", "stop"))
     code = _run(DebugLog(verb))
     if verb != "main":
         _look_after_jobs()
-    gc.freeze()  # spares the interpreter a last pass over every imported object
     sys.exit(code)
 
 
@@ -133,10 +139,10 @@ def _run(log: DebugLog) -> int:
         error.show()
         return error.exit_code
     except (click.Abort, KeyboardInterrupt):
-        process.ignore_signals()
+        _ignore_signals()
         terminal.say("Interrupted.")
         return INTERRUPTED
-    except (UsageError, Cancelled, process.OutputError) as error:
+    except (UsageError, Cancelled, OutputError) as error:
         terminal.error(error)
         return error.exit_code
     except BrokenPipeError:
@@ -152,3 +158,113 @@ def _run(log: DebugLog) -> int:
         if log.path:
             terminal.say(f"Debug log: {log.path}", dim=True)
         return problem.exit_code
+
+
+_BUSY = b"\nStill cleaning up, so that nothing is left billing. Ctrl-\\ quits at once.\n"
+
+
+class OutputError(SkyExtError):
+    """stdout is full or closed."""
+
+
+def _catch_signals(outlive_terminal: bool) -> None:
+    """A closed terminal or a `kill` gets the same clean-up as Ctrl-C, unless nohup is in use."""
+    for number in waiting.SIGNALS:
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, _interrupt)
+    if outlive_terminal:
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+
+
+def _ignore_signals() -> None:
+    for number in waiting.SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def _interrupt(number: int, _frame: object) -> None:
+    """Only the first signal interrupts: later ones would land in the clean-up that it began."""
+    error = sys.exc_info()[1]
+    while error and not isinstance(error, KeyboardInterrupt):
+        error = error.__context__
+    if not error:
+        raise KeyboardInterrupt
+    if number == signal.SIGINT:
+        with suppress(OSError):
+            os.write(2, _BUSY)
+
+
+def _guard_streams() -> None:
+    # The next file that is opened, such as the state file, would take a closed stream's number.
+    for number in range(3):
+        try:
+            os.fstat(number)
+        except OSError:
+            os.set_inheritable(os.open(os.devnull, os.O_RDONLY), True)
+    sys.stdin = sys.stdin or open(0, closefd=False)  # noqa: SIM115
+    sys.stdout = _text_stream(_Stdout(1, "w", closefd=False), sys.stdout)
+    sys.stderr = _text_stream(_Stderr(2, "w", closefd=False), sys.stderr)
+
+
+def _text_stream(raw: io.FileIO, like: TextIO | None) -> TextIO:
+    encoding, errors = (like.encoding, like.errors) if like else ("utf-8", "replace")
+    return io.TextIOWrapper(io.BufferedWriter(raw), encoding, errors, line_buffering=True)
+
+
+class _Stdout(io.FileIO):
+    """Fails once, and then drops the rest, which Python would otherwise try again at exit."""
+
+    _failed = False
+
+    def write(self, data: Any) -> int:
+        try:
+            return len(data) if self._failed else super().write(data)
+        except OSError as error:
+            self._failed = True
+            if isinstance(error, BrokenPipeError):  # as after `| head`, which needs no message
+                raise
+            hint = "Send the output somewhere else, or free some space. Clusters and jobs go on."
+            raise OutputError(f"Cannot write to stdout: {error.strerror}.", hint) from error
+
+
+class _Stderr(io.FileIO):
+    """Progress that nobody reads any more, as after `2>&1 | head`, is no reason to give up."""
+
+    def write(self, data: Any) -> int:
+        with suppress(OSError):
+            return super().write(data) or len(data)
+        return len(data)
+
+
+_KEPT_LOGS = 50
+
+
+class DebugLog(logging.Handler):
+    """Creates its file at the first record, so that quick commands leave none."""
+
+    def __init__(self, verb: str) -> None:
+        super().__init__()
+        self.setFormatter(logging.Formatter("%(asctime)s %(name)s %(message)s"))
+        self._verb = verb
+        self.path: Path | None = None
+        logger = logging.getLogger("sky_ext")
+        logger.setLevel(logging.DEBUG)
+        logger.addHandler(self)
+        logger.propagate = False
+        # Libraries would otherwise print their own warnings and tracebacks.
+        logging.getLogger().addHandler(logging.NullHandler())
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            self.path = self.path or self._create()
+            with self.path.open("a", encoding="utf-8", errors="replace") as file:
+                file.write(self.format(record) + "\n")
+        except (OSError, StateError):
+            self.path = None  # a full disk must not hide the error that is being logged
+
+    def _create(self) -> Path:
+        folder = home.folder("logs", "debug")
+        for old in sorted(folder.glob("*.log"))[: 1 - _KEPT_LOGS]:
+            old.unlink(missing_ok=True)
+        path = folder / f"{time.strftime('%Y%m%d-%H%M%S')}-{self._verb}-{os.getpid()}.log"
+        home.write(path, f"sky-ext {sky_ext.__version__} {self._verb}\n")
+        return path

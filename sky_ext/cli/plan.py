@@ -2,27 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from datetime import date
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from sky_ext import Choice, Limits, Offer, Plan, Race, RuledOut, Task
 from sky_ext.cli import terminal
+from sky_ext.cli.progress import Progress
 from sky_ext.cli.terminal import duration, money
+from sky_ext.errors import LaunchFailed
 
-HEADERS = ("", "INFRA", "INSTANCE", "GPUS", "VCPUS", "MEMORY", "DISK", "$/HOUR", "STOCK", "PRICE")
-FIRST_ROWS = 3  # then each other cloud's best
+if TYPE_CHECKING:
+    from sky_ext import Choice, Limits, Offer, Plan, Race, RuledOut, Task
+    from sky_ext.jobs import JobsPlan
+
+_HEADERS = ("", "INFRA", "INSTANCE", "GPUS", "VCPUS", "MEMORY", "DISK", "$/HOUR", "STOCK", "PRICE")
+_FIRST_ROWS = 3  # then each other cloud's best
 
 
-def show(plan: Plan, task: Task, err: bool = True) -> None:
+def show_plan(plan: Plan, task: Task, err: bool = True) -> None:
     """`err=False` is a dry run: it goes to stdout, and leaves out no ruled-out cloud."""
     write = terminal.say if err else terminal.result
     if plan.choices:
         write(_heading(plan.choices[0], task), bold=True)
         shown = _shown(plan.choices)
         rows = [_row(choice, choice is shown[0]) for choice in shown]
-        terminal.table(HEADERS, rows, err, optional=("INSTANCE", "STOCK", "MEMORY", "VCPUS"))
+        terminal.table(_HEADERS, rows, err, optional=("INSTANCE", "STOCK", "MEMORY", "VCPUS"))
         for line in _terms(plan):
             write(line)
         for note in _notes(plan, shown):
@@ -38,7 +43,7 @@ def show(plan: Plan, task: Task, err: bool = True) -> None:
         terminal.warn(warning)
 
 
-def as_json(plan: Plan) -> dict[str, Any]:
+def plan_json(plan: Plan) -> dict[str, Any]:
     return {
         "choices": [
             {
@@ -46,7 +51,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
                 "num_nodes": choice.request.num_nodes,
                 "hourly_cost": round(choice.hourly_cost, 6),
                 "image": choice.request.docker_image or choice.request.vm_image,
-                "min_cuda": version(choice.request.min_cuda),
+                "min_cuda": cuda_version(choice.request.min_cuda),
             }
             for choice in plan.choices
         ],
@@ -72,7 +77,7 @@ def offer_json(offer: Offer) -> dict[str, Any]:
     private = ("details", "lacks", "late_driver")
     public = {k: v for k, v in offer.to_json().items() if k not in private}
     live = offer.price_date is None
-    return {"infra": offer.infra, **public, "cuda": version(offer.cuda), "live": live}
+    return {"infra": offer.infra, **public, "cuda": cuda_version(offer.cuda), "live": live}
 
 
 def price_age(offer: Offer) -> str:
@@ -89,7 +94,7 @@ def gpu_cell(offer: Offer) -> str:
     return f"{offer.gpu}:{offer.gpu_count:g}" if offer.gpu else "-"
 
 
-def size_cell(value: float | None, unit: str = "") -> str:
+def amount_cell(value: float | None, unit: str = "") -> str:
     return f"{round(value, 1):g}{unit}" if value else "-"
 
 
@@ -98,14 +103,14 @@ def _heading(first: Choice, task: Task) -> str:
     parts = [
         f"{request.num_nodes} node{'s' * (request.num_nodes > 1)}",
         request.docker_image or request.vm_image,
-        request.min_cuda and f"CUDA {version(request.min_cuda)} or newer",
+        request.min_cuda and f"CUDA {cuda_version(request.min_cuda)} or newer",
     ]
     return f"Plan{f' for {task.name}' if task.name else ''}: {', '.join(filter(None, parts))}"
 
 
 def _shown(choices: Sequence[Choice]) -> list[Choice]:
-    shown = list(choices[:FIRST_ROWS])
-    for choice in choices[FIRST_ROWS:]:
+    shown = list(choices[:_FIRST_ROWS])
+    for choice in choices[_FIRST_ROWS:]:
         if all(other.offer.cloud != choice.offer.cloud for other in shown):
             shown.append(choice)
     return shown
@@ -118,9 +123,9 @@ def _row(choice: Choice, first: bool) -> tuple[str, ...]:
         offer.infra,
         offer.instance_type,
         gpu_cell(offer),
-        size_cell(offer.cpus),
-        size_cell(offer.memory_gb, " GB"),
-        size_cell(offer.disk_gb, " GB"),
+        amount_cell(offer.cpus),
+        amount_cell(offer.memory_gb, " GB"),
+        amount_cell(offer.disk_gb, " GB"),
         money(choice.hourly_cost) + " (spot)" * offer.spot,
         offer.stock or "-",
         price_age(offer),
@@ -192,5 +197,51 @@ def _reasons(ruled_out: Sequence[RuledOut]) -> Iterator[str]:
     return (f"{', '.join(dict.fromkeys(names))}: {reason}" for reason, names in clouds.items())
 
 
-def version(cuda: tuple[int, int] | None) -> str | None:
+def cuda_version(cuda: tuple[int, int] | None) -> str | None:
     return f"{cuda[0]}.{cuda[1]}" if cuda else None
+
+
+def jobs_confirmation(
+    tasks: Sequence[Task], yes: bool, progress: Progress
+) -> Callable[[JobsPlan], bool]:
+    def confirm(plan: JobsPlan) -> bool:
+        progress.pause()
+        _show_jobs_plan(plan, tasks, err=True)
+        if not yes:
+            price = f" at {money(plan.hourly_cost)}/h" if plan.hourly_cost else ""
+            terminal.confirm(f"Launch {plan.name}{price}?")
+        return True
+
+    return confirm
+
+
+def jobs_dry_run(plan: JobsPlan, tasks: Sequence[Task], output: str) -> int:
+    if output == "json":
+        plans = [plan_json(each) for each in plan.plans]
+        costs = {"hourly_cost": round(plan.hourly_cost, 6), "ceiling": round(plan.ceiling, 6)}
+        terminal.print_json({**vars(plan), "plans": plans, **costs})
+    else:
+        _show_jobs_plan(plan, tasks, err=False)
+    if not all(each.worth_retrying for each in plan.plans):
+        raise LaunchFailed("No offer fits the task.", "The plan gives each cloud's reason.")
+    return 0
+
+
+def _show_jobs_plan(plan: JobsPlan, tasks: Sequence[Task], err: bool) -> None:
+    write = terminal.say if err else terminal.result
+    for each, task in zip(plan.plans, tasks, strict=False):
+        show_plan(each, task, err)
+    jobs = f"{plan.num_jobs} job{'s' * (plan.num_jobs > 1)}"
+    costs = f"{money(plan.hourly_cost)}/h in all, and at most {money(plan.ceiling)}/h"
+    if not plan.plans:
+        write(f"{jobs} for the pool's workers.")
+    elif not plan.num_jobs:
+        write(f"Pool: up to {plan.machines} workers, at {costs}.", bold=True)
+    elif plan.num_jobs > 1:
+        packed = f", {plan.jobs_per_machine} at a time on each" * (plan.jobs_per_machine > 1)
+        machines = f"up to {plan.machines} machine{'s' * (plan.machines > 1)} (--max-parallel)"
+        write(f"Sweep: {jobs} on {machines}{packed}, at {costs}.", bold=True)
+    for notice in plan.notices:
+        write(f"- {notice}")
+    for warning in plan.warnings:
+        terminal.warn(warning)

@@ -8,8 +8,8 @@ from typing import Any
 import click
 
 from sky_ext import jobs as api
-from sky_ext.cli import jobs_output, terminal
-from sky_ext.cli import task_options as flags
+from sky_ext.cli import arguments, terminal
+from sky_ext.cli.plan import jobs_confirmation, jobs_dry_run
 from sky_ext.cli.progress import Progress
 from sky_ext.errors import UsageError
 from sky_ext.task.spec import PoolSize
@@ -42,9 +42,9 @@ def pool() -> None:
 @click.option("--dryrun", is_flag=True, help="Show the plan and rent nothing.")
 @terminal.output_option
 @click.option("-d", "--detach-run", is_flag=True, hidden=True)  # what it does anyway
-@flags.race_options
-@flags.managed_limit_options
-@flags.task_options
+@arguments.race_options
+@arguments.managed_limit_options
+@arguments.task_options
 def apply(
     entrypoint: tuple[str, ...], name: str | None, workers: int | None, yes: bool, **options: Any
 ) -> int:
@@ -55,7 +55,7 @@ def apply(
       sky-ext jobs pool apply -p gpus pool.yaml
       sky-ext jobs pool apply -p gpus --workers 8
     """
-    task = flags.read_task(entrypoint, options)
+    task = arguments.read_task(entrypoint, options)
     if not (name := name or task.name):
         raise UsageError("The pool has no name.", "Give it one with -p NAME.")
     if task.run and entrypoint and not task.sources:
@@ -84,13 +84,13 @@ def apply(
             if options["dryrun"]:
                 plan = api.pool_plan(task, name, accept_unenforced=accept, report=progress)
                 progress.pause()
-                return jobs_output.dry_run(plan, [task], options["output"])
+                return jobs_dry_run(plan, [task], options["output"])
             found = api.pool_apply(
                 task,
                 name,
                 blue_green=options["mode"] == "blue_green",
                 accept_unenforced=accept,
-                confirm=jobs_output.confirmation([task], yes, progress),
+                confirm=jobs_confirmation([task], yes, progress),
                 report=progress,
             )
     if options["output"] == "json":
@@ -103,7 +103,7 @@ def apply(
 
 def _resize_plan(name: str, workers: int, output: str) -> int:
     if output == "json":
-        return jobs_output.dry_run(api.JobsPlan(name, (), 0, workers), (), output)
+        return jobs_dry_run(api.JobsPlan(name, (), 0, workers), (), output)
     terminal.result(f"The pool {name} would be resized to {workers} workers of the same kind.")
     return 0
 

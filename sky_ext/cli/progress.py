@@ -1,4 +1,7 @@
-"""Draws the launcher's events: a live area on a terminal, and plain lines anywhere else."""
+"""Draws the launcher's events: a live area on a terminal, and plain lines anywhere else.
+
+How a command that is attached to a job ends.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +11,7 @@ import sys
 import threading
 import time
 from collections import Counter
+from typing import TYPE_CHECKING
 
 from sky_ext import events
 from sky_ext.cli import terminal
@@ -133,11 +137,9 @@ class Progress:
         return [*nodes, f"{frame} {self._elapsed()}{what}"]
 
     def _draw(self, lines: list[str]) -> None:
-        from sky_ext.cli import drawing
-
         width = (terminal.width(err=True) or 80) - 1
         self._erase()
-        fitted = [drawing.cropped(terminal.clean(line).replace("\n", " "), width) for line in lines]
+        fitted = [terminal.crop(terminal.clean(line).replace("\n", " "), width) for line in lines]
         terminal.draw("".join(f"{line}\n" for line in fitted))
         self._drawn = len(lines)
 
@@ -153,3 +155,48 @@ class Progress:
 
     def _elapsed(self) -> str:
         return terminal.duration(time.monotonic() - self._began)
+
+
+if TYPE_CHECKING:
+    from sky_ext import Job
+
+INTERRUPTED = 130
+_VISIBLE = 0.00005  # dollars; less would show as nothing
+
+
+def say_ended(job: Job) -> int:
+    """Say how the job went, and return the exit code that it gives the command."""
+    if job.setup_skipped:
+        terminal.say("Setup was skipped: it is unchanged. --repeat-setup runs it again.", dim=True)
+    ran = job.ended - job.started if job.ended and job.started else None
+    facts = "" if ran is None else f" {run_summary(ran, job.cost, job.gpu_use)}"
+    if job.status == "SUCCEEDED":
+        terminal.say(f"Job {job.id} succeeded.{facts}", fg="green")
+        if job.reason:
+            terminal.warn(job.reason)
+    elif job.exit_code is not None:
+        word = "was cancelled" if job.status == "CANCELLED" else "failed"
+        terminal.say(f"Job {job.id} {word}: {job.reason}.{facts}", fg="red")
+    return job.exit_code or int(job.unsaved_mounts)
+
+
+def run_summary(seconds: float, cost: float | None, gpu_use: float | None) -> str:
+    price = f" for {terminal.money(cost)}" if cost and cost >= _VISIBLE else ""
+    use = "" if gpu_use is None else f", at {gpu_use:.0f}% average GPU use"
+    return f"It ran {terminal.duration(seconds) if seconds >= 1 else 'under 1s'}{price}{use}."
+
+
+def say_detached(cluster: str, job_id: int | str | None) -> None:
+    job = f" {job_id}" if job_id else ""
+    terminal.hints(
+        [
+            ("Follow it:", f"sky-ext logs {cluster}{job}"),
+            ("Cancel it:", f"sky-ext cancel {cluster}{job or ' JOB'}"),
+        ]
+    )
+
+
+def say_interrupted(cluster: str, job_id: int | str | None) -> int:
+    terminal.say(f"\nDetached. The job goes on, and {cluster} keeps running.")
+    say_detached(cluster, job_id)
+    return INTERRUPTED

@@ -13,9 +13,10 @@ from click.core import ParameterSource
 
 import sky_ext
 from sky_ext import parallel
-from sky_ext.cli import outcome, terminal
-from sky_ext.cli.progress import Progress
-from sky_ext.cli.task_options import race_options, read_task, task_options
+from sky_ext.cli import terminal
+from sky_ext.cli.arguments import race_options, read_task, task_options
+from sky_ext.cli.plan import show_plan
+from sky_ext.cli.progress import INTERRUPTED, Progress
 from sky_ext.cli.terminal import money
 from sky_ext.errors import LaunchFailed, SkyExtError, UsageError
 
@@ -271,7 +272,7 @@ def _deploy(call: Callable[..., Service], task: Task, yes: bool, detach: bool) -
             raise
         terminal.say(f"\nDetached. {found[0].name} goes on coming up.")
         _whats_next(found[0])
-        return outcome.INTERRUPTED
+        return INTERRUPTED
     return _tell_of(service)
 
 
@@ -295,14 +296,12 @@ def _whats_next(service: Service) -> None:
 
 
 def _show_plan(plan: ServicePlan, task: Task, err: bool = True) -> None:
-    from sky_ext.cli.plan import show
-
     write = terminal.say if err else terminal.result
     write("Each replica:", bold=True)
-    show(plan.replica, task, err)
+    show_plan(plan.replica, task, err)
     if plan.on_demand:
         write("Each on-demand replica:", bold=True)
-        show(plan.on_demand, task, err)
+        show_plan(plan.on_demand, task, err)
     count = str(plan.least) if plan.least == plan.most else f"{plan.least} to {plan.most}"
     cost = f"from {money(plan.least_cost)}/h to at most {money(plan.most_cost)}/h"
     write(f"Service {plan.name}: {count} replica{'s' * (count != '1')}, {cost}.", bold=True)

@@ -1,20 +1,29 @@
-"""`status`."""
+"""`status`.
+
+The lines of `status` about all that is not a plain cluster, and the total.
+
+Draws `status --watch`.
+"""
 
 from __future__ import annotations
 
+import sys
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 import sky_ext
-from sky_ext import Cluster
-from sky_ext.cli import arguments, picture, terminal
+from sky_ext import Cluster, parallel
+from sky_ext.cli import arguments, terminal
+from sky_ext.cli.controller import describe_rented
 from sky_ext.cli.progress import Progress
+from sky_ext.cli.terminal import duration, money
 from sky_ext.errors import ClusterError, SkyExtError, UsageError
+from sky_ext.events import ignore
 
 _WAITS = {"jobs": " (logins do not count)", "none": " (activity does not count)"}
 
@@ -58,15 +67,13 @@ def status(
     if wants_address:
         _addresses(clusters, options, output)
     elif options["watch"]:
-        from sky_ext.cli import watch
-
         with suppress(KeyboardInterrupt):
-            watch.show(patterns)
+            _watch(patterns)
     elif output == "json":
         terminal.print_json([_as_json(cluster, use.get(cluster.name, {})) for cluster in clusters])
     else:
         _show(clusters, verbose, use)
-        for line in (*picture.work(clusters, patterns), picture.total(clusters, patterns)):
+        for line in (*_summary_lines(clusters, patterns), _total_line(clusters, patterns)):
             terminal.result(line)
     return int(refresh and any(cluster.stale for cluster in clusters))
 
@@ -88,8 +95,6 @@ def limits_text(limits: Mapping[str, Any]) -> str:
 
 
 def _gpu_use(clusters: Sequence[Cluster], progress: Progress) -> dict[str, Any]:
-    from sky_ext import parallel
-
     up = [cluster.name for cluster in clusters if cluster.status == "UP" and not cluster.stale]
     answers = parallel.attempt_all(lambda name: sky_ext.gpu_use(name, report=progress), up)
     return {name: use for name, use in zip(up, answers, strict=True) if isinstance(use, dict)}
@@ -113,7 +118,7 @@ def _show(clusters: Sequence[Cluster], verbose: bool, use: Mapping[str, Any]) ->
             cluster.name,
             f"{cluster.status}{' (stale)' if cluster.stale else ''}",
             cluster.infra,
-            picture.size(cluster),
+            size_cell(cluster),
             f"{terminal.money(cluster.hourly_cost)}/h",
             terminal.duration(time.time() - cluster.created) if cluster.created else "-",
         )
@@ -173,3 +178,187 @@ def _addresses(clusters: Sequence[Cluster], options: Mapping[str, Any], output: 
     else:
         for inner, outer in head.endpoints.items():
             terminal.result(f"{inner}: {outer}")
+
+
+_MOST_JOBS = 10
+
+
+def size_cell(cluster: Cluster) -> str:
+    count = str(cluster.num_nodes or "-")
+    return f"{count} x {cluster.machine}" if cluster.machine else count
+
+
+def _summary_lines(clusters: Sequence[Cluster], patterns: Sequence[str]) -> Iterator[str]:
+    """Their machines are among the clusters. One with none may rent again at any time."""
+    controller = sky_ext.controller_status()
+    if not patterns:
+        if controller.managing or (controller.rented and controller.rented.work):
+            with sky_ext.jobs.reporting(ignore, "never"):
+                lines = list(_managed_lines(clusters))
+            yield from lines
+        if controller.serving or (controller.rented and controller.rented.work):
+            yield from _service_lines()
+    tasks = [f"collecting logs and results from {', '.join(controller.collecting)}"]
+    tasks = tasks * bool(controller.collecting) + ["running managed jobs"] * bool(
+        controller.managing
+    )
+    if controller.collecting or controller.pid:
+        process = f"process {controller.pid}" if controller.pid else "starting"
+        yield f"Controller ({process} on this computer): {'; '.join(tasks) or 'running'}"
+    if controller.rented:
+        yield describe_rented(controller.rented)
+
+
+def _total_line(clusters: Sequence[Cluster], patterns: Sequence[str]) -> str:
+    storage = 0.0 if patterns else sum(volume.hourly_cost for volume in sky_ext.list_volumes())
+    rate = storage + sum(cluster.hourly_cost for cluster in clusters if not cluster.owner)
+    return f"Total: {money(rate)}/h" + f", of which volumes are {money(storage)}/h" * bool(storage)
+
+
+def _managed_lines(clusters: Sequence[Cluster]) -> Iterator[str]:
+    live = [job for job in sky_ext.jobs.queue(newest=1) if not job.status.is_final]
+    single = [job for job in live if not job.sweep]
+    for job in single[:_MOST_JOBS]:
+        rate = f"in pool {job.pool}" if job.pool else _rate(clusters, f"managed job {job.id}")
+        facts = f"{rate}, {money(job.cost)} spent" + f"; {job.details}" * bool(job.details)
+        yield f"Managed job {job.id} ({job.name}, {job.status}): {facts}"
+    if single[_MOST_JOBS:]:
+        yield f"{len(single) - _MOST_JOBS} more managed jobs are in `sky-ext jobs queue`."
+    for sweep in sky_ext.jobs.sweeps(live):
+        counts = ", ".join(f"{count} {status}" for status, count in sweep.counts.items())
+        rate = _rate(clusters, f"sweep {sweep.name}")
+        yield f"Sweep {sweep.name} ({counts}): {rate}, {money(sweep.cost)} spent"
+    for pool in sky_ext.jobs.pool_status():
+        state = f"{pool.status}, {len(pool.workers)}/{pool.target} workers"
+        yield f"Pool {pool.name} ({state}): {_rate(clusters, f'pool {pool.name}')}"
+
+
+def _service_lines() -> Iterator[str]:
+    for gateway in sky_ext.gateway_status(refresh=False):
+        yield f"Gateway {gateway.name} ({gateway.status}): {gateway.url or 'no address'}"
+    for each in sky_ext.serve_status(refresh=False):
+        state = f"{each.status}, {each.ready}/{each.target} replicas"
+        state += ", asleep until a request arrives" * each.asleep
+        yield f"Service {each.name} ({state}): {each.endpoint}, {money(each.hourly_cost)}/h"
+        yield from (f"- {each.name}: {warning}" for warning in each.warnings)
+
+
+def _rate(clusters: Sequence[Cluster], keeper: str) -> str:
+    keepers = (keeper, f"{keeper}, on the rented controller")
+    return f"{money(sum(each.hourly_cost for each in clusters if each.keeper in keepers))}/h"
+
+
+if TYPE_CHECKING:
+    from rich.console import Group, RenderableType
+    from rich.table import Table
+    from rich.text import Text
+
+    from sky_ext import ClusterUse, GpuSample
+
+_LEVELS = "▁▂▃▄▅▆▇█"
+_STEPS = (2, 5, 10, 20, 60, 120, 240)  # seconds that one cell of a graph may stand for
+_AROUND_GRAPHS = 48  # columns
+_MOST_NODES, _MOST_WATCHED_JOBS = 8, 3
+
+
+def _watch(patterns: Sequence[str]) -> None:
+    """Until Ctrl-C. A pipe gets one plain picture after another."""
+    from rich.live import Live
+
+    console = terminal.console(sys.stdout)
+    with closing(sky_ext.watch(patterns)) as rounds:
+        frames = (_frame(each, patterns, console.width) for each in rounds)
+        if not console.is_terminal or console.is_dumb_terminal:
+            for frame in frames:
+                console.print(frame, "")
+        with Live(next(frames), console=console, auto_refresh=False) as live:
+            for frame in frames:
+                live.update(frame, refresh=True)
+
+
+def _frame(uses: Sequence[ClusterUse], patterns: Sequence[str], width: int) -> Group:
+    from rich.console import Group
+    from rich.padding import Padding
+
+    clusters = [use.cluster for use in uses]
+    top = f"{_total_line(clusters, patterns)}  ({time.strftime('%H:%M:%S')}; Ctrl-C leaves)"
+    parts: list[RenderableType] = [_text(top, "bold")]
+    parts += map(_text, _summary_lines(clusters, patterns))
+    for use in uses:
+        cluster = use.cluster
+        facts = [cluster.name, cluster.status, cluster.infra, size_cell(cluster)]
+        parts += ["", _text("  ".join([*facts, f"{money(cluster.hourly_cost)}/h"]), "bold")]
+        lines: list[RenderableType] = [*map(_text, _watched_lines(use))]
+        if any(use.gpus.values()):
+            lines.append(_graphs(use, max(4, min(40, (width - _AROUND_GRAPHS) // 2))))
+        parts.append(Padding(Group(*lines), (0, 0, 0, 2), expand=False))
+    return Group(*parts, *([] if uses else ["No clusters."]))
+
+
+def _watched_lines(use: ClusterUse) -> Iterator[str]:
+    cluster, limits = use.cluster, use.cluster.limits or {}
+    yield from filter(None, (cluster.reason, use.problem))
+    running = [job for job in use.jobs if job.started]
+    for job in running[:_MOST_WATCHED_JOBS]:
+        name = f" ({job.name})" if job.name else ""
+        yield f"Job {job.id}{name}: {job.status} for {duration(time.time() - (job.started or 0))}"
+    if more := len(use.jobs) - len(running[:_MOST_WATCHED_JOBS]):
+        yield f"{more} more job{'s' * (more > 1)} in the queue"
+    budget, allowed = limits.get("max_cost"), limits.get("max_duration")
+    facts = [f"Spent {money(cluster.spent or 0)}{f' of {money(budget)}' if budget else ''}"]
+    if allowed:
+        facts.append(f"ran {duration(cluster.running_seconds or 0)} of {duration(allowed)}")
+    idle, action = limits.get("idle_seconds"), "goes down" if limits.get("down") else "stops"
+    if idle and use.idle_seconds is not None:
+        busy = use.jobs and limits["wait_for"] != "none"
+        left = f"in {duration(idle - use.idle_seconds)} if it stays idle"
+        facts.append(f"{action} {f'after {duration(idle)} idle' if busy else left}")
+    elif cluster.status == "UP" and not limits:
+        facts.append("no limit is set")
+    yield "; ".join(facts)
+
+
+def _graphs(use: ClusterUse, cells: int) -> Table:
+    from rich.table import Table
+
+    now = time.time()
+    span = now - min(samples[0].at for samples in use.gpus.values() if samples)
+    step = next((each for each in _STEPS if each * cells >= span), _STEPS[-1])
+    table = Table.grid(padding=(0, 1))
+    for node, samples in list(use.gpus.items())[:_MOST_NODES]:
+        if samples:
+            last = samples[-1]
+            load = _graph(samples, lambda s: s.percent / 100, now, step, cells)
+            full = _graph(samples, lambda s: s.used_mib / (s.total_mib or 1), now, step, cells)
+            memory = f"{last.used_mib / 1024:.1f}/{last.total_mib / 1024:.0f} GB"
+            table.add_row(node, "GPU", load, f"{last.percent:3.0f}%", " memory", full, memory)
+    more = f"+{len(use.gpus) - _MOST_NODES}" * (len(use.gpus) > _MOST_NODES)
+    table.add_row(more, "", _text(f"last {duration(step * cells)}", "dim"))
+    return table
+
+
+def _graph(
+    samples: Sequence[GpuSample],
+    level: Callable[[GpuSample], float],
+    now: float,
+    step: int,
+    cells: int,
+) -> Text:
+    """A sample stands for the time since the one before, unless that was long ago."""
+    from rich.text import Text
+
+    drawn = []
+    for cell in range(cells, 0, -1):
+        start, end = now - cell * step, now - (cell - 1) * step
+        inside = [each for each in samples if start < each.at <= end]
+        near = [each for each in samples if samples[0].at <= end and abs(each.at - end) < 15]
+        levels = [level(each) for each in inside or near[-1:]]
+        mean = sum(levels) / len(levels) if levels else None
+        drawn.append(" " if mean is None else _LEVELS[max(0, min(7, int(mean * 8)))])
+    return Text("".join(drawn), "green", no_wrap=True)
+
+
+def _text(text: str, style: str = "") -> Text:
+    from rich.text import Text
+
+    return Text(terminal.clean(text), style)

@@ -1,6 +1,8 @@
 """Writing for people: results to stdout, everything else to stderr.
 
 Text from clouds, nodes and task files passes through here, so control characters are removed.
+
+Lays text out for a terminal, with rich. Piped output never imports this.
 """
 
 from __future__ import annotations
@@ -11,7 +13,7 @@ import re
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 
@@ -65,9 +67,7 @@ def table(
     """Aligned columns. A narrow terminal loses the `optional` ones, in that order."""
     cells = [[" ".join(clean(str(cell)).split()) for cell in row] for row in (headers, *rows)]
     if columns := width(err):
-        from sky_ext.cli import drawing
-
-        lines = drawing.table(cells, optional, columns)
+        lines = fit_table(cells, optional, columns)
     else:
         sizes = [max(map(len, column)) + 2 for column in zip(*cells, strict=True)]
         lines = ["".join(map(str.ljust, row, sizes)).rstrip() for row in cells]
@@ -137,10 +137,8 @@ def width(err: bool = False) -> int | None:
 def _write(text: str, err: bool, style: dict[str, Any]) -> None:
     text = clean(text)
     if (columns := width(err)) and not (text.isascii() and len(text) <= columns):
-        from sky_ext.cli import drawing
-
         end = " " * text.endswith(" ")  # of a prompt
-        parts = (part for line in text.split("\n") for part in drawing.wrapped(line, columns))
+        parts = (part for line in text.split("\n") for part in wrap(line, columns))
         text = "\n".join(parts) + end
     _echo(text, err, style)
 
@@ -149,3 +147,86 @@ def _echo(text: str, err: bool, style: dict[str, Any]) -> None:
     newline = style.pop("nl", True)
     styled = click.style(text, **style) if style and not os.environ.get("NO_COLOR") else text
     click.echo(styled, err=err, nl=newline)
+
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+_GAP = 2
+_NARROWEST_PROSE = 24
+
+
+def console(stream: TextIO | None = None, width: int | None = None) -> Console:
+    from rich.console import Console
+
+    return Console(file=stream, width=width, markup=False, emoji=False, highlight=False)
+
+
+def crop(line: str, width: int) -> str:
+    from rich.cells import set_cell_size
+
+    return set_cell_size(line, width).rstrip()
+
+
+def wrap(line: str, width: int) -> list[str]:
+    """Later lines hang under a leading dash. A word, such as a path, is never split."""
+    from rich.cells import cell_len
+    from rich.text import Text
+
+    body = line.lstrip(" -")
+    lead = line[: len(line) - len(body)]
+    room = max(width - len(lead), *map(cell_len, body.split()), 1)
+    first, *rest = (each.plain.rstrip() for each in Text(body).wrap(console(), room))
+    return [lead + first, *(" " * len(lead) + each for each in rest)]
+
+
+def fit_table(rows: Sequence[Sequence[str]], optional: Sequence[str], width: int) -> list[str]:
+    """The first row is the headers. What does not fit gives way in turn.
+
+    The last column wraps, then optional ones go, then the last moves under its row, and at last
+    each row becomes a paragraph.
+    """
+    kept = [list(column) for column in zip(*rows, strict=True)]
+    spare = [column for header in optional for column in kept if column[0] == header]
+    while spare and _needed_width(kept) > width:
+        kept.remove(spare.pop(0))
+    if _needed_width(kept) <= width:
+        return _render_columns(kept, width)
+    *first, last = kept
+    if first and sum(_widest(each) + _GAP for each in first) - _GAP <= width:
+        head, *lines = _render_columns(first, width)
+        below = (wrap(f"  {cell}", width) if cell else [] for cell in last[1:])
+        return [
+            head,
+            *(part for line, more in zip(lines, below, strict=True) for part in (line, *more)),
+        ]
+    pairs = (zip(rows[0], row, strict=True) for row in rows[1:])
+    records = (
+        [f"{key.capitalize()}: {cell}".lstrip(": ") for key, cell in row if cell] for row in pairs
+    )
+    return [part for record in records for line in ("", *record) for part in wrap(line, width)]
+
+
+def _widest(column: Sequence[str]) -> int:
+    from rich.cells import cell_len
+
+    return max(map(cell_len, column))
+
+
+def _needed_width(kept: Sequence[Sequence[str]]) -> int:
+    words = _widest([word for cell in kept[-1] for word in cell.split()] or [""])
+    last = max(words, min(_widest(kept[-1]), _NARROWEST_PROSE))
+    return sum(_widest(each) + _GAP for each in kept[:-1]) + last
+
+
+def _render_columns(kept: Sequence[Sequence[str]], width: int) -> list[str]:
+    from rich.table import Table
+    from rich.text import Text
+
+    grid = Table.grid(padding=(0, _GAP, 0, 0))
+    for column in kept:
+        grid.add_column(no_wrap=column is not kept[-1], overflow="fold")
+    for row in zip(*kept, strict=True):
+        grid.add_row(*map(Text, row))
+    lines = console(width=width).render_lines(grid, pad=False)
+    return ["".join(segment.text for segment in line).rstrip() for line in lines]

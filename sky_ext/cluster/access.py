@@ -17,7 +17,7 @@ from sky_ext.cluster import fleet, lookup
 from sky_ext.cluster.reach import NodeDown, reach
 from sky_ext.cluster.status import Cluster, describe
 from sky_ext.events import Notice, Report, ignore
-from sky_ext.remote import agentless, keys, pipe, ssh_config, transfer
+from sky_ext.remote import downloads, ssh_files, transport
 from sky_ext.state import jobs, rentals
 from sky_ext.state.records import Rental
 from sky_ext.task import secrets
@@ -36,11 +36,11 @@ def download(
         nodes = reach(rental, [rank], report)
     except errors.NodeError as error:
         rental = _without_agent(rental, rank, error, report)
-        login, key = rental.nodes[rank].login, keys.private_path(rental.name_on_cloud)
+        login, key = rental.nodes[rank].login, ssh_files.key_path(rental.name_on_cloud)
         label, proxy = names.label(rank), fleet.proxy(rental)
-        return agentless.download(label, login, key, remote, local, report, proxy)
+        return downloads.download_with_tar(label, login, key, remote, local, report, proxy)
     with nodes:
-        return transfer.download(nodes.by_rank[rank], remote, local, report)
+        return downloads.download(nodes.by_rank[rank], remote, local, report)
 
 
 def ssh_command(
@@ -55,17 +55,17 @@ def ssh_command(
         rental = _without_agent(rental, rank, error, report)
     if folder := rental.nodes[rank].login.folder:
         script = '. ~/.sky_ext/memory/env; exec "$0" -IS ~/.sky_ext/agent/main.py shell "$@"'
-        return ["sh", "-c", script, sys.executable, *arguments], pipe.local_environment(folder)
-    ssh_config.write(rental, fleet.proxy(rental))
-    alias = ssh_config.alias(rental.name, rank)
-    return ["ssh", "-F", str(ssh_config.path(rental.name_on_cloud)), alias, *arguments], dict(
+        return ["sh", "-c", script, sys.executable, *arguments], transport.local_environment(folder)
+    ssh_files.write_config(rental, fleet.proxy(rental))
+    alias = ssh_files.alias(rental.name, rank)
+    return ["ssh", "-F", str(ssh_files.config_path(rental.name_on_cloud)), alias, *arguments], dict(
         os.environ
     )
 
 
 def ssh_include_line() -> str | None:
     """The line for ~/.ssh/config that makes plain `ssh NAME` work; None if it is there."""
-    return None if ssh_config.is_included() else ssh_config.include_line()
+    return None if ssh_files.is_included() else ssh_files.include_line()
 
 
 def _without_agent(rental: Rental, rank: int, error: errors.NodeError, report: Report) -> Rental:
@@ -114,8 +114,8 @@ def export_cluster(name: str, file: str | os.PathLike[str]) -> None:
         raise errors.ClusterError(f"Cluster {name!r} {why}.", "Export a rented one that is up.")
     if os.path.lexists(path) and not (path.is_file() and _is_export(path)):
         raise errors.UsageError(f"{path} exists, and is no exported cluster.", "Name a new file.")
-    key = keys.private_path(rental.name_on_cloud).read_text("ascii")
-    export = _Export(_FORMAT, _portable(rental), key, keys.public(rental.name_on_cloud))
+    key = ssh_files.key_path(rental.name_on_cloud).read_text("ascii")
+    export = _Export(_FORMAT, _portable(rental), key, ssh_files.public_key(rental.name_on_cloud))
     home.write(path, json.dumps(codec.encode(export), indent=1) + "\n")
     secrets.remember_files([path])
     jobs.await_job(jobs.Awaited("", rental.name_on_cloud))
@@ -135,9 +135,9 @@ def import_cluster(file: str | os.PathLike[str]) -> Cluster:
             "under another SKY_EXT_HOME.",
         )
     folder = home.folder("clusters", rental.name_on_cloud)
-    home.write(keys.private_path(rental.name_on_cloud), export.private_key)
+    home.write(ssh_files.key_path(rental.name_on_cloud), export.private_key)
     home.write(folder / "key.pub", export.public_key)
-    ssh_config.write(rentals.adopt(rental))
+    ssh_files.write_config(rentals.adopt(rental))
     jobs.await_job(jobs.Awaited("", rental.name_on_cloud))
     return describe(rental)
 

@@ -16,9 +16,10 @@ from sky_ext.agent.wire import LOST_CODE
 from sky_ext.cluster import logcopy
 from sky_ext.cluster.fleet import Fleet
 from sky_ext.events import Event, Notice, Report, Step
-from sky_ext.remote import destinations, downloads, landing
+from sky_ext.names import first_few
+from sky_ext.remote import destinations, downloads
 from sky_ext.remote.connection import Agent
-from sky_ext.remote.receipts import Owner
+from sky_ext.remote.download_index import Owner
 from sky_ext.state import jobs, locks
 from sky_ext.state.jobs import Awaited, Job
 from sky_ext.state.records import Phase, Rental
@@ -228,7 +229,7 @@ def fetch(nodes: Fleet, waited: Awaited, job: Job, report: Report) -> list[tuple
                 say(Notice(f"Job {number} is running, so some results stay. {error.message}", True))
     if failure:
         raise failure
-    if lost := landing.some(staged["lost"]):
+    if lost := first_few(staged["lost"]):
         say(Notice(f"A restart of the head wiped these results of job {number}: {lost}.", True))
     for path in (path for path in trees if not trees[path]):
         text = f"The result {path} of job {number} was not found: the job wrote nothing there."

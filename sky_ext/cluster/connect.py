@@ -34,7 +34,7 @@ from sky_ext.provision.boot import FAILED_MARK, HOST_FAULT
 from sky_ext.provision.contract import Progress
 from sky_ext.provision.instances import ClusterInfo, InstanceState, InstanceStatus
 from sky_ext.provision.registry import Cloud
-from sky_ext.remote import keys
+from sky_ext.remote import ssh_files
 from sky_ext.remote.connection import BootFailed
 from sky_ext.state import rentals
 from sky_ext.task.spec import RegistryLogin
@@ -57,7 +57,7 @@ class StartWatcher:
         rental, first_deadline = nodes.rental, connector.deadline
         where = (rental.offer.region, rental.name_on_cloud, InstanceState.RUNNING)
         if not rental.own_machines:
-            importlib.import_module("sky_ext.remote.ssh")  # slow, and the nodes boot meanwhile
+            importlib.import_module("paramiko")  # slow, and the nodes boot meanwhile
         while True:
             try:
                 connector.cloud.api.wait_instances(
@@ -155,7 +155,7 @@ class Connector:
         self._wait(wrapped, None)
         if wrapped and (image := rental.request.docker_image):
             self.report(Step(f"Starting {image}"))
-            key = keys.public(rental.name_on_cloud)
+            key = ssh_files.public_key(rental.name_on_cloud)
             parallel.map_all(
                 lambda vm: container.start(vm, image, rental.offer, key, login, self.time_left),
                 vms.values(),

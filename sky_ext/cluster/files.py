@@ -19,9 +19,9 @@ from sky_ext.cluster.fleet import Fleet
 from sky_ext.config import Config, reader
 from sky_ext.errors import ClusterError, TaskError
 from sky_ext.events import Notice, Report, Step
+from sky_ext.names import first_few
 from sky_ext.provision import registry
 from sky_ext.remote import transfer
-from sky_ext.remote.landing import some
 from sky_ext.remote.listing import Listing
 from sky_ext.state import rentals
 from sky_ext.state.records import Rental
@@ -101,7 +101,7 @@ def keep_apart(nodes: Fleet, task: Task, report: Report) -> Callable[[str], None
             continue
         cause = (
             f"{upload.source} would replace files from another folder in {upload.destination}, "
-            f"which job {some(ids)} may be using."
+            f"which job {first_few(ids)} may be using."
         )
         if not is_workdir or task.setup or not task.run:
             raise ClusterError(

@@ -16,7 +16,7 @@ from sky_ext.config import reader
 from sky_ext.errors import BadHost, NodeUnreachable
 from sky_ext.provision.instances import ClusterInfo, InstanceInfo
 from sky_ext.provision.registry import Cloud
-from sky_ext.remote import connection, keys, ssh_config
+from sky_ext.remote import connection, ssh_files
 from sky_ext.remote.connection import Agent
 from sky_ext.state import rentals
 from sky_ext.state.records import Address, Login, Node, Rental
@@ -49,7 +49,7 @@ class Fleet:
         self, ranks: Sequence[int] | None = None, vms: bool = False
     ) -> dict[int, NodeUnreachable]:
         """Try once each unconnected node of these ranks, or of all. Returns the failures."""
-        key_path = keys.private_path(self.rental.name_on_cloud)
+        key_path = ssh_files.key_path(self.rental.name_on_cloud)
         through = proxy(self.rental)
         agents, failures = self.vms if vms else self.by_rank, {}
 
@@ -79,7 +79,7 @@ class Fleet:
         parallel.map_all(claim, self.by_rank)
         for rank, agent in self.by_rank.items():
             self.rental.nodes[rank].login.boot = agent.boot
-        ssh_config.write(self.rental, proxy(self.rental))
+        ssh_files.write_config(self.rental, proxy(self.rental))
 
     def close_workers(self) -> None:
         """An open connection counts as busy."""
@@ -137,7 +137,7 @@ def _settings(rental: Rental) -> dict[str, Any]:
         ],
     }
     if rental.num_nodes > 1:
-        settings["private_key"] = keys.private_path(rental.name_on_cloud).read_text("ascii")
+        settings["private_key"] = ssh_files.key_path(rental.name_on_cloud).read_text("ascii")
     return settings
 
 

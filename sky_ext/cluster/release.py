@@ -20,7 +20,7 @@ from sky_ext.events import Notice, Report, Step
 from sky_ext.provision.instances import CloudCluster, InstanceState
 from sky_ext.provision.kit.create import LAG
 from sky_ext.provision.registry import Cloud
-from sky_ext.remote import keys, ssh_config
+from sky_ext.remote import ssh_files
 from sky_ext.state import locks, rentals
 from sky_ext.state.records import Phase, Rental
 
@@ -64,8 +64,8 @@ def close(rental: Rental, note: str = "", since: float | None = None) -> Rental:
 
 def remove_files(name_on_cloud: str) -> None:
     with suppress(OSError):
-        ssh_config.path(name_on_cloud).unlink()
-    keys.remove(name_on_cloud)
+        ssh_files.config_path(name_on_cloud).unlink()
+    ssh_files.remove_keys(name_on_cloud)
 
 
 _LOSER_SECONDS = 3.0

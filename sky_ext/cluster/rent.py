@@ -39,7 +39,7 @@ from sky_ext.planner.plans import Choice, Plan
 from sky_ext.provision import boot, registry, template
 from sky_ext.provision.instances import InstanceState, ProvisionConfig
 from sky_ext.provision.registry import Cloud
-from sky_ext.remote import keys
+from sky_ext.remote import ssh_files
 from sky_ext.state import controller, keepers, rentals
 from sky_ext.state.records import Phase, Rental
 from sky_ext.task.spec import Limits, RegistryLogin
@@ -75,7 +75,7 @@ def begin(
         provider_config = _render(rental, cloud, config, task.registry_login).provider_config
         rental = rentals.begin(replace(rental, provider_config=provider_config))
     except BaseException:
-        keys.remove(rental.name_on_cloud)
+        ssh_files.remove_keys(rental.name_on_cloud)
         raise
     if entrant:  # it deletes the entrants of a launch that exits early or is killed
         controller.revive_controller()
@@ -170,7 +170,7 @@ def _render(
         offer=rental.offer,
         request=request,
         settings=cloud.settings,
-        boot=boot.build(setup, keys.public(name), config.guard_seconds, container=pulls),
+        boot=boot.build(setup, ssh_files.public_key(name), config.guard_seconds, container=pulls),
         labels=rental.labels,
     )
     rendered = template.render(cloud.api.TEMPLATE, context)

@@ -18,7 +18,7 @@ from sky_ext.cluster.unattended import snapshot
 from sky_ext.errors import TaskError
 from sky_ext.events import Notice, Report
 from sky_ext.remote import transfer
-from sky_ext.remote.receipts import Receipts
+from sky_ext.remote.download_index import DownloadIndex
 from sky_ext.task import node_paths
 from sky_ext.task.task import Task
 
@@ -73,7 +73,7 @@ def mention_edits(pool: str, sources: Sources, report: Report) -> None:
 def _is_edited(upload: transfer.Upload, before: Mapping[str, tuple[str, ...]]) -> bool:
     """A file that was only touched is no edit, and nor is a result that has arrived."""
     now = _code(upload)
-    with closing(Receipts(create=False)) as receipts:
+    with closing(DownloadIndex(create=False)) as receipts:
         for name in before.keys() | now.keys():
             path, (signature, content) = upload.path(name), before.get(name, ("", ""))
             if now.get(name) == signature:

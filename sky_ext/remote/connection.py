@@ -1,18 +1,30 @@
-"""A live connection to one node's agent. Every request shares one channel: one round trip each."""
+"""A live connection to one node's agent. Every request shares one channel: one round trip each.
+
+Moves blocks over several connections to one node at once, and counts them.
+
+One connection carries a window of data per round trip: 2 MB to OpenSSH, and little more for TCP.
+"""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from sky_ext import parallel, waiting
+from sky_ext.agent.sync import blocks
+from sky_ext.agent.sync.blocks import Block
 from sky_ext.agent.wire import Link, Refusal
 from sky_ext.errors import NodeError, NodeUnreachable
-from sky_ext.remote import bundle, pipe
+from sky_ext.events import Report, Transfer
+from sky_ext.remote import bundle
+from sky_ext.remote.transport import Pipe, open_local, open_ssh
 from sky_ext.state.records import Login
 
 log = logging.getLogger(__name__)
@@ -32,7 +44,7 @@ class UnsavingMount(NamedTuple):
 class Agent:
     """Raises `NodeUnreachable` when the connection is lost, and `NodeError` when refused."""
 
-    def __init__(self, label: str, channel: pipe.Pipe) -> None:
+    def __init__(self, label: str, channel: Pipe) -> None:
         self.label = label
         self.connect_again: Callable[[], Agent] | None = None  # where a second way is faster
         self._pipe = channel
@@ -113,13 +125,11 @@ def connect(label: str, login: Login, key_path: Path, proxy: str | None = None) 
 
 
 def start(
-    login: Login, key_path: Path, command: str, proxy: str | None, use: Callable[[pipe.Pipe], T]
+    login: Login, key_path: Path, command: str, proxy: str | None, use: Callable[[Pipe], T]
 ) -> T:
     """Run a command, trying each address once. The one that works moves to the front of `login`."""
     if login.folder:
-        return use(pipe.open_local(login.folder, command))
-    from sky_ext.remote.ssh import open_ssh
-
+        return use(open_local(login.folder, command))
     problems = []
     for address in list(login.addresses):
         try:
@@ -133,9 +143,84 @@ def start(
     raise NodeUnreachable("; ".join(problems) or "the cloud gives no SSH address")
 
 
-def _greet(label: str, channel: pipe.Pipe) -> Agent:
+def _greet(label: str, channel: Pipe) -> Agent:
     try:
         return Agent(label, channel)
     except BaseException:
         channel.close()
         raise
+
+
+MAX_CHANNELS = 8  # by default, sshd starts to refuse logins when ten are under way
+_BATCH_BYTES = 16 << 20  # each batch costs a round trip
+_BATCH_BLOCKS = 10_000
+
+
+def blocks_of(name: str, size: int, offsets: Iterable[int]) -> list[Block]:
+    return [Block(name, offset, min(blocks.SIZE, size - offset)) for offset in offsets]
+
+
+def spread_over_channels(
+    agent: Agent,
+    todo: Sequence[Block],
+    move: Callable[[Agent, list[Block]], None],
+    most: int = MAX_CHANNELS,
+) -> None:
+    """Call `move` for batches of the blocks. `agent` starts while the other channels log in."""
+    batches = deque(_batches(todo))
+
+    def work(channel: Agent) -> None:
+        while True:
+            try:
+                batch = batches.popleft()
+            except IndexError:
+                return
+            move(channel, batch)
+
+    def run(number: int) -> None:
+        if number == 0 or not agent.connect_again:
+            return work(agent)
+        try:
+            channel = agent.connect_again()
+        except NodeError:
+            return None  # the others do its share
+        with closing(channel):
+            return work(channel)
+
+    wanted = sum(block.length for block in todo) // _BATCH_BYTES if agent.connect_again else 1
+    parallel.map_all(run, range(max(1, min(wanted, most))))
+
+
+def _batches(todo: Sequence[Block]) -> Iterator[list[Block]]:
+    batch, size = [], 0
+    for block in todo:
+        batch.append(block)
+        size += block.length
+        if size >= _BATCH_BYTES or len(batch) >= _BATCH_BLOCKS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+class TransferProgress:
+    def __init__(self, label: str, report: Report) -> None:
+        self._label, self._report = label, report
+        self._done = self.total = 0
+        self._lock = threading.Lock()
+
+    def expect(self, todo: Iterable[Block]) -> None:
+        with self._lock:
+            self.total += sum(block.length for block in todo)
+
+    def counted(self, frames: Iterable[bytes]) -> Iterator[bytes]:
+        for frame in frames:
+            waiting.checkpoint()
+            yield frame
+            with self._lock:
+                self._done += len(frame)
+                # The blocks' lengths are not in the total, and only `finish` may reach it.
+                self._report(Transfer(self._label, min(self._done, self.total - 1), self.total))
+
+    def finish(self) -> None:
+        self._report(Transfer(self._label, self.total, self.total))

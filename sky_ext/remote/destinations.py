@@ -21,9 +21,17 @@ from sky_ext.agent.sync import blocks
 from sky_ext.agent.sync.downloads import split_pattern
 from sky_ext.errors import SkyExtError
 from sky_ext.events import Notice, Report
-from sky_ext.remote import downloads, landing
+from sky_ext.names import first_few
+from sky_ext.remote import downloads
 from sky_ext.remote.connection import Agent
-from sky_ext.remote.receipts import Claim, Owner, Receipt, Receipts, checksum_of, signature_of
+from sky_ext.remote.download_index import (
+    Claim,
+    DownloadIndex,
+    IndexEntry,
+    Owner,
+    checksum_of,
+    signature_of,
+)
 from sky_ext.state import locks
 from sky_ext.task.mounts import drive_of
 
@@ -64,8 +72,8 @@ def bring(
         for path, tree in trees.items():
             names = _names_of("." if any_names else path)
             downloads.fetch_result(agent, tree, Path(parts[path]), path, names, report)
-        with locks.cluster("the results", _LOCK_SECONDS), closing(Receipts()) as receipts:
-            found = _Placing(real, owner, receipts, report).place(parts)
+        with locks.cluster("the results", _LOCK_SECONDS), closing(DownloadIndex()) as index:
+            found = _Placing(real, owner, index, report).place(parts)
     except OSError as error:
         hint = "Check its free space and permissions."
         raise SkyExtError(f"Cannot write {folder}: {error.strerror}.", hint) from error
@@ -94,16 +102,16 @@ def _names_of(path: str) -> list[list[str]]:
 class _Placing:
     """Each step only renames, and notes first what it is about to do, so a kill loses nothing."""
 
-    def __init__(self, folder: str, owner: Owner, receipts: Receipts, report: Report) -> None:
+    def __init__(self, folder: str, owner: Owner, index: DownloadIndex, report: Report) -> None:
         self._folder, self._owner = folder, owner
-        self._receipts, self._report = receipts, report
+        self._index, self._report = index, report
         self._own = ""
 
     def place(self, parts: Mapping[str, str]) -> dict[str, str]:
         usual = {}
         for path, part in parts.items():
             if in_the_way := self._users_files(part):
-                text = f"Kept your own {landing.some(in_the_way)}, so the result {path} goes into"
+                text = f"Kept your own {first_few(in_the_way)}, so the result {path} goes into"
                 self._report(Notice(f"{text} {self._own_folder()}.", warning=True))
             else:
                 usual[path] = part
@@ -130,30 +138,26 @@ class _Placing:
                 continue
             if _is_folder(here):
                 inside = () if is_folder else (n for n, folder in _walk(here) if not folder)
-                found += [here] * any(
-                    not self._receipts.is_ours(f"{here}/{each}") for each in inside
-                )
-            elif not self._receipts.is_ours(here) and (
-                is_folder or not _same(here, f"{part}/{name}")
-            ):
+                found += [here] * any(not self._index.is_ours(f"{here}/{each}") for each in inside)
+            elif not self._index.is_ours(here) and (is_folder or not _same(here, f"{part}/{name}")):
                 found.append(here)
         return found
 
     def _rivals(self, parts: Mapping[str, str]) -> dict[tuple[Owner, str], list[str]]:
         """Return the files of other jobs that have these results' places, by job and folder."""
         tops = {f"{self._folder}/{name}" for part in parts.values() for name in os.listdir(part)}
-        near = {file: claim for top in tops for file, claim in self._receipts.under(top).items()}
-        near.update(self._receipts.claimed_as(self._folder, list(parts)))
+        near = {file: claim for top in tops for file, claim in self._index.under(top).items()}
+        near.update(self._index.claimed_as(self._folder, list(parts)))
         rivals: dict[tuple[Owner, str], list[str]] = {}
         unknown = []
         for file, claim in near.items():
             key = claim and (claim.owner, claim.folder)
             if (claim and claim.owner.key == self._owner.key) or key in rivals:
                 continue
-            if not self._receipts.is_ours(file):
+            if not self._index.is_ours(file):
                 continue
             if key:
-                rivals[key] = list(filter(self._receipts.is_ours, self._receipts.claimed_by(*key)))
+                rivals[key] = list(filter(self._index.is_ours, self._index.claimed_by(*key)))
             else:
                 unknown.append(file)
         # Copies of these very results, as from a `download` during the job, are nobody's rivals.
@@ -175,8 +179,8 @@ class _Placing:
                     parent.rmdir()
         whose = f"results of {owner.label}" if owner.key else "results that were there before"
         self._report(Notice(f"The {whose} have moved to {aside}."))
-        if edited := list(filter(os.path.lexists, self._receipts.claimed_by(owner, folder))):
-            text = f"You have changed {landing.some(edited)}, from {owner.label}, so that stays."
+        if edited := list(filter(os.path.lexists, self._index.claimed_by(owner, folder))):
+            text = f"You have changed {first_few(edited)}, from {owner.label}, so that stays."
             self._report(Notice(text, warning=True))
 
     def _move_in(self, part: str, folder: str, claim: Claim) -> None:
@@ -188,23 +192,25 @@ class _Placing:
             elif _is_folder(target):  # Only empty folders are left in it.
                 for inner, _ in reversed([("", True), *_walk(target)]):
                     os.rmdir(f"{target}/{inner}")
-            if not is_folder and (not os.path.lexists(target) or self._receipts.is_ours(target)):
+            if not is_folder and (not os.path.lexists(target) or self._index.is_ours(target)):
                 moves[source] = target
             elif not (is_folder or _same(source, target)):
                 raise OSError(errno.EEXIST, f"{target} is in the way")
         self._move(moves, claim)
 
     def _move(self, moves: Mapping[str, str], claim: Claim | None) -> None:
-        sums = {source: self._receipts.checksum(source) for source in moves}
-        self._receipts.add(
-            {moves[each]: Receipt("", "", sums[each], True) for each in moves}, claim
+        sums = {source: self._index.checksum(source) for source in moves}
+        self._index.add(
+            {moves[each]: IndexEntry("", "", sums[each], True) for each in moves}, claim
         )
         for source, target in moves.items():
             os.makedirs(os.path.dirname(target), exist_ok=True)
             blocks.move(source, target)
-        signed = {to: Receipt("", signature_of(to) or "", sums[s], True) for s, to in moves.items()}
-        self._receipts.add(signed, claim)
-        self._receipts.forget(list(moves))
+        signed = {
+            to: IndexEntry("", signature_of(to) or "", sums[s], True) for s, to in moves.items()
+        }
+        self._index.add(signed, claim)
+        self._index.forget(list(moves))
 
     def _own_folder(self) -> str:
         self._own = self._own or self._folder_of(self._owner, self._folder)
@@ -216,10 +222,9 @@ class _Placing:
         path = next(
             path
             for path in (f"{folder}/{name}" for name in names)
-            if not os.path.lexists(path)
-            or (owner.key and self._receipts.owner_of(path) == owner.key)
+            if not os.path.lexists(path) or (owner.key and self._index.owner_of(path) == owner.key)
         )
-        self._receipts.set_owner(path, owner.key)
+        self._index.set_owner(path, owner.key)
         return path
 
 

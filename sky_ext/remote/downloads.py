@@ -1,26 +1,39 @@
-"""Brings files from a node: only what is new, from where an earlier try was cut."""
+"""Brings files from a node: only what is new, from where an earlier try was cut.
+
+Downloads from a node whose agent cannot start, with only its `sh` and `tar`.
+
+Everything matched is sent each time, over one connection.
+"""
 
 from __future__ import annotations
 
+import io
 import math
 import os
 import re
+import shlex
 import shutil
+import tarfile
 import threading
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO, Any
 
 from sky_ext import waiting
 from sky_ext.agent.sync import blocks, signatures
 from sky_ext.agent.sync.blocks import ROOT, Block
 from sky_ext.agent.sync.downloads import split_pattern
-from sky_ext.errors import NodeError, SkyExtError
-from sky_ext.events import Report
-from sky_ext.remote import landing, lanes
+from sky_ext.agent.wire import GREETING, Link
+from sky_ext.errors import NodeError, NodeUnreachable, SkyExtError
+from sky_ext.events import Report, Step
+from sky_ext.names import first_few
+from sky_ext.remote import connection, download_target, transport
 from sky_ext.remote.connection import Agent
-from sky_ext.remote.landing import Fetched, Landing, Request
+from sky_ext.remote.download_target import DownloadTarget, Fetched, Request
+from sky_ext.state.records import Login
 
 _ROUNDS = 3  # a file that is rewritten while it is being copied gets another try
 _SIGNATURE = re.compile(r"(d|[fl]:\d{1,18}:-?\d{1,28}:-?\d{1,28}):[0-7]{1,7}")
@@ -67,7 +80,7 @@ def fetch_result(
         if found.files and not (changed := [*dict.fromkeys([*fetched.unsettled, *changed])]):
             return
     raise Unsettled(
-        f"A process on {agent.label} is still writing {landing.some(changed)}.",
+        f"A process on {agent.label} is still writing {first_few(changed)}.",
         "Wait for that process, or end it.",
     )
 
@@ -86,7 +99,7 @@ def required(fetched: Fetched, remote: str, label: str) -> Path:
         )
     if fetched.unsettled:
         raise NodeError(
-            f"Not copied, as it kept changing on {label}: {landing.some(fetched.unsettled)}.",
+            f"Not copied, as it kept changing on {label}: {first_few(fetched.unsettled)}.",
             "Download again when the job has written it.",
         )
     return fetched.path
@@ -102,9 +115,11 @@ def _fetch(
 ) -> Fetched:
     if not found.files:
         return Fetched(False, request.local)
-    progress = lanes.Progress(f"Downloading {request.remote}", report)
+    progress = connection.TransferProgress(f"Downloading {request.remote}", report)
     is_folder = signatures.is_folder(found.files[ROOT])
-    with landing.opened(request, found.is_pattern, is_folder, len(found.files) == 1) as place:
+    with download_target.open_target(
+        request, found.is_pattern, is_folder, len(found.files) == 1
+    ) as place:
         unsettled = _Copy(found, place, progress).run(agent)
         for _ in range(tries - 1):
             if unsettled:
@@ -130,7 +145,7 @@ def _find(agent: Agent, remote: str, staged_as: Sequence[list[str]] = ()) -> _Fo
         patterns = staged_as or list(filter(None, [split_pattern(remote)[1]]))
         leading = {name.rpartition("/")[0] or ROOT for name in files if name != ROOT}
         leaves = files.keys() - leading - {ROOT}
-        asked = all(any(landing.covers(each, name) for each in patterns) for name in leaves)
+        asked = all(any(download_target.covers(each, name) for each in patterns) for name in leaves)
         sound = bool(patterns) and asked and signatures.is_folder(files[ROOT])
     if not sound:
         cause = f"{agent.label} listed files that {remote} does not describe."
@@ -141,7 +156,9 @@ def _find(agent: Agent, remote: str, staged_as: Sequence[list[str]] = ()) -> _Fo
 class _Copy:
     """One pass over a list. Each file takes its place as soon as its last block is here."""
 
-    def __init__(self, found: _Found, place: Landing, progress: lanes.Progress) -> None:
+    def __init__(
+        self, found: _Found, place: DownloadTarget, progress: connection.TransferProgress
+    ) -> None:
         self._found, self._place, self._progress = found, place, progress
         self._awaited: Counter[str] = Counter()
         self._unsettled: list[str] = []
@@ -174,11 +191,11 @@ class _Copy:
         todo = []
         for name in names:
             size = signatures.size(files[name])
-            todo += lanes.blocks_of(name, size, blocks.missing(self._partial(name), size))
+            todo += connection.blocks_of(name, size, blocks.missing(self._partial(name), size))
         self._awaited.update(block.file for block in todo)
         self._settle(agent, [name for name in names if not self._awaited[name]])
         self._progress.expect(todo)
-        lanes.spread(agent, todo, self._move)
+        connection.spread_over_channels(agent, todo, self._move)
         return self._unsettled
 
     def _check_space(self, names: list[str]) -> None:
@@ -193,17 +210,19 @@ class _Copy:
                 "Free some space there.",
             )
 
-    def _move(self, lane: Agent, batch: list[Block]) -> None:
+    def _move(self, channel: Agent, batch: list[Block]) -> None:
         # A small file is read to its end, whatever its size is by now.
         wanted = [Block(name, at, length if at else blocks.SIZE) for name, at, length in batch]
-        frames = self._progress.counted(lane.stream("send", root=self._found.root, wanted=wanted))
+        frames = self._progress.counted(
+            channel.stream("send", root=self._found.root, wanted=wanted)
+        )
         expected = [Block(os.path.basename(self._partial(name)), *at) for name, *at in batch]
         blocks.write(self._place.partials, expected, frames)
-        lane.reply()
+        channel.reply()
         with self._lock:
             self._awaited.subtract(block.file for block in batch)
             whole = [name for name in {block.file for block in batch} if not self._awaited[name]]
-        self._settle(lane, whole)
+        self._settle(channel, whole)
 
     def _settle(self, agent: Agent, names: list[str]) -> None:
         """A file of several blocks may mix two versions, so it is checked against the node's."""
@@ -229,3 +248,146 @@ class _Copy:
 
     def _partial(self, name: str) -> str:
         return f"{self._place.partials}/{blocks.key(name, self._found.files[name])}"
+
+
+# The greeting names what follows. After the tar comes a second one, with tar's exit status.
+_TAR_SCRIPT = """
+say() { printf '\\n%s %s\\n' "$GREETING" "$1"; }
+whole() { case $1 in "~"|"~/"*) P=$HOME${1#"~"};; /*) P=$1;; *) P=$HOME/sky_workdir/$1;; esac; }
+GREETING=$1 IFS=
+command -v tar >/dev/null || { say no-tar; exit; }
+whole "$2"
+if [ -d "$P" ]; then cd "$P" || exit; say folder; tar -cf - .
+elif [ -f "$P" ]; then cd "${P%/*}/" || exit; say file; tar -chf - "./${P##*/}"
+else
+  whole "$3"
+  [ "$4" ] && cd "$P" 2>/dev/null && set -- ./$4 && [ -e "$1" ] || { say nothing; exit; }
+  say pattern; tar -cf - "$@"
+fi
+say "ended $?"
+"""
+
+
+def download_with_tar(
+    label: str,
+    login: Login,
+    key_path: Path,
+    remote: str,
+    local: str | os.PathLike[str],
+    report: Report,
+    proxy: str | None = None,
+) -> Path:
+    """As `downloads.download`."""
+    fetched = _fetch_with_tar(
+        label, login, key_path, proxy, Request.of_download(remote, local), report
+    )
+    return required(fetched, remote, label)
+
+
+def _fetch_with_tar(
+    label: str, login: Login, key_path: Path, proxy: str | None, request: Request, report: Report
+) -> Fetched:
+    folder, pattern = split_pattern(request.remote)
+    # sh has no `**`, so it sends all from there down, and the names are sifted here.
+    for_sh = [*pattern[: pattern.index("**")], "*"] if "**" in pattern else pattern
+    arguments = [GREETING, request.remote, folder, "/".join(for_sh)]
+    command = shlex.join(["exec", "sh", "-c", _TAR_SCRIPT, "sh", *arguments])
+    report(Step(f"Downloading {request.remote} with tar"))
+    with closing(connection.start(login, key_path, command, proxy, lambda each: each)) as channel:
+        raw = _Stream(channel, label)
+        stream = io.BufferedReader(raw, blocks.SIZE)
+        kind = _greeting(stream, raw)[0]
+        if kind == "nothing":
+            return Fetched(False, request.local)
+        if kind not in ("folder", "file", *(["pattern"] if pattern else [])):
+            hint = f"Install one of them there, or use scp with the cluster's key, {key_path}."
+            raise NodeError(f"{label} has neither Python nor tar.", hint)
+        with download_target.open_target(
+            request, kind == "pattern", kind != "file", False
+        ) as place:
+            try:
+                # A larger buffer would swallow the greeting that follows.
+                with tarfile.open(fileobj=stream, mode="r|", bufsize=tarfile.BLOCKSIZE) as tar:
+                    matched = _unpack(tar, place, kind == "file", pattern * (kind == "pattern"))
+            except (tarfile.TarError, ValueError, OverflowError) as error:
+                raise raw.lost(error) from error
+            fetched = place.finish()
+        if _greeting(stream, raw)[1] not in ("0", "1"):  # 1 is for a file that grew meanwhile
+            hint = "What it could read has been copied."
+            raise NodeError(f"tar failed on {label}: {channel.complaint()}", hint)
+        return fetched if matched else Fetched(False, request.local)
+
+
+def _unpack(
+    tar: tarfile.TarFile, place: DownloadTarget, one_file: bool, pattern: list[str]
+) -> bool:
+    folders: set[str] = set()
+    matched = False
+    for member in tar:
+        name = ROOT if one_file else member.name.removeprefix("./")
+        if blocks.PARTIAL in name or (pattern and not download_target.covers(pattern, name)):
+            continue
+        matched = True
+        for parent in [] if one_file else [ROOT, *_parents(name)]:
+            if parent not in folders:
+                place.folder(parent, 0o755)
+                folders.add(parent)
+        status = f"{member.size}:{int(member.mtime) * 10**9}:0:{member.mode:o}"
+        if member.isdir() and not one_file:
+            place.folder(name, member.mode)
+            folders.add(name)
+        elif member.issym():
+            place.link(name, f"l:{status}", member.linkname)
+        elif member.islnk():  # tar sends a file's content under only one of its names
+            with place.open(member.linkname.removeprefix("./")) as source:
+                _write_member(place, name, f"f:{status}", source)
+        elif member.isreg() and (content := tar.extractfile(member)):
+            _write_member(place, name, f"f:{status}", content)
+    return matched
+
+
+def _parents(name: str) -> list[str]:
+    parts = name.split("/")
+    return ["/".join(parts[:end]) for end in range(1, len(parts))]
+
+
+def _write_member(place: DownloadTarget, name: str, signature: str, source: IO[bytes]) -> None:
+    os.makedirs(place.partials, mode=0o700, exist_ok=True)
+    partial = f"{place.partials}/{os.urandom(8).hex()}"
+    try:
+        with open(partial, "xb") as file:
+            shutil.copyfileobj(source, file)
+        place.file(name, signature, partial, blocks.checksum(partial, os.path.getsize(partial)))
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(partial)
+
+
+class _Stream(io.RawIOBase):
+    """Keeps a lost connection apart from a failure of the local disk."""
+
+    def __init__(self, channel: transport.Pipe, label: str) -> None:
+        self._channel, self._label = channel, label
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            data = self._channel.read(len(buffer))
+        except (EOFError, OSError) as error:
+            raise self.lost(error) from error
+        buffer[: len(data)] = data
+        return len(data)
+
+    def lost(self, error: Exception) -> NodeUnreachable:
+        said = self._channel.complaint()
+        cause = f"The download from {self._label} broke off: {error}{said and f' ({said})'}."
+        return NodeUnreachable(cause, "The command is safe to run again.")
+
+
+def _greeting(stream: IO[bytes], raw: _Stream) -> tuple[str, str]:
+    try:
+        return Link(stream.read, len).greeting()
+    except EOFError as error:
+        raise raw.lost(error) from error

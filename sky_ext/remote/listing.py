@@ -14,9 +14,8 @@ from sky_ext import home
 from sky_ext.agent.sync import blocks, signatures
 from sky_ext.agent.sync.manifest import is_gits
 from sky_ext.errors import TaskError
-from sky_ext.remote import git_copy, repository
-from sky_ext.remote.git_copy import GitFolder
-from sky_ext.remote.repository import Repository
+from sky_ext.remote import git_files
+from sky_ext.remote.git_files import GitFolder, Repository
 from sky_ext.task import secrets
 
 if TYPE_CHECKING:
@@ -145,7 +144,7 @@ class _Walk:
         if folder.prefix.endswith("/lfs/logs/") and is_gits(folder.prefix):  # they quote URLs
             return folder, files
         entries = _entries(folder.roots or (path,), folder.git)
-        if not (folder.git or folder.roots) and git_copy.is_git_folder(entries.keys()):
+        if not (folder.git or folder.roots) and git_files.is_git_folder(entries.keys()):
             folder = replace(folder, git=GitFolder((path,), is_bare=not is_gits(path)))
             entries = _entries((path,), folder.git)
         folder = _with_own_rules(folder, path, entries)
@@ -174,18 +173,18 @@ class _Walk:
         if entry.is_dir(follow_symlinks=False):
             return status
         if base == ".git":
-            if isinstance(target := git_copy.pointed_to(path, self.source), str):
+            if isinstance(target := git_files.pointed_to(path, self.source), str):
                 path = target
             else:
                 self.replaced[name] = target
                 return os.stat(target.roots[0])
         elif folder.git and base in ("config", "config.worktree"):
             work_tree = os.path.dirname(f"{self.source}/{folder.prefix}".rstrip("/"))
-            named = git_copy.named_files(path, work_tree)
+            named = git_files.named_files(path, work_tree)
             self.secret.update(os.path.relpath(each, self.source) for each in named)
             path = folder.git.config(path)
         elif base in (".gitmodules", ".lfsconfig") and not entry.is_symlink():
-            path = git_copy.with_plain_urls(path)
+            path = git_files.with_plain_urls(path)
         elif base == ".git-credentials":
             self.secret.add(name)
         elif self._is_suspect(folder, name, entry):
@@ -208,7 +207,7 @@ class _Walk:
 
     def _git_ignores(self, prefix: str, names: list[str]) -> list[str]:
         folder = self.source / prefix
-        if (ignored := repository.ignores(folder, names)) is not None:
+        if (ignored := git_files.ignored_files(folder, names)) is not None:
             return ignored
         above = [folder, *folder.parents]
         depth = _depth_of_root(above)
@@ -223,7 +222,7 @@ class _Walk:
             return
         if not (self.known and self.known.includes(str(path), status)):
             return
-        if status.st_size and repository.has_stored(path, self.known.values(path)):
+        if status.st_size and git_files.has_stored(path, self.known.values(path)):
             found.committed.append(name)
             for each in [each for each in found.files if each.startswith(f"{objects}/")]:
                 del found.files[each]

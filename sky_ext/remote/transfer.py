@@ -1,9 +1,12 @@
-"""Syncs a local file or folder to nodes. agent/sync/manifest.py has the rules for each file."""
+"""Syncs a local file or folder to nodes. agent/sync/manifest.py has the rules for each file.
+
+Which local folder each file at a destination came from, so that one never deletes another's.
+"""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,14 +18,13 @@ from sky_ext.agent.sync.blocks import ROOT, Block
 from sky_ext.agent.sync.manifest import Change, is_gits, partial_name
 from sky_ext.errors import TaskError
 from sky_ext.events import Notice, Report, Step
-from sky_ext.remote import lanes, listing, sources
+from sky_ext.names import first_few
+from sky_ext.remote import connection, listing
 from sky_ext.remote.connection import Agent
-from sky_ext.remote.downloads import download as download
-from sky_ext.remote.landing import some
+from sky_ext.remote.download_index import DownloadIndex
 from sky_ext.remote.listing import Listing
-from sky_ext.remote.receipts import Receipts
-from sky_ext.remote.sources import Sources, Stored
 from sky_ext.task import secrets
+from sky_ext.task.secrets import SecretFiles
 
 _ROUNDS = 3  # a file that is rewritten while it is being sent gets another try
 _SLOW_TO_READ = 1 << 30
@@ -62,7 +64,7 @@ class _Node:
     is_behind: bool
     changed: list[str] = field(default_factory=list)
     removed: list[str] = field(default_factory=list)
-    sources: Stored | None = None  # for it to store
+    sources: StoredSources | None = None  # for it to store
     # After a sync from another folder: its names that ours take, its folders where we have a file,
     # and how many of its other names there are.
     foreign: set[str] = field(default_factory=set)
@@ -106,7 +108,7 @@ def sync(agents: Sequence[Agent], upload: Upload, report: Report) -> bool:
 
     Returns whether that changed a file on any node, other than git's own.
     """
-    progress = lanes.Progress(f"Syncing {upload.source.name or upload.source}", report)
+    progress = connection.TransferProgress(f"Syncing {upload.source.name or upload.source}", report)
     changed, unsent = False, []
     mention_secrets(upload.listing, report)
     for attempt in range(_ROUNDS):
@@ -128,7 +130,7 @@ def sync(agents: Sequence[Agent], upload: Upload, report: Report) -> bool:
 def _round(
     agents: Sequence[Agent],
     upload: Upload,
-    progress: lanes.Progress,
+    progress: connection.TransferProgress,
     report: Report,
     through_head: bool,
 ) -> list[dict[str, Any]]:
@@ -145,7 +147,7 @@ def _round(
     deleted = parallel.map_all(lambda node: _prepare(node, upload, changes), nodes)
     sender = _Sender(upload, changes, progress)
     direct = sender.through(head, nodes, report) if head else nodes
-    most = lanes.MOST // max(1, len(direct))
+    most = connection.MAX_CHANNELS // max(1, len(direct))
     parallel.map_all(lambda node: sender.send(node, node.needed, most), direct)
 
     def commit(node: _Node) -> dict[str, Any]:
@@ -174,8 +176,8 @@ def _compare(agent: Agent, upload: Upload, digest: str) -> _Node:
     if theirs is None:
         return _Node(agent, answer["rank"], False)
     previous = os.path.realpath(upload.previous) if upload.previous else None
-    stored = answer["sources"] or sources.guessed(folder, previous, ours, theirs)
-    found = Sources.of(folder, stored, theirs)
+    stored = answer["sources"] or _guessed_sources(folder, previous, ours, theirs)
+    found = _Sources.of(folder, stored, theirs)
     node = _Node(agent, answer["rank"], True, sources=found.after(ours))
     # Two folders' files can have one signature and different contents.
     shared = (found.foreign() | {ROOT}) & ours.keys() & theirs.keys()
@@ -200,7 +202,7 @@ def _compare(agent: Agent, upload: Upload, digest: str) -> _Node:
 def _describe(upload: Upload, names: Iterable[str]) -> dict[str, Change]:
     """Reads the files. One that has vanished since the listing is left out."""
     found = {}
-    with closing(Receipts(create=False)) as receipts, _readable():
+    with closing(DownloadIndex(create=False)) as index, _readable():
         for name in names:
             if signatures.is_folder(upload.files[name]):
                 found[name] = Change(upload.files[name])
@@ -212,7 +214,7 @@ def _describe(upload: Upload, names: Iterable[str]) -> dict[str, Change]:
                     continue
                 target = os.readlink(path) if signatures.is_link(signature) else None
                 checksum = blocks.checksum(path, status.st_size, waiting.checkpoint)
-                downloaded = status.st_size > 0 and receipts.came_from_a_node(checksum)
+                downloaded = status.st_size > 0 and index.came_from_a_node(checksum)
                 found[name] = Change(signature, checksum, downloaded, target)
     return found
 
@@ -234,7 +236,7 @@ def _prepare(node: _Node, upload: Upload, changes: dict[str, Change]) -> bool:
     for name, change in changed.items():
         if signatures.is_file(change.signature) and (asked := set(answer["needed"].get(name, ()))):
             size = signatures.size(change.signature)
-            node.needed += lanes.blocks_of(name, size, sorted(asked & {*blocks.offsets(size)}))
+            node.needed += connection.blocks_of(name, size, sorted(asked & {*blocks.offsets(size)}))
     return bool(answer["deleted"])
 
 
@@ -242,21 +244,21 @@ def _prepare(node: _Node, upload: Upload, changes: dict[str, Change]) -> bool:
 class _Sender:
     upload: Upload
     changes: dict[str, Change]
-    progress: lanes.Progress
+    progress: connection.TransferProgress
 
     def send(self, node: _Node, todo: list[Block], most: int) -> None:
-        def move(lane: Agent, batch: list[Block]) -> None:
+        def move(channel: Agent, batch: list[Block]) -> None:
             frames = self.progress.counted(self._read(batch))
-            lane.call("receive", frames, partials=node.partials, expected=self._expected(batch))
+            channel.call("receive", frames, partials=node.partials, expected=self._expected(batch))
 
         self.progress.expect(todo)
-        lanes.spread(node.agent, todo, move, most)
+        connection.spread_over_channels(node.agent, todo, move, most)
 
     def through(self, head: _Node, nodes: list[_Node], report: Report) -> list[_Node]:
         """Send the head what any node needs, to pass on. Returns the nodes that it missed."""
         workers = [node for node in nodes if node is not head and node.needed]
         extra = (each for node in workers for each in node.needed if each.file not in head.wanted)
-        self.send(head, [*head.needed, *dict.fromkeys(extra)], lanes.MOST)
+        self.send(head, [*head.needed, *dict.fromkeys(extra)], connection.MAX_CHANNELS)
         if not workers:
             return []
         orders = [
@@ -265,7 +267,7 @@ class _Sender:
         ]
         served = head.agent.call("pass_on", partials=head.partials, workers=orders)
         if missed := [node for node in workers if node.rank not in served]:
-            labels = some([node.agent.label for node in missed])
+            labels = first_few([node.agent.label for node in missed])
             report(Notice(f"The head cannot pass files on to {labels}, so they go from here."))
         return missed
 
@@ -287,7 +289,7 @@ def _readable() -> Iterator[None]:
 
 
 def _named(upload: Upload, names: list[str]) -> str:
-    return some([upload.destination if name == ROOT else name for name in names])
+    return first_few([upload.destination if name == ROOT else name for name in names])
 
 
 def _tell(outcome: dict[str, Any], upload: Upload, label: str, report: Report) -> None:
@@ -303,7 +305,7 @@ def _tell(outcome: dict[str, Any], upload: Upload, label: str, report: Report) -
             Notice(
                 f"{_named(upload, [name for name, _ in beside])} changed both here and on {label}. "
                 "Yours is now in place, and the node's copy is kept beside it, as "
-                f"{some([name for _, name in beside])}.",
+                f"{first_few([name for _, name in beside])}.",
                 warning=True,
             )
         )
@@ -313,19 +315,23 @@ def _mention_switch(node: _Node, replaced: list[str], upload: Upload, report: Re
     names = [name for name in replaced if name in node.foreign and not is_gits(name)]
     if node.stay or names:
         text = f"{upload.destination} also has files from another folder, and none is deleted."
-        text += f" Those of {upload.source} have taken the place of {some(names)}." * bool(names)
+        text += f" Those of {upload.source} have taken the place of {first_few(names)}." * bool(
+            names
+        )
         moved = f" The folder {_named(upload, node.in_the_way)} now ends in .from-node."
         report(Notice(text + moved * bool(node.in_the_way), warning=bool(names)))
 
 
 def mention_secrets(found: Listing, report: Report) -> None:
     if found.secret:
-        text = f"Left out of {found.source}, to keep secrets off the nodes: {some(found.secret)}."
+        text = (
+            f"Left out of {found.source}, to keep secrets off the nodes: {first_few(found.secret)}."
+        )
         report(Notice(f"{text} To send such a file, name it in file_mounts."))
     if found.committed:
         text = (
             f"Git's history is left out of {found.source} too, since it holds the secrets in "
-            f"{some(found.committed)}. On the nodes, git can only name the commit."
+            f"{first_few(found.committed)}. On the nodes, git can only name the commit."
         )
         report(Notice(text, warning=True))
 
@@ -336,7 +342,72 @@ def _mention_left_out(upload: Upload, report: Report) -> None:
     if names and upload.destination != "~/sky_workdir" and ".git" not in upload.files:
         report(
             Notice(
-                f"Left out of {upload.source}, as git ignores it: {some(names)}. "
+                f"Left out of {upload.source}, as git ignores it: {first_few(names)}. "
                 "An empty .skyignore in that folder sends everything."
             )
         )
+
+
+# As the node stores them: by local folder, the names that its last sync had. The latest folder is
+# last. While it is the only one, None stands for all names.
+StoredSources = Mapping[str, list[str] | None]
+
+
+@dataclass(frozen=True)
+class _Sources:
+    """What a sync from `folder` finds at a destination."""
+
+    folder: str
+    is_switch: bool  # The last sync came from another folder.
+    own: set[str]
+    others: dict[str, set[str]]
+
+    @classmethod
+    def of(cls, folder: str, stored: StoredSources, present: Mapping[str, str]) -> _Sources:
+        had = {
+            source: (present.keys() & (present if names is None else names)) - {ROOT}
+            for source, names in stored.items()
+        }
+        own = had.pop(folder, set())
+        others = {source: names for source, names in had.items() if names}
+        return cls(folder, list(stored)[-1] != folder, own, others)
+
+    def foreign(self) -> set[str]:
+        return {name for names in self.others.values() for name in names}
+
+    def spared(self, ours: Mapping[str, str], known: SecretFiles) -> set[str]:
+        """Return the names that stay on the node, although this folder lacks them."""
+        repositories = tuple(f"{name}/" for name in ours if name.rpartition("/")[2] == ".git")
+        spared = set()
+        for source, names in self.others.items():
+            for name in names - ours.keys():
+                # Another repository's branches would hide ours. Its objects do no harm.
+                clashes = name.startswith(repositories) and "/objects/" not in f"{name}/"
+                # A project that has moved leaves names that are in neither of its two places.
+                is_deleted = name in self.own and not os.path.lexists(f"{source}/{name}")
+                if not (clashes or is_deleted or _is_secret(f"{source}/{name}", known)):
+                    spared.add(name)
+        return spared
+
+    def after(self, ours: Mapping[str, str]) -> StoredSources:
+        """Return what the node is to store."""
+        others = {source: sorted(names) for source, names in self.others.items()}
+        return {**others, self.folder: list(ours) if others else None}
+
+
+def _guessed_sources(
+    folder: str, previous: str | None, ours: Mapping[str, str], present: Mapping[str, str]
+) -> StoredSources:
+    """Stand in for a node that stores none. An unchanged file shows that the folder is the same."""
+    unchanged = (
+        name
+        for name, signature in present.items()
+        if ours.get(name) == signature and not (signatures.is_folder(signature) or is_gits(name))
+    )
+    return {previous or (folder if not present or any(unchanged) else "an earlier folder"): None}
+
+
+def _is_secret(path: str, known: SecretFiles) -> bool:
+    with suppress(OSError):
+        return known.includes(path, os.lstat(path))
+    return path in known.paths

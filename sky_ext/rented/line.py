@@ -15,8 +15,8 @@ from sky_ext.agent.wire import Link
 from sky_ext.cluster import fleet, lookup, reach
 from sky_ext.cluster.fleet import Fleet
 from sky_ext.config import reader
-from sky_ext.remote import connection, keys
-from sky_ext.remote.pipe import Pipe
+from sky_ext.remote import connection, ssh_files
+from sky_ext.remote.transport import Pipe
 from sky_ext.rented import calls, desk, installing, manner, package
 from sky_ext.state import rentals, rented, volumes
 from sky_ext.state.records import Phase, Rental
@@ -122,7 +122,7 @@ def _connect(rental: Rental) -> _Session:
         raise errors.NodeUnreachable(rental.note or f"it is {rental.status}")
     if (record := rented.record()) and record.code != package.fingerprint():
         _upgrade(rental, record)
-    key, login = keys.private_path(rental.name_on_cloud), rental.nodes[0].login
+    key, login = ssh_files.key_path(rental.name_on_cloud), rental.nodes[0].login
     session = connection.start(login, key, _COMMAND, fleet.proxy(rental), _Session)
     config = installing.settings(reader.load(lenient=True))
     request: Any = calls.request(desk.brief, config, tuple(volumes.list_volumes()))

@@ -13,7 +13,7 @@ from sky_ext import home
 from sky_ext.agent.serve import caddy
 from sky_ext.agent.serve.caddy import TOKEN
 from sky_ext.errors import StateError
-from sky_ext.remote import keys
+from sky_ext.remote import ssh_files
 from sky_ext.state.services import ServiceRecord
 
 DEFAULT_TOKEN = "default"
@@ -21,12 +21,12 @@ _TOKEN = "token"  # A named one has a dash and its name after this.
 
 
 def make(service: ServiceRecord) -> None:
-    keys.public(_folder_name(service))
+    ssh_files.public_key(_folder_name(service))
     make_token(service, DEFAULT_TOKEN)
 
 
 def remove(service: ServiceRecord) -> None:
-    keys.remove(_folder_name(service))
+    ssh_files.remove_keys(_folder_name(service))
 
 
 def tokens(service: ServiceRecord) -> dict[str, str]:
@@ -80,7 +80,7 @@ def _folder_name(service: ServiceRecord) -> str:
 
 
 def _path(service: ServiceRecord, name: str) -> Path:
-    return keys.folder(_folder_name(service)) / name
+    return ssh_files.key_folder(_folder_name(service)) / name
 
 
 def _token_path(service: ServiceRecord, name: str) -> Path:

@@ -16,7 +16,7 @@ from sky_ext.cluster import fleet, lookup, reach
 from sky_ext.cluster.fleet import Fleet
 from sky_ext.config import Config, reader
 from sky_ext.events import ignore
-from sky_ext.remote.proxy import PLAIN
+from sky_ext.remote.ssh_files import PLAIN_WORD
 from sky_ext.serve import budget, files
 from sky_ext.state import gateways, locks, rentals, services
 from sky_ext.state.records import Rental
@@ -200,7 +200,7 @@ def _way(service: ServiceRecord, replica: ReplicaRecord, rental: Rental) -> dict
     if login.folder:
         return {"folder": login.folder, "port": replica.port}
     host, port = login.addresses[0] if login.addresses else ("", 0)
-    if not (login.host_key and PLAIN.fullmatch(host) and PLAIN.fullmatch(login.user)):
+    if not (login.host_key and PLAIN_WORD.fullmatch(host) and PLAIN_WORD.fullmatch(login.user)):
         return None
     return {
         "folder": None,

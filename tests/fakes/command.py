@@ -26,7 +26,7 @@ PRELOAD = """
     click difflib dotenv jinja2 paramiko pathspec pydantic.types requests tarfile
     sky_ext.cluster.launch sky_ext.cluster.status sky_ext.config.file
     sky_ext.planner.verification sky_ext.provision.local sky_ext.provision.template
-    sky_ext.remote.ssh sky_ext.task.task
+    sky_ext.remote.transport sky_ext.task.task
 """.split()  # noqa: SIM905
 CRASH_MARKS = ("Traceback (most recent call last)", "This is a bug.")
 

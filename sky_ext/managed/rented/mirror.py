@@ -20,7 +20,7 @@ from sky_ext.managed.rented import desk, model
 from sky_ext.managed.rented.model import Digest, Sent
 from sky_ext.remote import destinations, downloads
 from sky_ext.remote.connection import Agent
-from sky_ext.remote.receipts import Owner
+from sky_ext.remote.download_index import Owner
 from sky_ext.rented import line, manner
 from sky_ext.state import database, rentals, rented
 from sky_ext.state.managed import JobStatus, Remark

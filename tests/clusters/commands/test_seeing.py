@@ -9,7 +9,7 @@ from datetime import datetime, timedelta
 import pytest
 from rich.cells import cell_len
 
-from sky_ext.cli import drawing
+from sky_ext.cli import terminal
 from sky_ext.cluster import status
 from sky_ext.offers import Offer, OfferRequest
 from sky_ext.state.meter import Meter
@@ -98,7 +98,7 @@ def test_a_table_fits_its_terminal_and_splits_no_word(width):
         ("b", "UP", "1h 2m", "vast/US", ""),
     ]
 
-    lines = drawing.table(rows, ["AGE"], width)
+    lines = terminal.fit_table(rows, ["AGE"], width)
 
     words = {word for line in lines for word in line.split()}
     assert max(map(cell_len, lines)) <= width

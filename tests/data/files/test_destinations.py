@@ -9,7 +9,7 @@ import pytest
 from sky_ext.agent.sync import blocks
 from sky_ext.errors import NodeError
 from sky_ext.remote import destinations
-from sky_ext.remote.receipts import Owner
+from sky_ext.remote.download_index import Owner
 from tests.data.files.folders import link, tree, write
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from sky_ext import events
 from sky_ext.errors import NodeError, SkyExtError
-from sky_ext.remote import agentless, downloads
+from sky_ext.remote import downloads
 from tests.data.files.folders import link, tree, write
 
 MB = 1 << 20
@@ -22,7 +22,7 @@ def either(request, node):
     if request.param == "tar":
         (node.home / ".sky_ext/memory/python").unlink()
         way = ("head", node.login, Path())
-        node.download = lambda *what: agentless.download(*way, *what, node.events.append)
+        node.download = lambda *what: downloads.download_with_tar(*way, *what, node.events.append)
     return node
 
 
@@ -179,7 +179,7 @@ def test_a_nodes_tar_writes_nothing_outside_the_folder(node, here, monkeypatch, 
     monkeypatch.setenv("PATH", f"{node.home}/bin:{os.environ['PATH']}")
 
     try:
-        agentless.download("head", node.login, Path(), ".", here / "local", events.ignore)
+        downloads.download_with_tar("head", node.login, Path(), ".", here / "local", events.ignore)
     except NodeError as error:
         assert "outside" in error.message
     else:

@@ -6,7 +6,7 @@ import pytest
 
 from sky_ext import Task, events
 from sky_ext.cluster.unattended import snapshot
-from sky_ext.remote import git_copy
+from sky_ext.remote import git_files
 from tests.data.files.folders import write
 from tests.data.files.test_listing import git
 
@@ -91,8 +91,8 @@ def test_git_works_on_the_node_and_knows_no_credential(node, project, tmp_path, 
 def test_what_an_earlier_release_sent_is_replaced(node, here, monkeypatch):
     spoil(repository(here))
     with monkeypatch.context() as patch:
-        patch.setattr(git_copy.GitFolder, "sends", lambda *_: True)
-        patch.setattr(git_copy.GitFolder, "config", lambda _, path: path)
+        patch.setattr(git_files.GitFolder, "sends", lambda *_: True)
+        patch.setattr(git_files.GitFolder, "config", lambda _, path: path)
         node.sync(here)
     assert node.workdir / ".git/config" in leaks(node.workdir)
     git(node.workdir, "config", "user.name", "a job")
@@ -136,4 +136,4 @@ def test_a_pointer_that_came_from_a_node_fetches_no_other_repository(node, here,
     ],
 )
 def test_a_url_keeps_its_place(url, plain):
-    assert git_copy.without_logins(url) == plain
+    assert git_files.without_logins(url) == plain

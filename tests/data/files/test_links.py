@@ -15,7 +15,7 @@ import pytest
 
 from sky_ext import events
 from sky_ext.errors import NodeUnreachable
-from sky_ext.remote import agentless, connection, pipe, ssh, transfer
+from sky_ext.remote import connection, downloads, transfer, transport
 from sky_ext.state.records import Login
 
 MB = 1 << 20
@@ -62,28 +62,28 @@ def test_a_dead_link_ends_an_upload_and_a_slow_one_does_not(cli, runpod, here, m
     ctrl_c.start()
     with pytest.raises(KeyboardInterrupt):
         upload(proxy(MB // 2, 600))
-    assert time.monotonic() - began < pipe.SILENCE_SECONDS
+    assert time.monotonic() - began < transport.SILENCE_SECONDS
 
     with monkeypatch.context() as patch, pytest.raises(NodeUnreachable, match="no answer for 3 s"):
-        patch.setattr(pipe, "SILENCE_SECONDS", 3)
+        patch.setattr(transport, "SILENCE_SECONDS", 3)
         upload(proxy(MB // 2, 600))
 
     # Each rekey waits behind data for longer than paramiko would, were its limit this short.
     start = paramiko.Transport.__init__
 
-    def impatient(transport, *arguments, **named):
-        start(transport, *arguments, **named)
-        transport.clear_to_send_timeout = 0.01
+    def impatient(self, *arguments, **named):
+        start(self, *arguments, **named)
+        self.clear_to_send_timeout = 0.01
 
     key.chmod(0o644)
     with monkeypatch.context() as patch:
         patch.setattr(paramiko.Transport, "__init__", impatient)
-        patch.setattr(ssh, "_REKEY_BYTES", MB)
+        patch.setattr(transport, "_REKEY_BYTES", MB)
         upload(proxy(0, 0.005))
     assert key.stat().st_mode & 0o777 == 0o600
 
     runpod.pods[0].machine.run("rm /usr/bin/python3* ~/.sky_ext/memory/python")
-    copy = agentless.download("head", login, key, "big", here / "copy", events.ignore)
+    copy = downloads.download_with_tar("head", login, key, "big", here / "copy", events.ignore)
     assert copy.read_bytes() == data
 
     with pytest.raises(NodeUnreachable, match=r"ssh_proxy_command failed: .*no-such-program"):

@@ -20,7 +20,7 @@ NO_STOP = {Feature.STOP: "A stop would wipe the workdir."}
 @pytest.fixture
 def shown(capsys):
     def show(job, config=None, err=True, **options):
-        display.show(plan(job, config or Config(), **options), job, err=err)
+        display.show_plan(plan(job, config or Config(), **options), job, err=err)
         printed = capsys.readouterr()
         assert not (err and printed.out)
         return printed.out + printed.err

@@ -4,16 +4,16 @@ from pathlib import Path
 import click
 import pytest
 
-from sky_ext.cli import task_options
+from sky_ext.cli import arguments
 from sky_ext.errors import UsageError
 
 
 @click.command()
 @click.argument("entrypoint", nargs=-1)
-@task_options.task_options
-@task_options.limit_options
+@arguments.task_options
+@arguments.limit_options
 def launch(entrypoint, **options):
-    return task_options.read_task(entrypoint, options)
+    return arguments.read_task(entrypoint, options)
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from sky_ext.cli.task_options import read_limits, read_secrets
+from sky_ext.cli.arguments import read_limits, read_secrets
 from sky_ext.errors import TaskError
 from sky_ext.task.spec import Accelerator, Amount, GitSource, Limits, Resources
 from sky_ext.task.task import Task

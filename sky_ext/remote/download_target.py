@@ -15,7 +15,7 @@ from typing import IO
 from sky_ext.agent.sync import blocks, signatures
 from sky_ext.agent.sync.blocks import ROOT
 from sky_ext.errors import NodeError, SkyExtError
-from sky_ext.remote.receipts import Receipt, Receipts, checksum_of, signature_of
+from sky_ext.remote.download_index import DownloadIndex, IndexEntry, checksum_of, signature_of
 
 
 @dataclass(frozen=True)
@@ -37,17 +37,17 @@ class Request:
         return cls(remote, Path(local), False, os.fspath(local).endswith("/"))
 
 
-class Landing:
+class DownloadTarget:
     """Names are relative to the thing copied. A folder must come before what is in it."""
 
-    def __init__(self, target: Path, is_folder: bool, receipts: Receipts) -> None:
+    def __init__(self, target: Path, is_folder: bool, index: DownloadIndex) -> None:
         self.target = target
         parent = os.path.realpath(target.parent)
         self._root = os.path.realpath(target) if is_folder else os.path.join(parent, target.name)
         self.partials = blocks.partial_folder(self._root, is_folder)
-        self._receipts = receipts
+        self._index = index
         self._folders: dict[str, str] = {}  # real paths, which no later link can redirect
-        self._new: dict[str, Receipt] = {}
+        self._new: dict[str, IndexEntry] = {}
         self._lock = threading.RLock()
 
     def folder(self, name: str, mode: int) -> None:
@@ -74,8 +74,8 @@ class Landing:
     def has(self, name: str, signature: str) -> bool:
         """Whether an earlier download brought this version, and it is still as it was."""
         here = signature_of(path := self._path(name))
-        receipt = self._receipts.get(path) if here else None
-        return bool(receipt and (receipt.there, receipt.here) == (signature, here))
+        entry = self._index.get(path) if here else None
+        return bool(entry and (entry.there, entry.here) == (signature, here))
 
     def may_have(self, name: str, signature: str) -> bool:
         here = signature_of(self._path(name)) or "?"
@@ -110,7 +110,7 @@ class Landing:
 
     def save(self) -> None:
         with self._lock:
-            self._receipts.add(self._new)
+            self._index.add(self._new)
             self._new = {}
 
     def finish(self, unsettled: Sequence[str] = ()) -> Fetched:
@@ -134,13 +134,13 @@ class Landing:
         return f"{self._folders[parent or ROOT]}/{base}"
 
     def _is_ours(self, path: str) -> bool:
-        if receipt := self._new.get(path):
-            return receipt.ours
-        return self._receipts.is_ours(path)
+        if entry := self._new.get(path):
+            return entry.ours
+        return self._index.is_ours(path)
 
     def _record(self, path: str, signature: str, checksum: str, ours: bool) -> None:
         with self._lock:
-            self._new[path] = Receipt(signature, signature_of(path) or "", checksum, ours)
+            self._new[path] = IndexEntry(signature, signature_of(path) or "", checksum, ours)
 
     def _clear(self, path: str, coming: str) -> None:
         if not self._is_ours(path):
@@ -153,23 +153,23 @@ class Landing:
 
 
 @contextmanager
-def opened(
+def open_target(
     request: Request, is_pattern: bool, is_folder: bool, is_empty: bool
-) -> Iterator[Landing]:
+) -> Iterator[DownloadTarget]:
     """The place for what the node has found, with local failures explained."""
-    with closing(Receipts()) as receipts:
+    with closing(DownloadIndex()) as index:
         try:
             target = request.local
             if not is_pattern:
-                target = _target(request, is_folder, is_empty, receipts)
+                target = _target_path(request, is_folder, is_empty, index)
             target.parent.mkdir(parents=True, exist_ok=True)
-            landing = Landing(target, is_folder, receipts)
+            download = DownloadTarget(target, is_folder, index)
             try:
-                yield landing
+                yield download
             finally:
-                landing.save()
+                download.save()
                 with suppress(OSError):  # what is in it is for the next try
-                    os.rmdir(landing.partials)
+                    os.rmdir(download.partials)
         except OSError as error:
             path = str(error.filename2 or error.filename or target)
             place = path[:200]
@@ -197,13 +197,7 @@ def covers(pattern: Sequence[str], name: str) -> bool:
     return len(pattern) in reached
 
 
-def some(names: Sequence[str]) -> str:
-    """The first few, for a message."""
-    shown = ", ".join(name if name.isprintable() else ascii(name) for name in names[:3])
-    return f"{shown} and {len(names) - 3} more" if names[3:] else shown
-
-
-def _target(request: Request, is_folder: bool, is_empty: bool, receipts: Receipts) -> Path:
+def _target_path(request: Request, is_folder: bool, is_empty: bool, index: DownloadIndex) -> Path:
     """As with scp: into `local` if that is a folder, else as `local`."""
     local, name = request.local, os.path.basename(os.path.normpath(request.remote))
     if request.is_exact or name in ("", ".", "..", "~"):
@@ -211,13 +205,13 @@ def _target(request: Request, is_folder: bool, is_empty: bool, receipts: Receipt
     real = os.path.realpath(local)
     if not (local.is_dir() or (request.names_folder and not is_folder)):
         if is_folder:
-            receipts.set_original_name(real, name)
+            index.set_original_name(real, name)
         return local
     # Unlike scp, a second run does not nest the folder inside its own first copy.
-    if is_folder and receipts.original_name(real) == name:
+    if is_folder and index.original_name(real) == name:
         if is_empty or os.listdir(local):
             return local
-        receipts.set_original_name(real, "")
+        index.set_original_name(real, "")
     if (local / name).is_symlink():
         cause = f"{local / name} is a link, which may lead outside."
         raise SkyExtError(cause, "Choose another folder.")

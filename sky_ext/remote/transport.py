@@ -1,27 +1,134 @@
-"""One SSH connection that carries one command. Slow to import, because of paramiko."""
+"""A command on a node, seen as two byte streams, and how to get one on this machine.
+
+One SSH connection that carries one command. Slow to import, because of paramiko.
+
+`ssh_proxy_command`: a program whose stdin and stdout lead to a node's sshd.
+"""
 
 from __future__ import annotations
 
 import logging
 import math
+import os
+import re
 import socket
+import subprocess
+import tempfile
 import threading
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from contextvars import Context, copy_context
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
-import paramiko
-
+from sky_ext import waiting
+from sky_ext.agent.wire import CHUNK
 from sky_ext.errors import NodeUnreachable, StateError
-from sky_ext.remote import keys
-from sky_ext.remote.pipe import WAKE_SECONDS, Pipe, Silence
-from sky_ext.remote.proxy import Tunnel
+from sky_ext.remote import ssh_files
+from sky_ext.remote.ssh_files import PLAIN_WORD
 from sky_ext.state.records import Address, Login
+
+T = TypeVar("T")
+
+WAKE_SECONDS = 0.2  # a blocked read or write looks this often whether it has been called off
+SILENCE_SECONDS = 45  # agents send a heartbeat every five
+
+# A local node gets what finds programs and reaches package indexes, and no credentials.
+_INHERITED = re.compile(
+    r"PATH|USER|LOGNAME|LANG|LC_\w+|TZ|TERM|TMPDIR|LD_LIBRARY_PATH|CUDA_HOME"
+    r"|(?i:\w+_proxy)|PIP_\w+|UV_\w+|SSL_CERT_\w+|\w+_CA_BUNDLE"
+)
+
+
+class Socket(Protocol):
+    def recv(self, size: int, /) -> bytes: ...
+    def send(self, data: bytes, /) -> int: ...
+
+
+@dataclass
+class Pipe:
+    socket: Socket  # with a timeout of WAKE_SECONDS
+    close: Callable[[], None]
+    complaint: Callable[[], str] = lambda: ""  # the command's last line on stderr
+    unread: Callable[[], int] = lambda: 0  # grows with heartbeats while we only write
+
+    def read(self, size: int) -> bytes:
+        return self._patiently(lambda: self.socket.recv(size))
+
+    def write(self, data: bytes) -> None:
+        done = 0
+
+        def some() -> int:
+            return self.socket.send(data[done : done + CHUNK])
+
+        while done < len(data):
+            if not (sent := self._patiently(some)):
+                raise EOFError("the connection closed")
+            done += sent
+
+    def _patiently(self, call: Callable[[], T]) -> T:
+        silence = Silence(self.unread)
+        while True:
+            try:
+                return call()
+            except TimeoutError:
+                silence.check()
+
+
+class Silence:
+    """Times one read or write. A slow link is not a dead one while heartbeats arrive."""
+
+    def __init__(self, unread: Callable[[], int]) -> None:
+        self._unread = unread
+        self._last = unread()
+        self._since = time.monotonic()
+
+    def check(self) -> None:
+        """Raise if the command has been called off, or the other side is gone."""
+        waiting.checkpoint()
+        if (unread := self._unread()) != self._last:
+            self._last, self._since = unread, time.monotonic()
+        if time.monotonic() - self._since > SILENCE_SECONDS:
+            raise ConnectionError(f"no answer for {SILENCE_SECONDS} s")
+
+
+def local_environment(folder: str) -> dict[str, str]:
+    kept = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
+    return {**kept, "HOME": folder}
+
+
+def open_local(folder: str, command: str) -> Pipe:
+    ours, theirs = socket.socketpair()
+    with theirs:
+        process = subprocess.Popen(
+            ["sh", "-c", command],
+            env=local_environment(folder),
+            cwd="/",
+            stdin=theirs.fileno(),
+            stdout=theirs.fileno(),
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+    ours.settimeout(WAKE_SECONDS)
+
+    def close() -> None:
+        ours.close()
+        try:
+            process.wait(0.2)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()
+
+    return Pipe(ours, close)
+
 
 # With no handler, Python would print a traceback for each node that is not listening yet.
 logging.getLogger("paramiko").addHandler(logging.NullHandler())
+
+if TYPE_CHECKING:
+    import paramiko
 
 _CONNECT_SECONDS = 5
 _BANNER_SECONDS = 8  # a dead forwarded port may accept and then stay silent
@@ -32,16 +139,16 @@ _STUCK_SECONDS = 0.5
 _REKEY_BYTES = 1 << 40
 _WINDOW = 3 << 20  # the most that one connection holds in memory
 
-T = TypeVar("T")
-
 
 def open_ssh(
     login: Login, address: Address, key_path: Path, command: str, proxy: str | None = None
 ) -> Pipe:
     """Pins the host key in `login`, once our own key has been accepted there."""
+    import paramiko
+
     key = _load_key(key_path)
     with ExitStack() as undo:
-        tunnel = undo.enter_context(Tunnel(proxy, address, login.user)) if proxy else None
+        tunnel = undo.enter_context(_ProxyCommand(proxy, address, login.user)) if proxy else None
         try:
             connection = tunnel.socket if tunnel else undo.enter_context(_dial(address))
             transport = paramiko.Transport(connection, default_window_size=_WINDOW)
@@ -96,6 +203,8 @@ class _Watched:
         self._closed.set()
 
     def _watched(self, call: Callable[[], T]) -> T:
+        import paramiko
+
         self._call = copy_context(), Silence(self.unread)
         try:
             return call()
@@ -130,7 +239,9 @@ def _dial(address: Address) -> socket.socket:
 
 
 def _load_key(path: Path) -> paramiko.PKey:
-    keys.make_private(path)
+    import paramiko
+
+    ssh_files.make_private(path)
     try:
         return paramiko.Ed25519Key.from_private_key_file(str(path))
     except (OSError, paramiko.SSHException) as error:
@@ -141,6 +252,8 @@ def _load_key(path: Path) -> paramiko.PKey:
 
 
 def _checked_host_key(transport: paramiko.Transport, login: Login) -> str:
+    import paramiko
+
     key = transport.get_remote_server_key()
     offered = f"{key.get_name()} {key.get_base64()}"
     if login.host_key not in (None, offered) and not login.key_may_change:
@@ -160,3 +273,45 @@ def _hang_up(transport: paramiko.Transport, connection: socket.socket) -> None:
 def _complaint(channel: paramiko.Channel) -> str:
     text = channel.recv_stderr(1 << 16) if channel.recv_stderr_ready() else b""
     return text.decode(errors="replace").strip().rpartition("\n")[2]
+
+
+class _ProxyCommand:
+    """Runs the command as OpenSSH runs a ProxyCommand."""
+
+    def __init__(self, command: str, address: Address, user: str) -> None:
+        host, port = address
+        if not (PLAIN_WORD.fullmatch(host) and PLAIN_WORD.fullmatch(user)):
+            raise NodeUnreachable(f"{user!r} at {host!r} cannot be given to ssh_proxy_command")
+        values = {"%h": host, "%p": str(int(port)), "%r": user, "%%": "%"}
+        line = re.sub(r"%.", lambda token: values.get(token[0], token[0]), command)
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        self.socket, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                ["sh", "-c", f"exec {line}"],
+                stdin=theirs.fileno(),
+                stdout=theirs.fileno(),
+                stderr=self._errors,
+            )
+
+    def failure(self) -> str:
+        """Why the command has ended, or nothing if it has not failed."""
+        with suppress(subprocess.TimeoutExpired):
+            if code := self._process.wait(0.2):
+                self._errors.seek(0)
+                said = os.fsdecode(self._errors.read()).strip().splitlines()[-2:]
+                return f"ssh_proxy_command failed: {' '.join(said) or f'exit status {code}'}"
+        return ""
+
+    def __enter__(self) -> _ProxyCommand:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.socket.close()
+        self._process.terminate()
+        try:
+            self._process.wait(1)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+        self._errors.close()

@@ -35,7 +35,7 @@ CREATE TABLE IF NOT EXISTS job_folders (path BLOB PRIMARY KEY, key BLOB);
 _CLAIM = "path, key, label, succeeded, ended, folder, declared"
 
 
-class Receipt(NamedTuple):
+class IndexEntry(NamedTuple):
     there: str  # the file's signature on the node
     here: str
     checksum: str
@@ -64,7 +64,7 @@ class Claim(NamedTuple):
     declared: str  # the result's path or pattern on the node
 
 
-class Receipts:
+class DownloadIndex:
     """Paths are real and absolute. Any thread may call it."""
 
     def __init__(self, create: bool = True) -> None:
@@ -78,14 +78,14 @@ class Receipts:
             log.debug("no record of downloads: %s", error)
             self.close()
 
-    def get(self, path: str) -> Receipt | None:
+    def get(self, path: str) -> IndexEntry | None:
         row = self._ask("SELECT there, here, checksum, ours FROM files WHERE path = ?", path)
-        return Receipt(row[0], row[1], os.fsdecode(row[2]), bool(row[3])) if row else None
+        return IndexEntry(row[0], row[1], os.fsdecode(row[2]), bool(row[3])) if row else None
 
-    def add(self, receipts: dict[str, Receipt], claim: Claim | None = None) -> None:
+    def add(self, entries: dict[str, IndexEntry], claim: Claim | None = None) -> None:
         rows = [
             (os.fsencode(path), there, here, os.fsencode(checksum), ours)
-            for path, (there, here, checksum, ours) in receipts.items()
+            for path, (there, here, checksum, ours) in entries.items()
         ]
         self._change("REPLACE INTO files VALUES (?, ?, ?, ?, ?)", rows)
         if claim:
@@ -101,14 +101,14 @@ class Receipts:
 
     def is_ours(self, path: str) -> bool:
         """Tell whether we wrote this file, and the user has not changed it since."""
-        receipt = self.get(path)
-        return bool(receipt and receipt.ours and receipt.checksum == self.checksum(path))
+        entry = self.get(path)
+        return bool(entry and entry.ours and entry.checksum == self.checksum(path))
 
     def checksum(self, path: str) -> str:
         """Return a file's checksum, which is read only if the file has changed since we saw it."""
-        receipt = self.get(path)
-        is_current = receipt and receipt.here == signature_of(path)
-        return receipt.checksum if receipt and is_current else checksum_of(path)
+        entry = self.get(path)
+        is_current = entry and entry.here == signature_of(path)
+        return entry.checksum if entry and is_current else checksum_of(path)
 
     def under(self, top: str) -> dict[str, Claim | None]:
         """Return the files that we wrote at or below this path, each with any claim on it."""

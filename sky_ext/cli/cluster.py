@@ -1,8 +1,15 @@
-"""`queue`, `logs` and `cancel`."""
+"""`queue`, `logs` and `cancel`.
+
+`ssh` and `download`.
+
+`export` and `import`.
+"""
 
 from __future__ import annotations
 
+import os
 import shlex
+import signal
 import time
 from dataclasses import asdict
 
@@ -10,20 +17,12 @@ import click
 
 import sky_ext
 from sky_ext import parallel
-from sky_ext.cli import arguments, outcome, terminal
-from sky_ext.cli.progress import Progress
+from sky_ext.cli import arguments, terminal
+from sky_ext.cli.progress import Progress, say_ended, say_interrupted
 from sky_ext.errors import SkyExtError, UsageError
 from sky_ext.task import variables
 
-
-def ids_or_names(_: click.Context, __: click.Parameter, words: tuple[str, ...]) -> list[int | str]:
-    found = [int(word) if word.isascii() and word.isdigit() else word for word in words]
-    if 0 in found:
-        raise click.BadParameter("Jobs are numbered from 1.")
-    return found
-
-
-_job_ids = click.argument("job_ids", metavar="[JOB]...", nargs=-1, callback=ids_or_names)
+_job_ids = click.argument("job_ids", metavar="[JOB]...", nargs=-1, callback=arguments.ids_or_names)
 _STATUS_CODES = {"SUCCEEDED": 0, "FAILED": 100, "FAILED_SETUP": 100, "CANCELLED": 103}
 _UNFINISHED_CODE = 101
 _LONGEST_TEXT = 60
@@ -60,7 +59,7 @@ def queue(patterns: tuple[str, ...], skip_finished: bool, output: str) -> int:
     elif found:
         headers = ("CLUSTER", "ID", "NAME", "STATUS", "NODES", "GPUS", "AGE", "RAN", "COMMAND")
         first = 0 if len(names) > 1 else 1
-        terminal.table(headers[first:], [(name, *_row(job))[first:] for name, job in found])
+        terminal.table(headers[first:], [(name, *_job_row(job))[first:] for name, job in found])
     elif not code:
         terminal.result("No jobs.")
     if hidden := {name: None for _, job in found for name in variables.secret_like(job.envs)}:
@@ -99,10 +98,10 @@ def logs(name: str, job_ids: list[int | str], follow: bool, tail: int, only_stat
                 return _STATUS_CODES.get(state, _UNFINISHED_CODE)
             job = sky_ext.logs(name, job_id, follow=follow, tail=tail, report=progress)
     except KeyboardInterrupt:
-        return outcome.interrupted(name, job_id)
+        return say_interrupted(name, job_id)
     if not follow:
         return 0
-    return outcome.ended(job) if job else 1  # its end was never seen here
+    return say_ended(job) if job else 1  # its end was never seen here
 
 
 @click.command()
@@ -132,7 +131,7 @@ def cancel(name: str, job_ids: list[int | str], everything: bool, yes: bool) -> 
         terminal.say("No job was waiting or running.")
 
 
-def _row(job: sky_ext.Job) -> tuple[object, ...]:
+def _job_row(job: sky_ext.Job) -> tuple[object, ...]:
     now = time.time()
     ran = terminal.duration((job.ended or now) - job.started) if job.started else "-"
     age = terminal.duration(now - job.submitted)
@@ -145,3 +144,80 @@ def _row(job: sky_ext.Job) -> tuple[object, ...]:
 def _short(text: str) -> str:
     """JSON has the whole."""
     return text if len(text) <= _LONGEST_TEXT else f"{text[: _LONGEST_TEXT - 3]}..."
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@arguments.cluster
+@click.argument("ssh_arguments", metavar="[SSH OPTION]... [COMMAND]", nargs=-1)
+def ssh(name: str, ssh_arguments: tuple[str, ...]) -> None:
+    """Log in to a cluster's head, or to a worker as CLUSTER-worker1. The rest goes to ssh.
+
+    \b
+    Example:
+      sky-ext ssh mycluster
+      sky-ext ssh mycluster -L 8888:localhost:8888
+    """
+    with Progress(quiet_steps=True) as progress:
+        command, environment = sky_ext.ssh_command(name, ssh_arguments, report=progress)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    try:
+        os.execvpe(command[0], command, environment)
+    except FileNotFoundError as error:
+        raise SkyExtError("There is no `ssh` on the PATH.", "Install OpenSSH's client.") from error
+
+
+@click.command()
+@arguments.cluster
+@click.argument("remote")
+@click.argument("local", default=".", type=click.Path(readable=False))
+def download(name: str, remote: str, local: str) -> None:
+    """Copy a file or folder from the head, or from CLUSTER-worker1, into or as LOCAL.
+
+    A relative REMOTE starts in ~/sky_workdir. A quoted pattern's matches go into LOCAL.
+    Run it again to fetch only what is new, or to resume.
+
+    \b
+    Example:
+      sky-ext download mycluster checkpoints ./results
+      sky-ext download mycluster 'runs/*/best.pt' ./best
+    """
+    with Progress() as progress:
+        copy = sky_ext.download(name, remote, local, report=progress)
+    terminal.result(str(copy))
+
+
+_file = click.argument("file", type=click.Path(readable=False, dir_okay=False))
+
+
+@click.command()
+@arguments.cluster
+@_file
+def export(name: str, file: str) -> None:
+    """Write a file with which another computer, or CI, can use a cluster.
+
+    \b
+    Example:
+      sky-ext export mycluster mycluster.json
+    """
+    sky_ext.export_cluster(name, file)
+    terminal.say(
+        f"Wrote {file}, which only you can read. It holds the SSH key of {name}: whoever has the "
+        "file can log in there. It holds no cloud credentials and no secrets of the task."
+    )
+    terminal.hints([("On the other computer:", "sky-ext import FILE")])
+
+
+@click.command("import")
+@_file
+def import_(file: str) -> None:
+    """Use a cluster that was exported on another computer.
+
+    \b
+    Example:
+      sky-ext import mycluster.json
+    """
+    cluster = sky_ext.import_cluster(file)
+    terminal.say(
+        f"Imported {cluster.name}, which was {cluster.status} on {cluster.infra}. Jobs and files "
+        "need nothing more; `status --refresh`, `stop` and `down` need that cloud's credentials."
+    )

@@ -1,0 +1,232 @@
+"""`check`: which clouds can be used, and how to mend the others.
+
+`gpus`: prices and stock across the clouds.
+
+`catalog refresh`: new price snapshots from the clouds' own APIs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import click
+
+import sky_ext
+from sky_ext import Checked, Offer
+from sky_ext.cli import plan, terminal
+from sky_ext.cli.progress import Progress
+from sky_ext.errors import CredentialsMissing, SkyExtError, Unsupported, UsageError
+
+
+@click.command()
+@click.argument("clouds", nargs=-1)
+@click.option("-v", "--verbose", is_flag=True, help="Also show account ids.")
+@terminal.output_option
+def check(clouds: tuple[str, ...], verbose: bool, output: str) -> None:
+    """Check each cloud's credentials with a read-only call.
+
+    Fails if a cloud that you name is not ready or, with no names, if there is none to rent from.
+
+    \b
+    Example:
+      sky-ext check
+      sky-ext check runpod vast -o json
+    """
+    results = sky_ext.check(clouds, report=Progress())
+    if output == "json":
+        terminal.print_json([_checked_json(each) for each in results])
+    else:
+        for each in results:
+            _show_checked(each, verbose)
+    if clouds and any(each.problem for each in results):
+        raise click.exceptions.Exit(1)
+    if not clouds and not any(each.account and not each.own for each in results):
+        terminal.say(
+            "No cloud is ready to rent from. `sky-ext gpus` and `sky-ext launch --infra local` "
+            "need no account."
+        )
+        raise click.exceptions.Exit(1)
+
+
+def _show_checked(checked: Checked, verbose: bool) -> None:
+    account, problem = checked.account, checked.problem
+    colour = "green" if account else None if isinstance(problem, CredentialsMissing) else "red"
+    terminal.result(f"{checked.cloud}: {checked.status}", fg=colour, bold=True)
+    lines = [problem.message, problem.hint] if problem else []
+    if account:
+        lines = [
+            f"Credentials: {account.source}" if account.source else "",
+            f"Account: {account.id}" if verbose else "",
+            "" if account.balance is None else f"Balance: {_signed(account.balance)}",
+            "Used only when named, as with --infra." if checked.own else "",
+            *account.notes,
+        ]
+    for line in filter(None, "\n".join(lines).split("\n")):
+        terminal.result(f"  {line}")
+
+
+def _signed(dollars: float) -> str:
+    return "-" * (dollars < 0) + terminal.money(abs(dollars))
+
+
+def _checked_json(checked: Checked) -> dict[str, Any]:
+    account, problem = checked.account, checked.problem
+    return {
+        "cloud": checked.cloud,
+        "ready": account is not None,
+        "status": checked.status,
+        "account": account and account.id,
+        "source": account and account.source,
+        "balance": account and account.balance,
+        "notes": list(account.notes) if account else [],
+        "problem": problem and problem.message,
+        "hint": problem and problem.hint,
+    }
+
+
+_HEADERS = ("GPUS", "VRAM", "$/HOUR", "$/GPU", "INFRA", "STOCK", "PRICE")
+_MORE_HEADERS = ("INSTANCE", "VCPUS", "MEMORY", "DRIVER")
+
+
+@click.command()
+@click.argument("words", nargs=-1, metavar="[list] [GPU[:COUNT]]")
+@click.option("--infra", metavar="CLOUD[/REGION[/ZONE]]", help="Only this place.")
+@click.option("--cloud", hidden=True)
+@click.option("--region", hidden=True)
+@click.option("--use-spot", is_flag=True, help="Prices of preemptible machines.")
+@click.option("-a", "--all", "every_size", is_flag=True, help="Every machine size.")
+@click.option("--all-regions", is_flag=True, help="Every place, not only the cheapest.")
+@click.option("--names", is_flag=True, help="List the GPU names that tasks can use. Offline.")
+@click.option("-v", "--verbose", is_flag=True, help="Also show instance types and their sizes.")
+@terminal.output_option
+def gpus(
+    words: tuple[str, ...],
+    use_spot: bool,
+    every_size: bool,
+    all_regions: bool,
+    names: bool,
+    verbose: bool,
+    output: str,
+    infra: str | None,
+    cloud: str | None,
+    region: str | None,
+) -> None:
+    """Show GPU prices and stock, cheapest first.
+
+    Prices are live where you have credentials, and from a dated snapshot elsewhere. They are for
+    one machine, without its disk.
+
+    \b
+    Example:
+      sky-ext gpus
+      sky-ext gpus H100:8
+      sky-ext gpus 24GB+ --infra runpod --all-regions
+    """
+    gpu, *more = (words[1:] if words[:1] == ("list",) else words) or [None]
+    if more:
+        raise UsageError("`gpus` takes one GPU name.", "Write it as one word, as in RTX4090:2.")
+    if names:
+        _show_names(sky_ext.gpu_models(gpu), output)
+        return
+    if infra and (cloud or region):
+        raise UsageError("--infra already names the cloud and region.", "Give --infra alone.")
+    if cloud or region:
+        infra = f"{cloud or '*'}/{region or '*'}"
+    sizes = {"every_size": every_size, "all_regions": all_regions}
+    found = sky_ext.list_gpus(gpu, infra=infra, spot=use_spot, **sizes, report=Progress())
+    if output == "json":
+        terminal.print_json([plan.offer_json(offer) for offer in found.offers])
+    elif found.offers:
+        _show_offers(found.offers, verbose or every_size)
+    else:
+        terminal.say("No cloud has such an offer.")
+    _explain_snapshots(found.not_live)
+
+
+def _show_offers(offers: Sequence[Offer], verbose: bool) -> None:
+    """Notes on a price that cannot be had as listed are always shown; the rest when verbose."""
+    headers = (*_HEADERS, *_MORE_HEADERS) if verbose else _HEADERS
+    numbers: dict[str, int] = {}
+    rows = []
+    for offer in offers:
+        notes = offer.notes if verbose or offer.price_date or offer.stock == "none" else ()
+        marks = "".join(f"[{numbers.setdefault(note, len(numbers) + 1)}]" for note in notes)
+        rows.append((*_offer_row(offer)[: len(headers)], marks))
+    terminal.table((*headers, ""), rows)
+    for note, number in numbers.items():
+        terminal.result(f"[{number}] {note}", dim=True)
+
+
+def _offer_row(offer: Offer) -> tuple[str, ...]:
+    model = next((gpu for gpu in sky_ext.gpu_models() if gpu.name == offer.gpu), None)
+    return (
+        plan.gpu_cell(offer),
+        plan.amount_cell(model.memory_gb * min(offer.gpu_count, 1) if model else None, " GB"),
+        terminal.money(offer.price),
+        terminal.money(offer.price / (offer.gpu_count or 1)),
+        offer.infra,
+        offer.stock or "-",
+        plan.price_age(offer),
+        offer.instance_type,
+        plan.amount_cell(offer.cpus),
+        plan.amount_cell(offer.memory_gb, " GB"),
+        f"CUDA {plan.cuda_version(offer.cuda)}" if offer.cuda else "-",
+    )
+
+
+def _explain_snapshots(not_live: Mapping[str, SkyExtError]) -> None:
+    keyless = [name for name, error in not_live.items() if isinstance(error, CredentialsMissing)]
+    if keyless:
+        terminal.say(f"No live prices for {', '.join(keyless)} until set up: see `sky-ext check`.")
+    for name, error in not_live.items():
+        if isinstance(error, Unsupported):
+            terminal.say(f"{name}: {error.message}")
+        elif name not in keyless:
+            terminal.warn(f"No live prices for {name}. {error.message} {error.hint}".rstrip())
+
+
+def _show_names(models: Sequence[sky_ext.Gpu], output: str) -> None:
+    if output == "json":
+        terminal.print_json([vars(gpu) for gpu in models])
+        return
+    rows = [
+        (gpu.name, gpu.vendor, f"{gpu.memory_gb:g} GB", ", ".join(gpu.groups)) for gpu in models
+    ]
+    terminal.table(("NAME", "VENDOR", "VRAM", "ALSO SELECTED BY"), rows)
+
+
+@click.group()
+def catalog() -> None:
+    """Manage the price snapshots that stand in where a cloud gives no live price.
+
+    \b
+    Example:
+      sky-ext catalog refresh
+    """
+
+
+@catalog.command()
+@click.argument("clouds", nargs=-1)
+def refresh(clouds: tuple[str, ...]) -> None:
+    """Fetch today's prices. A cloud that fails keeps its old snapshot.
+
+    \b
+    Example:
+      sky-ext catalog refresh
+      sky-ext catalog refresh azure
+    """
+    terminal.say("Asking the clouds for their prices...")
+    outcomes = sky_ext.refresh_catalog(clouds, report=Progress())
+    failed = []
+    for name, outcome in outcomes.items():
+        if isinstance(outcome, int):
+            terminal.result(f"{name}: saved {outcome} price{'s' * (outcome != 1)}.")
+            continue
+        terminal.say(f"{name}: not refreshed. {outcome.message} {outcome.hint}".rstrip())
+        if clouds or not isinstance(outcome, CredentialsMissing):
+            failed.append(name)
+    if failed:
+        raise SkyExtError(f"The prices of {', '.join(failed)} stay as they were.")
+    if not any(isinstance(outcome, int) for outcome in outcomes.values()):
+        raise SkyExtError("No prices were refreshed.", "`sky-ext check` shows what to set up.")

@@ -1,0 +1,118 @@
+"""A key pair per cluster, so that a stranger's host learns nothing that opens another.
+
+A file per cluster that makes `ssh NAME`, scp and VS Code work with OpenSSH.
+"""
+
+from __future__ import annotations
+
+import re
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from sky_ext import home, names
+from sky_ext.state.records import Rental
+
+
+def key_folder(name_on_cloud: str) -> Path:
+    return home.path() / "clusters" / name_on_cloud
+
+
+def key_path(name_on_cloud: str) -> Path:
+    return key_folder(name_on_cloud) / "key"
+
+
+def public_key(name_on_cloud: str) -> str:
+    """The public key in OpenSSH's form. The pair is made at the first call."""
+    path = home.folder("clusters", name_on_cloud) / "key.pub"
+    if not path.exists():
+        from cryptography.hazmat.primitives import serialization as forms
+        from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+        key = Ed25519PrivateKey.generate()
+        secret = key.private_bytes(
+            forms.Encoding.PEM, forms.PrivateFormat.OpenSSH, forms.NoEncryption()
+        )
+        home.write(key_path(name_on_cloud), secret.decode())
+        line = key.public_key().public_bytes(forms.Encoding.OpenSSH, forms.PublicFormat.OpenSSH)
+        home.write(path, line.decode())
+    return path.read_text(encoding="utf-8")
+
+
+def make_private(path: Path) -> None:
+    """OpenSSH refuses a key that others can read, as after a `chmod -R` or a restored backup.
+
+    What loosened it has loosened the rest, and one included config that others can write stops
+    `ssh` to any host.
+    """
+    with suppress(OSError):  # whoever uses the key says what is wrong with it
+        if path.stat().st_mode & 0o777 not in (0o600, 0o400):
+            for file in (path, *home.path().glob("ssh/*.conf")):
+                file.chmod(0o600)
+            home.path().chmod(0o700)
+
+
+def remove_keys(name_on_cloud: str) -> None:
+    shutil.rmtree(key_folder(name_on_cloud), ignore_errors=True)
+
+
+# Addresses and users come from clouds, and a shell or ssh gives many other characters a meaning.
+PLAIN_WORD = re.compile(r"[A-Za-z0-9_][-A-Za-z0-9_.:]*")
+
+
+def config_path(name_on_cloud: str) -> Path:
+    return home.path() / "ssh" / f"{name_on_cloud}.conf"
+
+
+def include_line() -> str:
+    pattern = home.path() / "ssh" / "*.conf"
+    if pattern.is_relative_to(Path.home()):
+        pattern = "~" / pattern.relative_to(Path.home())
+    return f'Include "{pattern}"' if " " in str(pattern) else f"Include {pattern}"
+
+
+def is_included() -> bool:
+    own = Path.home() / ".ssh" / "config"
+    return own.is_file() and f"{home.path().name}/ssh/*".encode() in own.read_bytes()
+
+
+def alias(cluster: str, rank: int) -> str:
+    return f"{cluster}-{names.label(rank)}" if rank else cluster
+
+
+def write_config(rental: Rental, proxy: str | None = None) -> None:
+    known_hosts = key_folder(rental.name_on_cloud) / "known_hosts"
+    blocks, pinned = [], []
+    for rank, node in enumerate(rental.nodes):
+        login = node.login
+        if not (login.addresses and login.host_key):
+            continue
+        host, port = login.addresses[0]
+        if not (PLAIN_WORD.fullmatch(host) and PLAIN_WORD.fullmatch(login.user)):
+            continue
+        pinned.append(f"{names.label(rank)} {login.host_key}\n")
+        options = {
+            "HostName": host,
+            "Port": int(port),
+            "User": login.user,
+            "IdentityFile": _quoted(key_path(rental.name_on_cloud)),
+            "IdentitiesOnly": "yes",
+            "ForwardAgent": "no",  # the host is a stranger's
+            "HostKeyAlias": names.label(rank),
+            "UserKnownHostsFile": _quoted(known_hosts),
+            "StrictHostKeyChecking": "yes",
+            "CheckHostIP": "no",
+            "UpdateHostKeys": "no",
+            "ServerAliveInterval": 30,
+            **({"ProxyCommand": proxy} if proxy else {}),
+        }
+        lines = [f"  {option} {value}\n" for option, value in options.items()]
+        blocks.append(f"Host {alias(rental.name, rank)}\n{''.join(lines)}")
+    if blocks:
+        home.folder("ssh")
+        home.write(known_hosts, "".join(pinned))
+        home.write(config_path(rental.name_on_cloud), "\n".join(blocks))
+
+
+def _quoted(file: Path) -> str:
+    return '"' + re.sub(r'(["\\])', r"\\\1", str(file)).replace("%", "%%") + '"'
