@@ -1,7 +1,4 @@
-"""`download` and `ssh`.
-
-`export` and `import`: using a cluster from a second computer.
-"""
+"""Gives access to a cluster outside its jobs: `ssh`, `download`, `export` and `import`."""
 
 from __future__ import annotations
 
@@ -22,31 +19,14 @@ from sky_ext.state import jobs, rentals
 from sky_ext.state.records import Rental
 from sky_ext.task import secrets
 
-
-def download(
-    name: str,
-    remote: str,
-    local: str | os.PathLike[str] = ".",
-    *,
-    report: Report = ignore,
-) -> Path:
-    """Copy a path or a pattern's matches from a node, named as for ssh. Returns the copy's path."""
-    rental, rank = _find_node(name)
-    try:
-        nodes = reach(rental, [rank], report)
-    except errors.NodeError as error:
-        rental = _without_agent(rental, rank, error, report)
-        login, key = rental.nodes[rank].login, ssh_files.key_path(rental.name_on_cloud)
-        label, proxy = names.label(rank), fleet.proxy(rental)
-        return downloads.download_with_tar(label, login, key, remote, local, report, proxy)
-    with nodes:
-        return downloads.download(nodes.by_rank[rank], remote, local, report)
+_FORMAT = 1
+_LARGEST = 4 << 20
 
 
 def ssh_command(
     name: str, arguments: Sequence[str] = (), *, report: Report = ignore
 ) -> tuple[list[str], dict[str, str]]:
-    """The program and environment that log in to a node."""
+    """Return the command and the environment that log in to a node."""
     rental, rank = _find_node(name)
     try:
         with reach(rental, [rank], report) as nodes:
@@ -64,24 +44,32 @@ def ssh_command(
 
 
 def ssh_include_line() -> str | None:
-    """The line for ~/.ssh/config that makes plain `ssh NAME` work; None if it is there."""
+    """Return the line for ~/.ssh/config that makes `ssh NAME` work, or None if it is there."""
     return None if ssh_files.is_included() else ssh_files.include_line()
 
 
-def _without_agent(rental: Rental, rank: int, error: errors.NodeError, report: Report) -> Rental:
-    """sshd may work although the agent does not, as when a job has removed Python.
-
-    Raises the error unless the node may be running, and a pinned key keeps strangers out.
-    """
-    rental = rentals.current(rental)
-    if isinstance(error, NodeDown) or not (rental.nodes and rental.nodes[rank].login.host_key):
-        raise error
-    report(Notice(f"{error.message} Trying a plain login.", warning=True))
-    return rental
+def download(
+    name: str,
+    remote: str,
+    local: str | os.PathLike[str] = ".",
+    *,
+    report: Report = ignore,
+) -> Path:
+    """Copy a path or a pattern's matches from a node, named as for ssh. Return the copy's path."""
+    rental, rank = _find_node(name)
+    try:
+        nodes = reach(rental, [rank], report)
+    except errors.NodeError as error:
+        rental = _without_agent(rental, rank, error, report)
+        login, key = rental.nodes[rank].login, ssh_files.key_path(rental.name_on_cloud)
+        label, proxy = names.label(rank), fleet.proxy(rental)
+        return downloads.download_with_tar(label, login, key, remote, local, report, proxy)
+    with nodes:
+        return downloads.download(nodes.by_rank[rank], remote, local, report)
 
 
 def _find_node(name: str) -> tuple[Rental, int]:
-    """A cluster's name means its head, and NAME-worker1 its first worker."""
+    """Return a node's rental and rank. NAME means the head, and NAME-worker1 the first worker."""
     if not name.isprintable():
         raise lookup.not_found(name)
     cluster, _, label = name.rpartition("-")
@@ -94,13 +82,24 @@ def _find_node(name: str) -> tuple[Rental, int]:
     return rental, labels.index(label)
 
 
-_FORMAT = 1
-_LARGEST = 4 << 20
+def _without_agent(rental: Rental, rank: int, error: errors.NodeError, report: Report) -> Rental:
+    """Return the rental for a plain login, since sshd may work although the agent does not.
+
+    A job may have removed Python, for example. This raises the error unless the node may be
+    running, and a pinned key keeps strangers out.
+    """
+    rental = rentals.current(rental)
+    if isinstance(error, NodeDown) or not (rental.nodes and rental.nodes[rank].login.host_key):
+        raise error
+    report(Notice(f"{error.message} Trying a plain login.", warning=True))
+    return rental
 
 
 @dataclass(frozen=True)
 class _Export:
-    sky_ext_cluster: int  # the format
+    """The content of an exported cluster's file."""
+
+    sky_ext_cluster: int  # This is the format's version.
     rental: Rental
     private_key: str
     public_key: str
@@ -143,7 +142,7 @@ def import_cluster(file: str | os.PathLike[str]) -> Cluster:
 
 
 def _portable(rental: Rental) -> Rental:
-    """Without local paths: on another computer they would name other files."""
+    """Return the rental without its local paths, which would name other files elsewhere."""
     if kept := rental.preparation:
         buckets = tuple(replace(bucket, uploads=()) for bucket in kept.task.buckets)
         task = replace(kept.task, file_mounts={}, workdir=None, results={}, buckets=buckets)
@@ -159,6 +158,7 @@ def _is_export(path: Path) -> bool:
 
 
 def _read(path: Path) -> _Export:
+    """Read an exported cluster, and refuse one that is malformed or points at local folders."""
     hint = "Make one with `sky-ext export CLUSTER FILE`, and copy it whole."
     try:
         with path.open("rb") as file:

@@ -1,12 +1,6 @@
-"""What can be known to be wrong with a task's buckets before anything is rented.
+"""Checks a task's buckets, puts them on the nodes, and saves them before a stop or a down.
 
-Puts a task's buckets on every node.
-
-Resumes write-back on nodes that restarted unasked, and so lost their credentials.
-
-Writes buckets back before a stop or a down.
-
-How to reach each kind of store, from a task's own secrets and envs and from nothing else.
+A store is reached with the task's own secrets and envs, and with nothing else.
 """
 
 from __future__ import annotations
@@ -39,8 +33,30 @@ from sky_ext.task.task import Task
 
 _PROBE_SECONDS = 3
 
+_SCHEMES = {"gcs": "gs", "ibm": "cos", "coreweave": "cw"}
+_GCS_KEY = "GCP_SERVICE_ACCOUNT_JSON"
+_AZURE_KEY, _AZURE_SAS = "AZURE_STORAGE_KEY", "AZURE_STORAGE_SAS_TOKEN"
+# These stores' endpoints follow from a region.
+_ENDPOINTS = {
+    "nebius": "https://storage.{}.nebius.cloud",
+    "ibm": "https://s3.{}.cloud-object-storage.appdomain.cloud",
+}
+# rclone reads each key. The first of the task's variables that is set gives its value.
+_NETWORK = {
+    "https_proxy": ("https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY"),
+    "http_proxy": ("http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY"),
+    "no_proxy": ("no_proxy", "NO_PROXY"),
+    "SSL_CERT_FILE": ("AWS_CA_BUNDLE", "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"),
+    "SSL_CERT_DIR": ("SSL_CERT_DIR",),
+}
+
+
+class Unsaved(errors.ClusterError):
+    """A cluster may hold the only copy of files that were meant for its buckets."""
+
 
 def check(task: Task) -> None:
+    """Raise for what can be known to be wrong with a task's buckets before anything is rented."""
     accesses = [access_to(bucket, task) for bucket in task.buckets]
     for bucket in task.buckets:
         sources(bucket)
@@ -53,7 +69,7 @@ def check(task: Task) -> None:
 
 
 def _occupants(bucket: Bucket, task: Task) -> Iterator[str]:
-    """What else the task puts at a mount's path, below it, or around it."""
+    """Yield what else the task puts at a mount's path, below it, or around it."""
     here = PurePosixPath(bucket.path)
     if PurePosixPath(files.WORKDIR).is_relative_to(here):
         yield "its workdir there"
@@ -69,14 +85,17 @@ def _occupants(bucket: Bucket, task: Task) -> Iterator[str]:
 
 
 def _check_is_public(bucket: Bucket, access: Access) -> None:
-    """Only a clear refusal counts: the nodes may reach what this machine cannot."""
+    """Raise if the task has no credentials for a bucket that is not public.
+
+    Only a clear refusal counts, since the nodes may reach what this computer cannot.
+    """
     if not access.public_url:
         return
     import requests
 
     listing = {"prefix": bucket.prefix, "max-keys": "1"}
     refusals = [401, 403]
-    if bucket.store == "azure":  # which answers for a private container as for a missing one
+    if bucket.store == "azure":  # Azure answers for a private container as for a missing one.
         listing = {"restype": "container", "comp": "list", "maxresults": "1"}
         refusals += [404, 409]
     with suppress(requests.RequestException):
@@ -90,6 +109,7 @@ def _check_is_public(bucket: Bucket, access: Access) -> None:
 
 
 def attach(nodes: Fleet, task: Task, config: Config, report: Report) -> None:
+    """Copy or mount each of the task's buckets on every node."""
     if not task.buckets:
         return
     rental = nodes.rental
@@ -112,32 +132,10 @@ def attach(nodes: Fleet, task: Task, config: Config, report: Report) -> None:
         _attach_one(nodes, bucket, access_to(bucket, task), how, report)
 
 
-def access_to(bucket: Bucket, task: Task) -> Access:
-    return resolve_access(bucket, {**task.envs, **task.secrets})
-
-
-def sources(bucket: Bucket) -> list[transfer.Upload]:
-    """One folder gives its content; a file, or each of several paths, goes in by its name."""
-    folder = _staging(bucket)
-
-    def destination(path: Path) -> str:
-        return folder if len(bucket.uploads) == 1 and path.is_dir() else f"{folder}/{path.name}"
-
-    found = [transfer.Upload.of(path, destination(path)) for path in bucket.uploads]
-    if len({upload.destination for upload in found}) < len(found):
-        cause = f"Two sources of the bucket {bucket.name!r} have the same name."
-        raise errors.TaskError(cause, "Rename one, or put both in one folder.")
-    return found
-
-
-def _staging(bucket: Bucket) -> str:
-    key = hashlib.sha256(repr((bucket.store, bucket.name, bucket.uploads)).encode()).hexdigest()
-    return f"~/.sky_ext/bucket_sources/{key[:16]}"
-
-
 def _attach_one(
     nodes: Fleet, bucket: Bucket, access: Access, how: dict[str, Any], report: Report
 ) -> None:
+    """Attach one bucket. The head goes first if it has to create and fill it."""
     spec = {
         "path": bucket.path,
         "url": access.url,
@@ -163,7 +161,7 @@ def _attach_one(
     for upload in sources(bucket):
         transfer.sync([nodes.head], upload, report)
     report(Step(f"Attaching {access.url} at {bucket.path}"))
-    first = nodes.agents[: 1 if bucket.create else 0]  # the head makes it, and fills it
+    first = nodes.agents[: 1 if bucket.create else 0]  # The head creates and fills it.
     parallel.map_all(place, first)
     parallel.map_all(place, nodes.agents[len(first) :])
     if any(moved.values()):
@@ -172,11 +170,37 @@ def _attach_one(
         report(Notice(f"The task has no credentials for {access.url}, so it can only be read."))
 
 
+def sources(bucket: Bucket) -> list[transfer.Upload]:
+    """Return the uploads that fill a bucket.
+
+    One folder gives its content. A file, or each of several paths, goes in under its name.
+    """
+    folder = _staging(bucket)
+
+    def destination(path: Path) -> str:
+        return folder if len(bucket.uploads) == 1 and path.is_dir() else f"{folder}/{path.name}"
+
+    found = [transfer.Upload.of(path, destination(path)) for path in bucket.uploads]
+    if len({upload.destination for upload in found}) < len(found):
+        cause = f"Two sources of the bucket {bucket.name!r} have the same name."
+        raise errors.TaskError(cause, "Rename one, or put both in one folder.")
+    return found
+
+
+def _staging(bucket: Bucket) -> str:
+    """Return the folder on the head in which a bucket's uploads wait."""
+    key = hashlib.sha256(repr((bucket.store, bucket.name, bucket.uploads)).encode()).hexdigest()
+    return f"~/.sky_ext/bucket_sources/{key[:16]}"
+
+
 def resume(nodes: Fleet, job: Task, config: Config, report: Report) -> None:
-    """Attach again those buckets of the latest launch whose secrets this job brings."""
+    """Resume the write-back on nodes that restarted, and so lost their credentials.
+
+    It attaches again those buckets of the latest launch whose secrets this job brings.
+    """
     if not (kept := nodes.rental.preparation):
         return
-    nodes.connect()  # the job may need only the head
+    nodes.connect()  # The job may have needed only the head.
     waiting = {
         mount.path for agent in nodes.agents for mount in agent.unsaving if not mount.problem
     }
@@ -188,26 +212,25 @@ def resume(nodes: Fleet, job: Task, config: Config, report: Report) -> None:
                 attach(nodes, replace(task, buckets=(bucket,)), config, report)
             except errors.NodeUnreachable:
                 raise
-            except (errors.NodeError, errors.TaskError) as error:  # the job may be the remedy
+            except (errors.NodeError, errors.TaskError) as error:  # The job may be the remedy.
                 report(Notice(error.message, warning=True))
 
 
-class Unsaved(errors.ClusterError):
-    """A cluster may hold the only copy of files that were meant for its buckets."""
-
-
 def save(nodes: Fleet, config: Config, force: bool, report: Report) -> None:
-    """`nodes` is not connected yet. Unless `force`, raises if a file may be unsaved."""
+    """Connect to the nodes, end their jobs, and write their buckets back.
+
+    It raises `Unsaved` if a file may be unsaved, or with `force` only warns.
+    """
     name = nodes.rental.name
     report(Step(f"Saving {name}'s files to its buckets"))
     try:
         problems = _connect_running(nodes, config, report)
-    except (errors.NodeError, errors.StateError) as error:  # such as a lost SSH key
+    except (errors.NodeError, errors.StateError) as error:  # The SSH key may be lost, for example.
         problems = [error.message.rstrip(".")]
-    if not force:  # the jobs are ended only once it looks as if this will not be refused
+    if not force:  # Jobs are ended only once it looks as if the save will work.
         problems += _flush(nodes, final=False)
     if force or not problems:
-        with suppress(errors.NodeError, KeyError):  # a lost head has no jobs
+        with suppress(errors.NodeError, KeyError):  # A lost head has no jobs.
             reason = "the cluster is being shut off"
             nodes.head.call("cancel", job_ids=None, reason=reason, cause="stopped")
         problems += _flush(nodes, final=True)
@@ -227,7 +250,7 @@ def save(nodes: Fleet, config: Config, force: bool, report: Report) -> None:
 
 
 def _connect_running(nodes: Fleet, config: Config, report: Report) -> list[str]:
-    """Connect to the nodes that run. Returns what is wrong with those that cannot be asked."""
+    """Connect to the nodes that run, and return what is wrong with those that cannot be asked."""
     rental = nodes.rental
     if rental.phase is not Phase.STOPPED and not nodes.connect():
         return []
@@ -248,6 +271,7 @@ def _connect_running(nodes: Fleet, config: Config, report: Report) -> list[str]:
 
 
 def _flush(nodes: Fleet, final: bool) -> list[str]:
+    """Have each node write its buckets back, and return the problems."""
     agents, problems = nodes.agents, []
     outcomes = parallel.attempt_all(lambda agent: agent.call("flush", final=final), agents)
     for agent, outcome in zip(agents, outcomes, strict=True):
@@ -260,30 +284,14 @@ def _flush(nodes: Fleet, final: bool) -> list[str]:
     return problems
 
 
-_SCHEMES = {"gcs": "gs", "ibm": "cos", "coreweave": "cw"}
-_GCS_KEY = "GCP_SERVICE_ACCOUNT_JSON"
-_AZURE_KEY, _AZURE_SAS = "AZURE_STORAGE_KEY", "AZURE_STORAGE_SAS_TOKEN"
-# Where an endpoint follows from a region.
-_ENDPOINTS = {
-    "nebius": "https://storage.{}.nebius.cloud",
-    "ibm": "https://s3.{}.cloud-object-storage.appdomain.cloud",
-}
-# What rclone reads, and the task's variables that may say it, of which the first counts.
-_NETWORK = {
-    "https_proxy": ("https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY"),
-    "http_proxy": ("http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY"),
-    "no_proxy": ("no_proxy", "NO_PROXY"),
-    "SSL_CERT_FILE": ("AWS_CA_BUNDLE", "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"),
-    "SSL_CERT_DIR": ("SSL_CERT_DIR",),
-}
-
-
 @dataclass(frozen=True)
 class Access:
-    url: str  # for messages
-    options: dict[str, str] = field(repr=False)  # rclone's, credentials included
-    credentials: tuple[str, ...]  # the variables that grant access, whether given or not
-    public_url: str | None  # with no credentials: where anybody could ask for the bucket
+    """How to reach one bucket."""
+
+    url: str  # Messages show this.
+    options: dict[str, str] = field(repr=False)  # These are rclone's, credentials included.
+    credentials: tuple[str, ...]  # These variables grant access, whether given or not.
+    public_url: str | None  # Without credentials, this is where anybody could ask for the bucket.
 
     @property
     def hint(self) -> str:
@@ -291,8 +299,13 @@ class Access:
         return f"Add {flags}. sky-ext sends no credentials from this computer by itself."
 
 
+def access_to(bucket: Bucket, task: Task) -> Access:
+    """Work out how to reach a bucket with the task's envs and secrets."""
+    return resolve_access(bucket, {**task.envs, **task.secrets})
+
+
 def resolve_access(bucket: Bucket, variables: Mapping[str, str]) -> Access:
-    """Raises `TaskError` if a variable that is needed is missing or malformed."""
+    """Work out how to reach a bucket. Raise if a variable is missing or malformed."""
     reader = _Variables(bucket, variables)
     found = {"gcs": _gcs, "azure": _azure}.get(bucket.store, _s3)(bucket, reader)
     if found.public_url and bucket.create:
@@ -302,33 +315,25 @@ def resolve_access(bucket: Bucket, variables: Mapping[str, str]) -> Access:
 
 
 def reads_variable(bucket: Bucket, variable: str) -> bool:
-    """Whether this variable may have a say in how the bucket is reached."""
-    words = {"s3": ("AWS",), "gcs": ("GCP", "GCS")}.get(bucket.store, (bucket.store.upper(),))
-    return variable.partition("_")[0] in words or any(variable in it for it in _NETWORK.values())
+    """Return whether this variable may affect how the bucket is reached."""
+    prefixes = {"s3": ("AWS",), "gcs": ("GCP", "GCS")}.get(bucket.store, (bucket.store.upper(),))
+    return variable.partition("_")[0] in prefixes or any(variable in it for it in _NETWORK.values())
 
 
 def location(bucket: Bucket) -> str:
+    """Return the bucket's name and prefix, as one path."""
     return f"{bucket.name}/{bucket.prefix}".rstrip("/")
 
 
-def _network(variables: Mapping[str, str]) -> dict[str, str]:
-    """The options that become rclone's environment. An empty proxy turns the image's off."""
-    options = {}
-    for name, sources in _NETWORK.items():
-        given = [variables[source].strip() for source in sources if source in variables]
-        value = next(filter(None, given), "")
-        if value or (given and name.islower()):
-            options[f"env.{name}"] = options[f"env.{name.upper()}"] = value
-    return options
-
-
 class _Variables:
+    """Reads the variables for one bucket, and names that bucket in errors."""
+
     def __init__(self, bucket: Bucket, values: Mapping[str, str]) -> None:
         self.values = values
         self.url = f"{_SCHEMES.get(bucket.store, bucket.store)}://{location(bucket)}"
 
     def get(self, *names: str, form: str = r"\S+", example: str = "") -> str:
-        """The first that is set. Pasting often brings a space or a line end along."""
+        """Return the first variable that is set, without the spaces that pasting brings along."""
         for name in names:
             if value := self.values.get(name, "").strip():
                 if not (re.fullmatch(form, value) and value.isprintable()):
@@ -351,15 +356,17 @@ class _Variables:
 
 
 def _s3(bucket: Bucket, given: _Variables) -> Access:
+    """Work out the access to S3, or to a store that speaks its protocol."""
     own = "AWS" if bucket.store == "s3" else bucket.store.upper()
     names = (f"{own}_ACCESS_KEY_ID", f"{own}_SECRET_ACCESS_KEY")
     key, secret = map(given.get, names)
     absent = [name for name in names if not given.get(name)]
-    if len(absent) == 1 or (absent and bucket.store == "r2"):  # R2's endpoint is never public
+    if len(absent) == 1 or (absent and bucket.store == "r2"):  # R2's endpoint is never public.
         raise given.missing(" and ".join(absent), " ".join(f"--secret {name}" for name in absent))
     region = bucket.region or given.word(f"{own}_REGION", f"{own}_DEFAULT_REGION")
     endpoint = _s3_endpoint(bucket, own, region, given)
-    placed = not endpoint or bucket.store == "coreweave"  # makes no bucket unless told where
+    # These stores create no bucket unless they are told where.
+    placed = not endpoint or bucket.store == "coreweave"
     options = {
         "type": "s3",
         "provider": "Other" if endpoint else "AWS",
@@ -370,13 +377,14 @@ def _s3(bucket: Bucket, given: _Variables) -> Access:
         "access_key_id": key,
         "secret_access_key": secret,
         "session_token": given.get(f"{own}_SESSION_TOKEN") if key else "",
-        "no_check_bucket": "true",  # or each upload would try to create the bucket
+        "no_check_bucket": "true",  # Otherwise each upload would try to create the bucket.
     }
     public = f"{endpoint}/{bucket.name}" if endpoint else f"https://{bucket.name}.s3.amazonaws.com"
     return Access(given.url, _without_empty(options), names, None if key else public)
 
 
 def _s3_endpoint(bucket: Bucket, own: str, region: str, given: _Variables) -> str:
+    """Return the given endpoint, or else derive one. AWS itself needs none."""
     endpoint = given.endpoint(f"{own}_ENDPOINT_URL_S3", f"{own}_ENDPOINT_URL")
     if endpoint or bucket.store == "s3":
         return endpoint
@@ -394,11 +402,12 @@ def _s3_endpoint(bucket: Bucket, own: str, region: str, given: _Variables) -> st
 
 
 def _gcs(bucket: Bucket, given: _Variables) -> Access:
+    """Work out the access to Google Cloud Storage."""
     endpoint = given.endpoint("GCS_ENDPOINT_URL")
     options = {
         "type": "google cloud storage",
         "endpoint": endpoint and f"{endpoint}/storage/v1/",
-        "bucket_policy_only": "true",  # buckets with uniform access refuse per-object rights
+        "bucket_policy_only": "true",  # Buckets with uniform access refuse per-object rights.
         "no_check_bucket": "true",
     }
     if not (text := given.values.get(_GCS_KEY, "").strip().lstrip("\ufeff")):
@@ -417,6 +426,7 @@ def _gcs(bucket: Bucket, given: _Variables) -> Access:
 
 
 def _azure(bucket: Bucket, given: _Variables) -> Access:
+    """Work out the access to an Azure container, by key or by SAS token."""
     if not (account := bucket.account or given.word("AZURE_STORAGE_ACCOUNT")):
         raise given.missing("AZURE_STORAGE_ACCOUNT", "--env AZURE_STORAGE_ACCOUNT=NAME")
     endpoint = given.endpoint("AZURE_STORAGE_ENDPOINT_URL")
@@ -431,6 +441,17 @@ def _azure(bucket: Bucket, given: _Variables) -> Access:
     names = (_AZURE_SAS if token and not key else _AZURE_KEY,)
     public = None if key or token else container
     return Access(f"{usual}/{location(bucket)}", _without_empty(options), names, public)
+
+
+def _network(variables: Mapping[str, str]) -> dict[str, str]:
+    """Return the options that become rclone's environment. An empty proxy unsets the image's."""
+    options = {}
+    for name, sources in _NETWORK.items():
+        given = [variables[source].strip() for source in sources if source in variables]
+        value = next(filter(None, given), "")
+        if value or (given and name.islower()):
+            options[f"env.{name}"] = options[f"env.{name.upper()}"] = value
+    return options
 
 
 def _without_empty(options: dict[str, str]) -> dict[str, str]:

@@ -26,7 +26,7 @@ from sky_ext.state.records import Phase, Rental
 
 BRIEF_SECONDS = 10
 _BRIEF_BYTES = 2 << 20
-_SUBMIT_SECONDS = 600  # a job that the head has not heard of by then was never sent
+_SUBMIT_SECONDS = 600  # A job that the head has not heard of by then was never sent.
 _FETCH_SECONDS = 3600
 
 
@@ -37,7 +37,7 @@ class Unfetched(errors.NodeError):
 def awaited(
     nodes: Fleet, report: Report, only: int | None = None, running_too: bool = False
 ) -> bool:
-    """One round over the awaited jobs, or the one with this id. Returns whether any is left.
+    """Collect the awaited jobs, or the one with the id `only`. Return whether any is left.
 
     `running_too` takes what unfinished jobs have made so far, for a disk that is about to go.
     """
@@ -61,97 +61,18 @@ def awaited(
             if job.ended or running_too:
                 _finish(nodes, each, job, answers[each.key]["unsaved"], report)
                 left -= 1
-        except Unfetched as error:  # the other jobs' results may still fit
+        except Unfetched as error:  # The other jobs' results may still fit.
             failure = error
     if failure:
         raise failure
     return left > 0
 
 
-def before_teardown(rental: Rental, keeps_disk: bool, report: Report, fetches: bool) -> None:
-    """For `stop` and `down`. Gives up after a few seconds, whatever the node does.
-
-    Without `fetches`, the caller has seen to the results, and only logs and outcomes are saved.
-    """
-    if rental.phase in (Phase.UP, Phase.DEGRADED) and rental.meter.running and rental.nodes:
-        report(Step(f"Saving the logs of {rental.name}"))
-        with Fleet(rental) as nodes:
-            arguments = (_save_all, nodes, keeps_disk, report, fetches)
-            saver = threading.Thread(target=copy_context().run, args=arguments, daemon=True)
-            saver.start()
-            saver.join(BRIEF_SECONDS)
-    if fetches and (paths := unfetched(rental)):
-        command = jobs.at_risk(rental)[0].command(rental.name)
-        fate = f"`{command}` fetches them" if keeps_disk else "they are lost"
-        report(Notice(f"The results {', '.join(paths)} were not fetched; {fate}.", warning=True))
-
-
-def unfetched(rental: Rental) -> list[str]:
-    return sorted({path for each in jobs.at_risk(rental) for path in each.paths})
-
-
-def replay_notices(rental: Rental, job: Job, report: Report) -> None:
-    """Say again how the job's results were fetched."""
-    with suppress(OSError, ValueError):
-        said = json.loads(logcopy.remarks_path(rental, job.id).read_text("utf-8"))
-        for text, warning in said["remarks"]:
-            report(Notice(text, warning))
-
-
-def _save_all(nodes: Fleet, keeps_disk: bool, report: Report, fetches: bool) -> None:
-    """Outcomes first, then the ends of the newest logs, and results with the time that is left."""
-    deadline, name = time.monotonic() + BRIEF_SECONDS, nodes.rental.name_on_cloud
-
-    def check() -> None:
-        if time.monotonic() > deadline:
-            raise errors.Cancelled("Out of time.")
-
-    with suppress(errors.SkyExtError, OSError, KeyError), waiting.interruptible(check):
-        if nodes.connect([0]):
-            return
-        waited = {each.key: each for each in jobs.awaited(name)}
-        listed = [Job.from_json(job) for job in nodes.head.call("queue")]
-        jobs.save(name, [job if job.ended else _cut_short(job) for job in listed])
-        answers = nodes.head.call("by_keys", keys=list(filter(None, waited)))
-        ours = {answer["id"]: waited[key] for key, answer in answers.items()}
-        for job in reversed(listed):
-            if job.started and (job.id in ours or "" in waited):
-                copy_log(nodes.head, job.id, logcopy.path(nodes.rental, job.id), most=_BRIEF_BYTES)
-        if keeps_disk and any(each.paths for each in ours.values()):
-            nodes.head.call("keep_results")
-        unsaved = {answer["id"] for answer in answers.values() if answer["unsaved"]}
-        for job in (job for job in listed if fetches and job.id in ours):
-            if job.ended or not keeps_disk:  # else it may write more, and `start` fetches all
-                with suppress(Unfetched):
-                    _finish(nodes, ours[job.id], job, job.id in unsaved, report)
-
-
-def _cut_short(job: Job) -> Job:
-    ended = replace(job, ended=time.time(), cause="stopped", reason="the cluster was shut off")
-    return replace(ended, status="FAILED", exit_code=LOST_CODE)
-
-
-def copy_log(
-    head: Agent,
-    job_id: int,
-    file: Path,
-    size: int | None = None,
-    most: int = logcopy.PART_BYTES,
-    attempt: str = "",
-) -> None:
-    """Nothing is to do while a command that follows the job is writing the copy."""
-    with logcopy.opened(file) as copy:
-        try:
-            if copy:
-                copy.turn_to(attempt)
-            if copy and copy.offset != size:
-                copy.fetch(head, job_id, most)
-        except OSError as error:
-            raise home.unwritable(file, error) from error
-
-
 def _finish(nodes: Fleet, waited: Awaited, job: Job, unsaved: bool, report: Report) -> None:
-    """`unsaved` is the head's word that some of the job's results are not in their bucket."""
+    """Save a job's results, and mark it collected if it has ended.
+
+    `unsaved` is the head's word that some of the results are not in their bucket.
+    """
     rental = nodes.rental
     if not (job.started and (waited.results or unsaved)):
         jobs.collected(waited)
@@ -180,6 +101,7 @@ def _finish(nodes: Fleet, waited: Awaited, job: Job, unsaved: bool, report: Repo
 
 
 def _save_results(nodes: Fleet, waited: Awaited, job: Job, unsaved: bool, report: Report) -> None:
+    """Fetch a job's local results, and have the head upload those that go to buckets."""
     if remarks := fetch(nodes, waited, job, report):
         with suppress(errors.StateError):
             text = json.dumps({"format": 1, "remarks": remarks})
@@ -191,12 +113,12 @@ def _save_results(nodes: Fleet, waited: Awaited, job: Job, unsaved: bool, report
         if failures:
             raise errors.NodeError(f"On the head, {'; '.join(failures)}.")
     if job.ended:
-        with suppress(errors.NodeUnreachable):  # an autodown may follow at once
+        with suppress(errors.NodeUnreachable):  # An autodown may follow at once.
             nodes.head.call("collected", job_id=job.id)
 
 
 def fetch(nodes: Fleet, waited: Awaited, job: Job, report: Report) -> list[tuple[str, bool]]:
-    """Bring a job's local results. Returns what it reported: each text, and if it is a warning."""
+    """Download a job's local results. Return each notice's text, and whether it is a warning."""
     if not waited.results:
         return []
     remarks, number, head = [], waited.managed or job.id, _passive(nodes.head)
@@ -238,8 +160,96 @@ def fetch(nodes: Fleet, waited: Awaited, job: Job, report: Report) -> list[tuple
 
 
 def _passive(agent: Agent) -> Agent:
-    """Fetching results is not activity, or one that keeps failing would keep the GPUs billing."""
+    """Keep this connection, and any that replaces it, from counting as activity.
+
+    Otherwise a fetch that keeps failing would keep the GPUs billing.
+    """
     agent.call("stay_passive")
     if again := agent.connect_again:
         agent.connect_again = lambda: _passive(again())
     return agent
+
+
+def copy_log(
+    head: Agent,
+    job_id: int,
+    file: Path,
+    size: int | None = None,
+    most: int = logcopy.PART_BYTES,
+    attempt: str = "",
+) -> None:
+    """Bring the local copy of a log up to date, unless another command is writing it."""
+    with logcopy.opened(file) as copy:
+        try:
+            if copy:
+                copy.switch_source(attempt)
+            if copy and copy.offset != size:
+                copy.fetch(head, job_id, most)
+        except OSError as error:
+            raise home.unwritable(file, error) from error
+
+
+def before_teardown(rental: Rental, keeps_disk: bool, report: Report, fetches: bool) -> None:
+    """Save what can be saved in a few seconds before `stop` or `down`, whatever the node does.
+
+    Without `fetches`, the caller has seen to the results, and only logs and outcomes are saved.
+    """
+    if rental.phase in (Phase.UP, Phase.DEGRADED) and rental.meter.running and rental.nodes:
+        report(Step(f"Saving the logs of {rental.name}"))
+        with Fleet(rental) as nodes:
+            arguments = (_save_all, nodes, keeps_disk, report, fetches)
+            saver = threading.Thread(target=copy_context().run, args=arguments, daemon=True)
+            saver.start()
+            saver.join(BRIEF_SECONDS)
+    if fetches and (paths := unfetched(rental)):
+        command = jobs.at_risk(rental)[0].command(rental.name)
+        outlook = f"`{command}` fetches them" if keeps_disk else "they are lost"
+        report(Notice(f"The results {', '.join(paths)} were not fetched; {outlook}.", warning=True))
+
+
+def _save_all(nodes: Fleet, keeps_disk: bool, report: Report, fetches: bool) -> None:
+    """Save outcomes, then the ends of the newest logs, then results in the time that is left."""
+    deadline, name = time.monotonic() + BRIEF_SECONDS, nodes.rental.name_on_cloud
+
+    def check() -> None:
+        if time.monotonic() > deadline:
+            raise errors.Cancelled("Out of time.")
+
+    with suppress(errors.SkyExtError, OSError, KeyError), waiting.interruptible(check):
+        if nodes.connect([0]):
+            return
+        waited = {each.key: each for each in jobs.awaited(name)}
+        listed = [Job.from_json(job) for job in nodes.head.call("queue")]
+        jobs.save(name, [job if job.ended else _cut_short(job) for job in listed])
+        answers = nodes.head.call("by_keys", keys=list(filter(None, waited)))
+        ours = {answer["id"]: waited[key] for key, answer in answers.items()}
+        for job in reversed(listed):
+            if job.started and (job.id in ours or "" in waited):
+                copy_log(nodes.head, job.id, logcopy.path(nodes.rental, job.id), most=_BRIEF_BYTES)
+        if keeps_disk and any(each.paths for each in ours.values()):
+            nodes.head.call("keep_results")
+        unsaved = {answer["id"] for answer in answers.values() if answer["unsaved"]}
+        for job in (job for job in listed if fetches and job.id in ours):
+            # A running job may write more, and `start` fetches it all.
+            if job.ended or not keeps_disk:
+                with suppress(Unfetched):
+                    _finish(nodes, ours[job.id], job, job.id in unsaved, report)
+
+
+def _cut_short(job: Job) -> Job:
+    """Return the job as it ends when its cluster is shut off."""
+    ended = replace(job, ended=time.time(), cause="stopped", reason="the cluster was shut off")
+    return replace(ended, status="FAILED", exit_code=LOST_CODE)
+
+
+def unfetched(rental: Rental) -> list[str]:
+    """Return the paths of the results that are still only on the rental."""
+    return sorted({path for each in jobs.at_risk(rental) for path in each.paths})
+
+
+def replay_notices(rental: Rental, job: Job, report: Report) -> None:
+    """Report again what was said when the job's results were fetched."""
+    with suppress(OSError, ValueError):
+        said = json.loads(logcopy.remarks_path(rental, job.id).read_text("utf-8"))
+        for text, warning in said["remarks"]:
+            report(Notice(text, warning))

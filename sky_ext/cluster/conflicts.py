@@ -1,4 +1,4 @@
-"""What keeps trials, or a pool's jobs, from being kept apart, as far as their tasks show."""
+"""Finds where trials, or a pool's jobs, would mix their files, as far as their tasks show."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def check_own_copy(job: Task, machine: Task) -> None:
 
 
 def check_results(job: Task, machine: Task) -> None:
-    """For one of several jobs: refuse results in a place that all machines share."""
+    """Refuse one of several jobs if its results are in a place that all machines share."""
     for path in job.results:
         for mount in node_paths.shared_mounts(machine):
             if node_paths.overlap(path, mount):
@@ -53,7 +53,7 @@ def check_results(job: Task, machine: Task) -> None:
 
 
 def check_packing(job: Task) -> None:
-    """For trials of which the user asked for several on a machine."""
+    """Refuse to put several trials on a machine if they would write the same result."""
     if outside := node_paths.outside_results(job):
         raise UsageError(
             f"Trials that share a machine would all write the result {outside[0]}, which is "
@@ -63,19 +63,19 @@ def check_packing(job: Task) -> None:
 
 
 def meets_other_machines(job: Task, place: Placement | None) -> list[str]:
-    """The results that jobs on other machines would write too, since `local` has only one disk."""
+    """Return the results that other machines' jobs would write too, since `local` has one disk."""
     is_local = place and place.offer.cloud == "local"
     return [path for path in job.results if is_local and path.startswith("/")]
 
 
 def collide(one: Task, other: Task) -> bool:
-    """Whether the two cannot run on one machine at the same time."""
+    """Return whether the two jobs cannot run on one machine at the same time."""
     others = node_paths.outside_results(other)
     return any(node_paths.overlap(a, b) for a in node_paths.outside_results(one) for b in others)
 
 
 def notices(job: Task, machine: Task) -> Iterator[str]:
-    """For the plan of a sweep."""
+    """Yield what a sweep's plan says about the places that its trials share."""
     if outside := node_paths.outside_results(job):
         yield (
             f"A machine runs one trial at a time, because the result {outside[0]} is outside the "

@@ -1,9 +1,4 @@
-"""Waits for a cloud to say "running", and tells a slow host from a dead one.
-
-From a cloud's "running" to an agent that answers on every node.
-
-Checks connected machines against the offer that was approved.
-"""
+"""Takes new machines from created to usable: running, connected, and as the offer promised."""
 
 from __future__ import annotations
 
@@ -29,7 +24,8 @@ from sky_ext.errors import (
 )
 from sky_ext.events import NodeProgress, Notice, Report, Step
 from sky_ext.planner import verification
-from sky_ext.planner.plans import Choice, NodeFacts
+from sky_ext.planner.plans import Choice
+from sky_ext.planner.verification import NodeFacts
 from sky_ext.provision.boot import FAILED_MARK, HOST_FAULT
 from sky_ext.provision.contract import Progress
 from sky_ext.provision.instances import ClusterInfo, InstanceState, InstanceStatus
@@ -39,25 +35,34 @@ from sky_ext.remote.connection import BootFailed
 from sky_ext.state import rentals
 from sky_ext.task.spec import RegistryLogin
 
+_FIRST_CHECK_SECONDS = 2.0
+_LONGEST_CHECK_SECONDS = 20.0
+# These bound the wait for a login. A container's sshd may take 90 s, and a VM has yet to boot.
+_CONTAINER_SILENCE, _VM_SILENCE = 120.0, 300.0
+
 
 @dataclass
 class StartWatcher:
-    """While no GPU is billed, each sign of a pull's progress starts the time allowed anew."""
+    """Waits for a cloud to say "running", and tells a slow host from a dead one.
+
+    While no GPU is billed, each sign of a pull's progress starts the time allowed anew.
+    """
 
     connector: Connector
-    allowed: float  # seconds
+    allowed: float  # This and the next are in seconds.
     longest_pull: float
     _began: float = field(default_factory=time.monotonic)
-    _pull: list[str] = field(default_factory=list)  # the cloud's last words on it
-    _unbilled: int = 0  # nodes
+    _pull: list[str] = field(default_factory=list)  # This is what the cloud last said of each pull.
+    _unbilled_nodes: int = 0
     _last_pulling: float = 0.0
 
     def wait(self) -> None:
+        """Wait until all nodes run, and record their addresses."""
         connector, nodes = self.connector, self.connector.nodes
         rental, first_deadline = nodes.rental, connector.deadline
         where = (rental.offer.region, rental.name_on_cloud, InstanceState.RUNNING)
         if not rental.own_machines:
-            importlib.import_module("paramiko")  # slow, and the nodes boot meanwhile
+            importlib.import_module("paramiko")  # The import is slow, and the nodes boot meanwhile.
         while True:
             try:
                 connector.cloud.api.wait_instances(
@@ -70,11 +75,12 @@ class StartWatcher:
                 if time.monotonic() >= connector.deadline:
                     raise self._too_slow(error) from error
         self._meter(0)
-        if self._last_pulling:  # the time that was not billed is not held against the login
+        if self._last_pulling:  # Time that was not billed is not held against the login.
             connector.deadline = max(connector.deadline, self._last_pulling + self.allowed)
         self._locate()
 
     def _progress(self, statuses: dict[str, InstanceStatus]) -> None:
+        """Report the nodes' states, and extend the deadline while an unbilled pull advances."""
         progress_of(self.connector.report)(statuses)
         if any(status.state is InstanceState.UNKNOWN for status in statuses.values()):
             return
@@ -88,16 +94,18 @@ class StartWatcher:
             self._pull = pulls
 
     def _meter(self, unbilled: int) -> None:
-        if unbilled != self._unbilled:
-            rental, self._unbilled = self.connector.nodes.rental, unbilled
+        """Leave the nodes that pull their image unbilled out of the rental's rate."""
+        if unbilled != self._unbilled_nodes:
+            rental, self._unbilled_nodes = self.connector.nodes.rental, unbilled
             rate = rental.running_cost - unbilled * rental.offer.price
-            # From the create on, if this is the first that we hear.
+            # If this is the first that we hear, the pull has been unbilled since the create.
             since = rental.up_since if unbilled and not self._pull else None
             meter = rental.meter.changed(max(rate, 0.0), True, since)
             self.connector.nodes.rental = rentals.metered(rental, meter)
 
     def _too_slow(self, error: WaitTimeout) -> WaitTimeout:
-        if not self._unbilled:
+        """Return the timeout, reworded if an image pull is its cause."""
+        if not self._unbilled_nodes:
             return error
         took = time.monotonic() - self._began
         how, key = "was still not over", "pull_timeout"
@@ -110,23 +118,21 @@ class StartWatcher:
         )
 
     def _locate(self) -> None:
+        """Record the nodes' addresses, waiting out an outage of the cloud."""
         connector, nodes = self.connector, self.connector.nodes
         for _ in waiting.poll(connector.time_left):
             try:
                 nodes.rental = update_addresses(nodes.rental, connector.cloud)
                 return
-            except CloudUnreachable as error:  # the machines run, so it is worth waiting out
+            # The machines run, so the outage is worth waiting out.
+            except CloudUnreachable as error:
                 outage = error
         raise outage
 
 
-_FIRST_CHECK_SECONDS = 2.0
-_LONGEST_CHECK_SECONDS = 20.0
-# From "running" to a login. A container's sshd may take 90 s, and a VM has yet to boot.
-_CONTAINER_SILENCE, _VM_SILENCE = 120.0, 300.0
-
-
 def progress_of(report: Report) -> Progress:
+    """Return the callback that reports a cloud's node states as events."""
+
     def progress(statuses: dict[str, InstanceStatus]) -> None:
         for index, status in enumerate(statuses.values()):
             label = names.label(index if status.rank is None else status.rank)
@@ -137,9 +143,11 @@ def progress_of(report: Report) -> Progress:
 
 @dataclass
 class Connector:
+    """Waits until an agent answers on every running node."""
+
     nodes: Fleet
     cloud: Cloud
-    deadline: float  # on the monotonic clock
+    deadline: float  # It is on the monotonic clock.
     ssh_timeout: float | None
     report: Report
 
@@ -148,7 +156,7 @@ class Connector:
         return max(1.0, self.deadline - time.monotonic())
 
     def connect(self, login: RegistryLogin | None) -> None:
-        """On VMs that are to run the task's image, that is started first."""
+        """Connect to every node. On VMs that are to run the task's image, start that first."""
         rental, vms = self.nodes.rental, self.nodes.vms
         self.report(Step("Connecting"))
         wrapped = container.is_needed(rental.request, self.cloud)
@@ -163,7 +171,10 @@ class Connector:
             self._wait(False, lambda rank: container.console(vms[rank]))
 
     def _wait(self, vms: bool, console: Callable[[int], str] | None) -> None:
-        """`console` is the quick one of a container. The cloud's own takes seconds to read."""
+        """Try to connect until all nodes answer, and ask the cloud about them now and then.
+
+        `console` reads a container's console, which is quick. The cloud's own takes seconds.
+        """
         began, gap, installing = time.monotonic(), _FIRST_CHECK_SECONDS, False
         next_check, check = began + gap, None
         for _ in waiting.poll(self.time_left, 0.05, 0.5):
@@ -180,7 +191,7 @@ class Connector:
             if check and check.done():
                 info, said = check.result()
                 installing = _is_installing(console(first) if console else said)
-                if info:  # an address may have moved
+                if info:  # An address may have moved.
                     self.nodes.rental = record_addresses(self.nodes.rental, self.cloud, info)
                 gap = min(gap * 1.5, _LONGEST_CHECK_SECONDS)
                 next_check, check = time.monotonic() + gap, None
@@ -199,8 +210,9 @@ class Connector:
 
     @property
     def _silence_allowed(self) -> float:
+        """Return how long a running machine may give no sign of life before it is given up."""
         rental = self.nodes.rental
-        if rental.claimed or rental.own_machines:  # no other machine can take its place
+        if rental.claimed or rental.own_machines:  # No other machine can take its place.
             return math.inf
         quick = self.cloud.capabilities.machines == "container" and self.cloud.has("read_console")
         return self.ssh_timeout or (_CONTAINER_SILENCE if quick else _VM_SILENCE)
@@ -211,9 +223,9 @@ class Connector:
         return bool(login.host_key or login.folder)
 
     def _ask_cloud(self, rank: int | None) -> tuple[ClusterInfo | None, str]:
-        """Raises if the wait cannot succeed. Returns the addresses, and that node's console."""
+        """Return the addresses and that node's console. Raise if the wait cannot succeed."""
         rental, info = self.nodes.rental, None
-        with suppress(CloudUnreachable):  # SSH may still come up
+        with suppress(CloudUnreachable):  # SSH may still come up.
             statuses = self.cloud.api.query_instances(rental.name_on_cloud, rental.provider_config)
             for status in statuses.values():
                 if status.state not in (InstanceState.RUNNING, InstanceState.PENDING):
@@ -231,14 +243,15 @@ class Connector:
 
 
 def _is_installing(console: str) -> bool:
-    """Whether the boot script is at work on what SSH needs. Raises if it has given up."""
-    latest = console.rpartition("sky-ext: ready")[2]  # a console also holds earlier boots
+    """Return whether the boot script is installing what SSH needs. Raise if it has given up."""
+    latest = console.rpartition("sky-ext: ready")[2]  # A console also holds earlier boots.
     if FAILED_MARK in latest:
         raise _cannot_boot(latest.rpartition(FAILED_MARK)[2].partition("\n")[0])
     return "sky-ext: installing" in latest
 
 
 def _cannot_boot(said: str) -> CloudError:
+    """Return the error for a failed boot script, which blames the host or the image."""
     _, of_host, reason = said.rpartition(FAILED_MARK)[2].strip().rpartition(HOST_FAULT)
     message = f"The node cannot be set up: {reason.rstrip('.')}."
     if of_host:
@@ -248,7 +261,10 @@ def _cannot_boot(said: str) -> CloudError:
 
 
 def verify(nodes: Fleet, timeout: float, report: Report) -> None:
-    """A cluster that may hold data is never rejected: it only waits for a late GPU driver."""
+    """Check the connected machines against the offer that was approved.
+
+    A cluster that may hold data is never rejected: it only waits for a late GPU driver.
+    """
     rental = nodes.rental
     if rental.own_machines or (rental.claimed and not rental.offer.late_driver):
         return

@@ -150,6 +150,7 @@ _HINTS = {
 
 
 def is_needed(request: OfferRequest, cloud: Cloud) -> bool:
+    """Return whether the task's image has to be run inside a VM."""
     return cloud.capabilities.machines != "container" and bool(request.docker_image)
 
 
@@ -161,7 +162,7 @@ def start(
     login: RegistryLogin | None,
     timeout: float,
 ) -> None:
-    """Pull, create and start, skipping what an earlier try has done.
+    """Pull, create and start the container, skipping what an earlier try has done.
 
     Raises `InvalidRequest` for a fault that every host would have, and else `BadHost`.
     """
@@ -201,11 +202,12 @@ def start(
 
 
 def console(vm: Agent) -> str:
+    """Return the last lines of the container's output."""
     done = vm.call("run", script=_RUNTIME + "engine logs --tail 20 sky-ext", env={}, timeout=20)
     return str(done["output"])
 
 
 def _vendor(offer: Offer) -> str:
-    """By the offer, since the devices may not exist yet. Empty without GPUs."""
+    """Return the GPUs' vendor, if any, by the offer, since the devices may not exist yet."""
     model = gpus.identify(offer.gpu) if offer.gpu else None
     return "" if not offer.gpu_count else model.vendor if model else "unknown"

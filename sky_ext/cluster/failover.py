@@ -1,13 +1,10 @@
-"""Walks a plan, one offer at a time or several, until one gives a working cluster.
-
-What has failed in a launch, what that rules out, and the error when nothing is left.
-"""
+"""Walks a plan, one offer at a time or several, until one gives a working cluster."""
 
 from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
@@ -26,68 +23,85 @@ from sky_ext.events import Notice, Report, Step
 from sky_ext.planner.plans import Choice, Plan
 from sky_ext.state import waits
 
-# Asked about the first plan, and again about what is left of it before a dearer offer is tried.
+# It is asked about the first plan, and about the rest of it before a dearer offer is tried.
 Confirm = Callable[[Plan], bool]
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 5.0, 300.0
-_NEAR = 1.25  # times the best price that is left
+_NEAR = 1.25  # An offer is near if it costs at most this many times the best that is left.
+
+# Each of these was rented and billed. More in a row point to the task, not to bad luck.
+BAD_MACHINES_PER_CLOUD = 8
+SUSPICION = "Running machines could not be reached, so suspect your own network."
+_SILENT_PLACES, _SILENT_MACHINES = 2, 3  # Either is enough for that suspicion.
+_CENT = 0.005
 
 
 class Failover:
+    """Tries a plan's offers, at no higher price than the user has approved."""
+
     def __init__(
         self, name: str, try_offer: TryOffer, report: Report, confirm: Confirm | None
     ) -> None:
         self._name, self._try_offer, self._report, self._confirm = name, try_offer, report, confirm
-        self._ceiling: float | None = None  # the highest hourly cost that the user has approved
-        self._tally, self._commentary = Failures(), RaceProgress(report)
+        # This is the highest hourly cost that the user has approved.
+        self._ceiling: float | None = None
+        self._failures, self._progress = Failures(), RaceProgress(report)
         self._unconfirmed: errors.TeardownIncomplete | None = None
 
     def run(self, make_plan: Callable[[], Plan], retry_until_up: bool, num_nodes: int) -> Fleet:
+        """Return the first working cluster. With `retry_until_up`, plan anew after each round."""
         self._report(Step("Finding offers"))
-        pauses = _pauses()
         with ExitStack() as stack:
             wait: waits.Posted | None = None
+            rounds = 0
             while True:
                 plan = make_plan()
-                self._tally.failures.clear()
+                self._failures.this_round.clear()
                 if fleet := self._walk(plan, ask_again=not retry_until_up):
                     return fleet
-                self._commentary.refusals()  # what follows tells them
-                if fatal := self._unconfirmed or self._tally.network_suspected():
+                self._progress.refusals()  # The error or the pause below reports them.
+                if fatal := self._unconfirmed or self._failures.network_suspected():
                     raise fatal
-                if not (retry_until_up and self._tally.worth_retrying(plan)):
-                    raise self._tally.failure(plan, self._ceiling)
-                why = self._tally.in_a_line(plan)
+                if not (retry_until_up and self._failures.worth_retrying(plan)):
+                    raise self._failures.failure(plan, self._ceiling)
+                why = self._failures.in_a_line(plan)
                 wait = wait or stack.enter_context(waits.posted(self._name, num_nodes))
-                wait.update(why, pause := next(pauses))
+                rounds += 1
+                pause = waiting.backoff(rounds, _FIRST_PAUSE, _LONGEST_PAUSE)
+                wait.update(why, pause)
                 _pause(why, pause, self._report)
 
     def _walk(self, plan: Plan, ask_again: bool) -> Fleet | None:
+        """Try one plan's offers, and return None if none of them works."""
         if plan.choices and self._ceiling is None:
             if self._confirm and not self._confirm(plan):
                 raise errors.Cancelled("Not confirmed, so nothing was rented.")
             self._ceiling = plan.ceiling
             if plan.race:
                 self._report(Step(f"Racing up to {plan.race.size} offers"))
-        with RaceRunner(self._name, plan, self._try_offer, self._commentary) as field:
+        with RaceRunner(self._name, plan, self._try_offer, self._progress) as runner:
             while True:
-                if not field.running:  # else the entrants notice, and one may have won
+                # Running attempts notice by themselves, and one may have won.
+                if not runner.running:
                     waiting.checkpoint()
-                if field.has_room and (choice := self._next(plan, field.running, ask_again)):
-                    field.enter(choice)
-                elif not field.running:
+                if runner.has_room and (choice := self._next(plan, runner.running, ask_again)):
+                    runner.enter(choice)
+                elif not runner.running:
                     return None
-                elif (done := field.next_ended()) and (fleet := self._settle(done, field.running)):
+                elif (done := runner.next_ended()) and (
+                    fleet := self._settle(done, runner.running)
+                ):
                     return fleet
 
-    def _settle(self, entrant: Attempt, rivals: Sequence[Attempt]) -> Fleet | None:
-        outcome = entrant.outcome
+    def _settle(self, attempt: Attempt, rivals: Sequence[Attempt]) -> Fleet | None:
+        """Return an ended attempt's cluster, or note its failure. Raise if no offer could work."""
+        outcome = attempt.outcome
         if isinstance(outcome, Fleet):
-            if entrant.racing:
+            if attempt.racing:
                 with outcome.closed_on_failure():
                     cost = f"${outcome.rental.running_cost:.2f}/h"
-                    self._commentary.say(Notice(f"{place(entrant.choice)} won, at {cost}."))
-                    entrant.report.won()
+                    self._progress.say(Notice(f"{place(attempt.choice)} won, at {cost}."))
+                    attempt.report.won()
             return outcome
         assert outcome
         if isinstance(outcome, errors.TeardownIncomplete):
@@ -95,36 +109,36 @@ class Failover:
         elif isinstance(outcome, errors.InvalidRequest):
             raise outcome
         elif isinstance(outcome, errors.CloudError | errors.NodeError | errors.PluginError):
-            warned = self._tally.network_suspected()
-            self._tally.note(entrant.choice, outcome)
-            self._commentary.failed(entrant.choice, outcome)
-            if rivals and not warned and self._tally.network_suspected():
-                self._commentary.say(Notice(f"{SUSPICION} No more are rented.", warning=True))
+            warned = self._failures.network_suspected()
+            self._failures.note(attempt.choice, outcome)
+            self._progress.failed(attempt.choice, outcome)
+            if rivals and not warned and self._failures.network_suspected():
+                self._progress.say(Notice(f"{SUSPICION} No more are rented.", warning=True))
         else:
             raise outcome
-        entrant.report.out()
+        attempt.report.out()
         return None
 
     def _next(self, plan: Plan, running: Sequence[Attempt], ask_again: bool) -> Choice | None:
-        """The offer to enter now, if any. A dearer one needs consent, and an empty field."""
-        tally = self._tally
+        """Choose the offer to try now. A dearer one needs consent, and no attempt running."""
+        failures = self._failures
         if (
             self._unconfirmed
-            or tally.network_suspected()
-            or (running and tally.network_in_doubt)
-            or tally.race_is_spent(plan, len(running))
+            or failures.network_suspected()
+            or (running and failures.network_in_doubt)
+            or failures.race_is_spent(plan, len(running))
         ):
             return None
-        entered = [entrant.choice for entrant in running]
+        entered = [attempt.choice for attempt in running]
         busy = {(each.offer.cloud, each.offer.host) for each in entered if each.offer.host}
         left = [
-            each for each in tally.left(plan) if (each.offer.cloud, each.offer.host) not in busy
+            each for each in failures.left(plan) if (each.offer.cloud, each.offer.host) not in busy
         ]
         if not left:
             return None
         assert self._ceiling is not None
         if within := [choice for choice in left if choice.hourly_cost <= self._ceiling + 1e-9]:
-            bad = [choice for choice, error in tally.failures if is_bad_machine(error)]
+            bad = [choice for choice, error in failures.this_round if is_bad_machine(error)]
             return _spread(within, entered + bad) if plan.race else within[0]
         reach = left[0].hourly_cost * _NEAR
         ceiling = max(choice.hourly_cost for choice in left if choice.hourly_cost <= reach)
@@ -136,7 +150,7 @@ class Failover:
 
 
 def _spread(offers: Sequence[Choice], entered: Sequence[Choice]) -> Choice:
-    """Of those about as good as the best, the one on the least used cloud, and then place.
+    """Of the offers about as good as the best, choose the least used cloud, and then place.
 
     Hosts of one place tend to be slow together, but the winner's price holds for the whole job.
     """
@@ -147,22 +161,16 @@ def _spread(offers: Sequence[Choice], entered: Sequence[Choice]) -> Choice:
 
 
 def until_up(resume: Callable[[], Fleet], retry: bool, report: Report) -> Fleet:
-    """A stopped cluster cannot move, so all that it can do about no capacity is wait."""
-    pauses = _pauses()
+    """Start a stopped cluster. It cannot move, so with `retry` it waits for capacity."""
+    tries = 0
     while True:
         try:
             return resume()
         except errors.OfferUnavailable as error:
             if not retry or isinstance(error, errors.BadHost):
                 raise
-            _pause(error.message, next(pauses), report)
-
-
-def _pauses() -> Iterator[float]:
-    pause = _FIRST_PAUSE
-    while True:
-        yield pause
-        pause = min(pause * 2, _LONGEST_PAUSE)
+            tries += 1
+            _pause(error.message, waiting.backoff(tries, _FIRST_PAUSE, _LONGEST_PAUSE), report)
 
 
 def _pause(why: str, seconds: float, report: Report) -> None:
@@ -170,25 +178,21 @@ def _pause(why: str, seconds: float, report: Report) -> None:
     waiting.sleep(seconds)
 
 
-# Each of these was rented and billed. More in a row point to the task, not to bad luck.
-BAD_MACHINES_PER_CLOUD = 8
-SUSPICION = "Running machines could not be reached, so suspect your own network."
-_SILENT_PLACES, _SILENT_MACHINES = 2, 3  # either is enough for that
-_CENT = 0.005
-
-
 @dataclass
 class Failures:
-    failures: list[tuple[Choice, errors.SkyExtError]] = field(default_factory=list)  # this round's
-    rented: int = 0  # attempts of all rounds that failed, and may have been billed
+    """What has failed in a launch, what that rules out, and the error when nothing is left."""
+
+    this_round: list[tuple[Choice, errors.SkyExtError]] = field(default_factory=list)
+    rented: int = 0  # This counts the failed attempts of all rounds that may have been billed.
     _bad_hosts: set[tuple[str, str | None]] = field(default_factory=set)
     _bad_machines: Counter[str] = field(default_factory=Counter)
     _silent: list[tuple[Choice, errors.NoLogin]] = field(default_factory=list)
     _logged_in: bool = False
 
     def note(self, choice: Choice, error: errors.SkyExtError) -> None:
+        """Record a failed attempt."""
         offer = choice.offer
-        self.failures.append((choice, error))
+        self.this_round.append((choice, error))
         self.rented += not is_refusal(error)
         if is_bad_machine(error):
             self._bad_machines[offer.cloud] += 1
@@ -199,14 +203,19 @@ class Failures:
         self._logged_in |= isinstance(error, errors.FallsShort | errors.NodeError)
 
     def left(self, plan: Plan) -> list[Choice]:
+        """Return the plan's offers that no failure rules out."""
         return [choice for choice in plan.choices if not self._ruled_out(choice, bool(plan.race))]
 
     @property
     def network_in_doubt(self) -> bool:
-        """One more silent machine would settle it, so a race should hear its entrants first."""
+        """Return whether one more silent machine would put the blame on the user's network.
+
+        A race should then hear from its running attempts before it rents more.
+        """
         return not self._logged_in and len(self._silent) >= _SILENT_MACHINES - 1
 
     def network_suspected(self) -> errors.LaunchFailed | None:
+        """Return an error if so many machines were silent that the user's network is suspect."""
         places = {(choice.offer.infra, choice.offer.host) for choice, _ in self._silent}
         enough = len(places) >= _SILENT_PLACES or len(self._silent) >= _SILENT_MACHINES
         if self._logged_in or not enough:
@@ -219,22 +228,25 @@ class Failures:
         )
 
     def worth_retrying(self, plan: Plan) -> bool:
+        """Return whether another round could give a machine."""
         if not plan.choices:
             return plan.worth_retrying
         if self.race_is_spent(plan):
             return False
         bad = self._bad_machines
         spent = {cloud for cloud in bad if bad[cloud] >= BAD_MACHINES_PER_CLOUD}
-        for choice, error in self.failures:
+        for choice, error in self.this_round:
             if _ends_cloud(error) and not isinstance(error, errors.CloudUnreachable):
                 spent.add(choice.offer.cloud)
         hoped = {choice.offer.cloud for choice in plan.choices}
         return bool((hoped | {item.cloud for item in plan.ruled_out if item.may_change}) - spent)
 
     def race_is_spent(self, plan: Plan, running: int = 0) -> bool:
+        """Return whether the race has rented as many machines as its plan allows."""
         return bool(plan.race and self.rented + running >= plan.race.most_rented)
 
     def failure(self, plan: Plan, ceiling: float | None) -> errors.LaunchFailed:
+        """Return the error of a launch that got no machine, with each reason and what to try."""
         rows = self._rows(plan)
         width = max((len(where) for where, _, _ in rows), default=0)
         table = [f"  {where:<{width}}  {reason}" for where, reason, _ in rows]
@@ -249,26 +261,26 @@ class Failures:
             )
         if self.worth_retrying(plan):
             hints.append("Allow other GPUs, regions or clouds, or wait with --retry-until-up.")
-        title = "Every offer that was tried failed" if self.failures else "No offer fits the task"
+        title = "Every offer that was tried failed" if self.this_round else "No offer fits the task"
         return errors.LaunchFailed(
             "\n".join([f"{title}, and nothing is billing.", *table]),
             "\n".join(itertools.islice(dict.fromkeys(hints), 8)),
         )
 
     def in_a_line(self, plan: Plan) -> str:
-        """Why this round gave no machine."""
+        """Say in one line why this round gave no machine."""
         firsts: dict[str, str] = {}
-        for choice, error in self.failures:
+        for choice, error in self.this_round:
             firsts.setdefault(choice.offer.cloud, error.message)
-        counts = Counter(choice.offer.cloud for choice, _ in self.failures)
+        counts = Counter(choice.offer.cloud for choice, _ in self.this_round)
         parts = [f"{cloud}, {counts[cloud]} tried: {said}" for cloud, said in firsts.items()]
         parts += [f"{item.cloud}: {item.reason}" for item in plan.ruled_out if item.may_change]
         return " ".join(" ".join(parts).split()) or "No offer is within the approved price."
 
     def _rows(self, plan: Plan) -> list[tuple[str, str, str]]:
-        """Offers of one cloud that got the same answer share a row."""
+        """Return the error's rows. Offers of one cloud that got the same answer share one."""
         alike: dict[tuple[str, str, str], list[Choice]] = {}
-        for choice, error in self.failures:
+        for choice, error in self.this_round:
             alike.setdefault((choice.offer.cloud, error.message, error.hint), []).append(choice)
         rows = []
         for (cloud, reason, hint), choices in alike.items():
@@ -285,7 +297,7 @@ class Failures:
             return True
         if self._bad_machines[offer.cloud] >= BAD_MACHINES_PER_CLOUD:
             return True
-        for failed, error in self.failures:
+        for failed, error in self.this_round:
             # An offer that names no host stands for many, so a race may draw from it again.
             if failed is choice and not (racing and is_bad_machine(error)):
                 return True
@@ -298,4 +310,5 @@ class Failures:
 
 
 def _ends_cloud(error: errors.SkyExtError) -> bool:
+    """Return whether the error rules out all of its cloud's offers."""
     return not (is_refusal(error) or is_bad_machine(error))

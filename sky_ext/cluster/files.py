@@ -1,7 +1,4 @@
-"""Gets a task's workdir and file mounts onto the nodes.
-
-Says when a job is about to run other code than the user may think.
-"""
+"""Gets a task's workdir and file mounts onto the nodes, and warns of jobs that run other code."""
 
 from __future__ import annotations
 
@@ -48,14 +45,38 @@ git checkout -q --detach "$commit"
 echo "$before" "$(git rev-parse HEAD)"
 """
 
+_MOST_NAMED = 5
+
 
 class Sent(NamedTuple):
-    commit: str  # if the workdir comes from git
+    """What a send did to the workdir."""
+
+    commit: str  # It is empty unless the workdir comes from git.
     changed_workdir: bool
 
 
+def send(nodes: Fleet, task: Task, config: Config, report: Report) -> Sent:
+    """Fetch or sync the workdir, and sync the file mounts, on every connected node."""
+    commit, changed = "", False
+    if isinstance(source := task.workdir, GitSource):
+        report(Step("Fetching the workdir from git"))
+        token = task.secrets.get("GIT_TOKEN", task.envs.get("GIT_TOKEN", ""))
+        env = {"URL": source.url, "REF": source.ref or "HEAD", "GIT_TOKEN": token}
+        timeout = config.provision_timeout
+        said = parallel.map_all(lambda agent: agent.run("git", _CLONE, env, timeout), nodes.agents)
+        before, commit = said[0].split()[-2:]
+        changed = before != commit
+    for upload in uploads(task, nodes.rental):
+        moved = transfer.sync(nodes.agents, upload, report)
+        changed = changed or (moved and upload.destination == WORKDIR)
+    if task.workdir:
+        folder = task.workdir.absolute() if isinstance(task.workdir, Path) else None
+        nodes.rental = rentals.synced(nodes.rental, folder)
+    return Sent(commit, changed)
+
+
 def uploads(task: Task, rental: Rental | None = None) -> list[transfer.Upload]:
-    """Reads the local folders, so a path that cannot be read fails before anything is rented."""
+    """List what the task sends. A path that cannot be read fails here, before any renting."""
     remember_secrets(task)
     pairs, previous = _pairs(task), _previous(rental) if rental else {}
     found = (transfer.Upload.of(path, to, previous.get(to)) for to, path in pairs.items())
@@ -119,6 +140,7 @@ def _send_into(nodes: Fleet, upload: transfer.Upload, report: Report, folder: st
 
 
 def _pairs(task: Task) -> dict[str, Path]:
+    """Return the local source of each destination."""
     workdir = {WORKDIR: task.workdir} if isinstance(task.workdir, Path) else {}
     return {**workdir, **task.file_mounts}
 
@@ -133,32 +155,10 @@ def _is_same(path: Path, other: Path | None) -> bool:
     return other is not None and os.path.realpath(path) == os.path.realpath(other)
 
 
-def send(nodes: Fleet, task: Task, config: Config, report: Report) -> Sent:
-    commit, changed = "", False
-    if isinstance(source := task.workdir, GitSource):
-        report(Step("Fetching the workdir from git"))
-        token = task.secrets.get("GIT_TOKEN", task.envs.get("GIT_TOKEN", ""))
-        env = {"URL": source.url, "REF": source.ref or "HEAD", "GIT_TOKEN": token}
-        timeout = config.provision_timeout
-        said = parallel.map_all(lambda agent: agent.run("git", _CLONE, env, timeout), nodes.agents)
-        before, commit = said[0].split()[-2:]
-        changed = before != commit
-    for upload in uploads(task, nodes.rental):
-        moved = transfer.sync(nodes.agents, upload, report)
-        changed = changed or (moved and upload.destination == WORKDIR)
-    if task.workdir:
-        folder = task.workdir.absolute() if isinstance(task.workdir, Path) else None
-        nodes.rental = rentals.synced(nodes.rental, folder)
-    return Sent(commit, changed)
-
-
-_MOST_NAMED = 5
-
-
 def mention_unsent(nodes: Fleet, report: Report) -> None:
-    """For a job without a workdir, which runs what the latest launch or exec has sent."""
+    """Warn that a job without a workdir runs old files, if the last one sent has changed."""
     if folder := nodes.rental.workdir:
-        with suppress(TaskError):  # it has been moved, or cannot be read
+        with suppress(TaskError):  # The folder may have moved, or be unreadable.
             if transfer.would_change(nodes.head, transfer.Upload.of(folder, WORKDIR, folder)):
                 flag = f"--workdir {shlex.quote(str(folder))}"
                 text = f"{folder} has changed since it was sent, and this job runs the old files."
@@ -166,7 +166,7 @@ def mention_unsent(nodes: Fleet, report: Report) -> None:
 
 
 def mention_affected(nodes: Fleet, report: Report) -> None:
-    """After a sync has changed the workdir."""
+    """Warn of the unfinished jobs under which a sync has changed the workdir."""
     sharing = [
         f"{job['id']} ({job['name']})" if job["name"] else str(job["id"])
         for job in nodes.head.call("unfinished")

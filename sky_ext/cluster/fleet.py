@@ -1,7 +1,4 @@
-"""Connections to a rental's nodes, and making those nodes one cluster.
-
-Keeps a rental's nodes in step with what the cloud says about them.
-"""
+"""Connects to a rental's nodes, makes them one cluster, and keeps their addresses current."""
 
 from __future__ import annotations
 
@@ -24,9 +21,12 @@ from sky_ext.state.records import Address, Login, Node, Rental
 
 @dataclass
 class Fleet:
-    rental: Rental  # replaced after each transition
+    """A rental and the open connections to its nodes."""
+
+    rental: Rental  # It is replaced after each transition.
     by_rank: dict[int, Agent] = field(default_factory=dict)
-    vms: dict[int, Agent] = field(default_factory=dict)  # around containers, until the claim
+    # These are the VMs around containers, until the claim.
+    vms: dict[int, Agent] = field(default_factory=dict)
 
     @property
     def agents(self) -> list[Agent]:
@@ -38,7 +38,7 @@ class Fleet:
 
     @property
     def restarted(self) -> list[str]:
-        """Connected nodes that have booted or moved since the cluster was last joined."""
+        """Return the connected nodes that have booted or moved since they were last joined."""
         nodes = self.rental.nodes
         ranks = [
             rank for rank, agent in self.by_rank.items() if agent.boot != nodes[rank].login.boot
@@ -48,7 +48,7 @@ class Fleet:
     def connect(
         self, ranks: Sequence[int] | None = None, vms: bool = False
     ) -> dict[int, NodeUnreachable]:
-        """Try once each unconnected node of these ranks, or of all. Returns the failures."""
+        """Try once each unconnected node of these ranks, or of all, and return the failures."""
         key_path = ssh_files.key_path(self.rental.name_on_cloud)
         through = proxy(self.rental)
         agents, failures = self.vms if vms else self.by_rank, {}
@@ -66,6 +66,7 @@ class Fleet:
         return dict(sorted(failures.items()))
 
     def call_all(self, op: str, **arguments: Any) -> list[Any]:
+        """Make one call on every connected node, and return the answers by rank."""
         return parallel.map_all(lambda agent: agent.call(op, **arguments), self.agents)
 
     def join(self, guarding: dict[str, Any] | None = None, busy: bool = False) -> None:
@@ -82,7 +83,7 @@ class Fleet:
         ssh_files.write_config(self.rental, proxy(self.rental))
 
     def close_workers(self) -> None:
-        """An open connection counts as busy."""
+        """Close the workers' connections, since an open one counts as busy."""
         for rank in [rank for rank in self.by_rank if rank]:
             self.by_rank.pop(rank).close()
 
@@ -93,6 +94,7 @@ class Fleet:
 
     @contextmanager
     def closed_on_failure(self) -> Iterator[Fleet]:
+        """Close the connections if the block raises, and else leave them open."""
         try:
             yield self
         except BaseException:
@@ -106,18 +108,8 @@ class Fleet:
         self.close()
 
 
-def proxy(rental: Rental) -> str | None:
-    """Today's `ssh_proxy_command`, and not the launch's, since a laptop changes networks."""
-    return reader.load(lenient=True).proxy(rental.offer.cloud, rental.offer.region)
-
-
-def describe(failures: dict[int, NodeUnreachable]) -> str:
-    rank, first = next(iter(failures.items()))
-    more = f", nor do {len(failures) - 1} more" if len(failures) > 1 else ""
-    return f"{names.label(rank)} does not answer ({first.message.rstrip('.')}){more}"
-
-
 def _settings(rental: Rental) -> dict[str, Any]:
+    """Return what every node is told about its cluster."""
     settings = {
         "cluster": rental.name,
         "local": bool(rental.nodes[0].login.folder),
@@ -141,17 +133,31 @@ def _settings(rental: Rental) -> dict[str, Any]:
     return settings
 
 
+def proxy(rental: Rental) -> str | None:
+    """Return the present `ssh_proxy_command`, not the launch's, since a laptop changes networks."""
+    return reader.load(lenient=True).proxy(rental.offer.cloud, rental.offer.region)
+
+
+def describe(failures: dict[int, NodeUnreachable]) -> str:
+    """Say which nodes do not answer, and why the first does not."""
+    rank, first = next(iter(failures.items()))
+    more = f", nor do {len(failures) - 1} more" if len(failures) > 1 else ""
+    return f"{names.label(rank)} does not answer ({first.message.rstrip('.')}){more}"
+
+
 def update_addresses(rental: Rental, cloud: Cloud) -> Rental:
+    """Ask the cloud where the nodes are, and record that."""
     return record_addresses(rental, cloud, ask_addresses(rental, cloud))
 
 
 def ask_addresses(rental: Rental, cloud: Cloud) -> ClusterInfo:
+    """Ask the cloud where the nodes are."""
     region = rental.offer.region
     return cloud.api.get_cluster_info(region, rental.name_on_cloud, rental.provider_config)
 
 
 def record_addresses(rental: Rental, cloud: Cloud, info: ClusterInfo) -> Rental:
-    """Pinned host keys stay with their instances."""
+    """Record the nodes as the cloud lists them. Pinned host keys stay with their instances."""
     if (count := len(info.instances)) != rental.num_nodes:
         raise BadHost(
             f"{cloud.title} lists {count} of the cluster's {rental.num_nodes} nodes.",
@@ -164,12 +170,13 @@ def record_addresses(rental: Rental, cloud: Cloud, info: ClusterInfo) -> Rental:
 
 
 def expect_restart(node: Node) -> None:
-    """The cloud has confirmed a restart, after which a node may have a new host key."""
+    """Allow a new host key, since the cloud has confirmed that the node restarted."""
     for login in filter(None, (node.login, node.vm)):
         login.key_may_change = True
 
 
 def _node(info: InstanceInfo, old: Node | None, wrapped: bool) -> Node:
+    """Build a node's record. If it is `wrapped`, its login is that of the container on its VM."""
     addresses: list[Address] = [(host, port) for host, port in info.ssh]
     login = Login(addresses, info.ssh_user, info.folder)
     ports: dict[int, Address] = {port: (at.host, at.port) for port, at in info.ports.items()}
@@ -191,7 +198,8 @@ def _node(info: InstanceInfo, old: Node | None, wrapped: bool) -> Node:
 
 
 def _carry_over(new: Login, old: Login) -> None:
+    """Keep a login's pinned key, and keep its preferred address first."""
     new.addresses.sort(key=lambda address: address not in old.addresses[:1])
     new.host_key, new.key_may_change = old.host_key, old.key_may_change
-    if new.addresses[:1] == old.addresses[:1]:  # else the head must be told again
+    if new.addresses[:1] == old.addresses[:1]:  # After a move, the head must be told again.
         new.boot = old.boot

@@ -1,8 +1,6 @@
-"""What `launch`, `exec` and `start` return.
+"""Follows a job's log until it ends (step 5 of a launch), and lists and cancels jobs.
 
-Step 5 of a launch: report a job's log until it ends, whatever happens to the connection.
-
-A cluster's jobs: listing, following and cancelling. When it is off, the local copies answer.
+Following outlasts a lost connection. When the cluster is off, the local copies answer.
 """
 
 from __future__ import annotations
@@ -24,15 +22,22 @@ from sky_ext.state.jobs import Job, JobCause
 from sky_ext.state.records import BY_USER, Phase, Rental
 from sky_ext.task.task import Task
 
+_OFF = (errors.ClusterError, reach.NodeDown)
+
 
 @dataclass(frozen=True)
 class Result:
+    """What `launch`, `exec` and `start` return."""
+
     cluster: str
-    job: Job | None  # as it ended or, if detached, as submitted; None with nothing to run
+    job: Job | None  # It is as it ended or, if detached, as submitted. None means that nothing ran.
 
 
 def follow(nodes: Fleet, job: Job | None, task: Task, detach: bool, report: Report) -> Result:
-    """What this leaves uncollected, as after Ctrl-C, is the controller's."""
+    """Report the job's log until it ends, unless `detach` is set.
+
+    The controller collects whatever this leaves uncollected, as after Ctrl-C.
+    """
     nodes.close_workers()
     try:
         if job and not detach:
@@ -52,9 +57,10 @@ def stream(
     offset: int = 0,
     follow: bool = True,
 ) -> Job:
-    """Resumes at the same byte after a lost connection, and collects the job once it has ended.
+    """Report a job's log from `offset` on, and collect the job once it has ended.
 
-    Given the job's secrets, it keeps a copy of the log as it goes.
+    After a lost connection it resumes at the same byte. Given the job's secrets, it keeps a masked
+    copy of the log as it goes.
     """
     with logcopy.opened(logcopy.path(nodes.rental, job.id)) if secrets else nullcontext() as copy:
         while True:
@@ -79,7 +85,34 @@ def stream(
     return job
 
 
+def _reconnect(nodes: Fleet, job: Job, report: Report) -> Job | None:
+    """Connect to the head again. If the cloud says that it is off, return the job as failed."""
+    lost_at, name = time.time(), nodes.rental.name
+    try:
+        reach.again(nodes, report)
+    except locks.Busy:
+        raise
+    except (reach.NodeDown, errors.ClusterError) as error:
+        if job.ended:
+            raise
+        cause, reason = interruption_cause(rentals.current(nodes.rental)), error.message.rstrip(".")
+        ended = replace(job, ended=lost_at, cause=cause, reason=reason)
+        return replace(ended, status="FAILED", exit_code=LOST_CODE)
+    except errors.NodeUnreachable as error:
+        hint = f"The job may still be running. Reattach with `sky-ext logs {name} {job.id}`."
+        raise errors.NodeUnreachable(error.message, hint) from error
+    return None
+
+
+def interruption_cause(rental: Rental) -> JobCause:
+    """Return why the jobs ended that were running when the rental's head went off."""
+    if rental.phase is Phase.DELETING or rental.stop == BY_USER:
+        return "stopped"
+    return "limit" if rental.stop and rental.stop.causes and rental.stop.certain else "lost"
+
+
 def _collect(nodes: Fleet, job: Job, report: Report) -> None:
+    """Collect an ended job, and raise `Unfetched` if its results stay on the head."""
     try:
         try:
             collect.awaited(nodes, report, only=job.id)
@@ -100,79 +133,6 @@ def _collect(nodes: Fleet, job: Job, report: Report) -> None:
                 f"here. {error.message}",
                 f"While {name} has its disk, `{waiting[0].command(name)}` fetches them.",
             ) from error
-
-
-def _reconnect(nodes: Fleet, job: Job, report: Report) -> Job | None:
-    """Returns the job as it ended, if the cloud says that its head is no longer running."""
-    lost_at, name = time.time(), nodes.rental.name
-    try:
-        reach.again(nodes, report)
-    except locks.Busy:
-        raise
-    except (reach.NodeDown, errors.ClusterError) as error:
-        if job.ended:
-            raise
-        cause, reason = cause_of_death(rentals.current(nodes.rental)), error.message.rstrip(".")
-        ended = replace(job, ended=lost_at, cause=cause, reason=reason)
-        return replace(ended, status="FAILED", exit_code=LOST_CODE)
-    except errors.NodeUnreachable as error:
-        hint = f"The job may still be running. Reattach with `sky-ext logs {name} {job.id}`."
-        raise errors.NodeUnreachable(error.message, hint) from error
-    return None
-
-
-def cause_of_death(rental: Rental) -> JobCause:
-    """Of the jobs that were running when its head went off."""
-    if rental.phase is Phase.DELETING or rental.stop == BY_USER:
-        return "stopped"
-    return "limit" if rental.stop and rental.stop.causes and rental.stop.certain else "lost"
-
-
-_OFF = (errors.ClusterError, reach.NodeDown)
-
-
-def queue(name: str, *, report: Report = ignore) -> list[Job]:
-    """All of a cluster's jobs, oldest first."""
-    try:
-        nodes = reach.reach(lookup.find(name), [0], report)
-    except _OFF as error:
-        if not (copies := _copies(name)[1]):
-            raise
-        report(Notice(f"{error.message} These are its jobs as they were last seen."))
-        return copies
-    with nodes, home.writes_optional():
-        listed = [Job.from_json(job) for job in nodes.head.call("queue")]
-        jobs.save(nodes.rental.name_on_cloud, listed)
-    return listed
-
-
-def job(name: str, job_id: int | str | None = None, *, report: Report = ignore) -> Job:
-    """One job, by id or name; by default the latest."""
-    try:
-        nodes = reach.reach(lookup.find(name), [0], report)
-    except _OFF:
-        if (found := _chosen(_copies(name)[1], job_id)) and found.ended:
-            return found
-        raise
-    with nodes:
-        return Job.from_json(nodes.head.call("job", job=job_id))
-
-
-def cancel(
-    name: str,
-    job_ids: Sequence[int | str] | None = None,
-    *,
-    everything: bool = False,
-    report: Report = ignore,
-) -> list[int]:
-    """End the jobs of these ids or names, or `everything`. Returns those that had not ended."""
-    if (job_ids is not None) == everything:
-        raise errors.UsageError(
-            "Give either a list of jobs or everything=True.", "`queue` lists a cluster's jobs."
-        )
-    ids = None if job_ids is None else list(job_ids)
-    with reach.reach(lookup.find(name), [0], report) as nodes:
-        return list(nodes.head.call("cancel", job_ids=ids, reason="cancelled by the user"))
 
 
 def logs(
@@ -209,25 +169,16 @@ def logs(
         return ended
 
 
-def _copies(name: str) -> tuple[Rental | None, list[Job]]:
-    rental = rentals.named(name) or rentals.last_closed(name)
-    unknown = "how it ended is not known here"
-    copies = jobs.saved(rental.name_on_cloud) if rental else []
-    return rental, [job if job.ended else replace(job, reason=unknown) for job in copies]
-
-
-def _chosen(copies: list[Job], wanted: int | str | None) -> Job | None:
-    return next((job for job in reversed(copies) if wanted in (None, job.id, job.name)), None)
-
-
 def _replay(
     name: str, wanted: int | str | None, tail: int, error: errors.SkyExtError, report: Report
 ) -> Job | None:
+    """Report the local copy of a job's log. Raise `error` if the job is not known here."""
     rental, copies = _copies(name)
     if not rental:
         raise error
     found = _chosen(copies, wanted)
-    job_id = found.id if found else wanted or logcopy.latest(rental)  # older copies have no job
+    # An older copy has no record of its job.
+    job_id = found.id if found else wanted or logcopy.latest(rental)
     if isinstance(job_id, str) or not (found or logcopy.path(rental, job_id).exists()):
         raise error
     for data in filter(None, logcopy.read(logcopy.path(rental, job_id), tail)):
@@ -241,3 +192,60 @@ def _replay(
         return found
     report(Notice(f"{error.message} {what}; how it ended, and later jobs, are not known here."))
     return None
+
+
+def queue(name: str, *, report: Report = ignore) -> list[Job]:
+    """Return all of a cluster's jobs, oldest first."""
+    try:
+        nodes = reach.reach(lookup.find(name), [0], report)
+    except _OFF as error:
+        if not (copies := _copies(name)[1]):
+            raise
+        report(Notice(f"{error.message} These are its jobs as they were last seen."))
+        return copies
+    with nodes, home.writes_optional():
+        listed = [Job.from_json(job) for job in nodes.head.call("queue")]
+        jobs.save(nodes.rental.name_on_cloud, listed)
+    return listed
+
+
+def job(name: str, job_id: int | str | None = None, *, report: Report = ignore) -> Job:
+    """Return one job, chosen by id or name, or else the latest."""
+    try:
+        nodes = reach.reach(lookup.find(name), [0], report)
+    except _OFF:
+        if (found := _chosen(_copies(name)[1], job_id)) and found.ended:
+            return found
+        raise
+    with nodes:
+        return Job.from_json(nodes.head.call("job", job=job_id))
+
+
+def cancel(
+    name: str,
+    job_ids: Sequence[int | str] | None = None,
+    *,
+    everything: bool = False,
+    report: Report = ignore,
+) -> list[int]:
+    """End the jobs of these ids or names, or `everything`. Return those that had not ended."""
+    if (job_ids is not None) == everything:
+        raise errors.UsageError(
+            "Give either a list of jobs or everything=True.", "`queue` lists a cluster's jobs."
+        )
+    ids = None if job_ids is None else list(job_ids)
+    with reach.reach(lookup.find(name), [0], report) as nodes:
+        return list(nodes.head.call("cancel", job_ids=ids, reason="cancelled by the user"))
+
+
+def _copies(name: str) -> tuple[Rental | None, list[Job]]:
+    """Return the latest rental of that name, and its jobs as they were last seen."""
+    rental = rentals.named(name) or rentals.last_closed(name)
+    unknown = "how it ended is not known here"
+    copies = jobs.saved(rental.name_on_cloud) if rental else []
+    return rental, [job if job.ended else replace(job, reason=unknown) for job in copies]
+
+
+def _chosen(copies: list[Job], wanted: int | str | None) -> Job | None:
+    """Return the latest job that has this id or name, or with None the latest of all."""
+    return next((job for job in reversed(copies) if wanted in (None, job.id, job.name)), None)

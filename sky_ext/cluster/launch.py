@@ -1,6 +1,6 @@
 """A launch in five steps, each safe to repeat: rent, claim, prepare, submit, follow.
 
-`exec`: a job on a cluster that is up. Kept apart from `launch`, whose imports are slow.
+`start` takes the same steps on a stopped cluster, and `exec` takes the last two.
 """
 
 from __future__ import annotations
@@ -80,23 +80,6 @@ def launch(
         return follow(nodes, job, task, detach, report)  # 5
 
 
-def _review(task: Task, name: str, config: Config, report: Report) -> None:
-    """Raise for what a launch cannot obey, and report what it leaves unused."""
-    notices = [*task.cluster_notices, *usage.review(task, "launch")]
-    if task.service:
-        notices.append(
-            "This runs one cluster, with no gateway. `sky-ext serve up` makes a service."
-        )
-    old = rentals.cluster(name)
-    limits = task.limits.over(old.limits if old else config.limits)
-    if task.limits.wait_for and (limits.idle_seconds is None or limits.idle_seconds < 0):
-        notices.append("Ignored here: wait_for. It needs an idle limit, such as -i 30.")
-    for notice in notices:
-        report(Notice(notice))
-    if old and old.phase is not Phase.DELETING:
-        messages.mention_unused_keys(task, "reuse", old, report)
-
-
 def bring_up(
     name: str,
     task: Task,
@@ -107,9 +90,9 @@ def bring_up(
     report: Report = ignore,
     amend: Callable[[Plan], Plan] = lambda plan: plan,
 ) -> Fleet:
-    """Steps 1 and 2 for a new cluster, in turn or in a race, until an offer works.
+    """Take steps 1 and 2 for a new cluster, in turn or in a race, until an offer works.
 
-    Hold the name's lock. A race is several rents and one claim. `amend` may reorder the
+    The caller holds the name's lock. A race is several rents and one claim. `amend` may reorder the
     offers, or leave some out.
     """
 
@@ -132,13 +115,30 @@ def bring_up(
 def plan(
     task: Task, name: str | None = None, *, accept_unenforced: bool = False, report: Report = ignore
 ) -> Plan:
-    """What `launch` would rent or, for a cluster that exists, reuse. Creates nothing."""
+    """Return what `launch` would rent or, for a cluster that exists, reuse. Create nothing."""
     config, name = reader.load(report), lookup.cluster_name(task, name)
     _review(task, name, config, report)
     if (rental := rentals.cluster(name)) and rental.phase is not Phase.DELETING:
         fitting_gpus(task, rental)
         return rent.reuse_plan(rental, task.limits.over(rental.limits))
     return planning.plan(task, config, volumes.resolve(task, config), accept_unenforced)
+
+
+def _review(task: Task, name: str, config: Config, report: Report) -> None:
+    """Raise for what a launch cannot obey, and report what it leaves unused."""
+    notices = [*task.cluster_notices, *usage.review(task, "launch")]
+    if task.service:
+        notices.append(
+            "This runs one cluster, with no gateway. `sky-ext serve up` makes a service."
+        )
+    old = rentals.cluster(name)
+    limits = task.limits.over(old.limits if old else config.limits)
+    if task.limits.wait_for and (limits.idle_seconds is None or limits.idle_seconds < 0):
+        notices.append("Ignored here: wait_for. It needs an idle limit, such as -i 30.")
+    for notice in notices:
+        report(Notice(notice))
+    if old and old.phase is not Phase.DELETING:
+        messages.mention_unused_keys(task, "reuse", old, report)
 
 
 def start(
@@ -150,7 +150,7 @@ def start(
     retry_until_up: bool = False,
     report: Report = ignore,
 ) -> Result:
-    """The same steps for a stopped cluster, with the mounts and setup of its latest launch."""
+    """Start a stopped cluster, and repeat the mounts and setup of its latest launch."""
     config = reader.load(report)
     with ExitStack() as stack:
         with lookup.locked(name, config, report):
@@ -168,14 +168,14 @@ def start(
                 lambda: rent.resume(seen, wanted, None, config, report), retry_until_up, report
             )
             resend_bucket_keys(stack.enter_context(nodes), secrets or {}, config, report)
-            collect.awaited(nodes, report)  # results that a stop has kept
+            collect.awaited(nodes, report)  # A stop may have kept results.
             prepare.prepare_again(nodes, task, config, report)
             job = submit(nodes, task, (rental.num_nodes, 0), "always", config, report)
         return follow(nodes, job, task, False, report)
 
 
 def start_needs(name: str) -> tuple[float, tuple[str, ...]]:
-    """What a cluster costs an hour once started, and the names of the secrets that it needs."""
+    """Return what a cluster costs an hour once started, and the names of the secrets it needs."""
     rental = lookup.find(name)
     return rental.running_cost, rental.secrets_needed
 

@@ -1,7 +1,4 @@
-"""Arming limits on the nodes, and reading back what they enforce.
-
-Why and when a cluster stopped while we were not looking.
-"""
+"""Arms limits on the nodes, reads back what they enforce, and works out why a node stopped."""
 
 from __future__ import annotations
 
@@ -24,17 +21,21 @@ from sky_ext.state import rentals
 from sky_ext.state.records import BY_USER, Cause, Rental, Stop
 from sky_ext.task.spec import Limits
 
-_SHORTEST_IDLE = 60.0  # what --down means with no other limit
+_SHORTEST_IDLE = 60.0  # This is what --down means with no other limit.
 _RESTART_ALLOWANCE = 300.0
+
+_CLOCK_SKEW = 120
+_CAUSES = "|".join(cause.value for cause in Cause)
+_LOGGED = rf"(?m){re.escape(HALTED_MARK)}({_CAUSES})(.*?)(?: at (\d+))?\s*$"
 
 
 def merge_limits(
     rental: Rental, given: Limits, config: Config, accept_unenforced: bool = False
 ) -> Limits | None:
-    """The given limits laid over the rental's, or None if there is nothing to arm."""
+    """Lay the given limits over the rental's. Return None if there is nothing to arm."""
     if given == Limits():
         return None
-    if given.idle_seconds is not None:  # as with `sky`, an idle time by itself means a stop
+    if given.idle_seconds is not None:  # As with `sky`, an idle time by itself means a stop.
         given = replace(given, down=bool(given.down))
     limits = given.over(rental.limits)
     if given.down and not limits.any:
@@ -50,11 +51,32 @@ def merge_limits(
     return limits
 
 
+def check_not_used_up(rental: Rental, limits: Limits, certain: bool = False) -> None:
+    """Raise if the rental has already spent its budget or its time.
+
+    Unless `certain`, a cluster that may have stopped early gets the benefit of the doubt.
+    """
+    if rental.stop and len(rental.stop.causes) > 1 and not certain:
+        return
+    spent, ran = rental.meter.totals()
+    if limits.max_cost is not None and spent >= limits.max_cost:
+        raise errors.ClusterError(
+            f"Cluster {rental.name!r} has spent ${spent:.2f} of its ${limits.max_cost:g} budget.",
+            "Give a higher --max-cost, which counts what is already spent.",
+        )
+    if limits.max_duration is not None and ran >= limits.max_duration:
+        raise errors.ClusterError(
+            f"Cluster {rental.name!r} has run for {ran:.0f} s of its {limits.max_duration:g} s.",
+            "Give a longer --max-duration, which counts the time already used.",
+        )
+
+
 def arm_limits(nodes: Fleet, limits: Limits, config: Config) -> None:
-    """On the nodes that are connected."""
+    """Arm the limits on the nodes that are connected, and record what the head enforces."""
     order = guard_arguments(nodes.rental, limits, config)
     if 0 in nodes.by_rank:
-        nodes.head.call("arm", **order)  # first, since it may answer that it is too late
+        # The head comes first, since it may answer that it is too late.
+        nodes.head.call("arm", **order)
     nodes.rental = rentals.limited(nodes.rental, limits)
     workers = [agent for rank, agent in nodes.by_rank.items() if rank]
     parallel.map_all(lambda agent: agent.call("arm", **order), workers)
@@ -64,7 +86,7 @@ def arm_limits(nodes: Fleet, limits: Limits, config: Config) -> None:
 
 
 def guard_arguments(rental: Rental, limits: Limits, config: Config) -> dict[str, Any]:
-    """Those of the agent's `arm`."""
+    """Return the arguments with which the agent's `arm` enforces these limits."""
     spent, ran = rental.meter.totals()
     idles = limits.idle_seconds is not None and limits.idle_seconds >= 0
     enforced = {
@@ -90,14 +112,14 @@ def _cannot_stop(rental: Rental, config: Config) -> bool:
 
 
 def read_back_limits(nodes: Fleet) -> str:
-    """Store what the head really enforces. Returns what is wrong with that, if anything."""
+    """Store what the head really enforces, and return what is wrong with that, if anything."""
     rental, state = nodes.rental, nodes.head.call("guard")
     if said := state["limits"]:
         limits = Limits(**{item.name: said.get(item.name) for item in fields(Limits)})
         rental = rentals.armed(rental, limits, said["grace"])
     else:
         rental = rentals.armed(rental, None)
-    if ledger := state["ledger"]:  # the node saw stops and restarts that we did not
+    if ledger := state["ledger"]:  # The node saw stops and restarts that we did not.
         rental = rentals.metered(rental, rental.meter.corrected(ledger["spent"], ledger["ran"]))
     nodes.rental = rental
     if halting := state["halting"]:
@@ -108,37 +130,15 @@ def read_back_limits(nodes: Fleet) -> str:
     return ""
 
 
-def check_not_used_up(rental: Rental, limits: Limits, certain: bool = False) -> None:
-    """Unless `certain`, a cluster that may have stopped early gets the benefit of the doubt."""
-    if rental.stop and len(rental.stop.causes) > 1 and not certain:
-        return
-    spent, ran = rental.meter.totals()
-    if limits.max_cost is not None and spent >= limits.max_cost:
-        raise errors.ClusterError(
-            f"Cluster {rental.name!r} has spent ${spent:.2f} of its ${limits.max_cost:g} budget.",
-            "Give a higher --max-cost, which counts what is already spent.",
-        )
-    if limits.max_duration is not None and ran >= limits.max_duration:
-        raise errors.ClusterError(
-            f"Cluster {rental.name!r} has run for {ran:.0f} s of its {limits.max_duration:g} s.",
-            "Give a longer --max-duration, which counts the time already used.",
-        )
-
-
-_CLOCK_SKEW = 120
-_CAUSES = "|".join(cause.value for cause in Cause)
-_LOGGED = rf"(?m){re.escape(HALTED_MARK)}({_CAUSES})(.*?)(?: at (\d+))?\s*$"
-
-
 def record_stop(rental: Rental, cloud: Cloud, head_id: str) -> Rental:
     """Record a stop that we have just seen, by what the head logged or else by its limits."""
     if rental.stop == BY_USER:
         return rentals.stopped(rental, BY_USER)
     armed = rental.armed
-    if (armed or not rental.claimed) and (logged := _logged(rental, cloud, head_id)):
+    if (armed or not rental.claimed) and (logged := _logged_halt(rental, cloud, head_id)):
         cause, saved, when = logged
         meter = rental.meter.changed(rental.stopped_cost, False, when)
-        if armed and cause is Cause.BUDGET:  # the node's word beats our estimate
+        if armed and cause is Cause.BUDGET:  # The node's word beats our estimate.
             meter = replace(meter, spent=max(meter.spent, armed.max_cost or 0))
         if armed and cause is Cause.DURATION:
             meter = replace(meter, ran=max(meter.ran, armed.max_duration or 0))
@@ -152,7 +152,7 @@ def record_stop(rental: Rental, cloud: Cloud, head_id: str) -> Rental:
 
 
 def halted_itself(rental: Rental, cloud: Cloud, instance_id: str) -> bool:
-    """Whether the node logged a halt of its own in its latest boot."""
+    """Return whether the node logged a halt of its own in its latest boot."""
     if rental.claimed and not rental.armed:
         return False
     latest = _console(rental, cloud, instance_id).rpartition(READY_MARK)[2]
@@ -160,7 +160,7 @@ def halted_itself(rental: Rental, cloud: Cloud, instance_id: str) -> bool:
 
 
 def limit_reached(rental: Rental) -> tuple[Cause | None, float | None]:
-    """The hard limit that the estimate says was reached first, and when the node then halted."""
+    """Estimate which hard limit was reached first, and when the node then halted."""
     armed, meter, ends = rental.armed, rental.meter, {}
     if armed and armed.max_cost is not None and meter.rate:
         ends[Cause.BUDGET] = meter.at + (armed.max_cost - meter.spent) / meter.rate * 3600
@@ -172,17 +172,20 @@ def limit_reached(rental: Rental) -> tuple[Cause | None, float | None]:
     return first, ends[first] + rental.grace
 
 
-def _console(rental: Rental, cloud: Cloud, instance_id: str) -> str:
-    if cloud.has("read_console"):
-        with suppress(CloudError):  # the reason is a courtesy, and the stop is known without it
-            return cloud.optional.read_console(instance_id, rental.provider_config)
-    return ""
-
-
-def _logged(rental: Rental, cloud: Cloud, head_id: str) -> tuple[Cause, bool, float | None] | None:
-    """The cause, whether the buckets were saved, and the time."""
+def _logged_halt(
+    rental: Rental, cloud: Cloud, head_id: str
+) -> tuple[Cause, bool, float | None] | None:
+    """Return the head's logged halt: its cause, whether the buckets were saved, and its time."""
     if not (marks := re.findall(_LOGGED, _console(rental, cloud, head_id))):
         return None
     cause, detail, when = marks[-1]
     current = float(when) > rental.up_since - _CLOCK_SKEW if when else not rental.claimed
     return (Cause(cause), detail == SAVED_MARK, float(when) if when else None) if current else None
+
+
+def _console(rental: Rental, cloud: Cloud, instance_id: str) -> str:
+    """Return a node's console output, or nothing if the cloud does not give it."""
+    if cloud.has("read_console"):
+        with suppress(CloudError):  # The stop is known even without its reason.
+            return cloud.optional.read_console(instance_id, rental.provider_config)
+    return ""

@@ -1,4 +1,4 @@
-"""From a cluster's name to its rental, and from the rental back to its cloud."""
+"""Finds a cluster's rental by its name, and the rental's cloud."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from sky_ext.task.task import Task
 
 
 def cluster_name(task: Task, name: str | None = None) -> str:
-    """The name given, else the task's, else a new one."""
+    """Return the name given, else the task's, else a new one."""
     if name is None and task.name:
         # A task may be named "7b-finetune", and a cluster may not.
         name = f"sky-{task.name}" if task.name[0].isdigit() else task.name
@@ -27,12 +27,14 @@ def cluster_name(task: Task, name: str | None = None) -> str:
 
 
 def find(name: str) -> Rental:
+    """Return the rental of that name, or raise `ClusterNotFound`."""
     if rental := rentals.named(names.check(name)):
         return rental
     raise not_found(name)
 
 
 def not_found(name: str) -> ClusterNotFound:
+    """Return the error for a name that has no rental, with what became of it or a near name."""
     import difflib
 
     if wait := next((each for each in waits.present() if each.name == name), None):
@@ -52,7 +54,7 @@ def not_found(name: str) -> ClusterNotFound:
 
 @contextmanager
 def locked(name: str, config: Config, report: Report) -> Iterator[None]:
-    """Work on a cluster alone. `down` interrupts that."""
+    """Hold a cluster's lock. A `down` interrupts the block."""
     waiting = Step(f"Waiting for another command that is working on {name}")
     lock = locks.cluster(names.check(name), config.provision_timeout + 600, lambda: report(waiting))
     with lock, locks.yields_to_down(name):
@@ -60,11 +62,15 @@ def locked(name: str, config: Config, report: Report) -> Iterator[None]:
 
 
 def cloud_of(rental: Rental, config: Config) -> Cloud:
+    """Load the rental's cloud, with the settings of its launch."""
     return registry.load(rental.offer.cloud, config, rental.cloud_settings)
 
 
 def confirm_account(rental: Rental, cloud: Cloud, account: str | None = None) -> Rental:
-    """Under another account, every listing would say "gone". A new key must see the nodes."""
+    """Raise unless the present credentials see the rental's account, or its nodes.
+
+    Under another account, every listing would say "gone".
+    """
     account = account or cloud.api.get_account(cloud.settings)
     if account in (rental.account, rental.other_account):
         return rental

@@ -1,9 +1,4 @@
-"""The words for people, derived from a rental's facts.
-
-Puts into words what the nodes said of their disks, mounts and webhook when we connected.
-
-Says what a command asks for in vain, since the cluster exists already.
-"""
+"""Puts a cluster's state into words for people, and says what a command asks of it in vain."""
 
 from __future__ import annotations
 
@@ -30,6 +25,7 @@ _CAUSES = {
 
 
 def reason(rental: Rental) -> str:
+    """Say why the rental is in its phase, or return "" if that needs no explanation."""
     if rental.is_spare and rental.phase is Phase.DELETING:
         out = f"the race's entrant on {rental.offer.infra} is out"
         return f"{out}, and is being deleted{f'. So far: {rental.note}' if rental.note else ''}"
@@ -47,25 +43,27 @@ def reason(rental: Rental) -> str:
 
 
 def full_reason(rental: Rental) -> str:
-    """Add why a stopped cluster was not deleted, which takes a look at its jobs."""
+    """Add to `reason` why a stopped cluster was not deleted, which takes a look at its jobs."""
     kept = controller.reason_to_keep(rental) if rental.phase is Phase.STOPPED else ""
     return "; ".join(filter(None, (reason(rental), kept and f"kept since {kept}")))
 
 
 def of_wait(wait: Wait) -> str:
+    """Say what a launch waits for, and when it tries next."""
     left = wait.next_try - time.time()
     when = f"next try in {left:.0f} s" if left >= 1 else "trying now"
     return f"waiting for capacity, {when}. {wait.why}".rstrip(". ")
 
 
 def of_error(error: BaseException) -> str:
+    """Return an error's message as a clause."""
     if isinstance(error, SkyExtError):
         return error.message.rstrip(".")
     return repr(error) if isinstance(error, Exception) else "interrupted"
 
 
 def node_troubles(nodes: Fleet) -> list[str]:
-    """A clause for each, with the way out."""
+    """Return a clause, with the way out, for each full disk, unsaved mount or lost webhook."""
     name, found = nodes.rental.name, []
     secrets = "".join(f" --secret {secret}" for secret in nodes.rental.secrets_needed)
     for agent in nodes.agents:
@@ -90,7 +88,7 @@ def node_troubles(nodes: Fleet) -> list[str]:
 
 
 def mention_unused_keys(task: Task, use: usage.Use, rental: Rental, report: Report) -> None:
-    """Report the keys that are not applied. What the cluster has already is not among them."""
+    """Report the task's keys that an existing cluster neither has already nor applies."""
     for notice in usage.review(_lacking(task, rental), use):
         report(Notice(notice))
 

@@ -1,4 +1,4 @@
-"""What is ours on a cloud and has no record here. Found by name alone, so no state is needed."""
+"""Finds what is ours on a cloud and has no record here. Names suffice, so no state is needed."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ from sky_ext.state import rentals, volumes
 
 @dataclass(frozen=True)
 class Orphan:
+    """A cluster or volume that carries one of our names, and has no record."""
+
     cloud: Cloud
     name: names.CloudName
     thing: CloudCluster | Volume
@@ -50,6 +52,7 @@ class Orphan:
 
     @property
     def contents(self) -> str:
+        """Describe what the orphan consists of."""
         if isinstance(self.thing, Volume):
             return f"volume {self.thing.id}, {self.thing.size_gb} GB"
         nodes = [
@@ -59,6 +62,7 @@ class Orphan:
         return ", ".join([*nodes, *self.thing.leftovers])
 
     def delete(self) -> None:
+        """Delete the orphan from its cloud."""
         if isinstance(self.thing, Volume):
             self.cloud.optional.delete_volume(self.thing.id, self.cloud.settings)
         else:
@@ -66,52 +70,11 @@ class Orphan:
             release.remove_files(self.name.name_on_cloud)
 
 
-def recorded() -> set[str]:
-    """Names on clouds, and volume ids, that have a record."""
-    kept = volumes.list_volumes()
-    return {
-        *(rental.name_on_cloud for rental in rentals.present()),
-        *(volume.name_on_cloud for volume in kept),
-        *(volume.id for volume in kept if volume.id),
-    }
-
-
-def clouds_to_search(config: Config) -> list[str]:
-    allowed = config.allowed_clouds
-    return [name for name in registry.installed() if allowed is None or name in allowed]
-
-
-def is_unused(error: errors.SkyExtError) -> bool:
-    """The user has not set that cloud up, so nothing there can be theirs."""
-    return isinstance(error, errors.CredentialsMissing)
-
-
-def in_listing(listing: AccountListing, known: Collection[str] | None) -> list[Orphan]:
-    """Those of every owner. `known` is `recorded()` from before the listing, if readable."""
-    cloud = listing.cloud
-    things: list[tuple[str, CloudCluster | Volume]] = list(listing.clusters.items())
-    listed = []
-    if cloud.has("list_volumes"):
-        # A key that may not list volumes cannot have made one, and must still see its machines.
-        with suppress(errors.CredentialsRejected):
-            listed = cloud.optional.list_volumes(cloud.settings)
-    # A launch may have begun, or a down ended, meanwhile.
-    known = () if known is None else {*known, *recorded()}
-    things += [(volume.name, volume) for volume in listed if volume.id not in known]
-    parsed = [(names.parse(name), thing) for name, thing in things if name not in known]
-    return [Orphan(cloud, name, thing) for name, thing in parsed if name]
-
-
-def used_slugs() -> set[str]:
-    """Short names that mean this home's own clusters, past ones too, and so never an orphan.
-
-    An orphan may be a live cluster of another home that has the same owner id.
-    """
-    return set(map(names.slug, rentals.names_used()))
-
-
 def named(name: str, config: Config, has_state: bool, report: Report) -> list[Orphan]:
-    """This owner's orphans that the name means. None at all only if it is of a past cluster."""
+    """Return this owner's orphans that the name selects.
+
+    If there is none, it raises, unless the name is that of a past cluster.
+    """
     found, failures = _search(config, recorded() if has_state else None)
     chosen = [each for each in found if each.name.name_on_cloud == name]
     namesakes = [] if chosen else _namesakes(name, found)
@@ -142,7 +105,10 @@ def named(name: str, config: Config, has_state: bool, report: Report) -> list[Or
 
 
 def warn_of_namesakes(name: str, config: Config, report: Report) -> None:
-    """Only a chosen owner id can be shared, so without one no cloud is asked."""
+    """Warn if an orphan has the name of a cluster that is about to be launched.
+
+    Only a chosen owner id can be shared, so without one no cloud is asked.
+    """
     if config.owner_id is None:
         return
     answer = parallel.within(config.plan_timeout, lambda: _search(config, recorded())[0])
@@ -156,14 +122,14 @@ def warn_of_namesakes(name: str, config: Config, report: Report) -> None:
 
 
 def _namesakes(name: str, found: list[Orphan]) -> list[Orphan]:
-    """A volume outlives its clusters on purpose, so a cluster's short name never selects one."""
+    """Return the clusters with this short name. Volumes outlive clusters, so they never match."""
     return [each for each in found if each.name.slug == names.slug(name) and each.is_cluster]
 
 
 def _search(
     config: Config, known: Collection[str] | None
 ) -> tuple[list[Orphan], list[errors.SkyExtError]]:
-    """This owner's orphans, and the errors of clouds that could not be asked."""
+    """Return this owner's orphans, and the errors of clouds that could not be asked."""
     answers = parallel.attempt_all(
         lambda cloud: in_listing(AccountListing.of(registry.load(cloud, config)), known),
         clouds_to_search(config),
@@ -177,3 +143,51 @@ def _search(
         else:
             found += [each for each in answer if each.name.owner == config.owner]
     return found, [error for error in failures if not is_unused(error)]
+
+
+def in_listing(listing: AccountListing, known: Collection[str] | None) -> list[Orphan]:
+    """Return the orphans of every owner in a listing.
+
+    `known` is what `recorded` gave before the listing, or None if the state cannot be read.
+    """
+    cloud = listing.cloud
+    things: list[tuple[str, CloudCluster | Volume]] = list(listing.clusters.items())
+    listed = []
+    if cloud.has("list_volumes"):
+        # A key that may not list volumes cannot have made one, and must still see its machines.
+        with suppress(errors.CredentialsRejected):
+            listed = cloud.optional.list_volumes(cloud.settings)
+    # A launch may have begun, or a down ended, meanwhile.
+    known = () if known is None else {*known, *recorded()}
+    things += [(volume.name, volume) for volume in listed if volume.id not in known]
+    parsed = [(names.parse(name), thing) for name, thing in things if name not in known]
+    return [Orphan(cloud, name, thing) for name, thing in parsed if name]
+
+
+def recorded() -> set[str]:
+    """Return the names on clouds, and the volume ids, that have a record."""
+    kept = volumes.list_volumes()
+    return {
+        *(rental.name_on_cloud for rental in rentals.present()),
+        *(volume.name_on_cloud for volume in kept),
+        *(volume.id for volume in kept if volume.id),
+    }
+
+
+def used_slugs() -> set[str]:
+    """Return the short names of this home's clusters, past ones too. They select no orphan.
+
+    An orphan may be a live cluster of another home that has the same owner id.
+    """
+    return set(map(names.slug, rentals.names_used()))
+
+
+def clouds_to_search(config: Config) -> list[str]:
+    """Return the installed clouds that the settings allow."""
+    allowed = config.allowed_clouds
+    return [name for name in registry.installed() if allowed is None or name in allowed]
+
+
+def is_unused(error: errors.SkyExtError) -> bool:
+    """Return whether the error shows a cloud that is not set up, and so holds nothing of ours."""
+    return isinstance(error, errors.CredentialsMissing)

@@ -1,8 +1,7 @@
-"""Step 3 of a launch: files and buckets, and remembering them for `start`.
+"""Sends files and attaches buckets (step 3 of a launch), and remembers them for `start`.
 
-Setup itself is the first part of the job, so that it goes on with the laptop closed.
-
-What a setup depends on, as a digest. A node skips a setup whose digest it has run.
+Setup itself is the first part of the job, so that it goes on with the laptop closed. A node skips a
+setup whose key it has run.
 """
 
 from __future__ import annotations
@@ -28,61 +27,11 @@ from sky_ext.state import rentals
 from sky_ext.state.records import Rental
 from sky_ext.task.task import StoredTask, Task
 
-
-def check_inputs(task: Task) -> None:
-    """Raise for what can be known to fail before anything is rented."""
-    if task.pool:
-        raise TaskError("The task describes a pool.", "Use `sky-ext jobs pool apply`.")
-    files.uploads(task)
-    buckets.check(task)
-    result_buckets(task)
-
-
-def prepare(nodes: Fleet, task: Task, config: Config, report: Report) -> str:
-    """Return the commit that was checked out, if the workdir comes from git."""
-    commit, changed = files.send(nodes, task, config, report)
-    if changed:
-        files.mention_affected(nodes, report)
-    nodes.call_all("remember_envs", envs=StoredTask.of(task).task.envs)
-    if task.setup or task.file_mounts or task.buckets:  # else `start` repeats an earlier launch's
-        nodes.rental = rentals.prepared(nodes.rental, _repeated(task), setup_key(task, commit))
-    buckets.attach(nodes, task, config, report)
-    return commit
-
-
-def prepare_again(nodes: Fleet, task: Task, config: Config, report: Report) -> None:
-    """For a task from `recall`."""
-    files.send(nodes, task, config, report)
-    buckets.attach(nodes, task, config, report)
-
-
-def recall_task(rental: Rental, secrets: Mapping[str, str], report: Report) -> Task:
-    if not rental.preparation:
-        return Task()
-    if missing := [name for name in rental.secrets_needed if name not in secrets]:
-        raise UsageError(
-            f"Secrets do not outlast a stop, and {rental.name!r} needs {', '.join(missing)}.",
-            f"Add --secret {missing[0]}, or skip setup and mounts with --no-setup.",
-        )
-    task = rental.preparation.restored(secrets)
-    for gone in [source for source in task.file_mounts.values() if not source.exists()]:
-        report(Notice(f"{gone} no longer exists here, so it is not sent again.", warning=True))
-    present = {path: source for path, source in task.file_mounts.items() if source.exists()}
-    return replace(task, name="setup", file_mounts=present)
-
-
-def _repeated(task: Task) -> StoredTask:
-    mounts = {path: source.absolute() for path, source in task.file_mounts.items()}
-    attached = tuple(replace(bucket, uploads=()) for bucket in task.buckets)
-    kept = Task(setup=task.setup, envs=task.envs, secrets=task.secrets, file_mounts=mounts)
-    return StoredTask.of(replace(kept, buckets=attached))
-
-
-_LARGEST_READ = 1 << 20  # a bigger file counts by its size and time
+_LARGEST_READ = 1 << 20  # A bigger file counts by its size and time.
 _MOST_SCRIPTS = 50
-_SCRIPTS = (".sh", ".bash", ".txt", ".in", ".yml", ".yaml")  # whose words may name more files
+_SCRIPTS = (".sh", ".bash", ".txt", ".in", ".yml", ".yaml")  # Their words may name more files.
 _PYTHON = "pyproject.toml setup.py setup.cfg requirements.txt .python-version"
-# What each tool reads without being told to.
+# Each tool reads these files without being told to.
 _MANIFESTS = {
     r"pip[\d.]*|hatch": _PYTHON,
     "uv": f"{_PYTHON} uv.lock uv.toml",
@@ -99,8 +48,60 @@ _MANIFESTS = {
 _COPYING_INSTALL = r"""pip[\d.]* install\b[^\n;&|]*?(?<!-e)(?<!-editable) ["']?\.[\s\["'/]"""
 
 
+def check_inputs(task: Task) -> None:
+    """Raise for what can be known to fail before anything is rented."""
+    if task.pool:
+        raise TaskError("The task describes a pool.", "Use `sky-ext jobs pool apply`.")
+    files.uploads(task)
+    buckets.check(task)
+    result_buckets(task)
+
+
+def prepare(nodes: Fleet, task: Task, config: Config, report: Report) -> str:
+    """Send the task's files and attach its buckets. Return the commit of a workdir from git."""
+    commit, changed = files.send(nodes, task, config, report)
+    if changed:
+        files.mention_affected(nodes, report)
+    nodes.call_all("remember_envs", envs=StoredTask.of(task).task.envs)
+    # Without any of these, `start` goes on repeating an earlier launch's.
+    if task.setup or task.file_mounts or task.buckets:
+        nodes.rental = rentals.prepared(nodes.rental, _repeated(task), setup_key(task, commit))
+    buckets.attach(nodes, task, config, report)
+    return commit
+
+
+def _repeated(task: Task) -> StoredTask:
+    """Return the part of a task that `start` repeats."""
+    mounts = {path: source.absolute() for path, source in task.file_mounts.items()}
+    attached = tuple(replace(bucket, uploads=()) for bucket in task.buckets)
+    kept = Task(setup=task.setup, envs=task.envs, secrets=task.secrets, file_mounts=mounts)
+    return StoredTask.of(replace(kept, buckets=attached))
+
+
+def recall_task(rental: Rental, secrets: Mapping[str, str], report: Report) -> Task:
+    """Return the task that `start` repeats. Raise if one of its secrets is not given."""
+    if not rental.preparation:
+        return Task()
+    if missing := [name for name in rental.secrets_needed if name not in secrets]:
+        raise UsageError(
+            f"Secrets do not outlast a stop, and {rental.name!r} needs {', '.join(missing)}.",
+            f"Add --secret {missing[0]}, or skip setup and mounts with --no-setup.",
+        )
+    task = rental.preparation.restored(secrets)
+    for gone in [source for source in task.file_mounts.values() if not source.exists()]:
+        report(Notice(f"{gone} no longer exists here, so it is not sent again.", warning=True))
+    present = {path: source for path, source in task.file_mounts.items() if source.exists()}
+    return replace(task, name="setup", file_mounts=present)
+
+
+def prepare_again(nodes: Fleet, task: Task, config: Config, report: Report) -> None:
+    """Send the files and attach the buckets of a task from `recall_task`."""
+    files.send(nodes, task, config, report)
+    buckets.attach(nodes, task, config, report)
+
+
 def setup_key(task: Task, commit: str) -> str:
-    """Covers the script, its variables, and the files that it reads, by name or through a tool."""
+    """Digest a setup's script, its variables, and the files that it or its tools read."""
     digest = hashlib.sha256(json.dumps([task.setup, sorted(task.envs.items())]).encode())
     digest.update(commit.encode())
     for path in _inputs(task):
@@ -115,6 +116,7 @@ def setup_key(task: Task, commit: str) -> str:
 
 
 def _inputs(task: Task) -> list[Path]:
+    """Return the local files that the setup may read, following the scripts that it names."""
     words, read = _words(task.setup or ""), set[Path]()
     while True:
         named = {path for word in words | {"."} for path in _local(word, task)}
@@ -146,7 +148,7 @@ def _words(text: str) -> set[str]:
 
 
 def _local(word: str, task: Task) -> list[Path]:
-    """Where a path on the node may have come from. After $HOME or $PWD, it looks absolute."""
+    """Return the possible local sources of a node's path. After $HOME or $PWD it looks absolute."""
     sources = dict(task.file_mounts)
     if isinstance(task.workdir, Path):
         sources[WORKDIR] = task.workdir

@@ -1,4 +1,4 @@
-"""Connecting to a cluster that should be up. The cloud is asked only if that fails."""
+"""Connects to a cluster that should be up. The cloud is asked only if that fails."""
 
 from __future__ import annotations
 
@@ -42,6 +42,16 @@ def reach(rental: Rental, ranks: Sequence[int] | None, report: Report) -> Fleet:
     return nodes
 
 
+def try_recorded(rental: Rental, ranks: Sequence[int] | None) -> Fleet | None:
+    """Connect to the nodes, or return None if they are not where and as the rental says."""
+    if rental.phase is Phase.UP:
+        with Fleet(rental).closed_on_failure() as nodes:
+            if not nodes.connect(ranks) and not nodes.restarted:
+                return nodes
+        nodes.close()
+    return None
+
+
 def again(nodes: Fleet, report: Report) -> None:
     """Put a new connection to the head in place of the lost ones."""
     name = nodes.rental.name
@@ -63,17 +73,8 @@ def again(nodes: Fleet, report: Report) -> None:
     )
 
 
-def try_recorded(rental: Rental, ranks: Sequence[int] | None) -> Fleet | None:
-    """The connected nodes, if they are where and as the rental says."""
-    if rental.phase is Phase.UP:
-        with Fleet(rental).closed_on_failure() as nodes:
-            if not nodes.connect(ranks) and not nodes.restarted:
-                return nodes
-        nodes.close()
-    return None
-
-
 def not_up(rental: Rental) -> errors.ClusterError:
+    """Return the error for a cluster that is not up, with the command that helps."""
     verb = {Status.DELETING: "down", Status.INIT: "launch -c"}.get(rental.status, "start")
     why = f": {reason}" if (reason := messages.reason(rental)) else ""
     return errors.ClusterError(

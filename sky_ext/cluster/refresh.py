@@ -1,4 +1,4 @@
-"""Brings rentals in line with the clouds and the nodes."""
+"""Brings rentals in line with what their clouds and nodes say."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from sky_ext.task.spec import Limits
 Instances = Mapping[str, InstanceStatus]
 _NOT_BILLING = (InstanceState.STOPPED, InstanceState.PREEMPTED)
 _MAY_RUN = (InstanceState.RUNNING, InstanceState.PENDING, InstanceState.UNKNOWN)
-_STATE_WORDS = {
+_STATE_TEXTS = {
     InstanceState.HALTED: "stopped but still billing",
     InstanceState.UNKNOWN: "in state",
 }
@@ -35,6 +35,7 @@ class Seen:
     instances: Instances
 
     def is_down(self, rank: int) -> bool:
+        """Return whether the cloud says that this node is gone or not running."""
         status = self.instances.get(self.rental.nodes[rank].instance_id)
         return not status or status.state not in _MAY_RUN
 
@@ -49,13 +50,14 @@ class AccountListing:
 
     @classmethod
     def of(cls, cloud: Cloud) -> AccountListing:
+        """Ask the cloud for its account and that account's clusters."""
         account = cloud.api.get_account(cloud.settings)
         found = cloud.api.list_clusters(cloud.settings)
         return cls(cloud, account, {each.name_on_cloud: each for each in found})
 
 
 def one(rental: Rental, config: Config, report: Report) -> Seen:
-    """Refresh a cluster whose lock is held."""
+    """Refresh one cluster. The caller holds its lock."""
     cloud = lookup.cloud_of(rental, config)
     rental = lookup.confirm_account(rental, cloud)
     instances = cloud.api.query_instances(rental.name_on_cloud, rental.provider_config)
@@ -76,29 +78,32 @@ def many(
     except errors.SkyExtError as error:
         listing = error
 
-    def in_turn(name: str) -> None:  # attempts under one name share its lock
+    def refresh_named(name: str) -> None:  # Attempts under one name share its lock.
         for rental in known:
-            if rental.name == name and not rental.is_spare:  # which is only ever deleted
-                _if_free(rental, listing, config, report)
+            if rental.name == name and not rental.is_spare:  # A race's loser is only ever deleted.
+                _refresh_if_free(rental, listing, config, report)
 
-    parallel.map_all(in_turn, {rental.name for rental in known})
+    parallel.map_all(refresh_named, {rental.name for rental in known})
     return listing
 
 
-def _if_free(
+def _refresh_if_free(
     rental: Rental, listing: AccountListing | errors.SkyExtError, config: Config, report: Report
 ) -> None:
+    """Refresh a rental from the listing, unless another command holds its lock."""
     try:
         with locks.cluster(rental.name, timeout=0):
-            if rentals.current(rental) == rental:  # else it is newer than the listing
-                _from_listing(rental, listing, config, report)
+            # A record that has changed is newer than the listing.
+            if rentals.current(rental) == rental:
+                _refresh_from_listing(rental, listing, config, report)
     except locks.Busy:
         report(Notice(f"Another command is working on {rental.name}, so it was not refreshed."))
 
 
-def _from_listing(
+def _refresh_from_listing(
     rental: Rental, listing: AccountListing | errors.SkyExtError, config: Config, report: Report
 ) -> None:
+    """Refresh a rental from the listing, or mark it stale if its cloud cannot be asked."""
     try:
         if isinstance(listing, errors.SkyExtError):
             raise listing
@@ -108,7 +113,7 @@ def _from_listing(
             rental = rentals.seen_by(rental, listing.account)
         rental = lookup.confirm_account(rental, cloud, listing.account)
         instances = listed.instances if listed else {}
-        if len(instances) < rental.num_nodes:  # absence is worth a second, direct question
+        if len(instances) < rental.num_nodes:  # Absence is worth a second, direct question.
             instances = cloud.api.query_instances(rental.name_on_cloud, rental.provider_config)
         _apply(rental, cloud, instances, listed.leftovers if listed else (), report)
     except errors.Cancelled:
@@ -120,8 +125,9 @@ def _from_listing(
 def _apply(
     rental: Rental, cloud: Cloud, instances: Instances, leftovers: Sequence[str], report: Report
 ) -> Rental:
+    """Move the rental to the phase that its instances show, and update its meter."""
     if not instances and (not leftovers or (rental.armed and rental.armed.down)):
-        if leftovers:  # a node can delete itself, but not all that is around it
+        if leftovers:  # A node can delete itself, but not all that is around it.
             cloud.api.terminate_instances(rental.name_on_cloud, rental.provider_config)
         return _close(rental, cloud, report)
     states = {status.state for status in instances.values()}
@@ -152,6 +158,7 @@ def _apply(
 
 
 def _close(rental: Rental, cloud: Cloud, report: Report) -> Rental:
+    """Close a rental that is gone from its cloud, and report the likely cause."""
     if not rental.claimed:
         why = "its launch did not finish"
     elif rental.phase is Phase.DELETING:
@@ -165,7 +172,7 @@ def _close(rental: Rental, cloud: Cloud, report: Report) -> Rental:
 
 
 def _check_nodes(rental: Rental, cloud: Cloud, report: Report) -> Rental:
-    """UP means that our agent has just run on every node."""
+    """Mark a running rental UP if our agent answers on every node, and else DEGRADED."""
     with fleet.Fleet(rental) as nodes:
         try:
             # A stopped node's address may be somebody else's by now.
@@ -188,6 +195,7 @@ def _check_nodes(rental: Rental, cloud: Cloud, report: Report) -> Rental:
 
 
 def _restart_notice(rental: Rental, cloud: Cloud, restarted: list[str]) -> str:
+    """Say which nodes restarted, and what that lost."""
     text = f"{rental.name}: {', '.join(restarted)} restarted, which ended the jobs there."
     if lost := cloud.capabilities.stop_loses:
         text += f" A restart wipes {lost}."
@@ -195,6 +203,7 @@ def _restart_notice(rental: Rental, cloud: Cloud, restarted: list[str]) -> str:
 
 
 def _trouble(rental: Rental, instances: Instances, leftovers: Sequence[str]) -> str:
+    """Say which nodes are missing or not running."""
     if not instances:
         return f"its nodes are gone; `sky-ext down {rental.name}` removes {', '.join(leftovers)}"
     troubles: dict[str, list[str]] = {}
@@ -203,7 +212,7 @@ def _trouble(rental: Rental, instances: Instances, leftovers: Sequence[str]) -> 
         if not status:
             troubles.setdefault("missing", []).append(names.label(rank))
         elif status.state is not InstanceState.RUNNING:
-            word = _STATE_WORDS.get(status.state, status.state.value)
+            word = _STATE_TEXTS.get(status.state, status.state.value)
             text = word if status.reason.lower() in ("", word) else f"{word} ({status.reason})"
             troubles.setdefault(text, []).append(names.label(rank))
     parts = [f"{', '.join(labels)} {text}" for text, labels in troubles.items()]
@@ -211,6 +220,7 @@ def _trouble(rental: Rental, instances: Instances, leftovers: Sequence[str]) -> 
 
 
 def _count_cost(rental: Rental, instances: Instances) -> Rental:
+    """Set the rental's meter to what its instances bill now."""
     rate = 0.0
     for status in instances.values():
         quoted = rental.stopped_cost if status.state in _NOT_BILLING else rental.running_cost

@@ -1,8 +1,7 @@
-"""Giving machines back: deleting or stopping a rental, and confirming it.
+"""Gives machines back: deletes or stops a rental, and waits for its cloud to confirm that.
 
-The entrants that a race leaves: its losers, and all of them if its launch was killed.
-
-None holds data, and none is ever resumed. Whoever comes first deletes them: the launch, the
+A race leaves rentals that were never claimed: its losers, and all attempts if its launch was
+killed. None holds data, and none is ever resumed. Whoever comes first deletes them: the launch, the
 controller, `down`, or the next launch under that name.
 """
 
@@ -24,8 +23,12 @@ from sky_ext.remote import ssh_files
 from sky_ext.state import locks, rentals
 from sky_ext.state.records import Phase, Rental
 
+_LOSER_SECONDS = 3.0
+_CREATE_SECONDS = 60.0
+
 
 def delete(rental: Rental, cloud: Cloud, note: str = "") -> None:
+    """Delete a rental, and close its record once the cloud confirms that it is gone."""
     rental = rentals.deleting(rental)
     try:
         cloud.api.terminate_instances(rental.name_on_cloud, rental.provider_config)
@@ -35,7 +38,22 @@ def delete(rental: Rental, cloud: Cloud, note: str = "") -> None:
     close(rental, note)
 
 
+def close(rental: Rental, note: str = "", since: float | None = None) -> Rental:
+    """Close a rental's record, and remove its local files."""
+    closed = rentals.close(rental, note, since)
+    remove_files(rental.name_on_cloud)
+    return closed
+
+
+def remove_files(name_on_cloud: str) -> None:
+    """Remove a cluster's SSH config and keys from this computer."""
+    with suppress(OSError):
+        ssh_files.config_path(name_on_cloud).unlink()
+    ssh_files.remove_keys(name_on_cloud)
+
+
 def stop(rental: Rental, cloud: Cloud, timeout: float, report: Report, note: str = "") -> None:
+    """Stop a rental, and record that once the cloud confirms it."""
     report(Step(f"Stopping {rental.name}"))
     rental = rentals.stopping(rental)
     _stop(cloud, rental.offer.region, rental.name_on_cloud, rental.provider_config, timeout, report)
@@ -44,6 +62,7 @@ def stop(rental: Rental, cloud: Cloud, timeout: float, report: Report, note: str
 
 
 def stop_unrecorded(cluster: CloudCluster, cloud: Cloud, timeout: float, report: Report) -> None:
+    """Stop a cluster that has no record here."""
     report(Step(f"Stopping the orphan {cluster.name_on_cloud}"))
     _stop(cloud, cluster.region, cluster.name_on_cloud, cluster.provider_config, timeout, report)
 
@@ -56,24 +75,8 @@ def _stop(
     cloud.api.wait_instances(region, name, off, provider, timeout, progress_of(report))
 
 
-def close(rental: Rental, note: str = "", since: float | None = None) -> Rental:
-    closed = rentals.close(rental, note, since)
-    remove_files(rental.name_on_cloud)
-    return closed
-
-
-def remove_files(name_on_cloud: str) -> None:
-    with suppress(OSError):
-        ssh_files.config_path(name_on_cloud).unlink()
-    ssh_files.remove_keys(name_on_cloud)
-
-
-_LOSER_SECONDS = 3.0
-_CREATE_SECONDS = 60.0
-
-
 def clear_race_losers(name: str, config: Config, report: Report) -> None:
-    """Before a new cluster is rented under this name. One that resists does not prevent that."""
+    """Delete what the last race under this name left. A deletion that fails is only a warning."""
     await_creates(name)
     if found := rentals.spares(name):
         report(Step(f"Deleting what the last race for {name} left"))
@@ -84,17 +87,8 @@ def clear_race_losers(name: str, config: Config, report: Report) -> None:
                 raise outcome
 
 
-def await_creates(name: str) -> None:
-    """A loser's create may be on the wire, and a deletion before it lands would find nothing."""
-    for _ in waiting.poll(_CREATE_SECONDS, 0.05, 0.2):
-        if all(each.phase is Phase.DELETING for each in rentals.spares(name)):
-            return
-        if not locks.is_racing(name):
-            return
-
-
 def await_losers(name: str, report: Report) -> None:
-    """As a launch ends: give its losers a moment, and say which are left to the controller."""
+    """Give the losers of a launch a moment to go, and say which are left to the controller."""
     await_creates(name)
     for _ in waiting.poll(_LOSER_SECONDS, 0.05, 0.2):
         if not (left := rentals.spares(name)):
@@ -106,7 +100,17 @@ def await_losers(name: str, report: Report) -> None:
     report(Notice(f"{text} Deleting goes on in the background, and `sky-ext status` shows them."))
 
 
+def await_creates(name: str) -> None:
+    """Wait until no loser's create is on the wire, since an earlier delete would find nothing."""
+    for _ in waiting.poll(_CREATE_SECONDS, 0.05, 0.2):
+        if all(each.phase is Phase.DELETING for each in rentals.spares(name)):
+            return
+        if not locks.is_racing(name):
+            return
+
+
 def delete_unclaimed(rental: Rental, config: Config, note: str = "left by a race") -> None:
+    """Delete a rental that was never claimed, allowing for a create that is not listed yet."""
     try:
         cloud = lookup.cloud_of(rental, config)
         rental = lookup.confirm_account(rental, cloud)
@@ -114,5 +118,5 @@ def delete_unclaimed(rental: Rental, config: Config, note: str = "left by a race
         rentals.deleting(rental, error.message)
         raise
     if not rental.up_since and rental.phase is Phase.RENTING:
-        waiting.sleep(LAG)  # its create was never answered, and may not be listed yet
+        waiting.sleep(LAG)  # Its create was never answered, and may not be listed yet.
     delete(rental, cloud, note)

@@ -1,8 +1,6 @@
-"""Step 1 of a launch: from an offer to connected, verified machines.
+"""Rents machines and claims them (steps 1 and 2 of a launch), for a new cluster or an old one.
 
-Step 2 of a launch: arm the limits, and bind the cluster's name to the rental.
-
-A cluster that exists: using it as it is, or starting what is stopped. Nothing is replaced.
+A cluster that exists is used as it is, or started if it is stopped. No node of it is ever replaced.
 """
 
 from __future__ import annotations
@@ -20,7 +18,7 @@ from sky_ext.cluster import connect, container, lookup, messages, reach, refresh
 from sky_ext.cluster.connect import verify
 from sky_ext.cluster.failover import Confirm, until_up
 from sky_ext.cluster.fleet import Fleet, expect_restart, update_addresses
-from sky_ext.cluster.follow import cause_of_death
+from sky_ext.cluster.follow import interruption_cause
 from sky_ext.cluster.limits import (
     arm_limits,
     check_not_used_up,
@@ -50,7 +48,7 @@ log = logging.getLogger(__name__)
 
 
 def begin(
-    name: str, task: Task, choice: Choice, limits: Limits, config: Config, entrant: bool = False
+    name: str, task: Task, choice: Choice, limits: Limits, config: Config, racing: bool = False
 ) -> Rental:
     """Record the intent to rent this offer. Nothing bills yet."""
     offer = choice.offer
@@ -63,7 +61,7 @@ def begin(
         offer=offer,
         request=choice.request,
         running_cost=choice.hourly_cost,
-        entrant=entrant,
+        entrant=racing,
         own_machines=cloud.capabilities.machines == "own",
         cloud_settings=settings,
         labels=choice.labels,
@@ -77,12 +75,13 @@ def begin(
     except BaseException:
         ssh_files.remove_keys(rental.name_on_cloud)
         raise
-    if entrant:  # it deletes the entrants of a launch that exits early or is killed
+    if racing:  # The controller deletes the attempts of a race that exits early or is killed.
         controller.revive_controller()
     return rental
 
 
 def _purpose(name: str, task: Task) -> str:
+    """Say what the rental is for: its owner's title, its task's name, or both."""
     if not (keeper := keepers.of(name)):
         return task.name or ""
     named = not task.name or keeper.title.endswith(f" {task.name}")
@@ -92,7 +91,11 @@ def _purpose(name: str, task: Task) -> str:
 def rent_machines(
     rental: Rental, login: RegistryLogin | None, config: Config, report: Report
 ) -> Fleet:
-    """Adopt what exists, start what is stopped and, unless it is claimed, create the rest."""
+    """Take step 1: return the rental's machines, running, connected and verified.
+
+    It adopts what exists, starts what is stopped and, unless the rental is claimed, creates the
+    rest.
+    """
     cloud = lookup.cloud_of(rental, config)
     region, name = rental.offer.region, rental.name_on_cloud
     wanted = _render(rental, cloud, config, login)
@@ -105,7 +108,7 @@ def rent_machines(
         wanted = _call_to_the_end(cloud.api.bootstrap_instances, region, name, wanted)
         rental = rentals.bootstrapped(rental, wanted.provider_config)
     allowed = config.provision_timeout
-    if rental.is_spare:  # its nodes enforce no limit before the claim
+    if rental.is_spare:  # Its nodes enforce no limit before the claim.
         allowed = rental.limits.allow(allowed, rental.running_cost)
     began, deadline = time.time(), time.monotonic() + allowed
     made = _call_to_the_end(cloud.api.run_instances, region, rental.name, name, wanted)
@@ -120,43 +123,10 @@ def rent_machines(
     return nodes
 
 
-@contextmanager
-def deleted_on_failure(rental: Rental, config: Config, report: Report) -> Iterator[None]:
-    """An unclaimed rental holds no data. After any error but `TeardownIncomplete`, it is gone."""
-    try:
-        yield
-    except BaseException as error:
-        with waiting.uninterruptible(), home.writes_optional():
-            log.debug("The attempt failed.", exc_info=True)
-            if not (rental := rentals.current(rental)).claimed:
-                _delete_attempt(rental, lookup.cloud_of(rental, config), harmless(report), error)
-        raise
-
-
-def _delete_attempt(rental: Rental, cloud: Cloud, report: Report, cause: BaseException) -> None:
-    if not is_refusal(cause):
-        report(Step("Deleting what this attempt made"))
-    if is_bad_machine(cause):
-        rental = rentals.host_failed(rental, f"{messages.of_error(cause)}.")
-    lost = isinstance(cause, errors.LostRace)
-    try:
-        note = "lost the race" if lost else f"launch failed: {messages.of_error(cause)}"
-        release.delete(rental, cloud, note)
-    except errors.CloudError as error:
-        failure = errors.TeardownIncomplete(
-            f"The launch failed: {messages.of_error(cause)}.\nIts clean-up is not confirmed: "
-            f"{error.message}",
-            f"Something may be billing, so {rental.name!r} stays in `sky-ext status`. Run "
-            f"`sky-ext down {rental.name}`.",
-        )
-        if isinstance(cause, Exception):
-            raise failure from cause
-        report(Notice(str(failure), warning=True))
-
-
 def _render(
     rental: Rental, cloud: Cloud, config: Config, login: RegistryLogin | None
 ) -> ProvisionConfig:
+    """Render the cloud's node template for this rental."""
     request, name = rental.request, rental.name_on_cloud
     pulls = cloud.capabilities.machines == "container"
     if container.is_needed(request, cloud):
@@ -178,13 +148,14 @@ def _render(
 
 
 def _call_to_the_end(call: Callable[..., T], *arguments: object) -> T:
-    """In a thread, so that Ctrl-C lets a request on the wire land before the clean-up looks."""
+    """Make the call in a thread, so that after Ctrl-C a request lands before the clean-up looks."""
     return parallel.map_all(lambda _: call(*arguments), [None])[0]
 
 
 def claim(nodes: Fleet, config: Config) -> Fleet:
-    """A launcher that dies in here leaves nodes that have their limits, or that stop themselves.
+    """Take step 2: arm the limits, and bind the cluster's name to the rental.
 
+    A launcher that dies in here leaves nodes that have their limits, or that stop themselves.
     Neither kind holds data before the last line.
     """
     with nodes.closed_on_failure():
@@ -202,7 +173,7 @@ def claim(nodes: Fleet, config: Config) -> Fleet:
         while nodes.vms:
             nodes.vms.popitem()[1].close()
         if rental.claimed:
-            nodes.head.call("settle", cause=cause_of_death(rental))
+            nodes.head.call("settle", cause=interruption_cause(rental))
         if rental.limits.any or rental.limits.watches_gpus:
             read_back_limits(nodes)
             if rental.claimed:
@@ -211,7 +182,46 @@ def claim(nodes: Fleet, config: Config) -> Fleet:
     return nodes
 
 
+@contextmanager
+def deleted_on_failure(rental: Rental, config: Config, report: Report) -> Iterator[None]:
+    """Delete the rental if the block fails before the claim, since it holds no data yet.
+
+    After any error but `TeardownIncomplete`, an unclaimed rental is gone.
+    """
+    try:
+        yield
+    except BaseException as error:
+        with waiting.uninterruptible(), home.writes_optional():
+            log.debug("The attempt failed.", exc_info=True)
+            if not (rental := rentals.current(rental)).claimed:
+                _delete_attempt(rental, lookup.cloud_of(rental, config), harmless(report), error)
+        raise
+
+
+def _delete_attempt(rental: Rental, cloud: Cloud, report: Report, cause: BaseException) -> None:
+    """Delete a failed attempt, and record a host that was at fault."""
+    if not is_refusal(cause):
+        report(Step("Deleting what this attempt made"))
+    if is_bad_machine(cause):
+        rental = rentals.host_failed(rental, f"{messages.of_error(cause)}.")
+    lost = isinstance(cause, errors.LostRace)
+    try:
+        note = "lost the race" if lost else f"launch failed: {messages.of_error(cause)}"
+        release.delete(rental, cloud, note)
+    except errors.CloudError as error:
+        failure = errors.TeardownIncomplete(
+            f"The launch failed: {messages.of_error(cause)}.\nIts clean-up is not confirmed: "
+            f"{error.message}",
+            f"Something may be billing, so {rental.name!r} stays in `sky-ext status`. Run "
+            f"`sky-ext down {rental.name}`.",
+        )
+        if isinstance(cause, Exception):
+            raise failure from cause
+        report(Notice(str(failure), warning=True))
+
+
 def reuse_plan(rental: Rental, limits: Limits) -> Plan:
+    """Return the plan of a launch on a cluster that exists."""
     choice = Choice(rental.offer, rental.request, rental.labels)
     notice = f"{rental.name} exists and is {rental.status}, so its machines are reused."
     return Plan((choice,), choice.hourly_cost, limits, notices=(notice,))
@@ -226,7 +236,7 @@ def reuse(
     report: Report,
     retry_until_up: bool = False,
 ) -> Fleet | None:
-    """The cluster's connected nodes, or None once its name is free for a new one."""
+    """Return an existing cluster's connected nodes, or None once its name is free again."""
     if rental.phase is Phase.DELETING:
         cloud = lookup.cloud_of(rental, config)
         rental = lookup.confirm_account(rental, cloud)
@@ -242,7 +252,7 @@ def reuse(
         ports = _new_ports(rental, task, config)
         limits = merge_limits(rental, task.limits, config, accept_unenforced)
         if nodes:
-            _keep(nodes, task, limits, config, report)
+            _hold_running(nodes, task, limits, config, report)
     if seen:
         bills_again = rental.phase is not Phase.UP and rental.meter.rate < rental.running_cost
         if bills_again and confirm and not confirm(reuse_plan(rental, limits or rental.limits)):
@@ -261,10 +271,50 @@ def reuse(
     return nodes
 
 
+def _new_ports(rental: Rental, task: Task, config: Config) -> list[int]:
+    """Return the task's ports that are not open yet. Raise if the cloud cannot open them."""
+    wanted = {port for candidate in task.candidates for port in candidate.ports}
+    if ports := sorted(wanted - set(rental.request.ports)):
+        cloud, offer = lookup.cloud_of(rental, config), rental.offer
+        if reason := cloud.lacks(Feature.PORTS, offer) or cloud.lacks(Feature.PORTS_LATER, offer):
+            raise errors.ClusterError(
+                f"The task does not fit the cluster {rental.name!r}:\n  ports: {ports[0]} is not "
+                f"open. {reason}",
+                f"Forward it with `sky-ext ssh {rental.name} -L {ports[0]}:localhost:{ports[0]}`, "
+                "or launch a new cluster.",
+            )
+    return ports
+
+
+def _hold_running(
+    nodes: Fleet, task: Task, limits: Limits | None, config: Config, report: Report
+) -> None:
+    """Keep a running cluster from idling out under the launch, and arm any new limits."""
+    report(Notice(f"Reusing {nodes.rental.name} on {nodes.rental.offer.infra}."))
+    nodes.head.call("hold")
+    if limits:
+        for warning in limit_rules.limit_warnings(limits, task):
+            report(Notice(warning, warning=True))
+        arm_limits(nodes, limits, config)
+
+
+def _finish_launch(
+    seen: refresh.Seen, limits: Limits, login: RegistryLogin | None, config: Config, report: Report
+) -> Fleet | None:
+    """Complete a launch that died before its claim. Return None if its machines are given up."""
+    rental = rentals.starting(seen.rental, limits)
+    try:
+        with deleted_on_failure(rental, config, report):
+            return claim(rent_machines(rental, login, config, report), config)
+    except (errors.OfferUnavailable, errors.RegionUnavailable, errors.NodeError) as error:
+        report(Notice(f"The unfinished launch could not be completed: {error.message}"))
+        return None
+
+
 def resume(
     seen: refresh.Seen, limits: Limits, login: RegistryLogin | None, config: Config, report: Report
 ) -> Fleet:
-    """Steps 1 and 2 again. A failure stops the cluster again, unless some nodes were at work."""
+    """Take steps 1 and 2 again. A failure stops the cluster, unless some nodes were running."""
     rental, states = seen.rental, [each.state for each in seen.instances.values()]
     if sum(state is not InstanceState.DELETING for state in states) < rental.num_nodes:
         raise errors.ClusterError(
@@ -286,28 +336,8 @@ def resume(
         raise
 
 
-def _keep(nodes: Fleet, task: Task, limits: Limits | None, config: Config, report: Report) -> None:
-    report(Notice(f"Reusing {nodes.rental.name} on {nodes.rental.offer.infra}."))
-    nodes.head.call("hold")
-    if limits:
-        for warning in limit_rules.limit_warnings(limits, task):
-            report(Notice(warning, warning=True))
-        arm_limits(nodes, limits, config)
-
-
-def _finish_launch(
-    seen: refresh.Seen, limits: Limits, login: RegistryLogin | None, config: Config, report: Report
-) -> Fleet | None:
-    rental = rentals.starting(seen.rental, limits)
-    try:
-        with deleted_on_failure(rental, config, report):
-            return claim(rent_machines(rental, login, config, report), config)
-    except (errors.OfferUnavailable, errors.RegionUnavailable, errors.NodeError) as error:
-        report(Notice(f"The unfinished launch could not be completed: {error.message}"))
-        return None
-
-
 def _stop_again(rental: Rental, note: str, config: Config, report: Report) -> None:
+    """Stop a cluster whose start has failed, and warn if that fails too."""
     name = rental.name
     try:
         release.stop(
@@ -318,17 +348,3 @@ def _stop_again(rental: Rental, note: str, config: Config, report: Report) -> No
         rentals.degraded(rental, note)
         text = f"Stopping {name} again failed, so it may be billing: {error.message}"
         report(Notice(f"{text} Run `sky-ext stop {name}`.", warning=True))
-
-
-def _new_ports(rental: Rental, task: Task, config: Config) -> list[int]:
-    wanted = {port for candidate in task.candidates for port in candidate.ports}
-    if ports := sorted(wanted - set(rental.request.ports)):
-        cloud, offer = lookup.cloud_of(rental, config), rental.offer
-        if reason := cloud.lacks(Feature.PORTS, offer) or cloud.lacks(Feature.PORTS_LATER, offer):
-            raise errors.ClusterError(
-                f"The task does not fit the cluster {rental.name!r}:\n  ports: {ports[0]} is not "
-                f"open. {reason}",
-                f"Forward it with `sky-ext ssh {rental.name} -L {ports[0]}:localhost:{ports[0]}`, "
-                "or launch a new cluster.",
-            )
-    return ports

@@ -1,14 +1,7 @@
-"""A cluster, as the API returns it.
+"""Reports on clusters: `status`, `cost-report`, and a running account of their GPUs and jobs.
 
-`status` and `cost-report`. Without a refresh, only the state file is read.
-
-`status --refresh`: one listing per account refreshes its records and finds its orphans.
-
-Each rental's estimated spend, day by day.
-
-How busy a cluster's GPUs are now.
-
-A running account of what the clusters are doing. It is not activity, so they still idle out.
+Without a refresh, `status` reads only the state file. With one, a single listing of each account
+refreshes its records and finds its orphans.
 """
 
 from __future__ import annotations
@@ -32,39 +25,79 @@ from sky_ext.state.jobs import Job
 from sky_ext.state.records import Rental, Status
 from sky_ext.state.waits import Wait
 
+_GPU_USE = (
+    "nvidia-smi --query-gpu=name,utilization.gpu,memory.used,memory.total "
+    "--format=csv,noheader,nounits"
+)
+
+_REFRESH_SECONDS = 30  # The cloud is asked this often about a cluster that does not answer.
+_FIRST_WAIT = 3
+
 
 @dataclass(frozen=True)
 class NodeStatus:
+    """A running node, as the API returns it."""
+
     name: str
     instance_id: str
-    address: str | None  # of its sshd, as host:port
+    address: str | None  # This is its sshd, as host:port.
     internal_ip: str
-    endpoints: dict[int, str]  # port on the node -> host:port outside
+    endpoints: dict[int, str]  # Each port on the node maps to a host:port outside.
 
 
 @dataclass(frozen=True)
 class Cluster:
+    """A cluster, as the API returns it."""
+
     name: str
     status: Status
     infra: str
     num_nodes: int
-    hourly_cost: float  # what it costs now, for all nodes
+    hourly_cost: float  # This is what all nodes cost now.
     name_on_cloud: str
     machine: str = ""
     reason: str = ""
-    stale: str = ""  # why the cloud could not be asked; all else is then as last seen
+    # If set, this says why the cloud could not be asked, and the rest is as last seen.
+    stale: str = ""
     created: float | None = None
     ended: float | None = None
-    spent: float | None = None  # an estimate, in dollars
+    spent: float | None = None  # This is an estimate, in dollars.
     running_seconds: float | None = None
-    limits: dict[str, Any] | None = None  # as read back from the head
+    limits: dict[str, Any] | None = None  # These are read back from the head.
     nodes: list[NodeStatus] = field(default_factory=list)
-    owner: str | None = None  # set for another owner's machines
-    spare: bool = False  # an entrant of a race that has not won. It shares the winner's name
-    keeper: str | None = None  # the managed job, sweep, pool or service that it belongs to
+    owner: str | None = None  # This is set for another owner's machines.
+    spare: bool = False  # It is a race's attempt that has not won, and shares the winner's name.
+    keeper: str | None = None  # This names its managed job, sweep, pool or service.
+
+
+def status(
+    patterns: Sequence[str] = (),
+    *,
+    refresh: bool = False,
+    all_owners: bool = False,
+    report: Report = ignore,
+) -> list[Cluster]:
+    """Return the clusters that these names or wildcards select, or all. A refresh adds orphans."""
+    before = now = [each for each in rentals.present() if names.selects(patterns, each.name)]
+    unrecorded: list[Cluster] = []
+    if refresh or all_owners:
+        unrecorded = _ask_clouds(before, patterns, all_owners, report)
+        now = [each for each in rentals.present() if names.selects(patterns, each.name)]
+    rented = {rental.name for rental in now}
+    waiting = [each for each in waits.present() if names.selects(patterns, each.name)]
+    between_tries = [describe_wait(each) for each in waiting if each.name not in rented]
+    clusters = [*map(describe, now), *between_tries, *unrecorded]
+    clusters = _with_keepers(clusters, patterns)
+    known = {rental.name for rental in before}
+    known.update(name for each in clusters for name in (each.name, each.name_on_cloud))
+    for pattern in patterns:
+        if not names.is_wildcard(pattern) and not {pattern, names.slug(pattern)} & known:
+            raise lookup.not_found(pattern)
+    return clusters
 
 
 def describe(rental: Rental) -> Cluster:
+    """Describe a rental as the API shows it."""
     spent, ran = rental.meter.totals()
     # Until a launch has its answer, assume that the create went through.
     unsure = rental.status is Status.INIT or not (rental.claimed or ran)
@@ -103,57 +136,27 @@ def describe(rental: Rental) -> Cluster:
 
 
 def describe_wait(wait: Wait) -> Cluster:
-    """A launch between its tries, which holds no machine."""
+    """Describe a launch that is between its tries, and so holds no machine."""
     reason = messages.of_wait(wait)
     return Cluster(wait.name, Status.INIT, "-", wait.num_nodes, 0.0, "", "", reason, "", wait.since)
 
 
-def status(
-    patterns: Sequence[str] = (),
-    *,
-    refresh: bool = False,
-    all_owners: bool = False,
-    report: Report = ignore,
-) -> list[Cluster]:
-    """The clusters that these names or wildcards select, or all. A refresh adds orphans."""
-    before = now = [each for each in rentals.present() if names.selects(patterns, each.name)]
-    orphans: list[Cluster] = []
-    if refresh or all_owners:
-        orphans = _ask_clouds(before, patterns, all_owners, report)
-        now = [each for each in rentals.present() if names.selects(patterns, each.name)]
-    rented = {rental.name for rental in now}
-    waiting = [each for each in waits.present() if names.selects(patterns, each.name)]
-    between_tries = [describe_wait(each) for each in waiting if each.name not in rented]
-    clusters = [*map(describe, now), *between_tries, *orphans]
-    clusters = _with_keepers(clusters, patterns)
-    known = {rental.name for rental in before}
-    known.update(name for each in clusters for name in (each.name, each.name_on_cloud))
-    for pattern in patterns:
-        if not names.is_wildcard(pattern) and not {pattern, names.slug(pattern)} & known:
-            raise lookup.not_found(pattern)
-    return clusters
-
-
 def _with_keepers(clusters: list[Cluster], patterns: Sequence[str]) -> list[Cluster]:
-    """One that the controller has yet to rent is listed too, so that `down --all` ends the wish."""
+    """Name each cluster's owner, and add the clusters that the controller has yet to rent.
+
+    Those are listed so that `down --all` ends their requests too.
+    """
     kept = keepers.every()
     listed = {cluster.name for cluster in clusters}
-    wished = [
+    requested = [
         Cluster(name, Status.INIT, "-", 0, 0.0, "", reason="waiting for a machine")
         for name, keeper in kept.items()
         if name not in listed and not keeper.dismissed and names.selects(patterns, name)
     ]
     return [
         replace(each, keeper=kept[each.name].title) if each.name in kept else each
-        for each in (*clusters, *wished)
+        for each in (*clusters, *requested)
     ]
-
-
-def cost_report(days: float | None = None) -> list[Cluster]:
-    """Present clusters, then those that ended within `days`, newest first."""
-    past = rentals.history(0.0 if days is None else time.time() - days * 86400)
-    billed = [rental for rental in reversed(past) if rental.meter.ran]
-    return [describe(rental) for rental in (*rentals.present(), *billed)]
 
 
 def _ask_clouds(
@@ -195,7 +198,7 @@ def _ask_clouds(
 
 
 def _mention_other_owners(others: list[orphans.Orphan], report: Report) -> None:
-    """They may be the user's own, from another computer or an earlier home."""
+    """Warn of other owners' orphans that bill: they may be the user's, from another home."""
     if billing := [each for each in others if each.hourly_cost or each.is_running]:
         places = ", ".join(sorted({each.cloud.title for each in billing}))
         text = (
@@ -206,12 +209,8 @@ def _mention_other_owners(others: list[orphans.Orphan], report: Report) -> None:
         report(Notice(text, warning=True))
 
 
-def _is_own_cluster(orphan: orphans.Orphan, owner: str) -> bool:
-    return orphan.is_cluster and orphan.name.owner == owner
-
-
 def _describe_orphan(orphan: orphans.Orphan, owner: str, taken: set[str]) -> Cluster:
-    """Under the name that `down` takes: the short one, unless that means something else."""
+    """Describe an orphan under the name that `down` takes: the short one, unless it is taken."""
     name, ours = orphan.name, orphan.name.owner == owner
     short = _is_own_cluster(orphan, owner) and name.slug not in taken
     return Cluster(
@@ -226,18 +225,31 @@ def _describe_orphan(orphan: orphans.Orphan, owner: str, taken: set[str]) -> Clu
     )
 
 
+def _is_own_cluster(orphan: orphans.Orphan, owner: str) -> bool:
+    return orphan.is_cluster and orphan.name.owner == owner
+
+
 @dataclass(frozen=True)
 class Spend:
-    day: str  # an ISO date, in local time
+    """What one cluster is estimated to have cost on one day."""
+
+    day: str  # This is an ISO date, in local time.
     cluster: str
     cloud: str
-    job: str  # the managed job, sweep, pool or service; else the task's name, or the cluster's
+    job: str  # This names the managed job, sweep, pool or service, or else the task or cluster.
     labels: Mapping[str, str]
     cost: float
 
 
+def cost_report(days: float | None = None) -> list[Cluster]:
+    """Return the present clusters, then those that ended within `days`, newest first."""
+    past = rentals.history(0.0 if days is None else time.time() - days * 86400)
+    billed = [rental for rental in reversed(past) if rental.meter.ran]
+    return [describe(rental) for rental in (*rentals.present(), *billed)]
+
+
 def spending(days: float | None = None) -> list[Spend]:
-    """All the spend of the clusters that `cost_report` lists, oldest first."""
+    """Return the daily spend of the clusters that `cost_report` lists, oldest first."""
     past = rentals.history(0.0 if days is None else time.time() - days * 86400)
     found = [
         Spend(
@@ -256,7 +268,10 @@ def spending(days: float | None = None) -> list[Spend]:
 
 
 def _by_day(rental: Rental) -> Mapping[date, float]:
-    """The rate is even between two marks. A rental of the first release has none."""
+    """Spread a rental's spend over days, evenly between each two marks of its meter.
+
+    A rental of the first release has no marks.
+    """
     meter = rental.meter
     total = meter.totals()[0]
     marks = [(at, min(spent, total)) for at, spent in meter.marks]
@@ -276,30 +291,9 @@ def _end_of(day: date) -> float:
     return datetime.combine(day + timedelta(1), datetime.min.time()).timestamp()
 
 
-_GPU_USE = (
-    "nvidia-smi --query-gpu=name,utilization.gpu,memory.used,memory.total "
-    "--format=csv,noheader,nounits"
-)
-
-
-def gpu_use(name: str, *, report: Report = ignore) -> dict[str, list[list[str]]]:
-    """By node, for each GPU: its name, percent busy, and MiB used and in all."""
-    use = {}
-    with reach.reach(lookup.find(name), None, report) as nodes:
-        answers = nodes.call_all("run", script=_GPU_USE, env={}, timeout=20)
-        for agent, done in zip(nodes.agents, answers, strict=True):
-            rows = [line.split(", ") for line in done["output"].splitlines()]
-            use[agent.label] = [row for row in rows if len(row) == 4 and done["code"] == 0]
-    return use
-
-
-_REFRESH_SECONDS = 30  # between questions to the cloud about a cluster that does not answer
-_FIRST_WAIT = 3
-
-
 @dataclass(frozen=True)
 class GpuSample:
-    """Over all GPUs of one node."""
+    """One measurement over all GPUs of a node."""
 
     at: float
     percent: float
@@ -309,17 +303,34 @@ class GpuSample:
 
 @dataclass(frozen=True)
 class ClusterUse:
-    cluster: Cluster  # its `spent` and `running_seconds` are the head's, where it counts them
-    gpus: dict[str, list[GpuSample]] = field(default_factory=dict)  # by node, oldest first
-    jobs: tuple[Job, ...] = ()  # those that have not ended
-    idle_seconds: float | None = None  # known only where limits are armed
-    problem: str = ""  # why a node is missing here
+    """What a cluster's GPUs and jobs are doing."""
+
+    cluster: Cluster  # Its `spent` and `running_seconds` are the head's, if the head counts them.
+    # Each node's samples are oldest first.
+    gpus: dict[str, list[GpuSample]] = field(default_factory=dict)
+    jobs: tuple[Job, ...] = ()  # These have not ended.
+    idle_seconds: float | None = None  # This is known only where limits are armed.
+    problem: str = ""  # This says why a node is missing here.
+
+
+def gpu_use(name: str, *, report: Report = ignore) -> dict[str, list[list[str]]]:
+    """Return, by node, each GPU's name, percent busy, MiB used and MiB in all."""
+    use = {}
+    with reach.reach(lookup.find(name), None, report) as nodes:
+        answers = nodes.call_all("run", script=_GPU_USE, env={}, timeout=20)
+        for agent, done in zip(nodes.agents, answers, strict=True):
+            rows = [line.split(", ") for line in done["output"].splitlines()]
+            use[agent.label] = [row for row in rows if len(row) == 4 and done["code"] == 0]
+    return use
 
 
 def watch(
     patterns: Sequence[str] = (), interval: float = 2.0
 ) -> Generator[list[ClusterUse], None, None]:
-    """Yield the selected clusters every `interval` seconds. A silent one delays no other."""
+    """Yield the selected clusters every `interval` seconds. A silent one delays no other.
+
+    Watching is not activity, so the clusters still reach their idle limits.
+    """
     watchers: dict[str, _Watcher] = {}
     every, patience = status(patterns), max(interval, _FIRST_WAIT)
     try:
@@ -344,6 +355,8 @@ def watch(
 
 
 class _Watcher:
+    """Keeps the connections to one cluster, and asks it in the background."""
+
     asking: parallel.Started[ClusterUse]
 
     def __init__(self, interval: float) -> None:
@@ -352,11 +365,13 @@ class _Watcher:
         self._refreshed = self._began = 0.0
 
     def begin(self, cluster: Cluster) -> None:
+        """Start asking the cluster, unless the last question is still open."""
         if not self._began or self.asking.done():
             self._began = time.monotonic()
             self.asking = parallel.Started(lambda: self._ask(cluster))
 
     def latest(self, cluster: Cluster) -> ClusterUse:
+        """Return the cluster's answer, or why there is none."""
         if not self.asking.done():
             return ClusterUse(cluster, problem="waiting for its nodes to answer")
         try:
@@ -371,6 +386,7 @@ class _Watcher:
             nodes.close()
 
     def _ask(self, cluster: Cluster) -> ClusterUse:
+        """Ask the nodes for their usage, and now and then ask the cloud about silent ones."""
         if not (rental := rentals.cluster(cluster.name)) or not rental.claimed:
             return ClusterUse(cluster)
         nodes = self._nodes = self._nodes or Fleet(rental)
@@ -378,7 +394,7 @@ class _Watcher:
             nodes.rental = rental
             if time.monotonic() - self._refreshed > _REFRESH_SECONDS:
                 self._refreshed = time.monotonic()
-                with suppress(errors.SkyExtError):  # it may have stopped itself, or moved
+                with suppress(errors.SkyExtError):  # It may have stopped itself, or moved.
                     reach.reach(rental, None, ignore).close()
         labels = [agent.label for agent in nodes.agents]
         answers = nodes.call_all("usage", max_age=self._interval / 2)
@@ -387,6 +403,7 @@ class _Watcher:
 
 
 def _combined(cluster: Cluster, answers: dict[str, Any]) -> ClusterUse:
+    """Combine the nodes' answers, with their times moved to this computer's clock."""
     now, head = time.time(), answers.get("head", {})
     if ledger := head.get("ledger"):
         cluster = replace(cluster, spent=ledger["spent"], running_seconds=ledger["ran"])

@@ -1,7 +1,4 @@
-"""Step 4 of a launch: hand the task's scripts to the head, once.
-
-Before a job is sent: its results' destinations are checked, and the head is told of them.
-"""
+"""Hands a task's scripts to the head, once, and declares its results (step 4 of a launch)."""
 
 from __future__ import annotations
 
@@ -26,7 +23,7 @@ from sky_ext.task.spec import Bucket, Resources
 from sky_ext.task.task import StoredTask, Task
 
 SetupRule = Literal["if-changed", "always", "never"]
-_COPIES = "~/.sky_ext/workdirs"  # on the disk that outlasts a stop
+_COPIES = "~/.sky_ext/workdirs"  # This is on the disk that outlasts a stop.
 
 
 def submit(
@@ -40,10 +37,10 @@ def submit(
     fill: Callable[[str], None] | None = None,
     is_server: bool = False,
 ) -> Job | None:
-    """Queue a job on `size`: nodes, and GPUs per node. None if the task has nothing to run.
+    """Queue a job of `size`: nodes, and GPUs per node. Return None if there is nothing to run.
 
-    With `isolated` or `fill`, the job gets its own copy of the workdir. `fill` adds files to it.
-    A replica's server is started again when it ends.
+    With `isolated` or `fill`, the job gets its own copy of the workdir, to which `fill` adds files.
+    With `is_server`, the job is started again whenever it ends.
     """
     isolated = isolated or bool(fill)
     if any(agent.unsaving for agent in nodes.agents):
@@ -54,7 +51,7 @@ def submit(
     for trouble in messages.node_troubles(nodes):
         report(Notice(f"{nodes.rental.name}: {trouble}.", warning=True))
     if nodes.head.lost_webhook:
-        nodes.head.call("forget_notify")  # the user has been told, and may not want it back
+        nodes.head.call("forget_notify")  # The user has been told, and may not want it back.
     spec = spec_of(nodes.rental, task, size, setup)
     if not (spec["setup"] or spec["run"]):
         return None
@@ -80,40 +77,10 @@ def submit(
     return job
 
 
-def fitting_gpus(task: Task, rental: Rental, for_exec: bool = False) -> float:
-    """The GPUs per node that the task's job gets. Raises if it does not fit the cluster."""
-    if task.candidates == (Resources(),) and not task.volumes and not task.num_nodes:
-        return 0
-
-    def differences(task: Task) -> list[str]:
-        return fit.differences(task, rental.offer, rental.request, for_exec)
-
-    for candidate in task.candidates:
-        if not differences(replace(task, candidates=(candidate,))):
-            if candidate.accelerator:
-                return min(candidate.accelerator.count, rental.gpus_per_node)
-            return rental.gpus_per_node if candidate.instance_type else 0
-    lines = "".join(f"\n  {each}" for each in differences(task))
-    raise errors.ClusterError(
-        f"The task does not fit the cluster {rental.name!r}:{lines}",
-        f"Launch it under another name with -c, or run `sky-ext down {rental.name}` first.",
-    )
-
-
-def _key(nodes: Fleet, job: object) -> str:
-    """It is stored first, so that even a second run of the command finds the first one's job."""
-    digest = hashlib.sha256(json.dumps(job, sort_keys=True).encode()).hexdigest()
-    pending = nodes.rental.pending
-    if not pending or pending.digest != digest:
-        pending = Submission(os.urandom(8).hex(), digest)
-    nodes.rental = rentals.submitting(nodes.rental, pending)
-    return pending.key
-
-
 def spec_of(
     rental: Rental, task: Task, size: tuple[int, float], setup: SetupRule
 ) -> dict[str, Any]:
-    """All of the job but its secrets."""
+    """Build the job's spec for the agent, without its secrets and results."""
     user = os.environ.get("USER") or os.environ.get("LOGNAME") or str(os.getuid())
     place = {key: getattr(rental.offer, key) or None for key in ("cloud", "region", "zone")}
     info = json.dumps({"cluster_name": rental.name, **place})
@@ -137,20 +104,41 @@ def spec_of(
     }
 
 
-def result_buckets(task: Task) -> dict[str, tuple[Bucket, buckets.Access]]:
-    """Raises `TaskError` if the task lacks the credentials to write to one."""
-    found = {}
-    for path, place in task.results.items():
-        if isinstance(place, Bucket):
-            access = buckets.resolve_access(place, {**task.envs, **task.secrets})
-            if access.public_url:
-                raise TaskError(f"Results that go to {access.url} need credentials.", access.hint)
-            found[path] = place, access
-    return found
+def _key(nodes: Fleet, job: object) -> str:
+    """Return the job's submit key, after storing it.
+
+    A second run of the command gets the same key, and so finds the first run's job.
+    """
+    digest = hashlib.sha256(json.dumps(job, sort_keys=True).encode()).hexdigest()
+    pending = nodes.rental.pending
+    if not pending or pending.digest != digest:
+        pending = Submission(os.urandom(8).hex(), digest)
+    nodes.rental = rentals.submitting(nodes.rental, pending)
+    return pending.key
+
+
+def fitting_gpus(task: Task, rental: Rental, for_exec: bool = False) -> float:
+    """Return the GPUs per node that the task's job gets. Raise if it does not fit the cluster."""
+    if task.candidates == (Resources(),) and not task.volumes and not task.num_nodes:
+        return 0
+
+    def differences(task: Task) -> list[str]:
+        return fit.differences(task, rental.offer, rental.request, for_exec)
+
+    for candidate in task.candidates:
+        if not differences(replace(task, candidates=(candidate,))):
+            if candidate.accelerator:
+                return min(candidate.accelerator.count, rental.gpus_per_node)
+            return rental.gpus_per_node if candidate.instance_type else 0
+    lines = "".join(f"\n  {each}" for each in differences(task))
+    raise errors.ClusterError(
+        f"The task does not fit the cluster {rental.name!r}:{lines}",
+        f"Launch it under another name with -c, or run `sky-ext down {rental.name}` first.",
+    )
 
 
 def declare_results(nodes: Fleet, task: Task, config: Config, report: Report) -> dict[str, Any]:
-    """Returns the part of the job's spec that is about its results."""
+    """Check where the task's results go, and return the part of the job's spec about them."""
     rental = nodes.rental
     if task.local_results and rental.armed and rental.armed.down:
         caveats.offers_keeping_results(
@@ -176,22 +164,22 @@ def awaited_record(key: str, rental: Rental, task: Task) -> Awaited:
     return replace(record, uploads=uploads) if to_buckets else record
 
 
-def resend_bucket_keys(
-    nodes: Fleet, secrets: Mapping[str, str], config: Config, report: Report
-) -> None:
-    """Give the head the keys for results that it has yet to upload, since a stop wipes them."""
-    waiting = (each.uploads for each in jobs.awaited(nodes.rental.name_on_cloud))
-    for uploads in (each for each in waiting if each and secrets.keys() >= {*each.secret_names}):
-        try:
-            send_bucket_keys(nodes, uploads.restored(secrets), config, report)
-        except NodeError as error:
-            report(Notice(error.message, warning=True))
+def result_buckets(task: Task) -> dict[str, tuple[Bucket, buckets.Access]]:
+    """Return the bucket of each result that goes to one. Raise if the task cannot write there."""
+    found = {}
+    for path, place in task.results.items():
+        if isinstance(place, Bucket):
+            access = buckets.resolve_access(place, {**task.envs, **task.secrets})
+            if access.public_url:
+                raise TaskError(f"Results that go to {access.url} need credentials.", access.hint)
+            found[path] = place, access
+    return found
 
 
 def send_bucket_keys(
     nodes: Fleet, task: Task, config: Config, report: Report
 ) -> list[dict[str, str]]:
-    """Give the head the keys of the buckets that results go to. Returns those places."""
+    """Give the head the keys of the buckets that results go to, and return those places."""
     places = []
     for path, (bucket, access) in result_buckets(task).items():
         places.append({"path": path, "url": access.url, "location": buckets.location(bucket)})
@@ -202,3 +190,15 @@ def send_bucket_keys(
         for warning in said:
             report(Notice(warning, warning=True))
     return places
+
+
+def resend_bucket_keys(
+    nodes: Fleet, secrets: Mapping[str, str], config: Config, report: Report
+) -> None:
+    """Give the head the keys for results that it has yet to upload, since a stop wipes them."""
+    waiting = (each.uploads for each in jobs.awaited(nodes.rental.name_on_cloud))
+    for uploads in (each for each in waiting if each and secrets.keys() >= {*each.secret_names}):
+        try:
+            send_bucket_keys(nodes, uploads.restored(secrets), config, report)
+        except NodeError as error:
+            report(Notice(error.message, warning=True))

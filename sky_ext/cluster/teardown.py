@@ -1,12 +1,7 @@
-"""`down`.
+"""Ends a cluster's bill: `down`, `stop` and `autostop`.
 
-Before `down` deletes a disk, the results on it are fetched. If that fails, the disk is kept.
-
-`stop`.
-
-`autostop`: changing the limits of a cluster that exists.
-
-What `down` and `stop` share: they need only a credential, whatever state the home is in.
+`down` and `stop` need only a credential, whatever state the home is in. Before `down` deletes a
+disk, it saves the buckets and fetches the results. If that fails, the disk is kept.
 """
 
 from __future__ import annotations
@@ -32,10 +27,13 @@ from sky_ext.state.jobs import Awaited
 from sky_ext.state.records import Phase, Rental
 from sky_ext.task.spec import Limits
 
-_LOCK_SECONDS = 900  # an interrupted launch deletes its own attempt first
-_PROMPT_SECONDS = 3  # a launch that has no record yet may sit at its prompt for ever
+_LOCK_SECONDS = 900  # An interrupted launch deletes its own attempt first.
+_PROMPT_SECONDS = 3  # A launch that has no record yet may sit at its prompt for ever.
 _ASK_SECONDS = 4
 _MOST_JOBS = 5
+
+_FETCH_SECONDS = 3600  # A cluster that has used up a hard limit gets this long for the fetch.
+_NO_DISK = (InstanceState.DELETING, InstanceState.FAILED)
 
 
 def down(name: str, *, purge: bool = False, force: bool = False, report: Report = ignore) -> None:
@@ -66,51 +64,8 @@ def down(name: str, *, purge: bool = False, force: bool = False, report: Report 
             _down_orphans(name, config, existed is not None, report)
 
 
-def down_effects(name: str) -> str:
-    """Say what `down` would end that its name does not tell: jobs, kept files or an orphan."""
-    found = _records(names.check(name), ignore)
-    with suppress(errors.StateError):
-        if keeper := keepers.of(name):
-            return f"Deleting {name} also ends {keeper.title}."
-    if found:
-        running = _running_jobs(found[0]) if found[0].claimed and found[0].meter.running else ""
-        return " ".join(filter(None, (running, _kept_files(found[0]))))
-    if waits.named(name):
-        return f"{name} has no machine yet. This ends the launch that waits for one."
-    return "\n".join(
-        f"{name} is an orphan: {each.name.name_on_cloud} on {each.infra} ({each.contents}) has no "
-        "record here. It may be in use from another computer that has your owner_id."
-        for each in orphans.named(name, reader.load(lenient=True), found is not None, ignore)
-    )
-
-
-def _kept_files(rental: Rental) -> str:
-    with suppress(errors.StateError):
-        if paths := sorted({path for each in jobs.at_risk(rental) for path in each.paths}):
-            start = "" if rental.meter.running else ", for which it is started"
-            return f"Its results ({', '.join(paths)}) are fetched first{start}."
-        if reason := controller.reason_to_keep(rental):
-            return f"{rental.name} was kept, since {reason}."
-    return ""
-
-
-def _running_jobs(rental: Rental) -> str:
-    def ask() -> list[str]:
-        with Fleet(rental) as nodes:
-            for failure in nodes.connect([0]).values():
-                raise failure
-            queue = [job for job in nodes.head.call("queue") if job["ended"] is None]
-        return [f"{job['id']} ({job['name'] or 'unnamed'}, {job['status']})" for job in queue]
-
-    found = parallel.within(_ASK_SECONDS, ask)
-    if isinstance(found, Exception):
-        return f"{rental.name} does not answer, so it may be running jobs."
-    more = f" and {len(found) - _MOST_JOBS} more" if found[_MOST_JOBS:] else ""
-    listed = f"job{'s' * (len(found) > 1)} {', '.join(found[:_MOST_JOBS])}{more}"
-    return f"Deleting {rental.name} ends {listed}." if found else ""
-
-
 def _down(rental: Rental, config: Config, purge: bool, force: bool, report: Report) -> None:
+    """Save one rental's buckets, results and logs, and then delete it."""
     name = rental.name
     try:
         cloud = lookup.cloud_of(rental, config)
@@ -140,29 +95,20 @@ def _down(rental: Rental, config: Config, purge: bool, force: bool, report: Repo
 
 
 def _may_hold_results(rental: Rental) -> bool:
+    """Return whether a job on the rental has results that are not collected yet."""
     waiting = []
     with home.writing():  # A state file can be damaged in only this part.
         waiting = jobs.awaited(rental.name_on_cloud)
     return rental.phase is not Phase.DELETING and any(each.paths for each in waiting)
 
 
-def _down_orphans(name: str, config: Config, has_state: bool, report: Report) -> None:
-    found = orphans.named(name, config, has_state, report)
-    for orphan in found:
-        report(Step(f"Deleting the orphan {name} on {orphan.infra}: {orphan.contents}"))
-    parallel.finish_all(orphans.Orphan.delete, found)
-
-
-_ALLOWED_SECONDS = 3600  # A cluster that has used up a hard limit gets this long for the fetch.
-_NO_DISK = (InstanceState.DELETING, InstanceState.FAILED)
-
-
 def _fetch_results(
     rental: Rental, cloud: Cloud, config: Config, report: Report
 ) -> tuple[Rental, bool]:
-    """Fetch all that waits, starting the cluster if it is stopped. Otherwise stop it, and raise.
+    """Fetch all awaited results, starting the cluster if it is stopped.
 
-    Returns the rental, and False if there was no disk to fetch from, or no need.
+    Returns the rental, and False if there was no disk to fetch from, or no need. If the fetch
+    fails, it stops the cluster and raises.
     """
     nodes, may_stop = Fleet(rental), True
     if rental.phase is Phase.STOPPED or nodes.connect([0]):
@@ -193,6 +139,7 @@ def _fetch_results(
 def _reach_head(
     seen: refresh.Seen, at_risk: Sequence[Awaited], config: Config, report: Report
 ) -> Fleet:
+    """Connect to the head for a last fetch, starting the cluster if the head is off."""
     rental = seen.rental
     if not seen.is_down(0):
         with Fleet(rental).closed_on_failure() as nodes:
@@ -209,12 +156,13 @@ def _reach_head(
 
 
 def _with_allowance(rental: Rental) -> Limits:
+    """Return the rental's limits, raised far enough to leave time for the fetch."""
     limits, (spent, ran) = rental.limits, rental.meter.totals()
     if limits.max_cost is not None:
-        allowance = spent + (rental.running_cost or 1) * _ALLOWED_SECONDS / 3600
+        allowance = spent + (rental.running_cost or 1) * _FETCH_SECONDS / 3600
         limits = replace(limits, max_cost=max(limits.max_cost, allowance))
     if limits.max_duration is not None:
-        limits = replace(limits, max_duration=max(limits.max_duration, ran + _ALLOWED_SECONDS))
+        limits = replace(limits, max_duration=max(limits.max_duration, ran + _FETCH_SECONDS))
     return limits
 
 
@@ -226,7 +174,10 @@ def _refuse_down(
     config: Config,
     report: Report,
 ) -> errors.ClusterError:
-    """The user wants the bill to end, so the cluster is stopped if that keeps the results."""
+    """Return the error of a `down` that could not fetch the results.
+
+    The user wants the bill to end, so the cluster is first stopped, if a stop keeps them.
+    """
     rental, name = rentals.current(rental), rental.name
     _dismiss_keeper(name, True, ignore)
     state = "It is stopped, and only its disk bills."
@@ -245,6 +196,61 @@ def _refuse_down(
         f"{name} was not deleted, since its results ({paths}) are not saved. {cause.message}",
         f"{state} Once that is mended, {again}. `sky-ext down {name} --force` deletes them too.",
     )
+
+
+def _down_orphans(name: str, config: Config, has_state: bool, report: Report) -> None:
+    """Delete the orphans that the name selects."""
+    found = orphans.named(name, config, has_state, report)
+    for orphan in found:
+        report(Step(f"Deleting the orphan {name} on {orphan.infra}: {orphan.contents}"))
+    parallel.finish_all(orphans.Orphan.delete, found)
+
+
+def down_effects(name: str) -> str:
+    """Say what `down` would end that its name does not tell: jobs, kept files or an orphan."""
+    found = _records(names.check(name), ignore)
+    with suppress(errors.StateError):
+        if keeper := keepers.of(name):
+            return f"Deleting {name} also ends {keeper.title}."
+    if found:
+        running = _running_jobs(found[0]) if found[0].claimed and found[0].meter.running else ""
+        return " ".join(filter(None, (running, _kept_files(found[0]))))
+    if waits.named(name):
+        return f"{name} has no machine yet. This ends the launch that waits for one."
+    return "\n".join(
+        f"{name} is an orphan: {each.name.name_on_cloud} on {each.infra} ({each.contents}) has no "
+        "record here. It may be in use from another computer that has your owner_id."
+        for each in orphans.named(name, reader.load(lenient=True), found is not None, ignore)
+    )
+
+
+def _running_jobs(rental: Rental) -> str:
+    """Say which jobs a deletion would end, asking the head for a few seconds at most."""
+
+    def ask() -> list[str]:
+        with Fleet(rental) as nodes:
+            for failure in nodes.connect([0]).values():
+                raise failure
+            queue = [job for job in nodes.head.call("queue") if job["ended"] is None]
+        return [f"{job['id']} ({job['name'] or 'unnamed'}, {job['status']})" for job in queue]
+
+    found = parallel.within(_ASK_SECONDS, ask)
+    if isinstance(found, Exception):
+        return f"{rental.name} does not answer, so it may be running jobs."
+    more = f" and {len(found) - _MOST_JOBS} more" if found[_MOST_JOBS:] else ""
+    listed = f"job{'s' * (len(found) > 1)} {', '.join(found[:_MOST_JOBS])}{more}"
+    return f"Deleting {rental.name} ends {listed}." if found else ""
+
+
+def _kept_files(rental: Rental) -> str:
+    """Say which results `down` would fetch first, or why the cluster was kept."""
+    with suppress(errors.StateError):
+        if paths := sorted({path for each in jobs.at_risk(rental) for path in each.paths}):
+            start = "" if rental.meter.running else ", for which it is started"
+            return f"Its results ({', '.join(paths)}) are fetched first{start}."
+        if reason := controller.reason_to_keep(rental):
+            return f"{rental.name} was kept, since {reason}."
+    return ""
 
 
 def stop(name: str, *, force: bool = False, report: Report = ignore) -> None:
@@ -289,11 +295,64 @@ def stop_as_it_is(name: str, config: Config) -> bool:
     return True
 
 
+def _check_can_stop(rental: Rental, cloud: Cloud) -> None:
+    """Raise `Unsupported` if the cloud cannot stop the rental."""
+    reason = cloud.lacks(Feature.STOP, rental.offer)
+    if rental.phase is Phase.DELETING:
+        reason = "It is being deleted."
+    if reason or not cloud.has("stop_instances"):
+        raise errors.Unsupported(
+            f"Cluster {rental.name!r} cannot be stopped. {reason or ''}".strip(),
+            f"Save your results with `sky-ext download`, then run `sky-ext down {rental.name}`.",
+        )
+
+
+def _tell_nodes(nodes: Fleet, force: bool, report: Report) -> None:
+    """Warn the nodes of a stop, and raise if it would lose files, unless `force` is set.
+
+    They keep what the stop would wipe, and their guards do not take the gap for a restart.
+    """
+    lost = ""
+    with suppress(errors.NodeError, errors.StateError):
+        nodes.connect()
+        for agent, problems in zip(nodes.agents, nodes.call_all("expect_stop"), strict=True):
+            lost += "".join(f"\n  {agent.label}: {problem}." for problem in problems)
+    message = f"Stopping {nodes.rental.name!r} would lose files:{lost}"
+    if lost and force:
+        report(Notice(message, warning=True))
+    elif lost:
+        hint = "It still bills. Make room, or `sky-ext download` them. To go ahead, add --force."
+        raise errors.ClusterError(message, hint)
+
+
+def _stop_orphan(name: str, config: Config, has_state: bool, report: Report) -> None:
+    """Stop the orphan that the name selects."""
+    orphan, cluster = _stoppable_orphan(name, config, has_state, report)
+    release.stop_unrecorded(cluster, orphan.cloud, config.provision_timeout, report)
+    text = f"{name} has no record here, so only {orphan.cloud.title}'s console, or the computer"
+    report(Notice(f"{text} that launched it, can start it again."))
+
+
+def _stoppable_orphan(
+    name: str, config: Config, has_state: bool, report: Report
+) -> tuple[orphans.Orphan, CloudCluster]:
+    """Return the orphan that the name selects, and raise unless it can be stopped."""
+    if not (found := orphans.named(name, config, has_state, report)):
+        raise lookup.not_found(name)
+    orphan, hint = found[0], f"`sky-ext down {name}` deletes it."
+    if not (isinstance(orphan.thing, CloudCluster) and orphan.num_nodes):
+        raise errors.ClusterError(f"The orphan {name!r} has no nodes to stop.", hint)
+    if (reason := orphan.cloud.lacks(Feature.STOP)) or not orphan.cloud.has("stop_instances"):
+        message = f"The orphan {name!r} cannot be stopped. {reason or ''}"
+        raise errors.Unsupported(message.strip(), hint)
+    return orphan, orphan.thing
+
+
 def stop_effects(name: str) -> str:
-    """What a stop loses and still costs. Raises if the cluster cannot stop."""
+    """Say what a stop loses and still costs. Raise if the cluster cannot stop."""
     config = reader.load(lenient=True)
     if not (found := _records(names.check(name), ignore)):
-        return _orphan_effects(name, _orphan(name, config, found is not None, ignore)[0])
+        return _orphan_effects(name, _stoppable_orphan(name, config, found is not None, ignore)[0])
     rental = found[0]
     cloud = lookup.cloud_of(rental, config)
     _check_can_stop(rental, cloud)
@@ -309,44 +368,8 @@ def stop_effects(name: str) -> str:
     )
 
 
-def _tell_nodes(nodes: Fleet, force: bool, report: Report) -> None:
-    """They keep what the stop would wipe, and their guards do not take the gap for a restart."""
-    lost = ""
-    with suppress(errors.NodeError, errors.StateError):
-        nodes.connect()
-        for agent, problems in zip(nodes.agents, nodes.call_all("expect_stop"), strict=True):
-            lost += "".join(f"\n  {agent.label}: {problem}." for problem in problems)
-    message = f"Stopping {nodes.rental.name!r} would lose files:{lost}"
-    if lost and force:
-        report(Notice(message, warning=True))
-    elif lost:
-        hint = "It still bills. Make room, or `sky-ext download` them. To go ahead, add --force."
-        raise errors.ClusterError(message, hint)
-
-
-def _stop_orphan(name: str, config: Config, has_state: bool, report: Report) -> None:
-    orphan, cluster = _orphan(name, config, has_state, report)
-    release.stop_unrecorded(cluster, orphan.cloud, config.provision_timeout, report)
-    text = f"{name} has no record here, so only {orphan.cloud.title}'s console, or the computer"
-    report(Notice(f"{text} that launched it, can start it again."))
-
-
-def _orphan(
-    name: str, config: Config, has_state: bool, report: Report
-) -> tuple[orphans.Orphan, CloudCluster]:
-    if not (found := orphans.named(name, config, has_state, report)):
-        raise lookup.not_found(name)
-    orphan, hint = found[0], f"`sky-ext down {name}` deletes it."
-    if not (isinstance(orphan.thing, CloudCluster) and orphan.num_nodes):
-        raise errors.ClusterError(f"The orphan {name!r} has no nodes to stop.", hint)
-    if (reason := orphan.cloud.lacks(Feature.STOP)) or not orphan.cloud.has("stop_instances"):
-        message = f"The orphan {name!r} cannot be stopped. {reason or ''}"
-        raise errors.Unsupported(message.strip(), hint)
-    return orphan, orphan.thing
-
-
 def _orphan_effects(name: str, orphan: orphans.Orphan) -> str:
-    """With no record of its offer, only what holds for the whole cloud is known."""
+    """Say what stopping an orphan does, from what holds for its whole cloud."""
     declared = orphan.cloud.capabilities
     return (
         f"{name} is an orphan: {orphan.name.name_on_cloud} on {orphan.infra} has no record here. "
@@ -356,21 +379,10 @@ def _orphan_effects(name: str, orphan: orphans.Orphan) -> str:
     )
 
 
-def _check_can_stop(rental: Rental, cloud: Cloud) -> None:
-    reason = cloud.lacks(Feature.STOP, rental.offer)
-    if rental.phase is Phase.DELETING:
-        reason = "It is being deleted."
-    if reason or not cloud.has("stop_instances"):
-        raise errors.Unsupported(
-            f"Cluster {rental.name!r} cannot be stopped. {reason or ''}".strip(),
-            f"Save your results with `sky-ext download`, then run `sky-ext down {rental.name}`.",
-        )
-
-
 def autostop(name: str, limits: Limits | None, *, report: Report = ignore) -> Limits:
-    """Change the limits that `limits` names, or with None remove all. Returns those now armed."""
+    """Change the limits that `limits` names, or with None remove all. Return those now armed."""
     config = reader.load(report)
-    with lookup.locked(name, config, report), _answering(name, report) as nodes:
+    with lookup.locked(name, config, report), _connect_answering(name, report) as nodes:
         if limits is not None:
             limits = merge_limits(nodes.rental, limits, config) or nodes.rental.limits
         arm_limits(nodes, limits or Limits(), config)
@@ -381,8 +393,8 @@ def autostop(name: str, limits: Limits | None, *, report: Report = ignore) -> Li
         return nodes.rental.limits
 
 
-def _answering(name: str, report: Report) -> Fleet:
-    """All nodes or, failing that, those that answer."""
+def _connect_answering(name: str, report: Report) -> Fleet:
+    """Connect to all nodes or, failing that, to those that answer."""
     rental = lookup.find(name)
     try:
         return reach(rental, None, report)
@@ -396,7 +408,7 @@ def _answering(name: str, report: Report) -> Fleet:
 
 @contextmanager
 def _writes_optional(name: str, report: Report) -> Iterator[None]:
-    """Go on when the home cannot be written, and say so at the end."""
+    """Let the block go on when the home cannot be written, and say so at the end."""
     with home.writes_optional() as failures:
         try:
             yield
@@ -407,24 +419,11 @@ def _writes_optional(name: str, report: Report) -> Iterator[None]:
                 report(Notice(f"{text} {fix}", warning=True))
 
 
-def _dismiss_keeper(name: str, disk_wanted: bool, report: Report) -> bool:
-    """Or the controller would rent another machine, and the bill would go on."""
-    if keeper := keepers.dismiss(name, disk_wanted):
-        report(Notice(f"{name} belongs to {keeper.title}, which ends with it."))
-    return bool(keeper)
-
-
-def _save_logs(rental: Rental, keeps_disk: bool, report: Report, fetches: bool = True) -> None:
-    with home.writing():  # a state file can be damaged in only this part
-        if jobs.awaited(rental.name_on_cloud):
-            collect.before_teardown(rental, keeps_disk, report, fetches)
-
-
 def _records(name: str, report: Report) -> list[Rental] | None:
-    """The rentals of that name; None if the state file cannot be read."""
+    """Return the rentals of that name, or None if the state file cannot be read."""
     try:
         return rentals.all_named(name)
-    except database.TooNew:  # that release can read it, and knows what a deletion would lose
+    except database.TooNew:  # The newer release knows what a deletion would lose.
         raise
     except StateError as error:
         text = (
@@ -432,3 +431,20 @@ def _records(name: str, report: Report) -> list[Rental] | None:
         )
         report(Notice(f"{error.message} {text}", warning=True))
         return None
+
+
+def _dismiss_keeper(name: str, disk_wanted: bool, report: Report) -> bool:
+    """End the job, pool or service that owns the cluster, and return whether there was one.
+
+    Otherwise the controller would rent another machine, and the bill would go on.
+    """
+    if keeper := keepers.dismiss(name, disk_wanted):
+        report(Notice(f"{name} belongs to {keeper.title}, which ends with it."))
+    return bool(keeper)
+
+
+def _save_logs(rental: Rental, keeps_disk: bool, report: Report, fetches: bool = True) -> None:
+    """Copy the logs and outcomes of awaited jobs and, with `fetches`, their results."""
+    with home.writing():  # A state file can be damaged in only this part.
+        if jobs.awaited(rental.name_on_cloud):
+            collect.before_teardown(rental, keeps_disk, report, fetches)

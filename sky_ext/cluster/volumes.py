@@ -1,4 +1,4 @@
-"""Volumes: storage that outlives clusters."""
+"""Creates, finds and deletes volumes: storage that outlives clusters."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _LOCK_SECONDS = 300
 
 
 def create_volume(name: str, cloud_name: str, zone: str, size_gb: int) -> VolumeRecord:
-    """Safe to repeat: a second call finishes or returns the first one's volume."""
+    """Create a volume. A second call finishes or returns the first one's volume."""
     config = reader.load()
     cloud = _cloud(cloud_name, config)
     with _locked(name):
@@ -33,14 +33,14 @@ def create_volume(name: str, cloud_name: str, zone: str, size_gb: int) -> Volume
             raise _taken(record)
         if record.id:
             return record
-        _listed(record, cloud)  # only the same account can find what an earlier try made
-        volumes.save(record)  # the intent, before the call that bills
+        _listed(record, cloud)  # Only the same account can find what an earlier try made.
+        volumes.save(record)  # The intent is stored before the call that bills.
         try:
             volume = cloud.optional.create_volume(
                 record.name_on_cloud, size_gb, zone, cloud.settings
             )
         except errors.CloudError as error:
-            if not isinstance(error, errors.CloudUnreachable):  # a clear refusal made nothing
+            if not isinstance(error, errors.CloudUnreachable):  # A clear refusal made nothing.
                 volumes.forget(name)
             raise
         return _completed(record, volume)
@@ -78,6 +78,7 @@ def delete_volume(name: str, *, purge: bool = False) -> None:
 
 
 def find_volume(name: str) -> VolumeRecord:
+    """Return the record of the volume with this name, or raise `UsageError`."""
     if record := _find(name):
         return record
     raise errors.UsageError(
@@ -87,11 +88,12 @@ def find_volume(name: str) -> VolumeRecord:
 
 
 def volume_users(name: str) -> list[str]:
+    """Return the names of the clusters that mount this volume."""
     return [rental.name for rental in rentals.present() if name in rental.volumes]
 
 
 def resolve(task: Task, config: Config) -> dict[str, tuple[str, Volume]]:
-    """The cloud and volume for each of the task's mount paths, as the cloud has them now."""
+    """Return the cloud and volume for each of the task's mount paths, as the cloud has them now."""
     resolved = {}
     for path, name in task.volumes.items():
         record = find_volume(name)
@@ -109,7 +111,7 @@ def _find(name: str) -> VolumeRecord | None:
 
 
 def _listed(record: VolumeRecord, cloud: Cloud) -> Volume | None:
-    """None only if the account that made the volume says that it is not there."""
+    """Find the volume on its cloud. Return None only if its own account does not list it."""
     for volume in cloud.optional.list_volumes(cloud.settings):
         if volume.id == record.id or (record.id is None and volume.name == record.name_on_cloud):
             return volume
@@ -122,6 +124,7 @@ def _listed(record: VolumeRecord, cloud: Cloud) -> Volume | None:
 
 
 def _completed(record: VolumeRecord, volume: Volume) -> VolumeRecord:
+    """Store what the cloud says of the volume in its record."""
     record = replace(record, id=volume.id, zone=volume.zone, size_gb=volume.size_gb)
     record = replace(record, hourly_cost=volume.hourly_cost)
     volumes.save(record)
@@ -137,6 +140,7 @@ def _taken(record: VolumeRecord) -> errors.UsageError:
 
 
 def _cloud(name: str, config: Config) -> Cloud:
+    """Load a cloud, and raise unless it has volumes."""
     cloud = registry.load(name, config)
     if reason := cloud.lacks(Feature.VOLUMES):
         raise errors.Unsupported(reason, "A bucket in file_mounts works on every cloud.")

@@ -1,8 +1,6 @@
-"""Turns a task's candidates into the requests that clouds are asked.
+"""Turns a task's candidates and images into the requests that clouds are asked.
 
-What a task's `image_id` means on a cloud, and the CUDA driver that an image calls for.
-
-Checks a task file offline, with what the planner would say of the names in it.
+`validate` checks the same names of clouds and GPUs in a task file, offline.
 """
 
 from __future__ import annotations
@@ -27,24 +25,37 @@ from sky_ext.task.spec import DEFAULT_DISK_GB, Resources
 from sky_ext.task.task import Task
 from sky_ext.task.top_level import check_file
 
-Volumes = Mapping[str, tuple[str, Volume]]  # mount path -> cloud and volume
+Volumes = Mapping[str, tuple[str, Volume]]  # Each mount path has a cloud and a volume.
 
 _USE_INFRA = "Choose one with --infra CLOUD, or let the cheapest win with --infra '*'."
+
+_CUDA_VERSION = re.compile(
+    r"""(?<![a-z]) (?: cuda[-_:]? | cu[-_]? ) v? (?P<major> 1\d | [89](?=\.) )
+    (?: \.(\d+)               # cu12.8, nvidia/cuda:12.4.1
+      | [-_](\d) (?![\w.])    # cuda-12-8, but not the Python in cuda12-3.11
+      | _(\d) (?=_)           # cuda_12_8_1
+      | (\d) \d? (?!\d)       # cu121, cuda1281
+      | (?!\d)                # cuda12
+    )""",
+    re.VERBOSE,
+)
 
 
 @dataclass(frozen=True)
 class Candidate:
-    rank: int  # lower wins whatever the price; the same for all unless the task is ordered
-    resources: Resources  # with at most one image
+    """One set of resources that the task would take, with its GPU models resolved."""
+
+    rank: int  # A lower rank wins at any price. All are equal unless the task is ordered.
+    resources: Resources  # They have at most one image.
     models: tuple[gpus.Gpu, ...]
-    label: str  # tells it apart in messages
+    label: str  # This tells it apart in messages.
 
 
 def read_candidates(task: Task) -> tuple[list[Candidate], list[str]]:
-    """The candidates that can be planned, and a notice for those that cannot."""
+    """Return the candidates that can be planned, and a notice for those that cannot."""
     installed = registry.installed()
     lacking = sorted({each.cloud for each in task.candidates if each.cloud} - {*installed})
-    skipped = f"Skipped the candidates on {', '.join(lacking)}: {_we_have()} {_USE_INFRA}"
+    skipped = f"Skipped the candidates on {', '.join(lacking)}: {_installed_clouds()} {_USE_INFRA}"
     notices = [skipped] if lacking else []
     notices += [
         f"config.{section} is ignored: no such cloud is installed."
@@ -68,8 +79,64 @@ def read_candidates(task: Task) -> tuple[list[Candidate], list[str]]:
     return _merged(candidates), list(dict.fromkeys(notices))
 
 
+def _placed(resources: Resources) -> list[Resources]:
+    """Split resources that have an image for each region into one candidate for each."""
+    if resources.image_id is None or isinstance(resources.image_id, str):
+        return [resources]
+    placed = [
+        replace(resources, region=region, image_id=image)
+        for region, image in resources.image_id.items()
+        if resources.region is None or resources.region.lower() == region.lower()
+    ]
+    if not placed:
+        raise TaskError(
+            f"image_id has no image for the region {resources.region}.",
+            "Add one, or give a single image for all regions.",
+        )
+    return placed
+
+
+def _label(resources: Resources) -> str:
+    """Describe a candidate, for messages."""
+    parts = (resources.instance_type, resources.accelerator, resources.use_spot and "spot")
+    what = " ".join(str(part) for part in parts if part) or "CPU"
+    place = resources.zone or resources.region
+    return f"{what} in {place}" if place else what
+
+
+def _merged(candidates: list[Candidate]) -> list[Candidate]:
+    """Join those that differ only in the GPU model: Vast allows ten searches a minute."""
+
+    def rest(candidate: Candidate) -> tuple[object, ...]:
+        wanted = candidate.resources.accelerator
+        others = replace(candidate.resources, accelerator=None)
+        return candidate.rank, wanted and wanted.count, others
+
+    merged: list[Candidate] = []
+    for candidate in candidates:
+        for position, twin in enumerate(merged):
+            if rest(twin) == rest(candidate):
+                models = tuple(dict.fromkeys(twin.models + candidate.models))
+                label = f"{twin.label} or {candidate.label}"
+                merged[position] = replace(twin, models=models, label=label)
+                break
+        else:
+            merged.append(candidate)
+    return merged
+
+
+def _installed_clouds() -> str:
+    return f"the installed clouds are {', '.join(registry.installed())}."
+
+
+def _no_such_cloud(lacking: Sequence[str]) -> TaskError:
+    return TaskError(
+        f"The task names only {', '.join(lacking)}, and {_installed_clouds()}", _USE_INFRA
+    )
+
+
 def offer_request(candidate: Candidate, cloud: Cloud, task: Task, volumes: Volumes) -> OfferRequest:
-    """Raises `Unsupported` where the task's volumes are out of the candidate's reach."""
+    """Build a candidate's request to one cloud. Raise if the task's volumes are elsewhere."""
     wanted = candidate.resources
     image = wanted.image_id if isinstance(wanted.image_id, str) else None
     vm_cloud_named = cloud.capabilities.machines == "vm" and wanted.cloud is not None
@@ -109,62 +176,10 @@ def offer_request(candidate: Candidate, cloud: Cloud, task: Task, volumes: Volum
 
 
 def canonical_region(cloud: Cloud, region: str | None) -> str | None:
+    """Return the cloud's own spelling of a region."""
     if region and cloud.has("canonical_region"):
         return cloud.optional.canonical_region(region)
     return region
-
-
-def _we_have() -> str:
-    return f"the installed clouds are {', '.join(registry.installed())}."
-
-
-def _no_such_cloud(lacking: Sequence[str]) -> TaskError:
-    return TaskError(f"The task names only {', '.join(lacking)}, and {_we_have()}", _USE_INFRA)
-
-
-def _placed(resources: Resources) -> list[Resources]:
-    """Images by region make one candidate for each region."""
-    if resources.image_id is None or isinstance(resources.image_id, str):
-        return [resources]
-    placed = [
-        replace(resources, region=region, image_id=image)
-        for region, image in resources.image_id.items()
-        if resources.region is None or resources.region.lower() == region.lower()
-    ]
-    if not placed:
-        raise TaskError(
-            f"image_id has no image for the region {resources.region}.",
-            "Add one, or give a single image for all regions.",
-        )
-    return placed
-
-
-def _label(resources: Resources) -> str:
-    parts = (resources.instance_type, resources.accelerator, resources.use_spot and "spot")
-    what = " ".join(str(part) for part in parts if part) or "CPU"
-    place = resources.zone or resources.region
-    return f"{what} in {place}" if place else what
-
-
-def _merged(candidates: list[Candidate]) -> list[Candidate]:
-    """Join those that differ only in the GPU model: Vast allows ten searches a minute."""
-
-    def rest(candidate: Candidate) -> tuple[object, ...]:
-        wanted = candidate.resources.accelerator
-        others = replace(candidate.resources, accelerator=None)
-        return candidate.rank, wanted and wanted.count, others
-
-    merged: list[Candidate] = []
-    for candidate in candidates:
-        for position, twin in enumerate(merged):
-            if rest(twin) == rest(candidate):
-                models = tuple(dict.fromkeys(twin.models + candidate.models))
-                label = f"{twin.label} or {candidate.label}"
-                merged[position] = replace(twin, models=models, label=label)
-                break
-        else:
-            merged.append(candidate)
-    return merged
 
 
 def _mount_paths(task: Task) -> Iterator[str]:
@@ -178,12 +193,12 @@ def _outside_home(path: str) -> bool:
 
 
 def _default_disk(volumes: Volumes) -> int:
-    """A cloud may keep the workdir on the volume, and a small one must not rule it out."""
+    """Return the default disk size, capped by the volumes, since one may hold the workdir."""
     return min([DEFAULT_DISK_GB, *(volume.size_gb for _, volume in volumes.values())])
 
 
 def _zone(wanted: Resources, cloud: Cloud, volumes: Volumes) -> str | None:
-    """A volume pins the cloud and the zone."""
+    """Return the zone to ask for. A volume pins the cloud and the zone."""
     zone = wanted.zone
     for path, (home, volume) in volumes.items():
         if home != cloud.name or (zone or volume.zone).lower() != volume.zone.lower():
@@ -192,33 +207,25 @@ def _zone(wanted: Resources, cloud: Cloud, volumes: Volumes) -> str | None:
     return zone
 
 
-_CUDA_VERSION = re.compile(
-    r"""(?<![a-z]) (?: cuda[-_:]? | cu[-_]? ) v? (?P<major> 1\d | [89](?=\.) )
-    (?: \.(\d+)               # cu12.8, nvidia/cuda:12.4.1
-      | [-_](\d) (?![\w.])    # cuda-12-8, but not the Python in cuda12-3.11
-      | _(\d) (?=_)           # cuda_12_8_1
-      | (\d) \d? (?!\d)       # cu121, cuda1281
-      | (?!\d)                # cuda12
-    )""",
-    re.VERBOSE,
-)
-
-
 def split_image(image: str | None, vm_cloud_named: bool) -> tuple[str | None, str | None]:
-    """The Docker image and the VM image. A VM image belongs to one cloud, so it must be named."""
+    """Return the Docker image and the VM image. A VM image needs its cloud to be named."""
     if image is not None and vm_cloud_named and not image.startswith("docker:"):
         return None, image
     return image and image.removeprefix("docker:"), None
 
 
 def implied_cuda(docker_image: str | None) -> tuple[int, int] | None:
+    """Return the CUDA version that an image's name calls for, if any."""
     name = (docker_image or "").lower().partition("@")[0].rpartition("/")[2]
     found = _CUDA_VERSION.findall(name)
     return max(((int(major), int("".join(minor) or 0)) for major, *minor in found), default=None)
 
 
 def too_old_for_torch(cuda: tuple[int, int] | None, offer: Offer, request: OfferRequest) -> bool:
-    """A task with an image or a `min_cuda` of its own has said what it needs."""
+    """Return whether a plain `pip install torch` would not find the GPU with this driver.
+
+    A task with an image or a `min_cuda` of its own has said what it needs.
+    """
     if not cuda or cuda >= TORCH_CUDA or not offer.gpu:
         return False
     if request.docker_image or request.vm_image or request.min_cuda:
@@ -240,11 +247,12 @@ def cuda_text(version: tuple[int, int]) -> str:
 
 
 def validate(path: str | os.PathLike[str]) -> tuple[str, ...]:
-    """Returns warnings. Raises `TaskError` with all of the file's problems."""
+    """Check a task file offline. Return its warnings, or raise `TaskError` with all problems."""
     return tuple(check_file(Path(path), _review))
 
 
 def _review(task: Fields, report: ProblemReport) -> None:
+    """Report the clouds, GPUs and cloud settings that a launch would not know."""
     outer = task.get("resources", Fields())
     for resources in (outer, *outer.get("any_of", ()), *outer.get("ordered", ())):
         key = "infra" if "infra" in resources else "cloud"

@@ -1,8 +1,7 @@
-"""Whether nodes can enforce the limits by themselves, and what a plan says about limits.
+"""Finds what the user must know about an offer, and whether it can keep the task's limits.
 
-Whether an autodown can spare a task's results, and what a plan says about them.
-
-What the user must know about an offer before approving it.
+An offer is ruled out if its nodes cannot enforce the limits, or if its autodown would delete
+results that have not been fetched.
 """
 
 from __future__ import annotations
@@ -21,103 +20,7 @@ from sky_ext.task.task import Task
 
 ACCEPT = "To launch there without the limits, add --accept-unenforced-limits."
 
-
-def limit_needs(limits: Limits) -> tuple[Feature, ...]:
-    if not limits.any:
-        return ()
-    return (Feature.SELF_DELETE,) if limits.down else (Feature.STOP, Feature.SELF_STOP)
-
-
-def unenforceable(limits: Limits, cloud: Cloud, offer: Offer | None) -> str | None:
-    """Why the nodes of this offer could not enforce these limits; None if they can."""
-    reason = next(
-        filter(None, (cloud.lacks(feature, offer) for feature in limit_needs(limits))), None
-    )
-    if reason and _needs_down(limits, cloud, offer):
-        return f"{reason} A limit there needs --down, which deletes the cluster."
-    return reason
-
-
-def offers_enforcing(offers: Offers, limits: Limits, cloud: Cloud, accepted: bool) -> Offers:
-    """The offers that the limits allow. Raises `Unsupported` with the reason if there is none.
-
-    `accepted` waives limits that cannot work, and not those that only lack --down.
-    """
-
-    def passes(offer: Offer | None) -> bool:
-        if accepted:
-            return not _needs_down(limits, cloud, offer)
-        return not unenforceable(limits, cloud, offer)
-
-    usually = passes(None)  # most offers lack nothing beyond what their cloud lacks
-    if kept := [each for each in offers if (passes(each) if each.lacks else usually)]:
-        return kept
-    raise Unsupported(
-        f"The limits cannot be enforced. {unenforceable(limits, cloud, offers[0])}",
-        "" if _needs_down(limits, cloud, offers[0]) else ACCEPT,
-    )
-
-
-def no_limit_notice() -> str:
-    return (
-        "No limit is set, so the cluster bills until you run `down`. Add -i MINUTES, --max-cost "
-        f"or --max-duration, or set a default such as `autostop: 30m` in {home.path()}/config.yaml."
-    )
-
-
-def limit_warnings(limits: Limits, task: Task) -> Iterator[str]:
-    saves = task.results or task.volumes or any(bucket.mode != "COPY" for bucket in task.buckets)
-    if limits.any and limits.down and not saves:
-        yield (
-            "Autodown deletes the disk, and this task mounts no bucket or volume: results that "
-            "the job does not send elsewhere will be lost. `results` brings them back."
-        )
-
-
-def _needs_down(limits: Limits, cloud: Cloud, offer: Offer | None) -> bool:
-    if not limits.any or limits.down or cloud.lacks(Feature.SELF_DELETE, offer):
-        return False
-    return bool(cloud.lacks(Feature.STOP, offer) or cloud.lacks(Feature.SELF_STOP, offer))
-
-
 _USE_A_BUCKET = "Send the results to a bucket, as in `results: {ckpt: s3://BUCKET/runs}`."
-
-
-def result_needs(task: Task, limits: Limits) -> tuple[Feature, ...]:
-    """To spare results that were not fetched, a node must be able to stop in place of deleting."""
-    autodown = limits.any and limits.down
-    return (Feature.STOP, Feature.SELF_STOP) if autodown and task.local_results else ()
-
-
-def offers_keeping_results(
-    offers: Sequence[Offer], task: Task, limits: Limits, cloud: Cloud
-) -> Sequence[Offer]:
-    """The offers on which that works. Raises `Unsupported` with the reason if there is none."""
-    if not (features := result_needs(task, limits)):
-        return offers
-
-    def lack(offer: Offer) -> str | None:
-        if cloud.lacks(Feature.SELF_DELETE, offer):  # the user has accepted that it never will
-            return None
-        return next(filter(None, (cloud.lacks(feature, offer) for feature in features)), None)
-
-    if kept := [offer for offer in offers if not lack(offer)]:
-        return kept
-    cause = "Autodown would delete results that this computer has not fetched in time."
-    raise Unsupported(f"{cause} {lack(offers[0])}", _USE_A_BUCKET)
-
-
-def result_notes(task: Task, limits: Limits, cloud: Cloud, wait: float) -> Iterator[str]:
-    if not (task.local_results and limits.any):
-        return
-    action = "stops in place of deleting, and its disk bills" if limits.down else "stops with them"
-    yield (
-        f"This computer fetches the results when the job ends. If it is asleep or offline, the "
-        f"cluster waits {wait:g} s at its limit, then {action}; `start` then fetches them."
-    )
-    if caveat := cloud.capabilities.caveats.get(Feature.STOP):
-        yield f"A stopped machine here may not start again. {caveat} {_USE_A_BUCKET}"
-
 
 NOT_RESTARTED = "A job that loses its spot machine is not restarted, as one from `jobs launch` is."
 
@@ -125,7 +28,7 @@ NOT_RESTARTED = "A job that loses its spot machine is not restarted, as one from
 def offer_notes(
     choice: Choice, cloud: Cloud, task: Task, limits: Limits, sync_interval: float
 ) -> tuple[str, ...]:
-    """The cloud's own notes, then ours."""
+    """Return what to know before approving an offer: the cloud's own notes, then ours."""
     caveats = cloud.capabilities.caveats
     sentences = (
         *choice.offer.notes,
@@ -140,6 +43,7 @@ def offer_notes(
 
 
 def _hardware(choice: Choice, cloud: Cloud) -> Iterator[str]:
+    """Yield the notes on the machine's sizes, driver, spot terms and stock."""
     offer, request = choice.offer, choice.request
     if cloud.capabilities.machines == "own":
         if request.gpus or request.cpus or request.memory_gb:
@@ -156,6 +60,7 @@ def _hardware(choice: Choice, cloud: Cloud) -> Iterator[str]:
 
 
 def _halting(choice: Choice, cloud: Cloud, limits: Limits) -> Iterator[str]:
+    """Yield the notes on whether the nodes can stop themselves, and what a stop wipes."""
     offer = choice.offer
     if reason := unenforceable(limits, cloud, offer):
         yield f"The limits will not be enforced. {reason}"
@@ -168,6 +73,7 @@ def _halting(choice: Choice, cloud: Cloud, limits: Limits) -> Iterator[str]:
 
 
 def _buckets(choice: Choice, cloud: Cloud, task: Task, sync_interval: float) -> Iterator[str]:
+    """Yield a note if mounted buckets are copied instead."""
     mounted = [bucket.path for bucket in task.buckets if bucket.mode != "COPY"]
     if mounted and (reason := cloud.lacks(Feature.FUSE, choice.offer)):
         yield (
@@ -175,3 +81,103 @@ def _buckets(choice: Choice, cloud: Cloud, task: Task, sync_interval: float) -> 
             f"are written back every {sync_interval:g} s, when a job ends and before a stop or "
             "down; deletions are not."
         )
+
+
+def limit_needs(limits: Limits) -> tuple[Feature, ...]:
+    """Return the features that nodes need to enforce these limits."""
+    if not limits.any:
+        return ()
+    return (Feature.SELF_DELETE,) if limits.down else (Feature.STOP, Feature.SELF_STOP)
+
+
+def unenforceable(limits: Limits, cloud: Cloud, offer: Offer | None) -> str | None:
+    """Say why the nodes of this offer could not enforce these limits, or return None."""
+    reason = next(
+        filter(None, (cloud.lacks(feature, offer) for feature in limit_needs(limits))), None
+    )
+    if reason and _needs_down(limits, cloud, offer):
+        return f"{reason} A limit there needs --down, which deletes the cluster."
+    return reason
+
+
+def offers_enforcing(offers: Offers, limits: Limits, cloud: Cloud, accepted: bool) -> Offers:
+    """Keep the offers that the limits allow. Raise `Unsupported` with the reason if there is none.
+
+    `accepted` waives limits that cannot work, and not those that only lack --down.
+    """
+
+    def passes(offer: Offer | None) -> bool:
+        if accepted:
+            return not _needs_down(limits, cloud, offer)
+        return not unenforceable(limits, cloud, offer)
+
+    usually = passes(None)  # Most offers lack nothing beyond what their cloud lacks.
+    if kept := [each for each in offers if (passes(each) if each.lacks else usually)]:
+        return kept
+    raise Unsupported(
+        f"The limits cannot be enforced. {unenforceable(limits, cloud, offers[0])}",
+        "" if _needs_down(limits, cloud, offers[0]) else ACCEPT,
+    )
+
+
+def _needs_down(limits: Limits, cloud: Cloud, offer: Offer | None) -> bool:
+    """Return whether the limits would work here with --down, and only with it."""
+    if not limits.any or limits.down or cloud.lacks(Feature.SELF_DELETE, offer):
+        return False
+    return bool(cloud.lacks(Feature.STOP, offer) or cloud.lacks(Feature.SELF_STOP, offer))
+
+
+def no_limit_notice() -> str:
+    """Say that a cluster without limits bills until it is deleted."""
+    return (
+        "No limit is set, so the cluster bills until you run `down`. Add -i MINUTES, --max-cost "
+        f"or --max-duration, or set a default such as `autostop: 30m` in {home.path()}/config.yaml."
+    )
+
+
+def limit_warnings(limits: Limits, task: Task) -> Iterator[str]:
+    """Yield a warning if an autodown would delete all that the task writes."""
+    saves = task.results or task.volumes or any(bucket.mode != "COPY" for bucket in task.buckets)
+    if limits.any and limits.down and not saves:
+        yield (
+            "Autodown deletes the disk, and this task mounts no bucket or volume: results that "
+            "the job does not send elsewhere will be lost. `results` brings them back."
+        )
+
+
+def result_needs(task: Task, limits: Limits) -> tuple[Feature, ...]:
+    """Return the features by which an autodown keeps unfetched results: it stops instead."""
+    autodown = limits.any and limits.down
+    return (Feature.STOP, Feature.SELF_STOP) if autodown and task.local_results else ()
+
+
+def offers_keeping_results(
+    offers: Sequence[Offer], task: Task, limits: Limits, cloud: Cloud
+) -> Sequence[Offer]:
+    """Keep the offers whose autodown can keep unfetched results, or raise `Unsupported`."""
+    if not (features := result_needs(task, limits)):
+        return offers
+
+    def lack(offer: Offer) -> str | None:
+        # The user has accepted that it never deletes itself.
+        if cloud.lacks(Feature.SELF_DELETE, offer):
+            return None
+        return next(filter(None, (cloud.lacks(feature, offer) for feature in features)), None)
+
+    if kept := [offer for offer in offers if not lack(offer)]:
+        return kept
+    cause = "Autodown would delete results that this computer has not fetched in time."
+    raise Unsupported(f"{cause} {lack(offers[0])}", _USE_A_BUCKET)
+
+
+def result_notes(task: Task, limits: Limits, cloud: Cloud, wait: float) -> Iterator[str]:
+    """Yield the notes on what happens to results at a limit."""
+    if not (task.local_results and limits.any):
+        return
+    action = "stops in place of deleting, and its disk bills" if limits.down else "stops with them"
+    yield (
+        f"This computer fetches the results when the job ends. If it is asleep or offline, the "
+        f"cluster waits {wait:g} s at its limit, then {action}; `start` then fetches them."
+    )
+    if caveat := cloud.capabilities.caveats.get(Feature.STOP):
+        yield f"A stopped machine here may not start again. {caveat} {_USE_A_BUCKET}"

@@ -1,10 +1,6 @@
-"""The API's questions about clouds: which are ready, and what their GPUs cost.
+"""Asks several clouds at once: whether their credentials work, and what their GPUs cost.
 
-Proves each cloud's credentials with a real read-only call.
-
-GPU prices across clouds: live where a cloud answers, else from its snapshot.
-
-Asks several clouds at once, and leaves the slow ones behind.
+A slow cloud is left behind. Prices are live where a cloud answers, and else from its snapshot.
 """
 
 from __future__ import annotations
@@ -33,6 +29,43 @@ from sky_ext.provision.registry import Cloud
 from sky_ext.task.spec import Resources
 from sky_ext.task.task import read_mapping
 
+READY = "ready"
+_STATUSES = (
+    (errors.CredentialsMissing, "not set up"),
+    (errors.ExtraMissing, "extra missing"),
+    (errors.CredentialsRejected, "refused"),
+    (errors.LowBalance, "low balance"),
+    (errors.CloudUnreachable, "unreachable"),
+    (errors.PluginError, "broken"),
+    (errors.UsageError, "bad setting"),
+)
+
+LISTING_TIMEOUT = 15.0  # This is shorter than a plan's, since the snapshot can stand in.
+REFRESH_TIMEOUT = 900.0
+
+T = TypeVar("T")
+
+LAST_HOPE = 30.0  # Slow clouds get this long when the others had nothing.
+SOLE_CLOUD = 120.0
+LOADING_ALLOWANCE = 10.0  # Our own imports put off the grace by this much at most.
+
+
+@dataclass(frozen=True)
+class Checked:
+    """The outcome of checking one cloud's credentials."""
+
+    cloud: str
+    account: Account | None = None
+    problem: errors.SkyExtError | None = None
+    own: bool = False  # These are the user's machines, which need no account.
+
+    @property
+    def status(self) -> str:
+        """Return "ready", or a word or two for the kind of problem."""
+        if self.problem is None:
+            return READY
+        return next((word for kind, word in _STATUSES if isinstance(self.problem, kind)), "failed")
+
 
 def check(clouds: Sequence[str] = (), *, report: Report = ignore) -> list[Checked]:
     """Prove the credentials of these clouds, or of all that are allowed, with a read-only call."""
@@ -41,6 +74,43 @@ def check(clouds: Sequence[str] = (), *, report: Report = ignore) -> list[Checke
     if left_out and not clouds:
         report(Notice(f"Not among allowed_clouds in config.yaml: {', '.join(left_out)}."))
     return results
+
+
+def _check_accounts(config: Config, named: Sequence[str] = ()) -> list[Checked]:
+    """Check the credentials of the named clouds, or of all that are allowed."""
+
+    def ask(name: str) -> Checked:
+        cloud = registry.load(name, config)
+        account = cloud.api.check_credentials(cloud.settings)
+        if not isinstance(account, Account):
+            raise TypeError(f"check_credentials returned {type(account).__name__}")
+        return Checked(name, account, own=cloud.capabilities.machines == "own")
+
+    answers = ask_all(enabled_clouds(config, named), ask)
+    return [
+        answer if isinstance(answer, Checked) else Checked(name, problem=answer)
+        for name, answer in answers.items()
+    ]
+
+
+@dataclass(frozen=True)
+class Listing:
+    """GPU prices across clouds."""
+
+    offers: list[Offer]  # The cheapest is first.
+    not_live: dict[str, errors.SkyExtError]  # This says why a cloud has no live price.
+
+
+@dataclass(frozen=True)
+class _Query:
+    """Which GPUs to list, and where."""
+
+    models: tuple[gpus.Gpu, ...]
+    count: float | None = None
+    cloud: str | None = None
+    region: str | None = None
+    zone: str | None = None
+    spot: bool = False
 
 
 def list_gpus(
@@ -52,7 +122,7 @@ def list_gpus(
     all_regions: bool = False,
     report: Report = ignore,
 ) -> Listing:
-    """Each cloud's cheapest offer of each model. `gpu` and `infra` are written as in a task."""
+    """Return each cloud's cheapest offer of each model. `gpu` and `infra` are as in a task."""
     query = _query(gpu, infra, spot)
     found = _list_prices(query, reader.load(report))
     by_count = every_size or query.models != gpus.known()
@@ -68,18 +138,12 @@ def list_gpus(
 
 
 def gpu_models(gpu: str | None = None) -> tuple[gpus.Gpu, ...]:
-    """The models that a name such as H100 or 24GB+ selects, or all. Needs no network."""
+    """Return the models that a name such as H100 or 24GB+ selects, or all. It needs no network."""
     return _query(gpu, None, False).models
 
 
-def refresh_catalog(
-    clouds: Sequence[str] = (), *, report: Report = ignore
-) -> dict[str, int | SkyExtError]:
-    """For each cloud, the number of prices saved, or why it keeps its old snapshot."""
-    return _refresh_snapshots(reader.load(report), clouds)
-
-
 def _query(gpu: str | None, infra: str | None, spot: bool) -> _Query:
+    """Parse a GPU and an infra as a task file would."""
     wanted = Resources()
     if given := {key: value for key, value in {"gpus": gpu, "infra": infra}.items() if value}:
         task = read_mapping({}, given, label=lambda key: "GPU" if key == "gpus" else f"--{key}")
@@ -96,68 +160,8 @@ def _query(gpu: str | None, infra: str | None, spot: bool) -> _Query:
     )
 
 
-READY = "ready"
-_STATUSES = (
-    (errors.CredentialsMissing, "not set up"),
-    (errors.ExtraMissing, "extra missing"),
-    (errors.CredentialsRejected, "refused"),
-    (errors.LowBalance, "low balance"),
-    (errors.CloudUnreachable, "unreachable"),
-    (errors.PluginError, "broken"),
-    (errors.UsageError, "bad setting"),
-)
-
-
-@dataclass(frozen=True)
-class Checked:
-    cloud: str
-    account: Account | None = None
-    problem: errors.SkyExtError | None = None
-    own: bool = False  # the user's machines, which need no account
-
-    @property
-    def status(self) -> str:
-        if self.problem is None:
-            return READY
-        return next((word for kind, word in _STATUSES if isinstance(self.problem, kind)), "failed")
-
-
-def _check_accounts(config: Config, named: Sequence[str] = ()) -> list[Checked]:
-    def ask(name: str) -> Checked:
-        cloud = registry.load(name, config)
-        account = cloud.api.check_credentials(cloud.settings)
-        if not isinstance(account, Account):
-            raise TypeError(f"check_credentials returned {type(account).__name__}")
-        return Checked(name, account, own=cloud.capabilities.machines == "own")
-
-    answers = ask_all(enabled_clouds(config, named), ask)
-    return [
-        answer if isinstance(answer, Checked) else Checked(name, problem=answer)
-        for name, answer in answers.items()
-    ]
-
-
-LISTING_TIMEOUT = 15.0  # shorter than a plan's, since the snapshot can stand in
-REFRESH_TIMEOUT = 900.0
-
-
-@dataclass(frozen=True)
-class _Query:
-    models: tuple[gpus.Gpu, ...]
-    count: float | None = None
-    cloud: str | None = None
-    region: str | None = None
-    zone: str | None = None
-    spot: bool = False
-
-
-@dataclass(frozen=True)
-class Listing:
-    offers: list[Offer]  # cheapest first
-    not_live: dict[str, errors.SkyExtError]  # by cloud: why it has no live price
-
-
 def _list_prices(query: _Query, config: Config) -> Listing:
+    """Return the clouds' offers for the query, from the snapshot where a cloud does not answer."""
     names = enabled_clouds(config, [query.cloud] if query.cloud else ())
     answers = ask_all(
         names,
@@ -182,48 +186,8 @@ def _list_prices(query: _Query, config: Config) -> Listing:
     return Listing(sorted(offers, key=lambda offer: offer.price), not_live)
 
 
-def _cheapest(offers: Iterable[Offer], kind: Callable[[Offer], object]) -> list[Offer]:
-    """One offer of each kind, in stock if any is; cheapest first."""
-    best: dict[object, Offer] = {}
-    for offer in sorted(offers, key=lambda offer: (offer.stock == "none", offer.price)):
-        best.setdefault(kind(offer), offer)
-    return sorted(best.values(), key=lambda offer: offer.price)
-
-
-def _refresh_snapshots(
-    config: Config, named: Sequence[str] = ()
-) -> dict[str, int | errors.SkyExtError]:
-    """The number of prices saved for each cloud. A cloud that fails keeps its old snapshot."""
-
-    def fetch(name: str) -> list[dict[str, str]] | None:
-        cloud = registry.load(name, config)
-        if not cloud.has("fetch_catalog"):
-            if named:
-                raise errors.Unsupported("It has no price list to fetch.")
-            return None
-        rows = cloud.optional.fetch_catalog(cloud.settings)
-        if not rows:
-            raise errors.CloudUnreachable("It returned no prices.")
-        if not all(row.get("date") and row.get("source") for row in rows):
-            raise errors.PluginError(f"The {name} plugin gave prices without a date or a source.")
-        return rows
-
-    answers = ask_all(enabled_clouds(config, named), fetch, timeout=REFRESH_TIMEOUT)
-    saved: dict[str, int | errors.SkyExtError] = {}
-    for name, answer in answers.items():
-        if isinstance(answer, errors.SkyExtError):
-            saved[name] = answer
-        elif answer is not None:
-            saved[name] = _answer_or_error(name, functools.partial(_save, name, answer))
-    return saved
-
-
-def _save(name: str, rows: list[dict[str, str]]) -> int:
-    kit.write_snapshot(name, rows)
-    return len(rows)
-
-
 def _offers(name: str, query: _Query, config: Config, live: bool) -> list[Offer]:
+    """Return one cloud's offers for the query, live or from its snapshot."""
     cloud = registry.load(name, config)
     if cloud.capabilities.machines == "own" and query.cloud is None:
         return []
@@ -257,11 +221,52 @@ def _request(query: _Query, cloud: Cloud) -> OfferRequest:
     )
 
 
-T = TypeVar("T")
+def _cheapest(offers: Iterable[Offer], kind: Callable[[Offer], object]) -> list[Offer]:
+    """Return one offer of each kind, in stock if any is, with the cheapest first."""
+    best: dict[object, Offer] = {}
+    for offer in sorted(offers, key=lambda offer: (offer.stock == "none", offer.price)):
+        best.setdefault(kind(offer), offer)
+    return sorted(best.values(), key=lambda offer: offer.price)
 
-LAST_HOPE = 30.0  # for slow clouds that do reply, when the others had nothing
-SOLE_CLOUD = 120.0
-LOADING_ALLOWANCE = 10.0  # the longest that our own imports put off the grace
+
+def refresh_catalog(
+    clouds: Sequence[str] = (), *, report: Report = ignore
+) -> dict[str, int | SkyExtError]:
+    """Fetch price snapshots. Return each cloud's count of prices, or why it keeps the old ones."""
+    return _refresh_snapshots(reader.load(report), clouds)
+
+
+def _refresh_snapshots(
+    config: Config, named: Sequence[str] = ()
+) -> dict[str, int | errors.SkyExtError]:
+    """Fetch and save each cloud's prices. A cloud that fails keeps its old snapshot."""
+
+    def fetch(name: str) -> list[dict[str, str]] | None:
+        cloud = registry.load(name, config)
+        if not cloud.has("fetch_catalog"):
+            if named:
+                raise errors.Unsupported("It has no price list to fetch.")
+            return None
+        rows = cloud.optional.fetch_catalog(cloud.settings)
+        if not rows:
+            raise errors.CloudUnreachable("It returned no prices.")
+        if not all(row.get("date") and row.get("source") for row in rows):
+            raise errors.PluginError(f"The {name} plugin gave prices without a date or a source.")
+        return rows
+
+    answers = ask_all(enabled_clouds(config, named), fetch, timeout=REFRESH_TIMEOUT)
+    saved: dict[str, int | errors.SkyExtError] = {}
+    for name, answer in answers.items():
+        if isinstance(answer, errors.SkyExtError):
+            saved[name] = answer
+        elif answer is not None:
+            saved[name] = _answer_or_error(name, functools.partial(_save, name, answer))
+    return saved
+
+
+def _save(name: str, rows: list[dict[str, str]]) -> int:
+    kit.write_snapshot(name, rows)
+    return len(rows)
 
 
 class TooSlow(CloudUnreachable):
@@ -269,7 +274,7 @@ class TooSlow(CloudUnreachable):
 
 
 def enabled_clouds(config: Config, named: Sequence[str] = ()) -> list[str]:
-    """The clouds named on the command line, else all that config.yaml allows."""
+    """Return the clouds named on the command line, or else all that config.yaml allows."""
     installed = registry.installed()
     for name in named:
         if name.lower() not in installed:
@@ -287,7 +292,7 @@ def ask_all(
     useful: Callable[[T], object] = bool,
     timeout: float | None = None,
 ) -> dict[str, T | SkyExtError]:
-    """Each cloud's answer or error, in the order of `names`.
+    """Ask the clouds side by side, and return each one's answer or error in the order of `names`.
 
     Once one answer is `useful`, the others get `grace` more seconds. After a cloud's word that it
     has nothing, so do those that have not replied to a single call. The threads are daemons, so a
@@ -329,7 +334,7 @@ def ask_all(
             if grace is not None and not isinstance(answer, SkyExtError):
                 if useful(answer):
                     useful_at = min(useful_at, time.monotonic())
-                elif name in heard:  # and not passed over without a call
+                elif name in heard:  # A cloud that was passed over without a call does not count.
                     answered_at = min(answered_at, time.monotonic())
     finally:
         over.set()
@@ -341,12 +346,12 @@ def ask_all(
 
 
 def _grace_end(since: float, grace: float) -> float:
-    """The grace does not run while SDKs load, so a slow import is not taken for a slow cloud."""
+    """Return when the grace ends. It pauses while SDKs load, which is no fault of a cloud."""
     return min(max(since, sdks.loaded_at()), since + LOADING_ALLOWANCE) + grace
 
 
 def _answer_or_error(name: str, call: Callable[[], T]) -> T | SkyExtError:
-    """A plugin's bug becomes that cloud's error, and breaks no other cloud."""
+    """Return the call's answer or error. A plugin's bug becomes that cloud's error alone."""
     try:
         return call()
     except SkyExtError as error:

@@ -1,9 +1,7 @@
-"""Checks a cloud's offers against the request, one demand at a time.
+"""Checks a cloud's offers against a request, and a task against a cluster that exists.
 
-Each function returns the offers that pass. When none does, it raises a `CloudError` that names the
+Each filter returns the offers that pass. When none does, it raises a `CloudError` that names the
 demand, and what the offers that came this far have instead.
-
-Whether a task fits a cluster that exists.
 """
 
 from __future__ import annotations
@@ -28,6 +26,7 @@ _LISTED = 8
 
 
 def fitting(offers: Offers, request: OfferRequest, hardware: bool = True) -> Offers:
+    """Keep the offers that meet the request. Without `hardware`, GPUs and sizes are not checked."""
     if not offers:
         raise OfferUnavailable("Nothing on offer fits the request right now.")
     kept = [each for each in offers if 0 <= each.price + each.disk_price < math.inf]
@@ -45,46 +44,8 @@ def fitting(offers: Offers, request: OfferRequest, hardware: bool = True) -> Off
     return offers
 
 
-def proxied(offers: Offers, regions: Sequence[str]) -> Offers:
-    kept = [each for each in offers if not regions or each.region.lower() in regions]
-    demand = "is in a region that ssh_proxy_command names"
-    return _some(kept, offers, demand, lambda each: each.region)
-
-
-def affordable(offers: Offers, request: OfferRequest) -> Offers:
-    if (cap := request.max_hourly_cost) is None:
-        return offers
-    most = cap / request.num_nodes + 1e-9
-    if kept := [each for each in offers if each.price + each.disk_price <= most]:
-        return kept
-    least = min(each.node_cost for each in offers) * request.num_nodes
-    raise OfferUnavailable(
-        f"The cheapest fit costs ${least:.2f}/h, above max_hourly_cost of ${cap:g}."
-    )
-
-
-def same_count(have: float, wanted: float) -> bool:
-    return abs(have - wanted) < 0.01  # a sixth of a GPU is written 0.167 or 0.166
-
-
-def at_least(request: OfferRequest) -> OfferRequest:
-    """The request, with exact CPUs and memory taken as minimums."""
-    cpus, memory = (each and Amount(each.value, True) for each in (request.cpus, request.memory_gb))
-    return replace(request, cpus=cpus, memory_gb=memory)
-
-
-def plus_hint(offer: Offer, request: OfferRequest) -> str:
-    """What to write to get an offer that is larger than the request's exact sizes."""
-    sizes = {"cpus": (offer.cpus, request.cpus), "memory": (offer.memory_gb, request.memory_gb)}
-    mended = [
-        f"`{key}: {wanted.value:g}+`"
-        for key, (have, wanted) in sizes.items()
-        if wanted and not meets(have, wanted)
-    ]
-    return f"A plain number is exact. Write {' and '.join(mended)} to allow more." if mended else ""
-
-
 def _with_gpus(offers: Offers, request: OfferRequest) -> Offers:
+    """Keep the offers with the instance type, GPU model and GPU count that were asked for."""
     if name := request.instance_type:
         kept = [each for each in offers if each.instance_type.lower() == name.lower()]
         offers = _some(kept, offers, f"is of type {name}", lambda each: each.instance_type)
@@ -108,6 +69,7 @@ def _with_gpus(offers: Offers, request: OfferRequest) -> Offers:
 
 
 def _in_place(offers: Offers, request: OfferRequest) -> Offers:
+    """Keep the offers in the region and zone that were asked for."""
     if region := (request.region or "").lower():
         kept = [
             each
@@ -122,6 +84,7 @@ def _in_place(offers: Offers, request: OfferRequest) -> Offers:
 
 
 def _large_enough(offers: Offers, request: OfferRequest) -> Offers:
+    """Keep the offers with the CPUs, memory, driver and disk that were asked for."""
     if cpus := request.cpus:
         kept = [each for each in offers if meets(each.cpus, cpus)]
         offers = _some(kept, offers, f"has {_amount(cpus)} vCPUs", lambda each: each.cpus)
@@ -138,13 +101,30 @@ def _large_enough(offers: Offers, request: OfferRequest) -> Offers:
 
 
 def _able(offers: Offers, feature: Feature) -> Offers:
+    """Keep the offers that have the feature."""
     if kept := [each for each in offers if not each.lacks or feature not in each.lacks]:
         return kept
     raise Unsupported(offers[0].lacks[feature])
 
 
-def _amount(amount: Amount) -> str:
-    return f"{'at least' if amount.at_least else 'exactly'} {amount.value:g}"
+def proxied(offers: Offers, regions: Sequence[str]) -> Offers:
+    """Keep the offers in the regions that have a proxy, if the settings name any."""
+    kept = [each for each in offers if not regions or each.region.lower() in regions]
+    demand = "is in a region that ssh_proxy_command names"
+    return _some(kept, offers, demand, lambda each: each.region)
+
+
+def affordable(offers: Offers, request: OfferRequest) -> Offers:
+    """Keep the offers within `max_hourly_cost`."""
+    if (cap := request.max_hourly_cost) is None:
+        return offers
+    most = cap / request.num_nodes + 1e-9
+    if kept := [each for each in offers if each.price + each.disk_price <= most]:
+        return kept
+    least = min(each.node_cost for each in offers) * request.num_nodes
+    raise OfferUnavailable(
+        f"The cheapest fit costs ${least:.2f}/h, above max_hourly_cost of ${cap:g}."
+    )
 
 
 def _some(
@@ -153,18 +133,45 @@ def _some(
     demand: str,
     value: Callable[[Offer], str | float | None] | None = None,
 ) -> Offers:
+    """Return `kept`, or if it is empty raise with the demand and the values on offer."""
     if kept:
         return kept
     found = sorted({value(each) or 0 for each in offers}) if value else []
-    words = [each if isinstance(each, str) else f"{each:g}" for each in found]
-    listed = ", ".join(words[:_LISTED]) + (" and more" if words[_LISTED:] else "")
-    raise OfferUnavailable(f"No offer {demand}" + (f"; it has {listed}." if words else "."))
+    texts = [each if isinstance(each, str) else f"{each:g}" for each in found]
+    listed = ", ".join(texts[:_LISTED]) + (" and more" if texts[_LISTED:] else "")
+    raise OfferUnavailable(f"No offer {demand}" + (f"; it has {listed}." if texts else "."))
+
+
+def _amount(amount: Amount) -> str:
+    return f"{'at least' if amount.at_least else 'exactly'} {amount.value:g}"
+
+
+def same_count(have: float, wanted: float) -> bool:
+    """Return whether two GPU counts are equal, allowing for rounded shares."""
+    return abs(have - wanted) < 0.01  # A sixth of a GPU is written 0.167 or 0.166.
+
+
+def at_least(request: OfferRequest) -> OfferRequest:
+    """Return the request with its exact CPUs and memory taken as minimums."""
+    cpus, memory = (each and Amount(each.value, True) for each in (request.cpus, request.memory_gb))
+    return replace(request, cpus=cpus, memory_gb=memory)
+
+
+def plus_hint(offer: Offer, request: OfferRequest) -> str:
+    """Say what to write to get an offer that is larger than the request's exact sizes."""
+    sizes = {"cpus": (offer.cpus, request.cpus), "memory": (offer.memory_gb, request.memory_gb)}
+    fixes = [
+        f"`{key}: {wanted.value:g}+`"
+        for key, (have, wanted) in sizes.items()
+        if wanted and not meets(have, wanted)
+    ]
+    return f"A plain number is exact. Write {' and '.join(fixes)} to allow more." if fixes else ""
 
 
 def differences(
     task: Task, offer: Offer, request: OfferRequest, for_exec: bool = False
 ) -> list[str]:
-    """How the task's nearest candidate differs from the cluster, ports aside; empty if it fits.
+    """List how the task's nearest candidate differs from the cluster, ports aside.
 
     A job from `exec` may use a part of the cluster: fewer nodes, GPUs or CPUs.
     """
@@ -182,6 +189,7 @@ def differences(
 def _of_candidate(
     wanted: Resources, offer: Offer, request: OfferRequest, for_exec: bool
 ) -> list[str]:
+    """List how one candidate differs from the cluster."""
     hardware = list(_hardware(wanted, offer, request, for_exec))
     if hardware and _cloud(offer).capabilities.machines == "own":
         hardware = []
@@ -189,6 +197,7 @@ def _of_candidate(
 
 
 def _place(wanted: Resources, offer: Offer) -> Iterator[str]:
+    """Yield the differences in cloud, region and zone."""
     if wanted.cloud not in (None, offer.cloud):
         yield _differs("cloud", wanted.cloud, offer.cloud)
         return
@@ -213,6 +222,7 @@ def _in_region(region: str, offer: Offer) -> bool:
 def _hardware(
     wanted: Resources, offer: Offer, request: OfferRequest, for_exec: bool
 ) -> Iterator[str]:
+    """Yield the differences in instance type, GPUs, sizes and driver."""
     if wanted.instance_type and wanted.instance_type.lower() != offer.instance_type.lower():
         yield _differs("instance_type", wanted.instance_type, offer.instance_type)
     if accelerator := wanted.accelerator:
@@ -238,6 +248,7 @@ def _hardware(
 
 
 def _terms(wanted: Resources, offer: Offer, request: OfferRequest) -> Iterator[str]:
+    """Yield the differences in spot, image and price."""
     if wanted.use_spot is not None and wanted.use_spot != offer.spot:
         yield _differs("use_spot", str(wanted.use_spot).lower(), str(offer.spot).lower())
     if image := wanted.image_id:
@@ -255,5 +266,5 @@ def _differs(key: str, wanted: object, has: object) -> str:
 
 
 def _cloud(offer: Offer) -> Cloud:
-    """Loaded only to explain away a difference, so that a task that fits stays quick."""
+    """Load the offer's cloud. That takes time, so it is done only to explain a difference away."""
     return registry.load(offer.cloud, Config())

@@ -1,7 +1,4 @@
-"""Asks the clouds that a task can use for offers, and ranks those that fit.
-
-Whether a launch races, and within what bounds.
-"""
+"""Asks the clouds that a task can use for offers, and makes a plan of those that fit."""
 
 from __future__ import annotations
 
@@ -24,103 +21,19 @@ from sky_ext.provision.registry import Cloud
 from sky_ext.task.spec import Limits
 from sky_ext.task.task import Task
 
-__all__ = ["plan", "unenforceable"]
-
 # Each failed try takes from seconds to minutes, so failover never gets further than this.
 KEPT_PER_REQUEST = 100
 
 _MAY_CHANGE = (errors.OfferUnavailable, errors.RegionUnavailable, errors.CloudUnreachable)
 
-
-@dataclass
-class _Findings:
-    """Filled by one cloud's thread as it goes, so that a slow cloud keeps its early answers."""
-
-    choices: list[tuple[int, Choice]] = field(default_factory=list)  # with the candidate's rank
-    ruled_out: list[RuledOut] = field(default_factory=list)
-    own: bool = False
-
-
-@dataclass(frozen=True)
-class _Search:
-    task: Task
-    config: Config
-    volumes: Volumes
-    limits: Limits
-    accept_unenforced: bool
-
-    def cloud(self, name: str, wanted: Sequence[Candidate], found: _Findings) -> bool:
-        cloud = registry.load(name, self.config, self.task.cloud_settings.get(name))
-        found.own = cloud.capabilities.machines == "own"
-        if found.own:
-            wanted = [each for each in wanted if each.resources.cloud == name]
-        if not wanted:
-            hint = f"Name it with --infra {name}."
-            found.ruled_out.append(RuledOut(name, "It is used only when named.", hint, True))
-        for candidate in wanted:
-            try:
-                found.choices += [(candidate.rank, one) for one in self._choices(cloud, candidate)]
-            except (errors.OfferUnavailable, errors.RegionUnavailable, errors.Unsupported) as error:
-                label = f"For {candidate.label}: " if wanted[1:] else ""
-                found.ruled_out.append(_ruled_out(name, error, label))
-        return any(choice.offer.stock != "none" for _, choice in found.choices)
-
-    def _choices(self, cloud: Cloud, candidate: Candidate) -> list[Choice]:
-        request = offer_request(candidate, cloud, self.task, self.volumes)
-        for feature in Feature:
-            if feature in request.needs and (reason := cloud.lacks(feature)):
-                raise errors.Unsupported(reason)
-        guarding = (
-            *limit_rules.limit_needs(self.limits),
-            *caveats.result_needs(self.task, self.limits),
-        )
-        asked = replace(request, needs=request.needs.union(guarding))
-        try:
-            offers = self._fitting(cloud.api.list_offers(asked, cloud.settings), request, cloud)
-        except (errors.OfferUnavailable, errors.Unsupported) as error:
-            error.hint = self._plus_hint(cloud, asked, request) or error.hint
-            raise
-        choices = []
-        order = functools.partial(offer_order, request)
-        for offer in heapq.nsmallest(KEPT_PER_REQUEST, offers, key=order):
-            enforced = not unenforceable(self.limits, cloud, offer)
-            choice = Choice(offer, asked if enforced else request, candidate.resources.labels)
-            interval = self.config.bucket_sync_interval
-            sentences = caveats.offer_notes(choice, cloud, self.task, self.limits, interval)
-            if enforced:
-                wait = self.config.results_wait
-                sentences += tuple(caveats.result_notes(self.task, self.limits, cloud, wait))
-            choices.append(replace(choice, offer=replace(offer, notes=sentences)))
-        return choices
-
-    def _plus_hint(self, cloud: Cloud, asked: OfferRequest, request: OfferRequest) -> str:
-        """Asks again, since a cloud may have left out the larger machines."""
-        if (larger := fit.at_least(request)) == request:
-            return ""
-        try:
-            listed = cloud.api.list_offers(fit.at_least(asked), cloud.settings)
-            offers = self._fitting(listed, larger, cloud)
-        except errors.CloudError:
-            return ""
-        return fit.plus_hint(min(offers, key=lambda offer: offer.node_cost), request)
-
-    def _fitting(self, offers: fit.Offers, request: OfferRequest, cloud: Cloud) -> fit.Offers:
-        own = cloud.capabilities.machines == "own"
-        offers = fit.fitting(offers, request, hardware=not own)
-        offers = fit.proxied(offers, self.config.proxied_regions(cloud.name))
-        # A default in config.yaml is there to end a bill, and one's own machines have none.
-        if self.limits.any and (self.task.limits.any or not own):
-            offers = limit_rules.offers_enforcing(
-                offers, self.limits, cloud, self.accept_unenforced
-            )
-            offers = caveats.offers_keeping_results(offers, self.task, self.limits, cloud)
-        return fit.affordable(offers, request)
+# A race replaces this many failed machines and no more, so that its cost has a bound.
+REPLACEMENTS = 7
 
 
 def plan(
     task: Task, config: Config, volumes: Volumes | None = None, accept_unenforced: bool = False
 ) -> Plan:
-    """When nothing fits, `choices` is empty and `ruled_out` says why.
+    """Return the ranked offers for a task. When nothing fits, `ruled_out` says why.
 
     Raises `UsageError` for a request or a setting that is wrong in itself.
     """
@@ -161,7 +74,10 @@ def plan(
 def _clouds_to_ask(
     wanted: Sequence[Candidate], config: Config, volumes: Volumes
 ) -> tuple[dict[str, list[Candidate]], list[RuledOut]]:
-    """Decided without loading a cloud, since each import costs start-up time."""
+    """Return the candidates for each cloud to ask, and why the other clouds are passed over.
+
+    It loads no cloud, since each import takes time.
+    """
     homes = sorted({f"{cloud}/{volume.zone}" for cloud, volume in volumes.values()})
     if homes[1:]:
         raise errors.TaskError(
@@ -186,6 +102,97 @@ def _clouds_to_ask(
     return by_cloud, passed_over
 
 
+@dataclass
+class _Findings:
+    """One cloud's offers. Its thread adds as it goes, so a slow cloud's early offers count."""
+
+    # Each choice comes with its candidate's rank.
+    choices: list[tuple[int, Choice]] = field(default_factory=list)
+    ruled_out: list[RuledOut] = field(default_factory=list)
+    own: bool = False
+
+
+@dataclass(frozen=True)
+class _Search:
+    """Finds the offers of one cloud that fit a task and its limits."""
+
+    task: Task
+    config: Config
+    volumes: Volumes
+    limits: Limits
+    accept_unenforced: bool
+
+    def cloud(self, name: str, wanted: Sequence[Candidate], found: _Findings) -> bool:
+        """Add a cloud's offers for each candidate to `found`. Return whether any is in stock."""
+        cloud = registry.load(name, self.config, self.task.cloud_settings.get(name))
+        found.own = cloud.capabilities.machines == "own"
+        if found.own:
+            wanted = [each for each in wanted if each.resources.cloud == name]
+        if not wanted:
+            hint = f"Name it with --infra {name}."
+            found.ruled_out.append(RuledOut(name, "It is used only when named.", hint, True))
+        for candidate in wanted:
+            try:
+                found.choices += [(candidate.rank, one) for one in self._choices(cloud, candidate)]
+            except (errors.OfferUnavailable, errors.RegionUnavailable, errors.Unsupported) as error:
+                label = f"For {candidate.label}: " if wanted[1:] else ""
+                found.ruled_out.append(_ruled_out(name, error, label))
+        return any(choice.offer.stock != "none" for _, choice in found.choices)
+
+    def _choices(self, cloud: Cloud, candidate: Candidate) -> list[Choice]:
+        """Return the cloud's best offers for one candidate, each with its notes."""
+        request = offer_request(candidate, cloud, self.task, self.volumes)
+        for feature in Feature:
+            if feature in request.needs and (reason := cloud.lacks(feature)):
+                raise errors.Unsupported(reason)
+        guarding = (
+            *limit_rules.limit_needs(self.limits),
+            *caveats.result_needs(self.task, self.limits),
+        )
+        asked = replace(request, needs=request.needs.union(guarding))
+        try:
+            offers = self._fitting(cloud.api.list_offers(asked, cloud.settings), request, cloud)
+        except (errors.OfferUnavailable, errors.Unsupported) as error:
+            error.hint = self._plus_hint(cloud, asked, request) or error.hint
+            raise
+        choices = []
+        order = functools.partial(offer_order, request)
+        for offer in heapq.nsmallest(KEPT_PER_REQUEST, offers, key=order):
+            enforced = not unenforceable(self.limits, cloud, offer)
+            choice = Choice(offer, asked if enforced else request, candidate.resources.labels)
+            interval = self.config.bucket_sync_interval
+            sentences = caveats.offer_notes(choice, cloud, self.task, self.limits, interval)
+            if enforced:
+                wait = self.config.results_wait
+                sentences += tuple(caveats.result_notes(self.task, self.limits, cloud, wait))
+            choices.append(replace(choice, offer=replace(offer, notes=sentences)))
+        return choices
+
+    def _plus_hint(self, cloud: Cloud, asked: OfferRequest, request: OfferRequest) -> str:
+        """Say how to allow a larger machine, if one fits. The cloud is asked again for those."""
+        if (larger := fit.at_least(request)) == request:
+            return ""
+        try:
+            listed = cloud.api.list_offers(fit.at_least(asked), cloud.settings)
+            offers = self._fitting(listed, larger, cloud)
+        except errors.CloudError:
+            return ""
+        return fit.plus_hint(min(offers, key=lambda offer: offer.node_cost), request)
+
+    def _fitting(self, offers: fit.Offers, request: OfferRequest, cloud: Cloud) -> fit.Offers:
+        """Return the offers that pass every check, or raise with the one that none passes."""
+        own = cloud.capabilities.machines == "own"
+        offers = fit.fitting(offers, request, hardware=not own)
+        offers = fit.proxied(offers, self.config.proxied_regions(cloud.name))
+        # A default in config.yaml is there to end a bill, and one's own machines have none.
+        if self.limits.any and (self.task.limits.any or not own):
+            offers = limit_rules.offers_enforcing(
+                offers, self.limits, cloud, self.accept_unenforced
+            )
+            offers = caveats.offers_keeping_results(offers, self.task, self.limits, cloud)
+        return fit.affordable(offers, request)
+
+
 def _ruled_out(cloud: str, error: errors.SkyExtError, label: str = "") -> RuledOut:
     return RuledOut(
         cloud,
@@ -196,12 +203,8 @@ def _ruled_out(cloud: str, error: errors.SkyExtError, label: str = "") -> RuledO
     )
 
 
-# A race replaces this many failed machines and no more, so that its cost has a bound.
-REPLACEMENTS = 7
-
-
 def _race_rules(task: Task, config: Config, own_machines: bool) -> tuple[Race | None, list[str]]:
-    """The race, if there is to be one, and what the plan must say about it."""
+    """Return the race, if there is to be one, and what the plan must say about it."""
     asked = task.race is not None or task.race_after is not None
     size, after = (task.race, task.race_after) if asked else (config.race, config.race_after)
     if size is None:
@@ -209,7 +212,7 @@ def _race_rules(task: Task, config: Config, own_machines: bool) -> tuple[Race | 
     if size < 2:
         return None, []
     if own_machines:
-        return None, ["There is no race, since the machines are your own."] * asked
+        return None, ["There is no race, since the machines are your own."] if asked else []
     if task.volumes:
         return None, ["There is no race, since every entrant would be given the task's volume."]
     longest = config.provision_timeout

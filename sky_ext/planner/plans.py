@@ -1,7 +1,4 @@
-"""What planning yields.
-
-The order in which offers are tried, and the highest price that this may reach.
-"""
+"""Defines a plan, the order in which its offers are tried, and the highest price it may reach."""
 
 from __future__ import annotations
 
@@ -15,6 +12,14 @@ from sky_ext.provision.offers import Offer, OfferRequest
 from sky_ext.state import hosts
 from sky_ext.task.spec import Limits
 
+# Without max_hourly_cost, failover may reach twice the first price, or this much more an hour.
+CEILING_FACTOR = 2.0
+CEILING_MARGIN = 0.5
+FAILURE_SECONDS = 24 * 3600  # A host that failed is ranked last for this long.
+SUCCESS_SECONDS = 7 * 24 * 3600  # A host is taken to have an image cached for this long.
+PROVEN_WORTH = 0.1  # Such a host may be this much dearer, and still come first.
+_MOST_NAMED = 3
+
 
 @dataclass(frozen=True, slots=True)
 class Choice:
@@ -23,48 +28,52 @@ class Choice:
     offer: Offer
     request: OfferRequest
     labels: Mapping[str, str] = field(default_factory=dict)
-    tier: int = 0  # in a plan, those of one tier are ranked by price alone
+    tier: int = 0  # In a plan, those of one tier are ranked by price alone.
 
     @property
     def hourly_cost(self) -> float:
-        """For the whole cluster, disk included."""
+        """Return the cost of the whole cluster, disk included."""
         return self.offer.node_cost * self.request.num_nodes
 
 
 @dataclass(frozen=True)
 class RuledOut:
+    """Why a cloud, or one candidate on it, gave no offer."""
+
     cloud: str
     reason: str
     hint: str = ""
-    routine: bool = False  # no news to the user, such as a cloud that they never set up
-    may_change: bool = False  # asking again later could give offers
+    routine: bool = False  # It is no news to the user, such as a cloud that they never set up.
+    may_change: bool = False  # Asking again later could give offers.
 
 
 @dataclass(frozen=True)
 class Race:
     """How offers are rented side by side. Times are in seconds."""
 
-    size: int  # the most entrants at once
-    after: float  # from one entrant to the next
-    most_rented: int  # the most machines in all, with those that replace failed ones
-    seconds: float  # the longest that an entrant may bill in full
-    pull_seconds: float  # the longest that it may bill for its disk
+    size: int  # At most this many attempts run at once.
+    after: float  # This long passes from one attempt to the next.
+    most_rented: int  # At most this many are rented, with those that replace failed ones.
+    seconds: float  # An attempt may bill in full for this long.
+    pull_seconds: float  # It may bill for its disk for this long.
 
 
 @dataclass(frozen=True)
 class Plan:
-    choices: tuple[Choice, ...]  # in the order to try them; empty when nothing fits
-    ceiling: float  # the highest hourly cost that failover may reach without asking again
-    limits: Limits  # the task's, over the defaults in config.yaml
+    """The offers that a launch would try, and what the user must know before approving them."""
+
+    choices: tuple[Choice, ...]  # They are in the order to try them. Empty means nothing fits.
+    ceiling: float  # Failover may reach this hourly cost without asking again.
+    limits: Limits  # These are the task's, over the defaults in config.yaml.
     ruled_out: tuple[RuledOut, ...] = ()
-    notices: tuple[str, ...] = ()  # about the task as a whole
+    notices: tuple[str, ...] = ()  # These are about the task as a whole.
     warnings: tuple[str, ...] = ()
-    dearer: bool = False  # what is left of an approved plan, all of it above that one's ceiling
-    race: Race | None = None  # None: one offer at a time
+    dearer: bool = False  # This is the rest of an approved plan, all above that one's ceiling.
+    race: Race | None = None  # None means one offer at a time.
 
     @property
     def loser_cost(self) -> float:
-        """The most dollars that one entrant can cost before it is given up."""
+        """Return the most dollars that one attempt of the race can cost before it is given up."""
         if not (race := self.race):
             return 0.0
         costs = [
@@ -77,50 +86,13 @@ class Plan:
 
     @property
     def worth_retrying(self) -> bool:
+        """Return whether there are offers, or asking again later could give some."""
         return bool(self.choices) or any(item.may_change for item in self.ruled_out)
 
 
-@dataclass(frozen=True)
-class NodeFacts:
-    """What a rented node reports about itself."""
-
-    gpus: tuple[tuple[str, float], ...]  # the driver's name and the GiB of each
-    cuda: tuple[int, int] | None
-    disk_gb: float  # size of the file system that holds the workdir, in GiB
-    gpu_error: str = ""  # why nvidia-smi or rocm-smi gave nothing
-
-
-# Without max_hourly_cost, failover may reach twice the first price, or this much more an hour.
-CEILING_FACTOR = 2.0
-CEILING_MARGIN = 0.5
-FAILURE_SECONDS = 24 * 3600  # for which a host that failed is ranked last
-SUCCESS_SECONDS = 7 * 24 * 3600  # for which a host is taken to have an image cached
-PROVEN_WORTH = 0.1  # how much dearer such a host may be, and still come first
-_MOST_NAMED = 3
-
-
-class _Entry(NamedTuple):
-    rank: int  # of the task's candidate
-    choice: Choice
-    failure: hosts.Visit | None
-    proven: bool
-
-    @property
-    def old_driver(self) -> bool:
-        offer = self.choice.offer
-        return too_old_for_torch(offer.cuda, offer, self.choice.request)
-
-    @property
-    def order(self) -> tuple[bool, bool, int, float, int]:
-        """Stock is only a hint, so what is reported sold out is still tried."""
-        offer = self.choice.offer
-        sold_out, cost = offer_order(self.choice.request, offer)
-        stock = {"high": 0, "low": 2}.get(offer.stock or "", 1)
-        cost /= 1 + PROVEN_WORTH * self.proven
-        return bool(self.failure), sold_out, self.rank, cost, stock
-
-
 class Ranking:
+    """Orders offers by their host's record, their stock, the task's own order, and price."""
+
     def __init__(self, found: Sequence[tuple[int, Choice]]) -> None:
         named = any(choice.offer.host for _, choice in found)
         visits: dict[tuple[str, str | None], list[hosts.Visit]] = {}
@@ -139,6 +111,7 @@ class Ranking:
         self._entries = list(distinct.values())
 
     def choices(self) -> tuple[Choice, ...]:
+        """Return the offers in the order to try them, each with its tier."""
         tiers: dict[tuple[object, ...], int] = {}
         return tuple(
             replace(e.choice, tier=tiers.setdefault((*e.order[:3], e.old_driver), len(tiers)))
@@ -146,7 +119,10 @@ class Ranking:
         )
 
     def ceiling(self) -> float:
-        """Each entry of an ordered list was asked for by name, so each has a reach of its own."""
+        """Return the highest hourly cost that failover may reach without asking again.
+
+        Each entry of an ordered list was asked for by name, so each has a reach of its own.
+        """
         reach: dict[int, float] = {}
         within = [0.0]
         for rank, choice, *_ in self._entries:
@@ -157,7 +133,7 @@ class Ranking:
         return max(within)
 
     def notices(self) -> Iterator[str]:
-        """Why the order is not that of the prices."""
+        """Yield the reasons why the order is not that of the prices."""
         if not self._entries:
             return
         first = self._entries[0]
@@ -187,14 +163,31 @@ class Ranking:
             yield f"So do {len(more)} more hosts that failed within a day."
 
 
-def offer_order(request: OfferRequest, offer: Offer) -> tuple[bool, float]:
-    """A driver that runs today's PyTorch is worth as much as failover may add, and no more."""
-    cost = offer.node_cost * request.num_nodes
-    old = too_old_for_torch(offer.cuda, offer, request)
-    return offer.stock == "none", _reach(cost) if old else cost
+class _Entry(NamedTuple):
+    """An offer, with what is known of its host."""
+
+    rank: int  # This is the rank of the task's candidate.
+    choice: Choice
+    failure: hosts.Visit | None
+    proven: bool
+
+    @property
+    def old_driver(self) -> bool:
+        offer = self.choice.offer
+        return too_old_for_torch(offer.cuda, offer, self.choice.request)
+
+    @property
+    def order(self) -> tuple[bool, bool, int, float, int]:
+        """Return the sort key. Stock is only a hint, so what is reported sold out comes later."""
+        offer = self.choice.offer
+        sold_out, cost = offer_order(self.choice.request, offer)
+        stock = {"high": 0, "low": 2}.get(offer.stock or "", 1)
+        cost /= 1 + PROVEN_WORTH * self.proven
+        return bool(self.failure), sold_out, self.rank, cost, stock
 
 
 def _entry(rank: int, choice: Choice, visits: Sequence[hosts.Visit]) -> _Entry:
+    """Rate an offer by its host's recent visits."""
     if visits and visits[-1].fault:
         fresh = time.time() - visits[-1].at < FAILURE_SECONDS
         return _Entry(rank, choice, visits[-1] if fresh else None, False)
@@ -202,5 +195,16 @@ def _entry(rank: int, choice: Choice, visits: Sequence[hosts.Visit]) -> _Entry:
     return _Entry(rank, choice, None, any(not v.fault and v.image == image for v in visits))
 
 
+def offer_order(request: OfferRequest, offer: Offer) -> tuple[bool, float]:
+    """Return the key that orders offers by stock and cost.
+
+    A driver that runs today's PyTorch is worth as much as failover may add, and no more.
+    """
+    cost = offer.node_cost * request.num_nodes
+    old = too_old_for_torch(offer.cuda, offer, request)
+    return offer.stock == "none", _reach(cost) if old else cost
+
+
 def _reach(cost: float) -> float:
+    """Return the most that failover may pay when the first offer has this cost."""
     return max(cost * CEILING_FACTOR, cost + CEILING_MARGIN)

@@ -7,10 +7,11 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from sky_ext import gpus
 from sky_ext.planner.candidates import cuda_text, too_old_for_torch, torch_warning
-from sky_ext.planner.plans import Choice, NodeFacts
+from sky_ext.planner.plans import Choice
 
 # A disk sold in decimal gigabytes is 7% smaller in GiB, and its file system takes a share too.
 DISK_SLACK = 0.85
@@ -34,6 +35,16 @@ ask amd rocm-smi --showproductname --showmeminfo vram --json
 """
 
 
+@dataclass(frozen=True)
+class NodeFacts:
+    """What a rented node reports about itself."""
+
+    gpus: tuple[tuple[str, float], ...]  # Each has the driver's name for it, and its GiB.
+    cuda: tuple[int, int] | None
+    disk_gb: float  # This is the size in GiB of the file system that holds the workdir.
+    gpu_error: str = ""  # This says why nvidia-smi or rocm-smi gave nothing.
+
+
 def read_facts(output: str) -> NodeFacts:
     """Read what `PROBE` printed. What is missing or garbled reads as nothing, and falls short."""
     parts = re.split(r"(?m)^== (disk|nvidia|cuda|amd)\r?$", output)
@@ -53,7 +64,7 @@ def read_facts(output: str) -> NodeFacts:
 
 
 def shortfalls(choice: Choice, facts: NodeFacts, hourly_cost: float | None) -> list[str]:
-    """How one node falls short. `hourly_cost` is the rate that the cloud reports for it."""
+    """List how one node falls short. `hourly_cost` is the rate that the cloud reports for it."""
     found = list(_gpu_shortfalls(choice, facts))
     if facts.disk_gb < choice.request.disk_gb * DISK_SLACK:
         found.append(f"its disk has {facts.disk_gb:.0f} GB, not {choice.request.disk_gb} GB")
@@ -63,14 +74,14 @@ def shortfalls(choice: Choice, facts: NodeFacts, hourly_cost: float | None) -> l
 
 
 def warnings(choice: Choice, facts: NodeFacts) -> list[str]:
-    """What the user should know about a node that passes."""
+    """Return what the user should know about a node that passes."""
     if facts.cuda and too_old_for_torch(facts.cuda, choice.offer, choice.request):
         return [torch_warning(facts.cuda)]
     return []
 
 
 def driver_is_late(choice: Choice, facts: NodeFacts) -> bool:
-    """Whether to probe again: GPUs are missing, and this image loads its driver after SSH is up."""
+    """Return whether GPUs are missing on an image that loads its driver after SSH is up."""
     return choice.offer.late_driver and len(facts.gpus) < choice.offer.gpu_count
 
 
@@ -83,7 +94,7 @@ def _gpu_shortfalls(choice: Choice, facts: NodeFacts) -> Iterator[str]:
         yield f"it shows no GPU in place of {promised}: {facts.gpu_error}"
         return
     model = gpus.identify(offer.gpu)
-    right = [card for card in facts.gpus if not model or _is(model, *card, offer.gpu_count)]
+    right = [card for card in facts.gpus if not model or _is_model(model, *card, offer.gpu_count)]
     if len(right) < math.ceil(offer.gpu_count):
         kinds = Counter((name, round(memory)) for name, memory in facts.gpus)
         seen = ", ".join(f"{count} x {name} ({size} GB)" for (name, size), count in kinds.items())
@@ -94,7 +105,8 @@ def _gpu_shortfalls(choice: Choice, facts: NodeFacts) -> Iterator[str]:
         yield f"its driver runs {runs}, and the task needs {cuda_text(needed)}"
 
 
-def _is(model: gpus.Gpu, name: str, memory_gb: float, count: float) -> bool:
+def _is_model(model: gpus.Gpu, name: str, memory_gb: float, count: float) -> bool:
+    """Return whether a card with this name and memory is the model, or the promised share of it."""
     share = min(count, 1)
     if memory_gb < model.memory_gb * share * gpus.MEMORY_SLACK:
         return False
@@ -116,10 +128,11 @@ def _rate_shortfalls(choice: Choice, rate: float) -> Iterator[str]:
 
 
 def _amd_cards(output: str) -> list[tuple[str, float]]:
+    """Return the name and GiB of each card in rocm-smi's output."""
     try:
         report = json.loads(output[output.index("{") : output.rindex("}") + 1])
         cards = [
-            {key.lower(): value for key, value in card.items()}  # the case varies by release
+            {key.lower(): value for key, value in card.items()}  # The case varies by release.
             for label, card in report.items()
             if label.startswith("card")
         ]
@@ -129,6 +142,6 @@ def _amd_cards(output: str) -> list[tuple[str, float]]:
 
 
 def _amd_name(card: dict[str, object]) -> str:
-    """Without the list of PCI names, rocm-smi gives N/A or a number. Memory alone decides then."""
+    """Return a card's name. If rocm-smi lacks its list of PCI names, memory alone decides."""
     names = (str(card.get(key, "N/A")) for key in ("card series", "marketing name"))
     return next((name for name in names if not re.fullmatch(r"N/A|0x\w+|", name)), "AMD GPU")

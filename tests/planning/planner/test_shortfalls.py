@@ -7,7 +7,8 @@ import subprocess
 import pytest
 
 from sky_ext.planner import verification
-from sky_ext.planner.plans import Choice, NodeFacts
+from sky_ext.planner.plans import Choice
+from sky_ext.planner.verification import NodeFacts
 from sky_ext.provision.offers import OfferRequest
 from tests.planning.planner.stub_cloud import offer
 
