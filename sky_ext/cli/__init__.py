@@ -1,1 +1,1 @@
-"""Parses arguments, prompts and draws. All else is done by the public API."""
+"""The `sky-ext` command. It parses arguments, prompts and draws; the public API does the rest."""

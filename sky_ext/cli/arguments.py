@@ -1,9 +1,7 @@
-"""Cluster names on the command line: completing them, and selecting several.
+"""The arguments and flags that verbs share: cluster names, jobs, and those that describe a task.
 
-The flags that describe a task, spelled as `sky` spells them.
-
-Commands collect them as `**options`. They stay text here: the task reader judges them as it
-judges a file's keys, and is imported only when there is something to read.
+The task flags are spelled as `sky` spells them, and commands collect them as `**options`. They stay
+text here, and the task reader judges them as it judges a file's keys.
 """
 
 from __future__ import annotations
@@ -29,63 +27,11 @@ from sky_ext.task.policies import SHORTEST_IDLE
 from sky_ext.task.spec import Limits
 from sky_ext.task.task import Task, read_file, read_mapping, read_pipeline
 
-
-def known() -> list[str]:
-    """The recorded names, or none if they cannot be read."""
-    with suppress(StateError):
-        return _recorded()
-    return []
-
-
-def _complete(ctx: click.Context, param: click.Parameter, incomplete: str) -> list[str]:
-    return [name for name in known() if name.startswith(incomplete)]
-
-
-cluster = click.argument("name", metavar="CLUSTER", shell_complete=_complete)
-clusters = click.argument("patterns", metavar="[CLUSTER]...", nargs=-1, shell_complete=_complete)
-cluster_option = click.option(
-    "-c",
-    "--cluster",
-    "name",
-    metavar="NAME",
-    shell_complete=_complete,
-    help="The cluster's name. Default: the task's name, else a new one.",
-)
-all_option = click.option("-a", "--all", "everything", is_flag=True, help="All recorded clusters.")
-
-
-def select(patterns: Sequence[str], everything: bool) -> list[str]:
-    """Names as given, with wildcards and --all expanded over the recorded clusters."""
-    if bool(patterns) == everything:
-        recorded = ", ".join(_recorded()) or "none"
-        raise UsageError("Give either cluster names or --all.", f"Recorded clusters: {recorded}.")
-    chosen: list[str] = []
-    for pattern in patterns or ["*"]:
-        matches = [pattern]
-        if names.is_wildcard(pattern):
-            matches = [name for name in _recorded() if names.selects([pattern], name)]
-        if not matches and not everything:
-            raise UsageError(f"No cluster matches {pattern!r}.", "`sky-ext status` lists them.")
-        chosen += matches
-    return list(dict.fromkeys(chosen))
-
-
-def _recorded() -> list[str]:
-    return list(dict.fromkeys(cluster.name for cluster in sky_ext.status()))
-
-
-def ids_or_names(_: click.Context, __: click.Parameter, words: tuple[str, ...]) -> list[int | str]:
-    found = [int(word) if word.isascii() and word.isdigit() else word for word in words]
-    if 0 in found:
-        raise click.BadParameter("Jobs are numbered from 1.")
-    return found
-
-
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 Options = Mapping[str, Any]
-
 _FILE_NAME = re.compile(r"\.(ya?ml|json)(\.txt)?$|^/dev/(stdin|fd/[0-9]+)$", re.IGNORECASE)
-# Flags that stand for the key of the same name: metavar and help. With no help, it is hidden.
+# These flags stand for the key of the same name. Each has a metavar and a help text, without which
+# it is hidden.
 _KEY_FLAGS = {
     "--infra": ("CLOUD[/REGION[/ZONE]]", "Where to run, in place of the file's cloud."),
     "--gpus": ("NAME[:COUNT]", "GPUs per node, such as H100:8 or 24GB+."),
@@ -110,7 +56,59 @@ _OVERRIDES = (
 )
 
 
-def _all(*options: Callable[[Any], Any]) -> Callable[[_Command], _Command]:
+def _complete(ctx: click.Context, param: click.Parameter, incomplete: str) -> list[str]:
+    return [name for name in known_clusters() if name.startswith(incomplete)]
+
+
+cluster = click.argument("name", metavar="CLUSTER", shell_complete=_complete)
+clusters = click.argument("patterns", metavar="[CLUSTER]...", nargs=-1, shell_complete=_complete)
+cluster_option = click.option(
+    "-c",
+    "--cluster",
+    "name",
+    metavar="NAME",
+    shell_complete=_complete,
+    help="The cluster's name. Default: the task's name, else a new one.",
+)
+all_option = click.option("-a", "--all", "everything", is_flag=True, help="All recorded clusters.")
+
+
+def select(patterns: Sequence[str], everything: bool) -> list[str]:
+    """Return the given names, with wildcards and --all expanded over the recorded clusters."""
+    if bool(patterns) == everything:
+        recorded = ", ".join(_recorded()) or "none"
+        raise UsageError("Give either cluster names or --all.", f"Recorded clusters: {recorded}.")
+    chosen: list[str] = []
+    for pattern in patterns or ["*"]:
+        matches = [pattern]
+        if names.is_wildcard(pattern):
+            matches = [name for name in _recorded() if names.selects([pattern], name)]
+        if not matches and not everything:
+            raise UsageError(f"No cluster matches {pattern!r}.", "`sky-ext status` lists them.")
+        chosen += matches
+    return list(dict.fromkeys(chosen))
+
+
+def known_clusters() -> list[str]:
+    """Return the recorded names, or none if they cannot be read."""
+    with suppress(StateError):
+        return _recorded()
+    return []
+
+
+def _recorded() -> list[str]:
+    return list(dict.fromkeys(cluster.name for cluster in sky_ext.status()))
+
+
+def ids_or_names(_: click.Context, __: click.Parameter, words: tuple[str, ...]) -> list[int | str]:
+    """Turn the words that select jobs into ids where they are numbers. This is a click callback."""
+    found = [int(word) if word.isascii() and word.isdigit() else word for word in words]
+    if 0 in found:
+        raise click.BadParameter("Jobs are numbered from 1.")
+    return found
+
+
+def _combined(*options: Callable[[Any], Any]) -> Callable[[_Command], _Command]:
     def decorate(command: _Command) -> _Command:
         for option in reversed(options):
             command = option(command)
@@ -123,14 +121,14 @@ def _repeated(*names: str, metavar: str, help: str) -> Callable[[Any], Any]:
     return click.option(*names, multiple=True, metavar=metavar, help=help)
 
 
-secret_options = _all(
+secret_options = _combined(
     _repeated("--env", metavar="NAME[=VALUE]", help="A variable; with no value, your shell's."),
     _repeated("--env-file", metavar="FILE", help="Variables from a .env file."),
     _repeated("--secret", metavar="NAME[=VALUE]", help="As --env, but never stored or logged."),
     _repeated("--secret-file", metavar="FILE", help="Secrets from a .env file."),
 )
 
-task_options = _all(
+task_options = _combined(
     click.option("-n", "--name", "task_name", metavar="NAME", help="The task's name."),
     *(
         click.option(flag, metavar=metavar, help=text, hidden=not text)
@@ -144,14 +142,14 @@ task_options = _all(
     _repeated("--config", "task_config", metavar="CLOUD.KEY=VALUE", help="A cloud's setting."),
 )
 
-race_options = _all(
+race_options = _combined(
     click.option("--race", metavar="N", help="Rent up to N offers at once; keep the first ready."),
     click.option(
         "--race-after", metavar="TIME", help="Rent one more only when the last is this late: 3m."
     ),
 )
 
-limit_options = _all(
+limit_options = _combined(
     click.option(
         "-i",
         "--idle-minutes-to-autostop",
@@ -167,7 +165,7 @@ limit_options = _all(
     click.option("--gpu-idle", metavar="TIME", help="End a job whose GPUs stay at 0% this long."),
 )
 
-managed_limit_options = _all(
+managed_limit_options = _combined(
     click.option(
         "-i",
         "--idle-minutes-to-autostop",
@@ -176,7 +174,7 @@ managed_limit_options = _all(
         metavar="MINUTES",
         help="With the controller away, a machine stops after this long idle. Default: 5.",
     ),
-    click.option("--down", is_flag=True, hidden=True),  # the controller deletes them anyway
+    click.option("--down", is_flag=True, hidden=True),  # The controller deletes them anyway.
     click.option("--max-cost", metavar="DOLLARS", help="The most for all machines together."),
     click.option("--max-duration", metavar="TIME", help="The most for a job, over all attempts."),
     click.option("--gpu-idle", metavar="TIME", help="End a job whose GPUs do nothing this long."),
@@ -189,17 +187,19 @@ managed_limit_options = _all(
 
 
 def read_task(entrypoint: Sequence[str], options: Options, is_file: bool = False) -> Task:
-    """The task of a file or a command, with the flags applied."""
+    """Return the task of a file or a command, with the flags applied."""
     return read_tasks(entrypoint, options, pipeline=False, is_file=is_file)[1][0]
 
 
 def read_tasks(
     entrypoint: Sequence[str], options: Options, pipeline: bool = True, is_file: bool = False
 ) -> tuple[str | None, list[Task]]:
-    """A pipeline's name, if it has one, and the tasks."""
+    """Return a pipeline's name, if it has one, and its tasks, with the flags applied."""
     given = {name: options[name] for name in _OVERRIDES if options.get(name) not in (None, ())}
-    given.update(name=options.get("task_name"), config=_settings(options.get("task_config", ())))
-    given["results"] = dict(map(_result, options.get("results", ())))
+    given.update(
+        name=options.get("task_name"), config=_cloud_settings(options.get("task_config", ()))
+    )
+    given["results"] = dict(map(_result_pair, options.get("results", ())))
     notices = []
     secrets.remember_files(options.get("secret_file", ()))
     for kind in ("env", "secret"):
@@ -208,14 +208,14 @@ def read_tasks(
         notices += more
     name = None
     if not (path := Path(entrypoint[0]).expanduser() if is_file else _task_file(entrypoint)):
-        tasks = [read_mapping({"run": _command(entrypoint)}, given, label=_flag)]
+        tasks = [read_mapping({"run": _command(entrypoint)}, given, label=_flag_name)]
     elif pipeline:
-        name, tasks = read_pipeline(path, given, label=_flag)
+        name, tasks = read_pipeline(path, given, label=_flag_name)
     else:
-        tasks = [read_file(path, given, label=_flag)]
+        tasks = [read_file(path, given, label=_flag_name)]
     files = [*options.get("secret_file", ()), *options.get("env_file", ())]
     sources = tuple(Path(file).expanduser().absolute() for file in files)
-    tasks = [replace(task, limits=_limits(task, options)) for task in tasks]
+    tasks = [replace(task, limits=_with_limit_flags(task, options)) for task in tasks]
     tasks = [
         replace(task, sources=(*sources, *task.sources), notices=(*task.notices, *notices))
         for task in tasks
@@ -226,12 +226,12 @@ def read_tasks(
 
 
 def read_limits(options: Options) -> Limits:
-    """Exactly what the flags give; the rest is None."""
+    """Return exactly the limits that the flags give. The others are None."""
     report = ProblemReport("The command", UsageError)
     forms = {name: key.form for name, key in policies.LIMIT_KEYS.items() if name != "autostop"}
     forms.update(idle_minutes=policies.IDLE, wait_for=policies.WAIT_FOR)
     found = {
-        name: form.read(from_python(options.get(name), report), _flag(name), report)
+        name: form.read(from_python(options.get(name), report), _flag_name(name), report)
         for name, form in forms.items()
     }
     report.raise_problems()
@@ -239,7 +239,7 @@ def read_limits(options: Options) -> Limits:
 
 
 def read_secrets(options: Options) -> dict[str, str]:
-    """The values of all four variable flags: for `start`, each can supply a secret."""
+    """Return the values of all four variable flags, since for `start` each can supply a secret."""
     secrets.remember_files((*options.get("secret_file", ()), *options.get("env_file", ())))
     found: dict[str, str] = {}
     for kind in ("env", "secret"):
@@ -252,7 +252,8 @@ def read_secrets(options: Options) -> dict[str, str]:
     return checked.known(secret=True)
 
 
-def _limits(task: Task, options: Options) -> Limits:
+def _with_limit_flags(task: Task, options: Options) -> Limits:
+    """Return the task's limits, with those of the flags over them."""
     flags = read_limits(options)
     limits = flags.over(task.limits)
     if flags.down and flags.idle_seconds is None and not limits.any:
@@ -261,17 +262,17 @@ def _limits(task: Task, options: Options) -> Limits:
     return limits
 
 
-def _flag(name: str) -> str:
+def _flag_name(name: str) -> str:
     return "--" + {"envs": "env", "secrets": "secret"}.get(name, name).replace("_", "-")
 
 
-def _result(text: str) -> tuple[str, str]:
-    """Also PATH:TO, as in a task file. With no destination, it comes to the current folder."""
+def _result_pair(text: str) -> tuple[str, str]:
+    """Split PATH=TO, or PATH:TO as in a task file. The default place is the current folder."""
     path, *place = re.split("=" if "=" in text else r": ?(?!//)", text, maxsplit=1)
     return path, "".join(place) or "."
 
 
-def _settings(pairs: Sequence[str]) -> dict[str, dict[str, str]]:
+def _cloud_settings(pairs: Sequence[str]) -> dict[str, dict[str, str]]:
     settings: dict[str, dict[str, str]] = {}
     for pair in pairs:
         if not (found := re.fullmatch(r"([-\w]+)\.([-\w]+)=(.*)", pair, re.DOTALL)):
@@ -284,7 +285,10 @@ def _settings(pairs: Sequence[str]) -> dict[str, dict[str, str]]:
 
 
 def _task_file(entrypoint: Sequence[str]) -> Path | None:
-    """A mistyped file name must not be run as a command, on a machine rented for it."""
+    """Return the task file that the words name, or None if they are a command.
+
+    A file need not exist: a mistyped name must not be run as a command, on a machine rented for it.
+    """
     _check_for_stray_values(entrypoint)
     first = entrypoint[0] if entrypoint else ""
     named = _FILE_NAME.search(first)
@@ -300,7 +304,7 @@ def _task_file(entrypoint: Sequence[str]) -> Path | None:
 
 
 def _check_for_stray_values(entrypoint: Sequence[str]) -> None:
-    """As in `--env A=1 B=2 task.yaml`, where B=2 would start a command that ends in the file."""
+    """Refuse `--env A=1 B=2 task.yaml`, where B=2 would start a command that ends in the file."""
     at = next((at for at, word in enumerate(entrypoint) if _FILE_NAME.search(word)), 0)
     if not (before := entrypoint[:at]) or " " in (file := entrypoint[at]):
         return
@@ -321,7 +325,7 @@ def _is_task(file: str) -> bool:
 
 
 def _command(words: Sequence[str]) -> str:
-    """As with `sky`, the node's shell reads the words; but one that needed quotes stays one."""
+    """Join the words for the node's shell, as `sky` does. A word that needed quotes stays one."""
     if len(words) == 1:
         return words[0]
     return " ".join(shlex.quote(w) if re.search(r"""^$|[\s'"()\\]""", w) else w for w in words)

@@ -1,9 +1,4 @@
-"""`check`: which clouds can be used, and how to mend the others.
-
-`gpus`: prices and stock across the clouds.
-
-`catalog refresh`: new price snapshots from the clouds' own APIs.
-"""
+"""The verbs that ask the clouds about accounts and prices: `check`, `gpus` and `catalog`."""
 
 from __future__ import annotations
 
@@ -17,6 +12,9 @@ from sky_ext import Checked, Offer
 from sky_ext.cli import plan, terminal
 from sky_ext.cli.progress import Progress
 from sky_ext.errors import CredentialsMissing, SkyExtError, Unsupported, UsageError
+
+_HEADERS = ("GPUS", "VRAM", "$/HOUR", "$/GPU", "INFRA", "STOCK", "PRICE")
+_MORE_HEADERS = ("INSTANCE", "VCPUS", "MEMORY", "DRIVER")
 
 
 @click.command()
@@ -51,7 +49,11 @@ def check(clouds: tuple[str, ...], verbose: bool, output: str) -> None:
 
 def _show_checked(checked: Checked, verbose: bool) -> None:
     account, problem = checked.account, checked.problem
-    colour = "green" if account else None if isinstance(problem, CredentialsMissing) else "red"
+    colour: str | None = "red"
+    if account:
+        colour = "green"
+    elif isinstance(problem, CredentialsMissing):
+        colour = None
     terminal.result(f"{checked.cloud}: {checked.status}", fg=colour, bold=True)
     lines = [problem.message, problem.hint] if problem else []
     if account:
@@ -67,7 +69,7 @@ def _show_checked(checked: Checked, verbose: bool) -> None:
 
 
 def _signed(dollars: float) -> str:
-    return "-" * (dollars < 0) + terminal.money(abs(dollars))
+    return f"-{terminal.money(-dollars)}" if dollars < 0 else terminal.money(dollars)
 
 
 def _checked_json(checked: Checked) -> dict[str, Any]:
@@ -83,10 +85,6 @@ def _checked_json(checked: Checked) -> dict[str, Any]:
         "problem": problem and problem.message,
         "hint": problem and problem.hint,
     }
-
-
-_HEADERS = ("GPUS", "VRAM", "$/HOUR", "$/GPU", "INFRA", "STOCK", "PRICE")
-_MORE_HEADERS = ("INSTANCE", "VCPUS", "MEMORY", "DRIVER")
 
 
 @click.command()
@@ -145,7 +143,7 @@ def gpus(
 
 
 def _show_offers(offers: Sequence[Offer], verbose: bool) -> None:
-    """Notes on a price that cannot be had as listed are always shown; the rest when verbose."""
+    """Show the offers. Unless verbose, only those that cannot be had as listed get their notes."""
     headers = (*_HEADERS, *_MORE_HEADERS) if verbose else _HEADERS
     numbers: dict[str, int] = {}
     rows = []
@@ -176,6 +174,7 @@ def _offer_row(offer: Offer) -> tuple[str, ...]:
 
 
 def _explain_snapshots(not_live: Mapping[str, SkyExtError]) -> None:
+    """Say why these clouds' prices are not live."""
     keyless = [name for name, error in not_live.items() if isinstance(error, CredentialsMissing)]
     if keyless:
         terminal.say(f"No live prices for {', '.join(keyless)} until set up: see `sky-ext check`.")
@@ -221,7 +220,7 @@ def refresh(clouds: tuple[str, ...]) -> None:
     failed = []
     for name, outcome in outcomes.items():
         if isinstance(outcome, int):
-            terminal.result(f"{name}: saved {outcome} price{'s' * (outcome != 1)}.")
+            terminal.result(f"{name}: saved {terminal.counted(outcome, 'price')}.")
             continue
         terminal.say(f"{name}: not refreshed. {outcome.message} {outcome.hint}".rstrip())
         if clouds or not isinstance(outcome, CredentialsMissing):

@@ -1,9 +1,4 @@
-"""`queue`, `logs` and `cancel`.
-
-`ssh` and `download`.
-
-`export` and `import`.
-"""
+"""The verbs for working on a cluster: its job queue, logins, downloads and sharing."""
 
 from __future__ import annotations
 
@@ -23,6 +18,8 @@ from sky_ext.errors import SkyExtError, UsageError
 from sky_ext.task import variables
 
 _job_ids = click.argument("job_ids", metavar="[JOB]...", nargs=-1, callback=arguments.ids_or_names)
+
+_file = click.argument("file", type=click.Path(readable=False, dir_okay=False))
 _STATUS_CODES = {"SUCCEEDED": 0, "FAILED": 100, "FAILED_SETUP": 100, "CANCELLED": 103}
 _UNFINISHED_CODE = 101
 _LONGEST_TEXT = 60
@@ -101,7 +98,7 @@ def logs(name: str, job_ids: list[int | str], follow: bool, tail: int, only_stat
         return say_interrupted(name, job_id)
     if not follow:
         return 0
-    return say_ended(job) if job else 1  # its end was never seen here
+    return say_ended(job) if job else 1  # Without a job, its end was never seen here.
 
 
 @click.command()
@@ -129,21 +126,6 @@ def cancel(name: str, job_ids: list[int | str], everything: bool, yes: bool) -> 
         terminal.say(f"Job {job_id} {'is cancelled' if job_id in cancelled else 'had ended'}.")
     if not (ids or cancelled):
         terminal.say("No job was waiting or running.")
-
-
-def _job_row(job: sky_ext.Job) -> tuple[object, ...]:
-    now = time.time()
-    ran = terminal.duration((job.ended or now) - job.started) if job.started else "-"
-    age = terminal.duration(now - job.submitted)
-    envs = [f"{name}={shlex.quote(_short(value))}" for name, value in job.envs.items()]
-    command = " ".join([*envs, _short("; ".join((job.command or "-").strip().splitlines()))])
-    last = f"{command} ({job.reason})" if job.reason else command
-    return job.id, job.name or "-", job.status, job.num_nodes, f"{job.gpus:g}", age, ran, last
-
-
-def _short(text: str) -> str:
-    """JSON has the whole."""
-    return text if len(text) <= _LONGEST_TEXT else f"{text[: _LONGEST_TEXT - 3]}..."
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -186,9 +168,6 @@ def download(name: str, remote: str, local: str) -> None:
     terminal.result(str(copy))
 
 
-_file = click.argument("file", type=click.Path(readable=False, dir_okay=False))
-
-
 @click.command()
 @arguments.cluster
 @_file
@@ -221,3 +200,18 @@ def import_(file: str) -> None:
         f"Imported {cluster.name}, which was {cluster.status} on {cluster.infra}. Jobs and files "
         "need nothing more; `status --refresh`, `stop` and `down` need that cloud's credentials."
     )
+
+
+def _job_row(job: sky_ext.Job) -> tuple[object, ...]:
+    now = time.time()
+    ran = terminal.duration((job.ended or now) - job.started) if job.started else "-"
+    age = terminal.duration(now - job.submitted)
+    envs = [f"{name}={shlex.quote(_short(value))}" for name, value in job.envs.items()]
+    command = " ".join([*envs, _short("; ".join((job.command or "-").strip().splitlines()))])
+    last = f"{command} ({job.reason})" if job.reason else command
+    return job.id, job.name or "-", job.status, job.num_nodes, f"{job.gpus:g}", age, ran, last
+
+
+def _short(text: str) -> str:
+    """Shorten a text for a table. The JSON has all of it."""
+    return text if len(text) <= _LONGEST_TEXT else f"{text[: _LONGEST_TEXT - 3]}..."

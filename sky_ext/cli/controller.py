@@ -1,4 +1,4 @@
-"""`controller up`, `status` and `down`."""
+"""The verbs `controller up`, `controller status` and `controller down`."""
 
 from __future__ import annotations
 
@@ -111,7 +111,7 @@ def status(output: str) -> None:
 def down(force: bool, purge: bool, yes: bool) -> None:
     """Delete the rented controller once it has no work. The history of its jobs stays here."""
     if not yes and sky_ext.controller_status().rented:
-        abandons = ", and abandon its work" * (force or purge)
+        abandons = ", and abandon its work" if force or purge else ""
         terminal.confirm(f"Delete the rented controller{abandons}?", default=not abandons)
     with Progress() as progress:
         sky_ext.controller_down(force=force, purge=purge, report=progress)
@@ -120,10 +120,11 @@ def down(force: bool, purge: bool, yes: bool) -> None:
 
 
 def describe_rented(rented: RentedController) -> str:
+    """Return a line on the rented controller's machine, its clouds and its work."""
     facts = f"{rented.status} on {rented.infra}, {terminal.money(rented.hourly_cost)}/h"
     if not rented.clouds:
         return f"Rented controller ({facts}): not set up; run `sky-ext controller up` again"
-    more = f" and {len(rented.work) - 5} more" * bool(rented.work[5:])
+    more = f" and {len(rented.work) - 5} more" if rented.work[5:] else ""
     work = f"when last asked, it had {', '.join(rented.work[:5])}{more}"
     rents = f"rents on {', '.join(rented.clouds)}"
     return f"Rented controller ({facts}): {rents}; {work if rented.work else 'no work'}"

@@ -1,4 +1,4 @@
-"""`cost-report`."""
+"""The verb `cost-report`: spend by cluster, day, cloud, job or label."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from sky_ext.cli import terminal
 from sky_ext.cli.status import size_cell
 from sky_ext.errors import UsageError
 
-_BAR = 30
-_MOST_DAYS = 31
+_BAR_WIDTH = 30
+_MAX_DAYS = 31
 
 
 @click.command("cost-report")
@@ -45,9 +45,9 @@ def cost_report(days: int, everything: bool, by: str | None, output: str) -> Non
     """
     within = None if everything else days
     if by:
-        _grouped(by, sky_ext.spending(within), output)
+        _show_sums(by, sky_ext.spending(within), output)
     else:
-        _listed(sky_ext.cost_report(within), within, output)
+        _show_clusters(sky_ext.cost_report(within), within, output)
     if output == "table":
         terminal.say(
             "Estimated from the rates last seen, without volumes or traffic. The cloud's invoice "
@@ -56,7 +56,7 @@ def cost_report(days: int, everything: bool, by: str | None, output: str) -> Non
         )
 
 
-def _listed(clusters: Sequence[Cluster], days: int | None, output: str) -> None:
+def _show_clusters(clusters: Sequence[Cluster], days: int | None, output: str) -> None:
     pairs = [(each, "GONE" if each.ended else str(each.status)) for each in clusters]
     if output == "json":
         terminal.print_json([{**asdict(cluster), "status": state} for cluster, state in pairs])
@@ -73,7 +73,7 @@ def _listed(clusters: Sequence[Cluster], days: int | None, output: str) -> None:
             )
             for each, state in pairs
         )
-        _csv(("name", "status", "created", "ended", *keys), rows)
+        _write_csv(("name", "status", "created", "ended", *keys), rows)
         return
     terminal.table(
         ("NAME", "STATUS", "INFRA", "NODES", "RAN", "SPENT"),
@@ -82,13 +82,13 @@ def _listed(clusters: Sequence[Cluster], days: int | None, output: str) -> None:
     )
     if daily := _sums("day", "", sky_ext.spending(days)):
         terminal.result()
-        _bars("DAY", _recent(daily))
-    losers = [cluster for cluster in clusters if _lost(cluster)]
+        _show_bars("DAY", _recent(daily))
+    losers = [cluster for cluster in clusters if _lost_race(cluster)]
     of_which = f", of which the losers of races are {_spent(losers)}" if losers else ""
     terminal.result(f"Total: {_spent(clusters)}{of_which}")
 
 
-def _grouped(by: str, spends: Sequence[Spend], output: str) -> None:
+def _show_sums(by: str, spends: Sequence[Spend], output: str) -> None:
     if not (asked := re.fullmatch(r"(?is)(day|cloud|job)s?|labels?(?:[:=](.+))?", by)):
         raise UsageError(f"Cannot sum by {by!r}.", "Use day, cloud, job, label or label:KEY.")
     what = (asked[1] or "label").lower()
@@ -96,14 +96,14 @@ def _grouped(by: str, spends: Sequence[Spend], output: str) -> None:
     if output == "json":
         terminal.print_json([{what: name, "spent": cost} for name, cost in sums.items()])
     elif output == "csv":
-        _csv((what, "spent"), sums.items())
+        _write_csv((what, "spent"), sums.items())
     else:
-        _bars(what.upper(), sums)
+        _show_bars(what.upper(), sums)
         terminal.result(f"Total: {terminal.money(sum(sums.values()))}")
 
 
 def _sums(what: str, label: str, spends: Sequence[Spend]) -> dict[str, float]:
-    """Days in order, and all else dearest first."""
+    """Sum the spend by day, cloud, job or label. Days come in order, and others dearest first."""
     sums: dict[str, float] = defaultdict(float)
     for spend in spends:
         if what != "label":
@@ -118,31 +118,31 @@ def _sums(what: str, label: str, spends: Sequence[Spend]) -> dict[str, float]:
 
 
 def _recent(daily: Mapping[str, float]) -> dict[str, float]:
-    """With the days on which nothing was spent, and one row for all that is older."""
+    """Return the last days, with those that cost nothing, and one row for all that is older."""
     last = date.fromisoformat(max(daily))
-    days = [(last - timedelta(back)).isoformat() for back in reversed(range(_MOST_DAYS))]
+    days = [(last - timedelta(back)).isoformat() for back in reversed(range(_MAX_DAYS))]
     earlier = sum(cost for day, cost in daily.items() if day < days[0])
     shown = {day: daily.get(day, 0.0) for day in days if day >= min(daily)}
     return {"earlier": earlier, **shown} if earlier else shown
 
 
-def _bars(header: str, sums: Mapping[str, float]) -> None:
+def _show_bars(header: str, sums: Mapping[str, float]) -> None:
     most, block = max(sums.values(), default=0) or 1, "█" if terminal.width() else "#"
     rows = [
-        (name, terminal.money(cost), block * max(cost > 0, round(_BAR * cost / most)))
+        (name, terminal.money(cost), block * max(cost > 0, round(_BAR_WIDTH * cost / most)))
         for name, cost in sums.items()
     ]
     terminal.table((header, "SPENT", ""), rows)
 
 
-def _csv(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def _write_csv(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     writer = csv.writer(sys.stdout, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerows([map(_as_text, row) for row in (headers, *rows)])
+    writer.writerows([map(_inert_cell, row) for row in (headers, *rows)])
     sys.stdout.flush()
 
 
-def _as_text(cell: object) -> object:
-    """A spreadsheet would run a name that looks like a formula, and change one like 007 or 1e3."""
+def _inert_cell(cell: object) -> object:
+    """Escape a text that a spreadsheet would run as a formula, or change, such as 007 or 1e3."""
     if not isinstance(cell, str):
         return cell
     cell = terminal.clean(cell)
@@ -150,7 +150,7 @@ def _as_text(cell: object) -> object:
 
 
 def _row(cluster: Cluster, state: str) -> tuple[str, ...]:
-    name = cluster.name + " (lost a race)" * _lost(cluster)
+    name = f"{cluster.name} (lost a race)" if _lost_race(cluster) else cluster.name
     ran, spent = terminal.duration(cluster.running_seconds or 0), _spent([cluster])
     return name, state, cluster.infra, size_cell(cluster), ran, spent
 
@@ -159,7 +159,7 @@ def _day(moment: float | None) -> str:
     return date.fromtimestamp(moment).isoformat() if moment else ""
 
 
-def _lost(cluster: Cluster) -> bool:
+def _lost_race(cluster: Cluster) -> bool:
     return cluster.spare and cluster.status != "INIT"
 
 

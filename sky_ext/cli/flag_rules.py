@@ -1,9 +1,8 @@
-"""Checks a verb's words before it runs, so that none is accepted and then dropped.
+"""Checks a verb's flags before it runs, so that none is accepted and then dropped.
 
-A flag that would be dropped is refused where the verb changes something, and draws a notice where
-it only looks or where the outcome is what the flag asks for.
-
-The verbs and flags of `sky` that we lack, each with what to do in its place.
+A flag that would be dropped is refused where the verb changes something. It draws a notice where
+the verb only looks, or does what the flag asks for anyway. SkyPilot's verbs and flags that we lack
+are answered with what to do instead.
 """
 
 from __future__ import annotations
@@ -18,7 +17,7 @@ from sky_ext.cli import terminal
 from sky_ext.errors import UsageError
 
 _LIMITS = "--idle-minutes-to-autostop --wait-for --down --max-cost --max-duration --gpu-idle"
-# By verb: pairs of flags. None of the first may be given with one of the second.
+# In each pair, no flag of the first group may be given with one of the second.
 CONFLICTS = {
     "launch": [("--no-setup", "--repeat-setup")],
     "autostop": [(_LIMITS, "--cancel")],
@@ -27,8 +26,8 @@ CONFLICTS = {
     "serve down": [("--purge --force", "--replica-id")],
     "serve token": [("--rotate", "--revoke"), ("--name --rotate --revoke", "--list")],
 }
-# By verb: pairs of flags. The first have no effect beside one of the second.
-OUTWEIGHED = {
+# In each pair, the flags of the first group have no effect beside one of the second.
+OVERRIDDEN = {
     "status": [
         ("--endpoints --endpoint", "--ip"),
         ("--endpoints", "--endpoint"),
@@ -43,7 +42,7 @@ OUTWEIGHED = {
     "jobs queue": [("--all", "--limit")],
     "serve status": [("--output --verbose", "--endpoint")],
 }
-# By verb: SkyPilot's flags for what happens here in any case.
+# These flags of SkyPilot's ask for what happens here in any case.
 NEEDLESS = {
     "launch": {"--fast": "A setup that has not changed is always skipped."},
     "start": {"--force": "`start` always brings the whole cluster up."},
@@ -53,71 +52,12 @@ NEEDLESS = {
     "jobs pool apply": {"--detach-run": "Workers always come up in the background."},
     "jobs pool status": {"--verbose": "Every worker is always shown."},
 }
-# These are words for a shell, but for `status`, which is empty when `-s` has no value.
+# The first two are words for a shell. `status` is empty when `-s` has no value.
 _MAY_BE_EMPTY = ("entrypoint", "ssh_arguments", "status")
-
-
-def review(verb: str, command: click.Command, words: Sequence[str]) -> None:
-    """Raise or warn for what the verb would drop. Other mistakes are left for click to report."""
-    while isinstance(command, click.Group):
-        if not words or words[0] not in command.commands:
-            return
-        verb, command, words = f"{verb} {words[0]}", command.commands[words[0]], words[1:]
-    context = click.Context(command, resilient_parsing=True, **command.context_settings)
-    values, _, order = command.make_parser(context).parse_args(list(words))
-    if "help" in values:
-        return
-    _refuse_empty(order, values)
-    counts = Counter(each for each in order if isinstance(each, click.Option))
-    given = {flag for option in counts for flag in option.opts}
-    for flag, other in _pairs(CONFLICTS.get(verb, ()), given):
-        raise UsageError(f"{flag} and {other} exclude each other.", "Remove one.")
-    for flag, other in dict(_pairs(OUTWEIGHED.get(verb, ()), given)).items():
-        if values.get("follow") is not False or flag != "--follow":
-            terminal.say(f"{flag} has no effect with {other}.")
-    for flag, why in NEEDLESS.get(verb, {}).items():
-        if flag in given:
-            terminal.say(f"{flag} is not needed. {why}")
-    for option, count in counts.items():
-        if count > 1 and not option.multiple and (option.secondary_opts or not option.is_flag):
-            terminal.say(f"{_called(option)} is given {count} times, and the last one counts.")
-
-
-def _refuse_empty(given: Sequence[click.Parameter], values: Mapping[str, Any]) -> None:
-    """An unset shell variable must never come to mean all, the latest or the default."""
-    for each in given:
-        value = values.get(each.name or "")
-        texts = value if isinstance(value, list | tuple) else [value]
-        if each.name not in _MAY_BE_EMPTY and any(_is_empty(text) for text in texts):
-            raise UsageError(
-                f"{_called(each)} is given an empty value.",
-                "If a shell variable supplies it, check that the variable is set.",
-            )
-
-
-def _is_empty(value: object) -> bool:
-    return isinstance(value, str) and not value.strip()
-
-
-def _pairs(rules: Sequence[tuple[str, str]], given: set[str]) -> list[tuple[str, str]]:
-    return [
-        (flag, other)
-        for flags, others in rules
-        for flag in flags.split()
-        for other in others.split()
-        if {flag, other} <= given
-    ]
-
-
-def _called(parameter: click.Parameter) -> str:
-    if isinstance(parameter, click.Option):
-        return next(flag for flag in parameter.opts if flag.startswith("--"))
-    return parameter.human_readable_name.strip("[].")
-
 
 _NO_WORKSPACES = "There are no workspaces. SKY_EXT_HOME gives a separate set of clusters."
 _NO_SERVER = "There is no server. `sky-ext status` shows your clusters."
-
+# We lack these verbs of `sky`, and say what to do instead.
 SKYPILOT_VERBS = {
     "storage": "Name buckets under file_mounts, and manage them with their provider's tools.",
     "api": _NO_SERVER,
@@ -125,8 +65,7 @@ SKYPILOT_VERBS = {
     "workspace": _NO_WORKSPACES,
     "debug-dump": "Each command's debug log is in ~/.sky-ext/logs/debug.",
 }
-
-# The verbs that take them in `sky`, the spellings, and the advice.
+# Each row has the verbs that take a flag in `sky`, the flag's spellings, and our advice.
 _SKYPILOT_FLAGS = (
     ("launch exec jobs", "--async", "Use -d to return once the job is queued."),
     ("launch", "--resize", "Launch a cluster of the new size under another name."),
@@ -155,10 +94,72 @@ _SKYPILOT_FLAGS = (
 )
 
 
+def review(verb: str, command: click.Command, words: Sequence[str]) -> None:
+    """Raise or warn for what the verb would drop. Other mistakes are left for click to report."""
+    while isinstance(command, click.Group):
+        if not words or words[0] not in command.commands:
+            return
+        verb, command, words = f"{verb} {words[0]}", command.commands[words[0]], words[1:]
+    context = click.Context(command, resilient_parsing=True, **command.context_settings)
+    values, _, order = command.make_parser(context).parse_args(list(words))
+    if "help" in values:
+        return
+    _refuse_empty(order, values)
+    counts = Counter(each for each in order if isinstance(each, click.Option))
+    given = {flag for option in counts for flag in option.opts}
+    for flag, other in _given_pairs(CONFLICTS.get(verb, ()), given):
+        raise UsageError(f"{flag} and {other} exclude each other.", "Remove one.")
+    for flag, other in dict(_given_pairs(OVERRIDDEN.get(verb, ()), given)).items():
+        if values.get("follow") is not False or flag != "--follow":
+            terminal.say(f"{flag} has no effect with {other}.")
+    for flag, why in NEEDLESS.get(verb, {}).items():
+        if flag in given:
+            terminal.say(f"{flag} is not needed. {why}")
+    for option, count in counts.items():
+        if count > 1 and not option.multiple and (option.secondary_opts or not option.is_flag):
+            terminal.say(
+                f"{_display_name(option)} is given {count} times, and the last one counts."
+            )
+
+
 def skypilot_advice(verb: str | None, flag: str) -> str | None:
+    """Return what to do instead of a flag that only SkyPilot has, or None for any other flag."""
     matches = (
         text
         for verbs, flags, text in _SKYPILOT_FLAGS
         if verb in verbs.split() and flag in flags.split()
     )
     return next(matches, None)
+
+
+def _refuse_empty(given: Sequence[click.Parameter], values: Mapping[str, Any]) -> None:
+    """Refuse empty values, so that an unset shell variable never means all, or the default."""
+    for each in given:
+        value = values.get(each.name or "")
+        texts = value if isinstance(value, list | tuple) else [value]
+        if each.name not in _MAY_BE_EMPTY and any(_is_empty(text) for text in texts):
+            raise UsageError(
+                f"{_display_name(each)} is given an empty value.",
+                "If a shell variable supplies it, check that the variable is set.",
+            )
+
+
+def _is_empty(value: object) -> bool:
+    return isinstance(value, str) and not value.strip()
+
+
+def _given_pairs(rules: Sequence[tuple[str, str]], given: set[str]) -> list[tuple[str, str]]:
+    """Return the pairs of given flags that a rule names."""
+    return [
+        (flag, other)
+        for flags, others in rules
+        for flag in flags.split()
+        for other in others.split()
+        if {flag, other} <= given
+    ]
+
+
+def _display_name(parameter: click.Parameter) -> str:
+    if isinstance(parameter, click.Option):
+        return next(flag for flag in parameter.opts if flag.startswith("--"))
+    return parameter.human_readable_name.strip("[].")

@@ -1,4 +1,4 @@
-"""`gateway up`, `status` and `down`."""
+"""The verbs `gateway up`, `gateway status` and `gateway down`."""
 
 from __future__ import annotations
 

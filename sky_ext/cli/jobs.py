@@ -1,7 +1,4 @@
-"""`jobs launch`, `queue`, `logs`, `cancel` and `rerun`.
-
-Draws managed jobs: their plan, their table and how they ended.
-"""
+"""The verbs `jobs launch`, `queue`, `logs`, `cancel` and `rerun`, and how they show jobs."""
 
 from __future__ import annotations
 
@@ -19,11 +16,13 @@ from sky_ext.cli import arguments, terminal
 from sky_ext.cli.plan import jobs_confirmation, jobs_dry_run
 from sky_ext.cli.pools import pool
 from sky_ext.cli.progress import INTERRUPTED, Progress, run_summary
-from sky_ext.cli.terminal import duration, money
+from sky_ext.cli.terminal import counted, duration, money
 from sky_ext.errors import UsageError
 from sky_ext.events import Event, Notice, Step
 
 _ROWS = 50
+
+_MAX_NAMED = 5
 _CANCEL_SECONDS = 120
 
 _selection = click.argument(
@@ -44,11 +43,11 @@ def jobs() -> None:
       sky-ext jobs launch --use-spot train.yaml
       sky-ext jobs queue
     """
-    click.get_current_context().with_resource(api.reporting(_tell))
+    click.get_current_context().with_resource(api.reporting(_show_event))
 
 
-def _tell(event: Event) -> None:
-    """Of a rented controller that must be started first."""
+def _show_event(event: Event) -> None:
+    """Show the steps and warnings of a rented controller that must be started first."""
     if isinstance(event, Notice) and event.warning:
         terminal.warn(event.text)
     elif isinstance(event, Step):
@@ -73,7 +72,7 @@ jobs.add_command(pool)
 @click.option("--keep-failed", metavar="TIME", help="Keep a failed job's machine this long: 30m.")
 @click.option("--max-wait", metavar="TIME", help="Wait this long for capacity. Default: 12h.")
 @click.option("-c", "--cluster", hidden=True)
-@click.option("-r", "--retry-until-up", is_flag=True, hidden=True)  # what it does anyway
+@click.option("-r", "--retry-until-up", is_flag=True, hidden=True)  # A job does this anyway.
 @arguments.race_options
 @arguments.managed_limit_options
 @arguments.task_options
@@ -87,7 +86,7 @@ def launch(entrypoint: tuple[str, ...], yes: bool, detach: bool, **options: Any)
       sky-ext jobs launch --use-spot --max-cost 40 train.yaml
       sky-ext jobs launch train.yaml --sweep LR=1e-3,1e-4 --sweep BATCH=32,64
     """
-    sweep = _grid(options["sweep"])
+    sweep = _sweep_grid(options["sweep"])
     options["strategy"] = options["job_recovery"]
     given = [key for key in ("strategy", "keep_failed", "max_wait") if options[key] is not None]
     options["job_recovery"] = {key: options[key] for key in given} or None
@@ -107,7 +106,7 @@ def launch(entrypoint: tuple[str, ...], yes: bool, detach: bool, **options: Any)
         raise UsageError("-o json is for a plan or a submission.", "Add --dryrun or -d.")
     progress = Progress()
     confirm = jobs_confirmation(tasks, yes, progress)
-    found = _attached(
+    found = _follow(
         progress,
         lambda: api.launch(tasks, name, detach=detach, confirm=confirm, report=progress, **order),
         lambda: progress.managed.ids if progress.managed else (),
@@ -127,7 +126,7 @@ def launch(entrypoint: tuple[str, ...], yes: bool, detach: bool, **options: Any)
     "-s", "--status", is_flag=False, flag_value="", metavar="A,B", help="Only these statuses."
 )
 @click.option("-v", "--verbose", is_flag=True, help="Show where each job runs.")
-@click.option("-r", "--refresh", is_flag=True, hidden=True)  # it is never stale
+@click.option("-r", "--refresh", is_flag=True, hidden=True)  # The list is never stale.
 @terminal.output_option
 def queue(chosen: list[int | str], names: tuple[str, ...], output: str, **options: Any) -> None:
     """List managed jobs, or all trials of a sweep.
@@ -137,12 +136,13 @@ def queue(chosen: list[int | str], names: tuple[str, ...], output: str, **option
       sky-ext jobs queue
       sky-ext jobs queue my-sweep --status FAILED
     """
-    chosen, wanted = [*chosen, *names], _statuses(options)
+    chosen, wanted = [*chosen, *names], _wanted_statuses(options)
     whole = chosen or wanted or options["everything"] or output == "json"
     limit = options["limit"] or (None if whole else _ROWS)
     found = api.queue(*chosen, newest=None if wanted else limit)
     found = [job for job in found if not wanted or job.status in wanted]
-    found = found[-limit:] if limit and options["limit"] else found
+    if options["limit"]:
+        found = found[-options["limit"] :]
     if output == "json":
         terminal.print_json([vars(job) for job in found])
     else:
@@ -171,7 +171,7 @@ def logs(chosen: list[int | str], names: tuple[str, ...], follow: bool, tail: in
             "Give one id or name.",
         )
     progress = Progress()
-    found = _attached(
+    found = _follow(
         progress,
         lambda: api.logs(*chosen, follow=follow, tail=tail, report=progress),
         lambda: [job.id for job in api.queue(*chosen)][0 if chosen else -1 :],
@@ -234,14 +234,14 @@ def rerun(
     found: list[api.ManagedJob] | None = api.rerun(*ids, secrets=arguments.read_secrets(options))
     if not detach:
         progress = Progress()
-        found = _attached(progress, lambda: api.logs(*ids, report=progress), lambda: ids)
+        found = _follow(progress, lambda: api.logs(*ids, report=progress), lambda: ids)
     return _finish(found, detach)
 
 
-def _attached(
+def _follow(
     progress: Progress, call: Callable[[], list[api.ManagedJob]], ids: Callable[[], Sequence[int]]
 ) -> list[api.ManagedJob] | None:
-    """None after Ctrl-C, which ends only the following."""
+    """Return the jobs that `call` follows, or None after Ctrl-C, which ends only the following."""
     try:
         with progress:
             return call()
@@ -262,8 +262,8 @@ def _finish(found: list[api.ManagedJob] | None, detach: bool) -> int:
     return _say_ended(found)
 
 
-def _grid(pairs: Sequence[str]) -> dict[str, list[str]]:
-    """Values are text as typed. One that holds a comma goes in double quotes."""
+def _sweep_grid(pairs: Sequence[str]) -> dict[str, list[str]]:
+    """Parse the --sweep flags. Values stay as typed, and one with a comma is in double quotes."""
     grid: dict[str, list[str]] = {}
     for pair in pairs:
         name, _, text = pair.partition("=")
@@ -282,7 +282,7 @@ def _grid(pairs: Sequence[str]) -> dict[str, list[str]]:
     return grid
 
 
-def _statuses(options: dict[str, Any]) -> set[api.JobStatus]:
+def _wanted_statuses(options: dict[str, Any]) -> set[api.JobStatus]:
     words = {word.strip().upper() for word in (options["status"] or "").split(",")} - {""}
     if unknown := words - set(api.JobStatus):
         raise UsageError(f"{min(unknown)!r} is no status.", f"Use {', '.join(api.JobStatus)}.")
@@ -294,36 +294,31 @@ def _statuses(options: dict[str, Any]) -> set[api.JobStatus]:
     return wanted
 
 
-_MOST_NAMED = 5
-
-
 def _show_table(jobs: Sequence[api.ManagedJob], verbose: bool = False, err: bool = False) -> None:
     write = terminal.say if err else terminal.result
     if not jobs:
         write("No managed jobs.")
         return
     headers = ["ID", "NAME", "STATUS", "RECOVERIES", "AGE", "RAN", "COST"]
-    headers += [*["CLUSTER", "INFRA"] * verbose, "DETAILS"]
-    terminal.table(
-        headers,
-        [_row(job, verbose) for job in jobs],
-        err,
-        optional=("AGE", *["RECOVERIES", "RAN"] * verbose),
-    )
+    optional = ["AGE"]
+    if verbose:
+        headers += ["CLUSTER", "INFRA"]
+        optional += ["RECOVERIES", "RAN"]
+    terminal.table([*headers, "DETAILS"], [_row(job, verbose) for job in jobs], err, optional)
     for sweep in api.sweeps(jobs):
         counts = ", ".join(f"{count} {status}" for status, count in sweep.counts.items())
-        machines = f" on {sweep.machines} machine{'s' * (sweep.machines > 1)}" * bool(
-            sweep.machines
-        )
-        cost = f" Its machines have cost {money(sweep.cost)}." * bool(sweep.cost)
+        machines = f" on {counted(sweep.machines, 'machine')}" if sweep.machines else ""
+        cost = f" Its machines have cost {money(sweep.cost)}." if sweep.cost else ""
         write(f"Sweep {sweep.name}: {counts}{machines}.{cost}")
-    _warnings(jobs)
+    _show_warnings(jobs)
 
 
 def _named(ids: Sequence[int]) -> str:
-    if ids[_MOST_NAMED:]:
+    """Name a few jobs by their ids, or many by their count."""
+    if ids[_MAX_NAMED:]:
         return f"{len(ids)} jobs"
-    return f"job{'s' * (len(ids) > 1)} {', '.join(map(str, ids))}"
+    noun = "jobs" if len(ids) > 1 else "job"
+    return f"{noun} {', '.join(map(str, ids))}"
 
 
 def _say_detached(jobs: Sequence[api.ManagedJob]) -> None:
@@ -333,9 +328,9 @@ def _say_detached(jobs: Sequence[api.ManagedJob]) -> None:
 
 
 def _say_ended(jobs: Sequence[api.ManagedJob]) -> int:
-    """Say how they went. Returns the exit code of the first that did not succeed.
+    """Say how the jobs went, and return the exit code of the first that did not succeed.
 
-    Results that are not saved make it 1 at least.
+    Results that are not saved make the code at least 1.
     """
     failed, job = [each for each in jobs if each.status != "SUCCEEDED"], jobs[0]
     if jobs[1:]:
@@ -343,10 +338,12 @@ def _say_ended(jobs: Sequence[api.ManagedJob]) -> int:
         if failed:
             terminal.hints([("Rerun the failures:", f"sky-ext jobs rerun {shlex.quote(job.name)}")])
     else:
-        word = {"SUCCEEDED": "succeeded", "CANCELLED": "was cancelled"}.get(job.status, "failed")
-        after = f" after {job.recoveries} recover{'ies' if job.recoveries > 1 else 'y'}"
-        how = word + after * bool(job.recoveries) + f": {job.details}" * bool(job.details)
-        facts = f" {run_summary(job.seconds, job.cost, job.gpu_use)}" * bool(job.started)
+        how = {"SUCCEEDED": "succeeded", "CANCELLED": "was cancelled"}.get(job.status, "failed")
+        if job.recoveries:
+            how += f" after {job.recoveries} {'recoveries' if job.recoveries > 1 else 'recovery'}"
+        if job.details:
+            how += f": {job.details}"
+        facts = f" {run_summary(job.seconds, job.cost, job.gpu_use)}" if job.started else ""
         terminal.say(f"Managed job {job.id} {how}.{facts}", fg="red" if failed else "green")
         for text, warning in job.remarks:
             (terminal.warn if warning else terminal.say)(text)
@@ -354,11 +351,12 @@ def _say_ended(jobs: Sequence[api.ManagedJob]) -> int:
 
 
 def _say_cancelled(jobs: Sequence[api.ManagedJob]) -> int:
+    """Say what became of the cancelled jobs, and return 1 if an end is not confirmed."""
     if done := [job.id for job in jobs if job.status == "CANCELLED"]:
         terminal.say(f"Cancelled {_named(done)}.")
     if others := [job.id for job in jobs if job.status.is_final and job.id not in done]:
         terminal.say(f"Before the cancel arrived, {_named(others)} had ended.")
-    _warnings(jobs)
+    _show_warnings(jobs)
     if left := [job for job in jobs if not job.status.is_final]:
         terminal.warn(
             f"The end of {_named([job.id for job in left])} is not confirmed, so a machine may be "
@@ -375,13 +373,13 @@ def _row(job: api.ManagedJob, verbose: bool) -> list[object]:
         details.append(f"({job.details})" if details else job.details)
     ran = duration(job.seconds) if job.started else "-"
     row = [job.id, job.name, job.status, job.recoveries, duration(time.time() - job.submitted)]
-    place = [job.cluster or "-", job.infra or "-"] * verbose
+    place = [job.cluster or "-", job.infra or "-"] if verbose else []
     return [*row, ran, money(job.cost), *place, " ".join(details)]
 
 
-def _warnings(jobs: Sequence[api.ManagedJob]) -> None:
+def _show_warnings(jobs: Sequence[api.ManagedJob]) -> None:
     texts = list(dict.fromkeys(text for job in jobs for text, warning in job.remarks if warning))
-    for text in texts[-_MOST_NAMED:]:
+    for text in texts[-_MAX_NAMED:]:
         terminal.warn(text)
-    if texts[_MOST_NAMED:]:
-        terminal.warn(f"There are {len(texts) - _MOST_NAMED} more; see `jobs queue -o json`.")
+    if texts[_MAX_NAMED:]:
+        terminal.warn(f"There are {len(texts) - _MAX_NAMED} more; see `jobs queue -o json`.")

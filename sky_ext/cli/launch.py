@@ -1,13 +1,10 @@
-"""`launch` and `exec`.
-
-`sky-ext validate`: check task files offline.
-"""
+"""The verbs that take a task: `launch`, `exec` and `validate`."""
 
 from __future__ import annotations
 
 import re
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import click
 
@@ -44,7 +41,7 @@ _detach = click.option(
 @race_options
 @click.option("--no-setup", is_flag=True, help="Skip setup.")
 @click.option("--repeat-setup", is_flag=True, help="Run setup even if it is unchanged.")
-@click.option("--fast", is_flag=True, hidden=True)  # what `launch` does anyway
+@click.option("--fast", is_flag=True, hidden=True)  # `launch` does this anyway.
 @limit_options
 @click.option(
     "--accept-unenforced-limits",
@@ -70,6 +67,11 @@ def launch(
         return _dry_run(plan, task, options["output"])
     if options["output"] == "json":
         raise UsageError("-o json is for a plan.", "Add --dryrun, or use `sky-ext status -o json`.")
+    setup: Literal["never", "always", "if-changed"] = "if-changed"
+    if options["no_setup"]:
+        setup = "never"
+    elif options["repeat_setup"]:
+        setup = "always"
     progress = Progress()
     try:
         with progress:
@@ -77,9 +79,7 @@ def launch(
                 task,
                 name,
                 detach=detach,
-                setup="never"
-                if options["no_setup"]
-                else ("always" if options["repeat_setup"] else "if-changed"),
+                setup=setup,
                 retry_until_up=options["retry_until_up"],
                 accept_unenforced=accept,
                 confirm=_Confirmation(task, name, yes, progress),
@@ -91,7 +91,7 @@ def launch(
             raise
         return say_interrupted(name, progress.job.job_id)
     finally:
-        _whats_next(name, bool(task.results))
+        _say_next_steps(name, bool(task.results))
 
 
 @click.command()
@@ -130,8 +130,39 @@ def exec(
         return say_interrupted(name, progress.job.job_id)
 
 
+@click.command()
+@click.argument("files", nargs=-1, metavar="FILE...")
+@click.option("--schema", is_flag=True, help="Print the JSON Schema of task files, for editors.")
+def validate(files: tuple[str, ...], schema: bool) -> None:
+    """Check task files, and list all their problems.
+
+    It needs no account, no network, no local paths and no values for variables.
+
+    \b
+    Example:
+      sky-ext validate train.yaml
+      sky-ext validate --schema > task.schema.json
+    """
+    if schema == bool(files):
+        raise UsageError("Give either task files or --schema.", "Try: sky-ext validate task.yaml")
+    if schema:
+        terminal.print_json(top_level.json_schema())
+    errors = []
+    for file in files:
+        try:
+            notices = sky_ext.validate(file)
+        except TaskError as error:
+            errors.append(str(error))
+            continue
+        for notice in notices:
+            terminal.warn(notice)
+        terminal.result(f"{file} is valid.")
+    if errors:
+        raise TaskError("\n\n".join(errors))
+
+
 class _Confirmation:
-    """-y approves the plan that was shown first, and never a dearer one."""
+    """Shows a plan and asks for consent. -y approves the first plan, and never a dearer one."""
 
     def __init__(self, task: sky_ext.Task, name: str, yes: bool, progress: Progress) -> None:
         self._task, self._name, self._yes, self._progress = task, name, yes, progress
@@ -168,58 +199,33 @@ def _dry_run(plan: Plan, task: sky_ext.Task, output: str) -> int:
 
 
 def _finish(result: sky_ext.Result, detach: bool) -> int:
-    if result.job and detach:
+    if not result.job:
+        return 0
+    if detach:
         say_detached(result.cluster, result.job.id)
-    return say_ended(result.job) if result.job and not detach else 0
+        return 0
+    return say_ended(result.job)
 
 
-def _whats_next(name: str, has_results: bool) -> None:
-    """However the launch ended, say what is left running."""
-    for cluster in [each for each in sky_ext.status() if each.name == name][:1]:
-        rate = terminal.money(cluster.hourly_cost)
-        terminal.say(f"Cluster {name} is {cluster.status} on {cluster.infra}, at {rate}/h.")
-        if cluster.limits:
-            unless = ", or only stops if it holds results that are not saved"
-            is_spared = has_results and cluster.limits["down"]
-            terminal.say(f"It {limits_text(cluster.limits)}{unless * is_spared}.")
-        rows = [("End the bill:" if cluster.hourly_cost else "Remove it:", f"sky-ext down {name}")]
-        if cluster.status == "UP":
-            rows[:0] = [("Run more:", f"sky-ext exec {name} COMMAND")]
-            rows[1:1] = [("Log in:", f"sky-ext ssh {name}")]
-            head = cluster.nodes[0]
-            rows[:0] = [(f"Port {port}:", at) for port, at in list(head.endpoints.items())[:5]]
-            if head.address and (include := sky_ext.ssh_include_line()):
-                line = f"put `{include}` atop ~/.ssh/config"
-                rows.insert(-1, ("For plain ssh:", line))
-        terminal.hints(rows)
-
-
-@click.command()
-@click.argument("files", nargs=-1, metavar="FILE...")
-@click.option("--schema", is_flag=True, help="Print the JSON Schema of task files, for editors.")
-def validate(files: tuple[str, ...], schema: bool) -> None:
-    """Check task files, and list all their problems.
-
-    It needs no account, no network, no local paths and no values for variables.
-
-    \b
-    Example:
-      sky-ext validate train.yaml
-      sky-ext validate --schema > task.schema.json
-    """
-    if schema == bool(files):
-        raise UsageError("Give either task files or --schema.", "Try: sky-ext validate task.yaml")
-    if schema:
-        terminal.print_json(top_level.json_schema())
-    errors = []
-    for file in files:
-        try:
-            notices = sky_ext.validate(file)
-        except TaskError as error:
-            errors.append(str(error))
-            continue
-        for notice in notices:
-            terminal.warn(notice)
-        terminal.result(f"{file} is valid.")
-    if errors:
-        raise TaskError("\n\n".join(errors))
+def _say_next_steps(name: str, has_results: bool) -> None:
+    """Say what is left running, however the launch ended, and which commands may come next."""
+    cluster = next((each for each in sky_ext.status() if each.name == name), None)
+    if cluster is None:
+        return
+    rate = terminal.money(cluster.hourly_cost)
+    terminal.say(f"Cluster {name} is {cluster.status} on {cluster.infra}, at {rate}/h.")
+    if cluster.limits:
+        limits = limits_text(cluster.limits)
+        if has_results and cluster.limits["down"]:
+            limits += ", or only stops if it holds results that are not saved"
+        terminal.say(f"It {limits}.")
+    rows = []
+    if cluster.status == "UP":
+        head = cluster.nodes[0]
+        rows += [(f"Port {port}:", at) for port, at in list(head.endpoints.items())[:5]]
+        rows.append(("Run more:", f"sky-ext exec {name} COMMAND"))
+        rows.append(("Log in:", f"sky-ext ssh {name}"))
+        if head.address and (include := sky_ext.ssh_include_line()):
+            rows.append(("For plain ssh:", f"put `{include}` atop ~/.ssh/config"))
+    rows.append(("End the bill:" if cluster.hourly_cost else "Remove it:", f"sky-ext down {name}"))
+    terminal.hints(rows)

@@ -1,4 +1,4 @@
-"""`down`, `stop`, `start` and `autostop`. Among many clusters, one failure stops no other."""
+"""The verbs that change a cluster's state: `down`, `stop`, `start` and `autostop`."""
 
 from __future__ import annotations
 
@@ -19,9 +19,8 @@ from sky_ext.cli.progress import Progress
 from sky_ext.cli.status import limits_text
 from sky_ext.errors import SkyExtError
 from sky_ext.events import Notice, Report
+from sky_ext.task.policies import DEFAULT_IDLE
 from sky_ext.task.spec import Limits
-
-_DEFAULT_IDLE_SECONDS = 300.0
 
 _force = click.option("--force", is_flag=True, help="Go ahead even if files cannot be saved.")
 
@@ -87,7 +86,9 @@ def stop(patterns: tuple[str, ...], everything: bool, yes: bool, force: bool) ->
 
     def halt(name: str, report: Report) -> str:
         sky_ext.stop(name, force=force, report=report)
-        back = f" `sky-ext start {name}` brings it back." if name in arguments.known() else ""
+        back = (
+            f" `sky-ext start {name}` brings it back." if name in arguments.known_clusters() else ""
+        )
         return f"{name} is stopped.{back}"
 
     return _for_each(names, halt) or failed
@@ -101,7 +102,7 @@ def stop(patterns: tuple[str, ...], everything: bool, yes: bool, force: bool) ->
     "-r", "--retry-until-up", is_flag=True, help="Keep trying while there is no capacity."
 )
 @click.option("--no-setup", is_flag=True, help="Do not run setup or send mounts again.")
-@click.option("-f", "--force", is_flag=True, hidden=True)  # `start` always converges
+@click.option("-f", "--force", is_flag=True, hidden=True)  # `start` always converges.
 @limit_options
 @secret_options
 def start(patterns: tuple[str, ...], everything: bool, yes: bool, **options: Any) -> int:
@@ -152,7 +153,7 @@ def autostop(
     names, limits = arguments.select(patterns, everything), read_limits(options)
     only_gpus = limits.gpu_idle is not None and replace(limits, gpu_idle=None) == Limits()
     if not (limits.any or only_gpus) and limits.idle_seconds is None:
-        limits = replace(limits, idle_seconds=_DEFAULT_IDLE_SECONDS)
+        limits = replace(limits, idle_seconds=DEFAULT_IDLE)
     # As with `sky`, this verb deletes only if it is given --down itself.
     limits = limits if only_gpus else replace(limits, down=bool(limits.down))
     if everything and names and not yes:
@@ -166,6 +167,7 @@ def autostop(
 
 
 def _for_each(names: Sequence[str], action: Callable[[str, Report], str]) -> int:
+    """Act on all clusters at once, so that one failure stops no other. Return the exit code."""
     if not names:
         terminal.say("There are no recorded clusters.")
         return 0

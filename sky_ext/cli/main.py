@@ -1,12 +1,11 @@
-"""The `sky-ext` command: finds the verb, and turns errors into messages and exit codes.
+"""The entry point: finds the verb, runs it, and turns errors into messages and exit codes.
 
-The process's signals and standard streams, made safe for work that must not be cut short.
-
-A log file per command, for errors to point to. It gets no arguments: they may be secrets.
+It also sets up the process, so that no signal or closed stream cuts a clean-up short.
 """
 
 from __future__ import annotations
 
+import difflib
 import importlib
 import io
 import logging
@@ -26,7 +25,7 @@ from sky_ext.cli import flag_rules, terminal
 from sky_ext.cli.progress import INTERRUPTED
 from sky_ext.errors import Cancelled, SkyExtError, StateError, UsageError
 
-# Verb -> module and summary. Only the verb that runs is imported, and none for `--help`.
+# Each verb has a module and a summary. Only the module of the verb that runs is imported.
 VERBS = {
     "launch": ("launch", "Rent machines if needed, and run a task on them."),
     "status": ("status", "Show clusters and what they cost."),
@@ -55,8 +54,15 @@ VERBS = {
 }
 ALIASES = {"show-gpus": "gpus"}
 
+_KEPT_LOGS = 50
+_STILL_CLEANING_UP = (
+    b"\nStill cleaning up, so that nothing is left billing. Ctrl-\\ quits at once.\n"
+)
+
 
 class Verbs(click.Group):
+    """The top-level group, which imports a verb's module only when the verb is used."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(VERBS)
 
@@ -67,16 +73,13 @@ class Verbs(click.Group):
                 f"SkyPilot's `{verb}` is not supported.", flag_rules.SKYPILOT_VERBS[verb]
             )
         if verb not in VERBS:
-            import difflib
-
             near = difflib.get_close_matches(verb, VERBS, 1)
             if near and not ctx.resilient_parsing:
                 ctx.fail(f"No such command {verb!r}. Did you mean {near[0]!r}?")
             return None
         module = importlib.import_module(f"sky_ext.cli.{VERBS[verb][0]}")
-        command: click.Command = getattr(
-            module, verb.replace("-", "_").replace("import", "import_")
-        )
+        function = "import_" if verb == "import" else verb.replace("-", "_")
+        command: click.Command = getattr(module, function)
         return command
 
     def resolve_command(
@@ -115,24 +118,18 @@ def cli() -> None:
 
 
 def main() -> NoReturn:
+    """Run the command line, and exit with its code."""
     verb = next((word for word in sys.argv[1:2] if word in VERBS), "main")
     _guard_streams()
     _catch_signals(outlive_terminal=verb in ("down", "stop"))
     code = _run(DebugLog(verb))
     if verb != "main":
-        _look_after_jobs()
+        _check_on_controller()
     sys.exit(code)
 
 
-def _look_after_jobs() -> None:
-    """Any command revives the controller, and says where results are waiting."""
-    sky_ext.revive_controller()
-    with suppress(SkyExtError, OSError):
-        for text in sky_ext.controller_status().warnings if home.path().exists() else ():
-            terminal.warn(text)
-
-
 def _run(log: DebugLog) -> int:
+    """Run the verb, print any error, and return the exit code."""
     try:
         return int(cli.main(prog_name="sky-ext", standalone_mode=False) or 0)
     except click.ClickException as error:
@@ -160,15 +157,20 @@ def _run(log: DebugLog) -> int:
         return problem.exit_code
 
 
-_BUSY = b"\nStill cleaning up, so that nothing is left billing. Ctrl-\\ quits at once.\n"
+def _check_on_controller() -> None:
+    """Restart the controller if it has work, and print its warnings, such as results that wait."""
+    sky_ext.revive_controller()
+    with suppress(SkyExtError, OSError):
+        for text in sky_ext.controller_status().warnings if home.path().exists() else ():
+            terminal.warn(text)
 
 
 class OutputError(SkyExtError):
-    """stdout is full or closed."""
+    """Stdout is full or closed."""
 
 
 def _catch_signals(outlive_terminal: bool) -> None:
-    """A closed terminal or a `kill` gets the same clean-up as Ctrl-C, unless nohup is in use."""
+    """Give a closed terminal or a `kill` the same clean-up as Ctrl-C, unless nohup is in use."""
     for number in waiting.SIGNALS:
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, _interrupt)
@@ -182,7 +184,7 @@ def _ignore_signals() -> None:
 
 
 def _interrupt(number: int, _frame: object) -> None:
-    """Only the first signal interrupts: later ones would land in the clean-up that it began."""
+    """Raise KeyboardInterrupt for the first signal. Later ones would land in its clean-up."""
     error = sys.exc_info()[1]
     while error and not isinstance(error, KeyboardInterrupt):
         error = error.__context__
@@ -190,10 +192,11 @@ def _interrupt(number: int, _frame: object) -> None:
         raise KeyboardInterrupt
     if number == signal.SIGINT:
         with suppress(OSError):
-            os.write(2, _BUSY)
+            os.write(2, _STILL_CLEANING_UP)
 
 
 def _guard_streams() -> None:
+    """Replace the standard streams with ones that cope with being closed or full."""
     # The next file that is opened, such as the state file, would take a closed stream's number.
     for number in range(3):
         try:
@@ -211,7 +214,7 @@ def _text_stream(raw: io.FileIO, like: TextIO | None) -> TextIO:
 
 
 class _Stdout(io.FileIO):
-    """Fails once, and then drops the rest, which Python would otherwise try again at exit."""
+    """A stream that fails once and then drops the rest, which Python would try again at exit."""
 
     _failed = False
 
@@ -220,14 +223,14 @@ class _Stdout(io.FileIO):
             return len(data) if self._failed else super().write(data)
         except OSError as error:
             self._failed = True
-            if isinstance(error, BrokenPipeError):  # as after `| head`, which needs no message
+            if isinstance(error, BrokenPipeError):  # `| head` does this, and needs no message.
                 raise
             hint = "Send the output somewhere else, or free some space. Clusters and jobs go on."
             raise OutputError(f"Cannot write to stdout: {error.strerror}.", hint) from error
 
 
 class _Stderr(io.FileIO):
-    """Progress that nobody reads any more, as after `2>&1 | head`, is no reason to give up."""
+    """A stream that ignores failures. Progress that nobody reads is no reason to give up."""
 
     def write(self, data: Any) -> int:
         with suppress(OSError):
@@ -235,11 +238,12 @@ class _Stderr(io.FileIO):
         return len(data)
 
 
-_KEPT_LOGS = 50
-
-
 class DebugLog(logging.Handler):
-    """Creates its file at the first record, so that quick commands leave none."""
+    """A log file for each command, for errors to point to.
+
+    The file is created at the first record, so that quick commands leave none. It never holds the
+    command's arguments, which may be secrets.
+    """
 
     def __init__(self, verb: str) -> None:
         super().__init__()
@@ -259,7 +263,7 @@ class DebugLog(logging.Handler):
             with self.path.open("a", encoding="utf-8", errors="replace") as file:
                 file.write(self.format(record) + "\n")
         except (OSError, StateError):
-            self.path = None  # a full disk must not hide the error that is being logged
+            self.path = None  # A full disk must not hide the error that is being logged.
 
     def _create(self) -> Path:
         folder = home.folder("logs", "debug")

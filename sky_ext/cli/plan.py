@@ -1,4 +1,4 @@
-"""Draws a plan, for people and for scripts."""
+"""Shows the plan of a cluster, a managed job or a pool, for people and for scripts."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from sky_ext.cli import terminal
 from sky_ext.cli.progress import Progress
-from sky_ext.cli.terminal import duration, money
+from sky_ext.cli.terminal import counted, duration, money
 from sky_ext.errors import LaunchFailed
 
 if TYPE_CHECKING:
@@ -17,11 +17,14 @@ if TYPE_CHECKING:
     from sky_ext.jobs import JobsPlan
 
 _HEADERS = ("", "INFRA", "INSTANCE", "GPUS", "VCPUS", "MEMORY", "DISK", "$/HOUR", "STOCK", "PRICE")
-_FIRST_ROWS = 3  # then each other cloud's best
+_FIRST_ROWS = 3  # Each other cloud's best offer follows them.
 
 
 def show_plan(plan: Plan, task: Task, err: bool = True) -> None:
-    """`err=False` is a dry run: it goes to stdout, and leaves out no ruled-out cloud."""
+    """Show a plan.
+
+    A dry run passes `err=False`, which uses stdout and lists all that is ruled out.
+    """
     write = terminal.say if err else terminal.result
     if plan.choices:
         write(_heading(plan.choices[0], task), bold=True)
@@ -72,8 +75,57 @@ def plan_json(plan: Plan) -> dict[str, Any]:
     }
 
 
+def jobs_confirmation(
+    tasks: Sequence[Task], yes: bool, progress: Progress
+) -> Callable[[JobsPlan], bool]:
+    """Return a callback that shows the plan of a job or a pool, and asks for consent."""
+
+    def confirm(plan: JobsPlan) -> bool:
+        progress.pause()
+        _show_jobs_plan(plan, tasks, err=True)
+        if not yes:
+            price = f" at {money(plan.hourly_cost)}/h" if plan.hourly_cost else ""
+            terminal.confirm(f"Launch {plan.name}{price}?")
+        return True
+
+    return confirm
+
+
+def jobs_dry_run(plan: JobsPlan, tasks: Sequence[Task], output: str) -> int:
+    """Print the plan of a job or a pool, and raise if no offer can ever fit it."""
+    if output == "json":
+        plans = [plan_json(each) for each in plan.plans]
+        costs = {"hourly_cost": round(plan.hourly_cost, 6), "ceiling": round(plan.ceiling, 6)}
+        terminal.print_json({**vars(plan), "plans": plans, **costs})
+    else:
+        _show_jobs_plan(plan, tasks, err=False)
+    if not all(each.worth_retrying for each in plan.plans):
+        raise LaunchFailed("No offer fits the task.", "The plan gives each cloud's reason.")
+    return 0
+
+
+def _show_jobs_plan(plan: JobsPlan, tasks: Sequence[Task], err: bool) -> None:
+    write = terminal.say if err else terminal.result
+    for each, task in zip(plan.plans, tasks, strict=False):
+        show_plan(each, task, err)
+    jobs = counted(plan.num_jobs, "job")
+    costs = f"{money(plan.hourly_cost)}/h in all, and at most {money(plan.ceiling)}/h"
+    if not plan.plans:
+        write(f"{jobs} for the pool's workers.")
+    elif not plan.num_jobs:
+        write(f"Pool: up to {plan.machines} workers, at {costs}.", bold=True)
+    elif plan.num_jobs > 1:
+        packed = f", {plan.jobs_per_machine} at a time on each" if plan.jobs_per_machine > 1 else ""
+        machines = f"up to {counted(plan.machines, 'machine')} (--max-parallel)"
+        write(f"Sweep: {jobs} on {machines}{packed}, at {costs}.", bold=True)
+    for notice in plan.notices:
+        write(f"- {notice}")
+    for warning in plan.warnings:
+        terminal.warn(warning)
+
+
 def offer_json(offer: Offer) -> dict[str, Any]:
-    """Without what is between a cloud and the launcher."""
+    """Return an offer as JSON, without the fields that only a cloud and the launcher use."""
     private = ("details", "lacks", "late_driver")
     public = {k: v for k, v in offer.to_json().items() if k not in private}
     live = offer.price_date is None
@@ -87,7 +139,7 @@ def price_age(offer: Offer) -> str:
         days = (date.today() - date.fromisoformat(offer.price_date)).days
     except ValueError:
         return offer.price_date
-    return "from today" if days <= 0 else f"{days} day{'s' * (days > 1)} old"
+    return "from today" if days <= 0 else f"{counted(days, 'day')} old"
 
 
 def gpu_cell(offer: Offer) -> str:
@@ -98,10 +150,14 @@ def amount_cell(value: float | None, unit: str = "") -> str:
     return f"{round(value, 1):g}{unit}" if value else "-"
 
 
+def cuda_version(cuda: tuple[int, int] | None) -> str | None:
+    return f"{cuda[0]}.{cuda[1]}" if cuda else None
+
+
 def _heading(first: Choice, task: Task) -> str:
     request = first.request
     parts = [
-        f"{request.num_nodes} node{'s' * (request.num_nodes > 1)}",
+        counted(request.num_nodes, "node"),
         request.docker_image or request.vm_image,
         request.min_cuda and f"CUDA {cuda_version(request.min_cuda)} or newer",
     ]
@@ -109,6 +165,7 @@ def _heading(first: Choice, task: Task) -> str:
 
 
 def _shown(choices: Sequence[Choice]) -> list[Choice]:
+    """Return the first few choices, and then each other cloud's best."""
     shown = list(choices[:_FIRST_ROWS])
     for choice in choices[_FIRST_ROWS:]:
         if all(other.offer.cloud != choice.offer.cloud for other in shown):
@@ -126,13 +183,14 @@ def _row(choice: Choice, first: bool) -> tuple[str, ...]:
         amount_cell(offer.cpus),
         amount_cell(offer.memory_gb, " GB"),
         amount_cell(offer.disk_gb, " GB"),
-        money(choice.hourly_cost) + " (spot)" * offer.spot,
+        money(choice.hourly_cost) + (" (spot)" if offer.spot else ""),
         offer.stock or "-",
         price_age(offer),
     )
 
 
 def _terms(plan: Plan) -> Iterator[str]:
+    """Yield the lines on cost, failover, racing and limits."""
     first, *others = plan.choices
     if first.hourly_cost:
         stopped = first.offer.stopped_price * first.request.num_nodes
@@ -141,12 +199,9 @@ def _terms(plan: Plan) -> Iterator[str]:
     if others:
         within = sum(choice.hourly_cost <= plan.ceiling for choice in others)
         dearer = len(others) - within
-        yield (
-            f"Failover: {within or 'no'} more offer{'s' * (within != 1)}, "
-            f"at up to {money(plan.ceiling)}/h."
-            + f" {dearer} dearer would need your consent."
-            * (dearer > 0)
-        )
+        offers = counted(within, "more offer") if within else "no more offers"
+        consent = f" {dearer} dearer would need your consent." if dearer else ""
+        yield f"Failover: {offers}, at up to {money(plan.ceiling)}/h.{consent}"
     if plan.race:
         yield from _race(plan, plan.race)
     if plan.limits.any or plan.limits.watches_gpus:
@@ -181,7 +236,7 @@ def _limits(limits: Limits) -> str:
 
 
 def _notes(plan: Plan, shown: Sequence[Choice]) -> Iterator[str]:
-    """Approving the plan approves failover, so the notes of each cloud in its reach count."""
+    """Yield the notes of each cloud that failover may reach, since the plan approves those too."""
     best: dict[str, Offer] = {}
     for choice in shown:
         if choice.hourly_cost <= plan.ceiling:
@@ -191,57 +246,8 @@ def _notes(plan: Plan, shown: Sequence[Choice]) -> Iterator[str]:
 
 
 def _reasons(ruled_out: Sequence[RuledOut]) -> Iterator[str]:
+    """Yield a line for each reason, with all the clouds that it rules out."""
     clouds: dict[str, list[str]] = {}
     for item in ruled_out:
         clouds.setdefault(" ".join(f"{item.reason} {item.hint}".split()), []).append(item.cloud)
     return (f"{', '.join(dict.fromkeys(names))}: {reason}" for reason, names in clouds.items())
-
-
-def cuda_version(cuda: tuple[int, int] | None) -> str | None:
-    return f"{cuda[0]}.{cuda[1]}" if cuda else None
-
-
-def jobs_confirmation(
-    tasks: Sequence[Task], yes: bool, progress: Progress
-) -> Callable[[JobsPlan], bool]:
-    def confirm(plan: JobsPlan) -> bool:
-        progress.pause()
-        _show_jobs_plan(plan, tasks, err=True)
-        if not yes:
-            price = f" at {money(plan.hourly_cost)}/h" if plan.hourly_cost else ""
-            terminal.confirm(f"Launch {plan.name}{price}?")
-        return True
-
-    return confirm
-
-
-def jobs_dry_run(plan: JobsPlan, tasks: Sequence[Task], output: str) -> int:
-    if output == "json":
-        plans = [plan_json(each) for each in plan.plans]
-        costs = {"hourly_cost": round(plan.hourly_cost, 6), "ceiling": round(plan.ceiling, 6)}
-        terminal.print_json({**vars(plan), "plans": plans, **costs})
-    else:
-        _show_jobs_plan(plan, tasks, err=False)
-    if not all(each.worth_retrying for each in plan.plans):
-        raise LaunchFailed("No offer fits the task.", "The plan gives each cloud's reason.")
-    return 0
-
-
-def _show_jobs_plan(plan: JobsPlan, tasks: Sequence[Task], err: bool) -> None:
-    write = terminal.say if err else terminal.result
-    for each, task in zip(plan.plans, tasks, strict=False):
-        show_plan(each, task, err)
-    jobs = f"{plan.num_jobs} job{'s' * (plan.num_jobs > 1)}"
-    costs = f"{money(plan.hourly_cost)}/h in all, and at most {money(plan.ceiling)}/h"
-    if not plan.plans:
-        write(f"{jobs} for the pool's workers.")
-    elif not plan.num_jobs:
-        write(f"Pool: up to {plan.machines} workers, at {costs}.", bold=True)
-    elif plan.num_jobs > 1:
-        packed = f", {plan.jobs_per_machine} at a time on each" * (plan.jobs_per_machine > 1)
-        machines = f"up to {plan.machines} machine{'s' * (plan.machines > 1)} (--max-parallel)"
-        write(f"Sweep: {jobs} on {machines}{packed}, at {costs}.", bold=True)
-    for notice in plan.notices:
-        write(f"- {notice}")
-    for warning in plan.warnings:
-        terminal.warn(warning)

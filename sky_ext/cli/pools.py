@@ -1,4 +1,4 @@
-"""`jobs pool`."""
+"""The verbs `jobs pool apply`, `status`, `logs` and `down`."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def pool() -> None:
 @terminal.yes_option
 @click.option("--dryrun", is_flag=True, help="Show the plan and rent nothing.")
 @terminal.output_option
-@click.option("-d", "--detach-run", is_flag=True, hidden=True)  # what it does anyway
+@click.option("-d", "--detach-run", is_flag=True, hidden=True)  # A pool does this anyway.
 @arguments.race_options
 @arguments.managed_limit_options
 @arguments.task_options
@@ -110,7 +110,7 @@ def _resize_plan(name: str, workers: int, output: str) -> int:
 
 @pool.command()
 @_pools
-@click.option("-v", "--verbose", "-a", "--all", is_flag=True, hidden=True)  # it shows all anyway
+@click.option("-v", "--verbose", "-a", "--all", is_flag=True, hidden=True)  # All is shown anyway.
 @terminal.output_option
 def status(patterns: tuple[str, ...], output: str, **_: Any) -> None:
     """Show pools and their workers.
@@ -169,22 +169,20 @@ def down(patterns: tuple[str, ...], everything: bool, yes: bool) -> int:
         terminal.say("No such pools.")
     elif not yes:
         jobs = sum(each.waiting_jobs + sum(len(w.jobs) for w in each.workers) for each in pools)
-        ends = f", and cancel {jobs} job{'s' * (jobs > 1)}" * bool(jobs)
+        ends = f", and cancel {terminal.counted(jobs, 'job')}" if jobs else ""
         terminal.confirm(
             f"Delete {', '.join(each.name for each in pools)}{ends}?", default=not jobs
         )
-    for each in pools[1:]:  # so that all go at once
+    for each in pools[1:]:  # Tell the others first, so that all go at once.
         api.pool_down(each.name, timeout=0)
     left = []
     for name in (each.name for each in pools):
         is_gone = name not in [each.name for each in api.pool_status()] or api.pool_down(name)
-        if kept := _about_kept_workers(name):
+        if kept := _kept_worker_warnings(name):
             left.append(name)
-            for text in (
-                *kept,
-                f"The pool {name} is closed, but not all of its workers are deleted.",
-            ):
+            for text in kept:
                 terminal.warn(text)
+            terminal.warn(f"The pool {name} is closed, but not all of its workers are deleted.")
         elif not is_gone:
             left.append(name)
             terminal.warn(f"Workers of {name} may be billing. The controller keeps deleting them.")
@@ -193,7 +191,8 @@ def down(patterns: tuple[str, ...], everything: bool, yes: bool) -> int:
     return int(bool(left))
 
 
-def _about_kept_workers(pool: str) -> list[str]:
+def _kept_worker_warnings(pool: str) -> list[str]:
+    """Return the warnings of the pool's jobs for which a worker is being kept."""
     jobs = (job for job in api.queue() if job.pool == pool and job.kept_on)
     return list(dict.fromkeys(text for job in jobs for text, warning in job.remarks if warning))
 

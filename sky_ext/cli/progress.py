@@ -1,6 +1,6 @@
-"""Draws the launcher's events: a live area on a terminal, and plain lines anywhere else.
+"""Shows what a command is doing, and how the job that it follows has ended.
 
-How a command that is attached to a job ends.
+Events become a live area on a terminal, and plain lines anywhere else.
 """
 
 from __future__ import annotations
@@ -16,22 +16,28 @@ from typing import TYPE_CHECKING
 from sky_ext import events
 from sky_ext.cli import terminal
 
+if TYPE_CHECKING:
+    from sky_ext import Job
+
 log = logging.getLogger(__name__)
+
+INTERRUPTED = 130
 
 _SPINNER = "|/-\\"
 _FRAME_SECONDS = 0.15
-_REMINDER_SECONDS = 60  # between plain lines that say what a long wait is for
-_MOST_NODE_LINES = 8
-_BAR = 20
+_REMINDER_SECONDS = 60  # Without a terminal, a long wait says this often what it is for.
+_MAX_NODE_LINES = 8
+_BAR_WIDTH = 20
+_SMALLEST_COST = 0.00005  # Fewer dollars would show as nothing.
 
 
 class Progress:
-    """A `Report` callback. Leaving the `with` block clears the live area."""
+    """A `Report` callback that draws events. Leaving its `with` block clears the live area."""
 
     def __init__(self, quiet_steps: bool = False) -> None:
         self.job: events.JobSubmitted | None = None
         self.managed: events.ManagedSubmitted | None = None
-        self._quiet_steps = quiet_steps  # for commands that are usually over at once
+        self._quiet_steps = quiet_steps  # This suits commands that are usually over at once.
         self._live = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
         self._lock = threading.RLock()
         self._closed = threading.Event()
@@ -40,7 +46,7 @@ class Progress:
         self._transfer: events.Transfer | None = None
         self._began = self._reminded = time.monotonic()
         self._drawn = 0
-        self._mid_line = False  # a job's output has not ended its line
+        self._mid_line = False  # A job's output has not ended its line.
 
     def __enter__(self) -> Progress:
         threading.Thread(target=self._tick, daemon=True).start()
@@ -72,11 +78,11 @@ class Progress:
             elif isinstance(event, events.ManagedSubmitted):
                 self.managed, (first, *more) = event, event.ids
                 ids = f"s {first} to {more[-1]}" if more else f" {first}"
-                self._on_news(events.Notice(f"Submitted {event.name} as managed job{ids}."))
+                self._on_message(events.Notice(f"Submitted {event.name} as managed job{ids}."))
             else:
-                self._on_news(event)
+                self._on_message(event)
 
-    def _on_news(self, event: events.Step | events.Notice | events.JobSubmitted) -> None:
+    def _on_message(self, event: events.Step | events.Notice | events.JobSubmitted) -> None:
         self._erase()
         self._end_line()
         if isinstance(event, events.Notice):
@@ -107,6 +113,7 @@ class Progress:
             terminal.say(f"{event.label}: {terminal.size(event.done)}", dim=True)
 
     def _tick(self) -> None:
+        """Redraw the live area, or repeat its lines now and then if there is no terminal."""
         while not self._closed.wait(_FRAME_SECONDS):
             with self._lock:
                 if self._closed.is_set() or not (lines := self._lines()):
@@ -122,16 +129,15 @@ class Progress:
             moved = terminal.size(max(0, transfer.done))
             if not transfer.total:
                 return [f"{transfer.label}: {moved}"]
-            bar = "#" * (_BAR * transfer.done // transfer.total)
-            return [
-                f"[{bar:-<{_BAR}}] {moved} of {terminal.size(transfer.total)}: {transfer.label}"
-            ]
+            bar = "#" * (_BAR_WIDTH * transfer.done // transfer.total)
+            total = terminal.size(transfer.total)
+            return [f"[{bar:-<{_BAR_WIDTH}}] {moved} of {total}: {transfer.label}"]
         if not self._step:
             return []
         frame = _SPINNER[int(time.monotonic() / _FRAME_SECONDS) % len(_SPINNER)]
         nodes = [f"  {node}: {status}" for node, status in self._nodes.items()]
-        if len(nodes) > _MOST_NODE_LINES:
-            common = Counter(self._nodes.values()).most_common(_MOST_NODE_LINES)
+        if len(nodes) > _MAX_NODE_LINES:
+            common = Counter(self._nodes.values()).most_common(_MAX_NODE_LINES)
             nodes = [f"  {count} x {status}" for status, count in common]
         what = f" {self._step}" if self._quiet_steps or not self._live else ""
         return [*nodes, f"{frame} {self._elapsed()}{what}"]
@@ -157,13 +163,6 @@ class Progress:
         return terminal.duration(time.monotonic() - self._began)
 
 
-if TYPE_CHECKING:
-    from sky_ext import Job
-
-INTERRUPTED = 130
-_VISIBLE = 0.00005  # dollars; less would show as nothing
-
-
 def say_ended(job: Job) -> int:
     """Say how the job went, and return the exit code that it gives the command."""
     if job.setup_skipped:
@@ -181,12 +180,14 @@ def say_ended(job: Job) -> int:
 
 
 def run_summary(seconds: float, cost: float | None, gpu_use: float | None) -> str:
-    price = f" for {terminal.money(cost)}" if cost and cost >= _VISIBLE else ""
+    """Return a sentence on how long a job ran, what it cost and how busy its GPUs were."""
+    price = f" for {terminal.money(cost)}" if cost and cost >= _SMALLEST_COST else ""
     use = "" if gpu_use is None else f", at {gpu_use:.0f}% average GPU use"
     return f"It ran {terminal.duration(seconds) if seconds >= 1 else 'under 1s'}{price}{use}."
 
 
 def say_detached(cluster: str, job_id: int | str | None) -> None:
+    """Say how to follow or cancel a job that goes on without this command."""
     job = f" {job_id}" if job_id else ""
     terminal.hints(
         [
@@ -197,6 +198,7 @@ def say_detached(cluster: str, job_id: int | str | None) -> None:
 
 
 def say_interrupted(cluster: str, job_id: int | str | None) -> int:
+    """Say that the job goes on after Ctrl-C, and return the command's exit code."""
     terminal.say(f"\nDetached. The job goes on, and {cluster} keeps running.")
     say_detached(cluster, job_id)
     return INTERRUPTED

@@ -1,4 +1,4 @@
-"""`serve up`, `update`, `rollback`, `status`, `logs`, `token` and `down`."""
+"""The verbs `serve up`, `update`, `rollback`, `status`, `logs`, `token` and `down`."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import click
 from click.core import ParameterSource
@@ -105,7 +105,7 @@ def update(name: str, file: str | None, port: int | None, yes: bool, **options: 
             if each.name in options and source is ParameterSource.COMMANDLINE:
                 hint = f"Give it, as in `sky-ext serve update {name} service.yaml`."
                 raise UsageError(f"{each.opts[-1]} needs the task file.", hint)
-        return _tell_of(sky_ext.serve_update(name, port=port))
+        return _say_deployed(sky_ext.serve_update(name, port=port))
     task = _read(file, options)
     more = {"mode": options["mode"], "port": port, "accept_unenforced": options["accept"]}
     return _deploy(partial(sky_ext.serve_update, name, task, **more), task, yes, options["detach"])
@@ -141,7 +141,7 @@ def status(patterns: tuple[str, ...], endpoint: bool, verbose: bool, output: str
     elif output == "json":
         terminal.print_json([asdict(service) for service in services])
     elif services:
-        _show(services, verbose)
+        _show_services(services, verbose)
     else:
         terminal.result("No services.")
 
@@ -159,14 +159,13 @@ def logs(
     """Show a replica's output, by default the newest one's."""
     if controller + gateway + (replica is not None) > 1:
         raise UsageError("One log is shown at a time.", "Give a replica or one of the two flags.")
+    which: int | Literal["controller", "gateway"] | None = replica
+    if controller:
+        which = "controller"
+    elif gateway:
+        which = "gateway"
     with Progress(quiet_steps=True) as progress:
-        sky_ext.serve_logs(
-            name,
-            "controller" if controller else "gateway" if gateway else replica,
-            follow=follow,
-            tail=tail,
-            report=progress,
-        )
+        sky_ext.serve_logs(name, which, follow=follow, tail=tail, report=progress)
 
 
 @serve.command()
@@ -215,7 +214,7 @@ def down(
     if not names and not everything:
         raise UsageError(f"No service matches {patterns[0]!r}.", "See `sky-ext serve status`.")
     if replica_id is not None:
-        return _replace(names, replica_id, yes)
+        return _replace_replica(names, replica_id, yes)
     if names and not yes:
         if busy := [each.name for each in found if each.requests_in_flight]:
             terminal.say(f"This cuts the requests that are open on {', '.join(busy)}.")
@@ -235,7 +234,7 @@ def down(
     return int(any(outcomes))
 
 
-def _replace(names: Sequence[str], replica: int, yes: bool) -> int:
+def _replace_replica(names: Sequence[str], replica: int, yes: bool) -> int:
     if len(names) != 1:
         raise UsageError("--replica-id is for one service.", "Give its name.")
     if not yes:
@@ -253,6 +252,7 @@ def _read(file: str, options: dict[str, Any]) -> Task:
 
 
 def _deploy(call: Callable[..., Service], task: Task, yes: bool, detach: bool) -> int:
+    """Run `up`, `update` or `rollback` with a confirmation. After it, Ctrl-C only detaches."""
     progress, approved = Progress(), []
 
     def confirm(plan: ServicePlan) -> bool:
@@ -271,24 +271,24 @@ def _deploy(call: Callable[..., Service], task: Task, yes: bool, detach: bool) -
         if not found:
             raise
         terminal.say(f"\nDetached. {found[0].name} goes on coming up.")
-        _whats_next(found[0])
+        _say_next_steps(found[0])
         return INTERRUPTED
-    return _tell_of(service)
+    return _say_deployed(service)
 
 
-def _tell_of(service: Service) -> int:
+def _say_deployed(service: Service) -> int:
     terminal.say(f"Service {service.name} is {service.status}, at {money(service.hourly_cost)}/h.")
     terminal.result(service.endpoint)
-    _whats_next(service)
+    _say_next_steps(service)
     return 0
 
 
-def _whats_next(service: Service) -> None:
+def _say_next_steps(service: Service) -> None:
     name = service.name
     header = f' -H "Authorization: Bearer $(sky-ext serve token {name})"'
     terminal.hints(
         [
-            ("Call it:", f"curl{header * (service.auth == 'token')} {service.endpoint}"),
+            ("Call it:", f"curl{header if service.auth == 'token' else ''} {service.endpoint}"),
             ("Watch it:", f"sky-ext serve status {name}"),
             ("End the bill:", f"sky-ext serve down {name}"),
         ]
@@ -304,7 +304,8 @@ def _show_plan(plan: ServicePlan, task: Task, err: bool = True) -> None:
         show_plan(plan.on_demand, task, err)
     count = str(plan.least) if plan.least == plan.most else f"{plan.least} to {plan.most}"
     cost = f"from {money(plan.least_cost)}/h to at most {money(plan.most_cost)}/h"
-    write(f"Service {plan.name}: {count} replica{'s' * (count != '1')}, {cost}.", bold=True)
+    replicas = "1 replica" if count == "1" else f"{count} replicas"
+    write(f"Service {plan.name}: {replicas}, {cost}.", bold=True)
     for notice in plan.notices:
         write(f"- {notice}")
     for warning in plan.warnings:
@@ -312,6 +313,7 @@ def _show_plan(plan: ServicePlan, task: Task, err: bool = True) -> None:
 
 
 def _remarks(service: Service, verbose: bool) -> Iterator[str]:
+    """Yield the lines that go under a service's row. Some may be empty."""
     yield from (service.failure, service.problem, *service.warnings)
     if service.asleep:
         yield "It was unattended, so it rents no replica until a request arrives."
@@ -332,12 +334,12 @@ def _remarks(service: Service, verbose: bool) -> Iterator[str]:
         yield f"The autoscaler counts {rate:g} requests a second, {at_once:g} at once."
 
 
-def _show(services: Sequence[Service], verbose: bool) -> None:
+def _show_services(services: Sequence[Service], verbose: bool) -> None:
     rows = [
         (
             each.name,
             each.status,
-            f"{each.version or '-'}{' (updating)' * (each.updating and each.version != 1)}",
+            f"{each.version or '-'}{' (updating)' if each.updating and each.version != 1 else ''}",
             f"{each.ready}/{each.target}",
             f"{money(each.hourly_cost)}/h",
             each.endpoint,

@@ -1,9 +1,4 @@
-"""`status`.
-
-The lines of `status` about all that is not a plain cluster, and the total.
-
-Draws `status --watch`.
-"""
+"""The verb `status`: the table of clusters, a summary of other work, and the live view."""
 
 from __future__ import annotations
 
@@ -17,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import sky_ext
-from sky_ext import Cluster, parallel
+from sky_ext import parallel
 from sky_ext.cli import arguments, terminal
 from sky_ext.cli.controller import describe_rented
 from sky_ext.cli.progress import Progress
@@ -25,7 +20,21 @@ from sky_ext.cli.terminal import duration, money
 from sky_ext.errors import ClusterError, SkyExtError, UsageError
 from sky_ext.events import ignore
 
+if TYPE_CHECKING:
+    from rich.console import Group, RenderableType
+    from rich.table import Table
+    from rich.text import Text
+
+    from sky_ext import Cluster, ClusterUse, GpuSample
+
 _WAITS = {"jobs": " (logins do not count)", "none": " (activity does not count)"}
+
+_MAX_JOBS = 10
+_MAX_WATCHED_NODES = 8
+_MAX_WATCHED_JOBS = 3
+_LEVELS = "▁▂▃▄▅▆▇█"
+_CELL_SECONDS = (2, 5, 10, 20, 60, 120, 240)  # One cell of a graph spans one of these.
+_COLUMNS_BESIDE_GRAPHS = 48
 
 
 @click.command()
@@ -65,36 +74,44 @@ def status(
         )
         use = _gpu_use(clusters, progress) if refresh and verbose else {}
     if wants_address:
-        _addresses(clusters, options, output)
+        _show_addresses(clusters, options, output)
     elif options["watch"]:
         with suppress(KeyboardInterrupt):
             _watch(patterns)
     elif output == "json":
         terminal.print_json([_as_json(cluster, use.get(cluster.name, {})) for cluster in clusters])
     else:
-        _show(clusters, verbose, use)
+        _show_clusters(clusters, verbose, use)
         for line in (*_summary_lines(clusters, patterns), _total_line(clusters, patterns)):
             terminal.result(line)
     return int(refresh and any(cluster.stale for cluster in clusters))
 
 
 def limits_text(limits: Mapping[str, Any]) -> str:
+    """Describe a cluster's limits as what it does, such as "stops after 30m idle"."""
     parts = []
     if limits["idle_seconds"] is not None and limits["idle_seconds"] >= 0:
-        idle = terminal.duration(limits["idle_seconds"])
+        idle = duration(limits["idle_seconds"])
         parts.append(f"{idle} idle{_WAITS.get(limits['wait_for'], '')}")
     if limits["max_cost"] is not None:
-        parts.append(f"{terminal.money(limits['max_cost'])} spent")
+        parts.append(f"{money(limits['max_cost'])} spent")
     if limits["max_duration"] is not None:
-        parts.append(f"{terminal.duration(limits['max_duration'])} running")
+        parts.append(f"{duration(limits['max_duration'])} running")
     action = "goes down" if limits["down"] else "stops"
     clauses = [f"{action} after {' or '.join(parts)}"] if parts else []
     if limits["gpu_idle"] is not None and limits["gpu_idle"] >= 0:
-        clauses.append(f"ends a job after {terminal.duration(limits['gpu_idle'])} of idle GPUs")
+        clauses.append(f"ends a job after {duration(limits['gpu_idle'])} of idle GPUs")
     return ", and ".join(clauses) or "has no limits"
 
 
+def size_cell(cluster: Cluster) -> str:
+    """Return a cluster's size for a table, such as "2 x H100:8"."""
+    count = str(cluster.num_nodes or "-")
+    return f"{count} x {cluster.machine}" if cluster.machine else count
+
+
 def _gpu_use(clusters: Sequence[Cluster], progress: Progress) -> dict[str, Any]:
+    """Ask the clusters that are up for their GPU use, and leave out those that do not answer."""
     up = [cluster.name for cluster in clusters if cluster.status == "UP" and not cluster.stale]
     answers = parallel.attempt_all(lambda name: sky_ext.gpu_use(name, report=progress), up)
     return {name: use for name, use in zip(up, answers, strict=True) if isinstance(use, dict)}
@@ -109,7 +126,7 @@ def _as_json(cluster: Cluster, use: Mapping[str, list[list[str]]]) -> dict[str, 
     return data
 
 
-def _show(clusters: Sequence[Cluster], verbose: bool, use: Mapping[str, Any]) -> None:
+def _show_clusters(clusters: Sequence[Cluster], verbose: bool, use: Mapping[str, Any]) -> None:
     if not clusters:
         terminal.result("No clusters.")
         return
@@ -119,8 +136,8 @@ def _show(clusters: Sequence[Cluster], verbose: bool, use: Mapping[str, Any]) ->
             f"{cluster.status}{' (stale)' if cluster.stale else ''}",
             cluster.infra,
             size_cell(cluster),
-            f"{terminal.money(cluster.hourly_cost)}/h",
-            terminal.duration(time.time() - cluster.created) if cluster.created else "-",
+            f"{money(cluster.hourly_cost)}/h",
+            duration(time.time() - cluster.created) if cluster.created else "-",
         )
         for cluster in clusters
     ]
@@ -141,6 +158,7 @@ def _show(clusters: Sequence[Cluster], verbose: bool, use: Mapping[str, Any]) ->
 
 
 def _remarks(cluster: Cluster, verbose: bool) -> list[str]:
+    """Return the lines that go under a cluster's row."""
     if cluster.owner:
         return [f"{cluster.reason}. It is another owner's ({cluster.owner}), and is left alone."]
     if cluster.status == "ORPHAN":
@@ -149,14 +167,15 @@ def _remarks(cluster: Cluster, verbose: bool) -> list[str]:
     if cluster.keeper and verbose:
         remarks.append(f"belongs to {cluster.keeper}")
     if cluster.limits and (verbose or not cluster.keeper):
-        spent = f"; {terminal.money(cluster.spent or 0)} spent so far"
+        spent = f"; {money(cluster.spent or 0)} spent so far"
         remarks.append(limits_text(cluster.limits) + (spent if cluster.limits["max_cost"] else ""))
     if cluster.stale:
         remarks.append(f"shown as last seen, since its cloud could not be asked. {cluster.stale}")
     return [remark for remark in remarks if remark]
 
 
-def _addresses(clusters: Sequence[Cluster], options: Mapping[str, Any], output: str) -> None:
+def _show_addresses(clusters: Sequence[Cluster], options: Mapping[str, Any], output: str) -> None:
+    """Print what --ip, --endpoint or --endpoints asks for."""
     clusters = [each for each in clusters if not each.spare] or clusters[:1]
     if len(clusters) != 1:
         raise UsageError("Addresses are shown for one cluster.", "Give its name.")
@@ -180,16 +199,11 @@ def _addresses(clusters: Sequence[Cluster], options: Mapping[str, Any], output: 
             terminal.result(f"{inner}: {outer}")
 
 
-_MOST_JOBS = 10
-
-
-def size_cell(cluster: Cluster) -> str:
-    count = str(cluster.num_nodes or "-")
-    return f"{count} x {cluster.machine}" if cluster.machine else count
-
-
 def _summary_lines(clusters: Sequence[Cluster], patterns: Sequence[str]) -> Iterator[str]:
-    """Their machines are among the clusters. One with none may rent again at any time."""
+    """Yield a line for each managed job, sweep, pool, gateway, service and controller.
+
+    Their machines are among the clusters, but one that has none may rent again at any time.
+    """
     controller = sky_ext.controller_status()
     if not patterns:
         if controller.managing or (controller.rented and controller.rented.work):
@@ -198,10 +212,11 @@ def _summary_lines(clusters: Sequence[Cluster], patterns: Sequence[str]) -> Iter
             yield from lines
         if controller.serving or (controller.rented and controller.rented.work):
             yield from _service_lines()
-    tasks = [f"collecting logs and results from {', '.join(controller.collecting)}"]
-    tasks = tasks * bool(controller.collecting) + ["running managed jobs"] * bool(
-        controller.managing
-    )
+    tasks = []
+    if controller.collecting:
+        tasks.append(f"collecting logs and results from {', '.join(controller.collecting)}")
+    if controller.managing:
+        tasks.append("running managed jobs")
     if controller.collecting or controller.pid:
         process = f"process {controller.pid}" if controller.pid else "starting"
         yield f"Controller ({process} on this computer): {'; '.join(tasks) or 'running'}"
@@ -212,18 +227,21 @@ def _summary_lines(clusters: Sequence[Cluster], patterns: Sequence[str]) -> Iter
 def _total_line(clusters: Sequence[Cluster], patterns: Sequence[str]) -> str:
     storage = 0.0 if patterns else sum(volume.hourly_cost for volume in sky_ext.list_volumes())
     rate = storage + sum(cluster.hourly_cost for cluster in clusters if not cluster.owner)
-    return f"Total: {money(rate)}/h" + f", of which volumes are {money(storage)}/h" * bool(storage)
+    volumes = f", of which volumes are {money(storage)}/h" if storage else ""
+    return f"Total: {money(rate)}/h{volumes}"
 
 
 def _managed_lines(clusters: Sequence[Cluster]) -> Iterator[str]:
     live = [job for job in sky_ext.jobs.queue(newest=1) if not job.status.is_final]
     single = [job for job in live if not job.sweep]
-    for job in single[:_MOST_JOBS]:
+    for job in single[:_MAX_JOBS]:
         rate = f"in pool {job.pool}" if job.pool else _rate(clusters, f"managed job {job.id}")
-        facts = f"{rate}, {money(job.cost)} spent" + f"; {job.details}" * bool(job.details)
+        facts = f"{rate}, {money(job.cost)} spent"
+        if job.details:
+            facts += f"; {job.details}"
         yield f"Managed job {job.id} ({job.name}, {job.status}): {facts}"
-    if single[_MOST_JOBS:]:
-        yield f"{len(single) - _MOST_JOBS} more managed jobs are in `sky-ext jobs queue`."
+    if single[_MAX_JOBS:]:
+        yield f"{len(single) - _MAX_JOBS} more managed jobs are in `sky-ext jobs queue`."
     for sweep in sky_ext.jobs.sweeps(live):
         counts = ", ".join(f"{count} {status}" for status, count in sweep.counts.items())
         rate = _rate(clusters, f"sweep {sweep.name}")
@@ -238,31 +256,20 @@ def _service_lines() -> Iterator[str]:
         yield f"Gateway {gateway.name} ({gateway.status}): {gateway.url or 'no address'}"
     for each in sky_ext.serve_status(refresh=False):
         state = f"{each.status}, {each.ready}/{each.target} replicas"
-        state += ", asleep until a request arrives" * each.asleep
+        if each.asleep:
+            state += ", asleep until a request arrives"
         yield f"Service {each.name} ({state}): {each.endpoint}, {money(each.hourly_cost)}/h"
         yield from (f"- {each.name}: {warning}" for warning in each.warnings)
 
 
 def _rate(clusters: Sequence[Cluster], keeper: str) -> str:
+    """Return the hourly cost of the machines that a job, a sweep or a pool holds."""
     keepers = (keeper, f"{keeper}, on the rented controller")
     return f"{money(sum(each.hourly_cost for each in clusters if each.keeper in keepers))}/h"
 
 
-if TYPE_CHECKING:
-    from rich.console import Group, RenderableType
-    from rich.table import Table
-    from rich.text import Text
-
-    from sky_ext import ClusterUse, GpuSample
-
-_LEVELS = "▁▂▃▄▅▆▇█"
-_STEPS = (2, 5, 10, 20, 60, 120, 240)  # seconds that one cell of a graph may stand for
-_AROUND_GRAPHS = 48  # columns
-_MOST_NODES, _MOST_WATCHED_JOBS = 8, 3
-
-
 def _watch(patterns: Sequence[str]) -> None:
-    """Until Ctrl-C. A pipe gets one plain picture after another."""
+    """Draw the live view until Ctrl-C. A pipe gets one plain frame after another."""
     from rich.live import Live
 
     console = terminal.console(sys.stdout)
@@ -290,20 +297,21 @@ def _frame(uses: Sequence[ClusterUse], patterns: Sequence[str], width: int) -> G
         parts += ["", _text("  ".join([*facts, f"{money(cluster.hourly_cost)}/h"]), "bold")]
         lines: list[RenderableType] = [*map(_text, _watched_lines(use))]
         if any(use.gpus.values()):
-            lines.append(_graphs(use, max(4, min(40, (width - _AROUND_GRAPHS) // 2))))
+            lines.append(_graphs(use, max(4, min(40, (width - _COLUMNS_BESIDE_GRAPHS) // 2))))
         parts.append(Padding(Group(*lines), (0, 0, 0, 2), expand=False))
     return Group(*parts, *([] if uses else ["No clusters."]))
 
 
 def _watched_lines(use: ClusterUse) -> Iterator[str]:
+    """Yield the lines on a cluster's jobs, spend and limits."""
     cluster, limits = use.cluster, use.cluster.limits or {}
     yield from filter(None, (cluster.reason, use.problem))
     running = [job for job in use.jobs if job.started]
-    for job in running[:_MOST_WATCHED_JOBS]:
+    for job in running[:_MAX_WATCHED_JOBS]:
         name = f" ({job.name})" if job.name else ""
         yield f"Job {job.id}{name}: {job.status} for {duration(time.time() - (job.started or 0))}"
-    if more := len(use.jobs) - len(running[:_MOST_WATCHED_JOBS]):
-        yield f"{more} more job{'s' * (more > 1)} in the queue"
+    if more := len(use.jobs) - len(running[:_MAX_WATCHED_JOBS]):
+        yield f"{terminal.counted(more, 'more job')} in the queue"
     budget, allowed = limits.get("max_cost"), limits.get("max_duration")
     facts = [f"Spent {money(cluster.spent or 0)}{f' of {money(budget)}' if budget else ''}"]
     if allowed:
@@ -323,16 +331,16 @@ def _graphs(use: ClusterUse, cells: int) -> Table:
 
     now = time.time()
     span = now - min(samples[0].at for samples in use.gpus.values() if samples)
-    step = next((each for each in _STEPS if each * cells >= span), _STEPS[-1])
+    step = next((each for each in _CELL_SECONDS if each * cells >= span), _CELL_SECONDS[-1])
     table = Table.grid(padding=(0, 1))
-    for node, samples in list(use.gpus.items())[:_MOST_NODES]:
+    for node, samples in list(use.gpus.items())[:_MAX_WATCHED_NODES]:
         if samples:
             last = samples[-1]
             load = _graph(samples, lambda s: s.percent / 100, now, step, cells)
             full = _graph(samples, lambda s: s.used_mib / (s.total_mib or 1), now, step, cells)
             memory = f"{last.used_mib / 1024:.1f}/{last.total_mib / 1024:.0f} GB"
             table.add_row(node, "GPU", load, f"{last.percent:3.0f}%", " memory", full, memory)
-    more = f"+{len(use.gpus) - _MOST_NODES}" * (len(use.gpus) > _MOST_NODES)
+    more = f"+{len(use.gpus) - _MAX_WATCHED_NODES}" if len(use.gpus) > _MAX_WATCHED_NODES else ""
     table.add_row(more, "", _text(f"last {duration(step * cells)}", "dim"))
     return table
 
@@ -344,7 +352,7 @@ def _graph(
     step: int,
     cells: int,
 ) -> Text:
-    """A sample stands for the time since the one before, unless that was long ago."""
+    """Draw one graph. A sample covers the time since the one before, unless that was long ago."""
     from rich.text import Text
 
     drawn = []

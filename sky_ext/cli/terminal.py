@@ -1,8 +1,7 @@
-"""Writing for people: results to stdout, everything else to stderr.
+"""Writes for people: results to stdout, and everything else to stderr.
 
-Text from clouds, nodes and task files passes through here, so control characters are removed.
-
-Lays text out for a terminal, with rich. Piped output never imports this.
+Text from clouds, nodes and task files passes through here, so control characters are removed. Only
+output to a terminal is laid out with rich, which is slow to import.
 """
 
 from __future__ import annotations
@@ -19,7 +18,13 @@ import click
 
 from sky_ext.errors import Cancelled, SkyExtError, UsageError
 
+if TYPE_CHECKING:
+    from rich.console import Console
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+_GAP = 2
+_NARROWEST_PROSE = 24
 
 output_option = click.option(
     "-o",
@@ -32,19 +37,22 @@ yes_option = click.option("-y", "--yes", is_flag=True, help="Do not ask for conf
 
 
 def clean(text: str) -> str:
+    """Remove the control characters from a text."""
     return _CONTROL.sub("", text)
 
 
 def result(text: str = "", **style: Any) -> None:
+    """Write a line to stdout."""
     _write(text, False, style)
 
 
 def say(text: str = "", **style: Any) -> None:
+    """Write a line to stderr."""
     _write(text, True, style)
 
 
 def draw(text: str) -> None:
-    """Our own control sequences, which `say` would remove."""
+    """Write our own control sequences, which `say` would remove."""
     _echo(text, True, {"nl": False})
 
 
@@ -64,7 +72,7 @@ def table(
     err: bool = False,
     optional: Sequence[str] = (),
 ) -> None:
-    """Aligned columns. A narrow terminal loses the `optional` ones, in that order."""
+    """Write aligned columns. A narrow terminal loses the `optional` ones, in that order."""
     cells = [[" ".join(clean(str(cell)).split()) for cell in row] for row in (headers, *rows)]
     if columns := width(err):
         lines = fit_table(cells, optional, columns)
@@ -81,11 +89,17 @@ def print_json(data: object) -> None:
 
 
 def money(dollars: float) -> str:
-    """Cents, or more digits for an amount that would show as nothing."""
+    """Format dollars with cents, or with more digits if the amount would show as nothing."""
     return f"${dollars:.4f}" if 0 < dollars < 0.01 else f"${dollars:,.2f}"
 
 
+def counted(count: int, noun: str) -> str:
+    """Return a count with its noun, such as "1 job" or "3 jobs"."""
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
 def duration(seconds: float) -> str:
+    """Format a time in its two largest units, such as "2h 5m"."""
     minutes, second = divmod(max(0, round(seconds)), 60)
     hours, minute = divmod(minutes, 60)
     day, hour = divmod(hours, 24)
@@ -103,9 +117,9 @@ def size(count: float) -> str:
 
 
 def hints(rows: Sequence[tuple[str, str]]) -> None:
-    """Commands to type next, each after what it is for."""
+    """Write the commands to type next, each after what it is for."""
     longest = max(len(purpose) for purpose, _ in rows) + 2
-    for purpose, command in rows:  # never wrapped, so that it can be pasted
+    for purpose, command in rows:  # A command is never wrapped, so that it can be pasted.
         _echo(clean(f"  {purpose:<{longest}}{command}"), True, {})
 
 
@@ -113,7 +127,7 @@ def confirm(question: str, default: bool = True) -> None:
     """Return only if the user agrees."""
     say(f"{question} {'[Y/n]' if default else '[y/N]'} ", nl=False)
     answer = ""
-    with suppress(OSError):  # a terminal that has been closed
+    with suppress(OSError):  # The terminal may have been closed.
         answer = sys.stdin.buffer.readline().decode(errors="replace")
     if not sys.stdin.isatty():
         say()
@@ -124,7 +138,7 @@ def confirm(question: str, default: bool = True) -> None:
 
 
 def width(err: bool = False) -> int | None:
-    """None unless the stream is a terminal."""
+    """Return the width of stdout or stderr, or None if that stream is not a terminal."""
     stream = sys.stderr if err else sys.stdout
     if not stream.isatty():
         return None
@@ -137,7 +151,7 @@ def width(err: bool = False) -> int | None:
 def _write(text: str, err: bool, style: dict[str, Any]) -> None:
     text = clean(text)
     if (columns := width(err)) and not (text.isascii() and len(text) <= columns):
-        end = " " * text.endswith(" ")  # of a prompt
+        end = " " if text.endswith(" ") else ""  # A prompt keeps its last space.
         parts = (part for line in text.split("\n") for part in wrap(line, columns))
         text = "\n".join(parts) + end
     _echo(text, err, style)
@@ -147,13 +161,6 @@ def _echo(text: str, err: bool, style: dict[str, Any]) -> None:
     newline = style.pop("nl", True)
     styled = click.style(text, **style) if style and not os.environ.get("NO_COLOR") else text
     click.echo(styled, err=err, nl=newline)
-
-
-if TYPE_CHECKING:
-    from rich.console import Console
-
-_GAP = 2
-_NARROWEST_PROSE = 24
 
 
 def console(stream: TextIO | None = None, width: int | None = None) -> Console:
@@ -169,7 +176,7 @@ def crop(line: str, width: int) -> str:
 
 
 def wrap(line: str, width: int) -> list[str]:
-    """Later lines hang under a leading dash. A word, such as a path, is never split."""
+    """Wrap a line, hanging the later ones under a leading dash. A word is never split."""
     from rich.cells import cell_len
     from rich.text import Text
 
@@ -181,15 +188,15 @@ def wrap(line: str, width: int) -> list[str]:
 
 
 def fit_table(rows: Sequence[Sequence[str]], optional: Sequence[str], width: int) -> list[str]:
-    """The first row is the headers. What does not fit gives way in turn.
+    """Lay out a table, whose first row is the headers, within a width.
 
-    The last column wraps, then optional ones go, then the last moves under its row, and at last
-    each row becomes a paragraph.
+    While it does not fit, the last column wraps, then the optional ones go, then the last column
+    moves under its row, and finally each row becomes a paragraph.
     """
     kept = [list(column) for column in zip(*rows, strict=True)]
-    spare = [column for header in optional for column in kept if column[0] == header]
-    while spare and _needed_width(kept) > width:
-        kept.remove(spare.pop(0))
+    droppable = [column for header in optional for column in kept if column[0] == header]
+    while droppable and _needed_width(kept) > width:
+        kept.remove(droppable.pop(0))
     if _needed_width(kept) <= width:
         return _render_columns(kept, width)
     *first, last = kept

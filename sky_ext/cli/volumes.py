@@ -1,4 +1,4 @@
-"""`volumes create`, `volumes ls` and `volumes delete`."""
+"""The verbs `volumes create`, `volumes ls` and `volumes delete`."""
 
 from __future__ import annotations
 

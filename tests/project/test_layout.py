@@ -71,7 +71,9 @@ def module_graph(root):
             elif isinstance(node, ast.ImportFrom):
                 package = name.split(".")[: -node.level] if node.level else []
                 base = ".".join([*package, *filter(None, [node.module])])
-                inside = (f"{base}.{alias.name}" for alias in node.names)
+                # The version is a constant, and reading it loads nothing of the lazy API.
+                names = (alias.name for alias in node.names if alias.name != "__version__")
+                inside = (f"{base}.{name}" for name in names)
                 graph[module] |= {each if each in modules else base for each in inside}
     return {module: found & modules.keys() for module, found in graph.items()}
 

@@ -61,7 +61,7 @@ def test_a_row_that_is_checked_elsewhere_names_a_test_that_gives_its_flag(row):
 
 
 def test_the_rules_name_only_flags_that_exist():
-    for rules in (flag_rules.CONFLICTS, flag_rules.OUTWEIGHED, flag_rules.NEEDLESS):
+    for rules in (flag_rules.CONFLICTS, flag_rules.OVERRIDDEN, flag_rules.NEEDLESS):
         for verb, entries in rules.items():
             named = set(re.findall(r"--[-a-z]+", str(list(entries))))
 
