@@ -31,7 +31,7 @@ from sky_ext.cluster.submit import fitting_gpus
 from sky_ext.config import Config
 from sky_ext.events import Notice, Report, Step, harmless
 from sky_ext.offers import Feature
-from sky_ext.planner import caveats as limit_rules
+from sky_ext.planner import caveats
 from sky_ext.planner.caveats import unenforceable
 from sky_ext.planner.plans import Choice, Plan
 from sky_ext.provision import boot, registry, template
@@ -293,7 +293,7 @@ def _hold_running(
     report(Notice(f"Reusing {nodes.rental.name} on {nodes.rental.offer.infra}."))
     nodes.head.call("hold")
     if limits:
-        for warning in limit_rules.limit_warnings(limits, task):
+        for warning in caveats.limit_warnings(limits, task):
             report(Notice(warning, warning=True))
         arm_limits(nodes, limits, config)
 

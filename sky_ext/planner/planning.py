@@ -10,7 +10,6 @@ from dataclasses import dataclass, field, replace
 from sky_ext import errors
 from sky_ext.config import Config
 from sky_ext.planner import caveats, fit
-from sky_ext.planner import caveats as limit_rules
 from sky_ext.planner.candidates import Candidate, Volumes, offer_request, read_candidates
 from sky_ext.planner.caveats import unenforceable
 from sky_ext.planner.clouds import ask_all, enabled_clouds
@@ -56,7 +55,7 @@ def plan(
             ruled_out.append(_ruled_out(name, answer))
     ranked = Ranking([entry for each in found.values() for entry in each.choices])
     if not limits.any and any(not found[name].own for name in found if found[name].choices):
-        notices.append(limit_rules.no_limit_notice())
+        notices.append(caveats.no_limit_notice())
     own = any(each.own and each.choices for each in found.values())
     rules, remarks = _race_rules(task, config, own)
     notices += [*ranked.notices(), *remarks]
@@ -66,7 +65,7 @@ def plan(
         limits=limits,
         ruled_out=(*ruled_out, *passed_over),
         notices=tuple(notices),
-        warnings=tuple(limit_rules.limit_warnings(limits, task)),
+        warnings=tuple(caveats.limit_warnings(limits, task)),
         race=rules,
     )
 
@@ -146,7 +145,7 @@ class _Search:
             if feature in request.needs and (reason := cloud.lacks(feature)):
                 raise errors.Unsupported(reason)
         guarding = (
-            *limit_rules.limit_needs(self.limits),
+            *caveats.limit_needs(self.limits),
             *caveats.result_needs(self.task, self.limits),
         )
         asked = replace(request, needs=request.needs.union(guarding))
@@ -186,9 +185,7 @@ class _Search:
         offers = fit.proxied(offers, self.config.proxied_regions(cloud.name))
         # A default in config.yaml is there to end a bill, and one's own machines have none.
         if self.limits.any and (self.task.limits.any or not own):
-            offers = limit_rules.offers_enforcing(
-                offers, self.limits, cloud, self.accept_unenforced
-            )
+            offers = caveats.offers_enforcing(offers, self.limits, cloud, self.accept_unenforced)
             offers = caveats.offers_keeping_results(offers, self.task, self.limits, cloud)
         return fit.affordable(offers, request)
 
