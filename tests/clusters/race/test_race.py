@@ -139,7 +139,7 @@ def test_threads_of_one_process_race_at_once_from_stored_tasks(cli, runpod):
     program = """
 import json, threading, sky_ext
 from sky_ext import codec
-from sky_ext.task.stored import StoredTask
+from sky_ext.task.task import StoredTask
 task = sky_ext.Task.from_dict({"resources": {"accelerators": "L4"}, "race": 2, "run": "true"})
 stored = codec.decode(StoredTask, json.loads(json.dumps(codec.encode(StoredTask.of(task)))))
 for name in "ab":
