@@ -146,3 +146,8 @@ def meets(have: float | None, wanted: Amount | None) -> bool:
     if have is None or wanted is None:
         return True
     return have >= wanted.value if wanted.at_least else abs(have - wanted.value) < 0.5
+
+
+def same_count(have: float, wanted: float) -> bool:
+    """Compare two counts of GPUs, of which a sixth is written 0.167 or 0.166."""
+    return abs(have - wanted) < 0.01

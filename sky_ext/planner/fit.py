@@ -13,7 +13,7 @@ from dataclasses import replace
 from sky_ext import gpus
 from sky_ext.config import Config
 from sky_ext.errors import CloudError, OfferUnavailable, TaskError, Unsupported
-from sky_ext.offers import Feature, Offer, OfferRequest, meets
+from sky_ext.offers import Feature, Offer, OfferRequest, meets, same_count
 from sky_ext.planner.candidates import cuda_text
 from sky_ext.provision import registry
 from sky_ext.provision.registry import Cloud
@@ -144,11 +144,6 @@ def _some(
 
 def _amount(amount: Amount) -> str:
     return f"{'at least' if amount.at_least else 'exactly'} {amount.value:g}"
-
-
-def same_count(have: float, wanted: float) -> bool:
-    """Return whether two GPU counts are equal, allowing for rounded shares."""
-    return abs(have - wanted) < 0.01  # A sixth of a GPU is written 0.167 or 0.166.
 
 
 def at_least(request: OfferRequest) -> OfferRequest:

@@ -9,7 +9,6 @@ from sky_ext.offers import (
     Offer,
     OfferRequest,
     Volume,
-    meets,
 )
 from sky_ext.task.spec import Amount
 
@@ -23,5 +22,4 @@ __all__ = [
     "Offer",
     "OfferRequest",
     "Volume",
-    "meets",
 ]

@@ -14,7 +14,7 @@ from sky_ext.errors import CloudUnreachable
 T = TypeVar("T")
 
 ATTEMPTS = 5
-LONGEST_PAUSE = 60.0
+FIRST_PAUSE, LONGEST_PAUSE = 0.15, 60.0
 OUTAGE = 15.0  # seconds
 
 _listener: ContextVar[Callable[[], object]] = ContextVar("listener", default=lambda: None)
@@ -36,13 +36,14 @@ class Throttled(Transient):
 
 def retrying(call: Callable[[], T], on: type[Transient] = Transient) -> T:
     """Call with backoff, or at the pace that the cloud asks for. A create passes `Throttled`."""
-    for attempt in range(ATTEMPTS - 1):
+    for failures in range(1, ATTEMPTS):
         try:
             return _announced(call)
         except on as error:
             if (error.retry_after or 0) > LONGEST_PAUSE:
                 raise
-            waiting.sleep(error.retry_after or 0.15 * 2**attempt * random.uniform(1, 1.3))
+            pause = waiting.backoff(failures, FIRST_PAUSE, LONGEST_PAUSE) * random.uniform(1, 1.3)
+            waiting.sleep(error.retry_after or pause)
     return _announced(call)
 
 
@@ -66,7 +67,7 @@ def _announced(call: Callable[[], T]) -> T:
     return reply
 
 
-def riding_out(call: Callable[[], T]) -> T:
+def retry_through_outage(call: Callable[[], T]) -> T:
     """Outlast a short outage, for a call whose failure would waste a machine that is rented."""
     for _ in waiting.poll(OUTAGE):
         try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,11 @@ class TemplateContext:
     settings: Any
     boot: BootScript
     labels: Mapping[str, str] = field(default_factory=dict)
+
+
+def bundled_template(cloud: str) -> Path:
+    """Return the path of a built-in cloud's node template."""
+    return Path(str(resources.files("sky_ext.templates") / f"{cloud}.yml.j2"))
 
 
 def render(template: Path, context: TemplateContext) -> ProvisionConfig:

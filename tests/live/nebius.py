@@ -4,7 +4,7 @@ import sky_ext
 from sky_ext import errors
 from sky_ext.provision import kit
 from sky_ext.provision.nebius import credentials
-from sky_ext.provision.nebius.api import FIREWALL, VM, Kind, NebiusApi, dig, name_of
+from sky_ext.provision.nebius.api import FIREWALL, VM, Api, Kind, dig, name_of
 from sky_ext.provision.nebius.catalog import vm_price
 from tests.live.findings import Unavailable, experiment, judged
 
@@ -39,7 +39,7 @@ def _disks(api, vm):
 def plain_vm(run):
     """An L40S VM is stopped and started, powers itself off, and is watched."""
     vm = run.rent(**L40S, labels={"purpose": "live-test"})
-    api, project = NebiusApi.of(vm.rental.provider_config), vm.rental.provider_config["project_id"]
+    api, project = Api.of(vm.rental.provider_config), vm.rental.provider_config["project_id"]
     price = vm_price(api, project, vm.offer.details["platform"], vm.offer.details["preset"])
     yield judged("calculator", price > 0, f"It prices {vm.offer.instance_type} at ${price}/h.")
     described = _described(api, vm)
@@ -86,7 +86,7 @@ def guarded_vm(run):
     if choices and not choices[0].offer.details["identity"]:
         raise Unavailable("It takes an admin's account, with assign_role on.")
     vm = run.rent(**L40S)
-    api = NebiusApi.of(vm.rental.provider_config)
+    api = Api.of(vm.rental.provider_config)
     stopped, seen = vm.halts_itself(down=False)
     flag = dig(_described(api, vm), "spec", "stopped")  # which its fallback, poweroff, leaves unset
     yield judged("self-stop", stopped and flag, f"{seen} spec.stopped is {flag}.")

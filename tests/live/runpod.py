@@ -23,7 +23,7 @@ def secrets(run):
 
 
 def _raw(path, **params):
-    return Api()._get("answer a probe", path, dict, params)
+    return Api().call("answer a probe", "GET", f"/v2{path}", dict, params=params)
 
 
 @experiment(

@@ -4,7 +4,7 @@ import re
 
 from sky_ext import errors
 from sky_ext.provision.boot import READY_MARK
-from sky_ext.provision.vast.api import VastApi, find_keys
+from sky_ext.provision.vast.api import Api, find_keys
 from sky_ext.provision.vast.catalog import DEFAULT_IMAGE
 from tests.live import spying
 from tests.live.findings import Unavailable, experiment, judged, unsettled
@@ -20,13 +20,13 @@ awk '/^MemTotal/ {printf "%.0f\\n", $2 * 1024}' /proc/meminfo
 
 
 def secrets(run):
-    return [key.value for key in find_keys()]
+    return [key.secret for key in find_keys()]
 
 
 @experiment("terabyte")
 def search(run):
     """One search, which is free."""
-    rows = VastApi().search({"inet_down_cost": {"gte": 1e-6}, "type": "on-demand", "limit": 8})
+    rows = Api().search({"inet_down_cost": {"gte": 1e-6}, "type": "on-demand", "limit": 8})
     priced = [row for row in rows if row["inet_down_cost"] and row.get("internet_down_cost_per_tb")]
     ratios = {round(row["internet_down_cost_per_tb"] / row["inet_down_cost"]) for row in priced}
     if not ratios:
@@ -56,8 +56,8 @@ def on_demand(run):
 def bid(run):
     """An instance with two GPUs is rented by a bid."""
     with (
-        spying.after(VastApi, "create", lambda id, api, offer, body: (id, body["price"])) as bids,
-        spying.after(VastApi, "instances", lambda rows, api: rows) as listed,
+        spying.after(Api, "create", lambda id, api, offer, body: (id, body["price"])) as bids,
+        spying.after(Api, "instances", lambda rows, api: rows) as listed,
     ):
         try:
             run.rent(accelerators=gpus(2), disk_size=20, use_spot=True)

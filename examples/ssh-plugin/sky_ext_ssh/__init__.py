@@ -6,19 +6,9 @@ from pathlib import Path
 
 from sky_ext.provision.instances import NodeSetup
 from sky_ext.provision.offers import Capabilities, Feature, Offer, OfferRequest
-from sky_ext_ssh.account import check_credentials, get_account
-from sky_ext_ssh.inventory import list_clusters
+from sky_ext_ssh.account import Settings, check_credentials, get_account, list_clusters
 from sky_ext_ssh.lifecycle import LIFECYCLE, read_console
 from sky_ext_ssh.offers import list_offers
-from sky_ext_ssh.settings import Settings
-
-bootstrap_instances = LIFECYCLE.bootstrap_instances
-run_instances = LIFECYCLE.run_instances
-wait_instances = LIFECYCLE.wait_instances
-query_instances = LIFECYCLE.query_instances
-get_cluster_info = LIFECYCLE.get_cluster_info
-stop_instances = LIFECYCLE.stop_instances
-terminate_instances = LIFECYCLE.terminate_instances
 
 _NO_IMAGES = "Tasks run as plain processes on your machines, with no image."
 CAPABILITIES = Capabilities(
@@ -38,6 +28,7 @@ CAPABILITIES = Capabilities(
     caveats={Feature.PORTS: "A port is reachable only if the machine's firewall allows it."},
 )
 TEMPLATE = Path(__file__).with_name("node.yml.j2")
+LIFECYCLE.export(globals())
 
 
 def node_setup(

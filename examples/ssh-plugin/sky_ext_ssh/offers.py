@@ -2,9 +2,8 @@
 
 from sky_ext.errors import OfferUnavailable, Unsupported
 from sky_ext.provision.offers import Offer, OfferRequest
+from sky_ext_ssh.account import Settings, survey
 from sky_ext_ssh.api import Report
-from sky_ext_ssh.inventory import survey
-from sky_ext_ssh.settings import Settings
 
 
 def list_offers(request: OfferRequest, settings: Settings) -> list[Offer]:

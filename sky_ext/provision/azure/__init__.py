@@ -2,9 +2,6 @@
 
 # ruff: noqa: F401 (the contract says what a cloud exports)
 
-from importlib import resources
-from pathlib import Path
-
 from sky_ext.provision.azure.account import Settings, check_credentials, get_account
 from sky_ext.provision.azure.api import canonical_region
 from sky_ext.provision.azure.bootstrap import bootstrap_instances, open_ports
@@ -18,13 +15,7 @@ from sky_ext.provision.azure.lifecycle import (
 from sky_ext.provision.azure.nodes import list_clusters
 from sky_ext.provision.azure.offers import catalog_offers, list_offers
 from sky_ext.provision.offers import Capabilities, Feature, Hosting
-
-run_instances = LIFECYCLE.run_instances
-wait_instances = LIFECYCLE.wait_instances
-query_instances = LIFECYCLE.query_instances
-get_cluster_info = LIFECYCLE.get_cluster_info
-stop_instances = LIFECYCLE.stop_instances
-terminate_instances = LIFECYCLE.terminate_instances
+from sky_ext.provision.template import bundled_template
 
 _NEEDS_ROLE = (
     "To end its own bill, a VM needs a role: you need the right to assign one, or a managed "
@@ -39,4 +30,5 @@ CAPABILITIES = Capabilities(
     gateway_settings={"assign_role": False, "remote_identity": None, "use_internal_ips": False},
     controller=Hosting(identity_setting="remote_identity"),
 )
-TEMPLATE = Path(str(resources.files("sky_ext.templates") / "azure.yml.j2"))
+TEMPLATE = bundled_template("azure")
+LIFECYCLE.export(globals())

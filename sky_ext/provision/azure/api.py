@@ -10,7 +10,6 @@ from __future__ import annotations
 import functools
 import json
 import logging
-import os
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -30,7 +29,7 @@ from sky_ext.errors import (
     UsageError,
     WaitTimeout,
 )
-from sky_ext.provision import sdks
+from sky_ext.provision import kit, sdks
 from sky_ext.provision.azure.credentials import Login, Tokens, find_login
 from sky_ext.provision.retry import Throttled, Transient, retrying
 
@@ -239,19 +238,22 @@ class Api:
         return retrying(lambda: _exchange(send, absent))
 
     def pages(self, url: str, absent: Collection[str] = ()) -> list[Json] | None:
-        """A listing by its path. None when Azure answers with one of the `absent` codes.
+        """Read a listing by its path. Return None if Azure answers with one of the `absent` codes.
 
-        An error after the first page is never taken as its end.
+        An error after the first page is never taken as the listing's end.
         """
-        items: list[Json] = []
-        while url:
-            send = self._sender("GET", url)
-            page = retrying(functools.partial(_exchange, send, absent, field="value"))
-            if not page:
-                return None
-            items += page.body["value"]
-            url, absent = page.body.get("nextLink") or "", ()
-        return items
+
+        def fetch(link: str | None) -> kit.Page[Json]:
+            send = self._sender("GET", link or url)
+            page = retrying(lambda: _exchange(send, () if link else absent, field="value"))
+            if page is None:
+                raise _Tolerated
+            return kit.Page(page.body["value"], page.body.get("nextLink"))
+
+        try:
+            return kit.list_pages("Azure", fetch)
+        except _Tolerated:
+            return None
 
     def finish(self, reply: Reply | None, what: str, timeout: float) -> None:
         """Wait for an operation, and raise its error. Azure carries on while it throttles us."""
@@ -353,16 +355,12 @@ def _refusal(
     error = error if isinstance(error, dict) else {}
     if error.get("code") in absent:
         return _Tolerated()
-    refusal = classify(error, status)
-    if status == 429:
-        pause = float(retry_after) if retry_after.isdecimal() else None
-        return Throttled(f"Azure is throttling this account. {refusal.message}", "", pause)
-    return refusal
+    return classify(error, status, kit.seconds(retry_after))
 
 
 def endpoint(real: str = MANAGEMENT_URL) -> str:
     """One override stands in for all of Azure's services, so that none is reached by mistake."""
-    return os.environ.get("SKY_EXT_AZURE_URL", "").strip().rstrip("/") or real
+    return kit.endpoint("SKY_EXT_AZURE_URL", real)
 
 
 def canonical_region(region: str) -> str:
@@ -370,12 +368,17 @@ def canonical_region(region: str) -> str:
     return region.replace(" ", "").lower()
 
 
-def classify(error: Mapping[str, Any], status: int = 200) -> CloudError:
+def classify(
+    error: Mapping[str, Any], status: int = 200, retry_after: float | None = None
+) -> CloudError:
     """`error` is Azure's `{"code", "message", "target", "details"}`."""
     code, target = str(error.get("code") or ""), str(error.get("target") or "")
     said = " ".join(str(error.get("message") or "").split())
     label = f"HTTP {status} {code}".strip() if status >= 400 else code
     message = f"Azure answered {label}: {said}".removesuffix(": ")
+    by_status = kit.http_error("Azure", status, message, retry_after)
+    if isinstance(by_status, Throttled):
+        return by_status
     if "exceeding approved" in said:
         # A family's quota and the spot quota leave the region's other offers open.
         kind = RegionUnavailable if "Total Regional Cores" in said else OfferUnavailable
@@ -389,8 +392,8 @@ def classify(error: Mapping[str, Any], status: int = 200) -> CloudError:
         return known(message, hint)
     if target.startswith("imageReference"):
         return InvalidRequest(message, "Check `resources.image_id`.")
-    if status >= 500 or status == 408:
-        return Transient(message)
+    if isinstance(by_status, Transient):
+        return by_status
     if status in (401, 403):
         return CredentialsRejected(message, "Run `sky-ext check azure`.")
     if details := error.get("details"):

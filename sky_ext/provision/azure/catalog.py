@@ -5,25 +5,25 @@ The hardware columns are our own, since Azure's `GPUs` capability miscounts seve
 
 from __future__ import annotations
 
-import datetime
 import functools
-import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
-from urllib.parse import quote
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote, urljoin
 
-from sky_ext import gpus, parallel
-from sky_ext.errors import CloudUnreachable, Unsupported
+from sky_ext import parallel
+from sky_ext.errors import CloudError, CloudUnreachable, Unsupported
 from sky_ext.provision import kit
 from sky_ext.provision.azure.account import Settings
 from sky_ext.provision.azure.api import Json, canonical_region, endpoint
-from sky_ext.provision.offers import Feature, Offer, OfferRequest, meets
-from sky_ext.provision.retry import Transient, retrying
+from sky_ext.provision.offers import Feature, Offer, OfferRequest
+from sky_ext.provision.retry import Transient
+
+if TYPE_CHECKING:
+    import requests
 
 HARDWARE = ("instance_type", "gpu", "gpu_count", "cpus", "memory_gb", "infiniband")
 LARGEST_DISK_GB = 4095
-HOURS_A_MONTH = 730
 # Dollars a month by size in GiB: westeurope, 2026-08-22, from andy-diericks/azure-pricing-radar.
 DISK_PRICES = {
     "StandardSSD_LRS": {64: 4.80, 128: 9.60, 256: 19.20, 512: 38.40},
@@ -34,43 +34,33 @@ NO_DOCKER = "The Ubuntu image for A10 sizes has no Docker with GPU support."
 
 # By size and whether it is spot: dollars an hour for the whole VM.
 Prices = dict[tuple[str, bool], float]
+_Price = tuple[tuple[str, bool], float]
 
 _OTHER_PRODUCTS = (" Win", "Cloud Services", "CloudServices", "Dedicated")
 _SIZES_PER_QUERY = 10  # keeps the filter short; unfiltered, a region has about nine pages
 
 
 @dataclass(frozen=True)
-class Size:
-    name: str
-    gpu: str | None
-    gpu_count: float
-    cpus: int
-    memory_gb: float
-    infiniband: bool
+class Size(kit.MachineType):
+    """A VM size."""
 
-    @classmethod
-    def from_row(cls, row: Mapping[str, str]) -> Size:
-        name, gpu, count, cpus, memory, infiniband = (row[column] for column in HARDWARE)
-        return cls(name, gpu or None, float(count), int(cpus), float(memory), infiniband == "yes")
+    infiniband: bool = False
+
+    @staticmethod
+    def from_row(row: Mapping[str, str]) -> Size:
+        return Size(**vars(kit.MachineType.from_row(row)), infiniband=row["infiniband"] == "yes")
 
     @property
     def burstable(self) -> bool:
         return self.name.startswith("Standard_B")
 
     def fits(self, request: OfferRequest) -> bool:
-        if request.instance_type:
-            return request.instance_type.lower() == self.name.lower()
+        """Keep a burstable size for a task that names it, or is light."""
         memory = request.memory_gb
-        if self.burstable and (request.cpus or not memory or memory.value > BURSTABLE_MEMORY_GB):
+        light = not request.cpus and memory and memory.value <= BURSTABLE_MEMORY_GB
+        if self.burstable and not light and not request.instance_type:
             return False
-        wanted = [gpu.name for gpu in request.gpus]
-        count = request.gpu_count
-        return (
-            (self.gpu in wanted if wanted else self.gpu is None or count is None)
-            and (count is None or math.isclose(count, self.gpu_count, abs_tol=0.01))
-            and meets(self.cpus, request.cpus)
-            and meets(self.memory_gb, request.memory_gb)
-        )
+        return super().fits(request)
 
 
 class Snapshot:
@@ -89,8 +79,8 @@ class Snapshot:
     def price(self, size: Size, region: str, spot: bool) -> tuple[float, str] | None:
         """The price and its date."""
         row = self._by_place.get((size.name, region), {})
-        price = row.get("spot_price" if spot else "price")
-        return (float(price), row["date"]) if price else None
+        price = kit.row_price(row, spot)
+        return (price, row["date"]) if price else None
 
 
 def check_disk(request: OfferRequest) -> None:
@@ -104,17 +94,16 @@ def disk_price(kind: str, size_gb: int) -> float:
     """Dollars an hour. Azure bills the next power of two; past the table, we scale its last row."""
     tier = max(64, 1 << (size_gb - 1).bit_length())
     known = min(tier, 512)
-    return DISK_PRICES[kind][known] * tier / known / HOURS_A_MONTH
+    return DISK_PRICES[kind][known] * tier / known / kit.HOURS_A_MONTH
 
 
 def size_offer(
     size: Size, region: str, price: float, date: str | None, request: OfferRequest
 ) -> Offer:
-    image = _choose_image(size.gpu, request.vm_image)
+    image = _choose_image(size.gpu.name if size.gpu else None, request.vm_image)
     disk_gb = max(request.disk_gb, image.disk_gb)
     disk_kind = "StandardSSD_LRS" if request.disk_tier == "low" else "Premium_LRS"
     disk = disk_price(disk_kind, disk_gb)
-    model = gpus.identify(size.gpu) if size.gpu else None
     linked = size.infiniband and request.num_nodes > 1
     in_set = linked and not request.spot and not request.zone
 
@@ -130,24 +119,18 @@ def size_offer(
         notes.append(f"{size.name} is burstable: Azure slows its CPUs when they stay busy.")
     if image.grid:
         notes.append("Azure installs the GRID driver at launch, which may reboot the VM.")
-    return Offer(
-        cloud="azure",
-        instance_type=size.name,
-        region=region,
+    return size.offer(
+        "azure",
+        region,
+        price,
+        request,
         zone=request.zone,
-        price=price,
         disk_price=disk,
         stopped_price=disk,
-        gpu=size.gpu,
-        gpu_count=size.gpu_count,
-        gpu_memory_gb=model.memory_gb if model else None,
-        cpus=size.cpus,
-        memory_gb=size.memory_gb,
         disk_gb=disk_gb,
-        spot=request.spot,
         cuda=image.cuda,
         # The ROCm images load theirs minutes into each boot, and GRID's installer may reboot.
-        late_driver=image.grid or (model is not None and model.vendor == "amd"),
+        late_driver=image.grid or (size.gpu is not None and size.gpu.vendor == "amd"),
         price_date=date,
         lacks={Feature.DOCKER_IMAGE: NO_DOCKER} if image.grid else {},
         notes=tuple(notes),
@@ -171,8 +154,6 @@ def fetch_catalog(settings: Settings) -> list[dict[str, str]]:
             "region": region,
             "price": str(found[size, False]),
             "spot_price": str(found.get((size, True), "")),
-            "date": datetime.date.today().isoformat(),
-            "source": "Azure Retail Prices API",
         }
         for size, columns in hardware.items()
         for region, found in zip(regions, lists, strict=True)
@@ -183,9 +164,8 @@ def fetch_catalog(settings: Settings) -> list[dict[str, str]]:
     # The snapshot is also the table of sizes, so one that has no price today keeps a row.
     priced = {row["instance_type"] for row in rows}
     unpriced = {"price": "", "spot_price": ""}
-    return rows + [
-        {**rows[0], **hardware[size], **unpriced} for size in hardware if size not in priced
-    ]
+    rows += [{**rows[0], **hardware[size], **unpriced} for size in hardware if size not in priced]
+    return kit.dated(rows, "Azure Retail Prices API")
 
 
 @dataclass(frozen=True)
@@ -232,16 +212,45 @@ def _choose_image(gpu: str | None, named: str | None) -> Image:
 
 
 def fetch_prices(region: str, sizes: Collection[str], patient: bool = False) -> Prices:
-    """A plan cannot wait, and has the snapshot to fall back on. `patient` retries."""
+    """Fetch a region's Linux VM prices from the Retail Prices API.
+
+    Only a `patient` caller retries: a plan cannot wait, and has the snapshot to fall back on.
+    """
+    api = _PriceList(endpoint("https://prices.azure.com"))
+    call, timeout = (api.call, 30) if patient else (api.call_once, 3)
+
+    def fetch(first: str, link: str | None) -> kit.Page[_Price]:
+        return call("give its price list", "GET", link or first, _read_prices, timeout=timeout)
+
     ordered = sorted(sizes)
     prices: Prices = {}
     for start in range(0, len(ordered), _SIZES_PER_QUERY):
-        url = _price_query(region, ordered[start : start + _SIZES_PER_QUERY])
-        while url:
-            read = functools.partial(_price_page, url, 30 if patient else 3)
-            found, url = retrying(read) if patient else read()
-            prices.update(found)
+        path = _price_query(region, ordered[start : start + _SIZES_PER_QUERY])
+        prices.update(kit.list_pages("Azure", functools.partial(fetch, path)))
     return prices
+
+
+class _PriceList(kit.HttpApi):
+    """The Retail Prices API, which needs no login."""
+
+    cloud = "Azure"
+
+    def transmit(self, method: str, path: str, **options: Any) -> requests.Response:
+        """Send a request to a path, or to the whole URL that links to a next page."""
+        return kit.session().request(method, urljoin(self.url + "/", path), **options)
+
+    def classify(self, reply: kit.ErrorReply) -> CloudError:
+        """Take any refusal for an outage, since it says nothing about the account."""
+        return Transient(reply.message)
+
+
+def _read_prices(page: Json) -> kit.Page[_Price]:
+    prices = [
+        ((row["armSkuName"], row["skuName"].endswith(" Spot")), float(row["retailPrice"]))
+        for row in page["Items"]
+        if _is_linux_vm(row)
+    ]
+    return kit.Page(prices, page.get("NextPageLink"))
 
 
 def _price_query(region: str, sizes: list[str]) -> str:
@@ -254,25 +263,7 @@ def _price_query(region: str, sizes: list[str]) -> str:
         equals("armRegionName", region),
         "(" + " or ".join(equals("armSkuName", size) for size in sizes) + ")",
     )
-    base = endpoint("https://prices.azure.com")
-    return f"{base}/api/retail/prices?$filter={quote(' and '.join(terms))}"
-
-
-def _price_page(url: str, timeout: float) -> tuple[Prices, str]:
-    import requests
-
-    try:
-        response = requests.get(url, timeout=timeout)
-        response.raise_for_status()
-        page = response.json()
-        prices = {
-            (row["armSkuName"], row["skuName"].endswith(" Spot")): float(row["retailPrice"])
-            for row in page["Items"]
-            if _is_linux_vm(row)
-        }
-        return prices, page.get("NextPageLink") or ""
-    except (requests.RequestException, LookupError, TypeError, ValueError) as error:
-        raise Transient(f"Azure's price list gave no usable answer: {error}") from error
+    return f"api/retail/prices?$filter={quote(' and '.join(terms))}"
 
 
 def _is_linux_vm(row: dict[str, Any]) -> bool:

@@ -83,6 +83,7 @@ echo "Authorization: Bearer $token" | curl -fm 20 -H @- -H "Content-Type: applic
 class Vms(kit.Primitives[Vm]):
     cloud = "Azure"
     noun = "VM"
+    size_key = "count"
     hint = "VMs, disks and addresses bill until they are gone. Run `down` again, or use the portal."
     poll_gap = POLL_GAP
 
@@ -92,10 +93,6 @@ class Vms(kit.Primitives[Vm]):
         self.api, self.group = self.cluster.api, self.cluster.group
         self._seen: dict[str, Vm | None] = {}  # so that `equip` needs no read, which could fail
         self._looks = 0
-
-    @property
-    def size(self) -> int:
-        return int(self.provider["count"])
 
     def nodes(self) -> list[Vm]:
         """No listing holds both tags and power state."""

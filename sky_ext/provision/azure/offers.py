@@ -212,9 +212,12 @@ def _no_size(request: OfferRequest, snapshot: Snapshot) -> Unsupported:
             f"{request.instance_type} is not among the Azure sizes that sky-ext knows.",
             f"They are: {', '.join(size.name for size in snapshot.sizes)}.",
         )
-    models = [gpu.name for gpu in request.gpus]
-    near = {f"{size.gpu}:{size.gpu_count:g}" for size in snapshot.sizes if size.gpu in models}
-    if models and not near:
+    near = {
+        f"{size.gpu.name}:{size.gpu_count:g}"
+        for size in snapshot.sizes
+        if size.gpu and size.gpu in request.gpus
+    }
+    if request.gpus and not near:
         return Unsupported("Azure has no size with that GPU.")
     hint = f"It has {', '.join(sorted(near))}." if near else ""
     return Unsupported("Azure has no size with that number of GPUs, CPUs and memory.", hint)
@@ -275,7 +278,7 @@ class Allowance:
     def shortage(self, size: Size, request: OfferRequest) -> str | None:
         """Names the quota to request. Spot has a pool of its own, and deallocated VMs count."""
         family = (self.skus or {}).get(size.name, {}).get("family", "")
-        needed = size.cpus * request.num_nodes
+        needed = (size.cpus or 0) * request.num_nodes
         for pool in ("lowPriorityCores",) if request.spot else (family, "cores"):
             usage = self.usages.get(_family_key(pool))
             if usage and usage["currentValue"] + needed > usage["limit"]:

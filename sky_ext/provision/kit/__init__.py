@@ -1,31 +1,52 @@
-"""The lifecycle that clouds share. docs/plugins.md builds a cloud on it.
+"""What clouds share: the lifecycle, the API client and the catalog. See docs/plugins.md.
 
-A cloud subclasses `Primitives`, and exports those functions of `Lifecycle(ItsPrimitives)` that
-fit it. `create_once` and `delete_and_confirm` serve for networks, volumes and the like too.
+A cloud subclasses `Primitives`, and exports the functions of `Lifecycle(ItsPrimitives)`. Each part
+of the kit can also be used alone.
 
-Every cloud uses the same file name for the same job, and has only the files that it needs. A
-job of a few lines may stay in the first or in lifecycle.py.
+Every cloud uses the same file name for the same job, and has only the files that it needs.
 
     __init__.py      the contract's names, `CAPABILITIES` and `TEMPLATE`
-    settings.py      its section of config.yaml
-    credentials.py   finds the key
-    account.py       `check_credentials`, `get_account`
-    api.py           the wire: requests, paging, retries
-    kinds.py         the kinds of resource, where there are many
-    refusals.py      the cloud's error replies, typed by the launcher's next move
-    nodes.py         reads the cloud's description of a machine into a `Node`
-    inventory.py     finds what the account holds; `list_clusters`
-    bootstrap.py     `bootstrap_instances`: what nodes need around them
-    lifecycle.py     its `Primitives`; `read_console`
-    boot.py          `node_setup`
-    halt.py          runs on a node, to stop or delete it
+    account.py       `Settings`, `get_account`, `check_credentials`, and what the account may do
+    api.py           the key, the requests, and errors typed by the launcher's next move
+    credentials.py   logging in, where that takes more than a key
+    catalog.py       what the cloud sells, where and at what price; `fetch_catalog`
     offers.py        `list_offers`, `catalog_offers`
-    catalog.py       the price snapshot; `fetch_catalog`
+    nodes.py         the cloud's machines as `Node`s; `list_clusters`
+    lifecycle.py     its `Primitives`, `node_setup`, `read_console`
+    bootstrap.py     networks and firewalls, where nodes need them; `open_ports`
     volumes.py       the volume functions
+    halt.py          runs on a node, to stop or delete it
 """
 
-from sky_ext.provision.kit.api import session
-from sky_ext.provision.kit.catalog import read_snapshot, write_snapshot
+from sky_ext.provision.kit.api import (
+    ErrorReply,
+    Forbidden,
+    HttpApi,
+    Key,
+    NotFound,
+    Page,
+    PartialListing,
+    Refused,
+    checked_key,
+    endpoint,
+    find_key,
+    http_error,
+    json_object,
+    list_pages,
+    seconds,
+    session,
+    try_later,
+)
+from sky_ext.provision.kit.catalog import (
+    HOURS_A_MONTH,
+    MachineType,
+    dated,
+    number,
+    offers_from_rows,
+    read_snapshot,
+    row_price,
+    write_snapshot,
+)
 from sky_ext.provision.kit.create import create_once
 from sky_ext.provision.kit.delete import Doomed, delete_and_confirm
 from sky_ext.provision.kit.lifecycle import Lifecycle
@@ -39,27 +60,51 @@ from sky_ext.provision.kit.primitives import (
     Ready,
     Waiting,
     by_cluster,
+    cluster_of,
     identify,
     statuses,
 )
 
 __all__ = [
     "AT_REST",
+    "HOURS_A_MONTH",
     "Dead",
     "Doomed",
+    "ErrorReply",
+    "Forbidden",
+    "HttpApi",
+    "Key",
     "Lifecycle",
+    "MachineType",
     "Node",
+    "NotFound",
     "Outlook",
+    "Page",
+    "PartialListing",
     "Pause",
     "Primitives",
     "Ready",
+    "Refused",
     "Waiting",
     "by_cluster",
+    "checked_key",
+    "cluster_of",
     "create_once",
+    "dated",
     "delete_and_confirm",
+    "endpoint",
+    "find_key",
+    "http_error",
     "identify",
+    "json_object",
+    "list_pages",
+    "number",
+    "offers_from_rows",
     "read_snapshot",
+    "row_price",
+    "seconds",
     "session",
     "statuses",
+    "try_later",
     "write_snapshot",
 ]

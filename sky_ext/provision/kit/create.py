@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from sky_ext import waiting
 from sky_ext.errors import CloudError
-from sky_ext.provision.retry import Throttled, Transient, riding_out
+from sky_ext.provision.retry import Throttled, Transient, retry_through_outage
 
 ATTEMPTS = 3
 LAG = 3.0  # seconds for which a listing may not yet show a create or a start
@@ -32,7 +32,7 @@ def create_once(
             if not in_doubt or attempt == ATTEMPTS:
                 raise
     if attempt > 1:
-        for twin in set(riding_out(find)) - {made}:
+        for twin in set(retry_through_outage(find)) - {made}:
             drop(twin)
     return made
 
@@ -40,6 +40,6 @@ def create_once(
 def look_for(find: Callable[[], Sequence[str]]) -> Sequence[str]:
     """What a create whose outcome is unknown has made, given time to show."""
     for _ in waiting.poll(LAG, first=LAG / 4):
-        if found := riding_out(find):
+        if found := retry_through_outage(find):
             break
     return found

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from sky_ext import names, parallel, waiting
 from sky_ext.errors import BadHost, CloudUnreachable, WaitTimeout
@@ -28,12 +28,20 @@ from sky_ext.provision.kit.primitives import (
     one_per_rank,
     statuses,
 )
-from sky_ext.provision.retry import riding_out
+from sky_ext.provision.retry import retry_through_outage
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 SETTLE_TIMEOUT = 600.0
+_EXPORTED = (
+    "bootstrap_instances",
+    "run_instances",
+    "wait_instances",
+    "query_instances",
+    "get_cluster_info",
+    "terminate_instances",
+)
 
 
 _SLOW = "A large image may need a longer provision_timeout in config.yaml."
@@ -47,6 +55,15 @@ _starting: dict[int, str] = {}  # the cloud of each cluster that this process is
 @dataclass(frozen=True)
 class Lifecycle(Generic[N]):
     primitives: Callable[[str, ProviderConfig], Primitives[N]]
+
+    def export(self, package: dict[str, Any]) -> None:
+        """Add these functions to a cloud's `globals()`, except those that it has of its own.
+
+        `stop_instances` is left out if the primitives have no `stop`.
+        """
+        can_stop = getattr(self.primitives, "stop", None) is not Primitives.stop
+        for name in (*_EXPORTED, "stop_instances") if can_stop else _EXPORTED:
+            package.setdefault(name, getattr(self, name))
 
     def bootstrap_instances(
         self, region: str, cluster_name_on_cloud: str, config: ProvisionConfig
@@ -75,7 +92,7 @@ class Lifecycle(Generic[N]):
         _each(cluster, lambda node: cluster.start(node, config), resumed)
         created = _each(cluster, lambda rank: cluster.rent(rank, config), missing)
         ids.update(zip(missing, created, strict=True))
-        riding_out(lambda: cluster.equip(list(ids.values()), config))
+        retry_through_outage(lambda: cluster.equip(list(ids.values()), config))
         return ProvisionRecord(ids[0], tuple(created), tuple(node.id for node in resumed))
 
     def wait_instances(
@@ -105,7 +122,7 @@ class Lifecycle(Generic[N]):
             nodes = [node for node in cluster.lately() if node.state is not InstanceState.DELETING]
             return cluster.addresses(one_per_rank(nodes)) if nodes else ClusterInfo(())
 
-        return riding_out(read)  # a launch asks while its nodes still boot
+        return retry_through_outage(read)  # a launch asks while its nodes still boot
 
     def stop_instances(
         self, cluster_name_on_cloud: str, provider_config: ProviderConfig, worker_only: bool = False

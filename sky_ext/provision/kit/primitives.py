@@ -59,6 +59,12 @@ def identify(name: str) -> tuple[str, int] | None:
     return (parsed.name_on_cloud, rank) if parsed and rank is not None else None
 
 
+def cluster_of(resource_name: str) -> str:
+    """Return the name of the cluster that a resource belongs to, or "" if it is not ours."""
+    parsed = names.parse(resource_name)
+    return parsed.name_on_cloud if parsed else ""
+
+
 def statuses(nodes: Iterable[Node]) -> dict[str, InstanceStatus]:
     return {node.id: node.status for node in nodes}
 
@@ -118,6 +124,7 @@ class Primitives(abc.ABC, Generic[N]):
     cloud: ClassVar[str]  # its name in messages
     noun: ClassVar[str] = "instance"
     hint: ClassVar[str] = ""  # what to do about survivors of a delete, if not to use the console
+    size_key: ClassVar[str] = "num_nodes"  # where the provider config has the number of nodes
     one_at_a_time: ClassVar[bool] = False  # whether creates and starts must take turns
     poll_gap: ClassVar[float] = 5.0  # the longest, in seconds
     # States that must pass before a node can be started, or created again under its name.
@@ -170,7 +177,7 @@ class Primitives(abc.ABC, Generic[N]):
 
     @property
     def size(self) -> int:
-        return int(self.provider["num_nodes"])
+        return int(self.provider[self.size_key])
 
     @property
     def lagging(self) -> bool:

@@ -1,12 +1,12 @@
 """Nodes that are folders and processes on this machine, for trying a task before paying."""
 
+# ruff: noqa: F401 (the contract says what a cloud exports)
+
 from __future__ import annotations
 
 import os
 import shutil
 from dataclasses import dataclass
-from importlib import resources
-from pathlib import Path
 
 from sky_ext import home
 from sky_ext.provision.instances import Account, NodeSetup
@@ -18,16 +18,7 @@ from sky_ext.provision.local.lifecycle import (
     read_console,
 )
 from sky_ext.provision.offers import Capabilities, Feature, Offer, OfferRequest
-
-# ruff: noqa: F401 (the contract says what a cloud exports)
-
-
-run_instances = LIFECYCLE.run_instances
-wait_instances = LIFECYCLE.wait_instances
-query_instances = LIFECYCLE.query_instances
-get_cluster_info = LIFECYCLE.get_cluster_info
-stop_instances = LIFECYCLE.stop_instances
-terminate_instances = LIFECYCLE.terminate_instances
+from sky_ext.provision.template import bundled_template
 
 _NO_IMAGES = "Local nodes are plain processes, and run no image."
 CAPABILITIES = Capabilities(
@@ -45,7 +36,8 @@ CAPABILITIES = Capabilities(
     },
     caveats={Feature.PORTS: "All local nodes share this machine's ports."},
 )
-TEMPLATE = Path(str(resources.files("sky_ext.templates") / "local.yml.j2"))
+TEMPLATE = bundled_template("local")
+LIFECYCLE.export(globals())
 
 
 _NOTE = (

@@ -2,9 +2,6 @@
 
 # ruff: noqa: F401 (the contract says what a cloud exports)
 
-from importlib import resources
-from pathlib import Path
-
 from sky_ext.provision.nebius.account import Settings, check_credentials, get_account
 from sky_ext.provision.nebius.bootstrap import bootstrap_instances, open_ports
 from sky_ext.provision.nebius.catalog import fetch_catalog
@@ -12,15 +9,8 @@ from sky_ext.provision.nebius.lifecycle import LIFECYCLE, node_setup
 from sky_ext.provision.nebius.nodes import list_clusters
 from sky_ext.provision.nebius.offers import catalog_offers, list_offers
 from sky_ext.provision.offers import Capabilities, Feature, Hosting
+from sky_ext.provision.template import bundled_template
 
-run_instances = LIFECYCLE.run_instances
-wait_instances = LIFECYCLE.wait_instances
-query_instances = LIFECYCLE.query_instances
-get_cluster_info = LIFECYCLE.get_cluster_info
-stop_instances = LIFECYCLE.stop_instances
-terminate_instances = LIFECYCLE.terminate_instances
-
-TEMPLATE = Path(str(resources.files("sky_ext.templates") / "nebius.yml.j2"))
 CAPABILITIES = Capabilities(
     title="Nebius",
     machines="vm",
@@ -34,3 +24,5 @@ CAPABILITIES = Capabilities(
     controller=Hosting(),
     credential_settings=("credentials_file", "profile"),
 )
+TEMPLATE = bundled_template("nebius")
+LIFECYCLE.export(globals())

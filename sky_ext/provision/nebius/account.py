@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from sky_ext import parallel
 from sky_ext.errors import CredentialsRejected, InvalidRequest
+from sky_ext.provision import kit
 from sky_ext.provision.instances import Account
 from sky_ext.provision.nebius.api import (
     OWN_GROUP,
@@ -14,10 +15,8 @@ from sky_ext.provision.nebius.api import (
     PROJECT,
     TENANT,
     VM,
-    Denied,
+    Api,
     Json,
-    NebiusApi,
-    NotFound,
     dig,
     id_of,
     name_of,
@@ -57,7 +56,7 @@ class Tenant:
 
 
 def check_credentials(settings: Settings) -> Account:
-    api = NebiusApi.of(vars(settings))
+    api = Api.of(vars(settings))
     found = find_tenant(api, settings)
     parallel.map_all(lambda id: api.list_all(VM, parent_id=id), found.projects.values())
     notes = []
@@ -73,17 +72,17 @@ def check_credentials(settings: Settings) -> Account:
 
 
 def get_account(settings: Settings) -> str:
-    api = NebiusApi.of(vars(settings))
+    api = Api.of(vars(settings))
     return find_tenant(api, settings).id if settings.projects else _tenant_id(api, settings)
 
 
-def find_tenant(api: NebiusApi, settings: Settings) -> Tenant:
+def find_tenant(api: Api, settings: Settings) -> Tenant:
     if settings.projects:
         return _named_projects(api, settings.projects)
     tenant_id = _tenant_id(api, settings)
     try:
         listed = api.list_all(PROJECT, parent_id=tenant_id)
-    except Denied as error:
+    except kit.Forbidden as error:
         raise CredentialsRejected(error.message, NAME_PROJECTS) from error
     active = [p for p in listed if dig(p, "status", "project_state") in (None, "ACTIVE")]
     by_region: dict[str, str] = {}
@@ -97,12 +96,12 @@ def find_tenant(api: NebiusApi, settings: Settings) -> Tenant:
     return Tenant(tenant_id, by_region)
 
 
-def _tenant_id(api: NebiusApi, settings: Settings) -> str:
+def _tenant_id(api: Api, settings: Settings) -> str:
     try:
         visible = [id_of(item) for item in api.list_all(TENANT)]
-    except Denied as error:
+    except kit.Forbidden as error:
         raise CredentialsRejected(error.message, NAME_PROJECTS) from error
-    except (InvalidRequest, NotFound) as error:  # no argument can be wrong but the key
+    except (InvalidRequest, kit.NotFound) as error:  # no argument can be wrong but the key
         raise CredentialsRejected(error.message, api.credential.remedy) from error
     chosen = [each for each in visible if settings.tenant_id in (None, each)]
     if len(chosen) == 1:
@@ -116,11 +115,11 @@ def _tenant_id(api: NebiusApi, settings: Settings) -> str:
     )
 
 
-def _named_projects(api: NebiusApi, ids: tuple[str, ...]) -> Tenant:
+def _named_projects(api: Api, ids: tuple[str, ...]) -> Tenant:
     def get(project_id: str) -> Json:
         try:
             return api.read(PROJECT, "Get", id=project_id)
-        except (NotFound, Denied, InvalidRequest) as error:
+        except (kit.NotFound, kit.Forbidden, InvalidRequest) as error:
             raise CredentialsRejected(
                 f"The project {project_id} is out of reach. {error.message}", NAME_PROJECTS
             ) from error
@@ -144,7 +143,7 @@ def _region(project: Json) -> str:
     return str(project["spec"]["region"])
 
 
-def roles_held(api: NebiusApi) -> set[tuple[str, str]]:
+def roles_held(api: Api) -> set[tuple[str, str]]:
     """Each role of the caller, with what it is on. No call asks for rights directly."""
     profile = api.read(PROFILE, "Get")
     subjects = [
@@ -158,7 +157,7 @@ def roles_held(api: NebiusApi) -> set[tuple[str, str]]:
             permits = parallel.map_all(
                 lambda group: api.list_all(PERMIT, parent_id=id_of(group)), groups
             )
-        except Denied:
+        except kit.Forbidden:
             continue
         specs = [permit["spec"] for listed in permits for permit in listed]
         found |= {(spec["role"], spec["resource_id"]) for spec in specs}

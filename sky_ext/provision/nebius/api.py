@@ -89,13 +89,13 @@ def dig(message: Any, *path: str | int) -> Any:
     return message
 
 
-class NebiusApi:
+class Api:
     def __init__(self, credentials_file: str | None = None, profile: str | None = None) -> None:
         self.credential = find_credential(credentials_file, profile)
         self._sdk = connect(self.credential)
 
     @classmethod
-    def of(cls, config: Mapping[str, Any]) -> NebiusApi:
+    def of(cls, config: Mapping[str, Any]) -> Api:
         """From a provider config, or from `vars(settings)`."""
         return cls(config.get("credentials_file"), config.get("profile"))
 
@@ -104,18 +104,14 @@ class NebiusApi:
         return dict(json.loads(reply.to_json(preserving_proto_field_name=True)))
 
     def list_all(self, kind: Kind, **request: Any) -> list[Json]:
-        found: list[Json] = []
-        tokens = [""]
-        while True:
-            page = self.read(
-                kind, kind.lister, page_size=PAGE_SIZE, page_token=tokens[-1], **request
-            )
-            found += page.get(kind.items, [])
-            if not (token := page.get("next_page_token")):
-                return found
-            if token in tokens:
-                raise CloudUnreachable(f"Nebius's list of {kind.word}s repeats a page.")
-            tokens.append(token)
+        """Read every resource of a kind, from all pages."""
+
+        def fetch(token: str | None) -> kit.Page[Json]:
+            paging = {"page_size": PAGE_SIZE, "page_token": token or ""}
+            page = self.read(kind, kind.lister, **paging, **request)
+            return kit.Page(page.get(kind.items, []), page.get("next_page_token"))
+
+        return kit.list_pages("Nebius", fetch)
 
     def find(self, kind: Kind, parent: str, name: str, spec: Json | None = None) -> list[str]:
         """Ids by name or, for permits and memberships, which have no names, by `spec`."""
@@ -158,7 +154,7 @@ class NebiusApi:
 
     def delete(self, kind: Kind, resource_id: str) -> None:
         """Delete it and its children, and wait for that. Already gone is success."""
-        with contextlib.suppress(NotFound):
+        with contextlib.suppress(kit.NotFound):
             for child in kind.children:
                 for each in self.list_all(child, parent_id=resource_id):
                     self.delete(child, id_of(each))
@@ -255,10 +251,6 @@ def _package(name: str) -> Any:
     return sdks.load(f"nebius.api.nebius.{name}", "nebius")
 
 
-class NotFound(CloudError):
-    """Nebius says that the resource, or its parent, does not exist."""
-
-
 class Busy(OfferUnavailable):
     """Another operation on the resource is under way. This call had no effect."""
 
@@ -267,12 +259,8 @@ class WrongState(CloudError):
     """The resource's state does not allow the call."""
 
 
-class Denied(CredentialsRejected):
-    """The credential is good but lacks a role."""
-
-
 _BY_CODE: dict[str, type[CloudError]] = {
-    "NOT_FOUND": NotFound,
+    "NOT_FOUND": kit.NotFound,
     "ALREADY_EXISTS": Transient,  # an earlier try has landed, so the caller looks for it
     "FAILED_PRECONDITION": WrongState,
     "UNIMPLEMENTED": CloudError,
@@ -310,7 +298,7 @@ def classify(status: Any, action: str, credential: Credential) -> CloudError:
             f"Nebius rejects the credential from {credential.source}: {said}.", credential.remedy
         )
     if code == "PERMISSION_DENIED":
-        return Denied(
+        return kit.Forbidden(
             message, "In the Nebius console, check that the account is in `editors` and can pay."
         )
     if code in ("INVALID_ARGUMENT", "OUT_OF_RANGE"):

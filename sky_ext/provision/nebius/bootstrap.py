@@ -13,6 +13,7 @@ from sky_ext.errors import (
     RegionUnavailable,
     Unsupported,
 )
+from sky_ext.provision import kit
 from sky_ext.provision.instances import ProviderConfig, ProvisionConfig
 from sky_ext.provision.nebius.api import (
     FIREWALL,
@@ -24,10 +25,8 @@ from sky_ext.provision.nebius.api import (
     RULE,
     SERVICE_ACCOUNT,
     SUBNET,
-    Denied,
+    Api,
     Json,
-    NebiusApi,
-    NotFound,
     dig,
     id_of,
     name_of,
@@ -42,7 +41,7 @@ def bootstrap_instances(
     region: str, cluster_name_on_cloud: str, config: ProvisionConfig
 ) -> ProvisionConfig:
     name, provider = cluster_name_on_cloud, config.provider_config
-    api, project = NebiusApi.of(provider), provider["project_id"]
+    api, project = Api.of(provider), provider["project_id"]
     subnet = _subnet(api, provider)
     # The firewall comes first and goes last, so it shows in any listing while anything is left.
     firewall = api.ensure(FIREWALL, project, name, {"network_id": subnet["spec"]["network_id"]})
@@ -83,7 +82,7 @@ def check_ports(ports: Sequence[int]) -> None:
         )
 
 
-def _subnet(api: NebiusApi, provider: ProviderConfig) -> Json:
+def _subnet(api: Api, provider: ProviderConfig) -> Json:
     listed = api.list_all(SUBNET, parent_id=provider["project_id"])
     if wanted := provider.get("subnet"):
         fitting = [each for each in listed if wanted in (id_of(each), name_of(each))]
@@ -99,7 +98,7 @@ def _subnet(api: NebiusApi, provider: ProviderConfig) -> Json:
     return fitting[0]
 
 
-def _first_rules(api: NebiusApi, name: str, group: str, ports: Sequence[int]) -> None:
+def _first_rules(api: Api, name: str, group: str, ports: Sequence[int]) -> None:
     """Let in SSH, the task's ports and the cluster's own nodes. What no rule allows is denied."""
     fixed: dict[str, Json] = {
         "peers": {"protocol": "ANY", "ingress": {"source_security_group_id": group}},
@@ -112,7 +111,7 @@ def open_ports(
     cluster_name_on_cloud: str, ports: Sequence[int], provider_config: ProviderConfig
 ) -> None:
     check_ports(ports)
-    api = NebiusApi.of(provider_config)
+    api = Api.of(provider_config)
     groups = api.find(FIREWALL, provider_config["project_id"], cluster_name_on_cloud)
     if not groups:
         raise CloudError(
@@ -122,13 +121,13 @@ def open_ports(
     _add_rules(api, cluster_name_on_cloud, groups[0], ports, {})
 
 
-def opened_ports(api: NebiusApi, group: str) -> set[int]:
+def opened_ports(api: Api, group: str) -> set[int]:
     rules = api.list_all(RULE, parent_id=group)
     return {port for r in rules for port in dig(r, "spec", "ingress", "destination_ports") or ()}
 
 
 def _add_rules(
-    api: NebiusApi, name: str, group: str, ports: Sequence[int], fixed: dict[str, Json]
+    api: Api, name: str, group: str, ports: Sequence[int], fixed: dict[str, Json]
 ) -> None:
     closed = sorted(set(ports) - opened_ports(api, group))
     wanted = dict(fixed)
@@ -141,23 +140,23 @@ def _add_rules(
         api.ensure(RULE, group, f"{name}-{suffix}", {"access": "ALLOW", **spec})
 
 
-def _create_identity(api: NebiusApi, project: str, name: str) -> dict[str, str]:
+def _create_identity(api: Api, project: str, name: str) -> dict[str, str]:
     """Roles go to groups only, so the account gets a group of its own."""
     try:
         account, group = parallel.map_all(
             lambda kind: api.ensure(kind, project, name, {}), [SERVICE_ACCOUNT, GROUP]
         )
         api.ensure(MEMBERSHIP, group, "", {"member_id": account})
-    except (Denied, InvalidRequest, OfferUnavailable) as error:
+    except (kit.Forbidden, InvalidRequest, OfferUnavailable) as error:
         hint = "Set nebius.assign_role to false to launch VMs that have no role."
         raise CloudError(error.message, hint) from error
     return {"service_account_id": account, "group_id": group}
 
 
-def grant_role(api: NebiusApi, group: str, vm_id: str) -> bool:
+def grant_role(api: Api, group: str, vm_id: str) -> bool:
     """False while Nebius takes no permit for the VM, as may be until its create has ended."""
     try:
         api.ensure(PERMIT, group, "", {"resource_id": vm_id, "role": "editor"})
-    except NotFound:
+    except kit.NotFound:
         return False
     return True

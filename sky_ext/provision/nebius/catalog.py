@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import datetime
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -17,8 +16,8 @@ from sky_ext.provision.nebius.api import (
     CALCULATOR,
     PLATFORM,
     SPOT_PRICE,
+    Api,
     Json,
-    NebiusApi,
     dig,
     name_of,
 )
@@ -46,14 +45,12 @@ class Preset:
     date: str | None = None
 
     @property
-    def instance_type(self) -> str:
-        return f"{self.platform}_{self.name}"
-
-    @property
-    def gpu(self) -> gpus.Gpu | None:
-        """From a platform's name, such as gpu-h100-sxm."""
+    def machine(self) -> kit.MachineType:
+        """Describe the hardware. The GPU's model is in the platform's name: gpu-h100-sxm."""
         model = self.platform.removeprefix("gpu-").split("-")[0]
-        return gpus.identify(_GPU_NAMES.get(model, model)) if self.gpu_count else None
+        gpu = gpus.identify(_GPU_NAMES.get(model, model)) if self.gpu_count else None
+        name = f"{self.platform}_{self.name}"
+        return kit.MachineType(name, gpu, self.gpu_count, self.cpus, self.memory_gb)
 
 
 def snapshot_presets() -> list[Preset]:
@@ -68,14 +65,14 @@ def snapshot_presets() -> list[Preset]:
             row["spot"] == "yes",
             tuple(row["fabrics"].split()),
             float(row["price"]),
-            float(row["spot_price"]) if row["spot_price"] else None,
+            kit.row_price(row, spot=True),
             row["date"],
         )
         for row in kit.read_snapshot("nebius")
     ]
 
 
-def capacity_reports(api: NebiusApi, tenant_id: str) -> Advice:
+def capacity_reports(api: Api, tenant_id: str) -> Advice:
     """Only a hint, so a failure is no error: an account with project rights alone is refused."""
     try:
         listed = api.list_all(ADVICE, parent_id=tenant_id)
@@ -89,7 +86,7 @@ def capacity_reports(api: NebiusApi, tenant_id: str) -> Advice:
     return reports
 
 
-def live_presets(api: NebiusApi, region: str, project: str, reports: Advice) -> list[Preset]:
+def live_presets(api: Api, region: str, project: str, reports: Advice) -> list[Preset]:
     """Without prices, which take a call each. Only the capacity reports name fabrics."""
     known = {(p.region, p.platform, p.name): p.fabrics for p in snapshot_presets()}
     found = []
@@ -114,7 +111,7 @@ def live_presets(api: NebiusApi, region: str, project: str, reports: Advice) -> 
 
 
 def with_prices(
-    api: NebiusApi, project: str, preset: Preset, market: Mapping[tuple[str, str], float] | None
+    api: Api, project: str, preset: Preset, market: Mapping[tuple[str, str], float] | None
 ) -> Preset:
     """With its spot price too, if `market` is given."""
     spot_price = None
@@ -128,7 +125,7 @@ def with_prices(
 
 
 def fetch_catalog(settings: Settings) -> list[dict[str, str]]:
-    api = NebiusApi.of(vars(settings))
+    api = Api.of(vars(settings))
     tenant = find_tenant(api, settings)
     reports, market = capacity_reports(api, tenant.id), spot_market(api)
     by_region = parallel.map_all(
@@ -138,7 +135,6 @@ def fetch_catalog(settings: Settings) -> list[dict[str, str]]:
         lambda preset: with_prices(api, tenant.projects[preset.region], preset, market),
         [preset for listed in by_region for preset in listed],
     )
-    today = datetime.date.today().isoformat()
     fresh = [
         {
             "platform": preset.platform,
@@ -151,15 +147,12 @@ def fetch_catalog(settings: Settings) -> list[dict[str, str]]:
             "spot": "yes" if preset.spot_allowed else "no",
             "spot_price": str(preset.spot_price or ""),
             "fabrics": " ".join(preset.fabrics),
-            "date": today,
-            "source": "Nebius API",
         }
         for preset in presets
     ]
     # A region can be asked only through a project in it. The others keep their dated rows.
-    return fresh + [
-        row for row in kit.read_snapshot("nebius") if row["region"] not in tenant.projects
-    ]
+    kept = [row for row in kit.read_snapshot("nebius") if row["region"] not in tenant.projects]
+    return kit.dated(fresh, "Nebius API") + kept
 
 
 def spot_floats(platform: str) -> bool:
@@ -172,7 +165,7 @@ def spot_ceiling(price: float, gpu_count: int) -> float:
     return round(price - 0.01 * gpu_count, 6)
 
 
-def spot_market(api: NebiusApi) -> dict[tuple[str, str], float]:
+def spot_market(api: Api) -> dict[tuple[str, str], float]:
     """Dollars per GPU-hour, by region and platform."""
     return {
         (item["region"], dig(item, "compute_instance", "platform")): _dollars(
@@ -183,19 +176,19 @@ def spot_market(api: NebiusApi) -> dict[tuple[str, str], float]:
     }
 
 
-def vm_price(api: NebiusApi, project: str, platform: str, preset: str, spot: bool = False) -> float:
+def vm_price(api: Api, project: str, platform: str, preset: str, spot: bool = False) -> float:
     spec: Json = {"resources": {"platform": platform, "preset": preset}}
     if spot:
         spec["preemptible"] = {"on_preemption": "STOP"}
     return _estimate(api, project, "compute_instance_spec", spec)
 
 
-def fetch_disk_price(api: NebiusApi, project: str, disk_type: str, size_gb: int) -> float:
+def fetch_disk_price(api: Api, project: str, disk_type: str, size_gb: int) -> float:
     spec = {"type": disk_type, "size_gibibytes": size_gb}
     return _estimate(api, project, "compute_disk_spec", spec)
 
 
-def current_rate(api: NebiusApi, provider: ProviderConfig, spec: Json) -> float | None:
+def current_rate(api: Api, provider: ProviderConfig, spec: Json) -> float | None:
     """Today's price for the VM as Nebius describes it, not as we asked for it."""
     project, spot = provider["project_id"], "preemptible" in spec
     platform, preset = spec["resources"]["platform"], spec["resources"]["preset"]
@@ -212,7 +205,7 @@ def current_rate(api: NebiusApi, provider: ProviderConfig, spec: Json) -> float 
     )
 
 
-def _estimate(api: NebiusApi, project: str, field: str, spec: Json) -> float:
+def _estimate(api: Api, project: str, field: str, spec: Json) -> float:
     resource = {field: {"metadata": {"parent_id": project}, "spec": spec}}
     reply = api.read(CALCULATOR, "Estimate", resource_spec=resource)
     return _dollars(dig(reply, "hourly_cost", "general", "total", "cost"))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import logging
 import os
-import re
 import threading
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,7 +13,7 @@ from urllib.parse import urlsplit
 
 from sky_ext import __version__
 from sky_ext.errors import CloudUnreachable, CredentialsMissing, CredentialsRejected
-from sky_ext.provision import sdks
+from sky_ext.provision import kit, sdks
 
 URL_VARIABLE = "SKY_EXT_NEBIUS_URL"
 
@@ -102,6 +101,8 @@ def _open(credential: Credential, url: str | None) -> Any:
             **_login(credential),
             **route,
         )
+    except CredentialsRejected:
+        raise
     except Exception as error:  # the SDK lets its JSON, YAML and key parsers' errors through
         raise CredentialsRejected(
             f"The Nebius credential in {credential.source} is unusable: {_flaw(error)}.",
@@ -116,9 +117,7 @@ def _login(credential: Credential) -> dict[str, Any]:
         return {"credentials_file_name": credential.source}
     if credential.kind == "token":
         token = credential.content.decode("utf-8-sig").strip()
-        if not re.fullmatch(r"[!-~]+", token):
-            raise ValueError("a token is one word of printable ASCII")
-        return {"credentials": token}
+        return {"credentials": kit.checked_key("Nebius", token, credential.source).secret}
     from nebius.aio.cli_config import Config
 
     profile = Config(config_file=credential.source, profile=credential.profile, no_env=True)
@@ -148,4 +147,4 @@ def _route(url: str) -> dict[str, Any]:
 
 
 def endpoint() -> str | None:
-    return os.environ.get(URL_VARIABLE, "").strip().rstrip("/") or None
+    return kit.endpoint(URL_VARIABLE) or None

@@ -19,7 +19,7 @@ from sky_ext.provision.instances import (
     ProvisionConfig,
 )
 from sky_ext.provision.nebius.account import Settings
-from sky_ext.provision.nebius.api import FIREWALL, VM, Kind, NebiusApi, NotFound, dig
+from sky_ext.provision.nebius.api import FIREWALL, VM, Api, Kind, dig
 from sky_ext.provision.nebius.bootstrap import grant_role, opened_ports
 from sky_ext.provision.nebius.catalog import current_rate
 from sky_ext.provision.nebius.credentials import endpoint
@@ -56,7 +56,7 @@ class Vms(kit.Primitives[Vm]):
 
     def __init__(self, name: str, provider: ProviderConfig) -> None:
         super().__init__(name, provider)
-        self.api = NebiusApi.of(provider)
+        self.api = Api.of(provider)
         self.project: str = provider["project_id"]
         self.granted: set[str] = set()
 
@@ -87,7 +87,7 @@ class Vms(kit.Primitives[Vm]):
         """A preempted VM is asked too, so that it then counts as stopped by the user."""
         if node.state not in _DOWN:
             done = (*_DOWN, *kit.AT_REST)
-            with contextlib.suppress(NotFound):
+            with contextlib.suppress(kit.NotFound):
                 self.api.change(VM, "Stop", node.id, lambda: self._state_now(node) in done)
 
     def delete(self, node: Vm) -> None:
@@ -110,7 +110,7 @@ class Vms(kit.Primitives[Vm]):
         """Asks by name for any node that the list lacks, before it counts as vanished."""
         found = self.nodes()
         for rank in set(range(self.size)) - {vm.rank or 0 for vm in found}:
-            with contextlib.suppress(NotFound):
+            with contextlib.suppress(kit.NotFound):
                 named = {"parent_id": self.project, "name": names.node(self.name, rank)}
                 found += read_vms([self.api.read(VM, "GetByName", **named)])
         return found

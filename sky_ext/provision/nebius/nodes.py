@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from sky_ext import names, parallel
+from sky_ext import parallel
 from sky_ext.provision import kit
 from sky_ext.provision.instances import (
     CloudCluster,
@@ -22,10 +22,9 @@ from sky_ext.provision.nebius.api import (
     PRICE_CAP,
     SERVICE_ACCOUNT,
     VM,
-    Denied,
+    Api,
     Json,
     Kind,
-    NebiusApi,
     dig,
     id_of,
     name_of,
@@ -108,22 +107,20 @@ def _address(vm: Json, field: str) -> str:
 
 
 def list_clusters(settings: Settings) -> list[CloudCluster]:
-    api = NebiusApi.of(vars(settings))
+    api = Api.of(vars(settings))
     projects = find_tenant(api, settings).projects
     found = parallel.map_all(lambda item: _in_project(api, settings, *item), projects.items())
     return [cluster for clusters in found for cluster in clusters]
 
 
-def _in_project(
-    api: NebiusApi, settings: Settings, region: str, project: str
-) -> list[CloudCluster]:
+def _in_project(api: Api, settings: Settings, region: str, project: str) -> list[CloudCluster]:
     held = _ours(api, project, [VM, FIREWALL])
     if held:  # the rest never outlives the firewall, so an idle region costs two calls
         capped = _may_have_price_cap(held)
         held += _ours(api, project, [kind for kind in EXTRAS if capped or kind != PRICE_CAP])
     by_name = defaultdict(list)
     for kind, resource in held:
-        by_name[_cluster_of(resource)].append((kind, resource))
+        by_name[kit.cluster_of(name_of(resource))].append((kind, resource))
     provider = {
         "region": region,
         "project_id": project,
@@ -145,23 +142,20 @@ def _in_project(
 def _may_have_price_cap(held: Sequence[Held]) -> bool:
     """A VM names its cap. Listing caps takes another part of the SDK, which is slow to import."""
     vms = [each for kind, each in held if kind is VM]
-    uncapped = {_cluster_of(vm) for vm in vms if not dig(vm, "spec", "spot_pricing_policy")}
-    return any(_cluster_of(each) not in uncapped for _, each in held)
+    uncapped = {
+        kit.cluster_of(name_of(vm)) for vm in vms if not dig(vm, "spec", "spot_pricing_policy")
+    }
+    return any(kit.cluster_of(name_of(each)) not in uncapped for _, each in held)
 
 
-def _ours(api: NebiusApi, project: str, wanted: Sequence[Kind]) -> list[Held]:
+def _ours(api: Api, project: str, wanted: Sequence[Kind]) -> list[Held]:
     def listing(kind: Kind) -> list[Held]:
         try:
             return [(kind, each) for each in api.list_all(kind, parent_id=project)]
-        except Denied:
+        except kit.Forbidden:
             if kind not in EXTRAS:
                 raise
             return []  # an account that may not list these cannot have made one
 
     listed = parallel.map_all(listing, wanted)
-    return [held for some in listed for held in some if _cluster_of(held[1])]
-
-
-def _cluster_of(resource: Json) -> str:
-    parsed = names.parse(name_of(resource))
-    return parsed.name_on_cloud if parsed else ""
+    return [held for some in listed for held in some if kit.cluster_of(name_of(held[1]))]

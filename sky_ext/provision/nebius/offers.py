@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from sky_ext import parallel
 from sky_ext.errors import CloudError, Unsupported
+from sky_ext.provision import kit
 from sky_ext.provision.nebius.account import (
     NOT_ADMIN,
     POWERS_OFF,
@@ -18,7 +19,7 @@ from sky_ext.provision.nebius.account import (
     find_tenant,
     roles_held,
 )
-from sky_ext.provision.nebius.api import ADDRESS_HINT, DEFAULT_ADDRESSES, Json, NebiusApi
+from sky_ext.provision.nebius.api import ADDRESS_HINT, DEFAULT_ADDRESSES, Api, Json
 from sky_ext.provision.nebius.bootstrap import check_ports
 from sky_ext.provision.nebius.catalog import (
     Preset,
@@ -31,7 +32,7 @@ from sky_ext.provision.nebius.catalog import (
     spot_market,
     with_prices,
 )
-from sky_ext.provision.offers import Feature, Offer, OfferRequest, meets
+from sky_ext.provision.offers import Feature, Offer, OfferRequest
 
 Stock = Literal["none", "low", "medium", "high"]
 _STOCK: dict[str, Stock] = {  # best first
@@ -73,7 +74,7 @@ def catalog_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
 
 
 def list_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
-    api = NebiusApi.of(vars(settings))
+    api = Api.of(vars(settings))
     disk = _check(request)
     tenant = find_tenant(api, settings)
     regions = _regions(tenant, request)
@@ -148,24 +149,9 @@ def _fitting(presets: Iterable[Preset], request: OfferRequest) -> list[Preset]:
     """Of presets that differ only in CPUs and memory, the smallest that fits is the cheapest."""
     smallest: dict[tuple[str, str, int], Preset] = {}
     for preset in sorted(presets, key=lambda preset: (preset.cpus, preset.memory_gb)):
-        if _fits(preset, request):
+        if preset.machine.fits(request) and (preset.spot_allowed or not request.spot):
             smallest.setdefault((preset.region, preset.platform, preset.gpu_count), preset)
     return list(smallest.values())
-
-
-def _fits(preset: Preset, request: OfferRequest) -> bool:
-    if request.instance_type and request.instance_type.lower() != preset.instance_type:
-        return False
-    if request.gpus:
-        right_gpus = preset.gpu in request.gpus and request.gpu_count in (None, preset.gpu_count)
-    else:
-        right_gpus = not preset.gpu_count or bool(request.instance_type and preset.gpu)
-    return (
-        right_gpus
-        and (preset.spot_allowed or not request.spot)
-        and meets(preset.cpus, request.cpus)
-        and meets(preset.memory_gb, request.memory_gb)
-    )
 
 
 def _fabrics(preset: Preset, request: OfferRequest) -> list[str | None]:
@@ -215,23 +201,17 @@ def _offer(
         notes.append("These Nebius nodes are joined by Ethernet: InfiniBand needs 8 SXM GPUs each.")
     if request.num_nodes > DEFAULT_ADDRESSES:
         notes.append(ADDRESS_HINT)
-    gpu, image = preset.gpu, _image(request, preset.gpu_count)
-    return Offer(
-        cloud="nebius",
-        instance_type=preset.instance_type,
-        region=preset.region,
+    image = _image(request, preset.gpu_count)
+    return preset.machine.offer(
+        "nebius",
+        preset.region,
+        price,
+        request,
         zone=fabric,
-        price=price,
         disk_price=disk_price,
         stopped_price=disk_price,
-        gpu=gpu.name if gpu else None,
-        gpu_count=preset.gpu_count,
-        gpu_memory_gb=gpu.memory_gb if gpu else None,
-        cpus=preset.cpus,
-        memory_gb=preset.memory_gb,
         disk_gb=disk.size_gb,
-        spot=request.spot,
-        cuda=CUDA_OF_IMAGE.get(image) if gpu else None,
+        cuda=CUDA_OF_IMAGE.get(image) if preset.gpu_count else None,
         price_date=preset.date,
         notes=tuple(notes),
         details={
@@ -271,7 +251,7 @@ class BootDisk:
     @property
     def list_price(self) -> float:
         """Per hour, for offers from the snapshot."""
-        return _DISK_PRICES[self.type] * self.size_gb / 730
+        return _DISK_PRICES[self.type] * self.size_gb / kit.HOURS_A_MONTH
 
 
 def _choose_disk(request: OfferRequest) -> BootDisk:

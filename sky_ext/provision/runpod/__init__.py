@@ -2,9 +2,6 @@
 
 # ruff: noqa: F401 (the contract says what a cloud exports)
 
-from importlib import resources
-from pathlib import Path
-
 from sky_ext.provision.offers import Capabilities, Feature, Hosting
 from sky_ext.provision.runpod.account import Settings, check_credentials, get_account
 from sky_ext.provision.runpod.catalog import canonical_region, fetch_catalog
@@ -18,14 +15,7 @@ from sky_ext.provision.runpod.lifecycle import (
 from sky_ext.provision.runpod.nodes import list_clusters
 from sky_ext.provision.runpod.offers import NO_SPOT, catalog_offers, list_offers
 from sky_ext.provision.runpod.volumes import create_volume, delete_volume, list_volumes
-
-wait_instances = LIFECYCLE.wait_instances
-query_instances = LIFECYCLE.query_instances
-get_cluster_info = LIFECYCLE.get_cluster_info
-stop_instances = LIFECYCLE.stop_instances
-terminate_instances = LIFECYCLE.terminate_instances
-
-TEMPLATE = Path(str(resources.files("sky_ext.templates") / "runpod.yml.j2"))
+from sky_ext.provision.template import bundled_template
 
 CAPABILITIES = Capabilities(
     title="RunPod",
@@ -52,3 +42,5 @@ CAPABILITIES = Capabilities(
     "pod's mount (/workspace, or its volumes)",
     controller=Hosting({"community_cloud": False, "container_disk_gb": 10}, needs_volume=True),
 )
+TEMPLATE = bundled_template("runpod")
+LIFECYCLE.export(globals())

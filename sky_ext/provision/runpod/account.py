@@ -5,17 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from sky_ext import parallel
+from sky_ext.provision import kit
 from sky_ext.provision.instances import Account
 from sky_ext.provision.runpod import community
-from sky_ext.provision.runpod.api import (
-    CLUSTERS,
-    GPU_TYPES,
-    PODS,
-    REGISTRIES,
-    Api,
-    Forbidden,
-    find_key,
-)
+from sky_ext.provision.runpod.api import CLUSTERS, GPU_TYPES, PODS, REGISTRIES, Api, find_key
 
 
 @dataclass(frozen=True)
@@ -47,7 +40,7 @@ def check_credentials(settings: Settings) -> Account:
     }
     notes = []
     for kind, outcome in zip(without, parallel.attempt_all(api.probe, without), strict=True):
-        if isinstance(outcome, Forbidden):
+        if isinstance(outcome, kit.Forbidden):
             notes.append(f"The key may not list {kind.noun}s, so {without[kind]}. {outcome.hint}")
         elif outcome is not None:
             raise outcome

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import json
-import os
 import re
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from urllib.parse import quote
@@ -18,14 +16,13 @@ from urllib.parse import quote
 from sky_ext.errors import (
     CloudError,
     CloudUnreachable,
-    CredentialsMissing,
-    CredentialsRejected,
     InvalidRequest,
     LowBalance,
     OfferUnavailable,
 )
 from sky_ext.provision import kit
-from sky_ext.provision.retry import Throttled, Transient, retrying
+from sky_ext.provision.kit.api import CONNECT_TIMEOUT
+from sky_ext.provision.retry import Throttled, retrying
 
 if TYPE_CHECKING:
     import requests
@@ -34,9 +31,6 @@ if TYPE_CHECKING:
 Json = Mapping[str, Any]
 
 T = TypeVar("T")
-
-CONNECT_TIMEOUT = 5.0
-READ_TIMEOUT = 30.0
 LOG_SILENCE = 1.5  # the log stream stays open, so a pause this long ends the backlog
 LOG_TIMEOUT = 4.0
 
@@ -45,14 +39,10 @@ KEY_HINT = (
     "Create a key under Settings > API Keys in the RunPod console, and export it as "
     f"{KEY_VARIABLE}."
 )
-
-
-TRY_LATER = "Check your connection and RunPod's status, then run the command again."
 _SOLD_OUT = re.compile(r"no (longer any )?instances available|does not have the resources", re.I)
 
-_QUOTA_WINDOW = re.compile(
-    r"r=(\d{1,9});\s*t=(\d{1,9})"
-)  # calls that remain, and seconds to the reset
+# A quota's header gives the calls that remain, and the seconds to the reset.
+_QUOTA_WINDOW = re.compile(r"r=(\d{1,9});\s*t=(\d{1,9})")
 _RESERVED_CALLS = 6  # for what follows a wait, and for other commands
 _HORIZON = 600.0  # no wait is quick for longer, so a day's calls need not last the day
 _LONGEST_GAP = 30.0
@@ -73,101 +63,102 @@ class Kind(NamedTuple):
     noun: str
 
 
-PODS = Kind("/pods", "pods", "pod")
-CLUSTERS = Kind("/clusters", "clusters", "Instant Cluster")
-TEMPLATES = Kind("/templates", "templates", "template")
-REGISTRIES = Kind("/registries", "registries", "registry login")
-VOLUMES = Kind("/network-volumes", "networkVolumes", "network volume")
-GPU_TYPES = Kind("/catalog/gpus", "gpus", "GPU type")
-CPU_TYPES = Kind("/catalog/cpus", "cpus", "CPU type")
+PODS = Kind("/v2/pods", "pods", "pod")
+CLUSTERS = Kind("/v2/clusters", "clusters", "Instant Cluster")
+TEMPLATES = Kind("/v2/templates", "templates", "template")
+REGISTRIES = Kind("/v2/registries", "registries", "registry login")
+VOLUMES = Kind("/v2/network-volumes", "networkVolumes", "network volume")
+GPU_TYPES = Kind("/v2/catalog/gpus", "gpus", "GPU type")
+CPU_TYPES = Kind("/v2/catalog/cpus", "cpus", "CPU type")
 
 
 def base_url() -> str:
-    return (os.environ.get("SKY_EXT_RUNPOD_URL") or "https://api.runpod.io").rstrip("/")
+    return kit.endpoint("SKY_EXT_RUNPOD_URL", "https://api.runpod.io")
 
 
-class Api:
+class Api(kit.HttpApi):
+    """A client for the account whose key this process has."""
+
+    cloud = "RunPod"
+    key_hint = KEY_HINT
+    scope_hint = (
+        "Give the key read and write access under Settings > API Keys in the RunPod console."
+    )
+    key: kit.Key
+
     def __init__(self) -> None:
-        self.key = find_key()
-        self.url = base_url()
-
-    def named(self, kind: Kind) -> list[Named]:
-        return self.listing(kind, read_named)
+        super().__init__(base_url(), find_key())
 
     def listing(self, kind: Kind, read: Callable[[Json], T], **params: str | int) -> list[T]:
-        """Every page, or an error."""
+        """Read every item of a kind, from all pages."""
 
-        def read_page(reply: Json) -> tuple[list[T], str | None]:
+        def read_page(reply: Json) -> kit.Page[T]:
             paging = reply.get("pagination") or {}
             cursor = paging["nextCursor"] if paging.get("hasNextPage") else None
             if not isinstance(reply[kind.key], list):
                 raise TypeError("the listing is not a list")
-            if paging.get("hasNextPage") and (not cursor or cursor in cursors):
+            if paging.get("hasNextPage") and not cursor:
                 raise ValueError("the listing is cut short")
-            return [read(item) for item in reply[kind.key]], cursor
+            return kit.Page([read(item) for item in reply[kind.key]], cursor)
 
-        items: list[T] = []
-        cursors: list[str] = []
-        while True:
-            page, cursor = self._get(f"list {kind.noun}s", kind.path, read_page, params)
-            items += page
-            if cursor is None:
-                return items
-            cursors.append(cursor)
-            params = {**params, "cursor": cursor}
+        def fetch(cursor: str | None) -> kit.Page[T]:
+            query = {**params, "cursor": cursor} if cursor else params
+            return self.call(f"list {kind.noun}s", "GET", kind.path, read_page, params=query)
+
+        return kit.list_pages(self.cloud, fetch)
+
+    def named(self, kind: Kind) -> list[Named]:
+        return self.listing(kind, read_named)
 
     def item(self, kind: Kind, item_id: str, read: Callable[[Json], T]) -> T | None:
         """Read one item by its id. Return None if RunPod says that there is none."""
         try:
-            return self._get(f"read {kind.noun} {item_id}", _path(kind, item_id), read, {})
-        except Refused as error:
-            if error.status == 404:
-                return None
-            raise
+            return self.call(f"read {kind.noun} {item_id}", "GET", _path(kind, item_id), read)
+        except kit.NotFound:
+            return None
 
     def probe(self, kind: Kind) -> None:
         """Prove that the key may read this kind."""
-        self._get(f"list {kind.noun}s", kind.path, lambda reply: reply[kind.key], {"limit": 1})
+        self.call(f"list {kind.noun}s", "GET", kind.path, itemgetter(kind.key), params={"limit": 1})
 
     def create(self, kind: Kind, body: Json) -> str:
-        """Return the new id. After `Transient` the thing may exist: there is no idempotency key."""
-
-        def send() -> str:
-            action = f"create the {kind.noun}"
-            return self._call(action, "POST", kind.path, read_named, json=body).id
-
+        """Create an item and return its id. After `Transient` it may exist all the same."""
+        action, secrets = f"create the {kind.noun}", [body.get("password", "")]
         try:
-            return retrying(send, on=Throttled)
-        except Forbidden as error:
-            if kind in (PODS, CLUSTERS):  # it may be this GPU pool alone
+            return self.call(
+                action, "POST", kind.path, read_named, Throttled, json=body, secrets=secrets
+            ).id
+        except kit.Forbidden as error:
+            if kind in (PODS, CLUSTERS):  # The key may be barred from this GPU pool alone.
                 raise OfferUnavailable(error.message, error.hint) from error
             raise
-        except Refused as error:
+        except kit.Refused as error:
             if kind in (PODS, CLUSTERS) and error.status == 400:
                 raise not_placed(error.detail) from error
             raise InvalidRequest(error.message, "Mend the request and try again.") from error
 
     def act(self, pod_id: str, action: str) -> None:
+        """Ask a pod to `start` or to `stop`."""
         path, body = _path(PODS, pod_id) + "/action", {"action": action}
-        retrying(lambda: self._send(f"{action} pod {pod_id}", "POST", path, json=body))
+        retrying(lambda: self.send(f"{action} pod {pod_id}", "POST", path, json=body))
 
     def delete(self, kind: Kind, item_id: str) -> None:
-        """Already gone is success. Only a listing confirms the deletion."""
+        """Ask for an item's deletion, unless it is already gone. Only a listing confirms it."""
         action = f"delete {kind.noun} {item_id}"
         try:
-            retrying(lambda: self._send(action, "DELETE", _path(kind, item_id)))
-        except Refused as error:
+            retrying(lambda: self.send(action, "DELETE", _path(kind, item_id)))
+        except kit.Refused as error:
             # An unknown registry login is a 400.
             if error.status != 404 and "not found" not in error.detail.lower():
                 raise
 
     def log(self, pod_id: str, source: str) -> list[str]:
-        """The last lines of the `system` or the `container` log."""
+        """Read the last lines of a pod's `system` or `container` log."""
         import requests
 
         action, path = f"read the log of pod {pod_id}", _path(PODS, pod_id) + "/logs"
-        params = {"source": source, "tail": 100}
-        response = self._send(action, "GET", path, LOG_SILENCE, params=params, stream=True)
+        params, timeout = {"source": source, "tail": 100}, (CONNECT_TIMEOUT, LOG_SILENCE)
+        response = self.send(action, "GET", path, params=params, timeout=timeout, stream=True)
         lines: list[str] = []
         with response, contextlib.suppress(requests.RequestException):
             for line in _events(response, time.monotonic() + LOG_TIMEOUT):
@@ -175,60 +166,41 @@ class Api:
         return lines
 
     def graphql_status(self) -> int:
-        """The HTTP status that GraphQL gives a harmless query."""
+        """Return the HTTP status with which GraphQL answers a harmless query."""
         query = {"query": "query { gpuTypes { id } }"}
-        return self._request("reach GraphQL", "POST", "/graphql", json=query).status_code
+        return self.request("reach GraphQL", "POST", "/graphql", json=query).status_code
 
-    def _get(self, action: str, path: str, read: Callable[[Json], T], params: Json) -> T:
-        return retrying(lambda: self._call(action, "GET", path, read, params=params))
+    def transmit(self, method: str, path: str, **options: Any) -> requests.Response:
+        """Send a request, and note how many calls REST's reply says are left."""
+        response = super().transmit(method, path, **options)
+        if path.startswith("/v2/"):
+            _note_quota(self.url, response.headers.get("RateLimit", ""))
+        return response
 
-    def _call(
-        self, action: str, method: str, path: str, read: Callable[[Json], T], **options: Any
-    ) -> T:
-        response = self._send(action, method, path, **options)
-        try:
-            return read(response.json())
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise Transient(
-                f"RunPod sent a malformed reply when asked to {action}.", TRY_LATER
-            ) from error
+    def explain(self, body: dict[str, Any]) -> str:
+        """Take RunPod's words from a problem document. Any other body has none."""
+        with contextlib.suppress(KeyError, TypeError):
+            return " ".join([body["detail"], *(body.get("errors") or ())])
+        return ""
 
-    def _send(
-        self, action: str, method: str, path: str, timeout: float | None = None, **options: Any
-    ) -> requests.Response:
-        response = self._request(action, method, "/v2" + path, timeout, **options)
-        _note_quota(self.url, response.headers.get("RateLimit", ""))
-        if response.status_code < 300:
-            return response
-        body = response.content.decode(errors="replace")
-        for secret in filter(None, (self.key.secret, options.get("json", {}).get("password"))):
-            body = body.replace(json.dumps(secret)[1:-1], "***")
-        raise classify(action, response.status_code, response.headers, body, self.key.source)
-
-    def _request(
-        self, action: str, method: str, path: str, timeout: float | None = None, **options: Any
-    ) -> requests.Response:
-        import requests
-
-        try:
-            return kit.session().request(
-                method,
-                self.url + path,
-                auth=self._sign,  # as a plain header, an entry in ~/.netrc would replace it
-                timeout=(CONNECT_TIMEOUT, timeout or READ_TIMEOUT),
-                allow_redirects=False,
-                **options,
+    def classify(self, reply: kit.ErrorReply) -> CloudError:
+        if reply.status == 402:
+            return low_balance(reply.answer)
+        if reply.status == 410:
+            text = f"RunPod has retired this API ({reply.answer})."
+            return CloudUnreachable(text, "Update sky-ext.")
+        if reply.status in (413, 422):
+            return InvalidRequest(reply.message, "Check the task's image, ports and volumes.")
+        error = super().classify(reply)
+        from_runpod = isinstance(reply.body.get("detail"), str)
+        if isinstance(error, kit.Refused | kit.Forbidden) and not from_runpod:
+            # A proxy's own 403 or 404 says nothing about the key or the pod.
+            return CloudUnreachable(
+                f"Something other than RunPod's API answered when asked to {reply.action} "
+                f"({reply.answer}).",
+                "Check SKY_EXT_RUNPOD_URL and any proxy, then run the command again.",
             )
-        except requests.RequestException as error:
-            raise Transient(
-                f"No answer from RunPod at {self.url} when asked to {action} "
-                f"({type(error).__name__}).",
-                TRY_LATER,
-            ) from error
-
-    def _sign(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
-        request.headers["Authorization"] = f"Bearer {self.key.secret}"
-        return request
+        return error
 
 
 def _path(kind: Kind, item_id: str) -> str:
@@ -251,106 +223,23 @@ def read_named(reply: Json) -> Named:
     return Named(reply["id"], reply["name"])
 
 
-@dataclass(frozen=True)
-class Key:
-    secret: str = field(repr=False)
-    source: str
-
-    @property
-    def fingerprint(self) -> str:
-        """Stands in for the account's id, which the API does not give."""
-        return "key-" + hashlib.sha256(self.secret.encode()).hexdigest()[:12]
+def find_key() -> kit.Key:
+    """Find the API key where RunPod's own tools keep it."""
+    files = [Path.home() / ".runpod" / "config.toml"]
+    return kit.find_key("RunPod", KEY_VARIABLE, files, KEY_HINT, _key_in_config)
 
 
-def find_key() -> Key:
-    path = Path.home() / ".runpod" / "config.toml"
-    if secret := os.environ.get(KEY_VARIABLE, "").strip():
-        key = Key(secret, KEY_VARIABLE)
-    elif secret := _key_in_config(path):
-        key = Key(secret, str(path))
-    else:
-        raise CredentialsMissing(f"No RunPod API key in {KEY_VARIABLE} or {path}.", KEY_HINT)
-    # Checked here because the HTTP library would quote a bad header, key and all.
-    if not re.fullmatch(r"[!-~]+", key.secret):
-        raise CredentialsRejected(
-            f"The RunPod API key in {key.source} has a space or a character that no key has.",
-            "Copy the key again, by itself.",
-        )
-    return key
-
-
-def _key_in_config(path: Path) -> str:
-    if not os.path.exists(path):
-        return ""
+def _key_in_config(text: str) -> str:
     if sys.version_info >= (3, 11):
         import tomllib
     else:
         import tomli as tomllib
 
-    try:
-        config = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise CredentialsRejected(
-            f"Cannot read {path}: {error}.", f"Mend the file, or export the key as {KEY_VARIABLE}."
-        ) from error
+    config = tomllib.loads(text)
     # The Python SDK writes a profile, and runpodctl a top-level key.
     profile = config.get("default")
     from_sdk = profile.get("api_key") if isinstance(profile, dict) else None
-    return str(from_sdk or config.get("apiKey") or config.get("apikey") or "").strip()
-
-
-class Refused(CloudError):
-    """A 400, 404 or 409 from the API itself. What it means depends on the call."""
-
-    status = 0
-    detail = ""
-
-
-class Forbidden(CredentialsRejected):
-    """A 403: the key is good, but lacks a scope or access to a GPU pool."""
-
-
-def classify(
-    action: str, status: int, headers: Mapping[str, str], body: str, key_source: str
-) -> CloudError:
-    detail = _detail(body)
-    answer = f"HTTP {status}: {detail}" if detail else f"HTTP {status}"
-    failed = f"RunPod failed to {action} ({answer})."
-    if status == 429:
-        pause = headers.get("Retry-After", "")
-        return Throttled(
-            f"RunPod is rate-limiting this account ({answer}).",
-            f"Run the command again in {f'{pause} s' if pause.isdecimal() else 'a minute'}.",
-            float(pause) if pause.isdecimal() else None,
-        )
-    if status >= 500 or status == 408:
-        return Transient(failed, TRY_LATER)
-    if status == 401:
-        return CredentialsRejected(
-            f"RunPod rejects the API key in {key_source} ({answer}).", KEY_HINT
-        )
-    if status == 402:
-        return low_balance(answer)
-    if status == 410:
-        return CloudUnreachable(f"RunPod has retired this API ({answer}).", "Update sky-ext.")
-    if status in (413, 422):
-        return InvalidRequest(
-            f"RunPod refused to {action} ({answer}).", "Check the task's image, ports and volumes."
-        )
-    if detail is None:
-        # A proxy's own 403 or 404 says nothing about the key or the pod.
-        return CloudUnreachable(
-            f"Something other than RunPod's API answered when asked to {action} ({answer}).",
-            "Check SKY_EXT_RUNPOD_URL and any proxy, then run the command again.",
-        )
-    if status == 403:
-        return Forbidden(
-            f"The RunPod API key in {key_source} may not {action} ({answer}).",
-            "Give the key read and write access under Settings > API Keys in the RunPod console.",
-        )
-    refused = Refused(f"RunPod refused to {action} ({answer}).", TRY_LATER)
-    refused.status, refused.detail = status, detail
-    return refused
+    return str(from_sdk or config.get("apiKey") or config.get("apikey") or "")
 
 
 def low_balance(answer: str) -> LowBalance:
@@ -371,14 +260,6 @@ def not_placed(detail: str) -> OfferUnavailable:
         f"RunPod refused this offer: {detail}",
         "If every offer gets this answer, the request or an account limit is the cause.",
     )
-
-
-def _detail(body: str) -> str | None:
-    """RunPod's own words; None when the body is not one of its problem documents."""
-    with contextlib.suppress(ValueError, KeyError, TypeError):
-        problem = json.loads(body)
-        return " ".join([problem["detail"], *(problem.get("errors") or ())])[:500]
-    return None
 
 
 def _note_quota(url: str, header: str) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import datetime
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -35,7 +34,6 @@ _DATA_CENTER_COUNTS = {
 DATA_CENTERS = [
     f"{site}-{n}" for site, count in _DATA_CENTER_COUNTS.items() for n in range(1, count + 1)
 ]
-_HOURS_A_MONTH = 730
 
 
 @dataclass(frozen=True)
@@ -57,18 +55,15 @@ class Product:
 
 
 def from_snapshot() -> list[Product]:
-    def number(text: str) -> float | None:
-        return float(text) if text else None
-
     return [
         Product(
             row["id"],
             row["tier"],
             float(row["unit_price"]),
             int(row["max_count"] or 1),
-            number(row["gpu_memory_gb"]),
-            number(row["unit_cpus"]),
-            number(row["unit_memory_gb"]),
+            kit.number(row["gpu_memory_gb"]),
+            kit.number(row["unit_cpus"]),
+            kit.number(row["unit_memory_gb"]),
             date=row["date"],
         )
         for row in kit.read_snapshot("runpod")
@@ -108,7 +103,8 @@ def fetch_catalog(settings: Settings) -> list[dict[str, str]]:
         lambda tier: live_cpus(api) if tier == CPU else live_gpus(api, tier, 1),
         (SECURE, COMMUNITY, CPU),
     )
-    rows = [_row(product) for listing in listings for product in listing]
+    products = [product for listing in listings for product in listing]
+    rows = kit.dated(map(_row, products), "RunPod catalog API")
     return rows and rows + [row for row in kit.read_snapshot("runpod") if row["tier"] == CLUSTER]
 
 
@@ -171,8 +167,6 @@ def _row(product: Product) -> dict[str, str]:
         "id": product.id,
         "tier": product.tier,
         **{name: "" if value is None else f"{value:g}" for name, value in figures.items()},
-        "date": datetime.date.today().isoformat(),
-        "source": "RunPod catalog API",
     }
 
 
@@ -249,12 +243,12 @@ def unknown_place(name: str) -> Unsupported:
 
 
 def running_disk_price(disk_gb: int) -> float:
-    return disk_gb * 0.10 / _HOURS_A_MONTH
+    return disk_gb * 0.10 / kit.HOURS_A_MONTH
 
 
 def stopped_disk_price(persistent_gb: int) -> float:
-    return persistent_gb * 0.20 / _HOURS_A_MONTH
+    return persistent_gb * 0.20 / kit.HOURS_A_MONTH
 
 
 def volume_price(size_gb: int) -> float:
-    return (min(size_gb, 1000) * 0.07 + max(size_gb - 1000, 0) * 0.05) / _HOURS_A_MONTH
+    return (min(size_gb, 1000) * 0.07 + max(size_gb - 1000, 0) * 0.05) / kit.HOURS_A_MONTH

@@ -16,8 +16,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from sky_ext.errors import CloudError, CredentialsRejected, ExtraMissing, OfferUnavailable
+from sky_ext.provision import kit
 from sky_ext.provision.retry import Transient
-from sky_ext.provision.runpod.api import KEY_HINT, TRY_LATER, Api, Json, low_balance, not_placed
+from sky_ext.provision.runpod.api import KEY_HINT, Api, Json, low_balance, not_placed
 
 _URL_VARIABLE = "RUNPOD_API_BASE_URL"
 _lock = threading.Lock()  # the SDK takes its key and its address from globals
@@ -130,4 +131,4 @@ def _swallowed(api: Api, error: Exception) -> CloudError:
         )
     # Even a 429 now does not prove that the create had no effect.
     cause = "is rate-limited (HTTP 429)" if status == 429 else f"failed ({type(error).__name__})"
-    return Transient(f"RunPod's GraphQL API {cause}.", TRY_LATER)
+    return Transient(f"RunPod's GraphQL API {cause}.", kit.try_later("RunPod"))

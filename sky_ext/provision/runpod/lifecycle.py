@@ -30,10 +30,8 @@ from sky_ext.provision.runpod.api import (
     REGISTRIES,
     TEMPLATES,
     Api,
-    Forbidden,
     Json,
     Kind,
-    Refused,
     base_url,
     quota_gap,
 )
@@ -87,7 +85,7 @@ class LonePod(kit.Primitives[Pod]):
     def start(self, node: Pod, config: ProvisionConfig) -> None:
         try:
             self.api.act(node.id, "start")
-        except Refused as error:
+        except kit.Refused as error:
             # A repeated start is refused when the first, whose reply was lost, has worked.
             if (now := get_pod(self.api, node.id)) is None:
                 raise BadHost(f"RunPod no longer has pod {node.id}.") from error
@@ -104,7 +102,7 @@ class LonePod(kit.Primitives[Pod]):
         try:
             if node.state is not InstanceState.STOPPED:
                 self.api.act(node.id, "stop")
-        except Refused as error:
+        except kit.Refused as error:
             if (now := get_pod(self.api, node.id)) and now.state is not InstanceState.STOPPED:
                 raise BadHost(
                     f"RunPod cannot stop pod {node.id}, which is {now.reason}: {error.detail}",
@@ -174,7 +172,7 @@ class LonePod(kit.Primitives[Pod]):
     def _items(self, kind: Kind) -> list[kit.Doomed]:
         try:
             found = items_of(self.api, kind, self.name)
-        except Forbidden:
+        except kit.Forbidden:
             if kind.key in self.provider.get("made", ()):
                 raise
             return []  # bootstrap lists before it creates, so this key has made none

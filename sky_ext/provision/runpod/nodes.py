@@ -7,7 +7,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from sky_ext import names, parallel
+from sky_ext import parallel
 from sky_ext.provision import kit
 from sky_ext.provision.instances import CloudCluster, Endpoint, InstanceInfo, InstanceState
 from sky_ext.provision.runpod.account import Settings
@@ -17,7 +17,6 @@ from sky_ext.provision.runpod.api import (
     REGISTRIES,
     TEMPLATES,
     Api,
-    Forbidden,
     Json,
     Kind,
     Named,
@@ -53,12 +52,6 @@ class Pod(kit.Node):
     group_ip: str | None = None
 
 
-def cluster_of(resource_name: str) -> str:
-    """Empty for what is not ours."""
-    parsed = names.parse(resource_name)
-    return parsed.name_on_cloud if parsed else ""
-
-
 def read_pod(reply: Json) -> Pod:
     member = reply.get("cluster") or {"id": None, "rank": 0}
     mounts = reply.get("mounts") or {}
@@ -70,7 +63,7 @@ def read_pod(reply: Json) -> Pod:
     ssh, group_ip = ports.pop(SSH_PORT, None), member.get("ip")
     return Pod(
         id=pod_id,
-        cluster=cluster_of(name),
+        cluster=kit.cluster_of(name),
         rank=member.get("rank"),
         state=state,
         reason=str(reply["status"]),
@@ -143,7 +136,7 @@ def holdings_of(api: Api, name_on_cloud: str, *kinds: Kind) -> Holdings:
 
 
 def items_of(api: Api, kind: Kind, name_on_cloud: str) -> list[Named]:
-    return [item for item in api.named(kind) if cluster_of(item.name) == name_on_cloud]
+    return [item for item in api.named(kind) if kit.cluster_of(item.name) == name_on_cloud]
 
 
 def _survey(
@@ -152,7 +145,7 @@ def _survey(
     def read(kind: Kind) -> list[Any]:
         try:
             return list_pods(api) if kind == PODS else api.named(kind)
-        except Forbidden:
+        except kit.Forbidden:
             if kind in optional:
                 return []
             raise
@@ -162,7 +155,7 @@ def _survey(
     groups = {}
     for kind, listing in zip(kinds, others, strict=True):
         for item in listing:
-            if name := cluster_of(item.name):
+            if name := kit.cluster_of(item.name):
                 found[name].others.append((kind, item))
                 groups[kind, item.id] = name
     for pod in sorted(pods, key=lambda pod: (pod.rank is None, pod.rank, pod.created_at)):

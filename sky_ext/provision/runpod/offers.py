@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 
 from sky_ext import gpus, parallel
 from sky_ext.errors import Unsupported
+from sky_ext.provision import kit
 from sky_ext.provision.offers import TORCH_CUDA, Feature, Offer, OfferRequest
 from sky_ext.provision.runpod import community
 from sky_ext.provision.runpod.account import Settings
-from sky_ext.provision.runpod.api import CLUSTERS, Api, Forbidden
+from sky_ext.provision.runpod.api import CLUSTERS, Api
 from sky_ext.provision.runpod.catalog import (
     ANYWHERE,
     CLUSTER,
@@ -101,7 +102,7 @@ def list_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
 
     try:
         listings = parallel.map_all(fetch, query.tiers)
-    except Forbidden:  # a key may be scoped to pods alone
+    except kit.Forbidden:  # a key may be scoped to pods alone
         return catalog_offers(request, settings)
     return _offers([product for each in listings for product in each], query, request, settings)
 
@@ -232,16 +233,18 @@ def _gpu_shape(
     notes = [_NOTES[product.tier]] if product.tier in _NOTES else []
     if floor and not request.min_cuda:
         notes.append(f"Hosts with a CUDA {floor[0]} driver, as PyTorch needs, are asked for first.")
-    return Offer(
-        "runpod",
+    machine = kit.MachineType(
         request.instance_type or own_name,
-        ANYWHERE,
-        round(price * count, 6),
-        gpu=gpu.name,
-        gpu_count=count,
-        gpu_memory_gb=gpu.memory_gb,
+        gpu,
+        count,
         cpus=product.cpus and round(product.cpus * count, 2),
         memory_gb=product.memory_gb and round(product.memory_gb * count, 2),
+    )
+    return machine.offer(
+        "runpod",
+        ANYWHERE,
+        round(price * count, 6),
+        request,
         cuda=cuda,
         price_date=date,
         notes=tuple(notes),
@@ -256,13 +259,13 @@ def _gpu_shape(
 
 
 def _cpu_shapes(products: list[Product], request: OfferRequest) -> list[tuple[Product, Offer]]:
-    shapes = [
-        (product, _cpu_shape(product, count))
+    wanted = [
+        (product, shape)
         for product in products
         for count in _VCPU_COUNTS
         if product.min_count <= count <= product.max_count
+        if (shape := _cpu_shape(product, count, request))
     ]
-    wanted = [(product, shape) for product, shape in shapes if _cpu_fits(shape, request)]
     needed = 0 if request.volumes else request.disk_gb
     roomy = [(product, shape) for product, shape in wanted if shape.disk_gb >= needed]
     if wanted and not roomy:
@@ -274,28 +277,22 @@ def _cpu_shapes(products: list[Product], request: OfferRequest) -> list[tuple[Pr
     return roomy
 
 
-def _cpu_shape(product: Product, count: int) -> Offer:
-    """With the largest disk that it may have."""
+def _cpu_shape(product: Product, count: int, request: OfferRequest) -> Offer | None:
+    """Make the offer of `count` vCPUs, with the largest disk that it may have, if that fits."""
     memory_gb = (product.memory_gb or 0) * count
-    return Offer(
+    machine = kit.MachineType(
+        f"{product.id}-{count}-{memory_gb:g}", cpus=count, memory_gb=memory_gb
+    )
+    if not machine.fits(request):
+        return None
+    return machine.offer(
         "runpod",
-        f"{product.id}-{count}-{memory_gb:g}",
         ANYWHERE,
         round(product.price * count, 6),
-        cpus=count,
-        memory_gb=memory_gb,
+        request,
         disk_gb=count * (15 if product.id.startswith("cpu5") else 10),
         price_date=product.date,
         details={"id": product.id, "cloud": SECURE},
-    )
-
-
-def _cpu_fits(shape: Offer, request: OfferRequest) -> bool:
-    if request.instance_type and request.instance_type.lower() != shape.instance_type:
-        return False
-    return all(
-        asked is None or has == asked.value or (asked.at_least and (has or 0) > asked.value)
-        for asked, has in ((request.cpus, shape.cpus), (request.memory_gb, shape.memory_gb))
     )
 
 

@@ -2,10 +2,8 @@
 
 # ruff: noqa: F401 (the contract says what a cloud exports)
 
-from importlib import resources
-from pathlib import Path
-
 from sky_ext.provision.offers import Capabilities, Feature
+from sky_ext.provision.template import bundled_template
 from sky_ext.provision.vast.account import Settings, check_credentials, get_account
 from sky_ext.provision.vast.catalog import fetch_catalog
 from sky_ext.provision.vast.lifecycle import LIFECYCLE, node_setup, read_console
@@ -16,16 +14,6 @@ from sky_ext.provision.vast.offers import (
     catalog_offers,
     list_offers,
 )
-
-bootstrap_instances = LIFECYCLE.bootstrap_instances
-run_instances = LIFECYCLE.run_instances
-wait_instances = LIFECYCLE.wait_instances
-query_instances = LIFECYCLE.query_instances
-get_cluster_info = LIFECYCLE.get_cluster_info
-stop_instances = LIFECYCLE.stop_instances
-terminate_instances = LIFECYCLE.terminate_instances
-
-TEMPLATE = Path(str(resources.files("sky_ext.templates") / "vast.yml.j2"))
 
 _NEEDS_KEY = (
     "To end its own bill, an instance needs a key from Vast.ai, which some hosts do not provide."
@@ -50,3 +38,5 @@ CAPABILITIES = Capabilities(
         Feature.SELF_DELETE: _NEEDS_KEY,
     },
 )
+TEMPLATE = bundled_template("vast")
+LIFECYCLE.export(globals())

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 from sky_ext.provision.instances import Account
-from sky_ext.provision.vast.api import VastApi
+from sky_ext.provision.vast.api import Api
 
 _NO_CREDIT = (
     "The account has no credit. Vast.ai then stops its instances and later deletes them; "
@@ -45,7 +45,7 @@ def is_country(code: str) -> bool:
 
 def check_credentials(settings: Settings) -> Account:
     """A search would prove nothing: Vast answers it without a key."""
-    api = VastApi()
+    api = Api()
     user = api.user()
     api.instances()
     broke = user["credit"] is not None and user["credit"] <= 0
@@ -53,4 +53,4 @@ def check_credentials(settings: Settings) -> Account:
 
 
 def get_account(settings: Settings) -> str:
-    return str(VastApi().user()["id"])
+    return str(Api().user()["id"])

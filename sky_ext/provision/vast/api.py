@@ -11,13 +11,12 @@ import functools
 import json
 import os
 import random
-import re
 import shlex
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -47,6 +46,7 @@ TIMEOUT = 30
 PAGE_SIZE = 25  # the most that Vast gives
 LOG_TIMEOUT = 25  # a log is ready in 5 to 20 s
 _SDK = "vastai.api.client"
+_INSTANCES = "/api/v1/instances/"
 _SEARCH = "/bundles/"  # a read, though it is posted
 
 KEY_VARIABLE = "VAST_API_KEY"
@@ -68,23 +68,23 @@ _CONTENDED_SECONDS = 10.0
 _pace_lock = threading.Lock()
 
 
-class _PartialListing(Transient):
-    """The pages do not add up, perhaps because instances came and went in between."""
-
-
-def endpoint_url() -> str:
-    return (os.environ.get("SKY_EXT_VAST_URL") or "https://console.vast.ai").rstrip("/")
+def base_url() -> str:
+    return kit.endpoint("SKY_EXT_VAST_URL", "https://console.vast.ai")
 
 
 def load_ahead() -> None:
     sdks.load_ahead([_SDK], "vast")
 
 
-class VastApi:
+class Api(kit.HttpApi):
+    """A client for the account whose key this process has."""
+
+    cloud = "Vast.ai"
+    key: kit.Key
+
     def __init__(self) -> None:
         self._keys = find_keys()
-        self.key = self._keys[0]
-        self.url = endpoint_url()
+        super().__init__(base_url(), self._keys[0])
         sdks.require("vastai", "vast")
 
     def user(self) -> Row:
@@ -102,17 +102,21 @@ class VastApi:
 
     def create(self, offer_id: int, body: Row) -> str:
         """Sent again only after a 429, which has no effect."""
+        login = body.get("image_login")  # `-u USER -p PASSWORD SERVER`
+        secrets = (login, shlex.split(login)[3]) if login else ()
 
         def once() -> str:
             action, path = f"rent offer {offer_id}", f"/asks/{offer_id}/"
-            return self._call("create", action, path, _contract, method="put", body=body)
+            return self._call(
+                "create", action, path, _contract, method="put", body=body, secrets=secrets
+            )
 
         # Launches in other processes share the account's few creates a minute, so wait longer.
         return retrying(lambda: retrying(once, Throttled), Throttled)
 
     def instances(self) -> list[Row]:
         """All on the account, or an error: never a part."""
-        return retrying(self._all_pages, _PartialListing)
+        return retrying(self._all_pages, kit.PartialListing)
 
     def exists(self, instance_id: str) -> bool:
         action, path = f"show instance {instance_id}", f"/instances/{instance_id}/"
@@ -162,22 +166,25 @@ class VastApi:
         raise CloudUnreachable(f"The host of instance {instance_id} did not send its log.")
 
     def _all_pages(self) -> list[Row]:
-        found: dict[int, Row] = {}
-        query: Row = {"limit": PAGE_SIZE, "order_by": [{"col": "id", "dir": "asc"}]}
-        while True:
-            rows, token, total = self._retried(
-                "list", "list the instances", "/api/v1/instances/", _page, query=query
-            )
-            before = len(found)
-            found.update({row["id"]: row for row in rows})
-            if not token or len(found) == before:
-                break
-            query["after_token"] = token
-        if token or len(found) < total:
-            raise _PartialListing(
-                f"Vast.ai listed only {len(found)} of {total} instances.", "Try again."
-            )
-        return list(found.values())
+        seen: set[int] = set()
+
+        def read(reply: Row) -> kit.Page[Row]:
+            total = int(reply.get("total_instances") or 0)
+            return kit.Page(_rows(reply["instances"]), reply["next_token"], total)
+
+        def fetch(token: str | None) -> kit.Page[Row]:
+            query: Row = {"limit": PAGE_SIZE, "order_by": [{"col": "id", "dir": "asc"}]}
+            if token:
+                query["after_token"] = token
+            page = self._retried("list", "list the instances", _INSTANCES, read, query=query)
+            # A row that comes twice must not make up for one that is missing.
+            new = {row["id"]: row for row in page.items if row["id"] not in seen}
+            if page.next and not new:
+                raise kit.PartialListing("Vast.ai's list of instances is cut short.", "Try again.")
+            seen.update(new)
+            return replace(page, items=list(new.values()))
+
+        return kit.list_pages(self.cloud, fetch)
 
     def _change(
         self, endpoint: str, verb: str, instance_id: str, method: str, body: Row, tail: str = ""
@@ -198,82 +205,75 @@ class VastApi:
         read: Callable[[Row], T],
         *,
         method: str = "get",
-        query: Row | None = None,
-        body: Row | None = None,
         paced: bool = True,
+        **options: Any,
     ) -> T:
-        """One request. `read` takes what matters out of the reply, and fails on any other shape."""
+        """Send one request at the endpoint's pace, and fall back from an expired 2FA session."""
         if paced:
             _wait_for_turn(self.url, endpoint)
         try:
             try:
-                reply = self._send(action, method, path, query, body)
+                return self.call_once(action, method, path, read, **options)
             except SessionExpired:
                 self.key = self._keys[-1]
-                reply = self._send(action, method, path, query, body)
+                return self.call_once(action, method, path, read, **options)
         except Throttled as error:
             error.retry_after = _slow_down(self.url, endpoint, error.retry_after)
             raise
-        try:
-            return read(reply)
-        except (KeyError, TypeError, ValueError) as error:
-            raise Transient(
-                f"Vast.ai gave a malformed reply when asked to {action}.", "Try again later."
-            ) from error
 
-    def _send(
-        self, action: str, method: str, path: str, query: Row | None, body: Row | None
-    ) -> Row:
-        import requests
-
-        send = self._read if method == "get" or path == _SEARCH else self._write
-        try:
-            response = send(method, path, query, body)
-        except requests.RequestException as error:
-            raise Transient(
-                f"Vast.ai did not answer when asked to {action} ({type(error).__name__}).",
-                f"Check your connection to {self.url}.",
-            ) from error
-        try:
-            reply = dict(response.json())
-        except (TypeError, ValueError):
-            reply = {}
-        if response.status_code == 200 and reply.get("success", True) and not reply.get("error"):
-            return reply
-        said = _without_secrets(reply or {"msg": response.reason}, self.key.value, body)
-        pause = _number(response.headers.get("Retry-After")) or _number(reply.get("retry_after"))
-        raise classify(action, response.status_code, said, pause, self.key.source)
-
-    def _read(
-        self, method: str, path: str, query: Row | None, body: Row | None
-    ) -> requests.Response:
-        url = self.url + (path if path.startswith("/api/") else f"/api/v0{path}")
+    def transmit(self, method: str, path: str, **options: Any) -> requests.Response:
+        """Send a read directly, and a change through the SDK. The options are `query`, `body`."""
+        query, body = options.get("query"), options.get("body")
+        if method != "get" and path != _SEARCH:
+            # `retry` counts attempts, so 1 switches the SDK's retries off.
+            sdk = sdks.load(_SDK, "vast")
+            client = sdk.VastClient(self.key.secret, self.url, retry=1, timeout=TIMEOUT)
+            response: requests.Response = getattr(client, method)(path, query, body)
+            return response
         params = {
             key: value if isinstance(value, str) else json.dumps(value)
             for key, value in (query or {}).items()
         }
-        headers = {"Authorization": f"Bearer {self.key.value}"}
-        return kit.session().request(
-            method, url, params=params, json=body, headers=headers, timeout=TIMEOUT
+        path = path if path.startswith("/api/") else f"/api/v0{path}"
+        return super().transmit(
+            method, path, params=params, json=body, timeout=TIMEOUT, allow_redirects=True
         )
 
-    def _write(
-        self, method: str, path: str, query: Row | None, body: Row | None
-    ) -> requests.Response:
-        # `retry` counts attempts, so 1 switches the SDK's retries off.
-        client = sdks.load(_SDK, "vast").VastClient(
-            self.key.value, self.url, retry=1, timeout=TIMEOUT
+    def succeeded(self, response: requests.Response) -> bool:
+        """Look into the body too, since Vast reports some failures with a 200."""
+        reply = kit.json_object(response)
+        failed = not reply.get("success", True) or reply.get("error")
+        return response.status_code == 200 and not failed
+
+    def classify(self, reply: kit.ErrorReply) -> CloudError:
+        """Go by Vast's code and words before the status, since a bad key can be a 404."""
+        status, code, words = reply.status, str(reply.body.get("error") or ""), reply.detail
+        said = ": ".join(filter(None, (f"HTTP {status} {code}".strip(), words))).rstrip(".")
+        text = f"Vast.ai did not {reply.action} ({said})."
+        if isinstance(contract := reply.body.get("new_contract"), int):
+            rented = RentedAnyway(text)
+            rented.contract = contract
+            return rented
+        if code == "search_quota_exceeded":
+            return QuotaExhausted(
+                f"Today's search quota on Vast.ai is used up ({said}).",
+                "It resets at 00:00 UTC. Clusters that exist can still be used, stopped and "
+                "deleted.",
+            )
+        if words.startswith("API requests too frequent"):
+            status = 429
+        pause = reply.retry_after or kit.seconds(reply.body.get("retry_after"))
+        by_status = kit.http_error(self.cloud, status, text, pause)
+        if isinstance(by_status, Transient):
+            return by_status
+        known = _about_the_call(code, words, text) or _about_the_key(
+            status, code, words, said, self.key.source
         )
-        response: requests.Response = getattr(client, method)(path, query, body)
-        return response
+        return known or (Declined(text) if status == 200 else by_status)
 
 
 def _contract(reply: Row) -> str:
     return str(int(reply["new_contract"]))
-
-
-def _page(reply: Row) -> tuple[list[Row], str | None, int]:
-    return _rows(reply["instances"]), reply["next_token"], int(reply.get("total_instances") or 0)
 
 
 def _rows(value: Any) -> list[Row]:
@@ -289,52 +289,17 @@ def _number(value: Any) -> float | None:
         return None
 
 
-def _without_secrets(reply: Mapping[str, Any], key: str, body: Row | None) -> Row:
-    """In case Vast quotes the request back."""
-    text = str(reply.get("msg") or reply.get("detail") or "").replace(key, "***")
-    if login := (body or {}).get("image_login"):
-        text = text.replace(login, "***").replace(shlex.split(login)[3], "***")
-    return {**reply, "msg": text}
-
-
-@dataclass(frozen=True)
-class Key:
-    source: str
-    value: str = field(repr=False)
-
-
-def find_keys() -> list[Key]:
-    """The key to use, then the one to fall back on when the first is an expired 2FA session.
+def find_keys() -> list[kit.Key]:
+    """Find the key to use, and last the one to fall back on if that is an expired 2FA session.
 
     The SDK never reads the session key, and with 2FA on, the plain key cannot even destroy.
     """
-    if value := os.environ.get(KEY_VARIABLE, "").strip():
-        return [_checked(KEY_VARIABLE, value)]
     folder = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "vastai"
-    plain = _key_in(folder / "vast_api_key") or _key_in(Path.home() / ".vast_api_key")
-    keys = [key for key in (_key_in(folder / "vast_tfa_key"), plain) if key]
-    if not keys:
-        raise CredentialsMissing("No Vast.ai API key was found.", KEY_HINT)
+    plain = [folder / "vast_api_key", Path.home() / ".vast_api_key"]
+    keys = [kit.find_key("Vast.ai", KEY_VARIABLE, [folder / "vast_tfa_key", *plain], KEY_HINT)]
+    with suppress(CredentialsMissing):
+        keys.append(kit.find_key("Vast.ai", KEY_VARIABLE, plain, KEY_HINT))
     return keys
-
-
-def _key_in(path: Path) -> Key | None:
-    try:
-        value = path.read_text(encoding="utf-8-sig", errors="replace").strip()
-    except FileNotFoundError:
-        return None
-    except OSError as error:
-        raise CredentialsRejected(f"Cannot read {path}: {error.strerror}.", KEY_HINT) from error
-    return _checked(str(path), value) if value else None
-
-
-def _checked(source: str, value: str) -> Key:
-    # Left to `requests`, such a key would be quoted whole in an error about headers.
-    if not re.fullmatch(r"[!-~]+", value):
-        raise CredentialsRejected(
-            f"{source} should hold only the Vast.ai key, as one word of plain text.", KEY_HINT
-        )
-    return Key(source, value)
 
 
 class SessionExpired(CredentialsRejected):
@@ -361,32 +326,6 @@ class RentedAnyway(BadHost):
     """A create that reports failure, yet names a contract."""
 
     contract: int
-
-
-def classify(
-    action: str, status: int, body: Mapping[str, Any], retry_after: float | None, key_source: str
-) -> CloudError:
-    code = str(body.get("error") or "")
-    words = str(body.get("msg") or body.get("detail") or "").strip()[:300]
-    said = ": ".join(filter(None, (f"HTTP {status} {code}".strip(), words))).rstrip(".")
-    text = f"Vast.ai did not {action} ({said})."
-    if isinstance(body.get("new_contract"), int):
-        rented = RentedAnyway(text)
-        rented.contract = body["new_contract"]
-        return rented
-    if code == "search_quota_exceeded":
-        return QuotaExhausted(
-            f"Today's search quota on Vast.ai is used up ({said}).",
-            "It resets at 00:00 UTC. Clusters that exist can still be used, stopped and deleted.",
-        )
-    if status == 429 or words.startswith("API requests too frequent"):
-        return Throttled(text, "Try again in a minute.", retry_after)
-    if status >= 500:
-        return Transient(text, "Try again later.")
-    known = _about_the_call(code, words, text) or _about_the_key(
-        status, code, words, said, key_source
-    )
-    return known or (Declined(text) if status == 200 else CloudError(text))
 
 
 def _about_the_key(status: int, code: str, words: str, said: str, source: str) -> CloudError | None:

@@ -19,9 +19,10 @@ from typing import Any
 from sky_ext import gpus, home
 from sky_ext.errors import CloudUnreachable, StateError
 from sky_ext.gpus import Gpu
+from sky_ext.provision import kit
 from sky_ext.provision.offers import OfferRequest
 from sky_ext.provision.vast.account import Settings
-from sky_ext.provision.vast.api import TIMEOUT, QuotaExhausted, Row, VastApi
+from sky_ext.provision.vast.api import TIMEOUT, Api, QuotaExhausted, Row
 from sky_ext.state import locks
 
 MAX_ROWS = 512  # the most that one search gives
@@ -32,7 +33,7 @@ MEMORY_CLASSES_GB = (24, 48, 100, 10_000)
 DEFAULT_IMAGE = "vastai/base-image:cuda-12.9-mini-py312-2026-08-21"
 DEFAULT_IMAGE_CUDA = (12, 9)
 MIN_DISK_GB = 8
-HOURS_A_MONTH = 720
+HOURS_A_MONTH = 720  # as Vast bills storage
 LOWEST_BID, HIGHEST_BID = 0.001, 128.0
 
 _OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
@@ -253,7 +254,7 @@ def parse_instance_type(text: str) -> tuple[str, int] | None:
     return next((kind for kind in kinds if instance_type_of(*kind).lower() == text.lower()), None)
 
 
-def cached_search(api: VastApi, query: Row) -> tuple[list[Row], float | None]:
+def cached_search(api: Api, query: Row) -> tuple[list[Row], float | None]:
     """The rows, and their age in seconds if the quota forced older ones on us."""
     digest = hashlib.sha256(json.dumps([api.url, query], sort_keys=True).encode()).hexdigest()
     with ExitStack() as held:
@@ -264,7 +265,7 @@ def cached_search(api: VastApi, query: Row) -> tuple[list[Row], float | None]:
         return _search_through(api, query, _cache_folder() / f"{digest[:24]}.json")
 
 
-def _search_through(api: VastApi, query: Row, file: Path) -> tuple[list[Row], float | None]:
+def _search_through(api: Api, query: Row, file: Path) -> tuple[list[Row], float | None]:
     rows, age = _read_cache(file)
     if (
         rows
@@ -327,7 +328,7 @@ def _cache_folder() -> Path:
 
 def fetch_catalog(settings: Settings) -> list[dict[str, str]]:
     """Four searches, which take up to a tenth of the day's quota."""
-    api = VastApi()
+    api = Api()
     request = OfferRequest(gpu_count=None, disk_gb=MIN_DISK_GB)
     kinds: dict[tuple[str, int], list[Listing]] = defaultdict(list)
     for models in by_memory(gpus.known()):
@@ -342,7 +343,7 @@ def fetch_catalog(settings: Settings) -> list[dict[str, str]]:
                 kinds[item.gpu.name, item.count].append(item)
     if not kinds:
         raise CloudUnreachable("Vast.ai's search gave no offers.", "Loosen the `vast` settings.")
-    return [_snapshot_row(kinds[kind]) for kind in sorted(kinds)]
+    return kit.dated((_snapshot_row(kinds[kind]) for kind in sorted(kinds)), "Vast.ai offer search")
 
 
 def _snapshot_row(like: list[Listing]) -> dict[str, str]:
@@ -355,6 +356,4 @@ def _snapshot_row(like: list[Listing]) -> dict[str, str]:
         "price": f"{middle.on_demand:.4f}",
         "min_bid": f"{statistics.median_low(bids):.4f}" if bids else "",
         "country": country(middle.row.get("geolocation")),
-        "date": time.strftime("%Y-%m-%d", time.gmtime()),
-        "source": "Vast.ai offer search",
     }

@@ -20,13 +20,13 @@ from sky_ext.provision.retry import Transient
 from sky_ext.provision.vast.account import Settings
 from sky_ext.provision.vast.api import (
     GAPS,
+    Api,
     Declined,
     InstanceGone,
     QuotaExhausted,
     RentedAnyway,
     StartQueued,
-    VastApi,
-    endpoint_url,
+    base_url,
     is_contended,
     load_ahead,
 )
@@ -85,18 +85,15 @@ grep '"success": *true'
 
 class Instances(kit.Primitives[Instance]):
     cloud = "Vast.ai"
+    size_key = "count"
     one_at_a_time = True  # Vast takes a create every few seconds, and the first failure ends it
     unsettled = ()  # a start simply replaces a stop that is under way
 
     def __init__(self, name: str, provider: ProviderConfig) -> None:
         super().__init__(name, provider)
-        self.api = VastApi()
+        self.api = Api()
         self.woke: set[str] = set()
         self.looked = time.monotonic()
-
-    @property
-    def size(self) -> int:
-        return int(self.provider["count"])
 
     def nodes(self) -> list[Instance]:
         return self._own(list_instances(self.api))
@@ -240,13 +237,13 @@ LIFECYCLE = kit.Lifecycle(Instances)
 
 
 def read_console(instance_id: str, provider_config: ProviderConfig) -> str:
-    return VastApi().logs(instance_id)
+    return Api().logs(instance_id)
 
 
 def node_setup(
     cluster_name_on_cloud: str, offer: Offer, request: OfferRequest, settings: Settings
 ) -> NodeSetup:
-    url = shlex.quote(f"{endpoint_url()}/api/v0/instances/")
+    url = shlex.quote(f"{base_url()}/api/v0/instances/")
     return NodeSetup(
         hidden_variables=("CONTAINER_API_KEY", "VAST_SELF"),
         start_sshd=False,

@@ -16,7 +16,7 @@ from sky_ext.errors import BadHost, CloudError, InvalidRequest
 from sky_ext.provision import kit
 from sky_ext.provision.instances import CloudCluster, Endpoint, InstanceInfo, InstanceState
 from sky_ext.provision.vast.account import Settings
-from sky_ext.provision.vast.api import GAPS, Row, VastApi
+from sky_ext.provision.vast.api import GAPS, Api, Row
 from sky_ext.provision.vast.catalog import DEFAULT_IMAGE, country
 
 # A label can be edited in the console, but not the environment, so that carries the name too.
@@ -181,20 +181,20 @@ class _Latest:
 _latest: defaultdict[tuple[str, str], _Latest] = defaultdict(_Latest)
 
 
-def list_instances(api: VastApi) -> list[Instance]:
+def list_instances(api: Api) -> list[Instance]:
     asked = time.monotonic()
     found = [node for row in api.instances() if (node := read_instance(row))]
     found.sort(key=lambda node: (node.rank, int(node.id)))
     with _lock:
-        _latest[api.url, api.key.value] = _Latest(found, asked, _next_turn())
+        _latest[api.url, api.key.secret] = _Latest(found, asked, _next_turn())
     return found
 
 
-def instances_since(api: VastApi, since: float) -> list[Instance]:
+def instances_since(api: Api, since: float) -> list[Instance]:
     """For polls. Vast allows a listing a second, so all of this process's waits share it."""
     while True:
         with _lock:
-            latest = _latest[api.url, api.key.value]
+            latest = _latest[api.url, api.key.secret]
             if latest.asked > since:
                 return latest.found
             if (left := latest.next_turn - time.monotonic()) <= 0:
@@ -204,10 +204,10 @@ def instances_since(api: VastApi, since: float) -> list[Instance]:
     return list_instances(api)
 
 
-def expire_instances(api: VastApi) -> None:
+def expire_instances(api: Api) -> None:
     """After a create or a start, which the last listing cannot show."""
     with _lock:
-        _latest[api.url, api.key.value].asked = -math.inf
+        _latest[api.url, api.key.secret].asked = -math.inf
 
 
 def _next_turn() -> float:
@@ -222,5 +222,5 @@ def list_clusters(settings: Settings) -> list[CloudCluster]:
             {"count": found[-1].rank + 1},
             kit.statuses(found),
         )
-        for name, found in kit.by_cluster(list_instances(VastApi())).items()
+        for name, found in kit.by_cluster(list_instances(Api())).items()
     ]

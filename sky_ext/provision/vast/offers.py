@@ -12,7 +12,7 @@ from sky_ext.errors import Unsupported
 from sky_ext.provision import kit
 from sky_ext.provision.offers import Offer, OfferRequest
 from sky_ext.provision.vast.account import Settings, is_country
-from sky_ext.provision.vast.api import Row, VastApi
+from sky_ext.provision.vast.api import Api, Row
 from sky_ext.provision.vast.catalog import (
     DEFAULT_IMAGE,
     MAX_ROWS,
@@ -42,7 +42,7 @@ _MEDIAN_NOTE = "A median of many hosts' prices, without disk and bandwidth."
 
 
 def list_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
-    api = VastApi()
+    api = Api()
     _check_request(request, settings)
     listing = request.gpu_count is None and not request.instance_type
     limit = min(LISTING_ROWS if listing else LAUNCH_ROWS * request.num_nodes, MAX_ROWS)
@@ -113,20 +113,21 @@ def _offer(group: list[Listing], request: OfferRequest) -> Offer:
     dearest, rows = group[-1], [item.row for item in group]
     cuda, memory = _least(rows, "cuda_max_good"), _least(rows, "cpu_ram")
     major, _, minor = str(cuda).partition(".")
-    return Offer(
-        cloud="vast",
-        instance_type=instance_type_of(dearest.row["gpu_name"], dearest.count),
-        region="+".join(sorted({country(row.get("geolocation")) for row in rows})),
-        price=dearest.price,
-        disk_price=dearest.disk_price,
-        stopped_price=max(item.disk_price for item in group),
-        gpu=dearest.gpu.name,
-        gpu_count=dearest.count,
-        gpu_memory_gb=dearest.gpu.memory_gb,
+    machine = kit.MachineType(
+        instance_type_of(dearest.row["gpu_name"], dearest.count),
+        dearest.gpu,
+        dearest.count,
         cpus=_least(rows, "cpu_cores_effective"),
         memory_gb=memory and round(memory / 1024, 1),
+    )
+    return machine.offer(
+        "vast",
+        "+".join(sorted({country(row.get("geolocation")) for row in rows})),
+        dearest.price,
+        request,
+        disk_price=dearest.disk_price,
+        stopped_price=max(item.disk_price for item in group),
         disk_gb=dearest.disk_gb,
-        spot=request.spot,
         cuda=(int(major), int(minor)) if cuda else None,
         host="+".join(str(row["machine_id"]) for row in rows),
         notes=tuple(_notes(group, request)),
@@ -170,36 +171,25 @@ def _least(rows: list[Row], key: str) -> float | None:
 
 
 def catalog_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
+    """Make offers from the snapshot. Its prices are medians, so they are never quotes."""
     _check_request(request, settings)
     countries = {code.upper() for code in settings.countries}
     if request.region:
         countries = {country(request.region)}
-    found = []
-    for row in kit.read_snapshot("vast"):
-        gpu = gpu_model(row["gpu_name"], float(row["gpu_ram_mib"]))
-        count, price = int(row["num_gpus"]), row["min_bid" if request.spot else "price"]
-        kind = instance_type_of(row["gpu_name"], count)
-        if (
-            gpu
-            and price
-            and (not request.gpus or gpu in request.gpus)
-            and (not request.gpu_count or count == request.gpu_count)
-            and (request.instance_type or kind).lower() == kind.lower()
-            and (not countries or row["country"] in countries)
-        ):
-            found.append(
-                Offer(
-                    cloud="vast",
-                    instance_type=kind,
-                    region=row["country"],
-                    price=float(price),
-                    gpu=gpu.name,
-                    gpu_count=count,
-                    gpu_memory_gb=gpu.memory_gb,
-                    disk_gb=disk_size(request),
-                    spot=request.spot,
-                    price_date=row["date"],
-                    notes=(_MEDIAN_NOTE,),
-                )
-            )
-    return found
+    rows = [
+        {
+            "instance_type": instance_type_of(row["gpu_name"], int(row["num_gpus"])),
+            "gpu": gpu.name,
+            "gpu_count": row["num_gpus"],
+            "region": row["country"],
+            "price": row["price"],
+            "spot_price": row["min_bid"],
+            "date": row["date"],
+        }
+        for row in kit.read_snapshot("vast")
+        if not countries or row["country"] in countries
+        if (gpu := gpu_model(row["gpu_name"], float(row["gpu_ram_mib"])))
+    ]
+    return kit.offers_from_rows(
+        "vast", rows, request, disk_gb=disk_size(request), notes=(_MEDIAN_NOTE,)
+    )

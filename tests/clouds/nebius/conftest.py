@@ -96,5 +96,9 @@ def cloud(nebius, cloud_env, monkeypatch):
 def no_pauses(monkeypatch):
     """Retries follow each other at once."""
     monkeypatch.setattr(
-        retry, "waiting", types.SimpleNamespace(sleep=lambda seconds: None, poll=waiting.poll)
+        retry,
+        "waiting",
+        types.SimpleNamespace(
+            sleep=lambda seconds: None, poll=waiting.poll, backoff=waiting.backoff
+        ),
     )

@@ -25,7 +25,7 @@ class Acme(FakeCloud):
         router.before = self._authorise
         router.add("GET", "/account", lambda _: {"id": "1"})
         router.add("GET", "/price", lambda _: {"per_hour": 0.5})
-        router.add("GET", "/machines", lambda _: {"machines": list(map(self._row, self.nodes))})
+        router.add("GET", "/machines", lambda _: self._listing())
         router.add("POST", "/machines", self._create, "create")
         router.add("POST", "/machines/{id}/{action}", self._act)
         router.add("DELETE", "/machines/{id}", self._act)
@@ -33,8 +33,12 @@ class Acme(FakeCloud):
 
     def _authorise(self, request):
         own = [node.machine.env["ACME_TOKEN"] for node in self.nodes if node.id in request.path]
-        if request.headers.get("Authorization") not in (self.env["ACME_KEY"], *own):
+        key = request.headers.get("Authorization", "").removeprefix("Bearer ")
+        if key not in (self.env["ACME_KEY"], *own):
             raise HttpError(401)
+
+    def _listing(self):
+        return {"machines": list(map(self._row, self.nodes)), "next": None}
 
     def _row(self, node):
         machine = node.machine

@@ -184,7 +184,7 @@ def test_a_bad_listing_never_means_gone(cloud, fault, monkeypatch):
 
 
 def test_a_server_that_never_answers_does_not_hang_us(cloud, monkeypatch):
-    monkeypatch.setattr(api, "READ_TIMEOUT", 0.05)
+    monkeypatch.setattr(kit.api, "READ_TIMEOUT", 0.05)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setenv("SKY_EXT_RUNPOD_URL", f"http://127.0.0.1:{silent.getsockname()[1]}/")
 

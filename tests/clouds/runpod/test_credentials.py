@@ -7,7 +7,8 @@ import pytest
 
 from sky_ext.errors import CredentialsMissing, CredentialsRejected
 from sky_ext.provision import runpod as provisioner
-from sky_ext.provision.runpod.api import Key, find_key
+from sky_ext.provision.kit import Key
+from sky_ext.provision.runpod.api import find_key
 from tests.clouds.runpod.conftest import offers, prepare, prepare_cluster
 
 SETTINGS = provisioner.Settings()

@@ -249,5 +249,5 @@ def test_a_call_that_hangs_ends(quick, monkeypatch):
     monkeypatch.setattr("sky_ext.provision.vast.api.TIMEOUT", 0.05)
     quick.inject(faults.hang(), times=None)
 
-    with pytest.raises(CloudUnreachable, match="did not answer"):
+    with pytest.raises(CloudUnreachable, match="No answer from Vast"):
         clusters()
