@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import logging
-import re
 from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass
 from importlib import metadata
-from typing import Any, cast, get_type_hints
+from typing import Any, cast
 
-from sky_ext.config import Config
-from sky_ext.errors import PluginCrashed, PluginError, SkyExtError, Unsupported, UsageError
+from sky_ext.config import Config, cloud_settings
+from sky_ext.errors import PluginCrashed, PluginError, SkyExtError, Unsupported
 from sky_ext.provision import contract
 from sky_ext.provision.offers import Capabilities, Feature, Offer
 
@@ -102,56 +99,6 @@ def load(name: str, config: Config, overrides: Mapping[str, Any] | None = None) 
     if missing := [member for member in REQUIRED if not hasattr(api, member)]:
         raise PluginError(f"The {name} plugin lacks {', '.join(missing)}.", hint)
     given = {**config.clouds.get(name, {}), **(overrides or {})}
-    settings = (_usable_settings if config.lenient else _settings)(name, api.Settings, given)
+    read = cloud_settings.read_usable if config.lenient else cloud_settings.read
+    settings = read(name, api.Settings, given)
     return Cloud(name, cast(contract.Provisioner, _Guarded(name, api)), settings)
-
-
-def _usable_settings(cloud: str, model: type, given: Mapping[str, Any]) -> Any:
-    """Of the largest set of keys that is valid, since one may depend on another."""
-    for count in range(len(given), 0, -1):
-        for keys in itertools.islice(itertools.combinations(given, count), 100):
-            with suppress(UsageError):
-                return _settings(cloud, model, {key: given[key] for key in keys})
-    return model()
-
-
-def _settings(cloud: str, model: type, given: Mapping[str, Any]) -> Any:
-    if not given:
-        return model()
-    with suppress(KeyError, NameError, TypeError, ValueError):
-        kinds = get_type_hints(model, include_extras=True) if is_dataclass(model) else {}
-        return model(**{key: _plain(value, kinds[key]) for key, value in given.items()})
-    return _converted(cloud, model, given)
-
-
-def _plain(value: object, kind: object) -> object:
-    """The usual values need no pydantic, whose import would slow down every command."""
-    if isinstance(value, list) and kind == tuple[str, ...]:
-        return tuple(_plain(each, str) for each in value)
-    if isinstance(value, str):
-        if kind in (str, str | None):
-            return value
-        if kind is bool:
-            return {"true": True, "false": False}[value]
-        if kind in (int, float, float | None) and re.fullmatch(r"[0-9]+(\.[0-9]+)?", value):
-            return int(value) if kind is int else float(value)
-    raise ValueError(value)
-
-
-def _converted(cloud: str, model: type, given: Mapping[str, Any]) -> Any:
-    import pydantic
-
-    adapter: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(model)
-    known = list(adapter.json_schema().get("properties", ()))
-    hint = f"Its settings are: {', '.join(known) or 'none'}."
-    if unknown := [key for key in given if key not in known]:
-        raise UsageError(f"{cloud}.{unknown[0]} is not a setting.", hint)
-    try:
-        return adapter.validate_python(given)
-    except pydantic.ValidationError as error:
-        problem = error.errors()[0]
-        key = ".".join(map(str, (cloud, *problem["loc"])))
-        raise UsageError(
-            f"The setting {key} is wrong: {problem['msg']}.",
-            "Mend it in config.yaml, or under the task's `config`.",
-        ) from error

@@ -164,7 +164,7 @@ class Settings(Form):
     def convert(self, value: Any, node: Node, place: str, report: ProblemReport) -> Any:
         for key in self.keys.keys() & value:
             self.keys[key].form.read(value[key], inside(place, key), report)
-        return {key: item for key, item in _plain(node).items() if key not in self.keys}
+        return {key: item for key, item in plain(node).items() if key not in self.keys}
 
     def schema(self) -> Schema:
         return {"type": "object"}
@@ -230,13 +230,16 @@ class Section(Form):
         for key, child in value.items():
             form = self.keys[key].form if key in self.keys else self.others
             if form is None:
-                cause = f"{quoted(key)} is not a key{f' of {place}' if place else ''}."
-                report.problem(child.line, cause, self._advice(key))
+                report.problem(child.line, *self.unknown_key(key, place))
             elif child.value is not None:
                 fields.nodes[key] = child
                 if (item := form.read(child, inside(place, key), report)) is not None:
                     fields[key] = item
         return fields
+
+    def unknown_key(self, key: str, place: str) -> tuple[str, str]:
+        """Return the cause and the fix for a key that the section does not have."""
+        return f"{quoted(key)} is not a key{f' of {place}' if place else ''}.", self._advice(key)
 
     def _advice(self, key: str) -> str:
         if key[:1].isspace():
@@ -270,7 +273,7 @@ def _or_null(schema: Schema) -> Schema:
     return schema and {"anyOf": [*schema.get("anyOf", [schema]), {"type": "null"}]}
 
 
-def _plain(node: Node) -> Any:
+def plain(node: Node) -> Any:
     if isinstance(node.value, dict):
-        return {key: _plain(item) for key, item in node.value.items() if item.value is not None}
-    return [_plain(item) for item in node.value] if isinstance(node.value, list) else node.value
+        return {key: plain(item) for key, item in node.value.items() if item.value is not None}
+    return [plain(item) for item in node.value] if isinstance(node.value, list) else node.value

@@ -12,6 +12,7 @@ The tree is built from the parser's events, so that the size limits apply while 
 
 from __future__ import annotations
 
+import difflib
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -49,6 +50,10 @@ class ProblemReport:
     def notices(self) -> tuple[str, ...]:
         by_line = sorted(self._notices.items(), key=lambda notice: notice[1])
         return tuple(self._located(line, text) for text, line in by_line)
+
+    @property
+    def problem_count(self) -> int:
+        return len(self._problems)
 
     def notice(self, line: int, text: str) -> None:
         if len(self._notices) < MAX_PROBLEMS:
@@ -96,8 +101,6 @@ def inside(place: str, key: str) -> str:
 
 
 def nearest(word: str, known: Iterable[str]) -> str | None:
-    import difflib
-
     by_lower = {name.lower(): name for name in known}
     near = difflib.get_close_matches(word[:_MAX_SHOWN].lower(), by_lower, n=1)
     return by_lower[near[0]] if near else None

@@ -23,8 +23,8 @@ from tests.fakes.waiting import eventually
 
 # None of these may read the environment as it is imported.
 PRELOAD = """
-    click difflib dotenv jinja2 paramiko pathspec pydantic.types requests tarfile
-    sky_ext.cluster.launch sky_ext.cluster.status sky_ext.config.file
+    click difflib dotenv jinja2 paramiko pathspec requests tarfile
+    sky_ext.cluster.launch sky_ext.cluster.status sky_ext.config.reader
     sky_ext.planner.verification sky_ext.provision.local sky_ext.provision.template
     sky_ext.remote.transport sky_ext.task.task
 """.split()  # noqa: SIM905

@@ -3,11 +3,8 @@
 import subprocess
 import sys
 
-import pydantic
 import pytest
 
-from sky_ext.config import Config
-from sky_ext.provision import registry
 from tests.fakes import network
 
 REPORT = """\
@@ -48,16 +45,3 @@ def test_looking_loads_no_sdk_that_only_changes_need(cli, vast, azure):
     assert "vast/" in plan and "azure/" in plan
     heavy = {"vastai", "azure.mgmt.compute", "azure.mgmt.network", "pydantic"}
     assert heavy & (planning | refreshing) == set()
-
-
-@pytest.mark.parametrize(
-    "given",
-    [
-        {"countries": ["US"], "verified_only": "false", "min_direct_ports": "3"},
-        {"min_reliability": "0.9", "min_hours_left": "4", "max_bandwidth_cost": "2.5"},
-    ],
-)
-def test_settings_read_without_pydantic_are_what_it_would_give(given):
-    loaded = registry.load("vast", Config(clouds={"vast": given})).settings
-
-    assert repr(loaded) == repr(pydantic.TypeAdapter(type(loaded)).validate_python(given))

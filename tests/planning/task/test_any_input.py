@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from sky_ext.config import file as config_file
+from sky_ext.config import reader
 from sky_ext.errors import TaskError, UsageError
 from sky_ext.task import top_level
 from sky_ext.task.forms import Either, ListOf, MapOf, Section
@@ -96,8 +96,8 @@ def test_arbitrary_yaml_gives_a_task_or_a_clean_error(source, rounds=400):
 def test_arbitrary_yaml_gives_settings_or_a_clean_error(rounds=400):
     rng, path, outcomes = random.Random(0), Path("config.yaml"), set()
     for _ in range(rounds):
-        path.write_text(dumped(Section(config_file.KEYS), rng))
-        outcomes.add(accepted(config_file.read, path))
+        path.write_text(dumped(Section(reader.KEYS), rng))
+        outcomes.add(accepted(reader.read, path))
     assert outcomes == {True, False}
 
 

@@ -2,8 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from sky_ext.config import Config
-from sky_ext.config import file as config_file
+from sky_ext.config import Config, reader
 from sky_ext.errors import UsageError
 from sky_ext.provision import registry
 from sky_ext.task.spec import Limits
@@ -13,11 +12,11 @@ ROOT = Path(__file__).parents[3]
 
 def read(text):
     Path("config.yaml").write_text(text)
-    return config_file.read(Path("config.yaml"))
+    return reader.read(Path("config.yaml"))
 
 
 def test_the_sample_gives_its_values():
-    config = config_file.read(Path(__file__).parent / "samples" / "config.yaml")
+    config = reader.read(Path(__file__).parent / "samples" / "config.yaml")
     assert (config.owner_id, config.allowed_clouds) == ("00123450", ("runpod", "vast"))
     assert config.limits == Limits(1800, "jobs", 1250.5, 2 * 86400, down=False)
     assert config.provision_timeout == 1200
@@ -82,5 +81,5 @@ def test_a_setting_given_twice_draws_a_warning_from_any_command(cli):
 
 def test_the_docs_name_every_setting():
     page = (ROOT / "docs" / "config.md").read_text(encoding="utf-8")
-    assert [key for key in config_file.KEYS if f"| `{key}` |" not in page] == []
+    assert [key for key in reader.KEYS if f"| `{key}` |" not in page] == []
     read(page.split("```yaml\n")[1].split("```")[0])

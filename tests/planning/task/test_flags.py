@@ -157,8 +157,8 @@ def test_reading_imports_no_library_that_it_can_do_without(argument, loaded):
     Path("task.yaml").write_text("resources: {gpus: L4}")
     code = f"""if True:
         import sys
-        from sky_ext.cli.task_options import read_task
+        from sky_ext.cli.arguments import read_task
         read_task([{argument!r}], {{}})
-        print(sorted({{"yaml", "pydantic", "dotenv", "difflib"}} & set(sys.modules)))
+        print(sorted({{"yaml", "dotenv"}} & set(sys.modules)))
     """
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == loaded

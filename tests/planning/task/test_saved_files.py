@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from sky_ext.config import file as config_file
+from sky_ext.config import reader
 from sky_ext.task.spec import Accelerator, Limits
 from sky_ext.task.task import Task
 
@@ -30,7 +30,7 @@ RETYPED = {
 def read_sample(name, change, read):
     Path(name).write_bytes(change((SAMPLES / name).read_text(encoding="utf-8")).encode())
     if name == "config.yaml":
-        return config_file.read(Path(name))
+        return reader.read(Path(name))
     flags = ["--env-file", name] if name.endswith(".env") else [name, "--secret", "HF_TOKEN=x"]
     return read(None, *flags)
 
