@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import csv
+import difflib
 import functools
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from importlib import resources
 
 from sky_ext.errors import TaskError
 from sky_ext.task.spec import Accelerator
@@ -17,17 +19,16 @@ MEMORY_SLACK = 0.85
 
 @dataclass(frozen=True)
 class Gpu:
-    name: str  # ours, such as H100-SXM or A100-80GB-PCIe
-    vendor: str  # nvidia or amd
+    name: str  # This is our name, such as H100-SXM or A100-80GB-PCIe.
+    vendor: str  # It is nvidia or amd.
     memory_gb: float
-    groups: tuple[str, ...]  # wider names that select it too, such as H100
-    aliases: tuple[str, ...]  # what clouds and nvidia-smi call it
+    groups: tuple[str, ...]  # These wider names select it too, such as H100.
+    aliases: tuple[str, ...]  # Clouds and nvidia-smi call it by these names.
 
 
 @functools.cache
 def known() -> tuple[Gpu, ...]:
-    from importlib import resources  # slow, and `status` needs no table
-
+    """Return every model in the table."""
     text = (resources.files("sky_ext.catalogs") / "gpus.csv").read_text(encoding="utf-8")
     return tuple(
         Gpu(
@@ -42,18 +43,21 @@ def known() -> tuple[Gpu, ...]:
 
 
 def identify(name: str, memory_gb: float | None = None) -> Gpu | None:
-    """The model that a cloud or a driver means. Memory tells apart models that share a name.
+    """Return the model that a cloud or a driver means.
 
-    A bare family name, such as H100, stands for the first of its models in the table.
+    Memory tells apart models that share a name. A bare family name, such as H100, stands for the
+    first of its models in the table.
     """
-    models = _index(_as_clouds_say).get(_key(name)) or _index(_as_users_say).get(_key(name), [])
+    models = _index(_cloud_names).get(_normalised(name)) or _index(_user_names).get(
+        _normalised(name), []
+    )
     if memory_gb is None:
         return models[0] if models else None
     return min(models, key=lambda gpu: abs(gpu.memory_gb - memory_gb), default=None)
 
 
 def select(wanted: Accelerator) -> tuple[Gpu, ...]:
-    """Every model that a user's words cover. Raises TaskError when there is none."""
+    """Return every model that a user's words cover, or raise `TaskError` if there is none."""
     models = known() if wanted.name is None else _named(wanted.name)
     if wanted.vendor:
         models = tuple(gpu for gpu in models if gpu.vendor == wanted.vendor.lower())
@@ -74,22 +78,22 @@ def select(wanted: Accelerator) -> tuple[Gpu, ...]:
 
 
 def _named(name: str) -> tuple[Gpu, ...]:
-    models = _index(_as_users_say).get(_key(name)) or _index(_as_clouds_say).get(_key(name))
+    models = _index(_user_names).get(_normalised(name)) or _index(_cloud_names).get(
+        _normalised(name)
+    )
     if models:
         return tuple(models)
-    import difflib
-
-    names = {_key(word): word for gpu in known() for word in _as_users_say(gpu)}
-    near = [names[key] for key in difflib.get_close_matches(_key(name), names, n=4)]
+    names = {_normalised(word): word for gpu in known() for word in _user_names(gpu)}
+    near = [names[key] for key in difflib.get_close_matches(_normalised(name), names, n=4)]
     guess = f"Did you mean {', '.join(near)}? " if near else ""
     raise TaskError(f"{name!r} is not a known GPU.", f"{guess}`sky-ext gpus --names` lists all.")
 
 
-def _as_users_say(gpu: Gpu) -> Iterable[str]:
+def _user_names(gpu: Gpu) -> Iterable[str]:
     return (gpu.name, *gpu.groups)
 
 
-def _as_clouds_say(gpu: Gpu) -> Iterable[str]:
+def _cloud_names(gpu: Gpu) -> Iterable[str]:
     return (gpu.name, *gpu.aliases)
 
 
@@ -97,11 +101,11 @@ def _as_clouds_say(gpu: Gpu) -> Iterable[str]:
 def _index(words: Callable[[Gpu], Iterable[str]]) -> dict[str, list[Gpu]]:
     index: dict[str, list[Gpu]] = {}
     for gpu in known():
-        for key in set(map(_key, words(gpu))):
+        for key in set(map(_normalised, words(gpu))):
             index.setdefault(key, []).append(gpu)
     return index
 
 
 @functools.cache
-def _key(name: str) -> str:
+def _normalised(name: str) -> str:
     return re.sub(r"nvidia|geforce|tesla|amd|instinct|generation|[^a-z0-9]", "", name.lower())

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
+import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -20,7 +22,7 @@ def path() -> Path:
 
 
 def folder(*parts: str) -> Path:
-    """A private folder inside the home, created when missing."""
+    """Return a private folder inside the home, and create it if it is missing."""
     target = path().joinpath(*parts)
     try:
         path().mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -38,14 +40,17 @@ def write(target: Path, text: str) -> None:
         draft.write_text(text, encoding="utf-8")
         draft.replace(target)
     except OSError as error:
-        with suppress(OSError):  # on a read-only disk, even a missing file cannot be removed
+        with suppress(OSError):  # On a read-only disk, even removing a missing file fails.
             draft.unlink()
         raise unwritable(target, error) from error
 
 
 @contextmanager
 def writes_optional() -> Iterator[list[StateError]]:
-    """For ending a bill, which a full disk must not prevent. Yields the failures of `writing`."""
+    """Make `writing` blocks collect their failures in the yielded list, instead of raising.
+
+    A full disk must not prevent ending a bill.
+    """
     failures: list[StateError] = []
     token = _unwritten.set(failures)
     try:
@@ -60,6 +65,7 @@ def writes_are_optional() -> bool:
 
 @contextmanager
 def writing() -> Iterator[None]:
+    """Mark a block that writes to the home, whose failure `writes_optional` may excuse."""
     try:
         yield
     except StateError as error:
@@ -76,17 +82,13 @@ def unwritable(target: Path, error: OSError) -> StateError:
 
 
 def default_owner_id() -> str:
-    """Computed and not stored, so that machines are still found after the home is deleted."""
-    import hashlib
-
+    """Compute the owner id. It is not stored, so machines are found after the home is deleted."""
     identity = f"{_machine_id()}\n{os.getuid()}\n{path().resolve()}"
     return hashlib.sha256(os.fsencode(identity)).hexdigest()[:8]
 
 
 def _machine_id() -> str:
     if sys.platform == "darwin":
-        import subprocess
-
         # A Mac's host name changes with the network that it joins.
         listing = subprocess.check_output(["/usr/sbin/ioreg", "-rd1", "-cIOPlatformExpertDevice"])
         return str(re.findall(rb'"IOPlatformUUID" = "(.+)"', listing))

@@ -1,7 +1,7 @@
-"""Cluster names, and the names that things carry on a cloud.
+"""The names of clusters and nodes: for users, in messages, and on a cloud.
 
-A name on a cloud holds the cluster's name, the owner id and a nonce. On Vast it is the only tag,
-so it must be enough to recognise a machine with no record.
+A name on a cloud holds the cluster's name, the owner id and a nonce. On Vast it is the only tag, so
+it must be enough to recognise a machine with no record.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from typing import NamedTuple
 from sky_ext.errors import UsageError
 
 MAX_NAME = 63
-MAX_SLUG = 30  # keeps the longest node name within the 60 characters that every cloud takes
+MAX_SLUG = 30  # This keeps a node's name within the 60 characters that every cloud takes.
 _NAME = re.compile(r"[a-zA-Z]([-_.a-zA-Z0-9]*[a-zA-Z0-9])?")
 _ON_CLOUD = re.compile(r"(sx-([a-z0-9-]+)-([0-9a-f]{8})-[0-9a-f]{6})(-[a-z0-9-]+)?")
 _foreign: ContextVar[str] = ContextVar("foreign", default="")
@@ -30,6 +30,7 @@ class CloudName(NamedTuple):
 
 
 def check(name: str, kind: str = "cluster") -> str:
+    """Return the name, or raise if it is not a valid one."""
     if len(name) > MAX_NAME or not _NAME.fullmatch(name):
         raise UsageError(
             f"{name!r} is not a valid {kind} name.",
@@ -44,17 +45,18 @@ def is_wildcard(pattern: str) -> bool:
 
 
 def selects(patterns: Sequence[str], name: str) -> bool:
+    """Tell whether a pattern matches the name. An empty list of patterns selects all."""
     return not patterns or any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def slug(name: str) -> str:
-    """The name in the alphabet that every cloud accepts."""
+    """Return the name in the alphabet that every cloud accepts."""
     plain = re.sub(r"[^a-z0-9]+", "-", name.lower()).lstrip("0123456789-")
     return plain[:MAX_SLUG].rstrip("-") or "cluster"
 
 
 def on_cloud(name: str, owner: str) -> str:
-    """A new name at each call, so that a reused cluster name never adopts old machines."""
+    """Make a name for the cloud. Each is new, so that a reused name never adopts old machines."""
     return f"sx-{slug(name)}-{owner}-{os.urandom(3).hex()}"
 
 
@@ -68,7 +70,7 @@ def parse(resource_name: str) -> CloudName | None:
 
 @contextmanager
 def recognising(name_on_cloud: str) -> Iterator[None]:
-    """Inside the block, `parse` also knows the parts of one cluster that SkyPilot named."""
+    """Make `parse` recognise the parts of one cluster that SkyPilot named, inside the block."""
     token = _foreign.set(name_on_cloud)
     try:
         yield
@@ -77,21 +79,22 @@ def recognising(name_on_cloud: str) -> Iterator[None]:
 
 
 def node(name_on_cloud: str, rank: int) -> str:
+    """Return a node's name on the cloud."""
     return f"{name_on_cloud}-head" if rank == 0 else f"{name_on_cloud}-worker-{rank}"
 
 
 def rank_of(name_on_cloud: str, node_name: str) -> int | None:
-    """The inverse of `node`; None for a machine of another cluster."""
+    """Return the rank that a node's name has, or None for a machine of another cluster."""
     match = re.fullmatch(re.escape(name_on_cloud) + r"-(?:head|worker-([1-9][0-9]*))", node_name)
     return int(match[1] or 0) if match else None
 
 
 def label(rank: int) -> str:
-    """What users see a node called."""
+    """Return what users see a node called."""
     return "head" if rank == 0 else f"worker{rank}"
 
 
 def first_few(names: Sequence[str]) -> str:
-    """The first few, for a message."""
+    """Join the first few names for a message, and count the rest."""
     shown = ", ".join(name if name.isprintable() else ascii(name) for name in names[:3])
     return f"{shown} and {len(names) - 3} more" if names[3:] else shown

@@ -1,4 +1,4 @@
-"""One function over many items at once, keeping every item's result or error."""
+"""Runs one function over many items at once, and keeps every item's result or error."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def attempt_all(function: Callable[[T], R], items: Iterable[T]) -> list[R | Exce
 
 
 def finish_all(function: Callable[[T], object], items: Iterable[T]) -> None:
-    """One failure stops no other. The first is raised once all have ended."""
+    """Call the function for every item, and raise the first failure once all have ended."""
     for error in _run(function, list(items), stop_on_error=False)[1].values():
         raise error
 
@@ -38,7 +38,10 @@ def map_all(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
 
 
 def within(seconds: float, function: Callable[[], R]) -> R | Exception:
-    """For a courtesy that must delay nothing. A late call is left behind, as a `TimeoutError`."""
+    """Return the function's result or exception, or a `TimeoutError` if it is late.
+
+    A late call is left running, so this suits only work that nothing depends on.
+    """
     outcomes: list[R | Exception] = []
 
     def work() -> None:
@@ -51,7 +54,7 @@ def within(seconds: float, function: Callable[[], R]) -> R | Exception:
 
 
 class Started(Generic[R]):
-    """A call in a daemon thread, which nobody need wait for. So it must only read."""
+    """A call in a daemon thread. Nobody need wait for it, so it must only read."""
 
     def __init__(self, function: Callable[[], R]) -> None:
         self._outcome: list[R | Exception] = []
@@ -61,7 +64,7 @@ class Started(Generic[R]):
         return bool(self._outcome)
 
     def result(self) -> R:
-        """Once it is done."""
+        """Return the call's result, or raise its error. The call must be done."""
         if isinstance(outcome := self._outcome[0], Exception):
             raise outcome
         return outcome
@@ -76,6 +79,7 @@ class Started(Generic[R]):
 def _run(
     function: Callable[[T], R], items: list[T], stop_on_error: bool
 ) -> tuple[dict[int, R], dict[int, Exception]]:
+    """Call the function in threads, and return the results and the errors by the item's index."""
     called_off = threading.Event()
     results: dict[int, R] = {}
     errors: dict[int, Exception] = {}
@@ -99,7 +103,7 @@ def _run(
         finally:
             finished.set()
 
-    # Events and not `join`, which counts a thread as ended once Ctrl-C has interrupted it.
+    # We wait on events, since `join` counts a thread as ended once Ctrl-C has interrupted it.
     workers: list[threading.Event] = []
     try:
         for _ in items[:MAX_THREADS]:

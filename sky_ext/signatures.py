@@ -31,13 +31,13 @@ _WORDS = {
     abc.Callable: "a function",
 }
 _LISTS = (abc.Sequence, tuple, list)
-_SELECTIONS = ("patterns", "clouds")  # left out, these select all
-_VERBATIM = ("arguments",)  # words for another program, which may be empty
+_SELECTIONS = ("patterns", "clouds")  # These select all when they are left out.
+_VERBATIM = ("arguments",)  # These are words for another program, and may be empty.
 _hints = functools.cache(typing.get_type_hints)
 
 
 class _Mismatch(Exception):
-    """Its argument is the type of the value that does not fit."""
+    """A value does not fit its annotation. The exception's argument is the value's type."""
 
 
 def checked(function: Callable[P, T]) -> Callable[P, T]:
@@ -61,15 +61,15 @@ def checked(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def _argument(name: str, value: Any, kind: Any) -> Any:
-    value = _named(name, value, kind)
+    value = _fitted_or_refused(name, value, kind)
     texts = value if isinstance(value, tuple) else (value,)
     if name not in _VERBATIM and any(isinstance(each, str) and not each.strip() for each in texts):
         raise UsageError(f"`{name}` has an empty text.", "Check where its value comes from.")
     return value
 
 
-def _named(name: str, value: Any, kind: Any) -> Any:
-    """The message names only types, since a value may be a secret."""
+def _fitted_or_refused(name: str, value: Any, kind: Any) -> Any:
+    """Fit a value, or raise an error that names only types, since the value may be a secret."""
     try:
         return _fitted(value, kind)
     except _Mismatch as mismatch:
@@ -121,14 +121,15 @@ def _first_fit(value: Any, kinds: tuple[Any, ...]) -> Any:
 
 
 def _check_fields(value: object) -> None:
-    """Programs build a task and its parts by hand, where no reader checks them."""
+    """Check the fields of a task and its parts, which a program may build without the reader."""
     kind = type(value)
     if dataclasses.is_dataclass(kind) and kind.__module__.startswith("sky_ext.task."):
         for name, wanted in _hints(kind).items():
-            _named(f"{kind.__name__}.{name}", getattr(value, name), wanted)
+            _fitted_or_refused(f"{kind.__name__}.{name}", getattr(value, name), wanted)
 
 
 def _described(kind: Any) -> str:
+    """Describe an annotation in words, for a message."""
     origin, parts = typing.get_origin(kind) or kind, typing.get_args(kind)
     if origin in (typing.Union, types.UnionType):
         return " or ".join(map(_described, parts))

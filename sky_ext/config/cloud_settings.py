@@ -128,7 +128,8 @@ def _scalar(kind: type) -> Form:
         return _SCALARS[kind]
     if issubclass(kind, enum.Enum):
         return _Converted(_one_of([member.value for member in kind]), kind)
-    build = getattr(kind, "fromisoformat", kind)  # Dates and times have no constructor for text.
+    # Dates and times have no constructor for text.
+    build: Callable[[str], Any] = getattr(kind, "fromisoformat", kind)
 
     def parse(text: str) -> Any:
         try:

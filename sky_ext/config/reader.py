@@ -1,7 +1,4 @@
-"""Reads config.yaml, with the same forms as task files.
-
-Loads the settings. Without a file, neither YAML nor the forms are imported.
-"""
+"""Reads config.yaml, with the same forms as task files."""
 
 from __future__ import annotations
 
@@ -40,7 +37,7 @@ def _cloud(text: str) -> str:
 
 
 def _proxy(text: str) -> str:
-    """It must mean the same to us and, as one line of an ssh config, to OpenSSH."""
+    """Check that a command means the same to us and, as one line of an ssh config, to OpenSSH."""
     if not text or not text.isprintable():
         raise Invalid("is not one line of text", _PROXY_USAGE)
     if unknown := {*re.findall("%.?", text)} - {"%h", "%p", "%r", "%%"}:
@@ -92,8 +89,30 @@ _MISPLACED = {
 }
 
 
+def load(report: Report = ignore, lenient: bool = False) -> Config:
+    """Return this home's settings. Ending a bill passes `lenient`, so that no file can block it."""
+    if hosted.is_here():
+        sent = json.loads(hosted.settings_path().read_bytes())
+        return replace(codec.decode(Config, sent), lenient=lenient)
+    path = home.path() / "config.yaml"
+    if not os.path.exists(path):
+        return Config(lenient=lenient)
+
+    try:
+        if path.is_fifo():  # Opening it would wait for ever.
+            raise UsageError(f"{path} is a pipe.", "Put a plain file in its place.")
+        config = read(path, lenient)
+    except UsageError as error:
+        if not lenient:
+            raise
+        config = Config(notices=(f"Going on with the default settings. {error.message}",))
+    for notice in config.notices:
+        report(Notice(notice, warning=True))
+    return replace(config, lenient=lenient)
+
+
 def read(path: Path, lenient: bool = False) -> Config:
-    """With `lenient`, the keys that are wrong are left out, and the others count."""
+    """Read a file of settings. With `lenient`, the wrong keys are left out and the others count."""
     report = ProblemReport(str(path), UsageError)
     documents = parsing.read_yaml(path, report) or [Node({})]
     if len(documents) > 1:
@@ -124,7 +143,7 @@ def read(path: Path, lenient: bool = False) -> Config:
 
 
 def _cloud_proxies(fields: Fields, report: ProblemReport) -> dict[str, Any]:
-    """This key of a cloud's section is the launcher's, so that it works for every plugin."""
+    """Read each cloud's `ssh_proxy_command`, which is ours so that it works for every plugin."""
     found = {}
     for name in (name for name in fields if name not in KEYS):
         section = fields.nodes[name].value
@@ -138,30 +157,8 @@ def _cloud_proxies(fields: Fields, report: ProblemReport) -> dict[str, Any]:
 
 
 def _form(root: Node) -> Section:
-    """The fixed keys, and a section for each installed cloud, in any letter case."""
+    """Return the form of the fixed keys, and of a section for each cloud in any letter case."""
     others = [key for key in root.value if key not in KEYS] if isinstance(root.value, dict) else []
     clouds = registry.installed() if others else []
     names = [*clouds, *(key for key in others if key.lower() in clouds)]
     return Section({**KEYS, **dict.fromkeys(names, Key(Settings(), ""))}, _MISPLACED)
-
-
-def load(report: Report = ignore, lenient: bool = False) -> Config:
-    """`lenient` is for ending a bill, which no state of the file may block."""
-    if hosted.is_here():
-        sent = json.loads(hosted.settings_path().read_bytes())
-        return replace(codec.decode(Config, sent), lenient=lenient)
-    path = home.path() / "config.yaml"
-    if not os.path.exists(path):
-        return Config(lenient=lenient)
-
-    try:
-        if path.is_fifo():  # opening it would wait for ever
-            raise UsageError(f"{path} is a pipe.", "Put a plain file in its place.")
-        config = read(path, lenient)
-    except UsageError as error:
-        if not lenient:
-            raise
-        config = Config(notices=(f"Going on with the default settings. {error.message}",))
-    for notice in config.notices:
-        report(Notice(notice, warning=True))
-    return replace(config, lenient=lenient)

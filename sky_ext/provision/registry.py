@@ -85,7 +85,7 @@ def installed() -> list[str]:
 
 
 def load(name: str, config: Config, overrides: Mapping[str, Any] | None = None) -> Cloud:
-    """`overrides` are a task's own settings for the cloud."""
+    """Load a provisioner with its settings. `overrides` are a task's own settings for the cloud."""
     if name not in _entry_points():
         raise Unsupported(
             f"No provisioner named {name!r} is installed.", f"Installed: {', '.join(installed())}."

@@ -1,8 +1,7 @@
-"""A live connection to one node's agent. Every request shares one channel: one round trip each.
+"""A live connection to one node's agent, and moving bulk data over several of them.
 
-Moves blocks over several connections to one node at once, and counts them.
-
-One connection carries a window of data per round trip: 2 MB to OpenSSH, and little more for TCP.
+All requests share one channel, so each costs one round trip. A channel carries one window of data
+per round trip, which is 2 MB to OpenSSH, so large transfers open more.
 """
 
 from __future__ import annotations
@@ -30,23 +29,32 @@ from sky_ext.state.records import Login
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
+MAX_CHANNELS = 8  # By default, sshd starts to refuse logins when ten are under way.
+_BATCH_BYTES = 16 << 20  # Each batch costs a round trip.
+_BATCH_BLOCKS = 10_000
+
 
 class BootFailed(NodeError):
     """The boot script gave up. The message is its reason."""
 
 
 class UnsavingMount(NamedTuple):
+    """A bucket's mount whose changes the node cannot save."""
+
     path: str
     url: str
-    problem: str  # empty when it only lacks the credentials that a restart has wiped
+    problem: str  # It is empty if the mount only lacks the credentials that a restart has wiped.
 
 
 class Agent:
-    """Raises `NodeUnreachable` when the connection is lost, and `NodeError` when refused."""
+    """A node's agent.
+
+    Calls raise `NodeUnreachable` if it is lost, and `NodeError` if it refuses.
+    """
 
     def __init__(self, label: str, channel: Pipe) -> None:
         self.label = label
-        self.connect_again: Callable[[], Agent] | None = None  # where a second way is faster
+        self.connect_again: Callable[[], Agent] | None = None  # It is set where more channels help.
         self._pipe = channel
         self._link = Link(channel.read, channel.write)
         with self._errors():
@@ -65,6 +73,7 @@ class Agent:
         self.unsaving = [UnsavingMount(**mount) for mount in identity["unsaving"]]
 
     def call(self, op: str, upload: Iterable[bytes] | None = None, **arguments: Any) -> Any:
+        """Send a request, and any data that goes with it, and return the reply."""
         self._request(op, arguments)
         if upload is not None:
             for piece in upload:
@@ -75,7 +84,7 @@ class Agent:
         return self.reply()
 
     def stream(self, op: str, **arguments: Any) -> Iterator[bytes]:
-        """The data that a request brings. Its result is then read with `reply`."""
+        """Send a request and yield the data that it brings. `reply` then reads its result."""
         self._request(op, arguments)
         with self._errors():
             yield from self._link.stream()
@@ -85,7 +94,7 @@ class Agent:
             return self._link.reply()
 
     def run(self, what: str, script: str, env: Mapping[str, str], timeout: float) -> str:
-        """The output of a POSIX sh script that must succeed. Values belong in `env`."""
+        """Run a POSIX sh script that must succeed, and return its output. Values go in `env`."""
         done = self.call("run", script=script, env=dict(env), timeout=timeout)
         if done["code"] == 0:
             return str(done["output"])
@@ -116,7 +125,7 @@ class Agent:
 
 
 def connect(label: str, login: Login, key_path: Path, proxy: str | None = None) -> Agent:
-    """`proxy` is a command as for OpenSSH's ProxyCommand."""
+    """Start the agent on a node. `proxy` is a command as for OpenSSH's ProxyCommand."""
     agent = start(login, key_path, bundle.command(), proxy, partial(_greet, label))
     if not login.folder:
         proven = replace(login, addresses=login.addresses[:1])
@@ -151,11 +160,6 @@ def _greet(label: str, channel: Pipe) -> Agent:
         raise
 
 
-MAX_CHANNELS = 8  # by default, sshd starts to refuse logins when ten are under way
-_BATCH_BYTES = 16 << 20  # each batch costs a round trip
-_BATCH_BLOCKS = 10_000
-
-
 def blocks_of(name: str, size: int, offsets: Iterable[int]) -> list[Block]:
     return [Block(name, offset, min(blocks.SIZE, size - offset)) for offset in offsets]
 
@@ -183,7 +187,7 @@ def spread_over_channels(
         try:
             channel = agent.connect_again()
         except NodeError:
-            return None  # the others do its share
+            return None  # The other channels do its share.
         with closing(channel):
             return work(channel)
 
@@ -204,6 +208,8 @@ def _batches(todo: Sequence[Block]) -> Iterator[list[Block]]:
 
 
 class TransferProgress:
+    """Counts the bytes that all channels of a transfer move, and reports them."""
+
     def __init__(self, label: str, report: Report) -> None:
         self._label, self._report = label, report
         self._done = self.total = 0

@@ -73,7 +73,7 @@ def bring(
             names = _names_of("." if any_names else path)
             downloads.fetch_result(agent, tree, Path(parts[path]), path, names, report)
         with locks.cluster("the results", _LOCK_SECONDS), closing(DownloadIndex()) as index:
-            found = _Placing(real, owner, index, report).place(parts)
+            found = _Placer(real, owner, index, report).place(parts)
     except OSError as error:
         hint = "Check its free space and permissions."
         raise SkyExtError(f"Cannot write {folder}: {error.strerror}.", hint) from error
@@ -86,7 +86,7 @@ def bring(
 
 
 def arrival(path: str, folder: Path, job_id: int) -> Notice:
-    """Say where a result came. It may move aside later, so the words are about the past."""
+    """Return a notice of where a result arrived, in the past tense since it may move later."""
     place = folder if split_pattern(path)[1] else folder / outputs.top_name(path)
     return Notice(f"The result {path} of job {job_id} arrived in {place}.")
 
@@ -99,8 +99,11 @@ def _names_of(path: str) -> list[list[str]]:
     return [*plain, *([outputs.clash_folder(path), *each] for each in plain)]
 
 
-class _Placing:
-    """Each step only renames, and notes first what it is about to do, so a kill loses nothing."""
+class _Placer:
+    """Moves one job's results into place.
+
+    Each step only renames, and first notes what it is about to do, so a kill loses nothing.
+    """
 
     def __init__(self, folder: str, owner: Owner, index: DownloadIndex, report: Report) -> None:
         self._folder, self._owner = folder, owner
@@ -108,6 +111,7 @@ class _Placing:
         self._own = ""
 
     def place(self, parts: Mapping[str, str]) -> dict[str, str]:
+        """Move each result out of its hidden folder, and return the folder that it is then in."""
         usual = {}
         for path, part in parts.items():
             if in_the_way := self._users_files(part):
@@ -138,7 +142,8 @@ class _Placing:
                 continue
             if _is_folder(here):
                 inside = () if is_folder else (n for n, folder in _walk(here) if not folder)
-                found += [here] * any(not self._index.is_ours(f"{here}/{each}") for each in inside)
+                if not all(self._index.is_ours(f"{here}/{each}") for each in inside):
+                    found.append(here)
             elif not self._index.is_ours(here) and (is_folder or not _same(here, f"{part}/{name}")):
                 found.append(here)
         return found
@@ -217,7 +222,7 @@ class _Placing:
         return self._own
 
     def _folder_of(self, owner: Owner, folder: str) -> str:
-        """Two jobs can have one label, as when a cluster's name is used again."""
+        """Return a job's own folder. Two jobs can have one label, so the name may get a number."""
         names = itertools.chain([owner.label], (f"{owner.label}-{n}" for n in itertools.count(2)))
         path = next(
             path

@@ -1,4 +1,4 @@
-"""What downloads have written on this computer.
+"""The index of what downloads have written on this computer.
 
 It lets a download skip what it has, results tell each job's files from the user's, and a sync tell
 a downloaded checkpoint from an edit. Losing it loses no file, so it never makes a command fail.
@@ -19,7 +19,7 @@ from sky_ext.errors import StateError
 
 log = logging.getLogger(__name__)
 
-_FILE = "downloads-1.db"  # the number is the format's version
+_FILE = "downloads-1.db"  # The number is the format's version.
 _SCHEMA = """
 PRAGMA journal_mode = TRUNCATE;
 PRAGMA synchronous = OFF;
@@ -36,36 +36,36 @@ _CLAIM = "path, key, label, succeeded, ended, folder, declared"
 
 
 class IndexEntry(NamedTuple):
-    there: str  # the file's signature on the node
+    there: str  # These two are the file's signatures on the node and on this computer.
     here: str
     checksum: str
-    ours: bool  # we wrote it, and did not just find the same content here
+    ours: bool  # We wrote it, and did not just find the same content here.
 
 
 class Owner(NamedTuple):
     """One run of a job."""
 
     key: str
-    label: str  # names its own folder
+    label: str  # It names the job's own folder.
     succeeded: bool
     ended: float
 
     @property
     def rank(self) -> tuple[bool, float]:
-        """Of two jobs with the same results, the higher one gets the usual place."""
+        """Return a sort key. Of two jobs with the same results, the higher gets the usual place."""
         return self.succeeded, self.ended
 
 
 class Claim(NamedTuple):
-    """Says whose result a file is."""
+    """The job and the result that a file belongs to."""
 
     owner: Owner
-    folder: str  # the destination
-    declared: str  # the result's path or pattern on the node
+    folder: str  # This is the result's destination.
+    declared: str  # This is the result's path or pattern on the node.
 
 
 class DownloadIndex:
-    """Paths are real and absolute. Any thread may call it."""
+    """The open index. Its paths are real and absolute, and any thread may call it."""
 
     def __init__(self, create: bool = True) -> None:
         self._lock = threading.Lock()
@@ -79,7 +79,7 @@ class DownloadIndex:
             self.close()
 
     def get(self, path: str) -> IndexEntry | None:
-        row = self._ask("SELECT there, here, checksum, ours FROM files WHERE path = ?", path)
+        row = self._row("SELECT there, here, checksum, ours FROM files WHERE path = ?", path)
         return IndexEntry(row[0], row[1], os.fsdecode(row[2]), bool(row[3])) if row else None
 
     def add(self, entries: dict[str, IndexEntry], claim: Claim | None = None) -> None:
@@ -91,7 +91,9 @@ class DownloadIndex:
         if claim:
             owner, paths = claim.owner, (row[0] for row in rows)
             facts = [*_encoded(owner[:2]), *owner.rank, *_encoded(claim[1:])]
-            self._change(f"REPLACE INTO claims VALUES (?{', ?' * 6})", [[p, *facts] for p in paths])
+            self._change(
+                "REPLACE INTO claims VALUES (?, ?, ?, ?, ?, ?, ?)", [[p, *facts] for p in paths]
+            )
         else:
             self._change("DELETE FROM claims WHERE path = ?", [row[:1] for row in rows])
 
@@ -127,18 +129,18 @@ class DownloadIndex:
         return [os.fsdecode(row[0]) for row in rows]
 
     def owner_of(self, job_folder: str) -> str | None:
-        row = self._ask("SELECT key FROM job_folders WHERE path = ?", job_folder)
+        row = self._row("SELECT key FROM job_folders WHERE path = ?", job_folder)
         return os.fsdecode(row[0]) if row else None
 
     def set_owner(self, job_folder: str, key: str) -> None:
         self._change("REPLACE INTO job_folders VALUES (?, ?)", [_encoded([job_folder, key])])
 
     def came_from_a_node(self, checksum: str) -> bool:
-        return bool(self._ask("SELECT 1 FROM files WHERE checksum = ? AND ours LIMIT 1", checksum))
+        return bool(self._row("SELECT 1 FROM files WHERE checksum = ? AND ours LIMIT 1", checksum))
 
     def original_name(self, folder: str) -> str | None:
-        """On the node, if this folder was made as a copy under another name."""
-        row = self._ask("SELECT name FROM renamed WHERE path = ?", folder)
+        """Return the folder's name on the node, if it was made as a copy under another name."""
+        row = self._row("SELECT name FROM renamed WHERE path = ?", folder)
         return os.fsdecode(row[0]) if row else None
 
     def set_original_name(self, folder: str, name: str) -> None:
@@ -149,7 +151,7 @@ class DownloadIndex:
             self._database.close()
         self._database = None
 
-    def _ask(self, query: str, value: str) -> Any:
+    def _row(self, query: str, value: str) -> Any:
         return next(iter(self._rows(query, value)), None)
 
     def _rows(self, query: str, *values: str) -> list[Any]:
@@ -178,7 +180,7 @@ def signature_of(path: str) -> str | None:
 
 
 def checksum_of(path: str) -> str:
-    """Return nothing for what is missing, cannot be read or is a folder."""
+    """Return a file's checksum, or an empty text if it is missing, unreadable or a folder."""
     try:
         return blocks.checksum(path, os.lstat(path).st_size, waiting.checkpoint)
     except (FileNotFoundError, NotADirectoryError, PermissionError):

@@ -20,17 +20,17 @@ from sky_ext.remote.download_index import DownloadIndex, IndexEntry, checksum_of
 
 @dataclass(frozen=True)
 class Fetched:
-    matched: bool  # False if the node has nothing at that path or pattern
-    path: Path  # the copy, or the folder that holds a pattern's matches
-    unsettled: tuple[str, ...] = ()  # not copied, because they kept changing on the node
+    matched: bool  # It is False if the node has nothing at that path or pattern.
+    path: Path  # This is the copy, or the folder that holds a pattern's matches.
+    unsettled: tuple[str, ...] = ()  # These kept changing on the node, and were not copied.
 
 
 @dataclass(frozen=True)
 class Request:
     remote: str
     local: Path
-    is_exact: bool  # `local` is the copy's own path, even if it is a folder already
-    names_folder: bool = False  # `local` was written with a final slash, which a Path forgets
+    is_exact: bool  # `local` is the copy's own path, even if it is a folder already.
+    names_folder: bool = False  # `local` was written with a final slash, which a Path forgets.
 
     @classmethod
     def of_download(cls, remote: str, local: str | os.PathLike[str]) -> Request:
@@ -38,15 +38,18 @@ class Request:
 
 
 class DownloadTarget:
-    """Names are relative to the thing copied. A folder must come before what is in it."""
+    """The local place of one download.
+
+    Names are relative to the thing copied, and a folder must come before what is in it.
+    """
 
     def __init__(self, target: Path, is_folder: bool, index: DownloadIndex) -> None:
-        self.target = target
+        self.path = target
         parent = os.path.realpath(target.parent)
         self._root = os.path.realpath(target) if is_folder else os.path.join(parent, target.name)
         self.partials = blocks.partial_folder(self._root, is_folder)
         self._index = index
-        self._folders: dict[str, str] = {}  # real paths, which no later link can redirect
+        self._folders: dict[str, str] = {}  # No later link can redirect these real paths.
         self._new: dict[str, IndexEntry] = {}
         self._lock = threading.RLock()
 
@@ -57,13 +60,13 @@ class DownloadTarget:
             os.makedirs(self._root, exist_ok=True)
             self._folders[ROOT] = self._root
             return
-        path = self._path(name)
+        path = self._local_path(name)
         if self._is_ours(path):
             os.unlink(path)
         real = os.path.realpath(path) if os.path.islink(path) else path
         if not os.path.lexists(path):
             os.mkdir(path)
-            with suppress(PermissionError):  # some disks have no modes
+            with suppress(PermissionError):  # Some disks have no modes.
                 os.chmod(path, mode & 0o777 | 0o700)
         elif os.path.commonpath([real, self._root]) != self._root:
             raise self._outside(name)
@@ -72,18 +75,19 @@ class DownloadTarget:
         self._folders[name] = real
 
     def has(self, name: str, signature: str) -> bool:
-        """Whether an earlier download brought this version, and it is still as it was."""
-        here = signature_of(path := self._path(name))
+        """Tell whether an earlier download brought this version, and it is still as it was."""
+        here = signature_of(path := self._local_path(name))
         entry = self._index.get(path) if here else None
         return bool(entry and (entry.there, entry.here) == (signature, here))
 
     def may_have(self, name: str, signature: str) -> bool:
-        here = signature_of(self._path(name)) or "?"
+        """Tell whether a file of this size is here, so that checksums are worth comparing."""
+        here = signature_of(self._local_path(name)) or "?"
         return signatures.is_file(here) and signatures.size(here) == signatures.size(signature)
 
     def adopt(self, name: str, signature: str, checksum: str) -> bool:
         """Take the file here as the copy, if it has this content."""
-        path = self._path(name)
+        path = self._local_path(name)
         if checksum_of(path) != checksum:
             return False
         ours = self._is_ours(path)
@@ -105,26 +109,28 @@ class DownloadTarget:
         self._place(name, signature, partial, blocks.link_checksum(target))
 
     def open(self, name: str) -> IO[bytes]:
-        """The copy of a file that has already come, for a second name of it."""
-        return os.fdopen(os.open(self._path(name), os.O_RDONLY | os.O_NOFOLLOW), "rb")
+        """Open the copy of a file that has already come, for a second name of it."""
+        return os.fdopen(os.open(self._local_path(name), os.O_RDONLY | os.O_NOFOLLOW), "rb")
 
     def save(self) -> None:
+        """Write what has arrived so far into the index of downloads."""
         with self._lock:
             self._index.add(self._new)
             self._new = {}
 
     def finish(self, unsettled: Sequence[str] = ()) -> Fetched:
         shutil.rmtree(self.partials, ignore_errors=True)
-        return Fetched(True, self.target, tuple(unsettled))
+        return Fetched(True, self.path, tuple(unsettled))
 
     def _place(self, name: str, signature: str, partial: str, checksum: str) -> None:
-        path = self._path(name)
+        path = self._local_path(name)
         if signatures.is_folder(signature_of(path) or "?"):
             raise _clash(path, "a link" if signatures.is_link(signature) else "a file")
         blocks.move(partial, path)
         self._record(path, signature, checksum, True)
 
-    def _path(self, name: str) -> str:
+    def _local_path(self, name: str) -> str:
+        """Return where a name goes, or raise if that could be outside the target."""
         if name == ROOT:
             return self._root
         parent, _, base = name.rpartition("/")
@@ -156,7 +162,7 @@ class DownloadTarget:
 def open_target(
     request: Request, is_pattern: bool, is_folder: bool, is_empty: bool
 ) -> Iterator[DownloadTarget]:
-    """The place for what the node has found, with local failures explained."""
+    """Yield the target for what the node has found, and explain failures of the local disk."""
     with closing(DownloadIndex()) as index:
         try:
             target = request.local
@@ -168,7 +174,7 @@ def open_target(
                 yield download
             finally:
                 download.save()
-                with suppress(OSError):  # what is in it is for the next try
+                with suppress(OSError):  # What is in it is for the next try.
                     os.rmdir(download.partials)
         except OSError as error:
             path = str(error.filename2 or error.filename or target)
@@ -180,7 +186,7 @@ def open_target(
 
 
 def covers(pattern: Sequence[str], name: str) -> bool:
-    """Whether the pattern's parts match this name or one of its folders."""
+    """Tell whether the pattern's parts match this name or one of its folders."""
     reached = {0}
     for part in name.split("/"):
         for at in range(len(pattern)):
@@ -198,7 +204,7 @@ def covers(pattern: Sequence[str], name: str) -> bool:
 
 
 def _target_path(request: Request, is_folder: bool, is_empty: bool, index: DownloadIndex) -> Path:
-    """As with scp: into `local` if that is a folder, else as `local`."""
+    """Return the copy's path. As with scp, it is inside `local` if that is a folder."""
     local, name = request.local, os.path.basename(os.path.normpath(request.remote))
     if request.is_exact or name in ("", ".", "..", "~"):
         return local

@@ -1,8 +1,7 @@
-"""Brings files from a node: only what is new, from where an earlier try was cut.
+"""Brings files from a node: only what is new, and from where an earlier try was cut.
 
-Downloads from a node whose agent cannot start, with only its `sh` and `tar`.
-
-Everything matched is sent each time, over one connection.
+A node whose agent cannot start is read with its `sh` and `tar`. All that matches is then sent each
+time, over one connection.
 """
 
 from __future__ import annotations
@@ -35,8 +34,25 @@ from sky_ext.remote.connection import Agent
 from sky_ext.remote.download_target import DownloadTarget, Fetched, Request
 from sky_ext.state.records import Login
 
-_ROUNDS = 3  # a file that is rewritten while it is being copied gets another try
+_ROUNDS = 3  # A file that is rewritten while it is being copied gets another try.
 _SIGNATURE = re.compile(r"(d|[fl]:\d{1,18}:-?\d{1,28}:-?\d{1,28}):[0-7]{1,7}")
+
+# The greeting names what follows. After the tar comes a second one, with tar's exit status.
+_TAR_SCRIPT = """
+say() { printf '\\n%s %s\\n' "$GREETING" "$1"; }
+whole() { case $1 in "~"|"~/"*) P=$HOME${1#"~"};; /*) P=$1;; *) P=$HOME/sky_workdir/$1;; esac; }
+GREETING=$1 IFS=
+command -v tar >/dev/null || { say no-tar; exit; }
+whole "$2"
+if [ -d "$P" ]; then cd "$P" || exit; say folder; tar -cf - .
+elif [ -f "$P" ]; then cd "${P%/*}/" || exit; say file; tar -chf - "./${P##*/}"
+else
+  whole "$3"
+  [ "$4" ] && cd "$P" 2>/dev/null && set -- ./$4 && [ -e "$1" ] || { say nothing; exit; }
+  say pattern; tar -cf - "$@"
+fi
+say "ended $?"
+"""
 
 
 class Unsettled(NodeError):
@@ -44,20 +60,20 @@ class Unsettled(NodeError):
 
 
 @dataclass(frozen=True)
-class _Found:
+class _RemoteFiles:
     root: str
     is_pattern: bool
-    files: dict[str, str]  # signatures by name, parents first
-    links: dict[str, str]  # their targets
+    files: dict[str, str]  # It holds the signatures by name, parents first.
+    links: dict[str, str]  # It holds the links' targets by name.
 
 
 def download(agent: Agent, remote: str, local: str | os.PathLike[str], report: Report) -> Path:
-    """As with scp: into `local` if that is a folder, else as `local`. Returns the copy's path.
+    """Copy a path into `local` if that is a folder, or else as `local`. Return the copy's path.
 
     A pattern's matches go into the folder `local`.
     """
     fetched = _fetch(agent, Request.of_download(remote, local), _find(agent, remote), report)
-    return required(fetched, remote, agent.label)
+    return _required(fetched, remote, agent.label)
 
 
 def fetch_result(
@@ -89,8 +105,8 @@ def exists(agent: Agent, remote: str) -> bool:
     return bool(_find(agent, remote).files)
 
 
-def required(fetched: Fetched, remote: str, label: str) -> Path:
-    """The copy's path, or an error if anything is missing from it."""
+def _required(fetched: Fetched, remote: str, label: str) -> Path:
+    """Return the copy's path, or raise if anything is missing from it."""
     if not fetched.matched:
         cause = f"nothing matches {remote}" if split_pattern(remote)[1] else ""
         raise NodeError(
@@ -106,12 +122,12 @@ def required(fetched: Fetched, remote: str, label: str) -> Path:
 
 
 def _version(signature: str | None) -> list[str]:
-    """Leave out the time of the last change of status, which a new hard link moves too."""
+    """Return a signature without the time of its last change of status, which a hard link moves."""
     return (signature or "").split(":")[:3]
 
 
 def _fetch(
-    agent: Agent, request: Request, found: _Found, report: Report, tries: int = _ROUNDS
+    agent: Agent, request: Request, found: _RemoteFiles, report: Report, tries: int = _ROUNDS
 ) -> Fetched:
     if not found.files:
         return Fetched(False, request.local)
@@ -119,24 +135,27 @@ def _fetch(
     is_folder = signatures.is_folder(found.files[ROOT])
     with download_target.open_target(
         request, found.is_pattern, is_folder, len(found.files) == 1
-    ) as place:
-        unsettled = _Copy(found, place, progress).run(agent)
+    ) as target:
+        unsettled = _Copy(found, target, progress).run(agent)
         for _ in range(tries - 1):
             if unsettled:
                 again = _find(agent, request.remote)
                 names = [name for name in unsettled if name in again.files or name == ROOT]
-                unsettled = _Copy(again, place, progress).copy_files(agent, names)
+                unsettled = _Copy(again, target, progress).copy_files(agent, names)
         progress.finish()
-        return place.finish([request.remote if n == ROOT else n for n in unsettled])
+        return target.finish([request.remote if n == ROOT else n for n in unsettled])
 
 
-def _find(agent: Agent, remote: str, staged_as: Sequence[list[str]] = ()) -> _Found:
-    """The node is a stranger's, so its list must be sound, and be of what was asked for."""
+def _find(agent: Agent, remote: str, staged_as: Sequence[list[str]] = ()) -> _RemoteFiles:
+    """List a path on the node.
+
+    The node is a stranger's, so the list is checked against the request.
+    """
     answer = agent.call("find", path=remote, staged=bool(staged_as))
     try:
         files = {name: signature for name, (signature, _) in answer["files"].items()}
         links = {name: answer["files"][name][1] for name in files if files[name][0] == "l"}
-        found = _Found(answer["root"], bool(answer["is_pattern"]), files, links)
+        found = _RemoteFiles(answer["root"], bool(answer["is_pattern"]), files, links)
         sound = all(map(_SIGNATURE.fullmatch, files.values())) and next(iter(files), ROOT) == ROOT
         sound = sound and not any(b"\0" in os.fsencode(text) for text in (*files, *links.values()))
     except (AttributeError, LookupError, TypeError, ValueError):
@@ -157,35 +176,36 @@ class _Copy:
     """One pass over a list. Each file takes its place as soon as its last block is here."""
 
     def __init__(
-        self, found: _Found, place: DownloadTarget, progress: connection.TransferProgress
+        self, found: _RemoteFiles, target: DownloadTarget, progress: connection.TransferProgress
     ) -> None:
-        self._found, self._place, self._progress = found, place, progress
+        self._found, self._target, self._progress = found, target, progress
         self._awaited: Counter[str] = Counter()
         self._unsettled: list[str] = []
         self._lock = threading.Lock()
 
     def run(self, agent: Agent) -> list[str]:
-        """Returns the files that changed while they were being copied."""
-        place, names = self._place, []
+        """Copy all that is new, and return the files that changed while they were being copied."""
+        target, names = self._target, []
         for name, signature in self._found.files.items():
             waiting.checkpoint()
             if signatures.is_folder(signature):
-                place.folder(name, signatures.mode(signature))
-            elif not place.has(name, signature):
+                target.folder(name, signatures.mode(signature))
+            elif not target.has(name, signature):
                 names.append(name)
         self.copy_files(agent, names)
-        for name in self._found.links.keys() & names:  # last, so that `latest` leads somewhere
-            place.link(name, self._found.files[name], self._found.links[name])
+        # Links come last, so that `latest` leads somewhere.
+        for name in self._found.links.keys() & names:
+            target.link(name, self._found.files[name], self._found.links[name])
         return self._unsettled
 
     def copy_files(self, agent: Agent, names: list[str]) -> list[str]:
-        files, place = self._found.files, self._place
+        files, target = self._found.files, self._target
         self._unsettled += [name for name in names if name not in files]
         names = [name for name in names if signatures.is_file(files.get(name, "?"))]
         alike = self._checksums(
-            agent, [name for name in names if place.may_have(name, files[name])]
+            agent, [name for name in names if target.may_have(name, files[name])]
         )
-        same = {name for name in alike if place.adopt(name, files[name], alike[name])}
+        same = {name for name in alike if target.adopt(name, files[name], alike[name])}
         names = [name for name in names if name not in same]
         self._check_space(names)
         todo = []
@@ -200,11 +220,11 @@ class _Copy:
 
     def _check_space(self, names: list[str]) -> None:
         needed = sum(signatures.size(self._found.files[name]) for name in names)
-        total, _, free = shutil.disk_usage(os.path.dirname(self._place.partials))
-        if needed > free and os.path.isdir(self._place.partials):
-            free += sum(file.stat().st_size for file in Path(self._place.partials).iterdir())
-        if needed > free and total:  # some network disks report no space at all
-            place = str(self._place.target).partition(f"/{blocks.PARTIAL}")[0]
+        total, _, free = shutil.disk_usage(os.path.dirname(self._target.partials))
+        if needed > free and os.path.isdir(self._target.partials):
+            free += sum(file.stat().st_size for file in Path(self._target.partials).iterdir())
+        if needed > free and total:  # Some network disks report no space at all.
+            place = str(self._target.path).partition(f"/{blocks.PARTIAL}")[0]
             raise SkyExtError(
                 f"{place} needs {math.ceil(needed / 1e6):,} MB; {free // 10**6:,} MB is free.",
                 "Free some space there.",
@@ -217,7 +237,7 @@ class _Copy:
             channel.stream("send", root=self._found.root, wanted=wanted)
         )
         expected = [Block(os.path.basename(self._partial(name)), *at) for name, *at in batch]
-        blocks.write(self._place.partials, expected, frames)
+        blocks.write(self._target.partials, expected, frames)
         channel.reply()
         with self._lock:
             self._awaited.subtract(block.file for block in batch)
@@ -225,21 +245,25 @@ class _Copy:
         self._settle(channel, whole)
 
     def _settle(self, agent: Agent, names: list[str]) -> None:
-        """A file of several blocks may mix two versions, so it is checked against the node's."""
+        """Put whole files in place.
+
+        One of several blocks may mix two versions, so it is checked.
+        """
         files, ours, large = self._found.files, {}, []
         for name in names:
             if os.path.exists(partial := self._partial(name)):
                 size = os.path.getsize(partial)
                 ours[name] = blocks.checksum(partial, size, waiting.checkpoint)
-                large += [name] if max(size, signatures.size(files[name])) >= blocks.SIZE else []
+                if max(size, signatures.size(files[name])) >= blocks.SIZE:
+                    large.append(name)
         theirs = {**ours, **dict.fromkeys(large), **self._checksums(agent, large)}
         for name in names:
             if name in ours and ours[name] == theirs[name]:
-                self._place.file(name, files[name], self._partial(name), ours[name])
+                self._target.file(name, files[name], self._partial(name), ours[name])
             else:
                 blocks.discard(self._partial(name))
                 self._unsettled.append(name)
-        self._place.save()
+        self._target.save()
 
     def _checksums(self, agent: Agent, names: list[str]) -> dict[str, str]:
         sizes = {name: signatures.size(self._found.files[name]) for name in names}
@@ -247,25 +271,7 @@ class _Copy:
         return {name: answer[name] for name in names if answer.get(name)}
 
     def _partial(self, name: str) -> str:
-        return f"{self._place.partials}/{blocks.key(name, self._found.files[name])}"
-
-
-# The greeting names what follows. After the tar comes a second one, with tar's exit status.
-_TAR_SCRIPT = """
-say() { printf '\\n%s %s\\n' "$GREETING" "$1"; }
-whole() { case $1 in "~"|"~/"*) P=$HOME${1#"~"};; /*) P=$1;; *) P=$HOME/sky_workdir/$1;; esac; }
-GREETING=$1 IFS=
-command -v tar >/dev/null || { say no-tar; exit; }
-whole "$2"
-if [ -d "$P" ]; then cd "$P" || exit; say folder; tar -cf - .
-elif [ -f "$P" ]; then cd "${P%/*}/" || exit; say file; tar -chf - "./${P##*/}"
-else
-  whole "$3"
-  [ "$4" ] && cd "$P" 2>/dev/null && set -- ./$4 && [ -e "$1" ] || { say nothing; exit; }
-  say pattern; tar -cf - "$@"
-fi
-say "ended $?"
-"""
+        return f"{self._target.partials}/{blocks.key(name, self._found.files[name])}"
 
 
 def download_with_tar(
@@ -277,11 +283,11 @@ def download_with_tar(
     report: Report,
     proxy: str | None = None,
 ) -> Path:
-    """As `downloads.download`."""
+    """Do what `download` does, on a node whose agent cannot start."""
     fetched = _fetch_with_tar(
         label, login, key_path, proxy, Request.of_download(remote, local), report
     )
-    return required(fetched, remote, label)
+    return _required(fetched, remote, label)
 
 
 def _fetch_with_tar(
@@ -294,7 +300,7 @@ def _fetch_with_tar(
     command = shlex.join(["exec", "sh", "-c", _TAR_SCRIPT, "sh", *arguments])
     report(Step(f"Downloading {request.remote} with tar"))
     with closing(connection.start(login, key_path, command, proxy, lambda each: each)) as channel:
-        raw = _Stream(channel, label)
+        raw = _TarStream(channel, label)
         stream = io.BufferedReader(raw, blocks.SIZE)
         kind = _greeting(stream, raw)[0]
         if kind == "nothing":
@@ -304,23 +310,25 @@ def _fetch_with_tar(
             raise NodeError(f"{label} has neither Python nor tar.", hint)
         with download_target.open_target(
             request, kind == "pattern", kind != "file", False
-        ) as place:
+        ) as target:
             try:
                 # A larger buffer would swallow the greeting that follows.
                 with tarfile.open(fileobj=stream, mode="r|", bufsize=tarfile.BLOCKSIZE) as tar:
-                    matched = _unpack(tar, place, kind == "file", pattern * (kind == "pattern"))
+                    wanted = pattern if kind == "pattern" else []
+                    matched = _unpack(tar, target, kind == "file", wanted)
             except (tarfile.TarError, ValueError, OverflowError) as error:
                 raise raw.lost(error) from error
-            fetched = place.finish()
-        if _greeting(stream, raw)[1] not in ("0", "1"):  # 1 is for a file that grew meanwhile
+            fetched = target.finish()
+        if _greeting(stream, raw)[1] not in ("0", "1"):  # 1 means that a file grew meanwhile.
             hint = "What it could read has been copied."
             raise NodeError(f"tar failed on {label}: {channel.complaint()}", hint)
         return fetched if matched else Fetched(False, request.local)
 
 
 def _unpack(
-    tar: tarfile.TarFile, place: DownloadTarget, one_file: bool, pattern: list[str]
+    tar: tarfile.TarFile, target: DownloadTarget, one_file: bool, pattern: list[str]
 ) -> bool:
+    """Write the members that the pattern covers, and return whether there were any."""
     folders: set[str] = set()
     matched = False
     for member in tar:
@@ -330,19 +338,19 @@ def _unpack(
         matched = True
         for parent in [] if one_file else [ROOT, *_parents(name)]:
             if parent not in folders:
-                place.folder(parent, 0o755)
+                target.folder(parent, 0o755)
                 folders.add(parent)
         status = f"{member.size}:{int(member.mtime) * 10**9}:0:{member.mode:o}"
         if member.isdir() and not one_file:
-            place.folder(name, member.mode)
+            target.folder(name, member.mode)
             folders.add(name)
         elif member.issym():
-            place.link(name, f"l:{status}", member.linkname)
-        elif member.islnk():  # tar sends a file's content under only one of its names
-            with place.open(member.linkname.removeprefix("./")) as source:
-                _write_member(place, name, f"f:{status}", source)
+            target.link(name, f"l:{status}", member.linkname)
+        elif member.islnk():  # tar sends a file's content under only one of its names.
+            with target.open(member.linkname.removeprefix("./")) as source:
+                _write_member(target, name, f"f:{status}", source)
         elif member.isreg() and (content := tar.extractfile(member)):
-            _write_member(place, name, f"f:{status}", content)
+            _write_member(target, name, f"f:{status}", content)
     return matched
 
 
@@ -351,20 +359,20 @@ def _parents(name: str) -> list[str]:
     return ["/".join(parts[:end]) for end in range(1, len(parts))]
 
 
-def _write_member(place: DownloadTarget, name: str, signature: str, source: IO[bytes]) -> None:
-    os.makedirs(place.partials, mode=0o700, exist_ok=True)
-    partial = f"{place.partials}/{os.urandom(8).hex()}"
+def _write_member(target: DownloadTarget, name: str, signature: str, source: IO[bytes]) -> None:
+    os.makedirs(target.partials, mode=0o700, exist_ok=True)
+    partial = f"{target.partials}/{os.urandom(8).hex()}"
     try:
         with open(partial, "xb") as file:
             shutil.copyfileobj(source, file)
-        place.file(name, signature, partial, blocks.checksum(partial, os.path.getsize(partial)))
+        target.file(name, signature, partial, blocks.checksum(partial, os.path.getsize(partial)))
     finally:
         with suppress(FileNotFoundError):
             os.unlink(partial)
 
 
-class _Stream(io.RawIOBase):
-    """Keeps a lost connection apart from a failure of the local disk."""
+class _TarStream(io.RawIOBase):
+    """The bytes from a node, whose errors are kept apart from a failure of the local disk."""
 
     def __init__(self, channel: transport.Pipe, label: str) -> None:
         self._channel, self._label = channel, label
@@ -386,7 +394,7 @@ class _Stream(io.RawIOBase):
         return NodeUnreachable(cause, "The command is safe to run again.")
 
 
-def _greeting(stream: IO[bytes], raw: _Stream) -> tuple[str, str]:
+def _greeting(stream: IO[bytes], raw: _TarStream) -> tuple[str, str]:
     try:
         return Link(stream.read, len).greeting()
     except EOFError as error:

@@ -1,6 +1,6 @@
-"""Asks git which files of a folder belong to the project.
+"""What a sync needs to know of git: which files belong to a project, and what of `.git` is sent.
 
-What a copy of a repository's `.git` consists of: the history, and nothing that logs in.
+A copy of `.git` has the history, and nothing that logs in.
 """
 
 from __future__ import annotations
@@ -21,6 +21,26 @@ from sky_ext.errors import TaskError
 _REDIRECTING = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
 _PLACEHOLDERS = (".", "README")
 
+_CACHE = "git-files"  # This folder of the home has rewritten files, named by their content.
+# The rest of a git folder may quote a URL or a header: FETCH_HEAD, logs, hooks, included files.
+_SHARED = "objects|refs|packed-refs|reftable|config|info|shallow|lfs|annex|description"
+_OWN = r"(?!FETCH_)\w*HEAD|index|sharedindex\.\w+|config\.worktree"
+_LINKING = "modules|worktrees|commondir|gitdir"
+_QUOTING = ("FETCH_HEAD", "logs", "hooks", "branches", "remotes")
+# Any other setting may hold a credential, or name a program or a file that only this computer has.
+_HARMLESS = re.compile(
+    r"core\.(?!askpass|sshcommand|gitproxy|fsmonitor|hookspath|editor|pager|alternaterefs)\w+"
+    r"|(extensions|index|status|pull|push|fetch|init|gc|pack|feature|color|rebase|log)\.\w+"
+    r"|remote\.(url|pushurl|fetch|push|pushdefault|promisor|partialclonefilter|mirror|tagopt)"
+    r"|branch\.(remote|pushremote|merge|rebase)|submodule\.(url|active|branch|ignore|recurse)"
+    r"|user\.(name|email)|lfs\.(url|repositoryformatversion)"
+)
+_QUOTED = r'"(?:[^"\\\n]|\\(?s:.))*"'
+_ITEM = re.compile(
+    rf"\[(?P<section>[-\w]+)(?P<rest>(?:{_QUOTED}|[^\]\n])*)\]|[#;].*"
+    rf'|(?P<key>[A-Za-z][-\w]*)[ \t]*(?:=(?P<value>(?:{_QUOTED}|\\(?s:.)|[^"\\#;\n])*))?'
+)
+
 
 @dataclass(frozen=True, eq=False)
 class Repository:
@@ -28,11 +48,11 @@ class Repository:
 
     folder: Path
     prefix: str
-    listed: set[str]  # tracked or not ignored, with the folders that lead to them
+    listed: set[str]  # These are tracked or not ignored, or are folders that lead to such files.
 
     @classmethod
     def at(cls, folder: Path, prefix: str) -> Repository | None:
-        """None where git is not installed, or does not take this for a work tree."""
+        """Ask git for a folder's files. Return None if git is missing, or sees no work tree."""
         try:
             done = _run_git(folder, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
         except OSError:
@@ -46,7 +66,7 @@ class Repository:
         return cls(folder, prefix, listed)
 
     def ignored(self, names: list[str]) -> list[str]:
-        """Git lists no empty folder, so not being listed does not settle it."""
+        """Return the names that git ignores. It lists no empty folder, so `listed` cannot tell."""
         paths = "".join(f"./{name[len(self.prefix) :]}\0" for name in names)
         done = _run_git(self.folder, "check-ignore", "-z", "--stdin", "--no-index", paths=paths)
         if done.returncode > 1:
@@ -56,7 +76,7 @@ class Repository:
         return [self.prefix + path.removeprefix("./") for path in _names(done)]
 
     def ignores_all(self) -> bool:
-        """As with `data/` or `data/*`, which may spare a .gitkeep or a README."""
+        """Tell whether git ignores the whole folder, apart from a .gitkeep or a README."""
         spared = all(name.startswith(_PLACEHOLDERS, len(self.prefix)) for name in self.listed)
         return spared and bool(self.ignored([f"{self.prefix}any-name"]))
 
@@ -98,28 +118,6 @@ def _names(done: subprocess.CompletedProcess[bytes]) -> list[str]:
     return os.fsdecode(done.stdout).split("\0")[:-1]
 
 
-_CACHE = "git-files"  # in the home: rewritten files, named by their content
-
-# The rest of a git folder may quote a URL or a header: FETCH_HEAD, logs, hooks, included files.
-_SHARED = "objects|refs|packed-refs|reftable|config|info|shallow|lfs|annex|description"
-_OWN = r"(?!FETCH_)\w*HEAD|index|sharedindex\.\w+|config\.worktree"
-_LINKING = "modules|worktrees|commondir|gitdir"
-_QUOTING = ("FETCH_HEAD", "logs", "hooks", "branches", "remotes")
-# Any other setting may hold a credential, or name a program or a file that only this computer has.
-_HARMLESS = re.compile(
-    r"core\.(?!askpass|sshcommand|gitproxy|fsmonitor|hookspath|editor|pager|alternaterefs)\w+"
-    r"|(extensions|index|status|pull|push|fetch|init|gc|pack|feature|color|rebase|log)\.\w+"
-    r"|remote\.(url|pushurl|fetch|push|pushdefault|promisor|partialclonefilter|mirror|tagopt)"
-    r"|branch\.(remote|pushremote|merge|rebase)|submodule\.(url|active|branch|ignore|recurse)"
-    r"|user\.(name|email)|lfs\.(url|repositoryformatversion)"
-)
-_QUOTED = r'"(?:[^"\\\n]|\\(?s:.))*"'
-_ITEM = re.compile(
-    rf"\[(?P<section>[-\w]+)(?P<rest>(?:{_QUOTED}|[^\]\n])*)\]|[#;].*"
-    rf'|(?P<key>[A-Za-z][-\w]*)[ \t]*(?:=(?P<value>(?:{_QUOTED}|\\(?s:.)|[^"\\#;\n])*))?'
-)
-
-
 @dataclass(frozen=True)
 class GitFolder:
     """A folder of git's own. A linked worktree's is put together from two."""
@@ -129,10 +127,15 @@ class GitFolder:
     is_bare: bool = False  # It is not named .git, so the user's own files may be in it.
 
     def sends(self, name: str, root: str) -> bool:
+        """Tell whether this entry of one of the roots is sent."""
         if self.is_bare:
             return name not in _QUOTING
-        own = [_OWN] * (root == self.roots[0]) + [_LINKING] * (not self.is_moved)
-        return bool(re.fullmatch("|".join([_SHARED, *own]), name))
+        patterns = [_SHARED]
+        if root == self.roots[0]:
+            patterns.append(_OWN)
+        if not self.is_moved:
+            patterns.append(_LINKING)
+        return bool(re.fullmatch("|".join(patterns), name))
 
     def config(self, path: str) -> str:
         """Return the path of a config with only this one's harmless settings."""
@@ -142,7 +145,9 @@ class GitFolder:
                 continue
             if _HARMLESS.fullmatch(name):
                 value = "false" if name == "core.bare" and self.is_moved else value
-                lines += [header] * (header != current) + [f"\t{key} = {value}"]
+                if header != current:
+                    lines.append(header)
+                lines.append(f"\t{key} = {value}")
                 current = header
         return _as_file(without_logins("".join(f"{line}\n" for line in lines)), text, path)
 
@@ -154,7 +159,7 @@ def is_git_folder(names: Set[str]) -> bool:
 def pointed_to(pointer: str, source: Path) -> GitFolder | str:
     """Follow the `.git` file or link of a linked worktree or a submodule.
 
-    Returns the folder to send in its place, or the path of a pointer that also holds on the node.
+    Return the folder to send in its place, or the path of a pointer that also holds on the node.
     """
     folder, text = os.path.dirname(pointer), ""
     if os.path.isdir(pointer):
@@ -194,7 +199,7 @@ def with_plain_urls(path: str) -> str:
 
 
 def without_logins(text: str) -> str:
-    """An SSH user's name stays. Over HTTP, the name alone is often the token."""
+    """Remove the logins from URLs. An SSH user's name stays; over HTTP it is often the token."""
     text = re.sub(r"(ssh://[^/:@\s]+):[^/\s]*@", r"\1@", text)
     text = re.sub(r"(?<!ssh)://(?:[^/:\s]*:(?!\d+/)\S*@|[^/\s]*@)", "://", text)
     return re.sub(r'(://[^\s?"]*)\?[^\s"]*', r"\1", text)
@@ -209,7 +214,7 @@ def _points_back(own: str, work_tree: str) -> bool:
 
 
 def _settings(text: str) -> Iterator[tuple[str, str, str, str]]:
-    """Yield each one's header, its name without the subsection, its key and its value as written.
+    """Yield each setting's header, name without the subsection, key, and value as written.
 
     Git itself is not asked, since it may be missing.
     """

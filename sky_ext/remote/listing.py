@@ -1,4 +1,4 @@
-"""The local files that a sync covers. docs/files.md has the rules."""
+"""Lists the local files that a sync covers. docs/files.md has the rules."""
 
 from __future__ import annotations
 
@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     # A name's path from the rules' folder is `above` + the name less `inside`. Innermost first.
     Rules = tuple[tuple[str, str, GitIgnoreSpec], ...]
 
-SNAPSHOTS = "snapshots"  # in the home. They hold only what git's rules have let through.
-_DEEPEST = 500  # many tools, and Python's own, fail on trees not much deeper
+SNAPSHOTS = "snapshots"  # This folder of the home holds only what git's rules have let through.
+_DEEPEST = 500  # Many tools, and Python's own, fail on trees not much deeper.
 _ENV_FILES = (
     r"\.env([-._].*|rc(\..*)?)?|.+\.env(\.\w+)?|\.(flaskenv|netrc|npmrc|pypirc|secrets?)"
     r"|(.*[-._])?(secrets?|credentials|token|api[-_]?keys?|service[-_]account|kaggle)"
@@ -39,11 +39,14 @@ _SPECIAL = re.compile(rf"\.git(modules|-credentials)?|\.lfsconfig|{_ENV_FILES}|{
 @dataclass
 class Listing:
     source: Path
-    files: dict[str, str]  # signatures by relative name, parents first, with "." for the source
-    elsewhere: dict[str, str] = field(default_factory=dict)  # paths of files that are not in it
+    # It holds the signatures by relative name, parents first, with "." for the source.
+    files: dict[str, str]
+    # These names are read from other paths.
+    elsewhere: dict[str, str] = field(default_factory=dict)
     left_out_by_git: list[str] = field(default_factory=list)
-    secret: list[str] = field(default_factory=list)  # left out, although no ignore file lists them
-    committed: list[str] = field(default_factory=list)  # secret files that git's history holds
+    # These are left out, although no ignore file lists them.
+    secret: list[str] = field(default_factory=list)
+    committed: list[str] = field(default_factory=list)  # Git's history holds these secret files.
 
     def path(self, name: str) -> str:
         """Return where the content of this name is."""
@@ -54,13 +57,15 @@ class Listing:
 
 @dataclass(frozen=True)
 class _Folder:
-    prefix: str  # its name with a final slash, or nothing for the source
+    """A folder that is being listed, with the ignore rules that hold in it."""
+
+    prefix: str  # This is its name with a final slash, or empty for the source.
     heeds_git: bool
     repository: Repository | None = None
-    git_rules: Rules = ()  # where git itself cannot be asked
+    git_rules: Rules = ()  # These hold where git itself cannot be asked.
     sky_rules: Rules = ()
-    git: GitFolder | None = None  # if it is the top of one of git's own folders
-    roots: tuple[str, ...] = ()  # where its files are, if they are outside the source
+    git: GitFolder | None = None  # It is set at the top of one of git's own folders.
+    roots: tuple[str, ...] = ()  # Its files are here, if they are outside the source.
 
 
 def read(source: Path) -> Listing:
@@ -86,8 +91,8 @@ class _Walk:
         # A whole snapshot, as the rented controller gets it, also has the files that were named.
         self.known = None if source.parent == snapshots else secrets.SecretFiles()
         self.secret: set[str] = set()
-        self.suspects: dict[str, list[str]] = {}  # by prefix: secret if git ignores them
-        self.replaced: dict[str, GitFolder] = {}  # by name: `.git` files that become folders
+        self.suspects: dict[str, list[str]] = {}  # These are secret if git ignores them.
+        self.replaced: dict[str, GitFolder] = {}  # These `.git` files become folders.
 
     def run(self) -> None:
         self._walk()
@@ -103,7 +108,7 @@ class _Walk:
                 self._withhold_history(path)
 
     def _walk(self) -> None:
-        """A level at a time, so that git is asked about a whole level at once."""
+        """List the tree a level at a time, so that git is asked about a whole level at once."""
         found = self.found
         level = [_Folder("", heeds_git=False) if self.in_snapshot else _top(self.source)]
         for _ in range(_DEEPEST):
@@ -139,9 +144,9 @@ class _Walk:
         return replace(folder, prefix=f"{name}/", git=None, roots=roots)
 
     def _scan(self, folder: _Folder) -> tuple[_Folder, dict[str, str]]:
-        """The folder with its own rules, and the signatures of what our own rules let through."""
+        """Return the folder with its own rules, and the signatures of what those let through."""
         path, files = f"{self.source}/{folder.prefix}", dict[str, str]()
-        if folder.prefix.endswith("/lfs/logs/") and is_gits(folder.prefix):  # they quote URLs
+        if folder.prefix.endswith("/lfs/logs/") and is_gits(folder.prefix):  # They quote URLs.
             return folder, files
         entries = _entries(folder.roots or (path,), folder.git)
         if not (folder.git or folder.roots) and git_files.is_git_folder(entries.keys()):
@@ -150,7 +155,7 @@ class _Walk:
         folder = _with_own_rules(folder, path, entries)
         for base in sorted(entries):
             name, entry = folder.prefix + base, entries[base]
-            if (folder.sky_rules or folder.git_rules) and _is_listed(folder, name, entry):
+            if (folder.sky_rules or folder.git_rules) and _is_excluded(folder, name, entry):
                 continue
             try:
                 status = entry.stat(follow_symlinks=False)
@@ -159,16 +164,16 @@ class _Walk:
             if self.known and self.known.includes(entry.path, status):
                 self.secret.add(name)
             if folder.roots or folder.git or _SPECIAL.fullmatch(base):
-                status = self._look_closer(folder, name, entry, status)
+                status = self._screen(folder, name, entry, status)
             signature = signatures.of(status)
             if signature[0] != "?" and not base.startswith(blocks.PARTIAL):
                 files[name] = signature
         return folder, files
 
-    def _look_closer(
+    def _screen(
         self, folder: _Folder, name: str, entry: os.DirEntry[str], status: os.stat_result
     ) -> os.stat_result:
-        """Deal with a file that may hold credentials. Returns the status of what is sent for it."""
+        """Deal with a file that may hold credentials, and return the status of what is sent."""
         base, path = entry.name, entry.path
         if entry.is_dir(follow_symlinks=False):
             return status
@@ -198,7 +203,7 @@ class _Walk:
         """Tell whether it is of a kind that git's rules keep private, where those are not used."""
         if folder.repository or self.in_snapshot or is_gits(name) or entry.is_symlink():
             return False
-        if _verdict(name, folder.sky_rules) is False or re.search(_EXAMPLE, entry.name):
+        if _is_ignored(name, folder.sky_rules) is False or re.search(_EXAMPLE, entry.name):
             return False
         if re.fullmatch(_KEYS, entry.name) and entry.is_file():
             with open(entry.path, "rb") as file:
@@ -212,7 +217,7 @@ class _Walk:
         above = [folder, *folder.parents]
         depth = _depth_of_root(above)
         rules = _rules_from(above[: prefix.count("/") + 1 if depth is None else depth + 1], 0)
-        return [name for name in names if _verdict(name, rules)]
+        return [name for name in names if _is_ignored(name, rules)]
 
     def _withhold_history(self, path: Path) -> None:
         """Leave out git's objects if one of them is a copy of this secret file."""
@@ -236,13 +241,14 @@ def _entries(roots: tuple[str, ...], git: GitFolder | None) -> dict[str, os.DirE
     return entries
 
 
-def _is_listed(folder: _Folder, name: str, entry: os.DirEntry[str]) -> bool:
+def _is_excluded(folder: _Folder, name: str, entry: os.DirEntry[str]) -> bool:
     tested = f"{name}/" if entry.is_dir(follow_symlinks=False) else name
-    by_git = entry.name != ".git" and _verdict(tested, folder.git_rules)
-    return bool(by_git or _verdict(tested, folder.sky_rules))
+    by_git = entry.name != ".git" and _is_ignored(tested, folder.git_rules)
+    return bool(by_git or _is_ignored(tested, folder.sky_rules))
 
 
 def _top(source: Path) -> _Folder:
+    """Return the source as a folder, with the rules that reach it from above."""
     if (source / ".skyignore").exists():
         return _Folder("", heeds_git=False)
     above = [source, *source.parents]
@@ -252,7 +258,7 @@ def _top(source: Path) -> _Folder:
     if found := Repository.at(source, ""):
         return _Folder("", True, None if found.ignores_all() else found)
     rules = _rules_from(above[: depth + 1], 1)
-    return _Folder("", True, git_rules=() if _verdict("any-name", rules) else rules)
+    return _Folder("", True, git_rules=() if _is_ignored("any-name", rules) else rules)
 
 
 def _depth_of_root(above: list[Path]) -> int | None:
@@ -273,13 +279,14 @@ def _with_own_rules(folder: _Folder, path: str, entries: dict[str, os.DirEntry[s
     if ".skyignore" in entries:
         rules = _rules(Path(path, ".skyignore"), prefix)
         folder = replace(folder, sky_rules=rules + folder.sky_rules)
-    if folder.heeds_git and ".git" in entries:  # the source itself, a submodule or a clone inside
+    if folder.heeds_git and ".git" in entries:  # It is the source, a submodule or a clone inside.
         repository = Repository.at(Path(path), prefix)
         rules = () if repository else _rules(Path(path, ".git/info/exclude"), prefix)
         folder = replace(folder, repository=repository, git_rules=rules + folder.git_rules)
     if folder.heeds_git and ".gitignore" in entries:
         if folder.repository:
-            _lines(Path(path, ".gitignore"))  # git takes UTF-16 for no patterns, and is silent
+            # This refuses UTF-16, which git silently takes for no patterns.
+            _lines(Path(path, ".gitignore"))
         else:
             rules = _rules(Path(path, ".gitignore"), prefix)
             folder = replace(folder, git_rules=rules + folder.git_rules)
@@ -287,7 +294,7 @@ def _with_own_rules(folder: _Folder, path: str, entries: dict[str, os.DirEntry[s
 
 
 def _lines(path: Path) -> list[str]:
-    """Patterns are bytes, as file names are, so a comment may be in any 8-bit encoding."""
+    """Read an ignore file's lines as file names are read, so that any 8-bit encoding works."""
     data = path.read_bytes() if path.is_file() else b""
     if b"\0" in data:
         raise TaskError(f"Cannot read the patterns in {path}.", "Save it as UTF-8, not UTF-16.")
@@ -300,7 +307,7 @@ def _rules(path: Path, inside: str, above: str = "") -> Rules:
     from pathspec import GitIgnoreSpec
 
     def is_valid(line: str) -> bool:
-        """To git, a broken pattern such as `build\\` matches nothing."""
+        """Tell whether a pattern can be read. To git, a broken one matches nothing."""
         try:
             GitIgnoreSpec.from_lines([line])
         except ValueError as error:
@@ -313,7 +320,7 @@ def _rules(path: Path, inside: str, above: str = "") -> Rules:
     return ((inside, above, GitIgnoreSpec.from_lines(filter(is_valid, lines))),)
 
 
-def _verdict(name: str, rules: Rules) -> bool | None:
+def _is_ignored(name: str, rules: Rules) -> bool | None:
     """Return whether the rules ignore the name, or None if none of them matches it."""
     for inside, above, spec in rules:
         if (verdict := spec.check_file(above + name[len(inside) :]).include) is not None:

@@ -1,6 +1,6 @@
-"""A key pair per cluster, so that a stranger's host learns nothing that opens another.
+"""Each cluster's SSH files: its key pair, and the config that makes `ssh NAME` work.
 
-A file per cluster that makes `ssh NAME`, scp and VS Code work with OpenSSH.
+A cluster has a key of its own, so that a stranger's host learns nothing that opens another.
 """
 
 from __future__ import annotations
@@ -13,6 +13,9 @@ from pathlib import Path
 from sky_ext import home, names
 from sky_ext.state.records import Rental
 
+# Addresses and users come from clouds, and a shell or ssh gives many other characters a meaning.
+PLAIN_WORD = re.compile(r"[A-Za-z0-9_][-A-Za-z0-9_.:]*")
+
 
 def key_folder(name_on_cloud: str) -> Path:
     return home.path() / "clusters" / name_on_cloud
@@ -23,7 +26,7 @@ def key_path(name_on_cloud: str) -> Path:
 
 
 def public_key(name_on_cloud: str) -> str:
-    """The public key in OpenSSH's form. The pair is made at the first call."""
+    """Return the public key in OpenSSH's form. The first call makes the pair."""
     path = home.folder("clusters", name_on_cloud) / "key.pub"
     if not path.exists():
         from cryptography.hazmat.primitives import serialization as forms
@@ -40,12 +43,12 @@ def public_key(name_on_cloud: str) -> str:
 
 
 def make_private(path: Path) -> None:
-    """OpenSSH refuses a key that others can read, as after a `chmod -R` or a restored backup.
+    """Restore a key's mode, since OpenSSH refuses a key that others can read.
 
-    What loosened it has loosened the rest, and one included config that others can write stops
-    `ssh` to any host.
+    What loosened it, such as a `chmod -R` or a restored backup, has loosened our configs too. One
+    included config that others can write stops `ssh` to any host, so those are mended as well.
     """
-    with suppress(OSError):  # whoever uses the key says what is wrong with it
+    with suppress(OSError):  # Whoever uses the key says what is wrong with it.
         if path.stat().st_mode & 0o777 not in (0o600, 0o400):
             for file in (path, *home.path().glob("ssh/*.conf")):
                 file.chmod(0o600)
@@ -56,15 +59,12 @@ def remove_keys(name_on_cloud: str) -> None:
     shutil.rmtree(key_folder(name_on_cloud), ignore_errors=True)
 
 
-# Addresses and users come from clouds, and a shell or ssh gives many other characters a meaning.
-PLAIN_WORD = re.compile(r"[A-Za-z0-9_][-A-Za-z0-9_.:]*")
-
-
 def config_path(name_on_cloud: str) -> Path:
     return home.path() / "ssh" / f"{name_on_cloud}.conf"
 
 
 def include_line() -> str:
+    """Return the line with which ~/.ssh/config includes all clusters' configs."""
     pattern = home.path() / "ssh" / "*.conf"
     if pattern.is_relative_to(Path.home()):
         pattern = "~" / pattern.relative_to(Path.home())
@@ -81,6 +81,7 @@ def alias(cluster: str, rank: int) -> str:
 
 
 def write_config(rental: Rental, proxy: str | None = None) -> None:
+    """Write the config and the pinned host keys for the nodes that have been reached."""
     known_hosts = key_folder(rental.name_on_cloud) / "known_hosts"
     blocks, pinned = [], []
     for rank, node in enumerate(rental.nodes):
@@ -97,7 +98,7 @@ def write_config(rental: Rental, proxy: str | None = None) -> None:
             "User": login.user,
             "IdentityFile": _quoted(key_path(rental.name_on_cloud)),
             "IdentitiesOnly": "yes",
-            "ForwardAgent": "no",  # the host is a stranger's
+            "ForwardAgent": "no",  # The host is a stranger's.
             "HostKeyAlias": names.label(rank),
             "UserKnownHostsFile": _quoted(known_hosts),
             "StrictHostKeyChecking": "yes",

@@ -1,6 +1,7 @@
-"""Syncs a local file or folder to nodes. agent/sync/manifest.py has the rules for each file.
+"""Syncs a local file or folder to nodes. The agent decides what happens to each file.
 
-Which local folder each file at a destination came from, so that one never deletes another's.
+A node remembers which local folder each file came from, so that a sync from one folder never
+deletes another's files.
 """
 
 from __future__ import annotations
@@ -26,16 +27,22 @@ from sky_ext.remote.listing import Listing
 from sky_ext.task import secrets
 from sky_ext.task.secrets import SecretFiles
 
-_ROUNDS = 3  # a file that is rewritten while it is being sent gets another try
+_ROUNDS = 3  # A file that is rewritten while it is being sent gets another try.
 _SLOW_TO_READ = 1 << 30
+
+# A node stores, for each local folder, the names that its last sync had. The latest folder is
+# last. While it is the only one, None stands for all names.
+StoredSources = Mapping[str, list[str] | None]
 
 
 @dataclass(frozen=True)
 class Upload:
+    """The files of a local source, and where they go on a node."""
+
     listing: Listing
     destination: str
-    previous: Path | None = None  # the last source of this destination, as this computer recalls it
-    copy_of: str | None = None  # the folder on the node that the destination is a fresh copy of
+    previous: Path | None = None  # This computer recalls it as the destination's last source.
+    copy_of: str | None = None  # The destination is a fresh copy of this folder on the node.
 
     @classmethod
     def of(cls, source: Path, destination: str, previous: Path | None = None) -> Upload:
@@ -50,7 +57,7 @@ class Upload:
 
     @property
     def files(self) -> dict[str, str]:
-        """Signatures by relative name."""
+        """Return the signatures by relative name."""
         return self.listing.files
 
     def path(self, name: str) -> str:
@@ -59,26 +66,53 @@ class Upload:
 
 @dataclass
 class _Node:
+    """What one node needs in one round of a sync."""
+
     agent: Agent
     rank: int | None
     is_behind: bool
     changed: list[str] = field(default_factory=list)
     removed: list[str] = field(default_factory=list)
-    sources: StoredSources | None = None  # for it to store
-    # After a sync from another folder: its names that ours take, its folders where we have a file,
-    # and how many of its other names there are.
+    sources: StoredSources | None = None  # The node is to store these.
+    # After a sync from another folder, these are its names that ours take, its folders where we
+    # have a file, and the number of its other names.
     foreign: set[str] = field(default_factory=set)
     in_the_way: list[str] = field(default_factory=list)
     stay: int = 0
-    partials: str = ""  # the folder where its blocks gather
-    wanted: set[str] = field(default_factory=set)  # the files that it will write
-    needed: list[Block] = field(default_factory=list)  # the blocks of them that it lacks
+    partials: str = ""  # Its blocks gather in this folder.
+    wanted: set[str] = field(default_factory=set)  # It will write these files.
+    needed: list[Block] = field(default_factory=list)  # It lacks these blocks of them.
+
+
+def sync(agents: Sequence[Agent], upload: Upload, report: Report) -> bool:
+    """Send each node what it lacks, and remove there what was deleted here.
+
+    Return whether that changed a file on any node, other than git's own.
+    """
+    progress = connection.TransferProgress(f"Syncing {upload.source.name or upload.source}", report)
+    changed, unsent = False, []
+    mention_secrets(upload.listing, report)
+    for attempt in range(_ROUNDS):
+        outcomes = _sync_once(agents, upload, progress, report, through_head=attempt == 0)
+        changed = changed or any(outcome["changed"] for outcome in outcomes)
+        if not (unsent := sorted({name for outcome in outcomes for name in outcome["unsent"]})):
+            break
+        upload = replace(upload, listing=listing.read(upload.source))
+    if changed or progress.total:
+        progress.finish()
+    if changed:
+        _mention_left_out(upload, report)
+    if unsent:
+        text = f"Not sent, because of changes here during the sync: {_named(upload, unsent)}."
+        report(Notice(text, warning=True))
+    return changed
 
 
 def would_change(agent: Agent, upload: Upload) -> bool:
-    """Whether a sync would change a file on this node, other than git's own. Sends no content.
+    """Tell whether a sync would change a file on this node, other than git's own.
 
-    One round trip when nothing was touched. Files are read only if their sizes do not tell.
+    It sends no content, and takes one round trip when nothing was touched. Files are read only if
+    their sizes do not tell.
     """
     node = _compare(agent, upload, _digest(upload))
     names = [name for name in node.changed if not is_gits(name)]
@@ -86,7 +120,7 @@ def would_change(agent: Agent, upload: Upload) -> bool:
 
 
 def would_replace_others(agent: Agent, upload: Upload) -> bool:
-    """Whether a sync would replace a file that came from another folder. Sends no content."""
+    """Tell whether a sync would replace a file from another folder. It sends no content."""
     node = _compare(agent, upload, _digest(upload))
     names = [name for name in node.changed if name in node.foreign]
     return bool(node.in_the_way) or _preview(agent, upload, names, [])
@@ -103,37 +137,14 @@ def _preview(agent: Agent, upload: Upload, names: list[str], removed: list[str])
     return bool(answer)
 
 
-def sync(agents: Sequence[Agent], upload: Upload, report: Report) -> bool:
-    """Send each node what it lacks, and remove there what was deleted here.
-
-    Returns whether that changed a file on any node, other than git's own.
-    """
-    progress = connection.TransferProgress(f"Syncing {upload.source.name or upload.source}", report)
-    changed, unsent = False, []
-    mention_secrets(upload.listing, report)
-    for attempt in range(_ROUNDS):
-        outcomes = _round(agents, upload, progress, report, through_head=attempt == 0)
-        changed = changed or any(outcome["changed"] for outcome in outcomes)
-        if not (unsent := sorted({name for outcome in outcomes for name in outcome["unsent"]})):
-            break
-        upload = replace(upload, listing=listing.read(upload.source))
-    if changed or progress.total:
-        progress.finish()
-    if changed:
-        _mention_left_out(upload, report)
-    if unsent:
-        text = f"Not sent, because of changes here during the sync: {_named(upload, unsent)}."
-        report(Notice(text, warning=True))
-    return changed
-
-
-def _round(
+def _sync_once(
     agents: Sequence[Agent],
     upload: Upload,
     progress: connection.TransferProgress,
     report: Report,
     through_head: bool,
 ) -> list[dict[str, Any]]:
+    """Compare, prepare, send and commit once. Return the outcome on each node that took part."""
     digest = _digest(upload)
     nodes = parallel.map_all(lambda agent: _compare(agent, upload, digest), agents)
     behind = sum(node.is_behind for node in nodes)
@@ -154,7 +165,7 @@ def _round(
         whole = digest if len(changes) == len(names) else None
         where = {"destination": upload.destination, "partials": node.partials, "digest": whole}
         outcome: dict[str, Any] = node.agent.call("commit", None, **where)
-        _tell(outcome, upload, node.agent.label, report)
+        _mention_conflicts(outcome, upload, node.agent.label, report)
         if node is nodes[0]:
             _mention_switch(node, outcome["replaced"], upload, report)
         return {**outcome, "changed": outcome["changed"] or any(deleted)}
@@ -163,12 +174,13 @@ def _round(
 
 
 def _digest(upload: Upload) -> str:
-    """It covers the secret files, since another folder's copy of one has to be removed."""
+    """Return a hash of the listing and of the secret files, whose copies have to be removed."""
     secret = secrets.SecretFiles().paths
     return blocks.key(upload.path(ROOT), *secret, *upload.files, *upload.files.values())
 
 
 def _compare(agent: Agent, upload: Upload, digest: str) -> _Node:
+    """Ask a node what it has, and work out which names are changed and which removed."""
     answer = agent.call(
         "compare", destination=upload.destination, digest=digest, copy_of=upload.copy_of
     )
@@ -200,7 +212,7 @@ def _compare(agent: Agent, upload: Upload, digest: str) -> _Node:
 
 
 def _describe(upload: Upload, names: Iterable[str]) -> dict[str, Change]:
-    """Reads the files. One that has vanished since the listing is left out."""
+    """Read the files for their checksums. One that has vanished since the listing is left out."""
     found = {}
     with closing(DownloadIndex(create=False)) as index, _readable():
         for name in names:
@@ -220,7 +232,7 @@ def _describe(upload: Upload, names: Iterable[str]) -> dict[str, Change]:
 
 
 def _prepare(node: _Node, upload: Upload, changes: dict[str, Change]) -> bool:
-    """Learn what the node needs. Returns whether it deleted anything."""
+    """Learn which blocks the node needs, and return whether it deleted anything."""
     changed = {name: changes[name] for name in node.changed if name in changes}
     answer = node.agent.call(
         "prepare",
@@ -255,7 +267,7 @@ class _Sender:
         connection.spread_over_channels(node.agent, todo, move, most)
 
     def through(self, head: _Node, nodes: list[_Node], report: Report) -> list[_Node]:
-        """Send the head what any node needs, to pass on. Returns the nodes that it missed."""
+        """Send the head what any node needs, to pass on. Return the nodes that it missed."""
         workers = [node for node in nodes if node is not head and node.needed]
         extra = (each for node in workers for each in node.needed if each.file not in head.wanted)
         self.send(head, [*head.needed, *dict.fromkeys(extra)], connection.MAX_CHANNELS)
@@ -292,7 +304,7 @@ def _named(upload: Upload, names: list[str]) -> str:
     return first_few([upload.destination if name == ROOT else name for name in names])
 
 
-def _tell(outcome: dict[str, Any], upload: Upload, label: str, report: Report) -> None:
+def _mention_conflicts(outcome: dict[str, Any], upload: Upload, label: str, report: Report) -> None:
     if kept := outcome["kept"]:
         report(
             Notice(
@@ -315,11 +327,11 @@ def _mention_switch(node: _Node, replaced: list[str], upload: Upload, report: Re
     names = [name for name in replaced if name in node.foreign and not is_gits(name)]
     if node.stay or names:
         text = f"{upload.destination} also has files from another folder, and none is deleted."
-        text += f" Those of {upload.source} have taken the place of {first_few(names)}." * bool(
-            names
-        )
-        moved = f" The folder {_named(upload, node.in_the_way)} now ends in .from-node."
-        report(Notice(text + moved * bool(node.in_the_way), warning=bool(names)))
+        if names:
+            text += f" Those of {upload.source} have taken the place of {first_few(names)}."
+        if node.in_the_way:
+            text += f" The folder {_named(upload, node.in_the_way)} now ends in .from-node."
+        report(Notice(text, warning=bool(names)))
 
 
 def mention_secrets(found: Listing, report: Report) -> None:
@@ -337,7 +349,7 @@ def mention_secrets(found: Listing, report: Report) -> None:
 
 
 def _mention_left_out(upload: Upload, report: Report) -> None:
-    """In a mount, what the repository around it ignores may be the very data that was meant."""
+    """Say what git's rules left out of a mount, since that may be the very data that was meant."""
     names = [name for name in upload.listing.left_out_by_git if not name.endswith("__pycache__")]
     if names and upload.destination != "~/sky_workdir" and ".git" not in upload.files:
         report(
@@ -348,14 +360,9 @@ def _mention_left_out(upload: Upload, report: Report) -> None:
         )
 
 
-# As the node stores them: by local folder, the names that its last sync had. The latest folder is
-# last. While it is the only one, None stands for all names.
-StoredSources = Mapping[str, list[str] | None]
-
-
 @dataclass(frozen=True)
 class _Sources:
-    """What a sync from `folder` finds at a destination."""
+    """Which local folder each name at a destination came from, as a sync from `folder` sees it."""
 
     folder: str
     is_switch: bool  # The last sync came from another folder.
@@ -398,7 +405,7 @@ class _Sources:
 def _guessed_sources(
     folder: str, previous: str | None, ours: Mapping[str, str], present: Mapping[str, str]
 ) -> StoredSources:
-    """Stand in for a node that stores none. An unchanged file shows that the folder is the same."""
+    """Guess the sources for a node that stores none. An unchanged file means the same folder."""
     unchanged = (
         name
         for name, signature in present.items()

@@ -1,8 +1,7 @@
-"""A command on a node, seen as two byte streams, and how to get one on this machine.
+"""Runs one command on a node, and gives its stdin and stdout as a `Pipe`.
 
-One SSH connection that carries one command. Slow to import, because of paramiko.
-
-`ssh_proxy_command`: a program whose stdin and stdout lead to a node's sshd.
+The command runs over SSH, perhaps through a proxy command, or as a local process. paramiko is slow
+to import, so the functions that need it import it.
 """
 
 from __future__ import annotations
@@ -30,16 +29,32 @@ from sky_ext.remote import ssh_files
 from sky_ext.remote.ssh_files import PLAIN_WORD
 from sky_ext.state.records import Address, Login
 
+if TYPE_CHECKING:
+    import paramiko
+
 T = TypeVar("T")
 
-WAKE_SECONDS = 0.2  # a blocked read or write looks this often whether it has been called off
-SILENCE_SECONDS = 45  # agents send a heartbeat every five
+WAKE_SECONDS = 0.2  # A blocked read or write looks this often whether it has been called off.
+SILENCE_SECONDS = 45  # Agents send a heartbeat every five seconds.
+
+_CONNECT_SECONDS = 5
+_BANNER_SECONDS = 8  # A dead forwarded port may accept and then stay silent.
+_LOGIN_SECONDS = 20
+_STUCK_SECONDS = 0.5
+# This is past sshd's own limit, so that sshd starts each rekey. During one of its own, paramiko
+# deadlocks on a message that needs an answer, such as a keepalive or the channel's end.
+_REKEY_BYTES = 1 << 40
+_WINDOW = 3 << 20  # One connection holds at most this much in memory.
 
 # A local node gets what finds programs and reaches package indexes, and no credentials.
 _INHERITED = re.compile(
     r"PATH|USER|LOGNAME|LANG|LC_\w+|TZ|TERM|TMPDIR|LD_LIBRARY_PATH|CUDA_HOME"
     r"|(?i:\w+_proxy)|PIP_\w+|UV_\w+|SSL_CERT_\w+|\w+_CA_BUNDLE"
 )
+
+
+# With no handler, Python would print a traceback for each node that is not listening yet.
+logging.getLogger("paramiko").addHandler(logging.NullHandler())
 
 
 class Socket(Protocol):
@@ -49,13 +64,15 @@ class Socket(Protocol):
 
 @dataclass
 class Pipe:
-    socket: Socket  # with a timeout of WAKE_SECONDS
+    """The two byte streams of a command. A read or a write raises after too long a silence."""
+
+    socket: Socket  # Its timeout is WAKE_SECONDS.
     close: Callable[[], None]
-    complaint: Callable[[], str] = lambda: ""  # the command's last line on stderr
-    unread: Callable[[], int] = lambda: 0  # grows with heartbeats while we only write
+    complaint: Callable[[], str] = lambda: ""  # It gives the command's last line on stderr.
+    unread: Callable[[], int] = lambda: 0  # It grows with heartbeats while we only write.
 
     def read(self, size: int) -> bytes:
-        return self._patiently(lambda: self.socket.recv(size))
+        return self._retry_timeouts(lambda: self.socket.recv(size))
 
     def write(self, data: bytes) -> None:
         done = 0
@@ -64,11 +81,11 @@ class Pipe:
             return self.socket.send(data[done : done + CHUNK])
 
         while done < len(data):
-            if not (sent := self._patiently(some)):
+            if not (sent := self._retry_timeouts(some)):
                 raise EOFError("the connection closed")
             done += sent
 
-    def _patiently(self, call: Callable[[], T]) -> T:
+    def _retry_timeouts(self, call: Callable[[], T]) -> T:
         silence = Silence(self.unread)
         while True:
             try:
@@ -95,11 +112,13 @@ class Silence:
 
 
 def local_environment(folder: str) -> dict[str, str]:
+    """Return the environment of a local node's processes."""
     kept = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
     return {**kept, "HOME": folder}
 
 
 def open_local(folder: str, command: str) -> Pipe:
+    """Start a command on the local node whose home is this folder."""
     ours, theirs = socket.socketpair()
     with theirs:
         process = subprocess.Popen(
@@ -124,26 +143,10 @@ def open_local(folder: str, command: str) -> Pipe:
     return Pipe(ours, close)
 
 
-# With no handler, Python would print a traceback for each node that is not listening yet.
-logging.getLogger("paramiko").addHandler(logging.NullHandler())
-
-if TYPE_CHECKING:
-    import paramiko
-
-_CONNECT_SECONDS = 5
-_BANNER_SECONDS = 8  # a dead forwarded port may accept and then stay silent
-_LOGIN_SECONDS = 20
-_STUCK_SECONDS = 0.5
-# Past sshd's own limit, so that sshd starts each rekey. During one that paramiko has started, it
-# deadlocks on a message that needs an answer, such as a keepalive or the channel's end.
-_REKEY_BYTES = 1 << 40
-_WINDOW = 3 << 20  # the most that one connection holds in memory
-
-
 def open_ssh(
     login: Login, address: Address, key_path: Path, command: str, proxy: str | None = None
 ) -> Pipe:
-    """Pins the host key in `login`, once our own key has been accepted there."""
+    """Start a command over SSH. Pin the host key in `login` once our own key is accepted."""
     import paramiko
 
     key = _load_key(key_path)
@@ -178,15 +181,15 @@ def open_ssh(
 
 
 class _Watched:
-    """A channel's timeout does not cover a call that is stuck in the socket or behind a rekey.
+    """A channel with a watchdog, which hangs up on a call that is stuck.
 
-    A watchdog ends such a call by hanging up.
+    The channel's own timeout does not cover a call that is stuck in the socket or behind a rekey.
     """
 
     def __init__(self, channel: paramiko.Channel, hang_up: Callable[[], None]) -> None:
         self._channel, self._hang_up = channel, hang_up
         self._call: tuple[Context, Silence] | None = None
-        self._verdict: BaseException | None = None
+        self._error: BaseException | None = None
         self._closed = threading.Event()
         threading.Thread(target=self._watch, daemon=True).start()
 
@@ -214,8 +217,8 @@ class _Watched:
             raise EOFError("the connection closed") from None
         finally:
             self._call = None
-            if self._verdict:
-                raise self._verdict
+            if self._error:
+                raise self._error
 
     def _watch(self) -> None:
         earlier = None
@@ -225,7 +228,7 @@ class _Watched:
                 try:
                     context.run(silence.check)
                 except BaseException as error:
-                    self._verdict = error
+                    self._error = error
                     self._hang_up()
                     return
             earlier = call
@@ -265,7 +268,7 @@ def _checked_host_key(transport: paramiko.Transport, login: Login) -> str:
 
 
 def _hang_up(transport: paramiko.Transport, connection: socket.socket) -> None:
-    with suppress(OSError):  # wakes paramiko's reader, which `close` would otherwise wait for
+    with suppress(OSError):  # This wakes paramiko's reader, which `close` would wait for.
         connection.shutdown(socket.SHUT_RDWR)
     transport.close()
 
@@ -276,7 +279,7 @@ def _complaint(channel: paramiko.Channel) -> str:
 
 
 class _ProxyCommand:
-    """Runs the command as OpenSSH runs a ProxyCommand."""
+    """An `ssh_proxy_command`, run as OpenSSH runs it, whose streams lead to a node's sshd."""
 
     def __init__(self, command: str, address: Address, user: str) -> None:
         host, port = address
@@ -295,7 +298,7 @@ class _ProxyCommand:
             )
 
     def failure(self) -> str:
-        """Why the command has ended, or nothing if it has not failed."""
+        """Return why the command has ended, or an empty text if it has not failed."""
         with suppress(subprocess.TimeoutExpired):
             if code := self._process.wait(0.2):
                 self._errors.seek(0)

@@ -1,1 +1,6 @@
-"""A task file becomes a validated, immutable Task."""
+"""A task file becomes a validated, immutable `Task`.
+
+`parsing` makes a tree with line numbers, and `forms` and `values` judge its values. `top_level`
+puts together what the modules for `resources`, `mounts`, `variables`, `policies` and `service` have
+read. The result is a `task.Task`, made of the parts in `spec`.
+"""

@@ -1,7 +1,7 @@
 """The shapes that a value can have. Each reads a tree and describes itself in JSON Schema.
 
-They stand in for pydantic, whose import alone would take a sixth of a launch's time. A form that
-finds a problem reports it and returns None, so that reading goes on.
+Task files, flags, config.yaml and plugins' settings are all validated by these. A form that finds a
+problem reports it and returns None, so that reading goes on.
 """
 
 from __future__ import annotations
@@ -16,10 +16,11 @@ Schema = dict[str, Any]
 
 
 class Form(abc.ABC):
-    shape: type = object  # of the node's value
-    usage = ""  # how to write it, as a sentence
+    shape: type = object  # The node's value must be of this type.
+    usage = ""  # This sentence says how to write a value.
 
     def read(self, node: Node, place: str, report: ProblemReport) -> Any:
+        """Return the node's value, or None if it is null, pending or wrong."""
         if node.value is None or node.pending:
             return None
         if not isinstance(node.value, self.shape):
@@ -37,7 +38,7 @@ class Form(abc.ABC):
 
     @abc.abstractmethod
     def convert(self, value: Any, node: Node, place: str, report: ProblemReport) -> Any:
-        """Given a value of the right shape. May raise Invalid."""
+        """Convert a value of the right shape, or raise `Invalid`."""
 
     @abc.abstractmethod
     def schema(self) -> Schema: ...
@@ -61,7 +62,7 @@ class Text(Form):
 
 
 class Scalar(Text):
-    """Text that `parse` understands. It raises Invalid, or ValueError to get the usual words."""
+    """Text that `parse` converts. It raises `Invalid`, or `ValueError` for the standard message."""
 
     def __init__(
         self, parse: Callable[[str], Any], kind: str, usage: str, schema: Schema | None = None
@@ -104,7 +105,7 @@ class ListOf(Form):
 
 
 class Fields(dict[str, Any]):
-    """What a mapping held. `nodes` also has the entries that were wrong, or are pending."""
+    """The values of a mapping. `nodes` also has the entries that were wrong, or are pending."""
 
     def __init__(self, line: int = 0, place: str = "") -> None:
         self.line = line
@@ -159,7 +160,7 @@ class Settings(Form):
     usage = "Write its settings under it, indented, as `key: value`."
 
     def __init__(self, keys: Mapping[str, Key] | None = None) -> None:
-        self.keys = keys or {}  # the few that are judged here
+        self.keys = keys or {}  # Only these few are judged here.
 
     def convert(self, value: Any, node: Node, place: str, report: ProblemReport) -> Any:
         for key in self.keys.keys() & value:
@@ -171,7 +172,7 @@ class Settings(Form):
 
 
 class Ignored(Form):
-    """Only a hint: any value draws a notice."""
+    """A key that has no effect here. Any value draws a notice."""
 
     def __init__(self, reason: str) -> None:
         self.reason = reason
@@ -184,6 +185,8 @@ class Ignored(Form):
 
 
 class Refused(Form):
+    """A key that cannot be obeyed. Any value is a problem."""
+
     def __init__(self, instead: str) -> None:
         self.instead = instead
 
@@ -196,7 +199,7 @@ class Refused(Form):
 
 class Key(NamedTuple):
     form: Form
-    about: str  # for editors
+    about: str  # Editors show this description.
 
 
 def ignored(reason: str) -> Key:
@@ -220,7 +223,7 @@ class Section(Form):
         others: Form | None = None,
     ) -> None:
         self.keys = keys
-        self.misplaced = misplaced or {}  # an unknown key -> the fix
+        self.misplaced = misplaced or {}  # It maps an unknown key to its fix.
         self.others = others
 
     def convert(
@@ -259,6 +262,7 @@ class Section(Form):
 
 
 def suggest(word: str, known: Iterable[str], otherwise: str) -> str:
+    """Return a sentence that names the nearest known word, or `otherwise` if none is near."""
     near = nearest(word, known)
     return f"Did you mean {near!r}?" if near else otherwise
 
@@ -268,12 +272,13 @@ def _set_aside(key: Key) -> bool:
 
 
 def _or_null(schema: Schema) -> Schema:
-    if types := schema.get("type"):  # editors explain a wrong type better than a failed anyOf
+    if types := schema.get("type"):  # Editors explain a wrong type better than a failed anyOf.
         return {**schema, "type": [*([types] if isinstance(types, str) else types), "null"]}
     return schema and {"anyOf": [*schema.get("anyOf", [schema]), {"type": "null"}]}
 
 
 def plain(node: Node) -> Any:
+    """Return a tree as plain texts, lists and mappings, without the entries that are null."""
     if isinstance(node.value, dict):
         return {key: plain(item) for key, item in node.value.items() if item.value is not None}
     return [plain(item) for item in node.value] if isinstance(node.value, list) else node.value

@@ -1,8 +1,7 @@
-"""How a task names a bucket: by URL, or by a mapping with `name` and `store`.
+"""Reads what goes to a task's nodes and what comes back.
 
-What a task puts on its nodes: `workdir`, `file_mounts` and `volumes`.
-
-What comes back from a job: `results` and `notify`.
+`workdir`, `file_mounts` and `volumes` go there, and `results` and `notify` come back. A bucket is
+named by a URL, or by a mapping with `name` and `store`.
 """
 
 from __future__ import annotations
@@ -14,6 +13,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from sky_ext.agent.filesystem import mount_points
 from sky_ext.errors import UsageError
 from sky_ext.task import values
 from sky_ext.task.forms import (
@@ -45,6 +45,8 @@ SCHEMES = {
 _NO_HF = "Download it in `setup`, with `hf download`."
 _NAME_RULE = "Use letters, digits, '-', '_' and '.'. If it comes from a variable, give it a value."
 _NO_TUNING = "Mounts are not tuned per bucket."
+_CREATE_FIRST = "Run `sky-ext volumes create`, then mount the volume by name."
+_REMOTE_WORKDIR = "~/sky_workdir"
 
 
 def _bucket_name(text: str) -> str:
@@ -52,7 +54,7 @@ def _bucket_name(text: str) -> str:
 
 
 def _at_region(text: str) -> tuple[str, str | None]:
-    """OCI's buckets may be written NAME@REGION."""
+    """Split NAME@REGION, which is how OCI's buckets may be written."""
     name, at, region = text.partition("@")
     if at and not re.fullmatch(r"[-a-zA-Z0-9]+", region):
         raise Invalid("has no valid region after '@'", "Write it like my-bucket@us-ashburn-1.")
@@ -65,7 +67,7 @@ def _name_key(text: str) -> str:
 
 
 def _source(text: str) -> Bucket | str:
-    """A bucket whose path on the node is still to be set, or a local path."""
+    """Parse a bucket's URL, leaving its path on the node empty, or return a local path as it is."""
     if not (url := re.match(r"([a-zA-Z][a-zA-Z0-9]*)://(.*)", values.word(text))):
         return text
     scheme, rest = url[1].lower(), url[2]
@@ -108,52 +110,8 @@ STORAGE = Section(
 )
 
 
-def _storage_bucket(
-    fields: Fields, uploads: tuple[Path, ...], report: ProblemReport
-) -> Bucket | None:
-    place, store, source = fields.place, fields.get("store"), fields.get("source")
-    mode = fields.get("mode", "MOUNT")
-    if fields.get("persistent") is False:
-        text = f"{place}.persistent is ignored. Buckets are never deleted."
-        report.notice(fields.line_of("persistent"), text)
-    name, region = _at_region(fields.get("name", ""))
-    if region and (source.store if isinstance(source, Bucket) else store) != "oci":
-        cause = f"{place}.name: only a bucket of the store oci takes '@REGION'."
-        report.problem(fields.line_of("name"), cause, "Remove that part, or add `store: oci`.")
-    elif store == "hf":
-        report.problem(fields.line_of("store"), f"{place}: the store hf is not supported.", _NO_HF)
-    elif isinstance(source, Bucket):
-        _check_beside_url(fields, source, report)
-        return replace(source, mode=mode, region=source.region or region)
-    elif isinstance(source, list) and any(isinstance(item, Bucket) for item in source):
-        cause = f"{place}.source: a list holds local paths only."
-        report.problem(fields.line_of("source"), cause, "Give each bucket a mount of its own.")
-    elif name:
-        if "store" not in fields.nodes:
-            report.notice(fields.line, f"{place} names no store, so s3 is taken.")
-        named = Bucket("", store or "s3", name, mode=mode, region=region)
-        return replace(named, create=True, uploads=uploads)
-    elif "name" not in fields.nodes and (source is not None or "source" not in fields.nodes):
-        fix = "Add `name`, or give its URL as `source`. To copy local files, write `PATH: LOCAL`."
-        report.problem(fields.line, f"{place} names no bucket.", fix)
-    return None
-
-
-def _check_beside_url(fields: Fields, bucket: Bucket, report: ProblemReport) -> None:
-    if fields.get("store", bucket.store) != bucket.store:
-        cause = f"{fields.place}: store is {fields['store']}, but the URL is of {bucket.store}."
-        report.problem(fields.line_of("store"), cause, "Remove `store`, or change the URL.")
-    if _at_region(fields.get("name", bucket.name))[0] != bucket.name:
-        text = f"{fields.place}.name is ignored. The URL names the bucket."
-        report.notice(fields.line_of("name"), text)
-
-
-_REMOTE_WORKDIR = "~/sky_workdir"
-_CREATE_FIRST = "Run `sky-ext volumes create`, then mount the volume by name."
-
-
 def _git_word(text: str) -> str:
-    return values.match(r"[^-\s]\S*", values.word(text))[0]  # git would take `-x` for an option
+    return values.match(r"[^-\s]\S*", values.word(text))[0]  # Git takes `-x` for an option.
 
 
 def _folder(text: str) -> str:
@@ -179,7 +137,10 @@ VOLUMES = MapOf(Either(values.WORD, _VOLUME), "Write `PATH_ON_NODE: VOLUME` line
 
 
 class Mounts:
-    """Offline, local paths need not exist."""
+    """Collects a task's mounts, and checks that no two share a path.
+
+    Local paths need not exist when it is `offline`.
+    """
 
     def __init__(self, variables: Variables, report: ProblemReport, offline: bool) -> None:
         self._variables = variables
@@ -262,7 +223,10 @@ class Mounts:
             self.volumes[path] = name
 
     def _destination(self, key: str, node: Node, file_name: str = "") -> str | None:
-        """An absolute path, or one that starts with `~`. A relative one is in the workdir."""
+        """Return the path on the node, starting with `/` or `~`.
+
+        A relative one is in the workdir.
+        """
         filled = self._variables.fill(Node(key, node.line))
         path = _DESTINATION.read(filled, "The path on the node", self._report)
         if path is None:
@@ -275,7 +239,7 @@ class Mounts:
         return str(path)
 
     def _local(self, text: str, node: Node, place: str) -> Path:
-        """As in SkyPilot, a relative path starts at the current folder, not at the file's."""
+        """Make a local path absolute. As in SkyPilot, it starts at the current folder."""
         path = Path(os.path.abspath(os.path.expanduser(text)))
         if not self._offline and not os.path.exists(path):
             folder = os.path.dirname(self._report.source)
@@ -285,6 +249,47 @@ class Mounts:
                 fix = f"Check the path. A relative one starts at the current folder, {Path.cwd()}."
             self._report.problem(node.line, f"{place}: {node.shown} does not exist here.", fix)
         return path
+
+
+def _storage_bucket(
+    fields: Fields, uploads: tuple[Path, ...], report: ProblemReport
+) -> Bucket | None:
+    """Return the bucket that a mapping describes, or None if it is wrong."""
+    place, store, source = fields.place, fields.get("store"), fields.get("source")
+    mode = fields.get("mode", "MOUNT")
+    if fields.get("persistent") is False:
+        text = f"{place}.persistent is ignored. Buckets are never deleted."
+        report.notice(fields.line_of("persistent"), text)
+    name, region = _at_region(fields.get("name", ""))
+    if region and (source.store if isinstance(source, Bucket) else store) != "oci":
+        cause = f"{place}.name: only a bucket of the store oci takes '@REGION'."
+        report.problem(fields.line_of("name"), cause, "Remove that part, or add `store: oci`.")
+    elif store == "hf":
+        report.problem(fields.line_of("store"), f"{place}: the store hf is not supported.", _NO_HF)
+    elif isinstance(source, Bucket):
+        _check_beside_url(fields, source, report)
+        return replace(source, mode=mode, region=source.region or region)
+    elif isinstance(source, list) and any(isinstance(item, Bucket) for item in source):
+        cause = f"{place}.source: a list holds local paths only."
+        report.problem(fields.line_of("source"), cause, "Give each bucket a mount of its own.")
+    elif name:
+        if "store" not in fields.nodes:
+            report.notice(fields.line, f"{place} names no store, so s3 is taken.")
+        named = Bucket("", store or "s3", name, mode=mode, region=region)
+        return replace(named, create=True, uploads=uploads)
+    elif "name" not in fields.nodes and (source is not None or "source" not in fields.nodes):
+        fix = "Add `name`, or give its URL as `source`. To copy local files, write `PATH: LOCAL`."
+        report.problem(fields.line, f"{place} names no bucket.", fix)
+    return None
+
+
+def _check_beside_url(fields: Fields, bucket: Bucket, report: ProblemReport) -> None:
+    if fields.get("store", bucket.store) != bucket.store:
+        cause = f"{fields.place}: store is {fields['store']}, but the URL is of {bucket.store}."
+        report.problem(fields.line_of("store"), cause, "Remove `store`, or change the URL.")
+    if _at_region(fields.get("name", bucket.name))[0] != bucket.name:
+        text = f"{fields.place}.name is ignored. The URL names the bucket."
+        report.notice(fields.line_of("name"), text)
 
 
 def _on_node(text: str) -> str:
@@ -301,12 +306,11 @@ def _on_node(text: str) -> str:
 
 _DESTINATION = Scalar(_on_node, "a place to mount at", "Write a path such as /data or ~/data.")
 
-
 RESULTS = MapOf(SOURCE, "Write `PATH_ON_NODE: FOLDER_OR_BUCKET` lines, with no '-'.")
 
 
 class _Webhook(Text):
-    """The URL is a secret, so no message repeats it."""
+    """A webhook's URL. It is a secret, so no message repeats it."""
 
     def convert(self, value: str, node: Node, place: str, report: ProblemReport) -> str | None:
         if re.fullmatch(r"https?://[!-.0-~]+(/[!-~]*)?", url := value.strip()):
@@ -320,7 +324,7 @@ NOTIFY = _Webhook()
 
 
 def webhook_in(secrets: Mapping[str, str]) -> str | None:
-    """For `start`, which has no task file."""
+    """Return the webhook's URL among these secrets, for `start`, which has no task file."""
     if NOTIFY_SECRET not in secrets:
         return None
     report = ProblemReport("The command", UsageError)
@@ -332,6 +336,7 @@ def webhook_in(secrets: Mapping[str, str]) -> str | None:
 def build_results(
     given: Fields, variables: Variables, report: ProblemReport, offline: bool
 ) -> dict[str, Path | Bucket]:
+    """Return each result's destination, by its path on the head."""
     found: dict[str, Path | Bucket] = {}
     for key, place in given.items():
         node = given.nodes[key]
@@ -359,8 +364,6 @@ def drives(results: Mapping[str, Path | Bucket]) -> tuple[Path, ...]:
 
 def drive_of(real: Path) -> Path:
     """Return the nearest mount point at or above a path."""
-    from sky_ext.agent.filesystem import mount_points
-
     listed = mount_points()
     return next(p for p in (real, *real.parents) if str(p) in listed or os.path.ismount(p))
 

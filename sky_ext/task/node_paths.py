@@ -18,7 +18,7 @@ _LARGEST_SCRIPT = 1 << 20
 
 
 def full(path: str) -> str:
-    """One spelling for each place: it starts with `~` in the home, and with `/` elsewhere."""
+    """Return the one spelling of a place, which starts with `~` in the home and `/` elsewhere."""
     if home := _HOME.match(path):
         path = f"~{path[home.end() :]}"
     return posixpath.normpath(path if path.startswith(("/", "~")) else f"{WORKDIR}/{path}")
@@ -29,33 +29,33 @@ def is_inside(path: str, folder: str) -> bool:
 
 
 def overlap(one: str, other: str) -> bool:
-    """Whether two paths or patterns may cover the same file."""
+    """Tell whether two paths or patterns may cover the same file."""
     return filesystem.overlap(full(one), full(other))
 
 
 def outside_results(task: Task) -> list[str]:
-    """The results that a job's own copy of the workdir does not keep from other jobs."""
+    """Return the results that a job's own copy of the workdir does not keep from other jobs."""
     return [path for path in task.results if not is_inside(path, WORKDIR)]
 
 
 def shared_mounts(task: Task) -> list[str]:
-    """Where what one job writes is seen by the jobs on other machines."""
+    """Return the paths where what one job writes is seen by jobs on other machines."""
     return [*(each.path for each in task.buckets if each.mode != "COPY"), *task.volumes]
 
 
 def local_sources(task: Task) -> dict[str, Path]:
-    """The task's files on this computer, by their place on a node."""
+    """Return the task's files on this computer, by their place on a node."""
     workdir = {WORKDIR: task.workdir} if isinstance(task.workdir, Path) else {}
     return {**workdir, **task.file_mounts}
 
 
 def words(text: str) -> Iterator[re.Match[str]]:
-    """All that may be a path in a script, outside its comments."""
+    """Yield all that may be a path in a script, outside its comments."""
     return _WORD.finditer(re.sub(r"(?m)(^|\s)#.*", r"\1", text))
 
 
 def named_scripts(script: str, task: Task) -> dict[str, str]:
-    """The text of the task's small files that a script names, as `train.py` or `-m pkg.train`."""
+    """Return the text of the task's small files that a script names, by path or with `-m`."""
     modules = [f"{name.replace('.', '/')}.py" for name in re.findall(r"-m +([\w.]+)", script)]
     found = {}
     for name in {*(word[0] for word in words(script)), *modules}:

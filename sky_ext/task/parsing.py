@@ -1,13 +1,7 @@
-"""Collects all that is wrong with an input, so that one run reports it all.
+"""Parses YAML files and Python values into a tree, and collects the problems of an input.
 
-Input before validation: text, lists and mappings, each with the line that it came from.
-
-Every scalar stays text until a key's form reads it. That is why `3.10`, `010` and the country
-code `NO` are never turned into something else.
-
-A YAML file becomes a tree. The one place that reads users' YAML.
-
-The tree is built from the parser's events, so that the size limits apply while it is read.
+Every scalar stays text until a key's form reads it. That is why `3.10`, `010` and the country code
+`NO` are never turned into something else. This is the one place that reads users' YAML.
 """
 
 from __future__ import annotations
@@ -21,8 +15,40 @@ from typing import Any, NamedTuple, NoReturn
 
 from sky_ext.errors import TaskError, UsageError
 
+MAX_FILE_BYTES = 1_000_000
+MAX_DEPTH = 30
+MAX_VALUES = 20_000  # This and the next count with aliases expanded.
+MAX_CHARACTERS = 2_000_000
 MAX_PROBLEMS = 50
 _MAX_SHOWN = 100
+_NULLS = ("", "~", "null", "Null", "NULL")
+_STANDARD_TAG = "tag:yaml.org,2002:"
+_TAGS = {_STANDARD_TAG + name for name in ("str", "int", "float", "bool", "map", "seq", "set")}
+_NULL_TAG = _STANDARD_TAG + "null"
+_QUOTE_IT = "Put the value in quotes, or write it as a block under `|`."
+# Editors, chats and web pages do these things to a line, unseen.
+_PASTE_ERRORS = (
+    (r" *\t", "The line is indented with a tab.", "Indent with plain spaces."),
+    (r" *[^\S ]", "The line is indented with a non-breaking space.", "Indent with plain spaces."),
+    (r"[^:]*:[^\S \t]", "A non-breaking space follows the colon.", "Type a plain space."),
+    (r"```", "The line is a Markdown fence.", "Remove the ``` lines."),
+)
+
+
+class Node(NamedTuple):
+    """A text, list, mapping or null of the input, with the line that it came from."""
+
+    value: str | list[Node] | dict[str, Node] | None
+    line: int = 0  # In a mapping, this is the line of the key.
+    typed: str | None = None  # Messages show this text, from before variables were filled in.
+    pending: bool = False  # It needs a variable that has no value yet, so it cannot be judged.
+    bare: bool = False  # It had no quotes, or was a number or a boolean in Python.
+
+    @property
+    def shown(self) -> str:
+        """Return the value for a message, as typed and without a URL's credentials."""
+        text = self.typed or str(self.value)
+        return quoted(re.sub(r"(?<=://)[^/@]*@|\?.*=.*", "...", text[:300]))
 
 
 class Invalid(Exception):
@@ -34,12 +60,14 @@ class Invalid(Exception):
 
 
 class Problem(NamedTuple):
-    line: int  # 0 for a flag, a Python value or the file as a whole
+    line: int  # It is 0 for a flag, a Python value or the file as a whole.
     cause: str
     fix: str
 
 
 class ProblemReport:
+    """Collects all that is wrong with an input, so that one run reports it all."""
+
     def __init__(self, source: str = "", error: type[UsageError] = TaskError) -> None:
         self.source = source
         self._error = error
@@ -67,7 +95,7 @@ class ProblemReport:
             raise self._as_error()
 
     def fatal(self, line: int, cause: str, fix: str) -> NoReturn:
-        """A problem after which nothing more can be read."""
+        """Raise at once, for a problem after which nothing more can be read."""
         self._problems[Problem(line, cause, fix)] = None
         raise self._as_error() from None
 
@@ -89,63 +117,31 @@ class ProblemReport:
         return f"{self.source}, line {line}: {text}" if line else text
 
 
-def quoted(text: str) -> str:
-    """The user's text in a message: short, on one line, with invisible characters shown."""
-    return repr(text if len(text) <= _MAX_SHOWN else text[:_MAX_SHOWN] + "...")
+def read_yaml(path: Path, report: ProblemReport) -> list[Node]:
+    """Return a file's documents, without the empty ones that a stray `---` makes."""
+    import yaml
 
-
-def inside(place: str, key: str) -> str:
-    """The dotted name of a key."""
-    name = key if key.isprintable() and 0 < len(key) <= _MAX_SHOWN else quoted(key)
-    return f"{place}.{name}" if place else name
-
-
-def nearest(word: str, known: Iterable[str]) -> str | None:
-    by_lower = {name.lower(): name for name in known}
-    near = difflib.get_close_matches(word[:_MAX_SHOWN].lower(), by_lower, n=1)
-    return by_lower[near[0]] if near else None
-
-
-MAX_FILE_BYTES = 1_000_000
-MAX_DEPTH = 30
-MAX_VALUES = 20_000  # with aliases expanded, as is the next
-MAX_CHARACTERS = 2_000_000
-
-
-class Node(NamedTuple):
-    value: str | list[Node] | dict[str, Node] | None
-    line: int = 0  # in a mapping, the line of the key
-    typed: str | None = None  # before variables were filled in; messages show this, not a secret
-    pending: bool = False  # needs a variable that has no value yet, so it cannot be judged
-    bare: bool = False  # had no quotes, or was a number or a boolean in Python
-
-    @property
-    def shown(self) -> str:
-        text = self.typed or str(self.value)
-        return quoted(re.sub(r"(?<=://)[^/@]*@|\?.*=.*", "...", text[:300]))  # a URL's credentials
-
-
-def read_text(path: Path, report: ProblemReport) -> str:
+    # Unseen spaces at the end of a line would break a script's `\` and its here-documents.
+    lines = [line.rstrip(" \t") for line in read_text(path, report).split("\n")]
+    text = "\n".join(lines).rstrip("\n") + "\n"
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        report.fatal(0, f"Cannot read {path}: {error.strerror}.", "Check the path.")
-    except UnicodeDecodeError:
-        report.fatal(0, f"{path} is not UTF-8 text.", "Save it with the encoding UTF-8.")
-    if len(text.encode()) > MAX_FILE_BYTES:
+        return _TreeBuilder(text, report).documents()
+    except yaml.MarkedYAMLError as error:
+        if "nesting depth" in (error.problem or ""):  # The scanner has a limit of its own.
+            check_size(_error_line(error) + 1, report, depth=MAX_DEPTH + 1)
+        report.fatal(*_explain_yaml_error(error, text.splitlines()))
+    except yaml.reader.ReaderError as error:
         report.fatal(
-            0,
-            f"{path} is larger than the limit of {MAX_FILE_BYTES:,} bytes.",
-            "Check the path. Long scripts and data belong in the workdir.",
+            text.count("\n", 0, text.find(chr(error.character))) + 1,
+            f"YAML does not allow the control character {quoted(chr(error.character))}.",
+            "Delete it. It may have come with text that was copied from a terminal.",
         )
-    if "\0" in text:
-        report.fatal(0, f"{path} is not UTF-8 text.", "Save it with the encoding UTF-8.")
-    return text
+    except UnicodeDecodeError:  # It comes from the percent escapes of a tag.
+        report.fatal(0, f"{path} has a value that starts with '!', a YAML tag.", _QUOTE_IT)
 
 
 def from_python(data: Any, report: ProblemReport) -> Node:
-    """The tree of a flag's value, or of what a caller of the Python API gives."""
+    """Return the tree of a flag's value, or of what a caller of the Python API gives."""
     count = 0
 
     def convert(value: Any, depth: int) -> Node:
@@ -169,6 +165,25 @@ def from_python(data: Any, report: ProblemReport) -> Node:
     return convert(data, 0)
 
 
+def read_text(path: Path, report: ProblemReport) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        report.fatal(0, f"Cannot read {path}: {error.strerror}.", "Check the path.")
+    except UnicodeDecodeError:
+        report.fatal(0, f"{path} is not UTF-8 text.", "Save it with the encoding UTF-8.")
+    if len(text.encode()) > MAX_FILE_BYTES:
+        report.fatal(
+            0,
+            f"{path} is larger than the limit of {MAX_FILE_BYTES:,} bytes.",
+            "Check the path. Long scripts and data belong in the workdir.",
+        )
+    if "\0" in text:
+        report.fatal(0, f"{path} is not UTF-8 text.", "Save it with the encoding UTF-8.")
+    return text
+
+
 def check_size(
     line: int, report: ProblemReport, *, depth: int = 0, values: int = 0, characters: int = 0
 ) -> None:
@@ -185,41 +200,22 @@ def check_size(
             )
 
 
-_NULLS = ("", "~", "null", "Null", "NULL")
-_STANDARD_TAG = "tag:yaml.org,2002:"
-_TAGS = {_STANDARD_TAG + name for name in ("str", "int", "float", "bool", "map", "seq", "set")}
-_NULL_TAG = _STANDARD_TAG + "null"
-_QUOTE_IT = "Put the value in quotes, or write it as a block under `|`."
-# What editors, chats and web pages do to a line, unseen.
-_SLIPS = (
-    (r" *\t", "The line is indented with a tab.", "Indent with plain spaces."),
-    (r" *[^\S ]", "The line is indented with a non-breaking space.", "Indent with plain spaces."),
-    (r"[^:]*:[^\S \t]", "A non-breaking space follows the colon.", "Type a plain space."),
-    (r"```", "The line is a Markdown fence.", "Remove the ``` lines."),
-)
+def quoted(text: str) -> str:
+    """Quote a user's text for a message: short, on one line, with invisible characters shown."""
+    return repr(text if len(text) <= _MAX_SHOWN else text[:_MAX_SHOWN] + "...")
 
 
-def read_yaml(path: Path, report: ProblemReport) -> list[Node]:
-    """The file's documents, less the empty ones that a stray `---` makes."""
-    import yaml
+def inside(place: str, key: str) -> str:
+    """Return the dotted name of a key."""
+    name = key if key.isprintable() and 0 < len(key) <= _MAX_SHOWN else quoted(key)
+    return f"{place}.{name}" if place else name
 
-    # Unseen spaces at the end of a line would break a script's `\` and its here-documents.
-    lines = [line.rstrip(" \t") for line in read_text(path, report).split("\n")]
-    text = "\n".join(lines).rstrip("\n") + "\n"
-    try:
-        return _TreeBuilder(text, report).documents()
-    except yaml.MarkedYAMLError as error:
-        if "nesting depth" in (error.problem or ""):  # the scanner looks ahead, and has its own
-            check_size(_error_line(error) + 1, report, depth=MAX_DEPTH + 1)
-        report.fatal(*_explain_yaml_error(error, text.splitlines()))
-    except yaml.reader.ReaderError as error:
-        report.fatal(
-            text.count("\n", 0, text.find(chr(error.character))) + 1,
-            f"YAML does not allow the control character {quoted(chr(error.character))}.",
-            "Delete it. It may have come with text that was copied from a terminal.",
-        )
-    except UnicodeDecodeError:  # from the percent escapes of a tag
-        report.fatal(0, f"{path} has a value that starts with '!', a YAML tag.", _QUOTE_IT)
+
+def nearest(word: str, known: Iterable[str]) -> str | None:
+    """Return the known word that this one is most likely a misspelling of."""
+    by_lower = {name.lower(): name for name in known}
+    near = difflib.get_close_matches(word[:_MAX_SHOWN].lower(), by_lower, n=1)
+    return by_lower[near[0]] if near else None
 
 
 def _error_line(error: Any) -> int:
@@ -227,13 +223,13 @@ def _error_line(error: Any) -> int:
 
 
 def _explain_yaml_error(error: Any, lines: list[str]) -> tuple[int, str, str]:
-    """Line, cause and fix. The line's text is left out, since it may hold a secret."""
+    """Return an error's line, cause and fix, without the line's text, which may be secret."""
     found = min(_error_line(error), len(lines) - 1)
     begun = min(error.context_mark.line, found) if error.context_mark else found
     # The parser may stumble only on the next line that has content.
     above = (n for n in reversed(range(found)) if lines[n].strip()[:1] not in ("", "#"))
     for index in (found, begun, next(above, 0)):
-        for pattern, cause, fix in _SLIPS:
+        for pattern, cause, fix in _PASTE_ERRORS:
             if re.match(pattern, lines[index]):
                 return index + 1, cause, fix
     context, problem = error.context or "", error.problem or ""
@@ -255,10 +251,12 @@ def _explain_yaml_error(error: Any, lines: list[str]) -> tuple[int, str, str]:
 
 
 class _TreeBuilder:
+    """Builds the tree from the parser's events, so that the size limits apply while it is read."""
+
     def __init__(self, text: str, report: ProblemReport) -> None:
         import yaml
 
-        # libyaml, which PyYAML's wheels have. The pure parser is slow, and refuses `key:<tab>`.
+        # PyYAML's wheels have libyaml. The pure parser is slow, and refuses `key:<tab>`.
         self._events = yaml.parse(text, yaml.CSafeLoader)
         self._report = report
         self._anchors: dict[str, tuple[Node, int, int, int]] = {}
@@ -296,7 +294,7 @@ class _TreeBuilder:
         return node
 
     def _next(self) -> Any:
-        """The next event of the open list or mapping; None at its end."""
+        """Return the next event of the open list or mapping, or None at its end."""
         event = next(self._events)
         return None if _is(event, "CollectionEnd") else event
 
@@ -326,7 +324,7 @@ class _TreeBuilder:
             key = self._node(event, depth)
             first = next(self._events)
             node = self._node(first, depth)._replace(line=key.line)
-            name = getattr(event, "value", key.value)  # a key such as NULL is a name too
+            name = getattr(event, "value", key.value)  # A key such as NULL is a name too.
             if not isinstance(name, str):
                 fix = "Fill in any {{ placeholder }}, or put it in quotes."
                 self._report.problem(key.line, "A list or mapping cannot be a key.", fix)
@@ -361,5 +359,6 @@ def _is(event: Any, kind: str) -> bool:
 
 
 def _is_folded(event: Any) -> bool:
+    """Tell whether YAML has joined several lines of plain text into one."""
     plain = _is(event, "Scalar") and not event.style
     return plain and event.end_mark.line > event.start_mark.line

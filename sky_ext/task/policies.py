@@ -1,8 +1,6 @@
-"""The keys for autostop and the hard limits, which task files and config.yaml share.
+"""The keys that govern a task's machines: limits, racing, recovery and a pool's size.
 
-The keys for racing hosts, which task files and config.yaml share.
-
-The keys that only `jobs` acts on: `resources.job_recovery` and `pool`.
+config.yaml shares the keys for limits and racing. Only `jobs` acts on the other two.
 """
 
 from __future__ import annotations
@@ -16,9 +14,12 @@ from sky_ext.task.parsing import Invalid, ProblemReport
 from sky_ext.task.spec import Limits, PoolSize, Recovery
 
 DEFAULT_IDLE = 300.0
-# What "0 minutes" becomes, as in SkyPilot: the first job must have time to arrive.
+# "0 minutes" becomes this, as in SkyPilot, since the first job must have time to arrive.
 SHORTEST_IDLE = 60.0
 OFF = -1.0
+
+MAX_RACE = 8
+MAX_MACHINES = 256
 NO_HOOKS = "Hooks are not run. Save results in `run`, where `trap ... TERM` sees a hard limit."
 
 
@@ -66,6 +67,7 @@ LIMIT_KEYS = {
 
 
 def build_limits(fields: Mapping[str, Any]) -> Limits:
+    """Return the limits of a mapping that `LIMIT_KEYS` has read."""
     autostop = fields.get("autostop")
     if not isinstance(autostop, dict):
         autostop = {"idle_minutes": autostop}
@@ -79,9 +81,6 @@ def build_limits(fields: Mapping[str, Any]) -> Limits:
         max_duration=fields.get("max_duration"),
         gpu_idle=fields.get("gpu_idle"),
     )
-
-
-MAX_RACE = 8
 
 
 def _race_size(text: str) -> int:
@@ -102,9 +101,6 @@ RACE_KEYS = {
     "race": Key(_RACE_SIZE, "Rent up to this many offers at once, and keep the first that works."),
     "race_after": Key(values.duration(), "Rent one more only when the last is this late: 3m."),
 }
-
-
-MAX_MACHINES = 256
 
 
 def _whole_number(least: int, most: int) -> Scalar:
@@ -151,6 +147,7 @@ POOL = Section(
 
 
 def build_recovery(resources: Fields, flags: Fields, report: ProblemReport) -> Recovery | None:
+    """Return the `job_recovery` of the file and the flags, or None if neither gives one."""
     levels = (resources, *resources.get("any_of", ()), *resources.get("ordered", ()))
     for level in levels:
         if level.keys() >= {"job_recovery", "spot_recovery"}:
@@ -173,11 +170,12 @@ def build_recovery(resources: Fields, flags: Fields, report: ProblemReport) -> R
 
 
 def build_pool(given: Fields | None, report: ProblemReport) -> PoolSize | None:
+    """Return the size that the key `pool` gives, with the bounds that it leaves open."""
     if given is None:
         return None
     workers, most = given.get("workers"), given.get("max_workers")
     if most is None and (workers is None or "min_workers" in given):
-        if given.keys() == given.nodes.keys():  # else a wrong value has been reported
+        if given.keys() == given.nodes.keys():  # Otherwise a wrong value has been reported.
             fix = "Give `workers`, or `max_workers` and perhaps `min_workers`."
             report.problem(given.line, "The pool has no size, or only a minimum.", fix)
         return None

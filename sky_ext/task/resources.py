@@ -1,10 +1,7 @@
-"""The spellings of `accelerators`. Names stay as typed: the planner knows the models.
+"""Reads `resources` and the flags over it into the list of acceptable kinds of node.
 
-The spellings of `ports`.
-
-The keys of `resources`.
-
-`resources` and the flags over it become the list of acceptable nodes.
+The forms of its keys come first, and then how alternatives and flags are layered. GPU names stay as
+typed, since only the planner knows the models.
 """
 
 from __future__ import annotations
@@ -32,10 +29,20 @@ from sky_ext.task.parsing import Invalid, Node, ProblemReport, quoted
 from sky_ext.task.spec import Accelerator, Limits, RegistryLogin, Resources
 
 MAX_CHOICES = 100
+MAX_PORTS = 2000
+MAX_CANDIDATES = 500
+PLACE = ("cloud", "region", "zone")
 NO_TPUS = "No supported cloud has TPUs. Ask for GPUs, as in `accelerators: H100:8`."
+INTERNAL = "SkyPilot writes it for its own use."
+_NO_PRIORITY = "Jobs run in the order of their arrival."
 _ACCELERATOR_USAGE = (
     "Write H100, H100:8 or 80GB+:2; {H100:1, L4:1} for any; [H100:1, L4:1] for an order."
 )
+# On these clouds, the second part is a context or a pool, whose name may hold slashes.
+_NO_ZONES = ("k8s", "kubernetes", "ssh")
+_BARE_IS_DOCKER = ("runpod", "vast", "k8s", "kubernetes")
+_MACHINE_IMAGES = ("ami-", "projects/", "skypilot:", "ocid1.")  # These are of clouds that we lack.
+Layer = dict[str, Any]
 
 
 class GpuChoices(NamedTuple):
@@ -88,7 +95,10 @@ class Accelerators(Form):
 
 
 def _spelled_out(node: Node) -> list[Node]:
-    """Both `{H100: 8}` and `{H100:8}`, which YAML reads as a key with no value, are H100:8."""
+    """Return a node for each GPU.
+
+    YAML reads `{H100:8}` as a key with no value, and it counts too.
+    """
     if not isinstance(node.value, dict):
         return [] if node.value is None else [node]
     return [
@@ -97,9 +107,6 @@ def _spelled_out(node: Node) -> list[Node]:
         else Node(name if count.value is None else f"{name}:{count.value}", count.line)
         for name, count in node.value.items()
     ]
-
-
-MAX_PORTS = 2000
 
 
 def _port_ranges(text: str) -> list[range]:
@@ -122,7 +129,7 @@ _PORT_RANGES = Scalar(
 class Ports(Form):
     def convert(self, value: Any, node: Node, place: str, report: ProblemReport) -> tuple[int, ...]:
         items = value if isinstance(value, list) else [node]
-        # Counted as written and as read, so that no long list or wide range is ever expanded.
+        # They are counted as written and as read, so that no long list or wide range is expanded.
         _check_port_count(
             sum(item.value.count(",") + 1 for item in items if isinstance(item.value, str))
         )
@@ -138,14 +145,6 @@ def _check_port_count(count: int) -> None:
     if count > MAX_PORTS:
         fix = "Publish fewer, or forward them over SSH."
         raise Invalid(f"is past the limit of {MAX_PORTS:,} ports", fix)
-
-
-PLACE = ("cloud", "region", "zone")
-# Their second part is a context or a pool, whose name may hold slashes.
-_NO_ZONES = ("k8s", "kubernetes", "ssh")
-_RECOVERY = Key(policies.RECOVERY, "For `jobs launch`: a strategy, or a mapping.")
-_NO_PRIORITY = "Jobs run in the order of their arrival."
-INTERNAL = "SkyPilot writes it for its own use."
 
 
 def _cloud(text: str) -> str:
@@ -171,6 +170,7 @@ def _image(text: str) -> str:
 
 _IMAGE = Scalar(_image, "an image", "Write docker:IMAGE, with no spaces, or a cloud's image id.")
 _GPUS = Key(Accelerators(), "GPUs per node: H100, H100:8, 80GB+:2, a set or an ordered list.")
+_RECOVERY = Key(policies.RECOVERY, "For `jobs launch`: a strategy, or a mapping.")
 
 RESOURCE_KEYS = {
     "infra": Key(
@@ -234,17 +234,10 @@ RESOURCES = Section(
 )
 
 
-MAX_CANDIDATES = 500
-_BARE_IS_DOCKER = ("runpod", "vast", "k8s", "kubernetes")
-_MACHINE_IMAGES = ("ami-", "projects/", "skypilot:", "ocid1.")  # of clouds that we lack
-
-Layer = dict[str, Any]
-
-
 def build_candidates(
     outer: Fields, flags: Fields, report: ProblemReport
 ) -> tuple[tuple[Resources, ...], bool, Limits]:
-    """The candidates, whether their order counts, and the limits."""
+    """Return the candidates, whether their order counts, and the limits."""
     base, over = _layer(outer, report), _layer(flags, report)
     layers = [
         _override(_merge(base, _layer(inner, report)), over, report)
@@ -268,7 +261,7 @@ def build_candidates(
 
 
 def from_registry(candidate: Resources, login: RegistryLogin) -> Resources:
-    """As in SkyPilot, an image that names no registry comes from the one logged in to."""
+    """Take an image that names no registry from the one that is logged in to, as SkyPilot does."""
     image = _docker_image(candidate.image_id, candidate.cloud)
     server = login.server.split("://")[-1].rstrip("/")
     if image is None or re.search(r"(^|\.)docker\.io(/|$)", server):
@@ -303,7 +296,7 @@ def _exclusive(fields: Fields, first: str, second: str, report: ProblemReport) -
 
 
 def _layer(fields: Fields, report: ProblemReport) -> Layer:
-    """One level of keys, with one spelling for each thing."""
+    """Return one level of keys, with one spelling for each thing."""
     _exclusive(fields, "accelerators", "gpus", report)
     for key in PLACE:
         _exclusive(fields, "infra", key, report)
@@ -321,6 +314,7 @@ def _merge(base: Layer, inner: Layer) -> Layer:
 
 
 def _override(layer: Layer, flags: Layer, report: ProblemReport) -> Layer:
+    """Put the flags over a layer, and drop what belongs to a place that they leave."""
     kept = dict(layer)
     if "region" in flags:
         kept["zone"] = None
@@ -336,7 +330,7 @@ def _override(layer: Layer, flags: Layer, report: ProblemReport) -> Layer:
 
 
 def _moved(layer: Layer) -> Layer:
-    """What changes when a flag takes a candidate to another cloud."""
+    """Return what changes when a flag takes a candidate to another cloud."""
     cloud, image = layer.get("cloud"), layer.get("image_id")
     if cloud is not None:
         image = _docker_image(image, cloud)
@@ -347,7 +341,7 @@ def _moved(layer: Layer) -> Layer:
 
 
 def _docker_image(image: str | Mapping[str, str] | None, cloud: str | None) -> str | None:
-    """The Docker image that this is, if it is one."""
+    """Return the image as `docker:NAME`, or None if it is not a Docker image."""
     if isinstance(image, Mapping):
         image = next(iter(image.values())) if len(set(image.values())) == 1 else None
     if image is None or image.startswith("docker:"):

@@ -1,13 +1,13 @@
-"""A task's secrets as one mapping, and finding and recognising them again after a restart.
-
-The local files that are known to hold secrets, which uploads and snapshots leave out.
+"""A task's secrets: finding them again after a restart, and knowing the files that hold them.
 
 Each file that a command was given secrets in gets a small record in the home, with nothing of its
-content. It is then recognised under any name: through a link, after a move, or as an exact copy.
+content. Uploads and snapshots then leave it out under any name: through a link, after a move, or as
+an exact copy.
 """
 
 from __future__ import annotations
 
+import filecmp
 import functools
 import hashlib
 import json
@@ -33,12 +33,36 @@ ACCOUNT_VARIABLES = (
     *("AZURE_CLIENT_SECRET", "AZURE_CLIENT_CERTIFICATE_PASSWORD"),
 )
 
+_RECORDS = "secret-files-1"
+_OUR_OWN = ("clusters", "ssh", "stations", "snapshots", "config.yaml", "state.db", "state.db-wal")
+# The clouds' tools, and other usual ones, keep their logins here. Each variable can name a place
+# that is used as well as the default.
+_LOGINS = {
+    ("HOME", "~"): ".runpod/config.toml .vast_api_key .nebius/credentials.json .nebius/config.yaml "
+    ".nebius/credentials.yaml .nebius/NEBIUS_IAM_TOKEN.txt .ssh .aws .azure .kube .gnupg .netrc "
+    ".docker/config.json .pypirc .cache/huggingface/token .cache/huggingface/stored_tokens",
+    ("XDG_CONFIG_HOME", "~/.config"): "vastai/vast_api_key vastai/vast_tfa_key gcloud gh",
+    ("AZURE_CONFIG_DIR", "~/.azure"): "msal_token_cache.json msal_token_cache.bin "
+    "service_principal_entries.json service_principal_entries.bin accessTokens.json",
+}
+_LOGIN_VARIABLES = (
+    "AZURE_CLIENT_CERTIFICATE_PATH",
+    "AZURE_FEDERATED_TOKEN_FILE",
+    "GOOGLE_APPLICATION_CREDENTIALS",
+    "AWS_SHARED_CREDENTIALS_FILE",
+)
+_SHORTEST_COPY = 8  # Shorter files are too easily the same by chance.
+_SETTINGS = r"(?i)(^|\.)env(rc)?\b|secret|credential|\.(ya?ml|bak|orig|swp)$|~$"
+_LARGEST_SETTINGS = 1 << 16
+
 
 def of(task: Task) -> dict[str, str]:
+    """Return all of a task's secrets, with its webhook's URL among them."""
     return {**task.secrets, **({NOTIFY_SECRET: task.notify} if task.notify else {})}
 
 
 def put_back(stored: StoredTask, secrets: Mapping[str, str]) -> Task:
+    """Return a stored task with its secrets, its registry login and its webhook."""
     own = {name: value for name, value in secrets.items() if name != NOTIFY_SECRET}
     task = stored.restored(own)
     server, user, password = ({**task.envs, **own}.get(name) for name in variables.LOGIN)
@@ -56,14 +80,14 @@ def fingerprint(salt: str, name: str, value: str) -> str:
 
 
 def in_file(path: Path) -> dict[str, str]:
-    """The values that a task file or an env file gives. Nothing, if it cannot be read."""
-    if not path.is_file():  # a pipe, such as /dev/stdin, cannot be read twice
+    """Return the values that a task file or an env file gives, or none if it cannot be read."""
+    if not path.is_file():  # A pipe, such as /dev/stdin, cannot be read twice.
         return {}
     return _in_documents(_documents(path)) if is_task_file(path) else variables.written_in(path)
 
 
 def is_task_file(path: Path) -> bool:
-    """An env file can be valid YAML too, but its keys are then no plain words."""
+    """Tell a task file from an env file, which may be valid YAML too, but with odd keys."""
     mappings = [each.value for each in _documents(path) if isinstance(each.value, dict)]
     return any(key.isidentifier() for mapping in mappings for key in mapping)
 
@@ -86,34 +110,10 @@ def _in_documents(documents: list[Node]) -> dict[str, str]:
     return found
 
 
-_RECORDS = "secret-files-1"
-_OUR_OWN = ("clusters", "ssh", "stations", "snapshots", "config.yaml", "state.db", "state.db-wal")
-# Where the clouds' tools, and other usual ones, keep their logins. Each variable can name a place
-# that is used as well as the default.
-_LOGINS = {
-    ("HOME", "~"): ".runpod/config.toml .vast_api_key .nebius/credentials.json .nebius/config.yaml "
-    ".nebius/credentials.yaml .nebius/NEBIUS_IAM_TOKEN.txt .ssh .aws .azure .kube .gnupg .netrc "
-    ".docker/config.json .pypirc .cache/huggingface/token .cache/huggingface/stored_tokens",
-    ("XDG_CONFIG_HOME", "~/.config"): "vastai/vast_api_key vastai/vast_tfa_key gcloud gh",
-    ("AZURE_CONFIG_DIR", "~/.azure"): "msal_token_cache.json msal_token_cache.bin "
-    "service_principal_entries.json service_principal_entries.bin accessTokens.json",
-}
-_LOGIN_VARIABLES = (
-    "AZURE_CLIENT_CERTIFICATE_PATH",
-    "AZURE_FEDERATED_TOKEN_FILE",
-    "GOOGLE_APPLICATION_CREDENTIALS",
-    "AWS_SHARED_CREDENTIALS_FILE",
-)
-_SHORTEST_COPY = 8  # Shorter files are too easily the same by chance.
-
-_SETTINGS = r"(?i)(^|\.)env(rc)?\b|secret|credential|\.(ya?ml|bak|orig|swp)$|~$"
-_LARGEST_SETTINGS = 1 << 16
-
-
 @dataclass(frozen=True)
 class _Record:
     path: str
-    stamp: list[int]  # Its inode, size and time, which a move keeps.
+    stamp: list[int]  # This is its inode, size and time, which a move keeps.
     names: list[str]  # If there are any, it is secret only while it gives one of them a value.
     is_guess: bool = False  # Its values only look like secrets.
 
@@ -208,8 +208,6 @@ class SecretFiles:
         return [text for text in found if len(text) >= _SHORTEST_COPY]
 
     def _original(self, path: str, status: os.stat_result) -> _Record | None:
-        import filecmp
-
         for record in self._by_size[status.st_size] if stat.S_ISREG(status.st_mode) else ():
             with suppress(OSError):
                 if filecmp.cmp(record.path, path, shallow=False):
@@ -227,8 +225,11 @@ def _usual_places() -> Iterator[Path]:
 
 
 def _sets_any(path: str, names: list[str]) -> bool:
-    """The file is not parsed, since one with a syntax error still holds its secrets."""
-    keys = "|".join([*names, *["notify"] * (NOTIFY_SECRET in names)])
+    """Tell whether a file gives one of these names a value.
+
+    The file is not parsed, since one with a syntax error still holds its secrets.
+    """
+    keys = "|".join([*names, "notify"] if NOTIFY_SECRET in names else names)
     empty = r"""null\b|~\s|""|''|["']?\$\{?\1\b|[#,}]"""
     text = Path(path).read_text("utf-8", "replace") if os.path.isfile(path) else ""
     return bool(re.search(rf"""\b({keys})["']?[ \t]*[=:][ \t]*(?!{empty})\S""", text))

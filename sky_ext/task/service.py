@@ -1,6 +1,6 @@
-"""`service.readiness_probe`. Its variables are filled in for each replica, and not before.
+"""Reads `service`: SkyPilot's keys, and ours for access, scaling and waiting.
 
-The keys of `service`: SkyPilot's, and ours for access, scaling and waiting.
+The probe's variables are filled in for each replica, and not before.
 """
 
 from __future__ import annotations
@@ -18,6 +18,14 @@ from sky_ext.task.forms import Either, Fields, Form, Key, MapOf, Scalar, Schema,
 from sky_ext.task.parsing import Invalid, Node, ProblemReport, quoted
 from sky_ext.task.spec import Probe, Resources, Routing, Scaling, ServiceSpec
 
+MAX_REPLICAS = 100
+_SHORTEST_SILENCE = 5
+_AS_LEAST_LOAD = (
+    "instance_aware_least_load is served by least_load. Replicas are not weighed by their GPUs, "
+    "but a faster one gets more requests, since it has fewer open."
+)
+_NO_POOL = "A pool is not a service. See `sky-ext jobs pool apply`."
+
 _VARIABLE = re.compile(r"\$([A-Za-z_]\w*)|\$\{([A-Za-z_]\w*)\}", re.ASCII)
 _JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
 _TIMES = {
@@ -29,7 +37,7 @@ _TIMES = {
 
 
 class _Unfilled(Scalar):
-    """Judged with its variables filled in, and kept as it was typed."""
+    """A text that is judged with its variables filled in, and kept as it was typed."""
 
     def convert(self, value: str, node: Node, place: str, report: ProblemReport) -> Any:
         return super().convert(value, node, place, report) and (node.typed or value).strip()
@@ -52,7 +60,10 @@ class _Json(Form):
 
 
 def _json_data(node: Node) -> Any:
-    """Only here does an unquoted `1` or `true` stop being text: the server's schema wants that."""
+    """Return a tree as JSON data.
+
+    Only here is a bare `1` or `true` no text, as a server expects.
+    """
     if isinstance(node.value, dict):
         return {key: _json_data(item) for key, item in node.value.items()}
     if isinstance(node.value, list):
@@ -99,43 +110,6 @@ _PROBE = Either(
 )
 
 
-def _build_probe(given: Fields | str | None, report: ProblemReport) -> Probe:
-    if not isinstance(given, Fields):
-        return Probe(given or "/")
-    headers = given.get("headers", Fields())
-    for name in headers:
-        if not re.fullmatch(r"[-\w!#$%&'*+.^`|~]+", name, re.ASCII):
-            cause = f"{quoted(name)} is not a header's name."
-            report.problem(headers.line_of(name), cause, "Use letters, digits and '-'.")
-    return Probe(
-        path=given.get("path", "/"),
-        body=given.get("post_data"),
-        headers={name: value or "" for name, value in headers.items()},
-        **{name: given[key] for key, name in _TIMES.items() if key in given},
-    )
-
-
-def fill_probe(probe: Probe, variables: Mapping[str, str]) -> Probe:
-    def fill(text: str, escape: Callable[[str], str] = str) -> str:
-        return _VARIABLE.sub(lambda at: escape(variables.get(at[1] or at[2], at[0])), text)
-
-    return replace(
-        probe,
-        path=fill(probe.path).strip(),
-        body=probe.body and fill(probe.body, lambda value: json.dumps(value)[1:-1]),
-        headers={name: fill(value).strip() for name, value in probe.headers.items()},
-    )
-
-
-MAX_REPLICAS = 100
-_SHORTEST_SILENCE = 5
-_AS_LEAST_LOAD = (
-    "instance_aware_least_load is served by least_load. Replicas are not weighed by their GPUs, "
-    "but a faster one gets more requests, since it has fewer open."
-)
-_NO_POOL = "A pool is not a service. See `sky-ext jobs pool apply`."
-
-
 def _count(text: str) -> int:
     if (count := 0 if values.number(text) == 0 else values.whole(text)) > MAX_REPLICAS:
         raise Invalid(f"is past the limit of {MAX_REPLICAS} replicas", "Ask for fewer.")
@@ -159,7 +133,7 @@ _TARGET = Scalar(values.positive, "a number above zero", "Write a number, such a
 _BY_GPU = MapOf(_TARGET, "Write a number for each GPU, such as `L4: 2`.")
 _FILE = Scalar(lambda text: Path(os.path.expanduser(values.word(text))), "a path", "Name a file.")
 
-# Each key's field in the spec, and the key.
+# These two tables give each key its field in the spec, and its form.
 _SCALING = {
     "min_replicas": ("least", Key(_COUNT, "The fewest replicas. With 0, a request starts one.")),
     "max_replicas": ("most", Key(_COUNT, "The most replicas. The default is min_replicas.")),
@@ -256,7 +230,38 @@ def build_service(
     )
 
 
+def _build_probe(given: Fields | str | None, report: ProblemReport) -> Probe:
+    if not isinstance(given, Fields):
+        return Probe(given or "/")
+    headers = given.get("headers", Fields())
+    for name in headers:
+        if not re.fullmatch(r"[-\w!#$%&'*+.^`|~]+", name, re.ASCII):
+            cause = f"{quoted(name)} is not a header's name."
+            report.problem(headers.line_of(name), cause, "Use letters, digits and '-'.")
+    return Probe(
+        path=given.get("path", "/"),
+        body=given.get("post_data"),
+        headers={name: value or "" for name, value in headers.items()},
+        **{name: given[key] for key, name in _TIMES.items() if key in given},
+    )
+
+
+def fill_probe(probe: Probe, variables: Mapping[str, str]) -> Probe:
+    """Return the probe with a replica's variables filled in."""
+
+    def fill(text: str, escape: Callable[[str], str] = str) -> str:
+        return _VARIABLE.sub(lambda at: escape(variables.get(at[1] or at[2], at[0])), text)
+
+    return replace(
+        probe,
+        path=fill(probe.path).strip(),
+        body=probe.body and fill(probe.body, lambda value: json.dumps(value)[1:-1]),
+        headers={name: fill(value).strip() for name, value in probe.headers.items()},
+    )
+
+
 def _renamed(given: Mapping[str, Any], keys: Mapping[str, tuple[str, Key]]) -> dict[str, Any]:
+    """Return the values under the names of their fields in the spec."""
     return {keys[key][0]: value for key, value in given.items()}
 
 

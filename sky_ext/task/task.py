@@ -1,9 +1,4 @@
-"""A validated task. Plain dataclasses, so that using one imports no validation library.
-
-Reads a task for a caller whose messages have their own names for overrides, such as flags.
-
-A task as the state file may hold it: of its secrets, only the names.
-"""
+"""A validated task, the functions that read one, and the forms in which one is stored."""
 
 from __future__ import annotations
 
@@ -26,40 +21,45 @@ from sky_ext.task.spec import (
 )
 from sky_ext.task.top_level import Label
 
+_REGISTRY = "SKYPILOT_DOCKER_"  # The secrets with this prefix are needed only for the pull.
+
 
 @dataclass(frozen=True)
 class Task:
+    """What to run, and on what kind of machines."""
+
     name: str | None = None
     run: str | None = None
     setup: str | None = None
-    num_nodes: int | None = None  # a new cluster gets 1; on an existing one, `exec` uses 1
+    num_nodes: int | None = None  # With None, a new cluster gets one node, and `exec` uses one.
     workdir: Path | GitSource | None = None
     envs: Mapping[str, str] = field(default_factory=dict)
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
-    file_mounts: Mapping[str, Path] = field(default_factory=dict)  # path on the node -> local
+    file_mounts: Mapping[str, Path] = field(default_factory=dict)  # The keys are paths on the node.
     buckets: tuple[Bucket, ...] = ()
-    volumes: Mapping[str, str] = field(default_factory=dict)  # path on the node -> volume name
-    candidates: tuple[Resources, ...] = (Resources(),)  # any one of these will do
-    ordered: bool = False  # earlier candidates win over cheaper ones
+    volumes: Mapping[str, str] = field(default_factory=dict)  # It maps paths to volumes' names.
+    candidates: tuple[Resources, ...] = (Resources(),)  # Any one of these will do.
+    ordered: bool = False  # Earlier candidates win over cheaper ones.
     limits: Limits = field(default_factory=Limits)
     registry_login: RegistryLogin | None = None
-    cloud_settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # from `config`
-    notices: tuple[str, ...] = ()  # one line each: ignored hints, keys given twice
-    results: Mapping[str, Path | Bucket] = field(default_factory=dict)  # by path on the head
-    notify: str | None = field(default=None, repr=False)  # a webhook's URL, which is a secret
-    race: int | None = None  # how many offers may be rented at once; None: as in config.yaml
-    race_after: float | None = None  # seconds between one entrant of a race and the next
+    cloud_settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    notices: tuple[str, ...] = ()  # Each is one line, such as about a key that is ignored.
+    # The keys are paths on the head.
+    results: Mapping[str, Path | Bucket] = field(default_factory=dict)
+    notify: str | None = field(default=None, repr=False)  # A webhook's URL is a secret.
+    race: int | None = None  # This many offers may be rented at once. None follows config.yaml.
+    race_after: float | None = None  # A race waits this many seconds between its attempts.
     service: ServiceSpec | None = None
     recovery: Recovery | None = None
     pool: PoolSize | None = None
-    # The task file and the env files, in which a controller can find the secrets again.
+    # A controller can find the secrets again in these files: the task file and the env files.
     sources: tuple[Path, ...] = field(default=(), compare=False)
-    # The mount points of its results' folders. If one is unmounted later, nothing is written there.
+    # The results' folders are on these mount points. If one is unmounted, nothing is written there.
     drives: tuple[Path, ...] = field(default=(), compare=False)
 
     @property
     def cluster_notices(self) -> tuple[str, ...]:
-        """For `launch` and `exec`."""
+        """Return the notices for `launch` and `exec`, which recover no job."""
         ignored = "resources.job_recovery is ignored. `sky-ext jobs launch` recovers a job."
         return (*self.notices, ignored) if self.recovery else self.notices
 
@@ -79,41 +79,44 @@ class Task:
 
 
 def read_file(path: Path, overrides: Mapping[str, Any], *, label: Label = str) -> Task:
+    """Read a task file. `label` gives what messages call an override, such as its flag."""
     return Task(**top_level.fields_of_file(path, overrides, label))
 
 
 def read_mapping(
     mapping: Mapping[str, Any], overrides: Mapping[str, Any], *, label: Label = str
 ) -> Task:
+    """Read a mapping with a task file's keys."""
     return Task(**top_level.fields_of_mapping(mapping, overrides, label))
 
 
 def read_pipeline(
     path: Path, overrides: Mapping[str, Any], *, label: Label = str
 ) -> tuple[str | None, list[Task]]:
+    """Read a file of one or more tasks. Return the pipeline's name, if any, and the tasks."""
     name, tasks = top_level.fields_of_pipeline(path, overrides, label)
     return name, [Task(**each) for each in tasks]
 
 
-_REGISTRY = "SKYPILOT_DOCKER_"  # needed only for the pull
-
-
 @dataclass(frozen=True)
 class StoredTask:
+    """A task as the state file may hold it, with only the names of its secrets."""
+
     task: Task
     secret_names: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, task: Task) -> StoredTask:
         envs = {key: value for key, value in task.envs.items() if key != f"{_REGISTRY}PASSWORD"}
-        blank = replace(task, envs=envs, secrets={}, registry_login=None, notices=(), notify=None)
-        blank = replace(blank, sources=())
+        blank = replace(
+            task, envs=envs, secrets={}, registry_login=None, notices=(), notify=None, sources=()
+        )
         masks = {value: f"${{{name}}}" for name, value in task.secrets.items() if value}
         names = tuple(name for name in task.secrets if not name.startswith(_REGISTRY))
         return cls(_in_url(blank, masks), names)
 
     def restored(self, secrets: Mapping[str, str]) -> Task:
-        """The task, with those of these secrets that are its own."""
+        """Return the task, with those of these secrets that are its own."""
         own = {name: secrets[name] for name in self.secret_names if name in secrets}
         values = {f"${{{name}}}": value for name, value in own.items()}
         return _in_url(replace(self.task, secrets=own), values)
@@ -124,19 +127,20 @@ class HeldTask:
     """A task to be run later, and perhaps many times. Its local paths lead into a snapshot."""
 
     stored: StoredTask
-    handle: str  # names the snapshot, and the secrets in the controller's memory
-    # By secret: the file that had its value. With None, a variable of its name must supply it.
+    handle: str  # It names the snapshot, and the secrets in the controller's memory.
+    # Each secret's value came from this file. With None, a variable of its name must supply it.
     sources: Mapping[str, Path | None] = field(default_factory=dict)
-    # By secret: what recognises its value, salted with the handle. Version 0.1 stored none.
+    # Each secret's value is recognised by this hash, salted with the handle. 0.1 stored none.
     fingerprints: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def task(self) -> Task:
-        """Without its secrets."""
+        """Return the task without its secrets."""
         return self.stored.task
 
 
 def _in_url(task: Task, replacements: Mapping[str, str]) -> Task:
+    """Replace texts in the URL of a git workdir, which may hold a secret."""
     if not isinstance(source := task.workdir, GitSource):
         return task
     url = source.url

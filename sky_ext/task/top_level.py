@@ -1,6 +1,6 @@
-"""The top-level keys of a task file, and the JSON Schema of the whole.
+"""Reads a whole task: its top-level keys, the overrides over them, and a pipeline's documents.
 
-A file or a mapping, with overrides, becomes a Task's fields, or an error with every problem.
+The result is the fields of a `Task`, or one error that lists every problem.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from sky_ext.task.parsing import Node, ProblemReport, read_yaml
 from sky_ext.task.policies import NO_HOOKS
 from sky_ext.task.variables import Variables, review_envs
 
-# Where `$VAR` is replaced.
+# `$VAR` is replaced in the values of these keys.
 _FILLED_KEYS = ("workdir", "file_mounts", "volumes", "results", "notify", "service")
 _NO_ESTIMATES = "Data transfer is not part of the price."
 _NO_KWARGS = "Use image_id, disk_size, ports, envs and setup in its place."
@@ -78,6 +78,7 @@ TASK = Section(
 
 
 def json_schema() -> Schema:
+    """Return the JSON Schema of task files."""
     draft = "http://json-schema.org/draft-07/schema#"
     return {"$schema": draft, "title": "A sky-ext task", **TASK.schema()}
 
@@ -100,14 +101,15 @@ _CLEARABLE = (
     *("ports", "min_cuda", "max_hourly_cost", *resources.PLACE),
 )
 
-_MOST_TASKS = 50
+_MAX_TASKS = 50
 
-Contents = dict[str, Any]  # for `Task(**contents)`. Task imports this module, not the reverse.
-Label = Callable[[str], str]  # what messages call an override
+TaskFields = dict[str, Any]  # These are the arguments of `Task`, which imports this module.
+Label = Callable[[str], str]  # It gives what messages call an override.
 Review = Callable[[Fields, ProblemReport], None]
 
 
-def fields_of_file(path: Path, overrides: Mapping[str, Any], label: Label = str) -> Contents:
+def fields_of_file(path: Path, overrides: Mapping[str, Any], label: Label = str) -> TaskFields:
+    """Read a file that holds one task."""
     report = ProblemReport(str(path))
     _, (document, *others) = _task_documents(path, report)
     if others:
@@ -122,8 +124,8 @@ def fields_of_file(path: Path, overrides: Mapping[str, Any], label: Label = str)
 
 def fields_of_pipeline(
     path: Path, overrides: Mapping[str, Any], label: Label = str
-) -> tuple[str | None, list[Contents]]:
-    """Its name, and its tasks. The overrides reach every one."""
+) -> tuple[str | None, list[TaskFields]]:
+    """Return a pipeline's name and its tasks. The overrides apply to every task."""
     report = ProblemReport(str(path))
     name, documents = _task_documents(path, report)
     flags = _read_overrides(overrides, label, report)
@@ -135,7 +137,7 @@ def fields_of_pipeline(
 
 def fields_of_mapping(
     mapping: Mapping[str, Any], overrides: Mapping[str, Any], label: Label = str
-) -> Contents:
+) -> TaskFields:
     report = ProblemReport()
     return _read_task(
         parsing.from_python(mapping, report), _read_overrides(overrides, label, report), report
@@ -154,7 +156,7 @@ def check_file(path: Path, review: Review) -> tuple[str, ...]:
 
 
 def _task_documents(path: Path, report: ProblemReport) -> tuple[str | None, list[Node]]:
-    """A pipeline's name, if it has one, and the tasks."""
+    """Return a pipeline's name, if it has one, and a document for each task."""
     documents = read_yaml(path, report)
     if not documents:
         report.fatal(0, f"{path} holds no task.", "Add a key such as `run` or `resources`.")
@@ -172,8 +174,8 @@ def _task_documents(path: Path, report: ProblemReport) -> tuple[str | None, list
             "recovered together, across clouds that share no network.",
             "Launch each task as a job of its own, or use one task with num_nodes.",
         )
-    if len(others) > _MOST_TASKS:
-        cause = f"The pipeline is past the limit of {_MOST_TASKS} tasks."
+    if len(others) > _MAX_TASKS:
+        cause = f"The pipeline is past the limit of {_MAX_TASKS} tasks."
         report.fatal(others[-1].line, cause, "Split it, or use `jobs launch --sweep`.")
     if not (others and isinstance(first.value, dict) and _is_header(first)):
         return None, documents
@@ -183,13 +185,14 @@ def _task_documents(path: Path, report: ProblemReport) -> tuple[str | None, list
 
 
 def _is_header(document: Node) -> bool:
-    """SkyPilot's pipelines start with one, and may have a single task."""
+    """Tell whether a document only names a pipeline, as the first one does in SkyPilot's."""
     given = document.value if isinstance(document.value, dict) else {}
     serial = "execution" not in given or given["execution"].value == "serial"
     return serial and given.keys() - {"execution"} == {"name"}
 
 
 def _named_by(header: Node, task: Node, report: ProblemReport) -> Node:
+    """Give a pipeline's only task the header's name, unless it has its own."""
     if not (isinstance(header.value, dict) and isinstance(task.value, dict)):
         return task
     name, own = header.value["name"], task.value.get("name", Node(None))
@@ -216,13 +219,15 @@ def _read_overrides(overrides: Mapping[str, Any], label: Label, report: ProblemR
 
 
 def _says_none(value: object) -> bool:
-    word = value[0] if isinstance(value, tuple) and len(value) == 1 else value  # as --ports gives
+    # --ports gives a tuple.
+    word = value[0] if isinstance(value, tuple) and len(value) == 1 else value
     return isinstance(word, str) and word.lower() == "none"
 
 
 def _read_task(
     root: Node, flags: Fields, report: ProblemReport, review: Review | None = None
-) -> Contents:
+) -> TaskFields:
+    """Read one task. With a `review`, local paths and variables' values are not needed."""
     offline = review is not None
     fields, variables = _read_fields(root, flags, report, offline)
     placed = mounts.Mounts(variables, report, offline)
@@ -278,7 +283,7 @@ def _read_task(
 def _read_fields(
     root: Node, flags: Fields, report: ProblemReport, offline: bool
 ) -> tuple[Fields, Variables]:
-    """Read the variables first, so that they are filled in before the mounts are judged."""
+    """Read the keys, variables first, so that they are filled in before mounts are judged."""
     if not isinstance(root.value, dict):
         fix = "A task is lines of `key: value`, such as `run: python train.py`."
         report.fatal(root.line, "This is not a task: its top level is not a mapping.", fix)

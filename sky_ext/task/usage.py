@@ -13,11 +13,12 @@ from sky_ext.task.task import Task
 Use = Literal["launch", "reuse", "exec", "job", "sweep", "pool job", "pool", "service"]
 
 _MANAGED: tuple[Use, ...] = ("job", "sweep", "pool job", "pool")
+_SHARING: tuple[Use, ...] = ("sweep", "pool job", "pool")  # Their jobs share machines.
 _OF_MACHINES = ("race", "race_after", "config", "labels")
 _LIMITS = ("autostop", "max_cost", "max_duration", "gpu_idle")
 _RESTARTS = ("max_restarts_on_errors", "recover_on_exit_codes", "keep_failed")
-# The uses, the keys that they leave unused, and why. The plans of managed jobs and services tell
-# of a few more, which depend on config.yaml or on the pool.
+# Each row has some uses, the keys that they leave unused, and why. The plans of managed jobs and
+# services tell of a few more, which depend on config.yaml or on the pool.
 _UNUSED: tuple[tuple[tuple[Use, ...], tuple[str, ...], str], ...] = (
     (("reuse", "exec"), _OF_MACHINES, "The cluster keeps the machines that it was rented with."),
     (("exec",), ("setup", "file_mounts", "ports"), "`sky-ext launch` applies those to a cluster."),
@@ -56,18 +57,14 @@ def review(task: Task, use: Use, swept: Iterable[str] = ()) -> list[str]:
 
 
 def _review_variables(task: Task, swept: set[str], use: Use) -> list[str]:
-    ours = {
-        *variables.SET_FOR_EVERY_JOB,
-        *variables.SET_FOR_MANAGED_JOBS * (use in _MANAGED),
-        *variables.SET_FOR_REPLICAS * (use == "service"),
-    }
+    ours: set[str] = set(variables.SET_FOR_EVERY_JOB)
+    if use in _MANAGED:
+        ours.update(variables.SET_FOR_MANAGED_JOBS)
+    elif use == "service":
+        ours.update(variables.SET_FOR_REPLICAS)
     if taken := swept & ours:  # All trials would be the same.
         raise TaskError(*variables.overwritten(min(taken)))
-    if variables.GPU_LIST in {*task.envs, *task.secrets, *swept} and use in (
-        "sweep",
-        "pool job",
-        "pool",
-    ):
+    if variables.GPU_LIST in {*task.envs, *task.secrets, *swept} and use in _SHARING:
         raise TaskError(
             f"These jobs share machines, so sky-ext sets {variables.GPU_LIST} to keep them apart.",
             "Leave it out. --trial-gpus N, or a pool job's --gpus, gives each job its own GPUs.",

@@ -31,6 +31,7 @@ _SECONDS = {
 
 
 def match(pattern: str, text: str) -> re.Match[str]:
+    """Match the whole text in any letter case, or raise `ValueError`."""
     found = len(text) <= _MAX_WORD and re.fullmatch(pattern, text, re.IGNORECASE | re.ASCII)
     if not found:
         raise ValueError
@@ -38,6 +39,7 @@ def match(pattern: str, text: str) -> re.Match[str]:
 
 
 def word(text: str) -> str:
+    """Return the text if it is one short line, or raise `ValueError`."""
     if not text or len(text) > _MAX_WORD or re.search(r"[\x00-\x1f\x7f-\x9f]", text):
         raise ValueError
     return text
@@ -75,7 +77,7 @@ def gigabytes(text: str) -> Amount:
 
 
 def seconds(text: str, bare: float | None) -> float:
-    """`bare` is the unit of a number that has none; with None, a unit is needed."""
+    """Parse a time such as 1h30m. A bare number has the unit `bare`, and is refused with None."""
     if not match(r".*", text)[0][-1:].isalpha():
         if bare is None:
             positive(text)
@@ -92,6 +94,8 @@ def seconds(text: str, bare: float | None) -> float:
 
 
 def duration(bare: float | None = None, *, zero: bool = False) -> Scalar:
+    """Return the form of a length of time, which may be zero only if `zero` is set."""
+
     def parse(text: str) -> float:
         value = seconds(text, bare)
         if value < 0 or (value == 0 and not zero):
@@ -103,6 +107,8 @@ def duration(bare: float | None = None, *, zero: bool = False) -> Scalar:
 
 
 def choice(*names: str) -> Scalar:
+    """Return the form of one of these names, in any letter case."""
+
     def parse(text: str) -> str:
         return names[[name.lower() for name in names].index(text.lower().replace("-", "_"))]
 
@@ -110,7 +116,7 @@ def choice(*names: str) -> Scalar:
 
 
 def _any_case(names: tuple[str, ...]) -> Schema:
-    """The list lets editors complete; the pattern admits other letter case, and variables."""
+    """Return a schema whose list lets editors complete, and whose pattern admits the rest."""
     words = ("".join(f"[{c.lower()}{c.upper()}]" for c in name) for name in names)
     pattern = f"^({'|'.join(words)})$|[$]"
     return {"anyOf": [{"enum": list(names)}, {"type": "string", "pattern": pattern}]}

@@ -1,12 +1,12 @@
-"""Envs and secrets: their names, where their values come from, and `$VAR` in other keys.
+"""Envs and secrets: where their values come from, and how `$VAR` is filled in.
 
-The variables that would not reach a job as their author expects.
-
-Tells which envs look like secrets, and masks their values for listings.
+It also finds the envs that would not reach a job as their author expects, and those that look like
+secrets, whose values listings mask.
 """
 
 from __future__ import annotations
 
+import io
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -19,11 +19,34 @@ from sky_ext.task.forms import Either, Fields, ListOf, MapOf, Scalar, Section, r
 from sky_ext.task.parsing import Node, ProblemReport, quoted, read_text
 from sky_ext.task.spec import RegistryLogin
 
-MAX_VALUE_BYTES = 130_000  # Linux starts no program with a longer variable than 128 KiB
+MAX_VALUE_BYTES = 130_000  # Linux starts no program with a variable of over 128 KiB.
 MAX_FILLED = 4096
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 _NAME_RULE = "Use letters, digits and '_', and do not start with a digit."
 LOGIN = tuple(f"SKYPILOT_DOCKER_{part}" for part in ("SERVER", "USERNAME", "PASSWORD"))
+
+# sky-ext sets the following variables itself.
+GPU_LIST = "CUDA_VISIBLE_DEVICES"
+SET_FOR_EVERY_JOB = (
+    "SKYPILOT_CLUSTER_INFO",
+    "SKYPILOT_INTERNAL_JOB_ID",
+    "SKYPILOT_NODE_IPS",
+    "SKYPILOT_NODE_RANK",
+    "SKYPILOT_NUM_GPUS_PER_NODE",
+    "SKYPILOT_NUM_NODES",
+    "SKYPILOT_SETUP_NODE_IPS",
+    "SKYPILOT_SETUP_NODE_RANK",
+    "SKYPILOT_SETUP_NUM_GPUS_PER_NODE",
+    "SKYPILOT_TASK_ID",
+    "SKYPILOT_USER",
+)
+SET_FOR_MANAGED_JOBS = (
+    "SKYPILOT_JOB_RANK",
+    "SKYPILOT_MANAGED_JOB_ID",
+    "SKYPILOT_NUM_JOBS",
+    "SKYPILOT_TASK_IDS",
+)
+SET_FOR_REPLICAS = ("SKYPILOT_SERVE_REPLICA_ID", "SKY_EXT_SERVE_PORT")
 
 ENVS = MapOf(values.TEXT, "Write one `NAME: value` to a line, indented, with no '-' or '='.")
 _REFERENCE = Scalar(
@@ -35,7 +58,10 @@ MANAGED_SECRETS = ListOf(Either(_REFERENCE, MapOf(_AS_FILE, "")), "Start each na
 
 
 class Variables:
-    """A name that is a secret anywhere is a secret, whichever flag gives its value."""
+    """A task's envs and secrets.
+
+    A name that is a secret anywhere is one, whoever gives its value.
+    """
 
     def __init__(self, report: ProblemReport, offline: bool) -> None:
         self._report = report
@@ -45,20 +71,21 @@ class Variables:
         self._secret = {LOGIN[2]}
 
     def add(self, given: Fields | list[str | Fields] | None, line: int, secret: bool) -> None:
-        """Later values win, but a null never replaces a value."""
+        """Add variables. Later values win, but a null never replaces a value."""
         if isinstance(given, list):
             for item in given:
                 for name in [item] if isinstance(item, str) else item:
                     self._set(name, None, line, secret)
         elif given is not None:
             for name, value in given.items():
-                wrong = value is None and given.nodes[name].value is not None  # and reported
+                # It is reported already.
+                wrong = value is None and given.nodes[name].value is not None
                 name, line = name.removeprefix("secrets:" if secret else ""), given.line_of(name)
                 self._set(name, "" if wrong else value, line, secret)
 
     def _set(self, name: str, value: str | None, line: int, secret: bool) -> None:
         if not re.fullmatch(_NAME, name):
-            start = re.split(r"(?<=[=:])", name, maxsplit=1)[0]  # the rest may be a secret
+            start = re.split(r"(?<=[=:])", name, maxsplit=1)[0]  # The rest may be a secret.
             fix = "Write `NAME: value`." if start != name else _NAME_RULE
             self._report.problem(line, f"{quoted(start)} is not a variable's name.", fix)
             return
@@ -73,6 +100,7 @@ class Variables:
             self._report.notice(line, f"{name} is ignored. The login user cannot be chosen.")
 
     def known(self, secret: bool) -> dict[str, str]:
+        """Return the secrets that have a value, or the envs that do."""
         return {
             name: value
             for name, value in self._values.items()
@@ -90,6 +118,7 @@ class Variables:
                 )
 
     def mention_exposed(self) -> None:
+        """Add a notice if some envs look like secrets."""
         if names := secret_like(self.known(secret=False)):
             self._report.notice(self._lines[names[0]], secret_advice(names))
 
@@ -136,7 +165,7 @@ class Variables:
 def from_flags(
     flag: str, pairs: Iterable[str], files: Iterable[str]
 ) -> tuple[dict[str, str], list[str]]:
-    """The values of `--env` over those of `--env-file`, or the same for secrets; and notices."""
+    """Return the values of `--env` over those of `--env-file`, or of secrets, and notices."""
     found: dict[str, str] = {}
     notices: list[str] = []
     for file in files:
@@ -154,8 +183,6 @@ def from_flags(
 
 def written_in(path: Path) -> dict[str, str]:
     """Return the values that an env file itself holds, in the lines that can be read."""
-    import io
-
     from dotenv.parser import parse_stream
 
     with suppress(UsageError):
@@ -165,8 +192,6 @@ def written_in(path: Path) -> dict[str, str]:
 
 
 def _env_file(path: Path, report: ProblemReport) -> dict[str, str]:
-    import io
-
     # `dotenv_values` would skip a bad line with only a log message, and expand `${VAR}`.
     from dotenv.parser import parse_stream
 
@@ -190,7 +215,7 @@ def _assignment(
     name: str, value: str | None, line: int, report: ProblemReport
 ) -> Mapping[str, str]:
     if not re.fullmatch(_NAME, name):
-        what = "What comes before '='" if line else quoted(name)  # in a file, maybe a secret
+        what = "What comes before '='" if line else quoted(name)  # A file's line may be secret.
         report.problem(line, f"{what} is not a variable's name.", _NAME_RULE)
     elif value is not None or name in os.environ:
         return {name: os.environ[name] if value is None else value}
@@ -199,28 +224,6 @@ def _assignment(
         report.problem(line, cause, f"Export it, or pass {report.source} {name}=VALUE.")
     return {}
 
-
-GPU_LIST = "CUDA_VISIBLE_DEVICES"
-SET_FOR_EVERY_JOB = (
-    "SKYPILOT_CLUSTER_INFO",
-    "SKYPILOT_INTERNAL_JOB_ID",
-    "SKYPILOT_NODE_IPS",
-    "SKYPILOT_NODE_RANK",
-    "SKYPILOT_NUM_GPUS_PER_NODE",
-    "SKYPILOT_NUM_NODES",
-    "SKYPILOT_SETUP_NODE_IPS",
-    "SKYPILOT_SETUP_NODE_RANK",
-    "SKYPILOT_SETUP_NUM_GPUS_PER_NODE",
-    "SKYPILOT_TASK_ID",
-    "SKYPILOT_USER",
-)
-SET_FOR_MANAGED_JOBS = (
-    "SKYPILOT_JOB_RANK",
-    "SKYPILOT_MANAGED_JOB_ID",
-    "SKYPILOT_NUM_JOBS",
-    "SKYPILOT_TASK_IDS",
-)
-SET_FOR_REPLICAS = ("SKYPILOT_SERVE_REPLICA_ID", "SKY_EXT_SERVE_PORT")
 
 _SHELL_SYNTAX = re.compile(r"\$\{[A-Za-z_]|\$\(|\$([A-Za-z_]\w*)|(?:^|:)~(?=/|:|$)", re.ASCII)
 
@@ -232,7 +235,7 @@ def review_envs(
     in_file, in_flags = fields.get("envs", Fields()), flags.get("envs", {})
     for name, value in envs.items():
         line = 0 if name in in_flags else in_file.line_of(name)
-        is_swept = name in in_flags and value == f"${{{name}}}"  # as `--sweep` declares it
+        is_swept = name in in_flags and value == f"${{{name}}}"  # `--sweep` declares it so.
         if is_swept:
             continue
         if name in SET_FOR_EVERY_JOB:
@@ -250,7 +253,7 @@ def overwritten(name: str) -> tuple[str, str]:
 
 
 def _text_notice(name: str, envs: Mapping[str, str]) -> str | None:
-    """Say so if a value looks as if a shell were to expand it. The value may be a password."""
+    """Return a notice if a value looks meant for a shell to expand. It may be a password."""
     value, scripts = envs[name], "at the top of `setup` and `run`"
     if any(_is_meant(found[1], envs) for found in _SHELL_SYNTAX.finditer(value)):
         shown = re.sub(r"(^|:)~(?=/|:|$)", r"\1$HOME", value)
@@ -265,7 +268,7 @@ def _text_notice(name: str, envs: Mapping[str, str]) -> str | None:
 
 
 def _is_meant(reference: str | None, envs: Mapping[str, str]) -> bool:
-    """In `pa$sword`, the dollar sign is more likely a letter than a reference."""
+    """Tell whether a `$` is meant as a reference. In `pa$sword` it is more likely a letter."""
     return reference is None or reference.isupper() or reference in envs
 
 
@@ -309,7 +312,7 @@ def secret_like(envs: Mapping[str, str]) -> list[str]:
 
 
 def secret_advice(names: Iterable[str]) -> str:
-    """Return the notice for these envs."""
+    """Return the notice for envs that look like secrets."""
     first, *others = names
     subject = f"{', '.join([first, *others])} look like secrets"
     return (
