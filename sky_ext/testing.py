@@ -42,11 +42,11 @@ _FUNCTIONS_FOR = {
 
 
 class ContractBroken(AssertionError):
-    """The message names the promise that the plugin does not keep."""
+    """The plugin does not keep the promise that the message names."""
 
 
 def check_package(name: str) -> None:
-    """Check what an installed plugin declares. Makes no call to its cloud."""
+    """Check what an installed plugin declares, without calling its cloud."""
     with _promise("The package loads, and has every required member"):
         cloud = registry.load(name, Config())
     _expect(isinstance(cloud.capabilities, Capabilities), "CAPABILITIES must be a Capabilities.")
@@ -84,22 +84,22 @@ def check_lifecycle(
     config = Config(provision_timeout=timeout)
     with _promise("check_credentials and list_offers work"):
         cloud = registry.load(name, config, settings)
-        trial = _Trial(cloud, request, _cheapest(cloud, request), config)
+        cluster = _CheckedCluster(cloud, request, _cheapest(cloud, request), config)
     try:
-        trial.create()
-        trial.check_running()
-        trial.check_converges()
+        cluster.create()
+        cluster.check_running()
+        cluster.check_converges()
         if outage:
             with outage():
-                trial.check_outage()
-        if not cloud.lacks(Feature.STOP, trial.offer):
-            trial.check_stop()
-        trial.check_terminate()
+                cluster.check_outage()
+        if not cloud.lacks(Feature.STOP, cluster.offer):
+            cluster.check_stop()
+        cluster.check_terminate()
     finally:
-        trial.clean_up()
+        cluster.clean_up()
 
 
-class _Trial:
+class _CheckedCluster:
     """One cluster, driven as the launcher drives it."""
 
     def __init__(self, cloud: Cloud, request: OfferRequest, offer: Offer, config: Config) -> None:
@@ -111,6 +111,7 @@ class _Trial:
         self.ids: set[str] = set()
 
     def create(self) -> None:
+        """Render the template, bootstrap twice, and bring the nodes up."""
         with _promise("node_setup works, and the template renders"):
             rendered = self._render()
         with _promise("query_instances and terminate_instances work before bootstrap"):
@@ -127,6 +128,7 @@ class _Trial:
             self.ids = set(self._states())
 
     def check_running(self) -> None:
+        """Check that every node is listed, ranked and reachable."""
         with _promise("The running cluster can be listed and reached"):
             count, states = self.request.num_nodes, self._states()
             _expect(len(states) == count, f"query_instances lists {len(states)} of {count} nodes.")
@@ -141,12 +143,14 @@ class _Trial:
                 self._log_in(instance)
 
     def check_converges(self) -> None:
+        """Check that a second run creates nothing."""
         self._run(create_missing=True)
         with _promise("query_instances works"):
             same = set(self._states()) == self.ids
         _expect(same, "A second run_instances must adopt the nodes that exist, and create none.")
 
     def check_outage(self) -> None:
+        """Check that a cloud that cannot answer is never read as empty."""
         calls: dict[str, Callable[[], object]] = {
             "query_instances": self._states,
             "list_clusters": self._listed,
@@ -158,6 +162,7 @@ class _Trial:
                 raise ContractBroken(f'{function} must raise when it cannot ask: never "gone".')
 
     def check_stop(self) -> None:
+        """Check that the nodes stop, twice over, and resume."""
         with _promise("stop_instances works, and is safe to repeat"):
             for _ in range(2):
                 self.cloud.optional.stop_instances(self.name, self.provider)
@@ -169,6 +174,7 @@ class _Trial:
         self.check_running()
 
     def check_terminate(self) -> None:
+        """Check that a listed cluster can be deleted, and that a resume rebuilds nothing."""
         with _promise("terminate_instances works on what list_clusters gives, and is repeatable"):
             clusters = self.api.list_clusters(self.cloud.settings)
             found = next(each for each in clusters if each.name_on_cloud == self.name)
@@ -206,6 +212,7 @@ class _Trial:
         return template.render(self.api.TEMPLATE, context)
 
     def _start(self, create_missing: bool) -> set[str]:
+        """Call `run_instances`, and return the ids that it resumed."""
         assert self.rendered
         config = dataclasses.replace(self.rendered, create_missing=create_missing)
         made = self.api.run_instances(self.offer.region, "contract-check", self.name, config)
@@ -235,6 +242,7 @@ class _Trial:
         _expect(states == dict.fromkeys(self.ids, state), text)
 
     def _listed(self) -> set[str] | None:
+        """Return the cluster's node ids from `list_clusters`, or None if it is not listed."""
         clusters = self.api.list_clusters(self.cloud.settings)
         return next((set(c.instances) for c in clusters if c.name_on_cloud == self.name), None)
 
@@ -257,6 +265,7 @@ class _Trial:
 
 
 def _cheapest(cloud: Cloud, request: OfferRequest) -> Offer:
+    """Check the account and its offers, and return the cheapest that fits."""
     account = cloud.api.check_credentials(cloud.settings)
     _expect(isinstance(account, Account), "check_credentials must return an Account.")
     same = account.id == cloud.api.get_account(cloud.settings)
@@ -271,6 +280,7 @@ def _cheapest(cloud: Cloud, request: OfferRequest) -> Offer:
 
 
 def _as_stored(data: dict[str, Any]) -> dict[str, Any]:
+    """Pass data through JSON, as the state file does."""
     try:
         return dict(json.loads(json.dumps(data)))
     except TypeError as error:
@@ -291,6 +301,7 @@ def _expect(kept: object, promise: str) -> None:
 
 @contextmanager
 def _promise(text: str) -> Iterator[None]:
+    """Report any exception in the block as the breach of this promise."""
     try:
         yield
     except ContractBroken:

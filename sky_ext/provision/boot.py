@@ -1,4 +1,4 @@
-"""The boot script for one cluster, in the forms that clouds take it."""
+"""Builds a cluster's boot script, in the forms that clouds take it."""
 
 from __future__ import annotations
 
@@ -22,25 +22,30 @@ HALTED_MARK = "sky-ext: halting: "
 
 @dataclass(frozen=True)
 class BootScript:
+    """The script that every node of a cluster runs at each boot."""
+
     text: str
     user: str
     public_key: str
 
     @property
     def command(self) -> str:
-        """For `/bin/sh -c` in a container's docker args. It never exits."""
+        """Return it as a command for `/bin/sh -c` in a container. The command never exits."""
         return f'eval "$(echo {_base64(self.text.encode())}|base64 -d)"'
 
     @property
     def short_command(self) -> str:
-        """`command` in under 4,000 characters. Without gzip it says so, and does not exit."""
+        """Return `command` compressed to under 4,000 characters.
+
+        On an image without gzip, it says so and does not exit.
+        """
         packed = _base64(gzip.compress(self.text.encode(), mtime=0))
         otherwise = f"echo {FAILED_MARK}the image lacks gzip;sleep 99d"
         return f'eval "$(echo {packed}|base64 -d|gzip -d)";{otherwise}'
 
     @property
     def cloud_init(self) -> str:
-        """User data for a VM: makes the user, and starts the script at each boot."""
+        """Return a VM's user data, which makes the user and starts the script at each boot."""
         start = "#!/bin/sh\nsetsid sh /var/lib/sky-ext-boot.sh </dev/null >>/var/log/sky-ext.log"
         files = {
             "/var/lib/sky-ext-boot.sh": self.text,
@@ -72,6 +77,7 @@ def build(
     ssh_port: int = 22,
     agent: bool = True,
 ) -> BootScript:
+    """Fill the shared boot script in with a cloud's setup and a cluster's key."""
     values = {
         "KEY": public_key,
         "LOGIN": setup.user,
@@ -85,10 +91,11 @@ def build(
         "GUARD": str(round(guard_seconds)),
         "HALT": _halt_command(setup),
     }
-    notice = {"NOTICE": setup.notice_script}  # left out when empty, since clouds limit the size
+    # It is left out when empty, since clouds limit the size.
+    notice = {"NOTICE": setup.notice_script}
     given = values | notice if setup.notice_script else values
     assignments = [f"{name}={shlex.quote(value)}" for name, value in given.items()]
-    # Saved first, since an image may have variables of the same names as ours.
+    # The image's variables are saved first, since some may have the same names as ours.
     save = ['[ "$BASH" ] && set -o posix', "IMAGE_ENV=$(export -p)"]
     unset = [name for name, value in (values | notice).items() if not value]
     text = "\n".join([setup.prelude, *save, *assignments, script("boot.sh", unset)])
@@ -96,24 +103,24 @@ def build(
 
 
 def halt_script(package: str, **arguments: object) -> str:
-    """For `NodeSetup`: the source of a cloud's halt.py, and a call of its `main`."""
+    """Make `NodeSetup.halt_script` from a package's halt.py and a call of its `main`."""
     source = (resources.files(package) / "halt.py").read_text(encoding="utf-8")
     return f"{source}\nmain(**{arguments!r})"
 
 
 def notice_script(package: str, **arguments: object) -> str:
-    """For `NodeSetup`: sh that runs a cloud's notice.py."""
+    """Make `NodeSetup.notice_script` from a package's notice.py and a call of its `main`."""
     source = (resources.files(package) / "notice.py").read_text(encoding="utf-8")
     return shlex.join(["exec", "python3", "-ISc", f"{source}\nmain(**{arguments!r})"])
 
 
 def halt_fallback(source: str, **variables: str) -> str:
-    """For `NodeSetup`: sh, below the variables that it reads."""
+    """Make `NodeSetup.halt_fallback` from a shell script and the variables that it reads."""
     return "".join(f"{name}={shlex.quote(value)}\n" for name, value in variables.items()) + source
 
 
 def script(name: str, unset: Iterable[str] = ()) -> str:
-    """A bundled shell script, less comments, indentation, and blocks for the `unset` variables."""
+    """Read a bundled shell script, less comments, indentation and the `unset` blocks."""
     source = (resources.files("sky_ext.templates") / name).read_text(encoding="utf-8")
     for variable in unset:
         source = re.sub(rf'(?ms)^if \[ "\${variable}" \]; then$.*?^fi\n', "", source)
@@ -121,7 +128,7 @@ def script(name: str, unset: Iterable[str] = ()) -> str:
 
 
 def _halt_command(setup: NodeSetup) -> str:
-    """One text that needs no other file, so that the last-resort timer can hold it in memory."""
+    """Make one command that needs no other file, so that the timer can hold it in memory."""
     if not setup.halt_script:
         return ""
     python = f'python3 -Ic {shlex.quote(setup.halt_script)} "$@"'

@@ -30,6 +30,8 @@ Progress = Callable[[dict[str, InstanceStatus]], None]
 
 
 class Provisioner(Protocol):
+    """What every cloud's package must provide."""
+
     CAPABILITIES: Capabilities
     TEMPLATE: Path  # Jinja that renders to YAML with the sections `provider` and `node`
     Settings: type  # a frozen dataclass with defaults: the cloud's section of config.yaml
@@ -38,13 +40,16 @@ class Provisioner(Protocol):
         """Make a real read-only call that proves the key and its permissions."""
 
     def get_account(self, settings: Any) -> str:
-        """The account's id or, where the API has none, a fingerprint of the key. Cheap."""
+        """Return the account's id or, where the API has none, the key's fingerprint.
+
+        It is called often, so it must be cheap.
+        """
 
     def list_offers(self, request: OfferRequest, settings: Any) -> list[Offer]:
-        """What this account can rent now. Raises `Unsupported` with the reason if nothing can."""
+        """List what this account can rent now, or raise `Unsupported` with the reason."""
 
     def list_clusters(self, settings: Any) -> list[CloudCluster]:
-        """Everything on the account that `names.parse` recognises, whoever the owner is.
+        """List all on the account that `names.parse` recognises, whoever the owner is.
 
         The number of calls must not grow with the number of clusters. A partial listing is an
         error.
@@ -53,7 +58,7 @@ class Provisioner(Protocol):
     def node_setup(
         self, cluster_name_on_cloud: str, offer: Offer, request: OfferRequest, settings: Any
     ) -> NodeSetup:
-        """Tell the boot script about this cloud. Makes no call."""
+        """Tell the boot script about this cloud, without making a call."""
 
     def bootstrap_instances(
         self, region: str, cluster_name_on_cloud: str, config: ProvisionConfig
@@ -86,12 +91,12 @@ class Provisioner(Protocol):
     def query_instances(
         self, cluster_name_on_cloud: str, provider_config: ProviderConfig
     ) -> dict[str, InstanceStatus]:
-        """The nodes that exist, by instance id. Empty only if the cloud confirms there is none."""
+        """Return the nodes by instance id, and none only if the cloud confirms that."""
 
     def get_cluster_info(
         self, region: str, cluster_name_on_cloud: str, provider_config: ProviderConfig
     ) -> ClusterInfo:
-        """Addresses as of now."""
+        """Return the nodes' addresses as of now."""
 
     def terminate_instances(
         self, cluster_name_on_cloud: str, provider_config: ProviderConfig, worker_only: bool = False
@@ -104,7 +109,7 @@ class Provisioner(Protocol):
 
 
 class Optional(Protocol):
-    """Functions that a package may leave out."""
+    """What a cloud's package may leave out."""
 
     def stop_instances(
         self, cluster_name_on_cloud: str, provider_config: ProviderConfig, worker_only: bool = False
@@ -117,28 +122,29 @@ class Optional(Protocol):
         """Open more TCP ports on a running cluster. `terminate_instances` closes them."""
 
     def read_console(self, instance_id: str, provider_config: ProviderConfig) -> str:
-        """The end of the boot script's output, even when the node is stopped. Takes seconds.
+        """Return the end of the boot script's output, even when the node is stopped.
 
-        The launcher looks in it for why a boot failed and why a node stopped itself.
+        It may take seconds. The launcher looks in it for why a boot failed and why a node stopped
+        itself.
         """
 
     def identity_variables(self, account: str, offer: Offer, settings: Any) -> dict[str, str]:
-        """The variables with which sky-ext, on a machine of this offer, logs in as that machine."""
+        """Return the variables with which sky-ext, on such a machine, logs in as that machine."""
 
     def canonical_region(self, region: str) -> str:
         """Turn a region as users spell it into the one that offers carry."""
 
     def catalog_offers(self, request: OfferRequest, settings: Any) -> list[Offer]:
-        """Offers from the price snapshot. Needs no credentials, network or SDK."""
+        """Make offers from the price snapshot, with no credentials, network or SDK."""
 
     def fetch_catalog(self, settings: Any) -> list[dict[str, str]]:
-        """Rows for a new snapshot, from the cloud's own API."""
+        """Fetch the rows of a new snapshot from the cloud's own API."""
 
     def create_volume(self, name_on_cloud: str, size_gb: int, zone: str, settings: Any) -> Volume:
-        """Create it, or adopt the one that already has this name."""
+        """Create a volume, or adopt the one that already has this name."""
 
     def list_volumes(self, settings: Any) -> list[Volume]:
-        """All volumes on the account."""
+        """List all volumes on the account."""
 
     def delete_volume(self, volume_id: str, settings: Any) -> None:
-        """Refuse while a machine uses it; else return once the cloud confirms that it is gone."""
+        """Delete a volume and see it gone, or refuse while a machine uses it."""

@@ -1,4 +1,4 @@
-"""What passes between the launcher and a provisioner about machines. Named as in SkyPilot."""
+"""The records that pass between the launcher and a provisioner. They are named as in SkyPilot."""
 
 from __future__ import annotations
 
@@ -29,6 +29,8 @@ class InstanceState(enum.Enum):
 
 @dataclass(frozen=True)
 class InstanceStatus:
+    """What the cloud says that a node is doing."""
+
     state: InstanceState
     reason: str = ""  # the cloud's own state word and message
     rank: int | None = None
@@ -38,6 +40,8 @@ class InstanceStatus:
 
 @dataclass(frozen=True)
 class ProvisionConfig:
+    """What `bootstrap_instances` and `run_instances` are to make."""
+
     provider_config: ProviderConfig
     node_config: dict[str, Any]  # the template's `node` section
     count: int
@@ -48,6 +52,8 @@ class ProvisionConfig:
 
 @dataclass(frozen=True)
 class ProvisionRecord:
+    """What `run_instances` did."""
+
     head_instance_id: str | None  # None while the cloud has not yet chosen the head
     created_instance_ids: tuple[str, ...] = ()
     resumed_instance_ids: tuple[str, ...] = ()
@@ -60,6 +66,8 @@ class Endpoint(NamedTuple):
 
 @dataclass(frozen=True)
 class InstanceInfo:
+    """How one node is reached."""
+
     instance_id: str
     internal_ip: str  # goes into SKYPILOT_NODE_IPS
     ssh: tuple[Endpoint, ...] = ()  # from the laptop, best first; empty until the cloud has one
@@ -90,6 +98,8 @@ class CloudCluster:
 
 @dataclass(frozen=True)
 class Account:
+    """What `check_credentials` found."""
+
     id: str  # as from `get_account`
     source: str  # where the credential came from: a variable's name or a path
     balance: float | None = None

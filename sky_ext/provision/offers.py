@@ -1,4 +1,4 @@
-"""Offers and capabilities, for provisioners. They are defined beneath, since records hold them."""
+"""The types of offers and capabilities, under the path from which provisioners import them."""
 
 from sky_ext.gpus import Gpu
 from sky_ext.offers import (

@@ -1,4 +1,4 @@
-"""Repeating calls that are safe to repeat: reads and deletes, never a create."""
+"""Repeats calls that are safe to repeat: reads and deletes, and never a create."""
 
 from __future__ import annotations
 
@@ -15,19 +15,19 @@ T = TypeVar("T")
 
 ATTEMPTS = 5
 FIRST_PAUSE, LONGEST_PAUSE = 0.15, 60.0
-OUTAGE = 15.0  # seconds
+OUTAGE = 15.0  # seconds that `retry_through_outage` keeps trying
 
 _listener: ContextVar[Callable[[], object]] = ContextVar("listener", default=lambda: None)
 
 
 class Transient(CloudUnreachable):
-    """Worth another try: a network failure, a 5xx or a garbled reply. It may have had effect."""
+    """A network failure, a 5xx or a garbled reply. The call may have had effect."""
 
     retry_after: float | None = None
 
 
 class Throttled(Transient):
-    """A 429. The call had no effect, so even a create may be sent again."""
+    """The cloud answered 429. The call had no effect, so even a create may be sent again."""
 
     def __init__(self, message: str, hint: str = "", retry_after: float | None = None) -> None:
         super().__init__(message, hint)
@@ -35,7 +35,10 @@ class Throttled(Transient):
 
 
 def retrying(call: Callable[[], T], on: type[Transient] = Transient) -> T:
-    """Call with backoff, or at the pace that the cloud asks for. A create passes `Throttled`."""
+    """Repeat a call after errors of class `on`, with backoff or at the cloud's own pace.
+
+    A create passes `Throttled`.
+    """
     for failures in range(1, ATTEMPTS):
         try:
             return _announced(call)
@@ -49,7 +52,7 @@ def retrying(call: Callable[[], T], on: type[Transient] = Transient) -> T:
 
 @contextmanager
 def listening(heard: Callable[[], object]) -> Iterator[None]:
-    """Call `heard` at each reply to `retrying` in the block: that cloud is not hanging."""
+    """Call `heard` whenever `retrying` gets a reply in the block, which shows a live cloud."""
     token = _listener.set(heard)
     try:
         yield
@@ -58,6 +61,7 @@ def listening(heard: Callable[[], object]) -> Iterator[None]:
 
 
 def _announced(call: Callable[[], T]) -> T:
+    """Make the call, and tell the listener if the cloud replied."""
     try:
         reply = call()
     except Throttled:

@@ -21,7 +21,10 @@ _importing: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
 
 
 def require(module: str, extra: str) -> None:
-    """Without importing it, so that a plan rules out a cloud on which the launch would fail."""
+    """Raise `ExtraMissing` unless a module is installed, without importing it.
+
+    This lets a plan rule out a cloud on which the launch would fail.
+    """
     with suppress(ImportError):
         if importlib.util.find_spec(module):
             return
@@ -29,11 +32,12 @@ def require(module: str, extra: str) -> None:
 
 
 def load_ahead(modules: Sequence[str], extra: str) -> None:
-    """Import them while this thread waits for the cloud. `load` reports any failure."""
+    """Import modules in the background. A later `load` reports any failure."""
     parallel.Started(lambda: [load(module, extra) for module in modules])
 
 
 def load(module: str, extra: str) -> Any:
+    """Import a module of an SDK, or raise `ExtraMissing`."""
     first = _ends.setdefault(module, math.inf) == math.inf
     try:
         with _importing[extra] if first else nullcontext():
@@ -45,5 +49,5 @@ def load(module: str, extra: str) -> Any:
 
 
 def loaded_at() -> float:
-    """When the last import ended, by `time.monotonic`. While one lasts, it slows every thread."""
+    """Return when the last import ended, by `time.monotonic`, or infinity while one lasts."""
     return max(_ends.copy().values(), default=0)

@@ -35,10 +35,12 @@ def bundled_template(cloud: str) -> Path:
 
 
 def render(template: Path, context: TemplateContext) -> ProvisionConfig:
-    """Each `{{ expression }}` stands for one whole YAML value, or key, of any type.
+    """Render a node template into the provider's and the node's config.
 
-    The value never passes through YAML as text, so no input can change the structure. Join
-    strings inside the braces: `{{ port ~ "/tcp" }}`.
+    Each `{{ expression }}` stands for one whole YAML value, or key, of any type.
+
+    The value never passes through YAML as text, so no input can change the structure. Join strings
+    inside the braces: `{{ port ~ "/tcp" }}`.
     """
     import jinja2
     import yaml
@@ -47,7 +49,7 @@ def render(template: Path, context: TemplateContext) -> ProvisionConfig:
 
     def hold(value: Any) -> str:
         if isinstance(value, jinja2.Undefined):
-            str(value)  # raises, naming the variable
+            str(value)  # This raises, and names the variable.
         values.append(value)
         return f'!value "{len(values) - 1}"'
 

@@ -14,23 +14,23 @@ from sky.server import plugins
 from sky_ext.config import Config
 from sky_ext.errors import UsageError
 from sky_ext.provision import registry
-from sky_ext.skypilot_bridge.orders import DIALECTS
 from sky_ext.skypilot_bridge.provisioner import Provisioner
+from sky_ext.skypilot_bridge.translation import TRANSLATORS
 
 
 class Plugin(plugins.BasePlugin):  # type: ignore[misc]
-    """The arguments are the entry's `parameters` in SkyPilot's plugins.yaml."""
+    """The SkyPilot plugin. Its arguments are the entry's `parameters` in plugins.yaml."""
 
     def __init__(
         self,
-        clouds: Sequence[str] = tuple(DIALECTS),
+        clouds: Sequence[str] = tuple(TRANSLATORS),
         provision_timeout: float = Config.provision_timeout,
         vast: Mapping[str, Any] | None = None,
     ) -> None:
-        if not set(clouds) <= set(DIALECTS):
+        if not set(clouds) <= set(TRANSLATORS):
             raise UsageError(
                 f"The sky-ext bridge cannot take clouds: {clouds!r}.",
-                f"In plugins.yaml, give a list of: {', '.join(DIALECTS)}.",
+                f"In plugins.yaml, give a list of: {', '.join(TRANSLATORS)}.",
             )
         if not (isinstance(provision_timeout, int | float) and provision_timeout > 0):
             raise UsageError(

@@ -26,7 +26,7 @@ from sky_ext.provision.instances import (
 )
 from sky_ext.provision.offers import Offer
 from sky_ext.provision.registry import Cloud
-from sky_ext.skypilot_bridge.orders import DIALECTS, Order
+from sky_ext.skypilot_bridge.translation import TRANSLATORS, RentalRequest
 
 log = sky_logging.init_logger("sky.provision.sky_ext")  # under theirs, to reach provision.log
 
@@ -37,12 +37,12 @@ _STATUSES = {
     InstanceState.PREEMPTED: ClusterStatus.STOPPED,
     InstanceState.DELETING: None,
 }
-Theirs = dict[str, Any] | None  # SkyPilot's provider config
+SkyPilotConfig = dict[str, Any] | None  # its provider config
 
 
 @contextmanager
 def _failure_shown() -> Iterator[None]:
-    """SkyPilot reports any failed launch as a lack of resources, but shows our warnings."""
+    """Log a failure as a warning, since SkyPilot reports any as a lack of resources."""
     try:
         yield
     except SkyExtError as error:
@@ -52,13 +52,15 @@ def _failure_shown() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Provisioner:
+    """One of our clouds, behind SkyPilot's functions."""
+
     cloud: Cloud
     timeout: float
 
     def bootstrap_instances(
         self, region: str, cluster_name_on_cloud: str, config: common.ProvisionConfig
     ) -> common.ProvisionConfig:
-        """Ours needs an offer, so `run_instances` calls it."""
+        """Do nothing yet: our bootstrap needs an offer, so `run_instances` calls it."""
         return config
 
     def run_instances(
@@ -93,7 +95,7 @@ class Provisioner:
             for instance_id, status in statuses.items():
                 log.debug("%s is %s", instance_id, status.reason)
 
-        if state is None:  # `terminate_instances` has waited already
+        if state is None:  # `terminate_instances` has waited already.
             return
         goal = InstanceState.STOPPED if state is ClusterStatus.STOPPED else InstanceState.RUNNING
         with _failure_shown(), self._cluster(cluster_name_on_cloud, None) as ours:
@@ -105,7 +107,7 @@ class Provisioner:
         self,
         cluster_name: str,
         cluster_name_on_cloud: str,
-        provider_config: Theirs = None,
+        provider_config: SkyPilotConfig = None,
         non_terminated_only: bool = True,
         retry_if_missing: bool = False,
     ) -> dict[str, tuple[ClusterStatus | None, str | None]]:
@@ -119,7 +121,7 @@ class Provisioner:
         return found
 
     def get_cluster_info(
-        self, region: str, cluster_name_on_cloud: str, provider_config: Theirs = None
+        self, region: str, cluster_name_on_cloud: str, provider_config: SkyPilotConfig = None
     ) -> common.ClusterInfo:
         head = self._head(cluster_name_on_cloud, provider_config)
         if not head:
@@ -141,7 +143,7 @@ class Provisioner:
         cluster_name_on_cloud: str,
         ports: list[str],
         head_ip: str | None = None,
-        provider_config: Theirs = None,
+        provider_config: SkyPilotConfig = None,
     ) -> dict[int, list[common.Endpoint]]:
         head, wanted = self._head(cluster_name_on_cloud, provider_config), port_ranges_to_set(ports)
         return {
@@ -151,7 +153,7 @@ class Provisioner:
         }
 
     def stop_instances(
-        self, cluster_name_on_cloud: str, provider_config: Theirs, worker_only: bool = False
+        self, cluster_name_on_cloud: str, provider_config: SkyPilotConfig, worker_only: bool = False
     ) -> None:
         with self._cluster(cluster_name_on_cloud, provider_config) as ours:
             self.cloud.optional.stop_instances(cluster_name_on_cloud, ours, worker_only)
@@ -159,24 +161,27 @@ class Provisioner:
             self.wait_instances("", cluster_name_on_cloud, ClusterStatus.STOPPED)
 
     def terminate_instances(
-        self, cluster_name_on_cloud: str, provider_config: Theirs, worker_only: bool = False
+        self, cluster_name_on_cloud: str, provider_config: SkyPilotConfig, worker_only: bool = False
     ) -> None:
         with self._cluster(cluster_name_on_cloud, provider_config) as ours:
             self.cloud.api.terminate_instances(cluster_name_on_cloud, ours, worker_only)
 
     @contextmanager
-    def _cluster(self, name: str, theirs: Theirs) -> Iterator[ProviderConfig]:
-        """SkyPilot's names stay, since its autostop on the node finds the machine by them."""
+    def _cluster(self, name: str, theirs: SkyPilotConfig) -> Iterator[ProviderConfig]:
+        """Yield our provider config, and recognise SkyPilot's name for the cluster.
+
+        That name must stay, since SkyPilot's autostop on the node finds the machine by it.
+        """
         try:
             with names.recognising(name):
-                yield DIALECTS[self.cloud.name].provider_config(theirs or {})
+                yield TRANSLATORS[self.cloud.name].provider_config(theirs or {})
         except SkyExtError as error:
             # Our own command does not see these machines, so its `down` would leave them billing.
             error.hint = error.hint.replace("`sky-ext ", "`sky ")
             raise
 
-    def _head(self, name: str, theirs: Theirs) -> InstanceInfo | None:
-        """None unless it runs: a stopped node's port may be another tenant's by now."""
+    def _head(self, name: str, theirs: SkyPilotConfig) -> InstanceInfo | None:
+        """Return the head's addresses if it runs. A stopped node's port may be a stranger's."""
         with self._cluster(name, theirs) as ours:
             statuses = self.cloud.api.query_instances(name, ours)
             running = {key for key, each in statuses.items() if each.state is InstanceState.RUNNING}
@@ -186,13 +191,14 @@ class Provisioner:
     def _rent(
         self, region: str, cluster_name: str, name: str, config: common.ProvisionConfig
     ) -> ProvisionRecord:
-        order = DIALECTS[self.cloud.name].order(region, config)
-        api, settings = self.cloud.api, replace(self.cloud.settings, **order.settings)
-        offers = fit.fitting(api.list_offers(order.request, settings), order.request)
+        """Rent the cheapest offer that is to be had, out of the first few."""
+        wanted = TRANSLATORS[self.cloud.name].rental_request(region, config)
+        api, settings = self.cloud.api, replace(self.cloud.settings, **wanted.settings)
+        offers = fit.fitting(api.list_offers(wanted.request, settings), wanted.request)
         ranked = sorted(offers, key=lambda offer: (offer.stock == "none", offer.node_cost))
         for offer in ranked[:OFFERS_TRIED]:
             log.info("Renting %s on %s at $%.2f/h.", offer.instance_type, offer.infra, offer.price)
-            rendered = self._render(cluster_name, name, offer, order, config)
+            rendered = self._render(cluster_name, name, offer, wanted, config)
             try:
                 completed = api.bootstrap_instances(offer.region, name, rendered)
                 return api.run_instances(offer.region, cluster_name, name, completed)
@@ -206,29 +212,30 @@ class Provisioner:
         cluster_name: str,
         name: str,
         offer: Offer,
-        order: Order,
+        wanted: RentalRequest,
         config: common.ProvisionConfig,
     ) -> ProvisionConfig:
-        setup = self.cloud.api.node_setup(name, offer, order.request, self.cloud.settings)
+        """Render our node template, with a boot script that starts no agent or guard."""
+        setup = self.cloud.api.node_setup(name, offer, wanted.request, self.cloud.settings)
         # No agent of ours will claim this node, so a boot guard would stop it in mid-job.
         setup = replace(
             setup,
             user=config.authentication_config["ssh_user"],
             storage=None,
             halt_script="",
-            prelude=setup.prelude + order.prelude,
+            prelude=setup.prelude + wanted.prelude,
         )
         context = template.TemplateContext(
             cluster_name=cluster_name,
             cluster_name_on_cloud=name,
             owner="",
             account="",
-            offer=replace(offer, details={**offer.details, **order.details}),
-            request=order.request,
+            offer=replace(offer, details={**offer.details, **wanted.details}),
+            request=wanted.request,
             settings=self.cloud.settings,
             boot=boot.build(
                 setup, config.node_config["PublicKey"].strip(), 0, container=True, agent=False
             ),
         )
         rendered = template.render(self.cloud.api.TEMPLATE, context)
-        return replace(rendered, registry_login=order.login)
+        return replace(rendered, registry_login=wanted.login)

@@ -34,4 +34,4 @@ LIFECYCLE.export(globals())
 def node_setup(
     cluster_name_on_cloud: str, offer: Offer, request: OfferRequest, settings: Settings
 ) -> NodeSetup:
-    return NodeSetup()  # the boot script takes a machine over, so machine.py does its work
+    return NodeSetup()  # The boot script takes a machine over, so machine.py does its work.

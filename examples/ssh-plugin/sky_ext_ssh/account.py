@@ -11,6 +11,8 @@ from sky_ext_ssh.api import ADDRESS, Report, Ssh
 
 @dataclass(frozen=True)
 class Settings:
+    """The `ssh` section of config.yaml."""
+
     hosts: tuple[str, ...] = ()  # [USER@]HOST[:PORT], where HOST may be an alias of ssh's
     ssh_config: str | None = None  # a file that ssh reads in place of ~/.ssh/config
 
@@ -23,7 +25,7 @@ class Settings:
 
 
 def get_account(settings: Settings) -> str:
-    """Always the same, since each cluster's record names its own hosts."""
+    """Return a constant, since each cluster's record names its own hosts."""
     return "your machines"
 
 
@@ -48,7 +50,7 @@ def list_clusters(settings: Settings) -> list[CloudCluster]:
 
 
 def survey(settings: Settings) -> tuple[list[Report], list[CloudError]]:
-    """The machines that can be nodes, and why the others cannot. Raises if none can."""
+    """Return the machines that can be nodes, and why the others cannot. Raise if none can."""
     ssh = Ssh(settings.ssh_config)
 
     def look(host: str) -> Report | CloudError:

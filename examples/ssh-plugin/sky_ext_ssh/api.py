@@ -64,10 +64,12 @@ class Report(kit.Node):
 
 @dataclass(frozen=True)
 class Ssh:
+    """The user's `ssh` command, with a config file of their choice."""
+
     config_file: str | None
 
     def call(self, host: str, action: str, **arguments: Any) -> Report:
-        """Have machine.py do one thing there. Each is safe to repeat."""
+        """Have machine.py do one thing on a host. Each action is safe to repeat."""
         source = Path(__file__).with_name("machine.py").read_text(encoding="utf-8")
         request = json.dumps({"source": source, "action": action, **arguments})
         done = self._run(host, "-T", f"python3 -IBc {shlex.quote(_LOADER)}", request)
@@ -82,11 +84,11 @@ class Ssh:
         return Report(id=host, state=state, reason=state.value, **answer)
 
     def look(self, hosts: Sequence[str]) -> list[Report]:
-        """All or an error: a machine that does not answer may hold a node."""
+        """Ask every host, or raise, since a machine that does not answer may hold a node."""
         return parallel.map_all(lambda host: self.call(host, "look"), hosts)
 
     def resolve(self, host: str) -> tuple[str, str, int]:
-        """The user, host name and port that `ssh` would use. Connects to nothing."""
+        """Return the user, host name and port that `ssh` would use, without connecting."""
         done = self._run(host, "-GT", "true", "")
         if done.returncode:
             raise _failure(host, done)
@@ -117,7 +119,7 @@ class Ssh:
                 encoding="utf-8",
                 errors="replace",
                 timeout=TIMEOUT,
-                start_new_session=True,  # Ctrl-C must let a start land before the clean-up looks
+                start_new_session=True,  # Ctrl-C must let a start land before the clean-up looks.
             )
         except FileNotFoundError as error:
             raise CloudError("The ssh command is missing.", "Install OpenSSH.") from error
@@ -126,8 +128,9 @@ class Ssh:
 
 
 def _failure(host: str, done: subprocess.CompletedProcess[str]) -> CloudError:
+    """Type a failed run of `ssh` by the launcher's next move."""
     said = done.stderr.strip().rpartition("\n")[2].strip().rstrip(".") or "it gave no reason"
-    if done.returncode != 255:  # the login worked
+    if done.returncode != 255:  # The login worked.
         return BadHost(f"{host} cannot be a node: {said}.", "It needs Linux and Python 3.8+.")
     if re.search("Permission denied|Host key verification|authentication failures", said):
         return CredentialsRejected(

@@ -42,10 +42,10 @@ class Machines(kit.Primitives[Report]):
 
     def delete(self, node: Report) -> None:
         self.ssh.call(node.id, "down", cluster=self.name)
-        self.hosts.remove(node.id)  # its own answer confirms it
+        self.hosts.remove(node.id)  # Its own answer confirms it.
 
     def targets(self, worker_only: bool) -> list[Report]:
-        """Without asking them, so that a machine that is off holds up no other."""
+        """List the hosts without asking them, so that one that is off holds up no other."""
         ranks = {host: self.provider["hosts"].index(host) for host in self.hosts}
         return [
             Report(id=host, cluster=self.name, rank=rank, state=InstanceState.UNKNOWN, reason="")

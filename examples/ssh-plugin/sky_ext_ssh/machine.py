@@ -48,6 +48,7 @@ class Taken(Exception):
 
 
 def answer(request: dict[str, Any]) -> None:
+    """Carry out one request from the plugin, and print the reply."""
     try:
         if request["action"] != "look":
             _lock()
@@ -81,7 +82,7 @@ def look() -> dict[str, Any]:
 
 
 def start(cluster: str, rank: int, key: str, source: str) -> None:
-    claim = _claim() or _stake(cluster, rank, key)
+    claim = _claim() or _reserve(cluster, rank, key)
     if claim["cluster"] != cluster:
         raise Taken(f"has just been taken by {claim['cluster']}")
     if claim["rank"] != rank:
@@ -111,7 +112,7 @@ def halt(cluster: str, action: str) -> None:
 
 
 def _lock() -> None:
-    """Held until this process ends. It is on the home folder, so that it leaves no file."""
+    """Lock the home folder until this process ends, which leaves no file behind."""
     fcntl.flock(os.open(ACCOUNT, os.O_RDONLY), fcntl.LOCK_EX)
 
 
@@ -119,7 +120,7 @@ def _claim() -> dict[str, Any]:
     return dict(json.loads(_read(CLAIM) or "{}"))
 
 
-def _stake(cluster: str, rank: int, key: str) -> dict[str, Any]:
+def _reserve(cluster: str, rank: int, key: str) -> dict[str, Any]:
     """Reserve the machine, and note how it was found."""
     claim = {
         "cluster": cluster,
@@ -145,19 +146,19 @@ def _revoke(claim: dict[str, Any]) -> None:
     """Take our line out, and keep whatever the user has changed meanwhile."""
     keys, line = _read(KEYS), claim["line"].encode()
     if keys.endswith(added := b"\n" * claim["unended"] + line):
-        os.truncate(KEYS, len(keys) - len(added))  # works on a full disk
+        os.truncate(KEYS, len(keys) - len(added))  # This works on a full disk.
     elif line.strip() in keys:
         kept = [each for each in keys.splitlines(keepends=True) if line.strip() not in each]
         _replace(KEYS.resolve(), b"".join(kept), KEYS.stat().st_mode & 0o777)
     if str(KEYS) in claim["absent"] and KEYS.exists() and not _read(KEYS):
         KEYS.unlink()
     if str(KEYS.parent) in claim["absent"]:
-        with suppress(OSError):  # it holds something of the user's by now
+        with suppress(OSError):  # It holds something of the user's by now.
             KEYS.parent.rmdir()
 
 
 def _make_environment(folder: Path) -> None:
-    """So that a task sees the machine's Python packages, and `pip install` changes none."""
+    """Make a venv in which a task sees the machine's packages, and pip changes none."""
     import venv
 
     if not (folder / "bin/pip3").exists():
@@ -168,7 +169,7 @@ def _make_environment(folder: Path) -> None:
 
 
 def _boot(cluster: str) -> None:
-    """What sky-ext's agent expects of a boot script. A reboot empties it, which reads as a stop."""
+    """Do what the agent expects of a boot script. A reboot undoes it, which reads as a stop."""
     lasting, name = ROOT / cluster / ".sky_ext", os.urandom(8).hex()
     memory = Path("/dev/shm", f"sky-ext-{name}")
     _drop_memory(cluster)
@@ -211,7 +212,7 @@ def _end_processes(cluster: str) -> None:
 
 
 def _processes(cluster: str) -> list[int]:
-    """Those that inherited the node's mark or its home, and all below them."""
+    """List the processes that inherited the node's mark or its home, and all below them."""
     marks = {os.fsencode(f"{MARK}={cluster}"), os.fsencode(f"HOME={ROOT / cluster}")}
     found: list[int] = []
     children: dict[int, list[int]] = {}
@@ -229,7 +230,7 @@ def _processes(cluster: str) -> list[int]:
 
 def _delete(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
-    if folder.exists():  # some tools make their caches read-only
+    if folder.exists():  # Some tools make their caches read-only.
         subprocess.run(["chmod", "-R", "u+rwX", folder], check=False, capture_output=True)
         shutil.rmtree(folder)
 

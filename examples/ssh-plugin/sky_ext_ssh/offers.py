@@ -7,7 +7,7 @@ from sky_ext_ssh.api import Report
 
 
 def list_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
-    """The free machines, taken in the order of the list."""
+    """Offer the free machines, in the order of the list."""
     size = request.num_nodes
     if 0 < len(settings.hosts) < size:
         raise Unsupported(f"The task needs {size} machines; ssh.hosts lists {len(settings.hosts)}.")

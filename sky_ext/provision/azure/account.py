@@ -1,4 +1,4 @@
-"""The subscription: which one it is, and whether it is usable."""
+"""The Azure subscription: its settings, which one it is, and what the login may do in it."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _NO_IDENTITY = ("LOCAL_CREDENTIALS", "SERVICE_ACCOUNT", "NO_UPLOAD")
 
 @dataclass(frozen=True)
 class Settings:
-    """docs/clouds/azure.md explains each. Where SkyPilot has the setting, the name is its."""
+    """The `azure` section of config.yaml. Where SkyPilot has a setting, the name is the same."""
 
     subscription_id: str | None = None
     regions: tuple[str, ...] = ()
@@ -45,7 +45,18 @@ class Settings:
     metadata_url: str | None = None
 
 
+@dataclass(frozen=True)
+class Grant:
+    """How a launch will give its VMs the right to halt."""
+
+    identity: str | None  # the id of the user's managed identity; None for each VM's own
+    principal: str | None  # of that identity
+    assign: bool  # we assign the role
+    lacking: str | None  # why the VMs will have no such right
+
+
 def get_account(settings: Settings) -> str:
+    """Return the subscription's id: from the settings, the environment, the CLI or Azure."""
     find_login()
     named = settings.subscription_id or variable("AZURE_SUBSCRIPTION_ID")
     subscription = (named or cli_subscription() or _only_subscription()).strip().lower()
@@ -72,7 +83,7 @@ def check_credentials(settings: Settings) -> Account:
 
 
 def preflight(api: Api, settings: Settings) -> Grant:
-    """Finds out, before anything is created, what would make every region fail."""
+    """Raise what would make every region fail, and else plan the VMs' right to halt."""
 
     def unregistered(namespace: str) -> bool:
         provider = api.get(PROVIDER, namespace, absent=UNREADABLE)
@@ -88,18 +99,8 @@ def preflight(api: Api, settings: Settings) -> Grant:
     return _plan_grant(api, settings)
 
 
-@dataclass(frozen=True)
-class Grant:
-    """How a launch will give its VMs the right to halt."""
-
-    identity: str | None  # the id of the user's managed identity; None for each VM's own
-    principal: str | None  # of that identity
-    assign: bool  # we assign the role
-    lacking: str | None  # why the VMs will have no such right
-
-
 def _plan_grant(api: Api, settings: Settings) -> Grant:
-    """Raises unless the login may create VMs at all."""
+    """Decide how VMs get the right to halt. Raise unless the login may create VMs at all."""
     scope = api.scope
     if settings.resource_group_vm:
         scope += f"/resourceGroups/{quote(settings.resource_group_vm)}"
@@ -140,6 +141,7 @@ def _allows(permissions: list[Json], action: str) -> bool:
 
 
 def _managed_identity(api: Api, settings: Settings) -> tuple[str | None, str | None]:
+    """Return the id and the principal of the identity that the settings name, if any."""
     wanted = settings.remote_identity
     if not wanted or wanted in _NO_IDENTITY:
         return None, None

@@ -105,6 +105,8 @@ _ERRORS: dict[str, tuple[type[CloudError], str]] = {
 
 
 class Kind(NamedTuple):
+    """A kind of resource: which SDK writes it, and where it is read."""
+
     title: str
     client: str
     operations: str  # the attribute of the SDK client
@@ -153,16 +155,19 @@ for _logger in ("azure", "msal"):
 
 @dataclass(frozen=True)
 class Reply:
+    """A reply that reports no error."""
+
     status: int
     body: Json
     operation: str | None  # where to ask how the work is going
 
 
 class _Tolerated(Exception):
-    """An error code that the caller expects."""
+    """Azure answered with an error code that the caller expects."""
 
 
 def connect(subscription: str) -> Api:
+    """Return the process's client for a subscription."""
     url = endpoint()
     if not url.startswith("https://"):
         raise UsageError(f"SKY_EXT_AZURE_URL is {url}.", "The Azure SDKs need an https:// URL.")
@@ -180,11 +185,13 @@ def _connect(who: Login, subscription: str, url: str) -> Api:
 
 
 def load_ahead(*kinds: Kind) -> None:
-    """Begin to import the SDKs that write these, in this order."""
+    """Begin to import the SDKs that write these kinds, in this order."""
     sdks.load_ahead([_CLIENTS[kind.client][0] for kind in kinds], "azure")
 
 
 class Api:
+    """A client for one subscription."""
+
     def __init__(self, who: Login, subscription: str, url: str) -> None:
         self.login = who
         self.subscription = subscription
@@ -195,7 +202,7 @@ class Api:
         from azure.core import PipelineClient
         from azure.core.pipeline.transport import RequestsTransport
 
-        # One for all clients, so that they share its connections.
+        # All clients use one transport, so that they share its connections.
         self._transport = RequestsTransport(connection_timeout=10, read_timeout=60)
         self._transport.open()
         self._by_path: Any = PipelineClient(url, **self._pipeline())
@@ -203,7 +210,7 @@ class Api:
     def get(
         self, kind: Kind, *path: str, absent: Collection[str] = GONE, expand: str = ""
     ) -> Json | None:
-        """One resource, or None when Azure answers with one of the `absent` codes."""
+        """Read one resource. Return None if Azure answers with one of the `absent` codes."""
         url = self._url_of(kind, kind.path + "/{}", path, {"$expand": expand} if expand else {})
         reply = retrying(lambda: _exchange(self._sender("GET", url), absent, field="id"))
         return reply.body if reply else None
@@ -215,25 +222,25 @@ class Api:
         absent: Collection[str] = ("ResourceGroupNotFound",),
         query: Json | None = None,
     ) -> list[Json]:
-        """Those in a group or, with no `path`, in the whole subscription."""
+        """List the resources in a group or, with no `path`, in the whole subscription."""
         pattern = kind.path if path else kind.path.removeprefix(IN_GROUP)
         return self.pages(self._url_of(kind, pattern, path, query or {}), absent) or []
 
     def put(self, kind: Kind, *path: str, body: Json, on: type[Transient] = Transient) -> Reply:
-        """Send the first request only. `finish` waits for the rest."""
+        """Send the request that creates or replaces a resource. `finish` waits for the rest."""
         slow = kind.slow and kind is not GROUP
         send = self._writer(kind, "create_or_update", slow, *path, body)
         return cast(Reply, retrying(lambda: _exchange(send, (), field="id"), on))
 
     def act(self, kind: Kind, action: str, *path: Any, **options: Any) -> Reply | None:
-        """Begin a delete, start or the like, which is safe to repeat. None if the thing is gone."""
+        """Begin a delete, a start or the like. Return None if the resource is gone."""
         send = self._writer(kind, action, kind.slow, *path, **options)
         return retrying(lambda: _exchange(send, GONE))
 
     def request(
         self, method: str, url: str, body: Json | None = None, absent: Collection[str] = ()
     ) -> Reply | None:
-        """A call by its path, for what the SDK packages have no method for."""
+        """Make a call by its path, for what the SDK packages have no method for."""
         send = self._sender(method, url, body)
         return retrying(lambda: _exchange(send, absent))
 
@@ -279,6 +286,7 @@ class Api:
     def _writer(
         self, kind: Kind, action: str, slow: bool, *args: Any, **options: Any
     ) -> Callable[..., Any]:
+        """Return the SDK's function for a change, with its poller switched off."""
         if slow:
             action, options = f"begin_{action}", {**options, "polling": False}
         return functools.partial(getattr(self._operations(kind), action), *args, **options)
@@ -316,7 +324,7 @@ class Api:
 
 
 def _exchange(send: Callable[..., Any], absent: Collection[str], field: str = "") -> Reply | None:
-    """Make one request. None when its reply has an `absent` code."""
+    """Make one request. Return None if its reply has an `absent` code."""
     from azure.core.exceptions import AzureError
 
     replies: list[Reply] = []
@@ -334,7 +342,7 @@ def _exchange(send: Callable[..., Any], absent: Collection[str], field: str = ""
 
 
 def _read(response: Any, absent: Collection[str], field: str) -> Reply:
-    """Stricter than the SDKs, which take `{}` for an empty listing."""
+    """Read a reply more strictly than the SDKs, which take `{}` for an empty listing."""
     status, headers, content = response.status_code, response.headers, response.read()
     try:
         body = json.loads(content or "{}")
@@ -359,19 +367,23 @@ def _refusal(
 
 
 def endpoint(real: str = MANAGEMENT_URL) -> str:
-    """One override stands in for all of Azure's services, so that none is reached by mistake."""
+    """Return a service's URL. One override replaces them all, so none is reached by mistake."""
     return kit.endpoint("SKY_EXT_AZURE_URL", real)
 
 
 def canonical_region(region: str) -> str:
-    """The portal shows "West US 3", some replies say "WestUS3", and requests take "westus3"."""
+    """Spell a region as requests do: "West US 3" and "WestUS3" become "westus3"."""
     return region.replace(" ", "").lower()
 
 
 def classify(
     error: Mapping[str, Any], status: int = 200, retry_after: float | None = None
 ) -> CloudError:
-    """`error` is Azure's `{"code", "message", "target", "details"}`."""
+    """Type Azure's `{"code", "message", "target", "details"}` by the launcher's next move.
+
+    The code decides before the status: a failed operation arrives with HTTP 200, and one 409 means
+    a full region where another means a wrong request.
+    """
     code, target = str(error.get("code") or ""), str(error.get("target") or "")
     said = " ".join(str(error.get("message") or "").split())
     label = f"HTTP {status} {code}".strip() if status >= 400 else code

@@ -30,8 +30,9 @@ RULE_NAME = "sky-ext"
 def bootstrap_instances(
     region: str, cluster_name_on_cloud: str, config: ProvisionConfig
 ) -> ProvisionConfig:
+    """Create the group, the firewall, the network and the set, unless they exist."""
     if not config.create_missing:
-        return config  # a resume must not rebuild what somebody has deleted
+        return config  # A resume must not rebuild what somebody has deleted.
     node = config.node_config
     _check_labels(node["labels"])
     cluster = Cluster(cluster_name_on_cloud, config.provider_config)
@@ -61,7 +62,7 @@ def bootstrap_instances(
 def open_ports(
     cluster_name_on_cloud: str, ports: Sequence[int], provider_config: ProviderConfig
 ) -> None:
-    """Rewrites our one rule. A PUT of the whole firewall would drop the rules that others added."""
+    """Rewrite our one rule, since a PUT of the whole firewall would drop others' rules."""
     cluster = Cluster(cluster_name_on_cloud, provider_config)
     name = _firewall_name(cluster)
     firewall = cluster.api.get(FIREWALL, cluster.group, name)
@@ -84,7 +85,7 @@ def open_ports(
 
 
 def opened_ports(cluster: Cluster) -> list[int]:
-    """From the firewall, which alone knows of those that were opened after the launch."""
+    """Read the open ports from the firewall, which alone knows of those opened later."""
     firewall = cluster.api.get(FIREWALL, cluster.group, _firewall_name(cluster))
     ours = _rules(firewall).get(RULE_NAME, {}) if firewall else {}
     return sorted(_ports(ours) - {22})
@@ -112,6 +113,7 @@ def _rule(ports: Iterable[int], priority: int, sources: Json | None = None) -> J
 
 
 def _ranges(ports: Iterable[int]) -> list[str]:
+    """Write ports as Azure's ranges, such as "8000-8002"."""
     runs = itertools.groupby(enumerate(sorted(set(ports))), lambda pair: pair[1] - pair[0])
     spans = [[port for _, port in run] for _, run in runs]
     return [f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans]
@@ -123,6 +125,7 @@ def _ports(rule: Json) -> set[int]:
 
 
 def _check_labels(labels: Mapping[str, str]) -> None:
+    """Raise if Azure would refuse a label as a tag."""
     hint = "Change `resources.labels`."
     if len(labels) > MOST_LABELS:
         raise InvalidRequest(f"Azure has room for {MOST_LABELS} labels, not {len(labels)}.", hint)
@@ -140,6 +143,7 @@ def _check_labels(labels: Mapping[str, str]) -> None:
 
 
 def _ensure_group(cluster: Cluster, body: Json) -> None:
+    """Create the cluster's group, after waiting for any earlier one to be deleted."""
     for _ in waiting.poll(TIMEOUT, longest=POLL_GAP):
         group = cluster.api.get(GROUP, cluster.group)
         if group is None:
@@ -151,7 +155,10 @@ def _ensure_group(cluster: Cluster, body: Json) -> None:
 
 
 def _ensure(cluster: Cluster, kind: Kind, name: str, body: Json) -> bool:
-    """True if it was created. One that exists is left alone, as a PUT replaces the whole."""
+    """Create a resource unless it exists, and say whether it was created.
+
+    One that exists is left alone, since a PUT replaces the whole.
+    """
     api, what = cluster.api, f"creating the {kind.title} {name}"
     for _ in waiting.poll(TIMEOUT, longest=POLL_GAP):
         found = api.get(kind, cluster.group, name)

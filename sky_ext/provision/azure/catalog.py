@@ -1,4 +1,4 @@
-"""The VM sizes that we rent, their snapshot prices, and the offer that a size makes.
+"""The VM sizes that we rent, their images and prices, and the offer that a size makes.
 
 The hardware columns are our own, since Azure's `GPUs` capability miscounts several sizes.
 """
@@ -32,7 +32,7 @@ DISK_PRICES = {
 BURSTABLE_MEMORY_GB = 2  # a task that asks for no more, and for no CPUs, is taken to be light
 NO_DOCKER = "The Ubuntu image for A10 sizes has no Docker with GPU support."
 
-# By size and whether it is spot: dollars an hour for the whole VM.
+# A price is in dollars an hour for the whole VM. Its key is the size, and whether it is spot.
 Prices = dict[tuple[str, bool], float]
 _Price = tuple[tuple[str, bool], float]
 
@@ -63,13 +63,56 @@ class Size(kit.MachineType):
         return super().fits(request)
 
 
+@dataclass(frozen=True)
+class Image:
+    """A VM image of generation 2, with what is known of its GPU driver."""
+
+    name: str
+    disk_gb: int = 0  # the smallest disk that it fits on, where we know it
+    cuda: tuple[int, int] | None = None
+    grid: bool = False  # Azure's extension must install the GRID driver
+
+    @property
+    def reference(self) -> Json:
+        """Return a VM's `imageReference`. A gallery image is passed on without a look-up."""
+        kinds = {
+            "/subscriptions/": "id",
+            "/communitygalleries/": "communityGalleryImageId",
+            "/sharedgalleries/": "sharedGalleryImageId",
+        }
+        for prefix, key in kinds.items():
+            if self.name.lower().startswith(prefix):
+                return {key: self.name}
+        parts = self.name.split(":")
+        if len(parts) != 4 or not all(parts):
+            raise Unsupported(
+                f"{self.name!r} is not an Azure image.",
+                "Give PUBLISHER:OFFER:SKU:VERSION or an image's resource id. For a container, "
+                "write docker:IMAGE.",
+            )
+        return dict(zip(("publisher", "offer", "sku", "version"), parts, strict=True))
+
+
+_CUDA_IMAGE = Image("microsoft-dsvm:ubuntu-hpc:2204:latest", 64, (13, 0))
+_IMAGE_FOR_GPU = {
+    None: Image("Canonical:ubuntu-24_04-lts:server:latest", 30),
+    # The HPC image's driver finds no GPU on these sizes.
+    "A10": Image("Canonical:0001-com-ubuntu-server-jammy:22_04-lts-gen2:latest", 30, grid=True),
+    "V100-32GB": Image("microsoft-dsvm:ubuntu-hpc:2204-v100:latest", 64),
+    "MI300X": Image("microsoft-dsvm:ubuntu-hpc:2204-rocm:latest", 64),
+}
+
+
 class Snapshot:
+    """The price snapshot, which is also the table of sizes."""
+
     def __init__(self) -> None:
         self.rows = kit.read_snapshot("azure")
         self.sizes = list(dict.fromkeys(map(Size.from_row, self.rows)))
         self._by_place = {(row["instance_type"], row["region"]): row for row in self.rows}
 
     def regions(self, settings: Settings, named: str | None = None) -> list[str]:
+        """List the regions to ask: the one named, else the settings', else the snapshot's."""
         by_network = settings.vpc_name if isinstance(settings.vpc_name, dict) else ()
         # The burstable sizes' only known prices are from a region that we do not otherwise use.
         usual = [row["region"] for row in self.rows if not Size.from_row(row).burstable]
@@ -77,29 +120,16 @@ class Snapshot:
         return list(dict.fromkeys(map(canonical_region, [named] if named else regions)))
 
     def price(self, size: Size, region: str, spot: bool) -> tuple[float, str] | None:
-        """The price and its date."""
+        """Return a size's price in a region with its date, or None if there is none."""
         row = self._by_place.get((size.name, region), {})
         price = kit.row_price(row, spot)
         return (price, row["date"]) if price else None
 
 
-def check_disk(request: OfferRequest) -> None:
-    if request.disk_gb > LARGEST_DISK_GB:
-        raise Unsupported(f"Azure's OS disks hold at most {LARGEST_DISK_GB} GB.")
-    if request.disk_tier == "ultra":
-        raise Unsupported("An Azure VM cannot boot from an Ultra disk.", "Use `disk_tier: best`.")
-
-
-def disk_price(kind: str, size_gb: int) -> float:
-    """Dollars an hour. Azure bills the next power of two; past the table, we scale its last row."""
-    tier = max(64, 1 << (size_gb - 1).bit_length())
-    known = min(tier, 512)
-    return DISK_PRICES[kind][known] * tier / known / kit.HOURS_A_MONTH
-
-
 def size_offer(
     size: Size, region: str, price: float, date: str | None, request: OfferRequest
 ) -> Offer:
+    """Make the offer of a size in a region, with its image and its disk."""
     image = _choose_image(size.gpu.name if size.gpu else None, request.vm_image)
     disk_gb = max(request.disk_gb, image.disk_gb)
     disk_kind = "StandardSSD_LRS" if request.disk_tier == "low" else "Premium_LRS"
@@ -143,7 +173,30 @@ def size_offer(
     )
 
 
+def _choose_image(gpu: str | None, named: str | None) -> Image:
+    """Choose the image for a GPU. One that the task names must bring its own driver."""
+    return Image(named) if named else _IMAGE_FOR_GPU.get(gpu, _CUDA_IMAGE)
+
+
+def check_disk(request: OfferRequest) -> None:
+    if request.disk_gb > LARGEST_DISK_GB:
+        raise Unsupported(f"Azure's OS disks hold at most {LARGEST_DISK_GB} GB.")
+    if request.disk_tier == "ultra":
+        raise Unsupported("An Azure VM cannot boot from an Ultra disk.", "Use `disk_tier: best`.")
+
+
+def disk_price(kind: str, size_gb: int) -> float:
+    """Return a disk's price in dollars an hour.
+
+    Azure bills the next power of two. Past the end of the table, its last row is scaled.
+    """
+    tier = max(64, 1 << (size_gb - 1).bit_length())
+    known = min(tier, 512)
+    return DISK_PRICES[kind][known] * tier / known / kit.HOURS_A_MONTH
+
+
 def fetch_catalog(settings: Settings) -> list[dict[str, str]]:
+    """Fetch today's prices for the sizes that we know."""
     snapshot = Snapshot()
     hardware = {row["instance_type"]: {key: row[key] for key in HARDWARE} for row in snapshot.rows}
     regions = list(dict.fromkeys(snapshot.regions(Settings()) + snapshot.regions(settings)))
@@ -166,49 +219,6 @@ def fetch_catalog(settings: Settings) -> list[dict[str, str]]:
     unpriced = {"price": "", "spot_price": ""}
     rows += [{**rows[0], **hardware[size], **unpriced} for size in hardware if size not in priced]
     return kit.dated(rows, "Azure Retail Prices API")
-
-
-@dataclass(frozen=True)
-class Image:
-    name: str
-    disk_gb: int = 0  # the smallest disk that it fits on, where we know it
-    cuda: tuple[int, int] | None = None
-    grid: bool = False  # Azure's extension must install the GRID driver
-
-    @property
-    def reference(self) -> Json:
-        """The `imageReference` of a VM. A gallery image is passed on without a look-up."""
-        kinds = {
-            "/subscriptions/": "id",
-            "/communitygalleries/": "communityGalleryImageId",
-            "/sharedgalleries/": "sharedGalleryImageId",
-        }
-        for prefix, key in kinds.items():
-            if self.name.lower().startswith(prefix):
-                return {key: self.name}
-        parts = self.name.split(":")
-        if len(parts) != 4 or not all(parts):
-            raise Unsupported(
-                f"{self.name!r} is not an Azure image.",
-                "Give PUBLISHER:OFFER:SKU:VERSION or an image's resource id. For a container, "
-                "write docker:IMAGE.",
-            )
-        return dict(zip(("publisher", "offer", "sku", "version"), parts, strict=True))
-
-
-_CUDA_IMAGE = Image("microsoft-dsvm:ubuntu-hpc:2204:latest", 64, (13, 0))
-_IMAGE_FOR_GPU = {
-    None: Image("Canonical:ubuntu-24_04-lts:server:latest", 30),
-    # The HPC image's driver finds no GPU on these sizes.
-    "A10": Image("Canonical:0001-com-ubuntu-server-jammy:22_04-lts-gen2:latest", 30, grid=True),
-    "V100-32GB": Image("microsoft-dsvm:ubuntu-hpc:2204-v100:latest", 64),
-    "MI300X": Image("microsoft-dsvm:ubuntu-hpc:2204-rocm:latest", 64),
-}
-
-
-def _choose_image(gpu: str | None, named: str | None) -> Image:
-    """An image that the task names must bring its own driver."""
-    return Image(named) if named else _IMAGE_FOR_GPU.get(gpu, _CUDA_IMAGE)
 
 
 def fetch_prices(region: str, sizes: Collection[str], patient: bool = False) -> Prices:
@@ -254,6 +264,8 @@ def _read_prices(page: Json) -> kit.Page[_Price]:
 
 
 def _price_query(region: str, sizes: list[str]) -> str:
+    """Build the path that asks for these sizes' prices in a region."""
+
     def equals(field: str, value: str) -> str:
         return "{} eq '{}'".format(field, value.replace("'", "''"))
 

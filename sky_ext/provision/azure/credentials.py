@@ -27,6 +27,8 @@ IDENTITY = "SKY_EXT_AZURE_IDENTITY"  # on a rented controller: where its VM gets
 
 @dataclass(frozen=True)
 class Login:
+    """How this process proves who it is."""
+
     source: str  # one of PROOFS, CLI or IDENTITY
     tenant: str = ""
     client: str = ""
@@ -38,7 +40,7 @@ def variable(name: str) -> str:
 
 
 def find_login() -> Login:
-    """Imports no SDK, so that people without Azure never wait for one."""
+    """Find the login without importing an SDK, so that people without Azure never wait for one."""
     ids = {name: variable(name) for name in ("AZURE_TENANT_ID", "AZURE_CLIENT_ID")}
     if source := next(filter(variable, PROOFS), None):
         if unset := [name for name, value in ids.items() if not value]:
@@ -54,7 +56,7 @@ def find_login() -> Login:
 
 
 def cli_subscription() -> str | None:
-    """The subscription that `az account show` would print, without its second of start-up."""
+    """Return the subscription that `az account show` would, without its slow start."""
     profile = Path(variable("AZURE_CONFIG_DIR") or "~/.azure").expanduser() / "azureProfile.json"
     try:
         entries = json.loads(profile.read_text(encoding="utf-8-sig")).get("subscriptions", [])
@@ -102,6 +104,7 @@ class Tokens:
             ) from error
 
     def _of_machine(self) -> Any:
+        """Get a token for the identity of the VM that this runs on."""
         from azure.core.credentials import AccessToken
 
         try:
@@ -114,7 +117,7 @@ class Tokens:
             raise Transient(f"Azure's metadata service gave no token: {error}") from error
 
     def _credential(self, statuses: list[int]) -> Any:
-        """Notes the HTTP status of each of its calls in `statuses`."""
+        """Make the SDK's credential, which notes each call's HTTP status in `statuses`."""
         from azure import identity
 
         login = self._login

@@ -1,4 +1,4 @@
-"""One cluster's VMs, for the kit. It reads VMs and not operations, so any command can take over."""
+"""A cluster's VMs on Azure. It reads VMs and not operations, so that any command can take over."""
 
 from __future__ import annotations
 
@@ -81,6 +81,8 @@ echo "Authorization: Bearer $token" | curl -fm 20 -H @- -H "Content-Type: applic
 
 
 class Vms(kit.Primitives[Vm]):
+    """One cluster's VMs."""
+
     cloud = "Azure"
     noun = "VM"
     size_key = "count"
@@ -91,19 +93,19 @@ class Vms(kit.Primitives[Vm]):
         super().__init__(name, provider)
         self.cluster = Cluster(name, provider)
         self.api, self.group = self.cluster.api, self.cluster.group
-        self._seen: dict[str, Vm | None] = {}  # so that `equip` needs no read, which could fail
+        self._seen: dict[str, Vm | None] = {}  # This spares `equip` a read, which could fail.
         self._looks = 0
 
     def nodes(self) -> list[Vm]:
-        """No listing holds both tags and power state."""
+        """Read the cluster's VMs one by one, since no listing holds both tags and power state."""
         return sorted(self._read(self.cluster.names_of(VM)), key=lambda vm: vm.rank or 0)
 
     def look(self) -> list[Vm]:
-        """By name, since a listing can lag behind a create."""
+        """Read the VMs by name, since a listing can lag behind a create."""
         return self._read(names.node(self.name, rank) for rank in range(self.size))
 
     def pause(self, pause: kit.Pause) -> None:
-        """Between the few reads that a VM allows, a listing shows when its create or start ends."""
+        """Wait between the few reads that a VM allows, or until a listing shows it done."""
         self._looks += 1
         busy = {name for name, vm in self._seen.items() if vm and not _has_succeeded(vm.data)}
         if self._looks < FREE_LOOKS or not busy:
@@ -112,7 +114,7 @@ class Vms(kit.Primitives[Vm]):
         step = min(pause.gap * max(1.0, pause.crowd / LISTERS), self.poll_gap)
         for _ in range(math.ceil(min(self.poll_gap, pause.left) / step)):
             pause.sleep(step)
-            with suppress(CloudError):  # the next look reports it
+            with suppress(CloudError):  # The next look reports it.
                 listed = self.api.items(VM, self.group)
                 if busy <= {vm["name"].lower() for vm in listed if _has_succeeded(vm)}:
                     return
@@ -135,27 +137,28 @@ class Vms(kit.Primitives[Vm]):
         return name
 
     def equip(self, ids: Sequence[str], config: ProvisionConfig) -> None:
+        """Clear the marks of earlier stops, and give new VMs the right to halt."""
         vms = [vm for name in ids if (vm := self._seen[name])]
         # One that is running may have been started in the portal.
         parallel.map_all(self._forget_stop, [vm for vm in vms if not self.needs_start(vm)])
         if config.create_missing:
-            parallel.map_all(functools.partial(assign_role, self.cluster), vms)
+            parallel.map_all(functools.partial(_assign_role, self.cluster), vms)
 
     def start(self, node: Vm, config: ProvisionConfig) -> None:
         self._forget_stop(node)
         self.api.act(VM, "start", self.group, node.id)
 
     def stop(self, node: Vm) -> None:
-        """Deallocate, since a VM that is merely powered off is still billed."""
+        """Deallocate a VM, since one that is merely powered off is still billed."""
         try:
             if node.spot and not node.stopped_by:
                 self._tag(node, "Merge", BY_USER)
-        finally:  # the bill matters more than the tag
+        finally:  # The bill matters more than the tag.
             if node.state not in kit.AT_REST:
                 self.api.act(VM, "deallocate", self.group, node.id)
 
     def _forget_stop(self, node: Vm) -> None:
-        """A stale tag would hide the next eviction."""
+        """Remove the tag of an earlier stop, which would hide the next eviction."""
         if node.stopped_by:
             self._tag(node, "Delete", node.stopped_by)
 
@@ -173,7 +176,7 @@ class Vms(kit.Primitives[Vm]):
         return self._driver(node) if running else super().starting(node)
 
     def _driver(self, node: Vm) -> kit.Outlook:
-        """Begins an installation that is due. Azure takes an extension only on a running VM."""
+        """Install the GRID driver if it is due. Azure takes an extension only on a running VM."""
         if not (body := self.provider["driver"]):
             return kit.Ready()
         path, tags = (self.group, node.id, DRIVER), node.data.get("tags") or {}
@@ -194,7 +197,7 @@ class Vms(kit.Primitives[Vm]):
         self._delete(VM, node.id)
 
     def terminate(self, worker_only: bool) -> None:
-        """The cluster's whole group or, in the user's group, only what carries its name."""
+        """Delete the cluster's whole group or, in the user's group, only what has its name."""
         of_group = None
         if self.cluster.owns_group and not worker_only and not (of_group := self._clear((GROUP,))):
             return
@@ -204,6 +207,8 @@ class Vms(kit.Primitives[Vm]):
             raise failure
 
     def _clear(self, kinds: Sequence[Kind], worker_only: bool = False) -> TeardownIncomplete | None:
+        """Delete the cluster's resources of these kinds, and return the failure if any stays."""
+
         def remaining(kind: Kind) -> list[kit.Doomed]:
             if kind is VM:
                 return [self.doom(vm) for vm in self.targets(worker_only)]
@@ -231,20 +236,8 @@ class Vms(kit.Primitives[Vm]):
 LIFECYCLE = kit.Lifecycle(Vms)
 
 
-def read_console(instance_id: str, provider_config: ProviderConfig) -> str:
-    """Only why the VM halted itself, which it leaves in a tag. The rest stays on its disk."""
-    place = kit.identify(instance_id)
-    vms = Cluster(place[0], provider_config).vms([instance_id]) if place else []
-    reason = vms[0].stopped_by if vms else None
-    return f"{HALTED_MARK}{reason}\n" if reason and reason != BY_USER else ""
-
-
-def _has_succeeded(vm: Json) -> bool:
-    return str((vm.get("properties") or {}).get("provisioningState")).lower() == "succeeded"
-
-
 def _vm_body(name: str, node: Json) -> Json:
-    """The template's VM, with the names that differ from node to node."""
+    """Return the template's VM, with the names that differ from node to node."""
     body: Json = copy.deepcopy(node["vm"])
     body["tags"] = {**node["labels"], **node["tags"], **body["tags"]}
     properties = body["properties"]
@@ -260,8 +253,32 @@ def _vm_body(name: str, node: Json) -> Json:
     return body
 
 
+def _assign_role(cluster: Cluster, vm: Vm) -> None:
+    """Make a VM Contributor on the cluster's own group or, in a shared group, on itself."""
+    if not cluster.provider["assign_role"]:
+        return
+    principal = cluster.provider["principal"] or vm.data["identity"]["principalId"]
+    scope = cluster.group_id if cluster.owns_group else vm.data["id"]
+    # The same name each time makes this safe to repeat.
+    name = uuid.uuid5(uuid.NAMESPACE_URL, f"{scope}/{principal}/{CONTRIBUTOR}".lower())
+    properties = {
+        "roleDefinitionId": f"{cluster.api.scope}/{AUTHORIZATION}/roleDefinitions/{CONTRIBUTOR}",
+        "principalId": principal,
+        # Without this, a new identity is refused as not found.
+        "principalType": "ServicePrincipal",
+    }
+    url = f"{quote(scope)}/{AUTHORIZATION}/roleAssignments/{name}?{ROLES_VERSION}"
+    try:
+        cluster.api.request("PUT", url, {"properties": properties}, ("RoleAssignmentExists",))
+    except CredentialsRejected as error:
+        raise CredentialsRejected(
+            f"{vm.id} could not be given the right to stop itself. {error.message}",
+            "Set azure.assign_role to false to launch without it.",
+        ) from error
+
+
 def _read_addresses(cluster: Cluster, vms: Sequence[Vm]) -> ClusterInfo:
-    """Follows the ids from VM to NIC to address, as Azure picks the last two names."""
+    """Follow the ids from VM to NIC to address, since Azure picks the last two names."""
     nics, addresses = parallel.map_all(
         lambda kind: cluster.api.items(kind, cluster.group), (NIC, ADDRESS)
     )
@@ -290,27 +307,8 @@ def _read_addresses(cluster: Cluster, vms: Sequence[Vm]) -> ClusterInfo:
     return ClusterInfo(tuple(info(vm.id) for vm in vms if vm.id in by_vm))
 
 
-def assign_role(cluster: Cluster, vm: Vm) -> None:
-    """Contributor on the cluster's own group or, in a shared group, on that one VM."""
-    if not cluster.provider["assign_role"]:
-        return
-    principal = cluster.provider["principal"] or vm.data["identity"]["principalId"]
-    scope = cluster.group_id if cluster.owns_group else vm.data["id"]
-    # The same name each time makes this safe to repeat.
-    name = uuid.uuid5(uuid.NAMESPACE_URL, f"{scope}/{principal}/{CONTRIBUTOR}".lower())
-    properties = {
-        "roleDefinitionId": f"{cluster.api.scope}/{AUTHORIZATION}/roleDefinitions/{CONTRIBUTOR}",
-        "principalId": principal,
-        "principalType": "ServicePrincipal",  # or a new identity is refused as not found
-    }
-    url = f"{quote(scope)}/{AUTHORIZATION}/roleAssignments/{name}?{ROLES_VERSION}"
-    try:
-        cluster.api.request("PUT", url, {"properties": properties}, ("RoleAssignmentExists",))
-    except CredentialsRejected as error:
-        raise CredentialsRejected(
-            f"{vm.id} could not be given the right to stop itself. {error.message}",
-            "Set azure.assign_role to false to launch without it.",
-        ) from error
+def _has_succeeded(vm: Json) -> bool:
+    return str((vm.get("properties") or {}).get("provisioningState")).lower() == "succeeded"
 
 
 def node_setup(
@@ -336,6 +334,7 @@ def node_setup(
 
 
 def identity_variables(account: str, offer: Offer, settings: Settings) -> dict[str, str]:
+    """Return the variables with which sky-ext logs in as the VM that it runs on."""
     query = "api-version=2018-02-01&resource=https://management.azure.com/"
     query += f"&msi_res_id={quote(offer.details['identity'])}"
     url = f"{_metadata_url(settings)}/metadata/identity/oauth2/token?{query}"
@@ -344,3 +343,11 @@ def identity_variables(account: str, offer: Offer, settings: Settings) -> dict[s
 
 def _metadata_url(settings: Settings) -> str:
     return (settings.metadata_url or endpoint("http://169.254.169.254")).rstrip("/")
+
+
+def read_console(instance_id: str, provider_config: ProviderConfig) -> str:
+    """Return only why the VM halted itself, which it leaves in a tag. Its disk has the rest."""
+    place = kit.identify(instance_id)
+    vms = Cluster(place[0], provider_config).vms([instance_id]) if place else []
+    reason = vms[0].stopped_by if vms else None
+    return f"{HALTED_MARK}{reason}\n" if reason and reason != BY_USER else ""

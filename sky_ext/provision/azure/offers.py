@@ -1,4 +1,4 @@
-"""What this subscription can rent now: live prices, less what quota and restrictions rule out."""
+"""What a subscription can rent now: live prices, less what quotas and networks rule out."""
 
 from __future__ import annotations
 
@@ -40,12 +40,71 @@ INFINIBAND_RANGE = ipaddress.ip_network("172.16.0.0/16")
 
 @dataclass(frozen=True)
 class Obstacle:
+    """Why a size cannot be had in a region."""
+
     reason: str
     offer: Offer | None = None  # what could be had without it
 
 
 @dataclass(frozen=True)
+class Allowance:
+    """What a subscription may have in a region. It says nothing about free capacity."""
+
+    region: str
+    skus: dict[str, Json] | None  # None: this login may not read them
+    usages: dict[str, Json]
+
+    def can(self, size: Size, capability: str) -> bool | None:
+        """Say whether a size has a capability, or return None if that is not known."""
+        listed = (self.skus or {}).get(size.name, {}).get("capabilities") or []
+        return next(
+            (each["value"] == "True" for each in listed if each["name"] == capability), None
+        )
+
+    def restriction(self, size: Size, request: OfferRequest) -> str | None:
+        """Say why the subscription may not have this size here, or return None."""
+        if self.skus is None:
+            return None
+        if (sku := self.skus.get(size.name)) is None:
+            return f"{self.region} does not offer {size.name}"
+        zones = {zone for info in sku.get("locationInfo") or [] for zone in info.get("zones") or []}
+        for rule in sku.get("restrictions") or []:
+            if rule["type"] == "Location":
+                return (
+                    f"{self.region} bars this subscription from {size.name} ({rule['reasonCode']})"
+                )
+            zones -= set(rule.get("restrictionInfo", {}).get("zones") or rule["values"])
+        if request.zone and request.zone not in zones:
+            open_zones = ", ".join(sorted(zones)) or "none"
+            return (
+                f"{size.name} is not in zone {request.zone} of {self.region} (open: {open_zones})"
+            )
+        if request.spot and self.can(size, "LowPriorityCapable") is False:
+            return f"{size.name} cannot be a spot VM"
+        return None
+
+    def shortage(self, size: Size, request: OfferRequest) -> str | None:
+        """Name the quota that is too low, or return None.
+
+        Spot VMs have a pool of their own, and deallocated VMs count.
+        """
+        family = (self.skus or {}).get(size.name, {}).get("family", "")
+        needed = (size.cpus or 0) * request.num_nodes
+        for pool in ("lowPriorityCores",) if request.spot else (family, "cores"):
+            usage = self.usages.get(_family_key(pool))
+            if usage and usage["currentValue"] + needed > usage["limit"]:
+                title = usage["name"].get("localizedValue") or pool
+                return (
+                    f'the quota "{title}" in {self.region} is {usage["limit"]}, '
+                    f"and must be {usage['currentValue'] + needed}"
+                )
+        return None
+
+
+@dataclass(frozen=True)
 class Search:
+    """One request, with what is needed to ask any region about it."""
+
     api: Api
     request: OfferRequest
     settings: Settings
@@ -55,6 +114,7 @@ class Search:
     networks: list[Json]
 
     def region(self, region: str) -> list[Offer | Obstacle]:
+        """Return an offer or an obstacle for each size in a region."""
         subnet = _choose_subnet(self.api, self.networks, region, self.settings)
         reads: tuple[Callable[[], Any], ...] = (
             lambda: _read_skus(self.api, region),
@@ -69,7 +129,7 @@ class Search:
         try:
             return fetch_prices(region, [size.name for size in self.sizes])
         except CloudUnreachable:
-            return None  # the offers then carry the snapshot's prices, with their date
+            return None  # The offers then carry the snapshot's prices, with their date.
 
     def _quote(
         self, size: Size, region: str, live: Prices | None
@@ -105,6 +165,7 @@ class Search:
         return Obstacle(shortage, offer) if shortage else offer
 
     def _for_account(self, offer: Offer, subnet: Json | None, fast_network: bool) -> Offer:
+        """Add the subnet, and how the VMs will get the right to halt."""
         grant = self.grant
         details = {
             **offer.details,
@@ -119,19 +180,8 @@ class Search:
         return replace(offer, details=details, lacks={**offer.lacks, **lacks})
 
 
-def catalog_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
-    check_disk(request)
-    snapshot = Snapshot()
-    return [
-        size_offer(size, region, *quote, request)
-        for size in snapshot.sizes
-        if size.fits(request)
-        for region in snapshot.regions(settings, request.region)
-        if (quote := snapshot.price(size, region, request.spot))
-    ]
-
-
 def list_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
+    """Ask every region, and raise with the obstacles if none has an offer."""
     subscription = get_account(settings)
     check_disk(request)
     snapshot = Snapshot()
@@ -156,14 +206,26 @@ def list_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
             if each.offer
         ]
     if not offers:
-        raise _nothing(obstacles)
+        raise _no_region(obstacles)
     return [_with_cheaper(offer, obstacles) for offer in offers]
+
+
+def catalog_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
+    check_disk(request)
+    snapshot = Snapshot()
+    return [
+        size_offer(size, region, *quote, request)
+        for size in snapshot.sizes
+        if size.fits(request)
+        for region in snapshot.regions(settings, request.region)
+        if (quote := snapshot.price(size, region, request.spot))
+    ]
 
 
 def _merge(
     regions: list[str], outcomes: list[list[Offer | Obstacle] | Exception]
 ) -> list[Offer | Obstacle]:
-    """One region that fails costs only its own offers, unless it could be the only one open."""
+    """Join the regions' outcomes. A failed one counts only if it could be the only one open."""
     found: list[Offer | Obstacle] = []
     unanswered = None
     for region, outcome in zip(regions, outcomes, strict=True):
@@ -195,8 +257,11 @@ def _with_cheaper(offer: Offer, obstacles: list[Obstacle]) -> Offer:
     return replace(offer, notes=(*offer.notes, f"It is ${price:.2f}/h elsewhere, but {reason}."))
 
 
-def _nothing(obstacles: list[Obstacle]) -> Unsupported:
-    """Quotas come first, the cheapest first: they are what the user can change."""
+def _no_region(obstacles: list[Obstacle]) -> Unsupported:
+    """Make the error that lists the obstacles.
+
+    Quotas come first, the cheapest first, since they are what the user can change.
+    """
     ranked = sorted(obstacles, key=lambda each: each.offer.price if each.offer else float("inf"))
     reasons = list(dict.fromkeys(each.reason for each in ranked))
     more = f"; and {len(reasons) - MOST_REASONS} more" if len(reasons) > MOST_REASONS else ""
@@ -207,6 +272,7 @@ def _nothing(obstacles: list[Obstacle]) -> Unsupported:
 
 
 def _no_size(request: OfferRequest, snapshot: Snapshot) -> Unsupported:
+    """Make the error that says which sizes Azure has instead."""
     if request.instance_type:
         return Unsupported(
             f"{request.instance_type} is not among the Azure sizes that sky-ext knows.",
@@ -224,6 +290,7 @@ def _no_size(request: OfferRequest, snapshot: Snapshot) -> Unsupported:
 
 
 def _read_skus(api: Api, region: str) -> dict[str, Json] | None:
+    """Read a region's VM sizes by name. Return None if the login may not."""
     where = quote(f"location eq '{region}'")
     path = f"{api.scope}/providers/Microsoft.Compute/skus?api-version=2021-07-01&$filter={where}"
     skus = api.pages(path, absent=UNREADABLE)
@@ -233,64 +300,18 @@ def _read_skus(api: Api, region: str) -> dict[str, Json] | None:
 
 
 def read_usages(api: Api, region: str) -> dict[str, Json]:
+    """Read a region's quotas by family."""
     usages = api.items(USAGE, region, absent=UNREADABLE)
     return {_family_key(usage["name"]["value"]): usage for usage in usages}
 
 
 def _family_key(family: str) -> str:
-    """Family names differ in case and spaces between the two listings."""
+    """Normalise a family's name, which differs in case and spaces between two listings."""
     return re.sub(r"\s", "", family).lower()
 
 
-@dataclass(frozen=True)
-class Allowance:
-    region: str
-    skus: dict[str, Json] | None  # None: this login may not read them
-    usages: dict[str, Json]
-
-    def can(self, size: Size, capability: str) -> bool | None:
-        listed = (self.skus or {}).get(size.name, {}).get("capabilities") or []
-        return next(
-            (each["value"] == "True" for each in listed if each["name"] == capability), None
-        )
-
-    def restriction(self, size: Size, request: OfferRequest) -> str | None:
-        if self.skus is None:
-            return None
-        if (sku := self.skus.get(size.name)) is None:
-            return f"{self.region} does not offer {size.name}"
-        zones = {zone for info in sku.get("locationInfo") or [] for zone in info.get("zones") or []}
-        for rule in sku.get("restrictions") or []:
-            if rule["type"] == "Location":
-                return (
-                    f"{self.region} bars this subscription from {size.name} ({rule['reasonCode']})"
-                )
-            zones -= set(rule.get("restrictionInfo", {}).get("zones") or rule["values"])
-        if request.zone and request.zone not in zones:
-            open_zones = ", ".join(sorted(zones)) or "none"
-            return (
-                f"{size.name} is not in zone {request.zone} of {self.region} (open: {open_zones})"
-            )
-        if request.spot and self.can(size, "LowPriorityCapable") is False:
-            return f"{size.name} cannot be a spot VM"
-        return None
-
-    def shortage(self, size: Size, request: OfferRequest) -> str | None:
-        """Names the quota to request. Spot has a pool of its own, and deallocated VMs count."""
-        family = (self.skus or {}).get(size.name, {}).get("family", "")
-        needed = (size.cpus or 0) * request.num_nodes
-        for pool in ("lowPriorityCores",) if request.spot else (family, "cores"):
-            usage = self.usages.get(_family_key(pool))
-            if usage and usage["currentValue"] + needed > usage["limit"]:
-                title = usage["name"].get("localizedValue") or pool
-                return (
-                    f'the quota "{title}" in {self.region} is {usage["limit"]}, '
-                    f"and must be {usage['currentValue'] + needed}"
-                )
-        return None
-
-
 def _visible_networks(api: Api, settings: Settings) -> list[Json]:
+    """List the user's own networks if the settings name one. We never change them."""
     if settings.vpc_name:
         return api.items(NETWORK)
     if settings.use_internal_ips:
@@ -302,7 +323,7 @@ def _visible_networks(api: Api, settings: Settings) -> list[Json]:
 
 
 def _choose_subnet(api: Api, networks: list[Json], region: str, settings: Settings) -> Json | None:
-    """The subnet to use in a region; None when the cluster gets a network of its own."""
+    """Choose the subnet in a region. Return None if the cluster gets a network of its own."""
     if not settings.vpc_name:
         return None
     wanted = settings.vpc_name
@@ -338,6 +359,7 @@ def _spellings(network: Json, subnet: Json) -> set[str]:
 
 
 def _has_outbound(api: Api, subnet: Json) -> bool:
+    """Say whether a VM without a public address can reach the internet from a subnet."""
     properties = subnet["properties"]
     if table := properties.get("routeTable"):
         for route in api.pages(f"{table['id']}/routes?api-version=2026-05-01") or []:

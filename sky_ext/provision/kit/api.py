@@ -99,7 +99,7 @@ class HttpApi:
 
     cloud: ClassVar[str]  # its name in messages
     key_hint: ClassVar[str] = "Make a new key."  # what to do after a 401
-    scope_hint: ClassVar[str] = "Give the key read and write access."  # and after a 403
+    scope_hint: ClassVar[str] = "Give the key read and write access."  # what to do after a 403
 
     def __init__(self, url: str, key: Key | None = None) -> None:
         self.url, self.key = url, key

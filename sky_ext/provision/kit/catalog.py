@@ -48,7 +48,7 @@ class MachineType:
         A type that the request names always is, so that the planner can say what it lacks.
         """
         if self.gpu_count and not self.gpu:
-            return False  # a model that we do not know cannot be verified
+            return False  # A model that we do not know cannot be verified.
         if request.instance_type:
             return request.instance_type.lower() == self.name.lower()
         if request.gpus:

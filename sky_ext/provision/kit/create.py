@@ -1,4 +1,4 @@
-"""Creating a thing once, on a cloud that has no idempotency key."""
+"""Creates a resource once, on a cloud that has no idempotency key."""
 
 from __future__ import annotations
 
@@ -15,9 +15,10 @@ LAG = 3.0  # seconds for which a listing may not yet show a create or a start
 def create_once(
     create: Callable[[], str], find: Callable[[], Sequence[str]], drop: Callable[[str], object]
 ) -> str:
-    """Return the id of what `create` made. `find` lists the ids under its name: none, so far.
+    """Create a resource, and return its id.
 
-    `create` raises `Transient` when it may have had effect. It is sent again only after a look.
+    `find` lists the ids under its name, of which there are none so far. `create` raises `Transient`
+    when it may have had effect, and is sent again only after a look. `drop` deletes a duplicate.
     """
     for attempt in range(1, ATTEMPTS + 1):
         try:
@@ -38,7 +39,7 @@ def create_once(
 
 
 def look_for(find: Callable[[], Sequence[str]]) -> Sequence[str]:
-    """What a create whose outcome is unknown has made, given time to show."""
+    """Return what a create of unknown outcome has made, once a listing has had time to show it."""
     for _ in waiting.poll(LAG, first=LAG / 4):
         if found := retry_through_outage(find):
             break

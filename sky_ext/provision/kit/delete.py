@@ -1,4 +1,4 @@
-"""Deleting things, and believing it only when a listing no longer shows them."""
+"""Deletes resources, and believes it only when a listing no longer shows them."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ TIMEOUT = 120.0
 
 
 class Doomed(NamedTuple):
+    """A resource that is to be deleted."""
+
     id: str
     title: str  # for the user, with its cost: "head (pod k3x9q1, $2.69/h)"
     delete: Callable[[], object] | None  # already gone is success; None if it goes with another
@@ -20,9 +22,13 @@ class Doomed(NamedTuple):
 def delete_and_confirm(
     cloud: str, remaining: Callable[[], Sequence[Doomed]], hint: str = ""
 ) -> None:
-    """Return once `remaining` lists nothing. One refused delete stops no other."""
+    """Delete all that `remaining` lists, and return once it lists nothing.
+
+    One refused delete stops no other. `TeardownIncomplete` names what is left.
+    """
     hint = hint or f"Run the command again, or delete them in the {cloud} console."
-    answers: dict[str, str] = {}  # by id: why the delete was refused; empty if it was accepted
+    # An answer is why that id's delete was refused, or empty if it was accepted.
+    answers: dict[str, str] = {}
     unconfirmed = f"{cloud} still lists it."
     left = remaining()
     for _ in waiting.poll(TIMEOUT) if left else ():

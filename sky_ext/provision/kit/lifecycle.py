@@ -1,4 +1,4 @@
-"""The contract's functions, made from a cloud's primitives. contract.py has their promises."""
+"""Makes the contract's functions from a cloud's primitives. contract.py has their promises."""
 
 from __future__ import annotations
 
@@ -54,6 +54,8 @@ _starting: dict[int, str] = {}  # the cloud of each cluster that this process is
 
 @dataclass(frozen=True)
 class Lifecycle(Generic[N]):
+    """The contract's lifecycle functions for one cloud."""
+
     primitives: Callable[[str, ProviderConfig], Primitives[N]]
 
     def export(self, package: dict[str, Any]) -> None:
@@ -68,12 +70,13 @@ class Lifecycle(Generic[N]):
     def bootstrap_instances(
         self, region: str, cluster_name_on_cloud: str, config: ProvisionConfig
     ) -> ProvisionConfig:
-        """For a cloud whose nodes need nothing around them."""
+        """Do nothing, which suits a cloud whose nodes need nothing around them."""
         return config
 
     def run_instances(
         self, region: str, cluster_name: str, cluster_name_on_cloud: str, config: ProvisionConfig
     ) -> ProvisionRecord:
+        """Adopt the nodes that exist, start those that are stopped, and create the rest."""
         cluster = self.primitives(cluster_name_on_cloud, config.provider_config)
         found = [node for node in _settled(cluster) if node.state is not InstanceState.DELETING]
         kept = one_per_rank(found)
@@ -86,7 +89,7 @@ class Lifecycle(Generic[N]):
                 f"Run `sky-ext down {cluster_name}`, then launch it again.",
             )
         for node in found:
-            if config.create_missing and node not in kept:  # no twin holds data before setup
+            if config.create_missing and node not in kept:  # No duplicate holds data before setup.
                 cluster.discard(node.id)
         resumed = [node for node in kept if cluster.needs_start(node)]
         _each(cluster, lambda node: cluster.start(node, config), resumed)
@@ -104,7 +107,7 @@ class Lifecycle(Generic[N]):
         timeout: float,
         progress: Progress,
     ) -> None:
-        wait_until(
+        _wait_until(
             self.primitives(cluster_name_on_cloud, provider_config), state, timeout, progress
         )
 
@@ -122,12 +125,12 @@ class Lifecycle(Generic[N]):
             nodes = [node for node in cluster.lately() if node.state is not InstanceState.DELETING]
             return cluster.addresses(one_per_rank(nodes)) if nodes else ClusterInfo(())
 
-        return retry_through_outage(read)  # a launch asks while its nodes still boot
+        return retry_through_outage(read)  # A launch asks while its nodes still boot.
 
     def stop_instances(
         self, cluster_name_on_cloud: str, provider_config: ProviderConfig, worker_only: bool = False
     ) -> None:
-        """One refusal must not leave the other nodes running."""
+        """Ask every node to stop, so that one refusal does not leave the others running."""
         cluster = self.primitives(cluster_name_on_cloud, provider_config)
         for outcome in parallel.attempt_all(cluster.stop, cluster.targets(worker_only)):
             if outcome:
@@ -140,6 +143,7 @@ class Lifecycle(Generic[N]):
 
 
 def _settled(cluster: Primitives[N]) -> Sequence[N]:
+    """List the nodes, once none is in a state that would get in the way of a start or a create."""
     for _ in waiting.poll(SETTLE_TIMEOUT, longest=cluster.poll_gap):
         nodes = cluster.nodes()
         if not (busy := [node for node in nodes if node.state in cluster.unsettled]):
@@ -149,15 +153,20 @@ def _settled(cluster: Primitives[N]) -> Sequence[N]:
 
 
 def _each(cluster: Primitives[N], function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """Apply a function to the items, side by side unless the cloud wants them one at a time."""
     return (
         list(map(function, items)) if cluster.one_at_a_time else parallel.map_all(function, items)
     )
 
 
-def wait_until(
+def _wait_until(
     cluster: Primitives[N], goal: InstanceState, timeout: float, progress: Progress
 ) -> None:
-    """The nodes carry on while the cloud's API is out, so an outage ends only with the deadline."""
+    """Wait for a cluster's nodes to run or to stop.
+
+    The nodes carry on while the cloud's API is out, so an outage ends the wait only at the
+    deadline.
+    """
     if goal is InstanceState.RUNNING:
         _starting[id(cluster)] = cluster.cloud
     try:
@@ -170,7 +179,7 @@ def _poll_until(
     cluster: Primitives[N], goal: InstanceState, timeout: float, progress: Progress
 ) -> None:
     starting = goal is InstanceState.RUNNING
-    wanted = cluster.size if starting else 1  # a cluster that has lost a node can still be stopped
+    wanted = cluster.size if starting else 1  # A cluster that has lost a node can still be stopped.
     seen: list[N] = []
     polls = _polls(cluster, timeout) if starting else waiting.poll(timeout, 0.1, cluster.poll_gap)
     for _ in polls:
@@ -206,7 +215,7 @@ def _poll_until(
 
 
 def _polls(cluster: Primitives[N], timeout: float) -> Iterator[None]:
-    """As `waiting.poll`, with gaps that stay short for minutes, if the cloud can afford that."""
+    """Yield as `waiting.poll` does, but keep the gaps short for minutes if the cloud allows."""
     began, gap = time.monotonic(), _FIRST_GAP
     yield
     while (waited := time.monotonic() - began) < timeout:
@@ -223,6 +232,7 @@ def _status(node: N, outlook: Outlook) -> InstanceStatus:
 
 
 def _check_present(cluster: Primitives[N], seen: list[N], ids: list[str], wanted: int) -> None:
+    """Raise if a node that was listed has gone, or if it is too late for more to appear."""
     lost = ", ".join(cluster.title(node) for node in seen if node.id not in ids)
     if lost or not cluster.expects_more:
         which = lost or f"{wanted - len(ids)} of the {cluster.noun}s"

@@ -27,7 +27,7 @@ AT_REST = (InstanceState.STOPPED, InstanceState.PREEMPTED)
 
 @dataclass(frozen=True, kw_only=True)
 class Node:
-    """A cloud that needs to know more about it adds fields in a subclass."""
+    """A machine, in the terms that all clouds share. A cloud may add fields in a subclass."""
 
     id: str
     cluster: str  # the cluster's name on the cloud
@@ -53,7 +53,7 @@ N = TypeVar("N", bound=Node)
 
 
 def identify(name: str) -> tuple[str, int] | None:
-    """The cluster and the rank in a name from `names.node`. None for any other name."""
+    """Return the cluster and the rank in a name from `names.node`, or None for any other name."""
     parsed = names.parse(name)
     rank = names.rank_of(parsed.name_on_cloud, name) if parsed else None
     return (parsed.name_on_cloud, rank) if parsed and rank is not None else None
@@ -77,7 +77,7 @@ def by_cluster(nodes: Iterable[N]) -> dict[str, list[N]]:
 
 
 def one_per_rank(nodes: Iterable[N]) -> list[N]:
-    """Head first, and without twins: what a create leaves that lands after it was sent again."""
+    """Order nodes by rank, and leave out the duplicates that a repeated create can make."""
     kept: dict[int | str, N] = {}
     for node in sorted(nodes, key=lambda node: node.state is InstanceState.DELETING):
         kept.setdefault(node.id if node.rank is None else node.rank, node)
@@ -91,11 +91,15 @@ class Ready:
 
 @dataclass(frozen=True)
 class Waiting:
+    """The node may yet reach the state that is waited for."""
+
     reason: str  # what for, in the cloud's own words
 
 
 @dataclass(frozen=True)
 class Dead:
+    """The node will never reach the state that is waited for."""
+
     error: CloudError  # why waiting is of no use; its class is the launcher's next move
 
 
@@ -136,7 +140,7 @@ class Primitives(abc.ABC, Generic[N]):
 
     @abc.abstractmethod
     def nodes(self) -> Sequence[N]:
-        """All of this cluster's, oldest first, or an error: never a part."""
+        """List all of this cluster's nodes, oldest first, or raise. Never list a part."""
 
     @abc.abstractmethod
     def create(self, rank: int, config: ProvisionConfig) -> str:
@@ -144,13 +148,14 @@ class Primitives(abc.ABC, Generic[N]):
 
     @abc.abstractmethod
     def delete(self, node: N) -> None:
-        """Ask for it. Already gone is success."""
+        """Ask for a node's deletion. A node that is already gone is success."""
 
     def start(self, node: N, config: ProvisionConfig) -> None:
+        """Ask for a stopped node to start."""
         raise Unsupported(f"{self.cloud} cannot start {self.title(node)} again.")
 
     def stop(self, node: N) -> None:
-        """Called whatever the node's state, so that a queued start can be cancelled."""
+        """Ask for a stop. It is called in any state, so that it can cancel a queued start."""
         raise Unsupported(f"{self.cloud} cannot stop {self.title(node)}.")
 
     # Converging
@@ -159,14 +164,18 @@ class Primitives(abc.ABC, Generic[N]):
         return node.state in (*AT_REST, InstanceState.HALTED)
 
     def rent(self, rank: int, config: ProvisionConfig) -> str:
-        """`create`, exactly once."""
+        """Create the node of this rank exactly once, and return its id."""
         find = functools.partial(self.ids_of, rank)
         return create.create_once(lambda: self.create(rank, config), find, self.discard)
 
     def equip(self, ids: Sequence[str], config: ProvisionConfig) -> None:
-        """Give all nodes, new or not, what takes its own call, such as a key. Safe to repeat."""
+        """Give all nodes, new or not, what takes a call of its own, such as a key.
+
+        It must be safe to repeat.
+        """
 
     def ids_of(self, rank: int) -> list[str]:
+        """Return the ids of the nodes that have this rank."""
         return [node.id for node in self.nodes() if node.rank == rank]
 
     def discard(self, node_id: str) -> None:
@@ -181,24 +190,28 @@ class Primitives(abc.ABC, Generic[N]):
 
     @property
     def lagging(self) -> bool:
-        """Whether the cloud may not yet show what was done just before this call."""
+        """Say whether the cloud may not yet show what was done just before this call."""
         return time.monotonic() - self._began < create.LAG
 
     @property
     def expects_more(self) -> bool:
-        """Whether a node that was never listed may yet appear."""
+        """Say whether a node that was never listed may yet appear."""
         return time.monotonic() - self._began < 2 * create.LAG
 
     def look(self) -> Sequence[N]:
-        """One poll of a starting cluster."""
+        """List the nodes for one poll of a starting cluster."""
         return self.nodes()
 
     def pause(self, pause: Pause) -> None:
-        """By default a crowd shares one cluster's pace, and each polls at least at `poll_gap`."""
+        """Sleep between two polls.
+
+        By default, clusters that start together share one cluster's pace, and each polls at least
+        every `poll_gap` seconds.
+        """
         pause.sleep(min(pause.gap * pause.crowd, self.poll_gap))
 
     def starting(self, node: N) -> Outlook:
-        """What this node's state means to one who waits to log in."""
+        """Judge a node's state for a caller who waits to log in."""
         text = f"{self.cloud} reports {self.title(node)} as {node.reason}."
         if node.state in (InstanceState.FAILED, InstanceState.DELETING):
             return Dead(BadHost(text))
@@ -212,35 +225,41 @@ class Primitives(abc.ABC, Generic[N]):
         )
 
     def stopping(self, node: N) -> Outlook:
+        """Judge a node's state for a caller who waits for it to stop."""
         return Ready() if node.state in AT_REST else Waiting(node.reason)
 
     def diagnose(self, node: N) -> str:
-        """More on why it has not started by the deadline. May take seconds."""
+        """Say more about why a node has not started by the deadline. It may take seconds."""
         return ""
 
     def lately(self) -> Sequence[N]:
-        """The nodes whose addresses are wanted. A listing of a second ago will do."""
+        """List the nodes whose addresses are wanted. A listing of a second ago will do."""
         return self.nodes()
 
     def addresses(self, nodes: Sequence[N]) -> ClusterInfo:
+        """Return how these nodes are reached."""
         return ClusterInfo(tuple(node.info for node in nodes if node.info))
 
     # Stopping and deleting
 
     def targets(self, worker_only: bool) -> Sequence[N]:
+        """List the nodes that a stop or a delete is for."""
         return [node for node in self.nodes() if node.rank != 0 or not worker_only]
 
     def terminate(self, worker_only: bool) -> None:
-        """A cloud whose bootstrap makes things goes on to `clear` those."""
+        """Delete the nodes. A cloud whose bootstrap makes resources goes on to `clear` those."""
         self.clear(lambda: [self.doom(node) for node in self.targets(worker_only)])
 
     def clear(self, remaining: Callable[[], Sequence[Doomed]]) -> None:
+        """Delete all that `remaining` lists, and see it gone."""
         delete_and_confirm(self.cloud, remaining, self.hint)
 
     def doom(self, node: N) -> Doomed:
+        """Describe a node for `clear`, with its cost."""
         cost = "cost unknown" if node.hourly_cost is None else f"${node.hourly_cost:.2f}/h"
         title = f"{node.label} ({self.noun} {node.id}, {cost})"
         return Doomed(node.id, title, functools.partial(self.delete, node))
 
     def title(self, node: N) -> str:
+        """Name a node for a message."""
         return f"{node.label} ({self.noun} {node.id})"

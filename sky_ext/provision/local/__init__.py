@@ -48,7 +48,7 @@ _NOTE = (
 
 @dataclass(frozen=True)
 class Settings:
-    """There are none."""
+    """The local provisioner has no settings."""
 
 
 def get_account(settings: Settings) -> str:
@@ -62,10 +62,11 @@ def check_credentials(settings: Settings) -> Account:
 def node_setup(
     cluster_name_on_cloud: str, offer: Offer, request: OfferRequest, settings: Settings
 ) -> NodeSetup:
-    return NodeSetup()  # no boot script runs: `machine.start` does its work
+    return NodeSetup()  # No boot script runs: `machine.start` does its work.
 
 
 def list_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
+    """Return the one offer, which is this machine."""
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     offer = Offer(
         cloud="local",

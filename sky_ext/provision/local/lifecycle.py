@@ -28,12 +28,14 @@ _LOOPBACK = "127.0.0.1"
 
 
 class Folders(kit.Primitives[kit.Node]):
+    """One local cluster, with a folder for each node."""
+
     cloud, noun = "Local", "node"
     one_at_a_time = True
     size = 1  # nodes appear at once, so a wait need only see that the cluster exists
 
     def nodes(self) -> list[kit.Node]:
-        found = glob.glob("*", root_dir=_path(self.name))  # the folder may be going
+        found = glob.glob("*", root_dir=_path(self.name))  # The folder may be going.
         labels = (re.fullmatch(r"head|worker([1-9][0-9]*)", name) for name in found)
         return [self._node(rank) for rank in sorted(int(each[1] or 0) for each in labels if each)]
 
@@ -102,7 +104,7 @@ def bootstrap_instances(
 def open_ports(
     cluster_name_on_cloud: str, ports: Sequence[int], provider_config: ProviderConfig
 ) -> None:
-    """Nothing is closed on this machine, so this only remembers them for `get_cluster_info`."""
+    """Remember the ports for `get_cluster_info`. Nothing is closed on this machine."""
     listed = sorted({*_ports(cluster_name_on_cloud), *ports})
     home.write(_path(cluster_name_on_cloud, "ports.json"), json.dumps(listed))
 
@@ -121,6 +123,6 @@ def _ports(cluster_name_on_cloud: str) -> list[int]:
 
 
 def _read(path: Path) -> str:
-    with suppress(FileNotFoundError):  # a node may be deleting itself
+    with suppress(FileNotFoundError):  # A node may be deleting itself.
         return path.read_text(encoding="utf-8")
     return ""

@@ -27,7 +27,7 @@ def is_running(folder: Path) -> bool:
 
 
 def start(folder: Path) -> None:
-    """What the boot script does on a rented node."""
+    """Set a node's folder up as the boot script sets up a rented node."""
     lasting, environment = folder / ".sky_ext", folder / ".venv"
     for path in (lasting, folder / "sky_workdir"):
         path.mkdir(parents=True, exist_ok=True)
@@ -49,6 +49,7 @@ def start(folder: Path) -> None:
 
 
 def stop(folder: Path) -> None:
+    """Kill the node's processes, and wipe what it keeps in memory."""
     with suppress(FileNotFoundError):
         (folder / ".sky_ext/memory/ready").unlink()
     deadline = time.monotonic() + 10
@@ -61,9 +62,10 @@ def stop(folder: Path) -> None:
 
 
 def delete(folder: Path) -> None:
+    """Stop the node, and delete its folder."""
     stop(folder)
     shutil.rmtree(folder, ignore_errors=True)
-    if folder.exists():  # some tools make their caches read-only
+    if folder.exists():  # Some tools make their caches read-only.
         subprocess.run(["chmod", "-R", "u+rwX", folder], check=False, capture_output=True)
         shutil.rmtree(folder)
     # The last node takes the parent along. Unlike `Path.glob`, this copes with that going on.
@@ -94,7 +96,7 @@ def _drop_memory(folder: Path) -> None:
 
 
 def _processes(folder: Path) -> list[int]:
-    """Those that inherited this node's mark, and so were started by it."""
+    """List the processes that inherited this node's mark, and so were started by it."""
     mark, found = os.fsencode(f"{_MARK}={folder}"), []
     if sys.platform == "linux":
         for pid in filter(str.isdigit, os.listdir("/proc")):

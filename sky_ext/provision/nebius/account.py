@@ -1,4 +1,4 @@
-"""Whose account this is: the tenant, and the project that serves each region."""
+"""The Nebius account: its settings, its tenant, each region's project, and its roles."""
 
 from __future__ import annotations
 
@@ -38,6 +38,8 @@ POWERS_OFF = (
 
 @dataclass(frozen=True)
 class Settings:
+    """The `nebius` section of config.yaml."""
+
     credentials_file: str | None = None  # a service account's key, as JSON
     profile: str | None = None  # of the Nebius CLI
     tenant_id: str | None = None  # needed when the login belongs to several
@@ -51,11 +53,14 @@ class Settings:
 
 @dataclass(frozen=True)
 class Tenant:
+    """A tenant, with the project that serves each region."""
+
     id: str
     projects: dict[str, str]  # ids by region: requests name no region, so the project decides
 
 
 def check_credentials(settings: Settings) -> Account:
+    """Prove that the credential may list VMs, and note which roles it lacks."""
     api = Api.of(vars(settings))
     found = find_tenant(api, settings)
     parallel.map_all(lambda id: api.list_all(VM, parent_id=id), found.projects.values())
@@ -77,6 +82,7 @@ def get_account(settings: Settings) -> str:
 
 
 def find_tenant(api: Api, settings: Settings) -> Tenant:
+    """Find the tenant and its projects: those in the settings, or each region's default."""
     if settings.projects:
         return _named_projects(api, settings.projects)
     tenant_id = _tenant_id(api, settings)
@@ -101,7 +107,7 @@ def _tenant_id(api: Api, settings: Settings) -> str:
         visible = [id_of(item) for item in api.list_all(TENANT)]
     except kit.Forbidden as error:
         raise CredentialsRejected(error.message, NAME_PROJECTS) from error
-    except (InvalidRequest, kit.NotFound) as error:  # no argument can be wrong but the key
+    except (InvalidRequest, kit.NotFound) as error:  # No argument can be wrong but the key.
         raise CredentialsRejected(error.message, api.credential.remedy) from error
     chosen = [each for each in visible if settings.tenant_id in (None, each)]
     if len(chosen) == 1:
@@ -136,6 +142,7 @@ def _named_projects(api: Api, ids: tuple[str, ...]) -> Tenant:
 
 
 def _preference(project: Json) -> tuple[bool, str]:
+    """Order projects with the default ones first, and then by age."""
     return not name_of(project).startswith("default"), dig(project, "metadata", "created_at") or ""
 
 
@@ -144,7 +151,7 @@ def _region(project: Json) -> str:
 
 
 def roles_held(api: Api) -> set[tuple[str, str]]:
-    """Each role of the caller, with what it is on. No call asks for rights directly."""
+    """Return each role of the caller, with what it is on. No call asks for rights directly."""
     profile = api.read(PROFILE, "Get")
     subjects = [
         dig(profile, "service_account_profile", "info", "metadata", "id"),

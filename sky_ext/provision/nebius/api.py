@@ -1,4 +1,4 @@
-"""Nebius's API as JSON in and out: deadlines, retries, paging and operations."""
+"""Nebius's API as JSON in and out: its kinds of resource, its calls, operations and errors."""
 
 from __future__ import annotations
 
@@ -42,6 +42,8 @@ ADDRESS_HINT = (
 
 
 class Kind(NamedTuple):
+    """A kind of resource, and where the SDK keeps its service."""
+
     word: str  # what users see it called
     package: str  # under nebius.api.nebius
     service: str
@@ -71,32 +73,33 @@ MEMBERSHIP = Kind("group membership", "iam.v1", "GroupMembership", "ListMembers"
 GROUP = Kind("IAM group", "iam.v1", "Group", children=(PERMIT, MEMBERSHIP))
 
 
-def id_of(resource: Json) -> str:
-    return str(resource["metadata"]["id"])
+class Busy(OfferUnavailable):
+    """Another operation on the resource is under way. This call had no effect."""
 
 
-def name_of(resource: Json) -> str:
-    return str(resource.get("metadata", {}).get("name", ""))
+class WrongState(CloudError):
+    """The resource's state does not allow the call."""
 
 
-def dig(message: Any, *path: str | int) -> Any:
-    """The value at a path in a message, or None where the cloud left it out."""
-    try:
-        for step in path:
-            message = message[step]
-    except LookupError:
-        return None
-    return message
+_BY_CODE: dict[str, type[CloudError]] = {
+    "NOT_FOUND": kit.NotFound,
+    "ALREADY_EXISTS": Transient,  # an earlier try has landed, so the caller looks for it
+    "FAILED_PRECONDITION": WrongState,
+    "UNIMPLEMENTED": CloudError,
+    "RESOURCE_EXHAUSTED": OfferUnavailable,
+}
 
 
 class Api:
+    """A client for one credential."""
+
     def __init__(self, credentials_file: str | None = None, profile: str | None = None) -> None:
         self.credential = find_credential(credentials_file, profile)
         self._sdk = connect(self.credential)
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> Api:
-        """From a provider config, or from `vars(settings)`."""
+        """Make a client from a provider config, or from `vars(settings)`."""
         return cls(config.get("credentials_file"), config.get("profile"))
 
     def read(self, kind: Kind, method: str, **request: Any) -> Json:
@@ -114,14 +117,14 @@ class Api:
         return kit.list_pages("Nebius", fetch)
 
     def find(self, kind: Kind, parent: str, name: str, spec: Json | None = None) -> list[str]:
-        """Ids by name or, for permits and memberships, which have no names, by `spec`."""
+        """Find ids by name or, for permits and memberships, which have no names, by `spec`."""
         listed = self.list_all(kind, parent_id=parent)
         if name or spec is None:
             return [id_of(each) for each in listed if name_of(each) == name]
         return [id_of(each) for each in listed if spec.items() <= each["spec"].items()]
 
     def create(self, kind: Kind, metadata: Json, spec: Json, wait: bool = True) -> str:
-        """Sends it once, and returns the id."""
+        """Send one create, and return the new resource's id."""
         operation = self._call(
             kind, "Create", {"metadata": metadata, "spec": spec}, retry.Throttled
         )
@@ -130,6 +133,7 @@ class Api:
         return str(operation.resource_id)
 
     def ensure(self, kind: Kind, parent: str, name: str, spec: Json) -> str:
+        """Return the id of the resource with this name, and create it if there is none."""
         find = functools.partial(self.find, kind, parent, name, spec)
         create = functools.partial(self.create, kind, {"parent_id": parent, "name": name}, spec)
         drop = functools.partial(self.delete, kind)
@@ -138,9 +142,10 @@ class Api:
     def change(
         self, kind: Kind, method: str, resource_id: str, done: Callable[[], bool] = lambda: False
     ) -> Any:
-        """Start, stop or delete, as soon as no other operation is in the way.
+        """Start, stop or delete a resource, as soon as no other operation is in the way.
 
-        A repeat after a lost reply may be refused because the first try worked: `done` tells.
+        A repeat after a lost reply may be refused because the first try worked. `done` tells
+        whether it did.
         """
         for _ in waiting.poll(OPERATION_TIMEOUT):
             try:
@@ -153,7 +158,7 @@ class Api:
         raise refusal
 
     def delete(self, kind: Kind, resource_id: str) -> None:
-        """Delete it and its children, and wait for that. Already gone is success."""
+        """Delete a resource and its children, and wait for that. Already gone is success."""
         with contextlib.suppress(kit.NotFound):
             for child in kind.children:
                 for each in self.list_all(child, parent_id=resource_id):
@@ -161,7 +166,7 @@ class Api:
             self._finish(kind, self.change(kind, "Delete", resource_id), f"delete the {kind.word}")
 
     def last_operation(self, vm_id: str) -> tuple[bool, CloudError | None]:
-        """Whether the VM's newest operation has ended, and how it failed if it did."""
+        """Return whether the VM's newest operation has ended, and how it failed if it did."""
         service = self._client(VM).operation_service()
         request = _package("common.v1").ListOperationsRequest(resource_id=vm_id, page_size=1000)
         listed = self._wait(functools.partial(service.list, request), "read the VM")
@@ -171,7 +176,7 @@ class Api:
         return status is not None, self._failure(status, "start the VM")
 
     def _finish(self, kind: Kind, operation: Any, action: str) -> None:
-        """Not the SDK's own wait: that one cannot be interrupted, and polls once a second."""
+        """Wait for an operation. The SDK's own wait cannot be interrupted, and polls slowly."""
         service = self._client(kind).operation_service()
         request = _package("common.v1").GetOperationRequest(id=operation.id)
         outage = ""
@@ -179,7 +184,7 @@ class Api:
             try:
                 if not operation.done():
                     operation = self._wait(functools.partial(service.get, request), action)
-            except CloudUnreachable as error:  # the operation carries on
+            except CloudUnreachable as error:  # The operation carries on.
                 outage = f" {error.message}"
             if operation.done():
                 if failure := self._failure(operation.status(), action):
@@ -198,6 +203,7 @@ class Api:
     def _call(
         self, kind: Kind, method: str, request: Json, on: type[retry.Transient] = retry.Transient
     ) -> Any:
+        """Call a method of a kind's service, with retries that share one idempotency key."""
         client = self._client(kind)
         input_type = client.get_descriptor().methods_by_name[method].input_type
         model = _package(kind.package).REGISTRY.message_class(input_type.full_name)
@@ -211,7 +217,7 @@ class Api:
         return retry.retrying(lambda: self._wait(send, action), on)
 
     def _wait(self, begin: Callable[..., Any], action: str) -> Any:
-        """One attempt. The SDK would repeat at once what is better repeated with a pause."""
+        """Make one attempt, since the SDK would repeat at once what is better left a moment."""
         from nebius.aio.service_error import RequestError
         from nebius.aio.token import options
 
@@ -227,7 +233,7 @@ class Api:
                     options.OPTION_RENEW_REQUEST_TIMEOUT: "5",
                 },
             )
-            call.wait_for_ready = False  # a dead endpoint fails now, not at the deadline
+            call.wait_for_ready = False  # A dead endpoint fails now, not at the deadline.
             started = time.monotonic()
             try:
                 if (reply := call.wait()) is not None:
@@ -236,40 +242,23 @@ class Api:
                 failure: CloudError = retry.Transient(f"Nebius could not {action}: garbled reply.")
             except RequestError as error:
                 failure = classify(error.status, action, self.credential)
-            except Exception as error:  # a garbled operation, or a failed token renewal
+            except Exception as error:  # An operation was garbled, or a token renewal failed.
                 failure = retry.Transient(f"Nebius could not {action}: {error!r}.")
             slow = time.monotonic() - started > CALL_TIMEOUT / 2
-            if slow and isinstance(failure, retry.Transient):  # five such tries look like a hang
+            if slow and isinstance(failure, retry.Transient):  # Five such tries look like a hang.
                 raise CloudUnreachable(failure.message, failure.hint)
             raise failure
 
-        # On a thread of its own, since the SDK refuses to block inside an event loop (a notebook).
+        # It takes a thread, since the SDK refuses to block inside an event loop, as in a notebook.
         return parallel.map_all(run, [None])[0]
 
 
-def _package(name: str) -> Any:
-    return sdks.load(f"nebius.api.nebius.{name}", "nebius")
-
-
-class Busy(OfferUnavailable):
-    """Another operation on the resource is under way. This call had no effect."""
-
-
-class WrongState(CloudError):
-    """The resource's state does not allow the call."""
-
-
-_BY_CODE: dict[str, type[CloudError]] = {
-    "NOT_FOUND": kit.NotFound,
-    "ALREADY_EXISTS": Transient,  # an earlier try has landed, so the caller looks for it
-    "FAILED_PRECONDITION": WrongState,
-    "UNIMPLEMENTED": CloudError,
-    "RESOURCE_EXHAUSTED": OfferUnavailable,
-}
-
-
 def classify(status: Any, action: str, credential: Credential) -> CloudError:
-    """Details come before the code: no capacity, no quota and a rate limit all share one."""
+    """Type a failure by the launcher's next move.
+
+    The details come before the code, since no capacity, no quota and a rate limit all share one
+    code.
+    """
     errors = getattr(status, "service_errors", ())
     details = {error.details.field: error.details.value for error in errors if error.details}
     code = status.code.name
@@ -279,7 +268,7 @@ def classify(status: Any, action: str, credential: Credential) -> CloudError:
         violations = getattr(details.get("quota_failure"), "violations", ())
         limits = [f" {v.quota} allows {v.limit}; {v.requested} are needed." for v in violations]
         message += "".join(limits)
-        if ADDRESS_QUOTA in message:  # no other fabric or GPU would do better
+        if ADDRESS_QUOTA in message:  # No other fabric or GPU would do better.
             return RegionUnavailable(message, ADDRESS_HINT)
         return OfferUnavailable(
             message,
@@ -309,3 +298,25 @@ def classify(status: Any, action: str, credential: Credential) -> CloudError:
     if code in _BY_CODE:
         return _BY_CODE[code](message, "Look at the project in the Nebius console.")
     return Transient(message, "Check the network, then run the command again.")
+
+
+def id_of(resource: Json) -> str:
+    return str(resource["metadata"]["id"])
+
+
+def name_of(resource: Json) -> str:
+    return str(resource.get("metadata", {}).get("name", ""))
+
+
+def dig(message: Any, *path: str | int) -> Any:
+    """Return the value at a path in a message, or None where the cloud left it out."""
+    try:
+        for step in path:
+            message = message[step]
+    except LookupError:
+        return None
+    return message
+
+
+def _package(name: str) -> Any:
+    return sdks.load(f"nebius.api.nebius.{name}", "nebius")

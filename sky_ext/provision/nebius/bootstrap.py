@@ -40,6 +40,7 @@ ANYWHERE = ["0.0.0.0/0"]
 def bootstrap_instances(
     region: str, cluster_name_on_cloud: str, config: ProvisionConfig
 ) -> ProvisionConfig:
+    """Create the firewall and whatever else the VMs need, unless it exists."""
     name, provider = cluster_name_on_cloud, config.provider_config
     api, project = Api.of(provider), provider["project_id"]
     subnet = _subnet(api, provider)
@@ -83,6 +84,7 @@ def check_ports(ports: Sequence[int]) -> None:
 
 
 def _subnet(api: Api, provider: ProviderConfig) -> Json:
+    """Find the subnet that the settings name, or else the project's default."""
     listed = api.list_all(SUBNET, parent_id=provider["project_id"])
     if wanted := provider.get("subnet"):
         fitting = [each for each in listed if wanted in (id_of(each), name_of(each))]
@@ -129,19 +131,20 @@ def opened_ports(api: Api, group: str) -> set[int]:
 def _add_rules(
     api: Api, name: str, group: str, ports: Sequence[int], fixed: dict[str, Json]
 ) -> None:
+    """Add the `fixed` rules, and rules for those of the ports that are still closed."""
     closed = sorted(set(ports) - opened_ports(api, group))
     wanted = dict(fixed)
     for start in range(0, len(closed), PORTS_PER_RULE):
         some = closed[start : start + PORTS_PER_RULE]
         ingress = {"source_cidrs": ANYWHERE, "destination_ports": some}
         wanted[f"tcp-{some[0]}"] = {"protocol": "TCP", "ingress": ingress}
-    # One at a time: overlapping operations on a group may abort each other.
+    # Rules go one at a time, since overlapping operations on a group may abort each other.
     for suffix, spec in wanted.items():
         api.ensure(RULE, group, f"{name}-{suffix}", {"access": "ALLOW", **spec})
 
 
 def _create_identity(api: Api, project: str, name: str) -> dict[str, str]:
-    """Roles go to groups only, so the account gets a group of its own."""
+    """Create the cluster's service account, in a group of its own, since roles go to groups."""
     try:
         account, group = parallel.map_all(
             lambda kind: api.ensure(kind, project, name, {}), [SERVICE_ACCOUNT, GROUP]
@@ -154,7 +157,10 @@ def _create_identity(api: Api, project: str, name: str) -> dict[str, str]:
 
 
 def grant_role(api: Api, group: str, vm_id: str) -> bool:
-    """False while Nebius takes no permit for the VM, as may be until its create has ended."""
+    """Give the cluster's group rights on one VM, and on nothing else.
+
+    Return False while Nebius takes no permit for the VM, which may last until its create has ended.
+    """
     try:
         api.ensure(PERMIT, group, "", {"resource_id": vm_id, "role": "editor"})
     except kit.NotFound:

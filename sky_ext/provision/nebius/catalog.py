@@ -1,4 +1,7 @@
-"""What Nebius rents: each preset in each region, from the snapshot or from the API."""
+"""What Nebius rents and charges: each preset in each region, from the snapshot or the API.
+
+Prices are in dollars an hour for a whole VM or disk, unless they are said to be per GPU.
+"""
 
 from __future__ import annotations
 
@@ -32,6 +35,8 @@ Advice = Mapping[tuple[str, str, str], Mapping[str, Json]]
 
 @dataclass(frozen=True)
 class Preset:
+    """One size of VM in one region."""
+
     platform: str
     name: str
     region: str
@@ -73,7 +78,10 @@ def snapshot_presets() -> list[Preset]:
 
 
 def capacity_reports(api: Api, tenant_id: str) -> Advice:
-    """Only a hint, so a failure is no error: an account with project rights alone is refused."""
+    """Fetch the reports on stock, or none if that fails, since they are only a hint.
+
+    An account with rights on projects alone is refused.
+    """
     try:
         listed = api.list_all(ADVICE, parent_id=tenant_id)
     except CloudError:
@@ -87,7 +95,10 @@ def capacity_reports(api: Api, tenant_id: str) -> Advice:
 
 
 def live_presets(api: Api, region: str, project: str, reports: Advice) -> list[Preset]:
-    """Without prices, which take a call each. Only the capacity reports name fabrics."""
+    """List a region's presets without prices, which take a call each.
+
+    Only the capacity reports and the snapshot name fabrics.
+    """
     known = {(p.region, p.platform, p.name): p.fabrics for p in snapshot_presets()}
     found = []
     for platform in api.list_all(PLATFORM, parent_id=project):
@@ -113,7 +124,7 @@ def live_presets(api: Api, region: str, project: str, reports: Advice) -> list[P
 def with_prices(
     api: Api, project: str, preset: Preset, market: Mapping[tuple[str, str], float] | None
 ) -> Preset:
-    """With its spot price too, if `market` is given."""
+    """Add a preset's price, and its spot price too if `market` is given."""
     spot_price = None
     if market is not None and preset.spot_allowed:
         if not spot_floats(preset.platform):
@@ -125,6 +136,7 @@ def with_prices(
 
 
 def fetch_catalog(settings: Settings) -> list[dict[str, str]]:
+    """Fetch today's presets and prices in every region where the account has a project."""
     api = Api.of(vars(settings))
     tenant = find_tenant(api, settings)
     reports, market = capacity_reports(api, tenant.id), spot_market(api)
@@ -156,17 +168,17 @@ def fetch_catalog(settings: Settings) -> list[dict[str, str]]:
 
 
 def spot_floats(platform: str) -> bool:
-    """Whether its spot price follows a market. L40S has a flat rate, with CPU and RAM on top."""
+    """Say whether a platform's spot price follows a market. L40S has a flat rate."""
     return not platform.startswith("gpu-l40s")
 
 
 def spot_ceiling(price: float, gpu_count: int) -> float:
-    """A floating price never passes one cent per GPU under the on-demand price."""
+    """Return the highest spot price, which is a cent per GPU under the on-demand price."""
     return round(price - 0.01 * gpu_count, 6)
 
 
 def spot_market(api: Api) -> dict[tuple[str, str], float]:
-    """Dollars per GPU-hour, by region and platform."""
+    """Fetch the floating spot prices in dollars per GPU-hour, by region and platform."""
     return {
         (item["region"], dig(item, "compute_instance", "platform")): _dollars(
             item["price"]["value"]
@@ -189,7 +201,7 @@ def fetch_disk_price(api: Api, project: str, disk_type: str, size_gb: int) -> fl
 
 
 def current_rate(api: Api, provider: ProviderConfig, spec: Json) -> float | None:
-    """Today's price for the VM as Nebius describes it, not as we asked for it."""
+    """Fetch today's price for the VM as Nebius describes it, and not as we asked for it."""
     project, spot = provider["project_id"], "preemptible" in spec
     platform, preset = spec["resources"]["platform"], spec["resources"]["preset"]
     boot_disk = dig(spec, "boot_disk", "managed_disk", "spec") or {}
@@ -212,6 +224,7 @@ def _estimate(api: Api, project: str, field: str, spec: Json) -> float:
 
 
 def _dollars(text: str | None) -> float:
+    """Read a price. Raise unless it is above zero, so that a fault is never a bargain."""
     try:
         if 0 < (amount := float(text or "")) < math.inf:
             return amount

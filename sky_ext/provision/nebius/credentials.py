@@ -1,4 +1,4 @@
-"""Finds the user's Nebius credential. Imports no SDK and makes no call."""
+"""Finds the user's Nebius credential, and opens one SDK connection for it that threads share."""
 
 from __future__ import annotations
 
@@ -29,6 +29,8 @@ _lock = threading.Lock()
 
 @dataclass(frozen=True)
 class Credential:
+    """A service account's key, an IAM token, or a profile of the Nebius CLI."""
+
     kind: Literal["key", "token", "profile"]
     source: str  # a variable's name or a path
     content: bytes = field(repr=False)  # so that a replaced key makes a new connection
@@ -36,13 +38,17 @@ class Credential:
 
     @property
     def remedy(self) -> str:
+        """Say what to do when Nebius rejects it."""
         if self.kind == "token":
             return f"IAM tokens expire. Renew the one in {self.source}, or use a service account."
         return f"Check that the key in {self.source} is still active, or make a new one."
 
 
 def find_credential(credentials_file: str | None, profile: str | None) -> Credential:
-    """Settings come first, then variables, then the files in ~/.nebius."""
+    """Find the credential in the settings, else the environment, else ~/.nebius.
+
+    It imports no SDK and makes no call.
+    """
     folder = Path.home() / ".nebius"
     if credentials_file:
         return _read_credential("key", Path(credentials_file).expanduser())
@@ -72,6 +78,7 @@ _connections: dict[tuple[Credential, str | None], Any] = {}
 
 
 def connect(credential: Credential) -> Any:
+    """Return the process's connection for a credential."""
     key = credential, endpoint()
     with _lock:
         if key not in _connections:
@@ -80,7 +87,7 @@ def connect(credential: Credential) -> Any:
 
 
 def close_all() -> None:
-    """Ends the SDK's threads, which otherwise go on renewing tokens."""
+    """End the SDK's threads, which otherwise go on renewing tokens."""
     with _lock:
         while _connections:
             _connections.popitem()[1].sync_close()
@@ -97,22 +104,24 @@ def _open(credential: Credential, url: str | None) -> Any:
     try:
         sdk = module.SDK(
             user_agent_prefix=f"sky-ext/{__version__}",
-            max_free_channels_per_address=16,  # or most parallel calls pay for a new handshake
+            # With fewer, most parallel calls pay for a new handshake.
+            max_free_channels_per_address=16,
             **_login(credential),
             **route,
         )
     except CredentialsRejected:
         raise
-    except Exception as error:  # the SDK lets its JSON, YAML and key parsers' errors through
+    except Exception as error:  # The SDK lets its JSON, YAML and key parsers' errors through.
         raise CredentialsRejected(
             f"The Nebius credential in {credential.source} is unusable: {_flaw(error)}.",
             SET_UP_HINT,
         ) from None
-    atexit.register(close_all)  # now, so that it runs before gRPC's own clean-up
+    atexit.register(close_all)  # Registered now, it runs before gRPC's own clean-up.
     return sdk
 
 
 def _login(credential: Credential) -> dict[str, Any]:
+    """Return the SDK's arguments for a credential."""
     if credential.kind == "key":
         return {"credentials_file_name": credential.source}
     if credential.kind == "token":
@@ -125,6 +134,7 @@ def _login(credential: Credential) -> dict[str, Any]:
 
 
 def _flaw(error: Exception) -> str:
+    """Say what is wrong with a credential, without quoting it."""
     if isinstance(error, KeyError):
         return f"it has no field {error}"
     if "federation" in str(error):
@@ -147,4 +157,5 @@ def _route(url: str) -> dict[str, Any]:
 
 
 def endpoint() -> str | None:
+    """Return the URL that overrides Nebius's own, if there is one."""
     return kit.endpoint(URL_VARIABLE) or None

@@ -1,4 +1,4 @@
-"""One cluster's VMs, for the kit."""
+"""A cluster's VMs on Nebius, and how the boot script behaves on them."""
 
 from __future__ import annotations
 
@@ -50,6 +50,8 @@ ask "$1" || { [ "$1" = stop ] && { poweroff || sudo -n poweroff; }; }
 
 
 class Vms(kit.Primitives[Vm]):
+    """One cluster's VMs."""
+
     cloud = "Nebius"
     noun = "VM"
     unsettled = (InstanceState.STOPPING, InstanceState.DELETING)  # the latter still holds its name
@@ -84,7 +86,7 @@ class Vms(kit.Primitives[Vm]):
         self.api.change(VM, "Start", node.id, lambda: self._state_now(node) in _UP)
 
     def stop(self, node: Vm) -> None:
-        """A preempted VM is asked too, so that it then counts as stopped by the user."""
+        """Stop even a preempted VM, so that it then counts as stopped by the user."""
         if node.state not in _DOWN:
             done = (*_DOWN, *kit.AT_REST)
             with contextlib.suppress(kit.NotFound):
@@ -94,7 +96,7 @@ class Vms(kit.Primitives[Vm]):
         self.api.delete(VM, node.id)
 
     def terminate(self, worker_only: bool) -> None:
-        """A VM takes its disk and address with it, and holds on to the rest until it is gone."""
+        """Delete the VMs with their disks and addresses, and then what they were holding."""
         super().terminate(worker_only)
         extras = [kind for kind, key in EXTRAS.items() if self.provider.get(key)]
         for kind in () if worker_only else (*extras, FIREWALL):
@@ -107,7 +109,7 @@ class Vms(kit.Primitives[Vm]):
         ]
 
     def look(self) -> list[Vm]:
-        """Asks by name for any node that the list lacks, before it counts as vanished."""
+        """List the VMs, and ask by name for any that is missing before it counts as vanished."""
         found = self.nodes()
         for rank in set(range(self.size)) - {vm.rank or 0 for vm in found}:
             with contextlib.suppress(kit.NotFound):
@@ -116,6 +118,7 @@ class Vms(kit.Primitives[Vm]):
         return found
 
     def starting(self, node: Vm) -> kit.Outlook:
+        """Judge a starting VM, which is ready only once it has the right to stop itself."""
         if node.state in kit.AT_REST:
             return self._why_off(node)
         group = self.provider.get("group_id")
@@ -126,7 +129,7 @@ class Vms(kit.Primitives[Vm]):
         return kit.Waiting("waiting for the right to stop itself") if ungranted else outlook
 
     def _why_off(self, node: Vm) -> kit.Outlook:
-        """A failed start leaves its reason in the operation."""
+        """Judge a VM that is off by its last operation, where a failed start leaves its reason."""
         ended, failure = self.api.last_operation(node.id)
         if isinstance(failure, OfferUnavailable | RegionUnavailable | InvalidRequest):
             return kit.Dead(failure)
@@ -146,10 +149,11 @@ class Vms(kit.Primitives[Vm]):
         return vm_state(self.api.read(VM, "Get", id=node.id))[0]
 
     def addresses(self, nodes: Sequence[Vm]) -> ClusterInfo:
+        """Add the open ports and today's price to the VMs' addresses."""
         spec, rate = nodes[0].spec, None
         firewall = dig(spec, "network_interfaces", 0, "security_groups", 0, "id")
         ports = sorted(opened_ports(self.api, firewall) - {22}) if firewall else []
-        with contextlib.suppress(CloudError):  # no price is no reason to lose the addresses
+        with contextlib.suppress(CloudError):  # A missing price is no reason to lose the addresses.
             rate = current_rate(self.api, self.provider, spec)
         return ClusterInfo(
             tuple(

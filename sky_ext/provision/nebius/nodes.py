@@ -1,4 +1,4 @@
-"""Reads Nebius's description of a VM: its state, its cost and its addresses."""
+"""Finds all that launches have left on the account, and reads a VM's state, cost and addresses."""
 
 from __future__ import annotations
 
@@ -62,48 +62,9 @@ EXTRAS = {
 
 @dataclass(frozen=True, kw_only=True)
 class Vm(kit.Node):
+    """A VM of ours, with its spec as Nebius describes it."""
+
     spec: Json
-
-
-def read_vms(listed: Iterable[Json]) -> list[Vm]:
-    """Those that are ours, by rank. Nebius's lists have no filter."""
-    ours = [_read_vm(vm, *place) for vm in listed if (place := kit.identify(name_of(vm)))]
-    return sorted(ours, key=lambda vm: vm.rank or 0)
-
-
-def _read_vm(vm: Json, cluster: str, rank: int) -> Vm:
-    now, reason = vm_state(vm)
-    rate = dig(vm, "metadata", "labels", STOPPED_RATE if now in kit.AT_REST else RUNNING_RATE) or ""
-    private, public = _address(vm, "ip_address"), _address(vm, "public_ip_address")
-    ssh = (Endpoint(public, 22),) if public else ()
-    return Vm(
-        id=id_of(vm),
-        cluster=cluster,
-        rank=rank,
-        state=now,
-        reason=reason,
-        hourly_cost=int(rate) / 1e6 if rate.isdecimal() else None,
-        info=InstanceInfo(id_of(vm), private, ssh, USER, peer_ssh=Endpoint(private, 22)),
-        spec=vm["spec"],
-    )
-
-
-def vm_state(vm: Json) -> tuple[InstanceState, str]:
-    word = str(dig(vm, "status", "state") or "UNSPECIFIED")
-    if word == "STOPPED" and dig(vm, "status", "reconciling"):
-        if dig(vm, "spec", "stopped"):
-            return InstanceState.STOPPING, "finishing its stop"
-        return InstanceState.PENDING, "being prepared"  # a new or just started VM begins so
-    if word == "STOPPED" and "preemptible" in vm["spec"] and not dig(vm, "spec", "stopped"):
-        return InstanceState.PREEMPTED, "preempted, or powered off from inside"
-    if word == "ERROR":
-        return InstanceState.FAILED, "ERROR: such a VM can only be deleted"
-    return _STATES.get(word, InstanceState.UNKNOWN), word  # one newer than the SDK is a number
-
-
-def _address(vm: Json, field: str) -> str:
-    """Empty until Nebius has given one. Addresses come with a suffix such as /32."""
-    return str(dig(vm, "status", "network_interfaces", 0, field, "address") or "").split("/")[0]
 
 
 def list_clusters(settings: Settings) -> list[CloudCluster]:
@@ -115,7 +76,7 @@ def list_clusters(settings: Settings) -> list[CloudCluster]:
 
 def _in_project(api: Api, settings: Settings, region: str, project: str) -> list[CloudCluster]:
     held = _ours(api, project, [VM, FIREWALL])
-    if held:  # the rest never outlives the firewall, so an idle region costs two calls
+    if held:  # The rest never outlives the firewall, so an idle region costs two calls.
         capped = _may_have_price_cap(held)
         held += _ours(api, project, [kind for kind in EXTRAS if capped or kind != PRICE_CAP])
     by_name = defaultdict(list)
@@ -140,7 +101,10 @@ def _in_project(api: Api, settings: Settings, region: str, project: str) -> list
 
 
 def _may_have_price_cap(held: Sequence[Held]) -> bool:
-    """A VM names its cap. Listing caps takes another part of the SDK, which is slow to import."""
+    """Say whether to list price caps, which takes a part of the SDK that loads slowly.
+
+    A VM names its cap, so a cluster whose VM names none has none.
+    """
     vms = [each for kind, each in held if kind is VM]
     uncapped = {
         kit.cluster_of(name_of(vm)) for vm in vms if not dig(vm, "spec", "spot_pricing_policy")
@@ -149,13 +113,58 @@ def _may_have_price_cap(held: Sequence[Held]) -> bool:
 
 
 def _ours(api: Api, project: str, wanted: Sequence[Kind]) -> list[Held]:
+    """List the project's resources of these kinds that belong to a cluster."""
+
     def listing(kind: Kind) -> list[Held]:
         try:
             return [(kind, each) for each in api.list_all(kind, parent_id=project)]
         except kit.Forbidden:
             if kind not in EXTRAS:
                 raise
-            return []  # an account that may not list these cannot have made one
+            return []  # An account that may not list these cannot have made one.
 
     listed = parallel.map_all(listing, wanted)
     return [held for some in listed for held in some if kit.cluster_of(name_of(held[1]))]
+
+
+def read_vms(listed: Iterable[Json]) -> list[Vm]:
+    """Read those VMs that are ours, in order of rank. Nebius's lists have no filter."""
+    ours = [_read_vm(vm, *place) for vm in listed if (place := kit.identify(name_of(vm)))]
+    return sorted(ours, key=lambda vm: vm.rank or 0)
+
+
+def _read_vm(vm: Json, cluster: str, rank: int) -> Vm:
+    now, reason = vm_state(vm)
+    rate = dig(vm, "metadata", "labels", STOPPED_RATE if now in kit.AT_REST else RUNNING_RATE) or ""
+    private, public = _address(vm, "ip_address"), _address(vm, "public_ip_address")
+    ssh = (Endpoint(public, 22),) if public else ()
+    return Vm(
+        id=id_of(vm),
+        cluster=cluster,
+        rank=rank,
+        state=now,
+        reason=reason,
+        hourly_cost=int(rate) / 1e6 if rate.isdecimal() else None,
+        info=InstanceInfo(id_of(vm), private, ssh, USER, peer_ssh=Endpoint(private, 22)),
+        spec=vm["spec"],
+    )
+
+
+def vm_state(vm: Json) -> tuple[InstanceState, str]:
+    """Return a VM's state, with the reason to show."""
+    word = str(dig(vm, "status", "state") or "UNSPECIFIED")
+    if word == "STOPPED" and dig(vm, "status", "reconciling"):
+        if dig(vm, "spec", "stopped"):
+            return InstanceState.STOPPING, "finishing its stop"
+        return InstanceState.PENDING, "being prepared"  # A new or just started VM begins so.
+    if word == "STOPPED" and "preemptible" in vm["spec"] and not dig(vm, "spec", "stopped"):
+        return InstanceState.PREEMPTED, "preempted, or powered off from inside"
+    if word == "ERROR":
+        return InstanceState.FAILED, "ERROR: such a VM can only be deleted"
+    # A state that is newer than the SDK is a number.
+    return _STATES.get(word, InstanceState.UNKNOWN), word
+
+
+def _address(vm: Json, field: str) -> str:
+    """Return an address without its suffix such as /32, or "" until Nebius has given one."""
+    return str(dig(vm, "status", "network_interfaces", 0, field, "address") or "").split("/")[0]

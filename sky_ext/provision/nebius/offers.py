@@ -63,22 +63,25 @@ _DISK_PRICES = {
 }
 
 
-def catalog_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
-    disk = _check(request)
-    offers = [
-        _offer(preset, fabric, request, disk, disk.list_price)
-        for preset in _fitting(snapshot_presets(), request)
-        for fabric in _fabrics(preset, request)
-    ]
-    return _allowed(offers, settings)
+@dataclass(frozen=True)
+class BootDisk:
+    """A VM's one disk."""
+
+    type: str
+    size_gb: int
+
+    @property
+    def list_price(self) -> float:
+        """Return the published price per hour, for offers from the snapshot."""
+        return _DISK_PRICES[self.type] * self.size_gb / kit.HOURS_A_MONTH
 
 
 def list_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
     api = Api.of(vars(settings))
-    disk = _check(request)
+    disk = _check_request(request)
     tenant = find_tenant(api, settings)
     regions = _regions(tenant, request)
-    # Side by side: each is another service, and a plan waits only seconds for a cloud.
+    # These are asked side by side, since a plan waits only seconds for a cloud.
     questions: list[Callable[[], Any]] = [
         lambda: capacity_reports(api, tenant.id) if request.gpus or request.instance_type else {},
         lambda: spot_market(api) if request.spot else None,
@@ -109,13 +112,21 @@ def list_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
         ]
 
     outcomes = parallel.attempt_all(in_region, regions)
-    return _allowed(_from_those_that_answer(regions, outcomes), settings)
+    return _allowed(_merge_regions(regions, outcomes), settings)
 
 
-def _from_those_that_answer(
-    regions: list[str], outcomes: list[list[Offer] | Exception]
-) -> list[Offer]:
-    """One region's outage does not rule out the rest, but the plan names it."""
+def catalog_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
+    disk = _check_request(request)
+    offers = [
+        _offer(preset, fabric, request, disk, disk.list_price)
+        for preset in _fitting(snapshot_presets(), request)
+        for fabric in _fabrics(preset, request)
+    ]
+    return _allowed(offers, settings)
+
+
+def _merge_regions(regions: list[str], outcomes: list[list[Offer] | Exception]) -> list[Offer]:
+    """Join the regions' offers. One region's outage rules out no other, but is noted."""
     offers = [offer for outcome in outcomes if isinstance(outcome, list) for offer in outcome]
     notes = []
     for region, outcome in zip(regions, outcomes, strict=True):
@@ -126,7 +137,8 @@ def _from_those_that_answer(
     return [replace(offer, notes=(*offer.notes, *notes)) for offer in offers]
 
 
-def _check(request: OfferRequest) -> BootDisk:
+def _check_request(request: OfferRequest) -> BootDisk:
+    """Raise if Nebius cannot meet the request, and else return its disk."""
     check_ports(request.ports)
     if request.spot and not request.gpus and not request.instance_type:
         raise Unsupported("Nebius has spot VMs with GPUs only.", "Leave out use_spot.")
@@ -134,6 +146,7 @@ def _check(request: OfferRequest) -> BootDisk:
 
 
 def _regions(tenant: Tenant, request: OfferRequest) -> list[str]:
+    """List the regions to ask."""
     wanted = (request.region or "").lower()
     if wanted in tenant.projects:
         return [wanted]
@@ -142,11 +155,11 @@ def _regions(tenant: Tenant, request: OfferRequest) -> list[str]:
             f"This Nebius account has no project in {wanted}.",
             "Make one in the Nebius console, and add it to nebius.projects if that is set.",
         )
-    return list(tenant.projects)  # no region was named, or a fabric was
+    return list(tenant.projects)  # No region was named, or a fabric was.
 
 
 def _fitting(presets: Iterable[Preset], request: OfferRequest) -> list[Preset]:
-    """Of presets that differ only in CPUs and memory, the smallest that fits is the cheapest."""
+    """Keep the smallest preset that fits, of those that differ only in CPUs and memory."""
     smallest: dict[tuple[str, str, int], Preset] = {}
     for preset in sorted(presets, key=lambda preset: (preset.cpus, preset.memory_gb)):
         if preset.machine.fits(request) and (preset.spot_allowed or not request.spot):
@@ -155,7 +168,7 @@ def _fitting(presets: Iterable[Preset], request: OfferRequest) -> list[Preset]:
 
 
 def _fabrics(preset: Preset, request: OfferRequest) -> list[str | None]:
-    """A fabric is the offer's zone, so failover moves across fabrics as it does across zones."""
+    """List the fabrics to offer. Each is an offer's zone, so failover moves across them."""
     named = {(request.zone or "").lower(), (request.region or "").lower()} & set(preset.fabrics)
     if named:
         return [*named]
@@ -163,6 +176,7 @@ def _fabrics(preset: Preset, request: OfferRequest) -> list[str | None]:
 
 
 def _allowed(offers: list[Offer], settings: Settings) -> list[Offer]:
+    """Keep the offers on fabrics that the settings allow, and raise if that leaves none."""
     allowed = {None, *(fabric.lower() for fabric in settings.fabrics)}
     kept = [offer for offer in offers if not settings.fabrics or offer.zone in allowed]
     if offers and not kept:
@@ -177,6 +191,7 @@ def _allowed(offers: list[Offer], settings: Settings) -> list[Offer]:
 def _stock(
     by_fabric: Mapping[str, Json] | None, fabric: str | None, request: OfferRequest
 ) -> Stock | None:
+    """Return the best level of stock that a fresh report gives for the fabric, or for any."""
     levels = set()
     for name, status in (by_fabric or {}).items():
         report = status.get("preemptible" if request.spot else "on_demand", {})
@@ -193,7 +208,7 @@ def _offer(
     price, notes, cap = preset.price, [], None
     if request.spot:
         ceiling = spot_ceiling(preset.price, preset.gpu_count)
-        price = preset.spot_price or ceiling  # the advertised floor is no estimate
+        price = preset.spot_price or ceiling  # The advertised floor is no estimate.
         if spot_floats(preset.platform):
             cap = _price_cap(request, preset.gpu_count, disk_price, ceiling)
             notes.append(_floating_note(ceiling, cap and cap * preset.gpu_count))
@@ -227,7 +242,7 @@ def _offer(
 def _price_cap(
     request: OfferRequest, gpu_count: int, disk_price: float, ceiling: float
 ) -> float | None:
-    """`max_hourly_cost` as Nebius takes it: per GPU, without disks, to three decimals."""
+    """Convert `max_hourly_cost` for Nebius: per GPU, without disks, to three decimals."""
     if request.max_hourly_cost is None:
         return None
     per_vm = request.max_hourly_cost / request.num_nodes - disk_price
@@ -243,18 +258,8 @@ def _floating_note(ceiling: float, cap: float | None) -> str:
     return f"Nebius's spot price moves every 15 minutes{limit}. Spend is counted at today's."
 
 
-@dataclass(frozen=True)
-class BootDisk:
-    type: str
-    size_gb: int
-
-    @property
-    def list_price(self) -> float:
-        """Per hour, for offers from the snapshot."""
-        return _DISK_PRICES[self.type] * self.size_gb / kit.HOURS_A_MONTH
-
-
 def _choose_disk(request: OfferRequest) -> BootDisk:
+    """Choose the disk's type, and round its size up to one that Nebius makes."""
     if (request.vm_image or "").startswith("ubuntu22.04"):
         raise Unsupported(
             f"Nebius no longer makes disks from {request.vm_image}.", f"Use {GPU_IMAGE}."
@@ -271,5 +276,5 @@ def _choose_disk(request: OfferRequest) -> BootDisk:
 
 
 def _image(request: OfferRequest, gpu_count: int) -> str:
-    """A family's name or an image's id."""
+    """Return the name of the image's family, or the image's id."""
     return request.vm_image or (GPU_IMAGE if gpu_count else CPU_IMAGE)

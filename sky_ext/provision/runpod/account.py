@@ -1,4 +1,4 @@
-"""Who the key is, and what it may do."""
+"""The RunPod account: its settings, whose key it is, and what the key may do."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from sky_ext.provision.runpod.api import CLUSTERS, GPU_TYPES, PODS, REGISTRIES, 
 
 @dataclass(frozen=True)
 class Settings:
+    """The `runpod` section of config.yaml."""
+
     community_cloud: bool = False  # also offer pods on hosts that third parties run
     container_disk_gb: int = 50  # for packages and /tmp, when the workdir is on a mount
     cluster_gpu_price: float | None = None  # per GPU-hour; RunPod's API quotes none for clusters
@@ -29,8 +31,9 @@ def get_account(settings: Settings) -> str:
 
 
 def check_credentials(settings: Settings) -> Account:
+    """Prove that the key may list pods, and note what else it may not list."""
     api = Api()
-    if settings.community_cloud:  # or every plan would rule RunPod out
+    if settings.community_cloud:  # Without the SDK, every plan would rule RunPod out.
         community.require_sdk()
     api.probe(PODS)
     without = {

@@ -1,4 +1,4 @@
-"""RunPod's REST v2 API: requests, paging and retries. Knows nothing of our clusters."""
+"""RunPod's REST v2 API: its key, its calls, its errors, and the pace that its quota allows."""
 
 from __future__ import annotations
 
@@ -50,17 +50,19 @@ _LONGEST_GAP = 30.0
 _quota_windows: dict[str, list[tuple[int, float]]] = {}
 
 
+class Kind(NamedTuple):
+    """A kind of resource, and where the API lists it."""
+
+    path: str
+    key: str  # of the items in a listing
+    noun: str
+
+
 class Named(NamedTuple):
     """An Instant Cluster, a template or a registry login."""
 
     id: str
     name: str
-
-
-class Kind(NamedTuple):
-    path: str
-    key: str  # of the items in a listing
-    noun: str
 
 
 PODS = Kind("/v2/pods", "pods", "pod")
@@ -70,10 +72,6 @@ REGISTRIES = Kind("/v2/registries", "registries", "registry login")
 VOLUMES = Kind("/v2/network-volumes", "networkVolumes", "network volume")
 GPU_TYPES = Kind("/v2/catalog/gpus", "gpus", "GPU type")
 CPU_TYPES = Kind("/v2/catalog/cpus", "cpus", "CPU type")
-
-
-def base_url() -> str:
-    return kit.endpoint("SKY_EXT_RUNPOD_URL", "https://api.runpod.io")
 
 
 class Api(kit.HttpApi):
@@ -203,24 +201,8 @@ class Api(kit.HttpApi):
         return error
 
 
-def _path(kind: Kind, item_id: str) -> str:
-    return f"{kind.path}/{quote(item_id, safe='')}"
-
-
-def _events(response: requests.Response, deadline: float) -> Iterator[str]:
-    # Byte by byte: a larger read would hold the last lines back until the stream ends.
-    for event in response.iter_lines(chunk_size=1):
-        if event.startswith(b"data:"):
-            with contextlib.suppress(ValueError, KeyError, TypeError):
-                yield str(json.loads(event[5:])["line"])
-        if time.monotonic() > deadline:
-            return
-
-
-def read_named(reply: Json) -> Named:
-    if not isinstance(reply["id"], str) or not isinstance(reply["name"], str):
-        raise TypeError("an id or a name is not text")
-    return Named(reply["id"], reply["name"])
+def base_url() -> str:
+    return kit.endpoint("SKY_EXT_RUNPOD_URL", "https://api.runpod.io")
 
 
 def find_key() -> kit.Key:
@@ -250,7 +232,10 @@ def low_balance(answer: str) -> LowBalance:
 
 
 def not_placed(detail: str) -> OfferUnavailable:
-    """No code tells a full data centre from a broken rule, so both move on to the next offer."""
+    """Make the error for a create that got a 400.
+
+    No code tells a full data centre from a broken rule, so both move on to the next offer.
+    """
     if _SOLD_OUT.search(detail):
         return OfferUnavailable(
             f"RunPod has no capacity: {detail}",
@@ -262,6 +247,15 @@ def not_placed(detail: str) -> OfferUnavailable:
     )
 
 
+def quota_gap(url: str, pollers: int) -> float:
+    """Return the seconds between each poller's calls that make the quota last until its reset."""
+    gaps = [0.0]
+    for calls, reset in _quota_windows.get(url, ()):
+        left = reset - time.monotonic()
+        gaps.append(min(left, min(left, _HORIZON) * pollers / max(calls - _RESERVED_CALLS, 1)))
+    return min(max(gaps), _LONGEST_GAP)
+
+
 def _note_quota(url: str, header: str) -> None:
     if found := _QUOTA_WINDOW.findall(header):
         _quota_windows[url] = [
@@ -269,10 +263,22 @@ def _note_quota(url: str, header: str) -> None:
         ]
 
 
-def quota_gap(url: str, pollers: int) -> float:
-    """Seconds between each poller's calls, so that together they last until the next reset."""
-    gaps = [0.0]
-    for calls, reset in _quota_windows.get(url, ()):
-        left = reset - time.monotonic()
-        gaps.append(min(left, min(left, _HORIZON) * pollers / max(calls - _RESERVED_CALLS, 1)))
-    return min(max(gaps), _LONGEST_GAP)
+def _path(kind: Kind, item_id: str) -> str:
+    return f"{kind.path}/{quote(item_id, safe='')}"
+
+
+def _events(response: requests.Response, deadline: float) -> Iterator[str]:
+    """Yield the lines of a log stream until the deadline."""
+    # Byte by byte: a larger read would hold the last lines back until the stream ends.
+    for event in response.iter_lines(chunk_size=1):
+        if event.startswith(b"data:"):
+            with contextlib.suppress(ValueError, KeyError, TypeError):
+                yield str(json.loads(event[5:])["line"])
+        if time.monotonic() > deadline:
+            return
+
+
+def read_named(reply: Json) -> Named:
+    if not isinstance(reply["id"], str) or not isinstance(reply["name"], str):
+        raise TypeError("an id or a name is not text")
+    return Named(reply["id"], reply["name"])

@@ -1,4 +1,8 @@
-"""What RunPod sells and at what unit price: from its API, or from the snapshot."""
+"""What RunPod sells, where and at what price: from its API, or from the snapshot.
+
+As in SkyPilot, a region is a country and a zone is a data centre. Disk prices are dollars per GB
+and month, from RunPod's pricing documentation of 2026-08-20.
+"""
 
 from __future__ import annotations
 
@@ -54,6 +58,14 @@ class Product:
     cuda_versions: tuple[Version, ...] = ()  # of hosts that have stock
 
 
+class Place(NamedTuple):
+    """Where a pod may be put."""
+
+    region: str
+    zone: str | None = None
+    data_centers: tuple[str, ...] = ()  # binding, although the API calls them preferred
+
+
 def from_snapshot() -> list[Product]:
     return [
         Product(
@@ -71,7 +83,7 @@ def from_snapshot() -> list[Product]:
 
 
 def live_gpus(api: Api, tier: str, count: int, **filters: str) -> list[Product]:
-    """Stock depends on the tier and the count, so each needs a query of its own."""
+    """Fetch the GPUs of one tier, with their stock for this count."""
     listing = api.listing(
         GPU_TYPES,
         lambda reply: _gpu(reply, tier, count),
@@ -97,7 +109,7 @@ def live_cpus(api: Api) -> list[Product]:
 
 
 def fetch_catalog(settings: Settings) -> list[dict[str, str]]:
-    """The API quotes no price for Instant Clusters, so those rows keep their date."""
+    """Fetch today's prices. The API quotes none for Instant Clusters, so those rows stay."""
     api = Api()
     listings = parallel.map_all(
         lambda tier: live_cpus(api) if tier == CPU else live_gpus(api, tier, 1),
@@ -109,6 +121,7 @@ def fetch_catalog(settings: Settings) -> list[dict[str, str]]:
 
 
 def _gpu(reply: Json, tier: str, count: int) -> Product | None:
+    """Read a GPU type's product on one tier. Return None if it is not sold there."""
     cloud = "community" if tier == COMMUNITY else "secure"
     # A price can appear for a tier that is not sold.
     if not reply[cloud] or not reply["price"][cloud]:
@@ -170,12 +183,6 @@ def _row(product: Product) -> dict[str, str]:
     }
 
 
-class Place(NamedTuple):
-    region: str
-    zone: str | None = None
-    data_centers: tuple[str, ...] = ()  # binding, although the API calls them preferred
-
-
 def canonical_region(region: str) -> str:
     return ANYWHERE if region.lower() == ANYWHERE else region.upper()
 
@@ -185,7 +192,10 @@ def is_data_center(name: str) -> bool:
 
 
 def country(data_center: str) -> str:
-    """The API has no country field. Ids begin with the country, or with a continent before it."""
+    """Read a data centre's country from its id, since the API has no such field.
+
+    An id begins with the country, or with a continent before it.
+    """
     first, _, rest = data_center.partition("-")
     return rest.partition("-")[0] if first in ("AP", "EU", "EUR", "OC", "SEA") else first
 
@@ -199,7 +209,7 @@ def place_at(data_center: str) -> Place:
 
 
 def wanted_place(request: OfferRequest) -> Place:
-    """The widest place that the request allows. Volumes pin it to their data centre."""
+    """Return the widest place that the request allows. Volumes pin it to their data centre."""
     asked = {canonical_region(name) for name in (request.region, request.zone) if name}
     asked -= {ANYWHERE}
     pinned = {volume.zone for volume in request.volumes.values()}
@@ -218,7 +228,7 @@ def wanted_place(request: OfferRequest) -> Place:
 
 
 def stocked_in(place: Place, stock: Mapping[str, str]) -> list[str]:
-    """The data centres within `place` that report stock."""
+    """List the data centres within `place` that report stock."""
     return [
         name
         for name, level in stock.items()
@@ -229,7 +239,7 @@ def stocked_in(place: Place, stock: Mapping[str, str]) -> list[str]:
 
 
 def place_exists(place: Place, listed: Collection[str]) -> bool:
-    """A mistyped data centre must not pass for one that is sold out."""
+    """Say whether RunPod has the place, so that a mistyped one does not pass for sold out."""
     named = any(name in DATA_CENTERS or name in listed for name in place.data_centers)
     return named or place.region == ANYWHERE
 

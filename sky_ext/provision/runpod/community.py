@@ -25,13 +25,13 @@ _lock = threading.Lock()  # the SDK takes its key and its address from globals
 
 
 def require_sdk() -> None:
-    """Without importing it, which takes over a second."""
+    """Raise `ExtraMissing` unless the SDK is installed, without the second that an import takes."""
     if importlib.util.find_spec("runpod") is None:
         raise ExtraMissing.named("runpod")
 
 
 def create_pod(api: Api, body: Json) -> str:
-    """Take the node template's pod, and return its id. After `Transient` it may exist."""
+    """Create the node template's pod, and return its id. After `Transient` it may exist."""
     runpod = _import_sdk()
     arguments = _arguments(body)
     try:
@@ -41,7 +41,7 @@ def create_pod(api: Api, body: Json) -> str:
         message = f"RunPod's GraphQL API rejects the key in {api.key.source}."
         raise CredentialsRejected(message, KEY_HINT) from None
     except runpod.error.QueryError as error:
-        raise _refusal(str(error)) from None  # the original holds the whole query
+        raise _refusal(str(error)) from None  # The original holds the whole query.
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise _swallowed(api, error) from None
 
@@ -64,6 +64,7 @@ def _import_sdk() -> Any:
 
 @contextlib.contextmanager
 def _configured(runpod: Any, api: Api) -> Iterator[None]:
+    """Point the SDK's globals at our key and address for the length of the block."""
     with _lock:
         key, url = runpod.api_key, os.environ.get(_URL_VARIABLE)
         runpod.api_key, os.environ[_URL_VARIABLE] = api.key.secret, api.url
@@ -77,6 +78,7 @@ def _configured(runpod: Any, api: Api) -> Iterator[None]:
 
 
 def _arguments(body: Json) -> Any:
+    """Turn a REST body into the arguments of the SDK's `create_pod`."""
     gpu, mount = body["gpu"], body["mounts"]["persistent"]
     return _escaped(
         {
@@ -105,7 +107,7 @@ def _arguments(body: Json) -> Any:
 
 
 def _escaped(value: Any) -> Any:
-    """The SDK pastes text between quotes as it is. GraphQL's escapes are JSON's."""
+    """Escape text as JSON and GraphQL do, since the SDK pastes it between quotes as it is."""
     if isinstance(value, dict):
         return {_escaped(key): _escaped(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -114,14 +116,14 @@ def _escaped(value: Any) -> Any:
 
 
 def _refusal(message: str) -> CloudError:
-    """The SDK drops the error's code, which leaves its words."""
+    """Type an error by its words, since the SDK drops its code."""
     if "balance is too low" in message:
         return low_balance(message)
     return not_placed(message[:500])
 
 
 def _swallowed(api: Api, error: Exception) -> CloudError:
-    """The SDK checks no status but 401 and trips over the body, so ask for the status ourselves."""
+    """Ask for the HTTP status, since the SDK checks none but 401 and trips over the body."""
     status = api.graphql_status()
     if status == 410:
         return OfferUnavailable(

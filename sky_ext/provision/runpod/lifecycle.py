@@ -54,7 +54,7 @@ curl -fm 20 -A sky-ext -H @- -H "Content-Type: application/json" "$@"
 
 
 class LonePod(kit.Primitives[Pod]):
-    """A poll takes few calls, since the quota may be as low as 60 a minute."""
+    """A cluster of one pod. A poll takes few calls, since the quota may be 60 a minute."""
 
     cloud, noun = "RunPod", "pod"
     calls_per_look = 1
@@ -110,6 +110,7 @@ class LonePod(kit.Primitives[Pod]):
                 ) from error
 
     def look(self) -> list[Pod]:
+        """Find the pod's id once, and from then on read the pod alone."""
         self.watched = self.watched or self.ids_of(0)[:1]
         return [pod for pod in map(self._read, self.watched) if pod]
 
@@ -117,7 +118,7 @@ class LonePod(kit.Primitives[Pod]):
         pause.sleep(max(pause.gap, quota_gap(self.api.url, pause.crowd * self.calls_per_look)))
 
     def starting(self, node: Pod) -> kit.Outlook:
-        """RUNNING comes before the image is pulled, and is a bare word: the system log says why."""
+        """Judge a pod by its port and its system log, since RUNNING comes before the pull."""
         lack = ""
         if node.state is InstanceState.RUNNING:
             if node.id not in self.addressed:
@@ -138,7 +139,10 @@ class LonePod(kit.Primitives[Pod]):
         return kit.Waiting(reason)
 
     def _log_line(self, node: Pod) -> str:
-        """The last that was read. A read takes seconds, in which the pod may come up."""
+        """Return the system log's last known line, and read a newer one in the background.
+
+        A read takes seconds, in which the pod may come up.
+        """
         if (read := self.log_reads.get(node.id)) and read.done():
             self.log_lines[node.id] = self.log_reads.pop(node.id).result()
         elif not read and time.monotonic() - self.log_read > LOG_INTERVAL:
@@ -161,7 +165,7 @@ class LonePod(kit.Primitives[Pod]):
         )
 
     def terminate(self, worker_only: bool) -> None:
-        """The template and the login cannot go while a pod uses them."""
+        """Delete the pods, and then the template and the login, which cannot go while in use."""
         self.clear(lambda: self._machines(worker_only))
         if self.provider["private_image"] and not worker_only:
             self.clear(lambda: [*self._items(TEMPLATES), *self._items(REGISTRIES)])
@@ -170,12 +174,13 @@ class LonePod(kit.Primitives[Pod]):
         return [self.doom(pod) for pod in self.targets(worker_only)]
 
     def _items(self, kind: Kind) -> list[kit.Doomed]:
+        """List the cluster's items of one kind, for deletion."""
         try:
             found = items_of(self.api, kind, self.name)
         except kit.Forbidden:
             if kind.key in self.provider.get("made", ()):
                 raise
-            return []  # bootstrap lists before it creates, so this key has made none
+            return []  # Bootstrap lists before it creates, so this key has made none.
         return [self._doom_item(kind, item.id, f"{item.name} (free)") for item in found]
 
     def _doom_item(self, kind: Kind, item_id: str, title: str) -> kit.Doomed:
@@ -183,6 +188,7 @@ class LonePod(kit.Primitives[Pod]):
         return kit.Doomed(item_id, f"{kind.noun} {title}", delete)
 
     def _read(self, pod_id: str) -> Pod | None:
+        """Read a pod, and note whether it has its SSH port."""
         pod = get_pod(self.api, pod_id)
         if pod and pod.info and pod.info.ssh:
             self.addressed.add(pod_id)
@@ -190,7 +196,7 @@ class LonePod(kit.Primitives[Pod]):
 
 
 class InstantCluster(LonePod):
-    """Its pods are created and deleted only together."""
+    """A cluster of several pods, which are created and deleted only together."""
 
     calls_per_look = 3
     listed = False  # whether the last look showed the Instant Cluster itself
@@ -255,6 +261,7 @@ LIFECYCLE = kit.Lifecycle(_primitives)
 def run_instances(
     region: str, cluster_name: str, cluster_name_on_cloud: str, config: ProvisionConfig
 ) -> ProvisionRecord:
+    """Converge on a lone pod through the kit, or create an Instant Cluster as a whole."""
     if not config.provider_config["instant_cluster"]:
         return LIFECYCLE.run_instances(region, cluster_name, cluster_name_on_cloud, config)
     group = InstantCluster(cluster_name_on_cloud, config.provider_config)
@@ -263,13 +270,10 @@ def run_instances(
     return ProvisionRecord(None, (group.rent(0, config),))
 
 
-def read_console(instance_id: str, provider_config: ProviderConfig) -> str:
-    return "\n".join(Api().log(instance_id, "container"))
-
-
 def bootstrap_instances(
     region: str, cluster_name_on_cloud: str, config: ProvisionConfig
 ) -> ProvisionConfig:
+    """Store the registry login, and a template that holds it, for a private image."""
     login, node = config.registry_login, config.node_config
     if login is None or not config.create_missing or "templateId" in node:
         return config
@@ -280,17 +284,19 @@ def bootstrap_instances(
     if config.count > 1 or node["cloud"] == "COMMUNITY":
         # Neither create takes a login, but both take a template that holds one.
         container = {key: node[key] for key in _CONTAINER_KEYS}
-        quiet = {"startSsh": False, "startJupyter": False}  # both default to true
+        quiet = {"startSsh": False, "startJupyter": False}  # Both default to true.
         template = {"name": f"{cluster_name_on_cloud}-template", **container, **pull, **quiet}
         pull = {"templateId": ensure(TEMPLATES, template)}
         made.append(TEMPLATES.key)
-    if config.count > 1:  # unlike a pod's create, a cluster's refuses these beside a template
+    if config.count > 1:  # Unlike a pod's create, a cluster's refuses these beside a template.
         node = {key: value for key, value in node.items() if key not in _CONTAINER_KEYS}
     provider = {**config.provider_config, "private_image": True, "made": made}
     return replace(config, provider_config=provider, node_config={**node, **pull})
 
 
 def _ensure(api: Api, name_on_cloud: str, kind: Kind, body: Json) -> str:
+    """Return the id of the cluster's item of this kind, and create it if there is none."""
+
     def find() -> list[str]:
         return [item.id for item in items_of(api, kind, name_on_cloud)]
 
@@ -302,7 +308,7 @@ def _ensure(api: Api, name_on_cloud: str, kind: Kind, body: Json) -> str:
 def node_setup(
     cluster_name_on_cloud: str, offer: Offer, request: OfferRequest, settings: Settings
 ) -> NodeSetup:
-    # Sent without its docstring, since RunPod takes a start command of 4,000 characters.
+    # The script goes without its docstring, since a start command has at most 4,000 characters.
     halt = (resources.files(__package__) / "halt.py").read_text(encoding="utf-8")
     return NodeSetup(
         storage=offer.details["lasting_path"],
@@ -313,3 +319,7 @@ def node_setup(
         halt_script=halt.rpartition('"""')[2] if request.num_nodes == 1 else "",
         halt_fallback=_HALT_FALLBACK,
     )
+
+
+def read_console(instance_id: str, provider_config: ProviderConfig) -> str:
+    return "\n".join(Api().log(instance_id, "container"))

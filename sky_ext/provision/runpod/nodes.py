@@ -1,4 +1,7 @@
-"""RunPod's objects, read from its replies. A reply of another shape raises."""
+"""Reads RunPod's pods, and finds what the account holds for each cluster.
+
+Everything is found by name, since RunPod has no tags and ignores filters on listings.
+"""
 
 from __future__ import annotations
 
@@ -42,7 +45,7 @@ _STATES = {
 
 @dataclass(frozen=True, kw_only=True)
 class Pod(kit.Node):
-    """Its `reason` is RunPod's status word. From a listing, its `info` has no ports."""
+    """A pod. Its `reason` is RunPod's status word. From a listing, its `info` has no ports."""
 
     name: str = ""
     data_center: str | None = None
@@ -50,58 +53,6 @@ class Pod(kit.Node):
     volume_ids: tuple[str, ...] = ()
     group_id: str | None = None  # of its Instant Cluster
     group_ip: str | None = None
-
-
-def read_pod(reply: Json) -> Pod:
-    member = reply.get("cluster") or {"id": None, "rank": 0}
-    mounts = reply.get("mounts") or {}
-    pod_id, name = read_named(reply)
-    state = _STATES.get(reply["status"], InstanceState.UNKNOWN)
-    cost = _hourly_cost(reply, (mounts.get("persistent") or {}).get("size", 0))
-    # A stopped pod's port may belong to another tenant by now.
-    ports = _public_ports(reply.get("runtime") or {}) if state is InstanceState.RUNNING else {}
-    ssh, group_ip = ports.pop(SSH_PORT, None), member.get("ip")
-    return Pod(
-        id=pod_id,
-        cluster=kit.cluster_of(name),
-        rank=member.get("rank"),
-        state=state,
-        reason=str(reply["status"]),
-        hourly_cost=cost,
-        info=InstanceInfo(
-            pod_id,
-            internal_ip=group_ip or "127.0.0.1",  # the public one leads only to published ports
-            ssh=(ssh,) if ssh else (),
-            peer_ssh=Endpoint(group_ip, SSH_PORT) if group_ip else None,
-            ports=ports,
-            hourly_cost=cost,
-            started=f"{reply.get('startedAt')} {ssh.port}" if ssh else None,  # a restart moves it
-        ),
-        name=name,
-        data_center=reply.get("dataCenterId"),
-        created_at=reply.get("createdAt") or "",
-        volume_ids=tuple(mount["volumeId"] for mount in mounts.get("network") or ()),
-        group_id=member["id"],
-        group_ip=group_ip,
-    )
-
-
-def _hourly_cost(reply: Json, persistent_gb: int) -> float | None:
-    """`cost` is for compute alone: it is 0 on a stopped pod, whose disk is still billed."""
-    if reply["status"] == "EXITED":
-        return stopped_disk_price(persistent_gb)
-    if reply.get("cost") is None:
-        return None
-    return float(reply["cost"]) + running_disk_price((reply.get("disk") or 0) + persistent_gb)
-
-
-def _public_ports(runtime: Json) -> dict[int, Endpoint]:
-    # `http` entries appear unasked, and carry an address that only RunPod's proxy can reach.
-    return {
-        int(entry["private"]): Endpoint(str(entry["ip"]), int(entry["public"]))
-        for entry in runtime.get("ports") or ()
-        if entry.get("type") == "tcp" and entry.get("ip") and entry.get("public")
-    }
 
 
 @dataclass
@@ -113,7 +64,7 @@ class Holdings:
 
     @property
     def nodes(self) -> list[Pod]:
-        """An Instant Cluster with no pods may yet get some, so it must not pass for gone."""
+        """Return the pods, or a stand-in for an Instant Cluster that may yet get some."""
         state, reason = InstanceState.PENDING, "the Instant Cluster has no pods"
         return self.pods or [
             Pod(id=item.id, cluster=item.name, rank=None, state=state, reason=reason)
@@ -122,8 +73,20 @@ class Holdings:
         ]
 
 
+def list_pods(api: Api) -> list[Pod]:
+    """List all pods, members of Instant Clusters included. Only `get_pod` gives addresses."""
+    pods = api.listing(PODS, read_pod, includeClusterPods="true")
+    return [pod for pod in pods if pod.reason != GONE]
+
+
+def get_pod(api: Api, pod_id: str) -> Pod | None:
+    """Read one pod with its addresses. Return None if it is gone."""
+    pod = api.item(PODS, pod_id, read_pod)
+    return pod if pod and pod.reason != GONE else None
+
+
 def list_clusters(settings: Settings) -> list[CloudCluster]:
-    """Network volumes outlive clusters, so `list_volumes` has those."""
+    """List the account's clusters. Network volumes outlive them, so `list_volumes` has those."""
     kinds = (CLUSTERS, TEMPLATES, REGISTRIES)
     # A key that is scoped to pods can have made none of the other kinds.
     found = _survey(Api(), kinds, optional=kinds)
@@ -131,17 +94,20 @@ def list_clusters(settings: Settings) -> list[CloudCluster]:
 
 
 def holdings_of(api: Api, name_on_cloud: str, *kinds: Kind) -> Holdings:
-    """Its pods, and what it has of these other kinds."""
+    """Find a cluster's pods, and what it has of these other kinds."""
     return _survey(api, kinds).get(name_on_cloud, Holdings())
 
 
 def items_of(api: Api, kind: Kind, name_on_cloud: str) -> list[Named]:
+    """List a cluster's items of one kind."""
     return [item for item in api.named(kind) if kit.cluster_of(item.name) == name_on_cloud]
 
 
 def _survey(
     api: Api, kinds: Collection[Kind], optional: Collection[Kind] = ()
 ) -> dict[str, Holdings]:
+    """Group the pods and these kinds by cluster. The key may lack the right to `optional` kinds."""
+
     def read(kind: Kind) -> list[Any]:
         try:
             return list_pods(api) if kind == PODS else api.named(kind)
@@ -181,13 +147,56 @@ def _describe(name_on_cloud: str, held: Holdings) -> CloudCluster:
     )
 
 
-def list_pods(api: Api) -> list[Pod]:
-    """List all pods, members of Instant Clusters included. Only `get_pod` gives addresses."""
-    pods = api.listing(PODS, read_pod, includeClusterPods="true")
-    return [pod for pod in pods if pod.reason != GONE]
+def read_pod(reply: Json) -> Pod:
+    """Read a pod from a reply. A reply of another shape raises."""
+    member = reply.get("cluster") or {"id": None, "rank": 0}
+    mounts = reply.get("mounts") or {}
+    pod_id, name = read_named(reply)
+    state = _STATES.get(reply["status"], InstanceState.UNKNOWN)
+    cost = _hourly_cost(reply, (mounts.get("persistent") or {}).get("size", 0))
+    # A stopped pod's port may belong to another tenant by now.
+    ports = _public_ports(reply.get("runtime") or {}) if state is InstanceState.RUNNING else {}
+    ssh, group_ip = ports.pop(SSH_PORT, None), member.get("ip")
+    return Pod(
+        id=pod_id,
+        cluster=kit.cluster_of(name),
+        rank=member.get("rank"),
+        state=state,
+        reason=str(reply["status"]),
+        hourly_cost=cost,
+        info=InstanceInfo(
+            pod_id,
+            # The public address leads only to published ports.
+            internal_ip=group_ip or "127.0.0.1",
+            ssh=(ssh,) if ssh else (),
+            peer_ssh=Endpoint(group_ip, SSH_PORT) if group_ip else None,
+            ports=ports,
+            hourly_cost=cost,
+            # A restart moves the port.
+            started=f"{reply.get('startedAt')} {ssh.port}" if ssh else None,
+        ),
+        name=name,
+        data_center=reply.get("dataCenterId"),
+        created_at=reply.get("createdAt") or "",
+        volume_ids=tuple(mount["volumeId"] for mount in mounts.get("network") or ()),
+        group_id=member["id"],
+        group_ip=group_ip,
+    )
 
 
-def get_pod(api: Api, pod_id: str) -> Pod | None:
-    """Read one pod with its addresses. Return None if it is gone."""
-    pod = api.item(PODS, pod_id, read_pod)
-    return pod if pod and pod.reason != GONE else None
+def _hourly_cost(reply: Json, persistent_gb: int) -> float | None:
+    """Add the disks to `cost`, which is for compute alone and is 0 on a stopped pod."""
+    if reply["status"] == "EXITED":
+        return stopped_disk_price(persistent_gb)
+    if reply.get("cost") is None:
+        return None
+    return float(reply["cost"]) + running_disk_price((reply.get("disk") or 0) + persistent_gb)
+
+
+def _public_ports(runtime: Json) -> dict[int, Endpoint]:
+    # `http` entries appear unasked, and carry an address that only RunPod's proxy can reach.
+    return {
+        int(entry["private"]): Endpoint(str(entry["ip"]), int(entry["public"]))
+        for entry in runtime.get("ports") or ()
+        if entry.get("type") == "tcp" and entry.get("ip") and entry.get("public")
+    }

@@ -1,4 +1,8 @@
-"""Turns RunPod's catalog into offers for one request."""
+"""Turns RunPod's catalog into offers for one request.
+
+An offer is built in three steps: its hardware, its disks, and its place. Until it has all three it
+is called a shape.
+"""
 
 from __future__ import annotations
 
@@ -59,7 +63,7 @@ _CLUSTER_LACKS = {
     Feature.SELF_DELETE: "A member of a RunPod Instant Cluster cannot be deleted singly, and its "
     "key is not known to be able to delete the cluster.",
 }
-# Not SELF_STOP: the boot guard can stop such a pod, which has no workdir to lose by then.
+# SELF_STOP is not lacking: when the boot guard stops such a pod, it has no workdir to lose.
 _DISKLESS_LACKS = {
     Feature.STOP: "A stop would wipe the workdir of a RunPod CPU pod, unless it mounts a network "
     "volume."
@@ -83,13 +87,23 @@ class _Query(NamedTuple):
     gpu_name: str | None = None  # from the instance type
 
 
+class _Layout(NamedTuple):
+    """The disks of one pod."""
+
+    container_gb: int  # wiped by every stop and restart
+    persistent_gb: int  # on the host, kept until the pod is deleted
+    workdir_gb: int
+    lasting_path: str | None
+
+
 def list_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
+    """Make offers from the live catalog, or from the snapshot if the key may not read that."""
     api = Api()
     query = _query(request, settings)
     if COMMUNITY in query.tiers:
         community.require_sdk()
     if CLUSTER in query.tiers:
-        api.probe(CLUSTERS)  # without this right, not even a failed launch could be confirmed gone
+        api.probe(CLUSTERS)  # Without this right, not even a failed launch could be confirmed gone.
 
     def fetch(tier: str) -> list[Product]:
         if tier == CPU:
@@ -102,7 +116,7 @@ def list_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
 
     try:
         listings = parallel.map_all(fetch, query.tiers)
-    except kit.Forbidden:  # a key may be scoped to pods alone
+    except kit.Forbidden:  # A key may be scoped to pods alone.
         return catalog_offers(request, settings)
     return _offers([product for each in listings for product in each], query, request, settings)
 
@@ -118,6 +132,7 @@ def catalog_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
 
 
 def _query(request: OfferRequest, settings: Settings) -> _Query:
+    """Put a request into RunPod's terms, or raise why RunPod cannot meet it."""
     if request.spot:
         raise Unsupported(NO_SPOT, "Leave use_spot out.")
     _check_mounts(request)
@@ -148,8 +163,30 @@ def _query(request: OfferRequest, settings: Settings) -> _Query:
     return _Query(tiers, 1 if count is None else int(count), place, gpu_name)
 
 
+def _check_mounts(request: OfferRequest) -> None:
+    """Raise if RunPod cannot mount the request's volumes where it asks."""
+    paths = request.volumes
+    if request.num_nodes > 1 and len(paths) > 1:
+        raise Unsupported("A RunPod Instant Cluster mounts only one network volume.")
+    if request.num_nodes > 1 and paths and Feature.PRIVATE_IMAGE in request.needs:
+        raise Unsupported(
+            "A RunPod Instant Cluster cannot have both a private image and a network volume.",
+            "Use a public image, or keep the data in a bucket.",
+        )
+    if len(paths) > _MAX_VOLUMES:
+        raise Unsupported(f"A RunPod pod mounts at most {_MAX_VOLUMES} network volumes.")
+    for path in paths:
+        mount = PurePosixPath(posixpath.normpath("/" + path.lstrip("/")))
+        for folder in _RESERVED_FOLDERS:
+            if mount.is_relative_to(folder) or folder.is_relative_to(mount):
+                raise Unsupported(
+                    f"A volume at {path} would overlap {folder}, which each pod sets up at boot.",
+                    "Mount it at a path such as /data. For a model cache, set HF_HOME to that.",
+                )
+
+
 def _at_cluster_prices(products: list[Product]) -> list[Product]:
-    """The live catalog has a cluster's stock, but only a pod's price."""
+    """Take the snapshot's prices, since the live catalog has only a pod's."""
     known = {product.id: product for product in from_snapshot() if product.tier == CLUSTER}
     return [
         replace(each, price=max(each.price, known[each.id].price), date=known[each.id].date)
@@ -196,11 +233,14 @@ def _gpu_shapes(
 
 
 def _cuda_floors(product: Product, gpu: gpus.Gpu, request: OfferRequest) -> list[Version | None]:
-    """RunPod may pick a host too old for PyTorch, so the newer ones are an offer of their own."""
+    """List the least CUDA versions to ask for, each as an offer of its own.
+
+    RunPod may pick a host that is too old for PyTorch, so the newer hosts are asked for first.
+    """
     if gpu.vendor != "nvidia":
         return [None]
     if request.min_cuda or request.docker_image or request.prices_only or product.tier == CLUSTER:
-        return [request.min_cuda]  # a cluster's create has no such filter
+        return [request.min_cuda]  # A cluster's create has no such filter.
     if versions := product.cuda_versions:
         new: list[Version | None] = [TORCH_CUDA] if max(versions) >= TORCH_CUDA else []
         return [*new, None] if min(versions) < TORCH_CUDA else new
@@ -227,9 +267,9 @@ def _gpu_shape(
         price, date = settings.cluster_gpu_price, "undated"
     own_name = f"{count}x_{gpu.name}" + ("" if product.tier == LOWEST else f"_{cloud}")
     versions = sorted(each for each in product.cuda_versions if each >= (floor or each))
-    cuda = min(versions, default=floor)  # the oldest that a pod may get
+    cuda = min(versions, default=floor)  # This is the oldest that a pod may get.
     if product.tier == CLUSTER and len(versions) != 1:
-        cuda = None  # known only once its hosts have booted
+        cuda = None  # It is known only once the hosts have booted.
     notes = [_NOTES[product.tier]] if product.tier in _NOTES else []
     if floor and not request.min_cuda:
         notes.append(f"Hosts with a CUDA {floor[0]} driver, as PyTorch needs, are asked for first.")
@@ -259,6 +299,7 @@ def _gpu_shape(
 
 
 def _cpu_shapes(products: list[Product], request: OfferRequest) -> list[tuple[Product, Offer]]:
+    """List the CPU pods that fit, or raise if none has room for the disk."""
     wanted = [
         (product, shape)
         for product in products
@@ -297,6 +338,7 @@ def _cpu_shape(product: Product, count: int, request: OfferRequest) -> Offer | N
 
 
 def _with_disks(shape: Offer, product: Product, request: OfferRequest, settings: Settings) -> Offer:
+    """Add the disks, their prices, and what a pod with such disks cannot do."""
     container_gb = settings.container_disk_gb
     if product.tier == CPU:
         container_gb = min(container_gb, shape.disk_gb)
@@ -326,39 +368,8 @@ def _with_disks(shape: Offer, product: Product, request: OfferRequest, settings:
     )
 
 
-def _placed(shape: Offer, product: Product, place: Place, request: OfferRequest) -> Iterator[Offer]:
-    """An offer for each data centre with stock. Stock is only a hint, so else one for them all."""
-
-    def there(place: Place, stock: str | None) -> Offer:
-        details = {**shape.details, "data_centers": list(place.data_centers)}
-        return replace(
-            shape, region=place.region, zone=place.zone, stock=_STOCK.get(stock), details=details
-        )
-
-    levels = product.stock_by_data_center
-    if product.tier == COMMUNITY:  # its hosts are chosen by country
-        yield there(Place(place.region), product.stock)
-    elif (request.region or "").lower() == ANYWHERE:  # as copied from a plan
-        yield there(place, product.stock)
-    elif stocked := stocked_in(place, levels):
-        yield from (there(place_at(name), levels[name]) for name in stocked)
-    elif request.volumes or place_exists(place, levels):
-        yield there(place, "none" if levels else product.stock)
-
-
-def _dotted(version: Version) -> str:
-    return f"{version[0]}.{version[1]}"
-
-
-class _Layout(NamedTuple):
-    container_gb: int  # wiped by every stop and restart
-    persistent_gb: int  # on the host, kept until the pod is deleted
-    workdir_gb: int
-    lasting_path: str | None
-
-
 def _layout(request: OfferRequest, gpu_pod: bool, container_gb: int) -> _Layout:
-    """A pod has network volumes or, if it has GPUs, a persistent mount. Never both."""
+    """Choose a pod's disks: network volumes or, if it has GPUs, a persistent mount. Never both."""
     if request.volumes:
         path = min(request.volumes)
         return _Layout(container_gb, 0, request.volumes[path].size_gb, path)
@@ -368,22 +379,25 @@ def _layout(request: OfferRequest, gpu_pod: bool, container_gb: int) -> _Layout:
     return _Layout(request.disk_gb, 0, request.disk_gb, None)
 
 
-def _check_mounts(request: OfferRequest) -> None:
-    paths = request.volumes
-    if request.num_nodes > 1 and len(paths) > 1:
-        raise Unsupported("A RunPod Instant Cluster mounts only one network volume.")
-    if request.num_nodes > 1 and paths and Feature.PRIVATE_IMAGE in request.needs:
-        raise Unsupported(
-            "A RunPod Instant Cluster cannot have both a private image and a network volume.",
-            "Use a public image, or keep the data in a bucket.",
+def _placed(shape: Offer, product: Product, place: Place, request: OfferRequest) -> Iterator[Offer]:
+    """Yield an offer for each data centre with stock, or else one for all: stock is only a hint."""
+
+    def there(place: Place, stock: str | None) -> Offer:
+        details = {**shape.details, "data_centers": list(place.data_centers)}
+        return replace(
+            shape, region=place.region, zone=place.zone, stock=_STOCK.get(stock), details=details
         )
-    if len(paths) > _MAX_VOLUMES:
-        raise Unsupported(f"A RunPod pod mounts at most {_MAX_VOLUMES} network volumes.")
-    for path in paths:
-        mount = PurePosixPath(posixpath.normpath("/" + path.lstrip("/")))
-        for folder in _RESERVED_FOLDERS:
-            if mount.is_relative_to(folder) or folder.is_relative_to(mount):
-                raise Unsupported(
-                    f"A volume at {path} would overlap {folder}, which each pod sets up at boot.",
-                    "Mount it at a path such as /data. For a model cache, set HF_HOME to that.",
-                )
+
+    levels = product.stock_by_data_center
+    if product.tier == COMMUNITY:  # Its hosts are chosen by country.
+        yield there(Place(place.region), product.stock)
+    elif (request.region or "").lower() == ANYWHERE:  # The user has copied the region from a plan.
+        yield there(place, product.stock)
+    elif stocked := stocked_in(place, levels):
+        yield from (there(place_at(name), levels[name]) for name in stocked)
+    elif request.volumes or place_exists(place, levels):
+        yield there(place, "none" if levels else product.stock)
+
+
+def _dotted(version: Version) -> str:
+    return f"{version[0]}.{version[1]}"

@@ -16,6 +16,7 @@ SIZES_GB = range(10, 4097)
 
 
 def create_volume(name_on_cloud: str, size_gb: int, zone: str, settings: Settings) -> Volume:
+    """Create a volume, or adopt the one that already has this name."""
     zone = zone.upper()
     if size_gb not in SIZES_GB:
         raise InvalidRequest(
@@ -50,6 +51,7 @@ def list_volumes(settings: Settings) -> list[Volume]:
 
 
 def delete_volume(volume_id: str, settings: Settings) -> None:
+    """Delete a volume and see it gone, or refuse while a pod uses it."""
     api = Api()
     if users := [pod for pod in list_pods(api) if volume_id in pod.volume_ids]:
         raise InvalidRequest(

@@ -1,4 +1,4 @@
-"""Whose account the key opens."""
+"""The Vast.ai account: its settings, and whose key it is."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ _NO_CREDIT = (
 
 @dataclass(frozen=True)
 class Settings:
+    """The `vast` section of config.yaml."""
+
     min_reliability: float = 0.98
     min_download_mbps: float = 200  # fetches a full image of 20 GB within 15 minutes
     min_upload_mbps: float = 0
@@ -44,7 +46,7 @@ def is_country(code: str) -> bool:
 
 
 def check_credentials(settings: Settings) -> Account:
-    """A search would prove nothing: Vast answers it without a key."""
+    """Read the user and the instances. A search would prove nothing, as it needs no key."""
     api = Api()
     user = api.user()
     api.instances()

@@ -1,7 +1,7 @@
-"""Vast's REST API: wire format, paging and retries.
+"""Vast's REST API: its keys, its calls, its errors, and the pace that it asks for.
 
 Changes go through the SDK's bare client. Reads do not, so that a command that only looks is spared
-the SDK's import. Its own methods are passed over: they repeat a create after a 5xx, and read a
+the SDK's import. The SDK's own methods are not used: they repeat a create after a 5xx, and read a
 refused listing as an empty account. Paths keep their trailing slash, or Vast does nothing.
 """
 
@@ -68,12 +68,39 @@ _CONTENDED_SECONDS = 10.0
 _pace_lock = threading.Lock()
 
 
-def base_url() -> str:
-    return kit.endpoint("SKY_EXT_VAST_URL", "https://console.vast.ai")
+class SessionExpired(CredentialsRejected):
+    """The 2FA session key has run out."""
 
 
-def load_ahead() -> None:
-    sdks.load_ahead([_SDK], "vast")
+class QuotaExhausted(CloudError):
+    """The account may search no more today. Every other call still works."""
+
+
+class InstanceGone(BadHost):
+    """Vast says in so many words that the instance does not exist."""
+
+
+class StartQueued(OfferUnavailable):
+    """The GPU is taken, and Vast will start the instance whenever it comes free."""
+
+
+class Declined(CloudError):
+    """Vast reported a failure with a 200, and gave no reason that we know."""
+
+
+class RentedAnyway(BadHost):
+    """A create reported failure, yet named a contract."""
+
+    contract: int
+
+
+@dataclass
+class _Pace:
+    gap: float = 0.0
+    next_turn: float = 0.0
+
+
+_paces: dict[tuple[str, str], _Pace] = {}
 
 
 class Api(kit.HttpApi):
@@ -94,6 +121,8 @@ class Api(kit.HttpApi):
         return self._retried("user", "show the account", "/users/current/", read)
 
     def search(self, query: Row, patient: bool = True) -> list[Row]:
+        """Search the offers. Unless it is `patient`, it neither waits for its turn nor retries."""
+
         def read(reply: Row) -> list[Row]:
             return _rows(reply["offers"])
 
@@ -101,8 +130,8 @@ class Api(kit.HttpApi):
         return call("search", "search its offers", _SEARCH, read, method="post", body=query)
 
     def create(self, offer_id: int, body: Row) -> str:
-        """Sent again only after a 429, which has no effect."""
-        login = body.get("image_login")  # `-u USER -p PASSWORD SERVER`
+        """Rent an offer and return the instance's id. Only a 429 has the call sent again."""
+        login = body.get("image_login")  # It reads `-u USER -p PASSWORD SERVER`.
         secrets = (login, shlex.split(login)[3]) if login else ()
 
         def once() -> str:
@@ -115,7 +144,7 @@ class Api(kit.HttpApi):
         return retrying(lambda: retrying(once, Throttled), Throttled)
 
     def instances(self) -> list[Row]:
-        """All on the account, or an error: never a part."""
+        """List all instances on the account, or raise. Never list a part."""
         return retrying(self._all_pages, kit.PartialListing)
 
     def exists(self, instance_id: str) -> bool:
@@ -138,11 +167,12 @@ class Api(kit.HttpApi):
         self._change("change", "label", instance_id, "put", {"label": label})
 
     def destroy(self, instance_id: str) -> None:
+        """Ask for an instance's deletion, unless it is already gone."""
         with suppress(InstanceGone):
             self._change("destroy", "destroy", instance_id, "delete", {})
 
     def attach_key(self, instance_id: str, public_key: str) -> None:
-        """To this instance alone: account keys are refused for teams."""
+        """Add an SSH key to this instance alone, since teams may not have account keys."""
         try:
             self._change(
                 "key", "add a key to", instance_id, "post", {"ssh_key": public_key}, "ssh/"
@@ -152,6 +182,7 @@ class Api(kit.HttpApi):
                 raise
 
     def logs(self, instance_id: str) -> str:
+        """Have the host upload the instance's log, and fetch it."""
         import requests
 
         action = f"fetch the log of instance {instance_id}"
@@ -272,21 +303,8 @@ class Api(kit.HttpApi):
         return known or (Declined(text) if status == 200 else by_status)
 
 
-def _contract(reply: Row) -> str:
-    return str(int(reply["new_contract"]))
-
-
-def _rows(value: Any) -> list[Row]:
-    if not isinstance(value, list):
-        raise TypeError("not a list")
-    return [{**row, "id": int(row["id"])} for row in value]
-
-
-def _number(value: Any) -> float | None:
-    try:
-        return float(value)
-    except (TypeError, ValueError):
-        return None
+def base_url() -> str:
+    return kit.endpoint("SKY_EXT_VAST_URL", "https://console.vast.ai")
 
 
 def find_keys() -> list[kit.Key]:
@@ -302,46 +320,13 @@ def find_keys() -> list[kit.Key]:
     return keys
 
 
-class SessionExpired(CredentialsRejected):
-    """The 2FA session key has run out."""
-
-
-class QuotaExhausted(CloudError):
-    """No more searches today. Every other call still works."""
-
-
-class InstanceGone(BadHost):
-    """Vast says in so many words that the instance does not exist."""
-
-
-class StartQueued(OfferUnavailable):
-    """The GPU is taken, and Vast will start the instance whenever it comes free."""
-
-
-class Declined(CloudError):
-    """A 200 that reports failure, with no reason that we know."""
-
-
-class RentedAnyway(BadHost):
-    """A create that reports failure, yet names a contract."""
-
-    contract: int
-
-
-def _about_the_key(status: int, code: str, words: str, said: str, source: str) -> CloudError | None:
-    text = f"Vast.ai rejected the API key from {source} ({said})."
-    if "Session expired" in words:
-        return SessionExpired(text, _LOG_IN)
-    if "Two Factor Authentication" in words:
-        return CredentialsRejected(text, _LOG_IN)
-    if "Invalid user key" in words:
-        return CredentialsRejected(text, KEY_HINT)
-    if code == "auth_error" or status in (401, 403):
-        return CredentialsRejected(text, f"{_PERMISSIONS} {KEY_HINT}")
-    return None
+def load_ahead() -> None:
+    """Begin to import the SDK, which a change will need."""
+    sdks.load_ahead([_SDK], "vast")
 
 
 def _about_the_call(code: str, words: str, text: str) -> CloudError | None:
+    """Return the error for a code that says what was wrong with the call, if it is one."""
     if "no_such_ask" in code + words:
         # Vast's words add only the offer's id, which would keep like failures from being merged.
         return OfferUnavailable("The offer on Vast.ai is no longer available (no_such_ask).")
@@ -358,13 +343,30 @@ def _about_the_call(code: str, words: str, text: str) -> CloudError | None:
     return None
 
 
-@dataclass
-class _Pace:
-    gap: float = 0.0
-    next_turn: float = 0.0
+def _about_the_key(status: int, code: str, words: str, said: str, source: str) -> CloudError | None:
+    """Return the error for a reply that blames the key, if it is one."""
+    text = f"Vast.ai rejected the API key from {source} ({said})."
+    if "Session expired" in words:
+        return SessionExpired(text, _LOG_IN)
+    if "Two Factor Authentication" in words:
+        return CredentialsRejected(text, _LOG_IN)
+    if "Invalid user key" in words:
+        return CredentialsRejected(text, KEY_HINT)
+    if code == "auth_error" or status in (401, 403):
+        return CredentialsRejected(text, f"{_PERMISSIONS} {KEY_HINT}")
+    return None
 
 
-_paces: dict[tuple[str, str], _Pace] = {}
+def _wait_for_turn(url: str, endpoint: str) -> None:
+    """Space out the calls to an endpoint, once Vast has said that they come too fast.
+
+    Waiting from the first call on would cost seconds in every command, for limits that few reach.
+    """
+    with _pace_lock:
+        pace, now = _paces.get((url, endpoint), _Pace()), time.monotonic()
+        turn = max(now, pace.next_turn)
+        pace.next_turn = turn + pace.gap
+    waiting.sleep(turn - now)
 
 
 def _slow_down(url: str, endpoint: str, retry_after: float | None) -> float:
@@ -382,16 +384,25 @@ def _slow_down(url: str, endpoint: str, retry_after: float | None) -> float:
 
 
 def is_contended() -> bool:
-    """Whether any command on this computer has just been refused a listing."""
+    """Say whether any command on this computer has just been refused a listing."""
     with suppress(OSError):
         age = time.time() - (home.path() / "locks" / _CONTENDED).stat().st_mtime
         return abs(age) < _CONTENDED_SECONDS
     return False
 
 
-def _wait_for_turn(url: str, endpoint: str) -> None:
-    with _pace_lock:
-        pace, now = _paces.get((url, endpoint), _Pace()), time.monotonic()
-        turn = max(now, pace.next_turn)
-        pace.next_turn = turn + pace.gap
-    waiting.sleep(turn - now)
+def _contract(reply: Row) -> str:
+    return str(int(reply["new_contract"]))
+
+
+def _rows(value: Any) -> list[Row]:
+    if not isinstance(value, list):
+        raise TypeError("not a list")
+    return [{**row, "id": int(row["id"])} for row in value]
+
+
+def _number(value: Any) -> float | None:
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        return None

@@ -1,4 +1,8 @@
-"""The price snapshot: a median for each GPU model and count, so estimates and never quotes."""
+"""Vast's market: how to search it, how to read a host's listing, and the cache of searches.
+
+Vast drops filters silently, so each row is checked again. An account gets 20,000 rows a day, so all
+commands share a cache on disk; a file in it that cannot be read or written is passed over.
+"""
 
 from __future__ import annotations
 
@@ -80,13 +84,13 @@ class Listing:
 
     @property
     def ask(self) -> dict[str, Any]:
-        """What a create needs, and what was quoted."""
+        """Return what a create needs, with what was quoted."""
         quoted = ("id", "machine_id", "gpu_name", "gpu_ram", "num_gpus", "dph_base", "storage_cost")
         return {**{key: self.row[key] for key in quoted}, "disk": self.disk_gb, "bid": self.bid}
 
 
 def host_filters(request: OfferRequest, settings: Settings) -> dict[str, Row]:
-    """All but the GPU's. Each is stated, since the bare API has no defaults."""
+    """Return every filter but the GPU's. Each is stated, since the bare API has no defaults."""
     cuda = max(request.min_cuda or (0, 0), (0, 0) if request.docker_image else DEFAULT_IMAGE_CUDA)
     least = {
         "disk_space": disk_size(request),
@@ -115,9 +119,34 @@ def host_filters(request: OfferRequest, settings: Settings) -> dict[str, Row]:
     return found
 
 
+def gpu_filters(models: Sequence[Gpu], request: OfferRequest) -> dict[str, Row]:
+    """Return the filters for these GPU models, or none if Vast has a name for none of them."""
+    spellings, count = _spellings(models), request.gpu_count
+    if exact := parse_instance_type(request.instance_type or ""):
+        spellings, count = [exact[0]], exact[1]
+    if not spellings:
+        return {}
+    found: dict[str, Row] = {"gpu_name": {"in": spellings}}
+    found["num_gpus"] = {"eq": int(count)} if count else {"gte": 1}
+    if models:
+        most = max(gpu.memory_gb for gpu in models) * 1024 * 1.1
+        found["gpu_ram"] = {"gte": min(map(_least_mib, models)), "lte": int(most)}
+    return found
+
+
+def by_memory(models: Sequence[Gpu]) -> list[tuple[Gpu, ...]]:
+    """Group GPU models into the classes that a listing searches apart."""
+    classes: dict[int, list[Gpu]] = defaultdict(list)
+    for gpu in models:
+        classes[min(size for size in MEMORY_CLASSES_GB if gpu.memory_gb <= size)].append(gpu)
+    return [tuple(group) for group in classes.values()]
+
+
 def search_query(conditions: Mapping[str, Row], request: OfferRequest, limit: int) -> Row:
-    """Always on-demand: its rows carry the lowest bid too, while a bid search hides the price
-    that a bid must stay under."""
+    """Build an on-demand search, whose rows carry the lowest bid too.
+
+    A search for bids would hide the on-demand price, which a bid must stay under.
+    """
     return {
         **conditions,
         "type": "on-demand",
@@ -128,7 +157,7 @@ def search_query(conditions: Mapping[str, Row], request: OfferRequest, limit: in
 
 
 def same_machine_query(ask: Mapping[str, Any]) -> Row:
-    """Finds an offer again. A filter on its own id is known to match nothing."""
+    """Build the search that finds an offer again. A filter on its id matches nothing."""
     conditions = {key: {"eq": ask[key]} for key in ("machine_id", "num_gpus")}
     return {**conditions, "type": "on-demand", "allocated_storage": ask["disk"], "limit": 8}
 
@@ -136,7 +165,7 @@ def same_machine_query(ask: Mapping[str, Any]) -> Row:
 def read_listing(
     row: Row, conditions: Mapping[str, Row], request: OfferRequest, settings: Settings
 ) -> Listing | None:
-    """None for a row that breaks a condition, lacks a figure, or cannot be had for a fair bid."""
+    """Read a row, unless it breaks a condition, lacks a figure, or takes no fair bid."""
     try:
         gpu = gpu_model(row["gpu_name"], row["gpu_ram"])
         if gpu is None or (request.gpus and gpu not in request.gpus) or not _meets(row, conditions):
@@ -150,32 +179,6 @@ def read_listing(
         return None
     fair = bid is not None or not request.spot
     return listing if complete and fair and 0 < listing.price < math.inf else None
-
-
-def change_since(ask: Mapping[str, Any], row: Row) -> str | None:
-    """How an offer is now worse than it was quoted."""
-    if any(row.get(key, ask[key]) != ask[key] for key in ("gpu_name", "gpu_ram", "num_gpus")):
-        return f"it is now {row.get('num_gpus')} x {row.get('gpu_name')}"
-    if (space := row.get("disk_space") or ask["disk"]) < ask["disk"]:
-        return f"it has only {space:.0f} GB of disk left"
-    if (cost := row.get("storage_cost") or 0) > ask["storage_cost"] * 1.001:
-        return f"its disk now costs ${cost:.2f} per GB-month, up from ${ask['storage_cost']:.2f}"
-    price = row.get("dph_base") or ask["dph_base"]
-    if ask["bid"] is None:
-        dearer = price > ask["dph_base"] * 1.001
-        return f"it now costs ${price:.3f}/h, up from ${ask['dph_base']:.3f}/h" if dearer else None
-    if not (row.get("min_bid") or 0) <= ask["bid"] <= price:
-        return f"a bid of ${ask['bid']:.3f}/h no longer lies between its lowest and on-demand price"
-    return None
-
-
-def country(geolocation: Any) -> str:
-    """From "Nevada, US", ", US" or "us"."""
-    return str(geolocation or "").rpartition(",")[2].strip().upper() or "unknown"
-
-
-def disk_size(request: OfferRequest) -> int:
-    return max(request.disk_gb, MIN_DISK_GB)
 
 
 def _meets(row: Row, conditions: Mapping[str, Row]) -> bool:
@@ -193,7 +196,7 @@ def _meets(row: Row, conditions: Mapping[str, Row]) -> bool:
 
 
 def _bid(row: Row, disk_price: float, request: OfferRequest, settings: Settings) -> float | None:
-    """A little over the lowest bid, but never over on-demand or this node's share of the cap."""
+    """Bid a little over the lowest, but never over on-demand or this node's share of the cap."""
     lowest = max(row["min_bid"], LOWEST_BID)
     ceilings = [lowest * (1 + settings.bid_margin), row["dph_base"], HIGHEST_BID]
     if request.max_hourly_cost is not None:
@@ -203,30 +206,37 @@ def _bid(row: Row, disk_price: float, request: OfferRequest, settings: Settings)
     return max(lowest, min(ceiling, round(ceiling, 4))) if ceiling >= lowest else None
 
 
-def by_memory(models: Sequence[Gpu]) -> list[tuple[Gpu, ...]]:
-    classes: dict[int, list[Gpu]] = defaultdict(list)
-    for gpu in models:
-        classes[min(size for size in MEMORY_CLASSES_GB if gpu.memory_gb <= size)].append(gpu)
-    return [tuple(group) for group in classes.values()]
+def change_since(ask: Mapping[str, Any], row: Row) -> str | None:
+    """Say how an offer is now worse than it was quoted, or return None."""
+    if any(row.get(key, ask[key]) != ask[key] for key in ("gpu_name", "gpu_ram", "num_gpus")):
+        return f"it is now {row.get('num_gpus')} x {row.get('gpu_name')}"
+    if (space := row.get("disk_space") or ask["disk"]) < ask["disk"]:
+        return f"it has only {space:.0f} GB of disk left"
+    if (cost := row.get("storage_cost") or 0) > ask["storage_cost"] * 1.001:
+        return f"its disk now costs ${cost:.2f} per GB-month, up from ${ask['storage_cost']:.2f}"
+    price = row.get("dph_base") or ask["dph_base"]
+    if ask["bid"] is None:
+        dearer = price > ask["dph_base"] * 1.001
+        return f"it now costs ${price:.3f}/h, up from ${ask['dph_base']:.3f}/h" if dearer else None
+    if not (row.get("min_bid") or 0) <= ask["bid"] <= price:
+        return f"a bid of ${ask['bid']:.3f}/h no longer lies between its lowest and on-demand price"
+    return None
 
 
-def gpu_filters(models: Sequence[Gpu], request: OfferRequest) -> dict[str, Row]:
-    """Empty if Vast has a name for none of the models."""
-    spellings, count = _spellings(models), request.gpu_count
-    if exact := parse_instance_type(request.instance_type or ""):
-        spellings, count = [exact[0]], exact[1]
-    if not spellings:
-        return {}
-    found: dict[str, Row] = {"gpu_name": {"in": spellings}}
-    found["num_gpus"] = {"eq": int(count)} if count else {"gte": 1}
-    if models:
-        most = max(gpu.memory_gb for gpu in models) * 1024 * 1.1
-        found["gpu_ram"] = {"gte": min(map(_least_mib, models)), "lte": int(most)}
-    return found
+def country(geolocation: Any) -> str:
+    """Return the country's code from a place such as "Nevada, US", ", US" or "us"."""
+    return str(geolocation or "").rpartition(",")[2].strip().upper() or "unknown"
+
+
+def disk_size(request: OfferRequest) -> int:
+    return max(request.disk_gb, MIN_DISK_GB)
 
 
 def gpu_model(name: str, memory_mib: float) -> Gpu | None:
-    """Memory decides, since `A100 SXM4` is 40 or 80 GB. A cut-down card is no model of ours."""
+    """Identify a GPU by name and memory, since `A100 SXM4` is 40 or 80 GB.
+
+    A cut-down card is no model of ours.
+    """
     gpu = gpus.identify(name, memory_mib / 1024)
     return gpu if gpu and memory_mib >= _least_mib(gpu) else None
 
@@ -236,6 +246,7 @@ def _least_mib(gpu: Gpu) -> int:
 
 
 def _spellings(models: Iterable[Gpu]) -> list[str]:
+    """List Vast's names for these models. Its search matches names exactly, spaces included."""
     wanted = set(models)
     sizes = {gpu.memory_gb for gpu in wanted}
     return [
@@ -244,18 +255,19 @@ def _spellings(models: Iterable[Gpu]) -> list[str]:
 
 
 def instance_type_of(name: str, count: int) -> str:
-    """Vast has no instance types, so this stands in: `2x-RTX_4090`."""
+    """Make up an instance type, such as `2x-RTX_4090`, since Vast has none."""
     return f"{count}x-{name.replace(' ', '_')}"
 
 
 def parse_instance_type(text: str) -> tuple[str, int] | None:
+    """Return the GPU's name and count in an instance type, or None if it is none."""
     count = re.match(r"[0-9]{1,3}", text)
     kinds = [(name, int(count[0])) for name in GPU_NAMES] if count else []
     return next((kind for kind in kinds if instance_type_of(*kind).lower() == text.lower()), None)
 
 
 def cached_search(api: Api, query: Row) -> tuple[list[Row], float | None]:
-    """The rows, and their age in seconds if the quota forced older ones on us."""
+    """Return a search's rows, with their age in seconds if the quota forced old ones on us."""
     digest = hashlib.sha256(json.dumps([api.url, query], sort_keys=True).encode()).hexdigest()
     with ExitStack() as held:
         # Launches that start together wait for one search, as Vast allows ten a minute. One
@@ -266,6 +278,7 @@ def cached_search(api: Api, query: Row) -> tuple[list[Row], float | None]:
 
 
 def _search_through(api: Api, query: Row, file: Path) -> tuple[list[Row], float | None]:
+    """Answer a search from this cache file, or ask Vast and fill the file."""
     rows, age = _read_cache(file)
     if (
         rows
@@ -298,6 +311,7 @@ def expire_cache() -> None:
 
 
 def _read_cache(file: Path) -> tuple[list[Row], float]:
+    """Return a cache file's rows that are not taken, and its age in seconds."""
     written = _written_at(file)
     try:
         rows = json.loads(file.read_text(encoding="utf-8"))
@@ -327,7 +341,10 @@ def _cache_folder() -> Path:
 
 
 def fetch_catalog(settings: Settings) -> list[dict[str, str]]:
-    """Four searches, which take up to a tenth of the day's quota."""
+    """Fetch a median price for each GPU model and count.
+
+    It takes four searches, and up to a tenth of the day's quota.
+    """
     api = Api()
     request = OfferRequest(gpu_count=None, disk_gb=MIN_DISK_GB)
     kinds: dict[tuple[str, int], list[Listing]] = defaultdict(list)

@@ -61,8 +61,8 @@ export PATH=/venv/main/bin:$PATH
 fi
 """
 
-# Terse, since it counts towards the 4,000 characters. CONTAINER_API_KEY is Vast's key for this
-# one instance. It may start, stop and destroy it, but not label it.
+# This is terse, since it counts towards the 4,000 characters. CONTAINER_API_KEY is Vast's key for
+# this one instance. It may start, stop and destroy it, but not label it.
 _HALT_SCRIPT = """\
 import json,os,sys,urllib.request as u
 url=os.environ["VAST_SELF"]
@@ -84,6 +84,8 @@ grep '"success": *true'
 
 
 class Instances(kit.Primitives[Instance]):
+    """One cluster's instances."""
+
     cloud = "Vast.ai"
     size_key = "count"
     one_at_a_time = True  # Vast takes a create every few seconds, and the first failure ends it
@@ -107,13 +109,14 @@ class Instances(kit.Primitives[Instance]):
         return self._own(instances_since(self.api, time.monotonic() - GAPS["list"]))
 
     def pause(self, pause: kit.Pause) -> None:
-        """`look` waits for its turn. When others want listings too, most turns are left to them."""
+        """Leave the waiting to `look`, or most turns to other commands that want listings too."""
         pause.sleep(self.poll_gap if is_contended() else pause.gap - GAPS["list"])
 
     def _own(self, listed: Sequence[Instance]) -> list[Instance]:
         return [node for node in listed if node.cluster == self.name]
 
     def rent(self, rank: int, config: ProvisionConfig) -> str:
+        """Rent this rank's offer at its quoted terms, and hide it from later searches."""
         if (length := len(config.node_config["create"]["onstart"])) > ONSTART_LIMIT:
             raise InvalidRequest(
                 f"The boot script has {length} characters, and Vast.ai takes {ONSTART_LIMIT}.",
@@ -142,12 +145,12 @@ class Instances(kit.Primitives[Instance]):
                     raise OfferUnavailable(f"Offer {ask['id']} on Vast.ai has changed: {change}.")
 
     def create(self, rank: int, config: ProvisionConfig) -> str:
-        """Even a create that reports failure may have rented."""
+        """Send one create, and destroy whatever it rented if it reports failure."""
         ask, body = config.node_config["asks"][rank], config.node_config["create"]
         name, login = names.node(self.name, rank), config.registry_login
         env = {**body["env"], NAME_VARIABLE: name}
         body = {**body, "label": name, "env": env, "price": ask["bid"], "image_login": None}
-        if login:  # the arguments of `docker login`, as one line
+        if login:  # Vast takes the arguments of `docker login`, as one line.
             words = ["-u", login.username, "-p", login.password, login.server or "docker.io"]
             body["image_login"] = " ".join(map(_quoted, words))
         try:
@@ -161,7 +164,7 @@ class Instances(kit.Primitives[Instance]):
             raise BadHost(error.message) from error
 
     def discard(self, node_id: str) -> None:
-        """By id, since the list may not show it yet."""
+        """Destroy an instance by its id, since the list may not show it yet."""
         destroy = functools.partial(self.api.destroy, node_id)
         stray = kit.Doomed(node_id, f"instance {node_id}, left by a failed create", destroy)
         hint = f"Run `sky-ext down` for this cluster, or `vastai destroy instance {node_id}`."
@@ -170,20 +173,21 @@ class Instances(kit.Primitives[Instance]):
         )
 
     def equip(self, ids: Sequence[str], config: ProvisionConfig) -> None:
-        """The boot script writes the key too, but Vast rewrites that file after some hours."""
+        """Attach the cluster's key, since Vast rewrites the boot script's file after some hours."""
         expire_instances(self.api)
         for node_id in ids if config.create_missing else ():
             self.api.attach_key(node_id, config.node_config["public_key"])
 
     def delete(self, node: Instance) -> None:
         self.api.destroy(node.id)
-        expire_cache()  # its offer is back on the market
+        expire_cache()  # Its offer is back on the market.
 
     def needs_start(self, node: Instance) -> bool:
         stopping = node.state is InstanceState.STOPPING
         return stopping or start_is_queued(node.row) or super().needs_start(node)
 
     def start(self, node: Instance, config: ProvisionConfig) -> None:
+        """Start an instance, and cancel the start if Vast only queues it."""
         if node.row.get("label") == node.name + STOPPED_MARK:
             self.api.relabel(node.id, node.name)
         try:
@@ -203,7 +207,7 @@ class Instances(kit.Primitives[Instance]):
             ) from refusal
 
     def stop(self, node: Instance) -> None:
-        """A node at rest is told too, which cancels a queued start or an outbid node's return."""
+        """Stop even a node at rest, which cancels a queued start or an outbid node's return."""
         with suppress(InstanceGone):
             self.api.stop(node.id)
             if node.row.get("is_bid"):
@@ -228,16 +232,7 @@ class Instances(kit.Primitives[Instance]):
         return super().starting(node)
 
 
-def _quoted(word: str) -> str:
-    """Only where it must be: bare words, `$oauthtoken` included, are what is known to work."""
-    return word if re.fullmatch(r"""[^\s'"\\]+""", word) else shlex.quote(word)
-
-
 LIFECYCLE = kit.Lifecycle(Instances)
-
-
-def read_console(instance_id: str, provider_config: ProviderConfig) -> str:
-    return Api().logs(instance_id)
 
 
 def node_setup(
@@ -251,3 +246,12 @@ def node_setup(
         halt_script=_HALT_SCRIPT,
         halt_fallback=_HALT_FALLBACK,
     )
+
+
+def read_console(instance_id: str, provider_config: ProviderConfig) -> str:
+    return Api().logs(instance_id)
+
+
+def _quoted(word: str) -> str:
+    """Quote a word only if it must be, since bare ones, even `$oauthtoken`, are known to work."""
+    return word if re.fullmatch(r"""[^\s'"\\]+""", word) else shlex.quote(word)

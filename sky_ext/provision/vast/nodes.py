@@ -1,4 +1,4 @@
-"""Reads a row of Vast's instance list: whose it is, what it is doing, and how to reach it."""
+"""Lists the account's instances, and reads whose each is, what it is doing and how to reach it."""
 
 from __future__ import annotations
 
@@ -44,6 +44,8 @@ _lock = threading.Lock()
 
 @dataclass(frozen=True, kw_only=True)
 class Instance(kit.Node):
+    """An instance of ours, with its row in Vast's list."""
+
     rank: int
     row: Row
 
@@ -52,8 +54,69 @@ class Instance(kit.Node):
         return names.node(self.cluster, self.rank)
 
 
+@dataclass
+class _Latest:
+    """This process's last listing of an account. Times are on the monotonic clock."""
+
+    found: list[Instance] = field(default_factory=list)
+    asked: float = -math.inf
+    next_turn: float = -math.inf
+
+
+_latest: defaultdict[tuple[str, str], _Latest] = defaultdict(_Latest)
+
+
+def list_clusters(settings: Settings) -> list[CloudCluster]:
+    return [
+        CloudCluster(
+            name,
+            country(found[0].row.get("geolocation")),
+            {"count": found[-1].rank + 1},
+            kit.statuses(found),
+        )
+        for name, found in kit.by_cluster(list_instances(Api())).items()
+    ]
+
+
+def list_instances(api: Api) -> list[Instance]:
+    """List the instances that any user of this program launched on the account."""
+    asked = time.monotonic()
+    found = [node for row in api.instances() if (node := read_instance(row))]
+    found.sort(key=lambda node: (node.rank, int(node.id)))
+    with _lock:
+        _latest[api.url, api.key.secret] = _Latest(found, asked, _next_turn())
+    return found
+
+
+def instances_since(api: Api, since: float) -> list[Instance]:
+    """Return a listing that is newer than `since`, and share it among all waits.
+
+    Vast allows one listing a second.
+    """
+    while True:
+        with _lock:
+            latest = _latest[api.url, api.key.secret]
+            if latest.asked > since:
+                return latest.found
+            if (left := latest.next_turn - time.monotonic()) <= 0:
+                latest.next_turn = _next_turn()
+                break
+        waiting.sleep(min(left, 0.1))
+    return list_instances(api)
+
+
+def expire_instances(api: Api) -> None:
+    """Forget the last listing, which cannot show a create or a start that came later."""
+    with _lock:
+        _latest[api.url, api.key.secret].asked = -math.inf
+
+
+def _next_turn() -> float:
+    return time.monotonic() + GAPS["list"]
+
+
 def read_instance(row: Row) -> Instance | None:
-    """None for an instance that this program did not launch."""
+    """Read a row of the list. Return None for an instance that this program did not launch."""
     pairs = row.get("extra_env") or ()
     from_env = [p[-1] for p in pairs if isinstance(p, list) and p[:1] == [NAME_VARIABLE]]
     label = str(row.get("label")).removesuffix(STOPPED_MARK)
@@ -74,16 +137,17 @@ def read_instance(row: Row) -> Instance | None:
 
 
 def start_is_queued(row: Row) -> bool:
+    """Say whether Vast will start the instance as soon as its GPU is free."""
     wanted = "running" in (row.get("intended_status"), row.get("next_state"))
     return wanted and row.get("actual_status") in EXITED and row.get("cur_state") == "stopped"
 
 
 def start_error(row: Row) -> type[CloudError] | None:
-    """What the host's message says went wrong. The status itself stays `loading` for ever."""
+    """Type the failure in the host's message, since the status stays `loading` for ever."""
     message = _message(row)
     if _BAD_IMAGE.search(message):
         return InvalidRequest
-    if _BAD_LOGIN.search(message):  # the default image needs none, so then it is the host's own
+    if _BAD_LOGIN.search(message):  # The default image needs none, so then it is the host's own.
         return BadHost if row.get("image_uuid") == DEFAULT_IMAGE else InvalidRequest
     return BadHost if _BAD_HOST.search(message) else None
 
@@ -113,7 +177,7 @@ def _state(row: Row) -> InstanceState:
 
 
 def _message(row: Row) -> str:
-    """The last success stays in it even after a stop, and says nothing."""
+    """Return the host's message, unless it is the last success, which stays even after a stop."""
     message = " ".join(str(row.get("status_msg") or "").split())
     return "" if message.startswith("success") else message
 
@@ -128,7 +192,7 @@ def _reason(row: Row, state: InstanceState) -> str:
 
 
 def _hourly_cost(row: Row, state: InstanceState) -> float | None:
-    """As of now. `dph_total` is the running price, whatever the state."""
+    """Return the cost as of now. `dph_total` is the running price, whatever the state."""
     now = row.get("instance")
     if isinstance(now, dict) and (total := _price(now.get("totalHour"))) is not None:
         return total
@@ -142,7 +206,7 @@ def _addresses(row: Row) -> InstanceInfo:
     proxy = _endpoint(row.get("ssh_host"), row.get("ssh_port"))
     return InstanceInfo(
         instance_id=str(row["id"]),
-        internal_ip=address,  # `local_ipaddrs` has no route from any other machine
+        internal_ip=address,  # `local_ipaddrs` has no route from any other machine.
         ssh=tuple(endpoint for endpoint in (direct, proxy) if endpoint),
         ports=ports,
         hourly_cost=_price(row.get("dph_total")),
@@ -155,7 +219,7 @@ def _published(address: str, ports: Any) -> dict[int, Endpoint]:
     found = {}
     for inside, bindings in ports.items() if isinstance(ports, dict) else ():
         match = re.fullmatch(r"([0-9]+)/tcp", inside)
-        with suppress(LookupError, TypeError):  # an odd row must still be listed, and destroyed
+        with suppress(LookupError, TypeError):  # An odd row must still be listed, and destroyed.
             if match and (outside := _endpoint(address, bindings[0]["HostPort"])):
                 found[int(match[1])] = outside
     return found
@@ -167,60 +231,3 @@ def _endpoint(host: Any, port: Any) -> Endpoint | None:
 
 def _price(value: Any) -> float | None:
     return float(value) if isinstance(value, int | float) else None
-
-
-@dataclass
-class _Latest:
-    """This process's last listing of an account. Times are on the monotonic clock."""
-
-    found: list[Instance] = field(default_factory=list)
-    asked: float = -math.inf
-    next_turn: float = -math.inf
-
-
-_latest: defaultdict[tuple[str, str], _Latest] = defaultdict(_Latest)
-
-
-def list_instances(api: Api) -> list[Instance]:
-    asked = time.monotonic()
-    found = [node for row in api.instances() if (node := read_instance(row))]
-    found.sort(key=lambda node: (node.rank, int(node.id)))
-    with _lock:
-        _latest[api.url, api.key.secret] = _Latest(found, asked, _next_turn())
-    return found
-
-
-def instances_since(api: Api, since: float) -> list[Instance]:
-    """For polls. Vast allows a listing a second, so all of this process's waits share it."""
-    while True:
-        with _lock:
-            latest = _latest[api.url, api.key.secret]
-            if latest.asked > since:
-                return latest.found
-            if (left := latest.next_turn - time.monotonic()) <= 0:
-                latest.next_turn = _next_turn()
-                break
-        waiting.sleep(min(left, 0.1))
-    return list_instances(api)
-
-
-def expire_instances(api: Api) -> None:
-    """After a create or a start, which the last listing cannot show."""
-    with _lock:
-        _latest[api.url, api.key.secret].asked = -math.inf
-
-
-def _next_turn() -> float:
-    return time.monotonic() + GAPS["list"]
-
-
-def list_clusters(settings: Settings) -> list[CloudCluster]:
-    return [
-        CloudCluster(
-            name,
-            country(found[0].row.get("geolocation")),
-            {"count": found[-1].rank + 1},
-            kit.statuses(found),
-        )
-        for name, found in kit.by_cluster(list_instances(Api())).items()
-    ]

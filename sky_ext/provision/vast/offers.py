@@ -1,4 +1,4 @@
-"""Live offers: one listing for each node, from as few searches as will do."""
+"""Makes Vast's offers: a host's listing for each node, from as few searches as will do."""
 
 from __future__ import annotations
 
@@ -63,6 +63,31 @@ def list_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
     return sorted(offers.values(), key=lambda offer: offer.node_cost)
 
 
+def catalog_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
+    """Make offers from the snapshot. Its prices are medians, so they are never quotes."""
+    _check_request(request, settings)
+    countries = {code.upper() for code in settings.countries}
+    if request.region:
+        countries = {country(request.region)}
+    rows = [
+        {
+            "instance_type": instance_type_of(row["gpu_name"], int(row["num_gpus"])),
+            "gpu": gpu.name,
+            "gpu_count": row["num_gpus"],
+            "region": row["country"],
+            "price": row["price"],
+            "spot_price": row["min_bid"],
+            "date": row["date"],
+        }
+        for row in kit.read_snapshot("vast")
+        if not countries or row["country"] in countries
+        if (gpu := gpu_model(row["gpu_name"], float(row["gpu_ram_mib"])))
+    ]
+    return kit.offers_from_rows(
+        "vast", rows, request, disk_gb=disk_size(request), notes=(_MEDIAN_NOTE,)
+    )
+
+
 def canonical_region(region: str) -> str:
     return country(region)
 
@@ -94,7 +119,7 @@ def _check_request(request: OfferRequest, settings: Settings) -> None:
 
 
 def _groups(found: list[Listing], size: int) -> Iterator[list[Listing]]:
-    """Sets of like listings. No machine is in two, so skipping a bad set skips a bad host."""
+    """Yield sets of like listings. No machine is in two, so skipping a bad set skips a bad host."""
     filling: dict[tuple[str, int], list[Listing]] = defaultdict(list)
     machines: set[tuple[int, int]] = set()
     for item in sorted(found, key=lambda item: item.price + item.disk_price):
@@ -109,7 +134,7 @@ def _groups(found: list[Listing], size: int) -> Iterator[list[Listing]]:
 
 
 def _offer(group: list[Listing], request: OfferRequest) -> Offer:
-    """Several hosts are quoted as the dearest and the smallest of them."""
+    """Quote a set of hosts as the dearest and the smallest of them."""
     dearest, rows = group[-1], [item.row for item in group]
     cuda, memory = _least(rows, "cuda_max_good"), _least(rows, "cpu_ram")
     major, _, minor = str(cuda).partition(".")
@@ -156,6 +181,7 @@ def _notes(group: list[Listing], request: OfferRequest) -> Iterator[str]:
 
 
 def _aged(offer: Offer, age: float) -> Offer:
+    """Mark an offer as coming from an old search."""
     note = (
         f"Today's search quota on Vast.ai is used up, so this offer is {age / 60:.0f} min old. "
         "The rate is checked again once rented."
@@ -165,31 +191,7 @@ def _aged(offer: Offer, age: float) -> Offer:
 
 
 def _least(rows: list[Row], key: str) -> float | None:
+    """Return the least of the rows' values, or None unless every row has one."""
     values = [row.get(key) for row in rows]
     known = [float(value) for value in values if isinstance(value, int | float)]
     return min(known) if len(known) == len(values) else None
-
-
-def catalog_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
-    """Make offers from the snapshot. Its prices are medians, so they are never quotes."""
-    _check_request(request, settings)
-    countries = {code.upper() for code in settings.countries}
-    if request.region:
-        countries = {country(request.region)}
-    rows = [
-        {
-            "instance_type": instance_type_of(row["gpu_name"], int(row["num_gpus"])),
-            "gpu": gpu.name,
-            "gpu_count": row["num_gpus"],
-            "region": row["country"],
-            "price": row["price"],
-            "spot_price": row["min_bid"],
-            "date": row["date"],
-        }
-        for row in kit.read_snapshot("vast")
-        if not countries or row["country"] in countries
-        if (gpu := gpu_model(row["gpu_name"], float(row["gpu_ram_mib"])))
-    ]
-    return kit.offers_from_rows(
-        "vast", rows, request, disk_gb=disk_size(request), notes=(_MEDIAN_NOTE,)
-    )

@@ -180,14 +180,17 @@ def test_advice_names_the_command_that_sees_the_machine(sky):
 
 @on_runpod
 def test_skypilots_bare_h100_stays_the_pcie_card(sky):
-    from sky_ext.skypilot_bridge.orders import DIALECTS
+    from sky_ext.skypilot_bridge.translation import TRANSLATORS
 
     node = {"InstanceType": "2x_H100_SECURE", "DiskSize": 9, "ImageId": "x", "Preemptible": False}
     config = SimpleNamespace(
         node_config=node, provider_config={}, count=1, ports_to_open_on_launch=None
     )
 
-    assert DIALECTS["runpod"].order("RO", config).request.instance_type == "2x_H100-PCIe_SECURE"
+    assert (
+        TRANSLATORS["runpod"].rental_request("RO", config).request.instance_type
+        == "2x_H100-PCIe_SECURE"
+    )
 
 
 @on_runpod

@@ -1,4 +1,4 @@
-"""Reads what SkyPilot's stock templates ask for, in our terms."""
+"""Translates what SkyPilot's stock templates ask for into our terms."""
 
 from __future__ import annotations
 
@@ -27,7 +27,9 @@ _CONTINENT = re.compile(r"(?<=\b[A-Z]{2}), (AF|AS|EU|LC|NA|OC)$")
 
 
 @dataclass(frozen=True)
-class Order:
+class RentalRequest:
+    """What SkyPilot asks us to rent, and how that differs from a launch of our own."""
+
     request: OfferRequest
     login: RegistryLogin | None
     settings: dict[str, Any] = field(default_factory=dict)  # replace the cloud's own
@@ -35,13 +37,15 @@ class Order:
     prelude: str = ""
 
 
-class Dialect(NamedTuple):
-    order: Callable[[str, common.ProvisionConfig], Order]
+class Translator(NamedTuple):
+    """The two translations for one cloud."""
+
+    rental_request: Callable[[str, common.ProvisionConfig], RentalRequest]
     # SkyPilot keeps its own provider config, so ours is derived from that at each call.
     provider_config: Callable[[dict[str, Any]], ProviderConfig]
 
 
-def _runpod(region: str, config: common.ProvisionConfig) -> Order:
+def _runpod_request(region: str, config: common.ProvisionConfig) -> RentalRequest:
     node = config.node_config
     kind = node["InstanceType"]
     if match := re.fullmatch(r"(\d+x)_(.+)_(SECURE|COMMUNITY)", kind):
@@ -63,11 +67,11 @@ def _runpod(region: str, config: common.ProvisionConfig) -> Order:
     }
     if node.get("VolumeMounts") and not zone:
         raise Unsupported("A pod with a network volume needs its data centre as the zone.")
-    order = _order(config, config.provider_config.get("docker_login_config"))
+    wanted = _common_request(config, config.provider_config.get("docker_login_config"))
     return replace(
-        order,
+        wanted,
         request=replace(
-            order.request, instance_type=kind, region=region, zone=zone, volumes=volumes
+            wanted.request, instance_type=kind, region=region, zone=zone, volumes=volumes
         ),
         # SkyPilot works in the home and never stops a pod, so all its disk is the container's.
         # Our Community Cloud create always has a mount, so that gets the smallest.
@@ -76,25 +80,26 @@ def _runpod(region: str, config: common.ProvisionConfig) -> Order:
     )
 
 
-def _vast(region: str, config: common.ProvisionConfig) -> Order:
+def _vast_request(region: str, config: common.ProvisionConfig) -> RentalRequest:
     if config.provider_config.get("create_instance_kwargs"):
         raise Unsupported(
             "The sky-ext bridge cannot apply vast.create_instance_kwargs.",
             "Remove that setting, or give the bridge `clouds: [runpod]` in plugins.yaml.",
         )
     kind, _, memory_mib = config.node_config["InstanceType"].rsplit("-", 2)
-    order = _order(config, config.docker_config.get("docker_login_config"))
+    wanted = _common_request(config, config.docker_config.get("docker_login_config"))
     request = replace(
-        order.request,
+        wanted.request,
         instance_type=kind,
         region=_CONTINENT.sub("", region).rpartition(",")[2].strip(),
         memory_gb=Amount(float(memory_mib) / 1024, at_least=True),
     )
     secure = {"datacenter_only": True} if config.provider_config.get("secure_only") else {}
-    return replace(order, request=request, settings=secure)
+    return replace(wanted, request=request, settings=secure)
 
 
-def _order(config: common.ProvisionConfig, given: Any) -> Order:
+def _common_request(config: common.ProvisionConfig, given: Any) -> RentalRequest:
+    """Read what both clouds' templates have in common. `given` is the registry login."""
     if config.count != 1:
         raise Unsupported("The sky-ext bridge starts one node, as SkyPilot does on this cloud.")
     node, login = config.node_config, None
@@ -110,7 +115,7 @@ def _order(config: common.ProvisionConfig, given: Any) -> Order:
         docker_image=image,
         ports=tuple(config.ports_to_open_on_launch or ()),
     )
-    return Order(request, login)
+    return RentalRequest(request, login)
 
 
 def _runpod_provider(theirs: dict[str, Any]) -> ProviderConfig:
@@ -118,7 +123,7 @@ def _runpod_provider(theirs: dict[str, Any]) -> ProviderConfig:
     return {"instant_cluster": False, "num_nodes": 1, "private_image": private}
 
 
-DIALECTS = {
-    "runpod": Dialect(_runpod, _runpod_provider),
-    "vast": Dialect(_vast, lambda theirs: {"count": 1}),
+TRANSLATORS = {
+    "runpod": Translator(_runpod_request, _runpod_provider),
+    "vast": Translator(_vast_request, lambda theirs: {"count": 1}),
 }
