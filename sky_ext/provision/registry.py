@@ -39,14 +39,14 @@ class Cloud:
 
     @property
     def optional(self) -> contract.Optional:
-        """The optional functions. Ask `has` or `lacks` first."""
+        """Return the optional functions. Ask `has` or `lacks` first."""
         return cast(contract.Optional, self.api)
 
     def has(self, function: str) -> bool:
         return hasattr(self.api, function)
 
     def lacks(self, feature: Feature, offer: Offer | None = None) -> str | None:
-        """Why the cloud, or this offer of it, cannot do that; None if it can."""
+        """Say why the cloud, or this offer of it, cannot do that. Return None if it can."""
         return self.capabilities.lacks.get(feature) or (offer.lacks.get(feature) if offer else None)
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from sky_ext import errors
-from sky_ext.provision import kit
+from sky_ext.provision import kit, retry
 from sky_ext.provision.instances import Endpoint, InstanceInfo, ProvisionConfig
 from sky_ext.provision.instances import InstanceState as State
 from sky_ext.provision.retry import Throttled, Transient
@@ -189,3 +189,113 @@ def test_a_delete_that_no_listing_confirms_is_not_believed(cloud):
 
     with pytest.raises(errors.TeardownIncomplete, match=r"head \(instance 1, \$2.00/h\): HTTP 400"):
         cloud.down()
+
+
+def test_a_create_is_sent_again_only_after_a_look_that_worked(cloud, monkeypatch):
+    monkeypatch.setattr(retry, "OUTAGE", 0)
+    calls = []
+    cloud.create = failing(None, Transient("502"), lambda: not calls.append("create"))
+    cloud.nodes = failing(
+        cloud.nodes, Transient("502"), lambda: calls.append("list") or calls.count("create") == 2
+    )
+
+    with pytest.raises(errors.CloudUnreachable):
+        cloud.run()
+    assert calls == ["list", "create", "list", "create", "list"]
+
+
+@pytest.mark.parametrize("repeat_is_refused", [False, True])
+def test_a_create_that_lands_late_leaves_one_node(cloud, repeat_is_refused):
+    create, attempts = cloud.create, itertools.count()
+
+    def late(rank, config):
+        if next(attempts) == 0:
+            raise Transient("504")
+        create(rank)  # The first attempt lands only now.
+        if repeat_is_refused:
+            raise errors.OfferUnavailable("taken")
+        return create(rank)
+
+    cloud.create = late
+
+    record = cloud.run(count=1)
+
+    assert [node.id for node in cloud.held] == [record.head_instance_id]
+
+
+def test_an_outage_between_the_create_and_equipping_is_ridden_out(cloud):
+    equipped, attempts = [], itertools.count()
+    cloud.equip = failing(
+        lambda ids, config: equipped.extend(ids), Transient("502"), lambda: next(attempts) < 2
+    )
+
+    cloud.run()
+
+    assert equipped == ["1", "2"]
+
+
+def test_a_node_that_vanishes_or_is_never_listed_ends_the_wait(cloud):
+    with pytest.raises(errors.BadHost, match="2 of the instances vanished"):
+        cloud.wait()
+
+    cloud.run()
+    cloud.set(1, State.PENDING)
+    with pytest.raises(errors.BadHost, match=r"worker1 \(instance 2\) vanished"):
+        cloud.wait(progress=lambda statuses: cloud.held.pop())
+
+
+def test_workers_are_stopped_and_deleted_without_the_head(cloud):
+    cloud.run()
+
+    cloud.lifecycle.stop_instances(cloud.name, cloud.provider, worker_only=True)
+    assert [node.state for node in cloud.held] == [State.RUNNING, State.STOPPED]
+    cloud.lifecycle.terminate_instances(cloud.name, cloud.provider, worker_only=True)
+    assert [node.rank for node in cloud.held] == [0]
+
+
+def refusing_the_head(function, error):
+    return lambda node: failing(function, error, lambda: node.rank == 0)(node)
+
+
+def test_a_refused_stop_does_not_keep_the_other_node_running(cloud):
+    cloud.run()
+    cloud.stop = refusing_the_head(cloud.stop, errors.CredentialsRejected("403"))
+
+    with pytest.raises(errors.CredentialsRejected):
+        cloud.lifecycle.stop_instances(cloud.name, cloud.provider)
+    assert [node.state for node in cloud.held] == [State.RUNNING, State.STOPPED]
+
+
+def test_a_refused_delete_stops_no_other_and_the_survivor_is_named_with_its_cost(cloud):
+    cloud.run()
+    delete, cloud.delete = cloud.delete, refusing_the_head(cloud.delete, Transient("HTTP 503"))
+
+    with pytest.raises(errors.TeardownIncomplete, match=r"head \(instance 1, \$2.00/h\): HTTP 503"):
+        cloud.down()
+    assert [node.rank for node in cloud.held] == [0]
+
+    cloud.delete = delete
+    cloud.down()
+    assert cloud.held == []
+
+
+def test_a_delete_that_is_accepted_but_not_carried_out_is_not_believed(cloud, monkeypatch):
+    monkeypatch.setattr(kit.delete, "TIMEOUT", 0.05)
+    cloud.run()
+    cloud.delete = lambda node: None
+
+    with pytest.raises(errors.TeardownIncomplete, match="Memory still lists it"):
+        cloud.down()
+
+
+def test_a_package_keeps_its_own_functions_and_gets_a_stop_only_if_it_can_stop():
+    class Unstoppable(Memory):
+        stop = kit.Primitives.stop
+
+    package, without_stop = {"run_instances": print}, {}
+
+    kit.Lifecycle(Memory).export(package)
+    kit.Lifecycle(Unstoppable).export(without_stop)
+
+    assert package["run_instances"] is print
+    assert package.keys() - without_stop.keys() == {"stop_instances"}

@@ -4,7 +4,6 @@ import pytest
 
 from sky_ext.errors import (
     BadHost,
-    CredentialsRejected,
     InvalidRequest,
     OfferUnavailable,
     RegionUnavailable,
@@ -180,18 +179,6 @@ def test_a_stop_cancels_a_start_that_is_waiting_for_capacity(cloud):
     assert not cloud.is_billing(cloud.nodes[0])
 
 
-def test_a_refused_stop_does_not_keep_the_other_node_running(cloud):
-    cloud.spoil_next(2, never_starts=True)
-    cluster = Cluster(cloud, wish(num_nodes=2)).bootstrap()
-    cluster.run()
-    cloud.inject(faults.status(403), on="stop")
-
-    with pytest.raises(CredentialsRejected):
-        cluster.stop()
-
-    assert sorted(map(cloud.is_billing, cloud.nodes)) == [False, True]
-
-
 def test_only_a_spot_vm_that_nobody_stopped_is_called_preempted(cloud):
     spot, regular = Cluster(cloud, wish(spot=True), name="a").up(), Cluster(cloud, name="b").up()
     for vm in cloud.nodes:
@@ -229,16 +216,6 @@ def test_a_broken_or_vanished_vm_ends_the_wait_and_is_not_replaced(cloud):
     with pytest.raises(BadHost, match="vanished"):
         cluster.wait()
     assert cloud.nodes == []
-
-
-def test_a_wait_rides_out_an_outage(cloud, no_pauses):
-    cluster = Cluster(cloud).bootstrap()
-    cluster.run()
-    outage = cloud.inject(faults.status(502), times=12)
-
-    cluster.wait()
-
-    assert outage.hits == 12
 
 
 def test_a_state_that_the_sdk_does_not_know_is_reported(cloud):

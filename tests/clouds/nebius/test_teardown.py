@@ -2,7 +2,7 @@
 
 import pytest
 
-from sky_ext.errors import CloudError, CloudUnreachable, TeardownIncomplete
+from sky_ext.errors import CloudError, CloudUnreachable
 from sky_ext.provision import nebius as provisioner
 from sky_ext.provision.nebius import Settings
 from tests.clouds.nebius.conftest import AUTODOWN, Cluster, wish
@@ -105,24 +105,6 @@ def test_a_delete_rides_out_an_outage_while_it_is_under_way(cloud, launch):
     cluster.down()
 
     assert (outage.hits, cloud.holdings()) == (3, [])
-
-
-def test_a_refused_delete_stops_no_other_and_the_survivor_is_named(cloud, launch, no_pauses):
-    cluster = launch(wish(num_nodes=2))
-    stuck = cloud.nodes[0]
-    refusing = cloud.inject(
-        faults.status(500),
-        on=lambda c: c.kind == "delete" and c.request["id"] == stuck.id,
-        times=None,
-    )
-
-    with pytest.raises(TeardownIncomplete, match=rf"{stuck.id}, \$1.56/h.*INTERNAL"):
-        cluster.down()
-
-    assert cloud.nodes == [stuck]
-    refusing.cancel()
-    cluster.down()
-    assert cloud.holdings() == []
 
 
 def test_a_delete_waits_its_turn_behind_another_operation(cloud, launch):

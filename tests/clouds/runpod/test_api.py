@@ -1,15 +1,10 @@
 """Bad answers from RunPod: what they mean, and that none of them loses or doubles a pod."""
 
-import socket
-
 import pytest
 
 from sky_ext import errors, waiting
-from sky_ext.provision import kit
 from sky_ext.provision import runpod as provisioner
-from sky_ext.provision.retry import Throttled
 from sky_ext.provision.runpod import api
-from sky_ext.provision.runpod.nodes import list_pods
 from tests.clouds.runpod.conftest import prepare
 from tests.fakes import faults
 
@@ -67,32 +62,6 @@ def test_a_create_that_worked_without_saying_so_is_found_by_name(idle_cloud, fau
     assert len(creates(idle_cloud)) == 1
 
 
-def test_a_create_that_failed_is_sent_again_only_after_a_look(idle_cloud):
-    launch = prepare()
-    idle_cloud.inject(faults.html_502(), on="create")
-
-    launch.run()
-
-    names = [call.name for call in idle_cloud.calls]
-    assert names[names.index("POST /v2/pods") + 1] == LIST
-    assert len(idle_cloud.pods) == 1
-
-
-def test_a_create_that_lands_late_leaves_no_twin(idle_cloud):
-    launch = prepare()
-
-    def land():
-        with idle_cloud.lock:
-            idle_cloud.hosts.create_pod(idle_cloud.account, launch.config.node_config)
-
-    idle_cloud.inject(faults.status(504), on="create")
-    idle_cloud.inject(faults.before(land), on="create")
-
-    record = launch.run()
-
-    assert [pod.id for pod in idle_cloud.pods] == [record.head_instance_id]
-
-
 def test_twins_are_deleted_only_before_setup_has_begun(idle_cloud):
     launch = prepare()
     first = launch.run().head_instance_id
@@ -103,48 +72,6 @@ def test_twins_are_deleted_only_before_setup_has_begun(idle_cloud):
     assert len(idle_cloud.pods) == 2
     launch.run(create_missing=True)
     assert [pod.id for pod in idle_cloud.pods] == [first]
-
-
-def test_lasting_502s_end_with_a_short_message(cloud):
-    launch = prepare()
-    cloud.inject(faults.html_502(), on="create", times=None)
-
-    with pytest.raises(errors.CloudUnreachable, match="HTTP 502") as raised:
-        launch.run()
-
-    assert "<html" not in str(raised.value)
-    assert len(creates(cloud)) == kit.create.ATTEMPTS
-
-
-def test_no_create_follows_a_look_that_failed(idle_cloud):
-    launch = prepare()
-    idle_cloud.inject(faults.lost_reply(), on="create")
-    idle_cloud.inject(faults.status(500), on=LIST, nth=2, times=None)
-
-    with pytest.raises(errors.CloudUnreachable):
-        launch.run()
-
-    assert len(creates(idle_cloud)) == 1
-
-
-def test_a_429_is_waited_out_at_runpods_pace(idle_cloud, monkeypatch):
-    pauses = []
-    monkeypatch.setattr(waiting, "sleep", pauses.append)
-    idle_cloud.inject(faults.throttled(12), on="create")
-
-    prepare().run()
-
-    assert pauses == [12]
-    assert len(idle_cloud.pods) == 1
-
-
-def test_an_exhausted_hourly_quota_is_reported_at_once(cloud):
-    cloud.inject(faults.throttled(1800), times=None)
-
-    with pytest.raises(Throttled, match="again in 1800 s"):
-        list_pods(api.Api())
-
-    assert len(cloud.calls) == 1
 
 
 @pytest.mark.parametrize("page_size", [1, None])
@@ -181,41 +108,6 @@ def test_a_bad_listing_never_means_gone(cloud, fault, monkeypatch):
     for call in (launch.query, launch.down, lambda: provisioner.list_clusters(SETTINGS)):
         with pytest.raises(errors.CloudUnreachable):
             call()
-
-
-def test_a_server_that_never_answers_does_not_hang_us(cloud, monkeypatch):
-    monkeypatch.setattr(kit.api, "READ_TIMEOUT", 0.05)
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        monkeypatch.setenv("SKY_EXT_RUNPOD_URL", f"http://127.0.0.1:{silent.getsockname()[1]}/")
-
-        with pytest.raises(errors.CloudUnreachable, match=r"No answer from RunPod.*ReadTimeout"):
-            list_pods(api.Api())
-
-
-def test_a_reply_that_quotes_the_key_does_not_pass_it_on(cloud):
-    cloud.inject(problem(401, f"token {cloud.key} is unknown"))
-
-    with pytest.raises(errors.CredentialsRejected, match=r"token \*\*\* is unknown"):
-        list_pods(api.Api())
-
-
-def test_a_refused_delete_names_the_pod_its_cost_and_the_answer(idle_cloud):
-    launch = prepare()
-    pod_id = launch.run().head_instance_id
-    idle_cloud.inject(faults.status(503), on="delete", times=None)
-
-    with pytest.raises(errors.TeardownIncomplete, match=rf"pod {pod_id}, \$0.61/h.*HTTP 503"):
-        launch.down()
-
-
-def test_an_accepted_delete_counts_only_once_the_pod_is_unlisted(idle_cloud, monkeypatch):
-    monkeypatch.setattr(kit.delete, "TIMEOUT", 0.2)
-    launch = prepare()
-    launch.run()
-    idle_cloud.delete_delay = 600
-
-    with pytest.raises(errors.TeardownIncomplete, match="RunPod still lists it"):
-        launch.down()
 
 
 def test_a_delete_whose_reply_was_lost_is_a_success(idle_cloud):

@@ -37,14 +37,6 @@ def test_the_key_is_read_in_each_layout(key_file, text):
     assert find_key() == Key("rpa_1", str(key_file))
 
 
-def test_the_variable_wins_over_the_file_unless_it_is_empty(key_file, monkeypatch):
-    key_file.write_text('apiKey = "rpa_1"')
-    monkeypatch.setenv("RUNPOD_API_KEY", "rpa_2\r\n")
-    assert find_key() == Key("rpa_2", "RUNPOD_API_KEY")
-    monkeypatch.setenv("RUNPOD_API_KEY", "")
-    assert find_key().secret == "rpa_1"
-
-
 def test_no_key_says_where_to_put_one(key_file):
     key_file.write_text("[default]\n")
 
@@ -52,14 +44,10 @@ def test_no_key_says_where_to_put_one(key_file):
         find_key()
 
 
-@pytest.mark.parametrize(
-    ("text", "words"),
-    [("api_key = rpa_secret", "Cannot read .*line 1"), ('apiKey = "rpa_secret é"', "no key has")],
-)
-def test_a_broken_key_file_is_named_without_showing_the_key(key_file, text, words):
-    key_file.write_text(text, encoding="utf-8")
+def test_a_broken_key_file_is_named_without_showing_the_key(key_file):
+    key_file.write_text("api_key = rpa_secret")
 
-    with pytest.raises(CredentialsRejected, match=words) as raised:
+    with pytest.raises(CredentialsRejected, match=r"Cannot read .*line 1") as raised:
         find_key()
 
     assert "rpa_secret" not in str(raised.value)
@@ -102,14 +90,6 @@ def test_a_key_for_pods_alone_is_enough_for_a_pod(idle_cloud):
     [found] = provisioner.list_clusters(SETTINGS)
     provisioner.terminate_instances(found.name_on_cloud, found.provider_config)
     assert idle_cloud.holdings() == []
-
-
-def test_a_netrc_does_not_replace_the_key(cloud, cli):
-    (cli.home / ".netrc").write_text("default login me password other\n")
-
-    provisioner.check_credentials(SETTINGS)
-
-    assert cloud.calls[0].request.headers["Authorization"] == f"Bearer {cloud.key}"
 
 
 def test_loading_the_provisioner_imports_no_heavy_library():

@@ -69,18 +69,6 @@ def test_a_dead_pod_ends_the_wait_early(idle_cloud, status):
         launch.wait()
 
 
-@pytest.mark.parametrize("when", ["before", "during"])
-def test_a_vanished_pod_ends_the_wait_early(idle_cloud, when):
-    launch = prepare()
-    launch.run()
-    [pod] = idle_cloud.pods
-    if when == "before":
-        idle_cloud.delete_node(pod)
-
-    with pytest.raises(BadHost, match="vanished from RunPod"):
-        launch.wait(progress=lambda _: idle_cloud.delete_node(pod))
-
-
 def test_a_listing_that_lags_behind_the_create_is_not_a_vanished_pod(cloud, monkeypatch):
     monkeypatch.setattr(kit.create, "LAG", 60)
     launch = prepare()
@@ -191,13 +179,6 @@ def test_a_refused_start_keeps_the_pod_and_explains(idle_cloud, trouble, error, 
     assert [pod.status for pod in idle_cloud.pods] == ["EXITED"]
 
 
-def test_start_never_replaces_a_pod_that_is_gone(cloud):
-    with pytest.raises(BadHost, match="no longer has head of 'train'"):
-        prepare().run(create_missing=False)
-
-    assert cloud.holdings() == []
-
-
 def test_lost_replies_to_stop_and_start_do_no_harm(idle_cloud):
     launch = prepare()
     launch.run()
@@ -217,16 +198,6 @@ def test_a_locked_pod_is_not_reported_as_stopped(idle_cloud):
 
     with pytest.raises(BadHost, match=r"pod is locked\nIt may still be billing"):
         launch.stop()
-
-
-def test_worker_only_spares_a_lone_pod(idle_cloud):
-    launch = prepare()
-    launch.run()
-
-    provisioner.stop_instances(launch.name, launch.provider, worker_only=True)
-    provisioner.terminate_instances(launch.name, launch.provider, worker_only=True)
-
-    assert [pod.status for pod in idle_cloud.pods] == ["RUNNING"]
 
 
 def test_a_reused_name_does_not_adopt_another_launchs_pod(idle_cloud):

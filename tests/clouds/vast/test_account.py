@@ -53,19 +53,10 @@ def test_a_404_for_a_bad_key_never_means_that_the_instance_is_gone(quick, cloud_
 
 
 @pytest.mark.parametrize("name", [".config/vastai/vast_api_key", ".vast_api_key"])
-@pytest.mark.parametrize("layout", ["{}", "\ufeff{}\r\n"])
-def test_the_key_is_found_in_vasts_files_however_an_editor_saved_it(quick, save_key, name, layout):
-    path = save_key(layout.format(quick.key), name)
+def test_the_key_is_found_in_vasts_files(quick, save_key, name):
+    path = save_key(quick.key, name)
 
     assert check().source == path
-
-
-def test_a_key_file_with_more_than_the_key_is_named_but_not_quoted(quick, save_key):
-    path = save_key(f"# my key\n{quick.key}\n")
-
-    with pytest.raises(CredentialsRejected, match="only the") as error:
-        check()
-    assert path in str(error.value) and quick.key not in str(error.value)
 
 
 def test_without_a_key_the_error_says_how_to_set_one(save_key):

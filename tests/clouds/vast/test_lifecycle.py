@@ -3,8 +3,8 @@
 import pytest
 
 from sky_ext import names
-from sky_ext.errors import CloudError, CloudUnreachable, OfferUnavailable, TeardownIncomplete
-from sky_ext.provision import kit, retry
+from sky_ext.errors import CloudError, CloudUnreachable, OfferUnavailable
+from sky_ext.provision import retry
 from sky_ext.provision import vast as provisioner
 from sky_ext.provision.instances import InstanceState as State
 from sky_ext.provision.vast import api
@@ -187,31 +187,6 @@ def test_a_bid_that_was_stopped_and_started_can_be_seen_outbid_again(quick):
     eventually(lambda: rental.status.state is State.RUNNING)
 
 
-def test_workers_can_be_stopped_and_destroyed_without_the_head(quick):
-    rental = Rental(wanting(num_nodes=2))
-    rental.run()
-    head, worker = quick.nodes
-
-    rental.stop(worker_only=True)
-    assert (head.intended, worker.intended) == ("running", "stopped")
-    rental.terminate(worker_only=True)
-    assert quick.nodes == [head]
-
-
-def test_one_refused_destroy_stops_no_other_and_the_survivor_is_named(quick):
-    rental = Rental(wanting(num_nodes=3)).up(quick)
-    stuck = quick.nodes[0]
-    quick.inject(
-        faults.status(503),
-        on=lambda call: call.kind == "delete" and stuck.id in call.request.path,
-        times=None,
-    )
-
-    with pytest.raises(TeardownIncomplete, match=rf"instance {stuck.id}, \$0.33/h.*HTTP 503"):
-        rental.terminate()
-    assert quick.nodes == [stuck]
-
-
 def test_more_destroys_at_once_than_there_are_retries_all_get_their_turn(quick, monkeypatch):
     monkeypatch.setattr(retry, "ATTEMPTS", 5)
     quick.spoil_next(8, never_starts=True)
@@ -222,16 +197,6 @@ def test_more_destroys_at_once_than_there_are_retries_all_get_their_turn(quick, 
     rental.terminate()
 
     assert quick.holdings() == []
-
-
-def test_a_destroy_that_vast_accepts_but_does_not_carry_out_is_not_believed(quick, monkeypatch):
-    monkeypatch.setattr(kit.delete, "TIMEOUT", 0.2)
-    rental = Rental()
-    rental.run()
-    quick.inject(faults.status(200, {"success": True}), on="delete", times=None)
-
-    with pytest.raises(TeardownIncomplete, match="still lists it"):
-        rental.terminate()
 
 
 def test_destroying_is_safe_to_repeat_even_when_the_reply_is_lost(quick):

@@ -4,7 +4,6 @@ import pytest
 
 from sky_ext.errors import (
     BadHost,
-    CloudUnreachable,
     InvalidRequest,
     LowBalance,
     OfferUnavailable,
@@ -60,14 +59,6 @@ def test_running_again_adopts_what_exists_and_creates_the_rest(quick):
     assert [len(node.ssh_keys) for node in quick.nodes] == [1, 1, 1]
 
 
-def test_a_missing_node_is_not_replaced_once_setup_has_begun(quick):
-    rental = Rental()
-
-    with pytest.raises(BadHost, match="no longer has head"):
-        rental.run(create_missing=False)
-    assert quick.nodes == []
-
-
 def test_a_200_with_success_false_and_a_contract_is_destroyed(quick):
     quick.failed_creates = 1
 
@@ -103,33 +94,6 @@ def test_a_create_whose_reply_is_lost_is_found_and_not_sent_again(quick, fault):
 
     assert [node.id for node in quick.nodes] == [record.head_instance_id]
     assert len(calls(quick, CREATE)) == 1
-
-
-def test_a_create_that_had_no_effect_is_sent_again_but_only_after_looking(quick):
-    rental = Rental()
-    quick.inject(faults.html_502(), on="create", times=None)
-
-    with pytest.raises(CloudUnreachable, match="502"):
-        rental.run()
-
-    kinds = [call.kind for call in quick.calls]
-    assert kinds.count("create") == 3 and kinds[kinds.index("create") + 1] == "read"
-
-
-@pytest.mark.parametrize("gpu_to_spare", [False, True])
-def test_a_create_that_lands_late_leaves_one_instance(quick, gpu_to_spare):
-    def land():
-        listing = quick.market.find(calls(quick, CREATE)[0].path.split("/")[-2])
-        with quick.lock:
-            quick.create(str(listing.id), calls(quick, CREATE)[0].json)
-            listing.taken = not gpu_to_spare
-
-    quick.inject(faults.status(504), on="create")
-    quick.inject(faults.before(land), on="create")
-
-    record = Rental().run()
-
-    assert [node.id for node in quick.nodes] == [record.head_instance_id]
 
 
 def test_an_offer_that_cannot_start_is_not_created_stopped(quick):
@@ -262,14 +226,6 @@ def test_a_login_is_not_quoted_where_it_need_not_be(quick):
     assert quick.nodes[0].body["image_login"] == "-u $oauthtoken -p a!b registry.example.invalid"
 
 
-def test_an_outage_between_the_create_and_its_key_is_ridden_out(quick):
-    quick.inject(faults.html_502(), on="POST /api/v0/instances/{id}/ssh/", times=5)
-
-    Rental().run()
-
-    assert len(quick.nodes[0].ssh_keys) == 1
-
-
 def test_the_word_error_in_build_progress_is_no_failure_and_the_deadline_quotes_it(quick):
     quick.spoil_next(never_starts=True)
     rental, seen = Rental(), []
@@ -299,8 +255,3 @@ def test_a_node_that_dies_while_loading_ends_the_wait(quick, mishap):
 
     with pytest.raises(BadHost):
         rental.wait(progress=lambda statuses: mishap(quick, node))
-
-
-def test_a_node_that_is_never_listed_has_vanished(quick):
-    with pytest.raises(BadHost, match="vanished"):
-        Rental().wait()
