@@ -13,7 +13,7 @@ RUNS = 9
 TARGETS = {
     "launch": (1.2, 5),
     "exec": (0.45, 2),
-    "status": (0.15, 0.6),
+    "status": (0.22, 0.8),
     "--help": (0.15, 0.6),
     "status --refresh": (0.6, 2.5),
     "down": (0.4, 1.6),

@@ -6,13 +6,15 @@ import functools
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
-from importlib import metadata
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from sky_ext.config import Config, cloud_settings
 from sky_ext.errors import PluginCrashed, PluginError, SkyExtError, Unsupported
 from sky_ext.provision import contract
 from sky_ext.provision.offers import Capabilities, Feature, Offer
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
 
 GROUP = "sky_ext.provisioners"
 REQUIRED = (
@@ -76,7 +78,9 @@ class _Guarded:
 
 
 @functools.cache
-def _entry_points() -> dict[str, metadata.EntryPoint]:
+def _entry_points() -> dict[str, EntryPoint]:
+    from importlib import metadata  # It is slow to import, and `status` needs no provisioner.
+
     return {entry.name: entry for entry in metadata.entry_points(group=GROUP)}
 
 
