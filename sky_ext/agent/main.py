@@ -27,10 +27,10 @@ if __name__ == "__main__":
     module, function = {
         "serve": ("server", "serve"),
         "wake": ("server", "wake"),
-        "guard": ("limits.guard", "wake"),
+        "guard": ("server", "wake_guard"),
         "rank": ("jobs.runner", "serve"),
         "replica": ("serve.replica", "watch"),
-        "service-proxy": ("serve.proxy_daemon", "serve"),
+        "service-proxy": ("serve.proxy_daemon", "start"),
         "shell": ("programs", "interactive_shell"),
         "tool": ("environment.shims", "run"),
         "provide": ("environment.shims", "provide"),

@@ -14,6 +14,7 @@ import os
 import shlex
 import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -27,6 +28,11 @@ MEMORY = os.path.realpath(MEMORY_LINK)  # owner-only, and empty after each boot
 BACKUP_DIR = f"{MEMORY}/spare"  # see spare.py
 SETTINGS = f"{PERSISTENT_DIR}/node.json"
 PROFILE = f"{MEMORY_LINK}/profile"  # POSIX sh that every login and job reads
+# A shell starts the agent with this and a mode. No login script can redirect its full paths.
+START_COMMAND = (
+    ". ~/.sky_ext/memory/env >/dev/null 2>&1 </dev/null; "
+    "exec ~/.sky_ext/memory/python -IS -X utf8 ~/.sky_ext/agent/main.py"
+)
 _DISK_RESERVE = f"{PERSISTENT_DIR}/reserve"
 _MEMORY_RESERVE = f"{MEMORY}/reserve"
 _FULL = (errno.ENOSPC, errno.EDQUOT)
@@ -44,6 +50,12 @@ def source_files() -> list[str]:
     return sorted(os.path.relpath(path, CODE_DIR) for path in paths if path.endswith(".py"))
 
 
+def has_workers() -> bool:
+    """Tell whether this node is the head of several."""
+    known = settings()
+    return known.get("rank") == 0 and len(known["nodes"]) > 1
+
+
 def label(rank: int) -> str:
     return "head" if rank == 0 else f"worker{rank}"
 
@@ -55,8 +67,8 @@ def resolve(path: str) -> str:
 
 def backup_of(path: str) -> str:
     """Empty for a path that cannot have a spare copy."""
-    lasts = path.startswith(f"{PERSISTENT_DIR}/") and not path.startswith(MEMORY_LINK)
-    return BACKUP_DIR + path[len(PERSISTENT_DIR) :] if lasts else ""
+    persists = path.startswith(f"{PERSISTENT_DIR}/") and not path.startswith(MEMORY_LINK)
+    return BACKUP_DIR + path[len(PERSISTENT_DIR) :] if persists else ""
 
 
 def load(path: str) -> Any:
@@ -107,12 +119,8 @@ def stamp(name: str) -> None:
 
 def age(name: str) -> float:
     """Seconds since that stamp; infinite if there is none."""
-    try:
-        if (when := load(f"{MEMORY}/{name}")) is None:  # the first release left it empty
-            return time.time() - os.stat(f"{MEMORY}/{name}").st_mtime
-    except FileNotFoundError:
-        return float("inf")
-    return time.monotonic() - float(when)
+    when = load(f"{MEMORY}/{name}")
+    return float("inf") if when is None else time.monotonic() - float(when)
 
 
 def reserve_memory() -> None:
@@ -147,9 +155,14 @@ def remove(path: str) -> None:
             os.unlink(each)
 
 
+def lock_path(name: str) -> str:
+    """Return the file of a lock. A plain name is one in memory, and a path is the file itself."""
+    return name if "/" in name else f"{MEMORY}/{name}.lock"
+
+
 def lock(name: str, how: int = fcntl.LOCK_EX) -> int:
-    """Held until every copy of the descriptor is closed, so it dies with its process."""
-    descriptor = os.open(f"{MEMORY}/{name}.lock", os.O_RDWR | os.O_CREAT, 0o600)
+    """Take a lock, and return a descriptor that holds it until every copy of that is closed."""
+    descriptor = os.open(lock_path(name), os.O_RDWR | os.O_CREAT, 0o600)
     try:
         fcntl.flock(descriptor, how)
     except OSError:
@@ -158,56 +171,82 @@ def lock(name: str, how: int = fcntl.LOCK_EX) -> int:
     return descriptor
 
 
+def try_lock(name: str) -> int | None:
+    """Take a lock without waiting. Return None if another process holds it."""
+    with suppress(BlockingIOError):
+        return lock(name, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    return None
+
+
 @contextmanager
-def locked(name: str) -> Iterator[None]:
+def locked(name: str) -> Iterator[int]:
     descriptor = lock(name)
     try:
-        yield
+        yield descriptor
     finally:
         os.close(descriptor)
 
 
 def is_held(name: str) -> bool:
-    try:
-        os.close(lock(name, fcntl.LOCK_EX | fcntl.LOCK_NB))
-    except BlockingIOError:
+    if (descriptor := try_lock(name)) is None:
         return True
+    os.close(descriptor)
     return False
 
 
-def close_other_files(*kept: int) -> None:
+def close_other_files(*inherited: int) -> None:
     for descriptor in map(int, os.listdir("/dev/fd")):
-        if descriptor > 2 and descriptor not in kept:
+        if descriptor > 2 and descriptor not in inherited:
             with suppress(OSError):
                 os.close(descriptor)
 
 
-def detach(work: Callable[[], object], *kept: int) -> None:
-    """Run `work` in a process that outlives this one and its SSH session."""
+def fork(work: Callable[[], object]) -> int:
+    """Run `work` in a child process, which logs any error and then exits. Return its id."""
     if child := os.fork():
-        os.waitpid(child, 0)
-        return
+        return child
     try:
-        os.setsid()
-        if os.fork() == 0:
-            os.chdir("/")
-            nothing = os.open(os.devnull, os.O_RDWR)
-            for descriptor in (0, 1, 2):
-                os.dup2(nothing, descriptor)
-            close_other_files(*kept)
-            work()
+        work()
     except BaseException:
         log_exception()
     finally:
         os._exit(0)
 
 
+def detach(work: Callable[[], object], *inherited: int) -> None:
+    """Run `work` in a process that outlives this one and its SSH session."""
+
+    def run() -> None:
+        os.chdir("/")
+        nothing = os.open(os.devnull, os.O_RDWR)
+        for descriptor in (0, 1, 2):
+            os.dup2(nothing, descriptor)
+        close_other_files(*inherited)
+        work()
+
+    def leave_session() -> None:
+        os.setsid()
+        fork(run)
+
+    os.waitpid(fork(leave_session), 0)
+
+
 def start_daemon(name: str, work: Callable[[], object]) -> None:
-    """Detach `work`, unless a daemon of this name is running."""
-    with suppress(BlockingIOError), locked("daemons"):
-        descriptor = lock(name, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        detach(work, descriptor)
-        os.close(descriptor)
+    """Detach `work`, unless a daemon of this name is running. A daemon holds its name's lock."""
+    with locked("daemons"):
+        if (descriptor := try_lock(name)) is not None:
+            try:
+                detach(work, descriptor)
+            finally:
+                os.close(descriptor)
+
+
+def exit_daemon_if(is_done: Callable[[], bool]) -> None:
+    """End this daemon if its work is done, so that `start_daemon` sees one that stays, or none."""
+    with locked("daemons"):
+        if is_done():
+            close_other_files()
+            os._exit(0)
 
 
 def daemon_runs(name: str) -> bool:
@@ -216,7 +255,6 @@ def daemon_runs(name: str) -> bool:
 
 
 def log_exception() -> None:
-    import traceback
 
     path = f"{PERSISTENT_DIR}/agent.log"
     with suppress(OSError), open(path, "a", encoding="utf-8") as file:
@@ -252,6 +290,7 @@ def reserve_disk() -> None:
 
 
 RESTORE_SCRIPT = f"{MEMORY}/restore"  # POSIX sh; the boot script, the timer and the launcher run it
+_BACKED_UP = ("claimed", "node.json", "host_key", "limits.json")
 _NEEDED = ("claimed", "node.json", "memory/ready", "agent/main.py")
 IS_WHOLE_TEST = " && ".join(f"[ -e {shlex.quote(f'{PERSISTENT_DIR}/{name}')} ]" for name in _NEEDED)
 
@@ -279,12 +318,7 @@ def make_backup() -> None:
             f"[ -e {shlex.quote(PERSISTENT_DIR)} ] || {relink}",
         ]
         write(RESTORE_SCRIPT, "\n".join([*script, ""]))
-    back_up(
-        *(
-            f"{PERSISTENT_DIR}/{name}"
-            for name in ("claimed", "node.json", "host_key", "limits.json")
-        )
-    )
+    back_up(*(f"{PERSISTENT_DIR}/{name}" for name in _BACKED_UP))
 
 
 def back_up(*paths: str) -> None:

@@ -5,18 +5,14 @@ from __future__ import annotations
 import os
 import subprocess
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from . import node, programs
 from .environment import dotfiles
 from .wire import Link, Refusal
 
-# A login script that switches the shell's folder or prints must not matter, hence full paths.
-_START = (
-    ". ~/.sky_ext/memory/env >/dev/null 2>&1 </dev/null; "
-    "exec ~/.sky_ext/memory/python -IS -X utf8 ~/.sky_ext/agent/main.py"
-)
 # The command goes through stdin and the options through a file, since a job's `pkill -f python` or
 # `pkill -f worker` would find them in ssh's arguments. ~/.bashrc and `activity` know the path.
 _READ_START = ': ~/.sky_ext/; read -r c && exec sh -c "$c"'
@@ -46,7 +42,7 @@ class Peer:
         self.reader = self._process.stdout.fileno()
         self.link = Link.over(self.reader, self._process.stdin.fileno())
         with suppress(OSError):  # reading from it will tell that it is gone
-            os.write(self._process.stdin.fileno(), f"{_START} {mode}\n".encode())
+            os.write(self._process.stdin.fileno(), f"{node.START_COMMAND} {mode}\n".encode())
 
     def close(self) -> str:
         """End it, and return the last thing that ssh said."""
@@ -59,22 +55,34 @@ class Peer:
         return errors.decode(errors="replace").strip().rpartition("\n")[2]
 
 
+@contextmanager
+def connected(rank: int) -> Iterator[Link]:
+    """Open a link on which a worker answers requests."""
+    peer = Peer(rank, "serve")
+    try:
+        peer.link.greeting()
+        peer.link.reply()  # It first says who it is.
+        yield peer.link
+    except EOFError:
+        raise Refusal(f"{node.label(rank)} does not answer.") from None
+    finally:
+        peer.close()
+
+
+def flush_workers(final: bool) -> bool:
+    """Have the workers save their buckets, and return whether all of them did."""
+    answers = ask_all("flush", final=final)
+    return len(answers) == len(node.settings()["nodes"]) - 1 and not any(answers.values())
+
+
 def ask_all(op: str, **arguments: Any) -> dict[int, Any]:
     """The answers by rank. A worker that cannot be reached, or refuses, is left out."""
     answers: dict[int, Any] = {}
 
     def ask(rank: int) -> None:
-        try:
-            peer = Peer(rank, "serve")
-            try:
-                peer.link.greeting()
-                peer.link.reply()  # who it is
-                peer.link.send({"op": op, **arguments})
-                answers[rank] = peer.link.reply()
-            finally:
-                peer.close()
-        except (EOFError, OSError, Refusal):
-            pass
+        with suppress(OSError, Refusal), connected(rank) as link:
+            link.send({"op": op, **arguments})
+            answers[rank] = link.reply()
 
     ranks = range(1, len(node.settings()["nodes"]))
     threads = [threading.Thread(target=ask, args=(rank,)) for rank in ranks]

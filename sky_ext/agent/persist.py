@@ -7,10 +7,11 @@ folder is copied to the storage while it is in use, and becomes a link again onc
 from __future__ import annotations
 
 import os
+import shutil
 import stat
 from contextlib import suppress
 
-from . import node, processes
+from . import filesystem, node, processes
 
 # By name in the home folder, the name in the storage. The boot script links the first two.
 _FOLDERS = {
@@ -105,14 +106,13 @@ def _set_aside(target: str) -> None:
     with os.scandir(node.HOME) as entries:
         moved = [each.path for each in entries if each.is_symlink() and os.readlink(each) == target]
     aside = f"{target}.{os.urandom(3).hex()}" if moved else f"{target}.previous"
-    _remove(aside)
+    filesystem.remove(aside)
     os.rename(target, aside)
     for path in moved:
         _link(path, aside)
 
 
 def _mirror(source: str, target: str) -> None:
-    import shutil
 
     try:
         status = os.lstat(source)
@@ -121,11 +121,11 @@ def _mirror(source: str, target: str) -> None:
     old = os.lstat(target) if os.path.lexists(target) else None
     if stat.S_ISDIR(status.st_mode):
         if not (old and stat.S_ISDIR(old.st_mode)):
-            _remove(target)
+            filesystem.remove(target)
             os.mkdir(target)
         names = os.listdir(source)
         for name in set(os.listdir(target)) - set(names):
-            _remove(f"{target}/{name}")
+            filesystem.remove(f"{target}/{name}")
         for name in names:
             _mirror(f"{source}/{name}", f"{target}/{name}")
     elif stat.S_ISLNK(status.st_mode) or stat.S_ISREG(status.st_mode):
@@ -137,7 +137,7 @@ def _mirror(source: str, target: str) -> None:
             shutil.copy2(source, draft, follow_symlinks=False)
             os.utime(draft, ns=(status.st_atime_ns, status.st_mtime_ns), follow_symlinks=False)
             if old and stat.S_ISDIR(old.st_mode):
-                _remove(target)
+                filesystem.remove(target)
             os.replace(draft, target)
         except FileNotFoundError:
             pass
@@ -146,22 +146,12 @@ def _mirror(source: str, target: str) -> None:
 
 
 def _link(path: str, target: str) -> None:
-    _remove(path)
+    filesystem.remove(path)
     os.symlink(target, path)
 
 
-def _remove(path: str) -> None:
-    if os.path.isdir(path) and not os.path.islink(path):
-        import shutil
-
-        shutil.rmtree(path)
-    else:
-        node.remove(path)
-
-
 def _has_mount(path: str) -> bool:
-    with open("/proc/mounts", encoding="utf-8", errors="replace") as file:
-        return any(f"{line.split()[1]}/".startswith(f"{path}/") for line in file)
+    return any(filesystem.is_inside(point, path) for point in filesystem.mount_points())
 
 
 def _is_in_use(path: str) -> bool:

@@ -16,6 +16,7 @@ import time
 from contextlib import suppress
 from typing import IO, TYPE_CHECKING, NamedTuple
 
+from . import waiting
 from .wire import Refusal
 
 if TYPE_CHECKING:
@@ -25,7 +26,8 @@ _SYSTEMS = {"darwin": "mac"}
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 _SILENT_SECONDS = 20
 _DOWNLOAD_SECONDS = 600
-_PAUSES = (0.5, 1.5)
+_RETRIES = 2
+_FIRST_PAUSE = 0.5
 
 
 class Pin(NamedTuple):
@@ -145,10 +147,10 @@ def _checksum(path: str, algorithm: str) -> str:
 
 def _download(url: str, path: str, network: dict[str, str]) -> None:
     deadline = time.monotonic() + _DOWNLOAD_SECONDS
-    for pause in _PAUSES:
+    for failures in range(1, _RETRIES + 1):
         with suppress(OSError):
             return _download_once(url, path, network, deadline)
-        time.sleep(pause)
+        time.sleep(waiting.backoff(failures, _FIRST_PAUSE, _SILENT_SECONDS, growth=3))
     return _download_once(url, path, network, deadline)
 
 

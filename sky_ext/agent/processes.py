@@ -13,6 +13,7 @@ import os
 import re
 import signal
 import stat
+import subprocess
 import sys
 import time
 from collections.abc import Collection, Iterable, Iterator
@@ -27,8 +28,6 @@ _PF_EXITING = 0x4
 def table() -> dict[int, tuple[int, str]]:
     """The parent and program name of each live process."""
     if sys.platform != "linux":  # the local provisioner, on a Mac
-        import subprocess
-
         rows = subprocess.check_output(["ps", "-Ao", "pid=,ppid=,state="], text=True).splitlines()
         cells = map(str.split, rows)
         return {int(pid): (int(parent), "") for pid, parent, state in cells if state[0] != "Z"}
@@ -53,7 +52,8 @@ def _session(leader: int) -> list[int]:
     everything, found = table(), []
     for pid in everything:
         with suppress(OSError):
-            found += [pid] if os.getsid(pid) == leader else []
+            if os.getsid(pid) == leader:
+                found.append(pid)
     return _with_descendants(found, everything, set(found))
 
 

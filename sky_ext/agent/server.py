@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import _thread
 import os
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from . import controller_install, gpus, node, persist, processes, programs, takeover
+from . import controller_install, gpus, node, persist, processes, programs
 from .buckets import attachments, result_upload
 from .environment import profile
 from .jobs import isolation, logs, outcomes, outputs, records, results, scheduler, webhook
 from .limits import activity, guard, halt
 from .serve import replica, service_proxy, tls_proxy
 from .sync import downloads, uploads
+from .takeover import conversion
 from .wire import CHUNK, HEARTBEAT_SECONDS, PROTOCOL, Link, Refusal
 
 _BOOT = f"{node.MEMORY}/boot"
@@ -28,7 +29,7 @@ def serve() -> None:
     operations = _operations(link)
     link.greet()
     link.send({"result": _identity()})
-    _thread.start_new_thread(_beat, (link,))
+    threading.Thread(target=_beat, args=[link], daemon=True).start()
     with suppress(EOFError, BrokenPipeError):
         while True:
             request = link.receive()
@@ -103,17 +104,25 @@ def wake() -> None:
     """The boot script calls this when a claimed node has restarted."""
     node.reserve_memory()
     node.make_backup()
-    guard.wake()
+    wake_guard()
     node.write(_AWAKE, "")
     persist.after_boot()
     if outcomes.holds_results():
         outputs.restore_misplaced()
+    conversion.adapt_to_boot_script()
     profile.prepare()
     attachments.wake()
     if script := node.settings().get("on_boot"):
         programs.run_script(script, {}, 300)
     controller_install.wake()
     tls_proxy.wake()
+
+
+def wake_guard() -> None:
+    """Start the guard again. The timer calls this when the guard has been killed."""
+    with suppress(OSError):  # The launcher may have left before the node was converted.
+        conversion.take_over()
+    guard.wake()
 
 
 def _answer(operation: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
@@ -148,8 +157,8 @@ def _identity() -> dict[str, Any]:
         if not os.path.exists(_BOOT):
             node.save(_BOOT, os.urandom(6).hex())
             node.reserve_memory()
-        with suppress(OSError):  # a full disk must not keep the launcher out
-            takeover.begin()
+    with suppress(OSError):  # A full disk must not keep the launcher out.
+        conversion.take_over()
     troubles = {
         "full": node.full_disks(),
         "unsaving": attachments.unsaving(),
@@ -163,6 +172,7 @@ def _claim(settings: dict[str, Any], guarding: dict[str, Any] | None, busy: bool
     if busy:
         activity.hold()
     node.save(node.SETTINGS, {**settings, "protocol": PROTOCOL})
+    conversion.adapt_to_boot_script()
     profile.prepare()
     if guarding:
         guard.arm(**guarding)

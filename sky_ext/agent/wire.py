@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import json
 import os
-from _thread import allocate_lock
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 # Raise this when a message or a stored file changes in a way that an older agent cannot read,
-# or when its daemons must be replaced: see takeover.py.
+# or when its daemons must be replaced: see takeover/.
 PROTOCOL = 2
 GREETING = "sky-ext-agent"
 HEARTBEAT_SECONDS = 5
@@ -34,7 +34,7 @@ class Link:
     def __init__(self, read: Callable[[int], bytes], write: Callable[[bytes], object]) -> None:
         self._read = read
         self._write = write
-        self._writing = allocate_lock()
+        self._writing = threading.Lock()
 
     @classmethod
     def over(cls, reader: int, writer: int) -> Link:

@@ -23,7 +23,8 @@ def test_replicas_publish_nothing_and_are_replaced_when_lost_or_sick(cli, web, r
     assert list(machine.published) == [22]
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection((machine.public_address, PORT))
-    assert web.token not in machine.run("grep -rahs sx- ~/.sky_ext/ /dev/shm", check=False)
+    search = "grep -rahso 'sx-[0-9a-f]*' ~/.sky_ext/ /dev/shm"
+    assert web.token not in machine.run(search, check=False)
 
     with web.load(clients=4) as outcomes:
         eventually(lambda: {each["replica"] for each in outcomes[:]} == {1, 2})

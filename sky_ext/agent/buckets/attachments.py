@@ -11,9 +11,10 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from .. import node, processes, programs
+from .. import node, processes, programs, waiting
 from ..limits import activity
 from ..sync import blocks
+from ..takeover import old_mounts
 from ..wire import Link, Refusal
 from . import mirror, rclone
 from .mount import Mount
@@ -192,7 +193,7 @@ class _WriteBack:
 
 _FOLDER = f"{node.PERSISTENT_DIR}/buckets"
 _PERSISTENT_COPIES = f"{node.PERSISTENT_DIR}/bucket_files"
-_PAUSES = (1, 2)  # between the tries of a flush; rclone retries each request as well
+_FLUSH_TRIES = 3  # rclone retries each request as well.
 
 
 class Attachment:
@@ -269,13 +270,13 @@ class Attachment:
     def make_place(self) -> None:
         """Where a stop wipes the disk, the path becomes a link into the storage that lasts."""
         if os.path.islink(node.PERSISTENT_DIR) and _is_free(self.path) and _on_root_disk(self.path):
-            kept = f"{_PERSISTENT_COPIES}/{self.key}"
-            os.makedirs(kept, exist_ok=True)
+            persistent = f"{_PERSISTENT_COPIES}/{self.key}"
+            os.makedirs(persistent, exist_ok=True)
             with suppress(OSError):  # a login that is not root gets a plain folder below
                 os.makedirs(os.path.dirname(self.path), exist_ok=True)
                 with suppress(FileNotFoundError):
                     os.rmdir(self.path)
-                os.symlink(os.path.realpath(kept), self.path)
+                os.symlink(os.path.realpath(persistent), self.path)
         programs.make_folder(self.path)
 
     def check_is_empty(self) -> None:
@@ -290,7 +291,9 @@ class Attachment:
 
         One that is not `patient` is a turn of the write-back, which has another turn soon.
         """
-        for pause in (*(_PAUSES if patient else ()), None):
+        for failures in range(_FLUSH_TRIES if patient else 1):
+            if failures:
+                time.sleep(waiting.backoff(failures, 1, 2))
             try:
                 if not os.path.exists(self.remote.config):
                     return self._unsaved_since_restart()
@@ -301,8 +304,6 @@ class Attachment:
                 return ""
             except (Refusal, OSError) as error:
                 reason = error.args[0] if isinstance(error, Refusal) else str(error)
-            if pause:
-                time.sleep(pause)
         names = []
         with suppress(OSError):
             names = self._unsaved()
@@ -343,9 +344,8 @@ class Attachment:
     def _push_mount(self, final: bool, patient: bool, logs: bool) -> None:
         mount = self.mount
         self._mount_again(busy=True)
-        if patient and mount.pending():
-            self._push_cache(final)
         if patient:
+            old_mounts.flush(mount, final)
             mount.wait_for_closes()
         deleted = mount.layer.deleted()  # first, so that what was written before is in the batch
         changes = mount.changes()
@@ -353,15 +353,6 @@ class Attachment:
             mount.layer.note_deleted(deleted)
         if logs:  # another writer's upload may have ended
             changes.look_at_bucket(again=True)
-
-    def _push_cache(self, final: bool) -> None:
-        """Send what was written under an earlier release. rclone may wait minutes to retry."""
-        self.mount.wait()
-        open_now = {} if final else processes.being_written(self.path)
-        names = self.mount.pending().keys() - open_now.keys()
-        names = {name for name in names if os.path.isfile(f"{self.path}/{name}")}
-        # Reading a file through rclone's mount moves its time, which looks like a write.
-        self.remote.upload(self.path, names, _quiet, as_they_are=True)
 
     def _start_mount(self) -> None:
         self.mount.start(self.spec["mode"] == "MOUNT_CACHED", self.spec["public"])
@@ -400,13 +391,12 @@ class Attachment:
         return warnings
 
     def _unsaved(self) -> list[str]:
-        names = {*self.mount.changes().changed(), *self.mount.pending()}
+        names = {*self.mount.changes().changed(), *old_mounts.unsent(self.mount)}
         return sorted(names if self.mount.is_live() else {*names, *self._mirror().changed()})
 
     def _unsaved_since_restart(self) -> str:
         names = self._unsaved()
-        reason = "the node has restarted, and credentials do not outlast that"
-        return self._sentence(names, reason) if names else ""
+        return self._sentence(names, rclone.RESTARTED) if names else ""
 
     def _sentence(self, names: list[str], reason: str) -> str:
         more = f" and {len(names) - 1} more are" if len(names) > 1 else " is"

@@ -136,10 +136,8 @@ class _Server:
         error, reply = errno.ENOSYS, b""
         try:
             if operation := self.operations.get(code):
-                error, reply = (
-                    0,
-                    self.run(operation, self.inodes.get(inode), request[_REQUEST.size :]),
-                )
+                data = request[_REQUEST.size :]
+                error, reply = 0, self.run(operation, self.inodes.get(inode), data)
         except OSError as failure:
             error = failure.errno or errno.EIO
         except Exception:

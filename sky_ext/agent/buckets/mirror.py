@@ -260,9 +260,10 @@ class Mirror:
 
         Returns the files that wait for a later push, since a worker has not saved its own.
         """
-        if not (has_workers() and any(map(outgoing.is_pointer, snapshot.files))):
+        if not (node.has_workers() and any(map(outgoing.is_pointer, snapshot.files))):
             return set()
-        if flush_workers() or not may_wait or self._has_waited(_WORKERS, _PATIENCE_SECONDS):
+        have_saved = peers.flush_workers(final=False)
+        if have_saved or not may_wait or self._has_waited(_WORKERS, _PATIENCE_SECONDS):
             self._notes["waits"].pop(_WORKERS, None)
             return set()
         waiting = set(snapshot.files)
@@ -436,17 +437,6 @@ class Mirror:
 
     def _is_same(self, name: str, form: str) -> bool:
         return form in self._same.get(name, ())
-
-
-def has_workers() -> bool:
-    settings = node.settings()
-    return settings.get("rank") == 0 and len(settings["nodes"]) > 1
-
-
-def flush_workers() -> bool:
-    """Have the workers save their closed files. Returns whether all of them did."""
-    answers = peers.ask_all("flush", final=False)
-    return len(answers) == len(node.settings()["nodes"]) - 1 and not any(answers.values())
 
 
 def notes_of(manifest: str) -> str:

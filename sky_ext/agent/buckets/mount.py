@@ -12,14 +12,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from .. import filesystem, node, processes, programs
+from .. import node, peers, processes, programs, waiting
 from ..wire import Refusal
 from . import fuse_server, mirror, overlay, rclone
 
 _MOUNT_SECONDS = 60
 _CLOSING_SECONDS = 2
 _FORGETTING_SECONDS = 0.3
-_SLOWEST_UPLOAD = 1 << 20  # bytes a second, below which we stop waiting and send it ourselves
 _OVERLAY = "sky-ext"  # the source that /proc/mounts shows
 
 
@@ -77,41 +76,20 @@ class Mount:
 
     def catch_up(self) -> None:
         """On the head of several nodes, make the mount show all that the workers have closed."""
-        if mirror.has_workers():
-            mirror.flush_workers()
+        if node.has_workers():
+            peers.flush_workers(final=False)
             with suppress(OSError):
                 os.kill(self._rclone_pid, signal.SIGHUP)  # rclone then forgets its listings.
             time.sleep(_FORGETTING_SECONDS)
 
     def wait_for_closes(self) -> None:
         """The kernel tells the overlay of a close only after the program has gone on."""
-        deadline = time.monotonic() + _CLOSING_SECONDS
-        while time.monotonic() < deadline and (
-            processes.being_written(self.layer.files).keys() - processes.being_written(self.path)
-        ):
-            time.sleep(0.02)
 
-    def pending(self) -> dict[str, int]:
-        """The sizes of the files in rclone's cache that it has not uploaded. It need not run."""
-        notes = f"{self.cache}/vfsMeta/bucket/{self.remote.location}"
-        found = {}
-        for name in filesystem.files_in(notes):
-            # rclone writes its notes in place, so one that cannot be read is being written.
-            note = node.load(f"{notes}/{name}") or {"Dirty": os.path.exists(f"{notes}/{name}")}
-            if note["Dirty"]:
-                found[name] = note.get("Size", 0)
-        return found
+        def are_closed() -> bool:
+            in_layer = processes.being_written(self.layer.files)
+            return not in_layer or in_layer.keys() <= processes.being_written(self.path).keys()
 
-    def wait(self) -> None:
-        """Until rclone has uploaded the closed files, or has trouble with that."""
-        deadline = time.monotonic() + 60 + sum(self.pending().values()) / _SLOWEST_UPLOAD
-        while self.is_live() and time.monotonic() < deadline:
-            if not self.pending().keys() - processes.being_written(self.path):
-                os.truncate(self.log, 0)
-                return
-            if b"failed to upload" in self._errors():
-                return
-            time.sleep(0.2)
+        waiting.until(are_closed, _CLOSING_SECONDS, 0.02)
 
     def _open_below(self, cache_reads: bool, read_only: bool) -> int:
         """Start rclone's mount. Only the descriptor keeps it, so it ends with its holder, and
@@ -148,10 +126,10 @@ class Mount:
         while not _is_live(self._below):
             if process.poll() is not None or time.monotonic() > deadline:
                 process.kill()
-                raise Refusal(rclone.last_reason(self._errors()) or "rclone did not mount it")
+                raise Refusal(rclone.last_reason(self.errors()) or "rclone did not mount it")
             time.sleep(0.05)
 
-    def _errors(self) -> bytes:
+    def errors(self) -> bytes:
         with open(self.log, "rb") as file:
             return file.read()
 

@@ -89,7 +89,7 @@ class Overlay:
 
     def listdir(self, path: str) -> dict[str, int]:
         """The type of each entry, as in a mode."""
-        with self._kept(path):
+        with self._pinned(path):
             found = self._list_below(path)
             with suppress(FileNotFoundError):
                 found.update(_entries(self._upper(path)))
@@ -107,7 +107,7 @@ class Overlay:
         """The descriptor has the job's own flags, by which the write-back knows a log."""
         appends = flags & os.O_APPEND and flags & os.O_WRONLY  # a mapped file writes anywhere
         flags = flags & _PASSED_FLAGS | (os.O_APPEND if appends else 0)
-        with self._kept(path):
+        with self._pinned(path):
             if flags & os.O_CREAT:
                 self._make_parent(path)
             elif flags & (os.O_ACCMODE | os.O_TRUNC):
@@ -137,13 +137,13 @@ class Overlay:
             os.symlink(target, self._upper(path))
 
     def truncate(self, path: str, size: int) -> None:
-        with self._kept(path):
+        with self._pinned(path):
             self._bring(path, is_emptied=not size)
             os.truncate(self._upper(path), size)
 
     def change(self, path: str, mode: int | None, mtime_ns: int | None) -> None:
         """A large file that is only in the bucket stays as it is, since it would be sent anew."""
-        with self._kept(path):
+        with self._pinned(path):
             status, upper = self.stat(path), self._upper(path)
             is_far = status.st_size > _LARGE and not os.path.lexists(upper)
             if is_far or not stat.S_ISREG(status.st_mode):
@@ -172,7 +172,7 @@ class Overlay:
 
     def rename(self, old: str, new: str) -> None:
         """In one step on the disk, so that the write-back sees all of a folder or none of it."""
-        with self._kept(old):
+        with self._pinned(old):
             is_folder = stat.S_ISDIR(self.stat(old).st_mode)
             if is_folder and self.listdir(new):
                 raise _error(errno.ENOTEMPTY)
@@ -189,10 +189,11 @@ class Overlay:
                 os.rename(self._upper(old), self._upper(new))
                 for name, mode in moved.items():
                     end = "/" if stat.S_ISDIR(mode) else ""
-                    # The object that a link replaces must go.
-                    (self._mark if stat.S_ISLNK(mode) else self._unmark)(
-                        new + name[len(old) :] + end
-                    )
+                    new_name = new + name[len(old) :] + end
+                    if stat.S_ISLNK(mode):  # The object that a link replaces must go.
+                        self._mark(new_name)
+                    else:
+                        self._unmark(new_name)
                     self._mark(name + end)
                 self._make_parent(old)
 
@@ -230,7 +231,7 @@ class Overlay:
                 os.rmdir(self._upper(name))
 
     @contextmanager
-    def _kept(self, path: str) -> Iterator[None]:
+    def _pinned(self, path: str) -> Iterator[None]:
         with self._lock:
             self._in_use[path] += 1
         try:

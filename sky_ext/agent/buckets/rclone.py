@@ -23,6 +23,7 @@ Progress = Callable[[int], None]  # gets the bytes moved so far
 
 OURS = ".sky-ext"  # the folder of a bucket that holds our records, and none of the user's files
 
+RESTARTED = "the node has restarted, and credentials do not outlast that"
 _NOT_FOUND = 3  # rclone's exit code
 _REQUEST_SECONDS = 180
 _STALL_SECONDS = 1800  # hashing one huge file shows no progress either
@@ -381,17 +382,25 @@ def choose_program(url: str | None, sha256: str | None, network: dict[str, str])
         except Refusal as refusal:
             raise Refusal(f"{cause} {refusal.args[0]}", hint) from None
         warnings.append(f"{cause} The older {path} is used. {hint}")
+    use_program(path, source)
+    return warnings
+
+
+def use_program(path: str, source: object = None) -> None:
+    """Record the program for all later work. `source` is the settings that it was chosen by."""
     choice = {"path": path, "version": pinned.version(path), "source": source}
     node.save(_choice_path(), {**choice, "until": time.time() + _CHOICE_SECONDS})
-    return warnings
+
+
+def has_program() -> bool:
+    return os.path.exists(_choice_path())
 
 
 def chosen_program() -> tuple[str, tuple[int, ...]]:
     """The program and its version."""
-    if choice := node.load(_choice_path()):
-        return choice["path"], tuple(choice["version"])
-    path = programs.ensure("rclone")  # an earlier release attached the buckets, with the node's own
-    return path, pinned.version(path)
+    if not (choice := node.load(_choice_path())):
+        raise Failure(RESTARTED)
+    return choice["path"], tuple(choice["version"])
 
 
 def check_can_mount() -> None:

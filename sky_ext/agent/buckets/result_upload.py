@@ -121,7 +121,8 @@ class _Destination:
             if other is not job and entries & set(other["entries"]):
                 # It may have been deleted since, or never have arrived.
                 other["is_current"] = bool(self.top.keys() & other["entries"])
-                found += [other] if other["is_current"] else []
+                if other["is_current"]:
+                    found.append(other)
         return found
 
     def _make_way(self, other: dict[str, Any], files: Collection[str], entries: set[str]) -> bool:

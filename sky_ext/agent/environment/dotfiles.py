@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from .. import node
@@ -35,9 +35,9 @@ def write(path: str, content: list[str]) -> None:
     node.write(path, "\n".join([*content, ""]), mode)
 
 
-def put_first(path: str, line: str, outdated: Collection[str] = ()) -> None:
+def put_first(path: str, line: str) -> None:
     if (now := lines(path))[:1] != [line]:
-        write(path, [line, *(each for each in now if each != line and each not in outdated)])
+        write(path, [line, *(each for each in now if each != line)])
 
 
 # ssh checks file modes, which volumes may not keep, so these are in memory.

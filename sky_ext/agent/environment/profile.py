@@ -103,11 +103,10 @@ def over_login(login: dict[str, str], given: dict[str, str]) -> dict[str, str]:
 
 def repair_dotfiles() -> None:
     """Put our lines back into the files that a mount or a script may have replaced."""
-    memory, hook = node.MEMORY, shlex.quote(_HOOK_PATH)
+    hook = shlex.quote(_HOOK_PATH)
     with suppress(OSError):
         line = f"if [ -r {hook} ]; then . {hook} || return 0; fi  # sky-ext: keep this first"
-        earlier = f"[ ! -r {memory}/env ] || . {memory}/env"  # an earlier boot script's
-        dotfiles.put_first(dotfiles.BASHRC, line, [earlier])
+        dotfiles.put_first(dotfiles.BASHRC, line)
     with suppress(OSError):
         dotfiles.repair_ssh_config()
 
@@ -124,7 +123,7 @@ def preserving_dotfiles() -> Iterator[None]:
 
 def for_script(defaults: dict[str, str]) -> Login:
     """What a login has, since setups add to ~/.bashrc and expect `run` to see it."""
-    if not os.path.exists(node.PROFILE):  # an earlier release claimed the node
+    if not os.path.exists(node.PROFILE):  # A full disk may have kept it from being written.
         prepare()
     env = {"PYTHONUNBUFFERED": "1", **defaults, **os.environ, "SKY_EXT_JOB": "1"}
     for name in ("SSH_CLIENT", "SSH_CONNECTION", "SKY_EXT_PATH"):
@@ -166,7 +165,7 @@ def _write_profile() -> None:
 
 def _persistent_caches() -> dict[str, str]:
     """New places for the caches that the image puts on a disk that a stop wipes."""
-    lasting, moved = f"{node.HOME}/.cache", {}
+    persistent, moved = f"{node.HOME}/.cache", {}
     if not os.path.islink(node.PERSISTENT_DIR):  # the whole disk lasts
         return {}
     for name in filter(os.environ.get, _CACHES):
@@ -176,7 +175,7 @@ def _persistent_caches() -> dict[str, str]:
         wiped = os.stat(existing).st_dev == os.stat("/").st_dev
         # Models that a user's image brings stay where they are.
         if wiped and (shims.owns_python() or not any(files for _, _, files in os.walk(path))):
-            moved[name] = f"{lasting}/{os.path.basename(path)}"
+            moved[name] = f"{persistent}/{os.path.basename(path)}"
     return moved
 
 

@@ -125,8 +125,7 @@ _LAZY_PIP = f"""#!/bin/sh
 def owns_python() -> bool:
     """Not under the first boot script, whose nodes have their packages in the image's Python."""
     settings = node.settings()
-    recent = os.path.exists(f"{node.MEMORY}/version")
-    return recent and bool(settings.get("default_image")) and not settings.get("own")
+    return bool(settings.get("default_image")) and not settings.get("own")
 
 
 def choose_python() -> tuple[str, dict[str, str]]:

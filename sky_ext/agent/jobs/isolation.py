@@ -14,10 +14,9 @@ import os
 import re
 import shutil
 import stat
-import time
 from contextlib import suppress
 
-from .. import filesystem, node
+from .. import filesystem, node, waiting
 from ..buckets import attachments
 from ..sync import signatures
 from ..wire import CHUNK, Refusal
@@ -43,10 +42,10 @@ def isolate(folder: str) -> None:
         draft = f"{target}.part"
         _discard(draft)
         try:
-            if spare := next(
+            if reusable := next(
                 (each for each in _reusable_copies() if not filesystem.is_in_use(each)), None
             ):
-                os.rename(spare, draft)
+                os.rename(reusable, draft)
                 with suppress(OSError):  # The last job may have left what we cannot remove.
                     _complete(draft, target)
                     return
@@ -129,9 +128,9 @@ class _Copier:
                 "Mount the bucket at a folder inside the workdir, or outside it.",
             )
         os.makedirs(self.source, exist_ok=True)
-        waiting = [""]
-        while waiting:
-            waiting += self._level_folder(waiting.pop())
+        todo = [""]
+        while todo:
+            todo += self._level_folder(todo.pop())
 
     def _level_folder(self, name: str) -> list[str]:
         """Returns the names of the folders in it that are still to do."""
@@ -180,9 +179,8 @@ class _Copier:
                 if _has_same_content(source, copy):
                     self._stamp(name, status)
                     return
-        filesystem.remove(
-            copy
-        )  # Never write in place: the last job's results may be links to this file.
+        # Never write in place: the last job's results may be links to this file.
+        filesystem.remove(copy)
         if not os.access(source, os.R_OK):
             os.symlink(source, copy)
             return
@@ -227,9 +225,8 @@ def _complete(draft: str, target: str) -> None:
     copier = _Copier(draft)
     copier.run()
     _link_neighbours(os.path.dirname(target))
-    deadline = time.monotonic() + 2
-    while _clock(draft) <= copier.last_write and time.monotonic() < deadline:
-        time.sleep(0.002)  # The job's first write must get a later time than our last.
+    # The job's first write must get a later time than our last.
+    waiting.until(lambda: _clock(draft) > copier.last_write, 2, 0.002)
     node.save(f"{target}.json", {"version": _VERSION, "boot": _boot(), "files": copier.record})
     os.rename(copier.copy, target)
 

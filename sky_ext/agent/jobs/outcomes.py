@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -124,7 +125,7 @@ def uncollected() -> dict[int, dict[str, Any]]:
     return {job_id: left for job_id, left in found.items() if left}
 
 
-def was_handed_over(job_id: int) -> bool:
+def was_delivered(job_id: int) -> bool:
     return os.path.exists(_done_path(job_id))
 
 
@@ -132,7 +133,7 @@ def holds_results() -> bool:
     return bool(numbered(_UNCOLLECTED) or numbered(STAGED))
 
 
-def staging(job_id: int) -> AbstractContextManager[None]:
+def staging(job_id: int) -> AbstractContextManager[object]:
     """Hold this lock to change a job's staged results."""
     return node.locked(f"results-{job_id}")
 
@@ -177,8 +178,6 @@ def _changing(job_id: int) -> Iterator[dict[str, Any]]:
         else:
             node.remove(path)
     if not (left["local"] or left["buckets"]) and os.path.isdir(f"{STAGED}/{job_id}"):
-        import shutil
-
         with staging(job_id):
             _touch(_done_path(job_id))
             shutil.rmtree(f"{STAGED}/{job_id}", ignore_errors=True)

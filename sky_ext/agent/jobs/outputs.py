@@ -85,7 +85,7 @@ def changed_since(began_ns: int) -> Callable[[str, Entry], bool]:
     """Judge by time alone, where nothing was noted of what was there before."""
 
     def is_recent(_: str, entry: Entry) -> bool:
-        own = [entry.link, entry.signature * signatures.is_file(entry.signature)]
+        own = [entry.link, entry.signature if signatures.is_file(entry.signature) else ""]
         return any(signatures.ctime_ns(each) >= began_ns for each in own if each)
 
     return is_recent
@@ -232,7 +232,8 @@ def _choose(
             elif new:
                 result.skipped.append(name)
         elif _leads_back(real, (os.path.realpath(os.path.dirname(entry.source)), *above)):
-            result.skipped.extend([name] * new)
+            if new:
+                result.skipped.append(name)
         else:
             # The job's own link means the whole folder, unless that is safe elsewhere anyway.
             whole = new and not is_mounted(real)
@@ -347,11 +348,11 @@ def describe_misplaced(
 def restore_misplaced() -> None:
     """After a boot, put back what was kept. The copies stay, since the next stop wipes it again."""
     for parent, _, names in os.walk(_PERSISTED):
-        for kept in (f"{parent}/{name}" for name in names):
-            if not os.path.lexists(file := kept[len(_PERSISTED) :]):
+        for saved in (f"{parent}/{name}" for name in names):
+            if not os.path.lexists(file := saved[len(_PERSISTED) :]):
                 with suppress(OSError):
                     os.makedirs(os.path.dirname(file), exist_ok=True)
-                    filesystem.copy_over(kept, file)
+                    filesystem.copy_over(saved, file)
 
 
 def _untouched(job: dict[str, Any], path: str, before: dict[str, Any]) -> set[str]:
@@ -362,8 +363,8 @@ def _untouched(job: dict[str, Any], path: str, before: dict[str, Any]) -> set[st
 def _persist(path: str) -> bool:
     """Returns False if a stop would wipe this file, and there is no room for a copy."""
     real = os.path.realpath(path)
-    lasts = os.path.exists(real) and os.stat(real).st_dev == os.stat(node.PERSISTENT_DIR).st_dev
-    if (lasts and not real.startswith("/tmp/")) or is_mounted(real):
+    persists = os.path.exists(real) and os.stat(real).st_dev == os.stat(node.PERSISTENT_DIR).st_dev
+    if (persists and not real.startswith("/tmp/")) or is_mounted(real):
         return True
     os.makedirs(os.path.dirname(_PERSISTED + real), exist_ok=True)
     return filesystem.copy_over(real, _PERSISTED + real)

@@ -56,12 +56,11 @@ def grace() -> float:
 
 def _listen() -> None:
     while not ask():
-        with node.locked("daemons"):  # so that `prepare` sees a listener that stays, or none
-            if node.age("notice-wanted") > _LINGER_SECONDS and not _has_work():
-                node.close_other_files()
-                os._exit(0)
+        node.exit_daemon_if(_is_unwanted)
         time.sleep(_GAP)
 
 
-def _has_work() -> bool:
-    return processes.any_job_lives() or node.is_held("busy")
+def _is_unwanted() -> bool:
+    if node.age("notice-wanted") <= _LINGER_SECONDS:
+        return False
+    return not (processes.any_job_lives() or node.is_held("busy"))

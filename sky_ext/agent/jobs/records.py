@@ -13,6 +13,7 @@ from contextlib import suppress
 from typing import Any
 
 from .. import node, processes
+from ..takeover import old_jobs
 from ..wire import LOST_CODE, Refusal
 from . import preemption
 
@@ -76,6 +77,16 @@ def get(job_id: int | None) -> dict[str, Any]:
     return job
 
 
+def load(job_id: int) -> dict[str, Any] | None:
+    """Read a job's record, without checking whether the job has died."""
+    if not (stored := node.load(record_path(job_id))):
+        return None
+    job = old_jobs.current_record(stored)
+    if job["status"] == QUEUED:
+        job["status"] = "PENDING"
+    return job
+
+
 def unfinished() -> list[dict[str, Any]]:
     """Call with the queue locked. Reads only memory when nothing runs."""
     names = [name for name in os.listdir(node.MEMORY) if name.endswith(".json")]
@@ -94,7 +105,7 @@ def finish(
     """Call with the queue locked."""
     job.update(status=status, exit_code=exit_code, reason=reason, cause=cause)
     job["ended"] = ended or time.time()
-    if job["started"] and job.get("hourly_cost") is not None:
+    if job["started"] and job["hourly_cost"] is not None:
         job["cost"] = round(job["hourly_cost"] * max(0, job["ended"] - job["started"]) / 3600, 6)
     if status.startswith("FAILED") and (full := node.full_disks()):
         job["reason"] += f"; the disk at {full[0]} is full"
@@ -117,9 +128,7 @@ def ids() -> list[int]:
 
 
 def _checked(job_id: int, cause: str = "lost") -> dict[str, Any] | None:
-    job: dict[str, Any] | None = node.load(record_path(job_id))
-    if job and job["status"] == QUEUED:
-        job["status"] = "PENDING"
+    job = load(job_id)
     if job and job["status"] in UNFINISHED:
         if not os.path.exists(spec_path(job_id)):
             _died(job, "the head stopped or restarted before the job ended", cause)
@@ -132,8 +141,6 @@ def _checked(job_id: int, cause: str = "lost") -> dict[str, Any] | None:
                 if not preemption.heard():
                     job["in_doubt"] = True  # it may well have finished
                 _died(job, why, "lost")
-    elif job:  # older agents recorded no cause
-        job.setdefault("cause", "cancelled" if job["status"] == "CANCELLED" else "exit")
     return job
 
 

@@ -21,12 +21,11 @@ import os
 import posixpath
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
-from .. import filesystem, node
+from .. import filesystem, node, peers
 from ..buckets import result_upload
-from ..peers import Peer
 from ..sync import blocks, signatures
 from ..sync.manifest import Manifest
 from ..wire import Link, Refusal
@@ -141,7 +140,7 @@ def trees(job_id: int, paths: list[str]) -> dict[str, Any]:
     """
     job = records.get(job_id)
     with outcomes.staging(job_id):
-        if outcomes.was_handed_over(job_id):
+        if outcomes.was_delivered(job_id):
             return {"trees": {}, "lost": []}
         staged = _read(job_id, "staged")
         if not (staged and staged["trees"].keys() >= set(paths)):
@@ -193,7 +192,7 @@ def persist_uncollected() -> list[str]:
     Returns a sentence for each job whose results did not fit there.
     """
     problems = []
-    for job_id, paths in _uncollected():
+    for job_id, paths in uncollected_paths():
         try:
             trees(job_id, paths)
             with outcomes.staging(job_id):
@@ -212,8 +211,7 @@ def _stage(
     job: dict[str, Any], paths: Sequence[str], final: bool, succeeded: bool
 ) -> dict[str, Any]:
     """Files that an earlier call staged stay, since a stop may have wiped their originals."""
-    if not (record := _read(job["id"], "declared") or {}):
-        outputs.restore_misplaced()  # An agent of protocol 1 did not do so at the boot.
+    record = _read(job["id"], "declared") or {}
     destinations = {**{path: path for path in paths}, **record.get("destinations", {})}
     staged = _read(job["id"], "staged") or {"trees": {}, "warnings": []}
     taken: dict[str, dict[str, str]] = {each: {} for each in destinations.values()}
@@ -358,11 +356,10 @@ def _secure(job_id: int, links_too: bool = True) -> list[str]:
 
 
 def _secure_earlier(job: dict[str, Any]) -> None:
-    waiting = dict(_uncollected())
+    waiting = dict(uncollected_paths())
     for job_id in sorted({*waiting, *outcomes.numbered(outcomes.STAGED)} - {job["id"]}):
-        other = node.load(records.record_path(job_id)) or {}
-        places = other.get("places", ["/"])  # An older agent did not note them.
-        if not (other.get("ended") and other["started"] and places):
+        other = records.load(job_id)
+        if not (other and other["ended"] and other["started"] and (places := other["places"])):
             continue
         problem = ""
         try:
@@ -374,9 +371,7 @@ def _secure_earlier(job: dict[str, Any]) -> None:
                 )
         except (Refusal, OSError) as error:
             problem = cause_of(error)
-        if problem and any(
-            filesystem.overlap(a, b) for a in places for b in job.get("places") or ()
-        ):
+        if problem and any(filesystem.overlap(a, b) for a in places for b in job["places"] or ()):
             raise Refusal(
                 f"It could overwrite the results of job {job_id}, which are not fetched yet, and "
                 f"{problem}. Run it again once they are."
@@ -388,8 +383,8 @@ def _doubts(job: dict[str, Any]) -> list[str]:
     if not job["places"]:
         return []
     with node.locked("queue"):
-        others = [node.load(records.record_path(each)) for each in records.ids()[-_MOST_LOOKED_AT:]]
-    others = [e for e in others if e and e["id"] != job["id"] and e["started"] and not e["workdir"]]
+        latest = [records.load(each) for each in records.ids()[-_MOST_LOOKED_AT:]]
+    others = [e for e in latest if e and e["id"] != job["id"] and e["started"] and not e["workdir"]]
     others = [each for each in others if (each["ended"] or math.inf) > job["started"]]
     files = filter(os.path.exists, _files(job["id"]) if others else ())
     times = [os.stat(file).st_mtime for file in files]
@@ -397,7 +392,7 @@ def _doubts(job: dict[str, Any]) -> list[str]:
         f"job {each['id']} ran in the same workdir while these results were written, so they may "
         "hold its files too; `exec --isolated` keeps a job apart"
         for each in others
-        if each.get("places") is None
+        if each["places"] is None
         and any(each["started"] <= when <= (each["ended"] or math.inf) for when in times)
     ]
 
@@ -417,7 +412,7 @@ def _others_run(job: dict[str, Any]) -> bool:
         )
 
 
-def _uncollected() -> Iterator[tuple[int, list[str]]]:
+def uncollected_paths() -> Iterator[tuple[int, list[str]]]:
     for job_id, left in outcomes.uncollected().items():
         if paths := [*left["local"], *(place["path"] for place in left["buckets"])]:
             yield job_id, paths
@@ -462,7 +457,7 @@ def made_here(job_id: int, workdir: str | None, path: str) -> dict[str, list[str
 def _copy_from_workers(job: dict[str, Any], path: str, tree: str) -> None:
     """On the head: add the workers' files to a staged tree. Raises if any could not be copied."""
     for rank in filter(None, map(int, job["devices"])):
-        with _connected(rank) as link:
+        with peers.connected(rank) as link:
             asked = {"job_id": job["id"], "workdir": job["workdir"], "path": path}
             link.send({"op": "made_here", **asked})
             for name, (source, signature) in link.reply().items():
@@ -483,16 +478,3 @@ def _copy_from_worker(link: Link, source: str, signature: str, target: str) -> N
         os.replace(f"{partials}/file", target)
     finally:
         filesystem.remove(partials)
-
-
-@contextmanager
-def _connected(rank: int) -> Iterator[Link]:
-    peer = Peer(rank, "serve")
-    try:
-        peer.link.greeting()
-        peer.link.reply()  # It first says who it is.
-        yield peer.link
-    except EOFError:
-        raise Refusal(f"{node.label(rank)} does not answer.") from None
-    finally:
-        peer.close()

@@ -20,6 +20,7 @@ from ..buckets import attachments
 from ..environment import profile, shims
 from ..limits import activity
 from ..sync import signatures
+from ..takeover import old_jobs
 from ..wire import CHUNK, Link, Refusal
 from . import isolation, outcomes, preemption, records, results
 
@@ -42,7 +43,7 @@ class _Runner:
         self.script_path = f"{node.MEMORY}/script-{os.getpid()}"
         self.script: subprocess.Popen[bytes] | None = None
         self.setup_key: str | None = None  # while a setup runs
-        self.job_id: int | None = None  # a head of the first release sends none
+        self.job_id: int | None = None
         self.order: dict[str, Any] = {}  # the latest script's
         self.stragglers: _Stragglers | None = None  # while they are waited for
         self.is_whole_job = False
@@ -90,7 +91,7 @@ class _Runner:
                 if "end" in order:
                     return None if order["grace"] is None else float(order["grace"])
                 if "script" in order:
-                    self.start(order)
+                    self.start(old_jobs.current_order(order))
             elif time.monotonic() - heard > _SILENCE_SECONDS:
                 raise EOFError
 
@@ -114,11 +115,11 @@ class _Runner:
         try:
             bash = programs.ensure("bash")
             os.makedirs(os.path.realpath(node.WORKDIR), exist_ok=True)
-            if order.get("isolate") or "left_out" in order:  # The latter is protocol 1's word.
+            if order["isolate"]:
                 isolation.isolate(order["workdir"])
             if outcomes.holds_results():
                 results.begin(order["job"], order["phase"])
-            if order.get("notes_start") and not os.path.exists(records.began_path(order["job"])):
+            if order["notes_start"] and not os.path.exists(records.began_path(order["job"])):
                 os.makedirs(records.FOLDER, exist_ok=True)
                 node.write(records.began_path(order["job"]), "")
             login = profile.for_script(order["defaults"])
@@ -126,7 +127,7 @@ class _Runner:
                 self.link.send(f"sky-ext: {login.problem}\n".encode())
             definitions = login.definitions + shims.conda_trap(order["script"])
             script, env = order["script"], profile.over_login(login.variables, order["env"])
-            if copy := order.get("workdir"):
+            if copy := order["workdir"]:
                 script, definitions = (
                     isolation.redirect_text(copy, script),
                     isolation.redirect_text(copy, definitions),
@@ -135,7 +136,7 @@ class _Runner:
             node.write(self.script_path, self.with_definitions(script, definitions))
             self.script = subprocess.Popen(
                 [bash, self.script_path],
-                cwd=node.resolve(order.get("workdir") or "."),
+                cwd=node.resolve(order["workdir"] or "."),
                 env=env,
                 stdin=subprocess.DEVNULL,
                 stdout=self.output_writer,
@@ -153,7 +154,7 @@ class _Runner:
 
     def note_job(self, order: dict[str, Any], script_pid: int) -> None:
         """What lets the job go on, and be found, should this process be killed."""
-        self.job_id = job_id = order.get("job")
+        self.job_id = job_id = order["job"]
         with suppress(OSError):
             if job_id:
                 processes.note_job(job_id, script_pid)
@@ -195,7 +196,7 @@ class _Runner:
         self.setup_key = None
         profile.repair_dotfiles()
         self.forward()
-        if code == 0 and self.order.get("has_results"):
+        if code == 0 and self.order["has_results"]:
             if self.order["phase"] == "setup":
                 with suppress(OSError):  # Only the later jobs' results would lack its files.
                     results.note_setup(self.order["job"])
@@ -214,7 +215,7 @@ class _Runner:
                 self.link.send(b"sky-ext: waiting for processes that may still write results\n")
             return
         # A trial's daemon would otherwise write among the next trial's files.
-        if left and (stragglers.have_written or self.order.get("isolate")):
+        if left and (stragglers.have_written or self.order["isolate"]):
             self.link.send(b"sky-ext: ending the processes that the job left running\n")
             self.kill(records.CANCEL_GRACE)
         self.stragglers = None

@@ -11,12 +11,11 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from .. import node, peers, processes
+from .. import node, peers, processes, waiting
 from ..filesystem import overlap
 from ..limits import activity
-from ..wire import CHUNK, Refusal
+from ..wire import CHUNK, PROTOCOL, Refusal
 from . import isolation, outcomes, preemption, records, results, supervisor
-from .outputs import shared_place
 
 _ROUNDING = 1e-6
 
@@ -42,7 +41,7 @@ def _add(spec: dict[str, Any]) -> int:
     job_id = max(records.ids(), default=0) + 1
     job = {key: spec[key] for key in ("name", "user", "num_nodes", "gpus", "has_secrets")}
     job.update(id=job_id, status=records.QUEUED, submitted=time.time(), started=None, ended=None)
-    job.update(exit_code=None, reason="", devices={})
+    job.update(exit_code=None, reason="", devices={}, protocol=PROTOCOL)
     job.update(command=spec["run"], envs=spec["given_envs"], workdir=spec["workdir"])
     job["hourly_cost"] = spec.get("hourly_cost")
     job["share"] = spec.get("share", 0)  # of the machine; only managed jobs reserve any
@@ -98,16 +97,14 @@ def advance() -> None:
                 return
             if job["status"] != "PENDING" or (job["gpus"] and gpus_awaited):
                 continue
-            if sum(each.get("share", 0) for each in (job, *started)) > 1 + _ROUNDING:
+            if sum(each["share"] for each in (job, *started)) > 1 + _ROUNDING:
                 return
-            spec = node.load(records.spec_path(job["id"]))
-            if "places" not in job:  # An agent of protocol 1 queued it.
-                job["places"] = _declare_results(job, spec)
             if _waits_for_place(job, started):
                 continue
             if not (devices := _allocate(job, started)):
                 gpus_awaited = True
                 continue
+            spec = node.load(records.spec_path(job["id"]))
             status = "SETTING_UP" if spec["setup"] else "RUNNING"
             job.update(status=status, started=time.time(), devices=devices, reason="")
             setting_up = status == "SETTING_UP"
@@ -157,16 +154,16 @@ def read_log(job_id: int, offset: int, follow: bool) -> Iterator[bytes]:
     with open(records.log_path(job_id), "rb", buffering=0) as file:
         size = file.seek(0, os.SEEK_END)
         file.seek(offset)
-        pause, ended = 0.002, not follow
+        empty_reads, ended = 0, not follow
         while follow or file.tell() < size:
             if data := file.read(CHUNK):
-                pause = 0.002
+                empty_reads = 0
                 yield data
             elif ended:
                 return
             else:
-                time.sleep(pause)
-                pause = min(pause * 1.1, 0.1)
+                empty_reads += 1
+                time.sleep(waiting.backoff(empty_reads, 0.002, 0.1, growth=1.1))
                 status = records.get(job_id)["status"]
                 ended = status not in records.UNFINISHED
                 if status == "PENDING":
@@ -178,7 +175,7 @@ def _waits_for_place(job: dict[str, Any], started: list[dict[str, Any]]) -> bool
     if not job["places"]:
         return False
     for other in started:
-        if any(overlap(a, b) for a in job["places"] for b in _places_of(other)):
+        if any(overlap(a, b) for a in job["places"] for b in other["places"] or ()):
             reason = f"it waits for job {other['id']}, whose results have the same path"
             if job["reason"] != reason:
                 node.save(
@@ -187,14 +184,6 @@ def _waits_for_place(job: dict[str, Any], started: list[dict[str, Any]]) -> bool
                 )
             return True
     return False
-
-
-def _places_of(job: dict[str, Any]) -> list[str]:
-    if "places" in job:
-        return job["places"] or []
-    left = outcomes.uncollected().get(job["id"], {})  # An agent of protocol 1 started it.
-    paths = [*left.get("local", ()), *(place["path"] for place in left.get("buckets", ()))]
-    return list(filter(None, (shared_place(job.get("workdir"), path, []) for path in paths)))
 
 
 def _allocate(job: dict[str, Any], queue: list[dict[str, Any]]) -> dict[str, list[int]] | None:

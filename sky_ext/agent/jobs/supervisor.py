@@ -12,10 +12,10 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any
 
-from .. import node, peers, processes
+from .. import node, peers, processes, waiting
 from ..limits import activity
 from ..peers import Peer
-from ..wire import HEARTBEAT_SECONDS, LOST_CODE, Link, Refusal
+from ..wire import HEARTBEAT_SECONDS, LOST_CODE, PROTOCOL, Link, Refusal
 from . import isolation, outcomes, preemption, records, results, runner, webhook
 from .logs import JobLog
 
@@ -122,23 +122,24 @@ class _Gang:
                 member.prefix = f"({member.name}, {detail}) ".encode()
             order = {"phase": phase, "script": self.spec[phase], "env": {**self.spec["env"], **env}}
             order.update(defaults=self.settings["envs"], key=self.spec["setup_key"])
-            order.update(workdir=self.spec.get("workdir"), job=self.job["id"])
+            order.update(workdir=self.spec.get("workdir"), job=self.job["id"], isolate=False)
             if phase == "run" and (own := self.spec.get("own_copy")):
                 order.update(workdir=own["folder"], isolate=True)
-            if self.job["places"] is not None:
-                order.update(has_results=number == 0, notes_start=number > 0 and phase == "run")
-            member.send({**order, "repeat": self.spec["repeat_setup"]})
+            has_results = self.job["places"] is not None
+            order["has_results"] = has_results and number == 0
+            order["notes_start"] = has_results and number > 0 and phase == "run"
+            member.send({**order, "repeat": self.spec["repeat_setup"], "protocol": PROTOCOL})
         failed = "FAILED_SETUP" if phase == "setup" else "FAILED"
-        waiting, skipped = set(envs), 0
-        while waiting:
-            for member, message in self.listen(waiting):
+        pending, skipped = set(envs), 0
+        while pending:
+            for member, message in self.listen(pending):
                 name = names[member.number]
                 if "lost" in message:
                     why, grace = f"{name} was lost: {message['lost']}", message.get("grace")
                     raise _Ended(failed, LOST_CODE, why, "lost", grace or records.CANCEL_GRACE)
                 if code := message["exit"]:
                     raise _Ended(failed, code, f"{phase} on {name} exited with code {code}", "exit")
-                waiting.remove(member.number)
+                pending.remove(member.number)
                 skipped += message.get("skipped", 0)
             self.check_orders()
         self.log.flush(0)
@@ -262,8 +263,8 @@ def _attempt(gang: _Gang, advance: Callable[[], None]) -> tuple[_Ended, list[str
 
 def _relocate_results(job: dict[str, Any]) -> None:
     """Setup may have made links that lead results to shared places. Call with the queue locked."""
-    waiting = [each for each in records.unfinished() if each["status"] == "PENDING"]
-    for each in (each for each in (job, *waiting) if each.get("places") is not None):
+    pending = [each for each in records.unfinished() if each["status"] == "PENDING"]
+    for each in (each for each in (job, *pending) if each["places"] is not None):
         each["places"] = results.declare(each, node.load(records.spec_path(each["id"])))
         if each is not job:
             node.save(records.record_path(each["id"]), {**each, "status": records.QUEUED})
@@ -298,30 +299,28 @@ def _release_copy(spec: dict[str, Any], failed: bool) -> None:
     if (own := spec.get("own_copy")) and not (failed and own.get("kept_on_failure", True)):
         with suppress(Refusal, OSError):  # The controller removes what is left.
             isolation.release(own["folder"])
-            if len(node.settings()["nodes"]) > 1:
+            if node.has_workers():
                 peers.ask_all("settle_managed", job_ids=[], discarded=[own["folder"]])
 
 
 def _end_strays(job_id: int, grace: float) -> None:
     """A node's agent may have been killed while the job's processes there live on."""
     processes.end_job(job_id, grace)
-    if len(node.settings()["nodes"]) > 1:
+    if node.has_workers():
         node.detach(lambda: peers.ask_all("end_tree", job_id=job_id, grace=grace))
 
 
 def _fork_runner() -> tuple[int, int]:
     """The head's own rank. A fork is much quicker than a new interpreter."""
     orders, answers = os.pipe(), os.pipe()
-    if os.fork() == 0:
-        try:
-            os.dup2(orders[0], 0)
-            os.dup2(answers[1], 1)
-            node.close_other_files()
-            runner.serve()
-        except BaseException:
-            node.log_exception()
-        finally:
-            os._exit(0)
+
+    def serve() -> None:
+        os.dup2(orders[0], 0)
+        os.dup2(answers[1], 1)
+        node.close_other_files()
+        runner.serve()
+
+    node.fork(serve)
     os.close(orders[0])
     os.close(answers[1])
     return answers[0], orders[1]
@@ -355,8 +354,8 @@ def _count_restart(
 
 def _pause_before_restart(job: dict[str, Any], ran: float) -> None:
     """A job that keeps failing at once waits longer each time. A cancel ends the wait."""
-    count = min(sum(job["restarts"].values()), 20)
-    _sleep_unless_cancelled(job, min(2**count / 16, _LONGEST_PAUSE) - ran)
+    pause = waiting.backoff(sum(job["restarts"].values()), 0.125, _LONGEST_PAUSE)
+    _sleep_unless_cancelled(job, pause - ran)
 
 
 class _ServerRestarts:
@@ -376,7 +375,8 @@ class _ServerRestarts:
         if is_hopeless or os.path.exists(records.cancel_path(job["id"])):
             return False
         log.remark(f"{why}; restart {self._crashes}, on the same machine")
-        _sleep_unless_cancelled(job, 2 ** (self._tries - 1) - 1)
+        # One second of the pause has passed above.
+        _sleep_unless_cancelled(job, waiting.backoff(self._tries, 1, _LONGEST_PAUSE) - 1)
         return True
 
 
@@ -386,6 +386,4 @@ def _server_is_gone() -> bool:
 
 
 def _sleep_unless_cancelled(job: dict[str, Any], seconds: float) -> None:
-    end = time.monotonic() + seconds
-    while time.monotonic() < end and not os.path.exists(records.cancel_path(job["id"])):
-        time.sleep(0.1)
+    waiting.until(lambda: os.path.exists(records.cancel_path(job["id"])), seconds, 0.1)

@@ -30,9 +30,10 @@ def touch() -> None:
 
 def idle_seconds(logins: bool) -> float:
     in_use = node.is_held("busy") or processes.any_job_lives() or (logins and _has_login())
-    if in_use or node.age(_STAMP) == float("inf"):
+    if in_use or (idle := node.age(_STAMP)) == float("inf"):
         touch()
-    return node.age(_STAMP)
+        return 0.0
+    return idle
 
 
 def _has_login() -> bool:

@@ -95,7 +95,7 @@ class _Guard:
     def __init__(self) -> None:
         settings = node.settings()
         self.is_head = settings["rank"] == 0
-        self.has_workers = self.is_head and len(settings["nodes"]) > 1
+        self.has_workers = node.has_workers()
         self.has_gpus = bool(settings["gpus"])
         self.owns_gpus = not settings.get("local")  # this computer has other uses for them
         self.began = time.monotonic()
@@ -188,10 +188,7 @@ def _run_guard() -> None:
                 watch.tick(limits)
                 timer.beat()
             else:
-                with node.locked("daemons"):  # so that `arm` sees a guard that stays, or none
-                    if not ledger.read_limits():
-                        node.close_other_files()
-                        os._exit(0)
+                node.exit_daemon_if(lambda: not ledger.read_limits())
         except Exception:
             node.log_exception()
         time.sleep(_TICK)

@@ -15,7 +15,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from .. import node, peers, persist, programs
+from .. import node, peers, persist, programs, waiting
 from ..buckets import attachments
 from ..jobs import outcomes, records, results, scheduler, webhook
 from ..wire import SAVED_MARK, Refusal
@@ -61,9 +61,7 @@ def obey(action: str, reason: str) -> None:
     with node.locked("queue"):
         if not os.path.exists(records.HALTING):
             order(action, reason, limits, 0)
-    patience = time.monotonic() + 60
-    while not node.load(records.HALTING)["tried"] and time.monotonic() < patience:
-        time.sleep(0.1)
+    waiting.until(lambda: node.load(records.HALTING)["tried"], 60, 0.1)
 
 
 def carry_out(halting: dict[str, Any], limits: dict[str, Any]) -> None:
@@ -71,7 +69,7 @@ def carry_out(halting: dict[str, Any], limits: dict[str, Any]) -> None:
     if halting["tried"] and node.age("halt-tried") < _RETRY_SECONDS:
         return
     reason, is_head = halting["reason"], node.settings()["rank"] == 0
-    has_workers = is_head and len(node.settings()["nodes"]) > 1
+    has_workers = node.has_workers()
     ends = _saving_ends(halting, limits)
 
     def until(end: float, *works: Callable[[], Any]) -> list[Any]:
@@ -80,7 +78,7 @@ def carry_out(halting: dict[str, Any], limits: dict[str, Any]) -> None:
             ledger.count(limits)
             if has_workers and node.age("workers-pinged") > _PING_SECONDS:
                 node.stamp("workers-pinged")  # or they would think that they are alone
-                node.detach(partial(_ask_workers, "ping", logins=False))
+                node.detach(partial(peers.ask_all, "ping", logins=False))
             return os.path.exists(records.HALTING) and time.monotonic() < end
 
         return _run_bounded(may_go_on, *works)
@@ -89,16 +87,16 @@ def carry_out(halting: dict[str, Any], limits: dict[str, Any]) -> None:
     until(min(ends, time.monotonic() + grace + 5), partial(_end_jobs, reason, grace))
     # The last of the time is for what must leave a disk that the stop wipes.
     sending_ends = ends - min(30, (ends - time.monotonic()) / 4)
-    saved, workers, handed_over, _ = until(
+    saved, workers, delivered, _ = until(
         sending_ends,
         lambda: not attachments.flush(),
         partial(_save_workers, halting["action"]) if has_workers else lambda: True,
         partial(_deliver_results, limits, reason) if is_head else lambda: True,
         persist.save,
     )
-    action = halting["action"] if saved and workers and handed_over else "stop"
-    if not (saved and workers and handed_over):
-        until(ends, _keep_results, persist.save)
+    action = halting["action"] if saved and workers and delivered else "stop"
+    if not (saved and workers and delivered):
+        until(ends, results.persist_uncollected, persist.save)
     logged = reason
     if attachments.attached():
         logged += SAVED_MARK if saved and workers else ", and a bucket could not be written"
@@ -111,7 +109,7 @@ def carry_out(halting: dict[str, Any], limits: dict[str, Any]) -> None:
     with suppress(OSError), open(f"{node.MEMORY}/console", "a") as console:
         console.write(f"{_MARK}{logged} at {time.time():.0f}\n")
     if is_head:
-        tell = partial(_ask_workers, "halt", action=action, reason=reason)
+        tell = partial(peers.ask_all, "halt", action=action, reason=reason)
         until(time.monotonic() + _TELLING_SECONDS, partial(webhook.halting, action, reason), tell)
     ledger.count(limits, stopped=True)
     problem = _ask_cloud(action, logged)
@@ -123,7 +121,7 @@ def carry_out(halting: dict[str, Any], limits: dict[str, Any]) -> None:
 def _saving_ends(halting: dict[str, Any], limits: dict[str, Any]) -> float:
     """A hard limit also cuts short the saving that an idle one has begun."""
     now, left = time.monotonic(), ledger.nearest_limit(limits)[1]
-    ends = float(halting.get("by", now + ledger.ending_seconds(limits)))
+    ends = float(halting["by"])
     if left is not None:
         ends = min(ends, now + left + ledger.ending_seconds(limits))
     return ends if ends > now + 1 else now + _LEAST_SAVING_SECONDS
@@ -138,18 +136,11 @@ def _end_jobs(reason: str, grace: float) -> None:
         scheduler.cancel(None, _why(reason), "limit", grace)
 
 
-def _ask_workers(op: str, **arguments: Any) -> dict[int, Any]:
-    if len(node.settings()["nodes"]) == 1:
-        return {}
-    return peers.ask_all(op, **arguments)
-
-
 def _save_workers(action: str) -> bool:
     """Whether all have saved. One that does not answer may still be at work: nothing is deleted."""
     if action == "stop" and not attachments.attached():
         return True
-    answers = _ask_workers("flush")
-    return len(answers) == len(node.settings()["nodes"]) - 1 and not any(answers.values())
+    return peers.flush_workers(final=True)
 
 
 def _deliver_results(limits: dict[str, Any], reason: str) -> bool:
@@ -164,10 +155,6 @@ def _deliver_results(limits: dict[str, Any], reason: str) -> bool:
     # Where only a deletion can keep a hard limit, files that no job declared do not hold it back.
     declared = any(left["local"] or left["buckets"] for left in outcomes.uncollected().values())
     return not (declared or limits["can_stop"] or reason == "idle")
-
-
-def _keep_results() -> None:
-    results.persist_uncollected()
 
 
 def _ask_cloud(action: str, reason: str) -> str:
@@ -186,35 +173,37 @@ def _ask_cloud(action: str, reason: str) -> str:
 def _run_bounded(may_go_on: Callable[[], bool], *works: Callable[[], Any]) -> list[Any]:
     """Do all at once, for as long as `may_go_on`. Work that failed or was cut short gives None."""
     children = dict(map(_fork, works))
-    answers, waiting = dict.fromkeys(children, b""), set(children)
+    answers, unfinished = dict.fromkeys(children, b""), set(children)
     try:
-        while waiting and may_go_on():
-            for reader in select.select(list(waiting), [], [], 0.25)[0]:
+        while unfinished and may_go_on():
+            for reader in select.select(list(unfinished), [], [], 0.25)[0]:
                 if data := os.read(reader, 1 << 16):
                     answers[reader] += data
                 else:
-                    waiting.remove(reader)
+                    unfinished.remove(reader)
     finally:
         for reader, pid in children.items():
             with suppress(OSError):
-                if reader in waiting:
+                if reader in unfinished:
                     os.killpg(pid, signal.SIGKILL)
-                os.waitpid(pid, os.WNOHANG if reader in waiting else 0)  # a hung disk defies kills
+                os.waitpid(
+                    pid, os.WNOHANG if reader in unfinished else 0
+                )  # a hung disk defies kills
             os.close(reader)
-    return [None if each in waiting else json.loads(answers[each] or "null") for each in children]
+    return [
+        None if each in unfinished else json.loads(answers[each] or "null") for each in children
+    ]
 
 
 def _fork(work: Callable[[], Any]) -> tuple[int, int]:
     reader, writer = os.pipe()
-    if pid := os.fork():
-        os.close(writer)
-        return reader, pid
-    try:
+
+    def answer() -> None:
         os.setsid()
         node.close_other_files(writer)
         with open(writer, "w", encoding="utf-8") as file:
             file.write(json.dumps(work()))
-    except BaseException:
-        node.log_exception()
-    finally:
-        os._exit(0)
+
+    pid = node.fork(answer)
+    os.close(writer)
+    return reader, pid

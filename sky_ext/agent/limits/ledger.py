@@ -19,12 +19,11 @@ GATEWAY_HEARD = "gateway-heard"  # a stamp. To a replica, its gateway's heartbea
 SERVICE_END = f"{node.MEMORY}/service-end"  # a replica's: why and when its gateway says it ends
 # Past the deadline for saving: time to tell the workers and the cloud, before the timer steps in.
 _TIMER_MARGIN = 90
-_LATER_KEYS = {"results_wait": 0, "save_timeout": 120, "gpu_idle": None, "can_stop": True}
 
 
 def read_limits() -> dict[str, Any] | None:
-    stored = node.load(LIMITS_PATH)
-    return {**_LATER_KEYS, **stored} if stored else None
+    limits: dict[str, Any] | None = node.load(LIMITS_PATH)
+    return limits
 
 
 def held_seconds() -> float:
@@ -58,13 +57,13 @@ def set_timer(limits: dict[str, Any], halting: dict[str, Any] | None = None) -> 
     """Call with the queue locked, whenever the limits change or a halt begins."""
     reason, left = nearest_limit(limits)
     last = None if left is None else left + ending_seconds(limits)
-    if halting and "by" in halting and (last is None or halting["by"] - time.monotonic() < last):
+    if halting and (last is None or halting["by"] - time.monotonic() < last):
         reason, left, last = halting["reason"], 0, halting["by"] - time.monotonic()
     timer.plan(limits, reason, left, None if last is None else last + _TIMER_MARGIN)
 
 
-_PATH = f"{node.PERSISTENT_DIR}/ledger.json"
-_RECENT = f"{node.MEMORY}/ledger.json"  # counts on even when the disk is full
+PATH = f"{node.PERSISTENT_DIR}/ledger.json"
+RECENT_PATH = f"{node.MEMORY}/ledger.json"  # counts on even when the disk is full
 _SAVE_SECONDS = 10
 # A node cannot see why it was off. This much of an unexplained gap counts as a billed restart,
 # and the rest as a stop.
@@ -72,7 +71,7 @@ _LONGEST_RESTART = 900
 
 
 def _read() -> dict[str, Any] | None:
-    ledger: dict[str, Any] | None = node.load(_RECENT) or node.load(_PATH)
+    ledger: dict[str, Any] | None = node.load(RECENT_PATH) or node.load(PATH)
     return ledger
 
 
@@ -80,19 +79,21 @@ def begin(spent: float, ran: float) -> None:
     """Start from the launcher's estimate, unless this node has been counting."""
     with node.locked("ledger"):
         if not _read():
-            _save({"spent": spent, "ran": ran, "at": time.time(), "stopped": False}, True)
+            now = time.time()
+            ledger = {"spent": spent, "ran": ran, "at": now, "stopped": False}
+            _save({**ledger, "clocks": (now, time.monotonic())}, True)
 
 
 def forget() -> None:
     with node.locked("ledger"):
-        node.remove(_RECENT)
-        node.remove(_PATH)
+        node.remove(RECENT_PATH)
+        node.remove(PATH)
 
 
 def is_after_stop() -> bool:
     """Whether this boot, of which nothing is counted yet, follows a stop that the node knew of."""
     stopped = (_read() or {}).get("stopped") or os.path.exists(timer.STOPPED_MARK)
-    return bool(stopped) and not os.path.exists(_RECENT)
+    return bool(stopped) and not os.path.exists(RECENT_PATH)
 
 
 def count(limits: dict[str, Any], stopped: bool | None = None) -> dict[str, Any] | None:
@@ -104,13 +105,13 @@ def count(limits: dict[str, Any], stopped: bool | None = None) -> dict[str, Any]
         if not (ledger := _read()):
             return None
         now, steady = time.time(), time.monotonic()
-        running = gap = max(0.0, now - ledger["at"])
-        date, reading = ledger.get("clocks", (None, 0))
-        if booted := not os.path.exists(_RECENT):
+        date, reading = ledger["clocks"]
+        if booted := not os.path.exists(RECENT_PATH):
+            gap = max(0.0, now - date)
             running = 0.0 if ledger["stopped"] else min(gap, _LONGEST_RESTART)
             with suppress(FileNotFoundError):
-                running = min(gap, max(0.0, os.stat(timer.STOPPED_MARK).st_mtime - ledger["at"]))
-        elif date == ledger["at"]:  # else a guard of the first release has counted since
+                running = min(gap, max(0.0, os.stat(timer.STOPPED_MARK).st_mtime - date))
+        else:
             running = gap = max(0.0, steady - reading)
         cost = running * limits["hourly_cost"] + (gap - running) * limits["stopped_cost"]
         due = steady // _SAVE_SECONDS != reading // _SAVE_SECONDS
@@ -125,6 +126,6 @@ def count(limits: dict[str, Any], stopped: bool | None = None) -> dict[str, Any]
 
 
 def _save(ledger: dict[str, Any], to_disk: bool) -> None:
-    for path in (_RECENT, _PATH) if to_disk else (_RECENT,):
+    for path in (RECENT_PATH, PATH) if to_disk else (RECENT_PATH,):
         with suppress(OSError):
             node.save(path, ledger)

@@ -11,7 +11,7 @@ import shlex
 import time
 from typing import Any
 
-from .. import node, programs
+from .. import node, programs, waiting
 
 STOPPED_MARK = f"{node.PERSISTENT_DIR}/stopped-by-timer"  # its date says when
 _SCRIPT_PATH = f"{node.MEMORY}/timer"  # the boot script runs this too
@@ -158,8 +158,10 @@ def start() -> None:
     """Unless it runs."""
     if not _is_wanted() or _read(f"/proc/{_read(_TIMER_PID) or 0}/comm") == _NAME:
         return
-    kept = {name: os.environ.get(name, "") for name in ("PATH", "USER", "LOGNAME", "SHELL")}
-    exports = shlex.join(f"{name}={value}" for name, value in {**kept, "HOME": node.HOME}.items())
+    inherited = {name: os.environ.get(name, "") for name in ("PATH", "USER", "LOGNAME", "SHELL")}
+    exports = shlex.join(
+        f"{name}={value}" for name, value in {**inherited, "HOME": node.HOME}.items()
+    )
     revive = (
         f"export {exports}; cd ~/.sky_ext && . memory/env; "
         "exec ~/.sky_ext/memory/python -IS -X utf8 ~/.sky_ext/agent/main.py guard"
@@ -189,9 +191,7 @@ def start() -> None:
 
 def wait_until_it_knows() -> None:
     """A job's very first line may kill the guard or remove the plan."""
-    patience = time.monotonic() + 5
-    while _read(_KNOWN) != _read(_PLAN) and time.monotonic() < patience:
-        time.sleep(0.01)
+    waiting.until(lambda: _read(_KNOWN) == _read(_PLAN), 5)
 
 
 def _is_wanted() -> bool:

@@ -12,10 +12,12 @@ import resource
 import selectors
 import sys
 import time
+import traceback
 from contextlib import suppress
 from typing import IO, Any
 
 from .. import node
+from ..takeover.old_proxies import OldProxy
 from ..wire import Refusal
 from . import caddy, service_proxy
 from .caddy import REFUSING, SIGNS, slot_path, slot_sign
@@ -30,11 +32,25 @@ _HOPELESS_SECONDS = 60  # alone and with no replica, after which requests are he
 _PARTING_SECONDS = 15  # for a dismissed replica to hear of it
 _MEMORY = "memory.json"  # what the controller must learn even after a reboot
 _MEMORY_SECONDS = 10
-_FORMER_SECONDS = 3600
 _NODE_REASONS = {"max_cost": "budget", "max_duration": "duration"}
 
 
-def serve() -> None:
+def start() -> None:
+    """Detach the daemon. Our standard input holds its lock, and standard error is its log."""
+    folder, lock, log = os.getcwd(), os.dup(0), os.dup(2)
+
+    def run() -> None:
+        os.dup2(log, 2)
+        try:
+            os.chdir(folder)
+            _serve()
+        except Exception:
+            traceback.print_exc()
+
+    node.detach(run, lock, log)
+
+
+def _serve() -> None:
     """Run in the station's folder, until its orders are gone."""
     with suppress(OSError, ValueError):
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -55,7 +71,7 @@ class _ServiceProxy:
     def __init__(self, log: IO[bytes]) -> None:
         self._log, self._requests = log, Requests(log)
         self._caddy = service_proxy.Caddy(log, self._requests.pipe)
-        self._former = _Former()
+        self._old_proxy = OldProxy()
         self._tunnels: dict[str, Tunnel] = {}
         self._relays: dict[str, Relay] = {}  # by token
         self._flushed = 0.0  # until when held requests are turned away, while they are
@@ -86,13 +102,13 @@ class _ServiceProxy:
             self._tend(orders)
             # A replica must never be reached under another version's rules of access.
             self._route(orders, may_add=False)
-            self._caddy.may_share_port = self._former.exists
+            self._caddy.may_share_port = self._old_proxy.exists
             self._caddy.follow(orders["settings"], orders["caddy"])
             self._route(orders, may_add=True)
             self._busy = service_proxy.in_flight()
-            self._former.retire()
+            self._old_proxy.retire()
             if time.monotonic() - self._measured > _MEASURE_SECONDS:
-                self._load = self._requests.measure(service_proxy.waiting(), orders["window"])
+                self._load = self._requests.measure(service_proxy.open_requests(), orders["window"])
                 self._measured = time.monotonic()
         except Refusal as refusal:
             problem = " ".join(refusal.args)
@@ -236,7 +252,8 @@ class _ServiceProxy:
             return str(orders["closed"])
         reached = [self._dismissed[name] for name in self._tunnels if name in self._dismissed]
         hopeless = now - max(self._had_replica, self._contacted) > _HOPELESS_SECONDS
-        return next((each for each in reached if each != "idle"), "no_controller" * hopeless)
+        otherwise = "no_controller" if hopeless else ""
+        return next((each for each in reached if each != "idle"), otherwise)
 
     def _is_ready(self, name: str, orders: Orders) -> bool:
         is_ready = self._tunnels[name].said["health"] == "ready"
@@ -249,7 +266,7 @@ class _ServiceProxy:
         """Until Caddy has read the sign, it sends requests over the connections that it has."""
         settled = caddy.check_seconds(orders["settings"]["slots"]) + 2 * _TICK
         is_left = time.monotonic() - self._linked_at.get(self._tunnels[name].slot, 0) > settled
-        return is_left and not (self._is_busy(name) or self._former.exists)
+        return is_left and not (self._is_busy(name) or self._old_proxy.exists)
 
     def _report(self, orders: Orders) -> None:
         replicas = {
@@ -281,32 +298,6 @@ class _ServiceProxy:
         if self._files.get(path) != text:
             node.write(path, text)
             self._files[path] = text
-
-
-class _Former:
-    """The station of an older release. It finishes its requests while this one takes new ones."""
-
-    def __init__(self) -> None:
-        self._folder = f"../{service_proxy.FORMER}{os.path.basename(os.getcwd())}"
-        self.exists = os.path.isdir(self._folder)
-        self._since = self._busy_at = 0.0
-
-    def retire(self) -> None:
-        """Call this while our own Caddy listens."""
-        if not self.exists:
-            return
-        now, path = time.monotonic(), f"{self._folder}/{service_proxy.ORDERS}"
-        if not self._since:
-            self._since = self._busy_at = now
-            if (orders := node.load(path)) and not orders["settings"]["socket"]:
-                orders["settings"]["socket"] = "unused.sock"  # which takes it off the shared port
-                node.save(path, orders)
-        with suppress(OSError, Refusal):
-            if any(service_proxy.in_flight(self._folder).values()):
-                self._busy_at = now
-        if now - self._busy_at > 2 or now - self._since > _FORMER_SECONDS:
-            service_proxy.end(self._folder)
-            self.exists = False
 
 
 def _show_signs(wanted: set[str]) -> None:

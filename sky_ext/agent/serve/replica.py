@@ -8,23 +8,22 @@ from __future__ import annotations
 import json
 import os
 import select
+import socket
 import threading
 import time
 from contextlib import suppress
 from typing import Any
 
-from .. import gpus, node, processes
+from .. import gpus, node, processes, waiting
 from ..jobs import records
 from ..limits import ledger
 
-COMMAND = (
-    ". ~/.sky_ext/memory/env >/dev/null 2>&1 </dev/null; "
-    "exec ~/.sky_ext/memory/python -IS -X utf8 ~/.sky_ext/agent/main.py replica"
-)
+COMMAND = f"{node.START_COMMAND} replica"
 FINAL = ("restarted", "leaving", "exited", "late", "failing")
 HEALTHS = ("starting", "ready", "not ready", *FINAL)
 _ENDINGS = {"limit": "leaving", "lost": "restarted"}  # by a job's cause
 _PROBE = f"{node.MEMORY}/probe.json"
+_PASSED = 100  # A server that has passed is asked at the slowest pace, as after many failures.
 _TICK = 0.2
 _GATEWAY_SECONDS = 60
 _SETUP_SECONDS = 7200  # for files and setup, unless the initial delay is longer
@@ -67,7 +66,7 @@ def watch() -> None:
             heard = now
             if health not in FINAL:
                 node.stamp(ledger.GATEWAY_HEARD)
-            with suppress(ValueError, IndexError):  # an older station sends empty lines
+            with suppress(ValueError, IndexError):  # A line may be empty, or cut in two.
                 heartbeat = json.loads(data.splitlines()[-1])
                 _note_end(heartbeat["reason"], heartbeat["left"])
                 if served is not None and heartbeat["served"] > served:
@@ -95,7 +94,8 @@ def _listeners(port: int, table: str) -> list[str]:
             if row[3] != "0A":  # the listeners come first
                 break
             address, _, number = row[1].partition(":")
-            found += [address] * (int(number, 16) == port)
+            if int(number, 16) == port:
+                found.append(address)
     return found
 
 
@@ -113,18 +113,19 @@ class _Prober:
         self._hurry = threading.Event()
 
     def run(self) -> None:
-        pause = 0.1
+        failures = 0
         while True:
+            pause = waiting.backoff(failures + 1, 0.1, 2, growth=1.3)
             if _first_job().get("status") in ("RUNNING", "SUCCEEDED"):
-                if not (complaint := self._ask()):
-                    self._note_pass()
+                if complaint := self._ask():
+                    failures, self._failed = failures + 1, time.monotonic()
                 else:
-                    self._failed = time.monotonic()
+                    failures, pause = _PASSED, self._probe["interval"]
+                    self._note_pass()
                 self._complaint = complaint
-                pause = min(pause * 1.3, 2) if complaint else self._probe["interval"]
             if self._hurry.wait(min(pause, self._probe["interval"])):
                 self._hurry.clear()
-                pause = 0.1
+                failures = 0
 
     def verdict(self) -> tuple[str, str]:
         job, probe = _first_job(), self._probe
@@ -155,8 +156,10 @@ class _Prober:
             return "failing" if failing else "not ready", complaint or ""
         if complaint and probe["initial_delay"] < running < float("inf"):
             return "late", f"it was not ready after {probe['initial_delay']:g} s: {complaint}"
-        ended = " `run` has ended, so only a server that it left running can still answer."
-        return "starting", (complaint or "") + ended * (node.age(records.RUN_RETURNED) < running)
+        detail = complaint or ""
+        if node.age(records.RUN_RETURNED) < running:
+            detail += " `run` has ended, so only a server that it left running can still answer."
+        return "starting", detail
 
     def _note_pass(self) -> None:
         self._passed = time.monotonic()
@@ -181,7 +184,6 @@ class _Prober:
     def _ask(self) -> str:
         """What is wrong, or nothing. It quotes no part of the probe."""
         import http.client
-        import socket
 
         used = processes.cpu_seconds(processes.of_job(1))
         probe, body = self._probe, self._probe["body"]

@@ -9,7 +9,6 @@ One service's Caddy, from the station's folder: keeping it running, and asking f
 
 from __future__ import annotations
 
-import fcntl
 import hashlib
 import json
 import os
@@ -23,7 +22,7 @@ import time
 from contextlib import suppress
 from typing import IO, Any
 
-from .. import node
+from .. import node, waiting
 from ..jobs import logs
 from ..wire import Refusal
 from . import caddy
@@ -33,7 +32,7 @@ ROOT = f"{node.PERSISTENT_DIR}/stations"  # on a rented gateway
 ORDERS, REPORT, LOG = "orders.json", "report.json", "station.log"
 CONTACT = "contact.json"  # when the controller last called, and when a limit ends the service
 FORMAT = 2
-FORMER = ".former-"  # before the name of a station of an older format, while it finishes its work
+RETIRING = ".former-"  # before the name of a station of an older format, while it finishes its work
 _LOCK = "station.lock"
 _ANSWER_SECONDS = 5
 _CONTACT_SECONDS = 3
@@ -49,7 +48,7 @@ def sync(
     """
     folder, orders = f"{root}/{name}", {**orders, "format": FORMAT}
     if (stored := node.load(f"{folder}/{ORDERS}")) and stored["format"] < FORMAT:
-        os.rename(folder, f"{root}/{FORMER}{name}")
+        os.rename(folder, f"{root}/{RETIRING}{name}")
     for part in ("slots", "tunnels"):
         os.makedirs(f"{folder}/{part}", mode=0o700, exist_ok=True)
     os.chmod(folder, 0o700)
@@ -74,7 +73,7 @@ def _note_contact(path: str, limit: tuple[str, float] | None) -> None:
 
 
 def remove(name: str, root: str = ROOT) -> None:
-    for folder in (f"{root}/{name}", f"{root}/{FORMER}{name}"):
+    for folder in (f"{root}/{name}", f"{root}/{RETIRING}{name}"):
         end(folder)
     if root == ROOT:
         node.remove(f"{caddy.SOCKETS}/{name}")
@@ -83,10 +82,8 @@ def remove(name: str, root: str = ROOT) -> None:
 def end(folder: str) -> None:
     """End the station in this folder, and delete the folder."""
     node.remove(f"{folder}/{ORDERS}")
-    with suppress(FileNotFoundError), open(f"{folder}/{_LOCK}") as lock:
-        deadline = time.monotonic() + 20
-        while not _take(lock) and time.monotonic() < deadline:
-            time.sleep(0.05)
+    with suppress(FileNotFoundError):
+        waiting.until(lambda: not node.is_held(f"{folder}/{_LOCK}"), 20, 0.05)
     _kill_stray_caddy(folder)
     shutil.rmtree(folder, ignore_errors=True)
 
@@ -109,32 +106,28 @@ def read_file(path: str, offset: int, tail: int) -> tuple[str, int]:
 def wake() -> None:
     """On a rented gateway: start those that a boot or a kill has ended."""
     for name in os.listdir(ROOT):
-        if os.path.exists(f"{ROOT}/{name}/{ORDERS}") and not name.startswith(FORMER):
+        if os.path.exists(f"{ROOT}/{name}/{ORDERS}") and not name.startswith(RETIRING):
             _start(f"{ROOT}/{name}")
 
 
 def _start(folder: str) -> None:
-    """Unless it runs. It inherits the lock, as its standard input."""
-    with open(f"{folder}/{_LOCK}", "a") as lock, open(f"{folder}/{LOG}", "ab") as log:
-        if _take(lock):
-            node.remove(f"{folder}/{REPORT}")
-            main = f"{node.CODE_DIR}/main.py"
-            script = 'exec 3<&0; "$0" -IS -X utf8 "$1" service-proxy <&3 3<&- &'
-            subprocess.run(
-                ["/bin/sh", "-c", script, sys.executable, main],
-                cwd=folder,
-                stdin=lock,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
+    """Start the proxy's daemon, unless it is already running.
 
-
-def _take(lock: IO[str]) -> bool:
-    with suppress(BlockingIOError):
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        return True
-    return False
+    The caller may be the launcher, which has threads and must not fork. So a new interpreter gets
+    the lock as its standard input, and detaches the daemon.
+    """
+    if (lock := node.try_lock(f"{folder}/{_LOCK}")) is None:
+        return
+    with open(lock), open(f"{folder}/{LOG}", "ab") as log:
+        node.remove(f"{folder}/{REPORT}")
+        subprocess.run(
+            [sys.executable, "-IS", "-X", "utf8", f"{node.CODE_DIR}/main.py", "service-proxy"],
+            cwd=folder,
+            stdin=lock,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
 
 
 def digest(orders: dict[str, Any]) -> str:
@@ -181,8 +174,8 @@ class Caddy:
             _check_port(settings)
         self._check_port = free_port()
         node.save("caddy.json", caddy.service_config(settings, self._check_port))
-        with open(_CADDY_LOCK, "w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with node.locked(f"./{_CADDY_LOCK}") as lock:
+            os.ftruncate(lock, 0)
             self._process = subprocess.Popen(
                 [program, "run", "--config", "caddy.json"],
                 env={**dict.fromkeys(_HOMES, os.getcwd()), "GOGC": _GARBAGE_PERCENT},
@@ -190,7 +183,7 @@ class Caddy:
                 stdout=self._requests,
                 stderr=self._log,
             )
-            lock.write(str(self._process.pid))
+            os.write(lock, str(self._process.pid).encode())
 
     def close(self) -> None:
         if self._process:
@@ -204,7 +197,7 @@ def in_flight(folder: str = ".") -> dict[str, int]:
     return {each["address"]: each["num_requests"] for each in listed}
 
 
-def waiting() -> float:
+def open_requests() -> float:
     """Return the number of open requests that count as load, those that are held included."""
     handler = f'handler="{caddy.COUNTER}"'
     series = rf"(?m)^caddy_http_requests_in_flight{{[^}}]*{handler}[^}}]*}} (\S+)$"
@@ -229,13 +222,11 @@ def is_free(port: int) -> bool:
 
 def _kill_stray_caddy(folder: str) -> None:
     """The Caddy that a killed station has left behind."""
-    with suppress(FileNotFoundError), open(f"{folder}/{_CADDY_LOCK}") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            with suppress(ValueError, ProcessLookupError):
-                os.kill(int(lock.read()), signal.SIGKILL)
-                fcntl.flock(lock, fcntl.LOCK_EX)
+    path = f"{folder}/{_CADDY_LOCK}"
+    with suppress(FileNotFoundError, ProcessLookupError):
+        if node.is_held(path) and (pid := node.load(path)):
+            os.kill(pid, signal.SIGKILL)
+            os.close(node.lock(path))
 
 
 def _ask_caddy(method: str, path: str, data: object = None, folder: str = ".") -> bytes:

@@ -22,7 +22,7 @@ import time
 from contextlib import suppress
 from typing import IO, Any
 
-from .. import node
+from .. import node, waiting
 from . import replica
 
 KEY = "key"
@@ -69,7 +69,7 @@ class Tunnel:
         self._told: dict[str, Any] = {}
         self._unread = b""
         self._told_at = self._patient_until = self._not_before = 0.0
-        self._pause = 0.5
+        self._failures = 0  # These are the connections that failed since it was last heard.
         self._ran, self._woke = time.time(), 0.0  # when this process last ran, and last woke up
 
     @property
@@ -90,7 +90,8 @@ class Tunnel:
         if self._process and now > self._patient_until:
             self._give_up()
         if way and not self._process and now >= self._not_before:
-            self._not_before, self._patient_until = now + self._pause, now + _GREETING_SECONDS
+            pause = waiting.backoff(self._failures + 1, 0.5, _LONGEST_PAUSE)
+            self._not_before, self._patient_until = now + pause, now + _GREETING_SECONDS
             self._connect(way)
         if self._relay:
             self._relay.patience = timeout + _CADDY_SECONDS if timeout else None
@@ -140,14 +141,14 @@ class Tunnel:
 
     def _give_up(self) -> None:
         self.close()
-        self._pause = min(self._pause * 2, _LONGEST_PAUSE)
+        self._failures += 1
 
     def _take(self, health: str, detail: str, exposed: bool) -> None:
         was_ready, now = self.said["health"] == "ready", time.time()
         self.lapses += was_ready and health != "ready"
         self.ready_since = (self.ready_since if was_ready else now) if health == "ready" else None
         self._said = {"health": health, "detail": detail, "exposed": exposed}
-        self.heard, self._pause = now, 0.5
+        self.heard, self._failures = now, 0
         self._patient_until = time.monotonic() + _GREETING_SECONDS
 
     def _connect(self, way: dict[str, Any]) -> None:

@@ -7,7 +7,10 @@ Shared with the launcher.
 
 from __future__ import annotations
 
+import errno
+import hashlib
 import os
+import shutil
 import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -39,7 +42,6 @@ def names_beside(path: str) -> Iterator[str]:
 
 
 def key(*parts: str) -> str:
-    import hashlib
 
     return hashlib.sha256(os.fsencode("\0".join(parts))).hexdigest()[:32]
 
@@ -52,7 +54,6 @@ def partial_folder(root: str, is_folder: bool) -> str:
 
 def checksum(path: str, size: int, between: Callable[[], object] = lambda: None) -> str:
     """Of a link's target, or of a file's first `size` bytes, so that a log may go on growing."""
-    import hashlib
 
     mode = os.lstat(path).st_mode
     if not stat.S_ISREG(mode):
@@ -147,8 +148,6 @@ def _write_at(path: str, offset: int, data: memoryview, flags: int) -> None:
 
 def move(partial: str, path: str) -> None:
     """In one step, which keeps a running script, or the last good copy, whole."""
-    import errno
-    import shutil
 
     try:
         os.replace(partial, path)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import glob
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -99,7 +100,6 @@ def _matches(root: str, pattern: str) -> dict[str, list[Any]]:
 
 def _glob(path: str, parts: list[str]) -> Iterator[str]:
     """Unlike the standard library's, `**` enters no link, where it could go round for ever."""
-    import glob
 
     if not parts:
         yield path

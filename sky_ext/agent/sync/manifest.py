@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import os
 import stat
+import zlib
 from typing import Any, NamedTuple
 
 from .. import node
@@ -12,7 +13,7 @@ from ..environment import dotfiles
 from ..wire import Refusal
 from . import blocks, signatures
 
-_FOLDER = f"{node.PERSISTENT_DIR}/synced"
+FOLDER = f"{node.PERSISTENT_DIR}/synced"
 _VERSION = 2
 
 
@@ -43,23 +44,20 @@ class Action(enum.Enum):
 
 class Manifest:
     def __init__(self, root: str) -> None:
-        import zlib
 
         self.root = root
         name = os.fsencode(root)
-        self._path = f"{_FOLDER}/{zlib.crc32(name):08x}{zlib.adler32(name):08x}.json"
+        self._path = f"{FOLDER}/{zlib.crc32(name):08x}{zlib.adler32(name):08x}.json"
         stored = node.load(self._path) or {"version": _VERSION, "digest": None, "files": {}}
         self.digest: str | None = stored["digest"]  # of the listing, if all of it was synced
         self.files: dict[str, list[Any]] = stored["files"]  # each has the fields of an Entry
         # The launcher's record of the local folders that the files came from.
         self.sources: dict[str, list[str] | None] | None = stored.get("sources")
-        if stored.get("version", 1) > _VERSION:
+        if stored["version"] > _VERSION:
             raise Refusal(f"A newer sky-ext has synced {root}.", "Upgrade sky-ext.")
-        if "version" not in stored:
-            self.files = {name: _upgraded(*old) for name, old in self.files.items()}
 
     def save(self) -> None:
-        os.makedirs(_FOLDER, exist_ok=True)
+        os.makedirs(FOLDER, exist_ok=True)
         stored = {"version": _VERSION, "digest": self.digest, "files": self.files}
         node.save(self._path, {**stored, "sources": self.sources})
 
@@ -123,12 +121,6 @@ def partial_name(name: str, change: Change) -> str:
 def is_gits(name: str) -> bool:
     """Git's own files are sent, but a job's code is the same with or without their changes."""
     return "/.git/" in f"/{name}/"
-
-
-def _upgraded(signature: str, *stamp: int) -> list[Any]:
-    """Version 1 has the size and time of our copy, or -1 where a job's file was kept."""
-    ours = stamp != (-1,)
-    return list(Entry(signature, None, list(stamp) if stamp and ours else None, ours))
 
 
 def _stamp(path: str) -> list[int]:

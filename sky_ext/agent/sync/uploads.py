@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import shlex
+import shutil
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -100,20 +101,14 @@ def pass_on(partials: str, workers: list[dict[str, Any]]) -> list[int]:
     served = []
 
     def serve(rank: int, theirs: str, expected: list[list[Any]]) -> None:
-        with suppress(EOFError, OSError, Refusal):
-            peer = peers.Peer(rank, "serve")
-            try:
-                peer.link.greeting()
-                peer.link.reply()  # who it is
-                peer.link.send({"op": "receive", "partials": theirs, "expected": expected})
-                ours = (Block(f"{partials}/{file}", *where) for file, *where in expected)
-                for frame in blocks.read(ours):
-                    peer.link.send(frame)
-                peer.link.send(b"")
-                peer.link.reply()
-                served.append(rank)
-            finally:
-                peer.close()
+        with suppress(OSError, Refusal), peers.connected(rank) as link:
+            link.send({"op": "receive", "partials": theirs, "expected": expected})
+            ours = (Block(f"{partials}/{file}", *where) for file, *where in expected)
+            for frame in blocks.read(ours):
+                link.send(frame)
+            link.send(b"")
+            link.reply()
+            served.append(rank)
 
     threads = [threading.Thread(target=serve, kwargs=worker) for worker in workers]
     for thread in threads:
@@ -146,8 +141,6 @@ def commit(destination: str, partials: str, digest: str | None) -> dict[str, Any
         finally:
             manifest.save()
         if os.path.isdir(partials):
-            import shutil
-
             shutil.rmtree(partials, ignore_errors=True)
     return done
 

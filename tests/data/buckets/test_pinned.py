@@ -29,7 +29,8 @@ def write_program(folder, version):
 def server(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
     monkeypatch.setenv("no_proxy", "*")
-    monkeypatch.setattr(pinned, "_PAUSES", (0,))
+    monkeypatch.setattr(pinned, "_RETRIES", 1)
+    monkeypatch.setattr(pinned, "_FIRST_PAUSE", 0)
     with releases.serve_folder(tmp_path, "127.0.0.1") as serving:
         yield serving
 

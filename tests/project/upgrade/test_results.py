@@ -19,6 +19,18 @@ def statuses(cli):
     return [job["status"] for job in cli.run("queue", "dev", "-o", "json").json]
 
 
+@each_of(RELEASES)
+def test_a_job_that_it_left_waiting_runs_once_the_gpu_is_free(cli, released, pods):
+    released.run("launch", "-y", "-d", "-c", "dev", "--infra", "runpod", "--gpus", "L4", WAIT)
+    released.run("exec", "-d", "dev", "--gpus", "L4", "echo second")
+
+    assert statuses(cli) == ["RUNNING", "PENDING"]
+    pods.nodes[0].machine.run("touch /tmp/go")
+
+    assert cli.run("logs", "dev", 2).stdout == "second\n"
+    assert [job["cause"] for job in cli.run("queue", "dev", "-o", "json").json] == ["exit"] * 2
+
+
 @each_of(WITH_CONTROLLER)
 def test_running_and_waiting_jobs_finish_and_a_new_one_gets_todays_rules(
     cli, released, pods, task_file
