@@ -16,13 +16,16 @@ from .limits import activity
 
 FOLDER = f"{node.PERSISTENT_DIR}/controller"
 KEYS = f"{FOLDER}/keys-1.json"
-HOME = f"{FOLDER}/home"  # for key files. The node's own may be wiped by a stop
-EDITION = f"{FOLDER}/edition"  # changes with the code or the keys
+HOME = f"{FOLDER}/home"  # Key files go here, since a stop may wipe the node's own home.
+EDITION = f"{FOLDER}/edition"  # It changes with the code or the keys.
 _COMMAND = f"{FOLDER}/sky-ext"
 
 
 def install(code: str, wheel: str, extras: list[str]) -> None:
-    """Each version has an environment of its own, so a failure leaves the old one whole."""
+    """Install a version of sky-ext.
+
+    Each has an environment of its own, so a failure leaves the old one whole.
+    """
     activity.hold()
     folder, active = _environment(code), (node.load(EDITION) or [""])[0]
     for old in {*glob(_environment("*"))} - {folder, _environment(active)}:
@@ -38,7 +41,7 @@ def install(code: str, wheel: str, extras: list[str]) -> None:
 
 
 def activate(code: str, keys: dict[str, str], files: dict[str, str]) -> None:
-    """The keys and files are added to those that it has."""
+    """Switch to an installed version, and add these keys and files to those that it has."""
     for name, text in files.items():
         os.makedirs(os.path.dirname(f"{HOME}/{name}"), 0o700, exist_ok=True)
         node.write(f"{HOME}/{name}", text)
@@ -46,7 +49,7 @@ def activate(code: str, keys: dict[str, str], files: dict[str, str]) -> None:
     program = shlex.quote(f"{_environment(code)}/bin/python")
     node.write(_COMMAND, f'#!/bin/sh\nexec {program} -Im sky_ext.rented "$@"\n', 0o700)
     node.save(EDITION, [code, os.urandom(8).hex()])
-    os.sync()  # a cloud may cut the power
+    os.sync()  # A cloud may cut the power.
     wake()
 
 

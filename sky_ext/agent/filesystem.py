@@ -49,7 +49,10 @@ def is_inside(path: str, folder: str) -> bool:
 
 
 def mount_points() -> list[str]:
-    """Unlike `os.path.ismount`, this knows of bind mounts, and of mounts that no longer answer."""
+    """List the mount points.
+
+    Unlike `os.path.ismount`, this knows of bind mounts, and of mounts that no longer answer.
+    """
     if not os.path.exists("/proc/mounts"):
         return []
     with open("/proc/mounts", "rb") as file:
@@ -59,7 +62,10 @@ def mount_points() -> list[str]:
 
 
 def is_in_use(folder: str) -> bool:
-    """Whether a mount or a process is in the folder. Without /proc, that cannot be ruled out."""
+    """Tell whether a mount or a process is in the folder.
+
+    Without /proc, that cannot be ruled out.
+    """
     folder = os.path.realpath(folder)
     if not os.path.isdir("/proc/self") or any(is_inside(p, folder) for p in mount_points()):
         return True
@@ -129,7 +135,7 @@ def _copy_content(reader: BinaryIO, writer: BinaryIO, has_holes: bool) -> None:
 
 
 def copy_over(source: str, path: str) -> bool:
-    """Replace `path` in one step. Returns False when there is no room, or no right to read."""
+    """Replace `path` in one step. Return False when there is no room, or no right to read."""
     draft = f"{os.path.dirname(path)}/{blocks.PARTIAL}{os.urandom(4).hex()}"
     try:
         copy_file(source, draft, os.stat(source))
@@ -141,7 +147,10 @@ def copy_over(source: str, path: str) -> bool:
 
 
 def files_in(folder: str, folder_links: bool = False, skipped: str = "") -> Iterator[str]:
-    """Relative names. A link to a folder is not followed, and an unreadable folder raises."""
+    """Yield the relative names of the files in a folder.
+
+    A link to a folder is not followed, and an unreadable folder raises.
+    """
 
     def fail(error: OSError) -> None:
         if not isinstance(error, (FileNotFoundError, NotADirectoryError)):

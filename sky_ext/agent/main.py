@@ -9,12 +9,13 @@ _TITLE = b"sky-ext ~/.sky_ext/"
 
 
 def _take_own_name() -> None:
-    """So that a job's `pkill python`, `pkill -f main.py` or `pkill -f serve` spares the agent."""
+    """Rename this process, so that a job's `pkill python` or `pkill -f main.py` spares it."""
     with suppress(OSError), open("/proc/self/comm", "w") as name:
         name.write("sky-ext")
     with suppress(OSError, ValueError), open("/proc/self/stat", "rb") as status:
         start, end = map(int, status.read().rpartition(b")")[2].split()[45:47])
-        with open("/proc/self/mem", "r+b", buffering=0) as memory:  # Python has copied them
+        # Python has its own copy of the arguments.
+        with open("/proc/self/mem", "r+b", buffering=0) as memory:
             memory.seek(start)
             memory.write(_TITLE.ljust(end - start, b"\0")[: end - start])
 

@@ -1,8 +1,7 @@
-"""This node's files, locks and background processes.
+"""This node's files, locks and daemons.
 
-Keeps the agent at work on a disk that a job has filled, and tells that it is full.
-
-Copies in memory of what the agent cannot do without, for when a job empties the disk.
+A job may fill the disk or empty it, and the agent must go on. So some room is reserved for our
+writes, and the files that the agent cannot do without have a backup in memory.
 """
 
 from __future__ import annotations
@@ -22,12 +21,12 @@ from typing import Any
 HOME = os.path.expanduser("~")
 CODE_DIR = os.path.dirname(os.path.realpath(__file__))
 WORKDIR = f"{HOME}/sky_workdir"
-PERSISTENT_DIR = f"{HOME}/.sky_ext"  # survives stops and restarts
-MEMORY_LINK = f"{PERSISTENT_DIR}/memory"  # the name to write into files that last
-MEMORY = os.path.realpath(MEMORY_LINK)  # owner-only, and empty after each boot
-BACKUP_DIR = f"{MEMORY}/spare"  # see spare.py
+PERSISTENT_DIR = f"{HOME}/.sky_ext"  # It survives stops and restarts.
+MEMORY_LINK = f"{PERSISTENT_DIR}/memory"  # This is the name to write into persistent files.
+MEMORY = os.path.realpath(MEMORY_LINK)  # It is owner-only, and empty after each boot.
+BACKUP_DIR = f"{MEMORY}/spare"  # See `make_backup`.
 SETTINGS = f"{PERSISTENT_DIR}/node.json"
-PROFILE = f"{MEMORY_LINK}/profile"  # POSIX sh that every login and job reads
+PROFILE = f"{MEMORY_LINK}/profile"  # Every login and job reads this POSIX sh.
 # A shell starts the agent with this and a mode. No login script can redirect its full paths.
 START_COMMAND = (
     ". ~/.sky_ext/memory/env >/dev/null 2>&1 </dev/null; "
@@ -38,9 +37,18 @@ _MEMORY_RESERVE = f"{MEMORY}/reserve"
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 _BLOCK = 4096
 
+_RESERVE_BYTES = 1 << 18
+_LEAST_FREE = 1 << 20
+
+# The boot script, the timer and the launcher run this POSIX sh.
+RESTORE_SCRIPT = f"{MEMORY}/restore"
+_BACKED_UP = ("claimed", "node.json", "host_key", "limits.json")
+_NEEDED = ("claimed", "node.json", "memory/ready", "agent/main.py")
+IS_WHOLE_TEST = " && ".join(f"[ -e {shlex.quote(f'{PERSISTENT_DIR}/{name}')} ]" for name in _NEEDED)
+
 
 def settings() -> dict[str, Any]:
-    """What the launcher said about this node and its cluster when it claimed it."""
+    """Return what the launcher said about this node and its cluster when it claimed it."""
     return dict(load(SETTINGS) or {})
 
 
@@ -61,18 +69,18 @@ def label(rank: int) -> str:
 
 
 def resolve(path: str) -> str:
-    """A user's path: `~` is the home, and a relative one starts in the workdir."""
+    """Resolve a user's path, in which `~` is the home and a relative one starts in the workdir."""
     return os.path.normpath(os.path.join(WORKDIR, os.path.expanduser(path)))
 
 
 def backup_of(path: str) -> str:
-    """Empty for a path that cannot have a spare copy."""
+    """Return where a file's backup is, or an empty text for a path that cannot have one."""
     persists = path.startswith(f"{PERSISTENT_DIR}/") and not path.startswith(MEMORY_LINK)
     return BACKUP_DIR + path[len(PERSISTENT_DIR) :] if persists else ""
 
 
 def load(path: str) -> Any:
-    """None when the file is missing, or was cut short by a power loss."""
+    """Read a JSON file. Return None if it is missing, or was cut short by a power loss."""
     try:
         with open(path, encoding="utf-8") as file:
             return json.load(file)
@@ -85,13 +93,13 @@ def save(path: str, data: Any) -> None:
 
 
 def write(path: str, text: str, mode: int = 0o600, may_pad: bool = False) -> None:
-    if has_spare := os.path.exists(backup_of(path)):
+    if has_backup := os.path.exists(backup_of(path)):
         write(backup_of(path), text, mode)
     while True:
         try:
             return _write(path, text, mode)
         except OSError as error:
-            if error.errno == errno.ENOENT and has_spare:  # the folder is restored from there
+            if error.errno == errno.ENOENT and has_backup:  # The folder is restored from there.
                 return None
             if error.errno not in _FULL:
                 raise
@@ -103,50 +111,21 @@ def write(path: str, text: str, mode: int = 0o600, may_pad: bool = False) -> Non
                 raise
 
 
-def _use_disk_reserve() -> bool:
-    """Free a part of the room that was set aside on the disk. False if none is left."""
-    with suppress(OSError):
-        if size := os.path.getsize(_DISK_RESERVE):
-            os.truncate(_DISK_RESERVE, max(0, size - 8 * _BLOCK))
-            return True
-    return False
-
-
 def stamp(name: str) -> None:
     """Note the time, on a clock that cannot jump."""
     save(f"{MEMORY}/{name}", time.monotonic())
 
 
 def age(name: str) -> float:
-    """Seconds since that stamp; infinite if there is none."""
+    """Return the seconds since that stamp, or infinity if there is none."""
     when = load(f"{MEMORY}/{name}")
     return float("inf") if when is None else time.monotonic() - float(when)
 
 
 def reserve_memory() -> None:
-    """Our memory folder may share /dev/shm with jobs, which may fill it."""
+    """Set room aside in our memory folder, which may share /dev/shm with jobs that fill it."""
     with suppress(OSError):
         _write(_MEMORY_RESERVE, " " * (1 << 17), 0o600)
-
-
-def _write(path: str, text: str, mode: int) -> None:
-    draft = f"{path}.{os.urandom(4).hex()}"
-    try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT, mode), "wb") as file:
-            file.write(text.encode(errors="surrogateescape"))
-        os.replace(draft, path)
-    finally:
-        remove(draft)
-
-
-def _overwrite(path: str, text: str) -> bool:
-    """Within the blocks that the file has already, which takes no free room."""
-    with suppress(OSError), open(path, "r+b", buffering=0) as file:
-        size = os.fstat(file.fileno()).st_size
-        if len(text) <= -(-size // _BLOCK) * _BLOCK:
-            file.write(text.encode().ljust(size))
-            return True
-    return False
 
 
 def remove(path: str) -> None:
@@ -250,7 +229,7 @@ def exit_daemon_if(is_done: Callable[[], bool]) -> None:
 
 
 def daemon_runs(name: str) -> bool:
-    with locked("daemons"):  # or this look could make `start_daemon` think that it runs
+    with locked("daemons"):  # This look could otherwise make `start_daemon` think that it runs.
         return is_held(name)
 
 
@@ -262,12 +241,8 @@ def log_exception() -> None:
             file.write(f"{time.ctime()} {sys.argv[1:2]}\n{traceback.format_exc()}")
 
 
-_RESERVE_BYTES = 1 << 18
-_LEAST_FREE = 1 << 20
-
-
 def full_disks() -> list[str]:
-    """The mount points, of the workdir's disk and the home's, that have no room."""
+    """Return the mount points, of the workdir's disk and the home's, that have no room."""
     found = set()
     for path in map(os.path.realpath, (PERSISTENT_DIR, HOME)):
         with suppress(OSError):
@@ -286,17 +261,14 @@ def reserve_disk() -> None:
         _use_disk_reserve()
         return
     with suppress(OSError), open(_DISK_RESERVE, "ab", buffering=0) as file:
-        file.write(os.urandom(max(0, _RESERVE_BYTES - file.tell())))  # zeros may take no room
-
-
-RESTORE_SCRIPT = f"{MEMORY}/restore"  # POSIX sh; the boot script, the timer and the launcher run it
-_BACKED_UP = ("claimed", "node.json", "host_key", "limits.json")
-_NEEDED = ("claimed", "node.json", "memory/ready", "agent/main.py")
-IS_WHOLE_TEST = " && ".join(f"[ -e {shlex.quote(f'{PERSISTENT_DIR}/{name}')} ]" for name in _NEEDED)
+        file.write(os.urandom(max(0, _RESERVE_BYTES - file.tell())))  # Zeros may take no room.
 
 
 def make_backup() -> None:
-    """When the node is claimed, and at each boot after that."""
+    """Copy into memory what the agent cannot do without, in case a job empties the disk.
+
+    Call this at the claim, and at each boot after that.
+    """
     if settings().get("local") or settings().get("own"):
         return
     version = os.path.basename(os.path.dirname(CODE_DIR))
@@ -322,7 +294,10 @@ def make_backup() -> None:
 
 
 def back_up(*paths: str) -> None:
-    """From now on `node` keeps the copy up to date, and reads it if the file is gone."""
+    """Back these files up.
+
+    From now on `write` updates the copy, and `load` reads it if the file is gone.
+    """
     for path in paths if os.path.isdir(BACKUP_DIR) else ():
         with suppress(OSError):
             os.makedirs(os.path.dirname(backup_of(path)), exist_ok=True)
@@ -334,6 +309,35 @@ def drop_backups(*paths: str) -> None:
         os.system(f"sh {shlex.quote(RESTORE_SCRIPT)}")
     for path in paths:
         remove(backup_of(path))
+
+
+def _use_disk_reserve() -> bool:
+    """Free a part of the room that was set aside on the disk. False if none is left."""
+    with suppress(OSError):
+        if size := os.path.getsize(_DISK_RESERVE):
+            os.truncate(_DISK_RESERVE, max(0, size - 8 * _BLOCK))
+            return True
+    return False
+
+
+def _write(path: str, text: str, mode: int) -> None:
+    draft = f"{path}.{os.urandom(4).hex()}"
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT, mode), "wb") as file:
+            file.write(text.encode(errors="surrogateescape"))
+        os.replace(draft, path)
+    finally:
+        remove(draft)
+
+
+def _overwrite(path: str, text: str) -> bool:
+    """Write within the blocks that the file has already, which takes no free room."""
+    with suppress(OSError), open(path, "r+b", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        if len(text) <= -(-size // _BLOCK) * _BLOCK:
+            file.write(text.encode().ljust(size))
+            return True
+    return False
 
 
 def _copy_file(source: str, target: str) -> None:

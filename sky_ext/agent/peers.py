@@ -41,7 +41,7 @@ class Peer:
         assert self._process.stdin and self._process.stdout
         self.reader = self._process.stdout.fileno()
         self.link = Link.over(self.reader, self._process.stdin.fileno())
-        with suppress(OSError):  # reading from it will tell that it is gone
+        with suppress(OSError):  # Reading from it will tell that it is gone.
             os.write(self._process.stdin.fileno(), f"{node.START_COMMAND} {mode}\n".encode())
 
     def close(self) -> str:
@@ -76,7 +76,10 @@ def flush_workers(final: bool) -> bool:
 
 
 def ask_all(op: str, **arguments: Any) -> dict[int, Any]:
-    """The answers by rank. A worker that cannot be reached, or refuses, is left out."""
+    """Send a request to all workers, and return the answers by rank.
+
+    A worker that cannot be reached, or refuses, is left out.
+    """
     answers: dict[int, Any] = {}
 
     def ask(rank: int) -> None:

@@ -1,4 +1,4 @@
-"""Where a stop wipes the home folder, keeps chosen paths of it, as links into lasting storage.
+"""Keeps chosen paths of the home folder through a stop, as links into persistent storage.
 
 A job may replace such a link with a real folder, as `rm -rf ~/sky_workdir; git clone …` does. That
 folder is copied to the storage while it is in use, and becomes a link again once it is not.
@@ -29,7 +29,7 @@ _COPY_SECONDS = 60
 
 
 def after_boot() -> None:
-    """The image has brought its own files back, and the kept ones take their place."""
+    """Link the persisted paths back, in place of the files that the image has brought."""
     for path, target in _unlinked():
         if os.path.lexists(target) and not os.path.ismount(path):
             with suppress(OSError):
@@ -48,7 +48,10 @@ def link_new() -> None:
 
 
 def save() -> list[str]:
-    """Returns a sentence for each path that a stop would lose."""
+    """Copy the paths that are not links to the storage.
+
+    Return a sentence for each that a stop would lose.
+    """
     problems = []
     if _unlinked():
         with node.locked("kept"):
@@ -62,15 +65,21 @@ def save() -> list[str]:
 
 
 def save_soon() -> None:
-    """For callers that come by often. A node may be stopped or restarted without warning."""
+    """Save in the background, unless that was done a moment ago.
+
+    A node may be stopped or restarted without warning.
+    """
     if node.age("kept-copied") > _COPY_SECONDS and _unlinked():
         node.stamp("kept-copied")
         node.start_daemon("kept-copy", save)
 
 
 def _unlinked() -> list[tuple[str, str]]:
-    """A link that leads elsewhere is the user's choice."""
-    if not os.path.islink(node.PERSISTENT_DIR):  # the whole disk lasts
+    """Return the paths that are not links, each with its place in the storage.
+
+    A link that leads elsewhere is the user's choice.
+    """
+    if not os.path.islink(node.PERSISTENT_DIR):  # The whole disk lasts.
         return []
     storage = os.path.dirname(os.readlink(node.PERSISTENT_DIR))
     pairs = [(f"{node.HOME}/{a}", f"{storage}/{b}") for a, b in {**_FOLDERS, **_FILES}.items()]
@@ -81,10 +90,10 @@ def _save(path: str, target: str) -> None:
     if _has_mount(path):
         return
     is_folder = os.path.basename(path) in _FOLDERS
-    following = f"{node.MEMORY}/kept-{os.path.basename(target)}"  # the target is a copy of the path
-    if (
-        not os.path.lexists(path) and processes.any_job_lives()
-    ):  # a job may be about to make it anew
+    # This file says that the target is a copy of the path.
+    following = f"{node.MEMORY}/kept-{os.path.basename(target)}"
+    # A job may be about to make it anew.
+    if not os.path.lexists(path) and processes.any_job_lives():
         return
     if is_folder and not os.path.exists(following):
         _set_aside(target)
@@ -94,13 +103,16 @@ def _save(path: str, target: str) -> None:
     if is_folder and not os.path.lexists(target):
         os.makedirs(target)
     if not (was_in_use or _is_in_use(path)):
-        _mirror(path, target)  # what changed during a long copy
+        _mirror(path, target)  # This takes what changed during a long copy.
         _link(path, target)
         node.remove(following)
 
 
 def _set_aside(target: str) -> None:
-    """Removing or moving the link did not touch the files. The latest such set stays."""
+    """Move the stored files aside, which a job's removing or moving of the link did not touch.
+
+    The latest such set stays.
+    """
     if not (os.path.isdir(target) and os.listdir(target)):
         return
     with os.scandir(node.HOME) as entries:
@@ -116,7 +128,7 @@ def _mirror(source: str, target: str) -> None:
 
     try:
         status = os.lstat(source)
-    except FileNotFoundError:  # a job has just removed it
+    except FileNotFoundError:  # A job has just removed it.
         return
     old = os.lstat(target) if os.path.lexists(target) else None
     if stat.S_ISDIR(status.st_mode):
@@ -131,7 +143,8 @@ def _mirror(source: str, target: str) -> None:
     elif stat.S_ISLNK(status.st_mode) or stat.S_ISREG(status.st_mode):
         if old and (old.st_size, old.st_mtime_ns) == (status.st_size, status.st_mtime_ns):
             return
-        draft = f"{os.path.dirname(target)}/.sky-ext-copy"  # a stop must not find half a checkpoint
+        # A stop must not find half a checkpoint.
+        draft = f"{os.path.dirname(target)}/.sky-ext-copy"
         try:
             node.remove(draft)
             shutil.copy2(source, draft, follow_symlinks=False)
@@ -155,7 +168,7 @@ def _has_mount(path: str) -> bool:
 
 
 def _is_in_use(path: str) -> bool:
-    """A job that runs may be about to use it, and a shell may stand in it."""
+    """Tell whether a shell or a program uses the path, or a running job may be about to."""
     if processes.any_job_lives():
         return True
     for pid in filter(str.isdigit, os.listdir("/proc") if os.path.lexists(path) else ()):

@@ -34,14 +34,15 @@ class Pin(NamedTuple):
     """One version's archives, as their makers published them."""
 
     version: str
-    algorithm: str  # of the checksums, by hashlib's name
-    checksums: dict[str, str]  # by "OS-ARCH"
+    algorithm: str  # This is hashlib's name for the checksums' algorithm.
+    checksums: dict[str, str]  # The keys are "OS-ARCH".
 
 
 class Release(NamedTuple):
-    name: str  # of the program, which answers `NAME version`, and of its file in the archive
-    oldest: tuple[int, ...]  # an installed one from this version on will do
-    url: str  # of a .zip or .tar.gz, with {version}, {os} (linux or mac) and {arch} (amd64, arm64)
+    name: str  # This names the program, which answers `NAME version`, and its file in the archive.
+    oldest: tuple[int, ...]  # An installed one from this version on will do.
+    # It leads to a .zip or .tar.gz, by {version}, {os} (linux or mac) and {arch} (amd64 or arm64).
+    url: str
     # A platform downloads the first that lists it. The others will do if they were fetched before,
     # or are what the user's mirror holds.
     pins: tuple[Pin, ...]
@@ -59,7 +60,7 @@ def ensure(
     *,
     network: dict[str, str] | None = None,
 ) -> str:
-    """The program's path. A fetched one is kept under `folder`.
+    """Return the program's path. A fetched one is kept under `folder`.
 
     `url` and `sha256` are the user's settings NAME_url and NAME_sha256, which replace the pins.
     `network` has variables for proxies and certificates, which count over this process's own.
@@ -78,7 +79,7 @@ def ensure(
     wanted = {pin.checksums[platform]: pin.algorithm for pin in pins}
     for checksum in wanted:
         path = _path(folder, release.name, checksum)
-        if version(path) >= release.oldest:  # neither missing, nor cut short by a power loss
+        if version(path) >= release.oldest:  # It is neither missing, nor cut short by a power loss.
             return path
     url = (url or release.url).replace("{version}", pins[0].version)
     url = url.replace("{os}", system).replace("{arch}", arch)
@@ -86,7 +87,10 @@ def ensure(
 
 
 def version(program: str) -> tuple[int, ...]:
-    """Empty, and so older than any, if the program does not run."""
+    """Return a program's version.
+
+    It is empty, and so older than any, if the program does not run.
+    """
     with suppress(OSError, subprocess.SubprocessError):
         said = subprocess.check_output(
             [program, "version"], stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL, timeout=60
@@ -108,7 +112,7 @@ def _fetch(
     Several may do this at once: each has drafts of its own, and the last move wins.
     """
     name = release.name
-    shown = re.sub(r"(?<=//)[^/]*@|\?.*", "", url)  # a mirror's address may carry a token
+    shown = re.sub(r"(?<=//)[^/]*@|\?.*", "", url)  # A mirror's address may carry a token.
     os.makedirs(folder, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as drafts:
         archive, program = f"{drafts}/archive", f"{drafts}/{name}"
@@ -155,7 +159,7 @@ def _download(url: str, path: str, network: dict[str, str]) -> None:
 
 
 def _opener(url: str, network: dict[str, str]) -> OpenerDirector:
-    import ssl  # slow, and seldom needed
+    import ssl  # It is slow to load, and seldom needed.
     from urllib import parse, request
 
     proxies = request.getproxies()
@@ -165,7 +169,7 @@ def _opener(url: str, network: dict[str, str]) -> OpenerDirector:
     context = ssl.create_default_context()
     file, folder = network.get("SSL_CERT_FILE"), network.get("SSL_CERT_DIR")
     if file or folder:
-        with suppress(FileNotFoundError):  # the task's setup may be what makes it
+        with suppress(FileNotFoundError):  # The task's setup may be what makes it.
             context.load_verify_locations(file, folder)
     return request.build_opener(
         request.ProxyHandler(proxies), request.HTTPSHandler(context=context)
@@ -189,7 +193,10 @@ def _download_once(url: str, path: str, network: dict[str, str], deadline: float
 
 
 def _unpack(archive: str, name: str, program: IO[bytes]) -> None:
-    """Copies the file of this name, if there is one. No path in the archive is ever written to."""
+    """Copy the file of this name, if the archive has one.
+
+    No path in the archive is ever written to.
+    """
     import tarfile
     import zipfile
 

@@ -1,10 +1,8 @@
-"""The process table, for ending whole trees and for spotting logins.
+"""The node's processes: finding a job's, ending them, and seeing which files they write.
 
-The processes of each job on this node, found without the agent that started them.
-
-A script leads a session of its own, so its process id names all that it has started.
-
-Which files are open for writing, and which ones a job left half written as it was killed.
+A job's script leads a session of its own, so its process id names all that it has started, even
+once the agent that started it is gone. A file that a killed process had open is marked as cut
+short.
 """
 
 from __future__ import annotations
@@ -24,10 +22,15 @@ from . import node
 _PR_SET_CHILD_SUBREAPER = 36
 _PF_EXITING = 0x4
 
+_LEADER_PREFIX = "tree-"  # The timer reads these too.
+
+_LOOK_SECONDS = 0.9
+_DYING_NS = 10**9  # A process that is about to be killed may write for this long.
+
 
 def table() -> dict[int, tuple[int, str]]:
-    """The parent and program name of each live process."""
-    if sys.platform != "linux":  # the local provisioner, on a Mac
+    """Return the parent and program name of each live process."""
+    if sys.platform != "linux":  # The local provisioner may run on a Mac.
         rows = subprocess.check_output(["ps", "-Ao", "pid=,ppid=,state="], text=True).splitlines()
         cells = map(str.split, rows)
         return {int(pid): (int(parent), "") for pid, parent, state in cells if state[0] != "Z"}
@@ -42,19 +45,9 @@ def table() -> dict[int, tuple[int, str]]:
 
 
 def descendants(spared: Collection[int] = ()) -> list[int]:
-    """Everything below this process, parents first, less the trees under `spared`."""
+    """Return everything below this process, parents first, less the trees under `spared`."""
     found = _with_descendants([os.getpid()], table(), spared)
     return [pid for pid in found[1:] if sys.platform == "linux" or _exists(pid)]
-
-
-def _session(leader: int) -> list[int]:
-    """The processes of a session, even if its leader has ended, and all that are below them."""
-    everything, found = table(), []
-    for pid in everything:
-        with suppress(OSError):
-            if os.getsid(pid) == leader:
-                found.append(pid)
-    return _with_descendants(found, everything, set(found))
 
 
 def cpu_seconds(pids: Iterable[int]) -> float:
@@ -67,56 +60,18 @@ def cpu_seconds(pids: Iterable[int]) -> float:
 
 
 def is_exiting(pid: int) -> bool:
-    """Tell whether Linux is taking a process apart. Raises OSError once it is gone."""
+    """Tell whether Linux is taking a process apart. Raise OSError once it is gone."""
     with open(f"/proc/{pid}/stat", "rb") as file:
         return bool(int(file.read().rpartition(b")")[2].split()[6]) & _PF_EXITING)
-
-
-def _with_descendants(
-    roots: list[int], everything: dict[int, tuple[int, str]], spared: Collection[int]
-) -> list[int]:
-    children: dict[int, list[int]] = {}
-    for pid, (parent, _) in everything.items():
-        if pid not in spared:
-            children.setdefault(parent, []).append(pid)
-    found = list(roots)
-    for pid in found:
-        found += children.get(pid, ())
-    return found
-
-
-def _signal_all(pids: Iterable[int], number: int) -> None:
-    denied = []
-    for pid in pids:
-        try:
-            os.kill(pid, number)
-        except PermissionError:
-            denied.append(str(pid))
-        except ProcessLookupError:
-            pass
-    if denied:  # the job started them through sudo
-        os.system(f"sudo -n sh -c 'kill -{int(number)} {' '.join(denied)}' >/dev/null 2>&1 <&-")
 
 
 def adopt_orphans() -> None:
     """Keep daemons and `setsid` children below this process, where they can be found."""
     if sys.platform == "linux":
-        with suppress(ImportError):  # minimal Python builds have no ctypes
+        with suppress(ImportError):  # Minimal Python builds have no ctypes.
             import ctypes
 
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-
-
-def _exists(pid: int) -> bool:
-    """`ps` lists itself, and has ended by now."""
-    try:
-        os.getpgid(pid)
-    except ProcessLookupError:
-        return False
-    return True
-
-
-_LEADER_PREFIX = "tree-"  # the timer reads these too
 
 
 def note_job(job_id: int, script_pid: int) -> None:
@@ -142,7 +97,7 @@ def any_job_lives() -> bool:
 
 
 def end_job(job_id: int, grace: float) -> None:
-    """SIGTERM, and SIGKILL to what is left after `grace`."""
+    """Send SIGTERM to a job's processes, and SIGKILL to what is left after `grace`."""
     deadline = time.monotonic() + grace
     signal_job(known := set(of_job(job_id)), signal.SIGTERM)
     while known := {*of_job(job_id), *(known & table().keys())}:
@@ -154,22 +109,14 @@ def end_job(job_id: int, grace: float) -> None:
     forget_job(job_id)
 
 
-def _leader_path(job_id: int) -> str:
-    return f"{node.MEMORY}/{_LEADER_PREFIX}{job_id}"
-
-
 def signal_job(pids: Collection[int], number: int) -> None:
     """Signal a job's processes, and note which files that leaves half written."""
     _note_signal(pids, number)
     _signal_all(pids, number)
 
 
-_LOOK_SECONDS = 0.9
-_DYING_NS = 10**9  # for which a process that is about to be killed may still write
-
-
 def being_written(folder: str) -> dict[str, bool]:
-    """The files in a folder that are open for writing, and whether only for appending."""
+    """Return the files in a folder that are open for writing, and whether only for appending."""
     inside = os.path.realpath(folder) + "/"
     found: dict[str, bool] = {}
     pids = filter(str.isdigit, os.listdir("/proc") if os.path.isdir("/proc") else ())
@@ -179,13 +126,28 @@ def being_written(folder: str) -> dict[str, bool]:
     return found
 
 
+def cut_short(shown_at: str, folder: str, saved: dict[str, int]) -> set[str]:
+    """Return the files whose writer was killed, and that nobody has written since.
+
+    `saved` has the sizes of their whole versions, and jobs see the folder `shown_at`.
+    """
+    marks, inside, found = node.load(_marks_path()) or {}, os.path.realpath(shown_at), set()
+    for name, size in saved.items():
+        if mark := marks.get(f"{inside}/{name}"):
+            (first, last, is_certain), status = mark, os.stat(f"{folder}/{name}")
+            if first <= status.st_mtime_ns <= last and (is_certain or status.st_size < size):
+                found.add(name)
+    return found
+
+
 class OpenFileWatch:
     """Follows a job's open files, in case it is killed from elsewhere, as for lack of memory."""
 
     def __init__(self) -> None:
         self._looked = 0.0
-        self._open: dict[str, tuple[int, int]] = {}  # the writer and the time of each file
-        self._unclosed: dict[str, int] = {}  # of writers that ended since the previous look
+        # This has the writer and the time of each file.
+        self._open: dict[str, tuple[int, int]] = {}
+        self._unclosed: dict[str, int] = {}  # These files' writers ended since the previous look.
 
     def tick(self) -> None:
         if time.monotonic() - self._looked > _LOOK_SECONDS:
@@ -205,9 +167,61 @@ class OpenFileWatch:
                 self._unclosed[path] = at
 
     def note_death(self) -> None:
-        """They may have been finished since the last look, so the marks are not certain."""
+        """Mark the open files as cut short.
+
+        They may have been finished since the last look, so the marks are not certain.
+        """
         times = {**self._unclosed, **{path: at for path, (_, at) in self._open.items()}}
         _mark({path: [at, time.time_ns(), False] for path, at in times.items()})
+
+
+def _session(leader: int) -> list[int]:
+    """Return a session's processes, even if its leader has ended, and all below them."""
+    everything, found = table(), []
+    for pid in everything:
+        with suppress(OSError):
+            if os.getsid(pid) == leader:
+                found.append(pid)
+    return _with_descendants(found, everything, set(found))
+
+
+def _with_descendants(
+    roots: list[int], everything: dict[int, tuple[int, str]], spared: Collection[int]
+) -> list[int]:
+    children: dict[int, list[int]] = {}
+    for pid, (parent, _) in everything.items():
+        if pid not in spared:
+            children.setdefault(parent, []).append(pid)
+    found = list(roots)
+    for pid in found:
+        found += children.get(pid, ())
+    return found
+
+
+def _signal_all(pids: Iterable[int], number: int) -> None:
+    denied = []
+    for pid in pids:
+        try:
+            os.kill(pid, number)
+        except PermissionError:
+            denied.append(str(pid))
+        except ProcessLookupError:
+            pass
+    if denied:  # The job started them through sudo.
+        os.system(f"sudo -n sh -c 'kill -{int(number)} {' '.join(denied)}' >/dev/null 2>&1 <&-")
+
+
+def _exists(pid: int) -> bool:
+    """Tell whether a process is still there. `ps` lists itself, and has ended by now."""
+    try:
+        os.getpgid(pid)
+    except ProcessLookupError:
+        return False
+    return True
+
+
+def _leader_path(job_id: int) -> str:
+    return f"{node.MEMORY}/{_LEADER_PREFIX}{job_id}"
 
 
 def _note_signal(pids: Iterable[int], number: int) -> None:
@@ -221,29 +235,21 @@ def _note_signal(pids: Iterable[int], number: int) -> None:
     _mark(marks)
 
 
-def cut_short(shown_at: str, folder: str, saved: dict[str, int]) -> set[str]:
-    """The files whose writer was killed, and that nobody has written since.
-
-    `saved` has the sizes of their whole versions, and jobs see the folder `shown_at`.
-    """
-    marks, inside, found = node.load(_marks_path()) or {}, os.path.realpath(shown_at), set()
-    for name, size in saved.items():
-        if mark := marks.get(f"{inside}/{name}"):
-            (first, last, is_certain), status = mark, os.stat(f"{folder}/{name}")
-            if first <= status.st_mtime_ns <= last and (is_certain or status.st_size < size):
-                found.add(name)
-    return found
-
-
 def _mark(marks: dict[str, list[int]]) -> None:
-    """Each has the span of times at which its file is a fragment, and whether that is certain."""
+    """Store these marks.
+
+    Each has the span of times at which its file is a fragment, and whether that is certain.
+    """
     if marks:
         with suppress(OSError):
             node.save(_marks_path(), {**(node.load(_marks_path()) or {}), **marks})
 
 
 def _written(pids: Iterable[int]) -> Iterator[tuple[int, str, int]]:
-    """The process, path and time of each file that is open only for writing, unlike a database."""
+    """Yield the process, path and time of each file that is open only for writing.
+
+    A database is open for reading too.
+    """
     for pid, path, flags in _descriptors(pids, "/"):
         with suppress(OSError):
             if not flags & os.O_RDWR and stat.S_ISREG((status := os.stat(path)).st_mode):
@@ -251,7 +257,7 @@ def _written(pids: Iterable[int]) -> Iterator[tuple[int, str, int]]:
 
 
 def _descriptors(pids: Iterable[int], inside: str) -> Iterator[tuple[int, str, int]]:
-    """The process, path and flags of each descriptor that is open for writing."""
+    """Yield the process, path and flags of each descriptor that is open for writing."""
     for pid in pids:
         with suppress(OSError):
             for number in os.listdir(f"/proc/{pid}/fd"):

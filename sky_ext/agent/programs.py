@@ -1,7 +1,4 @@
-"""Finds the node's programs, and installs a missing one with the system's package manager.
-
-Short commands for the launcher, and the shell of a node that has no sshd.
-"""
+"""Finds and runs the node's programs, and installs a missing one with its package manager."""
 
 from __future__ import annotations
 
@@ -18,7 +15,8 @@ from . import node
 from .wire import Refusal
 
 SHIMS = f"{node.PERSISTENT_DIR}/bin"
-WRAPPERS = f"{node.PERSISTENT_DIR}/wrappers"  # first on the PATH, where the shims are last
+# These come first on the PATH, where the shims come last.
+WRAPPERS = f"{node.PERSISTENT_DIR}/wrappers"
 # For shell scripts. The caller may have changed its HOME, by which the agent finds its files.
 AGENT = 'env "CALLER_HOME=${HOME-}" ' + shlex.join(
     [
@@ -44,9 +42,13 @@ _PACKAGES = {
     "pip3": {"apt-get": "python3-pip", "dnf": "python3-pip", "apk": "py3-pip"},
 }
 
+_MOST_OUTPUT = 1 << 16
+# The PATH may lack these until a profile adds them.
+_SYSTEM_FOLDERS = "/usr/sbin:/sbin:/opt/rocm/bin:/snap/bin"
+
 
 def on_path(env: dict[str, str]) -> dict[str, str]:
-    """The shims come last, so that a real program always wins."""
+    """Put the shims last on the PATH, so that a real program always wins."""
     folders = [folder for folder in os.get_exec_path(env) if folder != SHIMS]
     return {**env, "PATH": ":".join(dict.fromkeys([*folders, SHIMS]))}
 
@@ -59,7 +61,7 @@ def find(name: str) -> str | None:
 
 
 def ensure(name: str) -> str:
-    """The path of a program, which the system's package manager installs if need be."""
+    """Return the path of a program, which the system's package manager installs if need be."""
     if found := find(name):
         return found
     with node.locked("install"):
@@ -99,10 +101,6 @@ def call_installer(name: str, command: list[str]) -> None:
         raise Refusal(f"Installing {name} failed: {last}", hint)
 
 
-_OUTPUT_KEPT = 1 << 16
-_SYSTEM_FOLDERS = "/usr/sbin:/sbin:/opt/rocm/bin:/snap/bin"  # which only a profile may have added
-
-
 def run_script(script: str, env: dict[str, str], timeout: float) -> dict[str, Any]:
     """Run POSIX sh in the workdir. The exit code is None if the time ran out."""
     # A file and not a pipe, which a daemon that the script starts would hold open.
@@ -112,7 +110,7 @@ def run_script(script: str, env: dict[str, str], timeout: float) -> dict[str, An
         node.remove(path)
         process = subprocess.Popen(
             ["sh", "-c", script],
-            cwd=node.WORKDIR if os.path.isdir(node.WORKDIR) else "/",  # a job may have removed it
+            cwd=node.WORKDIR if os.path.isdir(node.WORKDIR) else "/",  # A job may have removed it.
             env=on_path({**os.environ, "PATH": search, **env}),
             stdin=subprocess.DEVNULL,
             stdout=output,
@@ -124,12 +122,12 @@ def run_script(script: str, env: dict[str, str], timeout: float) -> dict[str, An
             code = process.wait(timeout)
         except subprocess.TimeoutExpired:
             os.killpg(process.pid, signal.SIGKILL)
-        output.seek(max(0, output.seek(0, os.SEEK_END) - _OUTPUT_KEPT))
+        output.seek(max(0, output.seek(0, os.SEEK_END) - _MOST_OUTPUT))
         return {"code": code, "output": output.read().decode(errors="replace")}
 
 
 def make_folder(path: str) -> None:
-    """Like `mkdir -p`, through sudo where the login user may not write."""
+    """Make a folder and its parents, through sudo where the login user may not write."""
     with suppress(PermissionError):
         os.makedirs(path, exist_ok=True)
         if os.access(path, os.W_OK):
@@ -142,7 +140,7 @@ def make_folder(path: str) -> None:
 
 
 def interactive_shell(*command: str) -> None:
-    """What `ssh` is for a node of the local provisioner."""
+    """Open a shell on a node of the local provisioner, in place of `ssh`."""
     os.set_inheritable(node.lock("shell", fcntl.LOCK_SH), True)
     os.chdir(node.HOME)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)

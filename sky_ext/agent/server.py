@@ -21,7 +21,7 @@ from .takeover import conversion
 from .wire import CHUNK, HEARTBEAT_SECONDS, PROTOCOL, Link, Refusal
 
 _BOOT = f"{node.MEMORY}/boot"
-_AWAKE = f"{node.MEMORY}/awake"  # without this, the boot guard stops a node that has limits
+_AWAKE = f"{node.MEMORY}/awake"  # Without this, the boot guard stops a node that has limits.
 
 
 def serve() -> None:
@@ -101,7 +101,10 @@ def _operations(link: Link) -> dict[str, Callable[..., Any]]:
 
 
 def wake() -> None:
-    """The boot script calls this when a claimed node has restarted."""
+    """Bring back a claimed node's limits and daemons.
+
+    The boot script calls this after a restart.
+    """
     node.reserve_memory()
     node.make_backup()
     wake_guard()
@@ -140,7 +143,10 @@ def _answer(operation: Callable[..., Any], arguments: dict[str, Any]) -> dict[st
 
 
 def _beat(link: Link) -> None:
-    """Lets the launcher tell slow work from a dead connection, and ends us when it has left."""
+    """Send heartbeats, and exit once the launcher has left.
+
+    They let it tell slow work from a dead connection.
+    """
     with suppress(OSError):
         while True:
             time.sleep(HEARTBEAT_SECONDS)
@@ -149,7 +155,7 @@ def _beat(link: Link) -> None:
 
 
 def _identity() -> dict[str, Any]:
-    """`boot` changes at every boot, which is how the launcher learns of a restart.
+    """Return the id of this boot, by which the launcher learns of a restart.
 
     The node's troubles come along, so that telling of them costs no round trip.
     """

@@ -17,8 +17,8 @@ from typing import Any
 PROTOCOL = 2
 GREETING = "sky-ext-agent"
 HEARTBEAT_SECONDS = 5
-LOST_CODE = 75  # the exit code of a job whose machine went away under it
-SAVED_MARK = ", buckets saved"  # follows the cause that a node logs when it stops itself
+LOST_CODE = 75  # A job exits with this when its machine went away under it.
+SAVED_MARK = ", buckets saved"  # This follows the cause that a node logs when it stops itself.
 CHUNK = 1 << 16
 _LARGEST_FRAME = 1 << 28
 _LONGEST_PREAMBLE = 1 << 16
@@ -29,7 +29,7 @@ class Refusal(Exception):
 
 
 class Link:
-    """Raises EOFError or OSError when the other side is gone."""
+    """One end of a connection, which raises EOFError or OSError when the other side is gone."""
 
     def __init__(self, read: Callable[[int], bytes], write: Callable[[bytes], object]) -> None:
         self._read = read
@@ -38,7 +38,10 @@ class Link:
 
     @classmethod
     def over(cls, reader: int, writer: int) -> Link:
-        """Unbuffered, so that `select` tells the truth about `reader`."""
+        """Make a link over two descriptors.
+
+        It is unbuffered, so that `select` tells the truth about `reader`.
+        """
 
         def write(data: bytes) -> None:
             while data:
@@ -50,7 +53,10 @@ class Link:
         self._write(f"\n{GREETING} ready {PROTOCOL}\n".encode())
 
     def greeting(self) -> tuple[str, str]:
-        """The greeting's word and the rest of its line. Login scripts may print before it."""
+        """Return the greeting's word and the rest of its line.
+
+        Login scripts may print before it.
+        """
         line = b""
         for _ in range(_LONGEST_PREAMBLE):
             line += self._exactly(1)
@@ -79,7 +85,7 @@ class Link:
         return body if header[:1] == b"D" else dict(json.loads(body))
 
     def stream(self) -> Iterator[bytes]:
-        """Data frames up to the empty one. An error reply in their place is raised."""
+        """Yield the data frames up to the empty one. An error reply in their place is raised."""
         while (frame := self.receive()) != b"":
             if isinstance(frame, bytes):
                 yield frame

@@ -1,6 +1,6 @@
-"""The buckets on this node. Every job imports this, so the rest loads only when there are some.
+"""The buckets on this node: attaching them, and writing their changes back.
 
-One bucket at one path on this node: copied, copied and written back, or mounted.
+An attachment is one bucket at one path. It is copied, copied and written back, or mounted.
 """
 
 from __future__ import annotations
@@ -20,12 +20,17 @@ from . import mirror, rclone
 from .mount import Mount
 from .rclone import Failure, Progress
 
-_WRITTEN_BACK = f"{node.PERSISTENT_DIR}/buckets.json"  # by path; holds no credentials
-_PROBLEMS = f"{node.MEMORY}/bucket-problems"  # of the latest try at each
+# It has each path's spec, and no credentials.
+_WRITTEN_BACK = f"{node.PERSISTENT_DIR}/buckets.json"
+_PROBLEMS = f"{node.MEMORY}/bucket-problems"  # It has the problem of the latest try at each.
 _INTERVAL = f"{node.MEMORY}/bucket-interval"
 _TICK = 1.0
-_MOST_TICKS = 5  # for which a mount waits for a pause in the job's writing
+_MOST_TICKS = 5  # A mount waits this long for a pause in the job's writing.
 _RETRY_TICKS = 10
+
+_FOLDER = f"{node.PERSISTENT_DIR}/buckets"
+_PERSISTENT_COPIES = f"{node.PERSISTENT_DIR}/bucket_files"
+_FLUSH_TRIES = 3  # rclone retries each request as well.
 
 
 def attach(
@@ -36,7 +41,7 @@ def attach(
     rclone_sha256: str | None,
     **how: Any,
 ) -> list[str]:
-    """Put one bucket in its place, and stream the count of bytes moved. Returns warnings."""
+    """Put one bucket in its place, and stream the count of bytes moved. Return warnings."""
     activity.hold()
     bucket = Attachment(spec)
     try:
@@ -57,12 +62,12 @@ def attach(
 
 
 def attached() -> bool:
-    """Whether anything on this node is written back."""
+    """Tell whether anything on this node is written back."""
     return os.path.exists(_WRITTEN_BACK)
 
 
 def flush(final: bool = True) -> list[str]:
-    """Write back what has changed. Returns a sentence for each bucket that is not saved.
+    """Write back what has changed. Return a sentence for each bucket that is not saved.
 
     A file that is open for writing is sent only if this is the `final` chance.
     """
@@ -71,14 +76,16 @@ def flush(final: bool = True) -> list[str]:
     try:
         with node.locked("buckets"):
             return list(filter(None, [_note(it, it.flush(final)) for it in written_back()]))
-    except Exception as error:  # a halt must go on, and must not take this for success
+    except Exception as error:  # A halt must go on, and must not take this for success.
         node.log_exception()
         return [f"the buckets could not be saved: {error!r}"]
 
 
 def unsaving() -> list[dict[str, Any]]:
-    """The mounts whose changes are not reaching their buckets. `problem` is empty for those that
-    only lack their credentials, which no restart keeps."""
+    """Return the mounts whose changes are not reaching their buckets.
+
+    `problem` is empty for those that only lack their credentials, which no restart keeps.
+    """
     found = []
     with suppress(Refusal):
         problems = node.load(_PROBLEMS) or {}
@@ -91,7 +98,7 @@ def unsaving() -> list[dict[str, Any]]:
 
 
 def wake() -> None:
-    """After a boot that wiped the disk, link the copies that have lasted back to their paths."""
+    """Link the persisted copies back to their paths, after a boot that wiped the disk."""
     with suppress(Refusal, OSError):
         for bucket in written_back() if attached() else ():
             bucket.make_place()
@@ -101,74 +108,11 @@ def start_write_back() -> None:
     node.start_daemon("write-back", _write_back)
 
 
-def _note(bucket: Attachment, problem: str) -> str:
-    if problem != (known := node.load(_PROBLEMS) or {}).get(bucket.key, ""):
-        with suppress(OSError):
-            node.save(_PROBLEMS, {**known, bucket.key: problem})
-    return problem
-
-
-def _place(
-    bucket: Attachment, link: Link, source: str | None, may_mount: bool, busy: bool, interval: float
-) -> list[str]:
-    def progress(done: int) -> None:
-        link.send(str(done).encode())
-
-    others = _make_way(bucket, busy)
-    if source:
-        bucket.upload_source(source, progress)
-    if bucket.spec["mode"] == "COPY":
-        return bucket.copy(progress)
-    node.save(_WRITTEN_BACK, [*others, bucket.spec])
-    node.save(_INTERVAL, interval)
-    _note(bucket, "")
-    try:
-        return bucket.mount_or_copy(may_mount, busy, progress)
-    finally:
-        start_write_back()
-
-
-def _make_way(bucket: Attachment, busy: bool) -> list[dict[str, Any]]:
-    """Remove what an earlier launch put at this path. Returns the specs at other paths."""
-    present = written_back()
-    others = [each.spec for each in present if each.path != bucket.path]
-    old = next((each for each in present if each.path == bucket.path), None)
-    writes_back = bucket.spec["mode"] != "COPY"
-    if old and old.url == bucket.url and writes_back:
-        return others
-    if old and busy:
-        hint = "Wait for the jobs or cancel them, or choose another path."
-        raise Refusal(f"{old.path} is {old.url} for a job that has not ended.", hint)
-    if old:
-        old.remove()
-        node.save(_WRITTEN_BACK, others)
-    if writes_back:
-        bucket.check_is_empty()
-    return others
-
-
 def written_back() -> list[Attachment]:
     specs = node.load(_WRITTEN_BACK)
     if specs is None and attached():
         raise Refusal(f"{_WRITTEN_BACK} is damaged.", "Download your files, then remove it.")
     return [Attachment(spec) for spec in specs or ()]
-
-
-def _write_back() -> None:
-    """A failure here is tried again next time, and reported by the flush at the job's end."""
-    last = time.monotonic()
-    watches: dict[str, _WriteBack] = {}
-    while (interval := node.load(_INTERVAL)) is not None:
-        time.sleep(min(_TICK, interval))
-        is_due = time.monotonic() - last >= interval
-        try:
-            with node.locked("buckets"):
-                for bucket in written_back():
-                    watches.setdefault(bucket.key, _WriteBack()).tick(bucket, is_due)
-        except Exception:
-            node.log_exception()
-        if is_due:
-            last = time.monotonic()
 
 
 class _WriteBack:
@@ -177,12 +121,12 @@ class _WriteBack:
     def __init__(self) -> None:
         self.seen: dict[str, str] = {}
         self.tried: dict[str, str] = {}
-        self.ticks = 0  # since there is something to send
+        self.ticks = 0  # They count from when there is something to send.
 
     def tick(self, bucket: Attachment, is_due: bool) -> None:
         before, self.seen = self.seen, bucket.closed_changes() if bucket.is_mount else {}
         self.ticks = self.ticks + 1 if self.seen else 0
-        if self.seen == self.tried:  # it failed, or waits for another file
+        if self.seen == self.tried:  # It failed, or waits for another file.
             is_ready = self.ticks >= _RETRY_TICKS
         else:
             is_ready = bool(self.seen) and (self.seen == before or self.ticks >= _MOST_TICKS)
@@ -191,13 +135,12 @@ class _WriteBack:
             self.tried, self.ticks = self.seen, 0
 
 
-_FOLDER = f"{node.PERSISTENT_DIR}/buckets"
-_PERSISTENT_COPIES = f"{node.PERSISTENT_DIR}/bucket_files"
-_FLUSH_TRIES = 3  # rclone retries each request as well.
-
-
 class Attachment:
-    """`spec` is what the launcher sent, less the credentials. Call with the buckets locked."""
+    """One bucket at one path on this node.
+
+    `spec` is what the launcher sent, less the credentials. Use it with the buckets locked. Call
+    with the buckets locked.
+    """
 
     def __init__(self, spec: dict[str, Any]) -> None:
         self.spec = spec
@@ -208,7 +151,7 @@ class Attachment:
         self.remote = rclone.Remote(self.key, spec["location"])
         self.mount = Mount(self.path, self.remote, self.home)
         self.is_reconfigured = False
-        self.version = ""  # of the one object that the URL names, if it does
+        self.version = ""  # It is set only if the URL names one object.
 
     @property
     def is_mount(self) -> bool:
@@ -236,7 +179,7 @@ class Attachment:
         source.push(progress)
 
     def copy(self, progress: Progress) -> list[str]:
-        """Returns warnings."""
+        """Copy the bucket to its path, and return warnings."""
         if self.version:
             inside = f"{self.path}/{self.spec['location'].rpartition('/')[2]}"
             folder, name = os.path.split(inside if os.path.isdir(self.path) else self.path)
@@ -248,7 +191,7 @@ class Attachment:
         return [] if os.listdir(self.path) else [f"There is nothing at {self.url}."]
 
     def mount_or_copy(self, may_mount: bool, busy: bool, progress: Progress) -> list[str]:
-        """Returns warnings."""
+        """Mount the bucket or, where that is not possible, copy it. Return warnings."""
         warnings = []
         if self.is_mount:
             return self._mount_again(busy)
@@ -268,11 +211,11 @@ class Attachment:
         return warnings
 
     def make_place(self) -> None:
-        """Where a stop wipes the disk, the path becomes a link into the storage that lasts."""
+        """Make the folder. Where a stop wipes the disk, make it a link into persistent storage."""
         if os.path.islink(node.PERSISTENT_DIR) and _is_free(self.path) and _on_root_disk(self.path):
             persistent = f"{_PERSISTENT_COPIES}/{self.key}"
             os.makedirs(persistent, exist_ok=True)
-            with suppress(OSError):  # a login that is not root gets a plain folder below
+            with suppress(OSError):  # A login that is not root gets a plain folder below.
                 os.makedirs(os.path.dirname(self.path), exist_ok=True)
                 with suppress(FileNotFoundError):
                     os.rmdir(self.path)
@@ -287,9 +230,10 @@ class Attachment:
             )
 
     def flush(self, final: bool, patient: bool = True, logs: bool = True) -> str:
-        """Says what is not saved, if anything. Unless `final`, open files wait for later.
+        """Save the changes, and return a sentence about what is not saved, if anything.
 
-        One that is not `patient` is a turn of the write-back, which has another turn soon.
+        Unless `final`, open files wait for later. One that is not `patient` is a turn of the
+        write-back, which has another turn soon.
         """
         for failures in range(_FLUSH_TRIES if patient else 1):
             if failures:
@@ -310,7 +254,10 @@ class Attachment:
         return self._sentence(names, reason)
 
     def closed_changes(self) -> dict[str, str]:
-        """What a mount could send now. It stays the same once the job pauses in its writing."""
+        """Return what a mount could send now.
+
+        It stays the same once the job pauses in its writing.
+        """
         found = self.mount.changes().changed()
         for name in processes.being_written(self.mount.layer.files) if found else ():
             found.pop(name, None)
@@ -347,25 +294,29 @@ class Attachment:
         if patient:
             old_mounts.flush(mount, final)
             mount.wait_for_closes()
-        deleted = mount.layer.deleted()  # first, so that what was written before is in the batch
+        # This comes first, so that what was written before is in the batch.
+        deleted = mount.layer.deleted()
         changes = mount.changes()
         if changes.push(_quiet, final=final, may_wait=not patient, logs=logs, deleted=deleted):
             mount.layer.note_deleted(deleted)
-        if logs:  # another writer's upload may have ended
+        if logs:  # Another writer's upload may have ended.
             changes.look_at_bucket(again=True)
 
     def _start_mount(self) -> None:
         self.mount.start(self.spec["mode"] == "MOUNT_CACHED", self.spec["public"])
 
     def _mount_again(self, busy: bool) -> list[str]:
-        """After a restart, after rclone's death, or for new credentials. Returns warnings."""
+        """Mount it again after a restart, after rclone's death, or for new credentials.
+
+        Return warnings.
+        """
         is_outdated = self.is_reconfigured or not self.mount.has_overlay()
         if self.mount.is_live() and (busy or not is_outdated):
             return []
-        rclone.check_can_mount()  # before a mount that an earlier release made is ended
+        rclone.check_can_mount()  # This comes before a working mount is ended.
         if self.mount.is_live() and not self.mount.stop():
             return []
-        if not self.mount.stop(lazily=True):  # what follows would then delete from the bucket
+        if not self.mount.stop(lazily=True):  # What follows would then delete from the bucket.
             raise Refusal(f"The mount at {self.path} is broken, and cannot be unmounted.")
         programs.make_folder(self.path)
         # What a job wrote while nothing was mounted goes to the bucket, and then out of the way.
@@ -376,7 +327,10 @@ class Attachment:
         return warnings
 
     def _set_strays_aside(self) -> list[str]:
-        """A job that found the folder empty must replace no object. Returns warnings."""
+        """Rename what a job wrote while nothing was mounted, so that it replaces no object.
+
+        Return warnings.
+        """
         warnings = []
         for name, stamp in self.remote.stamps(self._mirror().changed()).items():
             if os.path.isfile(path := f"{self.path}/{name}") and rclone.stamp(path) != stamp:
@@ -404,8 +358,74 @@ class Attachment:
         return f"{what} not saved to {self.url}: {reason.rstrip('.')}"
 
 
+def _note(bucket: Attachment, problem: str) -> str:
+    if problem != (known := node.load(_PROBLEMS) or {}).get(bucket.key, ""):
+        with suppress(OSError):
+            node.save(_PROBLEMS, {**known, bucket.key: problem})
+    return problem
+
+
+def _place(
+    bucket: Attachment, link: Link, source: str | None, may_mount: bool, busy: bool, interval: float
+) -> list[str]:
+    def progress(done: int) -> None:
+        link.send(str(done).encode())
+
+    others = _make_way(bucket, busy)
+    if source:
+        bucket.upload_source(source, progress)
+    if bucket.spec["mode"] == "COPY":
+        return bucket.copy(progress)
+    node.save(_WRITTEN_BACK, [*others, bucket.spec])
+    node.save(_INTERVAL, interval)
+    _note(bucket, "")
+    try:
+        return bucket.mount_or_copy(may_mount, busy, progress)
+    finally:
+        start_write_back()
+
+
+def _make_way(bucket: Attachment, busy: bool) -> list[dict[str, Any]]:
+    """Remove what an earlier launch put at this path. Return the specs at other paths."""
+    present = written_back()
+    others = [each.spec for each in present if each.path != bucket.path]
+    old = next((each for each in present if each.path == bucket.path), None)
+    writes_back = bucket.spec["mode"] != "COPY"
+    if old and old.url == bucket.url and writes_back:
+        return others
+    if old and busy:
+        hint = "Wait for the jobs or cancel them, or choose another path."
+        raise Refusal(f"{old.path} is {old.url} for a job that has not ended.", hint)
+    if old:
+        old.remove()
+        node.save(_WRITTEN_BACK, others)
+    if writes_back:
+        bucket.check_is_empty()
+    return others
+
+
+def _write_back() -> None:
+    """Save the buckets from time to time.
+
+    After a failure the next turn tries again, and the flush at the job's end reports it.
+    """
+    last = time.monotonic()
+    watches: dict[str, _WriteBack] = {}
+    while (interval := node.load(_INTERVAL)) is not None:
+        time.sleep(min(_TICK, interval))
+        is_due = time.monotonic() - last >= interval
+        try:
+            with node.locked("buckets"):
+                for bucket in written_back():
+                    watches.setdefault(bucket.key, _WriteBack()).tick(bucket, is_due)
+        except Exception:
+            node.log_exception()
+        if is_due:
+            last = time.monotonic()
+
+
 def _quiet(_: int) -> None:
-    """Nobody follows the progress of a write-back."""
+    """Ignore progress, since nobody follows that of a write-back."""
 
 
 def _is_free(path: str) -> bool:

@@ -26,12 +26,12 @@ from ..environment import profile
 from ..wire import Refusal
 from .overlay import Overlay
 
-_THREADS = 32  # each may wait for the store
-_PAGES = 256  # in one request
+_THREADS = 32  # Each may wait for the store.
+_PAGES = 256  # One request has at most this many.
 _VALID_SECONDS = 1
 _ROOT = 1
-_REQUEST = struct.Struct("=IIQQ16x")  # length, operation, its number, and the inode
-_REPLY = struct.Struct("=IiQ")  # length, error, and the operation's number
+_REQUEST = struct.Struct("=IIQQ16x")  # It has the length, the operation, its number and the inode.
+_REPLY = struct.Struct("=IiQ")  # It has the length, the error and the operation's number.
 _ATTRIBUTES = struct.Struct("=3Q3q10I")
 _ATOMIC_TRUNCATE, _BIG_WRITES, _INVALIDATE_DATA = 1 << 3, 1 << 5, 1 << 12
 _PARALLEL_FOLDERS, _MAX_PAGES = 1 << 18, 1 << 22
@@ -41,7 +41,7 @@ _UNKNOWN_INODE = 0xFFFFFFFF
 
 
 def mount(program: str, path: str, options: Sequence[str]) -> int:
-    """Have fusermount mount it, which needs no root. Returns the device to serve."""
+    """Have fusermount mount it, which needs no root. Return the device to serve."""
     ours, theirs = socket.socketpair()
     with ours, theirs:
         done = subprocess.run(
@@ -58,9 +58,10 @@ def mount(program: str, path: str, options: Sequence[str]) -> int:
 
 
 def serve(device: int, files: Overlay, revive: Callable[[], None]) -> None:
-    """Returns once it is unmounted. `revive` brings back the mount below, if that has died.
+    """Answer the kernel's requests until the overlay is unmounted.
 
-    A shutdown signals every process, and a job must still be able to write its last checkpoint.
+    `revive` brings back the mount below, if that has died. A shutdown signals every process, and a
+    job must still be able to write its last checkpoint.
     """
     os.umask(0o022)
     profile.raise_file_limit()
@@ -91,7 +92,7 @@ class _Server:
         self.device, self.files, self.revive = device, files, revive
         self.reviving = threading.Lock()
         self.has_ended = threading.Event()
-        self.lock = threading.Lock()  # for the tables
+        self.lock = threading.Lock()  # It guards the tables.
         self.numbers = itertools.count(_ROOT + 1)
         self.inodes = {_ROOT: _Inode(_ROOT, None, "")}
         self.children: dict[tuple[_Inode | None, str], _Inode] = {}
@@ -128,7 +129,7 @@ class _Server:
             try:
                 self.answer(buffer[: os.readv(self.device, [buffer])])
             except OSError as error:
-                if error.errno != errno.ENOENT:  # which says that the request was withdrawn
+                if error.errno != errno.ENOENT:  # ENOENT only says that the request was withdrawn.
                     return self.has_ended.set()
 
     def answer(self, request: memoryview) -> None:
@@ -147,7 +148,10 @@ class _Server:
             os.writev(self.device, [_REPLY.pack(_REPLY.size + len(reply), -error, number), reply])
 
     def run(self, operation: Any, inode: _Inode | None, data: memoryview) -> Any:
-        """Each operation reads what it needs below before it changes anything, so it can repeat."""
+        """Run an operation, and repeat it once if the mount below had died.
+
+        Each operation reads what it needs below before it changes anything, so that is safe.
+        """
         try:
             return operation(inode, data)
         except OSError as error:
@@ -158,7 +162,10 @@ class _Server:
         return operation(inode, data)
 
     def init(self, _: None, data: memoryview) -> bytes:
-        """Reads are not asynchronous, since one out of order makes rclone ask the store again."""
+        """Agree on the protocol.
+
+        Reads are not asynchronous, since one out of order makes rclone ask the store again.
+        """
         readahead, offered = struct.unpack_from("=8x2I", data)
         flags = _ATOMIC_TRUNCATE | _BIG_WRITES | _INVALIDATE_DATA | _PARALLEL_FOLDERS | _MAX_PAGES
         limits = (_THREADS, _THREADS, _PAGES * mmap.PAGESIZE, 1, _PAGES)
@@ -183,7 +190,7 @@ class _Server:
 
     def setattr(self, inode: _Inode, data: memoryview) -> bytes:
         sets, descriptor, size, seconds, nanos, mode = struct.unpack_from("=I4x2Q16xq12xI4xI", data)
-        if not inode.parent:  # the root, or a deleted file that is still open
+        if not inode.parent:  # It is the root, or a deleted file that is still open.
             if sets & _SETS_SIZE:
                 os.ftruncate(descriptor, size)
         elif sets & _SETS_SIZE:
@@ -234,7 +241,7 @@ class _Server:
         return b""
 
     def rename_with_flags(self, parent: _Inode, data: memoryview) -> bytes:
-        if struct.unpack_from("=I", data, 8)[0] & ~_NO_REPLACE:  # which the kernel has checked
+        if struct.unpack_from("=I", data, 8)[0] & ~_NO_REPLACE:  # The kernel has checked that flag.
             raise OSError(errno.EINVAL, "")
         return self.rename(parent, data, 16)
 
@@ -336,7 +343,10 @@ def _opened(inode: _Inode, descriptor: int) -> bytes:
 
 
 def _attributes(inode: _Inode, status: os.stat_result) -> bytes:
-    """Every file may be run, since what other tools put in a bucket has no mode."""
+    """Pack a file's status.
+
+    Every file may be run, since what other tools put in a bucket has no mode.
+    """
     seconds, nanos = divmod(status.st_mtime_ns, 10**9)
     sizes = (status.st_size, -(-status.st_size // 512))
     kind = (stat.S_IFMT(status.st_mode) | 0o755, 1, os.getuid(), os.getgid(), 0, 1 << 17, 0)

@@ -21,19 +21,20 @@ from .. import node
 from . import rclone
 from .rclone import OURS, Failure, Progress, Remote, Unreachable
 
-EXECUTABLE = "executable"  # a kind of file; a plain one's is empty
-LINK = "link to "  # and the target
+EXECUTABLE = "executable"  # This is a kind of file. A plain file's kind is empty.
+LINK = "link to "  # The target follows.
 
 _VERSION = 1
 _RECORDS = f"{OURS}/uploads"
-_IN_PLACE = "."  # as an entry's `before`: the object that it replaces was not copied aside
-_SPENT_SECONDS = 7 * 86400  # after which a record that says nothing any more is removed
+_IN_PLACE = "."  # As an entry's `before`, this says that the replaced object was not copied aside.
+_SPENT_SECONDS = 7 * 86400  # A record that says nothing any more is removed after this long.
 
 
 class View(NamedTuple):
-    """How a reader's picture of a bucket differs from its listing."""
+    """How a bucket, as a reader should see it, differs from its listing."""
 
-    instead: dict[str, str | None]  # the folder with a file's whole version; None if it has none
+    # This has the folder with each file's whole version, or None if it has none.
+    instead: dict[str, str | None]
     kinds: dict[str, str]
 
 
@@ -45,19 +46,20 @@ class Journal:
         self._record: dict[str, Any] = node.load(path) or {
             "version": _VERSION,
             "writer": os.urandom(8).hex(),
-            "number": 0,  # of the batch
-            "batch": [],  # the names that must all arrive
-            "pending": {},  # by name, for this batch and those given up: `stamps` and `before`
-            "deleted": {},  # by name, the stamps of the objects that go once the batch is whole
-            "hidden": [],  # those among them that stay in the store
-            "kinds": {},  # by name, the time and the kind
-            "next_kinds": {},  # those that count once the batch is whole
+            "number": 0,  # This counts the batches.
+            "batch": [],  # These names must all arrive.
+            # Each name of this batch, and of those given up, has its `stamps` and `before`.
+            "pending": {},
+            "deleted": {},  # The objects with these names and stamps go once the batch is whole.
+            "hidden": [],  # These deleted ones stay in the store.
+            "kinds": {},  # Each name has its time and kind.
+            "next_kinds": {},  # These count once the batch is whole.
             "is_in_bucket": False,
         }
         self._aside = _aside(self._record)
 
     def view(self) -> View:
-        """What the writers have left, in this folder or in one that holds it."""
+        """Read what the writers have recorded, in this folder or in one that holds it."""
         own = {name: it for name, it in self._record["pending"].items() if it.get("stays")}
         instead: dict[str, str | None] = {
             name: None for name, it in self.remote.stamps(own).items() if it in own[name]["stamps"]
@@ -68,7 +70,7 @@ class Journal:
             up, prefix = "../" * depth, "".join(f"{part}/" for part in parts[len(parts) - depth :])
             try:
                 theirs, their_notes = self._read(self.remote.at(up))
-            except Failure as error:  # a key may reach only its own folder
+            except Failure as error:  # A key may reach only its own folder.
                 if not depth or isinstance(error, Unreachable):
                     raise
                 continue
@@ -88,15 +90,15 @@ class Journal:
         held: dict[str, str],
         progress: Progress,
     ) -> list[str]:
-        """Announce a batch. Returns the names that an earlier try has not sent already.
+        """Announce a batch. Return the names that an earlier try has not sent already.
 
-        The arrival of `last` completes the batch. Then `deleted` go, and `hidden` are only left
-        out by readers. `held` has the store's stamps for all these, and for those of `unfinished`.
+        The arrival of `last` completes the batch. Then `deleted` go, and `hidden` are only left out
+        by readers. `held` has the store's stamps for all these, and for those of `unfinished`.
         """
         record, pending = self._record, self._record["pending"]
         sent = {name for name in pending if held.get(name) == pending[name]["stamps"][0]}
         wanted = [name for name in stamps if name not in sent or held[name] != stamps[name]]
-        if _is_whole(record, held):  # only the word of it was lost
+        if _is_whole(record, held):  # Only the word of it was lost.
             self._close_batch()
         for name in [name for name in pending if held.get(name) not in pending[name]["stamps"]]:
             del pending[name]
@@ -141,13 +143,13 @@ class Journal:
     def _enter(
         self, stamps: dict[str, str], wanted: Sequence[str], last: str | None, held: dict[str, str]
     ) -> dict[str, list[str]]:
-        """Add the entries. Returns the names to copy aside, by the folder that has them whole."""
+        """Add the entries. Return the names to copy aside, by the folder that has them whole."""
         pending = self._record["pending"]
         copies: dict[str, list[str]] = {}
         replaces = any(name in held and name != last for name in wanted)
         others = self.view().instead if replaces else {}
         for name in filter(rclone.can_be_listed, wanted):
-            if name in pending:  # the store has what an earlier try sent
+            if name in pending:  # The store has what an earlier try sent.
                 pending[name]["stamps"] = [stamps[name], held[name]]
                 continue
             before = others.get(name, _IN_PLACE if name in held else None)
@@ -161,7 +163,8 @@ class Journal:
         record = self._record
         for name in record["batch"]:
             del record["pending"][name]
-        for name, stamp in record["deleted"].items():  # left out from now on, until they are gone
+        # They are left out from now on, until they are gone.
+        for name, stamp in record["deleted"].items():
             record["pending"][name] = {
                 "stamps": [stamp],
                 "before": None,
@@ -172,13 +175,13 @@ class Journal:
 
     def _publish(self) -> None:
         self._record["time"] = time.time()
-        with suppress(OSError):  # a full disk must not keep its files from the bucket
+        with suppress(OSError):  # A full disk must not keep its files from the bucket.
             node.save(self._path, self._record)
         if self._record["is_in_bucket"]:
             self.remote.write(f"{_RECORDS}/{self._record['writer']}.json", self._record)
 
     def _delete(self, names: Collection[str]) -> bool:
-        """False if the key may not."""
+        """Delete these objects. Return False if the key may not."""
         try:
             self.remote.delete(names)
         except Unreachable:
@@ -199,7 +202,8 @@ class Journal:
             proof = f"{record['writer']}.{record['number']}.whole"
             is_whole = proof in found or _is_whole(record, held)
             if is_whole and record["batch"] and proof not in found:
-                with suppress(Failure):  # or it would look cut once one of its files is replaced
+                # Without the proof, it would look cut once one of its files is replaced.
+                with suppress(Failure):
                     remote.write(f"{_RECORDS}/{proof}", {})
             theirs = _left_out(record, held, is_whole)
             instead.update(theirs)
@@ -243,7 +247,10 @@ def _left_out(
 
 
 def _within(prefix: str, pairs: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
-    """Anybody who can write to the bucket can write a record, so no name may lead elsewhere."""
+    """Select the pairs whose names are under the prefix, and strip it.
+
+    Anybody who can write to the bucket can write a record, so no name may lead elsewhere.
+    """
     return [
         (name[len(prefix) :], value)
         for name, value in pairs

@@ -22,16 +22,19 @@ from .rclone import Failure, Progress, Remote
 
 # Downloads land here first, so a file that is cut short is never taken for the node's own.
 _PARTIAL = ".sky-ext-partial"
-_CUT_SHORT = ".partial"  # ends the name of a fragment, which is saved beside the whole file
-_PATIENCE_SECONDS = 120  # for which a file that is being written holds others back
-_ANY = "/"  # stands for any file, since none has this name
-_WORKERS = "/workers"  # likewise, for the files of other nodes
-_TAIL = 4096  # bytes by which a file is known to continue an object
-_WORTH_MOVING = 8 << 20  # a renamed file from this size on is copied within the store
+_CUT_SHORT = ".partial"  # A fragment is saved beside the whole file, with this ending.
+_PATIENCE_SECONDS = 120  # A file that is being written holds others back for this long.
+_ANY = "/"  # This stands for any file, since none has this name.
+_WORKERS = "/workers"  # This stands for the files of other nodes.
+_TAIL = 4096  # This many equal bytes show that a file continues an object.
+_WORTH_MOVING = 8 << 20  # A renamed file from this size on is copied within the store.
 
 
 class Mirror:
-    """`shown_at` is where jobs see the folder, if it holds the changes to a mount."""
+    """A folder that follows a bucket.
+
+    If it holds the changes to a mount, `shown_at` is where jobs see it.
+    """
 
     def __init__(self, folder: str, remote: Remote, manifest: str, shown_at: str = "") -> None:
         self.folder, self.remote, self._manifest = folder, remote, manifest
@@ -40,15 +43,15 @@ class Mirror:
         self._same: dict[str, list[str]] = node.load(manifest) or {}
         self._notes: dict[str, Any] = node.load(notes_of(manifest)) or {
             "version": 1,
-            "kinds": {},  # as the bucket has them
-            "instead": {},  # see journal.View
-            "inodes": {},  # the name that each file was saved by
-            "pulled": {},  # likewise, the name that each was fetched by
-            "waits": {},  # since when each file is held back
+            "kinds": {},  # These are as the bucket has them.
+            "instead": {},  # See journal.View.
+            "inodes": {},  # This has the name that each file was saved by.
+            "pulled": {},  # This has the name that each file was fetched by.
+            "waits": {},  # This has the time since which each file is held back.
         }
 
     def changed(self) -> dict[str, str]:
-        """The fingerprints or kinds of what the bucket lacks in its present form."""
+        """Return the fingerprints or kinds of what the bucket lacks in its present form."""
         files, kinds = self._look()
         return {**kinds, **files}
 
@@ -61,13 +64,13 @@ class Mirror:
         logs: bool = True,
         deleted: Collection[str] = (),
     ) -> bool:
-        """Send the changes as one batch. Returns whether that took in the `deleted` names.
+        """Send the changes as one batch. Return whether that took in the `deleted` names.
 
         An open file goes only if this is the `final` chance, or if it only grows and `logs` are
         due. If they `may_wait` for a later push, so do the files that may belong with it.
         """
         if [name for name in deleted if self._same.pop(name, None)]:
-            self._save()  # now, since a file that comes back must not pass for saved
+            self._save()  # A file that comes back must not pass for saved.
         files, kinds = self._look()
         if not (files or kinds or deleted):
             return True
@@ -106,7 +109,10 @@ class Mirror:
             node.save(notes_of(self._manifest), self._notes)
 
     def pull(self, replace_unknown: bool, progress: Progress) -> None:
-        """`replace_unknown` overwrites a file that did not come from the bucket, as `cp` would."""
+        """Fetch the bucket's changes.
+
+        `replace_unknown` overwrites a file that did not come from the bucket, as `cp` would.
+        """
         partial, view = f"{self.folder}/{_PARTIAL}", self._journal.view()
         self.remote.download(partial, os.path.realpath(self.folder), progress)
         links = {name: kind for name, kind in view.kinds.items() if kind.startswith(LINK)}
@@ -133,7 +139,7 @@ class Mirror:
         partial = f"{self.folder}/{_PARTIAL}"
         self.remote.download(partial, None, progress)
         self._move_in(partial, {self.remote.location.rpartition("/")[2]: name}, True)
-        node.save(self._manifest, {**self._same, "/": [version]})  # no file has that name
+        node.save(self._manifest, {**self._same, "/": [version]})  # No file has that name.
 
     def discard_saved(self) -> None:
         """Delete the files that the bucket has too, and the links and folders around them."""
@@ -153,7 +159,7 @@ class Mirror:
         node.remove(notes_of(self._manifest))
 
     def _look(self) -> tuple[dict[str, str], dict[str, str]]:
-        """The fingerprints of the changed files, and the kinds that have changed."""
+        """Return the fingerprints of the changed files, and the kinds that have changed."""
         files, kinds = {}, {}
         for name in filesystem.files_in(self.folder, folder_links=True, skipped=_PARTIAL):
             if (now := self._fingerprint(name)) and self._is_same(name, now):
@@ -168,7 +174,7 @@ class Mirror:
     def _touch_if_swapped(self, name: str, form: str) -> str:
         """Give a new time to a file that was renamed over one with its own size and time.
 
-        Nothing else would tell it from the file that it replaced. Returns its fingerprint.
+        Nothing else would tell it from the file that it replaced. Return its fingerprint.
         """
         path = f"{self.folder}/{name}"
         with suppress(OSError):
@@ -182,12 +188,15 @@ class Mirror:
         return form
 
     def _fingerprint(self, name: str) -> str:
-        """On a mount a link stays a link, since its target may be only in the bucket."""
+        """Return a file's fingerprint.
+
+        On a mount a link has none, since its target may be only in the bucket.
+        """
         path = f"{self.folder}/{name}"
         return "" if self._shown_at and os.path.islink(path) else fingerprint(path)
 
     def _kind(self, name: str, is_file: bool) -> str | None:
-        """None for what is not saved."""
+        """Return a file's kind, or None for what is not saved."""
         path = f"{self.folder}/{name}"
         with suppress(OSError):
             if is_file:
@@ -202,7 +211,10 @@ class Mirror:
     def _take(
         self, snapshot: Snapshot, final: bool, logs: bool
     ) -> tuple[dict[str, bool], set[str]]:
-        """Returns the open files, with whether each may be a log, and the files left out."""
+        """Fill the snapshot.
+
+        Return the open files, with whether each may be a log, and the files that are left out.
+        """
         known = {*self._same, *self._journal.unfinished()}
         for moment in outgoing.rounds():
             files = self._look()[0]
@@ -216,19 +228,20 @@ class Mirror:
                 and not (moment and _changed_after(f"{self.folder}/{name}", moment))
             ]
             for name in sorted(missed, key=lambda it: int(files[it].partition(":")[0])):
-                is_open = name in open_now  # the small come first, in case the room runs out
+                is_open = name in open_now  # The small come first, in case the room runs out.
                 snapshot.add(name, is_open or name in known, is_open or (final and bool(moment)))
             if moment and not missed:
                 break
         if all(files.get(name, taken) == taken for name, taken in snapshot.files.items()):
-            for name in snapshot.files.keys() - files.keys():  # and so nothing older points to it
+            # It is gone, and nothing older points to it.
+            for name in snapshot.files.keys() - files.keys():
                 snapshot.drop(name)
         return open_now, files.keys() - snapshot.files.keys()
 
     def _drop_unfinished(
         self, snapshot: Snapshot, open_now: dict[str, bool], held: dict[str, str], final: bool
     ) -> set[str]:
-        """An open file waits unless it adds to its object, or is a log that was begun anew."""
+        """Leave out each open file, unless it adds to its object or is a log begun anew."""
         dropped = set()
         for name in () if final else open_now.keys() & snapshot.files.keys():
             if not os.path.getsize(f"{snapshot.folder}/{name}") or not (
@@ -256,9 +269,9 @@ class Mirror:
         return waiting
 
     def _after_workers(self, snapshot: Snapshot, may_wait: bool) -> set[str]:
-        """The head's pointer may lead to its workers' files, so those are saved first.
+        """Have the workers save first, since the head's pointer may lead to their files.
 
-        Returns the files that wait for a later push, since a worker has not saved its own.
+        Return the files that wait for a later push, since a worker has not saved its own.
         """
         if not (node.has_workers() and any(map(outgoing.is_pointer, snapshot.files))):
             return set()
@@ -332,7 +345,8 @@ class Mirror:
         snapshot.check()
         self._journal.commit(self.changed())
         for name, taken in snapshot.files.items():
-            self._same[name] = [taken]  # from before, so a later write still counts
+            # This is from before the upload, so a later write still counts.
+            self._same[name] = [taken]
             self._notes["waits"].pop(name, None)
         for name in (*deleted, *hidden):
             self._same.pop(name, None)
@@ -343,11 +357,12 @@ class Mirror:
         self._notes["inodes"] = {inode: name for name, inode in {**earlier, **inodes}.items()}
         if self._shown_at:
             self._same = {name: it for name, it in self._same.items() if self._fingerprint(name)}
-            self.look_at_bucket(again=True)  # before the mount lets go of its own copies
+            # This must come before the mount lets go of its own copies.
+            self.look_at_bucket(again=True)
         self._save()
 
     def _outdated(self, snapshot: Snapshot) -> tuple[dict[str, str], set[str]]:
-        """The new names of files that this node has saved, and what is left of replaced folders.
+        """Return the new names of saved files, and what is left of replaced folders.
 
         A mount needs neither, since it knows of each deletion.
         """
@@ -375,12 +390,16 @@ class Mirror:
         return False
 
     def _save(self) -> None:
-        with suppress(OSError):  # on a full disk the files are only sent once more
+        with suppress(OSError):  # On a full disk the files are only sent once more.
             node.save(notes_of(self._manifest), self._notes)
             node.save(self._manifest, self._same)
 
     def _make_link(self, name: str, kind: str) -> None:
-        """Over nothing but a link that this node has not changed, and to nowhere outside."""
+        """Make a link from the bucket.
+
+        It replaces only a link that this node has not changed, and must not lead outside the
+        folder.
+        """
         path, target = f"{self.folder}/{name}", kind[len(LINK) :]
         parent = os.path.dirname(path)
         if not (self._holds(os.path.join(parent, target)) and self._holds(f"{parent}/{_PARTIAL}")):
@@ -410,7 +429,7 @@ class Mirror:
         node.save(self._manifest, self._same)
         pulled = {name: key for key, name in self._notes["pulled"].items()}
         for source, name in names.items():
-            if may_replace(name) and self._make_way(name):  # a running job may have written it
+            if may_replace(name) and self._make_way(name):  # A running job may have written it.
                 os.makedirs(os.path.dirname(path := f"{self.folder}/{name}"), exist_ok=True)
                 os.replace(f"{partial}/{source}", path)
                 pulled[name] = f"{os.lstat(path).st_ino}:{fingerprint(path)}"
@@ -440,7 +459,7 @@ class Mirror:
 
 
 def notes_of(manifest: str) -> str:
-    """A file of its own, since the jobs of an earlier release still read the manifest."""
+    """Return the file of the notes that go with a manifest."""
     return f"{manifest}.notes"
 
 

@@ -19,11 +19,11 @@ from . import fuse_server, mirror, overlay, rclone
 _MOUNT_SECONDS = 60
 _CLOSING_SECONDS = 2
 _FORGETTING_SECONDS = 0.3
-_OVERLAY = "sky-ext"  # the source that /proc/mounts shows
+_OVERLAY = "sky-ext"  # /proc/mounts shows this as the source.
 
 
 class Mount:
-    """Earlier releases let rclone take the writes, so its cache may still hold some."""
+    """A bucket's mount at one path, and the folders behind it."""
 
     def __init__(self, path: str, remote: rclone.Remote, home: str) -> None:
         self.path, self.remote = path, remote
@@ -66,7 +66,7 @@ class Mount:
             raise Refusal("the mount does not answer")
 
     def stop(self, lazily: bool = False) -> bool:
-        """False if it is in use, and so still mounted."""
+        """Unmount it. Return False if it is in use, and so still mounted."""
         return _unmount(self.path, lazily)
 
     def discard(self) -> None:
@@ -75,7 +75,7 @@ class Mount:
         shutil.rmtree(self.layer.folder, ignore_errors=True)
 
     def catch_up(self) -> None:
-        """On the head of several nodes, make the mount show all that the workers have closed."""
+        """Make the head's mount show all that the workers have closed."""
         if node.has_workers():
             peers.flush_workers(final=False)
             with suppress(OSError):
@@ -83,7 +83,7 @@ class Mount:
             time.sleep(_FORGETTING_SECONDS)
 
     def wait_for_closes(self) -> None:
-        """The kernel tells the overlay of a close only after the program has gone on."""
+        """Wait for the closes, which the kernel passes on only after the program has gone on."""
 
         def are_closed() -> bool:
             in_layer = processes.being_written(self.layer.files)
@@ -102,7 +102,10 @@ class Mount:
         return below
 
     def _start_rclone(self, cache_reads: bool, read_only: bool) -> None:
-        """It takes up the uploads that it finds unfinished in the cache."""
+        """Start rclone's mount, and wait until it answers.
+
+        It takes up the uploads that it finds unfinished in the cache.
+        """
         flags = [
             f"--vfs-cache-mode={'full' if cache_reads else 'writes'}",
             f"--cache-dir={self.cache}",
@@ -141,7 +144,7 @@ def _serve(device: int, below: int, mount: Mount, open_below: Callable[[], int])
 
     def revive() -> None:
         try:
-            os.statvfs(".")  # another thread may have done it
+            os.statvfs(".")  # Another thread may have done it.
         except OSError:
             enter(open_below())
 
@@ -150,14 +153,14 @@ def _serve(device: int, below: int, mount: Mount, open_below: Callable[[], int])
 
 
 def _is_live(path: str) -> bool:
-    with suppress(OSError):  # a mount whose program has died answers with an error
+    with suppress(OSError):  # A mount whose program has died answers with an error.
         os.statvfs(path)
         return bool(_source(path))
     return False
 
 
 def _source(path: str) -> str:
-    """Empty unless a bucket is mounted there."""
+    """Return the source of the bucket that is mounted there, or an empty text."""
     real = os.fsencode(os.path.realpath(path))
     escaped = re.sub(rb"[ \t\n\\]", lambda match: b"\\%03o" % ord(match[0]), real)
     with open("/proc/mounts", "rb") as file:
@@ -173,11 +176,11 @@ def _unmount(path: str, lazily: bool) -> bool:
 
 
 def _may_share() -> bool:
-    """Whether a mount can be open to other users, as `sudo` and `docker run -v` need."""
+    """Tell whether a mount can be open to other users, as `sudo` and `docker run -v` need."""
     if os.getuid() == 0:
         return True
     if node.settings().get("own") or not (sudo := programs.find("sudo")):
-        return False  # the user's own machine may have other people on it
+        return False  # The user's own machine may have other people on it.
     allow = 'grep -qsx "$0" "$1" || printf "\\n%s\\n" "$0" >>"$1"'
     command = [sudo, "-n", "sh", "-c", allow, "user_allow_other", "/etc/fuse.conf"]
     return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True).returncode == 0

@@ -15,7 +15,7 @@ from .. import node
 _SMALL = 16 << 20
 _IN_MEMORY = 1 << 20
 _ROUNDS = 5
-ACTIVE_SECONDS = 20  # an open file that has been still for longer holds no other back
+ACTIVE_SECONDS = 20  # An open file that has been still for longer holds no other back.
 _LOG = re.compile(
     r"(?i)(\.(log|csv|tsv|jsonl|ndjson|txt|out|err)|(^|/)(log|std(out|err)))$|tfevents"
 )
@@ -30,13 +30,13 @@ class Snapshot:
 
     def __init__(self, source: str, folder: str) -> None:
         self.source, self.folder = source, folder
-        self.files: dict[str, str] = {}  # their fingerprints
+        self.files: dict[str, str] = {}  # Each has its fingerprint.
         self.errors: list[OSError] = []
-        self.unsteady: set[str] = set()  # linked, and known to go on changing
+        self.unsteady: set[str] = set()  # These are linked, and known to go on changing.
         self._linked: set[str] = set()
         shutil.rmtree(folder, ignore_errors=True)
         self._room = shutil.disk_usage(os.path.dirname(folder)).free // 4
-        if self._room < _SMALL:  # pointers and links need no room on the disk
+        if self._room < _SMALL:  # Pointers and links need no room on the disk.
             self.folder, self._room = f"{node.MEMORY}/outgoing", _IN_MEMORY
             shutil.rmtree(self.folder, ignore_errors=True)
 
@@ -61,7 +61,7 @@ class Snapshot:
             if grows or fingerprint(source) == before:
                 self.files[name] = before
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError, FileExistsError):
-            pass  # the job has moved it, and the next look finds it
+            pass  # The job has moved it, and the next look finds it.
         except OSError as error:
             self.errors.append(error)
 
@@ -87,13 +87,13 @@ class Snapshot:
     def _link(self, name: str) -> None:
         source, path = os.path.realpath(f"{self.source}/{name}"), f"{self.folder}/{name}"
         try:
-            os.link(source, path)  # which outlasts a rename or a deletion
+            os.link(source, path)  # A hard link outlasts a rename or a deletion.
         except OSError:
             os.symlink(source, path)
 
 
 def rounds() -> Iterator[int | None]:
-    """The moments up to which each look at a folder takes its changes.
+    """Yield the moments up to which each look at a folder takes its changes.
 
     A look is not instant: it may miss some data, and then meet the pointer to it. So the first
     takes everything, and the others add what was there by the end of the first.
@@ -103,7 +103,7 @@ def rounds() -> Iterator[int | None]:
 
 
 def in_order(folder: str, names: Iterable[str], held: Iterable[str]) -> list[list[str]]:
-    """Groups to send one after another, so that other tools too meet a pointer after its data."""
+    """Group the files for sending, so that any reader meets a pointer after its data."""
 
     def age(name: str) -> tuple[bool, int, int, int, str]:
         status = os.stat(f"{folder}/{name}")
@@ -117,7 +117,7 @@ def in_order(folder: str, names: Iterable[str], held: Iterable[str]) -> list[lis
 
 
 def held_back(folder: str, ready: Iterable[str], busy: Iterable[str], saved: set[str]) -> set[str]:
-    """Those of `ready` that may belong with, or point to, a file that is still being written."""
+    """Return the `ready` files that may belong with, or point to, one still being written."""
     times, held = _times(folder, ready), set()
     for other, written in _times(folder, busy).items():
         if time.time() - written > ACTIVE_SECONDS:
@@ -132,7 +132,7 @@ def held_back(folder: str, ready: Iterable[str], busy: Iterable[str], saved: set
 
 
 def left_over(sent: Collection[str], saved: Collection[str], folder: str) -> set[str]:
-    """The `saved` files that are gone since their whole folder was replaced by what is `sent`."""
+    """Return the `saved` files that are gone because what is `sent` replaced their folder."""
     data = [name for name in sent if name in saved and not (is_pointer(name) or is_log(name))]
     found: set[str] = set()
     for replaced in {os.path.dirname(name) for name in data} - {""}:
@@ -151,7 +151,10 @@ def is_log(name: str) -> bool:
 
 
 def fingerprint(path: str) -> str:
-    """Empty for all but a file, or a link to one."""
+    """Return the size and time of a file, or of a link to one.
+
+    Anything else gives an empty text.
+    """
     try:
         status = os.stat(path)
     except PermissionError:

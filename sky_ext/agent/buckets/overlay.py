@@ -26,11 +26,11 @@ from . import mirror, outgoing
 from .journal import EXECUTABLE, LINK
 from .rclone import OURS
 
-LISTING_SECONDS = 10  # for which rclone remembers what a folder holds
+LISTING_SECONDS = 10  # rclone remembers for this long what a folder holds.
 
-_SHOWN_SECONDS = LISTING_SECONDS + 5  # after which it shows what was saved
+_SHOWN_SECONDS = LISTING_SECONDS + 5  # By then it shows what was saved.
 _LARGE = 8 << 20
-_LARGE_SECONDS = 3600  # for which a large file stays, since renaming it would fetch it again
+_LARGE_SECONDS = 3600  # A large file stays this long, since renaming it would fetch it again.
 _DONE = ".done"
 _TIMES = ("st_atime_ns", "st_mtime_ns", "st_ctime_ns")
 _PASSED_FLAGS = os.O_ACCMODE | os.O_TRUNC | os.O_EXCL | os.O_CREAT
@@ -47,7 +47,7 @@ class Layer:
         self.manifest = f"{folder}/manifest.json"
 
     def deleted(self) -> list[str]:
-        """The names that the bucket may still have."""
+        """Return the names that the bucket may still have."""
         return [name for mark, name in self.read_marks() if not mark.endswith(_DONE)]
 
     def note_deleted(self, names: Iterable[str]) -> None:
@@ -68,16 +68,16 @@ class Overlay:
     """A file system, by paths from its root. `below` is rclone's mount, which may be slow."""
 
     def __init__(self, layer: Layer, below: str, catch_up: Callable[[], None]) -> None:
-        """`catch_up` makes `below` show what the cluster's other nodes have written."""
+        """Set up the layer. `catch_up` makes `below` show what the other nodes have written."""
         self._layer, self._below, self._catch_up = layer, below, catch_up
         self._drafts = f"{layer.folder}/drafts"
         shutil.rmtree(self._drafts, ignore_errors=True)
         for folder in (layer.files, layer.marks, self._drafts):
             os.makedirs(folder, exist_ok=True)
-        self._lock = threading.RLock()  # for changes to the layer
+        self._lock = threading.RLock()  # It guards changes to the layer.
         self._deleted = {name for _, name in layer.read_marks()}
-        self._in_use: Counter[str] = Counter()  # the paths whose files must stay on the disk
-        self._open: dict[int, int] = {}  # the inode of each descriptor in the layer
+        self._in_use: Counter[str] = Counter()  # These paths' files must stay on the disk.
+        self._open: dict[int, int] = {}  # This has the inode of each descriptor in the layer.
         self._saved_at: dict[tuple[str, int], float] = {}
         self._loaded: dict[str, tuple[int, Any]] = {}
         self._read_view()
@@ -88,7 +88,7 @@ class Overlay:
         return self._stat_below(path)
 
     def listdir(self, path: str) -> dict[str, int]:
-        """The type of each entry, as in a mode."""
+        """Return the type of each entry, as in a mode."""
         with self._pinned(path):
             found = self._list_below(path)
             with suppress(FileNotFoundError):
@@ -96,7 +96,7 @@ class Overlay:
         return found
 
     def statvfs(self) -> os.statvfs_result:
-        return os.statvfs(self._below)  # which fails once rclone has died
+        return os.statvfs(self._below)  # This fails once rclone has died.
 
     def readlink(self, path: str) -> str:
         with suppress(FileNotFoundError):
@@ -104,8 +104,11 @@ class Overlay:
         return self._links[path]
 
     def open(self, path: str, flags: int, mode: int = 0o644) -> int:
-        """The descriptor has the job's own flags, by which the write-back knows a log."""
-        appends = flags & os.O_APPEND and flags & os.O_WRONLY  # a mapped file writes anywhere
+        """Open a file.
+
+        The descriptor has the job's own flags, by which the write-back knows a log.
+        """
+        appends = flags & os.O_APPEND and flags & os.O_WRONLY  # A mapped file writes anywhere.
         flags = flags & _PASSED_FLAGS | (os.O_APPEND if appends else 0)
         with self._pinned(path):
             if flags & os.O_CREAT:
@@ -142,7 +145,10 @@ class Overlay:
             os.truncate(self._upper(path), size)
 
     def change(self, path: str, mode: int | None, mtime_ns: int | None) -> None:
-        """A large file that is only in the bucket stays as it is, since it would be sent anew."""
+        """Set a file's mode or time.
+
+        A large file that is only in the bucket stays as it is, since it would be sent anew.
+        """
         with self._pinned(path):
             status, upper = self.stat(path), self._upper(path)
             is_far = status.st_size > _LARGE and not os.path.lexists(upper)
@@ -156,7 +162,8 @@ class Overlay:
 
     def unlink(self, path: str) -> None:
         with self._lock:
-            with suppress(FileNotFoundError):  # first, since a full disk has no room for the mark
+            # This comes first, since a full disk has no room for the mark.
+            with suppress(FileNotFoundError):
                 os.unlink(self._upper(path))
             self._mark(path)
             self._make_parent(path)  # A bucket has no empty folders, so the disk must keep it.
@@ -171,7 +178,7 @@ class Overlay:
             self._make_parent(path)
 
     def rename(self, old: str, new: str) -> None:
-        """In one step on the disk, so that the write-back sees all of a folder or none of it."""
+        """Rename in one step on the disk, so that the write-back sees all of a folder or none."""
         with self._pinned(old):
             is_folder = stat.S_ISDIR(self.stat(old).st_mode)
             if is_folder and self.listdir(new):
@@ -181,7 +188,7 @@ class Overlay:
             moved = dict(self._walk(old)) if is_folder else {old: self.stat(old).st_mode}
             far = [name for name in moved if not os.path.lexists(self._upper(name))]
             if sum(self.stat(name).st_size for name in far) > self._free() // 2:
-                raise _error(errno.EXDEV)  # upon which `mv` copies
+                raise _error(errno.EXDEV)  # `mv` then copies.
             for name in far:
                 self._bring(name)
             with self._lock:
@@ -200,7 +207,7 @@ class Overlay:
     def tidy(self) -> None:
         """Forget the changes that rclone shows by now. Call it about every second."""
         saved = self._load(self._layer.manifest) or {}
-        self._read_view()  # which is written first
+        self._read_view()  # The view is written before the manifest, so it is read after it.
         for mark, name in self._layer.read_marks():
             with self._lock, suppress(FileNotFoundError):
                 if mark.endswith(_DONE) and time.time() - os.lstat(mark).st_ctime > _SHOWN_SECONDS:

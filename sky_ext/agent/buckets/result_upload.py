@@ -1,15 +1,8 @@
 """Sends a job's staged results to a bucket, where they never overwrite or mix with another's.
 
 A ledger beside the results says whose they are. The foremost job has the documented paths, and each
-of the others a folder named for it. Every step is safe to repeat, and nothing is deleted before the
-store is seen to hold its copy.
-
-A lock among machines that share nothing but a bucket.
-
-Not every store has conditional writes, but each lists what was just written. So a machine raises
-a flag, and has the lock if it then sees no other. Of two that see each other, the one with the
-later name steps back. A flag that has stopped changing is a lost machine's, so no clocks are
-compared.
+of the others a folder named for it. One machine at a time decides that, under a lock in the bucket.
+Every step is safe to repeat, and nothing is deleted before the store is seen to hold its copy.
 """
 
 from __future__ import annotations
@@ -31,13 +24,18 @@ from .rclone import OURS, Failure, Remote, Unreachable
 _VERSION = 1
 _RECORDS = f"{OURS}/results"
 _LEDGER = "ledger.json"
-_UNKNOWN = "earlier"  # labels what no job in the ledger has put there
+_UNKNOWN = "earlier"  # This labels what no job in the ledger has put there.
+
+_BEAT_SECONDS = 5.0
+_SURE_SECONDS = 30.0  # A holder goes on for this long after its last beat.
+_LOST_SECONDS = 45.0  # After this long, the others take it for lost.
+_POLL_SECONDS = 0.5
 
 
 def reach(
     place: dict[str, str], options: dict[str, str], rclone_url: str, rclone_sha256: str
 ) -> list[str]:
-    """Take the credentials, before the job spends anything. Returns warnings."""
+    """Take the credentials, before the job spends anything. Return warnings."""
     warnings = rclone.choose_program(rclone_url, rclone_sha256, rclone.network_variables(options))
     remote = _remote(place)
     remote.configure(options)
@@ -52,7 +50,7 @@ def reach(
 
 
 def upload(place: dict[str, str], folders: list[str], owner: dict[str, Any]) -> list[str]:
-    """Send trees that are laid out as the destination must have them. Returns remarks."""
+    """Send trees that are laid out as the destination must have them. Return remarks."""
     files = {name: folder for folder in folders for name in _files_in(folder)}
     if not files:
         return []
@@ -62,8 +60,11 @@ def upload(place: dict[str, str], folders: list[str], owner: dict[str, Any]) -> 
 
 
 class _Destination:
-    """A job in the ledger has its `entries`, the top-level names of its results. They are at the
-    documented paths if it `is_current`, and else in its `folder`."""
+    """The place of results in a bucket, with its ledger.
+
+    A job in the ledger has its `entries`, the top-level names of its results. They are at the
+    documented paths if it `is_current`, and else in its `folder`.
+    """
 
     def __init__(self, remote: Remote, url: str, lock: BucketLock) -> None:
         self.remote, self.url, self.lock = remote, url, lock
@@ -103,7 +104,7 @@ class _Destination:
             return
         else:
             reason = f"the key may not move the earlier ones at {self.url}"
-        if job["is_current"]:  # an earlier try sent other paths, which stay where they are
+        if job["is_current"]:  # An earlier try sent other paths, which stay where they are.
             self.jobs[os.urandom(8).hex()] = dict(job)
             job.update(_new_job(job["label"], job["succeeded"], job["ended"]))
         self._name_folder(job, entries)
@@ -156,7 +157,10 @@ class _Destination:
         return found
 
     def _name_folder(self, job: dict[str, Any], entries: set[str]) -> None:
-        """Two clusters of one name give their jobs the same labels."""
+        """Give the job a folder with an unused name.
+
+        Two clusters of one name give their jobs the same labels.
+        """
         taken = {*self.top, *entries}
         for other in self.jobs.values():
             taken.update([other["folder"], *other["entries"]])
@@ -174,7 +178,7 @@ class _Destination:
         except Unreachable:
             raise
         except Failure:
-            self._save()  # which raises if the store refuses everything, and so may yet relent
+            self._save()  # This raises if the store refuses everything, and so may yet relent.
             return False
         return True
 
@@ -183,42 +187,22 @@ class _Destination:
         self.remote.write(f"{_RECORDS}/{_LEDGER}", self.ledger)
 
 
-def _new_job(label: str, succeeded: bool, ended: float) -> dict[str, Any]:
-    state = {"folder": "", "is_current": False, "entries": []}
-    return {"label": label, "succeeded": succeeded, "ended": ended, **state}
-
-
-def _rank(job: dict[str, Any]) -> tuple[bool, float]:
-    return job["succeeded"], job["ended"]
-
-
-def _files_in(folder: str, name: str = "", above: tuple[str, ...] = ()) -> Iterator[str]:
-    """Links are followed, but for one that leads back to a folder that holds it."""
-    path = os.path.join(folder, name)
-    if os.path.isfile(path):
-        yield name
-    elif os.path.isdir(path) and (real := os.path.realpath(path)) not in above:
-        for entry in os.listdir(path):
-            yield from _files_in(folder, os.path.join(name, entry), (*above, real))
-
-
-def _remote(place: dict[str, str]) -> Remote:
-    return Remote(f"results-{blocks.key(place['url'])[:16]}", place["location"])
-
-
-_BEAT_SECONDS = 5.0
-_SURE_SECONDS = 30.0  # after its last beat, for which a holder goes on
-_LOST_SECONDS = 45.0  # after which the others take it for lost
-_POLL_SECONDS = 0.5
-
-
 class BucketLock:
-    """`holder` takes over a flag that it left before. `alive` is called while all is well."""
+    """A lock among machines that share nothing but a bucket.
+
+    Not every store has conditional writes, but each lists what was just written. So a machine
+    raises a flag, and has the lock if it then sees no other. Of two that see each other, the one
+    with the later name steps back. A flag that has stopped changing is a lost machine's, so no
+    clocks are compared.
+
+    `holder` takes over a flag that it left before. `alive` is called while all is well.
+    """
 
     def __init__(self, folder: Remote, holder: str, alive: Callable[[], None]) -> None:
         self._folder, self._alive = folder, alive
         self._name = f"{hashlib.sha256(holder.encode()).hexdigest()[:16]}.json"
-        self._seen: dict[tuple[str, str], float] = {}  # when each beat of another was first seen
+        # This has when each beat of another holder was first seen.
+        self._seen: dict[tuple[str, str], float] = {}
         self._lost: list[str] = []
         self._beaten = 0.0
         self._released = threading.Event()
@@ -242,7 +226,7 @@ class BucketLock:
     def __exit__(self, *_: object) -> None:
         self._released.set()
         self._beating.join()
-        with suppress(Failure):  # it lapses by itself
+        with suppress(Failure):  # It lapses by itself.
             self._lower(self._name)
 
     def check(self, _: int = 0) -> None:
@@ -266,7 +250,7 @@ class BucketLock:
     def _lower(self, name: str) -> None:
         try:
             self._folder.delete([name])
-        except Failure:  # the key may not delete
+        except Failure:  # The key may not delete.
             self._folder.write(name, {"version": 1, "beat": ""})
 
     def _others(self) -> list[str]:
@@ -279,3 +263,29 @@ class BucketLock:
         }
         self._lost = [name for name, age in ages.items() if age > _LOST_SECONDS]
         return [name for name in ages if name not in self._lost]
+
+
+def _new_job(label: str, succeeded: bool, ended: float) -> dict[str, Any]:
+    state = {"folder": "", "is_current": False, "entries": []}
+    return {"label": label, "succeeded": succeeded, "ended": ended, **state}
+
+
+def _rank(job: dict[str, Any]) -> tuple[bool, float]:
+    return job["succeeded"], job["ended"]
+
+
+def _files_in(folder: str, name: str = "", above: tuple[str, ...] = ()) -> Iterator[str]:
+    """List the files in a folder.
+
+    Links are followed, except one that leads back to a folder that holds it.
+    """
+    path = os.path.join(folder, name)
+    if os.path.isfile(path):
+        yield name
+    elif os.path.isdir(path) and (real := os.path.realpath(path)) not in above:
+        for entry in os.listdir(path):
+            yield from _files_in(folder, os.path.join(name, entry), (*above, real))
+
+
+def _remote(place: dict[str, str]) -> Remote:
+    return Remote(f"results-{blocks.key(place['url'])[:16]}", place["location"])

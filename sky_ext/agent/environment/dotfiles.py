@@ -1,6 +1,6 @@
-"""Adds our lines to files that are the user's, and keeps every other byte of them.
+"""Adds our lines to the user's ~/.bashrc and ~/.ssh, and keeps every other byte of them.
 
-~/.ssh: plain `ssh IP` reaches the cluster's other nodes, and no mount locks the user out.
+With them, a plain `ssh IP` reaches the cluster's other nodes, and no file mount locks the user out.
 """
 
 from __future__ import annotations
@@ -15,30 +15,7 @@ from .. import node
 BASHRC = f"{node.HOME}/.bashrc"
 SSH_CONFIG = f"{node.HOME}/.ssh/config"
 AUTHORIZED_KEYS = f"{node.HOME}/.ssh/authorized_keys"
-EDITED = (BASHRC, SSH_CONFIG, AUTHORIZED_KEYS)  # a recent change to one may be only ours
-
-
-def lines(path: str) -> list[str]:
-    try:
-        with open(path, "rb") as file:
-            text = os.fsdecode(file.read())
-    except FileNotFoundError:
-        return []
-    return text.rstrip("\n").split("\n") if text else []
-
-
-def write(path: str, content: list[str]) -> None:
-    """In one step, since a shell may be reading it. A link into a dotfiles folder stays a link."""
-    path = os.path.realpath(path) if os.path.exists(path) else path
-    mode = os.stat(path).st_mode & 0o777 if os.path.exists(path) else 0o644
-    os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
-    node.write(path, "\n".join([*content, ""]), mode)
-
-
-def put_first(path: str, line: str) -> None:
-    if (now := lines(path))[:1] != [line]:
-        write(path, [line, *(each for each in now if each != line)])
-
+EDITED = (BASHRC, SSH_CONFIG, AUTHORIZED_KEYS)  # A recent change to one may be only ours.
 
 # ssh checks file modes, which volumes may not keep, so these are in memory.
 CLUSTER_KEY = f"{node.MEMORY}/cluster_key"
@@ -63,6 +40,31 @@ Host {ip} {name}
 """
 
 
+def lines(path: str) -> list[str]:
+    try:
+        with open(path, "rb") as file:
+            text = os.fsdecode(file.read())
+    except FileNotFoundError:
+        return []
+    return text.rstrip("\n").split("\n") if text else []
+
+
+def write(path: str, content: list[str]) -> None:
+    """Replace a file in one step, since a shell may be reading it.
+
+    A link into a dotfiles folder stays a link.
+    """
+    path = os.path.realpath(path) if os.path.exists(path) else path
+    mode = os.stat(path).st_mode & 0o777 if os.path.exists(path) else 0o644
+    os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+    node.write(path, "\n".join([*content, ""]), mode)
+
+
+def put_first(path: str, line: str) -> None:
+    if (now := lines(path))[:1] != [line]:
+        write(path, [line, *(each for each in now if each != line)])
+
+
 def write_ssh_files() -> None:
     settings = node.settings()
     if settings.get("local") or "private_key" not in settings:
@@ -80,7 +82,10 @@ def write_ssh_files() -> None:
 
 
 def repair_ssh_config() -> None:
-    """On the user's own machines ssh reads the account's ~/.ssh, which is not ours to change."""
+    """Make ~/.ssh/config include the cluster's hosts.
+
+    On the user's own machines ssh reads the account's ~/.ssh, which is not ours to change.
+    """
     if os.path.exists(_HOSTS) and not node.settings().get("own"):
         put_first(SSH_CONFIG, f'Include "{_HOSTS}"')
         os.chmod(SSH_CONFIG, 0o600)
@@ -88,7 +93,7 @@ def repair_ssh_config() -> None:
 
 @contextmanager
 def preserving_keys() -> Iterator[None]:
-    """Whatever is written meanwhile, the keys that the node came with still open it."""
+    """Make sure that the keys that the node came with still open it after the block."""
     if not os.path.exists(_FIRST_KEYS) and (keys := lines(AUTHORIZED_KEYS)):
         node.save(_FIRST_KEYS, keys)
     try:

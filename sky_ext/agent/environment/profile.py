@@ -1,9 +1,7 @@
-"""The environment of jobs and logins. docs/nodes.md says what it promises.
+"""The variables and functions that jobs and logins get. docs/nodes.md says what is promised.
 
-What the profile and ~/.bashrc give an interactive shell, for shells that are not.
-
-A child bash reads them, so their guards pass, and nothing that they print, start or get wrong
-reaches a job or a file copy.
+Every shell reads our profile. One that is not interactive also gets what the system's profile and
+~/.bashrc would give an interactive one.
 """
 
 from __future__ import annotations
@@ -61,123 +59,6 @@ while [ "$_sky_ext_rest" ]; do
   _sky_ext_rest=${{_sky_ext_rest#:}}
 done
 """
-
-
-def prepare() -> None:
-    """When the node is claimed, and at each boot after that. It installs nothing."""
-    try:
-        dotfiles.write_ssh_files()
-        shims.write()
-        _write_profile()
-    except OSError:  # a full disk must not keep the node from getting its limits
-        node.log_exception()
-    repair_dotfiles()
-
-
-def remember_envs(envs: dict[str, str]) -> None:
-    """Keep the envs of a launch, for logins and for later jobs."""
-    if envs != (node.load(_ENVS) or {}):
-        node.save(_ENVS, envs)
-        _write_profile()
-
-
-def with_launch_envs(spec: dict[str, Any]) -> dict[str, Any]:
-    """Lay a job's variables over those of the last launch. The head passes them to its workers."""
-    envs = node.load(_ENVS) or {}
-    if 0 < spec["gpus"] < node.settings()["gpus"]:  # the queue chooses this job's GPUs
-        envs.pop("CUDA_VISIBLE_DEVICES", None)
-    return {**spec, "env": {**envs, **spec["env"]}}
-
-
-def over_login(login: dict[str, str], given: dict[str, str]) -> dict[str, str]:
-    """Lay a job's variables over a login's.
-
-    A PATH that lacks the system's folders, or that counts on `$PATH` being expanded, is followed
-    by the login's.
-    """
-    env, folders = {**login, **given}, os.get_exec_path(given)
-    if "PATH" in given and ("$" in given["PATH"] or not {"/bin", "/usr/bin"} & set(folders)):
-        env["PATH"] = ":".join([*filter(None, folders), *os.get_exec_path(login)])
-    return programs.on_path(env)
-
-
-def repair_dotfiles() -> None:
-    """Put our lines back into the files that a mount or a script may have replaced."""
-    hook = shlex.quote(_HOOK_PATH)
-    with suppress(OSError):
-        line = f"if [ -r {hook} ]; then . {hook} || return 0; fi  # sky-ext: keep this first"
-        dotfiles.put_first(dotfiles.BASHRC, line)
-    with suppress(OSError):
-        dotfiles.repair_ssh_config()
-
-
-@contextmanager
-def preserving_dotfiles() -> Iterator[None]:
-    """Around a sync, which may bring its own ~/.bashrc or ~/.ssh."""
-    try:
-        with dotfiles.preserving_keys():
-            yield
-    finally:
-        repair_dotfiles()
-
-
-def for_script(defaults: dict[str, str]) -> Login:
-    """What a login has, since setups add to ~/.bashrc and expect `run` to see it."""
-    if not os.path.exists(node.PROFILE):  # A full disk may have kept it from being written.
-        prepare()
-    env = {"PYTHONUNBUFFERED": "1", **defaults, **os.environ, "SKY_EXT_JOB": "1"}
-    for name in ("SSH_CLIENT", "SSH_CONNECTION", "SKY_EXT_PATH"):
-        env.pop(name, None)
-    # A local node has this computer's environment already.
-    return _read_rc_files("bashrc" if node.settings().get("local") else "login", env)
-
-
-def raise_file_limit() -> None:
-    with suppress(ValueError, OSError):
-        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, _MOST_FILES), hard))
-
-
-def _write_profile() -> None:
-    settings, envs = node.settings(), node.load(_ENVS) or {}
-    variables, first = _persistent_caches(), [f"{node.HOME}/.local/bin"]
-    if shims.owns_python():
-        folder, activation = shims.choose_python()
-        first = [programs.WRAPPERS, f"{folder}/bin", *first]
-        variables.update(activation)
-    profile = _PROFILE.format(
-        defaults=_exports(settings.get("envs", {})),
-        image=shlex.quote(f"{node.MEMORY}/env"),
-        variables=_exports(variables),
-        envs=_exports(envs),
-        first=shlex.quote(":".join(first)),
-        last=shlex.quote(f"{shims.CONDA_DIR}/bin:{programs.SHIMS}"),
-        shims=shlex.quote(programs.SHIMS),
-        conda=shims.CONDA_FUNCTION,
-    )
-    node.write(node.PROFILE, profile)
-    node.write(_HOOK_PATH, _RC_HOOK.format(profile=shlex.quote(node.PROFILE), agent=programs.AGENT))
-    if os.getuid() == 0 and not settings.get("own"):  # on a VM, the boot script has done this
-        os.makedirs("/etc/profile.d", exist_ok=True)
-        line = f"[ ! -r {node.PROFILE} ] || . {node.PROFILE}\n"
-        node.write("/etc/profile.d/sky-ext.sh", line, 0o644)
-
-
-def _persistent_caches() -> dict[str, str]:
-    """New places for the caches that the image puts on a disk that a stop wipes."""
-    persistent, moved = f"{node.HOME}/.cache", {}
-    if not os.path.islink(node.PERSISTENT_DIR):  # the whole disk lasts
-        return {}
-    for name in filter(os.environ.get, _CACHES):
-        path = existing = os.path.abspath(os.environ[name])
-        while not os.path.exists(existing):
-            existing = os.path.dirname(existing)
-        wiped = os.stat(existing).st_dev == os.stat("/").st_dev
-        # Models that a user's image brings stay where they are.
-        if wiped and (shims.owns_python() or not any(files for _, _, files in os.walk(path))):
-            moved[name] = f"{persistent}/{os.path.basename(path)}"
-    return moved
-
 
 _RC_SECONDS = 30
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
@@ -241,22 +122,90 @@ done
 
 class Login(NamedTuple):
     variables: dict[str, str]
-    definitions: str  # bash
+    definitions: str  # These are in bash.
     problem: str = ""
 
 
-def _read_rc_files(files: str, env: dict[str, str]) -> Login:
-    """`files` is "bashrc", or "login" for the profile as well."""
-    if login := _ask_bash(files, env):
-        return login
-    problem = (
-        f"~/.bashrc or a profile file failed or took over {_RC_SECONDS} s, so they were skipped."
-    )
-    return (_ask_bash("none", env) or Login(env, ""))._replace(problem=problem)
+def prepare() -> None:
+    """Write the profile, the shims and the SSH files, at the claim and at each later boot.
+
+    It installs nothing.
+    """
+    try:
+        dotfiles.write_ssh_files()
+        shims.write()
+        _write_profile()
+    except OSError:  # A full disk must not keep the node from getting its limits.
+        node.log_exception()
+    repair_dotfiles()
+
+
+def remember_envs(envs: dict[str, str]) -> None:
+    """Keep the envs of a launch, for logins and for later jobs."""
+    if envs != (node.load(_ENVS) or {}):
+        node.save(_ENVS, envs)
+        _write_profile()
+
+
+def with_launch_envs(spec: dict[str, Any]) -> dict[str, Any]:
+    """Lay a job's variables over those of the last launch. The head passes them to its workers."""
+    envs = node.load(_ENVS) or {}
+    if 0 < spec["gpus"] < node.settings()["gpus"]:  # The queue chooses this job's GPUs.
+        envs.pop("CUDA_VISIBLE_DEVICES", None)
+    return {**spec, "env": {**envs, **spec["env"]}}
+
+
+def over_login(login: dict[str, str], given: dict[str, str]) -> dict[str, str]:
+    """Lay a job's variables over a login's.
+
+    A PATH that lacks the system's folders, or that counts on `$PATH` being expanded, is followed
+    by the login's.
+    """
+    env, folders = {**login, **given}, os.get_exec_path(given)
+    if "PATH" in given and ("$" in given["PATH"] or not {"/bin", "/usr/bin"} & set(folders)):
+        env["PATH"] = ":".join([*filter(None, folders), *os.get_exec_path(login)])
+    return programs.on_path(env)
+
+
+def repair_dotfiles() -> None:
+    """Put our lines back into the files that a mount or a script may have replaced."""
+    hook = shlex.quote(_HOOK_PATH)
+    with suppress(OSError):
+        line = f"if [ -r {hook} ]; then . {hook} || return 0; fi  # sky-ext: keep this first"
+        dotfiles.put_first(dotfiles.BASHRC, line)
+    with suppress(OSError):
+        dotfiles.repair_ssh_config()
+
+
+@contextmanager
+def preserving_dotfiles() -> Iterator[None]:
+    """Put our lines and keys back after a sync, which may bring its own ~/.bashrc or ~/.ssh."""
+    try:
+        with dotfiles.preserving_keys():
+            yield
+    finally:
+        repair_dotfiles()
+
+
+def for_script(defaults: dict[str, str]) -> Login:
+    """Return what a login has, since setups add to ~/.bashrc and expect `run` to see it."""
+    if not os.path.exists(node.PROFILE):  # A full disk may have kept it from being written.
+        prepare()
+    env = {"PYTHONUNBUFFERED": "1", **defaults, **os.environ, "SKY_EXT_JOB": "1"}
+    for name in ("SSH_CLIENT", "SSH_CONNECTION", "SKY_EXT_PATH"):
+        env.pop(name, None)
+    # A local node has this computer's environment already.
+    return _read_rc_files("bashrc" if node.settings().get("local") else "login", env)
+
+
+def raise_file_limit() -> None:
+    with suppress(ValueError, OSError):
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, _MOST_FILES), hard))
 
 
 def print_rc_changes(files: str) -> None:
-    """For the hook to `eval`."""
+    """Print what the rc files change, as a script for the hook to `eval`."""
     os.environ["HOME"] = os.environ.pop("CALLER_HOME")
     login = _read_rc_files(files, dict(os.environ))
     gone = [name for name in os.environ if name not in (*login.variables, *_PER_SHELL)]
@@ -267,14 +216,72 @@ def print_rc_changes(files: str) -> None:
     sys.stdout.buffer.write(os.fsencode(text + login.definitions))
 
 
+def _write_profile() -> None:
+    settings, envs = node.settings(), node.load(_ENVS) or {}
+    variables, first = _persistent_caches(), [f"{node.HOME}/.local/bin"]
+    if shims.owns_python():
+        folder, activation = shims.choose_python()
+        first = [programs.WRAPPERS, f"{folder}/bin", *first]
+        variables.update(activation)
+    profile = _PROFILE.format(
+        defaults=_exports(settings.get("envs", {})),
+        image=shlex.quote(f"{node.MEMORY}/env"),
+        variables=_exports(variables),
+        envs=_exports(envs),
+        first=shlex.quote(":".join(first)),
+        last=shlex.quote(f"{shims.CONDA_DIR}/bin:{programs.SHIMS}"),
+        shims=shlex.quote(programs.SHIMS),
+        conda=shims.CONDA_FUNCTION,
+    )
+    node.write(node.PROFILE, profile)
+    node.write(_HOOK_PATH, _RC_HOOK.format(profile=shlex.quote(node.PROFILE), agent=programs.AGENT))
+    if os.getuid() == 0 and not settings.get("own"):  # On a VM, the boot script has done this.
+        os.makedirs("/etc/profile.d", exist_ok=True)
+        line = f"[ ! -r {node.PROFILE} ] || . {node.PROFILE}\n"
+        node.write("/etc/profile.d/sky-ext.sh", line, 0o644)
+
+
+def _persistent_caches() -> dict[str, str]:
+    """Return new places for the caches that the image puts on a disk that a stop wipes."""
+    persistent, moved = f"{node.HOME}/.cache", {}
+    if not os.path.islink(node.PERSISTENT_DIR):  # The whole disk lasts.
+        return {}
+    for name in filter(os.environ.get, _CACHES):
+        path = existing = os.path.abspath(os.environ[name])
+        while not os.path.exists(existing):
+            existing = os.path.dirname(existing)
+        wiped = os.stat(existing).st_dev == os.stat("/").st_dev
+        # Models that a user's image brings stay where they are.
+        if wiped and (shims.owns_python() or not any(files for _, _, files in os.walk(path))):
+            moved[name] = f"{persistent}/{os.path.basename(path)}"
+    return moved
+
+
+def _read_rc_files(files: str, env: dict[str, str]) -> Login:
+    """Return what the profile and ~/.bashrc give an interactive shell.
+
+    `files` is "bashrc", or "login" for the profile as well. A child bash reads them, so their
+    guards pass, and nothing that they print, start or get wrong reaches a job or a file copy.
+    """
+    if login := _ask_bash(files, env):
+        return login
+    problem = (
+        f"~/.bashrc or a profile file failed or took over {_RC_SECONDS} s, so they were skipped."
+    )
+    return (_ask_bash("none", env) or Login(env, ""))._replace(problem=problem)
+
+
 def _exports(variables: dict[str, str]) -> str:
-    """POSIX sh. With `command`, a name that the shell keeps for itself does not end it."""
+    """Return POSIX sh that exports these variables.
+
+    With `command`, a name that the shell keeps for itself does not end it.
+    """
     names = filter(_NAME.fullmatch, variables)
     return "".join(f"command export {name}={shlex.quote(variables[name])}\n" for name in names)
 
 
 def _ask_bash(files: str, env: dict[str, str]) -> Login | None:
-    path = f"{node.MEMORY}/environment-{os.getpid()}"  # a daemon would hold a pipe open
+    path = f"{node.MEMORY}/environment-{os.getpid()}"  # A daemon would hold a pipe open.
     script = _READER.format(profile=shlex.quote(node.PROFILE), files=_FILES[files])
     node.write(path, "")
     nothing = subprocess.DEVNULL

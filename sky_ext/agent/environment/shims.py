@@ -1,8 +1,7 @@
-"""Programs that task files assume. A missing one is installed when it is first called.
+"""Programs that task files assume. A shim installs a missing one when it is first called.
 
-On a default image, the one environment that `python`, `python3`, `pip` and `uv pip` mean.
-
-conda at its first use: the task's or the image's if there is one, or else Miniforge.
+On a default image, `python`, `python3`, `pip` and `uv pip` all mean one environment. conda is the
+task's or the image's if there is one, and else Miniforge.
 """
 
 from __future__ import annotations
@@ -25,91 +24,13 @@ from . import dotfiles
 
 _UV = f"{node.HOME}/.cache/sky-ext/uv"
 
-
-def write() -> None:
-    """Nothing is installed on the user's own machines; uv and conda go into the node's home."""
-    names = ["uv", "uvx", "conda"]
-    if not node.settings().get("own"):
-        names += ["git", "sudo"]
-    if owns_python() and os.path.exists(f"{node.MEMORY}/vm"):
-        names.append("docker")
-    paths = [f"{programs.SHIMS}/{name}" for name in (*names, "activate")]
-    if owns_python():
-        # The real sudo would take root's `sudo pip` out of the environment.
-        first = ["uv", "activate", *(["sudo"] if os.getuid() == 0 else [])]
-        paths += [f"{programs.WRAPPERS}/{name}" for name in first]
-    for path in paths:
-        folder, name = os.path.split(path)
-        os.makedirs(folder, exist_ok=True)
-        script = f'#!/bin/sh\nexec {programs.AGENT} tool {name} "$@"\n'
-        node.write(path, _CONDA_ACTIVATE if name == "activate" else script, 0o755)
-
-
-def run(name: str, *given: str) -> NoReturn:
-    """What a shim does."""
-    arguments = list(given)
-    with _as_caller():
-        if name == "sudo" and os.getuid() == 0 and (plain := _without_sudo(list(given))):
-            command = plain
-        elif name == "conda":
-            command = [f"{_provide_conda()}/bin/conda", *arguments]
-        elif name in ("uv", "uvx"):
-            command = [programs.find(name) or _uv(name)]
-            adapt = name == "uv" and owns_python()
-            command += _uv_arguments(arguments) if adapt else arguments
-        else:
-            command = [programs.ensure(name), *arguments]
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    os.execvp(command[0], command)
-
-
-def provide(name: str, *arguments: str) -> None:
-    """For scripts that go on by themselves."""
-    with _as_caller():
-        if name == "conda":
-            print(_provide_conda())
-        elif name == "miniconda3":
-            _provide_conda_in_home()
-        elif name == "base":
-            sys.exit(not _adopt_conda_base(arguments))
-        else:
-            _provide_pip()
-
-
-@contextmanager
-def _as_caller() -> Iterator[None]:
-    os.environ["HOME"] = os.environ.pop("CALLER_HOME")
-    try:
-        yield
-    except Refusal as refusal:
-        sys.exit("sky-ext: " + " ".join(refusal.args))
-
-
-def _without_sudo(arguments: list[str]) -> list[str] | None:
-    """Root needs no sudo. Anything beyond the everyday flags gets the real one."""
-    while arguments[:1] and arguments[0] in ("-E", "-H", "-n", "--preserve-env"):
-        del arguments[0]
-    return ["env", *arguments] if arguments and not arguments[0].startswith("-") else None
-
-
-def _uv(name: str) -> str:
-    path = f"{_UV}/bin/{name}"
-    if not os.path.exists(path):
-        pip = programs.ensure("pip3")
-        with node.locked("uv"):
-            if not os.path.exists(path):
-                programs.call_installer(
-                    "uv", [pip, "install", "-q", "--upgrade", "--target", _UV, "uv"]
-                )
-    return path
-
-
 # On the ordinary disk, so that it is wiped together with the record of which setup filled it.
 _VENV = f"{node.HOME}/.sky_ext_python"
 _VERSION = "{}.{}".format(*sys.version_info)
 _INTERPRETER = f"{_VENV}/bin/python{_VERSION}"
-_SHIPPED = "/opt/conda/envs/py_*"  # where AMD's images have their torch, and do not activate it
-_UV_COMMANDS = ("pip", "run", "tool", "add", "remove", "init", "venv")  # that `pip` may follow
+_SHIPPED = "/opt/conda/envs/py_*"  # AMD's images have their torch here, and do not activate it.
+# `pip` may follow any of these.
+_UV_COMMANDS = ("pip", "run", "tool", "add", "remove", "init", "venv")
 _NAMES = ("python", "python3")
 _LAZY_PYTHON = f"""#!/bin/sh
 case " $1 $2 $3 " in
@@ -121,106 +42,9 @@ _LAZY_PIP = f"""#!/bin/sh
 {programs.AGENT} provide pip && exec {shlex.quote(_INTERPRETER)} -m pip "$@"
 """
 
-
-def owns_python() -> bool:
-    """Not under the first boot script, whose nodes have their packages in the image's Python."""
-    settings = node.settings()
-    return bool(settings.get("default_image")) and not settings.get("own")
-
-
-def choose_python() -> tuple[str, dict[str, str]]:
-    """Its folder, and the variables that activate it. The image's own comes first.
-
-    VIRTUAL_ENV stays unset: it would draw uv and Poetry away from a project's own environment.
-    """
-    if shipped := os.environ.get("CONDA_PREFIX") or max(glob(_SHIPPED), default=None):
-        return shipped, {"CONDA_PREFIX": shipped}
-    if not os.path.exists(f"{_VENV}/pyvenv.cfg"):
-        _create_venv()
-    return _VENV, {}
-
-
-def _provide_pip() -> None:
-    """Ubuntu's Python comes without pip, and cannot make virtual environments that have it."""
-    with node.locked("install"):
-        has_pip = (
-            subprocess.call([_INTERPRETER, "-Ic", "import pip"], stderr=subprocess.DEVNULL) == 0
-        )
-        try:
-            if not has_ensurepip():
-                programs.install("venv")
-        except Refusal:
-            if not has_pip:
-                raise
-            return
-        if not has_pip:
-            programs.call_installer("pip", [_INTERPRETER, "-Im", "ensurepip", "--default-pip"])
-        _link_names()
-
-
-def _has_packages() -> bool:
-    """Beyond those that come with pip."""
-    found = glob(f"{_VENV}/lib/*/site-packages/*.dist-info")
-    return any(not os.path.basename(path).startswith(("pip-", "setuptools-")) for path in found)
-
-
-def _uv_arguments(arguments: list[str]) -> list[str]:
-    """To a task's author, `uv pip install --system` means the environment that `python` runs."""
-    if next((word for word in arguments if word in _UV_COMMANDS), None) != "pip":
-        return arguments
-    active = os.environ.get("CONDA_PREFIX") or _VENV
-    system = os.environ.pop("UV_SYSTEM_PYTHON", "").lower() in ("1", "true")
-    if system or "--system" in arguments:
-        os.environ["UV_PYTHON"] = f"{active}/bin/python3"
-    elif _in_project() and os.environ.get("CONDA_SHLVL", "0") == "0":
-        os.environ.pop("CONDA_PREFIX", None)  # we set it, and it would win over `uv venv`'s
-    elif os.path.isdir(f"{active}/condabin") and not ("VIRTUAL_ENV" in os.environ or _in_project()):
-        os.environ.setdefault("UV_PYTHON", f"{active}/bin/python3")  # uv passes conda's base over
-    return [word for word in arguments if word != "--system"]
-
-
-def _in_project() -> bool:
-    """uv looks for a .venv in every folder from here up."""
-    ups = range(os.getcwd().count("/") + 1)
-    return any(os.path.exists(f"{'../' * up}.venv/pyvenv.cfg") for up in ups)
-
-
-def _create_venv() -> None:
-    """By hand, as `venv` takes a hundred times as long, and most of that is for pip."""
-    for folder in ("bin", f"lib/python{_VERSION}/site-packages"):
-        os.makedirs(f"{_VENV}/{folder}", exist_ok=True)
-    base = os.path.realpath(sys.executable)
-    _link(base, _INTERPRETER)
-    for name in ("pip", "pip3"):
-        node.write(f"{_VENV}/bin/{name}", _LAZY_PIP, 0o755)
-    if has_ensurepip() and programs.find("pip3"):
-        _link_names()
-    else:
-        for name in _NAMES:
-            node.write(f"{_VENV}/bin/{name}", _LAZY_PYTHON, 0o755)
-    # With the system's packages: those of the image and of apt. `pip install --user` needs it too.
-    facts = f"home = {os.path.dirname(base)}\ninclude-system-site-packages = true\n"
-    node.write(f"{_VENV}/pyvenv.cfg", f"{facts}version = {sys.version.split()[0]}\n", 0o644)
-
-
-def has_ensurepip() -> bool:
-    return os.path.exists(f"{os.path.dirname(os.__file__)}/ensurepip/__init__.py")
-
-
-def _link_names() -> None:
-    for name in _NAMES:
-        _link(os.path.basename(_INTERPRETER), f"{_VENV}/bin/{name}")
-
-
-def _link(target: str, path: str) -> None:
-    draft = f"{path}.{os.urandom(4).hex()}"
-    os.symlink(target, draft)
-    os.replace(draft, path)
-
-
-CONDA_DIR = f"{node.HOME}/miniconda3"  # where task files that were written for SkyPilot look for it
+CONDA_DIR = f"{node.HOME}/miniconda3"  # Task files that were written for SkyPilot look for it here.
 _CONDA_UNFINISHED = f"{CONDA_DIR}.unfinished"
-_SHIPPED_CONDAS = ("/opt/miniforge3", "/opt/conda")  # images leave these off the PATH
+_SHIPPED_CONDAS = ("/opt/miniforge3", "/opt/conda")  # Images leave these off the PATH.
 _INSTALLER_VARIABLE = "SKY_EXT_CONDA_INSTALLER"
 _INSTALLER = "https://github.com/conda-forge/miniforge/releases/latest/download/Miniforge3-{}-{}.sh"
 _LOAD_CONDA = f"""_conda_root=$({programs.AGENT} provide conda) &&
@@ -252,15 +76,196 @@ _WHEN_SOURCED = (
 )
 
 
+def write() -> None:
+    """Write the shims.
+
+    Those for the user's own machines install only uv and conda, into the node's home.
+    """
+    names = ["uv", "uvx", "conda"]
+    if not node.settings().get("own"):
+        names += ["git", "sudo"]
+    if owns_python() and os.path.exists(f"{node.MEMORY}/vm"):
+        names.append("docker")
+    paths = [f"{programs.SHIMS}/{name}" for name in (*names, "activate")]
+    if owns_python():
+        # The real sudo would take root's `sudo pip` out of the environment.
+        first = ["uv", "activate", *(["sudo"] if os.getuid() == 0 else [])]
+        paths += [f"{programs.WRAPPERS}/{name}" for name in first]
+    for path in paths:
+        folder, name = os.path.split(path)
+        os.makedirs(folder, exist_ok=True)
+        script = f'#!/bin/sh\nexec {programs.AGENT} tool {name} "$@"\n'
+        node.write(path, _CONDA_ACTIVATE if name == "activate" else script, 0o755)
+
+
+def run(name: str, *given: str) -> NoReturn:
+    """Run a shim's program, after installing it if it is missing."""
+    arguments = list(given)
+    with _as_caller():
+        if name == "sudo" and os.getuid() == 0 and (plain := _without_sudo(list(given))):
+            command = plain
+        elif name == "conda":
+            command = [f"{_provide_conda()}/bin/conda", *arguments]
+        elif name in ("uv", "uvx"):
+            command = [programs.find(name) or _uv(name)]
+            adapt = name == "uv" and owns_python()
+            command += _uv_arguments(arguments) if adapt else arguments
+        else:
+            command = [programs.ensure(name), *arguments]
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    os.execvp(command[0], command)
+
+
+def provide(name: str, *arguments: str) -> None:
+    """Install what a script needs before it goes on by itself."""
+    with _as_caller():
+        if name == "conda":
+            print(_provide_conda())
+        elif name == "miniconda3":
+            _provide_conda_in_home()
+        elif name == "base":
+            sys.exit(not _adopt_conda_base(arguments))
+        else:
+            _provide_pip()
+
+
+def owns_python() -> bool:
+    """Tell whether we choose the node's Python environment, as we do on a default image."""
+    settings = node.settings()
+    return bool(settings.get("default_image")) and not settings.get("own")
+
+
+def choose_python() -> tuple[str, dict[str, str]]:
+    """Return the environment's folder, and the variables that activate it.
+
+    The image's own comes first. VIRTUAL_ENV stays unset: it would draw uv and Poetry away from a
+    project's own environment.
+    """
+    if shipped := os.environ.get("CONDA_PREFIX") or max(glob(_SHIPPED), default=None):
+        return shipped, {"CONDA_PREFIX": shipped}
+    if not os.path.exists(f"{_VENV}/pyvenv.cfg"):
+        _create_venv()
+    return _VENV, {}
+
+
+def has_ensurepip() -> bool:
+    return os.path.exists(f"{os.path.dirname(os.__file__)}/ensurepip/__init__.py")
+
+
 def conda_trap(script: str) -> str:
-    """Bash that makes `source ~/miniconda3/...` a first use too."""
+    """Return bash that makes `source ~/miniconda3/...` count as a first use of conda."""
     if os.path.exists(CONDA_DIR) or not re.search(r"""(~|HOME[}"]*)/miniconda3/""", script):
         return ""
     return f"trap {shlex.quote(_WHEN_SOURCED)} DEBUG\n"
 
 
+@contextmanager
+def _as_caller() -> Iterator[None]:
+    os.environ["HOME"] = os.environ.pop("CALLER_HOME")
+    try:
+        yield
+    except Refusal as refusal:
+        sys.exit("sky-ext: " + " ".join(refusal.args))
+
+
+def _without_sudo(arguments: list[str]) -> list[str] | None:
+    """Return the command that root can run in place of sudo.
+
+    Anything beyond the everyday flags gets the real one.
+    """
+    while arguments[:1] and arguments[0] in ("-E", "-H", "-n", "--preserve-env"):
+        del arguments[0]
+    return ["env", *arguments] if arguments and not arguments[0].startswith("-") else None
+
+
+def _uv(name: str) -> str:
+    path = f"{_UV}/bin/{name}"
+    if not os.path.exists(path):
+        pip = programs.ensure("pip3")
+        with node.locked("uv"):
+            if not os.path.exists(path):
+                programs.call_installer(
+                    "uv", [pip, "install", "-q", "--upgrade", "--target", _UV, "uv"]
+                )
+    return path
+
+
+def _provide_pip() -> None:
+    """Install pip and venv, which Ubuntu's Python comes without."""
+    with node.locked("install"):
+        has_pip = (
+            subprocess.call([_INTERPRETER, "-Ic", "import pip"], stderr=subprocess.DEVNULL) == 0
+        )
+        try:
+            if not has_ensurepip():
+                programs.install("venv")
+        except Refusal:
+            if not has_pip:
+                raise
+            return
+        if not has_pip:
+            programs.call_installer("pip", [_INTERPRETER, "-Im", "ensurepip", "--default-pip"])
+        _link_names()
+
+
+def _has_packages() -> bool:
+    """Tell whether our environment has packages beyond those that come with pip."""
+    found = glob(f"{_VENV}/lib/*/site-packages/*.dist-info")
+    return any(not os.path.basename(path).startswith(("pip-", "setuptools-")) for path in found)
+
+
+def _uv_arguments(arguments: list[str]) -> list[str]:
+    """Adapt uv's arguments, so that `uv pip install --system` means what `python` runs."""
+    if next((word for word in arguments if word in _UV_COMMANDS), None) != "pip":
+        return arguments
+    active = os.environ.get("CONDA_PREFIX") or _VENV
+    system = os.environ.pop("UV_SYSTEM_PYTHON", "").lower() in ("1", "true")
+    if system or "--system" in arguments:
+        os.environ["UV_PYTHON"] = f"{active}/bin/python3"
+    elif _in_project() and os.environ.get("CONDA_SHLVL", "0") == "0":
+        os.environ.pop("CONDA_PREFIX", None)  # We set it, and it would win over `uv venv`'s.
+    elif os.path.isdir(f"{active}/condabin") and not ("VIRTUAL_ENV" in os.environ or _in_project()):
+        os.environ.setdefault("UV_PYTHON", f"{active}/bin/python3")  # uv passes conda's base over.
+    return [word for word in arguments if word != "--system"]
+
+
+def _in_project() -> bool:
+    """Tell whether uv would find a .venv, which it looks for in every folder from here up."""
+    ups = range(os.getcwd().count("/") + 1)
+    return any(os.path.exists(f"{'../' * up}.venv/pyvenv.cfg") for up in ups)
+
+
+def _create_venv() -> None:
+    """Make the environment by hand, since `venv` takes a hundred times as long, mostly for pip."""
+    for folder in ("bin", f"lib/python{_VERSION}/site-packages"):
+        os.makedirs(f"{_VENV}/{folder}", exist_ok=True)
+    base = os.path.realpath(sys.executable)
+    _link(base, _INTERPRETER)
+    for name in ("pip", "pip3"):
+        node.write(f"{_VENV}/bin/{name}", _LAZY_PIP, 0o755)
+    if has_ensurepip() and programs.find("pip3"):
+        _link_names()
+    else:
+        for name in _NAMES:
+            node.write(f"{_VENV}/bin/{name}", _LAZY_PYTHON, 0o755)
+    # With the system's packages: those of the image and of apt. `pip install --user` needs it too.
+    facts = f"home = {os.path.dirname(base)}\ninclude-system-site-packages = true\n"
+    node.write(f"{_VENV}/pyvenv.cfg", f"{facts}version = {sys.version.split()[0]}\n", 0o644)
+
+
+def _link_names() -> None:
+    for name in _NAMES:
+        _link(os.path.basename(_INTERPRETER), f"{_VENV}/bin/{name}")
+
+
+def _link(target: str, path: str) -> None:
+    draft = f"{path}.{os.urandom(4).hex()}"
+    os.symlink(target, draft)
+    os.replace(draft, path)
+
+
 def _provide_conda() -> str:
-    """The root of its installation."""
+    """Return the root of the task's or the image's conda, or else install Miniforge."""
     shipped = () if node.settings().get("own") else _SHIPPED_CONDAS
     with node.locked("conda"):
         if os.path.exists(_CONDA_UNFINISHED):
@@ -273,16 +278,20 @@ def _provide_conda() -> str:
 
 
 def _provide_conda_in_home() -> None:
-    """No link leads to the user's own conda, which a task's `rm -r ~/miniconda3/` would empty."""
+    """Make ~/miniconda3 lead to conda.
+
+    No link leads to the user's own conda, which a task's `rm -r ~/miniconda3/` would empty.
+    """
     root = _provide_conda()
     if not (os.path.lexists(CONDA_DIR) or node.settings().get("own")):
         os.symlink(root, CONDA_DIR)
 
 
 def _adopt_conda_base(arguments: Sequence[str]) -> bool:
-    """After a `conda install` with no environment active: whether `python` now means base.
+    """Make `python` mean base after a `conda install` with no environment active, if that is safe.
 
-    Its author expects that, but packages that pip has installed must not vanish for it.
+    Return whether it now does. Its author expects that, but packages that pip has installed must
+    not vanish for it.
     """
     named = any(re.match("-[np]|--name|--prefix|--dry-run", word) for word in arguments)
     if named or not owns_python():
@@ -319,7 +328,7 @@ def _install_conda() -> None:
         )
     system = os.uname()
     url = os.environ.get(_INSTALLER_VARIABLE) or _INSTALLER.format(system.sysname, system.machine)
-    installer = f"{CONDA_DIR}.installer.sh"  # it insists on this ending
+    installer = f"{CONDA_DIR}.installer.sh"  # It insists on this ending.
     try:
         with urllib.request.urlopen(url, timeout=60) as reply, open(installer, "wb") as file:
             shutil.copyfileobj(reply, file)

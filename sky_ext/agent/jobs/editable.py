@@ -10,7 +10,7 @@ from contextlib import suppress
 
 
 def _moved(path: str, copy: str, original: str) -> str:
-    """The same place in the copy. A path into what the jobs share stays as it is."""
+    """Return the same place in the copy. A path into what the jobs share stays as it is."""
     if not os.path.isabs(path):
         return path
     real, copies = os.path.realpath(path) + "/", os.path.dirname(copy) + "/"
@@ -25,7 +25,7 @@ def _moved(path: str, copy: str, original: str) -> str:
 
 
 def _listed_paths() -> "list[str]":
-    """The lines of the .pth files, which Python skips if they name a copy that is gone."""
+    """Return the lines of the .pth files, which Python skips if they name a copy that is gone."""
     lines = []
     for folder in (each for each in sys.path if each.endswith("-packages") and os.path.isdir(each)):
         for name in (each for each in os.listdir(folder) if each.endswith(".pth")):

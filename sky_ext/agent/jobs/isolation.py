@@ -1,9 +1,8 @@
 """A job's own copy of the workdir, which later syncs and other jobs leave alone.
 
-No file of a copy is a hard link, so no write can reach another job. To keep that cheap, a finished
-job's copy becomes a spare, and the next job gets it with only the differences copied again.
-
-Leads a job's references to the workdir into its own copy, so that it works as it does alone.
+No file of a copy is a hard link, so no write can reach another job. To keep that cheap, the next
+job reuses a finished job's copy, with only the differences copied again. A job's mentions of the
+workdir are redirected into its copy, so that it works as it does alone.
 """
 
 from __future__ import annotations
@@ -26,6 +25,13 @@ _MOST_REUSABLE = 8
 _VERSION = 1
 _ENVIRONMENTS = ("pyvenv.cfg", "conda-meta")
 _FULL = (errno.ENOSPC, errno.EDQUOT)
+
+_HOMES = r"~|\$HOME|\$\{HOME\}"
+_FORM = r"""(?<![\w./~])((?:{})["']?)/sky_workdir(?![\w.-])"""
+# For the launcher, which does not know the node's home.
+ORIGINAL = re.compile(_FORM.format(_HOMES + r"|/root|/home/[\w.-]+"))
+_PROJECTS = ("pyproject.toml", "setup.py")
+_HOOK = f"{node.PERSISTENT_DIR}/editable"
 
 
 def isolate(folder: str) -> None:
@@ -70,7 +76,7 @@ def release(folder: str) -> None:
         known, draft = _recorded(f"{target}.json"), f"{target}.part"
         _discard(draft)
         if os.path.isdir(target) and not filesystem.is_in_use(target):
-            with suppress(OSError):  # Without a spare, the next job only waits longer.
+            with suppress(OSError):  # Without one to reuse, the next job only waits longer.
                 if known and len(_reusable_copies()) < _MOST_REUSABLE:
                     os.makedirs(_REUSABLE, exist_ok=True)
                     os.mkdir(draft)
@@ -86,7 +92,7 @@ def release(folder: str) -> None:
 def save_to_mounts(folder: str) -> list[str]:
     """Save what a job wrote in a folder that it made in place of a mount's link.
 
-    That is what `rm -rf out; mkdir out` leads to. Returns a sentence for each that is not saved.
+    That is what `rm -rf out; mkdir out` leads to. Return a sentence for each that is not saved.
     """
     source, copy = os.path.realpath(node.WORKDIR), os.path.realpath(node.resolve(folder))
     problems = []
@@ -102,6 +108,27 @@ def save_to_mounts(folder: str) -> list[str]:
             except OSError as error:
                 problems.append(f"{own} is not saved to the mount at {mount}: {error}")
     return problems
+
+
+def redirect_text(folder: str, given: str) -> str:
+    """Return a script or path with `folder` wherever it names the workdir.
+
+    Only the part after the home changes, and that needs no quotes, so the quoting around it holds.
+    """
+    tail = os.path.relpath(node.resolve(folder), node.HOME)
+    pattern = _FORM.format(f"{_HOMES}|{re.escape(node.HOME)}")
+    return re.sub(pattern, lambda found: f"{found[1]}/{tail}", given)
+
+
+def redirect_variables(folder: str, env: dict[str, str]) -> dict[str, str]:
+    """Return the job's variables, redirected to its copy, and with what editable.py needs."""
+    env = {name: redirect_text(folder, value) for name, value in env.items()}
+    copy = node.resolve(folder)
+    if _has_project(copy, depth=2):
+        _install_hook()
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, (_HOOK, env.get("PYTHONPATH"))))
+        env["SKY_EXT_WORKDIRS"] = os.pathsep.join((copy, node.WORKDIR))
+    return env
 
 
 class _Copier:
@@ -133,7 +160,7 @@ class _Copier:
             todo += self._level_folder(todo.pop())
 
     def _level_folder(self, name: str) -> list[str]:
-        """Returns the names of the folders in it that are still to do."""
+        """Bring one folder level, and return the folders in it that are still to do."""
         source, copy, folders = self.source + name, self.copy + name, []
         try:
             status, names = os.lstat(source), os.listdir(source)
@@ -196,7 +223,7 @@ class _Copier:
             self.record[name] = f"{_signature(status)} {_signature(now)}"
 
     def _retargeted(self, link: str) -> str:
-        """The text for a link's copy: what led into the workdir must lead into the copy."""
+        """Return the text for a link's copy: what led into the workdir must lead into the copy."""
         parent, text = os.path.dirname(link), os.readlink(link)
         folder, last = os.path.split(os.path.join(parent, text).rstrip("/") or "/")
         step = os.path.normpath(os.path.join(os.path.realpath(folder), last))
@@ -244,7 +271,10 @@ def _link_neighbours(parent: str) -> None:
 
 
 def _recorded(path: str) -> dict[str, str]:
-    """A record of an earlier boot is void, since a power loss keeps times and loses content."""
+    """Read a copy's record.
+
+    One of an earlier boot is void, since a power loss keeps times and loses content.
+    """
     stored = node.load(path) or {}
     is_valid = (stored.get("version"), stored.get("boot")) == (_VERSION, _boot())
     return dict(stored["files"]) if is_valid else {}
@@ -255,13 +285,13 @@ def _boot() -> object:
 
 
 def _clock(folder: str) -> int:
-    """The time by the clock of the folder's file system, which ticks coarsely."""
+    """Return the time by the clock of the folder's file system, which ticks coarsely."""
     os.utime(folder)
     return os.stat(folder).st_ctime_ns
 
 
 def _probe_mapping(folder: str) -> tuple[bool, bool]:
-    """Whether a file's times show a write, and a read, through a memory mapping.
+    """Tell whether a file's times show a write, and a read, through a memory mapping.
 
     On tmpfs a write does not show if its page was read first, so content must be compared.
     """
@@ -295,7 +325,10 @@ def _reusable_copies() -> list[str]:
 
 
 def _can_be_copied(folder: str) -> bool:
-    """A Python environment cannot: its scripts hold its path."""
+    """Tell whether a folder can be copied.
+
+    A Python environment cannot, since its scripts hold its path.
+    """
     if any(os.path.exists(f"{folder}/{mark}") for mark in _ENVIRONMENTS):
         return False
     return os.access(folder, os.R_OK | os.X_OK) and not os.path.ismount(folder)
@@ -308,7 +341,7 @@ def _link(text: str, path: str) -> None:
 
 
 def _prune(root: str, name: str, known: dict[str, str]) -> None:
-    """Remove what the job made, so that a spare takes no more room than the workdir."""
+    """Remove what the job made, so that a reusable copy takes no more room than the workdir."""
     os.chmod(root + name, stat.S_IRWXU)
     with os.scandir(root + name) as listing:
         entries = list(listing)
@@ -320,44 +353,18 @@ def _prune(root: str, name: str, known: dict[str, str]) -> None:
 
 
 def _discard(path: str) -> None:
-    """What cannot be removed, such as files that a job made as root, is moved out of the way."""
+    """Remove a tree.
+
+    What cannot be removed, such as files that a job made as root, is moved out of the way.
+    """
     try:
         filesystem.remove(path)
     except OSError:
         os.rename(path, f"{node.PERSISTENT_DIR}/undeletable-{os.urandom(4).hex()}")
 
 
-_HOMES = r"~|\$HOME|\$\{HOME\}"
-_FORM = r"""(?<![\w./~])((?:{})["']?)/sky_workdir(?![\w.-])"""
-# For the launcher, which does not know the node's home.
-ORIGINAL = re.compile(_FORM.format(_HOMES + r"|/root|/home/[\w.-]+"))
-_PROJECTS = ("pyproject.toml", "setup.py")
-_HOOK = f"{node.PERSISTENT_DIR}/editable"
-
-
-def redirect_text(folder: str, given: str) -> str:
-    """A script or path, with `folder` where it names the workdir.
-
-    Only the part after the home changes, and that needs no quotes, so the quoting around it holds.
-    """
-    tail = os.path.relpath(node.resolve(folder), node.HOME)
-    pattern = _FORM.format(f"{_HOMES}|{re.escape(node.HOME)}")
-    return re.sub(pattern, lambda found: f"{found[1]}/{tail}", given)
-
-
-def redirect_variables(folder: str, env: dict[str, str]) -> dict[str, str]:
-    """The job's variables, redirected likewise, and with what editable.py needs."""
-    env = {name: redirect_text(folder, value) for name, value in env.items()}
-    copy = node.resolve(folder)
-    if _has_project(copy, depth=2):
-        _install_hook()
-        env["PYTHONPATH"] = os.pathsep.join(filter(None, (_HOOK, env.get("PYTHONPATH"))))
-        env["SKY_EXT_WORKDIRS"] = os.pathsep.join((copy, node.WORKDIR))
-    return env
-
-
 def _has_project(folder: str, depth: int) -> bool:
-    """Whether pip could have installed it as editable, or a folder up to `depth` below it."""
+    """Tell whether pip could have installed it as editable, or a folder up to `depth` below it."""
     if any(os.path.exists(f"{folder}/{name}") for name in _PROJECTS):
         return True
     if not depth:

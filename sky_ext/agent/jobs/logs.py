@@ -1,6 +1,6 @@
-"""Merges the output of a job's nodes into one log, and finds its end.
+"""A job's log: merging its nodes' output, finding its end, and masking its secrets.
 
-Hides a job's secrets in the copies of its log that leave the node. Shared with the launcher.
+Secrets are masked in the copies that leave the node. The launcher uses this too.
 """
 
 from __future__ import annotations
@@ -14,17 +14,23 @@ from contextlib import suppress
 
 from ..wire import CHUNK
 
-_HOLD_SECONDS = 0.25  # how long the start of a line waits for its end
+_HOLD_SECONDS = 0.25  # The start of a line waits this long for its end.
 _RETURN = re.compile(rb"\r(?=[^\n])")
+
+MASK = b"***"
+_SHORTEST = 4  # Masking "1" would only ruin the log.
 
 
 class JobLog:
-    """Lines stay whole and carry their node's prefix. An empty prefix leaves bytes as they are."""
+    """A job's log, in which lines stay whole and carry their node's prefix.
+
+    An empty prefix leaves bytes as they are.
+    """
 
     def __init__(self, path: str) -> None:
         self._file = os.open(path, os.O_WRONLY | os.O_APPEND)
         self._held: dict[bytes, tuple[bytes, float]] = {}
-        self._open: bytes | None = None  # the prefix of the line that the log ends in
+        self._open: bytes | None = None  # This is the prefix of the line that the log ends in.
         self._open_is_bar = False
 
     def add(self, prefix: bytes, data: bytes) -> None:
@@ -60,12 +66,38 @@ class JobLog:
         if prefix:
             data = data[:-1].replace(b"\n", b"\n" + prefix) + data[-1:]
             data = _RETURN.sub(lambda _: b"\r" + prefix, data)
-        with suppress(OSError):  # a full disk costs the log, not the job
+        with suppress(OSError):  # A full disk costs the log, not the job.
             os.write(self._file, lead + data)
 
 
+class Secrets:
+    def __init__(self, values: Iterable[str]) -> None:
+        # Each line by itself, since the log puts a node's prefix between them.
+        lines = {os.fsencode(line) for value in values for line in value.splitlines()}
+        hidden = sorted((line for line in lines if len(line) >= _SHORTEST), key=len, reverse=True)
+        self._pattern = re.compile(b"|".join(map(re.escape, hidden)))
+        self._overlap = len(hidden[0]) - 1 if hidden else 0
+
+    def mask(self, data: bytes, final: bool) -> tuple[bytes, int]:
+        """Return the start of `data`, masked, and its length.
+
+        The rest may be the start of a secret.
+        """
+        if not self._overlap:
+            return data, len(data)
+        cut = len(data) if final else max(0, len(data) - self._overlap, data.rfind(b"\n") + 1)
+        return hide(data, [match.span() for match in self._pattern.finditer(data)], cut)
+
+    def spans(self, path: str) -> list[tuple[int, int]]:
+        with open(path, "rb") as file:
+            if not (self._overlap and file.seek(0, os.SEEK_END)):
+                return []
+            with mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as log:
+                return [match.span() for match in self._pattern.finditer(log)]
+
+
 def tail(path: str, lines: int) -> tuple[bytes, int]:
-    """A log's last lines, each as a terminal would show it in the end, and the log's size."""
+    """Return a log's last lines, each as a terminal would leave it, and the log's size."""
     with open(path, "rb") as file:
         if not (size := file.seek(0, os.SEEK_END)):
             return b"", 0
@@ -80,33 +112,6 @@ def tail(path: str, lines: int) -> tuple[bytes, int]:
                 found.append(log[max(start, log.rfind(b"\r", start, text_end) + 1) : end])
                 end = start
     return b"".join(reversed(found)), size
-
-
-MASK = b"***"
-_SHORTEST = 4  # masking "1" would only ruin the log
-
-
-class Secrets:
-    def __init__(self, values: Iterable[str]) -> None:
-        # Each line by itself, since the log puts a node's prefix between them.
-        lines = {os.fsencode(line) for value in values for line in value.splitlines()}
-        hidden = sorted((line for line in lines if len(line) >= _SHORTEST), key=len, reverse=True)
-        self._pattern = re.compile(b"|".join(map(re.escape, hidden)))
-        self._overlap = len(hidden[0]) - 1 if hidden else 0
-
-    def mask(self, data: bytes, final: bool) -> tuple[bytes, int]:
-        """The start of `data`, masked, and its length. The rest may be the start of a secret."""
-        if not self._overlap:
-            return data, len(data)
-        cut = len(data) if final else max(0, len(data) - self._overlap, data.rfind(b"\n") + 1)
-        return hide(data, [match.span() for match in self._pattern.finditer(data)], cut)
-
-    def spans(self, path: str) -> list[tuple[int, int]]:
-        with open(path, "rb") as file:
-            if not (self._overlap and file.seek(0, os.SEEK_END)):
-                return []
-            with mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as log:
-                return [match.span() for match in self._pattern.finditer(log)]
 
 
 def hide(data: bytes, spans: Iterable[tuple[int, int]], cut: int) -> tuple[bytes, int]:

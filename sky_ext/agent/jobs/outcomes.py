@@ -13,16 +13,17 @@ from .. import node
 from ..wire import CHUNK, Link
 from . import logs, records
 
-STAGED = f"{node.PERSISTENT_DIR}/results"  # by job; see results.py
+STAGED = f"{node.PERSISTENT_DIR}/results"  # results.py keeps a folder here for each job.
 # Jobs whose results are not safe yet. It lasts, so that no later autodown takes them either.
 _UNCOLLECTED = f"{records.FOLDER}/uncollected"
-_AWAITED = f"{node.MEMORY}/awaited"  # by job: when a launcher last asked for its outcome
+# Each job's file is touched when a launcher asks for its outcome.
+_AWAITED = f"{node.MEMORY}/awaited"
 _FETCHING = f"{node.MEMORY}/fetching"
-_LISTENING_SECONDS = 60  # a launcher that has not asked for this long is away
+_LISTENING_SECONDS = 60  # A launcher that has not asked for this long is away.
 _OUTCOME_SECONDS = 10
 _LONGEST_FETCH = 3600
 
-is_passive = False  # this process serves a collector, whose downloads are not activity
+is_passive = False  # This process serves a collector, whose downloads are not activity.
 
 
 def expect(job_id: int, spec: dict[str, Any]) -> None:
@@ -35,7 +36,7 @@ def expect(job_id: int, spec: dict[str, Any]) -> None:
 
 
 def by_keys(keys: list[str]) -> dict[str, Any]:
-    """The jobs that these keys of a submit have made."""
+    """Return the jobs that these keys of a submit have made."""
     found = {}
     for key in keys:
         if job_id := node.load(f"{records.KEYS}/{key}"):
@@ -47,14 +48,14 @@ def by_keys(keys: list[str]) -> dict[str, Any]:
 
 
 def note_secrets(job_id: int, spec: dict[str, Any]) -> None:
-    """The secrets go with the job, so keep where they are in its log."""
+    """Record where the secrets are in a job's log, since they are forgotten when it ends."""
     if spec.get("secret_names"):
         with suppress(OSError):
             node.save(_spans_path(job_id), _secrets(spec).spans(records.log_path(job_id)))
 
 
 def copy_log(link: Link, job_id: int, offset: int, most: int) -> int:
-    """Stream the log from `offset`, or only its last `most` bytes. Returns where that ended."""
+    """Stream the log from `offset`, or only its last `most` bytes. Return where that ended."""
     job, spec = records.get(job_id), node.load(records.spec_path(job_id))
     spans, size = node.load(_spans_path(job_id)), _log_size(job_id)
     secrets = _secrets(spec) if spec and "secret_names" in spec else None
@@ -91,12 +92,12 @@ def note_fetch() -> None:
 
 
 def note_failed_fetch() -> None:
-    """A fetch that keeps failing must not hold a halt back, however much each try moves."""
+    """Keep a fetch that fails from holding a halt back, however much each try moves."""
     node.remove(_FETCHING)
 
 
 def collected(job_id: int) -> None:
-    """The launcher has the outcome, the log and the local results."""
+    """Record that the launcher has the job's outcome, log and local results."""
     with _changing(job_id) as left:
         left["local"] = []
     node.remove(f"{_AWAITED}/{job_id}")
@@ -115,7 +116,7 @@ def forget(job_id: int) -> None:
 
 
 def protect_disk(job_id: int) -> None:
-    """The job's work may be somewhere other than it declared, so no limit may delete the disk."""
+    """Keep limits from deleting the disk, since the job's work may not be where it declared."""
     with _changing(job_id) as left:
         left["misplaced"] = True
 
@@ -144,7 +145,7 @@ def numbered(folder: str) -> list[int]:
 
 
 def wait(patience: float, may_take_long: bool) -> bool:
-    """Before a halt. Returns whether all declared results are safe.
+    """Hold a halt back for the launcher, and return whether all declared results are safe.
 
     With `may_take_long`, the patience counts from the last sign of a fetch that is under way.
     """

@@ -1,8 +1,8 @@
-"""Tells what a job made or changed at a result's path from what was there before it.
+"""Tells what a job wrote from what was there before it.
 
-Puts a result's place outside the workdir back after each trial, so that all start alike.
-
-Finds the work of a job that succeeded without writing its results, as after a typo.
+That decides what arrives of each result, and what is put back outside the workdir after a trial, so
+that all trials start alike. It also finds the work of a job that succeeded without writing its
+results, as after a typo.
 """
 
 from __future__ import annotations
@@ -26,6 +26,12 @@ _SCRATCH = ("/tmp", "/var/tmp", "/dev", "/run")  # These are often mounts, yet b
 _SYSTEM = {"bin", "boot", "dev", "etc", "lib", "lib64", "proc", "run", "sbin", "sys", "usr", "var"}
 _SEARCH_SECONDS = 5
 
+_ORIGINALS = f"{outcomes.STAGED}/originals"  # Copies of shared files that a trial may overwrite.
+
+# Files that are put back after a stop has wiped them.
+_PERSISTED = f"{node.PERSISTENT_DIR}/kept_results"
+_MOST_NAMED = 8
+
 
 class Entry(NamedTuple):
     """A file, folder or link, which a listing holds under the name that it has on arrival."""
@@ -36,12 +42,12 @@ class Entry(NamedTuple):
 
     @property
     def state(self) -> str:
-        """A text that changes whenever the entry does."""
+        """Return a text that changes whenever the entry does."""
         return f"{self.signature} {self.link}".rstrip()
 
     @property
     def version(self) -> str:
-        """The part of the state that a copy shares with its original."""
+        """Return the part of the state that a copy shares with its original."""
         return ":".join(self.signature.split(":")[:3])
 
 
@@ -92,7 +98,7 @@ def changed_since(began_ns: int) -> Callable[[str, Entry], bool]:
 
 
 def make_readable(paths: Sequence[str]) -> bool:
-    """Take over what the job wrote as root, as `docker run` does. Returns whether any was taken."""
+    """Take over what the job wrote as root, as `docker run` does. Return whether any was taken."""
     settings = node.settings()
     locked = [path for path in paths if os.path.exists(path) and not os.access(path, os.R_OK)]
     if not locked or settings.get("local") or settings.get("own") or not shutil.which("sudo"):
@@ -136,7 +142,7 @@ def is_mounted(real: str, volumes: Sequence[str] = ()) -> bool:
 
 
 def written(workdir: str | None, since_ns: int, anywhere: bool) -> dict[str, str]:
-    """Find the files that were written since then, for a few seconds. Returns how to show each.
+    """Find the files that were written since then, for a few seconds. Return how to show each.
 
     Beyond the workdir, it looks in the home and the other folders that are not the system's.
     """
@@ -173,8 +179,108 @@ def clash_folder(path: str) -> str:
     return "from-" + "".join(c if c.isalnum() else "-" for c in path).strip("-")[-60:]
 
 
+def with_parents(name: str) -> Iterator[str]:
+    while name:
+        yield name
+        name = posixpath.dirname(name)
+
+
+def is_clearable(place: str | None, volumes: Sequence[str]) -> bool:
+    """Tell whether a place outside the workdir is the node's own, and so is reset after a trial."""
+    home = os.path.realpath(node.HOME)
+    if not place or is_mounted(place, volumes):
+        return False
+    if node.settings().get("local") and not filesystem.is_inside(place, home):
+        return False
+    ours = (home, os.path.realpath(node.PERSISTENT_DIR), "/tmp")
+    return not any(filesystem.is_inside(each, place.rstrip("/")) for each in ours)
+
+
+def back_up_originals(found: dict[str, Entry]) -> dict[str, list[str]]:
+    """Copy the files aside, and return each one's path and copy, by name.
+
+    One copy serves all trials.
+    """
+    copies = {}
+    for name, entry in found.items():
+        if signatures.is_file(entry.signature) and not entry.link:
+            copy = f"{_ORIGINALS}/{blocks.key(entry.source, entry.version)}"
+            os.makedirs(_ORIGINALS, exist_ok=True)
+            if not (os.path.exists(copy) or filesystem.copy_over(entry.source, copy)):
+                raise Refusal(
+                    f"There is no room to save {entry.source} for the next job, which shares it.",
+                    "Raise disk_size, or write the results inside the workdir.",
+                )
+            copies[name] = [entry.source, copy]
+    return copies
+
+
+def reset_shared_places(job: dict[str, Any], before: dict[str, Any]) -> None:
+    """Leave the shared places as the job found them, so that the next trial starts as it did."""
+    for path, originals in before["originals"].items():
+        states, now = before["states"][path], readable_listing(job["workdir"], path)
+        for name, entry in reversed(list(now.items())):
+            if name not in states:
+                is_folder = signatures.is_folder(entry.signature) and not entry.link
+                with suppress(OSError):
+                    (os.rmdir if is_folder else os.unlink)(entry.source)
+        for name, (source, copy) in originals.items():
+            if name not in now or now[name].state != states[name]:
+                os.makedirs(os.path.dirname(source), exist_ok=True)
+                filesystem.copy_over(copy, source)
+
+
+def describe_misplaced(
+    job: dict[str, Any], staged: dict[str, str | None], before: Any, began_ns: int
+) -> str:
+    """Say what a job wrote in place of its results, if it did, and keep that through a stop.
+
+    `staged` has each result's tree, and `before` is what was noted when the job began.
+    """
+    if trees := {path: tree for path, tree in staged.items() if tree}:
+        # What setup put there is no sign that `run` wrote to the right place.
+        of_setup = before["from_setup"] if before and before["phase"] == "run" else {}
+        for path, tree in trees.items():
+            untouched = _untouched(job, path, before) if of_setup.get(path) else set()
+            if not untouched.issuperset(filesystem.files_in(tree)):
+                return ""
+    files = written(job["workdir"], began_ns, anywhere=not trees)
+    for path in trees:  # Staging has just linked to these, which counts as a change.
+        for entry in readable_listing(job["workdir"], path).values():
+            files.pop(entry.source, None)
+    if trees and not files:
+        return ""
+    shown = list(files.values())
+    more = f" and {len(shown) - _MOST_NAMED} more" if shown[_MOST_NAMED:] else ""
+    wrote = f"It wrote {', '.join(shown[:_MOST_NAMED])}{more}" if files else "It wrote no file"
+    where = f" (its workdir is {job['workdir']})" if job["workdir"] and files else ""
+    wiped = [files[path] for path in files if not _persist(path)]
+    but = f", but a stop wipes {', '.join(wiped[:_MOST_NAMED])}" if wiped else ""
+    return (
+        f"it exited with 0, but {'`run` wrote to' if trees else 'made'} none of its results "
+        f"({', '.join(staged)}). {wrote}{where}. The disk is kept{but}. While it is up, "
+        f"`sky-ext download {node.settings()['cluster']} PATH` copies from it"
+    )
+
+
+def restore_misplaced() -> None:
+    """Put back the misplaced files after a boot.
+
+    The copies stay, since the next stop wipes it again.
+    """
+    for parent, _, names in os.walk(_PERSISTED):
+        for saved in (f"{parent}/{name}" for name in names):
+            if not os.path.lexists(file := saved[len(_PERSISTED) :]):
+                with suppress(OSError):
+                    os.makedirs(os.path.dirname(file), exist_ok=True)
+                    filesystem.copy_over(saved, file)
+
+
 def _locate(workdir: str | None, path: str) -> str:
-    """For a job with its own copy, any spelling of a path into the workdir means that copy."""
+    """Return a result's path.
+
+    For a job with its own copy, any spelling of a path into the workdir means that copy.
+    """
     if filesystem.is_inside(path, ".."):  # The workdir may be a link, which the job's `..` follows.
         return os.path.join(os.path.realpath(node.resolve(workdir or ".")), path)
     if not workdir:
@@ -214,7 +320,10 @@ def _choose(
     result: Made,
     above: tuple[str, ...],
 ) -> None:
-    """`above` are the folders that links have led into so far, so that a loop of links ends."""
+    """Add the new entries to `result`.
+
+    `above` are the folders that links have led into so far, so that a loop of links ends.
+    """
     chosen = {name: each for name, each in now.items() if not each.link and is_new(name, each)}
     result.entries.update(chosen)
     if not (links := {name: each for name, each in now.items() if each.link}):
@@ -246,12 +355,6 @@ def _leads_back(real: str, folders: Sequence[str]) -> bool:
     return any(filesystem.is_inside(folder, real.rstrip("/")) for folder in folders)
 
 
-def with_parents(name: str) -> Iterator[str]:
-    while name:
-        yield name
-        name = posixpath.dirname(name)
-
-
 def _files_under(place: str, visited: set[str], deadline: float) -> Iterator[str]:
     for parent, folders, files in os.walk(place):
         if time.monotonic() > deadline:
@@ -261,107 +364,13 @@ def _files_under(place: str, visited: set[str], deadline: float) -> Iterator[str
         yield from (f"{parent}/{name}" for name in sorted(files) if name[0] != ".")
 
 
-_ORIGINALS = f"{outcomes.STAGED}/originals"  # Copies of shared files that a trial may overwrite.
-
-
-def is_clearable(place: str | None, volumes: Sequence[str]) -> bool:
-    """A place outside the workdir is put back after each trial, if it is the node's own."""
-    home = os.path.realpath(node.HOME)
-    if not place or is_mounted(place, volumes):
-        return False
-    if node.settings().get("local") and not filesystem.is_inside(place, home):
-        return False
-    ours = (home, os.path.realpath(node.PERSISTENT_DIR), "/tmp")
-    return not any(filesystem.is_inside(each, place.rstrip("/")) for each in ours)
-
-
-def back_up_originals(found: dict[str, Entry]) -> dict[str, list[str]]:
-    """Returns each file's path and copy, by name. One copy serves all trials."""
-    copies = {}
-    for name, entry in found.items():
-        if signatures.is_file(entry.signature) and not entry.link:
-            copy = f"{_ORIGINALS}/{blocks.key(entry.source, entry.version)}"
-            os.makedirs(_ORIGINALS, exist_ok=True)
-            if not (os.path.exists(copy) or filesystem.copy_over(entry.source, copy)):
-                raise Refusal(
-                    f"There is no room to save {entry.source} for the next job, which shares it.",
-                    "Raise disk_size, or write the results inside the workdir.",
-                )
-            copies[name] = [entry.source, copy]
-    return copies
-
-
-def reset_shared_places(job: dict[str, Any], before: dict[str, Any]) -> None:
-    """Leave the shared places as the job found them, so that the next trial starts as it did."""
-    for path, originals in before["originals"].items():
-        states, now = before["states"][path], readable_listing(job["workdir"], path)
-        for name, entry in reversed(list(now.items())):
-            if name not in states:
-                is_folder = signatures.is_folder(entry.signature) and not entry.link
-                with suppress(OSError):
-                    (os.rmdir if is_folder else os.unlink)(entry.source)
-        for name, (source, copy) in originals.items():
-            if name not in now or now[name].state != states[name]:
-                os.makedirs(os.path.dirname(source), exist_ok=True)
-                filesystem.copy_over(copy, source)
-
-
-_PERSISTED = (
-    f"{node.PERSISTENT_DIR}/kept_results"  # Files that are put back after a stop has wiped them.
-)
-_MOST_NAMED = 8
-
-
-def describe_misplaced(
-    job: dict[str, Any], staged: dict[str, str | None], before: Any, began_ns: int
-) -> str:
-    """Say what a job wrote in place of its results, if it did, and keep that through a stop.
-
-    `staged` has each result's tree, and `before` is what was noted when the job began.
-    """
-    if trees := {path: tree for path, tree in staged.items() if tree}:
-        # What setup put there is no sign that `run` wrote to the right place.
-        of_setup = before["from_setup"] if before and before["phase"] == "run" else {}
-        for path, tree in trees.items():
-            untouched = _untouched(job, path, before) if of_setup.get(path) else set()
-            if not untouched.issuperset(filesystem.files_in(tree)):
-                return ""
-    files = written(job["workdir"], began_ns, anywhere=not trees)
-    for path in trees:  # Staging has just linked to these, which counts as a change.
-        for entry in readable_listing(job["workdir"], path).values():
-            files.pop(entry.source, None)
-    if trees and not files:
-        return ""
-    shown = list(files.values())
-    more = f" and {len(shown) - _MOST_NAMED} more" if shown[_MOST_NAMED:] else ""
-    wrote = f"It wrote {', '.join(shown[:_MOST_NAMED])}{more}" if files else "It wrote no file"
-    where = f" (its workdir is {job['workdir']})" if job["workdir"] and files else ""
-    wiped = [files[path] for path in files if not _persist(path)]
-    but = f", but a stop wipes {', '.join(wiped[:_MOST_NAMED])}" if wiped else ""
-    return (
-        f"it exited with 0, but {'`run` wrote to' if trees else 'made'} none of its results "
-        f"({', '.join(staged)}). {wrote}{where}. The disk is kept{but}. While it is up, "
-        f"`sky-ext download {node.settings()['cluster']} PATH` copies from it"
-    )
-
-
-def restore_misplaced() -> None:
-    """After a boot, put back what was kept. The copies stay, since the next stop wipes it again."""
-    for parent, _, names in os.walk(_PERSISTED):
-        for saved in (f"{parent}/{name}" for name in names):
-            if not os.path.lexists(file := saved[len(_PERSISTED) :]):
-                with suppress(OSError):
-                    os.makedirs(os.path.dirname(file), exist_ok=True)
-                    filesystem.copy_over(saved, file)
-
-
 def _untouched(job: dict[str, Any], path: str, before: dict[str, Any]) -> set[str]:
     now, states = readable_listing(job["workdir"], path), before["states"][path]
     return {name for name in now if states.get(name, "").startswith(f"{now[name].version}:")}
 
 
 def _persist(path: str) -> bool:
-    """Returns False if a stop would wipe this file, and there is no room for a copy."""
+    """Save a file from a stop that would wipe it. Return False if there is no room for that."""
     real = os.path.realpath(path)
     persists = os.path.exists(real) and os.stat(real).st_dev == os.stat(node.PERSISTENT_DIR).st_dev
     if (persists and not real.startswith("/tmp/")) or is_mounted(real):

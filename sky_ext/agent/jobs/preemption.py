@@ -11,16 +11,17 @@ from .. import node, processes, programs
 
 REASON = "its cloud gave notice that it is taking the machine"
 _SCRIPT = f"{node.MEMORY}/notice"
-_HEARD = f"{node.MEMORY}/notice-heard"  # holds when jobs must have ended, on the monotonic clock
+# It holds when jobs must have ended, on the monotonic clock.
+_HEARD = f"{node.MEMORY}/notice-heard"
 _GAP = 1.0
 _ASKING_SECONDS = 3
 _LINGER_SECONDS = 10
 
-was_signalled = False  # by a shutdown, which has then signalled the job too
+was_signalled = False  # A shutdown sets this, and has then signalled the job too.
 
 
 def prepare() -> None:
-    """In a process that must see a job through the notice, which may come as a shutdown."""
+    """Let this process see a job through a notice, which may come as a shutdown."""
 
     def note(*_: object) -> None:
         global was_signalled
@@ -28,7 +29,7 @@ def prepare() -> None:
 
     if os.path.exists(_SCRIPT):
         signal.signal(signal.SIGTERM, note)
-        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # systemd sends it too. Jobs inherit this
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # systemd sends it too. Jobs inherit this.
         node.stamp("notice-wanted")
         node.start_daemon("notice", _listen)
 
@@ -38,19 +39,19 @@ def heard() -> bool:
 
 
 def ask() -> bool:
-    """Now, since a shutdown may end a job before the listener has looked."""
+    """Check for a notice now, since a shutdown may end a job before the listener has looked."""
     if os.path.exists(_SCRIPT) and not heard():
         with suppress(OSError, ValueError):
             done = programs.run_script(
                 'sh "$SCRIPT" 2>/dev/null', {"SCRIPT": _SCRIPT}, _ASKING_SECONDS
             )
-            if done["code"] == 0:  # the other half of the time is for the buckets
+            if done["code"] == 0:  # The other half of the time is for the buckets.
                 node.save(_HEARD, time.monotonic() + float(done["output"]) / 2)
     return heard()
 
 
 def grace() -> float:
-    """The seconds that jobs have left."""
+    """Return the seconds that jobs have left."""
     return max(0.0, float(node.load(_HEARD)) - time.monotonic())
 
 

@@ -1,6 +1,6 @@
 """The records of the head's jobs.
 
-A job's record and log last. Its scripts and secrets are in memory until it ends, and its
+A job's record and log persist. Its scripts and secrets are in memory until it ends, and its
 supervisor holds a lock while it lives. A record that lacks either one is of a job that died,
 unless its processes live on.
 """
@@ -18,9 +18,10 @@ from ..wire import LOST_CODE, Refusal
 from . import preemption
 
 FOLDER = f"{node.PERSISTENT_DIR}/jobs"
-KEYS = f"{FOLDER}/keys"  # the id of the job that each key of a submit has made
+KEYS = f"{FOLDER}/keys"  # Each key of a submit has a file here, with the id of its job.
 HALTING = f"{node.MEMORY}/halting"
-QUEUED = "QUEUED"  # PENDING as it is stored, which a supervisor of protocol 1 does not start
+# PENDING is stored as this, so that the supervisors of older agents start no job.
+QUEUED = "QUEUED"
 STARTED = ("SETTING_UP", "RUNNING")
 UNFINISHED = ("PENDING", *STARTED)
 CANCEL_GRACE = 5.0
@@ -46,12 +47,15 @@ def cancel_path(job_id: int) -> str:
 
 
 def began_path(job_id: int) -> str:
-    """On a worker, its time is when a job with results began to run."""
+    """Return the file on a worker whose time is when a job with results began to run."""
     return f"{FOLDER}/{job_id}.began"
 
 
 def cause_path(job_id: int) -> str:
-    """Of a cancel. It is not in the order, since a supervisor of protocol 1 may read that."""
+    """Return the file that holds the cause of a cancel.
+
+    It is not in the order, since a supervisor of protocol 1 may read that.
+    """
     return f"{node.MEMORY}/job-{job_id}.cause"
 
 
@@ -68,7 +72,7 @@ def listing() -> list[dict[str, Any]]:
 
 
 def get(job_id: int | None) -> dict[str, Any]:
-    """One job; the latest when `job_id` is None."""
+    """Return one job, or the latest if `job_id` is None."""
     with node.locked("queue"):
         job = _checked(max(ids(), default=0) if job_id is None else job_id)
     if not job:
@@ -88,7 +92,10 @@ def load(job_id: int) -> dict[str, Any] | None:
 
 
 def unfinished() -> list[dict[str, Any]]:
-    """Call with the queue locked. Reads only memory when nothing runs."""
+    """Return the jobs that have not ended. Call with the queue locked.
+
+    It reads only memory when nothing runs.
+    """
     names = [name for name in os.listdir(node.MEMORY) if name.endswith(".json")]
     ids = sorted(int(name[4:-5]) for name in names if name.startswith("job-"))
     return [job for job in map(_checked, ids) if job and job["status"] in UNFINISHED]
@@ -102,14 +109,14 @@ def finish(
     cause: str,
     ended: float | None = None,
 ) -> None:
-    """Call with the queue locked."""
+    """Record how a job has ended, and forget its secrets. Call with the queue locked."""
     job.update(status=status, exit_code=exit_code, reason=reason, cause=cause)
     job["ended"] = ended or time.time()
     if job["started"] and job["hourly_cost"] is not None:
         job["cost"] = round(job["hourly_cost"] * max(0, job["ended"] - job["started"]) / 3600, 6)
     if status.startswith("FAILED") and (full := node.full_disks()):
         job["reason"] += f"; the disk at {full[0]} is full"
-    with suppress(OSError):  # the next reader then finds the job dead
+    with suppress(OSError):  # The next reader then finds the job dead.
         node.save(record_path(job["id"]), job)
     node.drop_backups(record_path(job["id"]), log_path(job["id"]))
     processes.forget_job(job["id"])
@@ -118,7 +125,7 @@ def finish(
 
 
 def is_watched(job_id: int) -> bool:
-    """Whether its supervisor lives. Call with the queue locked."""
+    """Tell whether the job's supervisor lives. Call with the queue locked."""
     return node.is_held(f"job-{job_id}")
 
 
@@ -139,13 +146,13 @@ def _checked(job_id: int, cause: str = "lost") -> dict[str, Any] | None:
             else:
                 why = "the process that watched it on the head was killed, so its exit code is lost"
                 if not preemption.heard():
-                    job["in_doubt"] = True  # it may well have finished
+                    job["in_doubt"] = True  # It may well have finished.
                 _died(job, why, "lost")
     return job
 
 
 def _died(job: dict[str, Any], reason: str, cause: str) -> None:
-    """Its supervisor touched the log for as long as it lived."""
+    """Fail a job that has died, as of when its supervisor last touched its log."""
     last_seen = job["started"] or job["submitted"]
     with suppress(OSError):
         last_seen = max(last_seen, os.stat(log_path(job["id"])).st_mtime)

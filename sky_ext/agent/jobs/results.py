@@ -1,16 +1,12 @@
 """A job's declared results on the head, from its start until they are safe elsewhere.
 
 When a job starts, we note what is at its results' paths. When it ends, we *stage* what it made or
-changed: each result becomes a tree on the disk that survives a stop, laid out as it is to arrive.
-Only those trees are fetched or uploaded, so nothing that happens later changes a job's results.
+changed, on any of its nodes: each result becomes a tree on the disk that survives a stop, laid out
+as it is to arrive. Only those trees are fetched or uploaded, so nothing that happens later changes
+a job's results.
 
 A staged file is a hard link where that is possible. Failing that it is a copy or, when there is no
 room, an absolute link to the original. Before another job starts, it becomes a copy in any case.
-
-Brings to the head what a job's other nodes wrote at its results' paths, such as shards.
-
-The head's own file wins when two nodes have the same name, since the ranks of most programs then
-write the same thing.
 """
 
 from __future__ import annotations
@@ -36,11 +32,11 @@ _FORMAT = 1
 _FROM_SETUP = f"{outcomes.STAGED}/setup.json"  # The versions of the files that setup has made.
 _LOG_BYTES, _LOG_SECONDS = 1 << 20, 10  # A file this small and this fresh may be a daemon's log.
 _MOST_NAMED = 8
-_MOST_LOOKED_AT = 200  # of the latest jobs, for those that ran beside this one
+_MOST_LOOKED_AT = 200  # This many of the latest jobs are checked for having run beside this one.
 
 
 def declare(job: dict[str, Any], spec: dict[str, Any]) -> list[str]:
-    """Record a new job's results. Returns their places that other jobs could write to as well."""
+    """Record a new job's results. Return their places that other jobs could write to as well."""
     local, volumes = spec["local_results"], spec.get("volumes", [])
     destinations = {path: spec.get("destinations", {}).get(path, path) for path in local}
     destinations.update({place["path"]: place["url"] for place in spec["bucket_results"]})
@@ -108,7 +104,7 @@ def current_files(job_id: int) -> dict[str, str]:
 
 
 def finish(job: dict[str, Any], paths: list[str], succeeded: bool) -> tuple[str, list[str]]:
-    """Stage the results of a job whose processes have ended. Returns a complaint and warnings.
+    """Stage the results of a job whose processes have ended. Return a complaint and warnings.
 
     There is a complaint when a job that succeeded made none of them. Its disk is then kept.
     """
@@ -136,7 +132,7 @@ def trees(job_id: int, paths: list[str]) -> dict[str, Any]:
     """Return each result's staged tree, or None if the job made nothing there, and what is lost.
 
     For a job that still runs, the trees hold what it has made so far. For one whose results were
-    handed over before, there are none.
+    delivered before, there are none.
     """
     job = records.get(job_id)
     with outcomes.staging(job_id):
@@ -155,7 +151,7 @@ def trees(job_id: int, paths: list[str]) -> dict[str, Any]:
 def upload(
     job: dict[str, Any], succeeded: bool, ended: float | None
 ) -> tuple[list[str], list[str]]:
-    """Send the results that are due in buckets. Returns remarks, and what has failed.
+    """Send the results that are due in buckets. Return remarks, and what has failed.
 
     After a failure they stay uncollected, so no autodown deletes them.
     """
@@ -187,9 +183,9 @@ def upload_again(job_id: int) -> tuple[list[str], list[str]]:
 
 
 def persist_uncollected() -> list[str]:
-    """Before a stop, put all uncollected results on the disk that survives it.
+    """Put all uncollected results on the disk that survives a stop.
 
-    Returns a sentence for each job whose results did not fit there.
+    Return a sentence for each job whose results did not fit there.
     """
     problems = []
     for job_id, paths in uncollected_paths():
@@ -207,10 +203,29 @@ def cause_of(error: Exception) -> str:
     return str(error.args[0] if isinstance(error, Refusal) else error).rstrip(".")
 
 
+def uncollected_paths() -> Iterator[tuple[int, list[str]]]:
+    for job_id, left in outcomes.uncollected().items():
+        if paths := [*left["local"], *(place["path"] for place in left["buckets"])]:
+            yield job_id, paths
+
+
+def made_here(job_id: int, workdir: str | None, path: str) -> dict[str, list[str]]:
+    """Return the source and signature of each file that the job wrote on this worker, by name."""
+    if not os.path.exists(mark := records.began_path(job_id)):
+        return {}
+    began_ns = os.stat(mark).st_mtime_ns
+    made = outputs.made(outputs.listing(workdir, path), outputs.changed_since(began_ns), began_ns)
+    outputs.make_readable([each.source for each in made.files.values()])
+    return {name: [os.path.realpath(e.source), e.signature] for name, e in made.files.items()}
+
+
 def _stage(
     job: dict[str, Any], paths: Sequence[str], final: bool, succeeded: bool
 ) -> dict[str, Any]:
-    """Files that an earlier call staged stay, since a stop may have wiped their originals."""
+    """Stage the results at these paths.
+
+    Files that an earlier call staged stay, since a stop may have wiped their originals.
+    """
     record = _read(job["id"], "declared") or {}
     destinations = {**{path: path for path in paths}, **record.get("destinations", {})}
     staged = _read(job["id"], "staged") or {"trees": {}, "warnings": []}
@@ -246,7 +261,10 @@ def _stage(
 def _gather(
     job: dict[str, Any], path: str, tree: str, succeeded: bool, warnings: list[str]
 ) -> None:
-    """Without the workers' files, only the results of a job that did not succeed count as whole."""
+    """Add the workers' files to a staged tree.
+
+    Without them, only the results of a job that did not succeed count as whole.
+    """
     try:
         _copy_from_workers(job, path, tree)
     except (Refusal, OSError) as error:
@@ -256,7 +274,7 @@ def _gather(
 
 
 def _made(job: dict[str, Any], record: dict[str, Any], path: str) -> outputs.Made:
-    """All that is there counts for a job of which nothing was noted, such as an older agent's."""
+    """Return what the job made at a path. If it declared no results, all that is there counts."""
     if not (before := _read(job["id"], "before")):
         found = {} if record else outputs.listing(job["workdir"], path)
         return outputs.made(found, lambda *_: True, 0)
@@ -305,7 +323,7 @@ def _synced(workdir: str | None) -> Callable[[Entry], bool]:
 
 
 def _claim_names(path: str, result: outputs.Made, taken: dict[str, str]) -> str:
-    """Returns the folder that the result needs, if another of this job has taken its names."""
+    """Return the folder that the result needs, if another of this job has taken its names."""
     sources = {name: os.path.realpath(each.source) for name, each in result.files.items()}
     folders = {parent for name in taken for parent in outputs.with_parents(posixpath.dirname(name))}
     own_folders = {p for name in sources for p in outputs.with_parents(posixpath.dirname(name))}
@@ -345,7 +363,7 @@ def _stage_file(source: str, path: str, signature: str) -> None:
 
 
 def _secure(job_id: int, links_too: bool = True) -> list[str]:
-    """Turn staged files that are not copies yet into copies. Returns those that did not fit."""
+    """Turn staged files that are not copies yet into copies. Return those that did not fit."""
     return [
         os.readlink(file) if _is_reference(file) else os.path.basename(file)
         for file in _files(job_id)
@@ -412,12 +430,6 @@ def _others_run(job: dict[str, Any]) -> bool:
         )
 
 
-def uncollected_paths() -> Iterator[tuple[int, list[str]]]:
-    for job_id, left in outcomes.uncollected().items():
-        if paths := [*left["local"], *(place["path"] for place in left["buckets"])]:
-            yield job_id, paths
-
-
 def _files(job_id: int) -> list[str]:
     trees = f"{_folder(job_id)}/trees"
     return [f"{trees}/{name}" for name in filesystem.files_in(trees)]
@@ -428,7 +440,7 @@ def _is_reference(file: str) -> bool:
 
 
 def _began_ns(job_id: int) -> int:
-    """By the disk's own clock, which stamps the job's files too."""
+    """Return when the job began, by the disk's own clock, which stamps its files too."""
     return os.stat(f"{_folder(job_id)}/before.json").st_mtime_ns
 
 
@@ -444,18 +456,12 @@ def _folder(job_id: int) -> str:
     return f"{outcomes.STAGED}/{job_id}"
 
 
-def made_here(job_id: int, workdir: str | None, path: str) -> dict[str, list[str]]:
-    """On a worker: return the source and signature of each file that the job wrote, by name."""
-    if not os.path.exists(mark := records.began_path(job_id)):
-        return {}
-    began_ns = os.stat(mark).st_mtime_ns
-    made = outputs.made(outputs.listing(workdir, path), outputs.changed_since(began_ns), began_ns)
-    outputs.make_readable([each.source for each in made.files.values()])
-    return {name: [os.path.realpath(e.source), e.signature] for name, e in made.files.items()}
-
-
 def _copy_from_workers(job: dict[str, Any], path: str, tree: str) -> None:
-    """On the head: add the workers' files to a staged tree. Raises if any could not be copied."""
+    """Copy to the head what the workers wrote at a result's path, such as shards.
+
+    The head's own file wins when two nodes have the same name, since the ranks of most programs
+    then write the same thing. Raise if any file could not be copied.
+    """
     for rank in filter(None, map(int, job["devices"])):
         with peers.connected(rank) as link:
             asked = {"job_id": job["id"], "workdir": job["workdir"], "path": path}

@@ -1,6 +1,6 @@
 """One node's part in a job: runs the scripts that the supervisor sends, and ends their trees.
 
-Waits for the processes that a job's script left behind, which may be writing its results.
+A script may leave processes behind that still write its results. Those *stragglers* are waited for.
 """
 
 from __future__ import annotations
@@ -26,10 +26,59 @@ from . import isolation, outcomes, preemption, records, results
 
 # On the ordinary disk, so that it is wiped whenever what the setup installed is wiped.
 SETUP_DONE = f"{node.HOME}/.sky_ext_setup"
-_SILENCE_SECONDS = 90  # without a heartbeat for this long, the head is gone
+_SILENCE_SECONDS = 90  # Without a heartbeat for this long, the head is gone.
 _ORPHAN_GRACE = 5.0
 # Takes over the job's output when we end or are killed: with no reader, printing would kill it.
 _RELIEF = 'while read -r line <&2; do log=$line; done; cat >>"${log:-/dev/null}"; exec cat'
+
+_QUIET_SECONDS = 30  # A process that has not touched the results for this long is a daemon.
+_TRICKLE_SECONDS = 90  # One that has only trickled into them for this long is a logger.
+_LONGEST_SECONDS = 3600
+_BULK_BYTES = 1 << 20  # Each further amount like this shows that real work is under way.
+_LOOK_SECONDS = 1.0
+
+
+def serve() -> None:
+    # This comes first, or its listener would be adopted, and ended with the job.
+    preemption.prepare()
+    processes.adopt_orphans()
+    profile.raise_file_limit()
+    with suppress(OSError), open("/proc/self/oom_score_adj", "r+") as file:
+        if int(file.read()) < 0:  # The guard may have started this job, and is spared.
+            file.write("0")
+    activity.hold()
+    runner = _Runner()
+    grace: float | None = _ORPHAN_GRACE
+    try:
+        grace = runner.serve()
+    except (EOFError, BrokenPipeError, ConnectionError):
+        if runner.is_whole_job:  # It needs no supervisor to go on, and `processes` finds it.
+            os._exit(0)
+    finally:
+        if preemption.was_signalled and preemption.ask():
+            grace = preemption.grace()
+            with suppress(OSError):
+                runner.warn()
+        if grace is not None:
+            runner.kill(grace)
+        node.remove(runner.script_path)
+        node.remove(f"{runner.script_path}.rc")
+    signal.set_wakeup_fd(-1)
+    os.close(runner.output_writer)
+    with suppress(OSError):
+        os.write(runner.to_relief, b"\n")  # What daemons print from now on is dropped.
+    os.close(runner.to_relief)
+    if runner.job_id:
+        processes.forget_job(runner.job_id)
+    unsaved = isolation.save_to_mounts(copy) if (copy := runner.order.get("workdir")) else []
+    problems = persist.save()
+    unsaved += attachments.flush(final=False)
+    gpu_use = runner.gpu_use and runner.gpu_use.result()
+    activity.touch()
+    with suppress(OSError):
+        runner.link.send(
+            {"problems": [*problems, *unsaved], "unsaved": bool(unsaved), "gpu_use": gpu_use}
+        )
 
 
 class _Runner:
@@ -42,13 +91,13 @@ class _Runner:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         self.script_path = f"{node.MEMORY}/script-{os.getpid()}"
         self.script: subprocess.Popen[bytes] | None = None
-        self.setup_key: str | None = None  # while a setup runs
+        self.setup_key: str | None = None  # It is set while a setup runs.
         self.job_id: int | None = None
-        self.order: dict[str, Any] = {}  # the latest script's
-        self.stragglers: _Stragglers | None = None  # while they are waited for
+        self.order: dict[str, Any] = {}  # This is the order of the latest script.
+        self.stragglers: _Stragglers | None = None  # It is set while they are waited for.
         self.is_whole_job = False
         self.has_warned = False
-        self.gpu_use: gpus.AverageUse | None = None  # while `run` runs
+        self.gpu_use: gpus.AverageUse | None = None  # It is set while `run` runs.
         self.open_files = processes.OpenFileWatch() if attachments.attached() else None
         lifeline, self.to_relief = os.pipe()
         self.relief = subprocess.Popen(
@@ -61,10 +110,10 @@ class _Runner:
             start_new_session=True,
         )
         os.close(lifeline)
-        self.spared = [self.relief.pid]  # and the daemons of a setup that succeeded
+        self.spared = [self.relief.pid]  # The daemons of a setup that succeeded are spared too.
 
     def serve(self) -> float | None:
-        """Obey until told to end. Returns the grace period, or None to leave daemons running."""
+        """Obey until told to end. Return the grace period, or None to leave daemons running."""
         self.link.greet()
         heard = copied = time.monotonic()
         while True:
@@ -96,7 +145,10 @@ class _Runner:
                 raise EOFError
 
     def warn(self) -> None:
-        """The supervisor then ends the job on all nodes, whatever its scripts exit with."""
+        """Tell the supervisor of a preemption.
+
+        It then ends the job on all nodes, whatever its scripts exit with.
+        """
         if not self.has_warned:
             self.has_warned = True
             self.link.send({"lost": preemption.REASON, "grace": preemption.grace()})
@@ -153,7 +205,7 @@ class _Runner:
             self.link.send({"exit": 127})
 
     def note_job(self, order: dict[str, Any], script_pid: int) -> None:
-        """What lets the job go on, and be found, should this process be killed."""
+        """Record what lets the job go on, and be found, should this process be killed."""
         self.job_id = job_id = order["job"]
         with suppress(OSError):
             if job_id:
@@ -163,7 +215,7 @@ class _Runner:
                 self.is_whole_job = order["env"]["SKYPILOT_NUM_NODES"] == "1"
 
     def with_definitions(self, script: str, definitions: str) -> str:
-        """They are read on the script's first line, so that its line numbers stay true."""
+        """Make the script read the definitions on its first line, so its line numbers stay true."""
         if not definitions:
             return script
         path = f"{self.script_path}.rc"
@@ -190,7 +242,7 @@ class _Runner:
         if preemption.ask():
             self.warn()
         if self.setup_key and code == 0:
-            with suppress(OSError):  # on a full disk it only runs again
+            with suppress(OSError):  # On a full disk it only runs again.
                 node.save(SETUP_DONE, self.setup_key)
             self.spared = processes.descendants()
         self.setup_key = None
@@ -209,7 +261,10 @@ class _Runner:
         return {*processes.descendants(self.spared), *processes.of_job(self.order["job"])}
 
     def await_stragglers(self, stragglers: _Stragglers) -> None:
-        """The job lasts until its results are whole, so that a cancel or a limit still ends it."""
+        """Report the exit once the results are whole.
+
+        The job lasts until then, so that a cancel or a limit still ends it.
+        """
         if (left := self.leftovers()) and stragglers.may_finish(left):
             if stragglers.is_news():
                 self.link.send(b"sky-ext: waiting for processes that may still write results\n")
@@ -223,11 +278,10 @@ class _Runner:
         self.link.send({"exit": 0})
 
     def kill(self, grace: float) -> None:
-        """SIGTERM to the whole tree, and SIGKILL to what is left of it after `grace`."""
+        """Send SIGTERM to the whole tree, and SIGKILL to what is left of it after `grace`."""
         deadline = time.monotonic() + grace
-        if not (
-            preemption.was_signalled and preemption.heard()
-        ):  # a second one may cut its saving short
+        # A second SIGTERM may cut its saving short.
+        if not (preemption.was_signalled and preemption.heard()):
             processes.signal_job(processes.descendants(self.spared), signal.SIGTERM)
         while (left := processes.descendants(self.spared)) and time.monotonic() < deadline + 10:
             if time.monotonic() > deadline:
@@ -235,60 +289,11 @@ class _Runner:
             if select.select([self.output], [], [], 0.05)[0]:
                 with suppress(OSError):
                     self.forward()
-        if self.script:  # where orphans cannot be adopted, the group is the best that we know
+        if self.script:  # Where orphans cannot be adopted, the group is the best that we know.
             with suppress(OSError):
                 os.killpg(self.script.pid, signal.SIGKILL)
         with suppress(OSError):
             self.forward()
-
-
-def serve() -> None:
-    preemption.prepare()  # first, or its listener would be adopted, and ended with the job
-    processes.adopt_orphans()
-    profile.raise_file_limit()
-    with suppress(OSError), open("/proc/self/oom_score_adj", "r+") as file:
-        if int(file.read()) < 0:  # the guard may have started this job, and is spared
-            file.write("0")
-    activity.hold()
-    runner = _Runner()
-    grace: float | None = _ORPHAN_GRACE
-    try:
-        grace = runner.serve()
-    except (EOFError, BrokenPipeError, ConnectionError):
-        if runner.is_whole_job:  # it needs no supervisor to go on, and `trees` finds it
-            os._exit(0)
-    finally:
-        if preemption.was_signalled and preemption.ask():
-            grace = preemption.grace()
-            with suppress(OSError):
-                runner.warn()
-        if grace is not None:
-            runner.kill(grace)
-        node.remove(runner.script_path)
-        node.remove(f"{runner.script_path}.rc")
-    signal.set_wakeup_fd(-1)
-    os.close(runner.output_writer)
-    with suppress(OSError):
-        os.write(runner.to_relief, b"\n")  # what daemons print from now on is dropped
-    os.close(runner.to_relief)
-    if runner.job_id:
-        processes.forget_job(runner.job_id)
-    unsaved = isolation.save_to_mounts(copy) if (copy := runner.order.get("workdir")) else []
-    problems = persist.save()
-    unsaved += attachments.flush(final=False)
-    gpu_use = runner.gpu_use and runner.gpu_use.result()
-    activity.touch()
-    with suppress(OSError):
-        runner.link.send(
-            {"problems": [*problems, *unsaved], "unsaved": bool(unsaved), "gpu_use": gpu_use}
-        )
-
-
-_QUIET_SECONDS = 30  # A process that has not touched the results for this long is a daemon.
-_TRICKLE_SECONDS = 90  # One that has only trickled into them for this long is a logger.
-_LONGEST_SECONDS = 3600
-_BULK_BYTES = 1 << 20  # Each further amount like this shows that real work is under way.
-_LOOK_SECONDS = 1.0
 
 
 class _Stragglers:

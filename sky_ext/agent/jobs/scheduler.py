@@ -1,6 +1,6 @@
-"""The head's job queue. No daemon runs it: whoever changes it calls `advance`.
+"""The head's job queue, and the controller's requests about its managed jobs.
 
-The head's side of managed jobs: what the controller asks of it.
+No daemon runs the queue: whoever changes it calls `advance`.
 """
 
 from __future__ import annotations
@@ -19,53 +19,23 @@ from . import isolation, outcomes, preemption, records, results, supervisor
 
 _ROUNDING = 1e-6
 
+_WATCH_GAP = 0.05
+
 
 def submit(spec: dict[str, Any]) -> dict[str, Any]:
-    """A key that was submitted before gives that job again."""
+    """Queue a job. A key that was submitted before gives that job again."""
     node.reserve_disk()
     os.makedirs(records.KEYS, exist_ok=True)
     with node.locked("queue"):
         job_id = node.load(f"{records.KEYS}/{spec['key']}") or _add(spec)
     activity.touch()
-    activity.release()  # the job is the activity now, and following its log is none
+    activity.release()  # The job is the activity now, and following its log is none.
     advance()
     return records.get(job_id)
 
 
-def _add(spec: dict[str, Any]) -> int:
-    if halting := node.load(records.HALTING):
-        raise Refusal(
-            f"The cluster is shutting itself off ({halting['reason']}).",
-            "Wait a minute, then launch or start it again.",
-        )
-    job_id = max(records.ids(), default=0) + 1
-    job = {key: spec[key] for key in ("name", "user", "num_nodes", "gpus", "has_secrets")}
-    job.update(id=job_id, status=records.QUEUED, submitted=time.time(), started=None, ended=None)
-    job.update(exit_code=None, reason="", devices={}, protocol=PROTOCOL)
-    job.update(command=spec["run"], envs=spec["given_envs"], workdir=spec["workdir"])
-    job["hourly_cost"] = spec.get("hourly_cost")
-    job["share"] = spec.get("share", 0)  # of the machine; only managed jobs reserve any
-    if own := spec.get("own_copy"):
-        job["workdir"] = own["folder"]
-    job["places"] = _declare_results(job, spec)
-    outcomes.expect(job_id, spec)
-    node.save(records.spec_path(job_id), spec)
-    node.write(records.log_path(job_id), "")
-    node.save(records.record_path(job_id), job)
-    node.back_up(records.record_path(job_id), records.log_path(job_id))
-    node.save(f"{records.KEYS}/{spec['key']}", job_id)
-    return job_id
-
-
-def _declare_results(job: dict[str, Any], spec: dict[str, Any]) -> list[str] | None:
-    """Returns those of its results' places that other jobs share, or None if it has no results."""
-    if not (spec["local_results"] or spec["bucket_results"]):
-        return None
-    return results.declare(job, spec)
-
-
 def listing() -> list[dict[str, Any]]:
-    advance()  # in case a supervisor was killed before it could
+    advance()  # A supervisor may have been killed before it could do this.
     return records.listing()
 
 
@@ -75,7 +45,7 @@ def unfinished() -> list[dict[str, Any]]:
 
 
 def find(job: int | str | None) -> dict[str, Any]:
-    """By id, the latest of a name, or the latest of all."""
+    """Return a job by its id, the latest of a name, or the latest of all."""
     if not isinstance(job, str):
         return records.get(job)
     if not (named := [each for each in records.listing() if each["name"] == job]):
@@ -93,7 +63,7 @@ def advance() -> None:
         setting_up = any(job["status"] == "SETTING_UP" for job in started)
         gpus_awaited = False
         for job in queue:
-            if setting_up:  # a later job usually needs what a setup is installing
+            if setting_up:  # A later job usually needs what a setup is installing.
                 return
             if job["status"] != "PENDING" or (job["gpus"] and gpus_awaited):
                 continue
@@ -121,7 +91,7 @@ def cancel(
     cause: str = "cancelled",
     grace: float = records.CANCEL_GRACE,
 ) -> list[int]:
-    """End the jobs of these ids or names, or all. Returns the ids of those that had not ended."""
+    """End the jobs of these ids or names, or all. Return the ids of those that had not ended."""
     for each in job_ids or ():
         find(each)
     wanted = None if job_ids is None else set(job_ids)
@@ -167,46 +137,7 @@ def read_log(job_id: int, offset: int, follow: bool) -> Iterator[bytes]:
                 status = records.get(job_id)["status"]
                 ended = status not in records.UNFINISHED
                 if status == "PENDING":
-                    advance()  # in case the supervisor ahead of it was killed
-
-
-def _waits_for_place(job: dict[str, Any], started: list[dict[str, Any]]) -> bool:
-    """Jobs that write results to one place take turns, or nobody could tell whose a file is."""
-    if not job["places"]:
-        return False
-    for other in started:
-        if any(overlap(a, b) for a in job["places"] for b in other["places"] or ()):
-            reason = f"it waits for job {other['id']}, whose results have the same path"
-            if job["reason"] != reason:
-                node.save(
-                    records.record_path(job["id"]),
-                    {**job, "status": records.QUEUED, "reason": reason},
-                )
-            return True
-    return False
-
-
-def _allocate(job: dict[str, Any], queue: list[dict[str, Any]]) -> dict[str, list[int]] | None:
-    """GPU numbers by node rank, on the first nodes that have enough free."""
-    settings = node.settings()
-    whole, share = -int(-job["gpus"] // 1), min(job["gpus"], 1)
-    chosen = {}
-    for rank in map(str, range(len(settings["nodes"]))):
-        used = [0.0] * settings["gpus"]
-        for other in queue:
-            for device in other["devices"].get(rank, ()):
-                used[device] += min(other["gpus"], 1)
-        free = [device for device, load in enumerate(used) if load + share <= 1 + _ROUNDING]
-        if len(free) >= whole:
-            chosen[rank] = free[:whole]
-        elif rank == "0" and job["places"] is not None:  # Results are taken from the head.
-            return None
-        if len(chosen) == job["num_nodes"]:
-            return chosen
-    return None
-
-
-_WATCH_GAP = 0.05
+                    advance()  # The supervisor ahead of it may have been killed.
 
 
 def submit_managed(specs: list[dict[str, Any]]) -> None:
@@ -217,7 +148,7 @@ def submit_managed(specs: list[dict[str, Any]]) -> None:
 
 
 def watch_managed(keys: list[str], since: str, seconds: float, stay_awake: bool) -> dict[str, Any]:
-    """The jobs of these keys, once they differ from the answer marked `since`, or time is up."""
+    """Return these keys' jobs once they differ from the answer marked `since`, or time is up."""
     if stay_awake:
         activity.touch()
     ids = [node.load(f"{records.KEYS}/{key}") for key in keys]
@@ -232,7 +163,7 @@ def watch_managed(keys: list[str], since: str, seconds: float, stay_awake: bool)
 
 
 def withdraw_managed(keys: list[str], started_too: bool) -> list[str]:
-    """Cancel these jobs, without waiting. Returns the keys whose job has not run and never will.
+    """Cancel these jobs, without waiting. Return the keys whose job has not run and never will.
 
     A key that has not arrived is barred, since its submit may still be on the wire.
     """
@@ -258,13 +189,87 @@ def withdraw_managed(keys: list[str], started_too: bool) -> list[str]:
 
 
 def settle_managed(job_ids: list[int], discarded: list[str]) -> None:
-    """The controller has all of these jobs. `discarded` are copies of the workdir."""
+    """Record that the controller has all of these jobs, and release the `discarded` workdirs.
+
+    `discarded` are copies of the workdir.
+    """
     for job_id in job_ids:
         outcomes.collected(job_id)
     for folder in discarded:
         isolation.release(folder)
     if discarded and node.settings()["rank"] == 0:
         peers.ask_all("settle_managed", job_ids=[], discarded=discarded)
+
+
+def _add(spec: dict[str, Any]) -> int:
+    if halting := node.load(records.HALTING):
+        raise Refusal(
+            f"The cluster is shutting itself off ({halting['reason']}).",
+            "Wait a minute, then launch or start it again.",
+        )
+    job_id = max(records.ids(), default=0) + 1
+    job = {key: spec[key] for key in ("name", "user", "num_nodes", "gpus", "has_secrets")}
+    job.update(id=job_id, status=records.QUEUED, submitted=time.time(), started=None, ended=None)
+    job.update(exit_code=None, reason="", devices={}, protocol=PROTOCOL)
+    job.update(command=spec["run"], envs=spec["given_envs"], workdir=spec["workdir"])
+    job["hourly_cost"] = spec.get("hourly_cost")
+    job["share"] = spec.get("share", 0)  # Only managed jobs reserve a share of the machine.
+    if own := spec.get("own_copy"):
+        job["workdir"] = own["folder"]
+    job["places"] = _declare_results(job, spec)
+    outcomes.expect(job_id, spec)
+    node.save(records.spec_path(job_id), spec)
+    node.write(records.log_path(job_id), "")
+    node.save(records.record_path(job_id), job)
+    node.back_up(records.record_path(job_id), records.log_path(job_id))
+    node.save(f"{records.KEYS}/{spec['key']}", job_id)
+    return job_id
+
+
+def _declare_results(job: dict[str, Any], spec: dict[str, Any]) -> list[str] | None:
+    """Return those of its results' places that other jobs share, or None if it has no results."""
+    if not (spec["local_results"] or spec["bucket_results"]):
+        return None
+    return results.declare(job, spec)
+
+
+def _waits_for_place(job: dict[str, Any], started: list[dict[str, Any]]) -> bool:
+    """Tell whether a started job writes results to the same place.
+
+    Such jobs take turns, or nobody could tell whose a file is.
+    """
+    if not job["places"]:
+        return False
+    for other in started:
+        if any(overlap(a, b) for a in job["places"] for b in other["places"] or ()):
+            reason = f"it waits for job {other['id']}, whose results have the same path"
+            if job["reason"] != reason:
+                node.save(
+                    records.record_path(job["id"]),
+                    {**job, "status": records.QUEUED, "reason": reason},
+                )
+            return True
+    return False
+
+
+def _allocate(job: dict[str, Any], queue: list[dict[str, Any]]) -> dict[str, list[int]] | None:
+    """Choose GPU numbers by node rank, on the first nodes that have enough free."""
+    settings = node.settings()
+    whole, share = -int(-job["gpus"] // 1), min(job["gpus"], 1)
+    chosen = {}
+    for rank in map(str, range(len(settings["nodes"]))):
+        used = [0.0] * settings["gpus"]
+        for other in queue:
+            for device in other["devices"].get(rank, ()):
+                used[device] += min(other["gpus"], 1)
+        free = [device for device, load in enumerate(used) if load + share <= 1 + _ROUNDING]
+        if len(free) >= whole:
+            chosen[rank] = free[:whole]
+        elif rank == "0" and job["places"] is not None:  # Results are taken from the head.
+            return None
+        if len(chosen) == job["num_nodes"]:
+            return chosen
+    return None
 
 
 def _barred_path(key: str) -> str:

@@ -1,6 +1,7 @@
-"""One job on the head: gang-starts setup and run on the nodes, and ends them together.
+"""One job on the head: starts setup and run on all its nodes at once, and ends them together.
 
-Runs a managed job or a replica's server again on the same machine. It needs no controller.
+A managed job or a replica's server that fails is restarted here, on the same machine and with no
+controller.
 """
 
 from __future__ import annotations
@@ -19,7 +20,12 @@ from ..wire import HEARTBEAT_SECONDS, LOST_CODE, PROTOCOL, Link, Refusal
 from . import isolation, outcomes, preemption, records, results, runner, webhook
 from .logs import JobLog
 
-_ENDING_SECONDS = 3600  # past the grace period; mostly for buckets to be written back
+_ENDING_SECONDS = 3600  # This follows the grace period, mostly for buckets to be written back.
+
+_MOST_RESTARTS_BY_CODE = 100  # `recover_on_exit_codes` may cause this many.
+_LONGEST_PAUSE = 60
+_SERVER_TRIES = 3  # This many may come in a row, with no request served in between.
+_SERVER_CRASHES = 10  # After this many in all, it may well be the machine's fault.
 
 
 class _Ended(Exception):
@@ -28,6 +34,40 @@ class _Ended(Exception):
     ) -> None:
         self.status, self.code, self.reason = status, code, reason
         self.cause, self.grace = cause, grace
+
+
+def supervise(job: dict[str, Any], spec: dict[str, Any], advance: Callable[[], None]) -> None:
+    """Run a job to its end, and record that. `advance` starts the jobs that waited for it."""
+    began, server = time.monotonic(), _ServerRestarts()
+    preemption.prepare()
+    while True:
+        gang, tried = _Gang(job, spec, began), time.monotonic()
+        ended, problems = _attempt(gang, advance)
+        own_error = ended.code and ended.cause == "exit"
+        if own_error and spec.get("server") and ended.status == "FAILED":
+            if server.prepare(job, ended.reason, gang.log):
+                continue
+            break
+        if not (own_error and _count_restart(job, spec, ended.code, ended.reason, gang.log)):
+            break
+        _pause_before_restart(job, time.monotonic() - tried)
+    if ended.cause == "lost":
+        _end_strays(job["id"], ended.grace)
+    for problem in problems:
+        gang.log.remark(problem)
+    is_safe = True
+    if job["places"] is not None:
+        ended, is_safe = _save_results(job, spec, ended, problems, gang.log)
+    if is_safe:
+        _release_copy(spec, failed=bool(ended.code))
+    outcomes.note_secrets(job["id"], spec)
+    activity.touch()
+    with node.locked("queue"):
+        reason = "; ".join(filter(None, (ended.reason, *problems)))
+        records.finish(job, ended.status, ended.code, reason, ended.cause)
+    advance()
+    if problem := webhook.job_ended(job, spec.get("notify")):
+        gang.log.remark(problem)
 
 
 class _Member:
@@ -47,7 +87,7 @@ class _Member:
             self.link = Link.over(self.reader, self.writer)
 
     def send(self, message: dict[str, Any]) -> None:
-        with suppress(OSError):  # reading from it will tell that it is gone
+        with suppress(OSError):  # Reading from it will tell that it is gone.
             self.link.send(message)
 
 
@@ -55,7 +95,7 @@ class _Gang:
     def __init__(self, job: dict[str, Any], spec: dict[str, Any], began: float) -> None:
         self.job, self.spec = job, spec
         self.deadline = began + (spec.get("max_seconds") or float("inf"))
-        self.lost = ""  # a node that was found gone while the job was being ended
+        self.lost = ""  # This names a node that was found gone while the job was being ended.
         self.settings = node.settings()
         self.log = JobLog(records.log_path(job["id"]))
         self.members: dict[int, _Member] = {}
@@ -79,7 +119,7 @@ class _Gang:
             node.stamp(records.RUN_BEGAN)
         if self.spec["run"]:
             self.phase("run", {number: self.run_env(number, running) for number in running})
-        if self.spec.get("server"):  # `run` may have left it in the background, or in a container
+        if self.spec.get("server"):  # `run` may have left it in the background, or in a container.
             node.stamp(records.RUN_RETURNED)
             while not _server_is_gone():
                 self.listen(())
@@ -154,7 +194,7 @@ class _Gang:
             raise _Ended("CANCELLED", 130, cause="limit", **self.spec["at_max_seconds"])
 
     def end(self, grace: float | None) -> list[str]:
-        """Release the nodes, ending their processes unless `grace` is None. Returns problems."""
+        """Release the nodes, ending their processes unless `grace` is None. Return problems."""
         for member in self.members.values():
             member.send({"end": True, "grace": grace})
         deadline = time.monotonic() + (grace or 0) + _ENDING_SECONDS
@@ -178,7 +218,7 @@ class _Gang:
         """Log output for a moment, and return what the awaited nodes said."""
         if time.monotonic() - self.last_heartbeat > HEARTBEAT_SECONDS:
             self.last_heartbeat = time.monotonic()
-            with suppress(OSError):  # if the head dies, this tells when
+            with suppress(OSError):  # If the head dies, this tells when.
                 os.utime(records.log_path(self.job["id"]))
             for member in self.members.values():
                 member.send({})
@@ -209,38 +249,26 @@ class _Gang:
         return ""
 
 
-def supervise(job: dict[str, Any], spec: dict[str, Any], advance: Callable[[], None]) -> None:
-    """`advance` starts the jobs that were waiting for this one."""
-    began, server = time.monotonic(), _ServerRestarts()
-    preemption.prepare()
-    while True:
-        gang, tried = _Gang(job, spec, began), time.monotonic()
-        ended, problems = _attempt(gang, advance)
-        own_error = ended.code and ended.cause == "exit"
-        if own_error and spec.get("server") and ended.status == "FAILED":
-            if server.prepare(job, ended.reason, gang.log):
-                continue
-            break
-        if not (own_error and _count_restart(job, spec, ended.code, ended.reason, gang.log)):
-            break
-        _pause_before_restart(job, time.monotonic() - tried)
-    if ended.cause == "lost":
-        _end_strays(job["id"], ended.grace)
-    for problem in problems:
-        gang.log.remark(problem)
-    is_safe = True
-    if job["places"] is not None:
-        ended, is_safe = _save_results(job, spec, ended, problems, gang.log)
-    if is_safe:
-        _release_copy(spec, failed=bool(ended.code))
-    outcomes.note_secrets(job["id"], spec)
-    activity.touch()
-    with node.locked("queue"):
-        reason = "; ".join(filter(None, (ended.reason, *problems)))
-        records.finish(job, ended.status, ended.code, reason, ended.cause)
-    advance()
-    if problem := webhook.job_ended(job, spec.get("notify")):
-        gang.log.remark(problem)
+class _ServerRestarts:
+    """Counts the restarts of a replica's server."""
+
+    def __init__(self) -> None:
+        self._tries = self._crashes = 0
+
+    def prepare(self, job: dict[str, Any], why: str, log: JobLog) -> bool:
+        """Return whether the server is to run again, after a pause that grows."""
+        _sleep_unless_cancelled(job, 1)  # By then the gateway has told of the last requests.
+        self._tries = (
+            1 if node.age(records.SERVED) < node.age(records.RUN_BEGAN) else self._tries + 1
+        )
+        self._crashes += 1
+        is_hopeless = self._tries > _SERVER_TRIES or self._crashes > _SERVER_CRASHES
+        if is_hopeless or os.path.exists(records.cancel_path(job["id"])):
+            return False
+        log.remark(f"{why}; restart {self._crashes}, on the same machine")
+        # One second of the pause has passed above.
+        _sleep_unless_cancelled(job, waiting.backoff(self._tries, 1, _LONGEST_PAUSE) - 1)
+        return True
 
 
 def _attempt(gang: _Gang, advance: Callable[[], None]) -> tuple[_Ended, list[str]]:
@@ -256,13 +284,16 @@ def _attempt(gang: _Gang, advance: Callable[[], None]) -> tuple[_Ended, list[str
     if gang.spec.get("server") and ended.cause == "exit":
         node.stamp(records.RUN_ENDED)
     problems = gang.end(None if ended.status == "SUCCEEDED" else ended.grace)
-    if gang.lost and ended.code and ended.cause == "exit":  # the survivors often notice first
+    if gang.lost and ended.code and ended.cause == "exit":  # The survivors often notice first.
         ended = _Ended(ended.status, LOST_CODE, gang.lost, "lost")
     return ended, problems
 
 
 def _relocate_results(job: dict[str, Any]) -> None:
-    """Setup may have made links that lead results to shared places. Call with the queue locked."""
+    """Declare the results again, since setup may have made links to shared places.
+
+    Call with the queue locked.
+    """
     pending = [each for each in records.unfinished() if each["status"] == "PENDING"]
     for each in (each for each in (job, *pending) if each["places"] is not None):
         each["places"] = results.declare(each, node.load(records.spec_path(each["id"])))
@@ -273,7 +304,7 @@ def _relocate_results(job: dict[str, Any]) -> None:
 def _save_results(
     job: dict[str, Any], spec: dict[str, Any], ended: _Ended, problems: list[str], log: JobLog
 ) -> tuple[_Ended, bool]:
-    """Stage and upload them, adding to `problems`. Returns the outcome, and if all went well."""
+    """Stage and upload them, adding to `problems`. Return the outcome, and if all went well."""
     paths = [*spec["local_results"], *(place["path"] for place in spec["bucket_results"])]
     remarks: list[str] = []
     warnings: list[str] = []
@@ -295,7 +326,7 @@ def _save_results(
 
 
 def _release_copy(spec: dict[str, Any], failed: bool) -> None:
-    """The next trial gets this one's copy of the workdir, without waiting for a controller."""
+    """Free this job's copy of the workdir for the next trial, without waiting for a controller."""
     if (own := spec.get("own_copy")) and not (failed and own.get("kept_on_failure", True)):
         with suppress(Refusal, OSError):  # The controller removes what is left.
             isolation.release(own["folder"])
@@ -304,14 +335,14 @@ def _release_copy(spec: dict[str, Any], failed: bool) -> None:
 
 
 def _end_strays(job_id: int, grace: float) -> None:
-    """A node's agent may have been killed while the job's processes there live on."""
+    """End the job's processes on all nodes, where they may have outlived a killed agent."""
     processes.end_job(job_id, grace)
     if node.has_workers():
         node.detach(lambda: peers.ask_all("end_tree", job_id=job_id, grace=grace))
 
 
 def _fork_runner() -> tuple[int, int]:
-    """The head's own rank. A fork is much quicker than a new interpreter."""
+    """Start the head's own runner. A fork is much quicker than a new interpreter."""
     orders, answers = os.pipe(), os.pipe()
 
     def serve() -> None:
@@ -326,16 +357,10 @@ def _fork_runner() -> tuple[int, int]:
     return answers[0], orders[1]
 
 
-_MOST_RESTARTS_BY_CODE = 100  # restarts that `recover_on_exit_codes` may cause
-_LONGEST_PAUSE = 60
-_SERVER_TRIES = 3  # in a row, with no request served in between
-_SERVER_CRASHES = 10  # in all, after which it may well be the machine's fault
-
-
 def _count_restart(
     job: dict[str, Any], spec: dict[str, Any], code: int, why: str, log: JobLog
 ) -> bool:
-    """Returns whether the job is to run again. If so, that is counted and logged."""
+    """Return whether the job is to run again, and if so count and log that."""
     if not (rules := spec.get("restart")) or os.path.exists(records.cancel_path(job["id"])):
         return False
     used = job.setdefault("restarts", dict(rules["used"]))
@@ -353,31 +378,9 @@ def _count_restart(
 
 
 def _pause_before_restart(job: dict[str, Any], ran: float) -> None:
-    """A job that keeps failing at once waits longer each time. A cancel ends the wait."""
+    """Wait longer each time that a job fails at once. A cancel ends the wait."""
     pause = waiting.backoff(sum(job["restarts"].values()), 0.125, _LONGEST_PAUSE)
     _sleep_unless_cancelled(job, pause - ran)
-
-
-class _ServerRestarts:
-    """Counts the restarts of a replica's server."""
-
-    def __init__(self) -> None:
-        self._tries = self._crashes = 0
-
-    def prepare(self, job: dict[str, Any], why: str, log: JobLog) -> bool:
-        """Return whether the server is to run again, after a pause that grows."""
-        _sleep_unless_cancelled(job, 1)  # by then the gateway has told of the last requests
-        self._tries = (
-            1 if node.age(records.SERVED) < node.age(records.RUN_BEGAN) else self._tries + 1
-        )
-        self._crashes += 1
-        is_hopeless = self._tries > _SERVER_TRIES or self._crashes > _SERVER_CRASHES
-        if is_hopeless or os.path.exists(records.cancel_path(job["id"])):
-            return False
-        log.remark(f"{why}; restart {self._crashes}, on the same machine")
-        # One second of the pause has passed above.
-        _sleep_unless_cancelled(job, waiting.backoff(self._tries, 1, _LONGEST_PAUSE) - 1)
-        return True
 
 
 def _server_is_gone() -> bool:

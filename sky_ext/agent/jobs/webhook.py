@@ -12,10 +12,11 @@ from .. import node
 from . import records
 
 _URL = f"{node.MEMORY}/notify"
-_WANTED = f"{node.PERSISTENT_DIR}/notifies"  # empty; outlasts the restart that loses the URL
+# This empty file outlasts the restart that loses the URL.
+_WANTED = f"{node.PERSISTENT_DIR}/notifies"
 _TOLD = f"{node.MEMORY}/notified-halt"
 _SECONDS = 5
-_LONGEST = 1500  # Discord takes 2,000 characters
+_LONGEST = 1500  # Discord takes 2,000 characters.
 
 
 def remember(url: str) -> None:
@@ -33,7 +34,10 @@ def is_lost() -> bool:
 
 
 def job_ended(job: dict[str, Any], url: str | None) -> str:
-    """Returns what went wrong, if anything. A halt has one message for all that it ends."""
+    """Tell of a job's end, and return what went wrong, if anything.
+
+    A halt has one message for all that it ends.
+    """
     if not url or (job["cause"] == "limit" and os.path.exists(records.HALTING)):
         return ""
     name = f" ({job['name']})" if job["name"] else ""
@@ -53,7 +57,10 @@ def halting(action: str, reason: str) -> None:
 
 
 def post(url: str, text: str) -> str:
-    """Slack reads `text` and Discord `content`. The headers make ntfy read `content` too."""
+    """Post a message, and return what went wrong, if anything.
+
+    Slack reads `text` and Discord `content`. The headers make ntfy read `content` too.
+    """
     import html
     from http.client import HTTPException
     from urllib import request
@@ -69,8 +76,9 @@ def post(url: str, text: str) -> str:
             return ""
         except (OSError, ValueError, HTTPException) as error:
             status = getattr(error, "code", 0)
-            problem = f"HTTP {status}" if status else type(error).__name__  # never the URL
-            if status not in (429, 503):  # only these surely posted nothing, and may pass
+            # The error's own text could hold the URL.
+            problem = f"HTTP {status}" if status else type(error).__name__
+            if status not in (429, 503):  # Only these surely posted nothing, and may pass.
                 break
             time.sleep(pause)
     return f"the notification could not be sent: {problem}"

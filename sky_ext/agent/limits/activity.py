@@ -37,9 +37,9 @@ def idle_seconds(logins: bool) -> float:
 
 
 def _has_login() -> bool:
-    """A shell, a command or a file copy under sshd that is not one of our own agents."""
+    """Tell whether sshd runs a shell, a command or a file copy that is not one of our agents."""
     if node.settings().get("local"):
-        return node.is_held("shell")  # this machine's own logins are not the node's
+        return node.is_held("shell")  # This machine's own logins are not the node's.
     table = processes.table()
     servers = {pid for pid, (_, name) in table.items() if name.startswith("sshd") and pid != 1}
     for pid, (parent, _) in table.items():

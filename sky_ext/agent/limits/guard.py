@@ -1,11 +1,7 @@
-"""Enforces the cluster's limits with the laptop closed. A daemon only while there are limits.
+"""Enforces the cluster's limits with the laptop closed, as a daemon while there are any.
 
-The head decides, and has the workers act first. A worker acts alone when the head is late, and
-then only stops. All times are on the monotonic clock, since a node's date may jump.
-
-The `gpu_idle` limit: the head ends a job whose GPUs have all stood still for too long.
-
-What `status --watch` shows of a node. Asking is not activity.
+The head decides, and has the workers act first. A worker acts alone when the head is late, and then
+only stops. All times are on the monotonic clock, since a node's date may jump.
 """
 
 from __future__ import annotations
@@ -22,8 +18,8 @@ from ..wire import Refusal
 from . import activity, halt, ledger, timer
 
 _TICK = 0.5
-_HEAD_ALLOWANCE = 20  # seconds that a worker leaves the head, beyond what the head should need
-_LONGEST_GAP = 30.0  # between the head's calls on its workers, and between looks at the GPUs
+_HEAD_ALLOWANCE = 20  # A worker leaves the head this many seconds beyond what it should need.
+_LONGEST_GAP = 30.0  # The head calls its workers, and looks at the GPUs, at least this often.
 
 
 def arm(limits: dict[str, Any] | None, spent: float, ran: float) -> None:
@@ -32,7 +28,7 @@ def arm(limits: dict[str, Any] | None, spent: float, ran: float) -> None:
     )
     if halts and not os.path.exists(f"{node.MEMORY}/halt"):
         raise Refusal("Its host gave it no way to stop itself, so limits cannot be enforced.")
-    with node.locked("queue"):  # the guard decides under this lock, by the limits as they are
+    with node.locked("queue"):  # The guard decides under this lock, by the limits as they are.
         halt.call_off()
         if limits is None:
             timer.dismiss()
@@ -47,12 +43,12 @@ def arm(limits: dict[str, Any] | None, spent: float, ran: float) -> None:
         node.save(ledger.LIMITS_PATH, limits)
         node.back_up(ledger.LIMITS_PATH)
         ledger.set_timer(ledger.read_limits() or limits)
-    node.start_daemon("guard", _run_guard)  # which starts the timer
+    node.start_daemon("guard", _run_guard)  # The guard starts the timer.
     timer.wait_until_it_knows()
 
 
 def wake() -> None:
-    """After a boot, or after the guard was killed."""
+    """Start the guard after a boot, or after it was killed."""
     if limits := ledger.read_limits():
         if not os.path.exists(f"{node.MEMORY}/armed"):
             node.stamp("armed")
@@ -64,7 +60,7 @@ def wake() -> None:
 
 
 def expect_stop() -> list[str]:
-    """Returns what the stop is going to lose."""
+    """Prepare for a stop, and return a sentence for each thing that it is going to lose."""
     if limits := ledger.read_limits():
         ledger.count(limits, stopped=True)
     if not (outcomes.holds_results() and os.path.islink(node.PERSISTENT_DIR)):
@@ -73,7 +69,7 @@ def expect_stop() -> list[str]:
 
 
 def state() -> dict[str, Any]:
-    """The limits that a working guard enforces, the spend so far, and any halt under way."""
+    """Return the limits that a working guard enforces, the spend so far, and any halt under way."""
     limits = ledger.read_limits()
     if limits and not node.daemon_runs("guard"):
         wake()
@@ -86,9 +82,25 @@ def state() -> dict[str, Any]:
 
 
 def ping(logins: bool) -> float:
-    """The head's call on a worker: tells it that the head lives. Returns its idle seconds."""
+    """Note on a worker that the head lives, and return the worker's idle seconds.
+
+    Return its idle seconds.
+    """
     node.stamp("head-heard")
     return activity.idle_seconds(logins)
+
+
+def usage(max_age: float) -> dict[str, Any]:
+    gpus.sample_soon(max_age)
+    now, rules = time.monotonic(), ledger.read_limits()
+    samples = [[now - at, *rest] for at, *rest in gpus.history()["samples"]]
+    found: dict[str, Any] = {"samples": samples, "now": time.time(), "idle": None, "ledger": None}
+    if rules:
+        idle = min(node.age("armed"), node.age(ledger.GATEWAY_HEARD))
+        if rules["wait_for"] != "none":
+            idle = min(idle, activity.idle_seconds(rules["wait_for"] == "jobs_and_ssh"))
+        found.update(idle=min(idle, 1e9), ledger=ledger.count(rules))
+    return {**found, "jobs": scheduler.unfinished()[:100]}
 
 
 class _Guard:
@@ -97,7 +109,7 @@ class _Guard:
         self.is_head = settings["rank"] == 0
         self.has_workers = node.has_workers()
         self.has_gpus = bool(settings["gpus"])
-        self.owns_gpus = not settings.get("local")  # this computer has other uses for them
+        self.owns_gpus = not settings.get("local")  # This computer has other uses for them.
         self.began = time.monotonic()
         self.done: dict[str, float] = {}
         self.workers_active = 0.0
@@ -117,7 +129,7 @@ class _Guard:
         elif not ledger.held_seconds():
             if self.is_head:
                 with suppress(OSError):
-                    scheduler.advance()  # a job must not wait for ever on a killed supervisor
+                    scheduler.advance()  # A job must not wait for ever on a killed supervisor.
             if left is not None and left + self.lateness(limits) <= 0:
                 self.halt(limits, reason)
                 return
@@ -126,7 +138,7 @@ class _Guard:
                 self.halt(limits, "idle")
 
     def halt(self, limits: dict[str, Any], reason: str) -> None:
-        with node.locked("queue"):  # a job that arrives now is either seen or refused
+        with node.locked("queue"):  # A job that arrives now is either seen or refused.
             busy = reason == "idle" and limits["wait_for"] != "none" and records.unfinished()
             if not busy and ledger.read_limits() == limits:
                 deletes = limits["down"] and (self.is_head or not limits["can_stop"])
@@ -138,7 +150,7 @@ class _Guard:
         return due
 
     def lateness(self, limits: dict[str, Any]) -> float:
-        """How long after a hard limit this node acts."""
+        """Return how long after a hard limit this node acts."""
         if self.is_head:
             return 0
         head_lives = node.age("head-heard") < 2 * _LONGEST_GAP + _HEAD_ALLOWANCE
@@ -177,26 +189,9 @@ class _Guard:
             self.workers_active = time.monotonic() - min(idle)
 
 
-def _run_guard() -> None:
-    with suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
-        file.write("-900")  # a job that eats the memory must not take the guard with it
-    watch = _Guard()
-    timer.beat()
-    while os.path.isdir(node.MEMORY):
-        try:
-            if limits := ledger.read_limits():
-                watch.tick(limits)
-                timer.beat()
-            else:
-                node.exit_daemon_if(lambda: not ledger.read_limits())
-        except Exception:
-            node.log_exception()
-        time.sleep(_TICK)
-
-
 class _GpuIdleWatch:
     def __init__(self) -> None:
-        self.running_since: dict[int, float] = {}  # a setup leaves the GPUs idle with good reason
+        self.running_since: dict[int, float] = {}  # A setup leaves the GPUs idle with good reason.
 
     def check(self, allowed: float, grace: float) -> None:
         with node.locked("queue"):
@@ -212,8 +207,28 @@ class _GpuIdleWatch:
                 node.detach(partial(scheduler.cancel, [job["id"]], reason, "limit", grace))
 
 
+def _run_guard() -> None:
+    with suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
+        file.write("-900")  # A job that eats the memory must not take the guard with it.
+    watch = _Guard()
+    timer.beat()
+    while os.path.isdir(node.MEMORY):
+        try:
+            if limits := ledger.read_limits():
+                watch.tick(limits)
+                timer.beat()
+            else:
+                node.exit_daemon_if(lambda: not ledger.read_limits())
+        except Exception:
+            node.log_exception()
+        time.sleep(_TICK)
+
+
 def _is_quiet(job: dict[str, Any], allowed: float) -> bool:
-    """A worker that does not answer may be at work."""
+    """Tell whether all of a job's GPUs have stood still.
+
+    A worker that does not answer may be at work.
+    """
 
     def all_quiet(rank: str, seconds: dict[str, float]) -> bool:
         return all(seconds.get(str(gpu), 0) >= allowed for gpu in job["devices"].get(rank, ()))
@@ -224,16 +239,3 @@ def _is_quiet(job: dict[str, Any], allowed: float) -> bool:
         return True
     answers = peers.ask_all("quiet_gpus")
     return all(all_quiet(rank, answers.get(int(rank), {})) for rank in workers)
-
-
-def usage(max_age: float) -> dict[str, Any]:
-    gpus.sample_soon(max_age)
-    now, rules = time.monotonic(), ledger.read_limits()
-    samples = [[now - at, *rest] for at, *rest in gpus.history()["samples"]]
-    found: dict[str, Any] = {"samples": samples, "now": time.time(), "idle": None, "ledger": None}
-    if rules:
-        idle = min(node.age("armed"), node.age(ledger.GATEWAY_HEARD))
-        if rules["wait_for"] != "none":
-            idle = min(idle, activity.idle_seconds(rules["wait_for"] == "jobs_and_ssh"))
-        found.update(idle=min(idle, 1e9), ledger=ledger.count(rules))
-    return {**found, "jobs": scheduler.unfinished()[:100]}

@@ -1,6 +1,6 @@
-"""A node stops or deletes itself, through the script that its cloud put in the boot script.
+"""Ends the jobs, saves their work, and has the cloud stop or delete this node.
 
-Runs work that may hang, such as saving to a bucket, in processes that can be given up on.
+The cloud is asked through the script that its provisioner put in the boot script.
 """
 
 from __future__ import annotations
@@ -21,17 +21,21 @@ from ..jobs import outcomes, records, results, scheduler, webhook
 from ..wire import SAVED_MARK, Refusal
 from . import ledger, timer
 
-_MARK = "sky-ext: halting: "  # the launcher looks for this in the console
+_MARK = "sky-ext: halting: "  # The launcher looks for this in the console.
 _DELETE_TRIES = 3
 _RETRY_SECONDS = 20
-_IDLE_SAVING_SECONDS = 3600  # no budget presses, so a large upload may finish
-_LEAST_SAVING_SECONDS = 20  # for a worker, whose head has had it save already, and for a retry
+_IDLE_SAVING_SECONDS = 3600  # No budget presses, so a large upload may finish.
+# This is for a worker, whose head has had it save already, and for a retry.
+_LEAST_SAVING_SECONDS = 20
 _TELLING_SECONDS = 45
 _PING_SECONDS = 10
 
 
 def order(action: str, reason: str, limits: dict[str, Any], seconds: float | None = None) -> None:
-    """From now on no job is accepted, and the guard carries the order out. Lock the queue first."""
+    """Order a halt, which the guard carries out. Call with the queue locked.
+
+    From now on no job is accepted.
+    """
     if seconds is None:
         seconds = ledger.ending_seconds(limits)
         seconds += max(_IDLE_SAVING_SECONDS, limits["results_wait"]) if reason == "idle" else 0
@@ -40,7 +44,7 @@ def order(action: str, reason: str, limits: dict[str, Any], seconds: float | Non
     try:
         node.save(records.HALTING, halting)
         ledger.set_timer(limits, halting)
-    except OSError:  # with no memory left for an orderly end, the bill still has to stop
+    except OSError:  # With no memory left for an orderly end, the bill still has to stop.
         _ask_cloud("stop" if attachments.attached() or outcomes.uncollected() else action, reason)
 
 
@@ -55,7 +59,7 @@ def call_off() -> None:
 
 
 def obey(action: str, reason: str) -> None:
-    """The head's order to a worker. Returns once the worker's cloud has been asked."""
+    """Take the head's order on a worker, and return once the worker's cloud has been asked."""
     if not (limits := ledger.read_limits()):
         raise Refusal("It has no limits.")
     with node.locked("queue"):
@@ -65,7 +69,10 @@ def obey(action: str, reason: str) -> None:
 
 
 def carry_out(halting: dict[str, Any], limits: dict[str, Any]) -> None:
-    """Try once. The guard calls this again for as long as the node is still there."""
+    """Try once to end the jobs, save their work and halt.
+
+    The guard calls this again for as long as the node is still there.
+    """
     if halting["tried"] and node.age("halt-tried") < _RETRY_SECONDS:
         return
     reason, is_head = halting["reason"], node.settings()["rank"] == 0
@@ -77,7 +84,7 @@ def carry_out(halting: dict[str, Any], limits: dict[str, Any]) -> None:
             timer.beat()
             ledger.count(limits)
             if has_workers and node.age("workers-pinged") > _PING_SECONDS:
-                node.stamp("workers-pinged")  # or they would think that they are alone
+                node.stamp("workers-pinged")  # They would otherwise think that they are alone.
                 node.detach(partial(peers.ask_all, "ping", logins=False))
             return os.path.exists(records.HALTING) and time.monotonic() < end
 
@@ -101,10 +108,11 @@ def carry_out(halting: dict[str, Any], limits: dict[str, Any]) -> None:
     if attachments.attached():
         logged += SAVED_MARK if saved and workers else ", and a bucket could not be written"
     with node.locked("queue"), suppress(OSError):
-        if node.load(records.HALTING) != halting:  # called off during the grace period
+        if node.load(records.HALTING) != halting:  # It was called off during the grace period.
             return
         node.save(records.HALTING, {**halting, "final": True})
-        for job in records.unfinished():  # still saving, and the next boot would call it lost
+        # It is still saving, and the next boot would call it lost.
+        for job in records.unfinished():
             records.finish(job, "CANCELLED", 130, _why(reason), "limit")
     with suppress(OSError), open(f"{node.MEMORY}/console", "a") as console:
         console.write(f"{_MARK}{logged} at {time.time():.0f}\n")
@@ -119,7 +127,10 @@ def carry_out(halting: dict[str, Any], limits: dict[str, Any]) -> None:
 
 
 def _saving_ends(halting: dict[str, Any], limits: dict[str, Any]) -> float:
-    """A hard limit also cuts short the saving that an idle one has begun."""
+    """Return the deadline for saving.
+
+    A hard limit also cuts short the saving that an idle one has begun.
+    """
     now, left = time.monotonic(), ledger.nearest_limit(limits)[1]
     ends = float(halting["by"])
     if left is not None:
@@ -137,17 +148,20 @@ def _end_jobs(reason: str, grace: float) -> None:
 
 
 def _save_workers(action: str) -> bool:
-    """Whether all have saved. One that does not answer may still be at work: nothing is deleted."""
+    """Have the workers save, and return whether all did.
+
+    One that does not answer may still be at work, so nothing is then deleted.
+    """
     if action == "stop" and not attachments.attached():
         return True
     return peers.flush_workers(final=True)
 
 
 def _deliver_results(limits: dict[str, Any], reason: str) -> bool:
-    """Returns whether the disk holds no declared results that exist nowhere else."""
-    while scheduler.unfinished():  # it is sending its results
+    """Send the declared results off, and return whether none is left only on this disk."""
+    while scheduler.unfinished():  # A job is still sending its results.
         time.sleep(0.1)
-    for job_id in outcomes.uncollected():  # a bucket that refused them may take them now
+    for job_id in outcomes.uncollected():  # A bucket that refused them may take them now.
         with suppress(Refusal, OSError):
             results.upload_again(job_id)
     if outcomes.wait(limits["results_wait"], may_take_long=reason == "idle"):
@@ -158,7 +172,7 @@ def _deliver_results(limits: dict[str, Any], reason: str) -> bool:
 
 
 def _ask_cloud(action: str, reason: str) -> str:
-    """Returns the cloud's objection, or nothing once it has accepted."""
+    """Ask the cloud to halt this node. Return its objection, or nothing once it has accepted."""
     for attempt in (*(["down"] * _DELETE_TRIES if action == "down" else []), "stop"):
         with suppress(OSError):
             timer.beat()
@@ -171,7 +185,10 @@ def _ask_cloud(action: str, reason: str) -> str:
 
 
 def _run_bounded(may_go_on: Callable[[], bool], *works: Callable[[], Any]) -> list[Any]:
-    """Do all at once, for as long as `may_go_on`. Work that failed or was cut short gives None."""
+    """Run each piece of work in a process of its own, for as long as `may_go_on`.
+
+    Saving may hang, and a process can be given up on. Work that failed or was cut short gives None.
+    """
     children = dict(map(_fork, works))
     answers, unfinished = dict.fromkeys(children, b""), set(children)
     try:
@@ -186,9 +203,8 @@ def _run_bounded(may_go_on: Callable[[], bool], *works: Callable[[], Any]) -> li
             with suppress(OSError):
                 if reader in unfinished:
                     os.killpg(pid, signal.SIGKILL)
-                os.waitpid(
-                    pid, os.WNOHANG if reader in unfinished else 0
-                )  # a hung disk defies kills
+                # A process on a hung disk defies kills.
+                os.waitpid(pid, os.WNOHANG if reader in unfinished else 0)
             os.close(reader)
     return [
         None if each in unfinished else json.loads(answers[each] or "null") for each in children

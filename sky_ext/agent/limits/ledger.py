@@ -1,6 +1,6 @@
-"""The limits that this node was given, and how much time they leave it.
+"""This node's limits, and what the cluster has used of them.
 
-What the cluster has cost and how long it has run, kept across stops and restarts.
+The ledger counts the cost and the running time, across stops and restarts.
 """
 
 from __future__ import annotations
@@ -14,11 +14,20 @@ from .. import node
 from . import timer
 
 LIMITS_PATH = f"{node.PERSISTENT_DIR}/limits.json"
-HOLD = f"{node.MEMORY}/held-until"  # on the monotonic clock
-GATEWAY_HEARD = "gateway-heard"  # a stamp. To a replica, its gateway's heartbeat is activity
-SERVICE_END = f"{node.MEMORY}/service-end"  # a replica's: why and when its gateway says it ends
+HOLD = f"{node.MEMORY}/held-until"  # It holds a time on the monotonic clock.
+# This is a stamp. To a replica, its gateway's heartbeat is activity.
+GATEWAY_HEARD = "gateway-heard"
+# It holds why and when a replica ends, as its gateway has said.
+SERVICE_END = f"{node.MEMORY}/service-end"
 # Past the deadline for saving: time to tell the workers and the cloud, before the timer steps in.
 _TIMER_MARGIN = 90
+
+PATH = f"{node.PERSISTENT_DIR}/ledger.json"
+RECENT_PATH = f"{node.MEMORY}/ledger.json"  # This copy counts on even when the disk is full.
+_SAVE_SECONDS = 10
+# A node cannot see why it was off. This much of an unexplained gap counts as a billed restart,
+# and the rest as a stop.
+_LONGEST_RESTART = 900
 
 
 def read_limits() -> dict[str, Any] | None:
@@ -27,18 +36,21 @@ def read_limits() -> dict[str, Any] | None:
 
 
 def held_seconds() -> float:
-    """For how long no limit applies yet, after a start."""
+    """Return for how long no limit applies yet, after a start."""
     return max(0.0, float(node.load(HOLD) or 0) - time.monotonic())
 
 
 def nearest_limit(limits: dict[str, Any]) -> tuple[str, float | None]:
-    """The hard limit that comes first, and the seconds until then: negative once it has passed."""
+    """Return the hard limit that comes first, and the seconds until then.
+
+    They are negative once it has passed.
+    """
     counted, left = count(limits), {}
     if counted and limits["max_duration"] is not None:
         left["duration"] = limits["max_duration"] - counted["ran"]
     if counted and limits["max_cost"] is not None and limits["hourly_cost"]:
         left["budget"] = (limits["max_cost"] - counted["spent"]) / limits["hourly_cost"] * 3600
-    if told := node.load(SERVICE_END):  # a replica has no hard limit of its own
+    if told := node.load(SERVICE_END):  # A replica has no hard limit of its own.
         left[told["reason"]] = told["at"] - time.monotonic()
     if not left:
         return "idle", None
@@ -49,30 +61,17 @@ def nearest_limit(limits: dict[str, Any]) -> tuple[str, float | None]:
 
 
 def ending_seconds(limits: dict[str, Any]) -> float:
-    """From a hard limit to the end of all saving."""
+    """Return the time from a hard limit to the end of all saving."""
     return float(limits["grace"] + limits["save_timeout"])
 
 
 def set_timer(limits: dict[str, Any], halting: dict[str, Any] | None = None) -> None:
-    """Call with the queue locked, whenever the limits change or a halt begins."""
+    """Give the timer its deadlines, after new limits or a halt. Call with the queue locked."""
     reason, left = nearest_limit(limits)
     last = None if left is None else left + ending_seconds(limits)
     if halting and (last is None or halting["by"] - time.monotonic() < last):
         reason, left, last = halting["reason"], 0, halting["by"] - time.monotonic()
     timer.plan(limits, reason, left, None if last is None else last + _TIMER_MARGIN)
-
-
-PATH = f"{node.PERSISTENT_DIR}/ledger.json"
-RECENT_PATH = f"{node.MEMORY}/ledger.json"  # counts on even when the disk is full
-_SAVE_SECONDS = 10
-# A node cannot see why it was off. This much of an unexplained gap counts as a billed restart,
-# and the rest as a stop.
-_LONGEST_RESTART = 900
-
-
-def _read() -> dict[str, Any] | None:
-    ledger: dict[str, Any] | None = node.load(RECENT_PATH) or node.load(PATH)
-    return ledger
 
 
 def begin(spent: float, ran: float) -> None:
@@ -91,7 +90,7 @@ def forget() -> None:
 
 
 def is_after_stop() -> bool:
-    """Whether this boot, of which nothing is counted yet, follows a stop that the node knew of."""
+    """Tell whether this boot is not counted yet, and follows a stop that the node knew of."""
     stopped = (_read() or {}).get("stopped") or os.path.exists(timer.STOPPED_MARK)
     return bool(stopped) and not os.path.exists(RECENT_PATH)
 
@@ -123,6 +122,11 @@ def count(limits: dict[str, Any], stopped: bool | None = None) -> dict[str, Any]
             node.remove(timer.STOPPED_MARK)
         _save(ledger, due or booted or stopped is not None)
         return ledger
+
+
+def _read() -> dict[str, Any] | None:
+    ledger: dict[str, Any] | None = node.load(RECENT_PATH) or node.load(PATH)
+    return ledger
 
 
 def _save(ledger: dict[str, Any], to_disk: bool) -> None:

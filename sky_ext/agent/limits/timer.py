@@ -13,16 +13,17 @@ from typing import Any
 
 from .. import node, programs, waiting
 
-STOPPED_MARK = f"{node.PERSISTENT_DIR}/stopped-by-timer"  # its date says when
-_SCRIPT_PATH = f"{node.MEMORY}/timer"  # the boot script runs this too
+# Its date says when the timer stopped the node.
+STOPPED_MARK = f"{node.PERSISTENT_DIR}/stopped-by-timer"
+_SCRIPT_PATH = f"{node.MEMORY}/timer"  # The boot script runs this too.
 _PLAN = f"{node.MEMORY}/timer-plan"
-_KNOWN = f"{node.MEMORY}/timer-knows"  # the plan that it has read last
+_KNOWN = f"{node.MEMORY}/timer-knows"  # It holds the plan that the timer has read last.
 _TIMER_PID = f"{node.MEMORY}/timer-pid"
 _BEAT = f"{node.MEMORY}/guard-beat"
 _NAME = "limit-timer"
 _NEVER = 10**9
-_STUCK_SECONDS = 300  # a guard that has completed no round for this long is replaced
-_ABSENCE_SECONDS = 15  # a guard that is not back after this long is done without
+_STUCK_SECONDS = 300  # A guard that has completed no round for this long is replaced.
+_ABSENCE_SECONDS = 15  # A guard that is not back after this long is done without.
 
 _SCRIPT = r"""
 PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:$PATH
@@ -127,7 +128,7 @@ watch() {
 
 
 def plan(limits: dict[str, Any], reason: str, left: float | None, last: float | None) -> None:
-    """In `left` seconds a limit is reached, and in `last` the node stops, come what may."""
+    """Tell the timer that a limit is reached in `left` seconds, and the node stops in `last`."""
     if not _is_wanted():
         return
     now, idle = _uptime(), limits["idle_seconds"]
@@ -144,7 +145,7 @@ def dismiss() -> None:
 
 
 def beat() -> None:
-    """The guard's sign of life."""
+    """Show the timer that the guard lives."""
     if _is_wanted():
         node.write(_BEAT, f"{os.getpid()} {_uptime():.0f}\n")
 
@@ -155,7 +156,7 @@ def guard_is_stuck() -> bool:
 
 
 def start() -> None:
-    """Unless it runs."""
+    """Start the timer, unless it is already running."""
     if not _is_wanted() or _read(f"/proc/{_read(_TIMER_PID) or 0}/comm") == _NAME:
         return
     inherited = {name: os.environ.get(name, "") for name in ("PATH", "USER", "LOGNAME", "SHELL")}
@@ -185,24 +186,27 @@ def start() -> None:
     lines = [f"{name}={shlex.quote(str(value))}" for name, value in values.items()]
     node.write(_SCRIPT_PATH, "\n".join([*lines, _SCRIPT]))
     for path in (_KNOWN, _TIMER_PID):
-        node.write(path, "")  # so that it is ours to read, whoever writes it
+        node.write(path, "")  # It is then ours to read, whoever writes it.
     programs.run_script('sh "$SCRIPT"', {"SCRIPT": _SCRIPT_PATH}, 20)
 
 
 def wait_until_it_knows() -> None:
-    """A job's very first line may kill the guard or remove the plan."""
+    """Wait until the timer has read its plan.
+
+    A job's very first line may kill the guard or remove the plan.
+    """
     waiting.until(lambda: _read(_KNOWN) == _read(_PLAN), 5)
 
 
 def _is_wanted() -> bool:
-    """The user's own machines have no bill to end."""
+    """Tell whether this node needs a timer. The user's own machines have no bill to end."""
     settings = node.settings()
     rented = not (settings.get("local") or settings.get("own"))
     return rented and os.path.exists(f"{node.MEMORY}/halt")
 
 
 def _uptime() -> float:
-    """The one steady clock that a shell can read."""
+    """Read the one steady clock that a shell can read too."""
     return float(_read("/proc/uptime").partition(" ")[0] or time.monotonic())
 
 

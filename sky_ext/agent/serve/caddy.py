@@ -1,11 +1,9 @@
-"""Which Caddy a gateway runs, and what its two kinds of configuration share.
-
-The configuration of one service's Caddy.
+"""Which Caddy a gateway runs, and the configuration of one service's Caddy.
 
 A reload resets some connections, so all that changes is in files. Each of a fixed number of slots
-is a path at which the station links a replica's tunnel. Tokens and the state of the slots are
-signs: empty files that count by their names, since Caddy allocates a megabyte for each file that
-it reads. Paths are relative to the station's folder, and none of a task's text is in here.
+is a path at which the proxy's daemon links a replica's tunnel. Tokens and the state of the slots
+are signs: empty files that count by their names, since Caddy allocates a megabyte for each file
+that it reads. Paths are relative to the proxy's folder, and none of a task's text is in here.
 """
 
 from __future__ import annotations
@@ -41,14 +39,51 @@ RELEASE = pinned.Release(
         pinned.Pin("2.11.4", "sha256", _SHA256_2_11_4),
     ),
 )
-SOCKETS = "/run/sky-ext-gateway"  # on a rented gateway: one per service, by its name
-KEEP_WEBSOCKETS = "24h"  # or a reload would close them
+SOCKETS = "/run/sky-ext-gateway"  # On a rented gateway, each service has a socket of its name here.
+KEEP_WEBSOCKETS = "24h"  # A reload would otherwise close them.
 CAUSE_HEADER = "X-Sky-Ext-Error"
 _LOG_BYTES = 4 << 20
 
+ADMIN = "admin.sock"
+SIGNS = "signs"
+AWAKE = "awake"  # This sign says that the service has a replica, ready or not.
+REFUSING = "refusing"  # This slot leads to Caddy's own 503, which releases held requests.
+UPGRADES = "upgrades.sock"  # The relay of each token leads here.
+SLOT_HEADER = "X-Sky-Ext-Slot"
+COUNTER = "request_body"  # This handler does nothing here, and its metrics count the load.
+# Why no replica is going to come. Each is a sign too.
+CLOSINGS = {
+    "failed": "The service has failed, and rents no more replicas. `sky-ext serve status` says "
+    "why, and `sky-ext serve update` or `sky-ext serve rollback` starts it again.",
+    "max_cost": "The service has spent its max_cost. `sky-ext serve update` can raise it.",
+    "max_duration": "The service has reached its max_duration. `sky-ext serve update` can raise "
+    "it.",
+    "no_replicas": "The service has no replicas, since its replicas or max_replicas is 0.",
+    "no_controller": "The service has no replica, and its controller, which rents them, is off. "
+    "Run `sky-ext serve status` on the computer that started the service, and try again a few "
+    "seconds later.",
+}
+TOKEN = "sx-[0-9a-f]{48}"
+_SLOT = {SLOT_HEADER: ["{http.reverse_proxy.upstream.hostport}"]}
+_UPGRADE: Json = {"header": {"Upgrade": []}}
+_SHOWN = len("sx-") + 12
+_KEY_HEADERS = ("Authorization", "X-Api-Key", "Api-Key", "Cookie")
+_BUFFERED_BYTES = 1 << 20  # Caddy sees a caller hang up only once it has read the whole body.
+
+# It goes through a pipe to the daemon, which keeps only what is safe to store.
+_REQUEST_LOG = {
+    "include": ["http.log.access"],
+    "writer": {"output": "stdout"},
+    "encoder": {
+        "format": "filter",
+        "wrap": {"format": "json"},
+        "fields": {"request>headers": {"filter": "delete"}},
+    },
+}
+
 
 def program(root: str, source: list[str | None]) -> str:
-    """`source` is the settings caddy_url and caddy_sha256."""
+    """Return the path of Caddy. `source` is the settings caddy_url and caddy_sha256."""
     return pinned.ensure(RELEASE, f"{root}/programs", *source)
 
 
@@ -83,12 +118,15 @@ def refusal(status: int, code: str, message: str, **headers: str) -> Json:
 
 
 def error_says(text: str) -> Json:
-    """A matcher. Every failed dial has the same status, so only the words tell them apart."""
+    """Return a matcher for an error's text.
+
+    Every failed dial has the same status, so only the words tell them apart.
+    """
     return {"expression": f"string({{http.error.message}}).contains('{text}')"}
 
 
 def trim_log(path: str) -> None:
-    """In place, since Caddy and ssh have it open for appending."""
+    """Shorten a large log in place, since Caddy and ssh have it open for appending."""
     with suppress(OSError), open(path, "r+b") as file:
         if file.seek(0, os.SEEK_END) > _LOG_BYTES:
             file.seek(-_LOG_BYTES // 2, os.SEEK_END)
@@ -96,33 +134,6 @@ def trim_log(path: str) -> None:
             file.seek(0)
             file.write(kept)
             file.truncate()
-
-
-ADMIN = "admin.sock"
-SIGNS = "signs"
-AWAKE = "awake"  # a sign that the service has a replica, ready or not
-REFUSING = "refusing"  # a slot that leads to Caddy's own 503, which releases held requests
-UPGRADES = "upgrades.sock"  # where the relay of each token leads to
-SLOT_HEADER = "X-Sky-Ext-Slot"
-COUNTER = "request_body"  # a handler that does nothing here, and whose metrics count the load
-# Why no replica is going to come. Each is a sign too.
-CLOSINGS = {
-    "failed": "The service has failed, and rents no more replicas. `sky-ext serve status` says "
-    "why, and `sky-ext serve update` or `sky-ext serve rollback` starts it again.",
-    "max_cost": "The service has spent its max_cost. `sky-ext serve update` can raise it.",
-    "max_duration": "The service has reached its max_duration. `sky-ext serve update` can raise "
-    "it.",
-    "no_replicas": "The service has no replicas, since its replicas or max_replicas is 0.",
-    "no_controller": "The service has no replica, and its controller, which rents them, is off. "
-    "Run `sky-ext serve status` on the computer that started the service, and try again a few "
-    "seconds later.",
-}
-TOKEN = "sx-[0-9a-f]{48}"
-_SLOT = {SLOT_HEADER: ["{http.reverse_proxy.upstream.hostport}"]}
-_UPGRADE: Json = {"header": {"Upgrade": []}}
-_SHOWN = len("sx-") + 12
-_KEY_HEADERS = ("Authorization", "X-Api-Key", "Api-Key", "Cookie")
-_BUFFERED_BYTES = 1 << 20  # Caddy sees a caller hang up only once it has read the whole body
 
 
 def slot_path(slot: int | str) -> str:
@@ -134,7 +145,10 @@ def slot_sign(slot: int | str) -> str:
 
 
 def relay_path(token: str) -> str:
-    """It has only the token's start, since Caddy's errors quote it."""
+    """Return the socket of a token's relay.
+
+    It has only the token's start, since Caddy's errors quote it.
+    """
     return f"tunnels/{token[:_SHOWN]}.sock"
 
 
@@ -178,20 +192,11 @@ def service_config(settings: dict[str, Any], check_port: int) -> Json:
     return whole
 
 
-# It goes through a pipe to the station, which keeps only what is safe to store.
-_REQUEST_LOG = {
-    "include": ["http.log.access"],
-    "writer": {"output": "stdout"},
-    "encoder": {
-        "format": "filter",
-        "wrap": {"format": "json"},
-        "fields": {"request>headers": {"filter": "delete"}},
-    },
-}
-
-
 def _refusals() -> list[Json]:
-    """Each closes its connection, which would otherwise outlive the slot's link."""
+    """Return the routes that refuse held requests.
+
+    Each closes its connection, which would otherwise outlive the slot's link.
+    """
     closings = [
         _when(_has_sign(name), refusal(503, name, text, Connection="close"))
         for name, text in CLOSINGS.items()
@@ -342,6 +347,8 @@ _NOT_IN_TIME = refusal(
     "settings meanwhile. The request was not begun. `sky-ext serve status` says more.",
     Retry_After="30",
 )
+
+
 # OpenAI's and Anthropic's clients repeat a request that got a 5xx, unless this header says not to.
 _ERRORS = [
     {"match": [_status_is(503), error_says("dial unix")], "handle": [_NOT_IN_TIME]},
@@ -406,7 +413,7 @@ def _proxy(settings: dict[str, Any], check: str) -> Json:
                 "interval": f"{check_seconds(settings['slots']):.3f}s",
             },
             # A tunnel accepts connections for a server that has died. This covers the moment
-            # until the replica has told the station.
+            # until the replica has told the daemon.
             "passive": {"fail_duration": "500ms"},
         },
     }

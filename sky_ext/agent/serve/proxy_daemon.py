@@ -1,6 +1,6 @@
-"""The station's process: it routes requests by its orders, and reports on the replicas.
+"""A service proxy's daemon: it routes requests by its orders, and reports on the replicas.
 
-Its heartbeats are what keeps a replica alive. So while the controller is away, it is the station
+Its heartbeats are what keeps a replica alive. So while the controller is away, it is this daemon
 that ends the replicas which the load does not need, and all of them at the service's limit.
 """
 
@@ -27,10 +27,10 @@ from .tunnel import KEY, Relay, Tunnel
 Orders = Any
 _TICK = 0.2
 _MEASURE_SECONDS = 0.5
-_ALONE_SECONDS = 20  # with no call from the controller
-_HOPELESS_SECONDS = 60  # alone and with no replica, after which requests are held no longer
-_PARTING_SECONDS = 15  # for a dismissed replica to hear of it
-_MEMORY = "memory.json"  # what the controller must learn even after a reboot
+_ALONE_SECONDS = 20  # With no call from the controller for this long, the proxy is alone.
+_HOPELESS_SECONDS = 60  # After this long alone and with no replica, requests are held no longer.
+_PARTING_SECONDS = 15  # A dismissed replica has this long to hear of it.
+_MEMORY = "memory.json"  # It holds what the controller must learn even after a reboot.
 _MEMORY_SECONDS = 10
 _NODE_REASONS = {"max_cost": "budget", "max_duration": "duration"}
 
@@ -51,7 +51,7 @@ def start() -> None:
 
 
 def _serve() -> None:
-    """Run in the station's folder, until its orders are gone."""
+    """Run in the proxy's folder, until its orders are gone."""
     with suppress(OSError, ValueError):
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         wanted = 10240 if most == resource.RLIM_INFINITY else most
@@ -73,11 +73,11 @@ class _ServiceProxy:
         self._caddy = service_proxy.Caddy(log, self._requests.pipe)
         self._old_proxy = OldProxy()
         self._tunnels: dict[str, Tunnel] = {}
-        self._relays: dict[str, Relay] = {}  # by token
-        self._flushed = 0.0  # until when held requests are turned away, while they are
+        self._relays: dict[str, Relay] = {}  # Each token has one.
+        self._flushed = 0.0  # Held requests are turned away until this time, if it is set.
         self._files: dict[str, str] = {}
-        self._links: dict[str, str] = {}  # by slot
-        self._linked_at: dict[int, float] = {}  # when each slot last led to a replica
+        self._links: dict[str, str] = {}  # This has where each slot leads.
+        self._linked_at: dict[int, float] = {}  # This has when each slot last led to a replica.
         self._busy: dict[str, int] = {}
         self._load: dict[str, Any] = self._requests.measure(0, 1)
         self._contact: dict[str, Any] = {}
@@ -86,9 +86,10 @@ class _ServiceProxy:
         self._problem = ""
         memory = node.load(_MEMORY) or {"heard": {}, "dismissed": {}}
         self._heard: dict[str, float] = memory["heard"]
-        self._dismissed: dict[str, str] = memory["dismissed"]  # with the reason
-        self._parting: dict[str, float] = {}  # until when a dismissed replica is told so
-        self._surplus: dict[str, float] = {}  # since when each is being drained to be dismissed
+        self._dismissed: dict[str, str] = memory["dismissed"]  # Each has its reason.
+        self._parting: dict[str, float] = {}  # A dismissed replica is told so until this time.
+        # Each has been draining since this time, to be dismissed.
+        self._surplus: dict[str, float] = {}
         for slot in os.listdir("slots"):
             os.unlink(f"slots/{slot}")
 
@@ -117,7 +118,7 @@ class _ServiceProxy:
         if problem and problem != self._problem and (self._measured or self._caddy.refusal):
             self._requests.say(problem)
         self._problem = problem
-        with suppress(OSError):  # a full disk must not end the traffic
+        with suppress(OSError):  # A full disk must not end the traffic.
             self._report(orders)
 
     def listen(self) -> None:
@@ -140,7 +141,10 @@ class _ServiceProxy:
             tunnel.close()
 
     def _follow_tokens(self, orders: Orders) -> None:
-        """A revoked token's WebSockets are cut. Its held requests are past the check of tokens."""
+        """Keep a relay for each token, and cut off a revoked token's WebSockets.
+
+        Held requests are turned away too, since they are past the check of tokens.
+        """
         tokens, slots = orders["tokens"], orders["settings"]["slots"]
         self._requests.token_names.update(tokens)
         for token in tokens.keys() - self._relays.keys():
@@ -197,7 +201,8 @@ class _ServiceProxy:
             if not (tunnel := self._tunnels.get(name)):
                 continue
             has_parted = name in self._dismissed and time.monotonic() > self._parting.get(name, 0)
-            if has_parted or self._caddy.refusal:  # a replica that nobody can call must not live on
+            # A replica that nobody can call must not live on.
+            if has_parted or self._caddy.refusal:
                 tunnel.close()
             else:
                 tunnel.tend(order["way"], self._heartbeat(name, orders), settings["stream_timeout"])
@@ -263,7 +268,10 @@ class _ServiceProxy:
         return bool(self._busy.get(caddy.dial(slot_path(self._tunnels[name].slot))))
 
     def _is_drained(self, name: str, orders: Orders) -> bool:
-        """Until Caddy has read the sign, it sends requests over the connections that it has."""
+        """Tell whether a replica has no requests left.
+
+        Until Caddy has read the sign, it sends requests over the connections that it has.
+        """
         settled = caddy.check_seconds(orders["settings"]["slots"]) + 2 * _TICK
         is_left = time.monotonic() - self._linked_at.get(self._tunnels[name].slot, 0) > settled
         return is_left and not (self._is_busy(name) or self._old_proxy.exists)

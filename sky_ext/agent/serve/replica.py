@@ -21,18 +21,24 @@ from ..limits import ledger
 COMMAND = f"{node.START_COMMAND} replica"
 FINAL = ("restarted", "leaving", "exited", "late", "failing")
 HEALTHS = ("starting", "ready", "not ready", *FINAL)
-_ENDINGS = {"limit": "leaving", "lost": "restarted"}  # by a job's cause
+# This is the health for each cause of a job's end.
+_ENDINGS = {"limit": "leaving", "lost": "restarted"}
 _PROBE = f"{node.MEMORY}/probe.json"
 _PASSED = 100  # A server that has passed is asked at the slowest pace, as after many failures.
 _TICK = 0.2
 _GATEWAY_SECONDS = 60
-_SETUP_SECONDS = 7200  # for files and setup, unless the initial delay is longer
-_WORKING_SECONDS = 3600  # for which a server at work on a request may be too busy for its probe
-_LOOPBACK = ("7F", "00000000000000000000000001000000")  # how their addresses end in /proc/net
+_SETUP_SECONDS = 7200  # Files and setup get this long, unless the initial delay is longer.
+# A server at work on a request may be too busy for its probe for this long.
+_WORKING_SECONDS = 3600
+# Loopback addresses end like this in /proc/net.
+_LOOPBACK = ("7F", "00000000000000000000000001000000")
 
 
 def equip(probe: dict[str, Any], public_key: str) -> None:
-    """The gateway's key can reach the server's port and run `watch`, and nothing else."""
+    """Store the probe, and authorise the gateway's key.
+
+    That key can reach the server's port and run `watch`, and nothing else.
+    """
     if not os.path.exists(_PROBE):
         node.stamp("equipped")
     node.save(_PROBE, probe)
@@ -47,13 +53,16 @@ def equip(probe: dict[str, Any], public_key: str) -> None:
 
 
 def watch() -> None:
-    """Until the gateway leaves. A failed replica counts no heartbeat, so it ends itself."""
+    """Report the server's health and count heartbeats, until the gateway leaves.
+
+    A failed replica counts no heartbeat, so it ends itself.
+    """
     probe = node.load(_PROBE)
     prober = _Prober(probe or {})
     if probe:
         threading.Thread(target=prober.run, daemon=True).start()
     heard, told, said, served = time.monotonic(), 0.0, None, None
-    echo = None  # the time in the last heartbeat, by which the station tells old news from new
+    echo = None  # By the time in its last heartbeat, the proxy tells old news from new.
     while (now := time.monotonic()) - heard < _GATEWAY_SECONDS:
         health, detail = prober.verdict() if probe else ("restarted", "its machine restarted")
         verdict = {"health": health, "detail": detail, "exposed": prober.is_exposed}
@@ -78,7 +87,7 @@ def watch() -> None:
 
 
 def _note_end(reason: str, left: float | None) -> None:
-    """The guard ends the node at that time, even if the gateway is gone by then."""
+    """Record when the guard is to end the node, even if the gateway is gone by then."""
     if left is None:
         node.remove(ledger.SERVICE_END)
     else:
@@ -91,7 +100,7 @@ def _listeners(port: int, table: str) -> list[str]:
     with suppress(OSError), open(f"/proc/net/{table}") as rows:
         next(rows, "")
         for row in map(str.split, rows):
-            if row[3] != "0A":  # the listeners come first
+            if row[3] != "0A":  # The listeners come first.
                 break
             address, _, number = row[1].partition(":")
             if int(number, 16) == port:
@@ -103,13 +112,15 @@ class _Prober:
     def __init__(self, probe: dict[str, Any]) -> None:
         self.has_requests = False
         self.drain_seconds = 0.0
-        self.is_exposed = False  # its server, on this computer, listens on more than loopback
+        # This says that its server, on this computer, listens on more than loopback.
+        self.is_exposed = False
         self._probe = probe
-        self._complaint: str | None = None  # of the last probe; empty if it passed
-        self._passed = time.monotonic()  # a silent gateway is not the server's failure
-        self._failed = self._worked = 0.0  # when the probe last failed, and last had an excuse
-        self._answers = False  # the last probe got an answer, if a bad one
-        self._table = ""  # the one in /proc/net that listed the server when the probe passed
+        self._complaint: str | None = None  # This is from the last probe, and empty if that passed.
+        self._passed = time.monotonic()  # A silent gateway is not the server's failure.
+        # These are when the probe last failed, and when it last had an excuse.
+        self._failed = self._worked = 0.0
+        self._answers = False  # The last probe got an answer, if a bad one.
+        self._table = ""  # This table in /proc/net listed the server when the probe passed.
         self._hurry = threading.Event()
 
     def run(self) -> None:
@@ -175,14 +186,17 @@ class _Prober:
         return f"nothing listens on port {self._probe['port']}"
 
     def _note_work(self, used: float) -> None:
-        """A server that answers one request at a time is not dead while it computes."""
+        """Excuse a server that answers one request at a time, and is computing."""
         if self.has_requests and time.monotonic() - self._passed < _WORKING_SECONDS:
             used = processes.cpu_seconds(processes.of_job(1)) - used
             if used > self._probe["timeout"] / 10 or any(gpus.percent().values()):
                 self._worked = time.monotonic()
 
     def _ask(self) -> str:
-        """What is wrong, or nothing. It quotes no part of the probe."""
+        """Probe the server, and return what is wrong, if anything.
+
+        It quotes no part of the probe.
+        """
         import http.client
 
         used = processes.cpu_seconds(processes.of_job(1))
@@ -210,5 +224,5 @@ class _Prober:
 
 
 def _first_job() -> dict[str, Any]:
-    """The server. Later jobs are from `exec`."""
+    """Return the server's job. Later jobs are from `exec`."""
     return records.get(1) if os.path.exists(records.record_path(1)) else {}

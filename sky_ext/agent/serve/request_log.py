@@ -18,10 +18,10 @@ from typing import IO, Any
 from . import caddy, service_proxy
 
 RECENT_SECONDS = 300
-_AVERAGED_SECONDS = 10  # for the requests in flight
-_MOST_DURATIONS = 5000  # the latencies are those of the latest requests
+_AVERAGED_SECONDS = 10  # The requests in flight are averaged over this long.
+_MOST_DURATIONS = 5000  # The latencies are those of the latest requests.
 _MOST_PATH = 300
-_TURNED_AWAY = (401, 403, 404)  # what a server that checks its own key tells a stranger
+_TURNED_AWAY = (401, 403, 404)  # A server that checks its own key answers a stranger with these.
 
 
 def replicas_for(load: dict[str, float], rate: float | None, in_flight: float | None) -> int:
@@ -34,21 +34,24 @@ def replicas_for(load: dict[str, float], rate: float | None, in_flight: float | 
 class Requests:
     def __init__(self, log: IO[bytes]) -> None:
         self.token_names: dict[str, str] = {}
-        self.replica_at: dict[str, str] = {}  # by a slot's path: who has it, or had it last
+        self.replica_at: dict[str, str] = {}  # This has the latest replica at each slot's path.
         self.is_passthrough = False
-        self.served: Counter[str] = Counter()  # by replica
-        self.failed: Counter[str] = Counter()  # by replica: its 5xx answers, and those it dropped
+        self.served: Counter[str] = Counter()  # This counts each replica's answers.
+        # This counts each replica's 5xx answers, and the requests that it dropped.
+        self.failed: Counter[str] = Counter()
         self._log, self._lock = log, threading.Lock()
-        self._seconds: deque[list[int]] = deque()  # each second, its requests and its errors
+        # Each entry has a second, its requests and its errors.
+        self._seconds: deque[list[int]] = deque()
         self._durations: deque[tuple[float, float]] = deque(maxlen=_MOST_DURATIONS)
-        self._ended = self._arrived = 0.0  # of the requests that count as load
-        self._samples: deque[tuple[float, float, float]] = deque()  # time, arrivals, in flight
+        self._ended = self._arrived = 0.0  # These count only the requests that are load.
+        # Each has a time, the arrivals, and the requests in flight.
+        self._samples: deque[tuple[float, float, float]] = deque()
         self._last_load = 0.0
         reader, self.pipe = os.pipe()
         threading.Thread(target=self._read, args=[reader], daemon=True).start()
 
     def say(self, text: str) -> None:
-        with suppress(OSError):  # a full disk must not end the traffic
+        with suppress(OSError):  # A full disk must not end the traffic.
             os.write(self._log.fileno(), f"{time.strftime('%Y/%m/%d %H:%M:%S')} {text}\n".encode())
 
     def measure(self, waiting: float, window: float) -> dict[str, Any]:
@@ -101,7 +104,7 @@ class Requests:
             self._seconds.append([int(now), 0, 0])
         self._seconds[-1][1] += 1
         self._seconds[-1][2] += status >= 500
-        if replica != "-" and status != 101:  # a WebSocket's duration is no latency
+        if replica != "-" and status != 101:  # A WebSocket's duration is no latency.
             self._durations.append((now, duration))
         token = self.token_names.get(entry.get("token", "").lstrip("/"), "-")
         asked = _plain(f"{entry['request']['method']} {entry['request']['uri'].partition('?')[0]}")
@@ -110,6 +113,6 @@ class Requests:
 
 
 def _plain(text: str) -> str:
-    """A caller chooses this text, and may have put a token into a path by mistake."""
+    """Make a caller's text safe to log. A caller may have put a token into a path by mistake."""
     masked = re.sub(caddy.TOKEN, "sx-***", text)[:_MOST_PATH]
     return masked.encode("unicode_escape").decode()

@@ -1,10 +1,8 @@
-"""A station carries one service: its Caddy, and a tunnel to each replica.
+"""A service proxy carries one service's requests, through a Caddy and a tunnel to each replica.
 
-It is a daemon on the gateway, be that a rented machine or the launcher's own computer. It obeys
-the last orders that it got and writes a report, so traffic needs no controller. These are the calls
-on it. station_daemon.py is the process itself.
-
-One service's Caddy, from the station's folder: keeping it running, and asking for its load.
+It is a daemon on the gateway, be that a rented machine or the launcher's own computer. It obeys the
+last orders that it got and writes a report, so traffic needs no controller. This module starts,
+directs and ends the proxy and its Caddy. proxy_daemon.py is the process itself.
 """
 
 from __future__ import annotations
@@ -28,14 +26,21 @@ from ..wire import Refusal
 from . import caddy
 from .tunnel import free_port
 
-ROOT = f"{node.PERSISTENT_DIR}/stations"  # on a rented gateway
+ROOT = f"{node.PERSISTENT_DIR}/stations"  # A rented gateway has its proxies here.
 ORDERS, REPORT, LOG = "orders.json", "report.json", "station.log"
-CONTACT = "contact.json"  # when the controller last called, and when a limit ends the service
+# It holds when the controller last called, and when a limit ends the service.
+CONTACT = "contact.json"
 FORMAT = 2
-RETIRING = ".former-"  # before the name of a station of an older format, while it finishes its work
+# This starts the folder's name while a proxy of an older format finishes its work.
+RETIRING = ".former-"
 _LOCK = "station.lock"
 _ANSWER_SECONDS = 5
 _CONTACT_SECONDS = 3
+
+_CADDY_LOCK = "caddy.lock"  # Caddy holds it, and its process id is in it.
+_HOMES = ("HOME", "XDG_DATA_HOME", "XDG_CONFIG_HOME")
+_GARBAGE_PERCENT = "400"  # At Go's 100, its small heap is collected every few requests.
+_PAUSE_SECONDS = 2
 
 
 def sync(
@@ -64,14 +69,6 @@ def sync(
     return None
 
 
-def _note_contact(path: str, limit: tuple[str, float] | None) -> None:
-    now, old = time.time(), node.load(path) or {"at": 0, "limit": None, "ends": 0}
-    reason, ends = (limit[0], now + limit[1]) if limit else (None, 0.0)
-    is_recent = abs(now - old["at"]) < _CONTACT_SECONDS
-    if not (is_recent and reason == old["limit"] and abs(ends - old["ends"]) < 1):
-        node.save(path, {"at": now, "limit": reason, "ends": ends})
-
-
 def remove(name: str, root: str = ROOT) -> None:
     for folder in (f"{root}/{name}", f"{root}/{RETIRING}{name}"):
         end(folder)
@@ -80,7 +77,7 @@ def remove(name: str, root: str = ROOT) -> None:
 
 
 def end(folder: str) -> None:
-    """End the station in this folder, and delete the folder."""
+    """End the proxy in this folder, and delete the folder."""
     node.remove(f"{folder}/{ORDERS}")
     with suppress(FileNotFoundError):
         waiting.until(lambda: not node.is_held(f"{folder}/{_LOCK}"), 20, 0.05)
@@ -89,7 +86,7 @@ def end(folder: str) -> None:
 
 
 def read_log(name: str, offset: int, tail: int, root: str = ROOT) -> tuple[str, int]:
-    """The log from an offset, or its last lines; and the offset to go on from."""
+    """Return the log from an offset, or its last lines, and the offset to go on from."""
     return read_file(f"{root}/{name}/{LOG}", offset, tail)
 
 
@@ -104,48 +101,42 @@ def read_file(path: str, offset: int, tail: int) -> tuple[str, int]:
 
 
 def wake() -> None:
-    """On a rented gateway: start those that a boot or a kill has ended."""
+    """Start a rented gateway's proxies that a boot or a kill has ended."""
     for name in os.listdir(ROOT):
         if os.path.exists(f"{ROOT}/{name}/{ORDERS}") and not name.startswith(RETIRING):
             _start(f"{ROOT}/{name}")
-
-
-def _start(folder: str) -> None:
-    """Start the proxy's daemon, unless it is already running.
-
-    The caller may be the launcher, which has threads and must not fork. So a new interpreter gets
-    the lock as its standard input, and detaches the daemon.
-    """
-    if (lock := node.try_lock(f"{folder}/{_LOCK}")) is None:
-        return
-    with open(lock), open(f"{folder}/{LOG}", "ab") as log:
-        node.remove(f"{folder}/{REPORT}")
-        subprocess.run(
-            [sys.executable, "-IS", "-X", "utf8", f"{node.CODE_DIR}/main.py", "service-proxy"],
-            cwd=folder,
-            stdin=lock,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
-        )
 
 
 def digest(orders: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(orders, sort_keys=True).encode()).hexdigest()
 
 
-_CADDY_LOCK = "caddy.lock"  # Caddy holds it, and its process id is in it
-_HOMES = ("HOME", "XDG_DATA_HOME", "XDG_CONFIG_HOME")
-_GARBAGE_PERCENT = "400"  # at Go's 100, its small heap is collected every few requests
-_PAUSE_SECONDS = 2
+def in_flight(folder: str = ".") -> dict[str, int]:
+    """Return the number of requests and WebSockets that each slot has, by its `dial`."""
+    listed = json.loads(_ask_caddy("GET", "/reverse_proxy/upstreams", folder=folder))
+    return {each["address"]: each["num_requests"] for each in listed}
+
+
+def open_requests() -> float:
+    """Return the number of open requests that count as load, those that are held included."""
+    handler = f'handler="{caddy.COUNTER}"'
+    series = rf"(?m)^caddy_http_requests_in_flight{{[^}}]*{handler}[^}}]*}} (\S+)$"
+    return sum(map(float, re.findall(series, _ask_caddy("GET", "/metrics").decode())))
+
+
+def is_free(port: int) -> bool:
+    with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+        return True
+    return False
 
 
 class Caddy:
     def __init__(self, log: IO[bytes], requests: int) -> None:
-        """`requests` is the pipe that takes its line for each request."""
-        self.refusal = ""  # why it could not be started
+        """Start nothing yet. `requests` is the pipe that takes Caddy's line for each request."""
+        self.refusal = ""  # This says why it could not be started.
         self.may_share_port = False
-        self.settles_at = 0.0  # a reload can fail a slot's check, and holds requests until the next
+        # A reload can fail a slot's check, and holds requests until the next.
+        self.settles_at = 0.0
         self._log, self._requests = log, requests
         self._process: subprocess.Popen[bytes] | None = None
         self._settings: dict[str, Any] = {}
@@ -191,21 +182,36 @@ class Caddy:
             self._process.wait()
 
 
-def in_flight(folder: str = ".") -> dict[str, int]:
-    """Return the number of requests and WebSockets that each slot has, by its `dial`."""
-    listed = json.loads(_ask_caddy("GET", "/reverse_proxy/upstreams", folder=folder))
-    return {each["address"]: each["num_requests"] for each in listed}
+def _note_contact(path: str, limit: tuple[str, float] | None) -> None:
+    now, old = time.time(), node.load(path) or {"at": 0, "limit": None, "ends": 0}
+    reason, ends = (limit[0], now + limit[1]) if limit else (None, 0.0)
+    is_recent = abs(now - old["at"]) < _CONTACT_SECONDS
+    if not (is_recent and reason == old["limit"] and abs(ends - old["ends"]) < 1):
+        node.save(path, {"at": now, "limit": reason, "ends": ends})
 
 
-def open_requests() -> float:
-    """Return the number of open requests that count as load, those that are held included."""
-    handler = f'handler="{caddy.COUNTER}"'
-    series = rf"(?m)^caddy_http_requests_in_flight{{[^}}]*{handler}[^}}]*}} (\S+)$"
-    return sum(map(float, re.findall(series, _ask_caddy("GET", "/metrics").decode())))
+def _start(folder: str) -> None:
+    """Start the proxy's daemon, unless it is already running.
+
+    The caller may be the launcher, which has threads and must not fork. So a new interpreter gets
+    the lock as its standard input, and detaches the daemon.
+    """
+    if (lock := node.try_lock(f"{folder}/{_LOCK}")) is None:
+        return
+    with open(lock), open(f"{folder}/{LOG}", "ab") as log:
+        node.remove(f"{folder}/{REPORT}")
+        subprocess.run(
+            [sys.executable, "-IS", "-X", "utf8", f"{node.CODE_DIR}/main.py", "service-proxy"],
+            cwd=folder,
+            stdin=lock,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
 
 
 def _check_port(settings: dict[str, Any]) -> None:
-    """Caddy would share the port with another program that allows it."""
+    """Refuse a port that is in use, since Caddy would share it with a program that allows that."""
     if not settings["socket"] and not is_free(settings["port"]):
         name = os.path.basename(os.getcwd())
         raise Refusal(
@@ -214,14 +220,8 @@ def _check_port(settings: dict[str, Any]) -> None:
         )
 
 
-def is_free(port: int) -> bool:
-    with suppress(OSError), socket.create_server(("127.0.0.1", port)):
-        return True
-    return False
-
-
 def _kill_stray_caddy(folder: str) -> None:
-    """The Caddy that a killed station has left behind."""
+    """Kill the Caddy that a killed daemon has left behind."""
     path = f"{folder}/{_CADDY_LOCK}"
     with suppress(FileNotFoundError, ProcessLookupError):
         if node.is_held(path) and (pid := node.load(path)):

@@ -1,7 +1,7 @@
-"""A rented gateway's public Caddy: certificates, and passing /NAME/ on to that service's station.
+"""The TLS proxy: a rented gateway's public Caddy, which passes /NAME/ to that service's proxy.
 
-Its configuration names no service, so they come and go without a reload. It runs as a user of its
-own, which can read no key and no token.
+It has the certificates. Its configuration names no service, so they come and go without a reload.
+It runs as a user of its own, which can read no key and no token.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from .caddy import Json
 
 _SETTINGS = f"{node.PERSISTENT_DIR}/front.json"
 _LOG = f"{node.PERSISTENT_DIR}/front.log"
-_RESTARTED = f"{node.MEMORY}/front-restarted"  # how long the log was then
+_RESTARTED = f"{node.MEMORY}/front-restarted"  # It holds how long the log was at the last restart.
 _FOLDER = "/var/lib/sky-ext-gateway"
 _USER = 65532
 _AS_USER = (
@@ -59,18 +59,18 @@ def install(settings: dict[str, Any]) -> None:
 
 
 def wake() -> None:
-    """At each boot, on any node. The daemon keeps the stations running too."""
+    """Start the daemon, if this node is a gateway. It keeps the service proxies running too."""
     if os.path.exists(_SETTINGS):
         _run(f"sudo -n install -d -m 755 -o {os.getuid()} {caddy.SOCKETS}")
         node.start_daemon("front", _keep_running)
 
 
 def certificate_problem() -> str:
-    """Empty once it has a certificate."""
+    """Return why the gateway has no certificate, or an empty text once it has one."""
     import ssl
 
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE  # clients judge that
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE  # Clients judge that.
     with suppress(OSError), socket.create_connection(("127.0.0.1", 443), 5) as plain:
         context.wrap_socket(plain, server_hostname=node.load(_SETTINGS)["host"]).close()
         return ""
@@ -102,7 +102,7 @@ def _config(settings: dict[str, Any]) -> Json:
     if settings["acme_url"]:
         issuer.update(ca=settings["acme_url"], test_ca=settings["acme_url"])
     elif not settings["is_domain"]:
-        issuer["profile"] = "shortlived"  # the only one under which Let's Encrypt takes an address
+        issuer["profile"] = "shortlived"  # Let's Encrypt takes an address only under this profile.
     if settings["acme_root"]:
         issuer["trusted_roots_pem_files"] = [f"{_FOLDER}/root.pem"]
     unknown = caddy.refusal(404, "no_service", "No such service runs on this gateway.")
@@ -116,7 +116,7 @@ def _config(settings: dict[str, Any]) -> Json:
         "listen": [":443"],
         "protocols": ["h1", "h2"],
         "read_header_timeout": "30s",
-        "tls_connection_policies": [{"default_sni": host}],  # a client names no address
+        "tls_connection_policies": [{"default_sni": host}],  # A client names no address.
         "routes": [_to_service_proxy(host), {"handle": [unknown]}],
         "errors": {"routes": [*errors, {"handle": [failed]}]},
     }

@@ -1,13 +1,11 @@
-"""A station's one OpenSSH connection to a replica: the forwarded port, heartbeats and its health.
+"""A service proxy's one OpenSSH connection to a replica, for requests, heartbeats and health.
 
-It ends in a socket in the station's folder, which no other user can enter. The replica's host is a
+It ends in a socket in the proxy's folder, which no other user can enter. The replica's host is a
 stranger's, so what it says is bounded and checked.
 
-Copies the connections of an owner-only socket to another address, inside the station.
-
-It does for a replica on this computer what `ssh -L` does for a rented one. It also does what Caddy
-cannot: it cuts an answer that falls silent and the WebSockets of a revoked token, and it keeps a
-request that was dropped from being repeated.
+All traffic passes a relay, which does what Caddy cannot: it cuts an answer that falls silent and
+the WebSockets of a revoked token, and it keeps a request that was dropped from being repeated. For
+a replica on this computer, the relay also stands in for `ssh -L`.
 """
 
 from __future__ import annotations
@@ -26,11 +24,11 @@ from .. import node, waiting
 from . import replica
 
 KEY = "key"
-_SILENT_SECONDS = 5  # a replica speaks every second; after this it gets no new requests
+_SILENT_SECONDS = 5  # A replica speaks every second; after this it gets no new requests.
 _GREETING_SECONDS = 60
 _LONGEST_PAUSE = 10.0
 _HEARTBEAT_SECONDS = 1
-_CADDY_SECONDS = 1  # for Caddy's own timeout to come first, since it can still say why
+_CADDY_SECONDS = 1  # Caddy's own timeout must come first, since it can still say why.
 _UNHEARD = {"health": "", "detail": "", "exposed": False}
 _SSH_OPTIONS = (
     "BatchMode=yes",
@@ -48,20 +46,18 @@ _SSH_OPTIONS = (
     "LogLevel=ERROR",
 )
 
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return int(server.getsockname()[1])
+_CHUNK = 1 << 16
+_REQUEST = re.compile(rb"[A-Z]+ [/*]")
 
 
 class Tunnel:
     def __init__(self, name: str, slot: int, heard: float, log: IO[bytes]) -> None:
-        self.slot, self.path = slot, f"tunnels/{name}.sock"  # the socket that requests go to
+        self.slot, self.path = slot, f"tunnels/{name}.sock"  # Requests go to the socket at `path`.
         self._forwarded = f"tunnels/{name}.ssh"
-        self.heard = heard  # on the wall clock, which goes on while this computer sleeps
+        self.heard = heard  # This is on the wall clock, which goes on while this computer sleeps.
         self.ready_since: float | None = None
-        self.echo: float | None = None  # when the last heartbeat that reached it was sent
-        self.lapses = 0  # how often it has said that it is ready no more
+        self.echo: float | None = None  # This is when the last heartbeat that reached it was sent.
+        self.lapses = 0  # This counts how often it has said that it is ready no more.
         self._log = log
         self._process: subprocess.Popen[bytes] | None = None
         self._relay: Relay | None = None
@@ -70,11 +66,12 @@ class Tunnel:
         self._unread = b""
         self._told_at = self._patient_until = self._not_before = 0.0
         self._failures = 0  # These are the connections that failed since it was last heard.
-        self._ran, self._woke = time.time(), 0.0  # when this process last ran, and last woke up
+        # These are when this process last ran, and when it last woke up.
+        self._ran, self._woke = time.time(), 0.0
 
     @property
     def said(self) -> dict[str, Any]:
-        """What the replica says of itself. Its health is empty while it is not heard."""
+        """Return what the replica says of itself. Its health is empty while it is not heard."""
         return self._said if abs(time.time() - self.heard) < _SILENT_SECONDS else _UNHEARD
 
     @property
@@ -84,7 +81,10 @@ class Tunnel:
     def tend(
         self, way: dict[str, Any] | None, heartbeat: dict[str, Any], timeout: float | None
     ) -> None:
-        """`timeout` is the longest silence that an answer may have."""
+        """Keep the connection up, and send the heartbeat when it is due.
+
+        `timeout` is the longest silence that an answer may have.
+        """
         now = time.monotonic()
         self._notice_sleep()
         if self._process and now > self._patient_until:
@@ -95,7 +95,7 @@ class Tunnel:
             self._connect(way)
         if self._relay:
             self._relay.patience = timeout + _CADDY_SECONDS if timeout else None
-        news = {**heartbeat, "left": heartbeat["left"] == 0}  # the seconds change all the time
+        news = {**heartbeat, "left": heartbeat["left"] == 0}  # The seconds change all the time.
         is_due = news != self._told or now - self._told_at >= _HEARTBEAT_SECONDS
         if self._process and self._process.stdin and is_due:
             self._told, self._told_at = news, now
@@ -133,7 +133,10 @@ class Tunnel:
         self._said, self._unread = _UNHEARD, b""
 
     def _notice_sleep(self) -> None:
-        """What a replica said before or during a sleep does not show that it is still there."""
+        """Note when this computer woke.
+
+        What a replica said before or during a sleep does not show that it is still there.
+        """
         now = time.time()
         if now - self._ran > _SILENT_SECONDS:
             self._woke = now
@@ -177,18 +180,14 @@ class Tunnel:
         return [
             *("ssh", "-F", os.devnull, "-T", "-i", KEY, *(f"-o{each}" for each in options)),
             *("-L", f"{self._forwarded}:localhost:{way['port']}", "-p", str(way["ssh_port"])),
-            *("-l", way["user"], "--", way["host"], "true"),  # the key has a command of its own
+            *("-l", way["user"], "--", way["host"], "true"),  # The key has a command of its own.
         ]
-
-
-_CHUNK = 1 << 16
-_REQUEST = re.compile(rb"[A-Z]+ [/*]")
 
 
 class Relay:
     def __init__(self, path: str, to: int | str) -> None:
-        """`to` is a port on loopback, or the path of a socket."""
-        self.patience: float | None = None  # the longest silence that an answer may have
+        """Listen at `path`. `to` is a port on loopback, or the path of a socket."""
+        self.patience: float | None = None  # This is the longest silence that an answer may have.
         self._path, self._to = path, to
         self._open: set[socket.socket] = set()
         node.remove(path)
@@ -200,7 +199,7 @@ class Relay:
     def close(self) -> None:
         """Accept no more connections. Those that are open go on."""
         with self._listener:
-            _shut(self._listener)  # which ends its thread
+            _shut(self._listener)  # This ends its thread.
         node.remove(self._path)
 
     def cut(self) -> None:
@@ -238,10 +237,15 @@ class Relay:
         return far
 
 
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return int(server.getsockname()[1])
+
+
 class _Connection:
     def __init__(self, near: socket.socket, far: socket.socket) -> None:
         self._near, self._far = near, far
-        self._moved = time.monotonic()  # when bytes last passed, in either direction
+        self._moved = time.monotonic()  # This is when bytes last passed, in either direction.
         self._is_unanswered = False
 
     def run(self) -> None:

@@ -20,13 +20,13 @@ from typing import NamedTuple
 from ..wire import CHUNK
 
 SIZE = 1 << 20
-ROOT = "."  # the name of the file or folder that is being copied, among the names inside it
-PARTIAL = ".sky-ext-partial-"  # starts the name of a folder of partial files
-_VANISHED = b"\xff" * 4  # in place of a block's length
+ROOT = "."  # Among the names inside it, this names the file or folder that is being copied.
+PARTIAL = ".sky-ext-partial-"  # This starts the name of a folder of partial files.
+_VANISHED = b"\xff" * 4  # This is sent in place of a block's length.
 
 
 class Block(NamedTuple):
-    file: str  # a path for `read`, and a partial file's name for `write`
+    file: str  # This is a path for `read`, and a partial file's name for `write`.
     offset: int
     length: int
 
@@ -36,7 +36,10 @@ def join(root: str, name: str) -> str:
 
 
 def names_beside(path: str) -> Iterator[str]:
-    """For a node's copy of a file that both sides have. No `*.py` or `*.pt` matches them."""
+    """Yield names for a node's copy of a file that both sides have.
+
+    No `*.py` or `*.pt` matches them.
+    """
     yield f"{path}.from-node"
     yield from (f"{path}.from-node-{number}" for number in count(2))
 
@@ -47,13 +50,19 @@ def key(*parts: str) -> str:
 
 
 def partial_folder(root: str, is_folder: bool) -> str:
-    """On the same disk as `root`, so that a finished file only has to be renamed."""
+    """Return the folder of partial files.
+
+    It is on the same disk as `root`, so that a finished file only has to be renamed.
+    """
     parent, name = os.path.split(root)
     return f"{root if is_folder else parent}/{PARTIAL}{key(name)[:8]}"
 
 
 def checksum(path: str, size: int, between: Callable[[], object] = lambda: None) -> str:
-    """Of a link's target, or of a file's first `size` bytes, so that a log may go on growing."""
+    """Return the checksum of a link's target, or of a file's first `size` bytes.
+
+    So a log may go on growing.
+    """
 
     mode = os.lstat(path).st_mode
     if not stat.S_ISREG(mode):
@@ -76,7 +85,7 @@ def offsets(size: int) -> range:
 
 
 def missing(partial: str, size: int) -> list[int]:
-    """The offsets of the blocks that this partial file still lacks."""
+    """Return the offsets of the blocks that this partial file still lacks."""
     with suppress(FileNotFoundError):
         present = os.stat(partial).st_size
         if size < SIZE:
@@ -94,7 +103,7 @@ def discard(partial: str) -> None:
 
 
 def read(blocks: Iterable[Block]) -> Iterator[bytes]:
-    """Frames of whole blocks, each after its length, which is less if the file has shrunk."""
+    """Yield frames of whole blocks, each after its length, which is less if the file has shrunk."""
     frame = bytearray()
     for path, offset, length in blocks:
         try:
@@ -147,14 +156,15 @@ def _write_at(path: str, offset: int, data: memoryview, flags: int) -> None:
 
 
 def move(partial: str, path: str) -> None:
-    """In one step, which keeps a running script, or the last good copy, whole."""
+    """Put a file in place in one step, which keeps a running script or the last good copy whole."""
 
     try:
         os.replace(partial, path)
     except OSError as error:
         if error.errno != errno.EXDEV:
             raise
-        draft = f"{os.path.dirname(path)}/{PARTIAL}{os.urandom(4).hex()}"  # another disk
+        # The destination is on another disk.
+        draft = f"{os.path.dirname(path)}/{PARTIAL}{os.urandom(4).hex()}"
         try:
             shutil.move(partial, draft)
             os.replace(draft, path)
@@ -163,7 +173,7 @@ def move(partial: str, path: str) -> None:
 
 
 def finish(partial: str, mode: int, mtime_ns: int) -> None:
-    with suppress(PermissionError):  # some volumes have no modes
+    with suppress(PermissionError):  # Some volumes have no modes.
         os.chmod(partial, mode)
-    with suppress(OSError, OverflowError):  # some have no dates, or no room for a far one
+    with suppress(OSError, OverflowError):  # Some have no dates, or no room for a far one.
         os.utime(partial, ns=(mtime_ns, mtime_ns))

@@ -20,7 +20,7 @@ _VANISHED = (FileNotFoundError, NotADirectoryError)
 
 
 def split_pattern(pattern: str) -> tuple[str, list[str]]:
-    """The folder before the first wildcard, and the parts from there on."""
+    """Return the folder before the first wildcard, and the parts from there on."""
     parts = pattern.split("/")
     first = next((at for at, part in enumerate(parts) if set(part) & set("*?[")), len(parts))
     folder = "/".join(parts[:first]) or ("/" if pattern.startswith("/") else ".")
@@ -28,7 +28,7 @@ def split_pattern(pattern: str) -> tuple[str, list[str]]:
 
 
 def find(path: str, staged: bool = False) -> dict[str, Any]:
-    """Each file's signature and link target, by its name under `root`, with parents first.
+    """Return each file's signature and link target, by its name under `root`, with parents first.
 
     A path that exists is never taken as a pattern. In a `staged` result, an absolute link stands
     for the file that it leads to.
@@ -99,7 +99,10 @@ def _matches(root: str, pattern: str) -> dict[str, list[Any]]:
 
 
 def _glob(path: str, parts: list[str]) -> Iterator[str]:
-    """Unlike the standard library's, `**` enters no link, where it could go round for ever."""
+    """Yield the matches of a pattern.
+
+    Unlike in the standard library, `**` enters no link, where it could go round for ever.
+    """
 
     if not parts:
         yield path

@@ -21,25 +21,25 @@ class Change(NamedTuple):
     """A file whose signature on the laptop is not the one that was last synced."""
 
     signature: str
-    checksum: str | None = None  # None for a folder, and until the laptop has read the file
-    downloaded: bool = False  # this content came from a node
-    target: str | None = None  # of a link
+    checksum: str | None = None  # It is None for a folder, and until the laptop has read the file.
+    downloaded: bool = False  # This content came from a node.
+    target: str | None = None  # Only a link has one.
 
 
 class Entry(NamedTuple):
-    signature: str  # on the laptop, at the last sync
-    checksum: str | None  # likewise. Version 1 has none
-    stamp: list[int] | None  # of the copy here, when it was last known to be the same
-    ours: bool  # a sync wrote it, so a sync may delete it
+    signature: str  # This is the laptop's, at the last sync.
+    checksum: str | None  # So is this, if it is known.
+    stamp: list[int] | None  # This is of the copy here, when it was last known to be the same.
+    ours: bool  # A sync wrote it, so a sync may delete it.
 
 
 class Action(enum.Enum):
-    NONE = enum.auto()  # the laptop's content has not changed
-    ADOPT = enum.auto()  # it has, to what is here already
+    NONE = enum.auto()  # The laptop's content has not changed.
+    ADOPT = enum.auto()  # It has changed, to what is here already.
     WRITE = enum.auto()
-    WRITE_BESIDE = enum.auto()  # both sides changed: the copy here moves aside first
-    KEEP = enum.auto()  # the copy here is newer work
-    UNKNOWN = enum.auto()  # it depends on the checksum
+    WRITE_BESIDE = enum.auto()  # Both sides changed: the copy here moves aside first.
+    KEEP = enum.auto()  # The copy here is newer work.
+    UNKNOWN = enum.auto()  # It depends on the checksum.
 
 
 class Manifest:
@@ -49,8 +49,9 @@ class Manifest:
         name = os.fsencode(root)
         self._path = f"{FOLDER}/{zlib.crc32(name):08x}{zlib.adler32(name):08x}.json"
         stored = node.load(self._path) or {"version": _VERSION, "digest": None, "files": {}}
-        self.digest: str | None = stored["digest"]  # of the listing, if all of it was synced
-        self.files: dict[str, list[Any]] = stored["files"]  # each has the fields of an Entry
+        # It is set only if all of the listing was synced.
+        self.digest: str | None = stored["digest"]
+        self.files: dict[str, list[Any]] = stored["files"]  # Each has the fields of an Entry.
         # The launcher's record of the local folders that the files came from.
         self.sources: dict[str, list[str] | None] | None = stored.get("sources")
         if stored["version"] > _VERSION:
@@ -65,12 +66,12 @@ class Manifest:
         return Entry(*self.files[name]) if name in self.files else None
 
     def may_delete(self, name: str) -> bool:
-        """Only what a sync wrote, while no job has changed it."""
+        """Tell whether a sync wrote this file, and no job has changed it since."""
         entry = self.entry(name)
         return bool(entry and entry.ours and _untouched(blocks.join(self.root, name), entry))
 
     def decide(self, name: str, change: Change) -> Action:
-        """For a file or a link."""
+        """Decide what to do with a file or a link."""
         path, entry = blocks.join(self.root, name), self.entry(name)
         if not os.path.lexists(path):
             return Action.WRITE
@@ -81,7 +82,7 @@ class Manifest:
         if entry and entry.checksum == change.checksum:
             return Action.NONE
         if os.path.isdir(path) and not os.path.islink(path):
-            return Action.WRITE  # which is refused, unless the folder is empty
+            return Action.WRITE  # This is refused later, unless the folder is empty.
         if size == _size(path) and _checksum(path) == change.checksum:
             return Action.ADOPT
         if entry and (entry.ours or not change.downloaded) and _untouched(path, entry):
@@ -95,7 +96,7 @@ class Manifest:
         return Action.WRITE if is_disposable and "/refs/" not in name else Action.WRITE_BESIDE
 
     def record(self, name: str, change: Change, action: Action) -> None:
-        """Once the action has been taken."""
+        """Record an action that has been taken."""
         old = self.entry(name)
         if signatures.is_folder(change.signature):
             stamp, ours = None, True
@@ -119,7 +120,10 @@ def partial_name(name: str, change: Change) -> str:
 
 
 def is_gits(name: str) -> bool:
-    """Git's own files are sent, but a job's code is the same with or without their changes."""
+    """Tell whether a file is git's own.
+
+    Such files are sent, but a job's code is the same with or without their changes.
+    """
     return "/.git/" in f"/{name}/"
 
 
@@ -137,7 +141,7 @@ _checksums: dict[str, tuple[list[int], str]] = {}
 
 
 def _checksum(path: str) -> str:
-    """A sync asks more than once, and a checkpoint takes long to read."""
+    """Return a file's checksum, which is cached since a sync asks more than once."""
     stamp = _stamp(path)
     if path not in _checksums or _checksums[path][0] != stamp:
         try:
@@ -148,7 +152,7 @@ def _checksum(path: str) -> str:
 
 
 def _untouched(path: str, entry: Entry) -> bool:
-    """Whether the copy here still has the content of the last sync."""
+    """Tell whether the copy here still has the content of the last sync."""
     if not os.path.lexists(path) or signatures.is_folder(entry.signature):
         return False
     if entry.stamp and _stamp(path)[: len(entry.stamp)] == entry.stamp:
@@ -161,7 +165,10 @@ def _same_size_and_time(one: str, other: str) -> bool:
 
 
 def _is_newer_work(path: str, change: Change) -> bool:
-    """What came with the image, such as ~/.bashrc, is no work, and a mount must replace it."""
+    """Tell whether the file here is work that is newer than the laptop's.
+
+    What came with the image, such as ~/.bashrc, is no work, and a mount must replace it.
+    """
     status = os.lstat(path)
     system_disks = {os.stat(folder).st_dev for folder in ("/", node.HOME)}
     from_image = path in dotfiles.EDITED or (

@@ -11,7 +11,7 @@ import stat
 
 
 def of(status: os.stat_result) -> str:
-    """It starts with `?` for what cannot be copied, such as a socket."""
+    """Return a file's signature. It starts with `?` for what cannot be copied, like a socket."""
     mode = status.st_mode
     if stat.S_ISDIR(mode):
         return f"d:{mode:o}"

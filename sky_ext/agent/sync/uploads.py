@@ -20,12 +20,13 @@ from .blocks import ROOT, Block
 from .manifest import Action, Change, Manifest, is_gits, partial_name
 
 _WRITES = (Action.WRITE, Action.WRITE_BESIDE)
-_prepared: dict[str, dict[str, Change]] = {}  # by root, so that the list crosses the network once
-_sources: dict[str, dict[str, list[str] | None] | None] = {}  # likewise
+# These are kept by root, so that the lists cross the network once.
+_prepared: dict[str, dict[str, Change]] = {}
+_sources: dict[str, dict[str, list[str] | None] | None] = {}
 
 
 def compare(destination: str, digest: str, copy_of: str | None = None) -> dict[str, Any]:
-    """`files` is None if nothing needs sending; else the signatures of the synced files here.
+    """Return the signatures of the synced files here, as `files`, or None if nothing needs sending.
 
     A destination that was made as a copy of another starts with what is known of that one.
     """
@@ -41,7 +42,7 @@ def compare(destination: str, digest: str, copy_of: str | None = None) -> dict[s
 
 
 def preview(destination: str, changed: dict[str, list[Any]], removed: list[str]) -> bool | None:
-    """Whether a sync would change anything. None if that depends on checksums not given."""
+    """Tell whether a sync would change anything, or return None if that depends on checksums."""
     manifest = Manifest(node.resolve(destination))
     if any(manifest.may_delete(name) for name in removed):
         return True
@@ -71,7 +72,7 @@ def prepare(
     with node.locked("sync"), _explained(root), profile.preserving_dotfiles():
         manifest = Manifest(root)
         deleted = _delete(manifest, removed)
-        for name in in_the_way:  # another local folder's, which must not be deleted
+        for name in in_the_way:  # It is another local folder's, and must not be deleted.
             _move_aside(blocks.join(root, name))
             del manifest.files[name]
         _sources[root] = sources
@@ -92,12 +93,12 @@ def receive(link: Link, partials: str, expected: list[list[Any]]) -> None:
         with _explained(os.path.dirname(partials)):
             blocks.write(partials, [Block(*block) for block in expected], frames)
     finally:
-        for _ in frames:  # or the sender would wait to send, and never read the error
+        for _ in frames:  # The sender would otherwise wait to send, and never read the error.
             pass
 
 
 def pass_on(partials: str, workers: list[dict[str, Any]]) -> list[int]:
-    """Send workers the blocks that each needs from ours. Returns the ranks that got them."""
+    """Send workers the blocks that each needs from ours. Return the ranks that got them."""
     served = []
 
     def serve(rank: int, theirs: str, expected: list[list[Any]]) -> None:
@@ -134,7 +135,7 @@ def commit(destination: str, partials: str, digest: str | None) -> dict[str, Any
                 ]
             done["replaced"] = [name for name in written if name in earlier]
             for name in written:
-                if blocks.join(root, name) in dotfiles.EDITED:  # our own lines are no job's work
+                if blocks.join(root, name) in dotfiles.EDITED:  # Our own lines are no job's work.
                     manifest.restamp(name)
             manifest.files = {name: manifest.files[name] for name in _present(manifest)}
             manifest.digest = None if done["unsent"] else digest
@@ -146,7 +147,10 @@ def commit(destination: str, partials: str, digest: str | None) -> dict[str, Any
 
 
 def _present(manifest: Manifest) -> dict[str, str]:
-    """Every `exec` waits for this, and one listing per folder is quicker than a look per file."""
+    """Return the signatures of the synced files that are still here.
+
+    Every `exec` waits for this, and one listing per folder is quicker than a look per file.
+    """
     root, listed, present = manifest.root, {}, {}
     for name, entry in manifest.files.items():
         if entry[0][0] == "d":
@@ -191,7 +195,7 @@ def _delete(manifest: Manifest, names: list[str]) -> bool:
     deleted = False
     for name in sorted(names, key=lambda name: (name != ROOT, name), reverse=True):
         path, entry = blocks.join(manifest.root, name), manifest.entry(name)
-        with suppress(OSError):  # a folder that holds a job's files
+        with suppress(OSError):  # A folder may hold a job's files.
             if entry and signatures.is_folder(entry.signature):
                 os.rmdir(path)
             elif manifest.may_delete(name):
@@ -230,7 +234,7 @@ def _make_way(path: str, change: Change) -> None:
 def _apply(
     manifest: Manifest, name: str, change: Change, partials: str, done: dict[str, Any]
 ) -> bool:
-    """Returns whether it wrote the file."""
+    """Carry out one change, and return whether that wrote the file."""
     path, action = blocks.join(manifest.root, name), _decide(manifest, name, change)
     new_mode = _has_new_mode(manifest, name, change, action)
     mode, is_folder = signatures.mode(change.signature), signatures.is_folder(change.signature)
@@ -244,7 +248,7 @@ def _apply(
         if not _complete(partial, change):
             done["unsent"].append(name)
             return False
-        action = _decide(manifest, name, change)  # reading a large file took time
+        action = _decide(manifest, name, change)  # Reading a large file took time.
         if action is Action.WRITE_BESIDE:
             done["beside"].append([name, _move_aside(path)])
         if action in _WRITES:
@@ -252,7 +256,7 @@ def _apply(
     if action is Action.KEEP:
         done["kept"].append(name)
     if new_mode:
-        with suppress(PermissionError):  # some volumes have no modes
+        with suppress(PermissionError):  # Some volumes have no modes.
             os.chmod(path, mode | 0o700 if is_folder else mode)
     done["changed"] |= (new_mode or action in _WRITES) and not is_gits(name)
     manifest.record(name, change, action)
@@ -260,7 +264,7 @@ def _apply(
 
 
 def _move_aside(path: str) -> str:
-    """Returns its new name."""
+    """Rename a file out of the way, and return its new name."""
     beside = next(each for each in blocks.names_beside(path) if not os.path.lexists(each))
     os.rename(path, beside)
     return os.path.basename(beside)
