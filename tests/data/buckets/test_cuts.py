@@ -9,7 +9,7 @@ import pytest
 from sky_ext.agent.buckets.rclone import Failure
 from tests.data.buckets.conftest import mounted, quiet, tree
 from tests.fakes.waiting import eventually
-from tests.managed.conftest import Jobs
+from tests.support.jobs import Jobs
 
 pytestmark = [pytest.mark.clouds, pytest.mark.timeout(600)]
 

@@ -14,11 +14,11 @@ import yaml
 
 from sky_ext.agent.wire import PROTOCOL
 from tests.fakes.waiting import eventually
-from tests.managed.conftest import Jobs
 from tests.project.upgrade.comparing import contents, opened_whole
 from tests.project.upgrade.conftest import WAIT, each_of
 from tests.services import driver
 from tests.support.history import WITH_CONTROLLER
+from tests.support.jobs import Jobs
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600), each_of(WITH_CONTROLLER)]
 

@@ -5,12 +5,12 @@ import pytest
 from tests.controller.conftest import index  # noqa: F401
 from tests.controller.test_controller import story, up, working
 from tests.fakes.waiting import eventually
-from tests.managed.conftest import Jobs
 from tests.project.upgrade.comparing import contents, opened_whole, shapes
 from tests.project.upgrade.conftest import WAIT, each_of
 from tests.services import driver
 from tests.services.conftest import authority  # noqa: F401
 from tests.support.history import WITH_CONTROLLER
+from tests.support.jobs import Jobs
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900), each_of(WITH_CONTROLLER)]
 

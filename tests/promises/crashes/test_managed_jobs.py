@@ -16,8 +16,8 @@ import pytest
 from tests.fakes import cloud as fakes
 from tests.fakes.command import Cli
 from tests.fakes.waiting import eventually
-from tests.managed.conftest import Jobs
 from tests.promises.crashes.test_clusters import FAULTS
+from tests.support.jobs import Jobs
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 
