@@ -8,6 +8,7 @@ from sky_ext import errors
 from sky_ext.provision.boot import HALTED_MARK
 from sky_ext.provision.runpod.api import PODS, Api, find_key
 from sky_ext.provision.runpod.catalog import running_disk_price
+from sky_ext.provision.runpod.nodes import list_pods
 from tests.live import spying
 from tests.live.findings import Unavailable, experiment, judged, unsettled
 from tests.live.run import gpus, private_image
@@ -36,7 +37,7 @@ def gpu_pod(run):
     def time_listing(pod_id, api, kind, body):
         began = time.monotonic()
         with contextlib.suppress(errors.CloudError):  # which must not pass for a failed create
-            listed = run.until(lambda: any(pod.id == pod_id for pod in api.pods()), 60)
+            listed = run.until(lambda: any(pod.id == pod_id for pod in list_pods(api)), 60)
             return body, listed, time.monotonic() - began
 
     with spying.after(Api, "create", time_listing) as creates:
