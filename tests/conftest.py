@@ -4,15 +4,45 @@ The fakes are imported inside the fixtures, so that plain unit tests need neithe
 """
 
 import contextlib
+import dataclasses
 import itertools
 import os
 from unittest import mock
 
 import pytest
 
+from tests.support import tiers
+
+pytest.register_assert_rewrite("tests.clusters.lifecycle.trial", "tests.support.jobs")
+
+
+@pytest.fixture(scope="session")
+def prepared():
+    """Build the machines' roots, and fetch the programs that nodes download."""
+    from tests.fakes import prepare, releases
+
+    prepare.ensure()
+    releases.ensure()
+
+
+@pytest.fixture(scope="session")
+def pebble():
+    """Fetch the certificate authority."""
+    from tests.fakes import prepare
+
+    prepare.ensure_pebble()
+
+
+@pytest.fixture(scope="session")
+def dependencies():
+    """Fetch the wheels that a rented controller installs."""
+    from tests.fakes import prepare
+
+    prepare.ensure_dependencies()
+
 
 @pytest.fixture
-def private_network():
+def private_network(prepared):
     from tests.fakes import network
 
     with network.inside():
@@ -128,15 +158,127 @@ def task_file(tmp_path):
     return write
 
 
+@pytest.fixture
+def jobs(cli):
+    from tests.support.jobs import Jobs
+
+    return Jobs(cli)
+
+
+@pytest.fixture
+def pods(runpod):
+    runpod.boot_delay = 0
+    return runpod
+
+
+@pytest.fixture
+def on_local(cli, task_file):
+    """Launches `work` on this machine, with these task keys."""
+
+    def launch(*flags, resources=(), check=True, **keys):
+        task = task_file(resources={"infra": "local", **dict(resources)}, **keys)
+        return cli.run("launch", task, "-c", "work", "-y", *flags, check=check)
+
+    return launch
+
+
+@pytest.fixture
+def on_pod(cli, runpod, task_file):
+    """Launches `work` on the fake RunPod, with these task keys."""
+    runpod.boot_delay = 0
+
+    def launch(*flags, num_nodes=1, resources=(), check=True, **keys):
+        shape = runpod.one_node if num_nodes == 1 else runpod.two_nodes
+        task = task_file(num_nodes=num_nodes, resources=shape | dict(resources), **keys)
+        return cli.run("launch", task, "-c", "work", "-y", *flags, check=check)
+
+    return launch
+
+
+@pytest.fixture
+def trial(request, cli, start_fake):
+    from tests.clusters.lifecycle.trial import LocalMachines, Trial
+
+    cloud = LocalMachines(cli) if request.param == "local" else start_fake(request.param)
+    return Trial(cli, cloud)
+
+
+@pytest.fixture
+def quick(trial):
+    """For scenarios that are not about waiting."""
+    trial.cloud.boot_delay = 0
+
+
+@pytest.fixture
+def store(private_network):
+    from tests.fakes.bucket_store import Store
+
+    with contextlib.closing(Store()) as server:
+        yield server
+
+
+@pytest.fixture
+def rclone():
+    from tests.fakes import releases
+
+    return releases.program("rclone")
+
+
+@pytest.fixture
+def with_rclone(start_fake, rclone):
+    """Starts a fake cloud whose nodes have a recent rclone, which may claim to be another."""
+
+    def start(name, version=None):
+        cloud = start_fake(name)
+        cloud.boot_delay = 0
+        cloud.shared.append(rclone)
+        claim = f'[ "$1" = version ] && exec echo rclone v{version}\n' if version else ""
+        script = f'#!/bin/sh\n{claim}exec {rclone} "$@"\n'
+        new_machine = cloud.new_machine
+
+        def equipped(*arguments, **keys):
+            machine = new_machine(*arguments, **keys)
+            machine.files = {**machine.files, "/usr/local/bin/rclone": script}
+            return machine
+
+        cloud.new_machine = equipped
+        return cloud
+
+    return start
+
+
+@pytest.fixture
+def authority(pebble, cli):
+    """Rented gateways fetch Caddy from a stand-in for its makers, and certificates from this."""
+    from tests.fakes import releases
+    from tests.fakes.authority import Authority
+
+    with releases.served("caddy") as server, Authority() as issuer:
+        cli.configure(**server.settings, **issuer.settings)
+        yield issuer
+
+
+@pytest.fixture
+def index(dependencies, monkeypatch):
+    """On every default image, pip finds sky-ext's dependencies, and not sky-ext."""
+    from tests.fakes import images, prepare
+
+    for table in (images.IMAGES, images.VM_IMAGES):
+        for name, image in table.items():
+            layered = dataclasses.replace(image, extras=(prepare.DEPENDENCIES, *image.extras))
+            monkeypatch.setitem(table, name, layered)
+
+
+def pytest_configure(config):
+    """Run the quick tier, unless the command names tests or marks. `live` ones need their mark."""
+    if not config.option.markexpr:
+        names_tests = config.args_source is pytest.Config.ArgsSource.ARGS
+        config.option.markexpr = "not live" if names_tests else tiers.QUICK
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Whatever needs one of the three heavier fakes runs in `make clouds`."""
-    heavy = ("vast", "azure", "nebius")
-    for item in items:
-        params = item.callspec.params.values() if hasattr(item, "callspec") else ()
-        used = [*item.fixturenames, *(params if "fakes" in item.fixturenames else ())]
-        if any(isinstance(name, str) and name in heavy for name in used):
-            item.add_marker("clouds")
+    tiers.assign(items)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -158,7 +300,8 @@ def _refuse_skip(report, allowed):
 
 
 def pytest_terminal_summary(terminalreporter):
-    """The crash sweep's count, gathered from all workers."""
+    """Print the seed, and the crash sweep's count from all workers."""
+    terminalreporter.write_line(f"{tiers.SEED_VARIABLE}={tiers.SEED}")
     counts = {}
     for outcome in ("passed", "failed"):
         for report in terminalreporter.stats.get(outcome, []):

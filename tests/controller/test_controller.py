@@ -6,38 +6,12 @@ import pytest
 
 from tests.fakes.command import fork_server
 from tests.fakes.waiting import eventually
+from tests.support.rented import NAME, story, up, working
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900), pytest.mark.usefixtures("index")]
 
-NAME = "sky-ext-controller"
-FOLDER = "/root/.sky_ext/controller /home/*/.sky_ext/controller 2>/dev/null"
 NEWER = "from sky_ext.rented import package; package.fingerprint = lambda: 'newer'"
 WAIT = "until [ -e /tmp/go ]; do sleep 0.2; done"
-
-
-def up(cli, cloud, *flags, **options):
-    cloud.boot_delay = 0
-    cli.configure(plan_timeout=120)
-    place = cloud.one_node["infra"]
-    result = cli.run("controller", "up", "-y", "--infra", place, *flags, timeout=600, **options)
-    return result, cloud.nodes[0]
-
-
-def working(cloud, *others):
-    """The next node on which the job has begun."""
-
-    def found():
-        nodes = [node for node in cloud.nodes if node not in others and node.machine.running]
-        return next((n for n in nodes if n.machine.path("/tmp/begun").exists()), None)
-
-    return eventually(found, 240, lambda: story(others[0]))
-
-
-def story(controller):
-    if not controller.machine.running:
-        return controller.machine.console()
-    logs = "$f/../agent.log $f/state/logs/*.log $f/state/logs/jobs/*.log"
-    return controller.machine.run(f"for f in $(ls -d {FOLDER}); do tail -n 30 {logs}; done", False)
 
 
 def test_with_the_laptop_dead_a_preempted_job_finishes_and_leaves_a_stopped_controller(

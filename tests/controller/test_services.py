@@ -2,16 +2,15 @@
 
 import pytest
 
-from tests.controller.test_controller import NAME, story, up
 from tests.fakes.command import fork_server
 from tests.fakes.waiting import eventually
 from tests.services import driver
-from tests.services.conftest import authority  # noqa: F401
+from tests.support.rented import NAME, story, up
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900), pytest.mark.usefixtures("index")]
 
 
-def test_with_the_laptop_dead_a_service_heals_and_scales(cli, azure, runpod, authority):  # noqa: F811
+def test_with_the_laptop_dead_a_service_heals_and_scales(cli, azure, runpod, authority):
     runpod.boot_delay = 0
     azure.add_identity("renter", "Owner")
     keys = ("--key", "REQUESTS_CA_BUNDLE=/etc/ssl/certs/ca-certificates.crt")

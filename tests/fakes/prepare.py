@@ -4,7 +4,6 @@ Packages come from this machine's own apt and pip sources, and go into `.cache/`
 installed on this machine, and no service is started.
 """
 
-import fcntl
 import functools
 import hashlib
 import importlib.metadata
@@ -13,20 +12,19 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
-from tests.fakes import linux
+from tests.fakes import cache, linux
 
-CACHE = Path(__file__).resolve().parents[2] / ".cache" / "machines"
+CACHE = cache.FOLDER / "machines"
 ROOTS = CACHE / "roots"
 REPOSITORY = CACHE / "repository"  # what a bare node can install, with no network
 LAYERS = ROOTS / "vm/var/lib/layers"  # a podman store that holds the other roots
 EXTRAS = CACHE / "extras"  # packages that an image may lay over its root
 VM_REPOSITORY = CACHE / "vm-repository"  # what a VM can install
 INDEX = CACHE / "index"  # a layer that takes the place of PyPI, for pip and uv
-MPI = CACHE / "mpi"  # a layer from which apt and pip install Open MPI, for `make engines`
-PEBBLE = CACHE / "pebble"  # a certificate authority, for `make services`
-DEPENDENCIES = CACHE / "dependencies"  # a layer from which pip gets ours, for `make controller`
+MPI = CACHE / "mpi"  # a layer from which apt and pip install Open MPI
+PEBBLE = CACHE / "pebble"  # a certificate authority
+DEPENDENCIES = CACHE / "dependencies"  # a layer from which pip gets ours, for a controller
 HOST_BIN = CACHE / "host" / "wrappers"
 
 BARE = ["?essential", "apt", "mawk"]
@@ -51,8 +49,7 @@ def ensure():
     """Build whatever is missing or out of date. Safe to call from many processes at once."""
     linux.require_root()
     CACHE.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds set-uid programs
-    with open(CACHE / "lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with cache.locked(CACHE / "lock"):
         _step("bare", _build_bare, BARE)
         _step("repository", _build_repository, BARE, INSTALLABLE)
         _step("standard", lambda: _derive("standard", "bare", STANDARD), BARE, STANDARD)
@@ -62,6 +59,25 @@ def ensure():
         _step("index", _build_index, WHEELS)
         _step("vm-repository", _build_vm_repository, BARE, STANDARD, VM, VM_INSTALLABLE, DOCKER)
         _step("host", _fetch_host_programs, _missing_programs())
+
+
+def ensure_more(name, build, *inputs):
+    """Build something that only some tests need. The steps share apt's lists, and so the lock."""
+    ensure()
+    with cache.locked(CACHE / "lock"):
+        _step(name, build, *inputs)
+
+
+def ensure_mpi():
+    ensure_more("mpi", _build_mpi, BARE, STANDARD, VM_INSTALLABLE)
+
+
+def ensure_dependencies():
+    ensure_more("dependencies", _build_dependencies, _dependencies())
+
+
+def ensure_pebble():
+    ensure_more("pebble", _build_pebble)
 
 
 def become_root():
@@ -84,18 +100,7 @@ def layer(root):
 
 
 def _step(name, build, *inputs):
-    stamp = CACHE / f"{name}.done"
-    digest = hashlib.sha256(repr(inputs).encode()).hexdigest()
-    if stamp.exists() and stamp.read_text() == digest:
-        return
-    print(f"Preparing test machines: {name}", file=sys.stderr, flush=True)
-    stamp.unlink(missing_ok=True)
-    umask = os.umask(0o022)
-    try:
-        build()
-    finally:
-        os.umask(umask)
-    stamp.write_text(digest)
+    cache.build_if_stale(CACHE / f"{name}.done", build, inputs)
 
 
 def _run(*command, check=True, **options):
@@ -321,11 +326,5 @@ if __name__ == "__main__":
     become_root()
     try:
         ensure()
-        if sys.argv[1:] == ["mpi"]:
-            _step("mpi", _build_mpi, BARE, STANDARD, VM_INSTALLABLE)
-        if sys.argv[1:] == ["dependencies"]:
-            _step("dependencies", _build_dependencies, _dependencies())
-        if sys.argv[1:] == ["pebble"]:
-            _step("pebble", _build_pebble)
     except RuntimeError as error:
         sys.exit(str(error))

@@ -16,7 +16,7 @@ from tests.fakes.waiting import eventually
 from tests.live.findings import assumptions
 from tests.live.run import LOGIN, PRIVATE_IMAGE
 
-pytestmark = [pytest.mark.clouds, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 
 class Live:

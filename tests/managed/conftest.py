@@ -2,19 +2,7 @@ import contextlib
 
 import pytest
 
-from tests.support.jobs import Jobs
 from tests.support.laptop import Home, Uplink
-
-
-@pytest.fixture
-def jobs(cli):
-    return Jobs(cli)
-
-
-@pytest.fixture
-def pods(runpod):
-    runpod.boot_delay = 0
-    return runpod
 
 
 @pytest.fixture

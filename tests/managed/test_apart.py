@@ -10,9 +10,7 @@ from sky_ext.managed import order as orders
 from sky_ext.managed import packing
 from sky_ext.state.managed import Batch
 from sky_ext.task.task import Task
-from tests.data.buckets.conftest import mounted, rclone, store, with_rclone
-
-__all__ = ["rclone", "store", "with_rclone"]
+from tests.support.buckets import mounted
 
 LOCAL = ("--infra", "local")
 THREE = ("--sweep", "N=1,2,3", "--max-parallel", 1)
@@ -86,7 +84,7 @@ def test_results_outside_the_workdir_rule_out_packing(cli, jobs, pods, task_file
     assert not pods.holdings() and not jobs.rows()
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 @pytest.mark.parametrize("machine", [LOCAL, PACKED])
 def test_each_trial_starts_from_the_original_whatever_the_others_write(
     cli, jobs, pods, task_file, machine
@@ -106,7 +104,7 @@ def test_each_trial_starts_from_the_original_whatever_the_others_write(
     assert seen == [f"000{n}\n{n}" for n in (1, 2, 3)]
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 def test_a_sweep_brings_home_what_the_task_does_alone(cli, jobs, pods, task_file):
     (cli.cwd / "config.json").write_text("input\n")
     run = """
@@ -128,7 +126,7 @@ def test_a_sweep_brings_home_what_the_task_does_alone(cli, jobs, pods, task_file
         )
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 @pytest.mark.parametrize("cloud", ["runpod", "vast", "nebius"])
 def test_a_bucket_in_the_workdir_is_shared_and_saved(jobs, with_rclone, store, task_file, cloud):
     machines = with_rclone(cloud)
@@ -147,7 +145,7 @@ def test_a_bucket_in_the_workdir_is_shared_and_saved(jobs, with_rclone, store, t
     assert store.files("runs") == {"seed": "0\n", "seen-1": "seed\n", "seen-2": "seed seen-1\n"}
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 def test_an_isolated_job_saves_to_a_bucket_in_the_workdir(cli, with_rclone, store, task_file):
     pods = with_rclone("runpod")
     store.put("runs", {"seed": "0\n"})
@@ -164,7 +162,7 @@ def test_an_isolated_job_saves_to_a_bucket_in_the_workdir(cli, with_rclone, stor
     assert cli.run("exec", "dev", "ls").stdout.split() == ["out"]
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 def test_a_later_task_copies_an_earlier_ones_results_from_a_bucket(cli, jobs, with_rclone, store):
     common = {"resources": with_rclone("runpod").one_node, **store.variables}
     store.put("runs", {"one/other": "0\n"})
@@ -178,7 +176,7 @@ def test_a_later_task_copies_an_earlier_ones_results_from_a_bucket(cli, jobs, wi
     assert "new\n" in jobs.launch(file).stdout
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 def test_a_pool_job_warns_once_the_pools_files_are_edited(cli, jobs, task_file):
     (code := cli.cwd / "code.sh").write_text("echo old | tee out")
     file = task_file(pool={"workers": 1}, workdir=".")
@@ -198,7 +196,7 @@ def test_a_pool_job_warns_once_the_pools_files_are_edited(cli, jobs, task_file):
     cli.run("jobs", "pool", "down", "-y", "crew")
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 def test_a_job_for_a_broken_version_of_a_pool_fails_and_runs_no_old_code(cli, jobs, task_file):
     def apply(setup):
         file = task_file(pool={"workers": 1}, setup=setup)
@@ -214,7 +212,7 @@ def test_a_job_for_a_broken_version_of_a_pool_fails_and_runs_no_old_code(cli, jo
     cli.run("jobs", "pool", "down", "-y", "crew")
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 def test_pool_jobs_with_the_same_outside_result_go_to_different_workers(cli, jobs, pods, task_file):
     file = task_file(pool={"workers": 2}, resources={"infra": "runpod", "accelerators": "L4:2"})
     cli.run("jobs", "pool", "apply", "-y", "-p", "crew", file)

@@ -11,7 +11,7 @@ from tests.fakes.forwarding import Forwarder
 from tests.fakes.waiting import eventually
 from tests.support.jobs import L4
 
-pytestmark = pytest.mark.clouds
+pytestmark = pytest.mark.slow
 
 RUN = "echo began; sleep 600"
 

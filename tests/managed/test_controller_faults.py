@@ -9,7 +9,7 @@ from tests.fakes.waiting import eventually
 from tests.support.jobs import L4, WAIT, billing, let_go, rented
 from tests.support.laptop import Virtualenv, spoil_python
 
-pytestmark = [pytest.mark.clouds, pytest.mark.timeout(300)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 
 # Longer than the controller's pause after a failed step, so that retries could keep a node awake.
 IDLE_SECONDS = 40

@@ -1,19 +1,9 @@
 """Managed jobs and pipelines, through the command."""
 
-import os
-import signal
-
 import pytest
 
 from tests.fakes.waiting import eventually
-
-LOCAL = ("--infra", "local")
-L4 = ("--infra", "runpod", "--gpus", "L4")
-
-
-def kill_controller(cli):
-    os.kill(eventually(cli.controller), signal.SIGKILL)
-    eventually(lambda: not cli.controller())
+from tests.support.jobs import L4, LOCAL
 
 
 def test_a_job_runs_from_a_snapshot_and_its_code_log_and_results_come_home(cli, jobs, task_file):
@@ -43,7 +33,7 @@ def test_errors_restart_on_the_same_machine_with_no_controller(cli, jobs, task_f
     recovery = {"max_restarts_on_errors": 1, "recover_on_exit_codes": [42]}
     jobs.launch("-d", *LOCAL, task_file(run=run, resources={"job_recovery": recovery}))
     jobs.until_logged("began")
-    kill_controller(cli)
+    cli.kill_controller()
 
     (tmp_path / "go").touch()
     eventually((tmp_path / "done").exists)
@@ -71,14 +61,14 @@ def test_a_pipeline_runs_in_order_and_a_rerun_resumes_at_its_failure(
     jobs.until_over()
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 def test_a_revived_controller_takes_secrets_from_their_file_and_stores_none(cli, jobs, pods):
     (cli.cwd / "keys.env").write_text("TOKEN=from-a-file-81")
     flags = ("--secret-file", "keys.env", "--secret", "OTHER=from-a-flag-82")
     run = 'echo "has ${#TOKEN} ${#OTHER} $TOKEN"; sleep 300'
     plan = jobs.launch("-d", *L4, *flags, run).stderr
     jobs.until_logged("has 14 14")
-    kill_controller(cli)
+    cli.kill_controller()
     pods.delete_node(pods.nodes[0])
 
     eventually(lambda: "lacks the secret OTHER" in jobs.rows()[0]["details"], 60, jobs.story)
@@ -93,12 +83,12 @@ def test_a_revived_controller_takes_secrets_from_their_file_and_stores_none(cli,
     assert jobs.rows()[0]["status"] == "CANCELLED" and not pods.holdings()
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 def test_a_job_that_finished_while_the_laptop_slept_is_not_run_again(cli, jobs, pods):
     cli.configure(results_wait=1)
     jobs.launch("-d", *L4, "-i", "3s", "--results", "x", "echo began; sleep 3; echo 1 >>x; exit 9")
     jobs.until_logged("began")
-    kill_controller(cli)
+    cli.kill_controller()
     eventually(lambda: not pods.is_billing(pods.nodes[0]), 90)
 
     row = jobs.until("FAILED")
@@ -108,7 +98,7 @@ def test_a_job_that_finished_while_the_laptop_slept_is_not_run_again(cli, jobs, 
     jobs.until_over()
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 def test_max_duration_counts_all_attempts(jobs, pods):
     jobs.launch("-d", *L4, "--max-duration", "6s", "sleep 3; echo halfway; sleep 4; echo finished")
     jobs.until_logged("halfway")
@@ -121,7 +111,7 @@ def test_max_duration_counts_all_attempts(jobs, pods):
     jobs.until_over()
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 def test_max_cost_counts_all_machines(cli, jobs, pods):
     cli.configure(grace_period=1)
     rate = jobs.launch("--dryrun", "-o", "json", *L4, "true").json["hourly_cost"]
@@ -136,7 +126,7 @@ def test_max_cost_counts_all_machines(cli, jobs, pods):
     assert budget * 0.95 < jobs.rows()[0]["cost"] < budget * 2
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 def test_waiting_for_stock_shows_and_has_a_deadline(cli, jobs, pods):
     pods.sold_out = True
     jobs.launch("-d", *L4, "--max-wait", "1h", "echo got one")

@@ -27,7 +27,7 @@ def test_every_spelling_is_read(resources):
     assert Task.from_dict({"resources": resources}).recovery.runs_once
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["job", "trial", "pool job", "stage"])
 def test_it_fails_when_its_machine_is_lost(cli, jobs, pods, task_file, kind):
     place = ("--infra", "runpod", "--gpus", "L4")
@@ -53,7 +53,7 @@ def test_it_fails_when_its_machine_is_lost(cli, jobs, pods, task_file, kind):
     jobs.until_over()
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 def test_it_starts_at_most_once_whatever_goes_wrong(monkeypatch):
     work, losses = World._work, []
 

@@ -2,12 +2,10 @@
 
 import pytest
 
-from tests.data.buckets.conftest import mounted, rclone, store, with_rclone  # noqa: F401
 from tests.fakes.waiting import eventually
+from tests.support.buckets import mounted
 
-# ruff: noqa: F811
-
-pytestmark = pytest.mark.clouds
+pytestmark = pytest.mark.slow
 
 SAVES = """
 [ ! -e ~/saved/last ] || exec echo "resumed from $(cat ~/saved/last)"

@@ -83,7 +83,7 @@ def test_the_refusal_comes_before_anything_is_rented(cli, jobs, pods):
     assert not pods.holdings() and not jobs.rows()
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 def test_a_task_that_reads_them_unseen_finds_no_old_copy(cli, jobs):
     (cli.cwd / "out").mkdir()
     (cli.cwd / "out/old").write_text("last week's")

@@ -7,7 +7,7 @@ import pytest
 from tests.fakes.waiting import eventually
 from tests.support.jobs import WAIT, let_go
 
-pytestmark = pytest.mark.clouds
+pytestmark = pytest.mark.slow
 
 
 def apply(cli, jobs, pods, task_file, workers):

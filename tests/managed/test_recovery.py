@@ -5,7 +5,7 @@ import pytest
 from tests.fakes import cloud as fakes
 from tests.fakes.waiting import eventually
 
-pytestmark = pytest.mark.clouds
+pytestmark = pytest.mark.slow
 
 RUN = 'echo "attempt $SKYPILOT_TASK_ID"; sleep 600'
 

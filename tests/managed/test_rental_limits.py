@@ -7,7 +7,7 @@ import pytest
 from tests.fakes.waiting import eventually
 from tests.support.jobs import L4, WAIT, billing, let_go, node_with, rented
 
-pytestmark = [pytest.mark.clouds, pytest.mark.timeout(400)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 
 MOST_MACHINES = 6
 CRASH = "echo began; sleep 1; touch /tmp/crash; sleep 600"

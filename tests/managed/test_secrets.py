@@ -10,7 +10,7 @@ from sky_ext.cluster.unattended import holding, snapshot
 from sky_ext.state import inbox
 from tests.data.files.folders import tree, write
 from tests.fakes.waiting import eventually
-from tests.managed.test_jobs import L4, kill_controller
+from tests.support.jobs import L4
 
 NARROW = "read-only-zq8"
 
@@ -63,12 +63,12 @@ def test_an_earlier_releases_snapshot_loses_its_copy_of_the_file(hold, tmp_path,
     assert tree(snapshot.folder(held.handle)) == kept
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 def test_a_restarted_controller_never_gives_a_job_the_accounts_key(cli, jobs, pods):
     run = 'echo "has ${#RUNPOD_API_KEY}."; sleep 300'
     jobs.launch("-d", *L4, "--secret", f"RUNPOD_API_KEY={NARROW}", run)
     jobs.until_logged(f"has {len(NARROW)}.")
-    kill_controller(cli)
+    cli.kill_controller()
     pods.delete_node(pods.nodes[0])
 
     eventually(lambda: "SKY_EXT_SECRET_RUNPOD_API_KEY" in jobs.rows()[0]["details"], 60, jobs.story)
@@ -79,7 +79,7 @@ def test_a_restarted_controller_never_gives_a_job_the_accounts_key(cli, jobs, po
     cli.run("jobs", "cancel", 1)
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 def test_a_pool_waits_for_its_secret_and_a_listing_supplies_it(cli, jobs, pods, task_file):
     def workers(**env):
         return cli.run("jobs", "pool", "status", "-o", "json", env=env).json[0]["workers"]
@@ -87,7 +87,7 @@ def test_a_pool_waits_for_its_secret_and_a_listing_supplies_it(cli, jobs, pods, 
     task = task_file(resources=pods.one_node, pool={"workers": 1}, setup="test $TOKEN = right")
     cli.run("jobs", "pool", "apply", "-y", "-p", "p", task, "--secret", "TOKEN=right")
     eventually(lambda: "READY" in [each["status"] for each in workers()], 60, jobs.story)
-    kill_controller(cli)
+    cli.kill_controller()
     cli.run("jobs", "pool", "apply", "-y", "-p", "p", "--workers", 2, env={"TOKEN": "wrong"})
     eventually(lambda: "jobs pool status" in str(workers(TOKEN="wrong")), 60, jobs.story)
 
@@ -99,7 +99,7 @@ def test_a_pool_waits_for_its_secret_and_a_listing_supplies_it(cli, jobs, pods, 
     cli.run("jobs", "pool", "down", "-y", "p")
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 def test_a_rerun_with_a_new_value_keeps_to_that_one(cli, jobs):
     flags = ("--infra", "local", "--secret", "TOKEN=old")
     assert jobs.launch(*flags, 'echo "${#TOKEN} long"; false', check=False).exit_code == 1
@@ -111,7 +111,7 @@ def test_a_rerun_with_a_new_value_keeps_to_that_one(cli, jobs):
     assert "is not the one that was submitted" in " ".join(refused.stderr.split())
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 def test_a_sweep_shows_no_key_and_sends_no_file_of_secrets(cli, jobs):
     (cli.cwd / "keys.env").write_text(f"TOKEN={NARROW}\n")
     flags = ("--infra", "local", "--workdir", ".", "--secret-file", "keys.env")
@@ -126,7 +126,7 @@ def test_a_sweep_shows_no_key_and_sends_no_file_of_secrets(cli, jobs):
         assert "keys.env" not in names, folder
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 def test_a_rerun_changes_no_secret_under_the_other_trials(cli, jobs):
     flags = ("--infra", "local", "--secret", "TOKEN=old", "--sweep", "A=1,2", "--max-parallel", 1)
     jobs.launch("-d", *flags, "test $A = 2 && sleep 300")

@@ -7,7 +7,7 @@ from tests.fakes.waiting import eventually
 from tests.support.jobs import L4, WAIT, billing, let_go, node_with, rented
 from tests.support.laptop import spoil_python
 
-pytestmark = pytest.mark.clouds
+pytestmark = pytest.mark.slow
 
 RUN = f"echo began; {WAIT}; echo work >>made; echo ended"
 SIZE = 3_000_000

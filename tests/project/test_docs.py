@@ -5,7 +5,6 @@ import shlex
 import subprocess
 import sys
 from itertools import takewhile
-from pathlib import Path
 
 import click
 import pytest
@@ -16,14 +15,10 @@ from sky_ext.cli.main import cli as root
 from sky_ext.config import Config
 from sky_ext.provision import registry
 from sky_ext.provision.offers import Feature
+from tests.support.manual import ROOT, blocks
 
-ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-
-
-def blocks(page, language):
-    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text())
 
 
 def commands(text):

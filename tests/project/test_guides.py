@@ -6,11 +6,11 @@ import subprocess
 
 import pytest
 
-from tests.data.buckets.store import Store
 from tests.fakes import releases
-from tests.project.test_docs import ROOT, blocks
+from tests.fakes.bucket_store import Store
+from tests.support.manual import ROOT, blocks
 
-pytestmark = pytest.mark.clouds
+pytestmark = pytest.mark.slow
 
 # The reader's own project.
 TRAIN = """

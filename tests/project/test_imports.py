@@ -35,7 +35,7 @@ def test_status_loads_nothing_of_clouds_managed_jobs_or_services(cli):
     assert not modules & {"requests", "paramiko", "rich", "sky_ext.state.managed", "sky_ext.serve"}
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 def test_looking_loads_no_sdk_that_only_changes_need(cli, vast, azure):
     cli.configure(plan_timeout=120, vast={"countries": ["US"], "min_reliability": 0.9})
 

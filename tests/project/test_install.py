@@ -1,4 +1,4 @@
-"""The product as a stranger installs it. `make installs` fetches the other Pythons first."""
+"""The product as a stranger installs it."""
 
 import os
 import subprocess
@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.fakes import releases
+from tests.fakes import cache, releases
 from tests.fakes.waiting import eventually
 
 ROOT = Path(__file__).parents[2]
-PYTHONS = ROOT / ".cache" / "pythons"
+PYTHONS = {"agent": "python=3.8", "oldest": "python=3.10", "newest": "python"}
 UV = Path(sys.executable).with_name("uv")
 SDKS = "import azure.identity, azure.mgmt.compute, azure.mgmt.network, nebius, runpod, vastai"
 
@@ -22,6 +22,17 @@ def run(*command, **options):
     done = subprocess.run(command, capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+@pytest.fixture(scope="session")
+def pythons():
+    """Return the folder that has each of the other Pythons."""
+
+    def build(folder):
+        for name, package in PYTHONS.items():
+            cache.install_from_conda_forge(folder / name, package)
+
+    return cache.once(cache.FOLDER / "pythons", build, PYTHONS)
 
 
 @pytest.fixture(scope="module")
@@ -61,8 +72,10 @@ def main_job(folder, with_services=False):
 
 
 @pytest.mark.parametrize("version", ["oldest", "newest"])
-def test_the_wheel_runs_a_cluster_a_job_and_a_service_with_no_cloud_sdk(wheel, tmp_path, version):
-    run(PYTHONS / version / "bin/python", "-m", "venv", tmp_path / "env")
+def test_the_wheel_runs_a_cluster_a_job_and_a_service_with_no_cloud_sdk(
+    pythons, wheel, tmp_path, version
+):
+    run(pythons / version / "bin/python", "-m", "venv", tmp_path / "env")
     run(tmp_path / "env/bin/pip", "install", wheel)
 
     main_job(tmp_path, with_services=True)
@@ -89,8 +102,8 @@ def test_pip_installs_all_extras_from_a_git_url(tmp_path):
 
 
 @pytest.mark.parametrize("version", ["oldest", "newest"])
-def test_uv_installs_all_extras(wheel, tmp_path, version):
-    run(UV, "venv", "--python", PYTHONS / version / "bin/python", tmp_path / "env")
+def test_uv_installs_all_extras(pythons, wheel, tmp_path, version):
+    run(UV, "venv", "--python", pythons / version / "bin/python", tmp_path / "env")
     run(UV, "pip", "install", "--python", tmp_path / "env", f"{wheel}[all]")
 
     import_the_sdks(tmp_path)
@@ -108,8 +121,8 @@ def import_the_sdks(folder):
     )
 
 
-def test_the_agent_works_on_python_3_8(cli, azure):
-    python = PYTHONS / "agent"
+def test_the_agent_works_on_python_3_8(pythons, cli, azure):
+    python = pythons / "agent"
     azure.shared.append(python)
     cli.run(
         "launch", "-y", "-c", "old", "--infra", "azure", "--gpus", "T4", "--num-nodes", 2, "-i", 9
@@ -130,8 +143,8 @@ def test_the_agent_works_on_python_3_8(cli, azure):
     eventually(lambda: not any(map(azure.is_billing, azure.nodes)))
 
 
-def test_every_module_of_the_agent_loads_on_python_3_8():
+def test_every_module_of_the_agent_loads_on_python_3_8(pythons):
     files = (ROOT / "sky_ext/agent").rglob("[a-z]*.py")
     modules = [".".join(file.relative_to(ROOT / "sky_ext").with_suffix("").parts) for file in files]
     script = f"import {', '.join(modules)}"
-    subprocess.run([PYTHONS / "agent/bin/python", "-Bc", script], cwd=ROOT / "sky_ext", check=True)
+    subprocess.run([pythons / "agent/bin/python", "-Bc", script], cwd=ROOT / "sky_ext", check=True)

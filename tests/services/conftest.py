@@ -16,13 +16,3 @@ def web(cli, caddy):
 
     driver.install_caddy(cli, caddy)
     return driver.Service(cli)
-
-
-@pytest.fixture
-def authority(cli):
-    """Rented gateways fetch Caddy from a stand-in for its makers, and certificates from this."""
-    from tests.services.authority import Authority
-
-    with releases.served("caddy") as server, Authority() as pebble:
-        cli.configure(**server.settings, **pebble.settings)
-        yield pebble

@@ -6,7 +6,6 @@ import time
 
 import pytest
 
-from tests.data.buckets.conftest import store  # noqa: F401
 from tests.fakes.waiting import eventually
 from tests.services.driver import creations
 
@@ -157,7 +156,7 @@ def test_strangers_cannot_keep_waking_a_service_that_checks_its_own_keys(web, ru
 
 
 @pytest.mark.usefixtures("served_rclone")
-def test_a_replica_with_unsaved_files_is_stopped_and_kept(cli, web, runpod, store):  # noqa: F811
+def test_a_replica_with_unsaved_files_is_stopped_and_kept(cli, web, runpod, store):
     store.put("runs", {})
     store.refuse_writes()
     mount = {"~/out": {"source": "s3://runs", "mode": "MOUNT_CACHED"}}

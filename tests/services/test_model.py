@@ -1,4 +1,4 @@
-"""Opt-in, with `make model`: OpenAI's client chats with a real model through the gateway."""
+"""OpenAI's client chats with a real model through the gateway."""
 
 import json
 import subprocess
@@ -6,9 +6,11 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = [pytest.mark.live, pytest.mark.timeout(900)]
+from tests.fakes import cache
 
-ENVIRONMENT = Path(__file__).parents[2] / ".cache/model"
+pytestmark = [pytest.mark.full, pytest.mark.timeout(900)]
+
+ENVIRONMENT = cache.FOLDER / "model"
 MODEL = ENVIRONMENT / "SmolLM2"
 CLIENT = """
 import json, sys, time, openai
@@ -26,7 +28,20 @@ print(json.dumps({"refusal": refusal, "pieces": [each for each in pieces if each
 """
 
 
-def test_the_openai_client_streams_a_chat_from_a_real_model(cli, web, runpod):
+@pytest.fixture(scope="session")
+def model():
+    """Install PyTorch, and fetch the model from Hugging Face."""
+    requirements = Path(__file__).with_name("requirements.txt")
+
+    def build(folder):
+        cache.make_virtualenv(folder, requirements)
+        fetch = Path(__file__).with_name("fetch_model.py")
+        subprocess.run([folder / "bin/python", fetch, MODEL], check=True)
+
+    cache.once(ENVIRONMENT, build, requirements.read_text())
+
+
+def test_the_openai_client_streams_a_chat_from_a_real_model(model, cli, web, runpod):
     runpod.share_python()
     runpod.shared.append(ENVIRONMENT)
     web.resources = runpod.one_node

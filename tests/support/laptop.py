@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import site
+import subprocess
 import sys
 import sysconfig
 import venv
@@ -72,6 +73,23 @@ class Home:
 
     def close(self):
         linux.unmount(self._folder)
+
+
+@contextlib.contextmanager
+def unwritable(folder, how):
+    """The folder's files, on a disk that is "full" or "read-only"."""
+    copy = shutil.copytree(folder, folder.with_name("copy"), symlinks=True)
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", folder], check=True)
+    try:
+        shutil.copytree(copy, folder, symlinks=True, dirs_exist_ok=True)
+        if how == "full":
+            subprocess.run(["dd", "if=/dev/zero", f"of={folder}/filler"], capture_output=True)
+        else:
+            subprocess.run(["mount", "-o", "remount,ro", folder], check=True)
+        yield
+    finally:
+        subprocess.run(["umount", "-l", folder], check=True)
+        shutil.rmtree(copy)
 
 
 def spoil_python(cli, code):

@@ -10,10 +10,14 @@ from tests.clouds.skypilot import prepare
 from tests.fakes import network
 
 
+@pytest.fixture(scope="session")
+def python(prepared):
+    return prepare.install()
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
-def test_skypilot_provisions_through_the_bridge(tmp_path):
-    python = prepare.install()
+def test_skypilot_provisions_through_the_bridge(python, tmp_path):
     variables = {
         "PATH": os.environ["PATH"],
         "HOME": str(tmp_path),

@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 # Its offer is the cheapest, so a launch tries it first.
 WORKING = """
 from sky_ext.provision.local import *

@@ -104,6 +104,7 @@ def test_a_wrong_declaration_is_named(acme, words):
         testing.check_package("acme")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("words", BAD_LIFECYCLES)
 def test_a_broken_promise_is_named_and_the_nodes_are_deleted(acme, cli, words):
     acme(BAD_LIFECYCLES[words])

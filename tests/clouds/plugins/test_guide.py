@@ -11,7 +11,7 @@ from tests.fakes.cloud import FakeCloud, Node
 from tests.fakes.machine import Gpus
 from tests.fakes.waiting import eventually
 from tests.fakes.web import HttpError, Router
-from tests.project.test_docs import ROOT, blocks
+from tests.support.manual import ROOT, blocks
 
 GUIDE = ROOT / "docs/plugins.md"
 

@@ -11,6 +11,8 @@ from sky_ext.provision.offers import OfferRequest
 from tests.clouds.plugins import traces
 from tests.fakes.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 KEYS = "/home/ada/.ssh/authorized_keys"
 
 
@@ -55,7 +57,6 @@ def test_two_nodes_run_a_task_and_down_leaves_the_machines_as_found(cli, own_mac
         traces.assert_as_found(machine, found)
 
 
-@pytest.mark.slow
 def test_a_reboot_reads_as_a_stop_and_keys_added_meanwhile_outlast_down(cli, own_machines):
     (machine,) = own_machines(1)
     own_keys = machine.run(f"cat {KEYS}")
@@ -76,7 +77,6 @@ def test_a_reboot_reads_as_a_stop_and_keys_added_meanwhile_outlast_down(cli, own
     assert machine.run(f"cat {KEYS}") == f"{own_keys}ssh-ed25519 AAAA colleague\n"
 
 
-@pytest.mark.slow
 def test_autodown_cleans_up_with_no_help_from_the_laptop(cli, own_machines):
     (machine,) = own_machines(1)
     before = traces.of(machine)
@@ -97,7 +97,6 @@ def test_a_missing_program_is_never_installed_on_the_users_machine(cli, own_mach
     assert "installing git" not in result.output
 
 
-@pytest.mark.slow
 def test_a_machine_that_is_off_is_passed_over_and_named(cli, own_machines):
     off, on = own_machines(2)
     off.stop()
@@ -132,7 +131,6 @@ def test_check_explains_a_bad_list_of_hosts(cli, hosts, words):
     assert words in cli.run("check", "ssh", check=False).stdout
 
 
-@pytest.mark.slow
 def test_the_example_keeps_the_contract(cli, cloud_env, own_machines):
 
     pair = own_machines(2)

@@ -10,6 +10,8 @@ from tests.clouds.runpod.conftest import offers, prepare, prepare_cluster
 from tests.fakes import faults
 from tests.fakes.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 
 def test_members_come_by_rank_and_reach_each_other_over_the_fabric(cloud):
     cloud.boot_delay = 0.3

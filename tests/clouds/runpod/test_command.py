@@ -5,6 +5,8 @@ import pytest
 from tests.fakes import faults, images
 from tests.fakes.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 L4 = {"infra": "runpod", "accelerators": "L4"}
 TWO_NODES = ("--infra", "runpod", "--gpus", "H100:8", "--num-nodes", "2")
 SOON_DOWN = ("-d", "--max-duration", "1s", "--down")  # so soon that the launch may be cut short

@@ -12,6 +12,8 @@ from tests.clouds.runpod.conftest import offers, prepare
 from tests.fakes import faults, images
 from tests.fakes.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 OPT_IN = {"community_cloud": True}
 
 
@@ -118,7 +120,6 @@ def test_a_key_file_that_breaks_the_sdks_import_is_named(cloud, cli):
     assert "has [default] without api_key" in result.stderr
 
 
-@pytest.mark.clouds
 def test_loading_the_sdk_leaves_a_programs_logging_alone(cli):
     code = "import logging; from sky_ext.provision.runpod import community; community._import_sdk()"
     code += "; assert (logging.root.handlers, logging.root.level) == ([], logging.WARNING)"

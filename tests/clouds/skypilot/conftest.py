@@ -99,8 +99,14 @@ def _is_up():
     return False
 
 
+@pytest.fixture(scope="session")
+def skypilot():
+    prepare.install()
+    prepare.fetch_downloads()
+
+
 @pytest.fixture
-def node_image(monkeypatch):
+def node_image(skypilot, monkeypatch):
     """RunPod's look-alike, with all that SkyPilot's set-up would download."""
     usual = images.IMAGES[images.RUNPOD]
     offline = 'no-index = true\nfind-links = ["/srv/wheels"]\npython-downloads = "never"\n'

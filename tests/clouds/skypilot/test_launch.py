@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
+pytestmark = [pytest.mark.full, pytest.mark.timeout(3600)]
 
 TASK = {
     "resources": {"infra": "runpod", "accelerators": "L4:1", "disk_size": 40},

@@ -19,7 +19,7 @@ from tests.fakes.waiting import eventually
 POD = ("launch", "-y", "-c", "work", "--infra", "runpod", "--gpus", "L4")
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 def test_watching_shows_gpus_job_and_limits_and_keeps_nothing_awake(cli, runpod):
     runpod.boot_delay = 0
     run = "echo 90 >/run/gpu-utilization; until [ -e /go ]; do sleep 0.1; done"

@@ -2,11 +2,11 @@
 
 import pytest
 
-from tests.data.buckets.conftest import mounted
 from tests.fakes import faults
 from tests.fakes.waiting import eventually
+from tests.support.buckets import mounted
 
-pytestmark = pytest.mark.clouds
+pytestmark = pytest.mark.slow
 
 POD = ("--infra", "runpod", "--gpus", "L4", "-y")
 GATEWAY = "from sky_ext.state import gateways; gateways.put(gateways.GatewayRecord('front'))"

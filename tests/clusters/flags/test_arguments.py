@@ -54,7 +54,7 @@ def untouched_home(tmp_path, monkeypatch):
     assert not (tmp_path / "state").exists()
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 @pytest.mark.parametrize("program", [MANAGED, CLUSTER], ids=["managed", "cluster"])
 def test_a_list_means_its_jobs_and_an_empty_one_none(cli, program):
     subprocess.run([sys.executable, "-c", program], env=cli.environment(), check=True, timeout=150)

@@ -52,7 +52,7 @@ def test_a_swept_name_draws_no_notice(cli):
     assert TEXT not in plan.output
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ["/x:$PATH", "/x"])
 def test_such_a_path_still_finds_the_nodes_programs(cli, on_pod, path):
     script = 'ls -d / && python -V && echo "PATH=$PATH"'
@@ -64,7 +64,7 @@ def test_such_a_path_still_finds_the_nodes_programs(cli, on_pod, path):
     cli.run("ssh", "work", script)
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 def test_exec_has_the_launchs_envs_on_every_node_and_after_a_start(cli, nebius, task_file):
     nebius.boot_delay = 0
     envs = {"A": "launch", "B": "launch", "C": "launch"}
@@ -87,7 +87,7 @@ def test_a_queued_job_keeps_the_envs_of_its_submission(cli, on_local):
     assert "[first]" in cli.run("logs", "work", "1").stdout
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 def test_a_choice_of_gpus_is_obeyed_unless_the_queue_makes_it(cli, on_pod):
     show, chosen = 'echo "[$CUDA_VISIBLE_DEVICES]"', "CUDA_VISIBLE_DEVICES"
 

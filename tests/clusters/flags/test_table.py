@@ -82,7 +82,7 @@ def repo(cli):
     return folder.as_uri()
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("scene", SCENES)
 def test_each_flag_has_an_effect_a_notice_or_a_refusal(cli, runpod, repo, scene, request):

@@ -103,7 +103,7 @@ def test_flags_that_undo_each_other(cli, command, code, said):
     assert result.exit_code == code and said in result.stderr
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 def test_a_cluster_tells_only_of_what_it_lacks(cli, task_file):
     def task(**more):
         return task_file(resources={"infra": "local", **more.pop("resources", {})}, **more)
@@ -120,7 +120,7 @@ def test_a_cluster_tells_only_of_what_it_lacks(cli, task_file):
     assert "here: BATCH" in cli.run("start", "work", "-y", "--env", "BATCH=32").stderr
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 def test_a_pool_tells_of_what_its_jobs_and_a_resize_cannot_change(cli):
     cli.run("jobs", "pool", "apply", "-p", "p", "--workers", "0", *LOCAL, "-y")
     cli.configure(max_duration="2h")
@@ -137,7 +137,7 @@ def test_a_pool_tells_of_what_its_jobs_and_a_resize_cannot_change(cli):
     assert resized.json["target"] == 0
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 def test_a_rerun_refuses_a_value_that_it_would_drop(cli):
     cli.run("jobs", "launch", *LOCAL, "--env", "BATCH=64", "-y", "exit 3", check=False)
 

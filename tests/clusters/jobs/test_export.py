@@ -4,6 +4,8 @@ import contextlib
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def other(cli, fakes):

@@ -8,6 +8,8 @@ import pytest
 
 from tests.fakes.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def hook(private_network):

@@ -89,6 +89,7 @@ def test_logs_and_outcomes_answer_once_the_cluster_is_off(cli, on_local, statuse
     assert statuses() == ["FAILED", "FAILED"]
 
 
+@pytest.mark.slow
 def test_a_head_that_hangs_does_not_keep_down_from_ending_the_bill(cli, runpod, on_pod):
     on_pod("-d", run="sleep 100")
     runpod.pods[0].machine.run("pkill -STOP sshd")

@@ -69,7 +69,7 @@ def test_starting_several_clusters_gives_each_only_its_own_secrets(cli, task_fil
     assert sorted(result.stdout.split()) == ["[]", "[second]"]
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 def test_files_that_commands_took_secrets_from_are_not_sent(cli, on_local):
     for name in ("keys", "controller", "supplies", "wandb", "plain"):
         variable = {"wandb": "WANDB_API_KEY"}.get(name, name.upper())

@@ -154,7 +154,7 @@ def test_another_folder_takes_nothing_from_under_a_running_job(cli, on_local):
     assert cli.run("logs", "work", 1).stdout.strip() == "first"
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 def test_a_launch_from_other_folders_deletes_nothing(cli, on_local):
     write(cli.cwd, {"a/one": "", "b/two": ""})
 
@@ -164,7 +164,7 @@ def test_a_launch_from_other_folders_deletes_nothing(cli, on_local):
     assert result.stdout == "4\n"
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 def test_a_launch_replaces_no_other_folders_file_under_a_running_job(cli, on_local):
     write(cli.cwd, {"a/same": "a", "b/same": "b"})
     wait = "until [ -e ~/go ]; do sleep 0.05; done; cat same ~/m/same"

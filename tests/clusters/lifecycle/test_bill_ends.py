@@ -5,7 +5,6 @@ import os
 import shutil
 import signal
 import sqlite3
-import subprocess
 import time
 
 import pytest
@@ -14,6 +13,7 @@ from sky_ext.provision.offers import Feature
 from tests.clusters.lifecycle.trial import NAME, every_cloud
 from tests.fakes import faults
 from tests.fakes.waiting import eventually
+from tests.support.laptop import unwritable
 
 SIGNALS = (signal.SIGHUP, signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGINT)
 # Each spoils a good config.yaml.
@@ -66,23 +66,6 @@ def test_no_state_of_config_yaml_blocks_a_stop_or_a_down(trial, quick):
     with spoiled_config(trial, configs[0]):
         trial.run("down")
     trial.assert_nothing_is_left()
-
-
-@contextlib.contextmanager
-def unwritable(folder, how):
-    """The folder's files, on a disk that is "full" or "read-only"."""
-    copy = shutil.copytree(folder, folder.with_name("copy"), symlinks=True)
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", folder], check=True)
-    try:
-        shutil.copytree(copy, folder, symlinks=True, dirs_exist_ok=True)
-        if how == "full":
-            subprocess.run(["dd", "if=/dev/zero", f"of={folder}/filler"], capture_output=True)
-        else:
-            subprocess.run(["mount", "-o", "remount,ro", folder], check=True)
-        yield
-    finally:
-        subprocess.run(["umount", "-l", folder], check=True)
-        shutil.rmtree(copy)
 
 
 @every_cloud(having=Feature.STOP, rented=True)

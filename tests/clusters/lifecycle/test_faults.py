@@ -8,9 +8,11 @@ import pytest
 
 from sky_ext.provision.offers import Feature
 from tests.clusters.lifecycle.trial import NAME, assert_explains, every_cloud
-from tests.data.buckets.conftest import mounted, store  # noqa: F401
 from tests.fakes import faults
 from tests.fakes.waiting import eventually
+from tests.support.buckets import mounted
+
+pytestmark = pytest.mark.slow
 
 # The head has queued the job and answered, and then this happens to the answer.
 SPOIL_REPLY = """
@@ -46,7 +48,6 @@ def test_a_job_runs_once_when_the_reply_to_its_submit_is_lost(trial, quick):
     trial.down()
 
 
-@pytest.mark.clouds
 @every_cloud(rented=True)
 def test_a_broken_mirror_costs_one_host_and_an_outage_during_the_boot_costs_none(trial):
     cloud, new_machine, made, outages = trial.cloud, trial.cloud.new_machine, [], []
@@ -111,10 +112,9 @@ def record_with(trial, path, value):
             state.execute("UPDATE rentals SET data = ?", (before,))
 
 
-@pytest.mark.clouds
 @every_cloud(having=Feature.SELF_STOP, rented=True)
 @pytest.mark.usefixtures("quick", "served_rclone")
-def test_after_an_autodown_that_could_not_save_only_force_deletes_the_disk(trial, store):  # noqa: F811
+def test_after_an_autodown_that_could_not_save_only_force_deletes_the_disk(trial, store):
     store.put("runs", {"last.pt": "old\n"})
     store.refuse_writes()
     trial.launch(

@@ -2,9 +2,13 @@
 
 import time
 
+import pytest
+
 from sky_ext.provision.offers import Feature
 from tests.clusters.lifecycle.trial import NAME, every_cloud
 from tests.fakes.waiting import eventually
+
+pytestmark = pytest.mark.slow
 
 LOST = 75
 

@@ -1,12 +1,11 @@
 """Real nodes stop or delete themselves, with no client running."""
 
-import time
-
 import pytest
 
 from tests.fakes import cloud as fakes
 from tests.fakes import faults, images
 from tests.fakes.waiting import eventually
+from tests.support import guards
 
 CHECKPOINTING = "trap 'sleep 0.5; echo saved > checkpoint; exit' TERM; sleep 1000 & wait"
 
@@ -44,13 +43,13 @@ def test_an_idle_node_stops_itself_and_after_a_start_deletes_itself(cli, guarded
 def test_a_job_or_a_shell_holds_off_the_idle_timer_and_status_checks_do_not(cli, runpod, guarded):
     guarded(runpod, "-i", "2s", run="until [ -e ~/go ]; do sleep 0.1; done")
     pod = runpod.pods[0]
-    time.sleep(3.5)
+    guards.let_it_watch(pod, 2)
     assert row(cli)["limits"]["idle_seconds"] == 2
 
     shell = cli.start("ssh", "work", terminal=True)
     shell.send("touch ~/go; echo in$((1 + 1))\n")
     shell.wait_for("in2")
-    time.sleep(4)
+    guards.let_it_watch(pod, 2)
     assert runpod.is_billing(pod)
 
     shell.send("exit\n")
@@ -78,7 +77,7 @@ def test_a_job_that_ignores_the_warning_is_killed_and_a_restart_resets_nothing(
     cli.configure(grace_period=1)
     guarded(runpod, "--max-duration", "1h", "--down")
     pod = runpod.pods[0]
-    time.sleep(1)
+    guards.let_it_watch(pod, 0)
     before = row(cli)["running_seconds"]
 
     runpod.restart_node(pod)

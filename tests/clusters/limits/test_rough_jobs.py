@@ -1,14 +1,11 @@
 """The rough-job table: whatever a job does to its node, the bill ends in time and its files stay.
 
 These jobs kill by name and wreck their machine, so they must never run on `local`.
-With SKY_EXT_ROUGH_SAMPLE=1, each job runs on one cloud only, and the clouds take turns.
+`make ci` runs each job on one cloud, and `make full` on all.
 """
 
 import contextlib
-import itertools
 import json
-import os
-import time
 from typing import NamedTuple
 
 import pytest
@@ -16,6 +13,7 @@ import pytest
 from tests.fakes import cloud as fakes
 from tests.fakes import images, virtual_machine
 from tests.fakes.waiting import eventually
+from tests.support import guards
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
@@ -95,11 +93,6 @@ root rm -rf /dev/shm/* /tmp/* /var/tmp/* ~/.cache /workspace/*
 sleep 8
 echo whole >checkpoint
 """
-_TURNS = itertools.cycle(fakes.names())
-
-
-def clouds():
-    return [next(_TURNS)] if os.environ.get("SKY_EXT_ROUGH_SAMPLE") else fakes.names()
 
 
 def start_job(cli, cloud, guarded, mischief, *flags, **keys):
@@ -127,9 +120,14 @@ def files_left(node, names):
     return eventually(read)
 
 
+@pytest.mark.sample(len(ROWS))
 @pytest.mark.parametrize(
     ("name", "row"),
-    [pytest.param(name, ROWS[title], id=f"{title}-{name}") for title in ROWS for name in clouds()],
+    [
+        pytest.param(name, ROWS[title], id=f"{title}-{name}")
+        for title in ROWS
+        for name in fakes.names()
+    ],
 )
 def test_a_hard_limit_fires_after_a_job_that(cli, start_fake, guarded, name, row):
     cloud = start_fake(name)
@@ -144,7 +142,8 @@ def test_a_hard_limit_fires_after_a_job_that(cli, start_fake, guarded, name, row
     assert files_left(node, row.files) == ["whole"] * len(row.files)
 
 
-@pytest.mark.parametrize("name", clouds())
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("name", fakes.names())
 def test_a_limit_holds_from_the_first_line_of_a_job(cli, start_fake, guarded, name):
     cloud = start_fake(name)
     run = 'echo whole >before; $(command -v sudo) pkill -9 -u "root,$(whoami)"'
@@ -155,7 +154,8 @@ def test_a_limit_holds_from_the_first_line_of_a_job(cli, start_fake, guarded, na
     assert files_left(cloud.nodes[0], ["before"]) == ["whole"]
 
 
-@pytest.mark.parametrize("name", clouds())
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("name", fakes.names())
 def test_the_usual_lines_of_tidying_up_harm_neither_the_job_nor_its_limit(
     cli, start_fake, guarded, name
 ):
@@ -171,7 +171,8 @@ def test_the_usual_lines_of_tidying_up_harm_neither_the_job_nor_its_limit(
         assert files_left(node, ["checkpoint"]) == ["whole"]
 
 
-@pytest.mark.parametrize("name", clouds())
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("name", fakes.names())
 def test_a_node_whose_disks_are_full_stops_starts_and_can_be_cleared(
     cli, start_fake, guarded, name
 ):
@@ -196,7 +197,8 @@ def test_a_node_whose_disks_are_full_stops_starts_and_can_be_cleared(
     assert cli.status(refresh=True)["work"]["reason"] == ""
 
 
-@pytest.mark.parametrize("name", clouds())
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("name", fakes.names())
 def test_training_in_tmux_is_not_idle_and_a_stalled_job_is_ended(cli, start_fake, guarded, name):
     cloud = start_fake(name)
     train = "until [ -e /tmp/go ]; do sleep .2; done; echo whole >checkpoint"
@@ -207,7 +209,7 @@ def test_training_in_tmux_is_not_idle_and_a_stalled_job_is_ended(cli, start_fake
     node.machine.run("echo 90 >/run/gpu-utilization")
     cli.run("exec", "work", f"tmux new -d '{train}'")
     cli.run("autostop", "work", "-i", "3s")
-    time.sleep(8)
+    guards.let_it_watch(node, 6)
     assert cloud.is_billing(node)
     node.machine.run("touch /tmp/go; echo 0 >/run/gpu-utilization")
 
@@ -215,7 +217,8 @@ def test_training_in_tmux_is_not_idle_and_a_stalled_job_is_ended(cli, start_fake
     assert files_left(node, BOTH) == ["whole"] * 2
 
 
-@pytest.mark.parametrize("name", clouds())
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("name", fakes.names())
 def test_without_python_an_idle_limit_waits_for_the_job_and_then_only_stops(
     cli, start_fake, guarded, name
 ):
@@ -303,7 +306,7 @@ def test_a_cut_off_worker_only_stops_and_the_head_takes_new_limits(cli, azure, g
     wait_for_the_stop(azure, worker, 180)
     assert "No answer from worker1" in cli.run("autostop", "work", "--cancel").stderr
     cli.run("cancel", "work", "--all", "-y")
-    time.sleep(4)
+    guards.wait_until_it_has_left(head)
     assert azure.is_billing(head)
 
     cli.run("autostop", "work", "-i", "1s", "--down")

@@ -1,9 +1,13 @@
 """Everyday habits on a GPU box must not switch the limits off."""
 
 import json
-import time
+
+import pytest
 
 from tests.fakes.waiting import eventually
+from tests.support import guards
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_guard_outlives_killing_every_python_and_clearing_shared_memory(cli, runpod, guarded):
@@ -68,7 +72,7 @@ def test_busy_gpus_are_not_idle_and_gpu_idle_ends_only_a_job_that_holds_still_on
     pod = runpod.pods[0]
     assert "end a job after 2s of idle GPUs" in launched.stderr
     cli.run("exec", "work", "-d", "sleep 1000")
-    time.sleep(3)
+    guards.let_it_watch(pod, 2)
     assert statuses(cli) == ["RUNNING", "RUNNING"]
 
     pod.machine.run("echo 0 >/run/gpu-utilization")
@@ -79,7 +83,7 @@ def test_busy_gpus_are_not_idle_and_gpu_idle_ends_only_a_job_that_holds_still_on
     pod.machine.run("echo 90 >/run/gpu-utilization")  # as training in a detached tmux would
     assert "stops after 2s idle, and ends a job" in cli.run("autostop", "work", "-i", "2s").stderr
     cli.run("cancel", "work", 2)
-    time.sleep(4)
+    guards.let_it_watch(pod, 2)
     assert runpod.is_billing(pod)
     pod.machine.run("echo 0 >/run/gpu-utilization")
     eventually(lambda: not runpod.is_billing(pod))
@@ -135,7 +139,7 @@ def test_a_jump_of_the_nodes_date_spends_nothing_and_is_no_idle_time(cli, runpod
     pod.machine.run(f"echo '{jump}' >>~/.sky_ext/agent/node.py; pkill -9 -x sky-ext")
 
     row = eventually(lambda: (row := cli.status(refresh=True)["work"])["limits"] and row)
-    time.sleep(2)
+    guards.let_it_watch(pod, 0)
 
     assert row["running_seconds"] < 600
     assert cli.run("exec", "work", "echo here").stdout == "here\n"
@@ -151,5 +155,5 @@ def test_cancelling_in_the_grace_period_saves_the_cluster(cli, runpod, guarded):
     cli.run("exec", "work", "touch ~/go")
 
     cli.run("logs", "work", 1, check=False)
-    time.sleep(2)
+    guards.wait_until_it_has_left(runpod.pods[0])
     assert cli.status(refresh=True)["work"]["status"] == "UP"

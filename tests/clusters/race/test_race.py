@@ -22,6 +22,8 @@ from tests.fakes import faults, images
 from tests.fakes.gpu import Gpus
 from tests.fakes.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_first_ready_wins_and_the_losers_are_deleted_and_accounted_for(cli, runpod):
     runpod.spoil_next(2, never_starts=True)
@@ -114,7 +116,6 @@ def test_a_race_that_is_cut_short_leaves_nothing(cli, runpod, ending):
     assert len(creates(runpod)) == 3
 
 
-@pytest.mark.clouds
 def test_a_race_rents_no_more_than_its_plan_says(cli, runpod):
     plan = cli.run(*LAUNCH, "--race", "2", "--dryrun", "-o", "json", "true").json["race"]
     runpod.spoil_next(100, vanishes=True)

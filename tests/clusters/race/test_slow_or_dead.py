@@ -83,7 +83,7 @@ def test_silence_in_two_places_is_blamed_on_the_network(cli, runpod, options, mo
     assert (runpod.holdings(), rows(cli)) == ([], [])
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 def test_after_two_silent_machines_a_race_waits_for_its_entrants(cli, runpod):
     cli.configure(ssh_timeout=1, ssh_proxy_command="false")
     runpod.spoil_next(2)

@@ -1,5 +1,3 @@
-import contextlib
-
 import pytest
 
 from sky_ext.agent import node
@@ -7,44 +5,6 @@ from sky_ext.agent.buckets.mirror import Mirror
 from sky_ext.agent.buckets.rclone import Remote
 from sky_ext.cluster import buckets
 from sky_ext.task.spec import Bucket
-
-
-@pytest.fixture
-def store(private_network):
-    from tests.data.buckets.store import Store
-
-    with contextlib.closing(Store()) as server:
-        yield server
-
-
-@pytest.fixture
-def rclone():
-    from tests.fakes import releases
-
-    return releases.program("rclone")
-
-
-@pytest.fixture
-def with_rclone(start_fake, rclone):
-    """Starts a fake cloud whose nodes have a recent rclone, which may claim to be another."""
-
-    def start(name, version=None):
-        cloud = start_fake(name)
-        cloud.boot_delay = 0
-        cloud.shared.append(rclone)
-        claim = f'[ "$1" = version ] && exec echo rclone v{version}\n' if version else ""
-        script = f'#!/bin/sh\n{claim}exec {rclone} "$@"\n'
-        new_machine = cloud.new_machine
-
-        def equipped(*arguments, **keys):
-            machine = new_machine(*arguments, **keys)
-            machine.files = {**machine.files, "/usr/local/bin/rclone": script}
-            return machine
-
-        cloud.new_machine = equipped
-        return cloud
-
-    return start
 
 
 @pytest.fixture
@@ -100,7 +60,3 @@ def tree(folder):
         else path.read_text()
         for path in paths
     }
-
-
-def mounted(url):
-    return {"source": url, "mode": "MOUNT"}

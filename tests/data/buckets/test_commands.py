@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.data.buckets.conftest import mounted
 from tests.fakes.waiting import eventually
+from tests.support.buckets import mounted
 
 OUT = {"~/out": mounted("s3://runs")}
 WAIT = "while :; do sleep .1; done"
@@ -36,7 +36,7 @@ def test_closed_files_are_saved_while_a_job_runs_and_the_rest_at_down(cli, store
     assert store.files("runs")["last.pt"] == "half\nrest\n"
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 def test_a_job_that_is_killed_as_it_writes_leaves_the_checkpoint_whole(store, launch):
     store.put("runs", {"last.pt": "whole\n"})
     script = "exec 3>~/out/last.pt; echo half >&3; sleep 3; kill -KILL $$"

@@ -7,11 +7,12 @@ from contextlib import suppress
 import pytest
 
 from sky_ext.agent.buckets.rclone import Failure
-from tests.data.buckets.conftest import mounted, quiet, tree
+from tests.data.buckets.conftest import quiet, tree
 from tests.fakes.waiting import eventually
+from tests.support.buckets import mounted
 from tests.support.jobs import Jobs
 
-pytestmark = [pytest.mark.clouds, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 # Each saves step $1. The pointers sort before their data or after it, and one is the largest file.
 SHARDS = 'mkdir -p "$to"; for s in a z; do echo $1 >"$to/$s"; done'

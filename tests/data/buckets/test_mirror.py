@@ -61,7 +61,7 @@ def test_a_download_that_fails_midway_leaves_nothing_to_upload(store, mirror, fo
     assert store.downloads.count("runs/good") == 1
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 def test_a_file_that_arrived_is_not_sent_again_when_another_was_refused(store, mirror, folder):
     for name in ("bad", "good", "latest"):
         (folder / name).write_text(name)
@@ -113,7 +113,7 @@ def test_one_object_is_fetched_again_only_when_it_has_changed(store, mirror, fol
     assert store.downloads == ["runs/deep/model"] * 2
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 def test_a_large_file_is_sent_once_though_it_is_then_renamed(store, mirror, folder):
     with open(folder / "draft.pt", "wb") as file:
         file.truncate(257 << 20)
@@ -129,7 +129,7 @@ def test_a_large_file_is_sent_once_though_it_is_then_renamed(store, mirror, fold
     assert mirror().changed() == {}
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 def test_a_folder_that_was_renamed_over_another_has_only_its_own_files(store, mirror, folder):
     store.put("runs", {"last/a": "1", "last/extra": "1", "data/a": "theirs"})
     mirror().pull(False, quiet)
@@ -148,7 +148,7 @@ def test_a_folder_that_was_renamed_over_another_has_only_its_own_files(store, mi
         assert tree(folder.parent / node) == found
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 def test_a_full_disk_and_a_busy_log_keep_no_checkpoint_back(store, mirror, folder, monkeypatch):
     usage = shutil.disk_usage(folder)._replace(free=0)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
@@ -162,7 +162,7 @@ def test_a_full_disk_and_a_busy_log_keep_no_checkpoint_back(store, mirror, folde
     assert saved["last.pt"] == saved["train.log"].strip() == text
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 def test_a_checkpoint_that_is_rewritten_during_its_upload_arrives_whole(store, mirror, folder):
     store.put("runs", {"last.pt": "one", "latest": "1"})
     mirror().pull(False, quiet)
@@ -181,7 +181,7 @@ def test_a_checkpoint_that_is_rewritten_during_its_upload_arrives_whole(store, m
     assert sorted(mirror().changed()) == ["last.pt", "latest"]
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 def test_an_open_file_is_saved_as_it_grows_and_only_then(store, mirror, folder):
     before = {"scores": "0\n", "last.pt": "whole", "appended.pt": "whole"}
     store.put("runs", before)
@@ -201,7 +201,7 @@ def test_an_open_file_is_saved_as_it_grows_and_only_then(store, mirror, folder):
         file.close()
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 def test_a_pointer_and_a_folder_wait_for_a_file_that_is_still_open(store, mirror, folder):
     (folder / "step-2").mkdir()
     (folder / "step-2/a").write_text("a")
@@ -215,7 +215,7 @@ def test_a_pointer_and_a_folder_wait_for_a_file_that_is_still_open(store, mirror
     assert store.files("runs") == tree(folder)
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("trap", "saved"),
     [
@@ -239,7 +239,7 @@ def test_what_an_ended_job_left_half_written_replaces_nothing(store, mirror, fol
     assert store.files("runs") == saved
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("end", "is_reaped", "looks", "saved"),
     [
@@ -274,7 +274,7 @@ def test_a_look_at_a_dying_writer_does_not_take_its_file_for_finished(
     assert store.files("runs") == saved
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 def test_the_execute_bit_and_a_link_to_a_folder_reach_the_next_node(mirror, folder, tmp_path):
     (folder / "run/step-1").mkdir(parents=True)
     for name in ("early", "late", "never", "no-more"):
@@ -297,7 +297,7 @@ def test_a_signature_in_an_error_is_hidden():
     assert last_reason(line) == 'Get "https://a.example/c?sv=1&sig=***": refused'
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 def test_a_rename_between_files_of_one_size_and_time_is_saved(store, mirror, folder):
     store.put("runs", {"c1": "1", "c2": "2", "c3": "3"})
     mirror().pull(False, quiet)
@@ -312,7 +312,7 @@ def test_a_rename_between_files_of_one_size_and_time_is_saved(store, mirror, fol
     assert mirror().changed() == {}
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 def test_a_file_and_a_folder_can_take_each_others_place(store, mirror, folder, tmp_path):
     store.put("runs", {"model": "1", "logs/a": "1"})
     for node in ("copy", "other"):

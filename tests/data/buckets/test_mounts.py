@@ -4,12 +4,11 @@ import time
 
 import pytest
 
-from tests.data.buckets.conftest import mounted
-from tests.data.buckets.test_pods import SECRETS
 from tests.fakes import images
 from tests.fakes.waiting import eventually
+from tests.support.buckets import SECRETS, mounted
 
-pytestmark = pytest.mark.clouds
+pytestmark = pytest.mark.slow
 
 CHECKPOINT = "cd /out && mkdir new && echo new >new/model.pt && rm -r latest && mv new latest"
 

@@ -11,8 +11,8 @@ import pytest
 
 from sky_ext.cluster import buckets
 from sky_ext.task.spec import Bucket
-from tests.data.buckets.conftest import mounted
 from tests.fakes import network, tls
+from tests.support.buckets import mounted
 
 STORE, MIRROR = f"{network.HUB}:1", f"{network.HUB}:2"  # where nothing listens
 
@@ -53,7 +53,7 @@ def proxy(cli, store, served_rclone):
         server.shutdown()
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cloud", "given_in", "names"),
     [
@@ -77,7 +77,7 @@ def test_the_proxy_serves_mounts_results_and_the_fetch_of_rclone(
     assert len(served_rclone.requests) == 1
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 @pytest.mark.parametrize("use", ["file_mounts", "results"])
 def test_a_store_that_does_not_answer_is_not_blamed_on_the_credentials(store, launch, use):
     envs = {**store.variables["envs"], "http_proxy": f"http://me:hidden@{network.HUB}:1"}

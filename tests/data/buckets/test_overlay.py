@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from tests.data.buckets.conftest import mounted
 from tests.fakes.waiting import eventually
+from tests.support.buckets import mounted
 
-pytestmark = pytest.mark.clouds
+pytestmark = pytest.mark.slow
 
 SEED = {f"{folder}/{name}": folder + name for folder in ("a", "b", "a/c") for name in "xyz"}
 # Does the same things to the mount and to a plain folder, and compares each outcome.

@@ -4,13 +4,12 @@ import threading
 
 import pytest
 
-from tests.data.buckets.conftest import mounted
-from tests.data.buckets.store import KEY_ID, SECRET
+from tests.fakes.bucket_store import SECRET
 from tests.fakes.waiting import eventually
+from tests.support.buckets import SECRETS, mounted
 
-pytestmark = pytest.mark.clouds
+pytestmark = pytest.mark.slow
 
-SECRETS = (f"--secret=AWS_ACCESS_KEY_ID={KEY_ID}", f"--secret=AWS_SECRET_ACCESS_KEY={SECRET}")
 AUTODOWN = {"autostop": {"idle_minutes": "1s", "down": True}}
 
 
@@ -118,7 +117,7 @@ def test_a_bucket_that_hangs_delays_a_hard_limit_only_by_the_save_timeout(cli, p
     assert "duration limit" in cli.run("queue", "train").stdout
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 def test_write_back_resumes_once_a_job_brings_the_secrets_to_a_node_that_came_back(
     cli, with_rclone, store, launch
 ):

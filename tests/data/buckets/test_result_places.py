@@ -10,7 +10,7 @@ from sky_ext.agent.buckets import rclone, result_upload
 from sky_ext.agent.buckets.rclone import Failure
 from sky_ext.agent.jobs import outcomes
 
-pytestmark = pytest.mark.clouds
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture

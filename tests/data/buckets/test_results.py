@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.data.buckets.test_pods import SECRETS
 from tests.fakes.waiting import eventually
+from tests.support.buckets import SECRETS
 
-pytestmark = pytest.mark.clouds
+pytestmark = pytest.mark.slow
 
 AUTODOWN = {"autostop": {"idle_minutes": "1s", "down": True}}
 SCRIPT = "mkdir ckpt; echo w >ckpt/last.pt; echo 1 >a.csv; exit 3"

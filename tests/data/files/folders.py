@@ -1,4 +1,7 @@
 import os
+import subprocess
+
+from sky_ext.remote import listing
 
 
 def write(root, files):
@@ -20,3 +23,22 @@ def tree(root):
     """What each file and link holds, by name."""
     found = (path for path in root.rglob("*") if path.is_symlink() or path.is_file())
     return {str(path.relative_to(root)): content(path) for path in found}
+
+
+def git(folder, *arguments):
+    identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
+    command = ["git", *identity, "-c", "protocol.file.allow=always", *arguments]
+    return subprocess.run(command, cwd=folder, check=True, capture_output=True).stdout
+
+
+def sent(folder):
+    """The files and links, without git's own."""
+    found = listing.read(folder).files
+    return {name for name in found if found[name][0] != "d" and "/.git/" not in f"/{name}/"}
+
+
+def repository(folder):
+    write(folder, {"code.py": folder.name})
+    for step in (["init", "-q"], ["add", "."], ["commit", "-qm", "first"]):
+        git(folder, *step)
+    return folder

@@ -7,8 +7,7 @@ import pytest
 from sky_ext import Task, events
 from sky_ext.cluster.unattended import snapshot
 from sky_ext.remote import git_files
-from tests.data.files.folders import write
-from tests.data.files.test_listing import git
+from tests.data.files.folders import git, repository, write
 
 MARK = "zq8secret4711"
 URL = f"https://user:{MARK}@example.invalid/a.git"
@@ -24,13 +23,6 @@ SETTINGS = {
     "github.token": MARK,
     "include.path": "more.config",
 }
-
-
-def repository(folder):
-    write(folder, {"code.py": folder.name})
-    for step in (["init", "-q"], ["add", "."], ["commit", "-qm", "first"]):
-        git(folder, *step)
-    return folder
 
 
 def spoil(folder):

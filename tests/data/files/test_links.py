@@ -42,7 +42,7 @@ def proxy(limit, pause):
     return f"{shlex.join([sys.executable, '-c', PROXY])} %h %p {limit} {pause}"
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 def test_a_dead_link_ends_an_upload_and_a_slow_one_does_not(cli, runpod, here, monkeypatch):
     runpod.boot_delay = 0
     cli.run("launch", "-c", "work", "-y", "--infra", "runpod", "--gpus", "L4")

@@ -1,26 +1,13 @@
 """Which local files a sync covers."""
 
 import os
-import random
-import subprocess
 
 import pytest
 
 from sky_ext.errors import TaskError
 from sky_ext.remote import listing
-from tests.data.files.folders import write
-
-
-def git(folder, *arguments):
-    identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
-    command = ["git", *identity, "-c", "protocol.file.allow=always", *arguments]
-    return subprocess.run(command, cwd=folder, check=True, capture_output=True).stdout
-
-
-def sent(folder):
-    """The files and links, without git's own."""
-    found = listing.read(folder).files
-    return {name for name in found if found[name][0] != "d" and "/.git/" not in f"/{name}/"}
+from tests.data.files.folders import git, sent, write
+from tests.support import tiers
 
 
 @pytest.fixture
@@ -69,7 +56,7 @@ def test_our_own_keys_are_never_synced(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("seed", range(25))
 def test_what_is_sent_is_what_git_lists(repository, seed):
-    draw = random.Random(seed)
+    draw = tiers.dice(seed)
     folders = ["", "src/", "src/build/", "build/", "data/", "data/raw/", "é x/", ":odd[1]/"]
     names = ["a.py", "b.log", ".env", "build", "keep.log", "*", "-rf", os.fsdecode(b"\xe9.pt")]
     patterns = [

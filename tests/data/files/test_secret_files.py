@@ -10,8 +10,7 @@ from sky_ext.cluster import files
 from sky_ext.cluster.unattended import snapshot
 from sky_ext.remote import listing, transfer
 from sky_ext.task import secrets
-from tests.data.files.folders import tree, write
-from tests.data.files.test_listing import git, sent
+from tests.data.files.folders import git, sent, tree, write
 
 KEYS = "TOKEN=zq8secret4711\n"
 

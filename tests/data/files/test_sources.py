@@ -7,9 +7,7 @@ import pytest
 
 from sky_ext import events
 from sky_ext.remote import transfer
-from tests.data.files.folders import tree, write
-from tests.data.files.test_git_copy import repository
-from tests.data.files.test_listing import git
+from tests.data.files.folders import git, repository, tree, write
 
 
 @pytest.mark.parametrize("destination", ["sky_workdir", "mounted"])

@@ -15,6 +15,7 @@ from sky_ext import events
 from sky_ext.errors import NodeError
 from sky_ext.remote import transfer
 from tests.data.files.folders import content, link, tree, write
+from tests.support import tiers
 
 MB = 1 << 20
 
@@ -226,7 +227,7 @@ def test_the_head_passes_files_on_and_we_serve_a_worker_that_it_cannot_reach(clu
 @pytest.mark.parametrize("seed", range(12))
 def test_no_mix_of_edits_jobs_downloads_and_syncs_loses_work(node, here, seed):
     """Every write has content of its own, so the model knows who has seen what."""
-    draw, there = random.Random(seed), node.workdir
+    draw, there = tiers.dice(seed), node.workdir
     names = ["a", "b", "out/c", "out/latest"]
     only_there, edited = {}, set()  # a job's latest content by name; our edits since the last sync
     seen = set()

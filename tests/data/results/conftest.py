@@ -1,10 +1,6 @@
 import pytest
 
-from tests.clusters.jobs.conftest import on_local, on_pod
 from tests.fakes import linux
-from tests.managed.conftest import jobs, pods
-
-__all__ = ["jobs", "on_local", "on_pod", "pods"]
 
 
 class Drive:

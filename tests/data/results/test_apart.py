@@ -54,7 +54,7 @@ def test_two_results_with_one_name_both_arrive(cli, on_local):
     assert "from-b-model" in done.output
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 def test_jobs_with_one_path_take_turns_and_keep_their_own_while_nobody_fetches(cli, runpod, on_pod):
     def save(byte):
         return f"head -c 2000000 /dev/zero | tr '\\0' {byte} | dd of=big conv=notrunc"
@@ -72,7 +72,7 @@ def test_jobs_with_one_path_take_turns_and_keep_their_own_while_nobody_fetches(c
     assert tree(cli.cwd) == {"one/big": "1" * 2000000, "two/big": "2" * 2000000}
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ["/outputs", "~/out", "~/sky_workdir/out", "../out"])
 def test_trials_each_get_their_own_files_from_a_path_that_setup_made(
     cli, jobs, pods, task_file, path
@@ -101,7 +101,7 @@ def test_a_trial_has_the_inputs_that_its_pattern_matches_but_brings_only_its_own
     assert tree(cli.cwd / "runs") == {f"job-{n}/score.json": "input" for n in (1, 2)}
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 def test_two_pool_jobs_leave_no_mixed_folder(cli, jobs, task_file):
     pool = task_file(resources={"infra": "local"}, pool={"workers": 2})
     cli.run("jobs", "pool", "apply", "-p", "p", pool, "-y")
@@ -118,7 +118,7 @@ def test_two_pool_jobs_leave_no_mixed_folder(cli, jobs, task_file):
     assert "model" in found
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 def test_a_job_with_results_waits_for_the_head_and_is_not_sent_to_a_worker(cli, runpod, on_pod):
     on_pod(num_nodes=2, run="true")
     gpus = ("--gpus", runpod.two_nodes["accelerators"])
@@ -132,7 +132,7 @@ def test_a_job_with_results_waits_for_the_head_and_is_not_sent_to_a_worker(cli, 
     assert tree(cli.cwd) == {"a": "2\n"}
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 @pytest.mark.parametrize("link", ["out", "out/ck"])
 def test_packed_trials_take_turns_when_setup_links_a_result_outside(cli, jobs, pods, link):
     setup = f"mkdir -p /workspace/ck $(dirname {link}); ln -s /workspace/ck {link}"
@@ -144,7 +144,7 @@ def test_packed_trials_take_turns_when_setup_links_a_result_outside(cli, jobs, p
     assert tree(cli.cwd / "runs") == {f"job-{n}/{link}/model": f"{n}\n" for n in (1, 2, 3)}
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 def test_a_sync_adds_nothing_to_a_running_jobs_results_and_a_neighbour_is_named(cli, on_local):
     write(cli.cwd, {"code/a.py": ""})
     script = "mkdir -p out; echo 1 >out/own; echo ready; until [ -e ~/go ]; do sleep .1; done"

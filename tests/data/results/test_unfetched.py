@@ -7,7 +7,7 @@ import pytest
 from tests.data.files.folders import tree
 from tests.fakes.waiting import eventually
 
-pytestmark = pytest.mark.clouds
+pytestmark = pytest.mark.slow
 
 AUTODOWN = {"autostop": {"idle_minutes": "1s", "down": True}}
 SCRIPT = "echo ready; until [ -e /tmp/go ]; do sleep .1; done; mkdir /outputs; echo w >/outputs/a"

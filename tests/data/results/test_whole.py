@@ -46,7 +46,7 @@ def test_a_leftover_process_is_waited_for(cli, on_local):
     assert tree(cli.cwd / "out") == {"log": "1\n2\n3\n4\n", "late": "done\n"}
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 def test_a_cancel_ends_the_wait_for_a_leftover_process(cli, on_local):
     on_local("-d", run="while :; do date >>log; sleep .1; done &", results={"log": "."})
     eventually(lambda: "may still write results" in cli.run("logs", "work", "--no-follow").stdout)
@@ -57,7 +57,7 @@ def test_a_cancel_ends_the_wait_for_a_leftover_process(cli, on_local):
     assert (cli.cwd / "log").read_text().endswith("\n")
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 @pytest.mark.parametrize("is_logger", [True, False])
 def test_a_process_that_never_ends_is_ended_only_if_it_writes_results(cli, on_local, is_logger):
     step = "date >>out/log" if is_logger else "true"
@@ -71,7 +71,7 @@ def test_a_process_that_never_ends_is_ended_only_if_it_writes_results(cli, on_lo
     cli.run("exec", "work", f"test $(cat out/* | wc -c) = {len(''.join(tree(cli.cwd).values()))}")
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 def test_a_typo_fails_the_job_and_autodown_only_stops(cli, runpod, on_pod):
     script = "mkdir model; echo w >model/weights; echo x >/tmp/notes"
 
@@ -88,7 +88,7 @@ def test_a_typo_fails_the_job_and_autodown_only_stops(cli, runpod, on_pod):
     assert tree(cli.cwd) == {"model/weights": "w\n"}
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 def test_a_sweep_whose_first_trials_make_no_results_ends_early(cli, jobs, pods, task_file):
     run = "sleep 1; echo w >model"
     file = task_file(resources=pods.one_node, run=run, results={"modle": "runs"})
@@ -117,7 +117,7 @@ def test_a_file_from_setup_does_not_hide_that_run_wrote_elsewhere(cli, on_local)
     assert done.exit_code == 1 and "It wrote model" in " ".join(done.stderr.split())
 
 
-@pytest.mark.clouds
+@pytest.mark.slow
 def test_what_a_job_wrote_in_place_of_its_results_outlasts_a_stop_that_wipes(cli, on_pod):
     script = "mkdir /outputs ~/out; echo w | tee /outputs/model ~/out/m"
     done = on_pod(run=script, results={"out": "."}, check=False)

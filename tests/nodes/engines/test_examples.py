@@ -1,4 +1,4 @@
-"""The examples, on real PyTorch, Ray, Open MPI and JupyterLab, which `make engines` fetches."""
+"""The examples, on real PyTorch, Ray, Open MPI and JupyterLab."""
 
 import re
 import subprocess
@@ -11,11 +11,10 @@ import requests
 
 from tests.fakes import images, prepare
 from tests.fakes.waiting import eventually
+from tests.nodes.engines.conftest import ENGINES
+from tests.support.manual import ROOT
 
-ROOT = Path(__file__).parents[3]
-ENGINES = ROOT / ".cache" / "engines"
-
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900), pytest.mark.xdist_group("engines")]
 
 
 @pytest.fixture

@@ -8,15 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.data.buckets.conftest import rclone, store, with_rclone  # noqa: F401
 from tests.fakes import prepare
 from tests.fakes.waiting import eventually
-from tests.managed.conftest import jobs  # noqa: F401
-from tests.nodes.engines.test_examples import ENGINES, ROOT
+from tests.nodes.engines.conftest import ENGINES
+from tests.support.manual import ROOT
 
-# ruff: noqa: F811
-
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900), pytest.mark.xdist_group("engines")]
 
 PYTHON = ENGINES / "bin/python"
 COMPARE = """

@@ -1,4 +1,4 @@
-"""Real conda for the look-alikes, from conda-forge: `python -m tests.nodes.images.conda`.
+"""Real conda for the look-alikes, from conda-forge.
 
 It is fetched once into `.cache/`, as layers for the images that ship it, a channel that has
 Python, and an installer that takes Miniforge's flags.
@@ -7,12 +7,10 @@ Python, and an installer that takes Miniforge's flags.
 import asyncio
 import shutil
 import subprocess
-import sys
-from pathlib import Path
 
-from tests.fakes import images
+from tests.fakes import cache, images
 
-CACHE = Path(__file__).resolve().parents[3] / ".cache" / "conda"
+CACHE = cache.FOLDER / "conda"
 COMMON = CACHE / "common"  # the layer for every image
 SERVED = CACHE / "served"
 SHIPPED_PACKAGE = "toolz"  # stands for what an image has installed, such as ROCm's torch
@@ -33,6 +31,10 @@ case $0 in *.sh) ;; *) echo 'Please run using "bash"' >&2; exit 1;; esac
 cp -R --preserve=mode,timestamps /srv/miniforge "$3"
 grep -rlIZ /srv/miniforge "$3"/{bin,condabin,etc} | xargs -0 sed -i "s|/srv/miniforge|$3|g"
 """
+
+
+def ensure():
+    cache.once(CACHE, lambda _: asyncio.run(_build()), PREFIXES, CONDARC, INSTALLER)
 
 
 async def _build():
@@ -69,9 +71,3 @@ async def _build():
     for file, text in {COMMON / "etc/conda/.condarc": CONDARC, SERVED / "it.sh": INSTALLER}.items():
         file.parent.mkdir(parents=True)
         file.write_text(text)
-
-
-if __name__ == "__main__":
-    print("Fetching conda from conda-forge", file=sys.stderr, flush=True)
-    shutil.rmtree(CACHE, ignore_errors=True)
-    asyncio.run(_build())

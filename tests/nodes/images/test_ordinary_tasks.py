@@ -1,4 +1,4 @@
-"""Ordinary tasks, on the look-alike of every default image. `make images` fetches conda first."""
+"""Ordinary tasks, on the look-alike of every default image."""
 
 import contextlib
 from dataclasses import replace
@@ -85,8 +85,13 @@ CHECKPOINT = """set -e
 mkdir /out/new; echo new >/out/new/model.pt; rm -r /out/latest; mv /out/new /out/latest"""
 
 
+@pytest.fixture(scope="session")
+def real_conda():
+    conda.ensure()
+
+
 @pytest.fixture
-def image(request, monkeypatch):
+def image(request, real_conda, monkeypatch):
     name = request.param
     table = images.IMAGES if name in images.IMAGES else images.VM_IMAGES
     sketched = (images.VAST_CONDA, images.ROCM_CONDA)
@@ -153,7 +158,7 @@ def test_nodes_reach_each_other_and_find_what_setup_installed(on_image):
 
 @pytest.mark.parametrize("image", DEFAULTS, indirect=True)
 def test_a_checkpoint_that_is_written_and_renamed_arrives(on_image, served_rclone):
-    from tests.data.buckets.store import Store
+    from tests.fakes.bucket_store import Store
 
     with contextlib.closing(Store()) as store:
         store.put("runs", {"latest/model.pt": "old\n"})

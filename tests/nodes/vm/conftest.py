@@ -4,18 +4,22 @@ import json
 
 import pytest
 
-from tests.data.buckets.conftest import store  # noqa: F401
-
 OCI = "application/vnd.oci.image"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def qemu():
+    from tests.nodes.vm import prepare
+
+    prepare.ensure()
 
 
 @pytest.fixture
 def cloud(cli, start_fake, monkeypatch):
     """The fake Nebius, whose VMs are real."""
     from tests.fakes import cloud
-    from tests.nodes.vm import machine, prepare
+    from tests.nodes.vm import machine
 
-    assert prepare.IMAGES.exists(), "Run `make vm`."
     print("qemu uses", "KVM" if machine.has_kvm() else "software emulation")
     monkeypatch.setattr(cloud, "Machine", machine.QemuMachine)
     nebius = start_fake("nebius")

@@ -1,14 +1,13 @@
-"""Builds what `make vm` boots, and unpacks qemu: `python -m tests.nodes.vm.prepare`.
+"""Builds what the real VM boots, and unpacks qemu.
 
 As for the fakes' machines, packages come from this machine's apt sources and go into `.cache/`.
 """
 
 import platform
 import shutil
-import sys
 
 from tests.fakes import prepare
-from tests.fakes.prepare import _derive, _download, _empty, _index, _inside, _run, _step
+from tests.fakes.prepare import _derive, _download, _empty, _index, _inside, _run
 
 ROOT = prepare.ROOTS / "booted"
 IMAGES = prepare.CACHE / "qemu-images"  # a tar file for each Docker image
@@ -37,11 +36,10 @@ rm /usr/sbin/policy-rc.d
 
 def ensure():
     if platform.machine() != "x86_64":
-        raise RuntimeError("`make vm` needs an x86-64 machine.")
-    prepare.ensure()
-    _step("qemu", _unpack_programs, PROGRAMS)
-    _step("booted", _build_root, prepare.BARE, SYSTEM, INSTALLABLE, SERVICES)
-    _step("qemu-images", _build_images, prepare.BARE, CONTAINER, UNUSED, TINY)
+        raise RuntimeError("The real VM needs an x86-64 machine.")
+    prepare.ensure_more("qemu", _unpack_programs, PROGRAMS)
+    prepare.ensure_more("booted", _build_root, prepare.BARE, SYSTEM, INSTALLABLE, SERVICES)
+    prepare.ensure_more("qemu-images", _build_images, prepare.BARE, CONTAINER, UNUSED, TINY)
 
 
 def _unpack_programs():
@@ -64,11 +62,3 @@ def _build_images():
     tiny = [path.relative_to(root) for pattern in TINY for path in root.glob(pattern)]
     _run("tar", "-cf", IMAGES / "tiny.tar", *tiny, "lib", "lib64", cwd=root)
     shutil.rmtree(root)
-
-
-if __name__ == "__main__":
-    prepare.become_root()
-    try:
-        ensure()
-    except RuntimeError as error:
-        sys.exit(str(error))

@@ -7,7 +7,7 @@ import pytest
 
 from tests.fakes import network, releases
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
+pytestmark = [pytest.mark.full, pytest.mark.timeout(3600)]
 
 SMALL = {"infra": "nebius/eu-west1", "cpus": "2", "disk_size": 40}
 PATIENCE = {"timeout": 1800}

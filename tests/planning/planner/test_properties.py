@@ -1,7 +1,5 @@
 """Random markets and tasks, against an oracle that shares no code with the planner."""
 
-import random
-
 import pytest
 
 from sky_ext.config import Config
@@ -9,6 +7,7 @@ from sky_ext.planner.planning import plan
 from sky_ext.provision.offers import Feature
 from sky_ext.task.spec import Accelerator, Amount, Limits, Resources
 from tests.planning.planner.stub_cloud import offer, task
+from tests.support import tiers
 
 MEMORY = {"H100-SXM": 80, "H100-NVL": 94, "A100-80GB-SXM": 80, "A100-40GB-SXM": 40, "L4": 24}
 NAMES = {
@@ -120,7 +119,7 @@ def weighed(cost, item, wanted):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_a_plan_is_exactly_the_offers_that_fit_in_order_of_cost(add_cloud, seed):
-    rng = random.Random(seed)
+    rng = tiers.dice(seed)
     planned = 0
     for _ in range(ROUNDS):
         clouds = [

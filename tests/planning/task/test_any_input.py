@@ -1,6 +1,5 @@
 """Whatever the input, the reader gives a Task or a clean error."""
 
-import random
 from pathlib import Path
 
 import pytest
@@ -12,6 +11,7 @@ from sky_ext.task import top_level
 from sky_ext.task.forms import Either, ListOf, MapOf, Section
 from sky_ext.task.task import Task
 from sky_ext.task.top_level import check_file
+from tests.support import tiers
 
 SAMPLE = (Path(__file__).parent / "samples" / "finetune.yaml").read_text(encoding="utf-8")
 WORDS = [
@@ -83,7 +83,7 @@ def accepted(read, path):
 
 @pytest.mark.parametrize("source", SOURCES)
 def test_arbitrary_yaml_gives_a_task_or_a_clean_error(source, rounds=400):
-    rng, path, outcomes = random.Random(source), Path("task.yaml"), set()
+    rng, path, outcomes = tiers.dice(source), Path("task.yaml"), set()
     for _ in range(rounds):
         path.write_bytes(SOURCES[source](rng).encode())
         launches = accepted(Task.from_yaml, path)
@@ -94,7 +94,7 @@ def test_arbitrary_yaml_gives_a_task_or_a_clean_error(source, rounds=400):
 
 
 def test_arbitrary_yaml_gives_settings_or_a_clean_error(rounds=400):
-    rng, path, outcomes = random.Random(0), Path("config.yaml"), set()
+    rng, path, outcomes = tiers.dice(0), Path("config.yaml"), set()
     for _ in range(rounds):
         path.write_text(dumped(Section(reader.KEYS), rng))
         outcomes.add(accepted(reader.read, path))

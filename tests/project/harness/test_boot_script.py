@@ -11,6 +11,8 @@ from tests.fakes import images, prepare
 from tests.fakes.machine import Disk
 from tests.fakes.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 READY = "sky-ext: ready"
 HALT = "import os, sys; print('halt', *sys.argv[1:], os.environ.get('NODE_KEY'))"
 NODE_KEY = "it's \\n $ecret"
@@ -57,7 +59,6 @@ def shows(machine, text, times=1):
     eventually(lambda: machine.console().count(text) >= times, 150, machine.console)
 
 
-@pytest.mark.clouds
 def test_a_bare_debian_gets_sshd_and_python(bench):
     machine = bench.container(image=images.BARE)
     shows(machine, READY)

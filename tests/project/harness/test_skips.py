@@ -21,7 +21,7 @@ def test_in_ci_only_a_live_test_may_be_skipped(tmp_path):
     (tmp_path / "test_skippers.py").write_text(SKIPPERS)
     project = str(Path(__file__).parents[3])
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-p", "tests.conftest"],
+        [sys.executable, "-m", "pytest", "-q", "-p", "tests.conftest", "-m", "live or not live"],
         cwd=tmp_path,
         env=os.environ | {"CI": "1", "PYTHONPATH": project, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
         capture_output=True,

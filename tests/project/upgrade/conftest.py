@@ -4,7 +4,6 @@ import sys
 import pytest
 
 from tests.fakes.command import Cli
-from tests.managed.conftest import jobs, pods  # noqa: F401
 from tests.support.history import FIRST, RELEASES
 
 pytest.register_assert_rewrite("tests.project.upgrade.comparing")

@@ -11,12 +11,11 @@ from sky_ext.cluster.status import describe
 from sky_ext.state import rentals
 from sky_ext.state.records import BY_USER, Cause, Phase, Stop
 from sky_ext.task.spec import Limits
-from tests.data.buckets.conftest import mounted, store  # noqa: F401
-from tests.data.buckets.test_pods import SECRETS
 from tests.fakes import faults, images
 from tests.fakes.waiting import eventually
 from tests.project.upgrade.comparing import assert_holds
 from tests.project.upgrade.conftest import each_of
+from tests.support.buckets import SECRETS, mounted
 from tests.support.history import FIRST, RELEASES
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
@@ -52,7 +51,7 @@ def test_stopped_half_launched_and_bucket_holding_clusters_keep_every_field(
     cli,
     runpod,
     released,
-    store,  # noqa: F811
+    store,
     task_file,
     cloud_env,
     request,

@@ -2,15 +2,13 @@
 
 import pytest
 
-from tests.controller.conftest import index  # noqa: F401
-from tests.controller.test_controller import story, up, working
 from tests.fakes.waiting import eventually
 from tests.project.upgrade.comparing import contents, opened_whole, shapes
 from tests.project.upgrade.conftest import WAIT, each_of
 from tests.services import driver
-from tests.services.conftest import authority  # noqa: F401
 from tests.support.history import WITH_CONTROLLER
 from tests.support.jobs import Jobs
+from tests.support.rented import story, up, working
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900), each_of(WITH_CONTROLLER)]
 
@@ -49,7 +47,7 @@ def test_its_controller_gets_todays_code_and_hands_over_all_results(cli, release
     assert pods.holdings() == []
 
 
-def test_its_gateway_answers_throughout_and_after_a_reboot(cli, released, azure, pods, authority):  # noqa: F811
+def test_its_gateway_answers_throughout_and_after_a_reboot(cli, released, azure, pods, authority):
     azure.boot_delay = 0
     released.run("gateway", "up", "front", "--infra", "azure", "-y")
     (vm,) = azure.nodes

@@ -5,11 +5,11 @@ import subprocess
 
 import pytest
 
-from tests.data.buckets.conftest import mounted, rclone, store, with_rclone  # noqa: F401
 from tests.fakes.waiting import eventually
 from tests.project.upgrade.comparing import contents, opened_whole
 from tests.project.upgrade.conftest import WAIT, each_of
 from tests.services.driver import kill_controller
+from tests.support.buckets import mounted
 from tests.support.history import RELEASES, WITH_CONTROLLER
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
@@ -128,7 +128,7 @@ def test_its_sync_manifests_and_download_records_still_count(cli, release, relea
 
 
 @each_of(WITH_CONTROLLER)
-def test_a_running_job_goes_on_saving_to_its_buckets(cli, released, with_rclone, store, task_file):  # noqa: F811
+def test_a_running_job_goes_on_saving_to_its_buckets(cli, released, with_rclone, store, task_file):
     pods = with_rclone("runpod")
     cli.configure(bucket_sync_interval="1s")
     store.put("runs", {"mount/seed": "1\n"})

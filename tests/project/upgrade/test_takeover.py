@@ -3,13 +3,12 @@
 import pytest
 
 from sky_ext.provision.offers import Feature
-from tests.clusters.lifecycle.conftest import quick, trial  # noqa: F401
-from tests.clusters.lifecycle.test_bill_ends import unwritable
 from tests.clusters.lifecycle.trial import NAME, every_cloud
 from tests.fakes.waiting import eventually
 from tests.project.upgrade.comparing import schema
 from tests.project.upgrade.conftest import each_of
 from tests.support.history import RELEASES, WITH_CONTROLLER
+from tests.support.laptop import unwritable
 
 pytestmark = [
     pytest.mark.slow,
@@ -20,7 +19,7 @@ pytestmark = [
 
 @each_of(RELEASES)
 @every_cloud(having=Feature.SELF_STOP)
-def test_every_verb_works_on_a_released_cluster(trial, release, released):  # noqa: F811
+def test_every_verb_works_on_a_released_cluster(trial, release, released):
     task = trial.task(setup="echo ran >>setups", run="echo kept >file; echo began; sleep 3600")
     released.run(*task, "-d", "-i", "60", "--max-duration", "10h")
     released.run("exec", NAME, "-d", "until [ -e go ]; do sleep .1; done; exit 3")
@@ -57,7 +56,7 @@ def test_every_verb_works_on_a_released_cluster(trial, release, released):  # no
 @each_of(RELEASES)
 @pytest.mark.parametrize("trial", ["runpod"], indirect=True)
 @pytest.mark.parametrize("how", ["read-only", "full"])
-def test_the_bill_ends_although_the_state_file_cannot_be_migrated(trial, release, released, how):  # noqa: F811
+def test_the_bill_ends_although_the_state_file_cannot_be_migrated(trial, release, released, how):
     released.run(*trial.task())
 
     with unwritable(trial.cli.state, how):
@@ -70,7 +69,7 @@ def test_the_bill_ends_although_the_state_file_cannot_be_migrated(trial, release
 
 @each_of(WITH_CONTROLLER)
 @pytest.mark.parametrize("trial", ["runpod"], indirect=True)
-def test_its_export_is_imported_and_the_node_then_refuses_it(trial, released):  # noqa: F811
+def test_its_export_is_imported_and_the_node_then_refuses_it(trial, released):
     released.run(*trial.task(run="echo kept >file"))
     released.run("export", NAME, "exported")
     elsewhere = {"env": {"SKY_EXT_HOME": trial.cli.home / "second-computer"}}

@@ -1,26 +1,16 @@
-"""Spoils each API call of launch, stop, start, down and a race in turn, in five ways.
+"""Spoils each API call of launch, stop, start, down and a race in turn, in five ways."""
 
-SKY_EXT_SWEEP_SAMPLE=N runs N cases of each fault on each cloud. The commit draws them, unless
-SKY_EXT_SWEEP_SEED is set.
-"""
-
-import collections
 import contextlib
 import functools
-import itertools
-import os
-import random
-import traceback
 
 import pytest
 
 from tests.clusters.lifecycle.trial import NAME, Trial
 from tests.clusters.race import track
 from tests.fakes import cloud as fakes
-from tests.fakes import faults
 from tests.fakes.command import Cli
 from tests.fakes.waiting import eventually
-from tests.support.history import git
+from tests.promises.crashes.sweep import FAULTS, cases, numbered
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 
@@ -36,32 +26,6 @@ COMMANDS = {
 RACING = ("runpod", "vast")
 # With --min-cuda, offers rank by price alone.
 RACE = (*track.LAUNCH, "--race", "3", "--min-cuda", "12", "echo ran $((6*7))")
-FAULTS = {
-    "kill": faults.after,
-    "lost": lambda _: faults.lost_reply(),
-    "500": lambda _: faults.status(500),
-    "429": lambda _: faults.throttled(),
-    "garbled": lambda _: faults.garbled(),
-}
-
-
-def cases(clouds, commands):
-    """(cloud, command, fault, where): `where` is None for all calls, or a fraction to pick one."""
-    if each := int(os.environ.get("SKY_EXT_SWEEP_SAMPLE") or 0):
-        return sample(clouds, commands, each, os.environ.get("SKY_EXT_SWEEP_SEED") or _commit())
-    return list(itertools.product(clouds, commands, FAULTS, [None]))
-
-
-def _commit():
-    return git("rev-parse", "HEAD").decode().strip()
-
-
-def sample(clouds, commands, each, seed):
-    draw = random.Random(seed)
-    return [
-        (cloud, draw.choice(list(commands)), fault, draw.randrange(1000) / 1000)
-        for cloud, fault, _ in itertools.product(clouds, FAULTS, range(each))
-    ]
 
 
 @contextlib.contextmanager
@@ -99,11 +63,6 @@ def undisturbed(cloud, command):
         if COMMANDS[command][0] > 1:  # its reads are those of one node, which are swept already
             calls = [call for call in calls if call.kind != "read"]
         return numbered(calls), outcome(trial)
-
-
-def numbered(calls):
-    counts = collections.Counter(call.name for call in calls)
-    return [(name, nth + 1) for name in sorted(counts) for nth in range(counts[name])]
 
 
 def spoiled(cli, arguments, fake, fault, name, nth):
@@ -187,31 +146,11 @@ def crash_race(cloud, _, fault, name, nth):
         return rule.hits > 0
 
 
-@pytest.fixture
-def sweep(cloud, command, fault, where, record_property, capsys):
-    def over(points, attempt):
-        assert points
-        failures = []
-        for name, nth in points if where is None else [points[int(where * len(points))]]:
-            capsys.readouterr()
-            try:
-                if attempt(cloud, command, fault, name, nth):
-                    record_property("crash", cloud)
-            except AssertionError:
-                record_property("crash", cloud)
-                story = capsys.readouterr().out + traceback.format_exc(limit=-2)
-                failures.append(f"=== {fault} at {name} #{nth} of {command} on {cloud}\n{story}")
-        if failures:
-            pytest.fail("\n".join(failures), pytrace=False)
-
-    return over
-
-
-@pytest.mark.parametrize(("cloud", "command", "fault", "where"), cases(fakes.names(), COMMANDS))
+@cases(fakes.names(), COMMANDS, sampled=20)
 def test_after_any_fault_all_is_in_sight_and_the_same_command_converges(sweep, cloud, command):
     sweep(undisturbed(cloud, command)[0], crash)
 
 
-@pytest.mark.parametrize(("cloud", "command", "fault", "where"), cases(RACING, ["race"]))
+@cases(RACING, ["race"], sampled=5)
 def test_a_race_across_two_clouds_leaks_nothing_and_has_one_winner(sweep, cloud):
     sweep(undisturbed_race(cloud), crash_race)

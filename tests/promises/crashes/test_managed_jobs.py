@@ -1,14 +1,12 @@
 """Spoils each API call behind `jobs launch` and `jobs cancel` in turn, on every fake.
 
-A kill takes the command and the controller at once. SKY_EXT_SWEEP_SAMPLE runs a part.
+A kill takes the command and the controller at once.
 """
 
 import collections
 import contextlib
 import functools
-import itertools
 import os
-import random
 import signal
 
 import pytest
@@ -16,21 +14,12 @@ import pytest
 from tests.fakes import cloud as fakes
 from tests.fakes.command import Cli
 from tests.fakes.waiting import eventually
-from tests.promises.crashes.test_clusters import FAULTS
+from tests.promises.crashes.sweep import FAULTS, cases
 from tests.support.jobs import Jobs
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 
 COMMANDS = ("launch", "cancel")
-
-
-def cases():
-    every = list(itertools.product(fakes.names(), COMMANDS))
-    if not os.environ.get("SKY_EXT_SWEEP_SAMPLE"):
-        return [(*each, fault, None) for each in every for fault in FAULTS]
-    draw = random.Random(os.environ.get("SKY_EXT_SWEEP_SEED") or "0")
-    faults = itertools.cycle(draw.sample(list(FAULTS), len(FAULTS)))
-    return [(*each, next(faults), round(draw.random(), 3) % 1) for each in every]
 
 
 @contextlib.contextmanager
@@ -86,12 +75,6 @@ def crash(cloud, command, fault, name, nth):
         return rule.hits > 0
 
 
-@pytest.mark.parametrize(("cloud", "command", "fault", "where"), cases())
-def test_after_any_fault_the_job_runs_once_and_leaves_nothing(
-    cloud, command, fault, where, record_property
-):
-    every = points(cloud, command)
-    for name, nth in every if where is None else [every[int(where * len(every))]]:
-        print(f"=== {fault} at {name} #{nth}")
-        if crash(cloud, command, fault, name, nth):
-            record_property("crash", f"jobs on {cloud}")
+@cases(fakes.names(), COMMANDS, sampled=5)
+def test_after_any_fault_the_job_runs_once_and_leaves_nothing(sweep, cloud, command):
+    sweep(points(cloud, command), crash)

@@ -1,27 +1,28 @@
 """The part of the crash sweep that CI runs."""
 
 import itertools
-from collections import Counter
 
 import pytest
 
-from tests.promises.crashes import test_clusters as sweep
+from tests.promises.crashes import sweep
+from tests.support import tiers
 
 
-@pytest.mark.parametrize("count", [1, 4, 5, 10])
-def test_it_pairs_every_cloud_with_every_fault(count):
-    cases = sweep.sample(range(count), sweep.COMMANDS, 2, "seed")
-    drawn = Counter((cloud, fault) for cloud, _, fault, _ in cases)
-
-    assert drawn == dict.fromkeys(itertools.product(range(count), sweep.FAULTS), 2)
+def every(clouds):
+    return list(itertools.product(range(clouds), ["launch", "stop", "down"], sweep.FAULTS))
 
 
-def test_it_varies_with_the_commit_alone(monkeypatch):
-    monkeypatch.setenv("SKY_EXT_SWEEP_SAMPLE", "1")
-    monkeypatch.delenv("SKY_EXT_SWEEP_SEED", raising=False)
+@pytest.mark.parametrize("clouds", [1, 4, 5, 10])
+def test_it_pairs_every_cloud_with_every_fault(clouds):
+    drawn = sweep.sample(every(clouds), clouds * len(sweep.FAULTS))
 
-    def at(commit):
-        monkeypatch.setattr(sweep, "git", lambda *_: commit)
-        return sweep.cases(["a", "b"], sweep.COMMANDS)
+    pairs = {(cloud, fault) for cloud, _, fault, _ in drawn}
+    assert pairs == set(itertools.product(range(clouds), sweep.FAULTS))
 
-    assert at(b"one") == at(b"one") != at(b"two")
+
+def test_it_varies_with_the_seed_alone(monkeypatch):
+    def at(seed):
+        monkeypatch.setattr(tiers, "SEED", seed)
+        return sweep.sample(every(2), 5)
+
+    assert at("one") == at("one") != at("two")

@@ -12,25 +12,13 @@ import pytest
 
 from tests.fakes import cloud as fakes
 from tests.fakes import releases
+from tests.fakes.authority import Authority
 from tests.fakes.command import Cli
 from tests.fakes.waiting import eventually
-from tests.promises.crashes.test_clusters import FAULTS, cases, numbered, sweep  # noqa: F401
+from tests.promises.crashes.sweep import FAULTS, cases, numbered
 from tests.services import driver
-from tests.services.authority import Authority
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(7200)]
-
-VERBS = {"serve": fakes.names(), "gateway": ("azure", "nebius")}
-
-
-def all_cases():
-    """Of a sample, every sixth is kept, since each takes longer than a cluster's."""
-    found = [
-        case
-        for verb, clouds in VERBS.items()
-        for case in cases(clouds, [f"{verb} up", f"{verb} down"])
-    ]
-    return [case for at, case in enumerate(found) if case[3] is None or at % 6 == 0]
 
 
 class Subject:
@@ -103,6 +91,11 @@ def crash(cloud, command, fault, name, nth):
         return rule.hits > 0
 
 
-@pytest.mark.parametrize(("cloud", "command", "fault", "where"), all_cases())
-def test_services_and_gateways_leak_nothing_and_converge(sweep, cloud, command):  # noqa: F811
+@cases(fakes.names(), ["serve up", "serve down"], sampled=4)
+def test_services_leak_nothing_and_converge(sweep, cloud, command):
+    sweep(undisturbed(cloud, command)[0], crash)
+
+
+@cases(["azure", "nebius"], ["gateway up", "gateway down"], sampled=2)
+def test_gateways_leak_nothing_and_converge(pebble, sweep, cloud, command):
     sweep(undisturbed(cloud, command)[0], crash)

@@ -4,11 +4,9 @@ import contextlib
 
 import pytest
 
-from tests.data.buckets.conftest import rclone, store, with_rclone  # noqa: F401
-
 
 @pytest.fixture
-def stage_row(cli, store, with_rclone, rclone):  # noqa: F811
+def stage_row(pebble, cli, store, with_rclone, rclone):
     """Set up a row's scene, and return the arguments of `play`."""
     from tests.clusters.lifecycle.trial import LocalMachines
     from tests.promises.matrix import rows

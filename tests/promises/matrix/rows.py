@@ -2,9 +2,7 @@
 
 import collections
 import itertools
-import math
 import os
-import random
 from typing import NamedTuple
 
 from tests.fakes import cloud as fakes
@@ -13,7 +11,7 @@ from tests.promises.matrix.mishaps import LOSSES, MISHAPS
 from tests.promises.matrix.outputs import OUTPUTS, SERVICE_OUTPUTS
 from tests.promises.matrix.services import kinds as service_kinds
 from tests.promises.matrix.services import mishaps as service_mishaps
-from tests.support.history import git
+from tests.support import tiers
 
 
 class Row(NamedTuple):
@@ -49,7 +47,6 @@ def _names(mishaps):
 # A row takes all its values from one table, and its kind tells from which.
 JOBS = _dimensions(KINDS, OUTPUTS, MISHAPS)
 SERVICES = _dimensions(service_kinds.KINDS, SERVICE_OUTPUTS, service_mishaps.MISHAPS)
-SERVICES_SHARE = 5  # One in so many rows of a sample is a service's.
 
 # Each rule has its reason, and the values that a row must all have for the rule to apply.
 IMPOSSIBLE = {
@@ -114,7 +111,7 @@ def candidates(table):
 def covering(table):
     """Take the pairs that fewest rows have first, each in the row that adds most new pairs."""
     holders = collections.defaultdict(list)
-    for row in candidates(table):
+    for row in tiers.dice("covering").sample(allowed := candidates(table), len(allowed)):
         for pair in row.pairs():
             holders[pair].append(row)
     uses, chosen = collections.Counter(), []
@@ -131,24 +128,11 @@ def covering(table):
     return sorted(chosen)
 
 
-def sample(table, count, seed):
+def sample(table, count):
     """Draw rows, preferring those with a value that none of the drawn ones has."""
-    left, drawn, seen = covering(table), [], set()
-    random.Random(seed).shuffle(left)
-    while left and len(drawn) < count:
-        drawn.append(max(left, key=lambda row: len(set(enumerate(row)) - seen)))
-        left.remove(drawn[-1])
-        seen |= set(enumerate(drawn[-1]))
-    return drawn
+    return tiers.draw(covering(table), count, tiers.dice("matrix"), lambda row: set(enumerate(row)))
 
 
-def selected():
-    """Return the rows that the environment asks for, or else all."""
-    if named := os.environ.get("SKY_EXT_MATRIX_ROWS"):
-        return [Row(*name.split("-")) for name in named.split()]
-    if count := int(os.environ.get("SKY_EXT_MATRIX_SAMPLE") or 0):
-        commit = git("rev-parse", "HEAD").decode().strip()
-        seed = os.environ.get("SKY_EXT_SWEEP_SEED") or commit
-        services = math.ceil(count / SERVICES_SHARE)
-        return sample(SERVICES, services, seed) + sample(JOBS, count - services, seed)
-    return covering(JOBS) + covering(SERVICES)
+def named():
+    """Return the rows that the environment names, which may be ones that are left out."""
+    return [Row(*name.split("-")) for name in os.environ.get("SKY_EXT_MATRIX_ROWS", "").split()]

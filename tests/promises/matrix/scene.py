@@ -7,8 +7,8 @@ import re
 import threading
 from pathlib import Path
 
-from tests.data.buckets.store import SECRET
 from tests.fakes import linux
+from tests.fakes.bucket_store import SECRET
 from tests.fakes.waiting import eventually
 from tests.promises.matrix import outputs
 from tests.promises.matrix.outputs import BUCKET, DESTINATION

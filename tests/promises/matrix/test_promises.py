@@ -14,7 +14,13 @@ from tests.promises.matrix.services import checks as serving
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 
-@pytest.mark.parametrize("row", rows.selected(), ids=str)
+def every_row():
+    in_ci = rows.sample(rows.JOBS, 12) + rows.sample(rows.SERVICES, 4)
+    every = rows.covering(rows.JOBS) + rows.covering(rows.SERVICES)
+    return [pytest.param(row, marks=() if row in in_ci else pytest.mark.full) for row in every]
+
+
+@pytest.mark.parametrize("row", rows.named() or every_row(), ids=str)
 def test_row(stage_row, row):
     play = serving.play if row.table is rows.SERVICES else playing.play
 

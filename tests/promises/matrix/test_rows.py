@@ -4,6 +4,7 @@ import pytest
 
 from tests.promises.matrix import rows
 from tests.promises.matrix.rows import IMPOSSIBLE, JOBS, KNOWN_FAULTS, SERVICES
+from tests.support import tiers
 
 each_table = pytest.mark.parametrize("table", [JOBS, SERVICES], ids=["jobs", "services"])
 
@@ -69,20 +70,13 @@ def test_a_rule_names_only_values_that_exist(rule):
         assert set(values) <= JOBS[field].keys() | SERVICES[field].keys()
 
 
-def test_a_sample_has_both_tables_and_varies_with_the_commit_alone(monkeypatch):
-    monkeypatch.setenv("SKY_EXT_MATRIX_SAMPLE", "30")
-    monkeypatch.delenv("SKY_EXT_MATRIX_ROWS", raising=False)
-    monkeypatch.delenv("SKY_EXT_SWEEP_SEED", raising=False)
+def test_a_sample_has_every_value_and_varies_with_the_seed_alone(monkeypatch):
+    def at(seed):
+        monkeypatch.setattr(tiers, "SEED", seed)
+        return rows.sample(JOBS, 24)
 
-    def at(commit):
-        monkeypatch.setattr(rows, "git", lambda *_: commit)
-        return rows.selected()
-
-    one = at(b"one")
-    assert one == at(b"one") != at(b"two")
-    assert len(set(one)) == 30
-    jobs = [row for row in one if row.table is JOBS]
-    assert [set(column) for column in zip(*jobs, strict=True)] == list(map(set, JOBS.values()))
-    assert len({row.mishap for row in one if row.table is SERVICES}) == 6
-    monkeypatch.setenv("SKY_EXT_SWEEP_SEED", "one")
-    assert at(b"two") == one
+    one = at("one")
+    assert one == at("one") != at("two")
+    assert len(set(one)) == 24
+    assert [set(column) for column in zip(*one, strict=True)] == list(map(set, JOBS.values()))
+    assert len({row.mishap for row in rows.sample(SERVICES, 6)}) == 6

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from tests.fakes import cloud as fakes
 from tests.fakes import releases
+from tests.fakes.authority import Authority
 from tests.promises.matrix.kinds import without
 from tests.promises.matrix.play import comes_true
 from tests.promises.matrix.services.meter import Meter
 from tests.promises.matrix.services.traffic import THINKING, Callers
 from tests.services import driver
-from tests.services.authority import Authority
 
 NAME = "web"
 MIN_READY = 2  # Each update waits so many seconds, so they are few.
