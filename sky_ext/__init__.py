@@ -93,8 +93,8 @@ if TYPE_CHECKING:
     from sky_ext.state.controller import revive_controller as revive_controller
     from sky_ext.state.jobs import Job as Job
     from sky_ext.state.records import Status as Status
-    from sky_ext.state.records import VolumeRecord as VolumeRecord
     from sky_ext.state.rented import RentedController as RentedController
+    from sky_ext.state.volumes import VolumeRecord as VolumeRecord
     from sky_ext.state.volumes import list_volumes as list_volumes
     from sky_ext.task.spec import Limits as Limits
     from sky_ext.task.task import Task as Task

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
+# What a caller that tries again later is waiting for.
+Obstacle = Literal["capacity", "credentials", "network", "secret", "other"]
+
 
 class SkyExtError(Exception):
     """Says what failed, and in `hint` what to do next. Carries no secret."""
 
     exit_code = 1
+    obstacle: Obstacle = "other"
 
     def __init__(self, message: str, hint: str = "") -> None:
         super().__init__(message, hint)
@@ -73,9 +79,13 @@ class CloudError(SkyExtError):
 class OfferUnavailable(CloudError):
     """This offer cannot be had: sold out, no quota for its family, or not allowed."""
 
+    obstacle: Obstacle = "capacity"
+
 
 class BadHost(OfferUnavailable):
     """The machine was rented but is broken, vanished or falls short. Its host is skipped."""
+
+    obstacle: Obstacle = "other"
 
 
 class FallsShort(BadHost):
@@ -84,6 +94,8 @@ class FallsShort(BadHost):
 
 class WaitTimeout(OfferUnavailable):
     """A wait reached its deadline."""
+
+    obstacle: Obstacle = "other"
 
 
 class NoLogin(WaitTimeout):
@@ -96,12 +108,16 @@ class NoLogin(WaitTimeout):
 class RegionUnavailable(CloudError):
     """Nothing can be rented in this region."""
 
+    obstacle: Obstacle = "capacity"
+
 
 # Next move: skip the cloud.
 
 
 class CloudUnreachable(CloudError):
     """No usable answer: network failure, 5xx, lasting 429 or a malformed reply. Never "gone"."""
+
+    obstacle: Obstacle = "network"
 
 
 class PluginCrashed(PluginError, CloudError):
@@ -111,9 +127,13 @@ class PluginCrashed(PluginError, CloudError):
 class CredentialsMissing(CloudError):
     """The user has not set this cloud up."""
 
+    obstacle: Obstacle = "credentials"
+
 
 class CredentialsRejected(CloudError):
     """The cloud refuses the key, or the key lacks a permission."""
+
+    obstacle: Obstacle = "credentials"
 
 
 class ExtraMissing(CloudError):
@@ -137,6 +157,8 @@ class Unsupported(CloudError):
 
 class AccountMismatch(CloudError):
     """The present credentials belong to another account than the one that launched."""
+
+    obstacle: Obstacle = "credentials"
 
 
 # Next move: stop.

@@ -48,6 +48,7 @@ __all__ = [
     "read_pipeline",
     "reporting",
     "rerun",
+    "resume",
     "sweeps",
     "wait",
 ]
@@ -144,6 +145,12 @@ def cancel(*jobs: Chosen, pool: str | None = None, everything: bool = False) -> 
 def rerun(*jobs: Chosen, secrets: Mapping[str, str] | None = None) -> list[ManagedJob]:
     """Run those again that ended without succeeding, with the files and terms that they had."""
     return queue(_desk().rerun(*_split(jobs), secrets or {}))
+
+
+@checked
+def resume(*jobs: Chosen) -> list[ManagedJob]:
+    """Let those go on that wait for your word, as their `details` say, and return them."""
+    return queue(_desk().resume(*_split(jobs)))
 
 
 @checked

@@ -164,4 +164,5 @@ def _lost_race(cluster: Cluster) -> bool:
 
 
 def _spent(clusters: Sequence[Cluster]) -> str:
-    return terminal.money(sum(cluster.spent or 0 for cluster in clusters))
+    most = sum(each.spent_at_most or each.spent or 0 for each in clusters)
+    return terminal.money_range(sum(each.spent or 0 for each in clusters), most)

@@ -10,6 +10,7 @@ from typing import Any
 
 import click
 
+import sky_ext
 from sky_ext import jobs as api
 from sky_ext import parallel
 from sky_ext.cli import arguments, terminal
@@ -201,6 +202,11 @@ def cancel(
         terminal.say("No such job was waiting or running.")
         return 0
     terminal.say(f"Cancelling {_named(ids)}. This goes on if you leave.", dim=True)
+    if failure := sky_ext.controller_status().failure:
+        terminal.say(
+            f"Their machines are stopped. The controller does the rest once it can. {failure}"
+        )
+        return 0
     parallel.within(_CANCEL_SECONDS, lambda: api.wait(ids))
     return _say_cancelled(api.queue(ids))
 
@@ -236,6 +242,26 @@ def rerun(
         progress = Progress()
         found = _follow(progress, lambda: api.logs(*ids, report=progress), lambda: ids)
     return _finish(found, detach)
+
+
+@jobs.command()
+@_selection
+@_name
+def resume(chosen: list[int | str], names: tuple[str, ...]) -> None:
+    """Let jobs go on that wait for your word.
+
+    `jobs queue` says what each one waits for, and what this means for it.
+
+    \b
+    Example:
+      sky-ext jobs resume 3
+    """
+    if not (chosen := [*chosen, *names]):
+        raise UsageError("Give a job's id or a sweep's name.", "`sky-ext jobs queue` lists them.")
+    if ids := [job.id for job in api.resume(*chosen)]:
+        terminal.say(f"Resumed {_named(ids)}.")
+    else:
+        terminal.say("None of these waits for your word.")
 
 
 def _follow(
@@ -374,7 +400,7 @@ def _row(job: api.ManagedJob, verbose: bool) -> list[object]:
     ran = duration(job.seconds) if job.started else "-"
     row = [job.id, job.name, job.status, job.recoveries, duration(time.time() - job.submitted)]
     place = [job.cluster or "-", job.infra or "-"] if verbose else []
-    return [*row, ran, money(job.cost), *place, " ".join(details)]
+    return [*row, ran, terminal.money_range(job.cost, job.cost_at_most), *place, " ".join(details)]
 
 
 def _show_warnings(jobs: Sequence[api.ManagedJob]) -> None:

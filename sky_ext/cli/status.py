@@ -236,7 +236,7 @@ def _managed_lines(clusters: Sequence[Cluster]) -> Iterator[str]:
     single = [job for job in live if not job.sweep]
     for job in single[:_MAX_JOBS]:
         rate = f"in pool {job.pool}" if job.pool else _rate(clusters, f"managed job {job.id}")
-        facts = f"{rate}, {money(job.cost)} spent"
+        facts = f"{rate}, {terminal.money_range(job.cost, job.cost_at_most)} spent"
         if job.details:
             facts += f"; {job.details}"
         yield f"Managed job {job.id} ({job.name}, {job.status}): {facts}"

@@ -93,6 +93,13 @@ def money(dollars: float) -> str:
     return f"${dollars:.4f}" if 0 < dollars < 0.01 else f"${dollars:,.2f}"
 
 
+def money_range(least: float, most: float | None) -> str:
+    """Format the range that an amount lies in, or just the amount if the range is narrow."""
+    if most is None or most - least < 0.005:
+        return money(least)
+    return f"{money(least)} to {money(most)}"
+
+
 def counted(count: int, noun: str) -> str:
     """Return a count with its noun, such as "1 job" or "3 jobs"."""
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"

@@ -27,6 +27,7 @@ from sky_ext.provision.instances import InstanceState
 from sky_ext.remote import transfer
 from sky_ext.remote.connection import Agent
 from sky_ext.state import rentals
+from sky_ext.state.machines import Keep, KeepCause
 from sky_ext.state.records import Phase
 from sky_ext.task.spec import Bucket
 from sky_ext.task.task import Task
@@ -49,10 +50,6 @@ _NETWORK = {
     "SSL_CERT_FILE": ("AWS_CA_BUNDLE", "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"),
     "SSL_CERT_DIR": ("SSL_CERT_DIR",),
 }
-
-
-class Unsaved(errors.ClusterError):
-    """A cluster may hold the only copy of files that were meant for its buckets."""
 
 
 def check(task: Task) -> None:
@@ -216,10 +213,17 @@ def resume(nodes: Fleet, job: Task, config: Config, report: Report) -> None:
                 report(Notice(error.message, warning=True))
 
 
+class AtRisk(errors.ClusterError):
+    """A cluster may hold the only copy of some files, so it must not be deleted."""
+
+    keep = Keep(KeepCause.UNSAVED_FILES, "it may hold files that are not in its buckets")
+    may_stop = True  # A stop would not wipe them.
+
+
 def save(nodes: Fleet, config: Config, force: bool, report: Report) -> None:
     """Connect to the nodes, end their jobs, and write their buckets back.
 
-    It raises `Unsaved` if a file may be unsaved, or with `force` only warns.
+    It raises `AtRisk` if a file may be unsaved, or with `force` only warns.
     """
     name = nodes.rental.name
     report(Step(f"Saving {name}'s files to its buckets"))
@@ -241,7 +245,7 @@ def save(nodes: Fleet, config: Config, force: bool, report: Report) -> None:
         report(Notice(message, warning=True))
     elif problems:
         secrets = "".join(f" --secret {secret}" for secret in nodes.rental.secrets_needed)
-        raise Unsaved(
+        raise AtRisk(
             message,
             f"It is kept, and still bills. `sky-ext start {name}{secrets}`, or a launch "
             "with those buckets, saves them, and `sky-ext download` fetches them. To go ahead "

@@ -5,10 +5,12 @@ from __future__ import annotations
 import json
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from sky_ext import errors, home, waiting
 from sky_ext.agent.jobs import outputs
@@ -102,7 +104,7 @@ def _finish(nodes: Fleet, waited: Awaited, job: Job, unsaved: bool, report: Repo
 
 def _save_results(nodes: Fleet, waited: Awaited, job: Job, unsaved: bool, report: Report) -> None:
     """Fetch a job's local results, and have the head upload those that go to buckets."""
-    if remarks := fetch(nodes, waited, job, report):
+    if remarks := fetch(nodes, waited, job, report).remarks:
         with suppress(errors.StateError):
             text = json.dumps({"format": 1, "remarks": remarks})
             home.write(logcopy.remarks_path(nodes.rental, job.id), text)
@@ -117,10 +119,16 @@ def _save_results(nodes: Fleet, waited: Awaited, job: Job, unsaved: bool, report
             nodes.head.call("collected", job_id=job.id)
 
 
-def fetch(nodes: Fleet, waited: Awaited, job: Job, report: Report) -> list[tuple[str, bool]]:
+class Fetched(NamedTuple):
+    remarks: Sequence[tuple[str, bool]] = ()  # Each is a text, and whether it is a warning.
+    was_wiped: bool = False  # A restart of the head has wiped some of the results.
+    is_missing: bool = False  # Nothing was found at one of their paths.
+
+
+def fetch(nodes: Fleet, waited: Awaited, job: Job, report: Report) -> Fetched:
     """Download a job's local results. Return each notice's text, and whether it is a warning."""
     if not waited.results:
-        return []
+        return Fetched()
     remarks, number, head = [], waited.managed or job.id, _passive(nodes.head)
 
     def say(event: Event) -> None:
@@ -156,7 +164,7 @@ def fetch(nodes: Fleet, waited: Awaited, job: Job, report: Report) -> list[tuple
     for path in (path for path in trees if not trees[path]):
         text = f"The result {path} of job {number} was not found: the job wrote nothing there."
         say(Notice(text, warning=True))
-    return remarks
+    return Fetched(remarks, bool(staged["lost"]), not all(trees.values()))
 
 
 def _passive(agent: Agent) -> Agent:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from sky_ext.agent.jobs.isolation import ORIGINAL
 from sky_ext.errors import UsageError
-from sky_ext.state.managed import Placement
+from sky_ext.state.machines import Placement
 from sky_ext.task import node_paths
 from sky_ext.task.node_paths import WORKDIR
 from sky_ext.task.task import Task

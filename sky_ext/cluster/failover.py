@@ -19,6 +19,7 @@ from sky_ext.cluster.race import (
     is_refusal,
     place,
 )
+from sky_ext.errors import Obstacle
 from sky_ext.events import Notice, Report, Step
 from sky_ext.planner.plans import Choice, Plan
 from sky_ext.state import waits
@@ -34,6 +35,8 @@ BAD_MACHINES_PER_CLOUD = 8
 SUSPICION = "Running machines could not be reached, so suspect your own network."
 _SILENT_PLACES, _SILENT_MACHINES = 2, 3  # Either is enough for that suspicion.
 _CENT = 0.005
+# Of several, the first is what a launch is said to wait for.
+_OBSTACLES: tuple[Obstacle, ...] = ("capacity", "credentials", "network")
 
 
 class Failover:
@@ -137,7 +140,7 @@ class Failover:
         if not left:
             return None
         assert self._ceiling is not None
-        if within := [choice for choice in left if choice.hourly_cost <= self._ceiling + 1e-9]:
+        if within := [choice for choice in left if choice.is_within(self._ceiling)]:
             bad = [choice for choice, error in failures.this_round if is_bad_machine(error)]
             return _spread(within, entered + bad) if plan.race else within[0]
         reach = left[0].hourly_cost * _NEAR
@@ -262,10 +265,14 @@ class Failures:
         if self.worth_retrying(plan):
             hints.append("Allow other GPUs, regions or clouds, or wait with --retry-until-up.")
         title = "Every offer that was tried failed" if self.this_round else "No offer fits the task"
-        return errors.LaunchFailed(
+        failure = errors.LaunchFailed(
             "\n".join([f"{title}, and nothing is billing.", *table]),
             "\n".join(itertools.islice(dict.fromkeys(hints), 8)),
         )
+        found = {error.obstacle for _, error in self.this_round}
+        found |= {item.obstacle for item in plan.ruled_out if not item.routine}
+        failure.obstacle = next((each for each in _OBSTACLES if each in found), "other")
+        return failure
 
     def in_a_line(self, plan: Plan) -> str:
         """Say in one line why this round gave no machine."""

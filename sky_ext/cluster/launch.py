@@ -65,10 +65,8 @@ def launch(
             stack.callback(release.await_losers, name, harmless(report))
             if not (old := rentals.cluster(name)):
                 orphans.warn_of_namesakes(name, config, report)
-            retry = retry_until_up
             nodes = stack.enter_context(
-                (old and rent.reuse(old, task, config, accept_unenforced, confirm, report, retry))
-                or bring_up(name, task, config, retry, accept_unenforced, confirm, report)
+                obtain(name, task, config, retry_until_up, accept_unenforced, confirm, report)
             )  # 1 and 2
             fill = files.keep_apart(nodes, task, report) if old else None
             shared = replace(task, workdir=None) if fill else task
@@ -80,7 +78,7 @@ def launch(
         return follow(nodes, job, task, detach, report)  # 5
 
 
-def bring_up(
+def obtain(
     name: str,
     task: Task,
     config: Config,
@@ -90,11 +88,15 @@ def bring_up(
     report: Report = ignore,
     amend: Callable[[Plan], Plan] = lambda plan: plan,
 ) -> Fleet:
-    """Take steps 1 and 2 for a new cluster, in turn or in a race, until an offer works.
+    """Take steps 1 and 2: reuse the cluster of this name, or else rent one.
 
-    The caller holds the name's lock. A race is several rents and one claim. `amend` may reorder the
-    offers, or leave some out.
+    Offers are tried in turn or in a race, which is several rents and one claim. `amend` may
+    reorder them, or leave some out. The caller holds the name's lock.
     """
+    if old := rentals.cluster(name):
+        reused = rent.reuse(old, task, config, accept_unenforced, confirm, report, retry_until_up)
+        if reused:
+            return reused
 
     def try_offer(attempt: Attempt) -> Fleet:
         rental = rent.begin(name, task, attempt.choice, attempt.limits, config, attempt.racing)

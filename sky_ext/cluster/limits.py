@@ -17,7 +17,8 @@ from sky_ext.offers import Feature
 from sky_ext.planner.caveats import unenforceable
 from sky_ext.provision.boot import HALTED_MARK, READY_MARK
 from sky_ext.provision.registry import Cloud
-from sky_ext.state import rentals
+from sky_ext.state import machines, rentals
+from sky_ext.state.meter import Meter
 from sky_ext.state.records import BY_USER, Cause, Rental, Stop
 from sky_ext.task.spec import Limits
 
@@ -137,18 +138,33 @@ def record_stop(rental: Rental, cloud: Cloud, head_id: str) -> Rental:
     armed = rental.armed
     if (armed or not rental.claimed) and (logged := _logged_halt(rental, cloud, head_id)):
         cause, saved, when = logged
-        meter = rental.meter.changed(rental.stopped_cost, False, when)
+        meter = stopped_meter(rental, rental.stopped_cost, when)
         if armed and cause is Cause.BUDGET:  # The node's word beats our estimate.
             meter = replace(meter, spent=max(meter.spent, armed.max_cost or 0))
         if armed and cause is Cause.DURATION:
             meter = replace(meter, ran=max(meter.ran, armed.max_duration or 0))
         rental, stop = rentals.flushed(rental, saved), Stop((cause,))
     else:
-        hard, when = limit_reached(rental)
+        hard = limit_reached(rental)[0]
         idle = Cause.IDLE if armed and armed.idle_seconds is not None else None
-        meter = rental.meter.changed(rental.stopped_cost, False, when)
+        meter = stopped_meter(rental, rental.stopped_cost)
         stop = Stop(tuple(filter(None, (hard, idle))), certain=False)
     return rentals.stopped(rentals.metered(rental, meter), stop)
+
+
+def stopped_meter(rental: Rental, rate: float, when: float | None = None) -> Meter:
+    """Return the meter of a rental that is found off, and went off at `when` if that is known.
+
+    Otherwise it may have billed up to now, or up to a hard limit. For a machine of the controller,
+    which notes each answer, only the time up to the last one counts as spent.
+    """
+    meter, machine = rental.meter, machines.named(rental.name)
+    if when or not meter.running:
+        return meter.changed(rate, False, when)
+    latest = limit_reached(rental)[1]
+    if machine and machine.is_held and machine.owner.runs_jobs and machine.seen:
+        return meter.stopped_between(rate, machine.seen, latest)
+    return meter.changed(rate, False, latest)
 
 
 def halted_itself(rental: Rental, cloud: Cloud, instance_id: str) -> bool:

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 from sky_ext import errors, names, parallel
 from sky_ext.cluster import lookup, release
-from sky_ext.cluster.refresh import AccountListing
+from sky_ext.cluster.cloud_state import AccountListing
 from sky_ext.config import Config
 from sky_ext.events import Notice, Report
+from sky_ext.offers import Volume
 from sky_ext.provision import registry
 from sky_ext.provision.instances import CloudCluster, InstanceState
-from sky_ext.provision.offers import Volume
 from sky_ext.provision.registry import Cloud
 from sky_ext.state import rentals, volumes
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from sky_ext import errors, waiting
 from sky_ext.cluster import fleet, lookup, messages, refresh
 from sky_ext.cluster.fleet import Fleet
 from sky_ext.config import reader
-from sky_ext.events import Notice, Report
+from sky_ext.events import Notice, Report, ignore
 from sky_ext.state import rentals
 from sky_ext.state.records import Phase, Rental, Status
 
@@ -80,3 +83,62 @@ def not_up(rental: Rental) -> errors.ClusterError:
     return errors.ClusterError(
         f"Cluster {rental.name!r} is {rental.status}{why}.", f"Run `sky-ext {verb} {rental.name}`."
     )
+
+
+class HeadConnection:
+    """A connection to a cluster's head that is kept between calls, and made anew once lost."""
+
+    def __init__(
+        self,
+        name: str,
+        refresh_seconds: float,
+        asking: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> None:
+        """Ask the cloud where the head is at most every `refresh_seconds`, inside `asking`."""
+        self._name, self._refresh_seconds, self._asking = name, refresh_seconds, asking
+        self._nodes: Fleet | None = None
+        self._refreshed = -math.inf
+        self._has_met_workers = False
+
+    @contextmanager
+    def nodes(self) -> Iterator[Fleet]:
+        """Yield the nodes with the head connected."""
+        try:
+            self._nodes = self._nodes or self._connect()
+            yield self._nodes
+        except errors.NodeUnreachable:
+            self.close()
+            raise
+
+    def adopt(self, nodes: Fleet) -> None:
+        """Keep these connections, which the caller has just made."""
+        self.close()
+        self._nodes, self._has_met_workers, self._refreshed = nodes, True, time.monotonic()
+
+    def cut(self) -> None:
+        """Make a call that another thread is waiting in fail at once."""
+        if (nodes := self._nodes) and (head := nodes.by_rank.get(0)):
+            head.close()
+
+    def close(self) -> None:
+        if nodes := self._nodes:
+            self._nodes = None
+            nodes.close()
+
+    def _connect(self) -> Fleet:
+        nodes = Fleet(rental := lookup.find(self._name))
+        failures = nodes.connect([0])
+        is_doubtful = failures or nodes.restarted or rental.phase is not Phase.UP
+        if is_doubtful and time.monotonic() - self._refreshed >= self._refresh_seconds:
+            self._refreshed = time.monotonic()
+            nodes.close()
+            with self._asking():  # It may have stopped, or a restart may have moved it.
+                return reach(rental, [0], ignore)
+        for failure in failures.values():
+            raise failure
+        if not self._has_met_workers:  # After an upgrade, this gives them the head's agent.
+            self._has_met_workers = True
+            with nodes.closed_on_failure():
+                nodes.connect()
+            nodes.close_workers()
+        return nodes

@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from sky_ext import errors, names, parallel
 from sky_ext.cluster import fleet, lookup, messages, release
+from sky_ext.cluster.cloud_state import AccountListing, Instances, Verdict, judge_node
 from sky_ext.cluster.fleet import update_addresses
-from sky_ext.cluster.limits import halted_itself, limit_reached, read_back_limits, record_stop
+from sky_ext.cluster.limits import (
+    halted_itself,
+    read_back_limits,
+    record_stop,
+    stopped_meter,
+)
 from sky_ext.config import Config
 from sky_ext.events import Notice, Report
 from sky_ext.provision import registry
-from sky_ext.provision.instances import CloudCluster, InstanceState, InstanceStatus
+from sky_ext.provision.instances import InstanceState
 from sky_ext.provision.registry import Cloud
 from sky_ext.state import locks, rentals
 from sky_ext.state.records import Phase, Rental
 from sky_ext.task.spec import Limits
 
-Instances = Mapping[str, InstanceStatus]
-_NOT_BILLING = (InstanceState.STOPPED, InstanceState.PREEMPTED)
-_MAY_RUN = (InstanceState.RUNNING, InstanceState.PENDING, InstanceState.UNKNOWN)
 _STATE_TEXTS = {
     InstanceState.HALTED: "stopped but still billing",
     InstanceState.UNKNOWN: "in state",
@@ -36,24 +39,7 @@ class Seen:
 
     def is_down(self, rank: int) -> bool:
         """Return whether the cloud says that this node is gone or not running."""
-        status = self.instances.get(self.rental.nodes[rank].instance_id)
-        return not status or status.state not in _MAY_RUN
-
-
-@dataclass
-class AccountListing:
-    """One account's clusters, from one listing."""
-
-    cloud: Cloud
-    account: str
-    clusters: dict[str, CloudCluster] = field(default_factory=dict)
-
-    @classmethod
-    def of(cls, cloud: Cloud) -> AccountListing:
-        """Ask the cloud for its account and that account's clusters."""
-        account = cloud.api.get_account(cloud.settings)
-        found = cloud.api.list_clusters(cloud.settings)
-        return cls(cloud, account, {each.name_on_cloud: each for each in found})
+        return not judge_node(self.instances.get(self.rental.nodes[rank].instance_id)).may_run
 
 
 def one(rental: Rental, config: Config, report: Report) -> Seen:
@@ -130,15 +116,15 @@ def _apply(
         if leftovers:  # A node can delete itself, but not all that is around it.
             cloud.api.terminate_instances(rental.name_on_cloud, rental.provider_config)
         return _close(rental, cloud, report)
-    states = {status.state for status in instances.values()}
+    verdicts = {instance_id: judge_node(status) for instance_id, status in instances.items()}
     whole = len(instances) == rental.num_nodes
     # Some clouds cannot tell a spot node that stopped itself from one that they took away.
     stopped = (
         whole
-        and states <= {*_NOT_BILLING}
+        and all(verdict.is_at_rest for verdict in verdicts.values())
         and all(
-            status.state is InstanceState.STOPPED or halted_itself(rental, cloud, instance_id)
-            for instance_id, status in instances.items()
+            verdict is Verdict.STOPPED or halted_itself(rental, cloud, instance_id)
+            for instance_id, verdict in verdicts.items()
         )
     )
     if rental.phase is Phase.DELETING:
@@ -150,7 +136,7 @@ def _apply(
         rental = record_stop(rental, cloud, head)
     elif not rental.claimed:
         rental = rentals.unfinished(rental)
-    elif whole and states == {InstanceState.RUNNING}:
+    elif whole and set(verdicts.values()) == {Verdict.RUNNING}:
         rental = _check_nodes(rental, cloud, report)
     else:
         rental = rentals.degraded(rental, _trouble(rental, instances, leftovers))
@@ -168,7 +154,7 @@ def _close(rental: Rental, cloud: Cloud, report: Report) -> Rental:
     else:
         why = "deleted outside sky-ext"
     report(Notice(f"Cluster {rental.name} is gone from {cloud.title}: {why}."))
-    return release.close(rental, why, limit_reached(rental)[1])
+    return release.close(rentals.metered(rental, stopped_meter(rental, 0.0)), why)
 
 
 def _check_nodes(rental: Rental, cloud: Cloud, report: Report) -> Rental:
@@ -223,7 +209,8 @@ def _count_cost(rental: Rental, instances: Instances) -> Rental:
     """Set the rental's meter to what its instances bill now."""
     rate = 0.0
     for status in instances.values():
-        quoted = rental.stopped_cost if status.state in _NOT_BILLING else rental.running_cost
+        quoted = rental.stopped_cost if judge_node(status).is_at_rest else rental.running_cost
         rate += quoted / rental.num_nodes if status.hourly_cost is None else status.hourly_cost
-    running = any(status.state not in _NOT_BILLING for status in instances.values())
-    return rentals.metered(rental, rental.meter.changed(rate, running))
+    if all(judge_node(status).is_at_rest for status in instances.values()):
+        return rentals.metered(rental, stopped_meter(rental, rate))
+    return rentals.metered(rental, rental.meter.changed(rate, running=True))

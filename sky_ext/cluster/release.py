@@ -38,9 +38,9 @@ def delete(rental: Rental, cloud: Cloud, note: str = "") -> None:
     close(rental, note)
 
 
-def close(rental: Rental, note: str = "", since: float | None = None) -> Rental:
+def close(rental: Rental, note: str = "") -> Rental:
     """Close a rental's record, and remove its local files."""
-    closed = rentals.close(rental, note, since)
+    closed = rentals.close(rental, note)
     remove_files(rental.name_on_cloud)
     return closed
 

@@ -15,6 +15,7 @@ from typing import TypeVar
 
 from sky_ext import errors, home, names, parallel, waiting
 from sky_ext.cluster import connect, container, lookup, messages, reach, refresh, release
+from sky_ext.cluster.cloud_state import judge_node
 from sky_ext.cluster.connect import verify
 from sky_ext.cluster.failover import Confirm, until_up
 from sky_ext.cluster.fleet import Fleet, expect_restart, update_addresses
@@ -38,7 +39,7 @@ from sky_ext.provision import boot, registry, template
 from sky_ext.provision.instances import InstanceState, ProvisionConfig
 from sky_ext.provision.registry import Cloud
 from sky_ext.remote import ssh_files
-from sky_ext.state import controller, keepers, rentals
+from sky_ext.state import controller, machines, rentals
 from sky_ext.state.records import Phase, Rental
 from sky_ext.task.spec import Limits, RegistryLogin
 from sky_ext.task.task import Task
@@ -82,10 +83,10 @@ def begin(
 
 def _purpose(name: str, task: Task) -> str:
     """Say what the rental is for: its owner's title, its task's name, or both."""
-    if not (keeper := keepers.of(name)):
+    if not (owner := machines.owner_of(name)):
         return task.name or ""
-    named = not task.name or keeper.title.endswith(f" {task.name}")
-    return keeper.title if named else f"{keeper.title} ({task.name})"
+    named = not task.name or owner.title.endswith(f" {task.name}")
+    return owner.title if named else f"{owner.title} ({task.name})"
 
 
 def rent_machines(
@@ -152,7 +153,7 @@ def _call_to_the_end(call: Callable[..., T], *arguments: object) -> T:
     return parallel.map_all(lambda _: call(*arguments), [None])[0]
 
 
-def claim(nodes: Fleet, config: Config) -> Fleet:
+def claim(nodes: Fleet, config: Config, was_stopped: bool = False) -> Fleet:
     """Take step 2: arm the limits, and bind the cluster's name to the rental.
 
     A launcher that dies in here leaves nodes that have their limits, or that stop themselves.
@@ -164,6 +165,8 @@ def claim(nodes: Fleet, config: Config) -> Fleet:
         if len(rates) == rental.num_nodes:
             rental = rentals.priced(rental, sum(rates))
         nodes.rental = rentals.armed(rental, None)
+        if was_stopped:
+            nodes.call_all("confirm_stop")
         nodes.join(guard_arguments(rental, rental.limits, config), busy=True)
         around = {"rank": 0, "own": rental.own_machines, "on_boot": container.ON_BOOT}
         parallel.map_all(
@@ -325,7 +328,8 @@ def resume(
     check_not_used_up(rental, limits)
     rental = rentals.starting(rentals.current(rental), limits)
     try:
-        return claim(rent_machines(rental, login, config, report), config)
+        was_stopped = all(judge_node(each).is_at_rest for each in seen.instances.values())
+        return claim(rent_machines(rental, login, config, report), config, was_stopped)
     except BaseException as error:
         with waiting.uninterruptible(), home.writes_optional():
             rental, note = rentals.current(rental), "the last start failed"

@@ -9,7 +9,6 @@ from __future__ import annotations
 import time
 from collections import Counter, defaultdict
 from collections.abc import Generator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import date, datetime, timedelta
 from itertools import pairwise
@@ -17,10 +16,9 @@ from typing import Any
 
 from sky_ext import errors, names, parallel, waiting
 from sky_ext.cluster import fleet, lookup, messages, orphans, reach, refresh
-from sky_ext.cluster.fleet import Fleet
 from sky_ext.config import reader
 from sky_ext.events import Notice, Report, Step, ignore
-from sky_ext.state import keepers, rentals, waits
+from sky_ext.state import machines, rentals, waits
 from sky_ext.state.jobs import Job
 from sky_ext.state.records import Rental, Status
 from sky_ext.state.waits import Wait
@@ -68,6 +66,7 @@ class Cluster:
     owner: str | None = None  # This is set for another owner's machines.
     spare: bool = False  # It is a race's attempt that has not won, and shares the winner's name.
     keeper: str | None = None  # This names its managed job, sweep, pool or service.
+    spent_at_most: float | None = None  # This is above `spent` if nobody saw its bill end.
 
 
 def status(
@@ -87,7 +86,7 @@ def status(
     waiting = [each for each in waits.present() if names.selects(patterns, each.name)]
     between_tries = [describe_wait(each) for each in waiting if each.name not in rented]
     clusters = [*map(describe, now), *between_tries, *unrecorded]
-    clusters = _with_keepers(clusters, patterns)
+    clusters = _with_owners(clusters, patterns)
     known = {rental.name for rental in before}
     known.update(name for each in clusters for name in (each.name, each.name_on_cloud))
     for pattern in patterns:
@@ -132,6 +131,7 @@ def describe(rental: Rental) -> Cluster:
         limits=asdict(rental.armed) if rental.armed and not in_doubt else None,
         nodes=nodes,
         spare=rental.is_spare,
+        spent_at_most=round(spent + rental.meter.unproven, 6),
     )
 
 
@@ -141,20 +141,20 @@ def describe_wait(wait: Wait) -> Cluster:
     return Cluster(wait.name, Status.INIT, "-", wait.num_nodes, 0.0, "", "", reason, "", wait.since)
 
 
-def _with_keepers(clusters: list[Cluster], patterns: Sequence[str]) -> list[Cluster]:
+def _with_owners(clusters: list[Cluster], patterns: Sequence[str]) -> list[Cluster]:
     """Name each cluster's owner, and add the clusters that the controller has yet to rent.
 
     Those are listed so that `down --all` ends their requests too.
     """
-    kept = keepers.every()
+    held = {each.name: each for each in machines.held() if each.ends_owner}
     listed = {cluster.name for cluster in clusters}
     requested = [
         Cluster(name, Status.INIT, "-", 0, 0.0, "", reason="waiting for a machine")
-        for name, keeper in kept.items()
-        if name not in listed and not keeper.dismissed and names.selects(patterns, name)
+        for name, machine in held.items()
+        if name not in listed and not machine.cancel_requested and names.selects(patterns, name)
     ]
     return [
-        replace(each, keeper=kept[each.name].title) if each.name in kept else each
+        replace(each, keeper=held[each.name].owner.title) if each.name in held else each
         for each in (*clusters, *requested)
     ]
 
@@ -339,7 +339,7 @@ def watch(
             for name in watchers.keys() - up.keys():
                 watchers.pop(name).close()
             for name, cluster in up.items():
-                watchers.setdefault(name, _Watcher(interval)).begin(cluster)
+                watchers.setdefault(name, _Watcher(cluster.name, interval)).begin(cluster)
             began = time.monotonic()
             for _ in waiting.poll(patience, 0.02, 0.1):
                 if all(each.asking.done() for each in watchers.values()):
@@ -359,10 +359,10 @@ class _Watcher:
 
     asking: parallel.Started[ClusterUse]
 
-    def __init__(self, interval: float) -> None:
+    def __init__(self, name: str, interval: float) -> None:
         self._interval = interval
-        self._nodes: Fleet | None = None
-        self._refreshed = self._began = 0.0
+        self._connection = reach.HeadConnection(name, _REFRESH_SECONDS)
+        self._began = 0.0
 
     def begin(self, cluster: Cluster) -> None:
         """Start asking the cluster, unless the last question is still open."""
@@ -381,23 +381,16 @@ class _Watcher:
             return ClusterUse(cluster, problem=error.message.rstrip("."))
 
     def close(self) -> None:
-        if nodes := self._nodes:
-            self._nodes = None
-            nodes.close()
+        self._connection.close()
 
     def _ask(self, cluster: Cluster) -> ClusterUse:
-        """Ask the nodes for their usage, and now and then ask the cloud about silent ones."""
+        """Ask the nodes for their usage."""
         if not (rental := rentals.cluster(cluster.name)) or not rental.claimed:
             return ClusterUse(cluster)
-        nodes = self._nodes = self._nodes or Fleet(rental)
-        if failures := nodes.connect():
-            nodes.rental = rental
-            if time.monotonic() - self._refreshed > _REFRESH_SECONDS:
-                self._refreshed = time.monotonic()
-                with suppress(errors.SkyExtError):  # It may have stopped itself, or moved.
-                    reach.reach(rental, None, ignore).close()
-        labels = [agent.label for agent in nodes.agents]
-        answers = nodes.call_all("usage", max_age=self._interval / 2)
+        with self._connection.nodes() as nodes:
+            failures = nodes.connect()
+            labels = [agent.label for agent in nodes.agents]
+            answers = nodes.call_all("usage", max_age=self._interval / 2)
         use = _combined(cluster, dict(zip(labels, answers, strict=True)))
         return replace(use, problem=fleet.describe(failures) if failures else "")
 

@@ -18,7 +18,7 @@ from sky_ext.events import JobSubmitted, Notice, Report
 from sky_ext.planner import caveats, fit
 from sky_ext.state import jobs, rentals
 from sky_ext.state.jobs import Awaited, Job
-from sky_ext.state.records import Rental, Submission
+from sky_ext.state.records import PendingJob, Rental
 from sky_ext.task.spec import Bucket, Resources
 from sky_ext.task.task import StoredTask, Task
 
@@ -112,7 +112,7 @@ def _key(nodes: Fleet, job: object) -> str:
     digest = hashlib.sha256(json.dumps(job, sort_keys=True).encode()).hexdigest()
     pending = nodes.rental.pending
     if not pending or pending.digest != digest:
-        pending = Submission(os.urandom(8).hex(), digest)
+        pending = PendingJob(os.urandom(8).hex(), digest)
     nodes.rental = rentals.submitting(nodes.rental, pending)
     return pending.key
 

@@ -1,7 +1,8 @@
 """Ends a cluster's bill: `down`, `stop` and `autostop`.
 
-`down` and `stop` need only a credential, whatever state the home is in. Before `down` deletes a
-disk, it saves the buckets and fetches the results. If that fails, the disk is kept.
+`down` and `stop` need only a credential, whatever state the home is in. Every disk that may hold
+data is deleted through one gate, `delete_if_safe`, which first saves its buckets and fetches its
+results. If that fails, the disk is kept.
 """
 
 from __future__ import annotations
@@ -10,8 +11,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 
-from sky_ext import errors, home, names, parallel
+from sky_ext import errors, home, names, parallel, waiting
 from sky_ext.cluster import buckets, collect, logcopy, lookup, orphans, refresh, release, rent
+from sky_ext.cluster.buckets import AtRisk
+from sky_ext.cluster.cloud_state import Verdict, judge
 from sky_ext.cluster.fleet import Fleet
 from sky_ext.cluster.limits import arm_limits, merge_limits
 from sky_ext.cluster.reach import reach
@@ -19,11 +22,22 @@ from sky_ext.config import Config, reader
 from sky_ext.errors import StateError
 from sky_ext.events import Notice, Report, Step, harmless, ignore
 from sky_ext.offers import Feature
-from sky_ext.provision.instances import CloudCluster, InstanceState
+from sky_ext.provision.instances import CloudCluster
 from sky_ext.provision.registry import Cloud
 from sky_ext.remote import destinations
-from sky_ext.state import controller, database, jobs, keepers, locks, rentals, waits
+from sky_ext.state import (
+    controller,
+    controller_process,
+    database,
+    jobs,
+    locks,
+    machines,
+    managed,
+    rentals,
+    waits,
+)
 from sky_ext.state.jobs import Awaited
+from sky_ext.state.machines import Cancel, Keep, KeepCause, MachinePhase, Owner
 from sky_ext.state.records import Phase, Rental
 from sky_ext.task.spec import Limits
 
@@ -33,7 +47,13 @@ _ASK_SECONDS = 4
 _MOST_JOBS = 5
 
 _FETCH_SECONDS = 3600  # A cluster that has used up a hard limit gets this long for the fetch.
-_NO_DISK = (InstanceState.DELETING, InstanceState.FAILED)
+_OBEY_SECONDS = 10  # A controller that has not acted on a cancel by then is not working.
+
+
+class ResultsAtRisk(AtRisk):
+    """Results could not be fetched. The error that prevented it is this one's cause."""
+
+    keep = Keep(KeepCause.UNFETCHED_RESULTS, "it holds results that were not fetched")
 
 
 def down(name: str, *, purge: bool = False, force: bool = False, report: Report = ignore) -> None:
@@ -46,7 +66,9 @@ def down(name: str, *, purge: bool = False, force: bool = False, report: Report 
     config = reader.load(report, lenient=True)
     with _writes_optional(name, report), ExitStack() as stack:
         was_waiting = waits.named(names.check(name))
-        kept = _dismiss_keeper(name, False, report)
+        cancel = Cancel.FORCED_DOWN if force or purge else Cancel.DOWN
+        owner = _end_owner(name, cancel, report)
+        guards_jobs = bool(owner) and cancel is Cancel.DOWN and _await_collection(name, report)
         stack.enter_context(locks.going_down(name, _LOCK_SECONDS))
         existed = _records(name, report)
         waiting = Step(f"Interrupting the command that is working on {name}")
@@ -59,18 +81,38 @@ def down(name: str, *, purge: bool = False, force: bool = False, report: Report 
         if any(rental.is_spare for rental in _records(name, ignore) or ()):
             release.await_creates(name)
         if found := _records(name, ignore):
+            if guards_jobs:
+                _refuse_for_jobs(found[0], config)
             parallel.finish_all(lambda rental: _down(rental, config, purge, force, report), found)
-        elif not (existed or kept or was_waiting):
+        elif not (existed or owner or was_waiting):
             _down_orphans(name, config, existed is not None, report)
 
 
 def _down(rental: Rental, config: Config, purge: bool, force: bool, report: Report) -> None:
-    """Save one rental's buckets, results and logs, and then delete it."""
+    """Delete one rental. If its results cannot be fetched, stop it and raise."""
+    try:
+        delete_if_safe(rental, config, report, force, purge)
+    except ResultsAtRisk as error:
+        raise _refuse_down(rental, error, config, report) from error
+
+
+def delete_if_safe(
+    rental: Rental,
+    config: Config,
+    report: Report,
+    force: bool,
+    purge: bool,
+    saves_buckets: bool = True,
+) -> None:
+    """Save a rental's buckets, results and logs, and then delete it. The caller holds its lock.
+
+    Raises `AtRisk` if something could not be saved, unless `force` or `purge` is set.
+    """
     name = rental.name
     try:
         cloud = lookup.cloud_of(rental, config)
         rental = lookup.confirm_account(rental, cloud)
-        if rental.writes_back and rental.phase is not Phase.DELETING:
+        if saves_buckets and rental.writes_back and rental.phase is not Phase.DELETING:
             with Fleet(rental) as nodes:
                 buckets.save(nodes, config, force or purge, report)
             rental = nodes.rental
@@ -108,13 +150,12 @@ def _fetch_results(
     """Fetch all awaited results, starting the cluster if it is stopped.
 
     Returns the rental, and False if there was no disk to fetch from, or no need. If the fetch
-    fails, it stops the cluster and raises.
+    fails, it raises `ResultsAtRisk`.
     """
-    nodes, may_stop = Fleet(rental), True
+    nodes = Fleet(rental)
     if rental.phase is Phase.STOPPED or nodes.connect([0]):
         seen = refresh.one(rental, config, report)
-        head = seen.instances.get(rental.nodes[0].instance_id)
-        if seen.rental.ended or not head or head.state in _NO_DISK:
+        if seen.rental.ended or judge(rental, seen.instances) is Verdict.GONE:
             return rental, False
         if not (at_risk := jobs.at_risk(seen.rental)):
             return seen.rental, False
@@ -123,16 +164,19 @@ def _fetch_results(
         except errors.Cancelled:
             raise
         except errors.SkyExtError as error:
-            raise _refuse_down(seen.rental, cloud, error, may_stop, config, report) from error
+            raise ResultsAtRisk(error.message) from error
     with nodes:
         try:
             collect.awaited(nodes, report, running_too=True)
         except errors.Cancelled:
             raise
         except errors.SkyExtError as error:
-            if not isinstance(error, errors.NodeUnreachable):
-                may_stop = not (cloud.capabilities.stop_loses and nodes.head.call("keep_results"))
-            raise _refuse_down(nodes.rental, cloud, error, may_stop, config, report) from error
+            cause = error.__cause__ if isinstance(error, collect.Unfetched) else error
+            assert isinstance(cause, errors.SkyExtError)
+            refusal = ResultsAtRisk(cause.message)
+            if cloud.capabilities.stop_loses and not isinstance(error, errors.NodeUnreachable):
+                refusal.may_stop = not nodes.head.call("keep_results")
+            raise refusal from error
     return nodes.rental, True
 
 
@@ -167,35 +211,98 @@ def _with_allowance(rental: Rental) -> Limits:
 
 
 def _refuse_down(
-    rental: Rental,
-    cloud: Cloud,
-    error: errors.SkyExtError,
-    may_stop: bool,
-    config: Config,
-    report: Report,
+    rental: Rental, error: ResultsAtRisk, config: Config, report: Report
 ) -> errors.ClusterError:
     """Return the error of a `down` that could not fetch the results.
 
     The user wants the bill to end, so the cluster is first stopped, if a stop keeps them.
     """
     rental, name = rentals.current(rental), rental.name
-    _dismiss_keeper(name, True, ignore)
-    state = "It is stopped, and only its disk bills."
-    if rental.meter.running and (cloud.lacks(Feature.STOP, rental.offer) or not may_stop):
-        state = f"No stop would keep them, so it still runs, at ${rental.running_cost:.2f}/h."
-    elif rental.meter.running:
-        _save_logs(rental, True, ignore, fetches=False)
-        release.stop(rental, cloud, config.provision_timeout, report)
+    _save_logs(rental, True, ignore, fetches=False)
+    state = _stop_in_place_of_down(rental, error.may_stop, config, report)
     waiting = [each for each in jobs.awaited(rental.name_on_cloud) if each.paths]
     paths = ", ".join(dict.fromkeys(path for each in waiting for path in each.paths))
     uploads = [each.command(name) for each in waiting if each.uploads]
     again = f"`{uploads[0]}` saves them" if uploads else f"`sky-ext down {name}` tries again"
-    cause = error.__cause__ if isinstance(error, collect.Unfetched) else error
-    assert isinstance(cause, errors.SkyExtError)
     return errors.ClusterError(
-        f"{name} was not deleted, since its results ({paths}) are not saved. {cause.message}",
+        f"{name} was not deleted, since its results ({paths}) are not saved. {error.message}",
         f"{state} Once that is mended, {again}. `sky-ext down {name} --force` deletes them too.",
     )
+
+
+def _stop_in_place_of_down(rental: Rental, may_stop: bool, config: Config, report: Report) -> str:
+    """Stop a cluster whose disk must be kept, and say how it is now."""
+    controller.request_cancel(rental.name, Cancel.STOP)
+    if not rental.meter.running or (may_stop and stop_and_keep(rental.name, config, report)):
+        return "It is stopped, and only its disk bills."
+    return f"No stop would keep them, so it still runs, at ${rental.running_cost:.2f}/h."
+
+
+def _await_collection(name: str, report: Report) -> bool:
+    """Wait while the controller collects the managed jobs on a machine that is to go.
+
+    Returns whether there were any. It gives up as soon as the controller cannot do that.
+    """
+    if not _managed_keys(name):
+        return False
+    report(Step(f"Collecting the jobs that have ended on {name}"))
+    with suppress(errors.StateError):
+        controller.send_secrets({})
+        if not _is_obeyed(name):
+            controller_process.replace_it()
+            controller.send_secrets({})
+        for _ in waiting.poll(_FETCH_SECONDS if _is_obeyed(name) else 0, 0.05, 0.5):
+            wait = machines.find(name).wait
+            is_stuck = wait and wait.cause in ("credentials", "network", "other")
+            if is_stuck or controller.failure() or not _managed_keys(name):
+                break
+            controller.revive_controller()
+    return True
+
+
+def _is_obeyed(name: str) -> bool:
+    """Wait until the controller has acted on the cancel of a machine. Return whether it did."""
+    for _ in waiting.poll(_OBEY_SECONDS, 0.05, 0.2):
+        if (machine := machines.find(name)).cancel_done or not machine.cancel_requested:
+            return True
+    return False
+
+
+def _managed_keys(name: str) -> list[str]:
+    """Return the keys of the unsettled managed jobs that a machine's head may have."""
+    with suppress(errors.StateError):
+        attempts = (job.attempt for job in managed.jobs_on(name))
+        return [each.key for each in attempts if each and each.sent]
+    return []
+
+
+def _refuse_for_jobs(rental: Rental, config: Config) -> None:
+    """Stop a machine and raise, if it may hold managed jobs that ended and were not collected."""
+    machine, name = machines.find(rental.name), rental.name
+    if machine.phase >= MachinePhase.LEAVING:
+        is_in_doubt = bool(machine.keep and machine.keep.cause is KeepCause.UNASKED)
+    else:  # The controller could not do its part.
+        is_in_doubt = _may_have_ended(rental, _managed_keys(name))
+    if is_in_doubt and not (rental := refresh.one(rental, config, ignore).rental).ended:
+        state = _stop_in_place_of_down(rental, True, config, ignore)
+        raise errors.ClusterError(
+            f"{name} was not deleted, since it may hold finished jobs that could not be collected.",
+            f"{state} `sky-ext start {name} --no-setup` gets at their files, and "
+            f"`sky-ext down {name} --force` deletes them.",
+        )
+
+
+def _may_have_ended(rental: Rental, keys: list[str]) -> bool:
+    """Return whether one of these jobs has run to its end, or the head does not say."""
+
+    def ask() -> bool:
+        with Fleet(rental) as nodes:
+            for failure in nodes.connect([0]).values():
+                raise failure
+            found = nodes.head.call("by_keys", keys=keys).values()
+        return any(job.get("cause") == "exit" or job.get("exit") for job in found)
+
+    return bool(keys) and parallel.within(_OBEY_SECONDS, ask) is not False
 
 
 def _down_orphans(name: str, config: Config, has_state: bool, report: Report) -> None:
@@ -210,8 +317,8 @@ def down_effects(name: str) -> str:
     """Say what `down` would end that its name does not tell: jobs, kept files or an orphan."""
     found = _records(names.check(name), ignore)
     with suppress(errors.StateError):
-        if keeper := keepers.of(name):
-            return f"Deleting {name} also ends {keeper.title}."
+        if owner := machines.owner_of(name):
+            return f"Deleting {name} also ends {owner.title}."
     if found:
         running = _running_jobs(found[0]) if found[0].claimed and found[0].meter.running else ""
         return " ".join(filter(None, (running, _kept_files(found[0]))))
@@ -257,14 +364,19 @@ def stop(name: str, *, force: bool = False, report: Report = ignore) -> None:
     """End the compute bill of a cluster or an orphan, and keep its disk."""
     report = harmless(report)
     config = reader.load(report, lenient=True)
-    with _writes_optional(name, report), lookup.locked(name, config, report):
+    with _writes_optional(name, report), ExitStack() as lock:
+        lock.enter_context(lookup.locked(name, config, report))
         if not (found := _records(name, report)):
             return _stop_orphan(name, config, found is not None, report)
         rental = found[0]
         cloud = lookup.cloud_of(rental, config)
         _check_can_stop(rental, cloud)
         rental = lookup.confirm_account(rental, cloud)
-        _dismiss_keeper(name, True, report)
+        if _end_owner(name, Cancel.STOP, report):
+            lock.close()  # The controller needs it.
+            _await_collection(name, report)
+            lock.enter_context(lookup.locked(name, config, report))
+            rental = rentals.current(rental)
         if not cloud.api.query_instances(rental.name_on_cloud, rental.provider_config):
             raise errors.ClusterError(
                 f"Cluster {name!r} has no nodes left to stop.", f"Run `sky-ext down {name}`."
@@ -280,8 +392,8 @@ def stop(name: str, *, force: bool = False, report: Report = ignore) -> None:
     return None
 
 
-def stop_as_it_is(name: str, config: Config) -> bool:
-    """Stop a machine that the controller keeps for its files. Return False if it cannot stop."""
+def stop_and_keep(name: str, config: Config, report: Report = ignore) -> bool:
+    """Stop a cluster that is kept for its files. Return False if it cannot be stopped."""
     with lookup.locked(name, config, ignore):
         if not (rental := rentals.cluster(name)):
             return True
@@ -291,7 +403,7 @@ def stop_as_it_is(name: str, config: Config) -> bool:
             return True
         if cloud.lacks(Feature.STOP, rental.offer):
             return False
-        release.stop(rental, cloud, config.provision_timeout, ignore)
+        release.stop(rental, cloud, config.provision_timeout, report)
     return True
 
 
@@ -356,12 +468,12 @@ def stop_effects(name: str) -> str:
     rental = found[0]
     cloud = lookup.cloud_of(rental, config)
     _check_can_stop(rental, cloud)
-    loses, keeper = cloud.capabilities.stop_loses, None
+    loses, owner = cloud.capabilities.stop_loses, None
     with suppress(errors.StateError):  # A damaged state must not keep a bill running.
-        keeper = keepers.of(name)
+        owner = machines.owner_of(name)
     return (
         f"Stopping {name} ends its jobs and keeps the workdir."
-        + (f" It also ends {keeper.title}." if keeper else "")
+        + (f" It also ends {owner.title}." if owner else "")
         + (f" It wipes {loses}." if loses else "")
         + f" Storage then costs ${rental.stopped_cost:.3f}/h"
         + f" (${rental.stopped_cost * 730:.2f} a month)."
@@ -433,14 +545,14 @@ def _records(name: str, report: Report) -> list[Rental] | None:
         return None
 
 
-def _dismiss_keeper(name: str, disk_wanted: bool, report: Report) -> bool:
-    """End the job, pool or service that owns the cluster, and return whether there was one.
+def _end_owner(name: str, cancel: Cancel, report: Report) -> Owner | None:
+    """End the job, pool or service that the cluster belongs to, and return it if there is one.
 
     Otherwise the controller would rent another machine, and the bill would go on.
     """
-    if keeper := keepers.dismiss(name, disk_wanted):
-        report(Notice(f"{name} belongs to {keeper.title}, which ends with it."))
-    return bool(keeper)
+    if owner := controller.request_cancel(name, cancel):
+        report(Notice(f"{name} belongs to {owner.title}, which ends with it."))
+    return owner
 
 
 def _save_logs(rental: Rental, keeps_disk: bool, report: Report, fetches: bool = True) -> None:

@@ -7,11 +7,11 @@ from dataclasses import replace
 
 from sky_ext import errors, names
 from sky_ext.config import Config, reader
+from sky_ext.offers import Feature, Volume
 from sky_ext.provision import registry
-from sky_ext.provision.offers import Feature, Volume
 from sky_ext.provision.registry import Cloud
 from sky_ext.state import locks, rentals, volumes
-from sky_ext.state.records import VolumeRecord
+from sky_ext.state.volumes import VolumeRecord
 from sky_ext.task.task import Task
 
 _LOCK_SECONDS = 300

@@ -1,7 +1,10 @@
-"""Started by `revive_controller`, which hands it the lock and the inbox."""
+"""The controller's process, which `revive_controller` starts with its lock and its inbox.
 
-from __future__ import annotations
+This is the one place that joins the controller to the packages above it.
+"""
 
-from sky_ext.controller import loop
+from sky_ext.controller import collector, loop
+from sky_ext.managed import scaling
+from sky_ext.serve import reconcile
 
-loop.serve()
+loop.serve([collector.work, scaling.work, reconcile.work])

@@ -1,41 +1,80 @@
-"""Follows one cluster's detached jobs, until each is collected or the cluster is off."""
+"""The controller's work for plain clusters: collecting jobs, and deleting a race's losers."""
 
 from __future__ import annotations
 
 import logging
 import time
+from collections.abc import Generator
+from functools import partial
 
-from sky_ext import errors, events
-from sky_ext.cluster import collect, reach
-from sky_ext.state import controller
+from sky_ext import errors, events, waiting
+from sky_ext.cluster import collect, reach, release
+from sky_ext.cluster.fleet import Fleet
+from sky_ext.config import reader
+from sky_ext.controller import accounts
+from sky_ext.controller.loop import Work
+from sky_ext.state import controller, locks, rentals
 from sky_ext.state.records import Rental
 
 log = logging.getLogger(__name__)
-
 _GAP = 1.0
-_LONGEST_PAUSE = 60.0
-_QUIET_TRIES = 4  # a short outage is not worth a call to the cloud, or the cluster's lock
+_PAUSES = (2.0, 60.0)
+_QUIET_TRIES = 4  # A short outage is not worth a call to the cloud, or the cluster's lock.
 
 
-def watch(rental: Rental) -> None:
+def work() -> Work:
+    pieces: Work = {}
+    for rental in controller.to_collect():
+        pieces[f"collect {rental.name_on_cloud}"] = partial(_collect, rental)
+    for rental in rentals.spares():
+        pieces[f"delete {rental.name_on_cloud}"] = partial(_delete_loser, rental)
+    return pieces
+
+
+def _collect(rental: Rental) -> Generator[float, None, None]:
+    """Follow a cluster's detached jobs, until each is collected or the cluster is off."""
     failures = 0
-    while now := _if_awaited(rental):
+    while current := _if_awaited(rental):
         try:
-            asking = failures >= _QUIET_TRIES
-            nodes = reach.reach(now, [0], _report) if asking else reach.try_recorded(now, [0])
-            if nodes:
+            if nodes := _connect(current, asks_cloud=failures >= _QUIET_TRIES):
                 with nodes:
                     while collect.awaited(nodes, _report) and _if_awaited(rental):
                         failures = 0
-                        time.sleep(_GAP)
+                        yield _GAP
                 return
         except errors.SkyExtError as error:
             log.info("%s: %s", rental.name, error.message)
         failures += 1
-        resume = time.monotonic() + min(2.0 ** min(failures, 10), _LONGEST_PAUSE)
-        seen = _if_awaited(rental)  # a change, as after a `start`, ends the pause
+        resume, seen = time.monotonic() + waiting.backoff(failures, *_PAUSES), _if_awaited(rental)
+        # A change to the rental, as after a `start`, ends the pause.
         while seen and time.monotonic() < resume and _if_awaited(rental) == seen:
-            time.sleep(_GAP)
+            yield _GAP
+
+
+def _connect(rental: Rental, asks_cloud: bool) -> Fleet | None:
+    if not asks_cloud:
+        return reach.try_recorded(rental, [0])
+    with accounts.own_keys(None, rental):
+        return reach.reach(rental, [0], _report)
+
+
+def _delete_loser(rental: Rental) -> Generator[float, None, None]:
+    """Delete an attempt of a race, once its launch has exited or died without doing so."""
+    failures = 0
+    while True:
+        has_launch = locks.is_racing(rental.name)  # This is asked first, since it may yet win.
+        if (rental := rentals.current(rental)).ended or rental.claimed:
+            return
+        if has_launch:
+            yield _GAP / 2
+            continue
+        try:
+            with accounts.own_keys(None, rental):
+                release.delete_unclaimed(rental, reader.load(lenient=True))
+        except (errors.CloudError, errors.PluginError) as error:
+            log.info("%s: %s", rental.name_on_cloud, error.message)
+            failures += 1
+            yield waiting.backoff(failures, *_PAUSES)
 
 
 def _if_awaited(rental: Rental) -> Rental | None:

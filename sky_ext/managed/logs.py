@@ -7,7 +7,7 @@ from pathlib import Path
 
 from sky_ext import home, waiting
 from sky_ext.cluster import logcopy
-from sky_ext.state.managed import Machine
+from sky_ext.state.machines import Machine
 
 
 def of_job(job_id: int) -> Path:
@@ -15,7 +15,7 @@ def of_job(job_id: int) -> Path:
 
 
 def of_worker(machine: Machine) -> Path:
-    return home.path() / "logs" / "workers" / f"{machine.batch}-{machine.number}.log"
+    return home.path() / "logs" / "workers" / f"{machine.owner.id}-{machine.number}.log"
 
 
 def remark(file: Path, text: str) -> None:

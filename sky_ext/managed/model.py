@@ -46,6 +46,7 @@ class ManagedJob:
     remarks: tuple[Remark, ...] = ()  # about its results and machines
     unfetched: bool = False  # it has results that are not at their destination yet
     kept_on: str | None = None  # its machine, while that is kept for the job's files
+    cost_at_most: float | None = None  # above `cost` if nobody saw a machine's bill end
 
     def __post_init__(self) -> None:
         """Mask the values that look like secrets, also in copies that were stored unmasked."""
@@ -128,6 +129,8 @@ class Desk(Protocol):
     def news(self, positions: Mapping[int, int], last_lines: int, with_logs: bool) -> News: ...
 
     def cancel(self, ids: Ids, names: Names, pool: str | None) -> list[int]: ...
+
+    def resume(self, ids: Ids, names: Names) -> Ids: ...
 
     def cancel_all(self) -> list[int]: ...
 

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from sky_ext.cluster import conflicts, volumes
 from sky_ext.config import Config
+from sky_ext.controller import accounts
 from sky_ext.errors import UsageError
-from sky_ext.managed import changes, limits, packing, pool_files, renting, selecting
+from sky_ext.managed import budget, packing, pool_files, selecting, workload
 from sky_ext.managed.model import JobsPlan
 from sky_ext.managed.order import DEFAULT_PARALLEL, Order
 from sky_ext.planner import caveats, fit, planning
 from sky_ext.planner.plans import Plan
-from sky_ext.state import book as books
-from sky_ext.state.managed import Batch, Placement
+from sky_ext.state import database, managed
+from sky_ext.state.machines import Placement
+from sky_ext.state.managed import Submission
 from sky_ext.task import node_paths
 from sky_ext.task.spec import Limits, Recovery
 from sky_ext.task.task import Task
@@ -31,6 +33,7 @@ class Terms:
     planned: Placement | None = None
     share: float = 1.0
     guard: Literal["always", "where possible", "never"] = "always"
+    accounts: Mapping[str, str] | None = None
 
 
 @dataclass(frozen=True)
@@ -64,17 +67,18 @@ def _of_task(order: Order, task: Task, config: Config) -> tuple[Plan, Terms]:
     own = task.limits.over(config.limits)
     terms = Terms(own, guard="where possible" if order.accept_unenforced else "always")
     config, mounted = config.without_limits(), volumes.resolve(task, config)
-    guarded = replace(task, limits=limits.guarding(replace(task, limits=own)), results={})
+    guarded = replace(task, limits=budget.guarding(replace(task, limits=own)), results={})
     plan = planning.plan(guarded, config, mounted, order.accept_unenforced)
     if not plan.worth_retrying and (order.accept_unenforced or not own.any):
         bare = planning.plan(replace(guarded, limits=Limits()), config, mounted)
         if bare.worth_retrying:
             plan, terms = replace(bare, notices=plan.notices), replace(terms, guard="never")
+    terms = replace(terms, accounts=accounts.of_this_shell(plan, task, config))
     choices = []
     for choice in plan.choices:
         true = tuple(each for each in choice.offer.notes if each != caveats.NOT_RESTARTED)
         choices.append(replace(choice, offer=replace(choice.offer, notes=true)))
-    plan = replace(plan, choices=tuple(choices), ceiling=renting.ceiling(plan), warnings=())
+    plan = replace(plan, choices=tuple(choices), ceiling=workload.ceiling(plan), warnings=())
     if not choices:
         return plan, terms
     first = choices[0]
@@ -86,7 +90,9 @@ def _of_task(order: Order, task: Task, config: Config) -> tuple[Plan, Terms]:
         )
     if _asks_for_packing(order, has):
         conflicts.check_packing(task)
-    kind = Batch(order.name, "sweep" if order.is_sweep else "job", (), trial_gpus=order.trial_gpus)
+    kind = Submission(
+        order.name, "sweep" if order.is_sweep else "job", (), trial_gpus=order.trial_gpus
+    )
     share = packing.size(kind, task, first.offer, first.request)[1]
     place = Placement(first.offer, first.request, first.hourly_cost)
     return plan, replace(terms, ceiling=plan.ceiling, planned=place, share=share)
@@ -94,10 +100,10 @@ def _of_task(order: Order, task: Task, config: Config) -> tuple[Plan, Terms]:
 
 def _into_pool(order: Order, config: Config) -> Proposal:
     assert order.pool
-    with books.reading() as book:
-        pool = selecting.pool(book, order.pool)[-1]
-        others = {job.batch for job in changes.of_batch(book, pool)}
-        unfinished = [book.batch(each).stages[0].held.task for each in others]
+    with database.snapshot():
+        pool = selecting.pool(order.pool)[-1]
+        others = {job.submission for job in managed.unfinished_of(pool)}
+        unfinished = [managed.submission(each).stages[0].held.task for each in others]
     assert pool.pool
     task, place, held = order.tasks[0], pool.stages[0].planned, pool.stages[0].held
     if pool.pool.closing:
@@ -119,7 +125,7 @@ def _into_pool(order: Order, config: Config) -> Proposal:
     return Proposal(plan, (Terms(own),), pool_files.kept(held.handle))
 
 
-def _check_apart(order: Order, pool: Batch, unfinished: list[Task]) -> None:
+def _check_apart(order: Order, pool: Submission, unfinished: list[Task]) -> None:
     """A result that workers share is refused only where another job would write it too."""
     assert pool.pool
     task, workers, place = order.tasks[0], pool.stages[0].held.task, pool.stages[0].planned

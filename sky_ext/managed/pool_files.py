@@ -14,7 +14,7 @@ from pathlib import Path
 from sky_ext import codec
 from sky_ext.agent.sync import signatures
 from sky_ext.agent.sync.manifest import is_gits
-from sky_ext.cluster.unattended import snapshot
+from sky_ext.controller import snapshot
 from sky_ext.errors import TaskError
 from sky_ext.events import Notice, Report
 from sky_ext.remote import transfer

@@ -9,7 +9,7 @@ from dataclasses import replace
 from sky_ext import errors, waiting
 from sky_ext.cluster import prepare
 from sky_ext.cluster.failover import Failures
-from sky_ext.cluster.unattended import holding
+from sky_ext.controller import snapshot
 from sky_ext.events import ManagedSubmitted, Notice, Report, Step
 from sky_ext.managed import desk, pipeline, pool_files
 from sky_ext.managed import order as orders
@@ -56,8 +56,8 @@ def _submit(
     sources = pool_files.read(order.tasks[0]) if is_pool else None
     with ExitStack() as undo:
         for task in order.tasks:
-            kept, secrets_of_task = holding.hold(task, report)
-            undo.callback(holding.release, kept)
+            kept, secrets_of_task = snapshot.hold(task, report)
+            undo.callback(snapshot.release, kept)
             held.append(kept)
             secrets[kept.handle] = secrets_of_task
         pipeline.leave_out_old_results(order.tasks, [each.task for each in held])
@@ -88,8 +88,8 @@ def _propose(
     proposal = handing.propose(order) if rented else desk.propose(order)
     if order.pool and proposal.pool_sources:
         pool_files.mention_edits(order.pool, proposal.pool_sources, report)
-    places = {name: path for task in order.tasks for name, path in holding.sources(task).items()}
-    secrets = [_SECRETS_THERE if rented else holding.needs(places)] * bool(places)
+    places = {name: path for task in order.tasks for name, path in snapshot.sources(task).items()}
+    secrets = [_SECRETS_THERE if rented else snapshot.needs(places)] * bool(places)
     notices = (*proposal.plan.notices, *[_PAUSES] * (not rented), *secrets)
     shown = replace(proposal.plan, notices=notices, warnings=(*warnings, *proposal.plan.warnings))
     return order, replace(proposal, plan=shown, pool_sources=None), rented

@@ -2,116 +2,143 @@
 
 from __future__ import annotations
 
+import functools
 import time
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-from sky_ext.managed import changes, specs
+from sky_ext.controller.host import usage_of
+from sky_ext.managed import outcomes, specs
 from sky_ext.managed.model import ManagedJob, PoolStatus, Sweep, Worker
-from sky_ext.state.book import Book
-from sky_ext.state.managed import Batch, JobRecord, JobStatus, Machine, MachinePhase
+from sky_ext.state import machines, managed, rentals
+from sky_ext.state.jobs import left_by_managed_jobs
+from sky_ext.state.machines import KeepCause, Machine, MachinePhase
+from sky_ext.state.managed import JobRecord, JobStatus, Submission
 from sky_ext.state.records import Rental
 
 _WORKER_STATUS = {
+    MachinePhase.PREPARING: "PROVISIONING",
     MachinePhase.RENTING: "PROVISIONING",
     MachinePhase.SETTING_UP: "STARTING",
     MachinePhase.READY: "READY",
 }
 
 
-class _Crew:
-    """A batch with the machines that run its jobs, read once for all of them."""
+class _Group:
+    """A submission with the machines that run its jobs, read once for all of them."""
 
-    def __init__(self, book: Book, batch_id: int) -> None:
-        self.batch = batch = book.batch(batch_id)
-        where = ("crew = ?", batch.crew()) if batch.in_pool else ("batch = ?", batch.id)
-        self.machines = {each.name: each for each in book.machines(*where)}
-        self.live = [each for each in self.machines.values() if each.phase < MachinePhase.GONE]
-        self.working = any(each.takes_jobs for each in self.live)
-        self.unfetched = {(each.managed, each.name_on_cloud): each for each in book.unfetched()}
+    def __init__(self, submission_id: int) -> None:
+        self.submission = submission = managed.submission(submission_id)
+        self.owner, every = submission, machines.of(submission.owner, past_too=True)
+        if submission.in_pool:
+            self.owner = (managed.pool(submission.in_pool) or [submission])[-1]
+            every = machines.in_group(submission.group(), past_too=True)
+        self.machines = {each.name: each for each in every}
+        self.live = [each for each in every if each.is_held]
+        self.working = any(each.takes_work for each in self.live)
+        self.unfetched = {(e.managed, e.name_on_cloud): e for e in left_by_managed_jobs()}
         self.unfetched_ids = {job_id for job_id, _ in self.unfetched}
-        kept = (each for each in self.machines.values() if each.spared or self.unfetched)
-        self.rentals = {each.name: rental for each in kept if (rental := book.rental(each.name))}
+        kept = (each for each in every if each.keep or self.unfetched)
+        self.rentals = {
+            each.name: rental for each in kept if (rental := rentals.cluster(each.name))
+        }
+
+    @functools.cached_property
+    def cost(self) -> tuple[float, float]:
+        return _cost(self.machines.values())
 
     def kept(self, job: JobRecord) -> Iterator[tuple[str, str]]:
         """Yield each machine that is kept for this job, and the words for how that is now."""
         for name, rental in self.rentals.items():
             machine = self.machines[name]
+            is_its = name == job.last_machine or not self.submission.in_pool
             if waiting := self.unfetched.get((job.id, rental.name_on_cloud)):
                 cause = f"The results of job {job.id} are not saved. {waiting.trouble}".rstrip()
                 fix = f"`{waiting.command(name)}` fetches them."
                 yield name, f"{cause} {_kept(machine, rental)}. {fix}"
-            elif machine.spared and (name == job.last_machine or not self.batch.in_pool):
-                yield name, f"{_kept(machine, rental)}, since {machine.spared}. {_advice(name)}"
+            elif is_its and machine.keep and machine.keep.cause is not KeepCause.UNFETCHED_RESULTS:
+                since = f"{_kept(machine, rental)}, since {machine.keep.detail}"
+                yield name, f"{since}. {_advice(name)}"
 
 
-def jobs(book: Book, records: Sequence[JobRecord]) -> list[ManagedJob]:
-    crews = {batch_id: _Crew(book, batch_id) for batch_id in {job.batch for job in records}}
+def jobs(records: Sequence[JobRecord]) -> list[ManagedJob]:
+    groups = {
+        submission_id: _Group(submission_id)
+        for submission_id in {job.submission for job in records}
+    }
     now = time.time()
-    return [_job(job, crews[job.batch], now) for job in records]
+    return [_job(job, groups[job.submission], now) for job in records]
 
 
-def sweep(book: Book, batch: Batch) -> Sweep:
-    counts = Counter(status.value for status in book.statuses("batch = ?", batch.id).values())
-    machines = book.machines("batch = ?", batch.id)
-    live = sum(each.phase < MachinePhase.GONE for each in machines)
-    return Sweep(batch.first_job, batch.name, dict(counts), live, _spent(machines))
+def sweep(submission: Submission) -> Sweep:
+    counts = {status.value: count for status, count in managed.statuses(submission).items()}
+    every = machines.of(submission.owner, past_too=True)
+    live = sum(each.is_held for each in every)
+    return Sweep(submission.first_job, submission.name, counts, live, _cost(every)[0])
 
 
-def pool(book: Book, versions: Sequence[Batch]) -> PoolStatus:
+def pool(versions: Sequence[Submission]) -> PoolStatus:
     latest = versions[-1]
     facts, numbers = latest.pool, {each.id: each.pool.version for each in versions if each.pool}
     assert facts
-    machines = [each for each in book.machines("crew = ?", latest.crew()) if each.batch in numbers]
-    live = sorted((m for m in machines if m.phase < MachinePhase.GONE), key=lambda m: m.created)
-    workers = tuple(_worker(book, each, numbers[each.batch]) for each in live)
+    every = machines.in_group(latest.group(), past_too=True)
+    every = [each for each in every if int(each.owner.id) in numbers]
+    live = sorted((each for each in every if each.is_held), key=lambda each: each.created)
+    workers = tuple(_worker(each, numbers[int(each.owner.id)]) for each in live)
     status = "STARTING" if live or facts.target else "NO_WORKERS"
     if facts.closing:
         status = "SHUTTING_DOWN"
-    elif any(each.takes_jobs for each in live):
+    elif any(each.takes_work for each in live):
         status = "READY"
-    elif facts.failure:
+    elif latest.halt:
         status = "FAILED"
-    waiting = sum(load.jobs for load in book.loads(latest.crew()) if not load.machine)
+    waiting = sum(load.jobs for load in managed.loads(latest.group()) if not load.machine)
     size = (facts.target, facts.size.least, facts.size.most)
-    details = facts.failure and f"version {facts.version} rents no more workers: {facts.failure}"
-    cost = _spent(machines)
-    return PoolStatus(latest.name, facts.version, status, *size, waiting, workers, cost, details)
+    cost, details = _cost(every), ""
+    if latest.halt:
+        details = f"version {facts.version} rents no more workers: {latest.halt.detail}"
+    elif latest.is_budget_in_doubt:
+        details = _budget_doubt(cost, "JOB")
+    return PoolStatus(latest.name, facts.version, status, *size, waiting, workers, cost[0], details)
 
 
-def _worker(book: Book, machine: Machine, version: int) -> Worker:
+def _worker(machine: Machine, version: int) -> Worker:
     status = _WORKER_STATUS[machine.phase] if machine.stays else "SHUTTING_DOWN"
-    status = "KEPT" if machine.unstoppable else status
+    status = "KEPT" if _cannot_stop(machine) else status
     place = machine.placement
     return Worker(
         machine.number,
         machine.name,
         version,
-        "NOT_READY" if status == "READY" and machine.waiting else status,
+        "NOT_READY" if status == "READY" and machine.wait else status,
         place.offer.infra if place else None,
         place.rate if place else 0.0,
-        tuple(job.id for job in book.jobs_on(machine.name)),
-        machine.trouble,
+        tuple(job.id for job in managed.jobs_on(machine.name)),
+        machine.wait.detail if machine.wait else "",
     )
 
 
-def _job(job: JobRecord, crew: _Crew, now: float) -> ManagedJob:
-    batch, attempt, outcome = crew.batch, job.attempt, job.outcome
-    machine = crew.machines.get(attempt.machine if attempt else job.last_machine or "")
+def _job(job: JobRecord, group: _Group, now: float) -> ManagedJob:
+    submission, attempt, outcome = group.submission, job.attempt, job.outcome
+    machine = group.machines.get(attempt.machine if attempt else job.last_machine or "")
     place = machine.placement if machine else None
-    running = max(0, (attempt.ended or now) - attempt.started) if attempt and attempt.started else 0
+    until = machine.seen if machine and (machine.wait or machine.loss) else now
+    running = (
+        max(0, (attempt.ended or until) - attempt.started) if attempt and attempt.started else 0
+    )
     cost = job.cost + running * attempt.share * place.rate / 3600 if attempt and place else job.cost
-    status, waiting, details = _state(job, crew, machine)
-    restarts, kept = sum(job.restarts.values()), dict(crew.kept(job))
-    has_disk = machine in crew.live or job.last_machine in kept
+    cost, cost_at_most = (cost, cost) if submission.shares_machines else group.cost
+    status, waiting, details = _state(job, group, machine)
+    restarts, kept = sum(job.restarts.values()), dict(group.kept(job))
+    has_disk = machine in group.live or job.last_machine in kept
     return ManagedJob(
         id=job.id,
-        name=batch.name,
+        name=submission.name,
         status=status,
         recoveries=job.recoveries + restarts,
         restarts=restarts,
         exit_code=outcome.exit_code if outcome else None,
-        cost=round(cost if batch.shares_machines else _spent([*crew.machines.values()]), 6),
+        cost=round(cost, 6),
+        cost_at_most=round(cost_at_most, 6),
         seconds=round(job.ran + running, 3),
         submitted=job.submitted,
         started=job.started,
@@ -122,51 +149,86 @@ def _job(job: JobRecord, crew: _Crew, now: float) -> ManagedJob:
         details=details,
         values=job.values,
         rank=job.rank,
-        sweep=batch.first_job if batch.kind == "sweep" else None,
-        pool=batch.in_pool,
+        sweep=submission.first_job if submission.kind == "sweep" else None,
+        pool=submission.in_pool,
         task=job.stage,
-        tasks=tuple(each.held.task.name or batch.name for each in batch.stages),
-        task_id=specs.task_id(batch, job, job.stage),
+        tasks=tuple(each.held.task.name or submission.name for each in submission.stages),
+        task_id=specs.task_id(submission, job, job.stage),
         cluster=machine.name if machine else None,
         infra=place.offer.infra if place else None,
         remarks=(*job.remarks, *((text, True) for text in kept.values())),
         kept_on=job.last_machine if job.last_machine in kept else None,
         unfetched=job.results_lost
-        or job.id in crew.unfetched_ids
+        or job.id in group.unfetched_ids
         or bool(has_disk and outcome and outcome.unsaved_mounts),
     )
 
 
-def _state(job: JobRecord, crew: _Crew, machine: Machine | None) -> tuple[JobStatus, bool, str]:
-    """Its status, whether it waits, and the words for that."""
+def _state(job: JobRecord, group: _Group, machine: Machine | None) -> tuple[JobStatus, bool, str]:
+    """Return its status, whether it waits, and the words for that."""
     if job.outcome:
         kept = machine and machine.stays and machine.keep_until > time.time()
         note = f"; {machine.name} is kept for debugging" if machine and kept else ""
         return job.status, False, job.outcome.reason + note * bool(job.outcome.exit_code)
-    troubled = [each for each in crew.live if each.waiting and not crew.working]
+    troubled = [each for each in group.live if each.wait and not group.working]
     if job.attempt:
-        troubled = [machine] if machine and machine.waiting else []
-    details = job.trouble or next((each.trouble for each in troubled), "")
+        troubled = [machine] if machine and machine.wait else []
+    elif not job.called_off and group.owner.is_budget_in_doubt:
+        owned = machines.of(group.owner.owner, past_too=True)
+        return JobStatus.PENDING, True, _budget_doubt(_cost(owned), job.id)
+    elif not job.called_off and (missing := group.submission.missing_secret):
+        return job.status, True, f"waiting for a secret. {missing}"
+    details = job.trouble or next((each.wait.detail for each in troubled if each.wait), "")
+    if job.attempt and machine and is_unaskable(machine):
+        details += f" `sky-ext jobs resume {job.id}` gives that disk up, and runs the job again."
     status = job.status
     if status is JobStatus.RUNNING and machine and machine.phase is MachinePhase.LEAVING:
         status = JobStatus.RECOVERING
-    if status is JobStatus.RECOVERING and changes.runs_once(crew.batch, job):
+    if status is JobStatus.RECOVERING and outcomes.runs_once(group.submission, job):
         ending = "its machine was lost, so it fails once that is confirmed gone"
         return JobStatus.RUNNING, bool(details), details or ending
-    if status is JobStatus.PENDING and not crew.batch.shares_machines and not troubled:
-        status = JobStatus.STARTING if crew.live or job.stage else status
+    if status is JobStatus.PENDING and not group.submission.shares_machines and not troubled:
+        status = JobStatus.STARTING if group.live or job.stage else status
     return status, bool(details), details
 
 
-def _spent(machines: Sequence[Machine]) -> float:
-    """A machine's record is at most a few seconds old while the controller runs."""
-    return round(sum(each.spent for each in machines), 6)
+def is_unaskable(machine: Machine) -> bool:
+    """Return whether jobs wait for a machine that will not start, with no outcome known from it."""
+    if not (machine.wait and machine.wait.cause == "start"):
+        return False
+    return not any(job.attempt and job.attempt.outcome for job in managed.jobs_on(machine.name))
+
+
+def _cost(every: Iterable[Machine]) -> tuple[float, float]:
+    """Return the least and the most that these machines have cost.
+
+    A held one is read from its rentals' meters, since its own record is stale while its step fails.
+    """
+    least = most = 0.0
+    for machine in every:
+        spent, unproven = machine.spent, machine.unproven
+        if machine.is_held:
+            spent, unproven, *_ = usage_of(machine.name, machine.created)
+        least, most = least + spent, most + spent + unproven
+    return round(least, 6), round(most, 6)
+
+
+def _budget_doubt(cost: tuple[float, float], job: int | str) -> str:
+    return (
+        f"waiting for your word, since it has cost ${cost[0]:.2f} to ${cost[1]:.2f}: nobody "
+        f"saw when a machine went, and the upper end passes max_cost. `sky-ext jobs resume {job}` "
+        "counts the lower end, and goes on."
+    )
+
+
+def _cannot_stop(machine: Machine) -> bool:
+    return bool(machine.wait and machine.wait.cause == "save")
 
 
 def _kept(machine: Machine, rental: Rental) -> str:
     if not rental.meter.running:
         return f"{machine.name} is stopped and kept"
-    cannot = "cannot be stopped, so it " * machine.unstoppable
+    cannot = "cannot be stopped, so it " if _cannot_stop(machine) else ""
     return f"{machine.name} {cannot}is still running, at ${rental.running_cost:.2f}/h, and is kept"
 
 

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field, replace
 
 from sky_ext import errors
 from sky_ext.config import Config
+from sky_ext.offers import Feature, OfferRequest
 from sky_ext.planner import caveats, fit
 from sky_ext.planner.candidates import Candidate, Volumes, offer_request, read_candidates
 from sky_ext.planner.caveats import unenforceable
 from sky_ext.planner.clouds import ask_all, enabled_clouds
 from sky_ext.planner.plans import Choice, Plan, Race, Ranking, RuledOut, offer_order
 from sky_ext.provision import registry
-from sky_ext.provision.offers import Feature, OfferRequest
 from sky_ext.provision.registry import Cloud
 from sky_ext.task.spec import Limits
 from sky_ext.task.task import Task
@@ -197,6 +197,7 @@ def _ruled_out(cloud: str, error: errors.SkyExtError, label: str = "") -> RuledO
         error.hint,
         routine=isinstance(error, errors.CredentialsMissing),
         may_change=isinstance(error, _MAY_CHANGE),
+        obstacle=error.obstacle,
     )
 
 

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from sky_ext.errors import Obstacle
+from sky_ext.offers import Offer, OfferRequest
 from sky_ext.planner.candidates import too_old_for_torch
-from sky_ext.provision.offers import Offer, OfferRequest
 from sky_ext.state import hosts
 from sky_ext.task.spec import Limits
 
@@ -35,6 +36,10 @@ class Choice:
         """Return the cost of the whole cluster, disk included."""
         return self.offer.node_cost * self.request.num_nodes
 
+    def is_within(self, ceiling: float) -> bool:
+        """Return whether it costs no more than the ceiling, whatever rounding did to either."""
+        return self.hourly_cost <= ceiling + 1e-9
+
 
 @dataclass(frozen=True)
 class RuledOut:
@@ -45,6 +50,7 @@ class RuledOut:
     hint: str = ""
     routine: bool = False  # It is no news to the user, such as a cloud that they never set up.
     may_change: bool = False  # Asking again later could give offers.
+    obstacle: Obstacle = "other"
 
 
 @dataclass(frozen=True)
@@ -80,7 +86,7 @@ class Plan:
             each.hourly_cost * self.limits.allow(race.seconds, each.hourly_cost)
             + each.offer.disk_price * each.request.num_nodes * race.pull_seconds
             for each in self.choices
-            if each.hourly_cost <= self.ceiling + 1e-9
+            if each.is_within(self.ceiling)
         ]
         return max(costs, default=0.0) / 3600
 

@@ -36,6 +36,7 @@ class InstanceStatus:
     rank: int | None = None
     hourly_cost: float | None = None  # as of now, disk included; None if the cloud does not say
     unbilled_pull: bool = False  # its image is being fetched, and only its disk is billed so far
+    may_be_own_doing: bool = False  # PREEMPTED is also how a poweroff from inside shows.
 
 
 @dataclass(frozen=True)

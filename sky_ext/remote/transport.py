@@ -47,7 +47,7 @@ _REKEY_BYTES = 1 << 40
 _WINDOW = 3 << 20  # One connection holds at most this much in memory.
 
 # A local node gets what finds programs and reaches package indexes, and no credentials.
-_INHERITED = re.compile(
+LOCAL_VARIABLES = re.compile(
     r"PATH|USER|LOGNAME|LANG|LC_\w+|TZ|TERM|TMPDIR|LD_LIBRARY_PATH|CUDA_HOME"
     r"|(?i:\w+_proxy)|PIP_\w+|UV_\w+|SSL_CERT_\w+|\w+_CA_BUNDLE"
 )
@@ -113,7 +113,7 @@ class Silence:
 
 def local_environment(folder: str) -> dict[str, str]:
     """Return the environment of a local node's processes."""
-    kept = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
+    kept = {name: value for name, value in os.environ.items() if LOCAL_VARIABLES.fullmatch(name)}
     return {**kept, "HOME": folder}
 
 

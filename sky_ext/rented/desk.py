@@ -9,8 +9,8 @@ from pathlib import Path
 from sky_ext import codec, errors, home, hosted
 from sky_ext.config import Config
 from sky_ext.events import Report
-from sky_ext.state import database, keepers, rentals, volumes
-from sky_ext.state.records import VolumeRecord
+from sky_ext.state import machines, rentals, volumes
+from sky_ext.state.volumes import VolumeRecord
 
 
 @dataclass(frozen=True)
@@ -22,11 +22,7 @@ class Access:
 
 def brief(config: Config, known: tuple[VolumeRecord, ...]) -> None:
     home.write(hosted.settings_path(), json.dumps(codec.encode(config)))
-    if list(known) != volumes.list_volumes():
-        with database.transaction() as state:
-            state.execute("DELETE FROM volumes")
-            rows = [(each.name, database.dump(each)) for each in known]
-            state.executemany("INSERT INTO volumes VALUES (?, ?)", rows)
+    volumes.replace_all(known)
 
 
 def folder() -> Path:
@@ -51,7 +47,7 @@ def end(name: str, deletes: bool, purge: bool, force: bool, report: Report) -> b
     from sky_ext.cluster.teardown import down, stop
 
     name = next((each.name for each in rentals.present() if each.name_on_cloud == name), name)
-    if not (rentals.all_named(name) or keepers.of(name)):
+    if not (rentals.all_named(name) or machines.owner_of(name)):
         return False
     if deletes:
         down(name, purge=purge, force=force, report=report)

@@ -87,7 +87,7 @@ def _rent(wish: Wish, config: Config, confirm: failover.Confirm | None, report: 
         return replace(plan, notices=notices, warnings=())
 
     if not hosting.needs_volume:
-        return launch.bring_up(NAME, task, config, False, accept, confirm, report, told)
+        return launch.obtain(NAME, task, config, False, accept, confirm, report, told)
     size = wish.disk_gb or _VOLUME_GB
     plan = told(planning.plan(replace(task, limits=Limits()), config, {}))
     placed = tuple(each for each in plan.choices if each.offer.zone)
@@ -105,7 +105,7 @@ def _rent(wish: Wish, config: Config, confirm: failover.Confirm | None, report: 
         remove_volume()  # that of a controller that is gone, or of a try that was cut short
         volumes.create_volume(NAME, placed[0].offer.cloud, placed[0].offer.zone or "", size)
         task = replace(task, volumes={"/controller": NAME})
-        return launch.bring_up(NAME, task, config, False, accept, None, report, approved)
+        return launch.obtain(NAME, task, config, False, accept, None, report, approved)
     except BaseException:
         with suppress(errors.SkyExtError):  # `controller down` tries again
             remove_volume()

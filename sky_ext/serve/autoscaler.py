@@ -5,21 +5,20 @@ from __future__ import annotations
 import math
 
 from sky_ext.agent.serve.request_log import replicas_for
+from sky_ext.controller import group
 from sky_ext.state.services import ServiceRecord, Version
 from sky_ext.task.spec import Scaling
 
 
 def follow(service: ServiceRecord, scaling: Scaling, now: float) -> None:
-    """Move `needed` once the load has leant one way for the whole delay. Zero does not wait."""
-    service.needed = _bounded(service.needed, scaling)
+    """Move the number of replicas that are needed towards what the load asks for."""
     load = {"rate": service.rate, "in_flight": service.in_flight}
     asked = _bounded(replicas_for(load, scaling.rate, scaling.in_flight), scaling)
-    leaning = (asked > service.needed) - (asked < service.needed)
-    if leaning != service.leaning:
-        service.leaning, service.leaning_since = leaning, now
-    delay = scaling.upscale_delay if leaning > 0 else scaling.downscale_delay
-    if leaning and (not service.needed or now - service.leaning_since >= delay):
-        service.needed, service.leaning = asked, 0
+    size, delays = (
+        _bounded(service.needed, scaling),
+        (scaling.upscale_delay, scaling.downscale_delay),
+    )
+    service.needed, service.trend = group.autoscale(size, asked, service.trend, delays, now)
 
 
 def wake(service: ServiceRecord, last_load: float, heard: int) -> None:

@@ -9,7 +9,8 @@ from dataclasses import replace
 
 from sky_ext import errors
 from sky_ext.state import rentals
-from sky_ext.state.services import Limit, ReplicaRecord, ServiceRecord, Stage
+from sky_ext.state.machines import MachinePhase
+from sky_ext.state.services import Limit, ReplicaRecord, ServiceRecord
 from sky_ext.task.spec import Limits
 
 _ENDING_SECONDS = 30  # from a replica's deadline to the end of its bill
@@ -24,10 +25,13 @@ def cost_of(replica: ReplicaRecord, now: float) -> float:
     """Return what it has cost. One that was cut off has billed only until it deleted itself."""
     total = 0.0
     for rental in rentals.ever_named(replica.cluster):
-        if (rental.ended or now) < replica.created:  # It is an earlier service's of this name.
+        if (
+            rental.ended or now
+        ) < replica.machine.created:  # It is an earlier service's of this name.
             continue
         total += rental.meter.totals()[0]
-        if replica.silent_since and rental.armed and rental.armed.idle_seconds:
+        is_held_back = replica.machine.is_unsaved and rental.meter.running  # by its guard too
+        if replica.silent_since and not is_held_back and rental.armed and rental.armed.idle_seconds:
             gone = replica.silent_since + rental.armed.idle_seconds + _ENDING_SECONDS
             until = now if rental.meter.running else rental.meter.at
             total -= max(0.0, until - gone) * rental.running_cost / 3600
@@ -35,7 +39,7 @@ def cost_of(replica: ReplicaRecord, now: float) -> float:
 
 
 def spent(service: ServiceRecord, now: float) -> float:
-    present = (each for each in service.replicas if each.stage is not Stage.ENDED)
+    present = (each for each in service.replicas if each.phase is not MachinePhase.GONE)
     return service.spent_on_ended + sum(cost_of(each, now) for each in present)
 
 
@@ -47,7 +51,7 @@ def nearest(service: ServiceRecord, now: float) -> tuple[Limit, float] | None:
         left["max_duration"] = service.created + limits.max_duration - now
     if limits.max_cost is not None:
         money = limits.max_cost - spent(service, now)
-        present = (each for each in service.replicas if each.stage is not Stage.ENDED)
+        present = (each for each in service.replicas if each.phase is not MachinePhase.GONE)
         rate = sum(one.meter.rate for each in present for one in rentals.all_named(each.cluster))
         if rate or money <= 0:
             left["max_cost"] = money / rate * 3600 if rate else 0.0

@@ -13,8 +13,8 @@ from typing import Literal
 
 from sky_ext import codec, errors
 from sky_ext.cluster import prepare
-from sky_ext.cluster.unattended import holding
 from sky_ext.config import Config, reader
+from sky_ext.controller import snapshot
 from sky_ext.events import Notice, Report, Step, ignore
 from sky_ext.managed.rented import handing
 from sky_ext.remote import listing
@@ -140,7 +140,7 @@ def _plan(
     plan = routing.for_service(name, gateway).call(
         desk.propose, name, task, gateway, mode, _default_limits(), accept
     )
-    needs = [holding.needs(sources)] if (sources := holding.sources(task)) else []
+    needs = [snapshot.needs(sources)] if (sources := snapshot.sources(task)) else []
     return replace(plan, notices=(*plan.notices, *unused, *needs))
 
 
@@ -158,6 +158,7 @@ def _version(
     version = Version(1, held, spec, fingerprint, first.choices[0].hourly_cost, first.ceiling)
     version.on_demand_ceiling = plan.on_demand.ceiling if plan.on_demand else None
     version.accept_unenforced, version.blue_green = accept, plan.blue_green
+    version.accounts = plan.accounts
     return version
 
 
@@ -177,7 +178,7 @@ def _order(
     tls = _read_tls(*spec.routing.tls) if spec.routing.tls else None
     _approve(plan, confirm)
     fingerprint = _fingerprint(task, spec, is_update, config)
-    held, values = holding.hold(task, report)
+    held, values = snapshot.hold(task, report)
     return Order(
         plan.name,
         _version(held, spec, fingerprint, plan, accept),
@@ -239,10 +240,10 @@ def _send(place: routing.Place, order: Order, report: Report) -> int:
     held = order.version.held
     with ExitStack() as undo:
         if place.is_rented:
-            undo.callback(holding.release, held)
+            undo.callback(snapshot.release, held)
             (order.version.held,) = handing.send_files([held], report)
         try:
             return place.call(desk.submit, order)
         except errors.SkyExtError:
-            holding.release(held)
+            snapshot.release(held)
             raise

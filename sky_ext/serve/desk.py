@@ -38,17 +38,17 @@ def propose(
 
 def submit(order: Order) -> int:
     """Returns the number of the version that the service is now to run."""
-    from sky_ext.serve import stations, versions
+    from sky_ext.serve import proxy, versions
 
     version = versions.record(order)
     secrets = {version.held.handle: order.secrets} if order.secrets else {}
     if secrets and hosted.is_here():
         hosted.keep_secrets(version.held.handle, order.secrets)
-    controller.entrust(secrets)
+    controller.send_secrets(secrets)
     wake(order.name)
     if (service := services.find(order.name)).limits.any and service.live:
         with suppress(errors.SkyExtError):  # The command tells of the gateway's problem next.
-            stations.pass_limits_on(service)
+            proxy.pass_limits_on(service)
     return version.number
 
 
@@ -79,9 +79,9 @@ def move(name: str, port: int) -> None:
 
 def settle(name: str) -> None:
     """Return once the gateway acts on the records as they are now."""
-    from sky_ext.serve import stations
+    from sky_ext.serve import proxy
 
-    stations.settle(services.find(name))
+    proxy.settle(services.find(name))
 
 
 def status(patterns: tuple[str, ...]) -> list[views.Service]:
@@ -89,8 +89,6 @@ def status(patterns: tuple[str, ...]) -> list[views.Service]:
         if not names.is_wildcard(name):
             services.find(name)
     found = [each for each in services.every() if names.selects(patterns, each.name)]
-    if any(replica.lacks_secrets for each in found for replica in each.live):
-        controller.entrust({})  # this command's variables may have them
     is_tended = controller.is_running()
     return [views.of_service(each, is_tended) for each in found]
 
@@ -123,9 +121,9 @@ def controller_log(name: str, offset: int, tail: int) -> tuple[str, int]:
 
 
 def gateway_log(name: str, offset: int, tail: int) -> tuple[str, int]:
-    from sky_ext.serve import stations
+    from sky_ext.serve import proxy
 
-    with closing(stations.Station(services.find(name))) as station:
+    with closing(proxy.Proxy(services.find(name))) as station:
         return station.log(offset, tail)
 
 

@@ -59,15 +59,13 @@ def bring_up(wish: GatewayWish, ceiling: float, report: Report) -> Gateway:
     name, task, gateway = wish.name, _task(wish, config), _described(wish)
     cluster, approved = gateway.cluster, partial(replace, ceiling=ceiling)
     with lookup.locked(cluster, config, report):
-        if (old := rentals.cluster(cluster)) and not gateways.named(name):
+        if rentals.cluster(cluster) and not gateways.named(name):
             hint = "Choose another name."
             raise errors.ClusterError(f"A cluster named {cluster!r} exists already.", hint)
         if not gateways.named(name):
             gateways.put(gateway)
         try:
-            nodes = (old and rent.reuse(old, task, config, False, None, report)) or (
-                launch.bring_up(cluster, task, config, report=report, amend=approved)
-            )
+            nodes = launch.obtain(cluster, task, config, report=report, amend=approved)
         except BaseException:
             if not (rentals.all_named(cluster) or _users(name)):
                 gateways.remove(gateway)
@@ -78,7 +76,7 @@ def bring_up(wish: GatewayWish, ceiling: float, report: Report) -> Gateway:
 
 
 def take_down(name: str, purge: bool, report: Report) -> None:
-    with gateways.turn():
+    with gateways.lock():
         gateway = gateways.find(name)
         if users := _users(name):
             raise errors.ClusterError(

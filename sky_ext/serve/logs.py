@@ -9,7 +9,8 @@ from sky_ext.cluster import collect, logcopy, reach
 from sky_ext.events import ignore
 from sky_ext.serve.views import LogPiece
 from sky_ext.state import rentals
-from sky_ext.state.services import ServiceRecord, Stage
+from sky_ext.state.machines import MachinePhase
+from sky_ext.state.services import ServiceRecord
 
 _SERVER_JOB = 1
 
@@ -18,7 +19,11 @@ def of_replica(
     service: ServiceRecord, replica_id: int | None, position: int, tail: int
 ) -> LogPiece:
     """By default of the newest one that has got as far as its job."""
-    begun = [each.id for each in service.replicas if each.port and each.stage != Stage.PREPARING]
+    begun = [
+        each.id
+        for each in service.replicas
+        if each.port and each.phase is not MachinePhase.PREPARING
+    ]
     chosen = max(begun, default=0) if replica_id is None else replica_id
     rental = rentals.cluster(name := service.cluster(chosen)) or rentals.last_closed(name)
     if not rental or not 0 < chosen <= service.last_replica:

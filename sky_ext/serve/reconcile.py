@@ -1,99 +1,99 @@
-"""The controller's work for services: one step for each, over and over, and their replicas' own.
+"""The controller's work for services: a step for each, which gives the proxy its orders.
 
-A step holds nothing that a crash could lose. Starting and deleting a replica take minutes, so
-each is a piece of work by itself, which follows from the stage that a step has given the replica.
+That step decides which replicas to have. Renting and deleting one take minutes, and are the
+business of its machine's own step, in controller/machine.py.
 """
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Generator
 from contextlib import closing, suppress
 from functools import partial
 from typing import Any
 
-from sky_ext import errors
-from sky_ext.cluster.unattended import holding
+from sky_ext import errors, waiting
+from sky_ext.controller import snapshot
+from sky_ext.controller.loop import Work
+from sky_ext.controller.machine import machine_work
 from sky_ext.events import ignore
 from sky_ext.serve import (
     autoscaler,
     budget,
     files,
     health,
-    replicas,
+    proxy,
     rollout,
-    stations,
     teardown,
     views,
 )
-from sky_ext.state import gateways, keepers, rentals, services
-from sky_ext.state.services import ServiceRecord, Stage, Traffic
+from sky_ext.serve.replicas import Replica
+from sky_ext.state import gateways, rentals, services
+from sky_ext.state.machines import MachinePhase
+from sky_ext.state.services import ReplicaRecord, ServiceRecord, Traffic
 
 _GAP = 0.5
 _LONGEST_PAUSE = 15.0
 _QUIET_TRIES = 1  # a connection that comes back at once is no problem to tell of
 
 
-def work(awake: list[ServiceRecord]) -> dict[str, Callable[[], None]]:
-    pieces: dict[str, Callable[[], None]] = {}
-    for service in awake:
-        pieces[f"serve {service.name} {service.id}"] = partial(watch, service)
-        may_rent = not (service.problem or service.asleep)
-        for replica in service.live:
-            if replica.not_before > time.time():
-                continue
-            if replica.stage is Stage.ENDING:
-                pieces[f"end {replica.cluster}"] = partial(
-                    replicas.keep_ending, service, replica.id
-                )
-            elif replica.stage is Stage.PREPARING or (replica.stage is Stage.RENTING and may_rent):
-                pieces[f"start {replica.cluster}"] = partial(replicas.start, service, replica.id)
+def work() -> Work:
+    pieces: Work = {}
+    for service in services.awake():
+        pieces[f"serve {service.name} {service.id}"] = partial(_reconcile, service)
+        due = (each.machine for each in service.live if needs_step(each))
+        pieces |= machine_work(due, Replica)
     return pieces
 
 
-def watch(service: ServiceRecord) -> None:
+def needs_step(replica: ReplicaRecord) -> bool:
+    """Return whether a replica's machine has anything to do. One that serves has not."""
+    if replica.machine.cancel_requested or health.is_missing(replica):
+        return True
+    return replica.phase is not MachinePhase.READY
+
+
+def _reconcile(service: ServiceRecord) -> Generator[float, None, None]:
     failures = 0
-    with suppress(services.ServiceNotFound), closing(stations.Station(service)) as station:
+    with suppress(services.ServiceNotFound), closing(proxy.Proxy(service)) as its_proxy:
         while not (service := services.current(service)).dormant:
             try:
-                step(service, station)
+                step(service, its_proxy)
                 failures = 0
-            except services.ServiceNotFound:
+            except (services.ServiceNotFound, errors.StateError):
                 raise
             except errors.SkyExtError as error:
                 if (failures := failures + 1) > _QUIET_TRIES:
-                    report = error.report if isinstance(error, stations.Troubled) else None
-                    with suppress(errors.StateError):
-                        _decide(service, report, error.message)
-            time.sleep(min(_GAP * 2 ** min(max(failures - _QUIET_TRIES, 0), 10), _LONGEST_PAUSE))
+                    report = error.report if isinstance(error, proxy.Troubled) else None
+                    _decide(service, report, error.message)
+            yield waiting.backoff(failures, _GAP, _LONGEST_PAUSE)
 
 
-def step(service: ServiceRecord, station: stations.Station) -> None:
-    """Raises if the gateway has a problem."""
-    if not service.ending and _is_dismissed(service):
-        files.say(service, "One of its machines was taken down, so the service ends.")
-        service = teardown.begin(service)
+def step(service: ServiceRecord, its_proxy: proxy.Proxy) -> None:
+    """Take the service's next action. Raise if its gateway has a problem."""
+    if not service.ending and _has_lost_gateway(service):
+        files.say(service, "Its gateway was taken down, so the service ends.")
+        service = rollout.end_service(service)
     if service.ending:
         if not service.live:
             teardown.finish(service, ignore)
     elif _is_over(service):
-        _rest(service, station)
+        _rest(service, its_proxy)
     else:
-        _decide(service, station.sync(), "")
+        _decide(service, its_proxy.sync(), "")
 
 
 def _decide(service: ServiceRecord, report: dict[str, Any] | None, problem: str) -> None:
-    """A gateway with a problem gets no new replicas, but losses and limits count as ever."""
+    """Act on a report. A gateway with a problem gets no new replicas, but limits still count."""
     heard = report["replicas"] if report else None
-    seen = health.ask_clouds(service, heard or {})
     taken, now = {rental.name for rental in rentals.present()}, time.time()
     with services.changing(service) as fresh:
-        if fresh.ending or _is_dismissed(fresh):  # or a `down` could be taken for a loss
-            return
+        if fresh.ending or any(each.machine.cancel_requested for each in fresh.live):
+            return  # Otherwise a `down` could be taken for a loss.
         if problem and fresh.port != service.port:  # It has been moved since.
             return
-        before, fresh.problem = views.story(fresh), problem
-        health.take(fresh, heard, seen, now)
+        fresh.problem = problem
+        health.take(fresh, heard, now)
         if report and not problem:
             _follow_load(fresh, report, now)
         fresh.reached = budget.reached(fresh, now)
@@ -101,15 +101,16 @@ def _decide(service: ServiceRecord, report: dict[str, Any] | None, problem: str)
             rollout.end(replica)
         for replica in fresh.kept:
             if replica.cluster not in taken:
-                replicas.close(fresh, replica)
+                rollout.close(fresh, replica, now)
         rollout.balance(fresh, taken, now)
-        fresh.slots = stations.slots_for(fresh)
+        fresh.slots = proxy.slots_for(fresh)
         unneeded = rollout.prune(fresh)
-        for subject, sentence in views.story(fresh).items():
+        before, fresh.told = fresh.told or views.story(service), views.story(fresh)
+        for subject, sentence in fresh.told.items():
             if before.get(subject) != sentence:
                 files.say(service, sentence)
     for held in unneeded:
-        holding.release(held)
+        snapshot.release(held)
 
 
 def _follow_load(service: ServiceRecord, report: dict[str, Any], now: float) -> None:
@@ -125,19 +126,17 @@ def _is_over(service: ServiceRecord) -> bool:
     return bool(service.reached or not service.current) and not service.live
 
 
-def _is_dismissed(service: ServiceRecord) -> bool:
-    clusters = {replica.cluster for replica in service.live}
-    if service.gateway:
-        if not (gateway := gateways.named(service.gateway)):
-            return True
-        clusters.add(gateway.cluster)
-    return any(keeper.dismissed for name, keeper in keepers.every().items() if name in clusters)
+def _has_lost_gateway(service: ServiceRecord) -> bool:
+    if not service.gateway:
+        return False
+    gateway = gateways.named(service.gateway)
+    return not gateway or gateways.is_cancelled(gateway)
 
 
-def _rest(service: ServiceRecord, station: stations.Station) -> None:
-    """The station stays, to tell callers why they get no answer."""
+def _rest(service: ServiceRecord, its_proxy: proxy.Proxy) -> None:
+    """Let the service rest. Its proxy stays, to tell callers why they get no answer."""
     with suppress(errors.NodeError, errors.CloudError, errors.ClusterError):
-        station.sync()
+        its_proxy.sync()
     with services.changing(service) as fresh:
         if _is_over(fresh) and not fresh.ending:
             fresh.dormant, fresh.rate, fresh.in_flight, fresh.recent = True, 0.0, 0.0, Traffic()

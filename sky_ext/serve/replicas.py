@@ -1,241 +1,226 @@
-"""Starting one replica with the launcher's steps, and deleting one. Both are safe to repeat."""
+"""A replica as a machine's workload: what controller/machine.py asks about it, and tells it."""
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+import math
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import partial
 
-from sky_ext import errors, events, waiting
+from sky_ext import errors
 from sky_ext.agent.serve.service_proxy import is_free
 from sky_ext.agent.serve.tunnel import free_port
-from sky_ext.cluster import launch, lookup, prepare, reach, rent
-from sky_ext.cluster.buckets import Unsaved
+from sky_ext.cluster import prepare
 from sky_ext.cluster.fleet import Fleet
 from sky_ext.cluster.submit import submit
-from sky_ext.cluster.teardown import down, stop_as_it_is
-from sky_ext.cluster.unattended import holding
-from sky_ext.config import Config, reader
-from sky_ext.events import Report
-from sky_ext.serve import budget, files, placing, rollout, trial, views
-from sky_ext.state import keepers, locks, rentals, services
-from sky_ext.state.services import Fate, ReplicaRecord, ServiceRecord, Stage, Version
+from sky_ext.controller import group, snapshot
+from sky_ext.controller.host import Host, machine_config
+from sky_ext.controller.machine import MachineTerms, WorkState
+from sky_ext.events import Event, Notice, Report, Step
+from sky_ext.planner.plans import Plan
+from sky_ext.serve import files, health, rollout, trial
+from sky_ext.state import locks, machines, services
+from sky_ext.state.machines import Halt, Loss, Machine, MachinePhase, OwnerGone
+from sky_ext.state.services import EndReason, ReplicaRecord, ServiceRecord, Version
 from sky_ext.task.service import fill_probe
-from sky_ext.task.spec import GitSource
+from sky_ext.task.spec import GitSource, Limits, ServiceSpec
 from sky_ext.task.task import Task
 
-_TURN_SECONDS = 1800  # an interrupted start deletes its own attempt first
-_SECRETS_PAUSE = 2.0
-_LOOK_SECONDS = 0.5
+
+class Replica:
+    """One replica of a service."""
+
+    def __init__(self, machine: Machine, host: Host) -> None:
+        self._host, self._id = host, machine.number
+        self._last_said = ""
+
+    def terms(self, machine: Machine) -> MachineTerms:
+        version = self._version(machine)
+        limits = replica_task(Task(), version.spec, False).limits
+        return MachineTerms(
+            version.held, limits, limits, version.accounts, version.accept_unenforced, math.inf
+        )
+
+    def task(self, machine: Machine) -> Task:
+        service, replica = self._find(machine)
+        if machine.phase is MachinePhase.RENTING and (service.problem or service.asleep):
+            raise errors.Cancelled("The service is not renting now.")
+        version = service.version_of(replica)
+        return replica_task(snapshot.restore(version.held), version.spec, replica.on_demand)
+
+    def arrange(self, machine: Machine, plan: Plan) -> Plan:
+        """Also reserve the replica's part of the cap, since several may be renting at once."""
+        service, version = services.owner_of(machine), self._version(machine)
+        advice = f"To go on with this one, run `sky-ext serve update {service.name} FILE`."
+        plan = reachable(plan, service.gateway)
+        plan, own = self._host.own_offers(plan, version.held.task, version.accounts, advice)
+        with self._changing(machine) as (service, replica):
+            if not replica.is_active:
+                raise errors.Cancelled("The replica is no longer wanted.")
+            service.version_of(replica).accounts = own
+            return place(service, replica, plan)
+
+    def prepare(self, machine: Machine) -> None:
+        """Take steps 3 and 4 of a launch, with the server as the job."""
+        task, config, report = self.task(machine), machine_config(), partial(self.report, machine)
+        service, replica = self._find(machine)
+        version = service.version_of(replica)
+        with self._host.preparing() as nodes:
+            port = replica.port or self._choose_port(machine, version, nodes)
+            own = {"SKYPILOT_SERVE_REPLICA_ID": str(replica.id), "SKY_EXT_SERVE_PORT": str(port)}
+            task = replace(task, envs={**task.envs, **own})
+            asked = fill_probe(version.spec.probe, {**task.envs, **task.secrets})
+            key = files.public_key(service)
+            nodes.head.call("equip_replica", probe={**asdict(asked), "port": port}, public_key=key)
+            with self._changing(machine) as (_, replica):
+                replica.reserved, replica.is_equipped = nodes.rental.running_cost, True
+            if not nodes.head.call("queue"):  # Otherwise a controller that died had got this far.
+                self._send_files(machine, nodes, task, report)
+                rental = nodes.rental
+                gpus = min(rental.request.gpu_count or rental.gpus_per_node, rental.gpus_per_node)
+                size = (rental.num_nodes, gpus)
+                submit(nodes, task, size, "if-changed", config, report, is_server=True)
+        self._host.hang_up()
+        with machines.changing(machine.name) as machine:
+            machine.advance(MachinePhase.READY)
+
+    def tend(self, machine: Machine) -> None:
+        """Raise if the proxy misses it. The service's own step does the rest, for all replicas."""
+        if health.is_missing(self._find(machine)[1]):
+            raise errors.NodeUnreachable("The gateway has no word from it.")
+
+    def load(self, machine: Machine) -> WorkState:
+        service, replica = self._find(machine)
+        if not machine.stays:
+            return WorkState(is_done=bool(machine.cancel_requested))
+        return WorkState(
+            is_done=False, patience=health.patience(service, replica, self._host.now())
+        )
+
+    def report(self, machine: Machine, event: Event) -> None:
+        if isinstance(event, Step | Notice) and event.text != self._last_said:
+            self._last_said = event.text
+            files.say(services.owner_of(machine), f"Replica {self._id}: {event.text}")
+
+    def cancel(self, machine: Machine) -> None:
+        service = services.owner_of(machine)
+        if not service.ending:
+            files.say(service, "One of its machines was taken down, so the service ends.")
+            rollout.end_service(service)
+
+    def give_up(self, machine: Machine, halt: Halt) -> None:
+        with self._changing(machine) as (service, replica):
+            trial.fail(service, replica, EndReason.UNRENTED, halt.detail)
+
+    def lost(self, machine: Machine, loss: Loss) -> None:
+        with self._changing(machine) as (service, replica):
+            if replica.is_active:
+                health.lose(service, replica, loss, self._host.now())
+
+    def released(self, machine: Machine) -> None:
+        """Close its account, unless it is kept for files that the service must still tell of."""
+        if not machine.is_unsaved:
+            with self._changing(machine) as (service, replica):
+                rollout.close(service, replica, self._host.now())
+
+    def _send_files(self, machine: Machine, nodes: Fleet, task: Task, report: Report) -> None:
+        """Send the files. A version keeps its first commit, so a replacement runs that code."""
+        if (commit := self._version(machine).commit) and isinstance(task.workdir, GitSource):
+            task = replace(task, workdir=replace(task.workdir, ref=commit))
+        found = prepare.prepare(nodes, task, machine_config(), report)
+        with self._changing(machine) as (service, replica):
+            version = service.version_of(replica)
+            version.commit = version.commit or found
+
+    def _choose_port(self, machine: Machine, version: Version, nodes: Fleet) -> int:
+        """Choose its port. Of the replicas on this computer, only one can have the task's."""
+        assert version.spec.port
+        port, shares = version.spec.port, bool(nodes.rental.nodes[0].login.folder)
+        with locks.cluster("the replicas' ports", 60):
+            here = [each for one in services.every() for each in one.live if each.place == "local"]
+            while shares and (port in {each.port for each in here} or not is_free(port)):
+                port = free_port()
+            with self._changing(machine) as (_, replica):
+                replica.port, replica.place = port, nodes.rental.offer.infra
+        return port
+
+    def _version(self, machine: Machine) -> Version:
+        service, replica = self._find(machine)
+        return service.version_of(replica)
+
+    def _find(self, machine: Machine) -> tuple[ServiceRecord, ReplicaRecord]:
+        service = services.owner_of(machine)
+        return service, self._replica_in(service)
+
+    @contextmanager
+    def _changing(self, machine: Machine) -> Iterator[tuple[ServiceRecord, ReplicaRecord]]:
+        with services.changing(services.owner_of(machine)) as service:
+            yield service, self._replica_in(service)
+
+    def _replica_in(self, service: ServiceRecord) -> ReplicaRecord:
+        if not (replica := service.replica(self._id)):
+            raise OwnerGone("The replica has ended.")
+        return replica
 
 
-def start(service: ServiceRecord, replica_id: int) -> None:
-    """One try. How it went is in the replica's record afterwards."""
-    with suppress(errors.Cancelled, services.ServiceNotFound), _turn(service, replica_id):
-        service = services.current(service)
-        replica = service.replica(replica_id)
-        if not replica or replica.stage not in (Stage.RENTING, Stage.PREPARING):
-            return
-        if (keeper := keepers.of(replica.cluster)) and keeper.dismissed:
-            return
-        try:
-            with waiting.interruptible(_while_wanted(service, replica_id)):
-                _launch(service, replica, partial(_say, service, replica_id))
-        except (errors.Cancelled, services.ServiceNotFound):
-            raise
-        except errors.SkyExtError as error:
-            _setback(service, replica, error)
+def replica_task(task: Task, spec: ServiceSpec, on_demand: bool) -> Task:
+    """Return a replica's task, which publishes no port, and deletes itself without heartbeats."""
+    candidates = [
+        replace(each, ports=(), use_spot=each.use_spot and not on_demand)
+        for each in task.candidates
+    ]
+    limits = Limits(idle_seconds=spec.silence, wait_for="none", down=True)
+    return replace(task, candidates=tuple(candidates), limits=limits, service=None)
 
 
-def end(
-    service: ServiceRecord,
-    replica_id: int,
-    report: Report,
-    purge: bool = False,
-    force: bool = False,
-) -> None:
-    """Delete a replica that is ENDING or KEPT. Raises unless its cloud confirms that it is gone.
-
-    One with files that its buckets lack is stopped and kept instead, unless `force`.
-    """
-    with _turn(service, replica_id):
-        replica = services.current(service).replica(replica_id)
-        if not replica or replica.stage not in (Stage.ENDING, Stage.KEPT):
-            return
-        try:
-            if rentals.all_named(replica.cluster):
-                with suppress(errors.ClusterNotFound):  # the user's own `down` was quicker
-                    down(replica.cluster, purge=purge, force=force, report=report)
-        except Unsaved as error:
-            _keep(service, replica, error)
-            raise
-        with _changing(service, replica_id) as (fresh, replica):
-            close(fresh, replica)
+def reachable(plan: Plan, gateway: str | None) -> Plan:
+    """Leave out `local` for a rented gateway, which has no way to this computer."""
+    choices = [each for each in plan.choices if not (gateway and each.offer.cloud == "local")]
+    return replace(plan, choices=tuple(choices))
 
 
-def close(service: ServiceRecord, replica: ReplicaRecord) -> None:
-    """Record that it is no longer the service's."""
-    if replica.stage is not Stage.ENDED:
-        service.spent_on_ended += budget.cost_of(replica, time.time())
-    if replica.is_unsaved:
-        replica.note = ""
-    replica.stage, replica.ready, replica.is_unsaved = Stage.ENDED, False, False
+def place(service: ServiceRecord, replica: ReplicaRecord, plan: Plan) -> Plan:
+    """Cut a plan to the approved price and the cap, spread it, and note the replica's part."""
+    version = service.version_of(replica)
+    ceiling = (replica.on_demand and version.on_demand_ceiling) or version.ceiling
+    plan = group.within_ceiling(plan, ceiling)
+    if version.spec.scaling.spreads_spot and not replica.on_demand:
+        lost = (each.machine for each in service.replicas if each.end_reason is EndReason.LOST)
+        others = (each for each in service.live if each.is_active and each is not replica)
+        in_use = Counter(each.place for each in others if _holds_place(each) and not each.on_demand)
+        plan = group.away_from(
+            plan, [m.placement.offer for m in lost if m.placement], in_use=in_use
+        )
+    if plan.choices and (cap := version.spec.scaling.max_hourly_cost):
+        replica.reserved = min(ceiling, _share(service, replica, cap, plan))
+        plan = group.within_ceiling(plan, replica.reserved)
+    replica.place = plan.choices[0].offer.infra if plan.choices else ""
+    replica.placed_at_try = replica.machine.refusals
+    return plan
 
 
-def keep_ending(service: ServiceRecord, replica_id: int) -> None:
-    """For the controller, which has nobody to raise to."""
-    with suppress(services.ServiceNotFound, errors.Cancelled):
-        try:
-            end(service, replica_id, partial(_say_once, service, replica_id))
-        except errors.SkyExtError as error:
-            with _changing(service, replica_id) as (_, replica):
-                if not (replica.is_unsaved and replica.refusals):
-                    files.say(service, f"Replica {replica_id} is not deleted yet. {error.message}")
-                replica.refusals += 1
-                replica.not_before = time.time() + min(60, rollout.pause(replica.refusals))
-
-
-def _keep(service: ServiceRecord, replica: ReplicaRecord, error: Unsaved) -> None:
-    """One that cannot stop stays ENDING, and so is deleted once its bucket takes the files."""
-    is_stopped = stop_as_it_is(replica.cluster, reader.load(lenient=True))
-    with _changing(service, replica.id) as (_, fresh):
-        fresh.stage = Stage.KEPT if is_stopped else Stage.ENDING
-        fresh.is_unsaved, fresh.ready = True, False
-        fresh.note = "it may hold files that are not in its buckets"
-        if not is_stopped:
-            fresh.silent_since = None  # Its guard does not delete it either.
-    error.hint = views.about_unsaved(service.name, fresh)
-
-
-def _launch(service: ServiceRecord, replica: ReplicaRecord, report: Report) -> None:
-    version, name = service.version_of(replica), replica.cluster
-    config = reader.load(lenient=True).without_limits()
-    task = placing.replica_task(holding.restore(version.held), version.spec, replica.on_demand)
-    with lookup.locked(name, config, report), _machine(service, replica, task, config) as nodes:
-        port = replica.port or _choose_port(service, replica.id, version, nodes)
-        own = {"SKYPILOT_SERVE_REPLICA_ID": str(replica.id), "SKY_EXT_SERVE_PORT": str(port)}
-        task = replace(task, envs={**task.envs, **own})
-        asked = fill_probe(version.spec.probe, {**task.envs, **task.secrets})
-        key = files.public_key(service)
-        nodes.head.call("equip_replica", probe={**asdict(asked), "port": port}, public_key=key)
-        _advance(service, replica.id, Stage.PREPARING, nodes)
-        if not nodes.head.call("queue"):  # else a controller that died had got this far
-            _prepare(service, replica.id, nodes, task, config, report)
-            rental = nodes.rental
-            gpus = min(rental.request.gpu_count or rental.gpus_per_node, rental.gpus_per_node)
-            size = (rental.num_nodes, gpus)
-            submit(nodes, task, size, "if-changed", config, report, is_server=True)
-        _advance(service, replica.id, Stage.RUNNING, nodes)
-
-
-def _prepare(
-    service: ServiceRecord,
-    replica_id: int,
-    nodes: Fleet,
-    task: Task,
-    config: Config,
-    report: Report,
-) -> None:
-    """A version keeps its first commit, so a replacement or a rollback runs the code that ran."""
-    with _changing(service, replica_id) as (fresh, replica):
-        commit = fresh.version_of(replica).commit
-    if commit and isinstance(task.workdir, GitSource):
-        task = replace(task, workdir=replace(task.workdir, ref=commit))
-    found = prepare.prepare(nodes, task, config, report)
-    with _changing(service, replica_id) as (fresh, replica):
-        version = fresh.version_of(replica)
-        version.commit = version.commit or found
-
-
-def _machine(service: ServiceRecord, replica: ReplicaRecord, task: Task, config: Config) -> Fleet:
-    name, report = replica.cluster, partial(_say, service, replica.id)
-    if replica.stage is Stage.PREPARING:
-        return reach.reach(lookup.find(name), None, report)
-    accept, old = service.version_of(replica).accept_unenforced, rentals.cluster(name)
-    amend = partial(placing.amend, service, replica.id)
-    return (old and rent.reuse(old, task, config, accept, None, report)) or launch.bring_up(
-        name, task, config, accept_unenforced=accept, report=report, amend=amend
+def _share(service: ServiceRecord, replica: ReplicaRecord, cap: float, plan: Plan) -> float:
+    """Return the replica's part of the cap, which leaves some for those that are still to rent."""
+    others = [each for each in service.live if each is not replica]
+    rates = (
+        m.placement.rate if (m := e.machine).placement else e.reserved
+        for e in others
+        if _holds_place(e)
     )
+    room, cheapest = cap - sum(rates), min(each.hourly_cost for each in plan.choices)
+    if cheapest > room + 1e-9:
+        raise errors.OfferUnavailable(
+            f"Another replica costs ${cheapest:.2f}/h, and replica_policy.max_hourly_cost leaves "
+            f"${max(room, 0):.2f}/h."
+        )
+    renting = (each for each in others if each.phase is MachinePhase.RENTING)
+    unserved = sum(not (_holds_place(each) and each.reserved) for each in renting)
+    return max(cheapest, room / (1 + unserved))
 
 
-def _choose_port(service: ServiceRecord, replica_id: int, version: Version, nodes: Fleet) -> int:
-    """Replicas on this computer share its ports, so only one of them can have the task's."""
-    assert version.spec.port
-    port, shares = version.spec.port, bool(nodes.rental.nodes[0].login.folder)
-    with locks.cluster("the replicas' ports", 60):
-        here = [each for one in services.every() for each in one.live if each.place == "local"]
-        while shares and (port in {each.port for each in here} or not is_free(port)):
-            port = free_port()
-        with _changing(service, replica_id) as (_, replica):
-            replica.port, replica.place = port, nodes.rental.offer.infra
-    return port
-
-
-def _advance(service: ServiceRecord, replica_id: int, stage: Stage, nodes: Fleet) -> None:
-    with _changing(service, replica_id) as (_, replica):
-        if not replica.is_active:
-            raise errors.Cancelled("The replica is no longer wanted.")
-        replica.stage, replica.note, replica.lacks_secrets = stage, "", False
-        replica.reserved = nodes.rental.running_cost
-
-
-def _setback(service: ServiceRecord, replica: ReplicaRecord, error: errors.SkyExtError) -> None:
-    rented = bool(rentals.all_named(replica.cluster))
-    why = " ".join(str(placing.reworded(error)).split())
-    with _changing(service, replica.id) as (fresh, replica):
-        if not replica.is_active:
-            return
-        if why != replica.note:
-            files.say(service, f"Replica {replica.id}: {why}")
-        replica.lacks_secrets = isinstance(error, holding.SecretsMissing)
-        if replica.lacks_secrets:
-            replica.note, replica.not_before = why, time.time() + _SECRETS_PAUSE
-        elif replica.stage is Stage.PREPARING:
-            lost = isinstance(error, errors.NodeUnreachable | errors.ClusterError)
-            trial.fail(fresh, replica, Fate.LOST if lost else Fate.EXITED, why)
-        elif rented or isinstance(error, errors.InvalidRequest | errors.UsageError):
-            trial.fail(fresh, replica, Fate.UNRENTED, why)
-        else:
-            replica.refusals += 1
-            replica.note, replica.reserved, replica.place = why, 0.0, ""
-            replica.not_before = time.time() + rollout.pause(replica.refusals)
-
-
-def _while_wanted(service: ServiceRecord, replica_id: int) -> Callable[[], None]:
-    def check() -> None:
-        replica = services.current(service).replica(replica_id)
-        if not (replica and replica.is_active):
-            raise errors.Cancelled("The replica is no longer wanted.")
-
-    return waiting.at_most_every(_LOOK_SECONDS, check)
-
-
-@contextmanager
-def _changing(
-    service: ServiceRecord, replica_id: int
-) -> Iterator[tuple[ServiceRecord, ReplicaRecord]]:
-    with services.changing(service) as fresh:
-        if not (replica := fresh.replica(replica_id)):
-            raise errors.Cancelled("The replica has ended.")
-        yield fresh, replica
-
-
-@contextmanager
-def _turn(service: ServiceRecord, replica_id: int) -> Iterator[None]:
-    """A deletion waits for a start to give up, so it finds all that the start has rented."""
-    with locks.cluster(f"replica {service.name} {replica_id}", _TURN_SECONDS):
-        yield
-
-
-def _say_once(service: ServiceRecord, replica_id: int, event: events.Event) -> None:
-    """The tries at saving a replica's files may go on for days."""
-    replica = services.current(service).replica(replica_id)
-    if not (replica and replica.is_unsaved):
-        _say(service, replica_id, event)
-
-
-def _say(service: ServiceRecord, replica_id: int, event: events.Event) -> None:
-    if isinstance(event, events.Step | events.Notice):
-        files.say(service, f"Replica {replica_id}: {event.text}")
+def _holds_place(replica: ReplicaRecord) -> bool:
+    """Return whether it has a machine, or is trying for one right now."""
+    is_trying = replica.placed_at_try == replica.machine.refusals
+    return replica.phase is not MachinePhase.RENTING or is_trying

@@ -1,14 +1,19 @@
-"""Which replicas a service should have, of which version and kind. This only changes its record."""
+"""Which replicas a service should have, of which version and kind. This only changes records."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from sky_ext.serve import autoscaler, trial
-from sky_ext.state.services import Fate, ReplicaRecord, ServiceRecord, Stage, Version
+from sky_ext import waiting
+from sky_ext.controller import group
+from sky_ext.controller.group import Member
+from sky_ext.serve import autoscaler, budget, trial
+from sky_ext.state import services
+from sky_ext.state.machines import MachinePhase
+from sky_ext.state.services import EndReason, ReplicaRecord, ServiceRecord, Version
 from sky_ext.task.task import HeldTask
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 2.0, 600.0
+_PAUSES = (2.0, 600.0)
 _ENDED_KEPT = 10
 _WAKING_SECONDS = 5  # for a command that waits for the service to say that it is still wanted
 
@@ -18,7 +23,9 @@ def balance(service: ServiceRecord, taken: Collection[str], now: float) -> None:
     trial.judge(service)
     is_sleeping = service.asleep is not None and now - service.asleep > _WAKING_SECONDS
     for replica in [each for each in service.live if each.is_active]:
-        if service.version_of(replica).given_up or (is_sleeping and replica.stage is Stage.RENTING):
+        if service.version_of(replica).given_up or (
+            is_sleeping and replica.phase is MachinePhase.RENTING
+        ):
             retire(service, replica, now)
     if not (version := service.current) or service.reached:
         return
@@ -29,44 +36,62 @@ def balance(service: ServiceRecord, taken: Collection[str], now: float) -> None:
     ready = sum(each.ready for each in new)
     if not version.proven:
         trial.advance(version, new, any(each.ready for each in old), target, now)
-    if version.proven:
-        serving = [each for each in old if each.ready and service.serves(each)]
-        staying = _best_first(serving)[: max(0, target - ready)]
-    else:
-        staying = [each for each in old if each.was_ready]
+    useful = [e for e in old if (e.ready and service.serves(e) if version.proven else e.was_ready)]
+    outdated = _replicas(useful, group.outdated(_members(useful), ready, target, version.proven))
     for replica in old:
-        if replica not in staying:
+        if replica in outdated or replica not in useful:
             retire(service, replica, now)
-    if not version.blue_green:  # It has one extra at a time.
-        target = min(target, max(1 + ready * version.proven, target - len(staying)))
+    if not version.blue_green:
+        target = group.rolling_size(
+            target, ready if version.proven else 0, len(useful) - len(outdated)
+        )
     for on_demand, count in _by_kind(version, new, target).items():
-        present = _best_first([each for each in new if each.on_demand == on_demand])
+        present = [each for each in new if each.on_demand == on_demand]
         for _ in range(count - len(present)):
             _add(service, version, on_demand, taken, now)
-        for replica in present[count:]:
-            if not replica.ready or ready > target:  # else it covers for one that is still coming
+        for replica in _replicas(present, group.beyond(_members(present), count)):
+            if not replica.ready or ready > target:  # Otherwise it covers for one that is coming.
                 ready -= replica.ready
                 retire(service, replica, now)
 
 
 def retire(service: ServiceRecord, replica: ReplicaRecord, now: float) -> None:
-    """One that has had requests finishes them first."""
-    replica.fate, replica.note, replica.not_before = Fate.RETIRED, "", 0.0
-    replica.stage = Stage.DRAINING if replica.was_ready else Stage.ENDING
+    """Have a replica deleted. One that has had requests finishes them first."""
+    replica.end_reason, replica.note = EndReason.RETIRED, ""
     replica.drain_until = now + service.in_force.spec.routing.drain
+    replica.machine.drain()
+    if not replica.was_ready:
+        replica.machine.leave()
 
 
 def end(replica: ReplicaRecord) -> None:
-    """Have it deleted at once, whatever it is doing."""
-    if replica.stage is not Stage.ENDING:
-        replica.stage, replica.fate = Stage.ENDING, replica.fate or Fate.RETIRED
-        replica.ready, replica.note, replica.not_before = False, "", 0.0
+    """Have a replica deleted at once, whatever it is doing."""
+    if replica.phase < MachinePhase.LEAVING:
+        replica.end_reason = replica.end_reason or EndReason.RETIRED
+        replica.ready, replica.note = False, ""
+        replica.machine.leave()
+
+
+def end_service(service: ServiceRecord) -> ServiceRecord:
+    """Record that a service is to go, with all of its replicas."""
+    with services.changing(service) as fresh:
+        fresh.ending, fresh.dormant = True, False
+        for replica in fresh.live:
+            end(replica)
+    return fresh
+
+
+def close(service: ServiceRecord, replica: ReplicaRecord, now: float) -> None:
+    """Record that a replica's machine is no longer the service's, and what it has cost."""
+    service.spent_on_ended += budget.cost_of(replica, now)
+    replica.end_reason, replica.ready = replica.end_reason or EndReason.RETIRED, False
+    replica.machine.release(MachinePhase.GONE)
 
 
 def prune(service: ServiceRecord) -> list[HeldTask]:
     """Drop old records. Return the tasks that nothing can need again."""
-    ended = [each for each in service.replicas if each.stage is Stage.ENDED]
-    failed = [each for each in ended if each.fate is not Fate.RETIRED][-_ENDED_KEPT:]
+    ended = [each for each in service.replicas if each.phase is MachinePhase.GONE]
+    failed = [each for each in ended if each.end_reason is not EndReason.RETIRED][-_ENDED_KEPT:]
     service.replicas = [each for each in service.replicas if each not in ended or each in failed]
     usable = [each for each in service.versions if not each.given_up]
     proven = [each for each in usable if each.proven]
@@ -86,22 +111,23 @@ def unneeded(service: ServiceRecord, tasks: Sequence[HeldTask]) -> list[HeldTask
     return [each for each in tasks if each.handle not in needed]
 
 
-def pause(tries: int) -> float:
-    return min(_FIRST_PAUSE * 2.0 ** min(tries - 1, 20), _LONGEST_PAUSE) if tries else 0.0
-
-
 def _by_kind(version: Version, new: Sequence[ReplicaRecord], target: int) -> dict[bool, int]:
     """How many to have, by whether they must be on-demand."""
     scaling = version.spec.scaling
     if version.on_demand_ceiling is None:
         return {False: target, True: 0}
     base = min(scaling.on_demand, target)
-    missing = sum(each.refusals > 0 and not (each.ready or each.on_demand) for each in new)
+    missing = sum(each.is_refused and not each.on_demand for each in new)
     return {False: target - base, True: min(target, base + missing * scaling.covers_spot)}
 
 
-def _best_first(replicas: Sequence[ReplicaRecord]) -> list[ReplicaRecord]:
-    return sorted(replicas, key=lambda each: (not each.ready, -each.stage.value, each.id))
+def _members(replicas: Sequence[ReplicaRecord]) -> list[Member]:
+    return [Member(each.machine, each.ready) for each in replicas]
+
+
+def _replicas(among: Sequence[ReplicaRecord], members: Sequence[Member]) -> list[ReplicaRecord]:
+    by_name = {each.cluster: each for each in among}
+    return [by_name[member.machine.name] for member in members]
 
 
 def _has_room(service: ServiceRecord, version: Version, on_demand: bool) -> bool:
@@ -121,8 +147,9 @@ def _add(
 ) -> None:
     for replica in service.live:
         is_alike = (replica.version, replica.on_demand) == (version.number, on_demand)
-        if is_alike and replica.stage is Stage.DRAINING and not replica.leaves_room:
-            replica.stage, replica.fate = Stage.RUNNING, None
+        if is_alike and replica.is_draining and not replica.leaves_room:
+            replica.end_reason = None
+            replica.machine.take_back()
             return
     if service.asleep or service.problem or service.keeps_too_many or trial.is_halted(version):
         return
@@ -132,8 +159,8 @@ def _add(
     if is_open_to_all and version.proven and not any(each.is_active for each in service.live):
         service.vain_wakes += 1
     service.last_replica += 1
-    while (cluster := service.cluster(service.last_replica)) in taken:
+    while service.cluster(service.last_replica) in taken:
         service.last_replica += 1
-    replica = ReplicaRecord(service.last_replica, cluster, version.number, on_demand, created=now)
-    replica.not_before = now + pause(version.failures + version.losses)
-    service.replicas.append(replica)
+    replica = service.add_replica(version, on_demand, now)
+    if count := version.failed.failures + version.failed.losses:
+        replica.machine.postpone(now, waiting.backoff(count, *_PAUSES))

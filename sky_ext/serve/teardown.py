@@ -5,33 +5,23 @@ from __future__ import annotations
 from contextlib import closing, suppress
 
 from sky_ext import errors, parallel
-from sky_ext.cluster.unattended import holding
+from sky_ext.cluster.buckets import AtRisk
+from sky_ext.controller import machine, snapshot
+from sky_ext.controller.host import Host
 from sky_ext.events import Notice, Report
-from sky_ext.serve import files, replicas, rollout, stations
-from sky_ext.state import keepers, services
-from sky_ext.state.services import Fate, ServiceRecord
-
-
-def begin(service: ServiceRecord) -> ServiceRecord:
-    """Record that it is to go. A replica that the user has stopped keeps its disk."""
-    stopped = {name for name, keeper in keepers.every().items() if keeper.disk_wanted}
-    with services.changing(service) as fresh:
-        fresh.ending, fresh.dormant = True, False
-        for replica in fresh.live:
-            replica.fate, replica.not_before = replica.fate or Fate.RETIRED, 0.0
-            if replica.cluster in stopped:
-                replicas.close(fresh, replica)
-            else:
-                rollout.end(replica)
-    return fresh
+from sky_ext.serve import files, proxy, rollout, views
+from sky_ext.serve.replicas import Replica
+from sky_ext.state import machines, services
+from sky_ext.state.machines import MachinePhase, OwnerGone
+from sky_ext.state.services import ReplicaRecord, ServiceRecord
 
 
 def carry_out(service: ServiceRecord, purge: bool, force: bool, report: Report) -> None:
     with suppress(services.ServiceNotFound):  # the controller was quicker
-        service = begin(service)
+        service = rollout.end_service(service)
         try:
             parallel.finish_all(
-                lambda replica: replicas.end(service, replica.id, report, purge, force),
+                lambda replica: _release(service, replica, purge, force, report),
                 service.live + service.kept,
             )
         finally:
@@ -39,12 +29,28 @@ def carry_out(service: ServiceRecord, purge: bool, force: bool, report: Report) 
                 finish(service, report)
 
 
+def _release(
+    service: ServiceRecord, replica: ReplicaRecord, purge: bool, force: bool, report: Report
+) -> None:
+    """Delete a replica, and raise unless its cloud confirms that it is gone."""
+    name = replica.cluster
+    with suppress(OwnerGone), machine.lock(name), closing(Host(replica.machine)) as host:
+        if machines.find(name).phase is MachinePhase.GONE:  # The controller was quicker.
+            return
+        try:
+            machine.release(name, host, Replica(replica.machine, host), report, force, purge)
+        except AtRisk as error:
+            replica.machine = machines.find(name)
+            error.hint = views.about_unsaved(service.name, replica)
+            raise
+
+
 def finish(service: ServiceRecord, report: Report) -> None:
-    """Once no replica runs. The record stays for as long as one is kept for its files."""
-    with stations.turn(service):
+    """Remove a service that has no running replica. Its record stays while one is kept."""
+    with proxy.lock(service):
         service = services.current(service)
         try:
-            with closing(stations.Station(service)) as station:
+            with closing(proxy.Proxy(service)) as station:
                 station.remove()
         except errors.ClusterNotFound:
             pass  # it went with its gateway
@@ -56,6 +62,6 @@ def finish(service: ServiceRecord, report: Report) -> None:
                 fresh.dormant = True
             return
         for held in service.held:
-            holding.release(held)
+            snapshot.release(held)
         services.remove(service)
         files.remove(service)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,9 +12,10 @@ from sky_ext import errors, hosted, names
 from sky_ext.cluster import volumes
 from sky_ext.cluster.failover import Failures
 from sky_ext.config import Config
+from sky_ext.controller import accounts
 from sky_ext.planner import caveats, planning
 from sky_ext.planner.plans import Choice, Plan
-from sky_ext.serve import autoscaler, budget, placing
+from sky_ext.serve import autoscaler, budget, replicas
 from sky_ext.serve.views import ServicePlan
 from sky_ext.state import services
 from sky_ext.state.services import ServiceRecord
@@ -79,9 +81,9 @@ def plan(
     scaling, mounted = spec.scaling, volumes.resolve(task, config)
 
     def of_one(on_demand: bool) -> Plan:
-        own = placing.replica_task(task, spec, on_demand)
+        own = replicas.replica_task(task, spec, on_demand)
         found = planning.plan(own, config.without_limits(), mounted, accept)
-        if found.choices and not (found := placing.reachable(found, gateway)).choices:
+        if found.choices and not (found := replicas.reachable(found, gateway)).choices:
             hint = "Leave out --gateway, or rent the replicas on a cloud."
             raise errors.UsageError("A rented gateway cannot reach replicas on `local`.", hint)
         choices = tuple(map(_as_replica, found.choices))
@@ -115,6 +117,7 @@ def plan(
         (*_notices(task, spec, replica, gateway, config), *_about_limits(limits, old, gateway)),
         tuple(_warnings(spec, gateway)),
         most,
+        accounts=accounts.of_this_shell(replica, task, config),
     )
     return with_update(whole, old, spec, mode, dearest) if old and mode else whole
 
@@ -180,7 +183,7 @@ def _about_limits(limits: Limits, old: ServiceRecord | None, gateway: str | None
 
 def check_has_offers(plan: Plan) -> None:
     if not plan.choices:
-        raise placing.reworded(Failures().failure(plan, None))
+        raise _reworded(Failures().failure(plan, None))
 
 
 def _as_replica(choice: Choice) -> Choice:
@@ -241,3 +244,14 @@ def _warnings(spec: ServiceSpec, gateway: str | None) -> Iterator[str]:
             "The probe sends an Authorization header, and the gateway removes that from requests. "
             "If the server checks a key of its own, set service.auth to passthrough."
         )
+
+
+def _reworded(error: errors.SkyExtError) -> errors.LaunchFailed:
+    """Return a launch's failure as it holds for one replica, beside which others may bill."""
+    message = error.message.replace(", and nothing is billing", "").replace(
+        " Nothing is billing.", ""
+    )
+    waiting = r"(wait|launch) with --retry-until-up"
+    return errors.LaunchFailed(
+        *(re.sub(waiting, "try again later", each) for each in (message, error.hint))
+    )

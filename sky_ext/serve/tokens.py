@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from sky_ext import errors
-from sky_ext.serve import files, stations
+from sky_ext.serve import files, proxy
 from sky_ext.state import services
 from sky_ext.state.services import ServiceRecord
 
@@ -13,7 +13,7 @@ def get(name: str, token_name: str, rotate: bool) -> str:
     service = _with_tokens(name)
     if not rotate and (found := files.tokens(service).get(token_name)):
         return found
-    with stations.turn(service):
+    with proxy.lock(service):
         if rotate:
             _check_has_token(service, token_name)
         if rotate or token_name not in files.tokens(service):
@@ -66,7 +66,7 @@ def _check_is_distinct(service: ServiceRecord, token_name: str) -> None:
 def _settle_tokens(service: ServiceRecord) -> None:
     try:
         if not (service.dormant or service.ending):
-            stations.settle(service)
+            proxy.settle(service)
     except errors.SkyExtError as error:
         raise errors.NodeError(
             f"The change is recorded, but the gateway may still accept the old tokens. "

@@ -8,33 +8,34 @@ This only changes the service's record.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from sky_ext.state.services import Fate, ReplicaRecord, ServiceRecord, Stage, Version
+from sky_ext.controller import group
+from sky_ext.state.machines import FailedRentals, Halt, HaltCause, MachinePhase
+from sky_ext.state.services import EndReason, ReplicaRecord, ServiceRecord, Version
 
 Said = Mapping[str, Any]  # of one replica, by the station, with its times on this computer's clock
 
-# What ends a version that has not proved itself. One failed server may be its host's fault.
-MOST_FAILURES = 2
-MOST_LOSSES = 5
+# These end a version that has not proved itself.
 MOST_REFUSALS = 3
 MOST_LAPSES = 3  # of one replica, while an older version could serve instead
 MOST_VAIN_WAKES = 3
-_LASTING_SECONDS = 600
 _NEWS_SECONDS = 3  # for a failed probe to become known here
 
 
-def fail(service: ServiceRecord, replica: ReplicaRecord, fate: Fate, why: str) -> None:
+def fail(service: ServiceRecord, replica: ReplicaRecord, reason: EndReason, why: str) -> None:
     """End a replica, and count it against its version unless it has been of use."""
     if not replica.is_active:
         return
-    replica.stage, replica.fate, replica.note, replica.not_before = Stage.ENDING, fate, why, 0.0
+    replica.end_reason, replica.note = reason, why
+    replica.machine.leave()
     replica.ready, version = False, service.version_of(replica)
-    is_lost = fate is Fate.LOST
+    is_lost = reason is EndReason.LOST
     if not (version.proven and (replica.has_served or (is_lost and replica.has_lasted))):
-        version.losses += is_lost
-        version.failures += not is_lost
-        version.setback = f"replica {replica.id} failed: {why}"
+        version.failed = group.counted(
+            version.failed, is_lost, f"replica {replica.id} failed: {why}"
+        )
 
 
 def note_progress(
@@ -47,9 +48,9 @@ def note_progress(
     if not version.proven:
         return
     if has_served and not replica.has_served:
-        replica.has_served, version.failures, version.losses = True, 0, 0
-    if _steady(replica, now) >= _LASTING_SECONDS and not replica.has_lasted:
-        replica.has_lasted, version.losses = True, 0
+        replica.has_served, version.failed = True, FailedRentals()
+    if _steady(replica, now) >= group.LASTING_SECONDS and not replica.has_lasted:
+        replica.has_lasted, version.failed = True, replace(version.failed, losses=0)
 
 
 def note_conduct(service: ServiceRecord, replica: ReplicaRecord, said: Said, now: float) -> None:
@@ -60,10 +61,10 @@ def note_conduct(service: ServiceRecord, replica: ReplicaRecord, said: Said, now
     served, failed, spec = said["served"], said["failed"], version.spec
     if replica.lapses >= MOST_LAPSES:
         why = f"it got ready {replica.lapses} times, and never stayed so for min_ready_seconds"
-        fail(service, replica, Fate.EXITED, why)
+        fail(service, replica, EndReason.EXITED, why)
     elif failed > served and spec.min_ready and _is_due(version, replica, now):
         why = f"{failed} of its {failed + served} requests got a status of 500 or more"
-        fail(service, replica, Fate.UNHEALTHY, why)
+        fail(service, replica, EndReason.UNHEALTHY, why)
     elif served or not (said["busy"] and replica.ready):
         replica.in_doubt_until = None
     elif replica.in_doubt_until is None:  # If the request has hung it, the next probe shows that.
@@ -74,7 +75,7 @@ def is_halted(version: Version) -> bool:
     """Whether it has had too many machines in vain. One mishap may take all that it has."""
     scaling = version.spec.scaling
     more = max(scaling.least + scaling.spare, 1) if version.proven else 0
-    return version.failures >= MOST_FAILURES + more or version.losses >= MOST_LOSSES + more
+    return group.is_hopeless(version.failed, more, more)
 
 
 def judge(service: ServiceRecord) -> None:
@@ -82,14 +83,19 @@ def judge(service: ServiceRecord) -> None:
     if not (version := service.current):
         return
     own = [each for each in service.live if each.is_active and each.version == version.number]
-    refused = [each.stage is Stage.RENTING and each.refusals >= MOST_REFUSALS for each in own]
+    refused = [
+        each.phase is MachinePhase.RENTING and each.machine.refusals >= MOST_REFUSALS
+        for each in own
+    ]
     has_fallback = _has_fallback(service, version)
     if is_halted(version) and not (version.proven and own):
-        version.given_up = version.setback
+        version.given_up = Halt(HaltCause.NO_PROGRESS, version.failed.last)
     elif own and all(refused) and not version.proven and (has_fallback or not version.was_ready):
-        version.given_up = f"no machine could be had: {own[0].note}"
+        why = wait.detail if (wait := own[0].machine.wait) else ""
+        version.given_up = Halt(HaltCause.NO_MACHINE, f"no machine could be had: {why}")
     elif service.vain_wakes >= MOST_VAIN_WAKES and not own:
-        version.given_up = f"it was woken {MOST_VAIN_WAKES} times, and its server accepted no key"
+        why = f"it was woken {MOST_VAIN_WAKES} times, and its server accepted no key"
+        version.given_up = Halt(HaltCause.NO_PROGRESS, why)
 
 
 def advance(
@@ -110,7 +116,7 @@ def advance(
     version.waits_for_switch = waits
     in_doubt = any((each.in_doubt_until or 0) > now for each in new)
     if any(_is_due(version, each, now) for each in new) and not in_doubt:
-        version.proven, version.failures, version.losses = True, 0, 0
+        version.proven, version.failed = True, FailedRentals()
 
 
 def _has_fallback(service: ServiceRecord, version: Version) -> bool:
@@ -130,6 +136,6 @@ def _steady(replica: ReplicaRecord, now: float) -> float:
 
 def _can_take_over(version: Version, new: Sequence[ReplicaRecord], warm: int, target: int) -> bool:
     """Those that find no machine are not waited for, once the least number is ready."""
-    stalled = sum(each.stage is Stage.RENTING and each.refusals > 0 for each in new)
+    stalled = sum(each.phase is MachinePhase.RENTING and each.is_refused for each in new)
     enough = warm >= max(1, version.spec.scaling.least) and warm + stalled >= target
     return warm >= target or enough

@@ -9,11 +9,12 @@ from dataclasses import replace
 
 from sky_ext import errors
 from sky_ext.agent.serve.service_proxy import is_free
-from sky_ext.cluster.unattended import holding
 from sky_ext.config import reader
-from sky_ext.serve import budget, files, rollout, stations, views
+from sky_ext.controller import snapshot
+from sky_ext.serve import budget, files, proxy, rollout, views
 from sky_ext.serve.order import Order
 from sky_ext.state import gateways, services
+from sky_ext.state.machines import FailedRentals, Halt, HaltCause
 from sky_ext.state.services import ServiceRecord, Version
 
 _PORTS = range(30001, 32001)  # below those that Linux and macOS hand out to connections
@@ -21,7 +22,7 @@ _PORTS = range(30001, 32001)  # below those that Linux and macOS hand out to con
 
 def record(order: Order) -> Version:
     """The version that counts now. It is an earlier one if its replicas can be kept."""
-    with gateways.turn():
+    with gateways.lock():
         if not (service := services.named(order.name)) and not order.is_update:
             return _create(order)
         service = service or services.find(order.name)
@@ -35,16 +36,16 @@ def record(order: Order) -> Version:
             if order.port not in (None, fresh.port):
                 fresh.port = _port(fresh.name, order.port)
             version = advance(fresh, order.version)
-            fresh.slots, fresh.dormant, fresh.problem = stations.slots_for(fresh), False, ""
+            fresh.slots, fresh.dormant, fresh.problem = proxy.slots_for(fresh), False, ""
             fresh.reached, fresh.vain_wakes = None, 0
     for held in rollout.unneeded(fresh, before):
-        holding.release(held)
+        snapshot.release(held)
     return version
 
 
 def move(service: ServiceRecord, port: int) -> None:
     """Give a service on this computer another port."""
-    with gateways.turn(), services.changing(service) as fresh:
+    with gateways.lock(), services.changing(service) as fresh:
         _check_is_staying(fresh)
         if port != fresh.port:
             fresh.port, fresh.problem, fresh.dormant = _port(fresh.name, port), "", False
@@ -61,10 +62,10 @@ def _create(order: Order) -> Version:
     if order.gateway:
         views.check_usable(gateways.find(order.gateway))
     else:
-        stations.check_programs(reader.load(), order.needs_ssh)
+        proxy.check_programs(reader.load(), order.needs_ssh)
     port = None if order.gateway else _port(order.name, order.port)
     service = ServiceRecord(order.name, os.urandom(6).hex(), order.gateway, port, [order.version])
-    service.slots = stations.slots_for(service)
+    service.slots = proxy.slots_for(service)
     _take_terms(service, order)
     files.make(service)
     if order.tls:
@@ -116,7 +117,7 @@ def advance(service: ServiceRecord, new: Version) -> Version:
         own = [each for each in service.live if each.version == other.number]
         has_served = other.proven or any(each.was_ready and service.serves(each) for each in own)
         if other is not version and not (has_served or other.given_up):
-            other.given_up = f"version {number} took its place"
+            other.given_up = Halt(HaltCause.REPLACED, f"version {number} took its place")
     if version is new:
         version.waits_for_switch = service.current is not None
     elif version is not service.current:  # It is back, and the one in force is now the old one.
@@ -124,11 +125,11 @@ def advance(service: ServiceRecord, new: Version) -> Version:
         version.blue_green = new.blue_green
     elif version.spec != new.spec:
         service.previous = replace(version)
-    version.failures = version.losses = 0
+    version.failed = FailedRentals()
     for replica in service.replicas if version is not new else ():
         replica.version = number if replica.version == version.number else replica.version
     version.number, version.spec, version.price = number, new.spec, new.price
     version.ceiling, version.on_demand_ceiling = new.ceiling, new.on_demand_ceiling
-    version.accept_unenforced = new.accept_unenforced
+    version.accept_unenforced, version.accounts = new.accept_unenforced, new.accounts
     service.versions = [*(each for each in service.versions if each is not version), version]
     return version

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from sky_ext.cluster.status import describe
@@ -12,7 +12,8 @@ from sky_ext.planner.plans import Plan
 from sky_ext.serve import autoscaler, budget, trial
 from sky_ext.state import gateways, rentals
 from sky_ext.state.gateways import GatewayRecord
-from sky_ext.state.services import Fate, ReplicaRecord, ServiceRecord, Stage, Version
+from sky_ext.state.machines import MachinePhase
+from sky_ext.state.services import EndReason, ReplicaRecord, ServiceRecord, Version
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,7 @@ class ServicePlan:
     warnings: tuple[str, ...] = ()
     most_at_once: int = 0  # replicas of all versions, those that drain included
     blue_green: bool = False
+    accounts: Mapping[str, str] | None = None  # by cloud, those that will pay
 
 
 @dataclass(frozen=True)
@@ -141,9 +143,9 @@ def about_unsaved(name: str, replica: ReplicaRecord) -> str:
     """Return what has become of a replica that has unsaved files, and what to do about it."""
     cluster = replica.cluster
     rental = rentals.cluster(cluster)
-    if replica.stage is Stage.KEPT and rental and rental.meter.running:
+    if replica.phase is MachinePhase.KEPT and rental and rental.meter.running:
         state = f"was started again. `sky-ext down {cluster}` deletes it once it has saved them"
-    elif replica.stage is Stage.KEPT:
+    elif replica.phase is MachinePhase.KEPT:
         needed = rental.secrets_needed if rental else ()
         start = " ".join([f"sky-ext start {cluster}", *(f"--secret {each}" for each in needed)])
         state = f"is stopped and kept, and its disk bills. `{start}` saves them"
@@ -159,7 +161,7 @@ def about_unsaved(name: str, replica: ReplicaRecord) -> str:
 def of_gateway(gateway: GatewayRecord, every: Sequence[ServiceRecord]) -> Gateway:
     rental = rentals.named(gateway.cluster)
     status = str(rental.status) if rental else "GONE"
-    if status == "UP" and (not gateway.address or gateways.is_dismissed(gateway)):
+    if status == "UP" and (not gateway.address or gateways.is_cancelled(gateway)):
         status = "INIT"  # until `gateway up` has run to its end
     elif status == "UP" and not gateway.certified:
         status = "NO_CERTIFICATE"
@@ -202,7 +204,11 @@ def story(service: ServiceRecord) -> dict[str, str]:
     if service.reached:
         told["limit"] = f"It has reached its {service.reached}, so its replicas are deleted."
     for each in service.replicas:
-        why = f": {each.note.rstrip('.')}" if each.note and each.stage is not Stage.RENTING else ""
+        why = (
+            f": {each.note.rstrip('.')}"
+            if each.note and each.phase is not MachinePhase.RENTING
+            else ""
+        )
         told[f"replica {each.id}"] = f"Replica {each.id} is {_replica_status(each)}{why}."
     for version in service.versions:
         told[f"version {version.number}"] = f"Version {version.number} {_standing(version)}."
@@ -226,15 +232,17 @@ def _failure(service: ServiceRecord, now: float) -> str:
     if _is_blocked(service):
         return f"It rents no more replicas while it keeps {len(service.kept)} with unsaved files."
     if current and current.proven and trial.is_halted(current):
-        why = f"too many failed with nothing served. The last time, {current.setback}"
+        why = f"too many failed with nothing served. The last time, {current.failed.last}"
         return f"Version {current.number} gets no more replicas, since {why}"
-    return latest.given_up and f"Version {latest.number} was given up: {latest.given_up}"
+    return (
+        f"Version {latest.number} was given up: {latest.given_up.detail}" if latest.given_up else ""
+    )
 
 
 def _is_history(replica: ReplicaRecord) -> bool:
-    if replica.stage is Stage.KEPT:
+    if replica.phase is MachinePhase.KEPT:
         return not rentals.all_named(replica.cluster)
-    return replica.stage is Stage.ENDED and replica.fate is Fate.RETIRED
+    return replica.phase is MachinePhase.GONE and replica.end_reason is EndReason.RETIRED
 
 
 def _is_blocked(service: ServiceRecord) -> bool:
@@ -249,7 +257,7 @@ def _warnings(service: ServiceRecord, is_tended: bool) -> Iterator[str]:
     if service.live and not is_tended:
         yield "Its controller was off, so this is as last seen. Ask again in a few seconds."
     for each in service.replicas:
-        if each.is_unsaved and rentals.all_named(each.cluster):
+        if each.machine.is_unsaved and rentals.all_named(each.cluster):
             yield about_unsaved(service.name, each)
     if ports := [each.port for each in service.live if each.is_exposed and each.is_active]:
         yield (
@@ -275,31 +283,40 @@ def _status(service: ServiceRecord, ready: int) -> str:
 
 
 def _replica_status(replica: ReplicaRecord) -> str:
-    if replica.stage is Stage.KEPT:
+    if replica.phase is MachinePhase.KEPT:
         return "KEPT"
-    if replica.fate and replica.fate is not Fate.RETIRED:
-        return str(replica.fate.value)
+    if replica.end_reason and replica.end_reason is not EndReason.RETIRED:
+        return str(replica.end_reason.value)
     if not replica.is_active:
-        return "DRAINING" if replica.stage is Stage.DRAINING else "SHUTTING_DOWN"
-    if replica.stage is Stage.RENTING:
-        return "PENDING" if replica.refusals or replica.lacks_secrets else "PROVISIONING"
+        return "DRAINING" if replica.is_draining else "SHUTTING_DOWN"
+    if replica.phase is MachinePhase.RENTING:
+        return "PENDING" if replica.machine.wait else "PROVISIONING"
     return "READY" if replica.ready else "NOT_READY" if replica.was_ready else "STARTING"
 
 
 def _replica(replica: ReplicaRecord) -> Replica:
-    ended = replica.stage is Stage.ENDED
+    ended, wait = replica.phase is MachinePhase.GONE, replica.machine.wait
     found = [] if ended else [describe(each) for each in rentals.all_named(replica.cluster)]
     return Replica(
         id=replica.id,
         version=replica.version,
         status=_replica_status(replica),
         cluster=replica.cluster,
-        created=replica.created,
-        reason=replica.note,
+        created=replica.machine.created,
+        reason=_reason(replica),
         infra=found[0].infra if found else replica.place,
         machine=found[0].machine if found else "",
         hourly_cost=sum(each.hourly_cost for each in found),
         ended=ended,
-        is_unsaved=replica.is_unsaved,
-        lacks_secrets=replica.lacks_secrets and replica.is_active,
+        is_unsaved=replica.machine.is_unsaved,
+        lacks_secrets=bool(wait and wait.cause == "secret" and replica.is_active),
     )
+
+
+def _reason(replica: ReplicaRecord) -> str:
+    machine = replica.machine
+    if machine.keep and machine.is_unsaved:
+        return machine.keep.detail
+    if machine.wait and (machine.phase < MachinePhase.READY or not replica.note):
+        return machine.wait.detail
+    return replica.note

@@ -1,18 +1,35 @@
-"""Whether the controller has work and is running, and starting it. Its work is in controller/."""
+"""What commands do with the controller: see whether it has work, revive it, and tell it things.
+
+Its work is in controller/.
+"""
 
 from __future__ import annotations
 
+import os
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
 from sky_ext import home, hosted
-from sky_ext.errors import SkyExtError
-from sky_ext.state import controller_process, database, inbox, jobs, rentals, rented
+from sky_ext.errors import SkyExtError, StateError
+from sky_ext.state import (
+    controller_process,
+    gateways,
+    jobs,
+    machines,
+    managed,
+    rentals,
+    rented,
+    services,
+)
 from sky_ext.state.jobs import Awaited
+from sky_ext.state.machines import Cancel, Owner
 from sky_ext.state.records import Phase, Rental
 from sky_ext.state.rented import RentedController
 
-_put_to_sleep: list[str] = []  # the services that this process has done that to
+_put_to_sleep: list[str] = []  # These are the services that this process has done that to.
+_informed: set[int | None] = set()  # This process has sent its variables to these controllers.
+_failures: list[str] = []  # These are those of the controllers that this process has replaced.
 
 
 @dataclass(frozen=True)
@@ -24,32 +41,56 @@ class Controller:
     serving: bool = False  # there is a service or a gateway
     rented: RentedController | None = None
     warnings: tuple[str, ...] = ()  # of clusters that are kept for their files, and of services
+    failure: str = ""  # If set, this says why it cannot do its work.
 
 
 def controller_status() -> Controller:
-    """The process that collects detached jobs' logs, outcomes and results."""
+    """Describe the background process that collects results and holds machines."""
     collecting = tuple(rental.name for rental in to_collect())
     unfetched = {job.name_on_cloud for job in jobs.awaited() if job.paths}
     present = rentals.present() if unfetched else []
     holders = [(each, jobs.at_risk(each)) for each in present if each.name_on_cloud in unfetched]
     stranded = tuple(each.name for each, waiting in holders if waiting and not each.meter.running)
-    warnings = tuple(filter(None, (_about_results(*each) for each in holders)))
-    warnings += _about_services()
-    serving = database.has_rows("services") or database.has_rows("gateways")
-    pid = controller_process.pid()
-    return Controller(pid, collecting, stranded, _managing(), serving, rented.describe(), warnings)
+    managing = tuple(dict.fromkeys(each.title for each in managed.live_submissions()))
+    serving = services.exist() or bool(gateways.every())
+    warnings = [
+        *(_about_results(*each) for each in holders),
+        *_about_services(),
+        *_about_failures(),
+    ]
+    return Controller(
+        controller_process.pid(),
+        collecting,
+        stranded,
+        managing,
+        serving,
+        rented.describe(),
+        tuple(filter(None, warnings)),
+        failure(),
+    )
+
+
+def failure() -> str:
+    """Say why the controller cannot do its work, or return an empty text if it can."""
+    if is_running() and (cause := controller_process.health().failure):
+        return cause
+    return "A cancel could not be recorded yet." if controller_process.notes() else ""
+
+
+def _about_failures() -> Iterator[str]:
+    for cause in _failures:
+        yield f"The controller is failing, so it was started anew. {cause}"
+    if cause := failure():
+        log = home.path() / "logs" / "controller.log"
+        yield f"The controller is failing, and idle machines stop themselves. {cause} See {log}."
 
 
 def reason_to_keep(rental: Rental) -> str:
     """Say why the cluster was not deleted when its work ended, other than for unfetched results."""
     if empty := [job.id for job in jobs.saved(rental.name_on_cloud) if job.no_results]:
         return f"job {empty[-1]} made none of its results, and may have written its work elsewhere"
-    if not database.has_rows("machines"):
-        return ""
-    from sky_ext.state import book
-
-    with book.reading() as records:
-        return next((each.spared for each in records.machines("name = ?", rental.name)), "")
+    machine = machines.named(rental.name)
+    return machine.keep.detail if machine and machine.keep else ""
 
 
 def _about_results(rental: Rental, waiting: list[Awaited]) -> str:
@@ -65,23 +106,12 @@ def _about_results(rental: Rental, waiting: list[Awaited]) -> str:
 def _about_services() -> tuple[str, ...]:
     if not _put_to_sleep:
         return ()
-    from sky_ext.state import services
-
     return tuple(
         f"The controller of the service {each.name} was off. It rents no replica until the next "
         f"request, and `sky-ext serve down {each.name}` ends the service."
         for each in services.awake()
         if each.asleep and each.name in _put_to_sleep
     )
-
-
-def _managing() -> tuple[str, ...]:
-    if not database.has_rows("batches", "live"):  # every command asks, and `book` is slow to import
-        return ()
-    from sky_ext.state import book
-
-    with book.reading() as records:
-        return tuple(dict.fromkeys(batch.title for batch in records.batches()))
 
 
 def to_collect() -> list[Rental]:
@@ -104,37 +134,70 @@ def is_running() -> bool:
 
 
 def has_work() -> bool:
-    return _has_managed_work() or bool(to_collect() or rentals.spares())
-
-
-def _has_managed_work() -> bool:
-    if not (database.has_rows("batches", "awake") or database.has_rows("services")):
-        return False
-    from sky_ext.state import book, services
-
-    return book.has_work() or bool(services.awake())
+    return managed.has_work() or services.has_work() or bool(to_collect() or rentals.spares())
 
 
 def revive_controller() -> None:
-    """Start it if it has work and is not running. It holds no terminal, pipe or folder of ours."""
-    with suppress(SkyExtError, OSError):  # the next command tries again
+    """Start the controller if it has work and is not running, and give it this shell's keys.
+
+    It holds no terminal, pipe or folder of ours.
+    """
+    with suppress(SkyExtError, OSError):  # The next command tries again.
         if (home.path() / "state.db").exists() and has_work():
             with controller_process.starting_or_ending():
-                _start()
+                # A process that follows a log comes here often, and must not outvote newer shells.
+                if not _informed:
+                    _inform({})
+                else:
+                    _start()
 
 
-def entrust(secrets: inbox.Secrets) -> None:
-    """Revive it, and give it these secrets and this command's credentials."""
+def send_secrets(secrets: Mapping[str, Mapping[str, str]]) -> None:
+    """Revive the controller, and give it this shell's keys and these secrets, by their handles."""
     if has_work():
+        # If this fails, the controller says what it lacks.
         with controller_process.starting_or_ending(), suppress(OSError):
-            _start()
-            inbox.send(secrets)  # if this fails, the controller says what it lacks
+            _inform(secrets)
+
+
+def request_cancel(name: str, cancel: Cancel) -> Owner | None:
+    """Record a `down` or `stop` of a machine, and return the owner that ends with it, if any."""
+    owner = None
+    with home.writing():
+        if owner := machines.owner_of(name):
+            try:
+                with machines.changing(name) as machine:
+                    machine.request_cancel(cancel)
+            except StateError:
+                controller_process.leave_note(f"{cancel.name} {name}")
+                raise
+    return owner
+
+
+def record_noted_cancels() -> None:
+    """Record the requests that `request_cancel` could only leave as notes."""
+    for note in controller_process.notes():
+        word, _, name = note.partition(" ")
+        if word in Cancel.__members__:
+            request_cancel(name, Cancel[word])
+            controller_process.remove_note(note)
+
+
+def _inform(secrets: Mapping[str, Mapping[str, str]]) -> None:
+    """Make sure that a fit controller runs, and send it the secrets and our variables."""
+    if controller_process.pid() not in (None, os.getpid()) and controller_process.is_unfit():
+        if (health := controller_process.health()).is_broken:
+            _failures.append(health.failure)
+        controller_process.replace_it()
+    _start()
+    if controller_process.pid() != os.getpid():
+        controller_process.send({"secrets": secrets, "environment": dict(os.environ)})
+    _informed.add(controller_process.pid())
 
 
 def _start() -> None:
-    """A service may be forgotten, so the command that happens to come next must not rent for it."""
-    if controller_process.pid() is None and database.has_rows("services") and not hosted.is_here():
-        from sky_ext.state import services
-
-        _put_to_sleep.extend(services.put_to_sleep())
+    """Start it. A service may be forgotten, so the next command must not rent for it."""
+    if not is_running() and services.exist() and not hosted.is_here():
+        with suppress(StateError):  # The controller must start, to say that it is failing.
+            _put_to_sleep.extend(services.put_to_sleep())
     controller_process.start()

@@ -1,4 +1,4 @@
-"""The records of rented gateways. The machine itself is a rental like any other."""
+"""The records of rented gateways. Each has a machine, which a command rents and deletes."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from sky_ext.errors import ClusterNotFound
-from sky_ext.state import database, keepers, locks, rentals
+from sky_ext.state import database, locks, machines, rentals
+from sky_ext.state.machines import Machine, MachinePhase, Owner
 
-_TURN_SECONDS = 900  # the holder may be fetching Caddy
+_LOCK_SECONDS = 900  # the holder may be fetching Caddy
 
 
 @dataclass(frozen=True)
@@ -28,18 +29,21 @@ class GatewayRecord:
         return self.domain or self.address
 
 
-def turn() -> AbstractContextManager[None]:
-    """Held while a service takes its name and address, and while a gateway is found unused."""
-    return locks.cluster("the gateways", _TURN_SECONDS)
+_TABLE = database.Table("gateways", GatewayRecord, lambda each: (each.name,))
+
+
+def lock() -> AbstractContextManager[None]:
+    """Return the lock under which a service takes its address, or a gateway is found unused."""
+    return locks.cluster("the gateways", _LOCK_SECONDS)
 
 
 def every() -> list[GatewayRecord]:
-    return database.read(GatewayRecord, "SELECT data FROM gateways ORDER BY name")
+    return _TABLE.select("1 ORDER BY name")
 
 
 def present() -> list[GatewayRecord]:
-    """Without those whose machine a plain `down` has deleted."""
-    return [each for each in every() if rentals.named(each.cluster) or not is_dismissed(each)]
+    """Return all but those whose machine a plain `down` has deleted."""
+    return [each for each in every() if rentals.named(each.cluster) or not is_cancelled(each)]
 
 
 def named(name: str) -> GatewayRecord | None:
@@ -56,19 +60,20 @@ def find(name: str) -> GatewayRecord:
 
 
 def put(gateway: GatewayRecord) -> GatewayRecord:
-    with database.transaction() as state:
-        state.execute("REPLACE INTO gateways VALUES (?, ?)", (gateway.name, database.dump(gateway)))
-        keepers.put(state, keepers.Keeper(gateway.cluster, "every service on that gateway"))
-    return gateway
+    """Store the gateway, and take its machine back from any earlier `down` or `stop`."""
+    owner = Owner("gateway", gateway.name, "every service on that gateway")
+    with database.transaction():
+        machines.put(Machine(gateway.cluster, owner, phase=MachinePhase.READY))
+        return _TABLE.put(gateway)
 
 
-def is_dismissed(gateway: GatewayRecord) -> bool:
-    """By a plain `down` or `stop` of its machine."""
-    keeper = keepers.of(gateway.cluster)
-    return bool(keeper and keeper.dismissed)
+def is_cancelled(gateway: GatewayRecord) -> bool:
+    """Return whether a plain `down` or `stop` has ended its machine."""
+    machine = machines.named(gateway.cluster)
+    return bool(machine and machine.cancel_requested)
 
 
 def remove(gateway: GatewayRecord) -> None:
-    with database.transaction() as state:
-        state.execute("DELETE FROM gateways WHERE name = ?", (gateway.name,))
-        keepers.forget(state, gateway.cluster)
+    with database.transaction():
+        _TABLE.delete("name = ?", gateway.name)
+        machines.remove(gateway.cluster)

@@ -75,13 +75,22 @@ class Awaited:
         return f"sky-ext start {cluster} --no-setup" + "".join(f" --secret {n}" for n in names)
 
 
+_AWAITED = database.Table("awaited", Awaited, lambda each: (each.name_on_cloud, each.key))
+
+
 def await_job(job: Awaited) -> None:
-    _write("REPLACE INTO awaited VALUES (?, ?, ?)", job.name_on_cloud, job.key, database.dump(job))
+    with home.writing():
+        _AWAITED.put(job)
 
 
 def awaited(name_on_cloud: str | None = None) -> list[Awaited]:
-    query = "SELECT data FROM awaited WHERE ? IS NULL OR name_on_cloud = ? ORDER BY rowid"
-    return database.read(Awaited, query, name_on_cloud, name_on_cloud)
+    return _AWAITED.select("?1 IS NULL OR name_on_cloud = ?1 ORDER BY rowid", name_on_cloud)
+
+
+def left_by_managed_jobs() -> list[Awaited]:
+    """Return the managed jobs whose results wait on a machine that still exists."""
+    present = "name_on_cloud IN (SELECT name_on_cloud FROM rentals WHERE ended IS NULL)"
+    return _AWAITED.select(f"json_extract(data, '$.managed') AND {present}")
 
 
 def at_risk(rental: Rental) -> list[Awaited]:

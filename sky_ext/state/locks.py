@@ -81,6 +81,12 @@ def waits_for_capacity(name: str) -> bool:
         return not _try(descriptor, fcntl.LOCK_SH)
 
 
+def is_locked(path: Path) -> bool:
+    """Return whether a process holds the lock on this file, which must exist."""
+    with path.open() as file:
+        return not _try(file.fileno(), fcntl.LOCK_SH)
+
+
 def _path(name: str, kind: str) -> Path:
     return home.path() / "locks" / f"{name}.{kind}"
 

@@ -1,15 +1,21 @@
-"""What is stored about managed jobs. A new field needs a default, so that old records load."""
+"""What is stored about managed jobs: submissions, their jobs, and the jobs' attempts.
+
+A new field needs a default, so that old records load. managed/outcomes.py has a job's transitions.
+"""
 
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Literal
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
 
-from sky_ext.offers import Offer, OfferRequest
+from sky_ext.offers import Offer
+from sky_ext.state import database
 from sky_ext.state.jobs import JobCause
-from sky_ext.task.spec import Limits, PoolSize, Recovery
+from sky_ext.state.machines import FailedRentals, Halt, Loss, Machine, Owner, Placement, Trend
+from sky_ext.task.spec import PoolSize, Recovery
 from sky_ext.task.task import HeldTask
 
 Remark = tuple[str, bool]  # a text, and whether it is a warning
@@ -48,21 +54,15 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Placement:
-    offer: Offer
-    request: OfferRequest
-    rate: float  # dollars an hour, for all nodes
-
-
-@dataclass(frozen=True)
 class Stage:
-    """One task of a batch. Only a pipeline has several."""
+    """One task of a submission. Only a pipeline has several."""
 
     held: HeldTask
     ceiling: float | None = None  # dollars an hour; None until a first offer has been seen
     planned: Placement | None = None  # the plan's first choice
     share: float = 1.0  # of such a machine, that one job takes
     guard: Literal["always", "where possible", "never"] = "always"  # as the user has accepted
+    accounts: Mapping[str, str] | None = None  # By cloud. With None, its first rental sets them.
 
     @property
     def recovery(self) -> Recovery:
@@ -77,13 +77,11 @@ class Pool:
     blue_green: bool = False
     superseded: bool = False
     closing: bool = False
-    pressure: int = 0  # 1 while the queue is too long, and -1 while it is too short
-    pressure_since: float = 0.0
-    failure: str = ""  # why it rents no more workers
+    trend: Trend = field(default_factory=Trend)
 
 
 @dataclass(frozen=True)
-class Batch:
+class Submission:
     """What one command submitted: a job or pipeline, a sweep, or a version of a pool."""
 
     name: str
@@ -94,19 +92,22 @@ class Batch:
     num_jobs: int = 0
     max_parallel: int = 1
     trial_gpus: float | None = None
-    in_pool: str | None = None  # its jobs go there, and it rents nothing
+    in_pool: str | None = None  # Its jobs go to this pool, and it rents nothing.
     pool: Pool | None = None
-    since: float = 0.0  # its submission or latest rerun, from which its limits count
-    ended: float | None = None  # set once its machines are gone too
-    dormant: bool = False  # a pool with nothing to do, which needs no controller
+    since: float = 0.0  # Its limits count from its submission or latest rerun.
+    ended: float | None = None  # This is set once its machines are gone too.
+    dormant: bool = False  # Only a command can give it work, so it needs no controller.
     machines_made: int = 0
-    failures: int = 0  # machines in a row that could not be prepared
+    failed: FailedRentals = field(default_factory=FailedRentals)
+    halt: Halt | None = None
     setup_passed: bool = False
     last_lost: Offer | None = None
-    has_files: bool = True  # its snapshot, which a rerun needs
+    has_files: bool = True  # It still has its snapshot, which a rerun needs.
+    missing_secret: str | None = None  # If set, its jobs are not placed. The text is for people.
+    is_budget_in_doubt: bool = False  # Only unproven spend stands between it and a machine.
 
-    def crew(self, stage: int = 0) -> str:
-        """Jobs run on the machines of their crew."""
+    def group(self, stage: int = 0) -> str:
+        """Return the name of the group of machines that runs this task's jobs."""
         pool = self.name if self.pool else self.in_pool
         return f"pool {pool}" if pool else f"{self.id} {stage}"
 
@@ -115,56 +116,12 @@ class Batch:
         return f"managed job {self.first_job}" if self.kind == "job" else f"{self.kind} {self.name}"
 
     @property
+    def owner(self) -> Owner:
+        return Owner(self.kind, str(self.id), self.title)
+
+    @property
     def shares_machines(self) -> bool:
         return self.kind != "job" or bool(self.in_pool)
-
-
-class MachinePhase(enum.IntEnum):
-    """It only moves forward."""
-
-    RENTING = enum.auto()
-    SETTING_UP = enum.auto()  # of a pool's worker; other machines run setup with their first job
-    READY = enum.auto()
-    LEAVING = enum.auto()
-    GONE = enum.auto()
-
-
-@dataclass(frozen=True)
-class Machine:
-    """A cluster that the controller keeps, from the wish for it until it is confirmed gone."""
-
-    name: str
-    batch: int
-    stage: int
-    crew: str
-    number: int
-    created: float
-    phase: MachinePhase = MachinePhase.RENTING
-    placement: Placement | None = None
-    boot: str = ""  # of its head, when it was prepared
-    grant: float | None = None  # its part of the batch's max_cost
-    armed: Limits | None = None
-    spent: float = 0.0  # on every rental under its name
-    seen: float = 0.0  # when its head last answered, or a little earlier
-    trouble: str = ""  # for people: what it is doing or waiting for
-    waiting: bool = False  # for capacity, an answer or a secret
-    waited: float = 0.0  # not counting time that the controller slept or was dead
-    next_try: float = 0.0
-    draining: bool = False  # takes no more jobs
-    keep_until: float = 0.0
-    lost: str = ""  # how
-    explained: bool = True  # the cloud took it, as opposed to something that a job may have done
-    spared: str = ""  # why it is stopped and left to the user, in place of being deleted
-    unstoppable: bool = False  # it runs on until its results are fetched, since it cannot stop
-    obeyed: bool = False  # a `down` or `stop` of it has ended its batch
-
-    @property
-    def stays(self) -> bool:
-        return self.phase < MachinePhase.LEAVING and not self.draining
-
-    @property
-    def takes_jobs(self) -> bool:
-        return self.phase is MachinePhase.READY and not (self.draining or self.waiting)
 
 
 @dataclass(frozen=True)
@@ -172,22 +129,24 @@ class Attempt:
     """A job's place on a machine. It is given up only once the job surely does not run there."""
 
     machine: str
-    key: str  # of the submit
+    key: str  # This is the key of its submit.
     gpus: float
     share: float
+    sent: bool = False  # The head may have it.
     started: float | None = None
+    run_began: float | None = None  # Its setup had ended by this time.
+    has_exited: bool = False  # Its script has ended, and the head is saving its files.
     ended: float | None = None
-    outcome: Outcome | None = None  # stored before the results are fetched
-    lost: str = ""  # the head's word on how
-    errors: int = 0  # failed tries to submit it, or to fetch its results
-    sent: bool = False  # the head may have it; noted only for a job that must not run twice
+    outcome: Outcome | None = None  # This is stored before the results are fetched.
+    loss: Loss | None = None  # This is the head's word that it was cut off.
+    errors: int = 0  # This counts the failed tries to submit it, or to fetch its results.
 
 
 @dataclass(frozen=True)
 class JobRecord:
     id: int
-    batch: int
-    crew: str
+    submission: int
+    group: str
     rank: int
     submitted: float
     values: Mapping[str, str] = field(default_factory=dict)
@@ -202,9 +161,196 @@ class JobRecord:
     stage_ran: float = 0.0
     cost: float = 0.0
     recoveries: int = 0
-    mishaps: int = 0  # those of the recoveries that no cloud explains
+    unexplained_losses: int = 0  # It was on this many machines in a row as they crashed.
+    last_spell: float | None = None  # Its `run` had lasted this many seconds at its last loss.
     restarts: Mapping[str, int] = field(default_factory=lambda: {"errors": 0, "codes": 0})
     last_machine: str | None = None
     trouble: str = ""
     remarks: tuple[Remark, ...] = ()
     results_lost: bool = False  # its machine vanished before they were fetched
+
+
+class Load(NamedTuple):
+    """The unfinished jobs of one status on one machine, or on none."""
+
+    machine: str | None
+    status: JobStatus
+    jobs: int
+    share: float
+
+
+def _submission_columns(each: Submission) -> tuple[Any, ...]:
+    live = each.ended is None
+    return each.id, each.name, each.kind, live, live and not each.dormant
+
+
+def _job_columns(job: JobRecord) -> tuple[Any, ...]:
+    place = (job.attempt.machine, job.attempt.share) if job.attempt else (None, 0)
+    return job.id, job.submission, job.group, *place, job.status.value, not job.outcome
+
+
+_SUBMISSIONS = database.Table("submissions", Submission, _submission_columns, is_flat=True)
+_JOBS = database.Table("managed", JobRecord, _job_columns, is_flat=True)
+_IN_LIST = "id IN (SELECT value FROM json_each(?))"
+_PLACEABLE = """submission NOT IN (
+    SELECT id FROM submissions WHERE live AND json_extract(data, '$.missing_secret') NOT NULL
+)"""
+
+
+def submission(submission_id: int) -> Submission:
+    return _SUBMISSIONS.select("id = ?", submission_id)[0]
+
+
+def owner_of(machine: Machine) -> Submission:
+    return submission(int(machine.owner.id))
+
+
+def live_submissions() -> list[Submission]:
+    return _SUBMISSIONS.select("live ORDER BY id")
+
+
+def awake_submissions() -> list[Submission]:
+    return _SUBMISSIONS.select("awake ORDER BY id")
+
+
+def has_work() -> bool:
+    return _SUBMISSIONS.has("awake")
+
+
+def named(name: str) -> list[Submission]:
+    """Return the jobs, pipelines and sweeps that were submitted under this name, oldest first."""
+    return _SUBMISSIONS.select("kind != 'pool' AND name = ? ORDER BY id", _storable(name))
+
+
+def pool(name: str) -> list[Submission]:
+    """Return the pool's versions that are not over, oldest first."""
+    return _SUBMISSIONS.select("live AND kind = 'pool' AND name = ? ORDER BY id", _storable(name))
+
+
+def next_version(version: Submission) -> Submission | None:
+    later = "kind = 'pool' AND name = ? AND id > ? ORDER BY id"
+    return _SUBMISSIONS.first(later, version.name, version.id)
+
+
+def with_handle(handle: str) -> Submission | None:
+    return _SUBMISSIONS.first("json_extract(data, '$.stages[0].held.handle') = ?", handle)
+
+
+def with_files() -> list[Submission]:
+    return _SUBMISSIONS.select("json_extract(data, '$.has_files') ORDER BY id")
+
+
+def undelivered() -> list[Submission]:
+    """Return the rented controller's submissions that the user's computer lacks news of."""
+    delivered = "SELECT key FROM mirror WHERE kind = 'delivered'"
+    return _SUBMISSIONS.select(f"live OR id NOT IN ({delivered}) ORDER BY id")
+
+
+def add_submission(new: Submission) -> Submission:
+    """Store a submission under the next id."""
+    with database.transaction():
+        ((last,),) = database.rows("SELECT IFNULL(MAX(id), 0) FROM submissions")
+        return _SUBMISSIONS.put(replace(new, id=last + 1))
+
+
+def change_submission(submission_id: int, **fields: Any) -> Submission:
+    with database.transaction():
+        old = submission(submission_id)
+        return old if (new := replace(old, **fields)) == old else _SUBMISSIONS.put(new)
+
+
+def change_stage(submission_id: int, index: int, **fields: Any) -> None:
+    with database.transaction():
+        stages = list(submission(submission_id).stages)
+        stages[index] = replace(stages[index], **fields)
+        change_submission(submission_id, stages=tuple(stages))
+
+
+def job(job_id: int) -> JobRecord:
+    return _JOBS.select("id = ?", job_id)[0]
+
+
+def put_job(record: JobRecord) -> JobRecord:
+    return _JOBS.put(record)
+
+
+def next_job_id() -> int:
+    """Return an id past all of ours, and past those that were given to a rented controller."""
+    ((last,),) = database.rows(
+        "SELECT MAX((SELECT IFNULL(MAX(id), 0) FROM managed), "
+        "(SELECT IFNULL(MAX(key), 0) FROM mirror WHERE kind = 'reserved'))"
+    )
+    return int(last) + 1
+
+
+def by_ids(ids: Iterable[int]) -> list[JobRecord]:
+    return _JOBS.select(f"{_IN_LIST} ORDER BY id", json.dumps(list(ids)))
+
+
+def begun(ids: Iterable[int]) -> list[JobRecord]:
+    """Return those of these jobs that are no longer pending."""
+    return _JOBS.select(f"{_IN_LIST} AND status != 'PENDING' ORDER BY id", json.dumps(list(ids)))
+
+
+def recent(first: int) -> list[JobRecord]:
+    """Return the jobs from this id on, and the older ones that are under way or next."""
+    next_up = "id IN (SELECT MIN(id) FROM managed WHERE live GROUP BY submission)"
+    return _JOBS.select(
+        f"id >= ? OR (live AND (status != 'PENDING' OR {next_up})) ORDER BY id", first
+    )
+
+
+def unfinished() -> list[JobRecord]:
+    return _JOBS.select("live ORDER BY id")
+
+
+def jobs_of(owner: Submission, most: int = -1) -> list[JobRecord]:
+    return _JOBS.select("submission = ? ORDER BY id LIMIT ?", owner.id, most)
+
+
+def unfinished_of(owner: Submission) -> list[JobRecord]:
+    """Return a submission's unfinished jobs or, for a pool, those that were sent to it."""
+    if owner.pool:
+        return _JOBS.select("group_name = ? AND live ORDER BY id", owner.group())
+    return _JOBS.select("submission = ? AND live ORDER BY id", owner.id)
+
+
+def has_unfinished(owner: Submission, cancelling_too: bool = True) -> bool:
+    wanted = "submission = ? AND live AND (? OR status != 'CANCELLING')"
+    return _JOBS.has(wanted, owner.id, cancelling_too)
+
+
+def jobs_on(machine: str) -> list[JobRecord]:
+    return _JOBS.select("machine = ? ORDER BY id", machine)
+
+
+def unplaced(group: str, most: int = -1) -> list[JobRecord]:
+    """Return the jobs that wait for a place on one of this group's machines."""
+    waiting = "group_name = ? AND live AND machine IS NULL AND status != 'CANCELLING'"
+    return _JOBS.select(f"{waiting} AND {_PLACEABLE} ORDER BY id LIMIT ?", group, most)
+
+
+def cancelled_nowhere(owner: Submission) -> list[JobRecord]:
+    """Return a submission's jobs that are being cancelled, and are on no machine."""
+    condition = "submission = ? AND live AND status = 'CANCELLING' AND machine IS NULL"
+    return _JOBS.select(f"{condition} ORDER BY id", owner.id)
+
+
+def statuses(owner: Submission) -> dict[JobStatus, int]:
+    """Count a submission's jobs by status."""
+    query = "SELECT status, COUNT(*) FROM managed WHERE submission = ? GROUP BY 1 ORDER BY MIN(id)"
+    return {JobStatus(status): count for status, count in database.rows(query, owner.id)}
+
+
+def loads(group: str) -> list[Load]:
+    """Count the jobs that a group runs or could run, in SQLite, since there may be thousands."""
+    rows = database.rows(
+        "SELECT machine, status, COUNT(*), TOTAL(share) FROM managed WHERE group_name = ? AND live "
+        f"AND (machine NOT NULL OR {_PLACEABLE}) GROUP BY machine, status",
+        group,
+    )
+    return [Load(machine, JobStatus(status), *rest) for machine, status, *rest in rows]
+
+
+def _storable(name: str) -> str:
+    return name.encode(errors="replace").decode()

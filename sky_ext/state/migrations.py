@@ -18,6 +18,22 @@ _MANAGED = (
     "INDEX jobs_by_machine ON managed (machine) WHERE machine NOT NULL",
     "INDEX jobs_by_batch ON managed (batch, live, status)",
 )
+_UNITED = (
+    "DROP TABLE keepers",
+    "DROP TABLE machines",
+    "CREATE TABLE machines (name TEXT PRIMARY KEY, owner, group_name, live, data)",
+    "CREATE INDEX live_machines ON machines (name, group_name) WHERE live",
+    "CREATE INDEX machines_by_owner ON machines (owner)",
+    "ALTER TABLE batches RENAME TO submissions",
+    "ALTER TABLE managed RENAME COLUMN batch TO submission",
+    "ALTER TABLE managed RENAME COLUMN crew TO group_name",
+)
+_KEEP_CAUSES = {  # Schema 3 and those before it stored only the sentence.
+    "you stopped": "USER",
+    "buckets": "UNSAVED_FILES",
+    "holds results": "UNFETCHED_RESULTS",
+    "made none": "MISPLACED_RESULTS",
+}
 
 
 def _create(database: sqlite3.Connection) -> None:
@@ -134,4 +150,115 @@ def _left_on_machine(
     return {"key": f"managed-{job['id']}", "results": results, "managed": job["id"], "since": 0.0}
 
 
-MIGRATIONS = (_create, _key_by_rental, _shut_out_older_releases)
+def _unite_machines(database: sqlite3.Connection) -> None:
+    """Give jobs, services and gateways one record of a machine, with typed facts."""
+    keepers = {each["cluster"]: each for each in _records(database, "keepers")}
+    batches = {each["id"]: each for each in _records(database, "batches")}
+    machines = [
+        _job_machine(each, batches[each["batch"]]) for each in _records(database, "machines")
+    ]
+    for service in _records(database, "services"):
+        machines += [_replica_machine(each, service) for each in service["replicas"]]
+        _update(database, "services", "name", _service(service))
+    for gateway in _records(database, "gateways"):
+        owner = {"kind": "gateway", "id": gateway["name"], "title": "every service on that gateway"}
+        machines.append({"name": f"gateway-{gateway['name']}", "owner": owner, "phase": "READY"})
+    for batch in batches.values():
+        _update(database, "batches", "id", _submission(batch))
+    for job in _records(database, "managed"):
+        _update(database, "managed", "id", _job(job))
+    for statement in _UNITED:
+        database.execute(statement)
+    for machine in machines:
+        if (keeper := keepers.get(machine["name"])) and keeper["dismissed"]:
+            machine["cancel_requested"] = "STOP" if keeper["disk_wanted"] else "DOWN"
+        owner, live = machine["owner"], machine["phase"] not in ("KEPT", "GONE")
+        row = (machine["name"], f"{owner['kind']} {owner['id']}", machine.get("group", ""), live)
+        database.execute(
+            "REPLACE INTO machines VALUES (?, ?, ?, ?, ?)", (*row, json.dumps(machine))
+        )
+
+
+def _job_machine(old: dict[str, Any], batch: dict[str, Any]) -> dict[str, Any]:
+    kind, lost, spared = batch["kind"], old.pop("lost"), old.pop("spared")
+    title = f"managed job {batch['first_job']}" if kind == "job" else f"{kind} {batch['name']}"
+    cause = "TAKEN" if old.pop("explained") else "CRASHED"
+    wait = {"cause": "other", "detail": old.pop("trouble"), "seconds": old.pop("waited")}
+    keep_causes = (each for words, each in _KEEP_CAUSES.items() if words in spared)
+    del old["next_try"]
+    old.pop("unstoppable", None)
+    new = {
+        "owner": {"kind": kind, "id": str(old.pop("batch")), "title": title},
+        "group": old.pop("crew"),
+        "phase": "KEPT" if spared and old["phase"] == "GONE" else old["phase"],
+        "wait": wait if old.pop("waiting") else None,
+        "loss": {"cause": cause, "detail": lost} if lost else None,
+        "keep": {"cause": next(keep_causes, "UNASKED"), "detail": spared} if spared else None,
+        "cancel_done": old.pop("obeyed"),
+    }
+    return old | new
+
+
+def _replica_machine(replica: dict[str, Any], service: dict[str, Any]) -> dict[str, Any]:
+    """Move the fields that describe a replica's machine out of the replica."""
+    stage = replica.pop("stage")
+    phases = {"RUNNING": "READY", "DRAINING": "READY", "ENDING": "LEAVING", "ENDED": "GONE"}
+    keep = {"cause": "UNSAVED_FILES", "detail": "it may hold files that are not in its buckets"}
+    for passing in ("not_before", "lacks_secrets", "unheard_since"):
+        replica.pop(passing, None)
+    replica["end_reason"], replica["is_equipped"] = replica.pop("fate"), stage != "RENTING"
+    return {
+        "name": replica["cluster"],
+        "owner": {
+            "kind": "service",
+            "id": service["id"],
+            "title": f"the service {service['name']}",
+        },
+        "group": f"service {service['id']}",
+        "number": replica["id"],
+        "created": replica.pop("created"),
+        "phase": phases.get(stage, stage),
+        "draining": stage == "DRAINING",
+        "refusals": replica.pop("refusals"),
+        "keep": keep if replica.pop("is_unsaved", False) else None,
+    }
+
+
+def _service(service: dict[str, Any]) -> dict[str, Any]:
+    service["trend"] = {"direction": service.pop("leaning"), "since": service.pop("leaning_since")}
+    for version in filter(None, (*service["versions"], service.get("previous"))):
+        counts = {key: version.pop(key) for key in ("failures", "losses")}
+        version["failed"] = {**counts, "last": version.pop("setback", "")}
+        why = version["given_up"]
+        version["given_up"] = {"cause": "NO_PROGRESS", "detail": why} if why else None
+    return service
+
+
+def _submission(batch: dict[str, Any]) -> dict[str, Any]:
+    batch["failed"] = {"failures": batch.pop("failures")}
+    if pool := batch["pool"]:
+        pool["trend"] = {"direction": pool.pop("pressure"), "since": pool.pop("pressure_since")}
+        why = pool.pop("failure")
+        batch["halt"] = {"cause": "SETUP", "detail": why} if why else None
+    return batch
+
+
+def _job(job: dict[str, Any]) -> dict[str, Any]:
+    renamed = {"batch": "submission", "crew": "group", "mishaps": "unexplained_losses"}
+    if attempt := job["attempt"]:
+        lost, attempt["sent"] = attempt.pop("lost"), True
+        attempt["loss"] = {"cause": "STOPPED", "detail": lost} if lost else None
+    return {renamed.get(key, key): value for key, value in job.items()}
+
+
+def _records(database: sqlite3.Connection, table: str) -> list[dict[str, Any]]:
+    return [json.loads(text) for (text,) in database.execute(f"SELECT data FROM {table}")]
+
+
+def _update(database: sqlite3.Connection, table: str, key: str, record: dict[str, Any]) -> None:
+    database.execute(
+        f"UPDATE {table} SET data = ? WHERE {key} = ?", (json.dumps(record), record[key])
+    )
+
+
+MIGRATIONS = (_create, _key_by_rental, _shut_out_older_releases, _unite_machines)

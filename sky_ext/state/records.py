@@ -94,7 +94,7 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Submission:
+class PendingJob:
     """A job that was sent to the head, which has not answered yet."""
 
     key: str
@@ -139,7 +139,7 @@ class Rental:
     writes_back: bool = False  # has buckets that must be saved before a stop or down
     saved: bool = False  # those were saved, and no job has run since
     workdir: Path | None = None  # the local folder that was last sent
-    pending: Submission | None = None
+    pending: PendingJob | None = None
     purpose: str = ""  # what it was rented for, as `cost-report --by job` names it
 
     @property
@@ -169,17 +169,3 @@ class Rental:
     def gpus_per_node(self) -> int:
         """Where the cloud counts none, as on the user's own machines, the request's word stands."""
         return math.ceil(self.offer.gpu_count or self.request.gpu_count or 0)
-
-
-@dataclass(frozen=True)
-class VolumeRecord:
-    name: str
-    name_on_cloud: str
-    cloud: str
-    account: str
-    zone: str
-    size_gb: int
-    id: str | None = None  # None until the cloud has confirmed the create
-    hourly_cost: float = 0.0
-    adopted: bool = False  # made elsewhere
-    created: float = field(default_factory=time.time)

@@ -16,18 +16,22 @@ from sky_ext import codec, home
 from sky_ext.errors import ClusterError
 from sky_ext.state import database
 from sky_ext.state.meter import Meter
-from sky_ext.state.records import BY_USER, Node, Phase, Rental, Stop, Submission
+from sky_ext.state.records import BY_USER, Node, PendingJob, Phase, Rental, Stop
 from sky_ext.task.spec import Limits
 from sky_ext.task.task import StoredTask
 
+_TABLE = database.Table(
+    "rentals", Rental, lambda each: (each.name_on_cloud, each.name, each.claimed, each.ended)
+)
+
 
 def present() -> list[Rental]:
-    return _select("ended IS NULL ORDER BY name, claimed DESC")
+    return _TABLE.select("ended IS NULL ORDER BY name, claimed DESC")
 
 
 def all_named(name: str) -> list[Rental]:
     """The one that has claimed the name, if any, and then the other attempts."""
-    return _select("ended IS NULL AND name = ? ORDER BY claimed DESC", name)
+    return _TABLE.select("ended IS NULL AND name = ? ORDER BY claimed DESC", name)
 
 
 def named(name: str) -> Rental | None:
@@ -35,7 +39,7 @@ def named(name: str) -> Rental | None:
 
 
 def ever_named(name: str) -> list[Rental]:
-    return _select("name = ?", name)
+    return _TABLE.select("name = ?", name)
 
 
 def cluster(name: str) -> Rental | None:
@@ -45,18 +49,18 @@ def cluster(name: str) -> Rental | None:
 
 def spares(name: str | None = None) -> list[Rental]:
     """The entrants of races, under this name or any, that have not won and are not yet gone."""
-    found = _select("ended IS NULL AND NOT claimed AND name = coalesce(?, name)", name)
+    found = _TABLE.select("ended IS NULL AND NOT claimed AND name = coalesce(?, name)", name)
     return [rental for rental in found if rental.entrant]
 
 
 def history(since: float = 0.0) -> list[Rental]:
-    return _select("ended >= ? ORDER BY ended", since)
+    return _TABLE.select("ended >= ? ORDER BY ended", since)
 
 
 def last_closed(name: str) -> Rental | None:
     """The losers of a race, which may outlast its winner, do not stand for the cluster."""
     order = "NOT claimed AND json_extract(data, '$.entrant') IS 1, ended DESC"
-    found = _select(f"ended NOT NULL AND name = ? ORDER BY {order} LIMIT 1", name)
+    found = _TABLE.select(f"ended NOT NULL AND name = ? ORDER BY {order} LIMIT 1", name)
     return next(iter(found), None)
 
 
@@ -65,25 +69,33 @@ def names_used() -> set[str]:
     return set(database.read(str, "SELECT DISTINCT json_quote(name) FROM rentals"))
 
 
+def same_accounts(cloud: str, account: str) -> set[str]:
+    """Return the account with its other ids, which are those of keys that replaced its key."""
+    query = """
+        SELECT DISTINCT json_extract(data, '$.account'), json_extract(data, '$.other_account')
+        FROM rentals
+        WHERE json_extract(data, '$.offer.cloud') = ?
+            AND json_extract(data, '$.other_account') != ''
+    """
+    pairs, known = database.rows(query, cloud), {account}
+    for _ in pairs:
+        known.update(*(pair for pair in pairs if known.intersection(pair)))
+    return known
+
+
 def current(rental: Rental) -> Rental:
     """As it is stored now, closed or not."""
-    return next(iter(_select("name_on_cloud = ?", rental.name_on_cloud)), rental)
+    return next(iter(_TABLE.select("name_on_cloud = ?", rental.name_on_cloud)), rental)
 
 
 def begin(rental: Rental) -> Rental:
-    """The intent, before any call that can bill."""
-    with database.transaction() as state:
-        row = (rental.name_on_cloud, rental.name, database.dump(rental))
-        state.execute("INSERT INTO rentals VALUES (?, ?, 0, NULL, ?)", row)
-    return rental
+    """Record the intent to rent, before any call that can bill."""
+    return _TABLE.add(rental)
 
 
 def adopt(rental: Rental) -> Rental:
-    """A cluster that was launched on another computer."""
-    with database.transaction() as state:
-        row = (rental.name_on_cloud, rental.name, database.dump(rental))
-        state.execute("REPLACE INTO rentals VALUES (?, ?, 1, NULL, ?)", row)
-    return rental
+    """Record a cluster that was launched on another computer."""
+    return _TABLE.put(rental)
 
 
 def bootstrapped(rental: Rental, provider_config: dict[str, Any]) -> Rental:
@@ -153,9 +165,9 @@ def deleting(rental: Rental, note: str = "") -> Rental:
     return _change(rental, phase=Phase.DELETING, note=note, stale="")
 
 
-def close(rental: Rental, note: str = "", since: float | None = None) -> Rental:
+def close(rental: Rental, note: str = "") -> Rental:
     """Only once its cloud has confirmed that it is gone, or the user has purged it."""
-    meter = rental.meter.changed(0.0, False, since)
+    meter = rental.meter.changed(0.0, False)
     return _change(rental, ended=rental.meter.now(), note=note, stale="", meter=meter)
 
 
@@ -204,7 +216,7 @@ def flushed(rental: Rental, saved: bool) -> Rental:
     return _change(rental, saved=saved)
 
 
-def submitting(rental: Rental, pending: Submission | None) -> Rental:
+def submitting(rental: Rental, pending: PendingJob | None) -> Rental:
     """With None, the head has answered. A job may write, so nothing counts as saved any more."""
     return _change(rental, pending=pending, saved=False)
 
@@ -212,10 +224,6 @@ def submitting(rental: Rental, pending: Submission | None) -> Rental:
 def _up(rental: Rental, note: str) -> dict[str, Any]:
     fresh = {"stale": "", "stop": None, "saved": False}
     return {**fresh, "phase": Phase.UP, "note": note, "nodes": rental.nodes}
-
-
-def _select(condition: str, *parameters: Any) -> list[Rental]:
-    return database.read(Rental, f"SELECT data FROM rentals WHERE {condition}", *parameters)
 
 
 def _change(rental: Rental, **fields: Any) -> Rental:

@@ -64,7 +64,7 @@ def record() -> Record | None:
 
 
 def was_used() -> bool:
-    return database.has_rows("mirror")
+    return bool(database.rows("SELECT 1 FROM mirror LIMIT 1"))
 
 
 def change(**fields: Any) -> Record:

@@ -1,18 +1,29 @@
-"""The records of services. Each holds its versions and replicas, and changes as a whole."""
+"""The records of services. Each holds its versions and replicas, and changes as a whole.
+
+A replica's record has what the service knows of its server. Its machine has a record of its own,
+which is read and stored along with the service's.
+"""
 
 from __future__ import annotations
 
+import copy
 import enum
-import json
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
-from sky_ext import codec
-from sky_ext.errors import ClusterNotFound
-from sky_ext.state import database, keepers
+from sky_ext.state import database, machines
+from sky_ext.state.machines import (
+    FailedRentals,
+    Halt,
+    Machine,
+    MachinePhase,
+    Owner,
+    OwnerGone,
+    Trend,
+)
 from sky_ext.task.spec import Limits, ServiceSpec
 from sky_ext.task.task import HeldTask
 
@@ -20,19 +31,7 @@ Limit = Literal["max_cost", "max_duration"]
 MORE_KEPT = 2  # stopped replicas with unsaved files, beyond one whole set
 
 
-class Stage(enum.Enum):
-    """Of a replica. ENDING records what is wanted, before its cloud is asked."""
-
-    RENTING = enum.auto()
-    PREPARING = enum.auto()
-    RUNNING = enum.auto()
-    DRAINING = enum.auto()
-    ENDING = enum.auto()
-    KEPT = enum.auto()  # stopped, with files that its buckets lack
-    ENDED = enum.auto()
-
-
-class Fate(enum.Enum):
+class EndReason(enum.Enum):
     """Why a replica ended. The values are the statuses that it then shows."""
 
     RETIRED = "RETIRED"
@@ -58,46 +57,62 @@ class Version:
     switched: float = 0.0  # when it last stopped waiting
     was_ready: bool = False
     proven: bool = False  # one of its replicas has stayed ready, and open to requests
-    failures: int = 0  # replicas that failed with nothing served, since the last that served
-    losses: int = 0  # replicas whose machines went early, since the last that lasted
-    setback: str = ""  # the last of those
-    given_up: str = ""  # why; it then gets no more replicas
+    failed: FailedRentals = field(default_factory=FailedRentals)
+    given_up: Halt | None = None
+    accounts: Mapping[str, str] | None = None  # By cloud. With None, its first rental sets them.
     commit: str = ""  # of a workdir from git, as its first replica found it
 
 
+class _OnMachine:
+    machine: Machine  # This is no field, so it is not stored with the others.
+
+
 @dataclass
-class ReplicaRecord:
+class ReplicaRecord(_OnMachine):
     id: int
     cluster: str
     version: int
-    on_demand: bool = False  # although the task asks for spot
-    stage: Stage = Stage.RENTING
-    created: float = field(default_factory=time.time)
-    not_before: float = 0.0  # of its next try at renting or at being deleted
-    refusals: int = 0  # tries that gave no machine
-    lacks_secrets: bool = False
-    reserved: float = 0.0  # dollars an hour, of the service's cap
+    on_demand: bool = False  # It is on-demand although the task asks for spot.
+    reserved: float = 0.0  # This is its dollars an hour of the service's cap.
     place: str = ""
-    port: int | None = None  # known once the gateway may connect
+    placed_at_try: int = 0  # `reserved` and `place` lapse once this try at renting is refused.
+    is_equipped: bool = False  # Its head has the key with which the proxy connects.
+    port: int | None = None  # This is known once the proxy may connect.
     ready: bool = False
     was_ready: bool = False
-    unheard_since: float | None = None
-    drain_until: float = 0.0
-    fate: Fate | None = None
-    note: str = ""  # for people only
     ready_since: float | None = None
-    lapses: int = 0  # how often it was ready and then was not
-    has_served: bool = False  # it has answered a request since its version's proof
-    in_doubt_until: float | None = None  # on trial: it has had requests, and has to show an answer
-    has_lasted: bool = False  # it has stayed ready for so long that its loss counts for nothing
-    silent_since: float | None = None  # when it last had its gateway's heartbeat, if it has none
-    leaves_room: bool = False  # its replacement does not wait for its deletion
-    is_exposed: bool = False  # its server, on this computer, listens on more than loopback
-    is_unsaved: bool = False  # it was to be deleted, and has files that its buckets lack
+    misses: int = 0  # This counts the proxy's reports in a row that had no word from it.
+    drain_until: float = 0.0
+    end_reason: EndReason | None = None
+    note: str = ""  # This is for people.
+    lapses: int = 0  # This counts how often it was ready and then was not.
+    has_served: bool = False  # It has answered a request since its version's proof.
+    in_doubt_until: float | None = None  # On trial, it has had requests and must show an answer.
+    has_lasted: bool = False  # It has stayed ready for so long that its loss counts for nothing.
+    silent_since: float | None = None  # If it has no heartbeat now, it had the last at this time.
+    leaves_room: bool = False  # Its replacement does not wait for its deletion.
+    is_exposed: bool = False  # Its server, on this computer, listens on more than loopback.
+
+    @property
+    def phase(self) -> MachinePhase:
+        return self.machine.phase
 
     @property
     def is_active(self) -> bool:
-        return self.stage in (Stage.RENTING, Stage.PREPARING, Stage.RUNNING)
+        return self.machine.stays
+
+    @property
+    def is_running(self) -> bool:
+        return self.is_active and self.phase is MachinePhase.READY
+
+    @property
+    def is_draining(self) -> bool:
+        return self.machine.draining and self.phase < MachinePhase.LEAVING
+
+    @property
+    def is_refused(self) -> bool:
+        """Return whether a try at renting it gave no machine, and it has not been ready since."""
+        return self.machine.refusals > 0 and not self.was_ready
 
 
 @dataclass(frozen=True)
@@ -122,8 +137,9 @@ class ServiceRecord:
     last_replica: int = 0
     slots: int = 0  # only grows, since a change costs Caddy a reload
     needed: int = 1  # replicas, by the autoscaler and without spares
-    leaning: int = 0  # -1 or 1 while the load asks for fewer or more
-    leaning_since: float = 0.0
+    trend: Trend = field(default_factory=Trend)
+    told: dict[str, str] = field(default_factory=dict)  # By subject, this is its log's last word.
+    is_proxy_silent: bool = False  # It gave no report at the last step.
     rate: float = 0.0
     in_flight: float = 0.0
     problem: str = ""  # with its gateway
@@ -138,6 +154,10 @@ class ServiceRecord:
     spent_on_ended: float = 0.0  # dollars, on the replicas that are gone
     vain_wakes: int = 0  # starts from zero since a request was last served
     recent: Traffic = field(default_factory=Traffic)
+
+    @property
+    def owner(self) -> Owner:
+        return Owner("service", self.id, f"the service {self.name}")
 
     @property
     def current(self) -> Version | None:
@@ -164,7 +184,7 @@ class ServiceRecord:
 
     @property
     def kept(self) -> list[ReplicaRecord]:
-        return [each for each in self.replicas if each.stage is Stage.KEPT]
+        return [each for each in self.replicas if each.phase is MachinePhase.KEPT]
 
     @property
     def keeps_too_many(self) -> bool:
@@ -174,7 +194,7 @@ class ServiceRecord:
 
     @property
     def live(self) -> list[ReplicaRecord]:
-        return [each for each in self.replicas if each.stage not in (Stage.KEPT, Stage.ENDED)]
+        return [each for each in self.replicas if each.machine.is_held]
 
     def version_of(self, replica: ReplicaRecord) -> Version:
         """Of a replica that is live."""
@@ -183,12 +203,20 @@ class ServiceRecord:
     def cluster(self, replica_id: int) -> str:
         return f"{self.name}-replica-{replica_id}"
 
+    def add_replica(self, version: Version, on_demand: bool, now: float) -> ReplicaRecord:
+        """Add a replica with the id `last_replica`, and the wish for its machine."""
+        number = self.last_replica
+        replica = ReplicaRecord(number, self.cluster(number), version.number, on_demand)
+        replica.machine = Machine(replica.cluster, self.owner, self.owner.key, number, now)
+        self.replicas.append(replica)
+        return replica
+
     def replica(self, replica_id: int) -> ReplicaRecord | None:
         return next((each for each in self.replicas if each.id == replica_id), None)
 
     def serves(self, replica: ReplicaRecord) -> bool:
         """Whether it gets requests while it is ready."""
-        if replica.stage is not Stage.RUNNING:
+        if not replica.is_running:
             return False
         own, front = self.version_of(replica), self.in_force
         # A server that counts on the gateway's token must never be reached without one.
@@ -196,22 +224,39 @@ class ServiceRecord:
         return own is front or (own.number < front.number and is_alike and not front.blue_green)
 
 
-class ServiceNotFound(ClusterNotFound):
+class ServiceNotFound(OwnerGone):
     """No service has that name."""
 
 
+_TABLE = database.Table("services", ServiceRecord, lambda each: (each.name,))
+_BY_ID = "json_extract(data, '$.id') = ?"
+_AWAKE = "NOT json_extract(data, '$.dormant')"
+
+
 def every() -> list[ServiceRecord]:
-    return database.read(ServiceRecord, "SELECT data FROM services ORDER BY name")
+    return _select("1 ORDER BY name")
 
 
 def awake() -> list[ServiceRecord]:
-    query = "SELECT data FROM services WHERE NOT json_extract(data, '$.dormant')"
-    return database.read(ServiceRecord, query)
+    return _select(_AWAKE)
+
+
+def exist() -> bool:
+    return _TABLE.has()
+
+
+def has_work() -> bool:
+    return _TABLE.has(_AWAKE)
 
 
 def named(name: str) -> ServiceRecord | None:
-    found = database.read(ServiceRecord, "SELECT data FROM services WHERE name = ?", name)
-    return next(iter(found), None)
+    return next(iter(_select("name = ?", name)), None)
+
+
+def owner_of(machine: Machine) -> ServiceRecord:
+    if found := _select(_BY_ID, machine.owner.id):
+        return found[0]
+    raise ServiceNotFound(f"{machine.name} belongs to no service any more.")
 
 
 def find(name: str) -> ServiceRecord:
@@ -228,13 +273,16 @@ def current(service: ServiceRecord) -> ServiceRecord:
 
 
 def add(service: ServiceRecord) -> None:
-    with database.transaction() as state:
-        state.execute("INSERT INTO services VALUES (?, ?)", (service.name, database.dump(service)))
+    with database.transaction():
+        _TABLE.add(service)
+        _store_machines(service, {})
 
 
 def remove(service: ServiceRecord) -> None:
-    with database.transaction() as state:
-        state.execute("DELETE FROM services WHERE json_extract(data, '$.id') = ?", (service.id,))
+    with database.transaction():
+        _TABLE.delete(_BY_ID, service.id)
+        for machine in machines.of(service.owner, past_too=True):
+            machines.remove(machine.name)
 
 
 def put_to_sleep() -> list[str]:
@@ -250,24 +298,35 @@ def put_to_sleep() -> list[str]:
 
 @contextmanager
 def changing(service: ServiceRecord) -> Iterator[ServiceRecord]:
-    """Its stored record, which is saved as the block leaves it. Ask no cloud or node in there."""
-    with database.transaction() as state:
-        query = "SELECT data FROM services WHERE json_extract(data, '$.id') = ?"
-        if not (row := state.execute(query, (service.id,)).fetchone()):
-            raise _not_found(service.name)
-        fresh = codec.decode(ServiceRecord, json.loads(row[0]))
-        before = _kept(fresh)
+    """Yield the stored record in a transaction, and store it and its machines as they are left."""
+    with database.transaction():
+        fresh = current(service)
+        text = database.dump(fresh)
+        before = {each.cluster: copy.copy(each.machine) for each in fresh.replicas}
         yield fresh
-        for cluster in _kept(fresh) - before:
-            keepers.put(state, keepers.Keeper(cluster, f"the service {fresh.name}"))
-        for cluster in before - _kept(fresh):
-            keepers.forget(state, cluster)
-        if (text := database.dump(fresh)) != row[0]:
-            state.execute("UPDATE services SET data = ? WHERE name = ?", (text, fresh.name))
+        _store_machines(fresh, before)
+        if database.dump(fresh) != text:
+            _TABLE.put(fresh)
 
 
-def _kept(service: ServiceRecord) -> set[str]:
-    return {each.cluster for each in service.replicas if each.is_active}
+def _select(condition: str, *parameters: Any) -> list[ServiceRecord]:
+    with database.snapshot():
+        found = _TABLE.select(condition, *parameters)
+        for service in found:
+            own = {each.name: each for each in machines.of(service.owner, past_too=True)}
+            for replica in service.replicas:
+                replica.machine = own[replica.cluster]
+    return found
+
+
+def _store_machines(service: ServiceRecord, before: Mapping[str, Machine]) -> None:
+    for replica in service.replicas:
+        if old := before.get(replica.cluster):
+            machines.store_changes(old, replica.machine)
+        else:
+            machines.put(replica.machine)
+    for name in before.keys() - {each.cluster for each in service.replicas}:
+        machines.remove(name)
 
 
 def _not_found(name: str) -> ServiceNotFound:

@@ -8,7 +8,7 @@ import yaml
 from sky_ext.errors import UsageError
 from sky_ext.managed import order as orders
 from sky_ext.managed import packing
-from sky_ext.state.managed import Batch
+from sky_ext.state.managed import Submission
 from sky_ext.task.task import Task
 from tests.support.buckets import mounted
 
@@ -63,7 +63,7 @@ def test_trials_that_can_be_kept_apart_are_accepted(project, keys):
 
 @pytest.mark.parametrize(("result", "share"), [("out", 0.25), ("~/out", 1), ("../out", 1)])
 def test_spare_gpus_take_more_trials_only_if_their_results_stay_apart(project, result, share):
-    task, sweep = Task.from_dict({"results": {result: "."}}), Batch("grid", "sweep", ())
+    task, sweep = Task.from_dict({"results": {result: "."}}), Submission("grid", "sweep", ())
     has, asked = SimpleNamespace(gpu_count=4), SimpleNamespace(gpu_count=1)
 
     assert packing.size(sweep, task, has, asked) == (1, share)

@@ -6,8 +6,7 @@ from dataclasses import replace
 import pytest
 
 from sky_ext import Task, events
-from sky_ext.cluster.unattended import holding, snapshot
-from sky_ext.state import inbox
+from sky_ext.controller import inbox, snapshot
 from tests.data.files.folders import tree, write
 from tests.fakes.waiting import eventually
 from tests.support.jobs import L4
@@ -18,10 +17,10 @@ NARROW = "read-only-zq8"
 @pytest.fixture
 def hold(tmp_path, monkeypatch):
     monkeypatch.setenv("SKY_EXT_HOME", str(tmp_path / "home"))
-    monkeypatch.setattr(inbox, "replaced", {})
+    monkeypatch.setattr(inbox, "values", {})
 
     def held(*files, **secrets):
-        return holding.hold(Task(secrets=secrets, sources=files), events.ignore)[0]
+        return snapshot.hold(Task(secrets=secrets, sources=files), events.ignore)[0]
 
     return held
 
@@ -30,14 +29,14 @@ def test_only_the_submitted_value_is_taken_wherever_it_is(hold, tmp_path, monkey
     (file := tmp_path / "keys.env").write_text(f"TOKEN={NARROW}")
     held = hold(file, TOKEN=NARROW)
     monkeypatch.setenv("TOKEN", "another")
-    assert holding.find_secrets(held, {}) == {"TOKEN": NARROW}
+    assert snapshot.find_secrets(held, {}) == {"TOKEN": NARROW}
 
     file.write_text("TOKEN=rotated")
-    with pytest.raises(holding.SecretsMissing, match=r"keys\.env no longer(.|\n)*SECRET_TOKEN"):
-        holding.find_secrets(held, {})
+    with pytest.raises(snapshot.SecretsMissing, match=r"keys\.env no longer(.|\n)*SECRET_TOKEN"):
+        snapshot.find_secrets(held, {})
 
     monkeypatch.setenv("SKY_EXT_SECRET_TOKEN", NARROW)
-    assert holding.find_secrets(held, {}) == {"TOKEN": NARROW}
+    assert snapshot.find_secrets(held, {}) == {"TOKEN": NARROW}
     assert held.fingerprints != hold(TOKEN=NARROW).fingerprints
 
 
@@ -45,21 +44,21 @@ def test_with_no_fingerprint_an_accounts_key_is_never_guessed(hold, monkeypatch)
     held = replace(hold(TOKEN="a", RUNPOD_API_KEY=NARROW), fingerprints={})
     monkeypatch.setenv("TOKEN", "a")
     monkeypatch.setenv("RUNPOD_API_KEY", "the-accounts")
-    with pytest.raises(holding.SecretsMissing, match="SKY_EXT_SECRET_RUNPOD_API_KEY"):
-        holding.find_secrets(held, {})
+    with pytest.raises(snapshot.SecretsMissing, match="SKY_EXT_SECRET_RUNPOD_API_KEY"):
+        snapshot.find_secrets(held, {})
 
     monkeypatch.setenv("SKY_EXT_SECRET_RUNPOD_API_KEY", NARROW)
-    assert holding.find_secrets(held, {}) == {"TOKEN": "a", "RUNPOD_API_KEY": NARROW}
+    assert snapshot.find_secrets(held, {}) == {"TOKEN": "a", "RUNPOD_API_KEY": NARROW}
 
 
 def test_an_earlier_releases_snapshot_loses_its_copy_of_the_file(hold, tmp_path, monkeypatch):
-    monkeypatch.setattr(holding, "_ARRIVAL_SECONDS", 0)
+    monkeypatch.setattr(snapshot, "_ARRIVAL_SECONDS", 0)
     (file := tmp_path / "keys.env").write_text(f"TOKEN={NARROW}")
     held = replace(hold(file, TOKEN=NARROW), fingerprints={})
     kept = {"0/project/sub/keys.env": "OTHER=1", "1/keys.env": "TOKEN=named in file_mounts"}
     write(snapshot.folder(held.handle), kept | {"0/project/keys.env": "TOKEN=since rotated"})
 
-    assert holding.restore(held).secrets == {"TOKEN": NARROW}
+    assert snapshot.restore(held).secrets == {"TOKEN": NARROW}
     assert tree(snapshot.folder(held.handle)) == kept
 
 

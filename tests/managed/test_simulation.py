@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from sky_ext.managed import changes, intake, machine, staffing
+from sky_ext.managed import intake, machine, outcomes, scaling
 from sky_ext.managed.model import JobsPlan
 from sky_ext.managed.order import Order
 from sky_ext.managed.planning import Proposal, Terms
@@ -69,7 +69,7 @@ class History:
         if world.chance(0.006, "cancel"):
             with books.writing() as book:
                 chosen = [job for job in book.jobs("live") if self.draw.random() < 0.6]
-                changes.call_off(book, chosen, changes.CANCELLED, world.time)
+                outcomes.call_off(book, chosen, outcomes.CANCELLED, world.time)
             self.cancelled |= {job.id for job in chosen}
         if world.chance(0.002, "down"):
             for name in list(keepers.every())[:1]:
@@ -81,7 +81,7 @@ class History:
 
     def staff(self):
         with books.writing() as book:
-            staffing.staff(book, self.world.time)
+            scaling.staff(book, self.world.time)
             names = [each.name for each in book.machines()]
         self.hosts = {
             name: self.hosts.get(name) or SimulatedHost(self.world, name) for name in names

@@ -34,7 +34,7 @@ def assert_collected_and_not_run_again(cli, jobs, cloud):
     row = jobs.row()
     assert (row["status"], row["recoveries"]) == ("SUCCEEDED", 0)
     assert (cli.cwd / "made").read_text() == "work\n"
-    assert jobs.log().count("began") == jobs.log().count("ended") == 1
+    assert jobs.log().count("began") == jobs.log().count("\nended\n") == 1
     jobs.until_over()
 
 

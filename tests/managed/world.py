@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from sky_ext import errors
 from sky_ext.cluster.unattended.sight import Sight
 from sky_ext.managed.port import SETUP_KEY, Answer, Seen, Usage
+
+from sky_ext import errors
 from sky_ext.offers import Offer, OfferRequest
 from sky_ext.planner.plans import Choice, Plan
 from sky_ext.state import book as books

@@ -5,9 +5,9 @@ import pytest
 from sky_ext.agent.serve import replica as replica_agent
 from sky_ext.offers import Offer, OfferRequest
 from sky_ext.planner.plans import Choice, Plan
-from sky_ext.serve import autoscaler, health, placing, rollout
-from sky_ext.state import services
-from sky_ext.state.services import Fate, ServiceRecord, Stage, Version
+from sky_ext.serve import autoscaler, health, replicas, rollout
+from sky_ext.state.machines import Loss, LossCause, MachinePhase, Placement
+from sky_ext.state.services import EndReason, ServiceRecord, Version
 from sky_ext.task.spec import Limits, Probe, Scaling, ServiceSpec
 from sky_ext.task.task import HeldTask, StoredTask, Task
 
@@ -35,23 +35,23 @@ def said(health, now=0, **more):
 
 def hears(service, word, *ids, now=0, **more):
     for each in ids:
-        service.replica(each).stage = Stage.RUNNING
-    health.take(service, {str(each): said(word, now, **more) for each in ids}, {}, now)
+        service.replica(each).machine.advance(MachinePhase.READY)
+    health.take(service, {str(each): said(word, now, **more) for each in ids}, now)
     return at(service, now)
 
 
 def at(service, now):
     """Take a step, in which the replicas that were ending are gone."""
     for replica in service.live:
-        if replica.stage is Stage.ENDING:
-            replica.stage = Stage.ENDED
+        if replica.phase is MachinePhase.LEAVING:
+            replica.machine.release(MachinePhase.GONE)
     rollout.balance(service, (), now)
     return service
 
 
 def drained(service, now):
-    heard = {str(each.id): said("ready", drained=True) for each in service.live if each.fate}
-    health.take(service, heard, {}, now)
+    heard = {str(each.id): said("ready", drained=True) for each in service.live if each.end_reason}
+    health.take(service, heard, now)
     return at(service, now)
 
 
@@ -116,7 +116,7 @@ def test_a_version_whose_requests_mostly_fail_on_trial_is_given_up():
         at(service, 0)
 
     assert (active(service), service.current.number) == ({1: 1}, 1)
-    assert "2 of its 3 requests" in service.versions[1].given_up
+    assert "2 of its 3 requests" in service.versions[1].given_up.detail
 
 
 def test_an_unanswered_request_holds_up_the_proof_until_a_probe_has_had_its_time():
@@ -130,7 +130,7 @@ def test_an_unanswered_request_holds_up_the_proof_until_a_probe_has_had_its_time
 def test_a_first_version_that_has_been_ready_waits_for_capacity():
     service = hears(add_version(ServiceRecord("web", "id", None, 1)), "ready", 1)
 
-    hears(service, "restarted", 1).replica(2).refusals = 9
+    hears(service, "restarted", 1).replica(2).machine.refusals = 9
 
     assert active(at(service, 1)) == {2: 1}
 
@@ -140,11 +140,11 @@ def test_no_replica_is_added_while_too_many_are_kept_for_their_files():
 
     for replica in (1, 2, 3):
         assert active(service) == {replica: 1}
-        service.replica(replica).stage = Stage.KEPT
+        service.replica(replica).machine.release(MachinePhase.KEPT)
         at(service, 0)
 
     assert active(service) == {}
-    service.replica(1).stage = Stage.ENDED
+    service.replica(1).machine.release(MachinePhase.GONE)
     assert active(at(service, 0)) == {4: 1}
 
 
@@ -160,7 +160,7 @@ def test_a_replica_that_drains_is_taken_back_when_it_is_needed_again():
     service = started(least=1, most=2, rate=1)
     service.needed = 2
     hears(at(service, 0), "ready", 2).needed = 1
-    assert at(service, 0).replica(2).stage is Stage.DRAINING
+    assert at(service, 0).replica(2).is_draining
 
     service.needed = 2
 
@@ -176,7 +176,7 @@ def test_a_proven_version_is_retried_ever_more_slowly_and_then_no_more(word, pau
     service = started()
 
     for replica, pause in enumerate(pauses, 1):
-        assert hears(service, word, replica).replica(replica + 1).not_before == pause
+        assert hears(service, word, replica).replica(replica + 1).machine.paused_for(0) == pause
 
     assert (hears(service, word, len(pauses) + 1).current, active(service)) == (None, {})
 
@@ -203,14 +203,19 @@ def test_a_busy_replica_does_not_excuse_others_that_keep_failing():
     assert active(hears(service, "ready", 1, served=1)) == {1: 1}
 
 
-def test_a_silent_replica_is_kept_while_its_cloud_cannot_be_asked_either():
-    service, silent = started(), {"1": said("")}
+def test_a_replica_is_judged_by_its_silence_only_while_the_proxy_reports():
+    service = started()
+    replica = service.replica(1)
 
-    for now in (1, 9000):
-        health.take(service, silent, {1: health.Sight.UNKNOWN}, now)
+    for now in (1, 2):
+        assert not health.is_missing(replica)
+        health.take(service, {"1": said("")}, now)
     assert (active(service), serving(service)) == ({1: 1}, [])
-    health.take(service, silent, {1: health.Sight.RUNNING}, 9181)
-    assert service.replica(1).fate is Fate.UNHEALTHY
+    assert health.is_missing(replica) and health.patience(service, replica, 2) == 180
+    health.take(service, None, 3)
+    assert health.patience(service, replica, 3) is None
+    health.lose(service, replica, Loss(LossCause.SILENT, "it was silent"), 9000)
+    assert replica.end_reason is EndReason.UNHEALTHY
 
 
 def test_a_held_request_outlasts_any_start_that_the_settings_allow():
@@ -222,7 +227,7 @@ def test_a_held_request_outlasts_any_start_that_the_settings_allow():
 @pytest.mark.parametrize("base", [0, 1])
 def test_on_demand_replicas_are_the_base_and_cover_for_refused_spot(base):
     service = started(least=3, most=3, on_demand=base, covers_spot=True)
-    hears(service, "restarted", 1).replica(4).refusals = 1
+    hears(service, "restarted", 1).replica(4).machine.refusals = 1
 
     hears(hears(service, "starting"), "ready", 5)
     assert sum(each.on_demand for each in service.live if each.is_active) == base + 1
@@ -230,16 +235,15 @@ def test_on_demand_replicas_are_the_base_and_cover_for_refused_spot(base):
     assert sum(each.on_demand for each in service.live if each.is_active) == base
 
 
-def test_spot_replicas_spread_and_share_the_cap(tmp_path, monkeypatch):
-    monkeypatch.setenv("SKY_EXT_HOME", str(tmp_path))
+def test_spot_replicas_spread_and_share_the_cap():
     service = started(least=2, most=2, spreads_spot=True, max_hourly_cost=2.5)
-    service.replica(1).place = "cloud/a"
-    hears(hears(service, "restarted", 1), "restarted", 2)
-    services.add(service)
     prices = {"a": 1.0, "b": 1.1, "c": 1.2, "d": 1.9}
     choices = [Choice(Offer("cloud", "t", *each), OfferRequest()) for each in prices.items()]
+    service.replica(1).machine.placement = Placement(choices[0].offer, OfferRequest(), 1.0)
+    hears(hears(service, "restarted", 1), "restarted", 2)
+    plan = Plan(tuple(choices), 9, Limits())
 
-    plans = [placing.amend(service, each, Plan(tuple(choices), 9, Limits())) for each in (3, 4)]
+    plans = [replicas.place(service, service.replica(each), plan) for each in (3, 4)]
 
     assert [(plan.choices[0].offer.region, plan.ceiling) for plan in plans] == [
         ("b", 1.25),

@@ -6,7 +6,8 @@ import pytest
 
 from sky_ext.serve import autoscaler, health, rollout, terms, trial, versions
 from sky_ext.serve.views import ServicePlan
-from sky_ext.state.services import Fate, ServiceRecord, Stage, Version
+from sky_ext.state.machines import MachinePhase
+from sky_ext.state.services import EndReason, ServiceRecord, Version
 from sky_ext.task.spec import Routing, Scaling, ServiceSpec
 from sky_ext.task.task import HeldTask, StoredTask, Task
 from tests.services.test_decisions import said
@@ -61,18 +62,18 @@ class World:
         elif chance < 0.045 and (old := service.before_last_update):
             self.update(self.version(old.fingerprint, old.spec, old.held))
         elif chance < 0.06 and service.live:
-            trial.fail(service, self.random.choice(service.live), Fate.LOST, "preempted")
+            trial.fail(service, self.random.choice(service.live), EndReason.LOST, "preempted")
         elif chance < 0.1:
             service.rate = self.random.randint(0, 5)
 
     def step(self):
         service, self.now = self.service, self.now + STEP
         for replica in service.live:
-            if self.random.random() < 0.4 and replica.not_before <= self.now:
-                moves = {Stage.RENTING: Stage.RUNNING, Stage.ENDING: Stage.ENDED}
-                replica.stage = moves.get(replica.stage, replica.stage)
-        running = [each for each in service.live if each.stage in (Stage.RUNNING, Stage.DRAINING)]
-        health.take(service, {str(each.id): self.hear(each) for each in running}, {}, self.now)
+            if self.random.random() < 0.4 and not replica.machine.paused_for(self.now):
+                is_leaving = replica.phase is MachinePhase.LEAVING
+                replica.machine.advance(MachinePhase.GONE if is_leaving else MachinePhase.READY)
+        running = [each for each in service.live if each.phase is MachinePhase.READY]
+        health.take(service, {str(each.id): self.hear(each) for each in running}, self.now)
         if service.current and service.current.proven:
             autoscaler.follow(service, service.current.spec.scaling, self.now)
         before = service.last_replica

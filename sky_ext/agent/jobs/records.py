@@ -152,8 +152,15 @@ def _checked(job_id: int, cause: str = "lost") -> dict[str, Any] | None:
 
 
 def _died(job: dict[str, Any], reason: str, cause: str) -> None:
-    """Fail a job that has died, as of when its supervisor last touched its log."""
+    """End a job that has died, as of when its supervisor last touched its log.
+
+    It has failed, unless its script had already ended.
+    """
     last_seen = job["started"] or job["submitted"]
     with suppress(OSError):
         last_seen = max(last_seen, os.stat(log_path(job["id"])).st_mtime)
-    finish(job, "FAILED", LOST_CODE, reason, cause, last_seen)
+    if exited := job.pop("exit", None):
+        job["was_cut_off"] = True
+        finish(job, **exited, cause="exit", ended=last_seen)
+    else:
+        finish(job, "FAILED", LOST_CODE, reason, cause, last_seen)

@@ -77,6 +77,7 @@ def advance() -> None:
             spec = node.load(records.spec_path(job["id"]))
             status = "SETTING_UP" if spec["setup"] else "RUNNING"
             job.update(status=status, started=time.time(), devices=devices, reason="")
+            job["run_began"] = None if spec["setup"] else job["started"]
             setting_up = status == "SETTING_UP"
             started.append(job)
             node.save(records.record_path(job["id"]), job)
@@ -158,8 +159,8 @@ def watch_managed(keys: list[str], since: str, seconds: float, stay_awake: bool)
     found = outcomes.by_keys(keys)
     for job in found.values():
         job.update(command=None, envs={})
-    halting = os.path.exists(records.HALTING) or preemption.heard()
-    return {"jobs": found, "mark": mark, "now": time.time(), "halting": halting}
+    ending = {"halting": os.path.exists(records.HALTING), "notice": preemption.heard()}
+    return {"jobs": found, "mark": mark, "now": time.time(), **ending}
 
 
 def withdraw_managed(keys: list[str], started_too: bool) -> list[str]:

@@ -57,6 +57,8 @@ def supervise(job: dict[str, Any], spec: dict[str, Any], advance: Callable[[], N
         gang.log.remark(problem)
     is_safe = True
     if job["places"] is not None:
+        if ended.code and ended.cause == "exit":
+            _note_exit(job, ended)
         ended, is_safe = _save_results(job, spec, ended, problems, gang.log)
     if is_safe:
         _release_copy(spec, failed=bool(ended.code))
@@ -113,6 +115,7 @@ class _Gang:
             with node.locked("queue"):
                 if not self.job["setup_skipped"]:
                     _relocate_results(self.job)
+                self.job["run_began"] = time.time()
                 node.save(records.record_path(self.job["id"]), {**self.job, "status": "RUNNING"})
             advance()
         if self.spec.get("server"):
@@ -283,10 +286,19 @@ def _attempt(gang: _Gang, advance: Callable[[], None]) -> tuple[_Ended, list[str
         ended = _Ended("FAILED", LOST_CODE, f"the head could not run it: {text}", "lost")
     if gang.spec.get("server") and ended.cause == "exit":
         node.stamp(records.RUN_ENDED)
+    if ended.status == "SUCCEEDED":  # A failure may yet turn out to be a loss, or be restarted.
+        _note_exit(gang.job, ended)
     problems = gang.end(None if ended.status == "SUCCEEDED" else ended.grace)
     if gang.lost and ended.code and ended.cause == "exit":  # The survivors often notice first.
         ended = _Ended(ended.status, LOST_CODE, gang.lost, "lost")
     return ended, problems
+
+
+def _note_exit(job: dict[str, Any], ended: _Ended) -> None:
+    """Record how the script ended, since the node may go off while its files are saved."""
+    exited = {"status": ended.status, "exit_code": ended.code, "reason": ended.reason}
+    with node.locked("queue"), suppress(OSError):
+        node.save(records.record_path(job["id"]), {**job, "status": "RUNNING", "exit": exited})
 
 
 def _relocate_results(job: dict[str, Any]) -> None:

@@ -108,8 +108,10 @@ def count(limits: dict[str, Any], stopped: bool | None = None) -> dict[str, Any]
         if booted := not os.path.exists(RECENT_PATH):
             gap = max(0.0, now - date)
             running = 0.0 if ledger["stopped"] else min(gap, _LONGEST_RESTART)
+            ledger["assumed"] = running
             with suppress(FileNotFoundError):
                 running = min(gap, max(0.0, os.stat(timer.STOPPED_MARK).st_mtime - date))
+                ledger["assumed"] = 0.0
         else:
             running = gap = max(0.0, steady - reading)
         cost = running * limits["hourly_cost"] + (gap - running) * limits["stopped_cost"]
@@ -122,6 +124,18 @@ def count(limits: dict[str, Any], stopped: bool | None = None) -> dict[str, Any]
             node.remove(timer.STOPPED_MARK)
         _save(ledger, due or booted or stopped is not None)
         return ledger
+
+
+def confirm_stop() -> None:
+    """Take back the restart that this boot has assumed, since the cloud says that it was a stop."""
+    if (limits := read_limits()) and count(limits):
+        with node.locked("ledger"):
+            if ledger := _read():
+                # It may have run on for this long after it last wrote the ledger.
+                seconds = max(0.0, ledger.pop("assumed", 0.0) - _SAVE_SECONDS)
+                ledger["spent"] -= seconds * (limits["hourly_cost"] - limits["stopped_cost"]) / 3600
+                ledger["ran"] -= seconds
+                _save(ledger, True)
 
 
 def _read() -> dict[str, Any] | None:

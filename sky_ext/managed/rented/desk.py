@@ -11,21 +11,27 @@ from contextlib import ExitStack
 from sky_ext import home, hosted
 from sky_ext.cluster import status as clusters
 from sky_ext.cluster.status import Spend
-from sky_ext.managed import desk, logs, selecting, view
+from sky_ext.managed import desk, logs, view
 from sky_ext.managed.order import Order
 from sky_ext.managed.planning import Proposal
 from sky_ext.managed.rented import model
 from sky_ext.managed.rented.model import Digest, Sent
 from sky_ext.remote.listing import SNAPSHOTS
-from sky_ext.state import book as books
-from sky_ext.state import controller, database, gateways, keepers, rentals, rented, services
-from sky_ext.state.book import Book
-from sky_ext.state.managed import Batch
+from sky_ext.state import (
+    controller,
+    database,
+    gateways,
+    machines,
+    managed,
+    rentals,
+    rented,
+    services,
+)
+from sky_ext.state.managed import Submission
 from sky_ext.task.task import HeldTask
 
 Secrets = Mapping[str, Mapping[str, str]]
 
-_UNDELIVERED = "live OR id NOT IN (SELECT key FROM mirror WHERE kind = 'delivered')"
 _ABANDONED_SECONDS = 86400  # after which files that came without their job are removed
 
 
@@ -42,12 +48,12 @@ def accept(
 
 def entrust(secrets: Secrets) -> None:
     _keep(secrets)
-    controller.entrust(secrets)
+    controller.send_secrets(secrets)
 
 
 def tasks_of(ids: tuple[int, ...]) -> list[HeldTask]:
-    with books.reading() as book:
-        batches = map(book.batch, {job.batch for job in selecting.by_ids(book, ids)})
+    with database.snapshot():
+        batches = map(managed.submission, {job.submission for job in managed.by_ids(ids)})
         return [stage.held for batch in batches for stage in batch.stages]
 
 
@@ -55,9 +61,9 @@ def rerun(ids: tuple[int, ...], secrets: Secrets) -> None:
     with ExitStack() as undo:  # After a refusal, the other trials keep their values.
         undo.callback(_keep, {handle: hosted.secrets(handle) for handle in secrets})
         _keep(secrets)
-        with books.writing() as book:
-            for job in selecting.by_ids(book, ids):
-                rented.remove(book.state, "delivered", "key = ?", job.batch)
+        with database.transaction() as state:
+            for job in managed.by_ids(ids):
+                rented.remove(state, "delivered", "key = ?", job.submission)
         desk.rerun(ids, (), {})
         undo.pop_all()
 
@@ -66,13 +72,13 @@ def digest(since: float, refresh: bool) -> Digest:
     """With the machines that have ended `since` then. `refresh` asks the clouds about the rest."""
     if refresh and (names := [each.name for each in rentals.present()]):
         clusters.status(names, refresh=True)
-    with books.reading() as book:
-        now, batches = time.time(), book.batches(_UNDELIVERED)
-        jobs = tuple(each for batch in batches for each in _sent(book, batch))
-        sweeps = tuple(view.sweep(book, each) for each in batches if each.kind == "sweep")
+    with database.snapshot():
+        now, batches = time.time(), managed.undelivered()
+        jobs = tuple(each for batch in batches for each in _sent(batch))
+        sweeps = tuple(view.sweep(each) for each in batches if each.kind == "sweep")
     live, over = [b for b in batches if not b.ended], tuple(b.id for b in batches if b.ended)
     _gather_logs([each.job.id for each in jobs if each.batch in over])
-    present, kept = clusters.status(), keepers.every()
+    present, kept = clusters.status(), {each.name for each in machines.held()}
     past = [each for each in clusters.cost_report((now - since) / 86400) if each.ended]
     left = [f"the machine {each.name}" for each in present if each.name not in kept]
     held = [stage.held for batch in live for stage in batch.stages]
@@ -99,9 +105,9 @@ def acknowledge(over: tuple[int, ...]) -> None:
     """The user's computer has their outcomes, logs and results."""
     with database.transaction() as state:
         rented.put(state, "delivered", dict.fromkeys(over, True))
-    with books.reading() as book:
-        delivered = [book.batch(each) for each in over]
-        with_files = book.batches("json_extract(data, '$.has_files')")
+    with database.snapshot():
+        delivered = [managed.submission(each) for each in over]
+        with_files = managed.with_files()
     for stage in (stage for batch in delivered for stage in batch.stages):
         shutil.rmtree(home.path() / model.OUTBOX / stage.held.handle, ignore_errors=True)
     needed = {stage.held.handle for batch in with_files for stage in batch.stages}
@@ -116,9 +122,9 @@ def _keep(secrets: Secrets) -> None:
         hosted.keep_secrets(handle, dict(values))
 
 
-def _sent(book: Book, batch: Batch) -> list[Sent]:
+def _sent(batch: Submission) -> list[Sent]:
     handles = tuple(stage.held.handle for stage in batch.stages)
-    found = view.jobs(book, book.jobs("batch = ?", batch.id))
+    found = view.jobs(managed.jobs_of(batch))
     return [Sent(job, batch.id, handles) for job in found]
 
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from sky_ext import errors, home
-from sky_ext.cluster.unattended import holding, snapshot
 from sky_ext.config import reader
+from sky_ext.controller import snapshot
 from sky_ext.events import Report
 from sky_ext.managed.order import Order
 from sky_ext.managed.planning import Proposal
@@ -17,8 +17,7 @@ from sky_ext.provision import registry
 from sky_ext.remote import transfer
 from sky_ext.rented import desk as machine_desk
 from sky_ext.rented import line
-from sky_ext.state import book as books
-from sky_ext.state import rented
+from sky_ext.state import database, managed, rented
 from sky_ext.task.task import HeldTask, Task
 
 KEYS_HINT = (
@@ -32,8 +31,8 @@ def takes(order: Order) -> bool:
     if not ((record := mirror.record()) and record.clouds):
         return False
     if pool := order.pool or (order.name if order.tasks[0].pool else None):
-        with books.reading() as book:
-            is_here = bool(book.pool(pool.encode(errors="replace").decode()))
+        with database.snapshot():
+            is_here = bool(managed.pool(pool))
         if is_here or order.pool:
             return not is_here
     named = {each.cloud for task in order.tasks for each in task.candidates}
@@ -63,13 +62,13 @@ def send_files(held: Sequence[HeldTask], report: Report) -> tuple[HeldTask, ...]
             for path in copies:
                 there = str(folder / path.relative_to(home.path()))
                 transfer.sync([nodes.head], transfer.Upload.of(path, there), report)
-    with books.writing() as book:
+    with database.transaction() as state:
         places = {each.handle: _destinations(each.task) for each in held}
-        rented.put(book.state, "results", places)
+        rented.put(state, "results", places)
         declared = {
             e.handle: Task(results=e.task.local_results, drives=e.task.drives) for e in held
         }
-        rented.put(book.state, "declared", declared)
+        rented.put(state, "declared", declared)
     return tuple(
         replace(each, stored=replace(each.stored, task=_moved(each, folder))) for each in held
     )
@@ -84,17 +83,17 @@ def accept(
     """This computer gives out the ids, so that no two jobs in its sight share one."""
     with rented.turn():
         rented.change(pending=True)
-        with books.writing() as book:
-            first = book.next_job_id()
+        with database.transaction() as state:
+            first = managed.next_job_id()
             if not order.tasks[0].pool:
-                rented.put(book.state, "reserved", {first + order.num_jobs - 1: True})
+                rented.put(state, "reserved", {first + order.num_jobs - 1: True})
         try:
             ids = line.call(desk.accept, replace(order, first_job=first), proposal, held, secrets)
         except errors.NodeUnreachable as error:
             hint = "It may have taken the job all the same: see `sky-ext jobs queue`."
             raise errors.NodeUnreachable(error.message, hint) from error
         for each in held:
-            holding.release(each)
+            snapshot.release(each)
     return ids
 
 

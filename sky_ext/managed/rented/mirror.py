@@ -14,7 +14,7 @@ from sky_ext import errors, home
 from sky_ext.agent.jobs import outputs
 from sky_ext.agent.sync.downloads import split_pattern
 from sky_ext.agent.wire import LOST_CODE
-from sky_ext.cluster.unattended import holding
+from sky_ext.controller import snapshot
 from sky_ext.events import Event, Notice, ignore
 from sky_ext.managed.rented import desk, model
 from sky_ext.managed.rented.model import Digest, Sent
@@ -70,8 +70,8 @@ def catch_up(refresh: bool = False) -> None:
 def _supply(lacking: Sequence[HeldTask]) -> None:
     found = {}
     for held in lacking:
-        with suppress(holding.SecretsMissing):  # the job says so once it needs them
-            found[held.handle] = holding.find_secrets(held, {})
+        with suppress(snapshot.SecretsMissing):  # the job says so once it needs them
+            found[held.handle] = snapshot.find_secrets(held, {})
     if found:
         line.call(desk.entrust, found)
 

@@ -10,7 +10,7 @@ from typing import ParamSpec, TypeVar
 from sky_ext import errors
 from sky_ext import names as patterns
 from sky_ext.cluster import logcopy
-from sky_ext.cluster.unattended import holding
+from sky_ext.controller import snapshot
 from sky_ext.events import Notice
 from sky_ext.managed import desk, logs, selecting
 from sky_ext.managed.model import ManagedJob, News, PoolStatus, Sweep
@@ -19,8 +19,7 @@ from sky_ext.managed.rented import mirror
 from sky_ext.managed.rented.model import Sent
 from sky_ext.managed.selecting import JobNotFound
 from sky_ext.rented import line, manner
-from sky_ext.state import book as books
-from sky_ext.state import rented
+from sky_ext.state import database, managed, rented
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -43,8 +42,8 @@ def jobs(ids: tuple[int, ...], names: tuple[str, ...], newest: int | None) -> li
         here, there = _select(ids, names, failure)
         found = desk.jobs(here, (), None) if here else []
     else:
-        with books.reading() as book:
-            first = book.next_job_id() - newest if newest else 0
+        with database.snapshot():
+            first = managed.next_job_id() - newest if newest else 0
         there = rented.read("job", Sent, _RECENT, first)
         found = desk.jobs((), (), newest)
     if failure:
@@ -91,6 +90,15 @@ def cancel(ids: tuple[int, ...], names: tuple[str, ...], pool: str | None) -> li
     return sorted(cancelled)
 
 
+def resume(ids: tuple[int, ...], names: tuple[str, ...]) -> tuple[int, ...]:
+    here, there = _select(ids, names, _catch_up())
+    resumed = desk.resume(here, ()) if here else ()
+    if live := tuple(each.job.id for each in there if not each.closed):
+        with _changing():
+            resumed += line.call(desk.resume, live, ())
+    return tuple(sorted(resumed))
+
+
 def cancel_all() -> list[int]:
     cancelled = desk.cancel_all()
     if (record := mirror.record()) and record.pending:
@@ -112,7 +120,7 @@ def rerun(
             cause = "Its files went with the rented controller that ran it."
             raise errors.UsageError(cause, "Launch it again.")
         selecting.check_secrets([*tasks, *own], secrets)
-        given = {each.handle: holding.find_secrets(each, secrets) for each in tasks}
+        given = {each.handle: snapshot.find_secrets(each, secrets) for each in tasks}
         with _changing():
             line.call(rented_desk.rerun, failed, given)
         secrets = {k: v for k, v in secrets.items() if any(k in each.sources for each in own)}
@@ -176,8 +184,8 @@ def _at_pool(name: str, function: Callable[P, T], *given: P.args, **named: P.kwa
 
 
 def _own(ids: tuple[int, ...]) -> list[int]:
-    with books.reading() as book:
-        return [job.id for job in selecting.by_ids(book, ids)]
+    with database.snapshot():
+        return [job.id for job in managed.by_ids(ids)]
 
 
 def _select(
@@ -190,13 +198,13 @@ def _select(
     there = {each.job.id: each for each in mirror.by_ids(ids)}
     here = [each for each in ids if each not in there]
     try:
-        with books.reading() as book:
-            selecting.jobs(book, here, ())
+        with database.snapshot():
+            selecting.jobs(here, ())
             for name in names:
                 sent = rented.read("job", Sent, _NAMED, name.encode(errors="replace").decode())
                 own = []
                 with suppress(*[JobNotFound] * bool(sent)):
-                    own = [job.id for job in selecting.jobs(book, (), (name,), every)]
+                    own = [job.id for job in selecting.jobs((), (name,), every)]
                 if sent and not every:
                     is_later = sent[-1].job.id > max(own, default=0)
                     latest = [each for each in sent if each.handles == sent[-1].handles]

@@ -7,7 +7,6 @@ that VM's identity to the user's own login.
 from __future__ import annotations
 
 import json
-import os
 import shutil
 import threading
 import time
@@ -15,6 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from sky_ext import shell_keys
 from sky_ext.errors import CredentialsMissing, CredentialsRejected
 from sky_ext.provision.azure import halt
 from sky_ext.provision.retry import Transient
@@ -36,7 +36,7 @@ class Login:
 
 
 def variable(name: str) -> str:
-    return os.environ.get(name, "").strip()
+    return shell_keys.variable(name).strip()
 
 
 def find_login() -> Login:
@@ -138,7 +138,7 @@ class Tokens:
             return identity.ClientSecretCredential(client_secret=login.proof, **options)
         if login.source == "AZURE_FEDERATED_TOKEN_FILE":
             return identity.WorkloadIdentityCredential(token_file_path=login.proof, **options)
-        password = os.environ.get("AZURE_CLIENT_CERTIFICATE_PASSWORD")
+        password = shell_keys.variable("AZURE_CLIENT_CERTIFICATE_PASSWORD") or None
         return identity.CertificateCredential(
             certificate_path=login.proof, password=password, **options
         )

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
-from sky_ext import __version__
+from sky_ext import __version__, shell_keys
 from sky_ext.errors import CloudError, CredentialsMissing, CredentialsRejected, LowBalance
 from sky_ext.provision.retry import Throttled, Transient, retrying
 
@@ -260,7 +260,7 @@ def find_key(
     `parse` takes the key out of a file's text. It returns "" if there is none, and raises
     `ValueError` if the text is broken. `hint` says how to get a key.
     """
-    if secret := os.environ.get(variable, "").strip():
+    if secret := shell_keys.variable(variable).strip():
         return checked_key(cloud, secret, variable)
     places = [variable]
     for path in files:

@@ -37,6 +37,7 @@ class Node:
     hourly_cost: float | None = None  # as of now, disk included
     info: InstanceInfo | None = None  # its addresses, where a listing has them
     unbilled_pull: bool = False  # its image is being fetched, and only its disk is billed so far
+    may_be_own_doing: bool = False  # PREEMPTED is also how a poweroff from inside shows
 
     @property
     def label(self) -> str:
@@ -45,7 +46,12 @@ class Node:
     @property
     def status(self) -> InstanceStatus:
         return InstanceStatus(
-            self.state, self.reason, self.rank, self.hourly_cost, self.unbilled_pull
+            self.state,
+            self.reason,
+            self.rank,
+            self.hourly_cost,
+            self.unbilled_pull,
+            self.may_be_own_doing,
         )
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
-from sky_ext import __version__
+from sky_ext import __version__, shell_keys
 from sky_ext.errors import CloudUnreachable, CredentialsMissing, CredentialsRejected
 from sky_ext.provision import kit, sdks
 
@@ -52,9 +52,9 @@ def find_credential(credentials_file: str | None, profile: str | None) -> Creden
     folder = Path.home() / ".nebius"
     if credentials_file:
         return _read_credential("key", Path(credentials_file).expanduser())
-    if not profile and (token := os.environ.get(TOKEN_VARIABLE, "").strip()):
+    if not profile and (token := shell_keys.variable(TOKEN_VARIABLE).strip()):
         return Credential("token", TOKEN_VARIABLE, os.fsencode(token))
-    if profile := profile or os.environ.get("NEBIUS_PROFILE"):
+    if profile := profile or shell_keys.variable("NEBIUS_PROFILE"):
         return _read_credential("profile", folder / "config.yaml", profile)
     if (key := folder / "credentials.json").exists():
         return _read_credential("key", key)

@@ -146,6 +146,7 @@ def _read_vm(vm: Json, cluster: str, rank: int) -> Vm:
         reason=reason,
         hourly_cost=int(rate) / 1e6 if rate.isdecimal() else None,
         info=InstanceInfo(id_of(vm), private, ssh, USER, peer_ssh=Endpoint(private, 22)),
+        may_be_own_doing=True,
         spec=vm["spec"],
     )
 

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from sky_ext.state import clock
+from sky_ext.state import meter as clock
 from sky_ext.state.meter import Meter
 
 DAY = 86400

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from sky_ext import Task, events
-from sky_ext.cluster.unattended import snapshot
+from sky_ext.controller import snapshot
 from sky_ext.remote import git_files
 from tests.data.files.folders import git, repository, write
 

@@ -7,7 +7,7 @@ import pytest
 
 from sky_ext import Task, events, home
 from sky_ext.cluster import files
-from sky_ext.cluster.unattended import snapshot
+from sky_ext.controller import snapshot
 from sky_ext.remote import listing, transfer
 from sky_ext.task import secrets
 from tests.data.files.folders import git, sent, tree, write

@@ -10,20 +10,19 @@ from sky_ext.cluster.status import Cluster, Spend
 from sky_ext.managed.model import PoolStatus, Sweep
 from sky_ext.managed.rented.model import Sent
 from sky_ext.serve.views import Gateway, Service
-from sky_ext.state import gateways, jobs, keepers, managed, records, rented, services
+from sky_ext.state import gateways, jobs, machines, managed, records, rented, services, volumes
 from sky_ext.state.migrations import MIGRATIONS
 from sky_ext.task.task import Task
 
 # By table, and for the mirror by kind.
 RECORDS = {
     "rentals": records.Rental,
-    "volumes": records.VolumeRecord,
+    "volumes": volumes.VolumeRecord,
     "jobs": jobs.Job,
     "awaited": jobs.Awaited,
-    "batches": managed.Batch,
-    "machines": managed.Machine,
+    "submissions": managed.Submission,
+    "machines": machines.Machine,
     "managed": managed.JobRecord,
-    "keepers": keepers.Keeper,
     "services": services.ServiceRecord,
     "gateways": gateways.GatewayRecord,
     "mirror controller": rented.Record,
@@ -38,8 +37,9 @@ RECORDS = {
     "mirror service": Service,
     "mirror gateway": Gateway,
 }
-# The fields that a migration removes on purpose. The head's record of the job has this one too.
-RETIRED = {"awaited": ("workdir",)}
+# The tables whose records have another home now, and the key by which each is found there.
+MOVED = {"batches": "submissions", "keepers": "machines"}
+KEYS = {"machines": "name", "keepers": "cluster"}
 
 
 def schema(cli):
@@ -59,11 +59,90 @@ def opened_whole(cli):
             migration(copy)
         after = _rows(copy)
     for (table, row), old in before.items():
-        record = codec.decode(RECORDS[table], after[table, row])
-        for field in RETIRED.get(table, ()):
-            old.pop(field, None)
-        assert_holds(json.loads(json.dumps(codec.encode(record))), old, table)
+        home = MOVED.get(table, table)
+        new = _reread(home, after[home, row])
+        if table == "services":
+            for replica in new["replicas"]:
+                replica["machine"] = _reread("machines", after["machines", replica["cluster"]])
+        assert_holds(AS_IT_WAS.get(table, dict)(new) if isinstance(new, dict) else new, old, table)
     return {table for table, _ in before}
+
+
+def _reread(table, data):
+    return json.loads(json.dumps(codec.encode(codec.decode(RECORDS[table], data))))
+
+
+class Anything:
+    """Stands for a field that a migration drops on purpose, since it held a passing state."""
+
+    def __eq__(self, other):
+        return True
+
+
+def _detail(fact):
+    return fact["detail"] if fact else ""
+
+
+def _old_machine(new):
+    wait = new["wait"]
+    return new | {
+        "batch": int(new["owner"]["id"]),
+        "crew": new["group"],
+        "phase": "GONE" if new["phase"] == "KEPT" else new["phase"],
+        "waiting": bool(wait),
+        "trouble": wait["detail"] if wait else Anything(),
+        "waited": wait["seconds"] if wait else Anything(),
+        "next_try": Anything(),
+        "lost": _detail(new["loss"]),
+        "explained": new["loss"]["cause"] == "TAKEN" if new["loss"] else Anything(),
+        "spared": _detail(new["keep"]),
+        "obeyed": new["cancel_done"],
+    }
+
+
+def _old_keeper(new):
+    cancel = new["cancel_requested"]
+    facts = {"dismissed": bool(cancel), "disk_wanted": cancel == "STOP"}
+    return {"cluster": new["name"], "title": new["owner"]["title"], **facts}
+
+
+def _old_batch(new):
+    if pool := new["pool"]:
+        pool.update(pressure=pool["trend"]["direction"], pressure_since=pool["trend"]["since"])
+        pool.update(failure=_detail(new["halt"]))
+    return new | {"failures": new["failed"]["failures"]}
+
+
+def _old_job(new):
+    if attempt := new["attempt"]:
+        attempt["lost"] = _detail(attempt["loss"])
+    moved = {"batch": "submission", "crew": "group", "mishaps": "unexplained_losses"}
+    return new | {old: new[name] for old, name in moved.items()}
+
+
+def _old_service(new):
+    for version in new["versions"]:
+        version.update(version["failed"], given_up=_detail(version["given_up"]))
+    for replica in new["replicas"]:
+        machine = replica["machine"]
+        stages = {"READY": "RUNNING", "LEAVING": "ENDING", "GONE": "ENDED"}
+        phase = "DRAINING" if machine["draining"] else machine["phase"]
+        stage = stages.get(phase, phase)
+        replica.update(stage=stage, fate=replica["end_reason"])
+        replica.update(created=machine["created"], refusals=machine["refusals"])
+        replica.update(dict.fromkeys(("not_before", "lacks_secrets", "unheard_since"), Anything()))
+    return new | {"leaning": new["trend"]["direction"], "leaning_since": new["trend"]["since"]}
+
+
+# By old table: the way back from today's record to the fields that a release stored.
+AS_IT_WAS = {
+    "awaited": lambda new: new | {"workdir": Anything()},  # The head's record of the job has it.
+    "machines": _old_machine,
+    "keepers": _old_keeper,
+    "batches": _old_batch,
+    "managed": _old_job,
+    "services": _old_service,
+}
 
 
 def _rows(state):
@@ -71,7 +150,8 @@ def _rows(state):
     for (table,) in state.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall():
         name = "'mirror ' || kind" if table == "mirror" else f"'{table}'"
         for kind, row, text in state.execute(f"SELECT {name}, rowid, data FROM {table}"):
-            found[kind, row] = json.loads(text)
+            record = json.loads(text)
+            found[kind, record[KEYS[table]] if table in KEYS else row] = record
     return found
 
 

@@ -12,17 +12,17 @@ from typing import Any
 from sky_ext import errors, home, waiting
 from sky_ext.agent.serve import caddy, service_proxy
 from sky_ext.agent.wire import Refusal
-from sky_ext.cluster import fleet, lookup, reach
-from sky_ext.cluster.fleet import Fleet
+from sky_ext.cluster import fleet, reach
 from sky_ext.config import Config, reader
-from sky_ext.events import ignore
 from sky_ext.remote.ssh_files import PLAIN_WORD
 from sky_ext.serve import budget, files
-from sky_ext.state import gateways, locks, rentals, services
+from sky_ext.state import locks, rentals, services
+from sky_ext.state.gateways import GatewayRecord
+from sky_ext.state.machines import MachinePhase
 from sky_ext.state.records import Rental
-from sky_ext.state.services import ReplicaRecord, ServiceRecord, Stage
+from sky_ext.state.services import ReplicaRecord, ServiceRecord
 
-_TURN_SECONDS = 180
+_LOCK_SECONDS = 180
 _START_SECONDS = 10  # for Caddy
 _TICK_SECONDS = 0.5  # within which a station reads its orders
 _SLOTS_AT_A_TIME = 8
@@ -39,16 +39,17 @@ class Troubled(errors.NodeError):
     report: dict[str, Any] | None = None
 
 
-class Station:
+class Proxy:
     """Keeps its connection to a rented gateway open between calls."""
 
     def __init__(self, service: ServiceRecord) -> None:
         self._service = service
-        self._nodes: Fleet | None = None
+        gateway = GatewayRecord(service.gateway or "")
+        self._connection = reach.HeadConnection(gateway.cluster, 0)
 
     def sync(self) -> dict[str, Any]:
         """Give it its orders, from the records as they are now, and return its report."""
-        with turn(self._service):
+        with lock(self._service):
             for _ in waiting.poll(_START_SECONDS, 0.2, 1):
                 service = services.current(self._service)
                 limit = budget.nearest(service, time.time())
@@ -68,9 +69,7 @@ class Station:
         return text, offset
 
     def close(self) -> None:
-        if self._nodes:
-            self._nodes.close()
-        self._nodes = None
+        self._connection.close()
 
     @property
     def _name(self) -> str:
@@ -82,25 +81,19 @@ class Station:
                 return _HERE[operation](self._name, root=_root(), **arguments)
             except OSError as error:
                 raise home.unwritable(home.path() / "stations", error) from error
-        if not self._nodes:
-            cluster = gateways.find(self._service.gateway).cluster
-            self._nodes = reach.reach(lookup.find(cluster), [0], ignore)
-        try:
-            return self._nodes.head.call(operation, name=self._name, **arguments)
-        except errors.NodeUnreachable:
-            self.close()
-            raise
+        with self._connection.nodes() as nodes:
+            return nodes.head.call(operation, name=self._name, **arguments)
 
 
 def settle(service: ServiceRecord) -> None:
     """Return once the station acts on the records as they are now."""
-    with closing(Station(service)) as station:
+    with closing(Proxy(service)) as station:
         station.sync()
 
 
 def pass_limits_on(service: ServiceRecord) -> None:
     """Return once the replicas know when they end, since this computer may be shut at once."""
-    with closing(Station(service)) as station:
+    with closing(Proxy(service)) as station:
         since = station.sync()["now"] + _TICK_SECONDS
         for _ in waiting.poll(_START_SECONDS, 0.2, 0.5):
             heard = [each for each in station.sync()["replicas"].values() if each["health"]]
@@ -108,9 +101,9 @@ def pass_limits_on(service: ServiceRecord) -> None:
                 return
 
 
-def turn(service: ServiceRecord) -> AbstractContextManager[None]:
+def lock(service: ServiceRecord) -> AbstractContextManager[None]:
     """Or older orders could overtake newer ones, and bring back a token or a removed station."""
-    return locks.cluster(f"station {service.name}", _TURN_SECONDS)
+    return locks.cluster(f"station {service.name}", _LOCK_SECONDS)
 
 
 def check_programs(config: Config, needs_ssh: bool) -> None:
@@ -146,7 +139,7 @@ def _on_our_clock(report: dict[str, Any]) -> dict[str, Any]:
 def _orders(service: ServiceRecord) -> dict[str, Any]:
     config, spec = reader.load(lenient=True), service.in_force.spec
     routing, scaling = spec.routing, spec.scaling
-    connected = (Stage.PREPARING, Stage.RUNNING, Stage.DRAINING)
+    connected = (MachinePhase.PREPARING, MachinePhase.READY)
     return {
         "tokens": {token: name for name, token in files.tokens(service).items()},
         "key": files.private_key(service),
@@ -171,7 +164,9 @@ def _orders(service: ServiceRecord) -> dict[str, Any]:
             "drain": routing.drain,
         },
         "replicas": {
-            str(each.id): _order(service, each) for each in service.live if each.stage in connected
+            str(each.id): _order(service, each)
+            for each in service.live
+            if each.phase in connected and each.is_equipped
         },
     }
 

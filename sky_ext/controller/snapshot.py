@@ -1,18 +1,24 @@
-"""Keeps a task for the controller: its files in a snapshot, its secrets only in memory."""
+"""Holds a task for the controller: its files in a snapshot, and its secrets only in memory.
+
+The snapshot is a copy of the task's local files, so that every attempt runs what was submitted.
+"""
 
 from __future__ import annotations
 
 import glob
 import os
+import shutil
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from sky_ext import hosted, waiting
-from sky_ext.cluster.unattended import snapshot
-from sky_ext.errors import SkyExtError
-from sky_ext.events import Report
-from sky_ext.state import inbox
+from sky_ext import home, hosted, waiting
+from sky_ext.agent.sync import signatures
+from sky_ext.cluster import files
+from sky_ext.controller import inbox
+from sky_ext.errors import Obstacle, SkyExtError, TaskError
+from sky_ext.events import Report, Step
+from sky_ext.remote import listing, transfer
 from sky_ext.task import secrets
 from sky_ext.task.spec import NOTIFY_SECRET
 from sky_ext.task.task import HeldTask, StoredTask, Task
@@ -24,18 +30,20 @@ _ALIAS = "SKY_EXT_SECRET_"  # before a secret's name, for a shell whose own vari
 class SecretsMissing(SkyExtError):
     """A revived controller cannot find a task's secrets. Its work waits for them."""
 
+    obstacle: Obstacle = "secret"
+
 
 def hold(task: Task, report: Report) -> tuple[HeldTask, dict[str, str]]:
-    """What to store, and the secrets to pass to `controller.entrust` under its handle."""
+    """Return what to store, and the secrets to send to the controller under its handle."""
     handle = os.urandom(8).hex()
-    stored = StoredTask.of(snapshot.take(task, handle, report))
+    stored = StoredTask.of(take(task, handle, report))
     values = secrets.of(task)
     return vouched(HeldTask(stored, handle, sources(task)), values), values
 
 
 def release(held: HeldTask) -> None:
-    snapshot.remove(held.handle)
-    inbox.received.pop(held.handle, None)
+    remove(held.handle)
+    inbox.secrets.pop(held.handle, None)
     hosted.forget_secrets(held.handle)
 
 
@@ -50,7 +58,7 @@ def sources(task: Task) -> dict[str, Path | None]:
 
 
 def needs(places: Mapping[str, Path | None]) -> str:
-    """For a plan: where a controller that has been restarted looks for these secrets."""
+    """Say, for a plan, where a controller that has been restarted looks for these secrets."""
     found = (
         f"{name} from {path}" if path else f"{name} from the variable of that name"
         for name, path in places.items()
@@ -62,15 +70,15 @@ def needs(places: Mapping[str, Path | None]) -> str:
 
 
 def restore(held: HeldTask) -> Task:
-    """In the controller: the whole task."""
+    """Return the whole task, with its secrets. Only the controller calls this."""
     for _ in waiting.poll(_ARRIVAL_SECONDS, 0.02, 0.2):
-        if held.handle in inbox.received or not held.sources:
-            return secrets.put_back(held.stored, inbox.received.get(held.handle, {}))
+        if held.handle in inbox.secrets or not held.sources:
+            return secrets.put_back(held.stored, inbox.secrets.get(held.handle, {}))
     if not held.fingerprints:
         _clean_old_snapshot(held)
     listing = "jobs pool status" if held.task.pool else "jobs queue"
     again = f"`sky-ext {'serve status' if held.task.service else listing}`"
-    inbox.received[held.handle] = found = find_secrets(held, {}, again)
+    inbox.secrets[held.handle] = found = find_secrets(held, {}, again)
     return secrets.put_back(held.stored, found)
 
 
@@ -103,7 +111,7 @@ def _clean_old_snapshot(held: HeldTask) -> None:
     for name, path in held.sources.items():
         if path:
             secrets.remember_files([path], [name])
-            for copy in list(snapshot.folder(held.handle).glob(f"*/*/**/{glob.escape(path.name)}")):
+            for copy in list(folder(held.handle).glob(f"*/*/**/{glob.escape(path.name)}")):
                 if secrets.in_file(copy).get(name):
                     copy.unlink(missing_ok=True)
 
@@ -117,7 +125,7 @@ def _recognised(held: HeldTask) -> dict[str, str]:
         is_doubtful = not mark and name in secrets.ACCOUNT_VARIABLES
         candidates = [files[path].get(name)] if path else []
         for variable in [_ALIAS + name] if is_doubtful else [_ALIAS + name, name]:
-            candidates += [os.environ.get(variable), *inbox.replaced.get(variable, ())]
+            candidates += [os.environ.get(variable), *inbox.values.get(variable, ())]
         for value in candidates:
             if value is not None and mark in (None, secrets.fingerprint(held.handle, name, value)):
                 found[name] = value
@@ -128,7 +136,7 @@ def _recognised(held: HeldTask) -> dict[str, str]:
 def _missing(held: HeldTask, names: list[str], command: str) -> SecretsMissing:
     name, path = names[0], held.sources[names[0]]
     cause = f"Secrets are not stored, and the controller lacks the secret {', '.join(names)}."
-    is_set = name in os.environ and not hosted.is_here()
+    is_set = (name in os.environ or name in inbox.values) and not hosted.is_here()
     if path and not hosted.is_here():
         cause += f" {path} no longer has its value."
     if is_set:
@@ -141,3 +149,68 @@ def _missing(held: HeldTask, names: list[str], command: str) -> SecretsMissing:
         f"Export the submitted value as {variable}, and run {command}. For another value, "
         f"submit the work again with --secret {name}.",
     )
+
+
+_NOTICEABLE_BYTES = 100 << 20
+
+
+def take(task: Task, handle: str, report: Report) -> Task:
+    """Copy the files that a sync would send, and return the task with the copies' paths."""
+    workdir = [task.workdir] if isinstance(task.workdir, Path) else []
+    uploads = [path for bucket in task.buckets for path in bucket.uploads]
+    files.remember_secrets(task)
+    listed = {path: listing.read(path) for path in (*workdir, *task.file_mounts.values(), *uploads)}
+    size = sum(signatures.size(each) for found in listed.values() for each in found.files.values())
+    for found in listed.values():
+        transfer.mention_secrets(files.less_those_named(found, task), report)
+    _check_room(size)
+    if size > _NOTICEABLE_BYTES:
+        report(Step(f"Copying {size / 1e9:.1f} GB of files, so that later edits change nothing"))
+    copies = {
+        path: folder(handle) / str(number) / (path.name or "folder")
+        for number, path in enumerate(listed)
+    }
+    try:
+        for path, found in listed.items():
+            _copy(found, copies[path])
+    except BaseException as error:
+        remove(handle)
+        if isinstance(error, OSError):
+            cause = f"Cannot copy {error.filename}: {error.strerror}."
+            raise TaskError(cause, "Mend that, or list the path in .skyignore.") from error
+        raise
+    return replace(
+        task,
+        workdir=copies[workdir[0]] if workdir else task.workdir,
+        file_mounts={place: copies[path] for place, path in task.file_mounts.items()},
+        buckets=tuple(
+            replace(bucket, uploads=tuple(copies[path] for path in bucket.uploads))
+            for bucket in task.buckets
+        ),
+    )
+
+
+def folder(handle: str) -> Path:
+    return home.path() / listing.SNAPSHOTS / handle
+
+
+def remove(handle: str) -> None:
+    shutil.rmtree(folder(handle), ignore_errors=True)
+
+
+def _check_room(size: int) -> None:
+    if size > (free := shutil.disk_usage(home.folder(listing.SNAPSHOTS)).free):
+        raise TaskError(
+            f"The task's files take {size / 1e9:.1f} GB, and {home.path()} has room for a copy "
+            f"of {free / 1e9:.1f} GB.",
+            "Put large data in a bucket, and leave it out with .skyignore.",
+        )
+
+
+def _copy(found: listing.Listing, target: Path) -> None:
+    target.parent.mkdir(parents=True)
+    for name, signature in found.files.items():
+        if signatures.is_folder(signature):  # writable, so that the copy can be removed
+            os.mkdir(target / name, signatures.mode(signature) | 0o700)
+        else:
+            shutil.copy2(found.path(name), target / name, follow_symlinks=False)

@@ -1,1 +1,0 @@
-"""What the controller needs in order to rent and watch clusters with nobody present."""

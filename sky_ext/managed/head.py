@@ -1,0 +1,212 @@
+"""All that managed jobs ask of a machine's head, and of the files that it fills on this computer.
+
+Every action is safe to repeat, and raises `NodeUnreachable` if the head does not answer. The
+simulation in the tests puts a class of its own in its place.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from sky_ext import errors
+from sky_ext.cluster import collect, prepare, submit
+from sky_ext.cluster.collect import Fetched
+from sky_ext.cluster.fleet import Fleet
+from sky_ext.cluster.limits import arm_limits
+from sky_ext.controller import snapshot
+from sky_ext.controller.host import Host, machine_config
+from sky_ext.events import Report, ignore
+from sky_ext.managed import logs, specs
+from sky_ext.state import rentals
+from sky_ext.state.jobs import Awaited, Job, await_job
+from sky_ext.state.machines import Machine
+from sky_ext.state.managed import JobRecord, Stage, Submission
+from sky_ext.state.records import Rental
+from sky_ext.task.spec import Limits
+from sky_ext.task.task import Task
+
+SETUP_KEY = "setup"  # This is the key of a pool worker's first job.
+
+
+@dataclass(frozen=True)
+class Seen:
+    """A job as its head has it, with the times on this computer's clock."""
+
+    job: Job
+    log_size: int
+    restarts: Mapping[str, int] | None = None
+    unsaved: bool = False  # It has results that did not reach their bucket.
+    in_doubt: bool = False  # Its end went unseen on a machine that was fine.
+    run_began: float | None = None
+    has_exited: bool = False  # Its script has ended, though its files may not be saved yet.
+    was_cut_off: bool = False  # The head went off as it was saving them.
+
+
+@dataclass(frozen=True)
+class Answer:
+    jobs: Mapping[str, Seen]  # These are by key, and one that the head lacks is left out.
+    boot: str
+    asked: float  # This computer may have slept since, with the answer on its way.
+    is_halting: bool = False
+    has_notice: bool = False  # Its cloud has said that it is taking the machine.
+
+
+class Head:
+    """The head of one machine."""
+
+    def __init__(self, machine: Machine, host: Host) -> None:
+        self._name, self._own_log, self._host = machine.name, logs.of_worker(machine), host
+        self._mark = ""
+        self._copied: dict[str, int] = {}
+        self._keeps_awake = False
+
+    @contextmanager
+    def round(self) -> Iterator[None]:
+        """Let the machine count as busy only while rounds succeed, so that retries do not bill."""
+        try:
+            yield
+        except BaseException:
+            self._keeps_awake = False
+            self._host.hang_up()
+            raise
+        self._keeps_awake = True
+
+    def prepare(self, task: Task, report: Report) -> None:
+        with self._host.preparing() as nodes:
+            prepare.prepare(nodes, task, machine_config(), report)
+
+    def arm(self, limits: Limits) -> None:
+        with self._host.nodes() as nodes:
+            if nodes.rental.limits.any:  # Otherwise it cannot enforce any.
+                nodes.rental = rentals.current(nodes.rental)
+                nodes.connect()
+                arm_limits(nodes, limits, machine_config())
+                nodes.close_workers()
+
+    def submit(self, owner: Submission, submission: Submission, jobs: Sequence[JobRecord]) -> None:
+        """Queue jobs of one submission on a machine of `owner`, which is that or their pool."""
+        config, found = machine_config(), []
+        shared = owner.stages[0].held.task if owner.pool else Task()
+        with self._host.nodes() as nodes:
+            for job in jobs:
+                assert job.attempt
+                task = snapshot.restore(submission.stages[job.stage].held)
+                task = specs.task_of(
+                    submission, job, replace(task, envs={**shared.envs, **task.envs})
+                )
+                count = (task.num_nodes or 1) if submission.in_pool else nodes.rental.num_nodes
+                spec = _spec(nodes, task, (count, job.attempt.gpus))
+                spec.update(submit.declare_results(nodes, task, config, ignore))
+                spec.update(specs.extras(submission, job, config.grace_period))
+                spec["volumes"] += shared.volumes
+                if submission.kind == "job":  # A sweep sends one message, at its end.
+                    spec["notify"] = task.notify or config.notify
+                found.append(spec)
+            nodes.head.call("submit_managed", specs=found)
+
+    def set_up(self, stage: Stage) -> None:
+        """Submit a pool's setup, under `SETUP_KEY`."""
+        task = replace(snapshot.restore(stage.held), name="setup", run="true")
+        with self._host.nodes() as nodes:
+            spec = _spec(nodes, task, (1, 0))
+            spec.update(key=SETUP_KEY, workdir=None, local_results=[], bucket_results=[])
+            nodes.head.call("submit_managed", specs=[spec])
+
+    def watch(self, keys: Sequence[str], seconds: float) -> Answer:
+        """Return the state of these jobs, after waiting at most `seconds` for news."""
+        with self._host.nodes() as nodes, self._host.watching():
+            asked = time.time()
+            request: dict[str, Any] = {"keys": keys, "since": self._mark, "seconds": seconds}
+            said = nodes.head.call("watch_managed", **request, stay_awake=self._keeps_awake)
+            boot = nodes.head.boot
+        self._mark, skew = said["mark"], min(time.time(), asked + 2 * seconds) - said["now"]
+        self._copied = {key: size for key, size in self._copied.items() if key in keys}
+        seen = {key: _seen(job, skew) for key, job in said["jobs"].items()}
+        return Answer(seen, boot, asked, said["halting"], said["notice"])
+
+    def withdraw(self, keys: Sequence[str], started_too: bool) -> list[str]:
+        """Cancel these jobs. Return the keys of those that have not run, and never will."""
+        with self._host.nodes() as nodes:
+            return list(nodes.head.call("withdraw_managed", keys=keys, started_too=started_too))
+
+    def copy_log(self, job_id: int | None, key: str, seen: Seen) -> None:
+        """Copy what is new to that job's log or, with None, to the worker's."""
+        if self._copied.get(key, 0) != seen.log_size or seen.job.ended:
+            # A full disk fails no job.
+            with suppress(errors.StateError), self._host.nodes() as nodes:
+                file = self._log(job_id)
+                collect.copy_log(nodes.head, seen.job.id, file, seen.log_size, attempt=key)
+                self._copied[key] = seen.log_size
+
+    def remark(self, job_id: int | None, text: str) -> None:
+        logs.remark(self._log(job_id), text)
+
+    def fetch(self, submission: Submission, job: JobRecord, seen: Seen) -> Fetched:
+        """Bring home the job's local results, and return what there is to say about them."""
+        if not submission.stages[job.stage].held.task.local_results:
+            return Fetched()
+        with self._host.nodes() as nodes:
+            return collect.fetch(nodes, _awaited(nodes.rental, submission, job), seen.job, ignore)
+
+    def upload(self, submission: Submission, job: JobRecord, seen: Seen) -> bool:
+        """Finish an upload of results that a stop has cut off. Return whether they are saved."""
+        if not seen.was_cut_off:
+            return False
+        task = specs.task_of(submission, job, snapshot.restore(submission.stages[job.stage].held))
+        with self._host.nodes() as nodes:
+            submit.send_bucket_keys(nodes, task, machine_config(), ignore)
+            said, failures = nodes.head.call("upload_results", job_id=seen.job.id)
+        for text in (*said, *failures):
+            self.remark(job.id, text)
+        return not failures
+
+    def leave_results(self, submission: Submission, job: JobRecord, trouble: str) -> None:
+        """Record that the job's results wait on this machine, for `start` or `down` to fetch."""
+        if (rental := rentals.cluster(self._name)) and submission.stages[
+            job.stage
+        ].held.task.results:
+            await_job(replace(_awaited(rental, submission, job), trouble=trouble))
+
+    def settle(self, collected: Sequence[Seen], discarded: Sequence[Seen]) -> None:
+        """Tell the head which jobs are home, and whose copies of the workdir it may remove."""
+        folders = [each.job.workdir for each in discarded if each.job.workdir]
+        with self._host.nodes() as nodes:
+            ids = [each.job.id for each in collected]
+            nodes.head.call("settle_managed", job_ids=ids, discarded=folders)
+
+    def _log(self, job_id: int | None) -> Path:
+        return logs.of_job(job_id) if job_id else self._own_log
+
+
+def _spec(nodes: Fleet, task: Task, size: tuple[int, float]) -> dict[str, Any]:
+    spec = submit.spec_of(nodes.rental, task, size, "if-changed")
+    return {**spec, "env": {**task.secrets, **spec["env"]}, "notify": None}
+
+
+def _awaited(rental: Rental, submission: Submission, job: JobRecord) -> Awaited:
+    assert job.attempt
+    stored = submission.stages[job.stage].held.stored
+    task = specs.task_of(submission, job, stored.restored(dict.fromkeys(stored.secret_names, "")))
+    record = submit.awaited_record(job.attempt.key, rental, task)
+    return replace(record, managed=job.id, label=specs.label(submission, job))
+
+
+def _seen(said: dict[str, Any], skew: float) -> Seen:
+    started, ended, run_began = (
+        said.get(key) and said[key] + skew for key in ("started", "ended", "run_began")
+    )
+    return Seen(
+        Job.from_json({**said, "started": started, "ended": ended}),
+        said["log_size"],
+        said.get("restarts"),
+        said["unsaved"],
+        "in_doubt" in said,
+        run_began,
+        bool(said.get("exit")),
+        bool(said.get("was_cut_off")),
+    )
