@@ -16,8 +16,8 @@ from sky_ext import waiting
 from sky_ext.errors import UsageError
 from sky_ext.events import Output, Report, ignore
 from sky_ext.managed import desk, following
+from sky_ext.managed.jobs_request import JobsRequest
 from sky_ext.managed.model import Desk, JobsPlan, ManagedJob, PoolStatus, Sweep, Worker
-from sky_ext.managed.order import Order
 from sky_ext.managed.selecting import JobNotFound
 from sky_ext.rented.manner import reporting
 from sky_ext.signatures import checked
@@ -166,7 +166,7 @@ def pool_apply(
     """Create or update a pool, from a task with `pool`. Its workers come up in the background."""
     from sky_ext.managed import submitting
 
-    wanted = Order(name, (task,), accept_unenforced=accept_unenforced, blue_green=blue_green)
+    wanted = JobsRequest(name, (task,), accept_unenforced=accept_unenforced, blue_green=blue_green)
     submitting.submit(_reviewed(wanted, "pool"), confirm, report, is_pool=True)
     return pool_status(name)[0]
 
@@ -177,7 +177,7 @@ def pool_plan(
 ) -> JobsPlan:
     from sky_ext.managed import submitting
 
-    wanted = Order(name, (task,), accept_unenforced=accept_unenforced)
+    wanted = JobsRequest(name, (task,), accept_unenforced=accept_unenforced)
     return submitting.plan(_reviewed(wanted, "pool"), report, is_pool=True)
 
 
@@ -255,18 +255,20 @@ def _order(
     trial_gpus: float | None = None,
     pool: str | None = None,
     accept_unenforced: bool = False,
-) -> Order:
+) -> JobsRequest:
     tasks = (task,) if isinstance(task, Task) else tuple(task)
     grid = {
         key: (values,) if isinstance(values, str) else tuple(map(str, values))
         for key, values in (sweep or {}).items()
     }
     name = name or next((each.name for each in tasks if each.name), None) or "job"
-    order = Order(name, tasks, num_jobs, grid, max_parallel, trial_gpus, pool, accept_unenforced)
+    order = JobsRequest(
+        name, tasks, num_jobs, grid, max_parallel, trial_gpus, pool, accept_unenforced
+    )
     return _reviewed(order, "pool job" if pool else "sweep" if order.is_sweep else "job")
 
 
-def _reviewed(order: Order, use: usage.Use) -> Order:
+def _reviewed(order: JobsRequest, use: usage.Use) -> JobsRequest:
     """Refuse what this use cannot obey, and add notices of what it leaves unused to the tasks."""
     lone = ["Ignored here: --max-parallel. Only a sweep has several machines at once."]
     more = lone if use == "job" and order.max_parallel else []

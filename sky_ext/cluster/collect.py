@@ -81,7 +81,7 @@ def _finish(nodes: Fleet, waited: Awaited, job: Job, unsaved: bool, report: Repo
         nodes.head.call("collected" if job.started else "never_ran", job_id=job.id)
         return
     busy = Step("Waiting for the controller, which is fetching the results")
-    with locks.cluster(f"results {rental.name}", _FETCH_SECONDS, lambda: report(busy)):
+    with locks.exclusive(f"results {rental.name}", _FETCH_SECONDS, lambda: report(busy)):
         if not (current := [e for e in jobs.awaited(rental.name_on_cloud) if e.key == waited.key]):
             replay_notices(rental, job, report)
             return

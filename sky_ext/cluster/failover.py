@@ -22,7 +22,7 @@ from sky_ext.cluster.race import (
 from sky_ext.errors import Obstacle
 from sky_ext.events import Notice, Report, Step
 from sky_ext.planner.plans import Choice, Plan
-from sky_ext.state import waits
+from sky_ext.state import locks
 
 # It is asked about the first plan, and about the rest of it before a dearer offer is tried.
 Confirm = Callable[[Plan], bool]
@@ -55,7 +55,7 @@ class Failover:
         """Return the first working cluster. With `retry_until_up`, plan anew after each round."""
         self._report(Step("Finding offers"))
         with ExitStack() as stack:
-            wait: waits.Posted | None = None
+            wait: locks.PostedWait | None = None
             rounds = 0
             while True:
                 plan = make_plan()
@@ -68,7 +68,7 @@ class Failover:
                 if not (retry_until_up and self._failures.worth_retrying(plan)):
                     raise self._failures.failure(plan, self._ceiling)
                 why = self._failures.in_a_line(plan)
-                wait = wait or stack.enter_context(waits.posted(self._name, num_nodes))
+                wait = wait or stack.enter_context(locks.post_wait(self._name, num_nodes))
                 rounds += 1
                 pause = waiting.backoff(rounds, _FIRST_PAUSE, _LONGEST_PAUSE)
                 wait.update(why, pause)

@@ -163,7 +163,7 @@ def start(
             seen = refresh.one(rental, config, report)
             if (rental := seen.rental).ended:
                 raise lookup.not_found(name)
-            if rental.phase is Phase.DELETING or rental.is_spare:
+            if rental.phase is Phase.DELETING or rental.is_race_loser:
                 raise reach.not_up(rental)
             wanted = merge_limits(rental, limits or Limits(), config) or rental.limits
             nodes = failover.until_up(

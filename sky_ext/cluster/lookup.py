@@ -13,7 +13,7 @@ from sky_ext.errors import AccountMismatch, ClusterNotFound, CredentialsRejected
 from sky_ext.events import Report, Step
 from sky_ext.provision import registry
 from sky_ext.provision.registry import Cloud
-from sky_ext.state import locks, rentals, waits
+from sky_ext.state import locks, rentals
 from sky_ext.state.records import Rental
 from sky_ext.task.task import Task
 
@@ -37,7 +37,7 @@ def not_found(name: str) -> ClusterNotFound:
     """Return the error for a name that has no rental, with what became of it or a near name."""
     import difflib
 
-    if wait := next((each for each in waits.present() if each.name == name), None):
+    if wait := next((each for each in locks.capacity_waits() if each.name == name), None):
         return ClusterNotFound(
             f"Cluster {name!r} has no machine yet: its launch is {messages.of_wait(wait)}.",
             f"Try again once it is up, or end the wait with `sky-ext down {name}`.",
@@ -56,7 +56,9 @@ def not_found(name: str) -> ClusterNotFound:
 def locked(name: str, config: Config, report: Report) -> Iterator[None]:
     """Hold a cluster's lock. A `down` interrupts the block."""
     waiting = Step(f"Waiting for another command that is working on {name}")
-    lock = locks.cluster(names.check(name), config.provision_timeout + 600, lambda: report(waiting))
+    lock = locks.exclusive(
+        names.check(name), config.provision_timeout + 600, lambda: report(waiting)
+    )
     with lock, locks.yields_to_down(name):
         yield
 

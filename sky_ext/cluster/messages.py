@@ -10,8 +10,8 @@ from sky_ext.cluster.fleet import Fleet
 from sky_ext.errors import SkyExtError
 from sky_ext.events import Notice, Report
 from sky_ext.state import controller
+from sky_ext.state.locks import CapacityWait
 from sky_ext.state.records import BY_USER, Cause, Phase, Rental
-from sky_ext.state.waits import Wait
 from sky_ext.task import usage
 from sky_ext.task.spec import NOTIFY_SECRET, Limits
 from sky_ext.task.task import Task
@@ -26,10 +26,10 @@ _CAUSES = {
 
 def reason(rental: Rental) -> str:
     """Say why the rental is in its phase, or return "" if that needs no explanation."""
-    if rental.is_spare and rental.phase is Phase.DELETING:
+    if rental.is_race_loser and rental.phase is Phase.DELETING:
         out = f"the race's entrant on {rental.offer.infra} is out"
         return f"{out}, and is being deleted{f'. So far: {rental.note}' if rental.note else ''}"
-    if rental.is_spare:
+    if rental.is_race_loser:
         return f"racing on {rental.offer.infra}"
     stop = rental.stop
     if rental.note or rental.phase is not Phase.STOPPED or not stop or stop == BY_USER:
@@ -48,7 +48,7 @@ def full_reason(rental: Rental) -> str:
     return "; ".join(filter(None, (reason(rental), kept and f"kept since {kept}")))
 
 
-def of_wait(wait: Wait) -> str:
+def of_wait(wait: CapacityWait) -> str:
     """Say what a launch waits for, and when it tries next."""
     left = wait.next_try - time.time()
     when = f"next try in {left:.0f} s" if left >= 1 else "trying now"

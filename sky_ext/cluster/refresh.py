@@ -66,7 +66,8 @@ def many(
 
     def refresh_named(name: str) -> None:  # Attempts under one name share its lock.
         for rental in known:
-            if rental.name == name and not rental.is_spare:  # A race's loser is only ever deleted.
+            # A race's loser is only ever deleted.
+            if rental.name == name and not rental.is_race_loser:
                 _refresh_if_free(rental, listing, config, report)
 
     parallel.map_all(refresh_named, {rental.name for rental in known})
@@ -78,7 +79,7 @@ def _refresh_if_free(
 ) -> None:
     """Refresh a rental from the listing, unless another command holds its lock."""
     try:
-        with locks.cluster(rental.name, timeout=0):
+        with locks.exclusive(rental.name, timeout=0):
             # A record that has changed is newer than the listing.
             if rentals.current(rental) == rental:
                 _refresh_from_listing(rental, listing, config, report)

@@ -78,7 +78,7 @@ def _stop(
 def clear_race_losers(name: str, config: Config, report: Report) -> None:
     """Delete what the last race under this name left. A deletion that fails is only a warning."""
     await_creates(name)
-    if found := rentals.spares(name):
+    if found := rentals.race_losers(name):
         report(Step(f"Deleting what the last race for {name} left"))
         for outcome in parallel.attempt_all(lambda rental: delete_unclaimed(rental, config), found):
             if isinstance(outcome, errors.CloudError | errors.PluginError):
@@ -91,7 +91,7 @@ def await_losers(name: str, report: Report) -> None:
     """Give the losers of a launch a moment to go, and say which are left to the controller."""
     await_creates(name)
     for _ in waiting.poll(_LOSER_SECONDS, 0.05, 0.2):
-        if not (left := rentals.spares(name)):
+        if not (left := rentals.race_losers(name)):
             return
         if not locks.is_racing(name):
             break
@@ -103,7 +103,7 @@ def await_losers(name: str, report: Report) -> None:
 def await_creates(name: str) -> None:
     """Wait until no loser's create is on the wire, since an earlier delete would find nothing."""
     for _ in waiting.poll(_CREATE_SECONDS, 0.05, 0.2):
-        if all(each.phase is Phase.DELETING for each in rentals.spares(name)):
+        if all(each.phase is Phase.DELETING for each in rentals.race_losers(name)):
             return
         if not locks.is_racing(name):
             return

@@ -109,7 +109,7 @@ def rent_machines(
         wanted = _call_to_the_end(cloud.api.bootstrap_instances, region, name, wanted)
         rental = rentals.bootstrapped(rental, wanted.provider_config)
     allowed = config.provision_timeout
-    if rental.is_spare:  # Its nodes enforce no limit before the claim.
+    if rental.is_race_loser:  # Its nodes enforce no limit before the claim.
         allowed = rental.limits.allow(allowed, rental.running_cost)
     began, deadline = time.time(), time.monotonic() + allowed
     made = _call_to_the_end(cloud.api.run_instances, region, rental.name, name, wanted)

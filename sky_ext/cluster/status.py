@@ -18,10 +18,10 @@ from sky_ext import errors, names, parallel, waiting
 from sky_ext.cluster import fleet, lookup, messages, orphans, reach, refresh
 from sky_ext.config import reader
 from sky_ext.events import Notice, Report, Step, ignore
-from sky_ext.state import machines, rentals, waits
+from sky_ext.state import locks, machines, rentals
 from sky_ext.state.jobs import Job
+from sky_ext.state.locks import CapacityWait
 from sky_ext.state.records import Rental, Status
-from sky_ext.state.waits import Wait
 
 _GPU_USE = (
     "nvidia-smi --query-gpu=name,utilization.gpu,memory.used,memory.total "
@@ -83,7 +83,7 @@ def status(
         unrecorded = _ask_clouds(before, patterns, all_owners, report)
         now = [each for each in rentals.present() if names.selects(patterns, each.name)]
     rented = {rental.name for rental in now}
-    waiting = [each for each in waits.present() if names.selects(patterns, each.name)]
+    waiting = [each for each in locks.capacity_waits() if names.selects(patterns, each.name)]
     between_tries = [describe_wait(each) for each in waiting if each.name not in rented]
     clusters = [*map(describe, now), *between_tries, *unrecorded]
     clusters = _with_owners(clusters, patterns)
@@ -130,12 +130,12 @@ def describe(rental: Rental) -> Cluster:
         running_seconds=round(ran, 1),
         limits=asdict(rental.armed) if rental.armed and not in_doubt else None,
         nodes=nodes,
-        spare=rental.is_spare,
+        spare=rental.is_race_loser,
         spent_at_most=round(spent + rental.meter.unproven, 6),
     )
 
 
-def describe_wait(wait: Wait) -> Cluster:
+def describe_wait(wait: CapacityWait) -> Cluster:
     """Describe a launch that is between its tries, and so holds no machine."""
     reason = messages.of_wait(wait)
     return Cluster(wait.name, Status.INIT, "-", wait.num_nodes, 0.0, "", "", reason, "", wait.since)

@@ -34,7 +34,6 @@ from sky_ext.state import (
     machines,
     managed,
     rentals,
-    waits,
 )
 from sky_ext.state.jobs import Awaited
 from sky_ext.state.machines import Cancel, Keep, KeepCause, MachinePhase, Owner
@@ -65,7 +64,7 @@ def down(name: str, *, purge: bool = False, force: bool = False, report: Report 
     report = harmless(report)
     config = reader.load(report, lenient=True)
     with _writes_optional(name, report), ExitStack() as stack:
-        was_waiting = waits.named(names.check(name))
+        was_waiting = locks.capacity_wait(names.check(name))
         cancel = Cancel.FORCED_DOWN if force or purge else Cancel.DOWN
         owner = _end_owner(name, cancel, report)
         guards_jobs = bool(owner) and cancel is Cancel.DOWN and _await_collection(name, report)
@@ -74,11 +73,11 @@ def down(name: str, *, purge: bool = False, force: bool = False, report: Report 
         waiting = Step(f"Interrupting the command that is working on {name}")
         try:
             seconds = _LOCK_SECONDS if existed or was_waiting else _PROMPT_SECONDS
-            stack.enter_context(locks.cluster(name, seconds, lambda: report(waiting)))
+            stack.enter_context(locks.exclusive(name, seconds, lambda: report(waiting)))
         except locks.Busy:
             if _records(name, ignore):
-                stack.enter_context(locks.cluster(name, _LOCK_SECONDS))
-        if any(rental.is_spare for rental in _records(name, ignore) or ()):
+                stack.enter_context(locks.exclusive(name, _LOCK_SECONDS))
+        if any(rental.is_race_loser for rental in _records(name, ignore) or ()):
             release.await_creates(name)
         if found := _records(name, ignore):
             if guards_jobs:
@@ -322,7 +321,7 @@ def down_effects(name: str) -> str:
     if found:
         running = _running_jobs(found[0]) if found[0].claimed and found[0].meter.running else ""
         return " ".join(filter(None, (running, _kept_files(found[0]))))
-    if waits.named(name):
+    if locks.capacity_wait(name):
         return f"{name} has no machine yet. This ends the launch that waits for one."
     return "\n".join(
         f"{name} is an orphan: {each.name.name_on_cloud} on {each.infra} ({each.contents}) has no "

@@ -148,4 +148,4 @@ def _cloud(name: str, config: Config) -> Cloud:
 
 
 def _locked(name: str) -> AbstractContextManager[None]:
-    return locks.cluster(f"volume {names.check(name, 'volume')}", _LOCK_SECONDS)
+    return locks.exclusive(f"volume {names.check(name, 'volume')}", _LOCK_SECONDS)

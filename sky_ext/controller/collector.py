@@ -26,7 +26,7 @@ def work() -> Work:
     pieces: Work = {}
     for rental in controller.to_collect():
         pieces[f"collect {rental.name_on_cloud}"] = partial(_collect, rental)
-    for rental in rentals.spares():
+    for rental in rentals.race_losers():
         pieces[f"delete {rental.name_on_cloud}"] = partial(_delete_loser, rental)
     return pieces
 

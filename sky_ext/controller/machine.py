@@ -164,7 +164,7 @@ def machine_work(due: Iterable[Machine], attend: Attend) -> Work:
 
 def lock(name: str) -> AbstractContextManager[None]:
     """Return the lock of a machine's step, so that a deletion finds all that a rent has made."""
-    return locks.cluster(f"machine {name}", _LOCK_SECONDS)
+    return locks.exclusive(f"machine {name}", _LOCK_SECONDS)
 
 
 def _reconcile(machine: Machine, attend: Attend) -> Generator[float, None, None]:

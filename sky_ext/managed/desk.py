@@ -14,9 +14,9 @@ from sky_ext.cluster import logcopy
 from sky_ext.config import reader
 from sky_ext.controller import accounts
 from sky_ext.errors import UsageError
-from sky_ext.managed import cancels, intake, logs, outcomes, planning, selecting, view
+from sky_ext.managed import cancels, head, outcomes, planning, selecting, store, view
+from sky_ext.managed.jobs_request import JobsRequest
 from sky_ext.managed.model import ManagedJob, News, PoolStatus, Sweep
-from sky_ext.managed.order import Order
 from sky_ext.managed.planning import Proposal
 from sky_ext.state import controller, database, machines, managed
 from sky_ext.state.machines import FailedRentals, MachinePhase
@@ -26,13 +26,13 @@ from sky_ext.task.task import HeldTask
 _MOST_BYTES = 4 << 20  # of logs in one answer
 
 
-def propose(order: Order) -> Proposal:
+def propose(order: JobsRequest) -> Proposal:
 
     return planning.propose(order, reader.load())
 
 
 def accept(
-    order: Order,
+    order: JobsRequest,
     proposal: Proposal,
     held: tuple[HeldTask, ...],
     secrets: Mapping[str, Mapping[str, str]],
@@ -40,7 +40,7 @@ def accept(
     """Store an approved order, and return its jobs' ids. Safe to repeat with the same `held`."""
 
     with database.transaction():
-        submission = intake.store(order, proposal, held, time.time())
+        submission = store.add(order, proposal, held, time.time())
     controller.send_secrets(secrets)
     return tuple(range(submission.first_job, submission.first_job + submission.num_jobs))
 
@@ -74,7 +74,7 @@ def news(positions: Mapping[int, int], last_lines: int, with_logs: bool) -> News
         if room <= 0:
             found = found[:number]
             break
-        data, after[job.id] = logcopy.read_on(logs.of_job(job.id), positions[job.id], last_lines)
+        data, after[job.id] = logcopy.read_on(head.job_log(job.id), positions[job.id], last_lines)
         texts[job.id], room = data.decode("latin-1"), room - len(data)
     controller.revive_controller()
     return News(tuple(found), texts, after, tidy)
@@ -144,7 +144,7 @@ def rerun(
         failed = [job for job in found if job.outcome and job.status is not JobStatus.SUCCEEDED]
         submissions = map(managed.submission, {job.submission for job in failed})
         selecting.check_secrets([each.held for one in submissions for each in one.stages], secrets)
-        given = intake.reopen(failed, secrets, time.time())
+        given = store.reopen(failed, secrets, time.time())
     controller.send_secrets(given)
     return tuple(job.id for job in failed)
 
@@ -197,6 +197,6 @@ def worker_log(
         raise selecting.JobNotFound(
             f"The pool {name} has {which}.", "See `sky-ext jobs pool status`."
         )
-    data, position = logcopy.read_on(logs.of_worker(found[-1]), position, last_lines)
+    data, position = logcopy.read_on(head.worker_log(found[-1]), position, last_lines)
     controller.revive_controller()
     return data.decode("latin-1"), position, found[-1].phase < MachinePhase.READY

@@ -2,32 +2,39 @@
 
 Every action is safe to repeat, and raises `NodeUnreachable` if the head does not answer. The
 simulation in the tests puts a class of its own in its place.
+
+A managed job as a head runs it: its variables, its own folder and where its results go.
+
+Where the logs of managed jobs and of pool workers are kept.
 """
 
 from __future__ import annotations
 
+import posixpath
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from sky_ext import errors
-from sky_ext.cluster import collect, prepare, submit
+from sky_ext import errors, home, waiting
+from sky_ext.agent.jobs import outputs
+from sky_ext.cluster import collect, logcopy, prepare, submit
 from sky_ext.cluster.collect import Fetched
 from sky_ext.cluster.fleet import Fleet
 from sky_ext.cluster.limits import arm_limits
 from sky_ext.controller import snapshot
 from sky_ext.controller.host import Host, machine_config
 from sky_ext.events import Report, ignore
-from sky_ext.managed import logs, specs
+from sky_ext.managed import allocation
 from sky_ext.state import rentals
 from sky_ext.state.jobs import Awaited, Job, await_job
 from sky_ext.state.machines import Machine
 from sky_ext.state.managed import JobRecord, Stage, Submission
 from sky_ext.state.records import Rental
-from sky_ext.task.spec import Limits
+from sky_ext.task.spec import Bucket, Limits
 from sky_ext.task.task import Task
 
 SETUP_KEY = "setup"  # This is the key of a pool worker's first job.
@@ -60,7 +67,7 @@ class Head:
     """The head of one machine."""
 
     def __init__(self, machine: Machine, host: Host) -> None:
-        self._name, self._own_log, self._host = machine.name, logs.of_worker(machine), host
+        self._name, self._own_log, self._host = machine.name, worker_log(machine), host
         self._mark = ""
         self._copied: dict[str, int] = {}
         self._keeps_awake = False
@@ -96,13 +103,11 @@ class Head:
             for job in jobs:
                 assert job.attempt
                 task = snapshot.restore(submission.stages[job.stage].held)
-                task = specs.task_of(
-                    submission, job, replace(task, envs={**shared.envs, **task.envs})
-                )
+                task = _task_of(submission, job, replace(task, envs={**shared.envs, **task.envs}))
                 count = (task.num_nodes or 1) if submission.in_pool else nodes.rental.num_nodes
                 spec = _spec(nodes, task, (count, job.attempt.gpus))
                 spec.update(submit.declare_results(nodes, task, config, ignore))
-                spec.update(specs.extras(submission, job, config.grace_period))
+                spec.update(_extras(submission, job, config.grace_period))
                 spec["volumes"] += shared.volumes
                 if submission.kind == "job":  # A sweep sends one message, at its end.
                     spec["notify"] = task.notify or config.notify
@@ -144,7 +149,7 @@ class Head:
                 self._copied[key] = seen.log_size
 
     def remark(self, job_id: int | None, text: str) -> None:
-        logs.remark(self._log(job_id), text)
+        _remark(self._log(job_id), text)
 
     def fetch(self, submission: Submission, job: JobRecord, seen: Seen) -> Fetched:
         """Bring home the job's local results, and return what there is to say about them."""
@@ -157,7 +162,7 @@ class Head:
         """Finish an upload of results that a stop has cut off. Return whether they are saved."""
         if not seen.was_cut_off:
             return False
-        task = specs.task_of(submission, job, snapshot.restore(submission.stages[job.stage].held))
+        task = _task_of(submission, job, snapshot.restore(submission.stages[job.stage].held))
         with self._host.nodes() as nodes:
             submit.send_bucket_keys(nodes, task, machine_config(), ignore)
             said, failures = nodes.head.call("upload_results", job_id=seen.job.id)
@@ -180,7 +185,7 @@ class Head:
             nodes.head.call("settle_managed", job_ids=ids, discarded=folders)
 
     def _log(self, job_id: int | None) -> Path:
-        return logs.of_job(job_id) if job_id else self._own_log
+        return job_log(job_id) if job_id else self._own_log
 
 
 def _spec(nodes: Fleet, task: Task, size: tuple[int, float]) -> dict[str, Any]:
@@ -191,9 +196,9 @@ def _spec(nodes: Fleet, task: Task, size: tuple[int, float]) -> dict[str, Any]:
 def _awaited(rental: Rental, submission: Submission, job: JobRecord) -> Awaited:
     assert job.attempt
     stored = submission.stages[job.stage].held.stored
-    task = specs.task_of(submission, job, stored.restored(dict.fromkeys(stored.secret_names, "")))
+    task = _task_of(submission, job, stored.restored(dict.fromkeys(stored.secret_names, "")))
     record = submit.awaited_record(job.attempt.key, rental, task)
-    return replace(record, managed=job.id, label=specs.label(submission, job))
+    return replace(record, managed=job.id, label=_label(submission, job))
 
 
 def _seen(said: dict[str, Any], skew: float) -> Seen:
@@ -210,3 +215,87 @@ def _seen(said: dict[str, Any], skew: float) -> Seen:
         bool(said.get("exit")),
         bool(said.get("was_cut_off")),
     )
+
+
+_COPIES = "~/.sky_ext/workdirs"
+
+
+def task_id(submission: Submission, job: JobRecord, stage: int) -> str:
+    """As SkyPilot's. It holds across recoveries and reruns, so checkpoints may be named by it."""
+    when = datetime.fromtimestamp(job.submitted, timezone.utc).strftime("%Y-%m-%d-%H-%M-%S-%f")
+    own = submission.stages[stage].held.task.name or f"task{stage}"
+    name = f"{submission.name}_{own}" if submission.stages[1:] else submission.name
+    return f"sky-managed-{when}_{name}_{job.id}-{stage}"
+
+
+def _label(submission: Submission, job: JobRecord) -> str:
+    """Name the folder that takes its results when another job's have their usual place."""
+    stage = submission.stages[job.stage].held.task.name if submission.stages[1:] else None
+    return outputs.label([submission.name, stage], job.id)
+
+
+def _task_of(submission: Submission, job: JobRecord, task: Task) -> Task:
+    """With this job's variables and destinations."""
+    envs = {
+        **task.envs,
+        **job.values,
+        "SKYPILOT_TASK_ID": task_id(submission, job, job.stage),
+        "SKYPILOT_TASK_IDS": "\n".join(
+            task_id(submission, job, n) for n in range(len(submission.stages))
+        ),
+        "SKYPILOT_MANAGED_JOB_ID": str(job.id),
+        "SKYPILOT_JOB_RANK": str(job.rank),
+        "SKYPILOT_NUM_JOBS": str(submission.num_jobs),
+    }
+    results = task.results
+    if submission.kind == "sweep":
+        results = {path: _inside(place, f"job-{job.id}") for path, place in results.items()}
+    return replace(task, name=submission.name, envs=envs, results=results)
+
+
+def _extras(submission: Submission, job: JobRecord, grace: float) -> dict[str, Any]:
+    """The part of its spec that only managed jobs have."""
+    assert job.attempt
+    stage = submission.stages[job.stage]
+    task, recovery = stage.held.task, stage.recovery
+    rules = {"most": recovery.max_restarts, "codes": recovery.exit_codes, "used": job.restarts}
+    spec: dict[str, Any] = {
+        "key": job.attempt.key,
+        "workdir": None,
+        "awaited": True,
+        "restart": rules,
+    }
+    spec.update(task_id=task_id(submission, job, job.stage), share=job.attempt.share)
+    spec["label"] = _label(submission, job)
+    # A rerun starts afresh, but for its cost. Either way, earlier attempts may have left results.
+    spec["first_began"] = job.started or (job.submitted if job.cost else None)
+    if submission.shares_machines:
+        folder = f"{_COPIES}/job-{job.id}-{job.attempt.key[:4]}"
+        spec["own_copy"] = {"folder": folder, "kept_on_failure": bool(recovery.keep_failed)}
+    if seconds := allocation.seconds_left(submission, job):
+        reason = f"it has run for its max_duration of {task.limits.max_duration:g} s"
+        spec.update(max_seconds=seconds, at_max_seconds={"reason": reason, "grace": grace})
+    return spec
+
+
+def _inside(place: Path | Bucket, folder: str) -> Path | Bucket:
+    if isinstance(place, Path):
+        return place / folder
+    return replace(place, prefix=posixpath.join(place.prefix, folder))
+
+
+def job_log(job_id: int) -> Path:
+    return home.path() / "logs" / "jobs" / f"{int(job_id)}.log"
+
+
+def worker_log(machine: Machine) -> Path:
+    return home.path() / "logs" / "workers" / f"{machine.owner.id}-{machine.number}.log"
+
+
+def _remark(file: Path, text: str) -> None:
+    """A courtesy, which a full disk must not turn into a failure."""
+    for _ in waiting.poll(1, 0.02, 0.1):
+        with suppress(OSError), logcopy.opened(file) as copy:
+            if copy:
+                copy.remark(" ".join(text.split()))
+                return

@@ -1,21 +1,36 @@
-"""From an order to the plan that the user approves, and the terms that the controller keeps to."""
+"""From an order to the plan that the user approves, and the terms that the controller keeps to.
+
+Says when a pool's files have been edited here since the pool was applied.
+"""
 
 from __future__ import annotations
 
+import hashlib
+import json
 import math
+import os
+import shlex
 from collections.abc import Iterator, Mapping
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal
 
+from sky_ext import codec
+from sky_ext.agent.sync import signatures
+from sky_ext.agent.sync.manifest import is_gits
 from sky_ext.cluster import conflicts, volumes
 from sky_ext.config import Config
-from sky_ext.controller import accounts
-from sky_ext.errors import UsageError
-from sky_ext.managed import budget, packing, pool_files, selecting, workload
+from sky_ext.controller import accounts, snapshot
+from sky_ext.errors import TaskError, UsageError
+from sky_ext.events import Notice, Report
+from sky_ext.managed import allocation, selecting, workload
+from sky_ext.managed.jobs_request import DEFAULT_PARALLEL, JobsRequest
 from sky_ext.managed.model import JobsPlan
-from sky_ext.managed.order import DEFAULT_PARALLEL, Order
 from sky_ext.planner import caveats, fit, planning
 from sky_ext.planner.plans import Plan
+from sky_ext.remote import transfer
+from sky_ext.remote.download_index import DownloadIndex
 from sky_ext.state import database, managed
 from sky_ext.state.machines import Placement
 from sky_ext.state.managed import Submission
@@ -40,14 +55,14 @@ class Terms:
 class Proposal:
     plan: JobsPlan
     terms: tuple[Terms, ...]
-    pool_sources: pool_files.Sources | None = None  # of the pool that the jobs go to
+    pool_sources: PoolFiles | None = None  # of the pool that the jobs go to
 
 
-def propose(order: Order, config: Config) -> Proposal:
+def propose(order: JobsRequest, config: Config) -> Proposal:
     if order.pool:
         return _into_pool(order, config)
     plans, terms = zip(*(_of_task(order, task, config) for task in order.tasks), strict=True)
-    each = packing.places(terms[0].share)
+    each = allocation.jobs_per_machine(terms[0].share)
     machines = min(order.max_parallel or DEFAULT_PARALLEL, math.ceil(order.num_jobs / each))
     if conflicts.meets_other_machines(order.tasks[0], terms[0].planned):
         machines = 1
@@ -63,11 +78,11 @@ def propose(order: Order, config: Config) -> Proposal:
     )
 
 
-def _of_task(order: Order, task: Task, config: Config) -> tuple[Plan, Terms]:
+def _of_task(order: JobsRequest, task: Task, config: Config) -> tuple[Plan, Terms]:
     own = task.limits.over(config.limits)
     terms = Terms(own, guard="where possible" if order.accept_unenforced else "always")
     config, mounted = config.without_limits(), volumes.resolve(task, config)
-    guarded = replace(task, limits=budget.guarding(replace(task, limits=own)), results={})
+    guarded = replace(task, limits=allocation.guard_limits(replace(task, limits=own)), results={})
     plan = planning.plan(guarded, config, mounted, order.accept_unenforced)
     if not plan.worth_retrying and (order.accept_unenforced or not own.any):
         bare = planning.plan(replace(guarded, limits=Limits()), config, mounted)
@@ -93,12 +108,12 @@ def _of_task(order: Order, task: Task, config: Config) -> tuple[Plan, Terms]:
     kind = Submission(
         order.name, "sweep" if order.is_sweep else "job", (), trial_gpus=order.trial_gpus
     )
-    share = packing.size(kind, task, first.offer, first.request)[1]
+    share = allocation.job_size(kind, task, first.offer, first.request)[1]
     place = Placement(first.offer, first.request, first.hourly_cost)
     return plan, replace(terms, ceiling=plan.ceiling, planned=place, share=share)
 
 
-def _into_pool(order: Order, config: Config) -> Proposal:
+def _into_pool(order: JobsRequest, config: Config) -> Proposal:
     assert order.pool
     with database.snapshot():
         pool = selecting.pool(order.pool)[-1]
@@ -122,10 +137,10 @@ def _into_pool(order: Order, config: Config) -> Proposal:
     warnings = ["The pool has a size of 0, so the job waits until you give it workers."]
     warnings *= not pool.pool.size.most
     plan = JobsPlan(order.name, (), order.num_jobs, 0, notices=notices, warnings=(*warnings,))
-    return Proposal(plan, (Terms(own),), pool_files.kept(held.handle))
+    return Proposal(plan, (Terms(own),), saved_pool_files(held.handle))
 
 
-def _check_apart(order: Order, pool: Submission, unfinished: list[Task]) -> None:
+def _check_apart(order: JobsRequest, pool: Submission, unfinished: list[Task]) -> None:
     """A result that workers share is refused only where another job would write it too."""
     assert pool.pool
     task, workers, place = order.tasks[0], pool.stages[0].held.task, pool.stages[0].planned
@@ -147,11 +162,11 @@ def _check_apart(order: Order, pool: Submission, unfinished: list[Task]) -> None
         conflicts.check_packing(task)
 
 
-def _asks_for_packing(order: Order, gpus: float) -> bool:
+def _asks_for_packing(order: JobsRequest, gpus: float) -> bool:
     return bool(order.trial_gpus and order.num_jobs > 1 and 2 * order.trial_gpus <= gpus)
 
 
-def _notices(order: Order, plans: tuple[Plan, ...]) -> Iterator[str]:
+def _notices(order: JobsRequest, plans: tuple[Plan, ...]) -> Iterator[str]:
     yield (
         "The machines' disks are disposable: a machine is deleted when it is lost or its work is "
         "done. Keep checkpoints in a bucket or volume, and name what to bring back in `results`."
@@ -167,3 +182,83 @@ def _notices(order: Order, plans: tuple[Plan, ...]) -> Iterator[str]:
             yield "With no offer now, the first one seen sets the ceiling. max_hourly_cost caps it."
         if task.limits.max_duration or task.limits.max_cost:
             yield "max_cost counts all machines together, and max_duration all attempts of a job."
+
+
+_POOL_FILES = "sources-1.json"  # In the snapshot, so it goes where the pool does. 1 is its version.
+_LARGEST_READ = 8 << 20
+
+
+@dataclass(frozen=True)
+class PoolFiles:
+    """A pool's local files, as they were when it was applied."""
+
+    folder: Path  # in which the command ran, since the task's paths start there
+    task_file: Path | None
+    files: Mapping[str, Mapping[str, tuple[str, ...]]]  # by source and name: signature, content
+
+
+def read_pool_files(task: Task) -> PoolFiles:
+    files = {}
+    for source in node_paths.local_sources(task).values():
+        upload = transfer.Upload.of(source, "")
+        files[str(source)] = {
+            name: (signature, _content(upload.path(name), signature))
+            for name, signature in _code(upload).items()
+        }
+    return PoolFiles(Path.cwd(), next(iter(task.sources), None), files)
+
+
+def save_pool_files(sources: PoolFiles, handle: str) -> None:
+    if sources.files:
+        (snapshot.folder(handle) / _POOL_FILES).write_text(json.dumps(codec.encode(sources)))
+
+
+def saved_pool_files(handle: str) -> PoolFiles | None:
+    file = snapshot.folder(handle) / _POOL_FILES
+    return codec.decode(PoolFiles, json.loads(file.read_text())) if file.exists() else None
+
+
+def mention_pool_edits(pool: str, sources: PoolFiles, report: Report) -> None:
+    for source, before in sources.files.items():
+        with suppress(TaskError):  # It has been moved, or cannot be read.
+            if _is_edited(transfer.Upload.of(Path(source), ""), before):
+                file = shlex.quote(str(sources.task_file or "POOL_FILE"))
+                where = "" if sources.folder == Path.cwd() else f" in {sources.folder}"
+                text = (
+                    f"{source} has changed since the pool {pool} was applied, and this job runs "
+                    f"the old files. Run `sky-ext jobs pool apply -p {pool} {file}`{where}, with "
+                    "the same flags as before, to send them."
+                )
+                report(Notice(text, warning=True))
+
+
+def _is_edited(upload: transfer.Upload, before: Mapping[str, tuple[str, ...]]) -> bool:
+    """A file that was only touched is no edit, and nor is a result that has arrived."""
+    now = _code(upload)
+    with closing(DownloadIndex(create=False)) as receipts:
+        for name in before.keys() | now.keys():
+            path, (signature, content) = upload.path(name), before.get(name, ("", ""))
+            if now.get(name) == signature:
+                continue
+            receipt = receipts.get(os.path.realpath(path))
+            if receipt and receipt.ours and now.get(name, receipt.here) == receipt.here:
+                continue
+            if not (signature and name in now and _content(path, now[name]) == content):
+                return True
+    return False
+
+
+def _code(upload: transfer.Upload) -> dict[str, str]:
+    files = upload.files.items()
+    return {name: each for name, each in files if not (signatures.is_folder(each) or is_gits(name))}
+
+
+def _content(path: str, signature: str) -> str:
+    """A large file is known by its size and time, so that no submit waits for it to be read."""
+    mark = f"{signatures.size(signature)}:{signatures.mtime_ns(signature)}"
+    with suppress(OSError):
+        if signatures.is_link(signature):
+            mark = os.readlink(path)
+        elif signatures.size(signature) <= _LARGEST_READ:
+            mark = hashlib.sha256(Path(path).read_bytes()).hexdigest()[:16]
+    return f"{signatures.mode(signature):o}:{mark}"

@@ -12,7 +12,7 @@ from sky_ext.cluster.cloud_state import Verdict
 from sky_ext.controller.host import Host
 from sky_ext.controller.machine import in_a_line
 from sky_ext.controller.snapshot import SecretsMissing
-from sky_ext.managed import budget, outcomes, packing
+from sky_ext.managed import allocation, outcomes
 from sky_ext.managed.head import SETUP_KEY, Answer, Head, Seen
 from sky_ext.state import database, machines, managed
 from sky_ext.state.machines import FailedRentals, KeepCause, Loss, LossCause, Machine, MachinePhase
@@ -34,7 +34,7 @@ def tend(machine: Machine, host: Host, head: Head) -> float:
             return _set_up(machine, owner, host, head)
         if machine.takes_work and managed.unplaced(machine.group, 1):
             with database.transaction():
-                packing.take(machines.find(machine.name))
+                allocation.take_jobs(machines.find(machine.name))
         held = managed.jobs_on(machine.name)
         is_broken = _lacks_worker(machine, host)  # This comes first, so that the answer is newer.
         was_watched = host.is_watched()
@@ -160,7 +160,7 @@ def _note(
                 machine.drain()
             stage = managed.owner_of(machine).stages[machine.stage]
             if stage.guard != "always" and machine.grant and usage.spent >= machine.grant:
-                how = outcomes.of_halt(budget.used_up(stage))
+                how = outcomes.of_halt(allocation.budget_halt(stage))
                 outcomes.call_off(managed.jobs_on(machine.name), how, now)
                 machine.drain()
         return machine, managed.jobs_on(machine.name)
@@ -197,7 +197,7 @@ def _store(
 ) -> None:
     """Store a job that has changed, and what that means for its machine and its submission."""
     attempt, submission = _attempt(job), managed.submission(job.submission)
-    if attempt.outcome and attempt.outcome.cause == "limit" and budget.is_cut_short(machine):
+    if attempt.outcome and attempt.outcome.cause == "limit" and allocation.is_cut_short(machine):
         loss = Loss(LossCause.TAKEN, "its part of max_cost is spent")
         job = replace(job, attempt=(attempt := replace(attempt, outcome=None, loss=loss)))
     managed.put_job(job)
@@ -336,7 +336,7 @@ def _conclude(job: JobRecord, collected: _Collected, machine: Machine, now: floa
 def _withdraw(machine: Machine, held: list[JobRecord], head: Head) -> list[JobRecord]:
     """Cancel the jobs that are called off, and take back surplus ones. Return those that stay."""
     with database.snapshot():
-        surplus = packing.surplus(machine, held)
+        surplus = allocation.surplus_jobs(machine, held)
     back: list[str] = []
     for jobs, started_too in (([job for job in held if job.called_off], True), (surplus, False)):
         if jobs:
@@ -358,8 +358,10 @@ def _arm(
     machine: Machine, owner: Submission, unsent: Sequence[JobRecord], host: Host, head: Head
 ) -> None:
     """Arm the machine's part of its owner's limits, if that has changed."""
-    left = budget.seconds_left(owner, unsent[0]) if unsent and not owner.shares_machines else None
-    wanted = budget.of_machine(
+    left = (
+        allocation.seconds_left(owner, unsent[0]) if unsent and not owner.shares_machines else None
+    )
+    wanted = allocation.machine_limits(
         owner.stages[machine.stage], machine, left and left + host.usage().ran
     )
     if wanted != machine.armed:

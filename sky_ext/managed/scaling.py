@@ -22,7 +22,7 @@ from sky_ext.controller.group import Member
 from sky_ext.controller.loop import Work
 from sky_ext.controller.machine import machine_work
 from sky_ext.controller.snapshot import SecretsMissing
-from sky_ext.managed import budget, cancels, outcomes, packing
+from sky_ext.managed import allocation, cancels, outcomes
 from sky_ext.managed.workload import Jobs
 from sky_ext.state import database, machines, managed
 from sky_ext.state.machines import Halt, HaltCause, Machine
@@ -93,7 +93,7 @@ def _wind_down(submission: Submission, halt: Halt, stage: int, now: float) -> No
 
 def _needed(submission: Submission, stage: int, loads: Sequence[Load]) -> int:
     def for_jobs(count: int) -> int:
-        return math.ceil(count / packing.places(submission.stages[stage].share))
+        return math.ceil(count / allocation.jobs_per_machine(submission.stages[stage].share))
 
     live = [each for each in loads if each.status is not JobStatus.CANCELLING]
     busy = {each.machine for each in live if each.status is JobStatus.RUNNING}
@@ -170,10 +170,14 @@ def _resize(
         return
     # A machine on its way out counts until it is confirmed gone.
     more = min(wanted - len(staying), submission.max_parallel - len(own))
-    money, is_in_doubt = budget.unassigned(submission, stage), False
+    money, is_in_doubt = allocation.unassigned_budget(submission, stage), False
     if money == 0 and wanted and not own:
-        if not (is_in_doubt := bool(budget.unassigned(submission, stage, proven_only=True))):
-            managed.change_submission(submission.id, halt=budget.used_up(submission.stages[stage]))
+        if not (
+            is_in_doubt := bool(allocation.unassigned_budget(submission, stage, proven_only=True))
+        ):
+            managed.change_submission(
+                submission.id, halt=allocation.budget_halt(submission.stages[stage])
+            )
     elif money != 0 and more > 0:
         parts = submission.max_parallel - len(own) if submission.pool else wanted - len(staying)
         for _ in range(more):

@@ -11,10 +11,9 @@ from sky_ext.cluster import prepare
 from sky_ext.cluster.failover import Failures
 from sky_ext.controller import snapshot
 from sky_ext.events import ManagedSubmitted, Notice, Report, Step
-from sky_ext.managed import desk, pipeline, pool_files
-from sky_ext.managed import order as orders
+from sky_ext.managed import desk, jobs_request, planning
+from sky_ext.managed.jobs_request import JobsRequest
 from sky_ext.managed.model import JobsPlan
-from sky_ext.managed.order import Order
 from sky_ext.managed.planning import Proposal
 from sky_ext.managed.rented import handing
 from sky_ext.rented import manner
@@ -30,20 +29,23 @@ _SECRETS_THERE = (
 )
 
 
-def plan(order: Order, report: Report, is_pool: bool = False) -> JobsPlan:
+def plan(order: JobsRequest, report: Report, is_pool: bool = False) -> JobsPlan:
     with manner.reporting(report):
         return _propose(order, report, is_pool)[1].plan
 
 
 def submit(
-    order: Order, confirm: Callable[[JobsPlan], bool] | None, report: Report, is_pool: bool = False
+    order: JobsRequest,
+    confirm: Callable[[JobsPlan], bool] | None,
+    report: Report,
+    is_pool: bool = False,
 ) -> tuple[int, ...]:
     with manner.reporting(report):
         return _submit(order, confirm, report, is_pool)
 
 
 def _submit(
-    order: Order, confirm: Callable[[JobsPlan], bool] | None, report: Report, is_pool: bool
+    order: JobsRequest, confirm: Callable[[JobsPlan], bool] | None, report: Report, is_pool: bool
 ) -> tuple[int, ...]:
     order, proposal, rented = _propose(order, report, is_pool, check_inputs=True)
     for each in proposal.plan.plans:
@@ -53,16 +55,16 @@ def _submit(
     if confirm and not confirm(proposal.plan):
         raise errors.Cancelled("Not confirmed, so nothing was submitted.")
     held, secrets = [], {}
-    sources = pool_files.read(order.tasks[0]) if is_pool else None
+    sources = planning.read_pool_files(order.tasks[0]) if is_pool else None
     with ExitStack() as undo:
         for task in order.tasks:
             kept, secrets_of_task = snapshot.hold(task, report)
             undo.callback(snapshot.release, kept)
             held.append(kept)
             secrets[kept.handle] = secrets_of_task
-        pipeline.leave_out_old_results(order.tasks, [each.task for each in held])
+        jobs_request.leave_out_old_results(order.tasks, [each.task for each in held])
         if sources:
-            pool_files.keep(sources, held[0].handle)
+            planning.save_pool_files(sources, held[0].handle)
         tasks = handing.send_files(held, report) if rented else tuple(held)
         accept = handing.accept if rented else desk.accept
         with waiting.uninterruptible():
@@ -74,10 +76,10 @@ def _submit(
 
 
 def _propose(
-    order: Order, report: Report, is_pool: bool, check_inputs: bool = False
-) -> tuple[Order, Proposal, bool]:
+    order: JobsRequest, report: Report, is_pool: bool, check_inputs: bool = False
+) -> tuple[JobsRequest, Proposal, bool]:
     """With whether it is for the rented controller."""
-    order, warnings = orders.checked_pool(order) if is_pool else orders.checked(order)
+    order, warnings = jobs_request.check_pool(order) if is_pool else jobs_request.check(order)
     for notice in dict.fromkeys(notice for task in order.tasks for notice in task.notices):
         report(Notice(notice))
     for task in order.tasks if check_inputs else ():
@@ -87,7 +89,7 @@ def _propose(
     rented = handing.takes(order)
     proposal = handing.propose(order) if rented else desk.propose(order)
     if order.pool and proposal.pool_sources:
-        pool_files.mention_edits(order.pool, proposal.pool_sources, report)
+        planning.mention_pool_edits(order.pool, proposal.pool_sources, report)
     places = {name: path for task in order.tasks for name, path in snapshot.sources(task).items()}
     secrets = [_SECRETS_THERE if rented else snapshot.needs(places)] * bool(places)
     notices = (*proposal.plan.notices, *[_PAUSES] * (not rented), *secrets)
@@ -95,5 +97,5 @@ def _propose(
     return order, replace(proposal, plan=shown, pool_sources=None), rented
 
 
-def _without_secrets(order: Order) -> Order:
+def _without_secrets(order: JobsRequest) -> JobsRequest:
     return replace(order, tasks=tuple(StoredTask.of(task).task for task in order.tasks))

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 
 from sky_ext.controller.host import usage_of
-from sky_ext.managed import outcomes, specs
+from sky_ext.managed import head, outcomes
 from sky_ext.managed.model import ManagedJob, PoolStatus, Sweep, Worker
 from sky_ext.state import machines, managed, rentals
 from sky_ext.state.jobs import left_by_managed_jobs
@@ -153,7 +153,7 @@ def _job(job: JobRecord, group: _Group, now: float) -> ManagedJob:
         pool=submission.in_pool,
         task=job.stage,
         tasks=tuple(each.held.task.name or submission.name for each in submission.stages),
-        task_id=specs.task_id(submission, job, job.stage),
+        task_id=head.task_id(submission, job, job.stage),
         cluster=machine.name if machine else None,
         infra=place.offer.infra if place else None,
         remarks=(*job.remarks, *((text, True) for text in kept.values())),

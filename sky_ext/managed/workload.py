@@ -13,7 +13,7 @@ from sky_ext.controller import group, snapshot
 from sky_ext.controller.host import Host
 from sky_ext.controller.machine import MachineTerms, Stake, WorkState
 from sky_ext.events import Event, Notice, Step
-from sky_ext.managed import budget, outcomes, run_jobs
+from sky_ext.managed import allocation, outcomes, run_jobs
 from sky_ext.managed.head import Head
 from sky_ext.planner.plans import Plan
 from sky_ext.state import database, machines, managed
@@ -46,8 +46,8 @@ class Jobs:
 
     def terms(self, machine: Machine) -> MachineTerms:
         stage = managed.owner_of(machine).stages[machine.stage]
-        limits, accepts = budget.of_machine(stage, machine), stage.guard != "always"
-        only_idle, max_wait = budget.only_idle(stage), stage.recovery.max_wait
+        limits, accepts = allocation.machine_limits(stage, machine), stage.guard != "always"
+        only_idle, max_wait = allocation.idle_limits(stage), stage.recovery.max_wait
         return MachineTerms(stage.held, limits, only_idle, stage.accounts, accepts, max_wait)
 
     def task(self, machine: Machine) -> Task:

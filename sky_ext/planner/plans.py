@@ -10,7 +10,7 @@ from typing import NamedTuple
 from sky_ext.errors import Obstacle
 from sky_ext.offers import Offer, OfferRequest
 from sky_ext.planner.candidates import too_old_for_torch
-from sky_ext.state import hosts
+from sky_ext.state import rentals
 from sky_ext.task.spec import Limits
 
 # Without max_hourly_cost, failover may reach twice the first price, or this much more an hour.
@@ -101,8 +101,8 @@ class Ranking:
 
     def __init__(self, found: Sequence[tuple[int, Choice]]) -> None:
         named = any(choice.offer.host for _, choice in found)
-        visits: dict[tuple[str, str | None], list[hosts.Visit]] = {}
-        for visit in hosts.recent(SUCCESS_SECONDS) if named else ():
+        visits: dict[tuple[str, str | None], list[rentals.HostVisit]] = {}
+        for visit in rentals.host_visits(SUCCESS_SECONDS) if named else ():
             visits.setdefault((visit.cloud, visit.host), []).append(visit)
         entries = [
             _entry(rank, choice, visits.get((choice.offer.cloud, choice.offer.host), ()))
@@ -174,7 +174,7 @@ class _Entry(NamedTuple):
 
     rank: int  # This is the rank of the task's candidate.
     choice: Choice
-    failure: hosts.Visit | None
+    failure: rentals.HostVisit | None
     proven: bool
 
     @property
@@ -192,7 +192,7 @@ class _Entry(NamedTuple):
         return bool(self.failure), sold_out, self.rank, cost, stock
 
 
-def _entry(rank: int, choice: Choice, visits: Sequence[hosts.Visit]) -> _Entry:
+def _entry(rank: int, choice: Choice, visits: Sequence[rentals.HostVisit]) -> _Entry:
     """Rate an offer by its host's recent visits."""
     if visits and visits[-1].fault:
         fresh = time.time() - visits[-1].at < FAILURE_SECONDS

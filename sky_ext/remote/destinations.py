@@ -72,7 +72,7 @@ def bring(
         for path, tree in trees.items():
             names = _names_of("." if any_names else path)
             downloads.fetch_result(agent, tree, Path(parts[path]), path, names, report)
-        with locks.cluster("the results", _LOCK_SECONDS), closing(DownloadIndex()) as index:
+        with locks.exclusive("the results", _LOCK_SECONDS), closing(DownloadIndex()) as index:
             found = _Placer(real, owner, index, report).place(parts)
     except OSError as error:
         hint = "Check its free space and permissions."

@@ -18,7 +18,7 @@ from sky_ext.controller import snapshot
 from sky_ext.events import Notice, Report, Step, ignore
 from sky_ext.managed.rented import handing
 from sky_ext.remote import listing
-from sky_ext.serve import arrival, budget, desk, routing, terms
+from sky_ext.serve import arrival, budget, desk, planning, routing
 from sky_ext.serve.order import Order
 from sky_ext.serve.views import Service, ServicePlan
 from sky_ext.state.services import Version
@@ -39,7 +39,9 @@ def serve_plan(
     """What `serve_up` would rent. Creates nothing."""
     if name is None:
         name = task.name if task.name and task.name[0].isalpha() else None
-    name = terms.check_name(f"service-{os.urandom(2).hex()}" if name is None else name, "service")
+    name = planning.check_name(
+        f"service-{os.urandom(2).hex()}" if name is None else name, "service"
+    )
     return _plan(task, name, gateway, None, accept_unenforced)
 
 
@@ -125,7 +127,7 @@ def _check_port(gateway: str | None, port: int | None) -> None:
 
 
 def _existing(name: str) -> Service:
-    (service,) = routing.service_status((terms.check_name(name, "service"),), True)
+    (service,) = routing.service_status((planning.check_name(name, "service"),), True)
     return service
 
 
@@ -134,7 +136,7 @@ def _default_limits() -> Limits:
 
 
 def _plan(
-    task: Task, name: str, gateway: str | None, mode: terms.Mode | None, accept: bool
+    task: Task, name: str, gateway: str | None, mode: planning.Mode | None, accept: bool
 ) -> ServicePlan:
     unused = usage.review(task, "service")
     plan = routing.for_service(name, gateway).call(
@@ -146,7 +148,7 @@ def _plan(
 
 def _approve(plan: ServicePlan, confirm: Confirm | None) -> None:
     for each in filter(None, (plan.replica, plan.on_demand)):
-        terms.check_has_offers(each)
+        planning.check_has_offers(each)
     if confirm and not confirm(plan):
         raise errors.Cancelled("Not confirmed, so nothing was rented.")
 

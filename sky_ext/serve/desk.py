@@ -29,18 +29,18 @@ def propose(
     accept: bool,
 ) -> views.ServicePlan:
     from sky_ext.config import reader
-    from sky_ext.serve import terms
+    from sky_ext.serve import planning
 
     if gateway is not None:
         views.check_usable(gateways.find(gateway))
-    return terms.plan(name, task, gateway, mode, defaults, reader.load(), accept)
+    return planning.plan(name, task, gateway, mode, defaults, reader.load(), accept)
 
 
 def submit(order: Order) -> int:
     """Returns the number of the version that the service is now to run."""
-    from sky_ext.serve import proxy, versions
+    from sky_ext.serve import proxy, store
 
-    version = versions.record(order)
+    version = store.add_version(order)
     secrets = {version.held.handle: order.secrets} if order.secrets else {}
     if secrets and hosted.is_here():
         hosted.keep_secrets(version.held.handle, order.secrets)
@@ -70,9 +70,9 @@ def previous(name: str) -> Version:
 
 def move(name: str, port: int) -> None:
     """Return once the gateway listens there."""
-    from sky_ext.serve import versions
+    from sky_ext.serve import store
 
-    versions.move(services.find(name), port)
+    store.move(services.find(name), port)
     settle(name)
     controller.revive_controller()
 
@@ -135,9 +135,9 @@ def replica_log(name: str, replica_id: int | None, position: int, tail: int) -> 
 
 
 def down(name: str, purge: bool, force: bool, report: events.Report) -> None:
-    from sky_ext.serve import teardown
+    from sky_ext.serve import reconcile
 
-    teardown.carry_out(services.find(name), purge, force, report)
+    reconcile.take_down(services.find(name), purge, force, report)
 
 
 def replace_replica(name: str, replica_id: int) -> None:

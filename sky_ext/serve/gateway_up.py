@@ -11,7 +11,7 @@ from sky_ext.config import Config, reader
 from sky_ext.events import Report, Step, ignore
 from sky_ext.planner.plans import Plan
 from sky_ext.rented import manner
-from sky_ext.serve import desk, routing, terms
+from sky_ext.serve import desk, planning, routing
 from sky_ext.serve.order import GatewayWish
 from sky_ext.serve.views import Gateway
 
@@ -39,7 +39,7 @@ def gateway_up(
     with manner.reporting(report):
         report(Step("Finding offers"))
         if plan := place.call(desk.gateway_plan, wish):
-            terms.check_has_offers(plan)
+            planning.check_has_offers(plan)
             plan = replace(plan, notices=(*plan.notices, *[_THEIRS] * place.is_rented))
             if confirm and not confirm(plan):
                 raise errors.Cancelled("Not confirmed, so nothing was rented.")

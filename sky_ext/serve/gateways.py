@@ -17,8 +17,9 @@ from sky_ext.offers import Feature, Offer
 from sky_ext.planner import planning
 from sky_ext.planner.plans import Plan
 from sky_ext.provision import registry
-from sky_ext.serve import terms, views
+from sky_ext.serve import views
 from sky_ext.serve.order import GatewayWish
+from sky_ext.serve.planning import check_name
 from sky_ext.serve.views import Gateway
 from sky_ext.state import gateways, rentals, services
 from sky_ext.state.gateways import GatewayRecord
@@ -98,7 +99,7 @@ def _users(name: str) -> list[str]:
 
 
 def _described(wish: GatewayWish) -> GatewayRecord:
-    name, domain, email = terms.check_name(wish.name, "gateway"), wish.domain, wish.email
+    name, domain, email = check_name(wish.name, "gateway"), wish.domain, wish.email
     old = next((each for each in gateways.present() if each.name == name), GatewayRecord(name))
     if domain is not None and not _DOMAIN.fullmatch(domain := domain.strip().lower().rstrip(".")):
         hint = "Write it like llm.example.com, with no https://, port or wildcard."

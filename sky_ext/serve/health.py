@@ -1,17 +1,26 @@
 """What a proxy's report means for each replica. This only changes the service's record.
 
 A replica that the proxy misses is left to controller/machine.py, which asks its cloud.
+
+Whether a version works: its trial beside the old one, and the count that ends it.
+
+A new version gets no requests for the first half of its trial, so one that dies by itself fails
+none. It gets them for the second half, so one that dies of them is found while the old one is kept.
+This only changes the service's record.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
-from sky_ext.serve import rollout, trial
-from sky_ext.serve.trial import Said
-from sky_ext.state.machines import Loss, LossCause, MachinePhase
-from sky_ext.state.services import EndReason, ReplicaRecord, ServiceRecord
+from sky_ext.controller import group
+from sky_ext.state.machines import FailedRentals, Halt, HaltCause, Loss, LossCause, MachinePhase
+from sky_ext.state.services import EndReason, ReplicaRecord, ServiceRecord, Version
 
+# This is the proxy's report on one replica, with its times on this computer's clock.
+Said = Mapping[str, Any]
 Heard = Mapping[str, Said]
 
 _END_REASONS = {
@@ -66,15 +75,15 @@ def lose(service: ServiceRecord, replica: ReplicaRecord, loss: Loss, now: float)
     """End a replica whose machine is lost, and count that unless nobody was there to tend it."""
     is_off = loss.cause not in (LossCause.SILENT, LossCause.UNPREPARED)
     if loss.cause is LossCause.UNPREPARED:
-        trial.fail(service, replica, EndReason.EXITED, loss.detail)
+        fail(service, replica, EndReason.EXITED, loss.detail)
     elif service.problem or (is_off and _was_left(service, replica, now)):
         _end_unattended(service, replica, now)
     elif is_off:
-        trial.fail(service, replica, EndReason.LOST, loss.detail)
+        fail(service, replica, EndReason.LOST, loss.detail)
         placement = replica.machine.placement
         replica.leaves_room = not placement or placement.request.num_nodes == 1
     else:
-        trial.fail(
+        fail(
             service, replica, EndReason.UNHEALTHY, f"the gateway could not reach it: {loss.detail}"
         )
     if not is_off:
@@ -97,18 +106,142 @@ def _heard(service: ServiceRecord, replica: ReplicaRecord, said: Said, now: floa
     replica.ready_since = _settled(kept, said["ready_since"])
     if replica.ready and not replica.was_ready:
         replica.was_ready = service.version_of(replica).was_ready = True
-    trial.note_progress(service, replica, bool(said["served"]), now)
+    _note_progress(service, replica, bool(said["served"]), now)
     if health in _END_REASONS:
-        trial.fail(service, replica, _END_REASONS[health], replica.note)
-    trial.note_conduct(service, replica, said, now)
+        fail(service, replica, _END_REASONS[health], replica.note)
+    _note_conduct(service, replica, said, now)
 
 
 def _end_unattended(service: ServiceRecord, replica: ReplicaRecord, now: float) -> None:
     """End a replica that nobody used or tended. Only a request shows that another is wanted."""
-    rollout.end(replica)
+    replica.end()
     service.asleep = service.asleep or now
 
 
 def _settled(old: float | None, new: float | None) -> float | None:
     """Keep the old time if it is the same one, so that the record is not written at every step."""
     return old if old is not None and new is not None and abs(new - old) < _JITTER else new
+
+
+# These end a version that has not proved itself.
+MOST_REFUSALS = 3
+MOST_LAPSES = 3  # of one replica, while an older version could serve instead
+MOST_VAIN_WAKES = 3
+_NEWS_SECONDS = 3  # for a failed probe to become known here
+
+
+def fail(service: ServiceRecord, replica: ReplicaRecord, reason: EndReason, why: str) -> None:
+    """End a replica, and count it against its version unless it has been of use."""
+    if not replica.is_active:
+        return
+    replica.end_reason, replica.note = reason, why
+    replica.machine.leave()
+    replica.ready, version = False, service.version_of(replica)
+    is_lost = reason is EndReason.LOST
+    if not (version.proven and (replica.has_served or (is_lost and replica.has_lasted))):
+        version.failed = group.counted(
+            version.failed, is_lost, f"replica {replica.id} failed: {why}"
+        )
+
+
+def _note_progress(
+    service: ServiceRecord, replica: ReplicaRecord, has_served: bool, now: float
+) -> None:
+    """Each replica wipes the count only once, so a busy one does not excuse the others for ever."""
+    version = service.version_of(replica)
+    if has_served:
+        service.vain_wakes = 0
+    if not version.proven:
+        return
+    if has_served and not replica.has_served:
+        replica.has_served, version.failed = True, FailedRentals()
+    if _steady(replica, now) >= group.LASTING_SECONDS and not replica.has_lasted:
+        replica.has_lasted, version.failed = True, replace(version.failed, losses=0)
+
+
+def _note_conduct(service: ServiceRecord, replica: ReplicaRecord, said: Said, now: float) -> None:
+    """Fail a replica on trial that is worse than nothing, since an older version can serve."""
+    replica.lapses, version = said["lapses"], service.version_of(replica)
+    if version.proven or not _has_fallback(service, version):
+        return
+    served, failed, spec = said["served"], said["failed"], version.spec
+    if replica.lapses >= MOST_LAPSES:
+        why = f"it got ready {replica.lapses} times, and never stayed so for min_ready_seconds"
+        fail(service, replica, EndReason.EXITED, why)
+    elif failed > served and spec.min_ready and _is_due(version, replica, now):
+        why = f"{failed} of its {failed + served} requests got a status of 500 or more"
+        fail(service, replica, EndReason.UNHEALTHY, why)
+    elif served or not (said["busy"] and replica.ready):
+        replica.in_doubt_until = None
+    elif replica.in_doubt_until is None:  # If the request has hung it, the next probe shows that.
+        replica.in_doubt_until = now + spec.probe.interval + spec.probe.timeout + _NEWS_SECONDS
+
+
+def is_halted(version: Version) -> bool:
+    """Whether it has had too many machines in vain. One mishap may take all that it has."""
+    scaling = version.spec.scaling
+    more = max(scaling.least + scaling.spare, 1) if version.proven else 0
+    return group.is_hopeless(version.failed, more, more)
+
+
+def judge_version(service: ServiceRecord) -> None:
+    """Give up the current version if it is hopeless. A proven one keeps the replicas it has."""
+    if not (version := service.current):
+        return
+    own = [each for each in service.live if each.is_active and each.version == version.number]
+    refused = [
+        each.phase is MachinePhase.RENTING and each.machine.refusals >= MOST_REFUSALS
+        for each in own
+    ]
+    has_fallback = _has_fallback(service, version)
+    if is_halted(version) and not (version.proven and own):
+        version.given_up = Halt(HaltCause.NO_PROGRESS, version.failed.last)
+    elif own and all(refused) and not version.proven and (has_fallback or not version.was_ready):
+        why = wait.detail if (wait := own[0].machine.wait) else ""
+        version.given_up = Halt(HaltCause.NO_MACHINE, f"no machine could be had: {why}")
+    elif service.vain_wakes >= MOST_VAIN_WAKES and not own:
+        why = f"it was woken {MOST_VAIN_WAKES} times, and its server accepted no key"
+        version.given_up = Halt(HaltCause.NO_PROGRESS, why)
+
+
+def advance_trial(
+    version: Version, new: Sequence[ReplicaRecord], has_old: bool, target: int, now: float
+) -> None:
+    """Take a version through its trial. `has_old` is whether an older replica is ready."""
+    half = version.spec.trial_seconds / 2
+    if not target:
+        version.waits_for_switch, version.proven = False, True
+        return
+    if has_old:
+        warm = sum(each.ready and _steady(each, now) >= half for each in new)
+        waits = not (_can_take_over(version, new, warm, target) if version.blue_green else warm)
+    else:
+        waits = version.waits_for_switch and not any(each.ready for each in new)
+    if version.waits_for_switch and not waits:
+        version.switched = now
+    version.waits_for_switch = waits
+    in_doubt = any((each.in_doubt_until or 0) > now for each in new)
+    if any(_is_due(version, each, now) for each in new) and not in_doubt:
+        version.proven, version.failed = True, FailedRentals()
+
+
+def _has_fallback(service: ServiceRecord, version: Version) -> bool:
+    return any(not each.given_up for each in service.versions if each is not version)
+
+
+def _is_due(version: Version, replica: ReplicaRecord, now: float) -> bool:
+    """Whether the replica has been through both halves of the trial."""
+    whole = version.spec.trial_seconds
+    has_stayed = replica.ready and _steady(replica, now) >= whole
+    return has_stayed and not version.waits_for_switch and now - version.switched >= whole / 2
+
+
+def _steady(replica: ReplicaRecord, now: float) -> float:
+    return 0.0 if replica.ready_since is None else now - replica.ready_since
+
+
+def _can_take_over(version: Version, new: Sequence[ReplicaRecord], warm: int, target: int) -> bool:
+    """Those that find no machine are not waited for, once the least number is ready."""
+    stalled = sum(each.phase is MachinePhase.RENTING and each.is_refused for each in new)
+    enough = warm >= max(1, version.spec.scaling.least) and warm + stalled >= target
+    return warm >= target or enough

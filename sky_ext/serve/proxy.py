@@ -103,7 +103,7 @@ def pass_limits_on(service: ServiceRecord) -> None:
 
 def lock(service: ServiceRecord) -> AbstractContextManager[None]:
     """Or older orders could overtake newer ones, and bring back a token or a removed station."""
-    return locks.cluster(f"station {service.name}", _LOCK_SECONDS)
+    return locks.exclusive(f"station {service.name}", _LOCK_SECONDS)
 
 
 def check_programs(config: Config, needs_ssh: bool) -> None:

@@ -2,6 +2,8 @@
 
 That step decides which replicas to have. Renting and deleting one take minutes, and are the
 business of its machine's own step, in controller/machine.py.
+
+Ending a service. `serve down` does it by itself, and the controller finishes what is left.
 """
 
 from __future__ import annotations
@@ -12,24 +14,17 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import Any
 
-from sky_ext import errors, waiting
-from sky_ext.controller import snapshot
+from sky_ext import errors, parallel, waiting
+from sky_ext.cluster.buckets import AtRisk
+from sky_ext.controller import machine, snapshot
+from sky_ext.controller.host import Host
 from sky_ext.controller.loop import Work
 from sky_ext.controller.machine import machine_work
-from sky_ext.events import ignore
-from sky_ext.serve import (
-    autoscaler,
-    budget,
-    files,
-    health,
-    proxy,
-    rollout,
-    teardown,
-    views,
-)
+from sky_ext.events import Notice, Report, ignore
+from sky_ext.serve import budget, files, health, proxy, rollout, views
 from sky_ext.serve.replicas import Replica
-from sky_ext.state import gateways, rentals, services
-from sky_ext.state.machines import MachinePhase
+from sky_ext.state import gateways, machines, rentals, services
+from sky_ext.state.machines import MachinePhase, OwnerGone
 from sky_ext.state.services import ReplicaRecord, ServiceRecord, Traffic
 
 _GAP = 0.5
@@ -76,7 +71,7 @@ def step(service: ServiceRecord, its_proxy: proxy.Proxy) -> None:
         service = rollout.end_service(service)
     if service.ending:
         if not service.live:
-            teardown.finish(service, ignore)
+            _remove(service, ignore)
     elif _is_over(service):
         _rest(service, its_proxy)
     else:
@@ -98,7 +93,7 @@ def _decide(service: ServiceRecord, report: dict[str, Any] | None, problem: str)
             _follow_load(fresh, report, now)
         fresh.reached = budget.reached(fresh, now)
         for replica in fresh.live if fresh.reached else ():
-            rollout.end(replica)
+            replica.end()
         for replica in fresh.kept:
             if replica.cluster not in taken:
                 rollout.close(fresh, replica, now)
@@ -117,9 +112,9 @@ def _follow_load(service: ServiceRecord, report: dict[str, Any], now: float) -> 
     service.rate, service.in_flight = report["rate"], report["in_flight"]
     service.recent = Traffic(**report["recent"])
     heard = [report["replicas"].get(str(each.id)) for each in service.live if each.is_active]
-    autoscaler.wake(service, report["last_load"], sum(bool(one and one["health"]) for one in heard))
+    rollout.wake(service, report["last_load"], sum(bool(one and one["health"]) for one in heard))
     if (version := service.current) and version.proven and not service.asleep:
-        autoscaler.follow(service, version.spec.scaling, now)
+        rollout.autoscale(service, version.spec.scaling, now)
 
 
 def _is_over(service: ServiceRecord) -> bool:
@@ -140,3 +135,54 @@ def _rest(service: ServiceRecord, its_proxy: proxy.Proxy) -> None:
     with services.changing(service) as fresh:
         if _is_over(fresh) and not fresh.ending:
             fresh.dormant, fresh.rate, fresh.in_flight, fresh.recent = True, 0.0, 0.0, Traffic()
+
+
+def take_down(service: ServiceRecord, purge: bool, force: bool, report: Report) -> None:
+    with suppress(services.ServiceNotFound):  # the controller was quicker
+        service = rollout.end_service(service)
+        try:
+            parallel.finish_all(
+                lambda replica: _release(service, replica, purge, force, report),
+                service.live + service.kept,
+            )
+        finally:
+            if not services.current(service).live:
+                _remove(service, report)
+
+
+def _release(
+    service: ServiceRecord, replica: ReplicaRecord, purge: bool, force: bool, report: Report
+) -> None:
+    """Delete a replica, and raise unless its cloud confirms that it is gone."""
+    name = replica.cluster
+    with suppress(OwnerGone), machine.lock(name), closing(Host(replica.machine)) as host:
+        if machines.find(name).phase is MachinePhase.GONE:  # The controller was quicker.
+            return
+        try:
+            machine.release(name, host, Replica(replica.machine, host), report, force, purge)
+        except AtRisk as error:
+            replica.machine = machines.find(name)
+            error.hint = views.about_unsaved(service.name, replica)
+            raise
+
+
+def _remove(service: ServiceRecord, report: Report) -> None:
+    """Remove a service that has no running replica. Its record stays while one is kept."""
+    with proxy.lock(service):
+        service = services.current(service)
+        try:
+            with closing(proxy.Proxy(service)) as station:
+                station.remove()
+        except errors.ClusterNotFound:
+            pass  # it went with its gateway
+        except (errors.NodeError, errors.CloudError, errors.ClusterError) as error:
+            text = f"The gateway was not told, and will answer 503 for it. {error.message}"
+            report(Notice(text, warning=True))
+        if service.kept:
+            with services.changing(service) as fresh:
+                fresh.dormant = True
+            return
+        for held in service.held:
+            snapshot.release(held)
+        services.remove(service)
+        files.remove(service)

@@ -20,7 +20,7 @@ from sky_ext.controller.host import Host, machine_config
 from sky_ext.controller.machine import MachineTerms, WorkState
 from sky_ext.events import Event, Notice, Report, Step
 from sky_ext.planner.plans import Plan
-from sky_ext.serve import files, health, rollout, trial
+from sky_ext.serve import files, health, rollout
 from sky_ext.state import locks, machines, services
 from sky_ext.state.machines import Halt, Loss, Machine, MachinePhase, OwnerGone
 from sky_ext.state.services import EndReason, ReplicaRecord, ServiceRecord, Version
@@ -112,7 +112,7 @@ class Replica:
 
     def give_up(self, machine: Machine, halt: Halt) -> None:
         with self._changing(machine) as (service, replica):
-            trial.fail(service, replica, EndReason.UNRENTED, halt.detail)
+            health.fail(service, replica, EndReason.UNRENTED, halt.detail)
 
     def lost(self, machine: Machine, loss: Loss) -> None:
         with self._changing(machine) as (service, replica):
@@ -138,7 +138,7 @@ class Replica:
         """Choose its port. Of the replicas on this computer, only one can have the task's."""
         assert version.spec.port
         port, shares = version.spec.port, bool(nodes.rental.nodes[0].login.folder)
-        with locks.cluster("the replicas' ports", 60):
+        with locks.exclusive("the replicas' ports", 60):
             here = [each for one in services.every() for each in one.live if each.place == "local"]
             while shares and (port in {each.port for each in here} or not is_free(port)):
                 port = free_port()

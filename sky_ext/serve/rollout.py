@@ -1,16 +1,22 @@
-"""Which replicas a service should have, of which version and kind. This only changes records."""
+"""Which replicas a service should have, of which version and kind. This only changes records.
+
+How many replicas a service's load asks for.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Sequence
 
 from sky_ext import waiting
+from sky_ext.agent.serve.request_log import replicas_for
 from sky_ext.controller import group
 from sky_ext.controller.group import Member
-from sky_ext.serve import autoscaler, budget, trial
+from sky_ext.serve import budget, health
 from sky_ext.state import services
 from sky_ext.state.machines import MachinePhase
 from sky_ext.state.services import EndReason, ReplicaRecord, ServiceRecord, Version
+from sky_ext.task.spec import Scaling
 from sky_ext.task.task import HeldTask
 
 _PAUSES = (2.0, 600.0)
@@ -20,7 +26,7 @@ _WAKING_SECONDS = 5  # for a command that waits for the service to say that it i
 
 def balance(service: ServiceRecord, taken: Collection[str], now: float) -> None:
     """Add replicas and retire others. `taken` are the names of clusters that exist."""
-    trial.judge(service)
+    health.judge_version(service)
     is_sleeping = service.asleep is not None and now - service.asleep > _WAKING_SECONDS
     for replica in [each for each in service.live if each.is_active]:
         if service.version_of(replica).given_up or (
@@ -29,13 +35,13 @@ def balance(service: ServiceRecord, taken: Collection[str], now: float) -> None:
             retire(service, replica, now)
     if not (version := service.current) or service.reached:
         return
-    target = autoscaler.target(service, version)
+    target = target_size(service, version)
     active = [each for each in service.replicas if each.is_active]
     new = [each for each in active if each.version == version.number]
     old = [each for each in active if each.version != version.number]
     ready = sum(each.ready for each in new)
     if not version.proven:
-        trial.advance(version, new, any(each.ready for each in old), target, now)
+        health.advance_trial(version, new, any(each.ready for each in old), target, now)
     useful = [e for e in old if (e.ready and service.serves(e) if version.proven else e.was_ready)]
     outdated = _replicas(useful, group.outdated(_members(useful), ready, target, version.proven))
     for replica in old:
@@ -64,20 +70,12 @@ def retire(service: ServiceRecord, replica: ReplicaRecord, now: float) -> None:
         replica.machine.leave()
 
 
-def end(replica: ReplicaRecord) -> None:
-    """Have a replica deleted at once, whatever it is doing."""
-    if replica.phase < MachinePhase.LEAVING:
-        replica.end_reason = replica.end_reason or EndReason.RETIRED
-        replica.ready, replica.note = False, ""
-        replica.machine.leave()
-
-
 def end_service(service: ServiceRecord) -> ServiceRecord:
     """Record that a service is to go, with all of its replicas."""
     with services.changing(service) as fresh:
         fresh.ending, fresh.dormant = True, False
         for replica in fresh.live:
-            end(replica)
+            replica.end()
     return fresh
 
 
@@ -151,7 +149,7 @@ def _add(
             replica.end_reason = None
             replica.machine.take_back()
             return
-    if service.asleep or service.problem or service.keeps_too_many or trial.is_halted(version):
+    if service.asleep or service.problem or service.keeps_too_many or health.is_halted(version):
         return
     if not _has_room(service, version, on_demand):
         return
@@ -164,3 +162,40 @@ def _add(
     replica = service.add_replica(version, on_demand, now)
     if count := version.failed.failures + version.failed.losses:
         replica.machine.postpone(now, waiting.backoff(count, *_PAUSES))
+
+
+def autoscale(service: ServiceRecord, scaling: Scaling, now: float) -> None:
+    """Move the number of replicas that are needed towards what the load asks for."""
+    load = {"rate": service.rate, "in_flight": service.in_flight}
+    asked = _bounded(replicas_for(load, scaling.rate, scaling.in_flight), scaling)
+    size, delays = (
+        _bounded(service.needed, scaling),
+        (scaling.upscale_delay, scaling.downscale_delay),
+    )
+    service.needed, service.trend = group.autoscale(size, asked, service.trend, delays, now)
+
+
+def wake(service: ServiceRecord, last_load: float, heard: int) -> None:
+    """A service that is asleep wakes for a request, or if all its replicas turn out to be there."""
+    if not (service.asleep and service.current):
+        return
+    if last_load > service.asleep or heard >= max(target_size(service, service.current), 1):
+        service.asleep = None
+    service.needed = min(service.needed, sum(each.is_active for each in service.live))
+
+
+def target_size(service: ServiceRecord, version: Version) -> int:
+    """With the spares, and under the cap. A new version gets a replica to show that it works."""
+    scaling = version.spec.scaling
+    count = _bounded(service.needed, scaling) + scaling.spare
+    if scaling.max_hourly_cost and version.price:
+        count = min(count, affordable(scaling.max_hourly_cost, version.price))
+    return count if version.proven or not scaling.most else max(count, 1)
+
+
+def affordable(cap: float, price: float) -> int:
+    return math.floor(cap / price + 1e-9)
+
+
+def _bounded(count: int, scaling: Scaling) -> int:
+    return max(scaling.least, min(count, scaling.most))

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from sky_ext.cluster.status import describe
 from sky_ext.errors import ClusterError
 from sky_ext.planner.plans import Plan
-from sky_ext.serve import autoscaler, budget, trial
+from sky_ext.serve import budget, health, rollout
 from sky_ext.state import gateways, rentals
 from sky_ext.state.gateways import GatewayRecord
 from sky_ext.state.machines import MachinePhase
@@ -103,7 +103,7 @@ def of_service(service: ServiceRecord, is_tended: bool) -> Service:
     version = service.current
     shown = [_replica(each) for each in service.replicas if not _is_history(each)]
     ready = sum(each.ready and service.serves(each) for each in service.live)
-    target = autoscaler.target(service, version) if version else 0
+    target = rollout.target_size(service, version) if version else 0
     if service.ending or service.reached:
         target = 0
     behind = any(not version or each.version != version.number for each in service.live)
@@ -218,7 +218,7 @@ def story(service: ServiceRecord) -> dict[str, str]:
 def _standing(version: Version) -> str:
     if version.given_up:
         return "is given up"
-    if trial.is_halted(version):
+    if health.is_halted(version):
         return "gets no more replicas"
     if version.proven:
         return "has stayed up"
@@ -231,7 +231,7 @@ def _failure(service: ServiceRecord, now: float) -> str:
         return budget.told(service, service.reached, now)
     if _is_blocked(service):
         return f"It rents no more replicas while it keeps {len(service.kept)} with unsaved files."
-    if current and current.proven and trial.is_halted(current):
+    if current and current.proven and health.is_halted(current):
         why = f"too many failed with nothing served. The last time, {current.failed.last}"
         return f"Version {current.number} gets no more replicas, since {why}"
     return (
@@ -250,7 +250,7 @@ def _is_blocked(service: ServiceRecord) -> bool:
     if not (service.keeps_too_many and (version := service.current)):
         return False
     own = sum(each.is_active and each.version == version.number for each in service.live)
-    return own < max(autoscaler.target(service, version), 1)
+    return own < max(rollout.target_size(service, version), 1)
 
 
 def _warnings(service: ServiceRecord, is_tended: bool) -> Iterator[str]:
@@ -278,7 +278,7 @@ def _status(service: ServiceRecord, ready: int) -> str:
     if ready:
         return "READY"
     coming = any(each.is_active for each in service.live)
-    is_wanted = autoscaler.target(service, service.current) and not service.asleep
+    is_wanted = rollout.target_size(service, service.current) and not service.asleep
     return "REPLICA_INIT" if coming or is_wanted else "NO_REPLICA"
 
 

@@ -134,7 +134,7 @@ def is_running() -> bool:
 
 
 def has_work() -> bool:
-    return managed.has_work() or services.has_work() or bool(to_collect() or rentals.spares())
+    return managed.has_work() or services.has_work() or bool(to_collect() or rentals.race_losers())
 
 
 def revive_controller() -> None:

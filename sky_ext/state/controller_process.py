@@ -69,7 +69,7 @@ def is_me() -> bool:
 
 def starting_or_ending() -> AbstractContextManager[None]:
     """Return the lock under which new work is either seen by the controller or finds it gone."""
-    return locks.cluster("the controller", _LOCK_SECONDS)
+    return locks.exclusive("the controller", _LOCK_SECONDS)
 
 
 def start() -> None:

@@ -34,7 +34,7 @@ _TABLE = database.Table("gateways", GatewayRecord, lambda each: (each.name,))
 
 def lock() -> AbstractContextManager[None]:
     """Return the lock under which a service takes its address, or a gateway is found unused."""
-    return locks.cluster("the gateways", _LOCK_SECONDS)
+    return locks.exclusive("the gateways", _LOCK_SECONDS)
 
 
 def every() -> list[GatewayRecord]:

@@ -1,15 +1,23 @@
-"""A lock per cluster name. The system releases it when its holder dies, so none goes stale."""
+"""A lock per cluster name. The system releases it when its holder dies, so none goes stale.
+
+Launches that wait for capacity. They have no rental between tries, and must still be seen.
+
+Each keeps a file locked, so the wait of a launch that was killed counts no more.
+"""
 
 from __future__ import annotations
 
 import fcntl
+import json
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from sky_ext import home, waiting
+from sky_ext import codec, home, waiting
 from sky_ext.errors import Cancelled, ClusterError, StateError
 
 _mine: ContextVar[frozenset[str]] = ContextVar("locks", default=frozenset())
@@ -20,7 +28,7 @@ class Busy(ClusterError):
 
 
 @contextmanager
-def cluster(
+def exclusive(
     name: str, timeout: float, on_wait: Callable[[], None] = lambda: None
 ) -> Iterator[None]:
     """Hold a cluster's lock. Its holder may take it again."""
@@ -71,12 +79,12 @@ def is_racing(name: str) -> bool:
 
 
 @contextmanager
-def waiting_for_capacity(name: str) -> Iterator[None]:
+def _waiting_for_capacity(name: str) -> Iterator[None]:
     with _flock(_path(name, "wait"), name, 10, lambda: None):
         yield
 
 
-def waits_for_capacity(name: str) -> bool:
+def _waits_for_capacity(name: str) -> bool:
     with _opened(_path(name, "wait")) as descriptor:
         return not _try(descriptor, fcntl.LOCK_SH)
 
@@ -133,3 +141,48 @@ def _try(descriptor: int | None, how: int) -> bool:
     except BlockingIOError:
         return False
     return True
+
+
+@dataclass(frozen=True)
+class CapacityWait:
+    name: str
+    num_nodes: int
+    since: float
+    why: str = ""  # the last round gave no machine
+    next_try: float = 0.0
+    version: int = 1
+
+
+@dataclass(frozen=True)
+class PostedWait:
+    _wait: CapacityWait
+
+    def update(self, why: str, pause: float) -> None:
+        wait = replace(self._wait, why=why, next_try=time.time() + pause)
+        home.write(_wait_path(wait.name), json.dumps(codec.encode(wait)))
+
+
+@contextmanager
+def post_wait(name: str, num_nodes: int) -> Iterator[PostedWait]:
+    home.folder("waits")
+    with _waiting_for_capacity(name):
+        try:
+            yield PostedWait(CapacityWait(name, num_nodes, time.time()))
+        finally:
+            _wait_path(name).unlink(missing_ok=True)
+
+
+def capacity_waits() -> list[CapacityWait]:
+    found = (capacity_wait(path.stem) for path in sorted((home.path() / "waits").glob("*.json")))
+    return [wait for wait in found if wait]
+
+
+def capacity_wait(name: str) -> CapacityWait | None:
+    with suppress(OSError, ValueError, StateError, codec.TooNew):
+        wait = codec.decode(CapacityWait, json.loads(_wait_path(name).read_text("utf-8")))
+        return wait if _waits_for_capacity(name) else None
+    return None
+
+
+def _wait_path(name: str) -> Path:
+    return home.path() / "waits" / f"{name}.json"

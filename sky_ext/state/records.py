@@ -147,7 +147,7 @@ class Rental:
         return _STATUS.get(self.phase) or Status(self.phase.name)
 
     @property
-    def is_spare(self) -> bool:
+    def is_race_loser(self) -> bool:
         """An entrant of a race that has not won it, or not yet."""
         return self.entrant and not self.claimed
 

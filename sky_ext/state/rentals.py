@@ -1,6 +1,8 @@
 """Finding rentals, and every way in which one changes. docs/architecture.md draws the phases.
 
 A transition stores only the fields that it changes, and returns the changed rental.
+
+How named hosts have served lately, read from the rentals that were made on them.
 """
 
 from __future__ import annotations
@@ -8,7 +10,7 @@ from __future__ import annotations
 import json
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -44,10 +46,10 @@ def ever_named(name: str) -> list[Rental]:
 
 def cluster(name: str) -> Rental | None:
     """The rental that a launch under this name would reuse or finish."""
-    return next((rental for rental in all_named(name) if not rental.is_spare), None)
+    return next((rental for rental in all_named(name) if not rental.is_race_loser), None)
 
 
-def spares(name: str | None = None) -> list[Rental]:
+def race_losers(name: str | None = None) -> list[Rental]:
     """The entrants of races, under this name or any, that have not won and are not yet gone."""
     found = _TABLE.select("ended IS NULL AND NOT claimed AND name = coalesce(?, name)", name)
     return [rental for rental in found if rental.entrant]
@@ -236,3 +238,30 @@ def _change(rental: Rental, **fields: Any) -> Rental:
                 update = f"UPDATE rentals SET claimed = ?, ended = ?, data = ? {where}"
                 state.execute(update, (data["claimed"], data["ended"], new, key))
     return replace(rental, **fields)
+
+
+@dataclass(frozen=True)
+class HostVisit:
+    cloud: str
+    host: str
+    image: str | None
+    at: float
+    fault: str  # empty if the machine worked
+
+
+def host_visits(seconds: float) -> list[HostVisit]:
+    """Oldest first. A rental that neither worked nor failed, such as a race's loser, is none."""
+    query = """
+        SELECT json_object(
+            'cloud', json_extract(data, '$.offer.cloud'),
+            'host', json_extract(data, '$.offer.host'),
+            'image', json_extract(data, '$.request.docker_image'),
+            'at', json_extract(data, '$.created'),
+            'fault', coalesce(json_extract(data, '$.host_fault'), '')
+        ) FROM rentals
+        WHERE (ended IS NULL OR ended > ?) AND json_extract(data, '$.created') > ?
+            AND json_extract(data, '$.offer.host') NOT NULL
+            AND (claimed OR json_extract(data, '$.host_fault') != '')
+    """
+    since = time.time() - seconds
+    return sorted(database.read(HostVisit, query, since, since), key=lambda visit: visit.at)

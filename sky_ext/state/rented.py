@@ -87,7 +87,7 @@ def describe() -> RentedController | None:
 
 def turn() -> AbstractContextManager[None]:
     """Held while work is handed over and while its news is taken, so that none falls between."""
-    return locks.cluster("the rented controller", _TURN_SECONDS)
+    return locks.exclusive("the rented controller", _TURN_SECONDS)
 
 
 def read(kind: Kind, form: type[T], condition: str = "1", *parameters: Any) -> list[T]:

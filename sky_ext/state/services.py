@@ -114,6 +114,13 @@ class ReplicaRecord(_OnMachine):
         """Return whether a try at renting it gave no machine, and it has not been ready since."""
         return self.machine.refusals > 0 and not self.was_ready
 
+    def end(self) -> None:
+        """Have the replica deleted at once, whatever it is doing."""
+        if self.phase < MachinePhase.LEAVING:
+            self.end_reason = self.end_reason or EndReason.RETIRED
+            self.ready, self.note = False, ""
+            self.machine.leave()
+
 
 @dataclass(frozen=True)
 class Traffic:

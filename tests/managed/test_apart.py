@@ -6,8 +6,7 @@ import pytest
 import yaml
 
 from sky_ext.errors import UsageError
-from sky_ext.managed import order as orders
-from sky_ext.managed import packing
+from sky_ext.managed import allocation, jobs_request
 from sky_ext.state.managed import Submission
 from sky_ext.task.task import Task
 from tests.support.buckets import mounted
@@ -19,7 +18,7 @@ PACKED = ("--infra", "runpod", "--gpus", "L4:2", "--trial-gpus", 1)
 
 def check_sweep(**keys):
     task = Task.from_dict({"run": "true", **keys})
-    return orders.checked(orders.Order("grid", (task,), copies=2))
+    return jobs_request.check(jobs_request.JobsRequest("grid", (task,), copies=2))
 
 
 @pytest.fixture
@@ -66,7 +65,7 @@ def test_spare_gpus_take_more_trials_only_if_their_results_stay_apart(project, r
     task, sweep = Task.from_dict({"results": {result: "."}}), Submission("grid", "sweep", ())
     has, asked = SimpleNamespace(gpu_count=4), SimpleNamespace(gpu_count=1)
 
-    assert packing.size(sweep, task, has, asked) == (1, share)
+    assert allocation.job_size(sweep, task, has, asked) == (1, share)
 
 
 def test_results_outside_the_workdir_rule_out_packing(cli, jobs, pods, task_file):

@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from sky_ext.errors import UsageError
-from sky_ext.managed import pipeline
+from sky_ext.managed import jobs_request
 from sky_ext.task.task import Task
 
 
@@ -21,7 +21,7 @@ def check(results, later):
     run = "python plain.py config.json >out/model.pt"
     first = {"name": "train", "workdir": ".", "run": run, "results": results}
     tasks = [first, {"name": "score", "run": "true", **later}]
-    return pipeline.check([Task.from_dict(each) for each in tasks])
+    return jobs_request.check_pipeline([Task.from_dict(each) for each in tasks])
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,10 @@ import sqlite3
 from collections import Counter
 
 import pytest
+from sky_ext.managed.order import Order
 
 from sky_ext.managed import intake, machine, outcomes, scaling
 from sky_ext.managed.model import JobsPlan
-from sky_ext.managed.order import Order
 from sky_ext.managed.planning import Proposal, Terms
 from sky_ext.state import book as books
 from sky_ext.state import database, keepers

@@ -5,7 +5,7 @@ import pytest
 from sky_ext.agent.serve import replica as replica_agent
 from sky_ext.offers import Offer, OfferRequest
 from sky_ext.planner.plans import Choice, Plan
-from sky_ext.serve import autoscaler, health, replicas, rollout
+from sky_ext.serve import health, replicas, rollout
 from sky_ext.state.machines import Loss, LossCause, MachinePhase, Placement
 from sky_ext.state.services import EndReason, ServiceRecord, Version
 from sky_ext.task.spec import Limits, Probe, Scaling, ServiceSpec
@@ -80,8 +80,8 @@ def test_the_load_must_last_for_the_delay_except_from_zero():
         (2103, 0.01, 0, 1, 2),
     ]:
         service.rate, service.in_flight = rate, in_flight
-        autoscaler.follow(service, version.spec.scaling, now)
-        assert (service.needed, autoscaler.target(service, version)) == (needed, target), now
+        rollout.autoscale(service, version.spec.scaling, now)
+        assert (service.needed, rollout.target_size(service, version)) == (needed, target), now
 
 
 def test_a_rolling_update_runs_one_extra_replica_and_never_serves_with_fewer():

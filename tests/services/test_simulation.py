@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from sky_ext.serve import autoscaler, health, rollout, terms, trial, versions
+from sky_ext.serve import health, planning, rollout, store
 from sky_ext.serve.views import ServicePlan
 from sky_ext.state.machines import MachinePhase
 from sky_ext.state.services import EndReason, ServiceRecord, Version
@@ -44,10 +44,10 @@ class World:
         assert version.held.handle not in self.released
         whole = ServicePlan("web", None, None, 0, most, 0, most, most_at_once=most)
         mode = self.random.choice(["rolling", "blue_green"])
-        plan = terms.with_update(whole, service, version.spec, mode, 1.0)
+        plan = planning.with_update(whole, service, version.spec, mode, 1.0)
         version.blue_green, service.most_at_once = plan.blue_green, plan.most_at_once
         before = [*service.held, version.held]
-        versions.advance(service, version)
+        store.advance(service, version)
         self.release(rollout.unneeded(service, before))
         self.approved = plan.most_cost
 
@@ -62,7 +62,7 @@ class World:
         elif chance < 0.045 and (old := service.before_last_update):
             self.update(self.version(old.fingerprint, old.spec, old.held))
         elif chance < 0.06 and service.live:
-            trial.fail(service, self.random.choice(service.live), EndReason.LOST, "preempted")
+            health.fail(service, self.random.choice(service.live), EndReason.LOST, "preempted")
         elif chance < 0.1:
             service.rate = self.random.randint(0, 5)
 
@@ -75,7 +75,7 @@ class World:
         running = [each for each in service.live if each.phase is MachinePhase.READY]
         health.take(service, {str(each.id): self.hear(each) for each in running}, self.now)
         if service.current and service.current.proven:
-            autoscaler.follow(service, service.current.spec.scaling, self.now)
+            rollout.autoscale(service, service.current.spec.scaling, self.now)
         before = service.last_replica
         rollout.balance(service, (), self.now)
         self.release(rollout.prune(service))
@@ -116,7 +116,7 @@ def test_the_plan_holds_and_every_history_comes_to_rest(first):
         for _ in range(30):
             world.step()
         assert service.last_replica == rented, seed
-        if (version := service.current) and not trial.is_halted(version):
-            wanted = [(version.number, True)] * autoscaler.target(service, version)
+        if (version := service.current) and not health.is_halted(version):
+            wanted = [(version.number, True)] * rollout.target_size(service, version)
             found = [(each.version, each.ready and service.serves(each)) for each in service.live]
             assert (found, version.proven) == (wanted, True), seed

@@ -11,8 +11,8 @@ from contextlib import ExitStack
 from sky_ext import home, hosted
 from sky_ext.cluster import status as clusters
 from sky_ext.cluster.status import Spend
-from sky_ext.managed import desk, logs, view
-from sky_ext.managed.order import Order
+from sky_ext.managed import desk, head, view
+from sky_ext.managed.jobs_request import JobsRequest
 from sky_ext.managed.planning import Proposal
 from sky_ext.managed.rented import model
 from sky_ext.managed.rented.model import Digest, Sent
@@ -35,12 +35,12 @@ Secrets = Mapping[str, Mapping[str, str]]
 _ABANDONED_SECONDS = 86400  # after which files that came without their job are removed
 
 
-def propose(order: Order) -> Proposal:
+def propose(order: JobsRequest) -> Proposal:
     return desk.propose(order)
 
 
 def accept(
-    order: Order, proposal: Proposal, held: tuple[HeldTask, ...], secrets: Secrets
+    order: JobsRequest, proposal: Proposal, held: tuple[HeldTask, ...], secrets: Secrets
 ) -> tuple[int, ...]:
     _keep(secrets)
     return desk.accept(order, proposal, held, secrets)
@@ -138,7 +138,7 @@ def _spends(names: set[str]) -> dict[str, list[Spend]]:
 def _gather_logs(ids: list[int]) -> None:
     shutil.rmtree(place := model.logs_place(home.path()), ignore_errors=True)
     place.mkdir(parents=True)
-    for log in map(logs.of_job, ids):
+    for log in map(head.job_log, ids):
         for part in map(log.with_suffix, (".log.old", ".log", ".at")):
             if part.exists():
                 os.link(part, place / part.name)

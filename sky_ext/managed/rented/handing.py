@@ -10,7 +10,7 @@ from sky_ext import errors, home
 from sky_ext.config import reader
 from sky_ext.controller import snapshot
 from sky_ext.events import Report
-from sky_ext.managed.order import Order
+from sky_ext.managed.jobs_request import JobsRequest
 from sky_ext.managed.planning import Proposal
 from sky_ext.managed.rented import desk, mirror, model
 from sky_ext.provision import registry
@@ -26,7 +26,7 @@ KEYS_HINT = (
 )
 
 
-def takes(order: Order) -> bool:
+def takes(order: JobsRequest) -> bool:
     """All but work for a pool of this computer's, or for the user's own machines."""
     if not ((record := mirror.record()) and record.clouds):
         return False
@@ -40,7 +40,7 @@ def takes(order: Order) -> bool:
     return not any(cloud.capabilities.machines == "own" for cloud in clouds)
 
 
-def propose(order: Order) -> Proposal:
+def propose(order: JobsRequest) -> Proposal:
     proposal = line.call(desk.propose, order)
     record = rented.record()
     assert record
@@ -75,7 +75,7 @@ def send_files(held: Sequence[HeldTask], report: Report) -> tuple[HeldTask, ...]
 
 
 def accept(
-    order: Order,
+    order: JobsRequest,
     proposal: Proposal,
     held: tuple[HeldTask, ...],
     secrets: Mapping[str, Mapping[str, str]],

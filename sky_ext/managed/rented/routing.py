@@ -12,7 +12,7 @@ from sky_ext import names as patterns
 from sky_ext.cluster import logcopy
 from sky_ext.controller import snapshot
 from sky_ext.events import Notice
-from sky_ext.managed import desk, logs, selecting
+from sky_ext.managed import desk, head, selecting
 from sky_ext.managed.model import ManagedJob, News, PoolStatus, Sweep
 from sky_ext.managed.rented import desk as rented_desk
 from sky_ext.managed.rented import mirror
@@ -68,7 +68,7 @@ def news(positions: Mapping[int, int], last_lines: int, with_logs: bool) -> News
     for job in (each.job for each in there.values() if each.closed):
         data, after = b"", positions[job.id]
         if with_logs:
-            data, after = logcopy.read_on(logs.of_job(job.id), after, last_lines)
+            data, after = logcopy.read_on(head.job_log(job.id), after, last_lines)
         parts.append(News((job,), {job.id: data.decode("latin-1")}, {job.id: after}, True))
     return News(
         tuple(job for part in parts for job in part.jobs),

@@ -273,7 +273,7 @@ def cached_search(api: Api, query: Row) -> tuple[list[Row], float | None]:
         # Launches that start together wait for one search, as Vast allows ten a minute. One
         # digit of the name keeps the lock files few.
         with suppress(locks.Busy, StateError):
-            held.enter_context(locks.cluster(f".vast-search-{digest[0]}", TIMEOUT))
+            held.enter_context(locks.exclusive(f".vast-search-{digest[0]}", TIMEOUT))
         return _search_through(api, query, _cache_folder() / f"{digest[:24]}.json")
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from sky_ext.controller import snapshot
 from sky_ext.errors import UsageError
 from sky_ext.managed import selecting
-from sky_ext.managed.order import Order
+from sky_ext.managed.jobs_request import JobsRequest
 from sky_ext.managed.planning import Proposal
 from sky_ext.state import managed
 from sky_ext.state.machines import FailedRentals
@@ -16,7 +16,7 @@ from sky_ext.state.managed import JobRecord, Pool, Stage, Submission
 from sky_ext.task.task import HeldTask
 
 
-def store(order: Order, proposal: Proposal, held: Sequence[HeldTask], now: float) -> Submission:
+def add(order: JobsRequest, proposal: Proposal, held: Sequence[HeldTask], now: float) -> Submission:
     if again := managed.with_handle(held[0].handle):
         return again
     stages = []

@@ -1,4 +1,7 @@
-"""Which waiting jobs a machine takes, and which of its queued ones it gives back."""
+"""A submission's limits, which count over all attempts, and each machine's part of them.
+
+Which waiting jobs a machine takes, and which of its queued ones it gives back.
+"""
 
 from __future__ import annotations
 
@@ -10,16 +13,92 @@ from dataclasses import replace
 from sky_ext.cluster import conflicts
 from sky_ext.offers import Offer, OfferRequest
 from sky_ext.state import machines, managed
-from sky_ext.state.machines import Machine
-from sky_ext.state.managed import Attempt, JobRecord, Submission
+from sky_ext.state.machines import Halt, HaltCause, Machine
+from sky_ext.state.managed import Attempt, JobRecord, Stage, Submission
 from sky_ext.task import node_paths
+from sky_ext.task.spec import Limits
 from sky_ext.task.task import Task
+
+IDLE_SECONDS = 300.0  # after which a machine with no job and no controller stops itself
+_LAST_RESORT = 60.0  # past max_duration, for a job that has killed what should have ended it
+_CRUMB = 0.02  # of the budget: too little to rent with
+
+
+def guard_limits(task: Task) -> Limits:
+    """Return limits that always stop, since the disk may hold an outcome that nobody has seen."""
+    idle = task.limits.idle_seconds
+    idle = IDLE_SECONDS if idle is None or idle < 0 else idle
+    return replace(task.limits, idle_seconds=idle, down=False, max_duration=None)
+
+
+def idle_limits(stage: Stage) -> Limits:
+    """Return the limits for a machine that is started to be asked, with a hard one used up."""
+    return (
+        Limits()
+        if stage.guard == "never"
+        else replace(guard_limits(stage.held.task), max_cost=None)
+    )
+
+
+def machine_limits(stage: Stage, machine: Machine, ends_after: float | None = None) -> Limits:
+    """Return a machine's limits. Its one job's time is up once it has run for `ends_after`."""
+    if stage.guard == "never":
+        return Limits()
+    duration = ends_after + _LAST_RESORT if ends_after else None
+    duration = duration or (machine.armed.max_duration if machine.armed else None)
+    return replace(guard_limits(stage.held.task), max_cost=machine.grant, max_duration=duration)
+
+
+def seconds_left(submission: Submission, job: JobRecord) -> float | None:
+    """Return what is left of max_duration. A pipeline's tasks share one that they all have."""
+    durations = [stage.held.task.limits.max_duration for stage in submission.stages]
+    if (allowed := durations[job.stage]) is None:
+        return None
+    return max(0.001, allowed - (job.stage_ran if len(set(durations)) > 1 else job.ran))
+
+
+def unassigned_budget(
+    submission: Submission, stage: int, proven_only: bool = False
+) -> float | None:
+    """Return the dollars of max_cost that are neither spent nor granted to a machine.
+
+    What a machine may have cost while nobody looked counts as spent, unless `proven_only`.
+    """
+    if (budget := submission.stages[stage].held.task.limits.max_cost) is None:
+        return None
+    left = budget
+    for machine in _counted(submission, stage):
+        spent = (
+            machine.spent if proven_only or machine.is_waived else machine.spent + machine.unproven
+        )
+        left -= max(spent, machine.grant or 0) if machine.is_held else spent
+    return left if left > budget * _CRUMB else 0.0
+
+
+def is_cut_short(machine: Machine) -> bool:
+    """Return whether it has spent its grant, which would be larger but for unproven spend."""
+    if not machine.grant or machine.spent < machine.grant * (1 - _CRUMB):
+        return False
+    owner = managed.owner_of(machine)
+    return unassigned_budget(owner, machine.stage, True) != unassigned_budget(owner, machine.stage)
+
+
+def _counted(submission: Submission, stage: int) -> list[Machine]:
+    """Return the machines that count against a task's max_cost, which the tasks may share."""
+    is_shared = len({each.held.task.limits.max_cost for each in submission.stages}) == 1
+    every = machines.of(submission.owner, past_too=True)
+    return [m for m in every if m.created >= submission.since and (is_shared or m.stage == stage)]
+
+
+def budget_halt(stage: Stage) -> Halt:
+    return Halt(HaltCause.BUDGET, f"its max_cost of ${stage.held.task.limits.max_cost:g} is spent")
+
 
 AHEAD = 50  # trials in a head's own queue, which go on while the controller sleeps
 _ROUNDING = 1e-6
 
 
-def size(
+def job_size(
     submission: Submission, task: Task, offer: Offer, request: OfferRequest
 ) -> tuple[float, float]:
     """Return the GPUs per node that one job takes on such a machine, and its share of it."""
@@ -40,12 +119,12 @@ def size(
     return min(gpus or (0 if shares else has), has), share
 
 
-def places(share: float) -> int:
+def jobs_per_machine(share: float) -> int:
     """Return how many jobs of this share fit on a machine."""
     return int((1 + _ROUNDING) / share)
 
 
-def take(machine: Machine) -> None:
+def take_jobs(machine: Machine) -> None:
     """Give waiting jobs a place on the machine.
 
     Each one's key is stored before any submit, so that a lost reply never runs a job twice.
@@ -73,7 +152,7 @@ def take(machine: Machine) -> None:
         task = submission.stages[job.stage].held.task
         if owner.pool and any(conflicts.collide(task, other) for other in placed):
             continue  # It would wait in this head's queue, while another worker may be free.
-        gpus, share = size(submission, task, place.offer, place.request)
+        gpus, share = job_size(submission, task, place.offer, place.request)
         if share > room + _ROUNDING and ahead <= 0:
             return
         room, ahead = room - share, ahead - 1
@@ -83,7 +162,7 @@ def take(machine: Machine) -> None:
         )
 
 
-def surplus(machine: Machine, held: list[JobRecord]) -> list[JobRecord]:
+def surplus_jobs(machine: Machine, held: list[JobRecord]) -> list[JobRecord]:
     """Return the queued jobs that it should give back, which are all if it is on its way out."""
     queued = [job for job in held if job.attempt and not job.attempt.started]
     if machine.draining or not queued:
@@ -122,4 +201,4 @@ def _siblings(machine: Machine) -> tuple[int, int, int, int]:
 def _slots(submission: Submission, machine: Machine) -> int:
     assert machine.placement
     offer, request = machine.placement.offer, machine.placement.request
-    return places(size(submission, submission.stages[0].held.task, offer, request)[1])
+    return jobs_per_machine(job_size(submission, submission.stages[0].held.task, offer, request)[1])

@@ -15,7 +15,7 @@ from sky_ext.config import Config
 from sky_ext.controller import accounts
 from sky_ext.planner import caveats, planning
 from sky_ext.planner.plans import Choice, Plan
-from sky_ext.serve import autoscaler, budget, replicas
+from sky_ext.serve import budget, replicas, rollout
 from sky_ext.serve.views import ServicePlan
 from sky_ext.state import services
 from sky_ext.state.services import ServiceRecord
@@ -111,7 +111,7 @@ def plan(
         replica,
         on_demand,
         least,
-        min(most, autoscaler.affordable(cap, price)) if cap and price else most,
+        min(most, rollout.affordable(cap, price)) if cap and price else most,
         least_cost,
         min(dearest * most, cap or dearest * most),
         (*_notices(task, spec, replica, gateway, config), *_about_limits(limits, old, gateway)),

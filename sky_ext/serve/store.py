@@ -20,7 +20,7 @@ from sky_ext.state.services import ServiceRecord, Version
 _PORTS = range(30001, 32001)  # below those that Linux and macOS hand out to connections
 
 
-def record(order: Order) -> Version:
+def add_version(order: Order) -> Version:
     """The version that counts now. It is an earlier one if its replicas can be kept."""
     with gateways.lock():
         if not (service := services.named(order.name)) and not order.is_update:
