@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from sky_ext import waiting
+from sky_ext.controller.remote.manner import reporting
 from sky_ext.errors import UsageError
 from sky_ext.events import Output, Report, ignore
 from sky_ext.managed import desk, following
 from sky_ext.managed.jobs_request import JobsRequest
 from sky_ext.managed.model import Desk, JobsPlan, ManagedJob, PoolStatus, Sweep, Worker
 from sky_ext.managed.selecting import JobNotFound
-from sky_ext.rented.manner import reporting
 from sky_ext.signatures import checked
 from sky_ext.state import rented
 from sky_ext.state.managed import JobStatus

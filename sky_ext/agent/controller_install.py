@@ -47,7 +47,7 @@ def activate(code: str, keys: dict[str, str], files: dict[str, str]) -> None:
         node.write(f"{HOME}/{name}", text)
     node.save(KEYS, {**(node.load(KEYS) or {}), **keys})
     program = shlex.quote(f"{_environment(code)}/bin/python")
-    node.write(_COMMAND, f'#!/bin/sh\nexec {program} -Im sky_ext.rented "$@"\n', 0o700)
+    node.write(_COMMAND, f'#!/bin/sh\nexec {program} -Im sky_ext.controller.remote "$@"\n', 0o700)
     node.save(EDITION, [code, os.urandom(8).hex()])
     os.sync()  # A cloud may cut the power.
     wake()

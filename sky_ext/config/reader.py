@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from sky_ext import codec, home, hosted
+from sky_ext import codec, home, on_controller
 from sky_ext.config import Config
 from sky_ext.errors import UsageError
 from sky_ext.events import Notice, Report, ignore
@@ -91,8 +91,8 @@ _MISPLACED = {
 
 def load(report: Report = ignore, lenient: bool = False) -> Config:
     """Return this home's settings. Ending a bill passes `lenient`, so that no file can block it."""
-    if hosted.is_here():
-        sent = json.loads(hosted.settings_path().read_bytes())
+    if on_controller.is_here():
+        sent = json.loads(on_controller.settings_path().read_bytes())
         return replace(codec.decode(Config, sent), lenient=lenient)
     path = home.path() / "config.yaml"
     if not os.path.exists(path):

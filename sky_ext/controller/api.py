@@ -9,10 +9,10 @@ from pathlib import Path, PurePosixPath
 from sky_ext import errors, parallel, waiting
 from sky_ext.cluster.failover import Confirm
 from sky_ext.cluster.teardown import down
+from sky_ext.controller.remote import manner, renting
 from sky_ext.events import Notice, Report, harmless, ignore
 from sky_ext.managed.rented import mirror
 from sky_ext.managed.rented.model import Sent
-from sky_ext.rented import manner, renting
 from sky_ext.state import rentals, rented, volumes
 from sky_ext.state.rented import RentedController
 from sky_ext.task import secrets

@@ -11,8 +11,8 @@ from sky_ext import errors, names
 from sky_ext.cluster import status as own
 from sky_ext.cluster import teardown
 from sky_ext.cluster.status import Cluster, Spend
+from sky_ext.controller.remote import manner
 from sky_ext.events import Notice, Report, harmless, ignore
-from sky_ext.rented import manner
 from sky_ext.state import database, rentals, rented
 from sky_ext.state.records import Status
 
@@ -124,8 +124,8 @@ def _machine(name: str) -> Cluster | None:
 
 def _asked(report: Report) -> bool:
     """A look never starts it."""
+    from sky_ext.controller.remote import rpc_client
     from sky_ext.managed.rented import mirror
-    from sky_ext.rented import line
 
     try:
         with manner.reporting(report, "running"):
@@ -133,7 +133,7 @@ def _asked(report: Report) -> bool:
     except errors.Cancelled:
         raise
     except errors.SkyExtError as error:
-        if not isinstance(error, line.Asleep):
+        if not isinstance(error, rpc_client.Asleep):
             report(Notice(f"{error.message} Its machines show as orphans.", warning=True))
         return False
     return True
@@ -144,16 +144,16 @@ def _ended_there(name: str, deletes: bool, purge: bool, force: bool, report: Rep
     record = _record()
     if not (record and (record.pending or record.work)) or rentals.all_named(names.check(name)):
         return False
-    from sky_ext.rented import desk, line
+    from sky_ext.controller.remote import desk, rpc_client
 
     with manner.reporting(report, "running"):
         try:
-            line.call(desk.folder)
+            rpc_client.call(desk.folder)
         except errors.SkyExtError as error:
             if record.pending:
                 text = f"If {name} is its machine, it will rent another until the job is cancelled."
                 report(Notice(f"{error.message} {text}", warning=True))
             return False
-        if ended := line.call(desk.end, name, deletes, purge, force, report):
+        if ended := rpc_client.call(desk.end, name, deletes, purge, force, report):
             _asked(report)
     return ended

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from sky_ext import home, hosted, waiting
+from sky_ext import home, on_controller, waiting
 from sky_ext.agent.sync import signatures
 from sky_ext.cluster import files
 from sky_ext.controller import inbox
@@ -44,7 +44,7 @@ def hold(task: Task, report: Report) -> tuple[HeldTask, dict[str, str]]:
 def release(held: HeldTask) -> None:
     remove(held.handle)
     inbox.secrets.pop(held.handle, None)
-    hosted.forget_secrets(held.handle)
+    on_controller.forget_secrets(held.handle)
 
 
 def sources(task: Task) -> dict[str, Path | None]:
@@ -90,8 +90,8 @@ def find_secrets(
     A rented controller has neither the user's files nor their variables, and its own keys are no
     job's. It takes only what the user's computer has found and sent.
     """
-    if hosted.is_here():
-        known = {**hosted.secrets(held.handle), **given}
+    if on_controller.is_here():
+        known = {**on_controller.secrets(held.handle), **given}
     else:
         known = {**_recognised(held), **given}
     found = {name: known[name] for name in held.sources if name in known}
@@ -136,8 +136,8 @@ def _recognised(held: HeldTask) -> dict[str, str]:
 def _missing(held: HeldTask, names: list[str], command: str) -> SecretsMissing:
     name, path = names[0], held.sources[names[0]]
     cause = f"Secrets are not stored, and the controller lacks the secret {', '.join(names)}."
-    is_set = (name in os.environ or name in inbox.values) and not hosted.is_here()
-    if path and not hosted.is_here():
+    is_set = (name in os.environ or name in inbox.values) and not on_controller.is_here()
+    if path and not on_controller.is_here():
         cause += f" {path} no longer has its value."
     if is_set:
         verb = "is not" if name in held.fingerprints else "may not be"

@@ -10,13 +10,13 @@ from sky_ext import errors, waiting
 from sky_ext.cluster import prepare
 from sky_ext.cluster.failover import Failures
 from sky_ext.controller import snapshot
+from sky_ext.controller.remote import manner
 from sky_ext.events import ManagedSubmitted, Notice, Report, Step
 from sky_ext.managed import desk, jobs_request, planning
 from sky_ext.managed.jobs_request import JobsRequest
 from sky_ext.managed.model import JobsPlan
 from sky_ext.managed.planning import Proposal
 from sky_ext.managed.rented import handing
-from sky_ext.rented import manner
 from sky_ext.task.task import StoredTask
 
 _PAUSES = (

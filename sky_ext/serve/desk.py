@@ -10,7 +10,7 @@ import time
 from contextlib import closing, suppress
 from typing import Literal
 
-from sky_ext import errors, events, hosted, names
+from sky_ext import errors, events, names, on_controller
 from sky_ext.planner.plans import Plan
 from sky_ext.serve import views
 from sky_ext.serve.order import GatewayWish, Order
@@ -42,8 +42,8 @@ def submit(order: Order) -> int:
 
     version = store.add_version(order)
     secrets = {version.held.handle: order.secrets} if order.secrets else {}
-    if secrets and hosted.is_here():
-        hosted.keep_secrets(version.held.handle, order.secrets)
+    if secrets and on_controller.is_here():
+        on_controller.keep_secrets(version.held.handle, order.secrets)
     controller.send_secrets(secrets)
     wake(order.name)
     if (service := services.find(order.name)).limits.any and service.live:

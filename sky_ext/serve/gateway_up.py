@@ -8,9 +8,9 @@ from pathlib import Path
 
 from sky_ext import errors
 from sky_ext.config import Config, reader
+from sky_ext.controller.remote import manner
 from sky_ext.events import Report, Step, ignore
 from sky_ext.planner.plans import Plan
-from sky_ext.rented import manner
 from sky_ext.serve import desk, planning, routing
 from sky_ext.serve.order import GatewayWish
 from sky_ext.serve.views import Gateway

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Literal
 
-from sky_ext import errors, hosted, names
+from sky_ext import errors, names, on_controller
 from sky_ext.cluster import volumes
 from sky_ext.cluster.failover import Failures
 from sky_ext.config import Config
@@ -204,7 +204,7 @@ def _notices(
     )
     if not gateway:
         yield "The gateway runs on this computer, so the service stops when this computer does."
-    elif hosted.is_here():
+    elif on_controller.is_here():
         yield "The rented controller looks after this, so this computer may sleep."
     else:
         yield (

@@ -29,9 +29,9 @@ class Place:
     def call(self, function: Callable[P, T], *given: P.args, **named: P.kwargs) -> T:
         if not self.is_rented:
             return function(*given, **named)
-        from sky_ext.rented import line
+        from sky_ext.controller.remote import rpc_client
 
-        return line.call(function, *given, **named)
+        return rpc_client.call(function, *given, **named)
 
     def catch_up(self) -> None:
         """After a change there, which holds even if its news cannot be had now."""
@@ -97,7 +97,7 @@ def _merged(
 
 def _look() -> str:
     """Returns why the rented controller's services are only as last seen, if they are."""
-    from sky_ext.rented import manner
+    from sky_ext.controller.remote import manner
 
     try:
         with manner.reporting(ignore, "running"):
@@ -111,11 +111,11 @@ def _look() -> str:
 
 
 def _catch_up() -> None:
+    from sky_ext.controller.remote import rpc_client
     from sky_ext.managed.rented import mirror
-    from sky_ext.rented import line
 
     with rented.turn():
-        listed, served = line.call(desk.gateway_status, ()), line.call(desk.status, ())
+        listed, served = rpc_client.call(desk.gateway_status, ()), rpc_client.call(desk.status, ())
         with database.transaction() as state:
             rented.remove(state, "gateway")
             rented.remove(state, "service")

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
-from sky_ext import home, hosted
+from sky_ext import home, on_controller
 from sky_ext.errors import SkyExtError, StateError
 from sky_ext.state import (
     controller_process,
@@ -197,7 +197,7 @@ def _inform(secrets: Mapping[str, Mapping[str, str]]) -> None:
 
 def _start() -> None:
     """Start it. A service may be forgotten, so the next command must not rent for it."""
-    if not is_running() and services.exist() and not hosted.is_here():
+    if not is_running() and services.exist() and not on_controller.is_here():
         with suppress(StateError):  # The controller must start, to say that it is failing.
             _put_to_sleep.extend(services.put_to_sleep())
     controller_process.start()

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
-from sky_ext import home, hosted
+from sky_ext import home, on_controller
 from sky_ext.state import database
 from sky_ext.state.records import BY_USER, Rental
 from sky_ext.task import variables
@@ -69,7 +69,9 @@ class Awaited:
 
     def command(self, cluster: str) -> str:
         """Return the command that collects it, whether the cluster runs or not."""
-        if hosted.is_here():  # The user's computer cannot start the rented controller's machines.
+        if (
+            on_controller.is_here()
+        ):  # The user's computer cannot start the rented controller's machines.
             return f"sky-ext down {cluster}"
         names = self.uploads.secret_names if self.uploads else ()
         return f"sky-ext start {cluster} --no-setup" + "".join(f" --secret {n}" for n in names)

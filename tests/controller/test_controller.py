@@ -10,7 +10,7 @@ from tests.support.rented import NAME, story, up, working
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900), pytest.mark.usefixtures("index")]
 
-NEWER = "from sky_ext.rented import package; package.fingerprint = lambda: 'newer'"
+NEWER = "from sky_ext.controller.remote import installing; installing.fingerprint = lambda: 'new'"
 WAIT = "until [ -e /tmp/go ]; do sleep 0.2; done"
 
 

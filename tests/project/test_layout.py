@@ -17,7 +17,6 @@ LAYERS = [
     "controller",
     "serve",
     "managed",
-    "rented",
     "cluster",
     "planner",
     "provision",

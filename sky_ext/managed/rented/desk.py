@@ -8,7 +8,7 @@ import time
 from collections.abc import Mapping
 from contextlib import ExitStack
 
-from sky_ext import home, hosted
+from sky_ext import home, on_controller
 from sky_ext.cluster import status as clusters
 from sky_ext.cluster.status import Spend
 from sky_ext.managed import desk, head, view
@@ -59,7 +59,7 @@ def tasks_of(ids: tuple[int, ...]) -> list[HeldTask]:
 
 def rerun(ids: tuple[int, ...], secrets: Secrets) -> None:
     with ExitStack() as undo:  # After a refusal, the other trials keep their values.
-        undo.callback(_keep, {handle: hosted.secrets(handle) for handle in secrets})
+        undo.callback(_keep, {handle: on_controller.secrets(handle) for handle in secrets})
         _keep(secrets)
         with database.transaction() as state:
             for job in managed.by_ids(ids):
@@ -97,7 +97,7 @@ def digest(since: float, refresh: bool) -> Digest:
         over,
         any(not each.dormant for each in live) or bool(served or fronts),
         tuple(dict.fromkeys([*(each.title for each in live), *left])),
-        tuple(each for each in held if each.sources and not hosted.secrets(each.handle)),
+        tuple(each for each in held if each.sources and not on_controller.secrets(each.handle)),
     )
 
 
@@ -119,7 +119,7 @@ def acknowledge(over: tuple[int, ...]) -> None:
 
 def _keep(secrets: Secrets) -> None:
     for handle, values in secrets.items():
-        hosted.keep_secrets(handle, dict(values))
+        on_controller.keep_secrets(handle, dict(values))
 
 
 def _sent(batch: Submission) -> list[Sent]:

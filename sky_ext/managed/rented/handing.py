@@ -9,14 +9,14 @@ from pathlib import Path
 from sky_ext import errors, home
 from sky_ext.config import reader
 from sky_ext.controller import snapshot
+from sky_ext.controller.remote import desk as machine_desk
+from sky_ext.controller.remote import rpc_client
 from sky_ext.events import Report
 from sky_ext.managed.jobs_request import JobsRequest
 from sky_ext.managed.planning import Proposal
 from sky_ext.managed.rented import desk, mirror, model
 from sky_ext.provision import registry
 from sky_ext.remote import transfer
-from sky_ext.rented import desk as machine_desk
-from sky_ext.rented import line
 from sky_ext.state import database, managed, rented
 from sky_ext.task.task import HeldTask, Task
 
@@ -41,7 +41,7 @@ def takes(order: JobsRequest) -> bool:
 
 
 def propose(order: JobsRequest) -> Proposal:
-    proposal = line.call(desk.propose, order)
+    proposal = rpc_client.call(desk.propose, order)
     record = rented.record()
     assert record
     text = (
@@ -56,9 +56,9 @@ def propose(order: JobsRequest) -> Proposal:
 
 def send_files(held: Sequence[HeldTask], report: Report) -> tuple[HeldTask, ...]:
     """Returns the tasks with their paths as the controller has them."""
-    folder = line.call(machine_desk.folder)
+    folder = rpc_client.call(machine_desk.folder)
     if copies := [path for each in held if (path := snapshot.folder(each.handle)).exists()]:
-        with line.machine() as nodes:
+        with rpc_client.machine() as nodes:
             for path in copies:
                 there = str(folder / path.relative_to(home.path()))
                 transfer.sync([nodes.head], transfer.Upload.of(path, there), report)
@@ -88,7 +88,9 @@ def accept(
             if not order.tasks[0].pool:
                 rented.put(state, "reserved", {first + order.num_jobs - 1: True})
         try:
-            ids = line.call(desk.accept, replace(order, first_job=first), proposal, held, secrets)
+            ids = rpc_client.call(
+                desk.accept, replace(order, first_job=first), proposal, held, secrets
+            )
         except errors.NodeUnreachable as error:
             hint = "It may have taken the job all the same: see `sky-ext jobs queue`."
             raise errors.NodeUnreachable(error.message, hint) from error

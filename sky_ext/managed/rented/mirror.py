@@ -15,13 +15,13 @@ from sky_ext.agent.jobs import outputs
 from sky_ext.agent.sync.downloads import split_pattern
 from sky_ext.agent.wire import LOST_CODE
 from sky_ext.controller import snapshot
+from sky_ext.controller.remote import manner, rpc_client
 from sky_ext.events import Event, Notice, ignore
 from sky_ext.managed.rented import desk, model
 from sky_ext.managed.rented.model import Digest, Sent
 from sky_ext.remote import destinations, downloads
 from sky_ext.remote.connection import Agent
 from sky_ext.remote.download_index import Owner
-from sky_ext.rented import line, manner
 from sky_ext.state import database, rentals, rented
 from sky_ext.state.managed import JobStatus, Remark
 from sky_ext.task.task import HeldTask, Task
@@ -55,14 +55,14 @@ def catch_up(refresh: bool = False) -> None:
     with rented.turn():
         if not ((known := record()) and (known.pending or (refresh and known.work))):
             return
-        digest = line.call(desk.digest, known.asked - _OVERLAP_SECONDS, refresh)
+        digest = rpc_client.call(desk.digest, known.asked - _OVERLAP_SECONDS, refresh)
         _supply(digest.lacking)
         jobs = _fetched(digest)
         stuck = {each.batch for each in jobs if each.job.ended and not each.fetched}
         over = tuple(each for each in digest.over if each not in stuck)
         _store(digest, [replace(each, closed=each.batch in over) for each in jobs])
         if over:
-            line.call(desk.acknowledge, over)
+            rpc_client.call(desk.acknowledge, over)
         work = (*digest.work, *["results that could not be fetched"] * bool(stuck))
         rented.change(pending=digest.busy or bool(stuck), work=work, asked=digest.now)
 
@@ -73,7 +73,7 @@ def _supply(lacking: Sequence[HeldTask]) -> None:
         with suppress(snapshot.SecretsMissing):  # the job says so once it needs them
             found[held.handle] = snapshot.find_secrets(held, {})
     if found:
-        line.call(desk.entrust, found)
+        rpc_client.call(desk.entrust, found)
 
 
 def _fetched(digest: Digest) -> list[Sent]:
@@ -86,7 +86,7 @@ def _fetched(digest: Digest) -> list[Sent]:
     due = [each for each in ended if (each.job.id, each.job.ended) not in here]
     due = [each for each in due if any(map(places.get, each.handles))]
     if due or any(each.batch in digest.over for each in digest.jobs):
-        with line.machine() as nodes:
+        with rpc_client.machine() as nodes:
             for each in due:
                 here[each.job.id, each.job.ended] = _fetch(nodes.head, digest.folder, each, places)
             logs = str(model.logs_place(digest.folder))

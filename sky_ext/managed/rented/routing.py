@@ -11,6 +11,7 @@ from sky_ext import errors
 from sky_ext import names as patterns
 from sky_ext.cluster import logcopy
 from sky_ext.controller import snapshot
+from sky_ext.controller.remote import manner, rpc_client
 from sky_ext.events import Notice
 from sky_ext.managed import desk, head, selecting
 from sky_ext.managed.model import ManagedJob, News, PoolStatus, Sweep
@@ -18,7 +19,6 @@ from sky_ext.managed.rented import desk as rented_desk
 from sky_ext.managed.rented import mirror
 from sky_ext.managed.rented.model import Sent
 from sky_ext.managed.selecting import JobNotFound
-from sky_ext.rented import line, manner
 from sky_ext.state import database, managed, rented
 
 P = ParamSpec("P")
@@ -64,7 +64,7 @@ def news(positions: Mapping[int, int], last_lines: int, with_logs: bool) -> News
     if own := {key: at for key, at in positions.items() if key not in there}:
         parts.append(desk.news(own, last_lines, with_logs))
     if live := {key: positions[key] for key, each in there.items() if not each.closed}:
-        parts.append(line.call(desk.news, live, last_lines, with_logs))
+        parts.append(rpc_client.call(desk.news, live, last_lines, with_logs))
     for job in (each.job for each in there.values() if each.closed):
         data, after = b"", positions[job.id]
         if with_logs:
@@ -86,7 +86,7 @@ def cancel(ids: tuple[int, ...], names: tuple[str, ...], pool: str | None) -> li
     cancelled = desk.cancel(here, (), None) if here else []
     if live := tuple(each.job.id for each in there if not each.closed):
         with _changing():
-            cancelled += line.call(desk.cancel, live, (), None)
+            cancelled += rpc_client.call(desk.cancel, live, (), None)
     return sorted(cancelled)
 
 
@@ -95,7 +95,7 @@ def resume(ids: tuple[int, ...], names: tuple[str, ...]) -> tuple[int, ...]:
     resumed = desk.resume(here, ()) if here else ()
     if live := tuple(each.job.id for each in there if not each.closed):
         with _changing():
-            resumed += line.call(desk.resume, live, ())
+            resumed += rpc_client.call(desk.resume, live, ())
     return tuple(sorted(resumed))
 
 
@@ -103,7 +103,7 @@ def cancel_all() -> list[int]:
     cancelled = desk.cancel_all()
     if (record := mirror.record()) and record.pending:
         with _changing():
-            cancelled += line.call(desk.cancel_all)
+            cancelled += rpc_client.call(desk.cancel_all)
     return sorted(cancelled)
 
 
@@ -112,7 +112,7 @@ def rerun(
 ) -> tuple[int, ...]:
     here, there = _select(ids, names, _catch_up())
     failed = tuple(e.job.id for e in there if e.job.ended and e.job.status != "SUCCEEDED")
-    tasks = line.call(rented_desk.tasks_of, failed) if failed and mirror.record() else []
+    tasks = rpc_client.call(rented_desk.tasks_of, failed) if failed and mirror.record() else []
     own = rented_desk.tasks_of(here)
     if failed:
         known = {each.handle for each in tasks}
@@ -122,7 +122,7 @@ def rerun(
         selecting.check_secrets([*tasks, *own], secrets)
         given = {each.handle: snapshot.find_secrets(each, secrets) for each in tasks}
         with _changing():
-            line.call(rented_desk.rerun, failed, given)
+            rpc_client.call(rented_desk.rerun, failed, given)
         secrets = {k: v for k, v in secrets.items() if any(k in each.sources for each in own)}
     return tuple(sorted([*failed, *(desk.rerun(here, (), secrets) if here else ())]))
 
@@ -147,7 +147,7 @@ def worker_log(
     name: str, worker: int | None, position: int, last_lines: int
 ) -> tuple[str, int, bool]:
     if _is_pool_there(name):
-        return line.call(desk.worker_log, name, worker, position, last_lines)
+        return rpc_client.call(desk.worker_log, name, worker, position, last_lines)
     return desk.worker_log(name, worker, position, last_lines)
 
 
@@ -180,7 +180,7 @@ def _at_pool(name: str, function: Callable[P, T], *given: P.args, **named: P.kwa
     if not _is_pool_there(name):
         return function(*given, **named)
     with _changing():
-        return line.call(function, *given, **named)
+        return rpc_client.call(function, *given, **named)
 
 
 def _own(ids: tuple[int, ...]) -> list[int]:

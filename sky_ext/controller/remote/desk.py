@@ -6,7 +6,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from sky_ext import codec, errors, home, hosted
+from sky_ext import codec, errors, home, on_controller
 from sky_ext.config import Config
 from sky_ext.events import Report
 from sky_ext.state import machines, rentals, volumes
@@ -21,7 +21,7 @@ class Access:
 
 
 def brief(config: Config, known: tuple[VolumeRecord, ...]) -> None:
-    home.write(hosted.settings_path(), json.dumps(codec.encode(config)))
+    home.write(on_controller.settings_path(), json.dumps(codec.encode(config)))
     volumes.replace_all(known)
 
 

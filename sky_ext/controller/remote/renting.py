@@ -13,12 +13,12 @@ from sky_ext.cluster import failover, launch, lookup, rent, volumes
 from sky_ext.cluster.failover import Failures
 from sky_ext.cluster.fleet import Fleet
 from sky_ext.config import Config, reader
+from sky_ext.controller.remote import desk, installing, rpc_client
 from sky_ext.events import Notice, Report, Step
 from sky_ext.offers import Hosting
 from sky_ext.planner import planning
 from sky_ext.planner.plans import Plan
 from sky_ext.provision import registry
-from sky_ext.rented import desk, installing, line
 from sky_ext.state import database, rentals, rented
 from sky_ext.state.rented import NAME
 from sky_ext.task.spec import Limits
@@ -156,9 +156,9 @@ def _equip(nodes: Fleet, wish: Wish, config: Config, report: Report) -> None:
 
     def install(extras: tuple[str, ...]) -> list[desk.Access]:
         installing.install(nodes.head, extras, {**keys, **wish.keys}, wish.files, report)
-        line.hang_up()
+        rpc_client.hang_up()
         report(Step("Checking the controller's keys"))
-        return line.call(desk.access)
+        return rpc_client.call(desk.access)
 
     found = install(record.extras)
     if missing := [each.cloud for each in found if each.lacks_extra]:

@@ -15,9 +15,9 @@ from sky_ext.agent.wire import Link
 from sky_ext.cluster import fleet, lookup, reach
 from sky_ext.cluster.fleet import Fleet
 from sky_ext.config import reader
+from sky_ext.controller.remote import desk, installing, manner, rpc
 from sky_ext.remote import connection, ssh_files
 from sky_ext.remote.transport import Pipe
-from sky_ext.rented import calls, desk, installing, manner, package
 from sky_ext.state import rentals, rented, volumes
 from sky_ext.state.records import Phase, Rental
 
@@ -43,12 +43,12 @@ class _Session:
         with self._closed_on_failure():
             self._link.greeting()
 
-    def ask(self, request: calls.Message, report: events.Report | None) -> calls.Message:
+    def ask(self, request: rpc.Message, report: events.Report | None) -> rpc.Message:
         with self._closed_on_failure():
             self._link.send(request)
-            while not (message := self._link.receive()) or "event" in cast(calls.Message, message):
+            while not (message := self._link.receive()) or "event" in cast(rpc.Message, message):
                 if isinstance(message, dict) and message and report:
-                    report(calls.event(message))
+                    report(rpc.event(message))
             assert isinstance(message, dict)
             if "stopping" in message:
                 raise ConnectionError("it is stopping itself")
@@ -68,8 +68,8 @@ class _Session:
 
 
 def call(function: Callable[P, T], *given: P.args, **named: P.kwargs) -> T:
-    request, report = calls.request(function, *given, **named)
-    return cast(T, calls.result(function, _ask(request, report)))
+    request, report = rpc.request(function, *given, **named)
+    return cast(T, rpc.result(function, _ask(request, report)))
 
 
 def machine() -> Fleet:
@@ -84,7 +84,7 @@ def hang_up() -> None:
             _open.popitem()[1].close()
 
 
-def _ask(request: calls.Message, report: events.Report | None) -> calls.Message:
+def _ask(request: rpc.Message, report: events.Report | None) -> rpc.Message:
     if manner.reach() == "never":
         raise Asleep("The rented controller was not to be asked.")
     problem = ""
@@ -120,13 +120,13 @@ def _session() -> Iterator[_Session]:
 def _connect(rental: Rental) -> _Session:
     if rental.phase is not Phase.UP:
         raise errors.NodeUnreachable(rental.note or f"it is {rental.status}")
-    if (record := rented.record()) and record.code != package.fingerprint():
+    if (record := rented.record()) and record.code != installing.fingerprint():
         _upgrade(rental, record)
     key, login = ssh_files.key_path(rental.name_on_cloud), rental.nodes[0].login
     session = connection.start(login, key, _COMMAND, fleet.proxy(rental), _Session)
     config = installing.settings(reader.load(lenient=True))
-    request: Any = calls.request(desk.brief, config, tuple(volumes.list_volumes()))
-    calls.result(desk.brief, session.ask(*request))
+    request: Any = rpc.request(desk.brief, config, tuple(volumes.list_volumes()))
+    rpc.result(desk.brief, session.ask(*request))
     return session
 
 

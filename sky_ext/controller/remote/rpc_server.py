@@ -11,8 +11,8 @@ from sky_ext.agent import node
 from sky_ext.agent.jobs import records
 from sky_ext.agent.limits import activity
 from sky_ext.agent.wire import HEARTBEAT_SECONDS, Link
+from sky_ext.controller.remote import rpc
 from sky_ext.errors import SkyExtError
-from sky_ext.rented import calls
 
 
 def serve() -> None:
@@ -28,18 +28,18 @@ def serve() -> None:
     os._exit(0)
 
 
-def _answer(request: calls.Message, link: Link) -> calls.Message:
+def _answer(request: rpc.Message, link: Link) -> rpc.Message:
     """Only a call counts as activity, so a connection that is left open keeps nothing billing.
 
     Work that arrives as the machine stops would sleep with it. So the caller must start it again.
     """
     activity.hold()
     try:
-        reply = {} if _is_stopping() else calls.answer(request, link.send)
+        reply = {} if _is_stopping() else rpc.answer(request, link.send)
     except Exception as error:
         node.log_exception()
         text = f"The rented controller failed: {type(error).__name__}: {error}"
-        reply = calls.of_error(SkyExtError(text, "This is a bug. See ~/.sky_ext/agent.log there."))
+        reply = rpc.of_error(SkyExtError(text, "This is a bug. See ~/.sky_ext/agent.log there."))
     finally:
         activity.touch()
         activity.release()
