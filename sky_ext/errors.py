@@ -60,6 +60,8 @@ class NodeUnreachable(NodeError):
 class LaunchFailed(SkyExtError):
     """No offer fits, or every one that was tried failed."""
 
+    reasons: tuple[str, ...] = ()  # These are the message's causes, each a line, without its title.
+
 
 class Cancelled(SkyExtError):
     """The user declined, or `down` interrupted the command."""

@@ -197,7 +197,7 @@ def _terms(plan: Plan) -> Iterator[str]:
         when_stopped = f"; {money(stopped)}/h while stopped" if stopped else ""
         yield f"Cost: {money(first.hourly_cost)}/h in all, disk included{when_stopped}."
     if others:
-        within = sum(choice.hourly_cost <= plan.ceiling for choice in others)
+        within = sum(choice.is_within(plan.ceiling) for choice in others)
         dearer = len(others) - within
         offers = counted(within, "more offer") if within else "no more offers"
         consent = f" {dearer} dearer would need your consent." if dearer else ""
@@ -239,7 +239,7 @@ def _notes(plan: Plan, shown: Sequence[Choice]) -> Iterator[str]:
     """Yield the notes of each cloud that failover may reach, since the plan approves those too."""
     best: dict[str, Offer] = {}
     for choice in shown:
-        if choice.hourly_cost <= plan.ceiling:
+        if choice.is_within(plan.ceiling):
             best.setdefault(choice.offer.cloud, choice.offer)
     for cloud, offer in best.items():
         yield from (f"{cloud}: {note}" for note in offer.notes)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from sky_ext import errors, waiting
@@ -21,14 +20,13 @@ from sky_ext.cluster.race import (
 )
 from sky_ext.errors import Obstacle
 from sky_ext.events import Notice, Report, Step
-from sky_ext.planner.plans import Choice, Plan
+from sky_ext.planner.plans import Choice, Plan, Purpose
 from sky_ext.state import locks
 
 # It is asked about the first plan, and about the rest of it before a dearer offer is tried.
 Confirm = Callable[[Plan], bool]
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 5.0, 300.0
-_NEAR = 1.25  # An offer is near if it costs at most this many times the best that is left.
 
 # Each of these was rented and billed. More in a row point to the task, not to bad luck.
 BAD_MACHINES_PER_CLOUD = 8
@@ -37,6 +35,20 @@ _SILENT_PLACES, _SILENT_MACHINES = 2, 3  # Either is enough for that suspicion.
 _CENT = 0.005
 # Of several, the first is what a launch is said to wait for.
 _OBSTACLES: tuple[Obstacle, ...] = ("capacity", "credentials", "network")
+_IF_SOLD_OUT = {
+    Purpose.CLUSTER: "Allow other GPUs, regions or clouds, or wait with --retry-until-up.",
+    Purpose.JOBS: "Allow other GPUs, regions or clouds.",
+    Purpose.REPLICA: "Allow other GPUs, regions or clouds.",
+    Purpose.GATEWAY: "Choose another --infra or --instance-type, or try again later.",
+    Purpose.CONTROLLER: "Choose another --infra or --instance-type, or try again later.",
+}
+
+
+@dataclass(frozen=True)
+class _NoCapacity:
+    """The outcome of a try that gave no machine, when a later one may."""
+
+    why: str
 
 
 class Failover:
@@ -54,25 +66,24 @@ class Failover:
     def run(self, make_plan: Callable[[], Plan], retry_until_up: bool, num_nodes: int) -> Fleet:
         """Return the first working cluster. With `retry_until_up`, plan anew after each round."""
         self._report(Step("Finding offers"))
-        with ExitStack() as stack:
-            wait: locks.PostedWait | None = None
-            rounds = 0
-            while True:
-                plan = make_plan()
-                self._failures.this_round.clear()
-                if fleet := self._walk(plan, ask_again=not retry_until_up):
-                    return fleet
-                self._progress.refusals()  # The error or the pause below reports them.
-                if fatal := self._unconfirmed or self._failures.network_suspected():
-                    raise fatal
-                if not (retry_until_up and self._failures.worth_retrying(plan)):
-                    raise self._failures.failure(plan, self._ceiling)
-                why = self._failures.in_a_line(plan)
-                wait = wait or stack.enter_context(locks.post_wait(self._name, num_nodes))
-                rounds += 1
-                pause = waiting.backoff(rounds, _FIRST_PAUSE, _LONGEST_PAUSE)
-                wait.update(why, pause)
-                _pause(why, pause, self._report)
+        with locks.CapacityWaiter(self._name, num_nodes) as waiter:
+            return _wait_for_capacity(
+                lambda: self._round(make_plan(), retry_until_up), self._report, waiter.announce
+            )
+
+    def _round(self, plan: Plan, retries: bool) -> Fleet | _NoCapacity:
+        """Try a plan's offers, and raise if none works and there is to be no other round."""
+        self._failures.this_round.clear()
+        if fleet := self._walk(plan, ask_again=not retries):
+            return fleet
+        self._progress.refusals()  # The error or the pause reports them.
+        if self._unconfirmed:
+            raise self._unconfirmed
+        if self._failures.network_suspected():
+            raise self._failures.network_failure(plan)
+        if not (retries and self._failures.worth_retrying(plan)):
+            raise self._failures.failure(plan, self._ceiling)
+        return _NoCapacity(self._failures.in_a_line(plan))
 
     def _walk(self, plan: Plan, ask_again: bool) -> Fleet | None:
         """Try one plan's offers, and return None if none of them works."""
@@ -143,12 +154,10 @@ class Failover:
         if within := [choice for choice in left if choice.is_within(self._ceiling)]:
             bad = [choice for choice, error in failures.this_round if is_bad_machine(error)]
             return _spread(within, entered + bad) if plan.race else within[0]
-        reach = left[0].hourly_cost * _NEAR
-        ceiling = max(choice.hourly_cost for choice in left if choice.hourly_cost <= reach)
-        dearer = Plan(tuple(left), ceiling, plan.limits, dearer=True, race=plan.race)
+        dearer = plan.raised_to(left)
         if running or not (ask_again and self._confirm and self._confirm(dearer)):
             return None
-        self._ceiling = ceiling
+        self._ceiling = dearer.ceiling
         return self._next(plan, running, ask_again)
 
 
@@ -158,27 +167,40 @@ def _spread(offers: Sequence[Choice], entered: Sequence[Choice]) -> Choice:
     Hosts of one place tend to be slow together, but the winner's price holds for the whole job.
     """
     best = offers[0]
-    near = [o for o in offers if o.tier == best.tier and o.hourly_cost <= best.hourly_cost * _NEAR]
+    near = [each for each in offers if each.tier == best.tier and each.is_near(best)]
     clouds = Counter(each.offer.cloud for each in entered)
     return min(near, key=lambda o: (clouds[o.offer.cloud], sum(each is o for each in entered)))
 
 
 def until_up(resume: Callable[[], Fleet], retry: bool, report: Report) -> Fleet:
     """Start a stopped cluster. It cannot move, so with `retry` it waits for capacity."""
-    tries = 0
-    while True:
+
+    def try_once() -> Fleet | _NoCapacity:
         try:
             return resume()
         except errors.OfferUnavailable as error:
             if not retry or isinstance(error, errors.BadHost):
                 raise
-            tries += 1
-            _pause(error.message, waiting.backoff(tries, _FIRST_PAUSE, _LONGEST_PAUSE), report)
+            return _NoCapacity(error.message)
+
+    return _wait_for_capacity(try_once, report)
 
 
-def _pause(why: str, seconds: float, report: Report) -> None:
-    report(Step(f"{why} Trying again in {seconds:.0f} s; Ctrl-C gives up"))
-    waiting.sleep(seconds)
+def _wait_for_capacity(
+    try_once: Callable[[], Fleet | _NoCapacity],
+    report: Report,
+    announce: Callable[[str, float], None] | None = None,
+) -> Fleet:
+    """Try until there is a cluster, with growing pauses. `announce` hears why and how long."""
+    tries = 0
+    while isinstance(outcome := try_once(), _NoCapacity):
+        tries += 1
+        pause = waiting.backoff(tries, _FIRST_PAUSE, _LONGEST_PAUSE)
+        if announce:
+            announce(outcome.why, pause)
+        report(Step(f"{outcome.why} Trying again in {pause:.0f} s; Ctrl-C gives up"))
+        waiting.sleep(pause)
+    return outcome
 
 
 @dataclass
@@ -217,18 +239,23 @@ class Failures:
         """
         return not self._logged_in and len(self._silent) >= _SILENT_MACHINES - 1
 
-    def network_suspected(self) -> errors.LaunchFailed | None:
-        """Return an error if so many machines were silent that the user's network is suspect."""
+    def network_suspected(self) -> bool:
+        """Return whether so many machines were silent that the user's network is suspect."""
         places = {(choice.offer.infra, choice.offer.host) for choice, _ in self._silent}
         enough = len(places) >= _SILENT_PLACES or len(self._silent) >= _SILENT_MACHINES
-        if self._logged_in or not enough:
-            return None
+        return enough and not self._logged_in
+
+    def network_failure(self, plan: Plan) -> errors.LaunchFailed:
+        """Return the error of a launch that gave up because it suspects the user's network."""
         rows = [f"{place(choice)}: {error.message}" for choice, error in self._silent]
-        return errors.LaunchFailed(
-            "\n  ".join([f"{SUSPICION} Nothing is billing.", *rows]),
+        title = f"{SUSPICION} Nothing is billing." if _is_alone(plan) else SUSPICION
+        failure = errors.LaunchFailed(
+            "\n  ".join([title, *rows]),
             "A firewall or VPN may block SSH. Try another network, or set ssh_proxy_command in "
             "config.yaml. If the network is fine, launch again, or raise ssh_timeout there.",
         )
+        failure.reasons = (SUSPICION, *rows)
+        return failure
 
     def worth_retrying(self, plan: Plan) -> bool:
         """Return whether another round could give a machine."""
@@ -248,7 +275,7 @@ class Failures:
         """Return whether the race has rented as many machines as its plan allows."""
         return bool(plan.race and self.rented + running >= plan.race.most_rented)
 
-    def failure(self, plan: Plan, ceiling: float | None) -> errors.LaunchFailed:
+    def failure(self, plan: Plan, ceiling: float | None = None) -> errors.LaunchFailed:
         """Return the error of a launch that got no machine, with each reason and what to try."""
         rows = self._rows(plan)
         width = max((len(where) for where, _, _ in rows), default=0)
@@ -257,18 +284,21 @@ class Failures:
         if self.race_is_spent(plan):
             hints.append(f"The race has rented all {self.rented} machines that its plan allows.")
         elif left := self.left(plan):
+            cost = left[0].hourly_cost
+            fix = f"To allow it, set resources.max_hourly_cost to {cost + _CENT:.2f} or more."
+            if plan.purpose in (Purpose.GATEWAY, Purpose.CONTROLLER):  # They have no task file.
+                fix = "To allow it, name it with --instance-type."
             hints.append(
-                f"The next offer costs ${left[0].hourly_cost:.2f}/h, above the approved "
-                f"${ceiling:.2f}/h. To allow it, set resources.max_hourly_cost to "
-                f"{left[0].hourly_cost + _CENT:.2f} or more."
+                f"The next offer costs ${cost:.2f}/h, above the approved ${ceiling:.2f}/h. {fix}"
             )
         if self.worth_retrying(plan):
-            hints.append("Allow other GPUs, regions or clouds, or wait with --retry-until-up.")
+            hints.append(_IF_SOLD_OUT[plan.purpose])
         title = "Every offer that was tried failed" if self.this_round else "No offer fits the task"
+        title += ", and nothing is billing." if _is_alone(plan) else "."
         failure = errors.LaunchFailed(
-            "\n".join([f"{title}, and nothing is billing.", *table]),
-            "\n".join(itertools.islice(dict.fromkeys(hints), 8)),
+            "\n".join([title, *table]), "\n".join(itertools.islice(dict.fromkeys(hints), 8))
         )
+        failure.reasons = tuple(f"{where}: {reason}" for where, reason, _ in rows)
         found = {error.obstacle for _, error in self.this_round}
         found |= {item.obstacle for item in plan.ruled_out if not item.routine}
         failure.obstacle = next((each for each in _OBSTACLES if each in found), "other")
@@ -319,3 +349,8 @@ class Failures:
 def _ends_cloud(error: errors.SkyExtError) -> bool:
     """Return whether the error rules out all of its cloud's offers."""
     return not (is_refusal(error) or is_bad_machine(error))
+
+
+def _is_alone(plan: Plan) -> bool:
+    """Return whether this launch is all that can bill. Other owners may hold more machines."""
+    return plan.purpose is Purpose.CLUSTER

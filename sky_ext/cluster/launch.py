@@ -33,7 +33,7 @@ from sky_ext.cluster.submit import SetupRule, fitting_gpus, resend_bucket_keys, 
 from sky_ext.config import Config, reader
 from sky_ext.events import Notice, Report, harmless, ignore
 from sky_ext.planner import planning
-from sky_ext.planner.plans import Plan
+from sky_ext.planner.plans import Plan, Purpose
 from sky_ext.state import rentals
 from sky_ext.state.records import Phase
 from sky_ext.task import mounts, usage, variables
@@ -87,6 +87,7 @@ def obtain(
     confirm: failover.Confirm | None = None,
     report: Report = ignore,
     amend: Callable[[Plan], Plan] = lambda plan: plan,
+    purpose: Purpose = Purpose.CLUSTER,
 ) -> Fleet:
     """Take steps 1 and 2: reuse the cluster of this name, or else rent one.
 
@@ -94,7 +95,9 @@ def obtain(
     reorder them, or leave some out. The caller holds the name's lock.
     """
     if old := rentals.cluster(name):
-        reused = rent.reuse(old, task, config, accept_unenforced, confirm, report, retry_until_up)
+        # The controller's limits are the same as when this machine passed the planner.
+        accepts = accept_unenforced or purpose.is_unattended
+        reused = rent.reuse(old, task, config, accepts, confirm, report, retry_until_up)
         if reused:
             return reused
 
@@ -108,7 +111,7 @@ def obtain(
     release.clear_race_losers(name, config, report)
     mounted = volumes.resolve(task, config)
     return failover.Failover(name, try_offer, report, confirm).run(
-        lambda: amend(planning.plan(task, config, mounted, accept_unenforced)),
+        lambda: amend(planning.plan(task, config, mounted, accept_unenforced, purpose)),
         retry_until_up,
         task.num_nodes or 1,
     )

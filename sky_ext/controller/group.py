@@ -11,7 +11,6 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from sky_ext import errors
 from sky_ext.offers import Offer
 from sky_ext.planner.plans import Choice, Plan
 from sky_ext.state.machines import FailedRentals, Loss, LossCause, Machine, Trend
@@ -70,17 +69,6 @@ def outdated(old: Sequence[Member], ready: int, target: int, has_switched: bool)
 def rolling_size(target: int, ready: int, old: int) -> int:
     """Return how many new machines a rolling update has, which is one extra at a time."""
     return min(target, max(1 + ready, target - old))
-
-
-def within_ceiling(plan: Plan, ceiling: float) -> Plan:
-    """Leave out the offers above the approved price, and raise if that leaves none."""
-    within = tuple(each for each in plan.choices if each.is_within(ceiling))
-    if plan.choices and not within:
-        cheapest = min(each.hourly_cost for each in plan.choices)
-        raise errors.OfferUnavailable(
-            f"The cheapest offer costs ${cheapest:.2f}/h, above the approved ${ceiling:.2f}/h."
-        )
-    return replace(plan, choices=within, ceiling=ceiling)
 
 
 def away_from(

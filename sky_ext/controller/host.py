@@ -31,7 +31,7 @@ from sky_ext.config import Config, reader
 from sky_ext.controller import accounts, inbox, snapshot
 from sky_ext.controller.accounts import Accounts
 from sky_ext.events import Report, ignore
-from sky_ext.planner.plans import Plan
+from sky_ext.planner.plans import Plan, Purpose
 from sky_ext.state import machines, rentals
 from sky_ext.state.machines import Machine, Placement
 from sky_ext.state.records import Phase, Rental
@@ -109,6 +109,7 @@ class Host:
 
     def __init__(self, machine: Machine) -> None:
         self._name, self._created = machine.name, machine.created
+        self._purpose = Purpose.JOBS if machine.owner.runs_jobs else Purpose.REPLICA
         self._connection = reach.HeadConnection(machine.name, _REFRESH_SECONDS, self._own_keys)
         self._lap, self._changes = _clock().read(), inbox.changes
         self._last_answer: Reading | None = None
@@ -184,7 +185,7 @@ class Host:
             if (old := rentals.cluster(name)) and old.claimed and old.phase is not Phase.UP:
                 release.delete_unclaimed(old, config, "its launch did not finish")  # It is empty.
             nodes = launch.obtain(
-                name, task, config, False, accept_unenforced, None, report, arrange
+                name, task, config, False, accept_unenforced, None, report, arrange, self._purpose
             )
         self._connection.adopt(nodes)
         rental = nodes.rental
@@ -238,6 +239,8 @@ class Host:
             task = snapshot.restore(held)
         with self._own_keys(), lookup.locked(self._name, config, ignore):
             seen = refresh.one(lookup.find(self._name), config, ignore)
+            if not seen.rental.limits.any:  # It cannot enforce any.
+                limits = Limits()
             nodes = rent.resume(seen, limits, task.registry_login if task else None, config, ignore)
             with nodes.closed_on_failure():
                 if task and nodes.rental.writes_back:

@@ -505,8 +505,8 @@ def _wait(
 
 def _why(error: errors.SkyExtError) -> str:
     """Return an error's cause in one line, with its advice if only the user can remove it."""
-    lines = [" ".join(line.split()) for line in error.message.splitlines()]
-    why = " ".join(lines[1:] or lines)  # A failed launch has a title above its reasons.
+    reasons = error.reasons if isinstance(error, errors.LaunchFailed) else ()
+    why = " ".join(" ".join(reasons or [error.message]).split())
     return f"{why} {error.hint}".strip() if error.obstacle in ("secret", "credentials") else why
 
 

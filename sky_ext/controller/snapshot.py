@@ -5,7 +5,6 @@ The snapshot is a copy of the task's local files, so that every attempt runs wha
 
 from __future__ import annotations
 
-import glob
 import os
 import shutil
 from collections.abc import Mapping
@@ -74,8 +73,6 @@ def restore(held: HeldTask) -> Task:
     for _ in waiting.poll(_ARRIVAL_SECONDS, 0.02, 0.2):
         if held.handle in inbox.secrets or not held.sources:
             return secrets.put_back(held.stored, inbox.secrets.get(held.handle, {}))
-    if not held.fingerprints:
-        _clean_old_snapshot(held)
     listing = "jobs pool status" if held.task.pool else "jobs queue"
     again = f"`sky-ext {'serve status' if held.task.service else listing}`"
     inbox.secrets[held.handle] = found = find_secrets(held, {}, again)
@@ -104,16 +101,6 @@ def vouched(held: HeldTask, values: Mapping[str, str]) -> HeldTask:
     """Return the task with these values as the only ones that it takes from now on."""
     marks = {name: secrets.fingerprint(held.handle, name, value) for name, value in values.items()}
     return replace(held, fingerprints={**held.fingerprints, **marks})
-
-
-def _clean_old_snapshot(held: HeldTask) -> None:
-    """Remove the files with secrets that version 0.1 copied along with their folders."""
-    for name, path in held.sources.items():
-        if path:
-            secrets.remember_files([path], [name])
-            for copy in list(folder(held.handle).glob(f"*/*/**/{glob.escape(path.name)}")):
-                if secrets.in_file(copy).get(name):
-                    copy.unlink(missing_ok=True)
 
 
 def _recognised(held: HeldTask) -> dict[str, str]:

@@ -33,17 +33,11 @@ def guard_limits(task: Task) -> Limits:
 
 def idle_limits(stage: Stage) -> Limits:
     """Return the limits for a machine that is started to be asked, with a hard one used up."""
-    return (
-        Limits()
-        if stage.guard == "never"
-        else replace(guard_limits(stage.held.task), max_cost=None)
-    )
+    return replace(guard_limits(stage.held.task), max_cost=None)
 
 
 def machine_limits(stage: Stage, machine: Machine, ends_after: float | None = None) -> Limits:
     """Return a machine's limits. Its one job's time is up once it has run for `ends_after`."""
-    if stage.guard == "never":
-        return Limits()
     duration = ends_after + _LAST_RESORT if ends_after else None
     duration = duration or (machine.armed.max_duration if machine.armed else None)
     return replace(guard_limits(stage.held.task), max_cost=machine.grant, max_duration=duration)

@@ -14,7 +14,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
 
 from sky_ext import codec
 from sky_ext.agent.sync import signatures
@@ -24,11 +23,11 @@ from sky_ext.config import Config
 from sky_ext.controller import accounts, snapshot
 from sky_ext.errors import TaskError, UsageError
 from sky_ext.events import Notice, Report
-from sky_ext.managed import allocation, selecting, workload
+from sky_ext.managed import allocation, selecting
 from sky_ext.managed.jobs_request import DEFAULT_PARALLEL, JobsRequest
 from sky_ext.managed.model import JobsPlan
-from sky_ext.planner import caveats, fit, planning
-from sky_ext.planner.plans import Plan
+from sky_ext.planner import fit, planning
+from sky_ext.planner.plans import Plan, Purpose
 from sky_ext.remote import transfer
 from sky_ext.remote.download_index import DownloadIndex
 from sky_ext.state import database, managed
@@ -37,6 +36,11 @@ from sky_ext.state.managed import Submission
 from sky_ext.task import node_paths
 from sky_ext.task.spec import Limits, Recovery
 from sky_ext.task.task import Task
+
+_UNGUARDED = (
+    "These machines cannot stop themselves. If the controller pauses or is lost, they bill until "
+    "it runs again or you run `sky-ext down`."
+)
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,7 @@ class Terms:
     ceiling: float | None = None
     planned: Placement | None = None
     share: float = 1.0
-    guard: Literal["always", "where possible", "never"] = "always"
+    accept_unenforced: bool = False
     accounts: Mapping[str, str] | None = None
 
 
@@ -67,36 +71,23 @@ def propose(order: JobsRequest, config: Config) -> Proposal:
     if conflicts.meets_other_machines(order.tasks[0], terms[0].planned):
         machines = 1
     size = order.tasks[0].pool
-    warnings = [
-        "These machines cannot stop themselves. If the controller pauses or is lost, they bill "
-        "until it runs again or you run `sky-ext down`."
-    ] * any(each.guard == "never" for each in terms)
+    is_unguarded = any(choice.is_unguarded for plan in plans for choice in plan.within_ceiling)
+    warnings = (_UNGUARDED,) if is_unguarded else ()
     notices = tuple(dict.fromkeys(_notices(order, plans)))
     count, machines = (0, size.most) if size else (order.num_jobs, machines)
-    return Proposal(
-        JobsPlan(order.name, plans, count, machines, each, notices, (*warnings,)), terms
-    )
+    return Proposal(JobsPlan(order.name, plans, count, machines, each, notices, warnings), terms)
 
 
 def _of_task(order: JobsRequest, task: Task, config: Config) -> tuple[Plan, Terms]:
     own = task.limits.over(config.limits)
-    terms = Terms(own, guard="where possible" if order.accept_unenforced else "always")
+    terms = Terms(own, accept_unenforced=order.accept_unenforced)
     config, mounted = config.without_limits(), volumes.resolve(task, config)
     guarded = replace(task, limits=allocation.guard_limits(replace(task, limits=own)), results={})
-    plan = planning.plan(guarded, config, mounted, order.accept_unenforced)
-    if not plan.worth_retrying and (order.accept_unenforced or not own.any):
-        bare = planning.plan(replace(guarded, limits=Limits()), config, mounted)
-        if bare.worth_retrying:
-            plan, terms = replace(bare, notices=plan.notices), replace(terms, guard="never")
+    plan = planning.plan(guarded, config, mounted, order.accept_unenforced, Purpose.JOBS)
     terms = replace(terms, accounts=accounts.of_this_shell(plan, task, config))
-    choices = []
-    for choice in plan.choices:
-        true = tuple(each for each in choice.offer.notes if each != caveats.NOT_RESTARTED)
-        choices.append(replace(choice, offer=replace(choice.offer, notes=true)))
-    plan = replace(plan, choices=tuple(choices), ceiling=workload.ceiling(plan), warnings=())
-    if not choices:
+    if not plan.choices:
         return plan, terms
-    first = choices[0]
+    first = plan.choices[0]
     has = first.offer.gpu_count or first.request.gpu_count or 0
     if order.trial_gpus and order.trial_gpus > has:
         raise UsageError(

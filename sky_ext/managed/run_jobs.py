@@ -159,7 +159,7 @@ def _note(
             elif is_unfit:
                 machine.drain()
             stage = managed.owner_of(machine).stages[machine.stage]
-            if stage.guard != "always" and machine.grant and usage.spent >= machine.grant:
+            if stage.accept_unenforced and machine.grant and usage.spent >= machine.grant:
                 how = outcomes.of_halt(allocation.budget_halt(stage))
                 outcomes.call_off(managed.jobs_on(machine.name), how, now)
                 machine.drain()

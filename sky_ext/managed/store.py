@@ -24,7 +24,14 @@ def add(order: JobsRequest, proposal: Proposal, held: Sequence[HeldTask], now: f
         stored = replace(each.stored, task=replace(each.task, limits=terms.limits))
         kept = replace(each, stored=stored)
         stages.append(
-            Stage(kept, terms.ceiling, terms.planned, terms.share, terms.guard, terms.accounts)
+            Stage(
+                kept,
+                terms.ceiling,
+                terms.planned,
+                terms.share,
+                terms.accept_unenforced,
+                terms.accounts,
+            )
         )
     submission = Submission(
         order.name,

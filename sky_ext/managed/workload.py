@@ -30,8 +30,6 @@ from sky_ext.state.machines import (
 from sky_ext.state.managed import JobRecord, Submission
 from sky_ext.task.task import Task
 
-_NEAR = 1.25  # On-demand offers up to this many times the cheapest one's price are approved.
-
 
 class Jobs:
     """The jobs on one machine."""
@@ -46,7 +44,7 @@ class Jobs:
 
     def terms(self, machine: Machine) -> MachineTerms:
         stage = managed.owner_of(machine).stages[machine.stage]
-        limits, accepts = allocation.machine_limits(stage, machine), stage.guard != "always"
+        limits, accepts = allocation.machine_limits(stage, machine), stage.accept_unenforced
         only_idle, max_wait = allocation.idle_limits(stage), stage.recovery.max_wait
         return MachineTerms(stage.held, limits, only_idle, stage.accounts, accepts, max_wait)
 
@@ -63,10 +61,10 @@ class Jobs:
         plan, own = self._host.own_offers(plan, stage.held.task, stage.accounts, advice)
         stage = replace(stage, accounts=own)
         if stage.ceiling is None and plan.choices:
-            stage = replace(stage, ceiling=ceiling(plan))
+            stage = replace(stage, ceiling=plan.ceiling)
         managed.change_stage(submission.id, machine.stage, ceiling=stage.ceiling, accounts=own)
         lost = [submission.last_lost] if submission.last_lost else []
-        plan = group.within_ceiling(plan, stage.ceiling or 0.0)
+        plan = plan.capped(stage.ceiling or 0.0)
         return group.away_from(plan, lost, returns=stage.recovery.strategy == "FAILOVER")
 
     def prepare(self, machine: Machine) -> None:
@@ -161,12 +159,6 @@ class Jobs:
                     job.id, f"{machine.name} was lost: {loss.detail}. It is gone{again}"
                 )
             outcomes.recover(job, machine, loss, now)
-
-
-def ceiling(plan: Plan) -> float:
-    """Return the price to approve. A task that allows on-demand machines can fall back to them."""
-    steady = [each.hourly_cost for each in plan.choices if not each.offer.spot]
-    return max(plan.ceiling, *(cost for cost in steady if cost <= min(steady) * _NEAR), 0.0)
 
 
 def _count_loss(machine: Machine, loss: Loss, held: list[JobRecord]) -> None:

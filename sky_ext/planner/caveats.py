@@ -12,29 +12,43 @@ from sky_ext import home
 from sky_ext.errors import Unsupported
 from sky_ext.planner.candidates import too_old_for_torch, torch_warning
 from sky_ext.planner.fit import Offers
-from sky_ext.planner.plans import Choice
+from sky_ext.planner.plans import Choice, Purpose
 from sky_ext.provision.offers import Feature, Offer
 from sky_ext.provision.registry import Cloud
 from sky_ext.task.spec import Limits
 from sky_ext.task.task import Task
 
-ACCEPT = "To launch there without the limits, add --accept-unenforced-limits."
-
 _USE_A_BUCKET = "Send the results to a bucket, as in `results: {ckpt: s3://BUCKET/runs}`."
 
-NOT_RESTARTED = "A job that loses its spot machine is not restarted, as one from `jobs launch` is."
+_NOT_RESTARTED = "A job that loses its spot machine is not restarted, as one from `jobs launch` is."
+
+# These say why an offer that cannot enforce the limits is ruled out, and what to do about it.
+_UNENFORCEABLE = (
+    "The limits cannot be enforced.",
+    "To launch there without the limits, add --accept-unenforced-limits.",
+)
+_UNGUARDED = {
+    Purpose.JOBS: (
+        "A machine that cannot stop itself needs --accept-unenforced-limits.",
+        "With that flag, it bills on while the controller is paused or lost.",
+    ),
+    Purpose.REPLICA: (
+        "A replica that cannot delete itself needs --accept-unenforced-limits.",
+        "With that flag, it bills on while the gateway and the controller are lost.",
+    ),
+}
 
 
 def offer_notes(
-    choice: Choice, cloud: Cloud, task: Task, limits: Limits, sync_interval: float
+    choice: Choice, cloud: Cloud, task: Task, limits: Limits, sync_interval: float, purpose: Purpose
 ) -> tuple[str, ...]:
     """Return what to know before approving an offer: the cloud's own notes, then ours."""
     caveats = cloud.capabilities.caveats
     sentences = (
         *choice.offer.notes,
         *(caveat for feature, caveat in caveats.items() if feature in choice.request.needs),
-        *_hardware(choice, cloud),
-        *_halting(choice, cloud, limits),
+        *_hardware(choice, cloud, purpose),
+        *_halting(choice, cloud, limits, purpose),
         *_buckets(choice, cloud, task, sync_interval),
     )
     if choice.labels and (reason := cloud.lacks(Feature.LABELS, choice.offer)):
@@ -42,7 +56,7 @@ def offer_notes(
     return tuple(dict.fromkeys(sentences))
 
 
-def _hardware(choice: Choice, cloud: Cloud) -> Iterator[str]:
+def _hardware(choice: Choice, cloud: Cloud, purpose: Purpose) -> Iterator[str]:
     """Yield the notes on the machine's sizes, driver, spot terms and stock."""
     offer, request = choice.offer, choice.request
     if cloud.capabilities.machines == "own":
@@ -53,21 +67,25 @@ def _hardware(choice: Choice, cloud: Cloud) -> Iterator[str]:
         yield f"{cloud.title} does not state this machine's vCPUs or memory in advance."
     if offer.cuda and too_old_for_torch(offer.cuda, offer, request):
         yield torch_warning(offer.cuda)
-    if offer.spot:
-        yield NOT_RESTARTED
+    if offer.spot and purpose is Purpose.CLUSTER:
+        yield _NOT_RESTARTED
     if offer.stock == "none":
         yield f"{cloud.title} reports this as sold out, so the launch may well fail."
 
 
-def _halting(choice: Choice, cloud: Cloud, limits: Limits) -> Iterator[str]:
+def _halting(choice: Choice, cloud: Cloud, limits: Limits, purpose: Purpose) -> Iterator[str]:
     """Yield the notes on whether the nodes can stop themselves, and what a stop wipes."""
-    offer = choice.offer
-    if reason := unenforceable(limits, cloud, offer):
+    offer, is_own = choice.offer, cloud.capabilities.machines == "own"
+    if is_own and purpose.is_unattended:
+        return
+    if reason := unenforceable(limits, cloud, offer, purpose):
         yield f"The limits will not be enforced. {reason}"
-    elif cloud.capabilities.machines == "own":
+    elif is_own:
         return
     elif not limits.any and (reason := cloud.lacks(Feature.SELF_STOP, offer)):
-        yield f"The nodes cannot stop themselves, even if this launch is cut off. {reason}"
+        cut_off = "The nodes cannot stop themselves, even if this launch is cut off."
+        # The reason tells how to give it an identity, which a gateway is meant to lack.
+        yield cut_off if purpose is Purpose.GATEWAY else f"{cut_off} {reason}"
     if cloud.capabilities.stop_loses and not cloud.lacks(Feature.STOP, offer):
         yield f"A stop keeps the workdir and wipes {cloud.capabilities.stop_loses}."
 
@@ -90,17 +108,21 @@ def limit_needs(limits: Limits) -> tuple[Feature, ...]:
     return (Feature.SELF_DELETE,) if limits.down else (Feature.STOP, Feature.SELF_STOP)
 
 
-def unenforceable(limits: Limits, cloud: Cloud, offer: Offer | None) -> str | None:
+def unenforceable(
+    limits: Limits, cloud: Cloud, offer: Offer | None, purpose: Purpose = Purpose.CLUSTER
+) -> str | None:
     """Say why the nodes of this offer could not enforce these limits, or return None."""
     reason = next(
         filter(None, (cloud.lacks(feature, offer) for feature in limit_needs(limits))), None
     )
-    if reason and _needs_down(limits, cloud, offer):
+    if reason and _needs_down(limits, cloud, offer, purpose):
         return f"{reason} A limit there needs --down, which deletes the cluster."
     return reason
 
 
-def offers_enforcing(offers: Offers, limits: Limits, cloud: Cloud, accepted: bool) -> Offers:
+def offers_enforcing(
+    offers: Offers, limits: Limits, cloud: Cloud, accepted: bool, purpose: Purpose
+) -> Offers:
     """Keep the offers that the limits allow. Raise `Unsupported` with the reason if there is none.
 
     `accepted` waives limits that cannot work, and not those that only lack --down.
@@ -108,20 +130,23 @@ def offers_enforcing(offers: Offers, limits: Limits, cloud: Cloud, accepted: boo
 
     def passes(offer: Offer | None) -> bool:
         if accepted:
-            return not _needs_down(limits, cloud, offer)
+            return not _needs_down(limits, cloud, offer, purpose)
         return not unenforceable(limits, cloud, offer)
 
     usually = passes(None)  # Most offers lack nothing beyond what their cloud lacks.
     if kept := [each for each in offers if (passes(each) if each.lacks else usually)]:
         return kept
+    refusal, hint = _UNGUARDED.get(purpose, _UNENFORCEABLE)
     raise Unsupported(
-        f"The limits cannot be enforced. {unenforceable(limits, cloud, offers[0])}",
-        "" if _needs_down(limits, cloud, offers[0]) else ACCEPT,
+        f"{refusal} {unenforceable(limits, cloud, offers[0], purpose)}",
+        "" if _needs_down(limits, cloud, offers[0], purpose) else hint,
     )
 
 
-def _needs_down(limits: Limits, cloud: Cloud, offer: Offer | None) -> bool:
-    """Return whether the limits would work here with --down, and only with it."""
+def _needs_down(limits: Limits, cloud: Cloud, offer: Offer | None, purpose: Purpose) -> bool:
+    """Return whether the limits would work here with a cluster's --down, and only with it."""
+    if purpose is not Purpose.CLUSTER:
+        return False
     if not limits.any or limits.down or cloud.lacks(Feature.SELF_DELETE, offer):
         return False
     return bool(cloud.lacks(Feature.STOP, offer) or cloud.lacks(Feature.SELF_STOP, offer))

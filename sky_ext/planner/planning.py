@@ -14,7 +14,7 @@ from sky_ext.planner import caveats, fit
 from sky_ext.planner.candidates import Candidate, Volumes, offer_request, read_candidates
 from sky_ext.planner.caveats import unenforceable
 from sky_ext.planner.clouds import ask_all, enabled_clouds
-from sky_ext.planner.plans import Choice, Plan, Race, Ranking, RuledOut, offer_order
+from sky_ext.planner.plans import Choice, Plan, Purpose, Race, Ranking, RuledOut, offer_order
 from sky_ext.provision import registry
 from sky_ext.provision.registry import Cloud
 from sky_ext.task.spec import Limits
@@ -30,7 +30,11 @@ REPLACEMENTS = 7
 
 
 def plan(
-    task: Task, config: Config, volumes: Volumes | None = None, accept_unenforced: bool = False
+    task: Task,
+    config: Config,
+    volumes: Volumes | None = None,
+    accept_unenforced: bool = False,
+    purpose: Purpose = Purpose.CLUSTER,
 ) -> Plan:
     """Return the ranked offers for a task. When nothing fits, `ruled_out` says why.
 
@@ -38,7 +42,7 @@ def plan(
     """
     wanted, notices = read_candidates(task)
     limits = task.limits.over(config.limits)
-    search = _Search(task, config, volumes or {}, limits, accept_unenforced)
+    search = _Search(task, config, volumes or {}, limits, accept_unenforced, purpose)
     by_cloud, passed_over = _clouds_to_ask(wanted, config, search.volumes)
     found = {name: _Findings() for name in by_cloud}
     answers = ask_all(
@@ -54,19 +58,23 @@ def plan(
         if isinstance(answer, errors.SkyExtError):
             ruled_out.append(_ruled_out(name, answer))
     ranked = Ranking([entry for each in found.values() for entry in each.choices])
-    if not limits.any and any(not found[name].own for name in found if found[name].choices):
-        notices.append(caveats.no_limit_notice())
+    warnings: list[str] = []
+    if purpose is Purpose.CLUSTER:  # The others' limits are ours, and their owners explain them.
+        warnings += caveats.limit_warnings(limits, task)
+        if not limits.any and any(each.choices and not each.own for each in found.values()):
+            notices.append(caveats.no_limit_notice())
     own = any(each.own and each.choices for each in found.values())
     rules, remarks = _race_rules(task, config, own)
     notices += [*ranked.notices(), *remarks]
     return Plan(
         choices=ranked.choices(),
-        ceiling=ranked.ceiling(),
+        ceiling=ranked.ceiling(purpose),
         limits=limits,
         ruled_out=(*ruled_out, *passed_over),
         notices=tuple(notices),
-        warnings=tuple(caveats.limit_warnings(limits, task)),
+        warnings=tuple(warnings),
         race=rules,
+        purpose=purpose,
     )
 
 
@@ -120,6 +128,7 @@ class _Search:
     volumes: Volumes
     limits: Limits
     accept_unenforced: bool
+    purpose: Purpose
 
     def cloud(self, name: str, wanted: Sequence[Candidate], found: _Findings) -> bool:
         """Add a cloud's offers for each candidate to `found`. Return whether any is in stock."""
@@ -158,9 +167,16 @@ class _Search:
         order = functools.partial(offer_order, request)
         for offer in heapq.nsmallest(KEPT_PER_REQUEST, offers, key=order):
             enforced = not unenforceable(self.limits, cloud, offer)
-            choice = Choice(offer, asked if enforced else request, candidate.resources.labels)
+            choice = Choice(
+                offer,
+                asked if enforced else request,
+                candidate.resources.labels,
+                is_unguarded=not enforced and cloud.capabilities.machines != "own",
+            )
             interval = self.config.bucket_sync_interval
-            sentences = caveats.offer_notes(choice, cloud, self.task, self.limits, interval)
+            sentences = caveats.offer_notes(
+                choice, cloud, self.task, self.limits, interval, self.purpose
+            )
             if enforced:
                 wait = self.config.results_wait
                 sentences += tuple(caveats.result_notes(self.task, self.limits, cloud, wait))
@@ -183,9 +199,13 @@ class _Search:
         own = cloud.capabilities.machines == "own"
         offers = fit.fitting(offers, request, hardware=not own)
         offers = fit.proxied(offers, self.config.proxied_regions(cloud.name))
-        # A default in config.yaml is there to end a bill, and one's own machines have none.
-        if self.limits.any and (self.task.limits.any or not own):
-            offers = caveats.offers_enforcing(offers, self.limits, cloud, self.accept_unenforced)
+        # A default in config.yaml is there to end a bill, and so are the controller's limits.
+        # One's own machines have no bill.
+        is_asked_for = self.task.limits.any and not self.purpose.is_unattended
+        if self.limits.any and (is_asked_for or not own):
+            offers = caveats.offers_enforcing(
+                offers, self.limits, cloud, self.accept_unenforced, self.purpose
+            )
             offers = caveats.offers_keeping_results(offers, self.task, self.limits, cloud)
         return fit.affordable(offers, request)
 

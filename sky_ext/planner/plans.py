@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import enum
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from sky_ext.errors import Obstacle
+from sky_ext.errors import Obstacle, OfferUnavailable
 from sky_ext.offers import Offer, OfferRequest
 from sky_ext.planner.candidates import too_old_for_torch
 from sky_ext.state import rentals
@@ -16,10 +17,26 @@ from sky_ext.task.spec import Limits
 # Without max_hourly_cost, failover may reach twice the first price, or this much more an hour.
 CEILING_FACTOR = 2.0
 CEILING_MARGIN = 0.5
+_NEAR = 1.25  # An offer is near another if it costs at most this many times as much.
 FAILURE_SECONDS = 24 * 3600  # A host that failed is ranked last for this long.
 SUCCESS_SECONDS = 7 * 24 * 3600  # A host is taken to have an image cached for this long.
 PROVEN_WORTH = 0.1  # Such a host may be this much dearer, and still come first.
 _MOST_NAMED = 3
+
+
+class Purpose(enum.Enum):
+    """What a machine is rented for, which decides what its plan demands and says."""
+
+    CLUSTER = enum.auto()
+    JOBS = enum.auto()  # It runs a managed job or a sweep, or is a pool's worker.
+    REPLICA = enum.auto()
+    GATEWAY = enum.auto()
+    CONTROLLER = enum.auto()
+
+    @property
+    def is_unattended(self) -> bool:
+        """Return whether the controller rents it, and gives it limits that end its bill."""
+        return self in (Purpose.JOBS, Purpose.REPLICA)
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +47,7 @@ class Choice:
     request: OfferRequest
     labels: Mapping[str, str] = field(default_factory=dict)
     tier: int = 0  # In a plan, those of one tier are ranked by price alone.
+    is_unguarded: bool = False  # It bills by the hour, and cannot enforce the plan's limits.
 
     @property
     def hourly_cost(self) -> float:
@@ -39,6 +57,10 @@ class Choice:
     def is_within(self, ceiling: float) -> bool:
         """Return whether it costs no more than the ceiling, whatever rounding did to either."""
         return self.hourly_cost <= ceiling + 1e-9
+
+    def is_near(self, other: Choice) -> bool:
+        """Return whether it costs little more than the other one, or less."""
+        return self.hourly_cost <= other.hourly_cost * _NEAR
 
 
 @dataclass(frozen=True)
@@ -76,6 +98,29 @@ class Plan:
     warnings: tuple[str, ...] = ()
     dearer: bool = False  # This is the rest of an approved plan, all above that one's ceiling.
     race: Race | None = None  # None means one offer at a time.
+    purpose: Purpose = Purpose.CLUSTER
+
+    @property
+    def within_ceiling(self) -> tuple[Choice, ...]:
+        """Return the offers that approving this plan approves."""
+        return tuple(each for each in self.choices if each.is_within(self.ceiling))
+
+    def capped(self, ceiling: float) -> Plan:
+        """Return the plan without the offers above an approved price. Raise if that leaves none."""
+        capped = replace(self, ceiling=ceiling)
+        if self.choices and not capped.within_ceiling:
+            cheapest = min(each.hourly_cost for each in self.choices)
+            raise OfferUnavailable(
+                f"The cheapest offer costs ${cheapest:.2f}/h, above the approved ${ceiling:.2f}/h."
+            )
+        return replace(capped, choices=capped.within_ceiling)
+
+    def raised_to(self, left: Sequence[Choice]) -> Plan:
+        """Return the plan to approve next, when only these offers above the ceiling are left."""
+        ceiling = _dearest_near(left[0], left)
+        return Plan(
+            tuple(left), ceiling, self.limits, dearer=True, race=self.race, purpose=self.purpose
+        )
 
     @property
     def loser_cost(self) -> float:
@@ -85,8 +130,7 @@ class Plan:
         costs = [
             each.hourly_cost * self.limits.allow(race.seconds, each.hourly_cost)
             + each.offer.disk_price * each.request.num_nodes * race.pull_seconds
-            for each in self.choices
-            if each.is_within(self.ceiling)
+            for each in self.within_ceiling
         ]
         return max(costs, default=0.0) / 3600
 
@@ -124,10 +168,12 @@ class Ranking:
             for e in self._entries
         )
 
-    def ceiling(self) -> float:
+    def ceiling(self, purpose: Purpose) -> float:
         """Return the highest hourly cost that failover may reach without asking again.
 
-        Each entry of an ordered list was asked for by name, so each has a reach of its own.
+        Each entry of an ordered list was asked for by name, so each has a reach of its own. A
+        managed job cannot be asked later, so it may also fall back to the on-demand machines that
+        its task allows.
         """
         reach: dict[int, float] = {}
         within = [0.0]
@@ -136,6 +182,9 @@ class Ranking:
             reach.setdefault(rank, _reach(cost))
             if cost <= reach[rank] or choice.request.max_hourly_cost is not None:
                 within.append(cost)
+        steady = [each.choice for each in self._entries if not each.choice.offer.spot]
+        if steady and purpose is Purpose.JOBS:
+            within.append(_dearest_near(min(steady, key=lambda each: each.hourly_cost), steady))
         return max(within)
 
     def notices(self) -> Iterator[str]:
@@ -214,3 +263,8 @@ def offer_order(request: OfferRequest, offer: Offer) -> tuple[bool, float]:
 def _reach(cost: float) -> float:
     """Return the most that failover may pay when the first offer has this cost."""
     return max(cost * CEILING_FACTOR, cost + CEILING_MARGIN)
+
+
+def _dearest_near(best: Choice, choices: Sequence[Choice]) -> float:
+    """Return the highest cost among the choices that are near the best one."""
+    return max(each.hourly_cost for each in choices if each.is_near(best))

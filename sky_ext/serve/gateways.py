@@ -13,9 +13,8 @@ from sky_ext.cluster.fleet import Fleet
 from sky_ext.cluster.teardown import down
 from sky_ext.config import Config, reader
 from sky_ext.events import Notice, Report, Step, ignore
-from sky_ext.offers import Feature, Offer
 from sky_ext.planner import planning
-from sky_ext.planner.plans import Plan
+from sky_ext.planner.plans import Plan, Purpose
 from sky_ext.provision import registry
 from sky_ext.serve import views
 from sky_ext.serve.order import GatewayWish
@@ -49,9 +48,8 @@ def plan(wish: GatewayWish) -> Plan | None:
         return None
     if old and old.claimed and old.phase is not Phase.DELETING:
         return rent.reuse_plan(old, old.limits)
-    found = planning.plan(task, config)
-    choices = tuple(replace(each, offer=_plain(each.offer)) for each in found.choices)
-    return replace(found, choices=choices, notices=_NOTICES)
+    found = planning.plan(task, config, purpose=Purpose.GATEWAY)
+    return replace(found, notices=(*found.notices, *_NOTICES))
 
 
 def bring_up(wish: GatewayWish, ceiling: float, report: Report) -> Gateway:
@@ -66,7 +64,9 @@ def bring_up(wish: GatewayWish, ceiling: float, report: Report) -> Gateway:
         if not gateways.named(name):
             gateways.put(gateway)
         try:
-            nodes = launch.obtain(cluster, task, config, report=report, amend=approved)
+            nodes = launch.obtain(
+                cluster, task, config, report=report, amend=approved, purpose=Purpose.GATEWAY
+            )
         except BaseException:
             if not (rentals.all_named(cluster) or _users(name)):
                 gateways.remove(gateway)
@@ -119,12 +119,6 @@ def _task(wish: GatewayWish, config: Config) -> Task:
             "Use --infra azure or --infra nebius. Replicas can be on any cloud.",
         )
     return replace(task, cloud_settings={cloud: wanted}, race=1)
-
-
-def _plain(offer: Offer) -> Offer:
-    """Less the advice on how to give the machine an identity, which it is to lack."""
-    advice = offer.lacks.get(Feature.SELF_STOP, "")
-    return replace(offer, notes=tuple(each.removesuffix(advice).strip() for each in offer.notes))
 
 
 def _open(

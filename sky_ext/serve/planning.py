@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,8 +12,8 @@ from sky_ext.cluster import volumes
 from sky_ext.cluster.failover import Failures
 from sky_ext.config import Config
 from sky_ext.controller import accounts
-from sky_ext.planner import caveats, planning
-from sky_ext.planner.plans import Choice, Plan
+from sky_ext.planner import planning
+from sky_ext.planner.plans import Plan, Purpose
 from sky_ext.serve import budget, replicas, rollout
 from sky_ext.serve.views import ServicePlan
 from sky_ext.state import services
@@ -82,12 +81,11 @@ def plan(
 
     def of_one(on_demand: bool) -> Plan:
         own = replicas.replica_task(task, spec, on_demand)
-        found = planning.plan(own, config.without_limits(), mounted, accept)
+        found = planning.plan(own, config.without_limits(), mounted, accept, Purpose.REPLICA)
         if found.choices and not (found := replicas.reachable(found, gateway)).choices:
             hint = "Leave out --gateway, or rent the replicas on a cloud."
             raise errors.UsageError("A rented gateway cannot reach replicas on `local`.", hint)
-        choices = tuple(map(_as_replica, found.choices))
-        return replace(found, choices=choices, limits=Limits(), warnings=())  # see the notices
+        return replace(found, limits=Limits())  # A notice explains the limit on silence.
 
     wants_spot = any(each.use_spot for each in task.candidates)
     falls_back = wants_spot and (scaling.on_demand or scaling.covers_spot)
@@ -183,12 +181,7 @@ def _about_limits(limits: Limits, old: ServiceRecord | None, gateway: str | None
 
 def check_has_offers(plan: Plan) -> None:
     if not plan.choices:
-        raise _reworded(Failures().failure(plan, None))
-
-
-def _as_replica(choice: Choice) -> Choice:
-    true = tuple(each for each in choice.offer.notes if each != caveats.NOT_RESTARTED)
-    return replace(choice, offer=replace(choice.offer, notes=true))
+        raise Failures().failure(plan)
 
 
 def _price(plan: Plan | None) -> float:
@@ -244,14 +237,3 @@ def _warnings(spec: ServiceSpec, gateway: str | None) -> Iterator[str]:
             "The probe sends an Authorization header, and the gateway removes that from requests. "
             "If the server checks a key of its own, set service.auth to passthrough."
         )
-
-
-def _reworded(error: errors.SkyExtError) -> errors.LaunchFailed:
-    """Return a launch's failure as it holds for one replica, beside which others may bill."""
-    message = error.message.replace(", and nothing is billing", "").replace(
-        " Nothing is billing.", ""
-    )
-    waiting = r"(wait|launch) with --retry-until-up"
-    return errors.LaunchFailed(
-        *(re.sub(waiting, "try again later", each) for each in (message, error.hint))
-    )

@@ -185,7 +185,7 @@ def place(service: ServiceRecord, replica: ReplicaRecord, plan: Plan) -> Plan:
     """Cut a plan to the approved price and the cap, spread it, and note the replica's part."""
     version = service.version_of(replica)
     ceiling = (replica.on_demand and version.on_demand_ceiling) or version.ceiling
-    plan = group.within_ceiling(plan, ceiling)
+    plan = plan.capped(ceiling)
     if version.spec.scaling.spreads_spot and not replica.on_demand:
         lost = (each.machine for each in service.replicas if each.end_reason is EndReason.LOST)
         others = (each for each in service.live if each.is_active and each is not replica)
@@ -195,7 +195,7 @@ def place(service: ServiceRecord, replica: ReplicaRecord, plan: Plan) -> Plan:
         )
     if plan.choices and (cap := version.spec.scaling.max_hourly_cost):
         replica.reserved = min(ceiling, _share(service, replica, cap, plan))
-        plan = group.within_ceiling(plan, replica.reserved)
+        plan = plan.capped(replica.reserved)
     replica.place = plan.choices[0].offer.infra if plan.choices else ""
     replica.placed_at_try = replica.machine.refusals
     return plan

@@ -12,9 +12,9 @@ import json
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from sky_ext import codec, home, waiting
@@ -76,12 +76,6 @@ def is_racing(name: str) -> bool:
     """Whether a live launch looks after some entrant. Two who ask at once may hear a false yes."""
     with _opened(_path(name, "race")) as descriptor:
         return not _try(descriptor, fcntl.LOCK_EX)
-
-
-@contextmanager
-def _waiting_for_capacity(name: str) -> Iterator[None]:
-    with _flock(_path(name, "wait"), name, 10, lambda: None):
-        yield
 
 
 def _waits_for_capacity(name: str) -> bool:
@@ -153,23 +147,24 @@ class CapacityWait:
     version: int = 1
 
 
-@dataclass(frozen=True)
-class PostedWait:
-    _wait: CapacityWait
+class CapacityWaiter(ExitStack):
+    """Shows other commands that a launch waits, from its first pause until it leaves the block."""
 
-    def update(self, why: str, pause: float) -> None:
-        wait = replace(self._wait, why=why, next_try=time.time() + pause)
-        home.write(_wait_path(wait.name), json.dumps(codec.encode(wait)))
+    def __init__(self, name: str, num_nodes: int) -> None:
+        super().__init__()
+        self._name, self._num_nodes = name, num_nodes
+        self._since: float | None = None
 
-
-@contextmanager
-def post_wait(name: str, num_nodes: int) -> Iterator[PostedWait]:
-    home.folder("waits")
-    with _waiting_for_capacity(name):
-        try:
-            yield PostedWait(CapacityWait(name, num_nodes, time.time()))
-        finally:
-            _wait_path(name).unlink(missing_ok=True)
+    def announce(self, why: str, pause: float) -> None:
+        """Record why the last round gave no machine, and when the next one begins."""
+        path = _wait_path(self._name)
+        if self._since is None:
+            self._since = time.time()
+            home.folder("waits")
+            self.enter_context(_flock(_path(self._name, "wait"), self._name, 10, lambda: None))
+            self.callback(path.unlink, missing_ok=True)
+        wait = CapacityWait(self._name, self._num_nodes, self._since, why, time.time() + pause)
+        home.write(path, json.dumps(codec.encode(wait)))
 
 
 def capacity_waits() -> list[CapacityWait]:

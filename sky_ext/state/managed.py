@@ -61,7 +61,7 @@ class Stage:
     ceiling: float | None = None  # dollars an hour; None until a first offer has been seen
     planned: Placement | None = None  # the plan's first choice
     share: float = 1.0  # of such a machine, that one job takes
-    guard: Literal["always", "where possible", "never"] = "always"  # as the user has accepted
+    accept_unenforced: bool = False  # The user allows machines that cannot stop themselves.
     accounts: Mapping[str, str] | None = None  # By cloud. With None, its first rental sets them.
 
     @property

@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
+import glob
 import json
 import sqlite3
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
+
+from sky_ext import home
+from sky_ext.errors import StateError
+from sky_ext.task import secrets
 
 _MANAGED = (
     "TABLE batches (id INTEGER PRIMARY KEY, name, kind, live, awake, data)",
@@ -150,6 +157,29 @@ def _left_on_machine(
     return {"key": f"managed-{job['id']}", "results": results, "managed": job["id"], "since": 0.0}
 
 
+def _take_over_controller(database: sqlite3.Connection) -> None:
+    """Convert what the controller of an earlier release held."""
+    holders = [stage for batch in _records(database, "batches") for stage in batch["stages"]]
+    for service in _records(database, "services"):
+        holders += filter(None, (*service["versions"], service.get("previous")))
+    for holder in holders:
+        if not holder["held"].get("fingerprints"):
+            with suppress(OSError, StateError):  # A read-only home must still open.
+                _remove_secret_files(holder["held"])
+    _unite_machines(database)
+
+
+def _remove_secret_files(held: dict[str, Any]) -> None:
+    """Remove the files with secrets that release 0.1 copied into a snapshot with their folders."""
+    snapshot = home.path() / "snapshots" / held["handle"]
+    for name, source in held["sources"].items():
+        if source:
+            secrets.remember_files([source], [name])
+            for copy in list(snapshot.glob(f"*/*/**/{glob.escape(Path(source).name)}")):
+                if secrets.in_file(copy).get(name):
+                    copy.unlink(missing_ok=True)
+
+
 def _unite_machines(database: sqlite3.Connection) -> None:
     """Give jobs, services and gateways one record of a machine, with typed facts."""
     keepers = {each["cluster"]: each for each in _records(database, "keepers")}
@@ -236,6 +266,8 @@ def _service(service: dict[str, Any]) -> dict[str, Any]:
 
 def _submission(batch: dict[str, Any]) -> dict[str, Any]:
     batch["failed"] = {"failures": batch.pop("failures")}
+    for stage in batch["stages"]:  # Where nothing else fitted, the plan approved that with no flag.
+        stage["accept_unenforced"] = stage.pop("guard") != "always"
     if pool := batch["pool"]:
         pool["trend"] = {"direction": pool.pop("pressure"), "since": pool.pop("pressure_since")}
         why = pool.pop("failure")
@@ -261,4 +293,4 @@ def _update(database: sqlite3.Connection, table: str, key: str, record: dict[str
     )
 
 
-MIGRATIONS = (_create, _key_by_rental, _shut_out_older_releases, _unite_machines)
+MIGRATIONS = (_create, _key_by_rental, _shut_out_older_releases, _take_over_controller)

@@ -17,7 +17,7 @@ from sky_ext.controller.remote import desk, installing, rpc_client
 from sky_ext.events import Notice, Report, Step
 from sky_ext.offers import Hosting
 from sky_ext.planner import planning
-from sky_ext.planner.plans import Plan
+from sky_ext.planner.plans import Plan, Purpose
 from sky_ext.provision import registry
 from sky_ext.state import database, rentals, rented
 from sky_ext.state.rented import NAME
@@ -84,17 +84,19 @@ def _rent(wish: Wish, config: Config, confirm: failover.Confirm | None, report: 
     accept = wish.accept_unenforced
 
     def told(plan: Plan) -> Plan:
-        return replace(plan, notices=notices, warnings=())
+        return replace(plan, notices=(*plan.notices, *notices))
 
     if not hosting.needs_volume:
-        return launch.obtain(NAME, task, config, False, accept, confirm, report, told)
+        return launch.obtain(
+            NAME, task, config, False, accept, confirm, report, told, Purpose.CONTROLLER
+        )
     size = wish.disk_gb or _VOLUME_GB
-    plan = told(planning.plan(replace(task, limits=Limits()), config, {}))
+    plan = told(planning.plan(replace(task, limits=Limits()), config, purpose=Purpose.CONTROLLER))
     placed = tuple(each for each in plan.choices if each.offer.zone)
     if not placed:
-        raise Failures().failure(replace(plan, choices=()), None)
+        raise Failures().failure(replace(plan, choices=()))
     text = f"Its records are on a volume of {size} GB, which bills until `controller down`."
-    shown = replace(plan, choices=placed[:1], limits=task.limits, notices=(*notices, text))
+    shown = replace(plan, choices=placed[:1], limits=task.limits, notices=(*plan.notices, text))
     if confirm and not confirm(shown):
         raise errors.Cancelled("Not confirmed, so nothing was rented.")
 
@@ -105,7 +107,9 @@ def _rent(wish: Wish, config: Config, confirm: failover.Confirm | None, report: 
         remove_volume()  # that of a controller that is gone, or of a try that was cut short
         volumes.create_volume(NAME, placed[0].offer.cloud, placed[0].offer.zone or "", size)
         task = replace(task, volumes={"/controller": NAME})
-        return launch.obtain(NAME, task, config, False, accept, None, report, approved)
+        return launch.obtain(
+            NAME, task, config, False, accept, None, report, approved, Purpose.CONTROLLER
+        )
     except BaseException:
         with suppress(errors.SkyExtError):  # `controller down` tries again
             remove_volume()

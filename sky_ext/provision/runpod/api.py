@@ -239,7 +239,7 @@ def not_placed(detail: str) -> OfferUnavailable:
     if _SOLD_OUT.search(detail):
         return OfferUnavailable(
             f"RunPod has no capacity: {detail}",
-            "Try another GPU or region, or launch with --retry-until-up.",
+            "Try another GPU or region.",
         )
     return OfferUnavailable(
         f"RunPod refused this offer: {detail}",

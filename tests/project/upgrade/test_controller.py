@@ -246,3 +246,30 @@ def test_a_pipeline_waits_for_a_secret_that_only_its_controller_knew(
     jobs.until("SUCCEEDED")
     jobs.until_over()
     assert contents(cli.cwd / "runs") == {"first": "14\n", "second": "14\n"}
+
+
+def test_a_job_on_a_machine_that_cannot_stop_goes_on_as_approved(cli, released, jobs, pods):
+    Jobs(released).launch("-d", "--infra", "runpod", "--cpus", "2+", f"echo began; {WAIT}")
+    jobs.until_logged("began")
+    jobs.until("RUNNING")
+
+    pods.delete_node(pods.nodes[0])
+    jobs.until_logged("began", times=2)
+    let_go(pods)
+
+    assert jobs.until("SUCCEEDED")["recoveries"] == 1
+    jobs.until_over()
+
+
+def test_its_snapshot_loses_the_file_with_the_secrets(cli, released, jobs):
+    (code := cli.cwd / "code").mkdir()
+    (code / "keys.env").write_text("TOKEN=of the file\n")
+    flags = ("--infra", "local", "--workdir", code, "--secret-file", code / "keys.env")
+    Jobs(released).launch("-d", *flags, "echo began; sleep 600")
+    jobs.until_logged("began")
+
+    jobs.until("RUNNING")
+
+    assert not list(cli.state.glob("snapshots/**/keys.env"))
+    cli.run("jobs", "cancel", 1)
+    jobs.until_over()
