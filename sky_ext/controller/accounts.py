@@ -113,7 +113,8 @@ def _choose(cloud: str, account: str, rental: Rental | None, task: Task) -> Keys
     if not reaching:
         return next(filter(None, reversed(known)), {})
     if not own and all(_is_rejected(cloud, keys, task) for keys in reaching):
-        _revoked.setdefault((cloud, account), time.monotonic())
+        refused = min(_refused.get(repr((cloud, keys)), math.inf) for keys in reaching)
+        _revoked.setdefault((cloud, account), refused)
         if successor := _successor(cloud, account):
             return successor
     return min(reaching, key=lambda keys: _refused.get(repr((cloud, keys)), 0.0))

@@ -114,7 +114,7 @@ def test_a_disk_that_was_preempted_in_a_download_is_started_later(
 
     def has_tried_to_start():
         assert node in vast.nodes, jobs.story()
-        return node.intended == "running"
+        return any(call.kind == "start" for call in vast.calls)
 
     eventually(has_tried_to_start, 60, jobs.story)
     vast.free_gpu(node)

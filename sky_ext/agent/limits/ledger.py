@@ -107,11 +107,12 @@ def count(limits: dict[str, Any], stopped: bool | None = None) -> dict[str, Any]
         date, reading = ledger["clocks"]
         if booted := not os.path.exists(RECENT_PATH):
             gap = max(0.0, now - date)
-            running = 0.0 if ledger["stopped"] else min(gap, _LONGEST_RESTART)
-            ledger["assumed"] = running
-            with suppress(FileNotFoundError):
+            running = 0.0
+            if os.path.exists(timer.STOPPED_MARK):
                 running = min(gap, max(0.0, os.stat(timer.STOPPED_MARK).st_mtime - date))
-                ledger["assumed"] = 0.0
+            elif not ledger["stopped"]:
+                running = min(gap, _LONGEST_RESTART)
+                ledger["assumed"] = (running, now)
         else:
             running = gap = max(0.0, steady - reading)
         cost = running * limits["hourly_cost"] + (gap - running) * limits["stopped_cost"]
@@ -127,12 +128,16 @@ def count(limits: dict[str, Any], stopped: bool | None = None) -> dict[str, Any]
 
 
 def confirm_stop() -> None:
-    """Take back the restart that this boot has assumed, since the cloud says that it was a stop."""
+    """Take back a restart that was assumed just now, since the cloud says that it was a stop.
+
+    An earlier boot may have assumed it, and then halted at the limit that this used up.
+    """
     if (limits := read_limits()) and count(limits):
         with node.locked("ledger"):
-            if ledger := _read():
-                # It may have run on for this long after it last wrote the ledger.
-                seconds = max(0.0, ledger.pop("assumed", 0.0) - _SAVE_SECONDS)
+            ledger = _read() or {}
+            seconds, when = ledger.pop("assumed", (0.0, 0.0))
+            seconds -= _SAVE_SECONDS  # It may have run on so long after it last wrote the ledger.
+            if seconds > 0 and time.time() - when < _LONGEST_RESTART:
                 ledger["spent"] -= seconds * (limits["hourly_cost"] - limits["stopped_cost"]) / 3600
                 ledger["ran"] -= seconds
                 _save(ledger, True)
