@@ -239,7 +239,8 @@ def _dependencies():
     """Those of sky-ext itself, and of the extras that the tests give a controller keys for."""
     pairs = [each.partition(";")[::2] for each in importlib.metadata.requires("sky-ext")]
     wanted = ("", 'extra == "azure"', 'extra == "nebius"')
-    return sorted(name.strip() for name, marker in pairs if marker.strip() in wanted)
+    todays = {name.strip() for name, marker in pairs if marker.strip() in wanted}
+    return sorted(todays | {"pydantic>=2.7"})  # The controller of a release needs that too.
 
 
 def _build_pebble():

@@ -49,6 +49,7 @@ class Live:
         return dict(re.findall(r"(?m)^\| `(.+?)` \| .+? \| (.+?) \| ", self.report))
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("name", ["runpod", "vast", "azure", "nebius"])
 def test_a_run_gives_each_assumption_its_verdict_and_leaves_nothing(
     cli, start_fake, name, monkeypatch

@@ -15,7 +15,7 @@ PYTHONS = {"agent": "python=3.8", "oldest": "python=3.10", "newest": "python"}
 UV = Path(sys.executable).with_name("uv")
 SDKS = "import azure.identity, azure.mgmt.compute, azure.mgmt.network, nebius, runpod, vastai"
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200), pytest.mark.sample(1)]
 
 
 def run(*command, **options):
@@ -88,6 +88,7 @@ def test_the_wheel_runs_a_cluster_a_job_and_a_service_with_no_cloud_sdk(
         assert {path.name for path in (ROOT / folder).glob("*.*")} <= shipped
 
 
+@pytest.mark.full
 def test_pip_installs_all_extras_from_a_git_url(tmp_path):
     run(sys.executable, "-m", "venv", tmp_path / "env")
     run(

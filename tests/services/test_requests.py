@@ -16,7 +16,11 @@ from tests.fakes import releases
 from tests.fakes.waiting import eventually
 from tests.services import driver
 
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("caddy", releases.CADDIES)]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.parametrize("caddy", releases.CADDIES),
+    pytest.mark.sample(1),
+]
 
 MOST_LOG_BYTES = 4 << 20
 LONG = 130  # seconds, which is past the two minutes that proxies commonly allow
@@ -101,6 +105,7 @@ def test_a_request_that_a_live_server_drops_is_not_sent_over_each_idle_connectio
         assert web.ask()["drops"] - before == tries
 
 
+@pytest.mark.full
 @pytest.mark.timeout(400)
 def test_the_defaults_cut_no_slow_answer_no_slow_upload_and_no_quiet_websocket(web):
     def trickle():

@@ -13,7 +13,11 @@ from tests.fakes import releases, tls
 from tests.fakes.waiting import eventually
 from tests.services import driver
 
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("caddy", releases.CADDIES)]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.parametrize("caddy", releases.CADDIES),
+    pytest.mark.sample(1),
+]
 
 NASTY = '{env.HOME} {file./etc/passwd} "$(id)" `id` \\ %s'
 

@@ -1,7 +1,6 @@
 """The rough-job table: whatever a job does to its node, the bill ends in time and its files stay.
 
 These jobs kill by name and wreck their machine, so they must never run on `local`.
-`make ci` runs each job on one cloud, and `make full` on all.
 """
 
 import contextlib
@@ -120,7 +119,7 @@ def files_left(node, names):
     return eventually(read)
 
 
-@pytest.mark.sample(len(ROWS))
+@pytest.mark.sample(10)
 @pytest.mark.parametrize(
     ("name", "row"),
     [

@@ -12,7 +12,7 @@ from tests.fakes.waiting import eventually
 from tests.support.buckets import mounted
 from tests.support.jobs import Jobs
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600), pytest.mark.sample(1)]
 
 # Each saves step $1. The pointers sort before their data or after it, and one is the largest file.
 SHARDS = 'mkdir -p "$to"; for s in a z; do echo $1 >"$to/$s"; done'

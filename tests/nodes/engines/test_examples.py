@@ -14,7 +14,7 @@ from tests.fakes.waiting import eventually
 from tests.nodes.engines.conftest import ENGINES
 from tests.support.manual import ROOT
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900), pytest.mark.xdist_group("engines")]
+pytestmark = [pytest.mark.full, pytest.mark.timeout(900), pytest.mark.xdist_group("engines")]
 
 
 @pytest.fixture

@@ -17,6 +17,7 @@ done
 """
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("name", "image"), [("runpod", None), ("azure", None), ("nebius", images.WITH_ENV)]
 )

@@ -119,6 +119,7 @@ def on_image(image, cloud, launch):
     return run
 
 
+@pytest.mark.sample(6)
 @pytest.mark.parametrize("task", TASKS)
 @pytest.mark.parametrize("image", DEFAULTS, indirect=True)
 def test_what_setup_installs_is_found_in_run_and_over_ssh(image, on_image, ssh, task):
@@ -134,6 +135,7 @@ def test_what_setup_installs_is_found_in_run_and_over_ssh(image, on_image, ssh, 
     assert len(installers.requests) == (task == "conda" and image not in conda.LAYERS)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("scripts", SPELLINGS)
 @pytest.mark.parametrize("image", [images.VAST, "ubuntu24.04-driverless"], indirect=True)
 def test_other_spellings_of_conda_and_uv_work(cli, on_image, scripts):
@@ -146,6 +148,7 @@ def test_other_spellings_of_conda_and_uv_work(cli, on_image, scripts):
 
 
 # RunPod has no clusters of AMD's GPUs.
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("image", sorted(DEFAULTS.keys() - {images.RUNPOD_ROCM}), indirect=True)
 def test_nodes_reach_each_other_and_find_what_setup_installed(on_image):
     run = "set -e\nfor ip in $SKYPILOT_NODE_IPS; do ssh $ip 'cowsay -t moo-$(hostname)'; done"
@@ -156,6 +159,7 @@ def test_nodes_reach_each_other_and_find_what_setup_installed(on_image):
     assert (len(greetings), len(set(greetings))) == (4, 2)
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("image", DEFAULTS, indirect=True)
 def test_a_checkpoint_that_is_written_and_renamed_arrives(on_image, served_rclone):
     from tests.fakes.bucket_store import Store

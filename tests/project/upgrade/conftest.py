@@ -1,8 +1,10 @@
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
+from tests.fakes import cache
 from tests.fakes.command import Cli
 from tests.support.history import FIRST, RELEASES
 
@@ -36,14 +38,16 @@ def each_of(releases):
 def sites(tmp_path_factory):
     """By release, the folder that it is installed in. Its dependencies are this environment's."""
 
-    def install(release):
-        source, site = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("site")
+    def install(release, site):
+        source = tmp_path_factory.mktemp("source")
         release.unpack(source)
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
         subprocess.run([*pip, "--no-deps", "--target", site, source], check=True)
-        return site
 
-    return {release: install(release) for release in RELEASES}
+    return {
+        release: cache.once(cache.FOLDER / "installed" / release.commit, partial(install, release))
+        for release in RELEASES
+    }
 
 
 @pytest.fixture

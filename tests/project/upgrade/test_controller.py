@@ -20,7 +20,12 @@ from tests.services import driver
 from tests.support.history import WITH_CONTROLLER
 from tests.support.jobs import Jobs
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(600), each_of(WITH_CONTROLLER)]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.timeout(600),
+    each_of(WITH_CONTROLLER),
+    pytest.mark.sample(1),
+]
 
 POD = ("--infra", "runpod", "--gpus", "L4")
 

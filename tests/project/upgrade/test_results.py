@@ -58,6 +58,7 @@ def test_running_and_waiting_jobs_finish_and_a_new_one_gets_todays_rules(
     eventually(lambda: not pods.nodes, 120)
 
 
+@pytest.mark.sample(1)
 @each_of(WITH_CONTROLLER)
 @pytest.mark.parametrize("left", ["up", "stopped", "to stop"])
 def test_results_that_it_left_unfetched_come_home(cli, released, pods, task_file, left):
@@ -90,6 +91,7 @@ def test_results_that_it_left_unfetched_come_home(cli, released, pods, task_file
     assert pods.holdings() == []
 
 
+@pytest.mark.sample(1)
 @each_of(WITH_CONTROLLER)
 @pytest.mark.parametrize("verb", ["launch --down", "jobs launch"])
 def test_results_that_it_fetched_survive_a_new_job_with_that_destination(cli, released, verb):
@@ -172,6 +174,7 @@ def test_a_new_job_takes_turns_with_a_running_one_that_has_the_same_results(cli,
     assert sorted(found.values()) == ["old\n"] * 2 and not any(n.startswith("out/") for n in found)
 
 
+@pytest.mark.sample(1)
 @each_of(WITH_CONTROLLER)
 @pytest.mark.parametrize("work", ["cluster", "snapshot"])
 def test_a_token_that_it_copied_with_git_is_on_no_node_after_the_next_sync(

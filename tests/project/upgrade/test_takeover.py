@@ -17,6 +17,7 @@ pytestmark = [
 ]
 
 
+@pytest.mark.sample(4)
 @each_of(RELEASES)
 @every_cloud(having=Feature.SELF_STOP)
 def test_every_verb_works_on_a_released_cluster(trial, release, released):
@@ -53,6 +54,7 @@ def test_every_verb_works_on_a_released_cluster(trial, release, released):
     trial.down()
 
 
+@pytest.mark.sample(2)
 @each_of(RELEASES)
 @pytest.mark.parametrize("trial", ["runpod"], indirect=True)
 @pytest.mark.parametrize("how", ["read-only", "full"])

@@ -106,6 +106,7 @@ def test_the_row_passes_with_nothing_planted(stage_row):
     assert playing.play(*stage_row(ROW)) == []
 
 
+@pytest.mark.sample(4)
 @pytest.mark.parametrize(
     ("plant", "promise", "words"), PLANTED, ids=[plant.__name__ for plant, *_ in PLANTED]
 )
