@@ -1,4 +1,4 @@
-"""Dataclasses to JSON and back, by their annotations. Enums are stored by name."""
+"""Turns dataclasses into JSON and back, by their annotations. Enums are stored by name."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ class TooNew(Exception):
 
 
 def encode(value: Any) -> Any:
+    """Return the value as data that `json` can write."""
     if is_dataclass(value):
         return {item.name: encode(getattr(value, item.name)) for item in fields(value)}
     if isinstance(value, enum.Enum):
@@ -34,13 +35,13 @@ def encode(value: Any) -> Any:
 
 
 def decode(kind: type[T], data: Any) -> T:
-    """A field that the data lacks gets its default, so a new field needs one."""
+    """Return the data as a `kind`. A missing field gets its default, so a new one needs one."""
     return typing.cast(T, _decoder(typing.cast(type, kind))(data))
 
 
 @functools.cache
 def _decoder(kind: Any) -> Decoder:
-    """An annotation is read once, since a listing may have thousands of records."""
+    """Return the decoder for an annotation, once, since a listing may have thousands of records."""
     if kind in (Any, str, float, bool, types.NoneType):
         return lambda data: data
     read = _reader(kind)
@@ -48,6 +49,7 @@ def _decoder(kind: Any) -> Decoder:
 
 
 def _reader(kind: Any) -> Decoder:
+    """Return the function that decodes a value of this annotation that is not None."""
     origin, parts = typing.get_origin(kind), typing.get_args(kind)
     if origin in (typing.Union, types.UnionType):
         by_shape = {
@@ -78,6 +80,7 @@ def _is_object(kind: Any) -> bool:
 
 
 def _known(word: Any, known: typing.Container[Any]) -> Any:
+    """Return the word, or raise `TooNew` if it is not among those that we know."""
     if word not in known:
         raise TooNew(word)
     return word

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Literal
 
-# What a caller that tries again later is waiting for.
+# This is what a caller that tries again later is waiting for.
 Obstacle = Literal["capacity", "credentials", "network", "secret", "other"]
 
 
 class SkyExtError(Exception):
-    """Says what failed, and in `hint` what to do next. Carries no secret."""
+    """An error that says what failed, and in `hint` what to do next. It carries no secret."""
 
     exit_code = 1
     obstacle: Obstacle = "other"
@@ -54,7 +54,7 @@ class NodeError(SkyExtError):
 
 
 class NodeUnreachable(NodeError):
-    """No login to the node, or the connection was lost."""
+    """We could not log in to the node, or the connection was lost."""
 
 
 class LaunchFailed(SkyExtError):
@@ -68,14 +68,14 @@ class Cancelled(SkyExtError):
 
 
 class LostRace(Cancelled):
-    """Another entrant was ready first."""
+    """Another attempt of the race was ready first."""
 
 
 class CloudError(SkyExtError):
-    """Base of what provisioners raise. Raised as itself, it makes the launcher skip the cloud."""
+    """The base of what provisioners raise. Raised as itself, it rules out the cloud."""
 
 
-# Next move: try the next offer.
+# After these, the launcher tries the next offer.
 
 
 class OfferUnavailable(CloudError):
@@ -104,7 +104,7 @@ class NoLogin(WaitTimeout):
     """The machine runs, and could never be logged in to. The user's network may be the cause."""
 
 
-# Next move: skip the region.
+# After this one, it skips the region.
 
 
 class RegionUnavailable(CloudError):
@@ -113,11 +113,14 @@ class RegionUnavailable(CloudError):
     obstacle: Obstacle = "capacity"
 
 
-# Next move: skip the cloud.
+# After these, it skips the cloud.
 
 
 class CloudUnreachable(CloudError):
-    """No usable answer: network failure, 5xx, lasting 429 or a malformed reply. Never "gone"."""
+    """The cloud gave no usable answer, which never means that a machine is gone.
+
+    The cause is a network failure, a 5xx, a lasting 429 or a malformed reply.
+    """
 
     obstacle: Obstacle = "network"
 
@@ -143,6 +146,7 @@ class ExtraMissing(CloudError):
 
     @classmethod
     def named(cls, extra: str) -> ExtraMissing:
+        """Return the error for this extra, with the command that installs it."""
         return cls(
             f"The '{extra}' extra is not installed.",
             f"In the sky-ext checkout, run: pip install '.[{extra}]'",
@@ -163,7 +167,7 @@ class AccountMismatch(CloudError):
     obstacle: Obstacle = "credentials"
 
 
-# Next move: stop.
+# After these, it stops.
 
 
 class InvalidRequest(CloudError):

@@ -33,12 +33,16 @@ class Transfer:
 
 @dataclass(frozen=True)
 class Notice:
+    """Something that the user should know."""
+
     text: str
     warning: bool = False
 
 
 @dataclass(frozen=True)
 class JobSubmitted:
+    """The head has queued this job."""
+
     cluster: str
     job_id: int
 
@@ -63,7 +67,7 @@ Report = Callable[[Event], None]
 
 
 def harmless(report: Report) -> Report:
-    """For clean-up, which a closed terminal or a failing callback must not cut short."""
+    """Return a callback that ignores errors, so that a closed terminal cuts no clean-up short."""
 
     def guarded(event: Event) -> None:
         with suppress(Exception):
@@ -73,4 +77,4 @@ def harmless(report: Report) -> Report:
 
 
 def ignore(event: Event) -> None:
-    """The default callback."""
+    """Drop the event. This is the default callback."""

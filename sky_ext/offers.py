@@ -11,12 +11,14 @@ from sky_ext import codec
 from sky_ext.gpus import Gpu
 from sky_ext.task.spec import DEFAULT_DISK_GB, Amount
 
-TORCH_CUDA = (13, 0)  # the driver that the wheels of a plain `pip install torch` need
+TORCH_CUDA = (13, 0)  # The wheels of a plain `pip install torch` need this driver.
 
 
 class Feature(enum.Enum):
+    """Something that a task may need, and that a cloud or an offer may lack."""
+
     MULTI_NODE = "several nodes"
-    STOP = "stop and start"  # with the workdir kept
+    STOP = "stop and start"  # The workdir is kept.
     SPOT = "spot"
     PORTS = "ports"
     PORTS_LATER = "ports after launch"
@@ -27,7 +29,7 @@ class Feature(enum.Enum):
     SELF_DELETE = "self-delete"
     FUSE = "real bucket mounts"
     MOUNT_ANYWHERE = "mounts outside the home"
-    LABELS = "labels"  # a hint: lacking it draws a notice and rules nothing out
+    LABELS = "labels"  # Lacking this draws a notice, and rules nothing out.
 
 
 @dataclass(frozen=True)
@@ -35,31 +37,34 @@ class Hosting:
     """How a cloud holds a rented controller. A marketplace may not: a host can read the keys."""
 
     settings: Mapping[str, Any] = field(default_factory=dict)
-    needs_volume: bool = False  # its CPU machines keep nothing over a stop without one
-    identity_setting: str | None = None  # names the identity. The cloud has `identity_variables`
+    needs_volume: bool = False  # Without one, its CPU machines keep nothing over a stop.
+    # This setting names the identity. The cloud then has `identity_variables`.
+    identity_setting: str | None = None
 
 
 @dataclass(frozen=True)
 class Capabilities:
-    """Declared data. A feature that `lacks` does not name is supported."""
+    """What a cloud declares that it can do. A feature that `lacks` does not name is supported."""
 
     title: str
-    # container: the cloud runs the image. vm: the launcher runs a Docker image on the machine.
-    # own: the user's machines, taken as they are, never chosen unless named and never verified.
+    # With "container", the cloud runs the image. With "vm", the launcher runs it in Docker.
+    # "own" means the user's machines, which are taken as they are, and only when named.
     machines: Literal["container", "vm", "own"]
-    lacks: Mapping[Feature, str] = field(default_factory=dict)  # the true reason, as a sentence
-    caveats: Mapping[Feature, str] = field(default_factory=dict)  # supported, with a condition
-    stop_loses: str = ""  # what a stop wipes, as a noun phrase; empty when the disk is kept
-    # The settings that give a VM a lasting address and no identity. None: it can be no gateway.
+    lacks: Mapping[Feature, str] = field(default_factory=dict)  # Each has its true reason.
+    caveats: Mapping[Feature, str] = field(default_factory=dict)  # These work, with a condition.
+    stop_loses: str = ""  # This noun phrase says what a stop wipes, if anything.
+    # These settings give a VM a fixed address and no identity. With None, it is no gateway.
     gateway_settings: Mapping[str, Any] | None = None
     controller: Hosting | None = None
-    credential_settings: tuple[str, ...] = ()  # they lead to this computer's own credentials
+    credential_settings: tuple[str, ...] = ()  # These lead to this computer's own credentials.
 
 
 @dataclass(frozen=True)
 class Volume:
+    """Storage on a cloud that outlives machines."""
+
     id: str
-    name: str  # on the cloud
+    name: str  # This is its name on the cloud.
     zone: str
     size_gb: int
     hourly_cost: float
@@ -67,29 +72,29 @@ class Volume:
 
 @dataclass(frozen=True)
 class OfferRequest:
-    """A cloud may return more than fits: the planner checks every offer again."""
+    """What the planner asks a cloud for. It may return more, since every offer is checked again."""
 
-    gpus: tuple[Gpu, ...] = ()  # any one of these models; empty asks for no GPU
-    gpu_count: float | None = 0  # per node; None (for listings, or with instance_type) is any
+    gpus: tuple[Gpu, ...] = ()  # Any one of these models will do. Empty asks for no GPU.
+    gpu_count: float | None = 0  # This is per node. None, as in listings, allows any count.
     num_nodes: int = 1
     cpus: Amount | None = None
     memory_gb: Amount | None = None
     disk_gb: int = DEFAULT_DISK_GB
     disk_tier: str | None = None
-    region: str | None = None  # matches an offer's region or zone, in any letter case
+    region: str | None = None  # It matches an offer's region or zone, in any letter case.
     zone: str | None = None
-    instance_type: str | None = None  # when set, an empty `gpus` means any GPU or none
+    instance_type: str | None = None  # When it is set, an empty `gpus` means any GPU or none.
     spot: bool = False
     min_cuda: tuple[int, int] | None = None
-    max_hourly_cost: float | None = None  # for the whole cluster, disk included
-    docker_image: str | None = None  # None: the cloud's default image, or none on a VM
+    max_hourly_cost: float | None = None  # This is for the whole cluster, disk included.
+    docker_image: str | None = None  # None means the cloud's default image, or none on a VM.
     vm_image: str | None = None
     ports: tuple[int, ...] = ()
-    volumes: Mapping[str, Volume] = field(default_factory=dict)  # by mount path
-    # All that the task needs. A cloud may skip a costly check, such as whether it can grant a
+    volumes: Mapping[str, Volume] = field(default_factory=dict)  # These are by mount path.
+    # The task needs all of these. A cloud may skip a costly check, such as whether it can grant a
     # VM the right to stop itself, for a feature that is not in here; the offer then `lacks` it.
     needs: frozenset[Feature] = frozenset()
-    prices_only: bool = False  # for `gpus`: nothing will be rented
+    prices_only: bool = False  # Nothing will be rented, as when `gpus` asks.
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,25 +104,25 @@ class Offer:
     cloud: str
     instance_type: str
     region: str
-    price: float  # compute, for all of the node's GPUs
-    disk_price: float = 0.0  # while running
-    stopped_price: float = 0.0  # what a stopped node still costs
+    price: float  # This is for the compute, with all of the node's GPUs.
+    disk_price: float = 0.0  # This is the disk's price while the node runs.
+    stopped_price: float = 0.0  # A stopped node still costs this much.
     zone: str | None = None
-    gpu: str | None = None  # a `Gpu.name`
+    gpu: str | None = None  # This is a `Gpu.name`.
     gpu_count: float = 0
-    gpu_memory_gb: float | None = None  # per GPU
-    cpus: float | None = None  # None: the cloud does not say
+    gpu_memory_gb: float | None = None  # This is per GPU.
+    cpus: float | None = None  # This is None if the cloud does not say.
     memory_gb: float | None = None
-    disk_gb: int = 0  # what a job will be able to write in its workdir
+    disk_gb: int = 0  # A job will be able to write this much in its workdir.
     spot: bool = False
-    cuda: tuple[int, int] | None = None  # the newest that the driver runs, when known
-    stock: Literal["none", "low", "medium", "high"] | None = None  # a hint; None is unknown
-    price_date: str | None = None  # of a snapshot's price: ISO date or "undated"; None is live
-    host: str | None = None  # the physical machine, where the market names it
-    lacks: Mapping[Feature, str] = field(default_factory=dict)  # beyond the cloud's own
-    notes: tuple[str, ...] = ()  # sentences for the plan, such as bandwidth charges
-    details: Mapping[str, Any] = field(default_factory=dict)  # JSON, for the node template
-    late_driver: bool = False  # SSH answers before the GPU driver has loaded, at every boot
+    cuda: tuple[int, int] | None = None  # This is the newest that the driver runs, when known.
+    stock: Literal["none", "low", "medium", "high"] | None = None  # It is only a hint.
+    price_date: str | None = None  # A snapshot's price has an ISO date or "undated". None is live.
+    host: str | None = None  # This is the physical machine, where the market names it.
+    lacks: Mapping[Feature, str] = field(default_factory=dict)  # These add to the cloud's own.
+    notes: tuple[str, ...] = ()  # These are sentences for the plan, as on bandwidth charges.
+    details: Mapping[str, Any] = field(default_factory=dict)  # This is JSON, for the node template.
+    late_driver: bool = False  # At every boot, SSH answers before the GPU driver has loaded.
 
     @property
     def infra(self) -> str:
@@ -125,7 +130,7 @@ class Offer:
 
     @property
     def machine(self) -> str:
-        """One node, in words."""
+        """Describe one node in words."""
         what = f"{self.gpu}:{self.gpu_count:g}" if self.gpu else self.instance_type
         return f"{what} spot" if self.spot else what
 
@@ -142,7 +147,7 @@ class Offer:
 
 
 def meets(have: float | None, wanted: Amount | None) -> bool:
-    """A size that the cloud does not state passes: the cloud was told what is wanted."""
+    """Return whether a size fits. An unstated one does, since the cloud was told what is wanted."""
     if have is None or wanted is None:
         return True
     return have >= wanted.value if wanted.at_least else abs(have - wanted.value) < 0.5

@@ -25,7 +25,7 @@ def interruptible(check: Callable[[], None]) -> Iterator[None]:
 
 
 def at_most_every(seconds: float, check: Callable[[], None]) -> Callable[[], None]:
-    """For a check that costs a read of the state file. Only a pass is remembered."""
+    """Return a check that, once it has passed, is skipped for this long."""
     passed = float("-inf")
 
     def throttled() -> None:
@@ -38,12 +38,13 @@ def at_most_every(seconds: float, check: Callable[[], None]) -> Callable[[], Non
 
 
 def checkpoint() -> None:
+    """Raise if the work that this thread belongs to has been called off."""
     for check in _checks.get():
         check()
 
 
 def sleep(seconds: float) -> None:
-    """Like `time.sleep`, but Ctrl-C and `down` cut it short in any thread."""
+    """Sleep as `time.sleep` does, but let Ctrl-C and `down` cut it short in any thread."""
     end = time.monotonic() + seconds
     checkpoint()
     while (left := end - time.monotonic()) > 0:
@@ -62,8 +63,13 @@ def poll(timeout: float, first: float = 0.1, longest: float = 5.0) -> Iterator[N
     yield
     while (left := deadline - time.monotonic()) > 0:
         sleep(min(gap, left))
-        gap = min(gap * 1.5, longest)
+        gap = next_gap(gap, longest)
         yield
+
+
+def next_gap(gap: float, longest: float) -> float:
+    """Return the gap between two looks that follows this one, which grows gently."""
+    return min(gap * 1.5, longest)
 
 
 def backoff(failures: int, first: float, longest: float) -> float:
@@ -75,7 +81,7 @@ def backoff(failures: int, first: float, longest: float) -> float:
 
 @contextmanager
 def uninterruptible() -> Iterator[None]:
-    """For clean-up, which must finish even though its command was called off.
+    """Let a clean-up finish, even though its command was called off.
 
     What a signal's handler raises meanwhile is raised afterwards, unless the clean-up fails.
     """

@@ -193,7 +193,7 @@ class Connector:
                 installing = _is_installing(console(first) if console else said)
                 if info:  # An address may have moved.
                     self.nodes.rental = record_addresses(self.nodes.rental, self.cloud, info)
-                gap = min(gap * 1.5, _LONGEST_CHECK_SECONDS)
+                gap = waiting.next_gap(gap, _LONGEST_CHECK_SECONDS)
                 next_check, check = time.monotonic() + gap, None
             elif not check and time.monotonic() > next_check:
                 check = parallel.Started(partial(self._ask_cloud, None if console else first))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import json
 import os
 import time
@@ -15,7 +14,7 @@ from sky_ext import home
 from sky_ext.agent.jobs.logs import Secrets, tail
 from sky_ext.errors import StateError
 from sky_ext.remote.connection import Agent
-from sky_ext.state import jobs
+from sky_ext.state import jobs, locks
 from sky_ext.state.records import Rental
 
 PART_BYTES = 16 << 20  # A copy keeps its newest part and the one before.
@@ -47,7 +46,7 @@ def opened(file: Path) -> Iterator[LogCopy | None]:
     with suppress(OSError, StateError):
         home.folder("logs", file.parent.name)
         mark = os.open(file.with_suffix(".at"), os.O_RDWR | os.O_CREAT, 0o600)
-        fcntl.flock(mark, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        locks.lock_file(mark, wait=False)
         copy = LogCopy(file, mark)
     try:
         yield copy

@@ -55,10 +55,10 @@ class Orphan:
         """Describe what the orphan consists of."""
         if isinstance(self.thing, Volume):
             return f"volume {self.thing.id}, {self.thing.size_gb} GB"
-        nodes = [
-            f"{each} {status.state.value}{' at an unknown rate' * (status.hourly_cost is None)}"
-            for each, status in self.thing.instances.items()
-        ]
+        nodes = []
+        for each, status in self.thing.instances.items():
+            rate = " at an unknown rate" if status.hourly_cost is None else ""
+            nodes.append(f"{each} {status.state.value}{rate}")
         return ", ".join([*nodes, *self.thing.leftovers])
 
     def delete(self) -> None:

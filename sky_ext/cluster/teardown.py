@@ -344,7 +344,8 @@ def _running_jobs(rental: Rental) -> str:
     if isinstance(found, Exception):
         return f"{rental.name} does not answer, so it may be running jobs."
     more = f" and {len(found) - _MOST_JOBS} more" if found[_MOST_JOBS:] else ""
-    listed = f"job{'s' * (len(found) > 1)} {', '.join(found[:_MOST_JOBS])}{more}"
+    noun = "jobs" if len(found) > 1 else "job"
+    listed = f"{noun} {', '.join(found[:_MOST_JOBS])}{more}"
     return f"Deleting {rental.name} ends {listed}." if found else ""
 
 

@@ -22,8 +22,10 @@ from sky_ext.task import secrets
 from sky_ext.task.spec import NOTIFY_SECRET
 from sky_ext.task.task import HeldTask, StoredTask, Task
 
-_ARRIVAL_SECONDS = 3  # a command sends the secrets just after it has stored the work
-_ALIAS = "SKY_EXT_SECRET_"  # before a secret's name, for a shell whose own variable must stay
+_ARRIVAL_SECONDS = 3  # A command sends the secrets just after it has stored the work.
+_ALIAS = "SKY_EXT_SECRET_"  # This prefix serves a shell whose variable of the plain name must stay.
+
+_NOTICEABLE_BYTES = 100 << 20
 
 
 class SecretsMissing(SkyExtError):
@@ -37,16 +39,81 @@ def hold(task: Task, report: Report) -> tuple[HeldTask, dict[str, str]]:
     handle = os.urandom(8).hex()
     stored = StoredTask.of(take(task, handle, report))
     values = secrets.of(task)
-    return vouched(HeldTask(stored, handle, sources(task)), values), values
+    return with_fingerprints(HeldTask(stored, handle, sources(task)), values), values
+
+
+def take(task: Task, handle: str, report: Report) -> Task:
+    """Copy the files that a sync would send, and return the task with the copies' paths."""
+    workdir = [task.workdir] if isinstance(task.workdir, Path) else []
+    uploads = [path for bucket in task.buckets for path in bucket.uploads]
+    files.remember_secrets(task)
+    listed = {path: listing.read(path) for path in (*workdir, *task.file_mounts.values(), *uploads)}
+    size = sum(signatures.size(each) for found in listed.values() for each in found.files.values())
+    for found in listed.values():
+        transfer.mention_secrets(files.less_those_named(found, task), report)
+    _check_room(size)
+    if size > _NOTICEABLE_BYTES:
+        report(Step(f"Copying {size / 1e9:.1f} GB of files, so that later edits change nothing"))
+    copies = {
+        path: folder(handle) / str(number) / (path.name or "folder")
+        for number, path in enumerate(listed)
+    }
+    try:
+        for path, found in listed.items():
+            _copy(found, copies[path])
+    except BaseException as error:
+        remove(handle)
+        if isinstance(error, OSError):
+            cause = f"Cannot copy {error.filename}: {error.strerror}."
+            raise TaskError(cause, "Mend that, or list the path in .skyignore.") from error
+        raise
+    return replace(
+        task,
+        workdir=copies[workdir[0]] if workdir else task.workdir,
+        file_mounts={place: copies[path] for place, path in task.file_mounts.items()},
+        buckets=tuple(
+            replace(bucket, uploads=tuple(copies[path] for path in bucket.uploads))
+            for bucket in task.buckets
+        ),
+    )
+
+
+def _check_room(size: int) -> None:
+    """Raise if the home has no room for a snapshot of this many bytes."""
+    if size > (free := shutil.disk_usage(home.folder(listing.SNAPSHOTS)).free):
+        raise TaskError(
+            f"The task's files take {size / 1e9:.1f} GB, and {home.path()} has room for a copy "
+            f"of {free / 1e9:.1f} GB.",
+            "Put large data in a bucket, and leave it out with .skyignore.",
+        )
+
+
+def _copy(found: listing.Listing, target: Path) -> None:
+    target.parent.mkdir(parents=True)
+    for name, signature in found.files.items():
+        if signatures.is_folder(signature):  # It is writable, so that the copy can be removed.
+            os.mkdir(target / name, signatures.mode(signature) | 0o700)
+        else:
+            shutil.copy2(found.path(name), target / name, follow_symlinks=False)
 
 
 def release(held: HeldTask) -> None:
+    """Delete a task's snapshot, and forget its secrets."""
     remove(held.handle)
     inbox.secrets.pop(held.handle, None)
     on_controller.forget_secrets(held.handle)
 
 
+def folder(handle: str) -> Path:
+    return home.path() / listing.SNAPSHOTS / handle
+
+
+def remove(handle: str) -> None:
+    shutil.rmtree(folder(handle), ignore_errors=True)
+
+
 def sources(task: Task) -> dict[str, Path | None]:
+    """Return the file that each secret came from, or None for one that came from a variable."""
     if not (values := secrets.of(task)):
         return {}
     files = {path: secrets.in_file(path) for path in task.sources}
@@ -90,20 +157,21 @@ def find_secrets(
     if on_controller.is_here():
         known = {**on_controller.secrets(held.handle), **given}
     else:
-        known = {**_recognised(held), **given}
+        known = {**_matching_secrets(held), **given}
     found = {name: known[name] for name in held.sources if name in known}
     if missing := [name for name in held.sources if name not in (*found, NOTIFY_SECRET)]:
         raise _missing(held, missing, command)
     return found
 
 
-def vouched(held: HeldTask, values: Mapping[str, str]) -> HeldTask:
+def with_fingerprints(held: HeldTask, values: Mapping[str, str]) -> HeldTask:
     """Return the task with these values as the only ones that it takes from now on."""
     marks = {name: secrets.fingerprint(held.handle, name, value) for name, value in values.items()}
     return replace(held, fingerprints={**held.fingerprints, **marks})
 
 
-def _recognised(held: HeldTask) -> dict[str, str]:
+def _matching_secrets(held: HeldTask) -> dict[str, str]:
+    """Return the submitted values that this computer's files and variables still have."""
     files = {path: secrets.in_file(path) for path in set(held.sources.values()) if path}
     found: dict[str, str] = {}
     for name, path in held.sources.items():
@@ -121,6 +189,7 @@ def _recognised(held: HeldTask) -> dict[str, str]:
 
 
 def _missing(held: HeldTask, names: list[str], command: str) -> SecretsMissing:
+    """Return the error that names the missing secrets, and says how to supply them."""
     name, path = names[0], held.sources[names[0]]
     cause = f"Secrets are not stored, and the controller lacks the secret {', '.join(names)}."
     is_set = (name in os.environ or name in inbox.values) and not on_controller.is_here()
@@ -136,68 +205,3 @@ def _missing(held: HeldTask, names: list[str], command: str) -> SecretsMissing:
         f"Export the submitted value as {variable}, and run {command}. For another value, "
         f"submit the work again with --secret {name}.",
     )
-
-
-_NOTICEABLE_BYTES = 100 << 20
-
-
-def take(task: Task, handle: str, report: Report) -> Task:
-    """Copy the files that a sync would send, and return the task with the copies' paths."""
-    workdir = [task.workdir] if isinstance(task.workdir, Path) else []
-    uploads = [path for bucket in task.buckets for path in bucket.uploads]
-    files.remember_secrets(task)
-    listed = {path: listing.read(path) for path in (*workdir, *task.file_mounts.values(), *uploads)}
-    size = sum(signatures.size(each) for found in listed.values() for each in found.files.values())
-    for found in listed.values():
-        transfer.mention_secrets(files.less_those_named(found, task), report)
-    _check_room(size)
-    if size > _NOTICEABLE_BYTES:
-        report(Step(f"Copying {size / 1e9:.1f} GB of files, so that later edits change nothing"))
-    copies = {
-        path: folder(handle) / str(number) / (path.name or "folder")
-        for number, path in enumerate(listed)
-    }
-    try:
-        for path, found in listed.items():
-            _copy(found, copies[path])
-    except BaseException as error:
-        remove(handle)
-        if isinstance(error, OSError):
-            cause = f"Cannot copy {error.filename}: {error.strerror}."
-            raise TaskError(cause, "Mend that, or list the path in .skyignore.") from error
-        raise
-    return replace(
-        task,
-        workdir=copies[workdir[0]] if workdir else task.workdir,
-        file_mounts={place: copies[path] for place, path in task.file_mounts.items()},
-        buckets=tuple(
-            replace(bucket, uploads=tuple(copies[path] for path in bucket.uploads))
-            for bucket in task.buckets
-        ),
-    )
-
-
-def folder(handle: str) -> Path:
-    return home.path() / listing.SNAPSHOTS / handle
-
-
-def remove(handle: str) -> None:
-    shutil.rmtree(folder(handle), ignore_errors=True)
-
-
-def _check_room(size: int) -> None:
-    if size > (free := shutil.disk_usage(home.folder(listing.SNAPSHOTS)).free):
-        raise TaskError(
-            f"The task's files take {size / 1e9:.1f} GB, and {home.path()} has room for a copy "
-            f"of {free / 1e9:.1f} GB.",
-            "Put large data in a bucket, and leave it out with .skyignore.",
-        )
-
-
-def _copy(found: listing.Listing, target: Path) -> None:
-    target.parent.mkdir(parents=True)
-    for name, signature in found.files.items():
-        if signatures.is_folder(signature):  # writable, so that the copy can be removed
-            os.mkdir(target / name, signatures.mode(signature) | 0o700)
-        else:
-            shutil.copy2(found.path(name), target / name, follow_symlinks=False)

@@ -1,6 +1,7 @@
-"""A submission's limits, which count over all attempts, and each machine's part of them.
+"""Divides a submission among its machines: first its money and time, and then its jobs.
 
-Which waiting jobs a machine takes, and which of its queued ones it gives back.
+Its limits count over all attempts, so each machine is armed with only its own part of them. A
+machine takes waiting jobs while it has room, and gives back queued ones that another could start.
 """
 
 from __future__ import annotations
@@ -19,9 +20,13 @@ from sky_ext.task import node_paths
 from sky_ext.task.spec import Limits
 from sky_ext.task.task import Task
 
-IDLE_SECONDS = 300.0  # after which a machine with no job and no controller stops itself
-_LAST_RESORT = 60.0  # past max_duration, for a job that has killed what should have ended it
-_CRUMB = 0.02  # of the budget: too little to rent with
+IDLE_SECONDS = 300.0  # With no job and no controller, a machine stops after this long.
+# A machine stops this long after max_duration, if its job has killed what should have ended it.
+_LAST_RESORT = 60.0
+_CRUMB = 0.02  # This share of the budget is too little to rent with.
+
+AHEAD = 50  # A head queues this many trials, which go on while the controller sleeps.
+_ROUNDING = 1e-6
 
 
 def guard_limits(task: Task) -> Limits:
@@ -69,6 +74,11 @@ def unassigned_budget(
     return left if left > budget * _CRUMB else 0.0
 
 
+def budget_halt(stage: Stage) -> Halt:
+    """Return the halt of a submission whose max_cost is spent."""
+    return Halt(HaltCause.BUDGET, f"its max_cost of ${stage.held.task.limits.max_cost:g} is spent")
+
+
 def is_cut_short(machine: Machine) -> bool:
     """Return whether it has spent its grant, which would be larger but for unproven spend."""
     if not machine.grant or machine.spent < machine.grant * (1 - _CRUMB):
@@ -82,14 +92,6 @@ def _counted(submission: Submission, stage: int) -> list[Machine]:
     is_shared = len({each.held.task.limits.max_cost for each in submission.stages}) == 1
     every = machines.of(submission.owner, past_too=True)
     return [m for m in every if m.created >= submission.since and (is_shared or m.stage == stage)]
-
-
-def budget_halt(stage: Stage) -> Halt:
-    return Halt(HaltCause.BUDGET, f"its max_cost of ${stage.held.task.limits.max_cost:g} is spent")
-
-
-AHEAD = 50  # trials in a head's own queue, which go on while the controller sleeps
-_ROUNDING = 1e-6
 
 
 def job_size(
@@ -138,9 +140,7 @@ def take_jobs(machine: Machine) -> None:
     for job in sorted(
         managed.unplaced(machine.group, 2 * AHEAD), key=lambda j: j.unexplained_losses
     ):
-        if (
-            job.submission > replaced_by
-        ):  # It was sent to the pool's new files, which this worker lacks.
+        if job.submission > replaced_by:  # It needs the pool's new files, which this worker lacks.
             continue
         submission, place = managed.submission(job.submission), machine.placement
         task = submission.stages[job.stage].held.task
@@ -193,6 +193,7 @@ def _siblings(machine: Machine) -> tuple[int, int, int, int]:
 
 
 def _slots(submission: Submission, machine: Machine) -> int:
+    """Return how many of a sweep's trials run at once on this machine."""
     assert machine.placement
     offer, request = machine.placement.offer, machine.placement.request
     return jobs_per_machine(job_size(submission, submission.stages[0].held.task, offer, request)[1])

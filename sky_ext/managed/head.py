@@ -1,11 +1,8 @@
-"""All that managed jobs ask of a machine's head, and of the files that it fills on this computer.
+"""All that managed jobs ask of a machine's head, and the logs that it fills on this computer.
 
-Every action is safe to repeat, and raises `NodeUnreachable` if the head does not answer. The
-simulation in the tests puts a class of its own in its place.
-
-A managed job as a head runs it: its variables, its own folder and where its results go.
-
-Where the logs of managed jobs and of pool workers are kept.
+Every action of `Head` is safe to repeat, and raises `NodeUnreachable` if the head does not answer.
+The simulation in the tests puts a class of its own in its place. The functions below it make a
+job's spec: its variables, its own folder and where its results go.
 """
 
 from __future__ import annotations
@@ -38,6 +35,8 @@ from sky_ext.task.spec import Bucket, Limits
 from sky_ext.task.task import Task
 
 SETUP_KEY = "setup"  # This is the key of a pool worker's first job.
+
+_COPIES = "~/.sky_ext/workdirs"
 
 
 @dataclass(frozen=True)
@@ -149,7 +148,7 @@ class Head:
                 self._copied[key] = seen.log_size
 
     def remark(self, job_id: int | None, text: str) -> None:
-        _remark(self._log(job_id), text)
+        _write_remark(self._log(job_id), text)
 
     def fetch(self, submission: Submission, job: JobRecord, seen: Seen) -> Fetched:
         """Bring home the job's local results, and return what there is to say about them."""
@@ -217,11 +216,11 @@ def _seen(said: dict[str, Any], skew: float) -> Seen:
     )
 
 
-_COPIES = "~/.sky_ext/workdirs"
-
-
 def task_id(submission: Submission, job: JobRecord, stage: int) -> str:
-    """As SkyPilot's. It holds across recoveries and reruns, so checkpoints may be named by it."""
+    """Return the job's id as SkyPilot spells it.
+
+    It holds across recoveries and reruns, so checkpoints may be named by it.
+    """
     when = datetime.fromtimestamp(job.submitted, timezone.utc).strftime("%Y-%m-%d-%H-%M-%S-%f")
     own = submission.stages[stage].held.task.name or f"task{stage}"
     name = f"{submission.name}_{own}" if submission.stages[1:] else submission.name
@@ -235,7 +234,7 @@ def _label(submission: Submission, job: JobRecord) -> str:
 
 
 def _task_of(submission: Submission, job: JobRecord, task: Task) -> Task:
-    """With this job's variables and destinations."""
+    """Return the task with this job's variables and destinations."""
     envs = {
         **task.envs,
         **job.values,
@@ -249,12 +248,12 @@ def _task_of(submission: Submission, job: JobRecord, task: Task) -> Task:
     }
     results = task.results
     if submission.kind == "sweep":
-        results = {path: _inside(place, f"job-{job.id}") for path, place in results.items()}
+        results = {path: _subfolder(place, f"job-{job.id}") for path, place in results.items()}
     return replace(task, name=submission.name, envs=envs, results=results)
 
 
 def _extras(submission: Submission, job: JobRecord, grace: float) -> dict[str, Any]:
-    """The part of its spec that only managed jobs have."""
+    """Return the part of a job's spec that only managed jobs have."""
     assert job.attempt
     stage = submission.stages[job.stage]
     task, recovery = stage.held.task, stage.recovery
@@ -278,22 +277,24 @@ def _extras(submission: Submission, job: JobRecord, grace: float) -> dict[str, A
     return spec
 
 
-def _inside(place: Path | Bucket, folder: str) -> Path | Bucket:
+def _subfolder(place: Path | Bucket, folder: str) -> Path | Bucket:
     if isinstance(place, Path):
         return place / folder
     return replace(place, prefix=posixpath.join(place.prefix, folder))
 
 
 def job_log(job_id: int) -> Path:
+    """Return where a managed job's log is kept."""
     return home.path() / "logs" / "jobs" / f"{int(job_id)}.log"
 
 
 def worker_log(machine: Machine) -> Path:
+    """Return where a pool worker's log is kept."""
     return home.path() / "logs" / "workers" / f"{machine.owner.id}-{machine.number}.log"
 
 
-def _remark(file: Path, text: str) -> None:
-    """A courtesy, which a full disk must not turn into a failure."""
+def _write_remark(file: Path, text: str) -> None:
+    """Add a line of ours to a log. A full disk must not turn that into a failure."""
     for _ in waiting.poll(1, 0.02, 0.1):
         with suppress(OSError), logcopy.opened(file) as copy:
             if copy:

@@ -1,8 +1,7 @@
-"""What one command asks for, checked before anything is planned.
+"""Checks what a `jobs launch` or `jobs pool apply` asks for, before anything is planned.
 
-Keeps a pipeline's tasks from running on an old copy of an earlier task's results.
-
-Every task's local files are copied at submission, so results that arrive here later never reach it.
+The second half checks pipelines. Every task's local files are copied at submission, so an earlier
+task's results that arrive here later never reach it. It must not run on an old copy of them.
 """
 
 from __future__ import annotations
@@ -28,19 +27,23 @@ from sky_ext.task.task import Task
 MAX_JOBS = 10_000
 DEFAULT_PARALLEL = 4
 
+_BEFORE_OUTPUT = re.compile(r"(>|\b(mkdir|tee|touch|echo)( +-\w+)*|--(out|save)[\w-]*=?)[ \"']*$")
+
 
 @dataclass(frozen=True)
 class JobsRequest:
+    """What one command asks for: a job, a pipeline, a sweep or a pool."""
+
     name: str
     tasks: tuple[Task, ...]
     copies: int = 1
     sweep: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     max_parallel: int | None = None
     trial_gpus: float | None = None
-    pool: str | None = None  # that its jobs go to
+    pool: str | None = None  # Its jobs go to this pool.
     accept_unenforced: bool = False
-    blue_green: bool = False  # for an order that describes a pool
-    first_job: int | None = None  # its id, where another computer gives those out
+    blue_green: bool = False  # This applies to a request that describes a pool.
+    first_job: int | None = None  # This is its first id, where another computer gives those out.
 
     @property
     def num_jobs(self) -> int:
@@ -51,32 +54,32 @@ class JobsRequest:
         return bool(self.sweep) or self.copies > 1
 
     def grid(self) -> list[dict[str, str]]:
-        """The last variable changes fastest."""
+        """Return each job's swept values. The last variable changes fastest."""
         rows = itertools.product(*self.sweep.values())
         return [dict(zip(self.sweep, row, strict=True)) for row in rows for _ in range(self.copies)]
 
 
-def check(order: JobsRequest) -> tuple[JobsRequest, list[str]]:
-    """The order as it will be run, and warnings about what it leaves out."""
-    _check_counts(order)
-    tasks, warnings = order.tasks, []
-    if tasks[1:] and (order.is_sweep or order.pool):
-        what = "go to a pool" if order.pool else "be swept"
+def check(request: JobsRequest) -> tuple[JobsRequest, list[str]]:
+    """Return the request as it will be run, and warnings about what it leaves out."""
+    _check_counts(request)
+    tasks, warnings = request.tasks, []
+    if tasks[1:] and (request.is_sweep or request.pool):
+        what = "go to a pool" if request.pool else "be swept"
         raise UsageError(f"A pipeline cannot {what}.", "Put its steps in the `run` of one task.")
     for task in tasks:
         if task.pool:
             raise TaskError("The task describes a pool.", "Use `sky-ext jobs pool apply`.")
-        if not (task.run or (task.setup and not order.pool)):
+        if not (task.run or (task.setup and not request.pool)):
             raise TaskError("The task has nothing to run.", "Give it `run`, or a command.")
-        _check_sweep(task, order.sweep, bool(order.pool))
-        if order.is_sweep and not order.pool:
+        _check_sweep(task, request.sweep, bool(request.pool))
+        if request.is_sweep and not request.pool:
             conflicts.check_own_copy(task, task)
-            if order.num_jobs > 1:
+            if request.num_jobs > 1:
                 conflicts.check_results(task, task)
         if task.service:
             warnings.append("`service` is ignored. `sky-ext serve up` makes a service.")
     warnings += check_pipeline(tasks)
-    if order.pool:
+    if request.pool:
         task = tasks[0]
         mounts = task.file_mounts or task.buckets or task.volumes
         parts = {"setup": task.setup, "workdir": task.workdir, "mounts": mounts}
@@ -91,19 +94,20 @@ def check(order: JobsRequest) -> tuple[JobsRequest, list[str]]:
         tasks = (bare,)
     # The task has a notice of its own for a name that tells by itself.
     told = {name for task in tasks for name in variables.secret_like(task.envs)}
-    swept = ({name: value} for name, values in order.sweep.items() for value in values)
+    swept = ({name: value} for name, values in request.sweep.items() for value in values)
     if exposed := sorted({name for env in swept for name in variables.secret_like(env)} - told):
         warnings.append(variables.secret_advice(exposed))
     unswept = (
-        replace(task, envs={k: v for k, v in task.envs.items() if k not in order.sweep})
+        replace(task, envs={k: v for k, v in task.envs.items() if k not in request.sweep})
         for task in tasks
     )
-    return replace(order, tasks=tuple(unswept)), warnings
+    return replace(request, tasks=tuple(unswept)), warnings
 
 
-def check_pool(order: JobsRequest) -> tuple[JobsRequest, list[str]]:
-    names.check(order.name, "pool")
-    task, warnings = order.tasks[0], []
+def check_pool(request: JobsRequest) -> tuple[JobsRequest, list[str]]:
+    """Return a pool's request as it will be applied, and warnings about what it leaves out."""
+    names.check(request.name, "pool")
+    task, warnings = request.tasks[0], []
     if not task.pool:
         raise TaskError("The pool has no size.", "Add `pool: {workers: N}`, or pass --workers N.")
     if task.results:
@@ -113,31 +117,33 @@ def check_pool(order: JobsRequest) -> tuple[JobsRequest, list[str]]:
     conflicts.check_own_copy(Task(), task)
     if task.run:
         warnings.append("The pool's `run` is ignored: its workers run the jobs that you send.")
-    return replace(order, tasks=(replace(task, run=None),)), warnings
+    return replace(request, tasks=(replace(task, run=None),)), warnings
 
 
-def _check_counts(order: JobsRequest) -> None:
-    if not order.tasks:
+def _check_counts(request: JobsRequest) -> None:
+    """Raise for a bad name, or for a number of jobs, machines or GPUs that is out of range."""
+    if not request.tasks:
         raise UsageError("There is no task.", "Give a task, or a list of them for a pipeline.")
-    if not order.name.isprintable() or not 0 < len(order.name) <= names.MAX_NAME:
+    if not request.name.isprintable() or not 0 < len(request.name) <= names.MAX_NAME:
         fix = f"Use 1 to {names.MAX_NAME} printable characters."
-        raise UsageError(f"{order.name[:80]!r} is not a job's name.", fix)
-    if order.name.isdigit():
-        raise UsageError(f"The name {order.name} would be taken for an id.", "Add a letter.")
-    if not 0 < order.num_jobs <= MAX_JOBS or order.copies < 1:
+        raise UsageError(f"{request.name[:80]!r} is not a job's name.", fix)
+    if request.name.isdigit():
+        raise UsageError(f"The name {request.name} would be taken for an id.", "Add a letter.")
+    if not 0 < request.num_jobs <= MAX_JOBS or request.copies < 1:
         raise UsageError(
-            f"That makes {order.num_jobs:,} jobs, and one command takes 1 to {MAX_JOBS:,}.",
+            f"That makes {request.num_jobs:,} jobs, and one command takes 1 to {MAX_JOBS:,}.",
             "Change --num-jobs or --sweep.",
         )
-    if order.max_parallel is not None and not 0 < order.max_parallel <= MAX_MACHINES:
+    if request.max_parallel is not None and not 0 < request.max_parallel <= MAX_MACHINES:
         raise UsageError(f"--max-parallel must be 1 to {MAX_MACHINES}.", "It counts machines.")
-    if order.pool and order.max_parallel:
+    if request.pool and request.max_parallel:
         raise UsageError("A pool has a size of its own.", "Leave out --max-parallel.")
-    if (gpus := order.trial_gpus) is not None and not (gpus > 0 and gpus // 1 in (0, gpus)):
+    if (gpus := request.trial_gpus) is not None and not (gpus > 0 and gpus // 1 in (0, gpus)):
         raise UsageError(f"A trial cannot take {gpus:g} GPUs.", "Give a whole number, or 0.5.")
 
 
 def _check_sweep(task: Task, sweep: Mapping[str, Sequence[str]], in_pool: bool) -> None:
+    """Raise for a swept variable that is a secret, or is used in what the trials share."""
     shared = repr((task.setup, task.workdir, task.file_mounts, task.buckets, task.volumes))
     for name, values in sweep.items():
         use = rf"\$\{{?{re.escape(name)}\b"
@@ -161,26 +167,26 @@ def _check_sweep(task: Task, sweep: Mapping[str, Sequence[str]], in_pool: bool) 
             )
 
 
-_BEFORE_OUTPUT = re.compile(r"(>|\b(mkdir|tee|touch|echo)( +-\w+)*|--(out|save)[\w-]*=?)[ \"']*$")
-
-
 class _Overlap(NamedTuple):
     """A folder that a task is sent, and in which an earlier task's result arrives."""
 
     stage: int
-    place: str  # of the folder on the node
-    result: str  # its path or pattern in the folder
+    place: str  # This is the folder's path on the node.
+    result: str  # This is the result's path or pattern in the folder.
     is_left_out: bool
     warning: str
 
 
 def check_pipeline(tasks: Sequence[Task]) -> list[str]:
-    """Refuse a task that counts on an earlier one's local results. Returns warnings."""
+    """Refuse a task that counts on an earlier one's local results, and return warnings."""
     return [each.warning for each in _overlaps(tasks)]
 
 
 def leave_out_old_results(tasks: Sequence[Task], snapshots: Sequence[Task]) -> None:
-    """A task that reads them unseen by `check` then fails, rather than succeeds on old files."""
+    """Remove old copies of earlier tasks' results from the snapshots.
+
+    A task that reads them unseen by `check_pipeline` then fails, and does not succeed on old files.
+    """
     for each in _overlaps(tasks):
         root = node_paths.local_sources(snapshots[each.stage])[each.place].resolve()
         old = root / each.result
@@ -193,6 +199,7 @@ def leave_out_old_results(tasks: Sequence[Task], snapshots: Sequence[Task]) -> N
 
 
 def _overlaps(tasks: Sequence[Task]) -> Iterator[_Overlap]:
+    """Yield each place where a task is sent a folder in which an earlier result arrives."""
     for stage, task in enumerate(tasks):
         uploads = [(each.path, path) for each in task.buckets for path in each.uploads]
         for place, source in [*node_paths.local_sources(task).items(), *uploads]:
@@ -205,6 +212,7 @@ def _overlaps(tasks: Sequence[Task]) -> Iterator[_Overlap]:
 def _judge(
     tasks: Sequence[Task], earlier: int, result: str, stage: int, place: str, source: Path
 ) -> _Overlap | None:
+    """Return the overlap of one result and one folder, if any. Raise if the task may read it."""
     maker, task = tasks[earlier], tasks[stage]
     folder, name = maker.local_results[result].resolve(), _arrives_as(result)
     if not node_paths.overlap(str(arrival := folder / name), str(source)):
@@ -238,7 +246,7 @@ def _judge(
 
 
 def _reads(task: Task, there: str, maker: Task, result: str) -> bool:
-    """Whether `task` names, as an input, a file of the `result` that it would find `there`."""
+    """Return whether `task` names, as an input, a file of the `result` that arrives `there`."""
     read = {path for path in _named(task, inputs_only=True) if _covers(there, path)}
     made = {path for path in _named(maker, inputs_only=False) if _covers(result, path)}
     is_own = any(node_paths.overlap(path, there) for path in task.results)
@@ -252,18 +260,19 @@ def _reads(task: Task, there: str, maker: Task, result: str) -> bool:
 
 
 def _arrives_as(result: str) -> str:
-    """The path or pattern of a result's files in their destination."""
+    """Return the path or pattern of a result's files in their destination."""
     return "/".join(split_pattern(result)[1]) or posixpath.basename(result)
 
 
 def _covers(pattern: str, path: str) -> bool:
+    """Return whether the path is a match of the pattern, or lies inside one."""
     depth = node_paths.full(pattern).replace("/**", "").count("/")
     is_match = node_paths.overlap(pattern, path) and path.count("/") >= depth
     return is_match and ("**" not in pattern or Path(path).match(posixpath.basename(pattern)))
 
 
 def _named(task: Task, inputs_only: bool) -> Iterator[str]:
-    """The paths that a task may use, by its scripts, its variables and the files that they name."""
+    """Yield the paths in a task's scripts and variables, and in the files that those name."""
     own = "\n".join([task.setup or "", task.run or "", *task.envs.values()])
     for text in (own, *node_paths.named_scripts(own, task).values()):
         for word in node_paths.words(text):

@@ -1,6 +1,7 @@
-"""From an order to the plan that the user approves, and the terms that the controller keeps to.
+"""Turns a request for jobs into the plan that the user approves, and the terms that go with it.
 
-Says when a pool's files have been edited here since the pool was applied.
+A job that goes to a pool rents nothing. Its plan checks that it fits the workers, and warns if the
+pool's local files have been edited since the pool was applied.
 """
 
 from __future__ import annotations
@@ -37,10 +38,14 @@ from sky_ext.task import node_paths
 from sky_ext.task.spec import Limits, Recovery
 from sky_ext.task.task import Task
 
+_EMPTY_POOL = "The pool has a size of 0, so the job waits until you give it workers."
 _UNGUARDED = (
     "These machines cannot stop themselves. If the controller pauses or is lost, they bill until "
     "it runs again or you run `sky-ext down`."
 )
+
+_POOL_FILES = "sources-1.json"  # It is in the snapshot, so it goes where the pool does.
+_LARGEST_READ = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -56,91 +61,108 @@ class Terms:
 
 
 @dataclass(frozen=True)
+class PoolFiles:
+    """A pool's local files, as they were when it was applied."""
+
+    folder: Path  # The command ran here, and the task's paths start here.
+    task_file: Path | None
+    # This has each file's signature and content mark, by source and name.
+    files: Mapping[str, Mapping[str, tuple[str, ...]]]
+
+
+@dataclass(frozen=True)
 class Proposal:
+    """A plan for the user, with the terms to store for each task once it is approved."""
+
     plan: JobsPlan
     terms: tuple[Terms, ...]
-    pool_sources: PoolFiles | None = None  # of the pool that the jobs go to
+    pool_sources: PoolFiles | None = None  # These belong to the pool that the jobs go to.
 
 
-def propose(order: JobsRequest, config: Config) -> Proposal:
-    if order.pool:
-        return _into_pool(order, config)
-    plans, terms = zip(*(_of_task(order, task, config) for task in order.tasks), strict=True)
+def propose(request: JobsRequest, config: Config) -> Proposal:
+    """Return the plan and the terms for a request. It rents and stores nothing."""
+    if request.pool:
+        return _into_pool(request, config)
+    plans, terms = zip(*(_of_task(request, task, config) for task in request.tasks), strict=True)
     each = allocation.jobs_per_machine(terms[0].share)
-    machines = min(order.max_parallel or DEFAULT_PARALLEL, math.ceil(order.num_jobs / each))
-    if conflicts.meets_other_machines(order.tasks[0], terms[0].planned):
+    machines = min(request.max_parallel or DEFAULT_PARALLEL, math.ceil(request.num_jobs / each))
+    if conflicts.meets_other_machines(request.tasks[0], terms[0].planned):
         machines = 1
-    size = order.tasks[0].pool
+    size = request.tasks[0].pool
     is_unguarded = any(choice.is_unguarded for plan in plans for choice in plan.within_ceiling)
     warnings = (_UNGUARDED,) if is_unguarded else ()
-    notices = tuple(dict.fromkeys(_notices(order, plans)))
-    count, machines = (0, size.most) if size else (order.num_jobs, machines)
-    return Proposal(JobsPlan(order.name, plans, count, machines, each, notices, warnings), terms)
+    notices = tuple(dict.fromkeys(_notices(request, plans)))
+    count, machines = (0, size.most) if size else (request.num_jobs, machines)
+    return Proposal(JobsPlan(request.name, plans, count, machines, each, notices, warnings), terms)
 
 
-def _of_task(order: JobsRequest, task: Task, config: Config) -> tuple[Plan, Terms]:
+def _of_task(request: JobsRequest, task: Task, config: Config) -> tuple[Plan, Terms]:
+    """Return the offers for one task, and the terms on which its machines would be rented."""
     own = task.limits.over(config.limits)
-    terms = Terms(own, accept_unenforced=order.accept_unenforced)
+    terms = Terms(own, accept_unenforced=request.accept_unenforced)
     config, mounted = config.without_limits(), volumes.resolve(task, config)
     guarded = replace(task, limits=allocation.guard_limits(replace(task, limits=own)), results={})
-    plan = planning.plan(guarded, config, mounted, order.accept_unenforced, Purpose.JOBS)
+    plan = planning.plan(guarded, config, mounted, request.accept_unenforced, Purpose.JOBS)
     terms = replace(terms, accounts=accounts.of_this_shell(plan, task, config))
     if not plan.choices:
         return plan, terms
     first = plan.choices[0]
     has = first.offer.gpu_count or first.request.gpu_count or 0
-    if order.trial_gpus and order.trial_gpus > has:
+    if request.trial_gpus and request.trial_gpus > has:
         raise UsageError(
-            f"A trial takes {order.trial_gpus:g} GPUs, and the machine has {has:g}.",
+            f"A trial takes {request.trial_gpus:g} GPUs, and the machine has {has:g}.",
             "Ask for a larger machine with --gpus, or lower --trial-gpus.",
         )
-    if _asks_for_packing(order, has):
+    if _asks_for_packing(request, has):
         conflicts.check_packing(task)
     kind = Submission(
-        order.name, "sweep" if order.is_sweep else "job", (), trial_gpus=order.trial_gpus
+        request.name, "sweep" if request.is_sweep else "job", (), trial_gpus=request.trial_gpus
     )
     share = allocation.job_size(kind, task, first.offer, first.request)[1]
     place = Placement(first.offer, first.request, first.hourly_cost)
     return plan, replace(terms, ceiling=plan.ceiling, planned=place, share=share)
 
 
-def _into_pool(order: JobsRequest, config: Config) -> Proposal:
-    assert order.pool
+def _into_pool(request: JobsRequest, config: Config) -> Proposal:
+    """Return the proposal for jobs that go to a pool. Raise if they do not fit its workers."""
+    assert request.pool
     with database.snapshot():
-        pool = selecting.pool(order.pool)[-1]
+        pool = selecting.pool(request.pool)[-1]
         others = {job.submission for job in managed.unfinished_of(pool)}
         unfinished = [managed.submission(each).stages[0].held.task for each in others]
     assert pool.pool
-    task, place, held = order.tasks[0], pool.stages[0].planned, pool.stages[0].held
+    task, place, held = request.tasks[0], pool.stages[0].planned, pool.stages[0].held
     if pool.pool.closing:
         raise UsageError(
-            f"The pool {order.pool} is being deleted.", "Apply it again once it is gone."
+            f"The pool {request.pool} is being deleted.", "Apply it again once it is gone."
         )
     if place and (found := fit.differences(task, place.offer, place.request, for_exec=True)):
         lines = "".join(f"\n  {each}" for each in found).replace("the cluster", "a worker")
         fix = "Ask for less, or launch it without --pool."
-        raise UsageError(f"The job does not fit the pool {order.pool}:{lines}", fix)
-    _check_apart(order, pool, unfinished)
-    notices = tuple(conflicts.notices(task, held.task)) if order.num_jobs > 1 else ()
+        raise UsageError(f"The job does not fit the pool {request.pool}:{lines}", fix)
+    _check_apart(request, pool, unfinished)
+    notices = tuple(conflicts.notices(task, held.task)) if request.num_jobs > 1 else ()
     own = task.limits.over(Limits(max_duration=config.limits.max_duration))
     if own != task.limits:
         notices += (f"The max_duration in config.yaml ends a job after {own.max_duration:g} s.",)
-    warnings = ["The pool has a size of 0, so the job waits until you give it workers."]
-    warnings *= not pool.pool.size.most
-    plan = JobsPlan(order.name, (), order.num_jobs, 0, notices=notices, warnings=(*warnings,))
+    warnings = () if pool.pool.size.most else (_EMPTY_POOL,)
+    plan = JobsPlan(request.name, (), request.num_jobs, 0, notices=notices, warnings=warnings)
     return Proposal(plan, (Terms(own),), saved_pool_files(held.handle))
 
 
-def _check_apart(order: JobsRequest, pool: Submission, unfinished: list[Task]) -> None:
-    """A result that workers share is refused only where another job would write it too."""
+def _check_apart(request: JobsRequest, pool: Submission, unfinished: list[Task]) -> None:
+    """Raise if jobs in the pool could write each other's files.
+
+    A result that workers share is refused only where another job would write it too.
+    """
     assert pool.pool
-    task, workers, place = order.tasks[0], pool.stages[0].held.task, pool.stages[0].planned
+    task, workers, place = request.tasks[0], pool.stages[0].held.task, pool.stages[0].planned
     conflicts.check_own_copy(task, workers)
     declared = [path for other in unfinished for path in other.results]
     results = {
         path: destination
         for path, destination in task.results.items()
-        if order.num_jobs > 1 or any(node_paths.overlap(path, each) for each in declared)
+        if request.num_jobs > 1 or any(node_paths.overlap(path, each) for each in declared)
     }
     contested = replace(task, results=results)
     conflicts.check_results(contested, workers)
@@ -149,25 +171,27 @@ def _check_apart(order: JobsRequest, pool: Submission, unfinished: list[Task]) -
             f"The pool's workers are all on this computer, so its jobs would share {paths[0]}.",
             "Write that result in the workdir, with a relative path.",
         )
-    if _asks_for_packing(order, (place.offer.gpu_count or 0) if place else 0):
+    if _asks_for_packing(request, (place.offer.gpu_count or 0) if place else 0):
         conflicts.check_packing(task)
 
 
-def _asks_for_packing(order: JobsRequest, gpus: float) -> bool:
-    return bool(order.trial_gpus and order.num_jobs > 1 and 2 * order.trial_gpus <= gpus)
+def _asks_for_packing(request: JobsRequest, gpus: float) -> bool:
+    """Return whether several trials would run side by side on a machine with these GPUs."""
+    return bool(request.trial_gpus and request.num_jobs > 1 and 2 * request.trial_gpus <= gpus)
 
 
-def _notices(order: JobsRequest, plans: tuple[Plan, ...]) -> Iterator[str]:
+def _notices(request: JobsRequest, plans: tuple[Plan, ...]) -> Iterator[str]:
+    """Yield what the user must know about how the jobs are run and recovered."""
     yield (
         "The machines' disks are disposable: a machine is deleted when it is lost or its work is "
         "done. Keep checkpoints in a bucket or volume, and name what to bring back in `results`."
     )
-    for task, plan in zip(order.tasks, plans, strict=True):
+    for task, plan in zip(request.tasks, plans, strict=True):
         hours = (task.recovery or Recovery()).max_wait / 3600
         yield f"With no capacity, it waits up to {hours:.3g} h (job_recovery.max_wait)."
         if task.recovery and task.recovery.runs_once:
             yield "With job_recovery none, a job whose machine is lost fails and is not run again."
-        if order.num_jobs > 1:
+        if request.num_jobs > 1:
             yield from conflicts.notices(task, task)
         if not plan.choices:
             yield "With no offer now, the first one seen sets the ceiling. max_hourly_cost caps it."
@@ -175,41 +199,32 @@ def _notices(order: JobsRequest, plans: tuple[Plan, ...]) -> Iterator[str]:
             yield "max_cost counts all machines together, and max_duration all attempts of a job."
 
 
-_POOL_FILES = "sources-1.json"  # In the snapshot, so it goes where the pool does. 1 is its version.
-_LARGEST_READ = 8 << 20
-
-
-@dataclass(frozen=True)
-class PoolFiles:
-    """A pool's local files, as they were when it was applied."""
-
-    folder: Path  # in which the command ran, since the task's paths start there
-    task_file: Path | None
-    files: Mapping[str, Mapping[str, tuple[str, ...]]]  # by source and name: signature, content
-
-
 def read_pool_files(task: Task) -> PoolFiles:
+    """Return the present state of a pool's local files."""
     files = {}
     for source in node_paths.local_sources(task).values():
         upload = transfer.Upload.of(source, "")
         files[str(source)] = {
-            name: (signature, _content(upload.path(name), signature))
-            for name, signature in _code(upload).items()
+            name: (signature, _content_mark(upload.path(name), signature))
+            for name, signature in _code_files(upload).items()
         }
     return PoolFiles(Path.cwd(), next(iter(task.sources), None), files)
 
 
 def save_pool_files(sources: PoolFiles, handle: str) -> None:
+    """Store that state in the pool's snapshot."""
     if sources.files:
         (snapshot.folder(handle) / _POOL_FILES).write_text(json.dumps(codec.encode(sources)))
 
 
 def saved_pool_files(handle: str) -> PoolFiles | None:
+    """Return the state that the pool's snapshot holds, if any."""
     file = snapshot.folder(handle) / _POOL_FILES
     return codec.decode(PoolFiles, json.loads(file.read_text())) if file.exists() else None
 
 
 def mention_pool_edits(pool: str, sources: PoolFiles, report: Report) -> None:
+    """Warn of each of the pool's local folders that has changed since it was applied."""
     for source, before in sources.files.items():
         with suppress(TaskError):  # It has been moved, or cannot be read.
             if _is_edited(transfer.Upload.of(Path(source), ""), before):
@@ -224,28 +239,32 @@ def mention_pool_edits(pool: str, sources: PoolFiles, report: Report) -> None:
 
 
 def _is_edited(upload: transfer.Upload, before: Mapping[str, tuple[str, ...]]) -> bool:
-    """A file that was only touched is no edit, and nor is a result that has arrived."""
-    now = _code(upload)
-    with closing(DownloadIndex(create=False)) as receipts:
+    """Return whether a file has changed. A mere touch is no edit, and nor is a fetched result."""
+    now = _code_files(upload)
+    with closing(DownloadIndex(create=False)) as index:
         for name in before.keys() | now.keys():
             path, (signature, content) = upload.path(name), before.get(name, ("", ""))
             if now.get(name) == signature:
                 continue
-            receipt = receipts.get(os.path.realpath(path))
-            if receipt and receipt.ours and now.get(name, receipt.here) == receipt.here:
+            download = index.get(os.path.realpath(path))
+            if download and download.ours and now.get(name, download.here) == download.here:
                 continue
-            if not (signature and name in now and _content(path, now[name]) == content):
+            if not (signature and name in now and _content_mark(path, now[name]) == content):
                 return True
     return False
 
 
-def _code(upload: transfer.Upload) -> dict[str, str]:
+def _code_files(upload: transfer.Upload) -> dict[str, str]:
+    """Return the signatures of an upload's files, without folders and git's own files."""
     files = upload.files.items()
     return {name: each for name, each in files if not (signatures.is_folder(each) or is_gits(name))}
 
 
-def _content(path: str, signature: str) -> str:
-    """A large file is known by its size and time, so that no submit waits for it to be read."""
+def _content_mark(path: str, signature: str) -> str:
+    """Return a mark that changes with a file's content.
+
+    A large file is known by its size and time, so that no submit waits for it to be read.
+    """
     mark = f"{signatures.size(signature)}:{signatures.mtime_ns(signature)}"
     with suppress(OSError):
         if signatures.is_link(signature):

@@ -1,4 +1,4 @@
-"""An approved order becomes records, which is all that the controller needs."""
+"""Stores an approved request as records, which is all that the controller needs to run it."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ from sky_ext.state.managed import JobRecord, Pool, Stage, Submission
 from sky_ext.task.task import HeldTask
 
 
-def add(order: JobsRequest, proposal: Proposal, held: Sequence[HeldTask], now: float) -> Submission:
+def add(
+    request: JobsRequest, proposal: Proposal, held: Sequence[HeldTask], now: float
+) -> Submission:
+    """Store a submission and its jobs. A repeat with the same snapshot returns the first one."""
     if again := managed.with_handle(held[0].handle):
         return again
     stages = []
@@ -34,22 +37,22 @@ def add(order: JobsRequest, proposal: Proposal, held: Sequence[HeldTask], now: f
             )
         )
     submission = Submission(
-        order.name,
-        "sweep" if order.is_sweep else "job",
+        request.name,
+        "sweep" if request.is_sweep else "job",
         tuple(stages),
         max_parallel=proposal.plan.machines,
         since=now,
     )
-    if order.tasks[0].pool:
-        return _store_pool(replace(submission, kind="pool"), order.blue_green)
+    if request.tasks[0].pool:
+        return _store_pool(replace(submission, kind="pool"), request.blue_green)
     submission = replace(
-        submission, first_job=order.first_job or managed.next_job_id(), num_jobs=order.num_jobs
+        submission, first_job=request.first_job or managed.next_job_id(), num_jobs=request.num_jobs
     )
     submission = managed.add_submission(
-        replace(submission, trial_gpus=order.trial_gpus, in_pool=order.pool)
+        replace(submission, trial_gpus=request.trial_gpus, in_pool=request.pool)
     )
     _wake_pool(submission)
-    for rank, values in enumerate(order.grid()):
+    for rank, values in enumerate(request.grid()):
         managed.put_job(
             JobRecord(
                 submission.first_job + rank, submission.id, submission.group(), rank, now, values
@@ -58,55 +61,8 @@ def add(order: JobsRequest, proposal: Proposal, held: Sequence[HeldTask], now: f
     return submission
 
 
-def reopen(
-    jobs: Sequence[JobRecord], secrets: Mapping[str, str], now: float
-) -> dict[str, dict[str, str]]:
-    """Each starts afresh at the task that failed. Returns the secrets, by their task's handle."""
-    given = {}
-    for submission in map(managed.submission, dict.fromkeys(job.submission for job in jobs)):
-        if not submission.has_files:
-            raise UsageError(
-                f"The files of {submission.title} are no longer kept.", "Launch it again."
-            )
-        _wake_pool(submission)
-        since = now if submission.ended else submission.since
-        managed.change_submission(submission.id, ended=None, since=since, setup_passed=False)
-        managed.change_submission(submission.id, failed=FailedRentals(), halt=None, dormant=False)
-        for held in (stage.held for stage in submission.stages):
-            given[held.handle] = snapshot.find_secrets(held, secrets)
-        _vouch(submission, given)
-    for job in jobs:
-        fresh = JobRecord(job.id, job.submission, job.group, job.rank, job.submitted, job.values)
-        managed.put_job(replace(fresh, stage=job.stage, cost=job.cost))
-    return given
-
-
-def _vouch(submission: Submission, given: Mapping[str, Mapping[str, str]]) -> None:
-    """Tie the submission to these values, which must not change under an unfinished trial."""
-    stages = []
-    for stage in submission.stages:
-        held = snapshot.vouched(stage.held, given[stage.held.handle])
-        marks = stage.held.fingerprints.items()
-        changed = [name for name, mark in marks if held.fingerprints[name] != mark]
-        if changed and managed.has_unfinished(submission):
-            raise UsageError(
-                f"Other trials of {submission.title} still need the {changed[0]} that they were "
-                "submitted with.",
-                "Wait for them or cancel them, and then rerun with the new value.",
-            )
-        stages.append(replace(stage, held=held))
-    managed.change_submission(submission.id, stages=tuple(stages))
-
-
-def _wake_pool(submission: Submission) -> None:
-    if submission.in_pool:
-        latest = selecting.pool(submission.in_pool)[-1]
-        if latest.pool and latest.pool.closing:
-            raise UsageError(f"The pool {latest.name} is being deleted.", "Apply it again later.")
-        managed.change_submission(latest.id, dormant=False)
-
-
 def _store_pool(submission: Submission, blue_green: bool) -> Submission:
+    """Store a pool's first or next version, or resize the latest if nothing else differs."""
     task, versions = submission.stages[0].held.task, managed.pool(submission.name)
     assert task.pool
     pool = Pool(task.pool, task.pool.start, blue_green=blue_green)
@@ -133,3 +89,52 @@ def _store_pool(submission: Submission, blue_green: bool) -> Submission:
     return managed.add_submission(
         replace(submission, pool=pool, machines_made=latest.machines_made)
     )
+
+
+def reopen(
+    jobs: Sequence[JobRecord], secrets: Mapping[str, str], now: float
+) -> dict[str, dict[str, str]]:
+    """Make ended jobs start afresh at the task that failed. Return their secrets by handle."""
+    given = {}
+    for submission in map(managed.submission, dict.fromkeys(job.submission for job in jobs)):
+        if not submission.has_files:
+            raise UsageError(
+                f"The files of {submission.title} are no longer kept.", "Launch it again."
+            )
+        _wake_pool(submission)
+        since = now if submission.ended else submission.since
+        managed.change_submission(submission.id, ended=None, since=since, setup_passed=False)
+        managed.change_submission(submission.id, failed=FailedRentals(), halt=None, dormant=False)
+        for held in (stage.held for stage in submission.stages):
+            given[held.handle] = snapshot.find_secrets(held, secrets)
+        _pin_secrets(submission, given)
+    for job in jobs:
+        fresh = JobRecord(job.id, job.submission, job.group, job.rank, job.submitted, job.values)
+        managed.put_job(replace(fresh, stage=job.stage, cost=job.cost))
+    return given
+
+
+def _pin_secrets(submission: Submission, given: Mapping[str, Mapping[str, str]]) -> None:
+    """Tie the submission to these values, which must not change under an unfinished trial."""
+    stages = []
+    for stage in submission.stages:
+        held = snapshot.with_fingerprints(stage.held, given[stage.held.handle])
+        marks = stage.held.fingerprints.items()
+        changed = [name for name, mark in marks if held.fingerprints[name] != mark]
+        if changed and managed.has_unfinished(submission):
+            raise UsageError(
+                f"Other trials of {submission.title} still need the {changed[0]} that they were "
+                "submitted with.",
+                "Wait for them or cancel them, and then rerun with the new value.",
+            )
+        stages.append(replace(stage, held=held))
+    managed.change_submission(submission.id, stages=tuple(stages))
+
+
+def _wake_pool(submission: Submission) -> None:
+    """Have the controller attend to the pool that the submission's jobs go to, if any."""
+    if submission.in_pool:
+        latest = selecting.pool(submission.in_pool)[-1]
+        if latest.pool and latest.pool.closing:
+            raise UsageError(f"The pool {latest.name} is being deleted.", "Apply it again later.")
+        managed.change_submission(latest.id, dormant=False)

@@ -1,6 +1,6 @@
-"""A service's max_cost and max_duration, which bound all of its replicas together.
+"""Counts a service's spend against max_cost and max_duration, which bound all replicas together.
 
-The station passes the time that is left on to each replica, so the limits hold with no controller.
+The proxy passes the time that is left on to each replica, so the limits hold with no controller.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from sky_ext.state.machines import MachinePhase
 from sky_ext.state.services import Limit, ReplicaRecord, ServiceRecord
 from sky_ext.task.spec import Limits
 
-_ENDING_SECONDS = 30  # from a replica's deadline to the end of its bill
+_ENDING_SECONDS = 30  # This long passes from a replica's deadline to the end of its bill.
 
 
 def hard(limits: Limits) -> Limits:
@@ -25,12 +25,10 @@ def cost_of(replica: ReplicaRecord, now: float) -> float:
     """Return what it has cost. One that was cut off has billed only until it deleted itself."""
     total = 0.0
     for rental in rentals.ever_named(replica.cluster):
-        if (
-            rental.ended or now
-        ) < replica.machine.created:  # It is an earlier service's of this name.
+        if (rental.ended or now) < replica.machine.created:  # An earlier service had this name.
             continue
         total += rental.meter.totals()[0]
-        is_held_back = replica.machine.is_unsaved and rental.meter.running  # by its guard too
+        is_held_back = replica.machine.is_unsaved and rental.meter.running  # Its guard waits too.
         if replica.silent_since and not is_held_back and rental.armed and rental.armed.idle_seconds:
             gone = replica.silent_since + rental.armed.idle_seconds + _ENDING_SECONDS
             until = now if rental.meter.running else rental.meter.at
@@ -39,6 +37,7 @@ def cost_of(replica: ReplicaRecord, now: float) -> float:
 
 
 def spent(service: ServiceRecord, now: float) -> float:
+    """Return what all of the service's replicas have cost."""
     present = (each for each in service.replicas if each.phase is not MachinePhase.GONE)
     return service.spent_on_ended + sum(cost_of(each, now) for each in present)
 
@@ -60,6 +59,7 @@ def nearest(service: ServiceRecord, now: float) -> tuple[Limit, float] | None:
 
 
 def reached(service: ServiceRecord, now: float) -> Limit | None:
+    """Return the limit that is used up, if any."""
     found = nearest(service, now)
     return found[0] if found and not found[1] else None
 
@@ -88,5 +88,6 @@ def check_allows(service: ServiceRecord, limits: Limits, now: float) -> None:
 
 
 def span(seconds: float) -> str:
+    """Return a duration in words, such as "90 s" or "2.5 h"."""
     size, unit = (3600, "h") if seconds >= 7200 else (60, "min") if seconds >= 120 else (1, "s")
     return f"{round(seconds / size, 1):g} {unit}"

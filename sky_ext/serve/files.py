@@ -1,4 +1,4 @@
-"""A service's own files: its tokens, the gateway's key for its replicas, and its log."""
+"""Keeps a service's own files: its tokens, the gateway's key for its replicas, and its log."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ _TOKEN = "token"  # A named one has a dash and its name after this.
 
 
 def make(service: ServiceRecord) -> None:
+    """Make a new service's key and its default token."""
     ssh_files.public_key(_folder_name(service))
     make_token(service, DEFAULT_TOKEN)
 
@@ -68,7 +69,7 @@ def log_path(service: ServiceRecord) -> Path:
 
 
 def say(service: ServiceRecord, text: str) -> None:
-    """One line of what the controller did."""
+    """Add a line about what the controller did to the service's log."""
     line = f"{time.strftime('%Y/%m/%d %H:%M:%S')} {' '.join(text.split())}\n"
     with suppress(OSError), log_path(service).open("a", encoding="utf-8", errors="replace") as log:
         log.write(line)

@@ -1,4 +1,4 @@
-"""Renting a gateway, setting up its front door, and deleting it. Each is safe to repeat."""
+"""Plans, rents, equips and deletes a gateway's machine. Each step is safe to repeat."""
 
 from __future__ import annotations
 
@@ -36,10 +36,10 @@ _NOTICES = (
 )
 
 
-def plan(wish: GatewayWish) -> Plan | None:
-    """None if nothing is to be rented or started."""
+def plan(request: GatewayWish) -> Plan | None:
+    """Return the plan for a gateway, or None if nothing is to be rented or started."""
     config = reader.load().without_limits()
-    task, old = _task(wish, config), rentals.cluster(_described(wish).cluster)
+    task, old = _task(request, config), rentals.cluster(_record_of(request).cluster)
     if old and old.phase is Phase.UP:
         with lookup.locked(old.name, config, ignore):
             old = refresh.one(old, config, ignore).rental
@@ -52,10 +52,13 @@ def plan(wish: GatewayWish) -> Plan | None:
     return replace(found, notices=(*found.notices, *_NOTICES))
 
 
-def bring_up(wish: GatewayWish, ceiling: float, report: Report) -> Gateway:
-    """`ceiling` is the approved price of a new machine."""
+def bring_up(request: GatewayWish, ceiling: float, report: Report) -> Gateway:
+    """Rent or reuse a gateway's machine, and return once it has a certificate.
+
+    `ceiling` is the approved price of a new machine.
+    """
     config = reader.load().without_limits()
-    name, task, gateway = wish.name, _task(wish, config), _described(wish)
+    name, task, gateway = request.name, _task(request, config), _record_of(request)
     cluster, approved = gateway.cluster, partial(replace, ceiling=ceiling)
     with lookup.locked(cluster, config, report):
         if rentals.cluster(cluster) and not gateways.named(name):
@@ -68,23 +71,24 @@ def bring_up(wish: GatewayWish, ceiling: float, report: Report) -> Gateway:
                 cluster, task, config, report=report, amend=approved, purpose=Purpose.GATEWAY
             )
         except BaseException:
-            if not (rentals.all_named(cluster) or _users(name)):
+            if not (rentals.all_named(cluster) or _services_on(name)):
                 gateways.remove(gateway)
             raise
         with nodes:
-            gateway = _open(gateway, nodes, config, wish.acme_root, report)
+            gateway = _install_caddy(gateway, nodes, config, request.acme_root, report)
     return views.of_gateway(gateway, services.every())
 
 
 def take_down(name: str, purge: bool, report: Report) -> None:
+    """Delete a gateway and its machine, unless a service still needs it."""
     with gateways.lock():
         gateway = gateways.find(name)
-        if users := _users(name):
+        if users := _services_on(name):
             raise errors.ClusterError(
                 f"The gateway {name!r} carries {', '.join(users)}.",
                 f"Run `sky-ext serve down {' '.join(users)}` first.",
             )
-        gateways.put(replace(gateway, address="", certified=False))  # no service may join now
+        gateways.put(replace(gateway, address="", certified=False))  # No service may join now.
 
     if rentals.all_named(gateway.cluster):
         with suppress(errors.ClusterNotFound):
@@ -92,14 +96,15 @@ def take_down(name: str, purge: bool, report: Report) -> None:
     gateways.remove(gateway)
 
 
-def _users(name: str) -> list[str]:
-    """A service that is down, but for the disks that it keeps, needs no gateway."""
+def _services_on(name: str) -> list[str]:
+    """Return the services that need this gateway. One that only keeps disks does not."""
     running = (each for each in services.every() if each.live or not each.ending)
     return [service.name for service in running if service.gateway == name]
 
 
-def _described(wish: GatewayWish) -> GatewayRecord:
-    name, domain, email = check_name(wish.name, "gateway"), wish.domain, wish.email
+def _record_of(request: GatewayWish) -> GatewayRecord:
+    """Check the request, and return the gateway's record with its domain and email."""
+    name, domain, email = check_name(request.name, "gateway"), request.domain, request.email
     old = next((each for each in gateways.present() if each.name == name), GatewayRecord(name))
     if domain is not None and not _DOMAIN.fullmatch(domain := domain.strip().lower().rstrip(".")):
         hint = "Write it like llm.example.com, with no https://, port or wildcard."
@@ -109,21 +114,27 @@ def _described(wish: GatewayWish) -> GatewayRecord:
     return replace(old, domain=domain or old.domain, email=email or old.email)
 
 
-def _task(wish: GatewayWish, config: Config) -> Task:
-    resources = {"infra": wish.infra, "instance_type": wish.instance_type, "disk_size": _DISK_GB}
+def _task(request: GatewayWish, config: Config) -> Task:
+    """Return the task for a gateway's machine. Raise if that cloud cannot hold one."""
+    resources = {
+        "infra": request.infra,
+        "instance_type": request.instance_type,
+        "disk_size": _DISK_GB,
+    }
     task = Task.from_dict({"resources": {**resources, "ports": [80, 443]}})
     cloud = task.candidates[0].cloud
     if not cloud or (wanted := registry.load(cloud, config).capabilities.gateway_settings) is None:
         raise errors.UsageError(
-            f"{wish.infra!r} cannot hold a gateway, which needs port 443 on a static address.",
+            f"{request.infra!r} cannot hold a gateway, which needs port 443 on a static address.",
             "Use --infra azure or --infra nebius. Replicas can be on any cloud.",
         )
     return replace(task, cloud_settings={cloud: wanted}, race=1)
 
 
-def _open(
+def _install_caddy(
     gateway: GatewayRecord, nodes: Fleet, config: Config, root: str | None, report: Report
 ) -> GatewayRecord:
+    """Install the public Caddy, and wait for its certificate."""
     address = nodes.rental.nodes[0].login.addresses[0][0]
     gateway = replace(gateway, address=address, certified=False)
     report(Step("Installing Caddy"))

@@ -1,12 +1,10 @@
-"""What a proxy's report means for each replica. This only changes the service's record.
-
-A replica that the proxy misses is left to controller/machine.py, which asks its cloud.
-
-Whether a version works: its trial beside the old one, and the count that ends it.
+"""Judges replicas by the proxy's reports, and versions by their replicas.
 
 A new version gets no requests for the first half of its trial, so one that dies by itself fails
 none. It gets them for the second half, so one that dies of them is found while the old one is kept.
-This only changes the service's record.
+
+This only changes the service's record. A replica that the proxy misses is left to
+controller/machine.py, which asks its cloud.
 """
 
 from __future__ import annotations
@@ -20,8 +18,8 @@ from sky_ext.state.machines import FailedRentals, Halt, HaltCause, Loss, LossCau
 from sky_ext.state.services import EndReason, ReplicaRecord, ServiceRecord, Version
 
 # This is the proxy's report on one replica, with its times on this computer's clock.
-Said = Mapping[str, Any]
-Heard = Mapping[str, Said]
+ReplicaReport = Mapping[str, Any]
+ReplicaReports = Mapping[str, ReplicaReport]
 
 _END_REASONS = {
     "restarted": EndReason.LOST,
@@ -29,12 +27,18 @@ _END_REASONS = {
     "late": EndReason.LATE,
     "failing": EndReason.UNHEALTHY,
 }
-_SHORTEST_SILENCE = 60.0  # a tunnel may take most of this to come back
+_SHORTEST_SILENCE = 60.0  # A tunnel may take most of this to come back.
 _MOST_MISSES = 2  # One may be a tunnel that is just opening.
-_JITTER = 1.0  # of a time that has been moved to this computer's clock
+_JITTER = 1.0  # A time that is moved to this computer's clock may be off by this much.
+
+# These end a version that has not proved itself.
+MOST_REFUSALS = 3
+MOST_LAPSES = 3  # This counts for one replica, while an older version could serve.
+MOST_VAIN_WAKES = 3
+_NEWS_SECONDS = 3  # A failed probe takes this long to become known here.
 
 
-def take(service: ServiceRecord, heard: Heard | None, now: float) -> None:
+def take(service: ServiceRecord, heard: ReplicaReports | None, now: float) -> None:
     """Act on what the proxy has heard from the replicas, which is None if it gave no report."""
     service.is_proxy_silent = heard is None
     for replica in service.live:
@@ -49,7 +53,7 @@ def take(service: ServiceRecord, heard: Heard | None, now: float) -> None:
         elif said and (said["dismissed"] or said["health"] == "leaving"):
             _end_unattended(service, replica, now)
         elif said and said["health"]:
-            _heard(service, replica, said, now)
+            _take_one(service, replica, said, now)
         elif said or heard is None:
             replica.misses = min(replica.misses + 1, _MOST_MISSES)
             if said:
@@ -96,7 +100,10 @@ def _was_left(service: ServiceRecord, replica: ReplicaRecord, now: float) -> boo
     return replica.silent_since is not None and now - replica.silent_since >= allowed
 
 
-def _heard(service: ServiceRecord, replica: ReplicaRecord, said: Said, now: float) -> None:
+def _take_one(
+    service: ServiceRecord, replica: ReplicaRecord, said: ReplicaReport, now: float
+) -> None:
+    """Act on the report of a replica that has answered the proxy."""
     health, replica.note = said["health"], said["detail"]
     replica.misses, replica.is_exposed = 0, said["exposed"]
     if replica.is_running:
@@ -123,13 +130,6 @@ def _settled(old: float | None, new: float | None) -> float | None:
     return old if old is not None and new is not None and abs(new - old) < _JITTER else new
 
 
-# These end a version that has not proved itself.
-MOST_REFUSALS = 3
-MOST_LAPSES = 3  # of one replica, while an older version could serve instead
-MOST_VAIN_WAKES = 3
-_NEWS_SECONDS = 3  # for a failed probe to become known here
-
-
 def fail(service: ServiceRecord, replica: ReplicaRecord, reason: EndReason, why: str) -> None:
     """End a replica, and count it against its version unless it has been of use."""
     if not replica.is_active:
@@ -147,7 +147,10 @@ def fail(service: ServiceRecord, replica: ReplicaRecord, reason: EndReason, why:
 def _note_progress(
     service: ServiceRecord, replica: ReplicaRecord, has_served: bool, now: float
 ) -> None:
-    """Each replica wipes the count only once, so a busy one does not excuse the others for ever."""
+    """Clear the version's count of failures if this replica has been of use.
+
+    Each replica clears it only once, so a busy one does not excuse the others for ever.
+    """
     version = service.version_of(replica)
     if has_served:
         service.vain_wakes = 0
@@ -155,11 +158,13 @@ def _note_progress(
         return
     if has_served and not replica.has_served:
         replica.has_served, version.failed = True, FailedRentals()
-    if _steady(replica, now) >= group.LASTING_SECONDS and not replica.has_lasted:
+    if _ready_for(replica, now) >= group.LASTING_SECONDS and not replica.has_lasted:
         replica.has_lasted, version.failed = True, replace(version.failed, losses=0)
 
 
-def _note_conduct(service: ServiceRecord, replica: ReplicaRecord, said: Said, now: float) -> None:
+def _note_conduct(
+    service: ServiceRecord, replica: ReplicaRecord, said: ReplicaReport, now: float
+) -> None:
     """Fail a replica on trial that is worse than nothing, since an older version can serve."""
     replica.lapses, version = said["lapses"], service.version_of(replica)
     if version.proven or not _has_fallback(service, version):
@@ -178,7 +183,10 @@ def _note_conduct(service: ServiceRecord, replica: ReplicaRecord, said: Said, no
 
 
 def is_halted(version: Version) -> bool:
-    """Whether it has had too many machines in vain. One mishap may take all that it has."""
+    """Return whether a version has had too many machines in vain.
+
+    One mishap may take all that it has, so a proven one is allowed that many more.
+    """
     scaling = version.spec.scaling
     more = max(scaling.least + scaling.spare, 1) if version.proven else 0
     return group.is_hopeless(version.failed, more, more)
@@ -213,7 +221,7 @@ def advance_trial(
         version.waits_for_switch, version.proven = False, True
         return
     if has_old:
-        warm = sum(each.ready and _steady(each, now) >= half for each in new)
+        warm = sum(each.ready and _ready_for(each, now) >= half for each in new)
         waits = not (_can_take_over(version, new, warm, target) if version.blue_green else warm)
     else:
         waits = version.waits_for_switch and not any(each.ready for each in new)
@@ -230,18 +238,21 @@ def _has_fallback(service: ServiceRecord, version: Version) -> bool:
 
 
 def _is_due(version: Version, replica: ReplicaRecord, now: float) -> bool:
-    """Whether the replica has been through both halves of the trial."""
+    """Return whether the replica has been through both halves of the trial."""
     whole = version.spec.trial_seconds
-    has_stayed = replica.ready and _steady(replica, now) >= whole
+    has_stayed = replica.ready and _ready_for(replica, now) >= whole
     return has_stayed and not version.waits_for_switch and now - version.switched >= whole / 2
 
 
-def _steady(replica: ReplicaRecord, now: float) -> float:
+def _ready_for(replica: ReplicaRecord, now: float) -> float:
     return 0.0 if replica.ready_since is None else now - replica.ready_since
 
 
 def _can_take_over(version: Version, new: Sequence[ReplicaRecord], warm: int, target: int) -> bool:
-    """Those that find no machine are not waited for, once the least number is ready."""
+    """Return whether enough new replicas are ready for a blue-green switch.
+
+    Those that find no machine are not waited for, once the least number is ready.
+    """
     stalled = sum(each.phase is MachinePhase.RENTING and each.is_refused for each in new)
     enough = warm >= max(1, version.spec.scaling.least) and warm + stalled >= target
     return warm >= target or enough

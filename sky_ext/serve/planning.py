@@ -1,4 +1,4 @@
-"""What a user approves for a service: checking its task, the plan, and what the plan must say."""
+"""Checks a service's task, and makes the plan that the user approves for it."""
 
 from __future__ import annotations
 
@@ -23,47 +23,12 @@ from sky_ext.task.task import Task
 
 Mode = Literal["rolling", "blue_green"]
 
-MAX_NAME = 48  # leaves room for "-replica-N" in a cluster's name
+MAX_NAME = 48  # This leaves room for "-replica-N" in a cluster's name.
 _WAKERS = {
     "token": "a request with a token",
     "passthrough": "a request with a key, which the gateway cannot check,",
     "none": "any request",
 }
-
-
-def check_name(name: str, kind: str) -> str:
-    if len(names.check(name, kind)) > MAX_NAME:
-        raise errors.UsageError(
-            f"A {kind}'s name has at most {MAX_NAME} characters.", "Shorten it."
-        )
-    return name
-
-
-def spec_of(task: Task, gateway: str | None) -> ServiceSpec:
-    """Raises for a task that cannot be a service."""
-    if not (spec := task.service):
-        raise errors.TaskError(
-            "The task has no `service` section.", "Add one, such as `service: {ports: 8000}`."
-        )
-    faults = {
-        ("The task has no `run`.", "Start the server there."): not task.run,
-        (
-            "The service has no one port.",
-            "Set service.ports to the port that the server listens on.",
-        ): not spec.port,
-        (
-            "A service has no `results`: its replicas come and go.",
-            "Remove them, and write to a bucket under file_mounts.",
-        ): bool(task.results),
-        (
-            "A rented gateway gets certificates of its own, so service.tls cannot be used.",
-            "Remove it, and give `gateway up` a --domain.",
-        ): bool(gateway and spec.routing.tls),
-    }
-    for (cause, fix), found in faults.items():
-        if found:
-            raise errors.TaskError(cause, fix)
-    return spec
 
 
 def plan(
@@ -75,7 +40,10 @@ def plan(
     config: Config,
     accept: bool,
 ) -> ServicePlan:
-    """`mode` is an update's. `defaults` are the limits in the user's own config.yaml."""
+    """Return the plan for a service or, given a `mode`, for its update.
+
+    `defaults` are the limits in the user's own config.yaml.
+    """
     spec, old = spec_of(task, gateway), services.named(name)
     scaling, mounted = spec.scaling, volumes.resolve(task, config)
 
@@ -120,11 +88,45 @@ def plan(
     return with_update(whole, old, spec, mode, dearest) if old and mode else whole
 
 
-def _dearest(ceiling: float, on_demand: float | None, spec: ServiceSpec) -> float:
-    """Return the most for one place. A spot replica starts while its stand-in still serves."""
-    if spec.scaling.covers_spot:
-        return ceiling + (on_demand or 0.0)
-    return max(ceiling, on_demand or 0.0)
+def check_name(name: str, kind: str) -> str:
+    """Return the name of a service or a gateway, or raise if it cannot be one."""
+    if len(names.check(name, kind)) > MAX_NAME:
+        raise errors.UsageError(
+            f"A {kind}'s name has at most {MAX_NAME} characters.", "Shorten it."
+        )
+    return name
+
+
+def spec_of(task: Task, gateway: str | None) -> ServiceSpec:
+    """Return the task's `service` section, or raise if the task cannot be a service."""
+    if not (spec := task.service):
+        raise errors.TaskError(
+            "The task has no `service` section.", "Add one, such as `service: {ports: 8000}`."
+        )
+    if not task.run:
+        raise errors.TaskError("The task has no `run`.", "Start the server there.")
+    if not spec.port:
+        raise errors.TaskError(
+            "The service has no one port.",
+            "Set service.ports to the port that the server listens on.",
+        )
+    if task.results:
+        raise errors.TaskError(
+            "A service has no `results`: its replicas come and go.",
+            "Remove them, and write to a bucket under file_mounts.",
+        )
+    if gateway and spec.routing.tls:
+        raise errors.TaskError(
+            "A rented gateway gets certificates of its own, so service.tls cannot be used.",
+            "Remove it, and give `gateway up` a --domain.",
+        )
+    return spec
+
+
+def check_has_offers(plan: Plan) -> None:
+    """Raise, with each cloud's reason, if the plan has no offer."""
+    if not plan.choices:
+        raise Failures().failure(plan)
 
 
 def with_update(
@@ -164,7 +166,19 @@ def with_update(
     )
 
 
+def _dearest(ceiling: float, on_demand: float | None, spec: ServiceSpec) -> float:
+    """Return the most for one place. A spot replica starts while its stand-in still serves."""
+    if spec.scaling.covers_spot:
+        return ceiling + (on_demand or 0.0)
+    return max(ceiling, on_demand or 0.0)
+
+
+def _price(plan: Plan | None) -> float:
+    return plan.choices[0].hourly_cost if plan and plan.choices else 0.0
+
+
 def _about_limits(limits: Limits, old: ServiceRecord | None, gateway: str | None) -> Iterator[str]:
+    """Yield the notice on when max_cost or max_duration ends the service, if either is set."""
     ends = []
     if limits.max_cost is not None:
         ends.append(f"once they have cost ${limits.max_cost:.2f} together (max_cost)")
@@ -176,21 +190,15 @@ def _about_limits(limits: Limits, old: ServiceRecord | None, gateway: str | None
     if old:
         spent, age = budget.spent(old, now := time.time()), budget.span(now - old.created)
         text += f" So far the service has spent ${spent:.2f} in {age}."
-    yield text + " The gateway's own cost is not counted." * bool(gateway)
-
-
-def check_has_offers(plan: Plan) -> None:
-    if not plan.choices:
-        raise Failures().failure(plan)
-
-
-def _price(plan: Plan | None) -> float:
-    return plan.choices[0].hourly_cost if plan and plan.choices else 0.0
+    if gateway:
+        text += " The gateway's own cost is not counted."
+    yield text
 
 
 def _notices(
     task: Task, spec: ServiceSpec, replica: Plan, gateway: str | None, config: Config
 ) -> Iterator[str]:
+    """Yield what the user must know about the replicas' lives and their gateway."""
     yield (
         "Replicas are disposable: each is deleted with its disk when it is replaced, and deletes "
         f"itself after {spec.silence:g} s with no word from the gateway."
@@ -227,6 +235,7 @@ def _notices(
 
 
 def _warnings(spec: ServiceSpec, gateway: str | None) -> Iterator[str]:
+    """Yield the warnings about who can use the service."""
     anyone = "anyone on the internet" if gateway else "any program on this computer"
     auth = spec.routing.auth
     if auth != "token":

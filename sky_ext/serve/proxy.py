@@ -1,4 +1,4 @@
-"""The way to a service's station, on this computer or on a rented gateway, and its orders."""
+"""Gives a service's proxy its orders, on this computer or on a rented gateway."""
 
 from __future__ import annotations
 
@@ -23,24 +23,24 @@ from sky_ext.state.records import Rental
 from sky_ext.state.services import ReplicaRecord, ServiceRecord
 
 _LOCK_SECONDS = 180
-_START_SECONDS = 10  # for Caddy
-_TICK_SECONDS = 0.5  # within which a station reads its orders
+_START_SECONDS = 10  # Caddy may take this long to start.
+_TICK_SECONDS = 0.5  # A proxy reads its orders within this time.
 _SLOTS_AT_A_TIME = 8
 _HERE: dict[str, Callable[..., Any]] = {
-    "sync_station": service_proxy.sync,
-    "remove_station": service_proxy.remove,
-    "station_log": service_proxy.read_log,
+    "sync_proxy": service_proxy.sync,
+    "remove_proxy": service_proxy.remove,
+    "proxy_log": service_proxy.read_log,
 }
 
 
-class Troubled(errors.NodeError):
-    """A station answers, and cannot carry requests."""
+class ProxyFailing(errors.NodeError):
+    """A proxy answers, and cannot carry requests."""
 
     report: dict[str, Any] | None = None
 
 
 class Proxy:
-    """Keeps its connection to a rented gateway open between calls."""
+    """One service's proxy. The connection to a rented gateway stays open between calls."""
 
     def __init__(self, service: ServiceRecord) -> None:
         self._service = service
@@ -53,19 +53,20 @@ class Proxy:
             for _ in waiting.poll(_START_SECONDS, 0.2, 1):
                 service = services.current(self._service)
                 limit = budget.nearest(service, time.time())
-                report = self._call("sync_station", orders=_orders(service), limit=limit)
+                report = self._call("sync_proxy", orders=_orders(service), limit=limit)
                 if report and not report["problem"]:
                     return _on_our_clock(report)
         cause = report["problem"] if report else "The gateway's station does not answer."
-        error = Troubled(cause, f"See `sky-ext serve logs {self._name} --load-balancer`.")
+        error = ProxyFailing(cause, f"See `sky-ext serve logs {self._name} --load-balancer`.")
         error.report = report and _on_our_clock(report)
         raise error
 
     def remove(self) -> None:
-        self._call("remove_station")
+        self._call("remove_proxy")
 
     def log(self, offset: int, tail: int) -> tuple[str, int]:
-        text, offset = self._call("station_log", offset=offset, tail=tail)
+        """Return the proxy's log from this offset, and the offset at which to go on."""
+        text, offset = self._call("proxy_log", offset=offset, tail=tail)
         return text, offset
 
     def close(self) -> None:
@@ -86,28 +87,32 @@ class Proxy:
 
 
 def settle(service: ServiceRecord) -> None:
-    """Return once the station acts on the records as they are now."""
-    with closing(Proxy(service)) as station:
-        station.sync()
+    """Return once the proxy acts on the records as they are now."""
+    with closing(Proxy(service)) as proxy:
+        proxy.sync()
 
 
 def pass_limits_on(service: ServiceRecord) -> None:
     """Return once the replicas know when they end, since this computer may be shut at once."""
-    with closing(Proxy(service)) as station:
-        since = station.sync()["now"] + _TICK_SECONDS
+    with closing(Proxy(service)) as proxy:
+        since = proxy.sync()["now"] + _TICK_SECONDS
         for _ in waiting.poll(_START_SECONDS, 0.2, 0.5):
-            heard = [each for each in station.sync()["replicas"].values() if each["health"]]
-            if all((each["told"] or math.inf) > since for each in heard):  # Older agents are mute.
+            heard = [each for each in proxy.sync()["replicas"].values() if each["health"]]
+            # Older agents do not say.
+            if all((each["told"] or math.inf) > since for each in heard):
                 return
 
 
 def lock(service: ServiceRecord) -> AbstractContextManager[None]:
-    """Or older orders could overtake newer ones, and bring back a token or a removed station."""
+    """Return the lock under which the proxy gets its orders.
+
+    Without it, older orders could overtake newer ones, and bring back a token or a removed proxy.
+    """
     return locks.exclusive(f"station {service.name}", _LOCK_SECONDS)
 
 
 def check_programs(config: Config, needs_ssh: bool) -> None:
-    """For a station on this computer, before anything is rented."""
+    """Raise, before anything is rented, if this computer cannot run a proxy."""
     if needs_ssh and not shutil.which("ssh"):
         raise errors.UsageError("The gateway needs OpenSSH's `ssh`.", "Install its client.")
     try:
@@ -117,7 +122,7 @@ def check_programs(config: Config, needs_ssh: bool) -> None:
 
 
 def slots_for(service: ServiceRecord) -> int:
-    """Enough for a blue-green update, so that scaling and updates need no reload."""
+    """Return enough slots for a blue-green update, so that scaling and updates need no reload."""
     scaling = service.versions[-1].spec.scaling
     count = max(2 * (scaling.most + scaling.spare), len(service.live), 1)
     return max(service.slots, math.ceil(count / _SLOTS_AT_A_TIME) * _SLOTS_AT_A_TIME)
@@ -128,6 +133,7 @@ def _root() -> str:
 
 
 def _on_our_clock(report: dict[str, Any]) -> dict[str, Any]:
+    """Return the report with its times moved to this computer's clock."""
     shift = time.time() - report["now"]
     report["last_load"] = report["last_load"] and report["last_load"] + shift
     for said in report["replicas"].values():
@@ -137,6 +143,7 @@ def _on_our_clock(report: dict[str, Any]) -> dict[str, Any]:
 
 
 def _orders(service: ServiceRecord) -> dict[str, Any]:
+    """Return all that the proxy needs to know, from the records as they are."""
     config, spec = reader.load(lenient=True), service.in_force.spec
     routing, scaling = spec.routing, spec.scaling
     connected = (MachinePhase.PREPARING, MachinePhase.READY)
@@ -164,7 +171,7 @@ def _orders(service: ServiceRecord) -> dict[str, Any]:
             "drain": routing.drain,
         },
         "replicas": {
-            str(each.id): _order(service, each)
+            str(each.id): _replica_order(service, each)
             for each in service.live
             if each.phase in connected and each.is_equipped
         },
@@ -172,7 +179,7 @@ def _orders(service: ServiceRecord) -> dict[str, Any]:
 
 
 def _closing(service: ServiceRecord) -> str:
-    """Return the key in `station_config.CLOSINGS` if no replica is going to come."""
+    """Return the key in `caddy.CLOSINGS` if no replica is going to come."""
     if service.reached or not service.current:
         return service.reached or "failed"
     if service.keeps_too_many and not any(each.is_active for each in service.live):
@@ -181,16 +188,19 @@ def _closing(service: ServiceRecord) -> str:
     return "" if scaling.most or scaling.spare else "no_replicas"
 
 
-def _order(service: ServiceRecord, replica: ReplicaRecord) -> dict[str, Any]:
+def _replica_order(service: ServiceRecord, replica: ReplicaRecord) -> dict[str, Any]:
     rental = rentals.cluster(replica.cluster)
     return {
-        "way": _way(service, replica, rental) if rental and rental.nodes else None,
+        "way": _tunnel(service, replica, rental) if rental and rental.nodes else None,
         "serving": service.serves(replica),
         "can_end": bool(rental and rental.armed),
     }
 
 
-def _way(service: ServiceRecord, replica: ReplicaRecord, rental: Rental) -> dict[str, Any] | None:
+def _tunnel(
+    service: ServiceRecord, replica: ReplicaRecord, rental: Rental
+) -> dict[str, Any] | None:
+    """Return how the proxy reaches a replica, or None while it has no usable login."""
     login = rental.nodes[0].login
     if login.folder:
         return {"folder": login.folder, "port": replica.port}

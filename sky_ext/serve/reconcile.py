@@ -1,9 +1,8 @@
 """The controller's work for services: a step for each, which gives the proxy its orders.
 
 That step decides which replicas to have. Renting and deleting one take minutes, and are the
-business of its machine's own step, in controller/machine.py.
-
-Ending a service. `serve down` does it by itself, and the controller finishes what is left.
+business of its machine's own step, in controller/machine.py. `serve down` ends a service by itself
+with `take_down`, and the controller finishes what that leaves.
 """
 
 from __future__ import annotations
@@ -29,10 +28,11 @@ from sky_ext.state.services import ReplicaRecord, ServiceRecord, Traffic
 
 _GAP = 0.5
 _LONGEST_PAUSE = 15.0
-_QUIET_TRIES = 1  # a connection that comes back at once is no problem to tell of
+_QUIET_TRIES = 1  # A connection that comes back at once is no problem to tell of.
 
 
 def work() -> Work:
+    """Return the controller's work for every service that is not dormant."""
     pieces: Work = {}
     for service in services.awake():
         pieces[f"serve {service.name} {service.id}"] = partial(_reconcile, service)
@@ -49,6 +49,7 @@ def needs_step(replica: ReplicaRecord) -> bool:
 
 
 def _reconcile(service: ServiceRecord) -> Generator[float, None, None]:
+    """Take a service's steps until it is dormant or gone, and yield the pause after each."""
     failures = 0
     with suppress(services.ServiceNotFound), closing(proxy.Proxy(service)) as its_proxy:
         while not (service := services.current(service)).dormant:
@@ -59,7 +60,7 @@ def _reconcile(service: ServiceRecord) -> Generator[float, None, None]:
                 raise
             except errors.SkyExtError as error:
                 if (failures := failures + 1) > _QUIET_TRIES:
-                    report = error.report if isinstance(error, proxy.Troubled) else None
+                    report = error.report if isinstance(error, proxy.ProxyFailing) else None
                     _decide(service, report, error.message)
             yield waiting.backoff(failures, _GAP, _LONGEST_PAUSE)
 
@@ -109,6 +110,7 @@ def _decide(service: ServiceRecord, report: dict[str, Any] | None, problem: str)
 
 
 def _follow_load(service: ServiceRecord, report: dict[str, Any], now: float) -> None:
+    """Record the load that the proxy reports, and let the service wake or scale by it."""
     service.rate, service.in_flight = report["rate"], report["in_flight"]
     service.recent = Traffic(**report["recent"])
     heard = [report["replicas"].get(str(each.id)) for each in service.live if each.is_active]
@@ -138,7 +140,8 @@ def _rest(service: ServiceRecord, its_proxy: proxy.Proxy) -> None:
 
 
 def take_down(service: ServiceRecord, purge: bool, force: bool, report: Report) -> None:
-    with suppress(services.ServiceNotFound):  # the controller was quicker
+    """End a service, delete its replicas, and remove it once none of them runs."""
+    with suppress(services.ServiceNotFound):  # The controller was quicker.
         service = rollout.end_service(service)
         try:
             parallel.finish_all(
@@ -171,10 +174,10 @@ def _remove(service: ServiceRecord, report: Report) -> None:
     with proxy.lock(service):
         service = services.current(service)
         try:
-            with closing(proxy.Proxy(service)) as station:
-                station.remove()
+            with closing(proxy.Proxy(service)) as its_proxy:
+                its_proxy.remove()
         except errors.ClusterNotFound:
-            pass  # it went with its gateway
+            pass  # It went with its gateway.
         except (errors.NodeError, errors.CloudError, errors.ClusterError) as error:
             text = f"The gateway was not told, and will answer 503 for it. {error.message}"
             report(Notice(text, warning=True))

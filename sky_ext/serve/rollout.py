@@ -1,6 +1,6 @@
-"""Which replicas a service should have, of which version and kind. This only changes records.
+"""Decides how many replicas a service should have, and of which version and kind.
 
-How many replicas a service's load asks for.
+It only changes the service's record. controller/machine.py rents and deletes the machines.
 """
 
 from __future__ import annotations
@@ -21,7 +21,8 @@ from sky_ext.task.task import HeldTask
 
 _PAUSES = (2.0, 600.0)
 _ENDED_KEPT = 10
-_WAKING_SECONDS = 5  # for a command that waits for the service to say that it is still wanted
+# A command that waits for the service has this long to say that it is still wanted.
+_WAKING_SECONDS = 5
 
 
 def balance(service: ServiceRecord, taken: Collection[str], now: float) -> None:
@@ -59,6 +60,43 @@ def balance(service: ServiceRecord, taken: Collection[str], now: float) -> None:
             if not replica.ready or ready > target:  # Otherwise it covers for one that is coming.
                 ready -= replica.ready
                 retire(service, replica, now)
+
+
+def autoscale(service: ServiceRecord, scaling: Scaling, now: float) -> None:
+    """Move the number of replicas that are needed towards what the load asks for."""
+    load = {"rate": service.rate, "in_flight": service.in_flight}
+    asked = _bounded(replicas_for(load, scaling.rate, scaling.in_flight), scaling)
+    size, delays = (
+        _bounded(service.needed, scaling),
+        (scaling.upscale_delay, scaling.downscale_delay),
+    )
+    service.needed, service.trend = group.autoscale(size, asked, service.trend, delays, now)
+
+
+def wake(service: ServiceRecord, last_load: float, heard: int) -> None:
+    """Wake a sleeping service if it had a request, or if all its replicas turn out to be there."""
+    if not (service.asleep and service.current):
+        return
+    if last_load > service.asleep or heard >= max(target_size(service, service.current), 1):
+        service.asleep = None
+    service.needed = min(service.needed, sum(each.is_active for each in service.live))
+
+
+def target_size(service: ServiceRecord, version: Version) -> int:
+    """Return how many replicas to have, with the overprovisioned ones and under the cap.
+
+    A new version gets at least one, to show that it works.
+    """
+    scaling = version.spec.scaling
+    count = _bounded(service.needed, scaling) + scaling.spare
+    if scaling.max_hourly_cost and version.price:
+        count = min(count, affordable(scaling.max_hourly_cost, version.price))
+    return count if version.proven or not scaling.most else max(count, 1)
+
+
+def affordable(cap: float, price: float) -> int:
+    """Return how many replicas at this price fit under the cap."""
+    return math.floor(cap / price + 1e-9)
 
 
 def retire(service: ServiceRecord, replica: ReplicaRecord, now: float) -> None:
@@ -105,12 +143,13 @@ def prune(service: ServiceRecord) -> list[HeldTask]:
 
 
 def unneeded(service: ServiceRecord, tasks: Sequence[HeldTask]) -> list[HeldTask]:
+    """Return those of the tasks that the service no longer holds."""
     needed = {each.handle for each in service.held}
     return [each for each in tasks if each.handle not in needed]
 
 
 def _by_kind(version: Version, new: Sequence[ReplicaRecord], target: int) -> dict[bool, int]:
-    """How many to have, by whether they must be on-demand."""
+    """Return how many replicas to have, by whether they must be on-demand."""
     scaling = version.spec.scaling
     if version.on_demand_ceiling is None:
         return {False: target, True: 0}
@@ -129,7 +168,7 @@ def _replicas(among: Sequence[ReplicaRecord], members: Sequence[Member]) -> list
 
 
 def _has_room(service: ServiceRecord, version: Version, on_demand: bool) -> bool:
-    """Whether the plan allows one more. A replica bills until it is deleted, so all count."""
+    """Return whether the plan allows one more. A replica bills until deleted, so all count."""
     scaling = version.spec.scaling
     counted = [each for each in service.live if not each.leaves_room]
     most = scaling.most + scaling.spare
@@ -143,6 +182,7 @@ def _has_room(service: ServiceRecord, version: Version, on_demand: bool) -> bool
 def _add(
     service: ServiceRecord, version: Version, on_demand: bool, taken: Collection[str], now: float
 ) -> None:
+    """Take back a draining replica, or else add one if the service may rent."""
     for replica in service.live:
         is_alike = (replica.version, replica.on_demand) == (version.number, on_demand)
         if is_alike and replica.is_draining and not replica.leaves_room:
@@ -162,39 +202,6 @@ def _add(
     replica = service.add_replica(version, on_demand, now)
     if count := version.failed.failures + version.failed.losses:
         replica.machine.postpone(now, waiting.backoff(count, *_PAUSES))
-
-
-def autoscale(service: ServiceRecord, scaling: Scaling, now: float) -> None:
-    """Move the number of replicas that are needed towards what the load asks for."""
-    load = {"rate": service.rate, "in_flight": service.in_flight}
-    asked = _bounded(replicas_for(load, scaling.rate, scaling.in_flight), scaling)
-    size, delays = (
-        _bounded(service.needed, scaling),
-        (scaling.upscale_delay, scaling.downscale_delay),
-    )
-    service.needed, service.trend = group.autoscale(size, asked, service.trend, delays, now)
-
-
-def wake(service: ServiceRecord, last_load: float, heard: int) -> None:
-    """A service that is asleep wakes for a request, or if all its replicas turn out to be there."""
-    if not (service.asleep and service.current):
-        return
-    if last_load > service.asleep or heard >= max(target_size(service, service.current), 1):
-        service.asleep = None
-    service.needed = min(service.needed, sum(each.is_active for each in service.live))
-
-
-def target_size(service: ServiceRecord, version: Version) -> int:
-    """With the spares, and under the cap. A new version gets a replica to show that it works."""
-    scaling = version.spec.scaling
-    count = _bounded(service.needed, scaling) + scaling.spare
-    if scaling.max_hourly_cost and version.price:
-        count = min(count, affordable(scaling.max_hourly_cost, version.price))
-    return count if version.proven or not scaling.most else max(count, 1)
-
-
-def affordable(cap: float, price: float) -> int:
-    return math.floor(cap / price + 1e-9)
 
 
 def _bounded(count: int, scaling: Scaling) -> int:

@@ -1,4 +1,4 @@
-"""Recording a service's first version, or its next one."""
+"""Stores a service's first version, or its next one, and gives the service its port."""
 
 from __future__ import annotations
 
@@ -17,11 +17,14 @@ from sky_ext.state import gateways, services
 from sky_ext.state.machines import FailedRentals, Halt, HaltCause
 from sky_ext.state.services import ServiceRecord, Version
 
-_PORTS = range(30001, 32001)  # below those that Linux and macOS hand out to connections
+_PORTS = range(30001, 32001)  # Linux and macOS give higher ones to connections.
 
 
 def add_version(order: Order) -> Version:
-    """The version that counts now. It is an earlier one if its replicas can be kept."""
+    """Store the requested version, and return the one that counts now.
+
+    That is an earlier one if its replicas can be kept.
+    """
     with gateways.lock():
         if not (service := services.named(order.name)) and not order.is_update:
             return _create(order)
@@ -43,22 +46,8 @@ def add_version(order: Order) -> Version:
     return version
 
 
-def move(service: ServiceRecord, port: int) -> None:
-    """Give a service on this computer another port."""
-    with gateways.lock(), services.changing(service) as fresh:
-        _check_is_staying(fresh)
-        if port != fresh.port:
-            fresh.port, fresh.problem, fresh.dormant = _port(fresh.name, port), "", False
-
-
-def _take_terms(service: ServiceRecord, order: Order) -> None:
-    """A limit outlasts an update that does not mention it, as a cluster's outlasts a launch."""
-    service.own_limits = order.own_limits.over(service.own_limits)
-    service.limits = service.own_limits.over(order.default_limits)
-    service.most_at_once = order.most_at_once
-
-
 def _create(order: Order) -> Version:
+    """Store a new service with its keys, and return its first version."""
     if order.gateway:
         views.check_usable(gateways.find(order.gateway))
     else:
@@ -72,38 +61,6 @@ def _create(order: Order) -> Version:
         files.save_tls(service, *order.tls)
     services.add(service)
     return order.version
-
-
-def _port(name: str, wanted: int | None) -> int:
-    """The search starts at a port of the name's own, so a service gets it again after a `down`."""
-    taken = {each.port for each in services.every()}
-    first = zlib.crc32(name.encode()) % len(_PORTS)
-    for port in [wanted] if wanted else [*_PORTS[first:], *_PORTS[:first]]:
-        if port not in taken and is_free(port):
-            return port
-    which = f"Port {wanted} is" if wanted else "Every port for services is"
-    raise errors.UsageError(f"{which} in use, or not allowed.", "Choose another with --port.")
-
-
-def _check_is_staying(service: ServiceRecord) -> None:
-    if service.ending:
-        hint = f"Run `sky-ext serve down {service.name}` to finish that."
-        raise errors.ClusterError(f"The service {service.name!r} is being taken down.", hint)
-
-
-def _check_may_change(service: ServiceRecord, order: Order) -> None:
-    name, new, old = service.name, order.version, service.current
-    _check_is_staying(service)
-    if order.is_update:
-        return
-    if order.gateway != service.gateway or order.port not in (None, service.port):
-        hint = f"Run `sky-ext serve down {name}` first, or choose another name with -n."
-        if order.gateway == service.gateway:
-            hint = f"Move it with `sky-ext serve update {name} --port {order.port}`."
-        raise errors.ClusterError(f"The service {name!r} exists at another address.", hint)
-    if old and (old.fingerprint, old.spec) != (new.fingerprint, new.spec):
-        hint = f"Change it with `sky-ext serve update {name}`, or choose another name with -n."
-        raise errors.ClusterError(f"The service {name!r} exists, with another task.", hint)
 
 
 def advance(service: ServiceRecord, new: Version) -> Version:
@@ -133,3 +90,57 @@ def advance(service: ServiceRecord, new: Version) -> Version:
     version.accept_unenforced, version.accounts = new.accept_unenforced, new.accounts
     service.versions = [*(each for each in service.versions if each is not version), version]
     return version
+
+
+def move(service: ServiceRecord, port: int) -> None:
+    """Give a service on this computer another port."""
+    with gateways.lock(), services.changing(service) as fresh:
+        _check_is_staying(fresh)
+        if port != fresh.port:
+            fresh.port, fresh.problem, fresh.dormant = _port(fresh.name, port), "", False
+
+
+def _take_terms(service: ServiceRecord, order: Order) -> None:
+    """Store the approved limits.
+
+    A limit outlasts an update that does not mention it, as a cluster's outlasts a launch.
+    """
+    service.own_limits = order.own_limits.over(service.own_limits)
+    service.limits = service.own_limits.over(order.default_limits)
+    service.most_at_once = order.most_at_once
+
+
+def _port(name: str, wanted: int | None) -> int:
+    """Return the wanted port or a free one, and raise if there is none.
+
+    The search starts at a port of the name's own, so a service gets it again after a `down`.
+    """
+    taken = {each.port for each in services.every()}
+    first = zlib.crc32(name.encode()) % len(_PORTS)
+    for port in [wanted] if wanted else [*_PORTS[first:], *_PORTS[:first]]:
+        if port not in taken and is_free(port):
+            return port
+    which = f"Port {wanted} is" if wanted else "Every port for services is"
+    raise errors.UsageError(f"{which} in use, or not allowed.", "Choose another with --port.")
+
+
+def _check_is_staying(service: ServiceRecord) -> None:
+    if service.ending:
+        hint = f"Run `sky-ext serve down {service.name}` to finish that."
+        raise errors.ClusterError(f"The service {service.name!r} is being taken down.", hint)
+
+
+def _check_may_change(service: ServiceRecord, order: Order) -> None:
+    """Raise if a repeated `serve up` differs from the service that exists."""
+    name, new, old = service.name, order.version, service.current
+    _check_is_staying(service)
+    if order.is_update:
+        return
+    if order.gateway != service.gateway or order.port not in (None, service.port):
+        hint = f"Run `sky-ext serve down {name}` first, or choose another name with -n."
+        if order.gateway == service.gateway:
+            hint = f"Move it with `sky-ext serve update {name} --port {order.port}`."
+        raise errors.ClusterError(f"The service {name!r} exists at another address.", hint)
+    if old and (old.fingerprint, old.spec) != (new.fingerprint, new.spec):
+        hint = f"Change it with `sky-ext serve update {name}`, or choose another name with -n."
+        raise errors.ClusterError(f"The service {name!r} exists, with another task.", hint)

@@ -1,1 +1,1 @@
-"""What this computer remembers: rentals, volumes and locks."""
+"""What this computer remembers: its records in SQLite, their transitions, and the locks."""

@@ -27,20 +27,22 @@ from sky_ext.state.machines import Cancel, Owner
 from sky_ext.state.records import Phase, Rental
 from sky_ext.state.rented import RentedController
 
-_put_to_sleep: list[str] = []  # These are the services that this process has done that to.
+_put_to_sleep: list[str] = []  # This process has put these services to sleep.
 _informed: set[int | None] = set()  # This process has sent its variables to these controllers.
-_failures: list[str] = []  # These are those of the controllers that this process has replaced.
+_failures: list[str] = []  # These are the failures of the controllers that this process replaced.
 
 
 @dataclass(frozen=True)
 class Controller:
-    pid: int | None  # None when it is not running
-    collecting: tuple[str, ...]  # the clusters whose jobs it follows
-    stranded: tuple[str, ...]  # those that are off, with results that it could not fetch
-    managing: tuple[str, ...] = ()  # the managed jobs, sweeps and pools that are not over
-    serving: bool = False  # there is a service or a gateway
+    """The state of the controller, as `controller status` shows it."""
+
+    pid: int | None  # This is None when it is not running.
+    collecting: tuple[str, ...]  # It follows these clusters' jobs.
+    stranded: tuple[str, ...]  # These clusters are off, with results that it could not fetch.
+    managing: tuple[str, ...] = ()  # These managed jobs, sweeps and pools are not over.
+    serving: bool = False  # There is a service or a gateway.
     rented: RentedController | None = None
-    warnings: tuple[str, ...] = ()  # of clusters that are kept for their files, and of services
+    warnings: tuple[str, ...] = ()  # These concern kept clusters, services and its own failures.
     failure: str = ""  # If set, this says why it cannot do its work.
 
 
@@ -78,6 +80,7 @@ def failure() -> str:
 
 
 def _about_failures() -> Iterator[str]:
+    """Yield the warnings about a controller that is failing, or was."""
     for cause in _failures:
         yield f"The controller is failing, so it was started anew. {cause}"
     if cause := failure():
@@ -94,6 +97,7 @@ def reason_to_keep(rental: Rental) -> str:
 
 
 def _about_results(rental: Rental, waiting: list[Awaited]) -> str:
+    """Return a warning if the cluster has results that could not be fetched."""
     troubled = [each for each in waiting if each.trouble]
     if not (troubled or (waiting and not rental.meter.running)):
         return ""
@@ -104,6 +108,7 @@ def _about_results(rental: Rental, waiting: list[Awaited]) -> str:
 
 
 def _about_services() -> tuple[str, ...]:
+    """Return a warning for each service that this process has put to sleep."""
     if not _put_to_sleep:
         return ()
     return tuple(
@@ -115,7 +120,10 @@ def _about_services() -> tuple[str, ...]:
 
 
 def to_collect() -> list[Rental]:
-    """A job is followed if it has results to fetch, or its cluster may go away by itself."""
+    """Return the clusters whose jobs the controller follows.
+
+    A job is followed if it has results to fetch, or its cluster may go away by itself.
+    """
     if not (waited := [job for job in jobs.awaited() if job.key]):
         return []
     with_jobs = {job.name_on_cloud for job in waited}
@@ -134,6 +142,7 @@ def is_running() -> bool:
 
 
 def has_work() -> bool:
+    """Return whether there is anything for a controller to do."""
     return managed.has_work() or services.has_work() or bool(to_collect() or rentals.race_losers())
 
 
@@ -196,7 +205,7 @@ def _inform(secrets: Mapping[str, Mapping[str, str]]) -> None:
 
 
 def _start() -> None:
-    """Start it. A service may be forgotten, so the next command must not rent for it."""
+    """Start the controller. A service may be forgotten, so it is first put to sleep."""
     if not is_running() and services.exist() and not on_controller.is_here():
         with suppress(StateError):  # The controller must start, to say that it is failing.
             _put_to_sleep.extend(services.put_to_sleep())

@@ -10,7 +10,6 @@ Its files are in the home's `locks` folder:
 
 from __future__ import annotations
 
-import fcntl
 import json
 import math
 import os
@@ -54,7 +53,7 @@ class Health:
 
 
 def pid() -> int | None:
-    """Return None if it is not running, and 0 if its starter has not written the number yet."""
+    """Return the controller's pid, 0 if that is not written yet, or None if it is not running."""
     path = _path("controller")
     with suppress(OSError):
         if locks.is_locked(path):
@@ -63,7 +62,7 @@ def pid() -> int | None:
 
 
 def is_me() -> bool:
-    """Return False once the home has been deleted or replaced under this process."""
+    """Return whether this process is the controller. It is not once its home has been replaced."""
     return pid() in (0, os.getpid())
 
 
@@ -83,7 +82,7 @@ def start() -> None:
     streams = f"{LOCK_DESCRIPTOR}>&1 >/dev/null"
     script = f'exec {INBOX_DESCRIPTOR}<>"$1"; "$0" -m sky_ext.controller {streams} & echo $!'
     with _path("controller").open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # A look by `pid` holds it for a moment.
+        locks.lock_file(lock.fileno())  # A look by `pid` holds it for a moment.
         lock.truncate(0)
         subprocess.run(
             ["/bin/sh", "-c", script, sys.executable, _make_pipe("controller.inbox")],
@@ -154,6 +153,7 @@ def hand_over(memory: list[Message]) -> None:
 
 
 def health() -> Health:
+    """Return what the controller has last said of itself."""
     with suppress(OSError, ValueError, codec.TooNew):
         return codec.decode(Health, json.loads(_path("controller.health").read_bytes()))
     return Health()

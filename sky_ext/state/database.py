@@ -135,6 +135,7 @@ def dump(record: object) -> str:
 
 @contextmanager
 def _open() -> Iterator[sqlite3.Connection]:
+    """Open the state file, and turn SQLite's errors and a bad record into ours."""
     path = home.folder() / "state.db"
     try:
         with closing(sqlite3.connect(path, timeout=_BUSY_SECONDS)) as connection, connection:
@@ -156,11 +157,11 @@ def _open() -> Iterator[sqlite3.Connection]:
 
 @contextmanager
 def _readable(database: sqlite3.Connection) -> Iterator[sqlite3.Connection]:
-    """An old file on a full or read-only disk is read through a migrated copy in memory."""
+    """Yield the file, migrated. On a full or read-only disk, yield a migrated copy in memory."""
     try:
         _migrate(database)
     except sqlite3.OperationalError as error:
-        if "locked" in str(error):  # a copy would wait for ever
+        if "locked" in str(error):  # A copy would wait for ever.
             raise
         database.rollback()
         with closing(sqlite3.connect(":memory:")) as copy:
@@ -172,6 +173,8 @@ def _readable(database: sqlite3.Connection) -> Iterator[sqlite3.Connection]:
 
 
 def _migrate(database: sqlite3.Connection, is_copy: bool = False) -> None:
+    """Bring the file to this release's version, and replace a controller of an older one."""
+
     def version() -> int:
         return int(database.execute("PRAGMA user_version").fetchone()[0])
 
@@ -179,7 +182,7 @@ def _migrate(database: sqlite3.Connection, is_copy: bool = False) -> None:
         raise _too_new(f"it has version {found}, and this one reads up to {VERSION}")
     if found < VERSION:
         database.execute("BEGIN IMMEDIATE")
-        due = MIGRATIONS[version() :]  # another process may have been quicker
+        due = MIGRATIONS[version() :]  # Another process may have been quicker.
         for migration in due:
             migration(database)
         database.execute(f"PRAGMA user_version = {VERSION}")

@@ -9,15 +9,17 @@ from sky_ext.errors import ClusterNotFound
 from sky_ext.state import database, locks, machines, rentals
 from sky_ext.state.machines import Machine, MachinePhase, Owner
 
-_LOCK_SECONDS = 900  # the holder may be fetching Caddy
+_LOCK_SECONDS = 900  # The holder may be fetching Caddy.
 
 
 @dataclass(frozen=True)
 class GatewayRecord:
+    """A rented gateway, which services use as their public address."""
+
     name: str
     domain: str | None = None
-    email: str | None = None  # for the certificate authority
-    address: str = ""  # known once its front door has been set up
+    email: str | None = None  # This is given to the certificate authority.
+    address: str = ""  # This is known once its public Caddy has been set up.
     certified: bool = False
 
     @property

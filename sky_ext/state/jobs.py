@@ -19,26 +19,30 @@ JobCause = Literal["exit", "lost", "cancelled", "stopped", "limit"]
 
 @dataclass(frozen=True)
 class Job:
+    """A job on a cluster. Its times are Unix seconds, by the head's clock."""
+
     id: int
     name: str | None
-    status: str  # PENDING, SETTING_UP, RUNNING, SUCCEEDED, FAILED, FAILED_SETUP or CANCELLED
+    # This is PENDING, SETTING_UP, RUNNING, SUCCEEDED, FAILED, FAILED_SETUP or CANCELLED.
+    status: str
     user: str
     num_nodes: int
-    gpus: float  # per node
-    submitted: float  # times are Unix seconds, by the head's clock
+    gpus: float  # This is per node.
+    submitted: float
     started: float | None
     ended: float | None
-    exit_code: int | None  # None until it has ended
+    exit_code: int | None  # This is None until it has ended.
     reason: str
     setup_skipped: bool | None = None
-    cause: JobCause | None = None  # what ended it
+    cause: JobCause | None = None  # This is what ended it.
     command: str | None = None
-    envs: Mapping[str, str] = field(default_factory=dict)  # as given for it, without secrets
-    workdir: str | None = None  # on the nodes, if it has a copy of its own
-    cost: float | None = None  # once it has ended: its share of the cluster, for that long
-    gpu_use: float | None = None  # its GPUs' mean percent during `run`, if they were sampled
-    no_results: bool = False  # it exited with 0 and made none of its results, so it has failed
-    unsaved_mounts: bool = False  # as it ended, a mounted bucket did not take all of its files
+    # These were given for it, without secrets.
+    envs: Mapping[str, str] = field(default_factory=dict)
+    workdir: str | None = None  # This is its own copy on the nodes, if it has one.
+    cost: float | None = None  # Once it has ended, this is its share of the cluster's cost.
+    gpu_use: float | None = None  # This is its GPUs' mean percent during `run`, if sampled.
+    no_results: bool = False  # It exited with 0 and made none of its results, so it has failed.
+    unsaved_mounts: bool = False  # As it ended, a mounted bucket did not take all of its files.
 
     def __post_init__(self) -> None:
         """Mask the envs that look like secrets, also in copies that were stored unmasked."""
@@ -53,15 +57,17 @@ class Job:
 class Awaited:
     """A job that is not collected yet. Its destinations stay here, out of any node's reach."""
 
-    key: str  # of its submit; empty for the jobs that another computer or release may have run
+    # This is the key of its submit. It is empty for the jobs that another computer or release may
+    # have run.
+    key: str
     name_on_cloud: str
     results: Mapping[str, Path] = field(default_factory=dict)
     since: float = field(default_factory=time.time)
-    drives: tuple[Path, ...] = ()  # see `Task.drives`
-    uploads: StoredTask | None = None  # its results that go to buckets, and the way to reach those
-    managed: int | None = None  # the id of the managed job that it is
-    label: str | None = None  # of its own folder, if that is not named after the cluster's job
-    trouble: str = ""  # why the last try to collect it failed
+    drives: tuple[Path, ...] = ()  # See `Task.drives`.
+    uploads: StoredTask | None = None  # This has its results that go to buckets, and the way there.
+    managed: int | None = None  # This is its id as a managed job, if it is one.
+    label: str | None = None  # This names its own folder, in place of the cluster's job.
+    trouble: str = ""  # This says why the last try to collect it failed.
 
     @property
     def paths(self) -> list[str]:
@@ -69,9 +75,7 @@ class Awaited:
 
     def command(self, cluster: str) -> str:
         """Return the command that collects it, whether the cluster runs or not."""
-        if (
-            on_controller.is_here()
-        ):  # The user's computer cannot start the rented controller's machines.
+        if on_controller.is_here():  # The user's computer cannot start its machines.
             return f"sky-ext down {cluster}"
         names = self.uploads.secret_names if self.uploads else ()
         return f"sky-ext start {cluster} --no-setup" + "".join(f" --secret {n}" for n in names)
@@ -81,11 +85,13 @@ _AWAITED = database.Table("awaited", Awaited, lambda each: (each.name_on_cloud, 
 
 
 def await_job(job: Awaited) -> None:
+    """Record a job that is to be collected."""
     with home.writing():
         _AWAITED.put(job)
 
 
 def awaited(name_on_cloud: str | None = None) -> list[Awaited]:
+    """Return the jobs that are not collected yet, on one rental or on all."""
     return _AWAITED.select("?1 IS NULL OR name_on_cloud = ?1 ORDER BY rowid", name_on_cloud)
 
 
@@ -100,11 +106,11 @@ def at_risk(rental: Rental) -> list[Awaited]:
 
     The head uploads by itself, and an autodown becomes a stop when that has failed.
     """
-    was_spared = rental.limits.down and not rental.meter.running and rental.stop != BY_USER
+    stopped_instead = rental.limits.down and not rental.meter.running and rental.stop != BY_USER
     return [
         each
         for each in awaited(rental.name_on_cloud)
-        if each.results or (each.uploads and (each.trouble or was_spared))
+        if each.results or (each.uploads and (each.trouble or stopped_instead))
     ]
 
 
@@ -115,10 +121,12 @@ def update(job: Awaited) -> None:
 
 
 def collected(job: Awaited) -> None:
+    """Record that a job's log and results are home."""
     _write("DELETE FROM awaited WHERE name_on_cloud = ? AND key = ?", job.name_on_cloud, job.key)
 
 
 def save(name_on_cloud: str, seen: list[Job]) -> None:
+    """Store the jobs that a head has just listed."""
     rows = [(name_on_cloud, job.id, database.dump(job)) for job in seen]
     with home.writing(), database.transaction() as state:
         state.executemany(
@@ -129,12 +137,13 @@ def save(name_on_cloud: str, seen: list[Job]) -> None:
 
 
 def saved(name_on_cloud: str) -> list[Job]:
+    """Return a rental's jobs as they were last seen."""
     query = "SELECT data FROM jobs WHERE name_on_cloud = ? ORDER BY id"
     return database.read(Job, query, name_on_cloud)
 
 
 def forget_closed(jobs_before: float) -> None:
-    """Nothing more can be collected from a rental that is gone."""
+    """Drop the awaited jobs of closed rentals, and all jobs of those closed before this time."""
     closed = "name_on_cloud IN (SELECT name_on_cloud FROM rentals WHERE ended <= ?)"
     _write(f"DELETE FROM awaited WHERE {closed}", time.time())
     _write(f"DELETE FROM jobs WHERE {closed}", jobs_before)

@@ -1,8 +1,7 @@
-"""A lock per cluster name. The system releases it when its holder dies, so none goes stale.
+"""File locks, by which commands take turns and see what the others are doing.
 
-Launches that wait for capacity. They have no rental between tries, and must still be seen.
-
-Each keeps a file locked, so the wait of a launch that was killed counts no more.
+The system releases a lock when its holder dies, so none goes stale. That is why a race, a `down`
+and a wait for capacity each show themselves by a lock, and not by a record.
 """
 
 from __future__ import annotations
@@ -31,7 +30,10 @@ class Busy(ClusterError):
 def exclusive(
     name: str, timeout: float, on_wait: Callable[[], None] = lambda: None
 ) -> Iterator[None]:
-    """Hold a cluster's lock. Its holder may take it again."""
+    """Hold the lock of this name, or raise `Busy` after `timeout`. Its holder may take it again.
+
+    A cluster's lock has the cluster's name. The others have names that no cluster can have.
+    """
     if name in _mine.get():
         yield
         return
@@ -45,13 +47,14 @@ def exclusive(
 
 @contextmanager
 def going_down(name: str, timeout: float) -> Iterator[None]:
-    """While this is held, whatever `yields_to_down` on the cluster gives up."""
+    """Hold the lock that makes whatever `yields_to_down` on this cluster give up."""
     with _flock(_path(name, "down"), name, timeout, lambda: None):
         yield
 
 
 @contextmanager
 def yields_to_down(name: str) -> Iterator[None]:
+    """Have every wait inside the block raise `Cancelled` once a `down` of the cluster begins."""
     path = _path(name, "down")
 
     def check() -> None:
@@ -65,84 +68,27 @@ def yields_to_down(name: str) -> Iterator[None]:
 
 @contextmanager
 def racing(name: str) -> Iterator[None]:
-    """Held for each entrant of a race, from before its record until it has won or is deleted."""
+    """Mark one attempt of a race as live, from before its record until it has won or is deleted."""
     with _opened(_path(name, "race")) as descriptor:
         while not _try(descriptor, fcntl.LOCK_SH):
-            waiting.sleep(0.01)  # `is_racing` holds it for a moment
+            waiting.sleep(0.01)  # `is_racing` holds it for a moment.
         yield
 
 
 def is_racing(name: str) -> bool:
-    """Whether a live launch looks after some entrant. Two who ask at once may hear a false yes."""
+    """Return whether a live launch has an attempt. Two who ask at once may hear a false yes."""
     with _opened(_path(name, "race")) as descriptor:
         return not _try(descriptor, fcntl.LOCK_EX)
 
 
-def _waits_for_capacity(name: str) -> bool:
-    with _opened(_path(name, "wait")) as descriptor:
-        return not _try(descriptor, fcntl.LOCK_SH)
-
-
-def is_locked(path: Path) -> bool:
-    """Return whether a process holds the lock on this file, which must exist."""
-    with path.open() as file:
-        return not _try(file.fileno(), fcntl.LOCK_SH)
-
-
-def _path(name: str, kind: str) -> Path:
-    return home.path() / "locks" / f"{name}.{kind}"
-
-
-@contextmanager
-def _flock(path: Path, name: str, timeout: float, on_wait: Callable[[], None]) -> Iterator[None]:
-    with _opened(path) as descriptor:
-        for attempt, _ in enumerate(waiting.poll(timeout, 0.02, 0.2)):
-            if _try(descriptor, fcntl.LOCK_EX):
-                break
-            if attempt == 7:
-                on_wait()
-        else:
-            raise Busy(
-                f"Another sky-ext command is still working on {name!r}.",
-                "Wait for it or end it, then try again.",
-            )
-        yield
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[int | None]:
-    """None, which always locks, if the file cannot be made and writes are optional."""
-    descriptor = None
-    try:
-        home.folder("locks")
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-    except (OSError, StateError) as error:
-        if not home.writes_are_optional():
-            raise home.unwritable(path, error) if isinstance(error, OSError) else error from None
-        with suppress(OSError):
-            descriptor = os.open(path, os.O_RDONLY)
-    try:
-        yield descriptor
-    finally:
-        if descriptor is not None:
-            os.close(descriptor)
-
-
-def _try(descriptor: int | None, how: int) -> bool:
-    try:
-        if descriptor is not None:
-            fcntl.flock(descriptor, how | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
-
-
 @dataclass(frozen=True)
 class CapacityWait:
+    """A launch that waits for capacity. It has no rental between tries, and must still be seen."""
+
     name: str
     num_nodes: int
     since: float
-    why: str = ""  # the last round gave no machine
+    why: str = ""  # This says why the last round gave no machine.
     next_try: float = 0.0
     version: int = 1
 
@@ -168,16 +114,83 @@ class CapacityWaiter(ExitStack):
 
 
 def capacity_waits() -> list[CapacityWait]:
+    """Return the launches that are waiting for capacity."""
     found = (capacity_wait(path.stem) for path in sorted((home.path() / "waits").glob("*.json")))
     return [wait for wait in found if wait]
 
 
 def capacity_wait(name: str) -> CapacityWait | None:
+    """Return the wait of the launch under this name, unless that launch has ended or was killed."""
     with suppress(OSError, ValueError, StateError, codec.TooNew):
         wait = codec.decode(CapacityWait, json.loads(_wait_path(name).read_text("utf-8")))
-        return wait if _waits_for_capacity(name) else None
+        with _opened(_path(name, "wait")) as descriptor:
+            return None if _try(descriptor, fcntl.LOCK_SH) else wait
     return None
+
+
+def lock_file(descriptor: int, wait: bool = True) -> None:
+    """Lock an open file until it is closed. Without `wait`, raise `OSError` if another has it."""
+    fcntl.flock(descriptor, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def is_locked(path: Path) -> bool:
+    """Return whether a process holds the lock on this file, which must exist."""
+    with path.open() as file:
+        return not _try(file.fileno(), fcntl.LOCK_SH)
+
+
+def _path(name: str, kind: str) -> Path:
+    return home.path() / "locks" / f"{name}.{kind}"
 
 
 def _wait_path(name: str) -> Path:
     return home.path() / "waits" / f"{name}.json"
+
+
+@contextmanager
+def _flock(path: Path, name: str, timeout: float, on_wait: Callable[[], None]) -> Iterator[None]:
+    """Hold the lock on this file, and call `on_wait` once if that takes a noticeable time."""
+    with _opened(path) as descriptor:
+        for attempt, _ in enumerate(waiting.poll(timeout, 0.02, 0.2)):
+            if _try(descriptor, fcntl.LOCK_EX):
+                break
+            if attempt == 7:
+                on_wait()
+        else:
+            raise Busy(
+                f"Another sky-ext command is still working on {name!r}.",
+                "Wait for it or end it, then try again.",
+            )
+        yield
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[int | None]:
+    """Yield the lock file's descriptor.
+
+    It is None, which always locks, if the file cannot be made and writes are optional.
+    """
+    descriptor = None
+    try:
+        home.folder("locks")
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    except (OSError, StateError) as error:
+        if not home.writes_are_optional():
+            raise home.unwritable(path, error) if isinstance(error, OSError) else error from None
+        with suppress(OSError):
+            descriptor = os.open(path, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        if descriptor is not None:
+            os.close(descriptor)
+
+
+def _try(descriptor: int | None, how: int) -> bool:
+    """Take the lock if it is free, and return whether it was."""
+    try:
+        if descriptor is not None:
+            fcntl.flock(descriptor, how | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

@@ -1,7 +1,8 @@
 """The machines that the controller holds, and every way in which one changes.
 
-A machine is a cluster that is held for an owner, from the wish for it until it is confirmed gone
-or left to the user. Its rentals come and go under its name. controller/machine.py acts on it.
+A machine is a cluster that is held for an owner, from the request for it until it is confirmed
+gone or left to the user. Its rentals come and go under its name. controller/machine.py acts
+on it.
 """
 
 from __future__ import annotations

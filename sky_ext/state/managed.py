@@ -18,7 +18,7 @@ from sky_ext.state.machines import FailedRentals, Halt, Loss, Machine, Owner, Pl
 from sky_ext.task.spec import PoolSize, Recovery
 from sky_ext.task.task import HeldTask
 
-Remark = tuple[str, bool]  # a text, and whether it is a warning
+Remark = tuple[str, bool]  # This is a text, and whether it is a warning.
 
 
 class JobStatus(str, enum.Enum):
@@ -44,13 +44,15 @@ class JobStatus(str, enum.Enum):
 
 @dataclass(frozen=True)
 class Outcome:
+    """How a job, or one attempt at it, has ended."""
+
     status: JobStatus
     exit_code: int
-    cause: JobCause | None  # None: it never ran
+    cause: JobCause | None  # This is None if it never ran.
     reason: str = ""
     gpu_use: float | None = None
-    no_results: bool = False  # it exited with 0 and made none of its results
-    unsaved_mounts: bool = False  # as it ended, a mounted bucket did not take all of its files
+    no_results: bool = False  # It exited with 0 and made none of its results.
+    unsaved_mounts: bool = False  # As it ended, a mounted bucket did not take all of its files.
 
 
 @dataclass(frozen=True)
@@ -58,11 +60,12 @@ class Stage:
     """One task of a submission. Only a pipeline has several."""
 
     held: HeldTask
-    ceiling: float | None = None  # dollars an hour; None until a first offer has been seen
-    planned: Placement | None = None  # the plan's first choice
-    share: float = 1.0  # of such a machine, that one job takes
+    ceiling: float | None = None  # This is dollars an hour, or None until an offer is seen.
+    planned: Placement | None = None  # This is the plan's first choice.
+    share: float = 1.0  # One job takes this share of such a machine.
     accept_unenforced: bool = False  # The user allows machines that cannot stop themselves.
-    accounts: Mapping[str, str] | None = None  # By cloud. With None, its first rental sets them.
+    # These are by cloud. With None, its first rental sets them.
+    accounts: Mapping[str, str] | None = None
 
     @property
     def recovery(self) -> Recovery:
@@ -71,6 +74,8 @@ class Stage:
 
 @dataclass(frozen=True)
 class Pool:
+    """What makes a submission one version of a pool."""
+
     size: PoolSize
     target: int
     version: int = 1
@@ -144,6 +149,8 @@ class Attempt:
 
 @dataclass(frozen=True)
 class JobRecord:
+    """One managed job or trial, over all of its attempts."""
+
     id: int
     submission: int
     group: str
@@ -153,11 +160,11 @@ class JobRecord:
     status: JobStatus = JobStatus.PENDING
     stage: int = 0
     attempt: Attempt | None = None
-    called_off: Outcome | None = None  # how it is to end, once it surely runs nowhere
+    called_off: Outcome | None = None  # It is to end like this, once it surely runs nowhere.
     outcome: Outcome | None = None
     started: float | None = None
     ended: float | None = None
-    ran: float = 0.0  # seconds, in the attempts that are over
+    ran: float = 0.0  # This is the seconds of the attempts that are over.
     stage_ran: float = 0.0
     cost: float = 0.0
     recoveries: int = 0
@@ -167,7 +174,7 @@ class JobRecord:
     last_machine: str | None = None
     trouble: str = ""
     remarks: tuple[Remark, ...] = ()
-    results_lost: bool = False  # its machine vanished before they were fetched
+    results_lost: bool = False  # Its machine vanished before they were fetched.
 
 
 class Load(NamedTuple):
@@ -254,12 +261,14 @@ def add_submission(new: Submission) -> Submission:
 
 
 def change_submission(submission_id: int, **fields: Any) -> Submission:
+    """Store these fields of a submission, and return it."""
     with database.transaction():
         old = submission(submission_id)
         return old if (new := replace(old, **fields)) == old else _SUBMISSIONS.put(new)
 
 
 def change_stage(submission_id: int, index: int, **fields: Any) -> None:
+    """Store these fields of one of a submission's tasks."""
     with database.transaction():
         stages = list(submission(submission_id).stages)
         stages[index] = replace(stages[index], **fields)

@@ -1,4 +1,7 @@
-"""Entry N takes the state file from version N to N + 1. Released entries never change."""
+"""Converts the state of earlier releases.
+
+Entry N of `MIGRATIONS` takes the state file from version N to N + 1. Released entries never change.
+"""
 
 from __future__ import annotations
 
@@ -44,6 +47,7 @@ _KEEP_CAUSES = {  # Schema 3 and those before it stored only the sentence.
 
 
 def _create(database: sqlite3.Connection) -> None:
+    """Make the first tables."""
     for table in (
         "clusters (name TEXT PRIMARY KEY, data TEXT NOT NULL)",
         "history (name TEXT NOT NULL, ended REAL NOT NULL, data TEXT NOT NULL)",
@@ -53,6 +57,7 @@ def _create(database: sqlite3.Connection) -> None:
 
 
 def _key_by_rental(database: sqlite3.Connection) -> None:
+    """Keep present and past clusters in one table of rentals, and add the controller's tables."""
     database.execute(
         "CREATE TABLE rentals (name_on_cloud TEXT PRIMARY KEY, name TEXT NOT NULL, "
         "claimed INTEGER NOT NULL, ended REAL, data TEXT NOT NULL)"
@@ -82,6 +87,7 @@ def _key_by_rental(database: sqlite3.Connection) -> None:
 
 
 def _rental(old: dict[str, Any]) -> dict[str, Any]:
+    """Return the rental for a cluster's record of version 1."""
     for derived in ("cloud", "infra", "machine", "num_nodes", "stopped_cost"):
         del old[derived]
     status, claimed, cause = old.pop("status"), old.pop("setup_begun"), old.pop("stop_cause")
@@ -109,7 +115,7 @@ def _rental(old: dict[str, Any]) -> dict[str, Any]:
 
 
 def _shut_out_older_releases(database: sqlite3.Connection) -> None:
-    """Release 0.1 would handle results by its own rules. The head now knows where they are."""
+    """Convert release 0.1's results and updates, which it would handle by its own rules."""
     database.execute("UPDATE awaited SET data = json_remove(data, '$.workdir')")
     _put_updates_on_trial(database)
     kept = database.execute(
@@ -128,7 +134,10 @@ def _shut_out_older_releases(database: sqlite3.Connection) -> None:
 
 
 def _put_updates_on_trial(database: sqlite3.Connection) -> None:
-    """In release 0.1, only a blue-green update waited, and one probe was a version's proof."""
+    """Put each unfinished update on trial.
+
+    In release 0.1, only a blue-green update waited, and one probe was a version's proof.
+    """
     for name, text in database.execute("SELECT name, data FROM services").fetchall():
         service = json.loads(text)
         for version in service["versions"][1:]:
@@ -143,7 +152,7 @@ def _left_on_machine(
 ) -> dict[str, Any] | None:
     """Return the record by which `start` and `down` fetch the results that the job left there.
 
-    Release 0.1 forgot the key of the job's submit, so the head makes this one: see takeover.py.
+    Release 0.1 forgot the key of the job's submit, so the head makes this one: see agent/takeover/.
     """
     if batch["kind"] == "job" and not batch["in_pool"]:  # A pipeline may have moved on.
         stage, is_there = machine["stage"], machine["batch"] == batch["id"]
@@ -210,6 +219,7 @@ def _unite_machines(database: sqlite3.Connection) -> None:
 
 
 def _job_machine(old: dict[str, Any], batch: dict[str, Any]) -> dict[str, Any]:
+    """Return the record of a job's machine, with typed facts in place of its sentences."""
     kind, lost, spared = batch["kind"], old.pop("lost"), old.pop("spared")
     title = f"managed job {batch['first_job']}" if kind == "job" else f"{kind} {batch['name']}"
     cause = "TAKEN" if old.pop("explained") else "CRASHED"

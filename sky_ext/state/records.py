@@ -1,4 +1,4 @@
-"""What is stored. A new field needs a default, so that old records still load.
+"""The record of a rental and its nodes. A new field needs a default, so that old records load.
 
 A `Rental` changes only through the transitions in rentals.py.
 """
@@ -36,7 +36,10 @@ class Status(str, enum.Enum):
 
 
 class Phase(enum.Enum):
-    """RENTING, STARTING, STOPPING and DELETING record what is wanted, before the cloud is asked."""
+    """A rental's phase.
+
+    RENTING, STARTING, STOPPING and DELETING record what is wanted, before the cloud is asked.
+    """
 
     RENTING = enum.auto()
     STARTING = enum.auto()
@@ -62,8 +65,10 @@ class Cause(enum.Enum):
 
 @dataclass(frozen=True)
 class Stop:
-    causes: tuple[Cause, ...] = ()  # none: from outside sky-ext; several: any one of them
-    certain: bool = True  # false when inferred from the limits
+    """What is known of why a cluster stopped."""
+
+    causes: tuple[Cause, ...] = ()  # With none, it came from outside. Of several, it was one.
+    certain: bool = True  # This is false when it is inferred from the limits.
 
 
 BY_USER = Stop((Cause.USER,))
@@ -73,24 +78,26 @@ BY_USER = Stop((Cause.USER,))
 class Login:
     """One way in: an sshd, or a folder on this machine. Connecting updates it."""
 
-    addresses: list[Address]  # the one that last worked comes first
+    addresses: list[Address]  # The one that last worked comes first.
     user: str
     folder: str | None = None
-    host_key: str | None = None  # pinned after the first login
-    key_may_change: bool = False  # the cloud has confirmed a restart since
-    boot: str | None = None  # the agent's id of the boot in which we last set the node up
+    host_key: str | None = None  # It is pinned after the first login.
+    key_may_change: bool = False  # The cloud has confirmed a restart since then.
+    boot: str | None = None  # This is the id of the boot in which we last set the node up.
 
 
 @dataclass
 class Node:
+    """One machine of a rental, and the ways to reach it."""
+
     instance_id: str
     internal_ip: str
-    login: Login  # where jobs run
-    vm: Login | None = None  # the machine around it, when we run the task's image there
-    peer: Address | None = None  # from the other nodes, where that differs
+    login: Login  # This leads to where jobs run.
+    vm: Login | None = None  # This leads to the VM, when we run the task's image in one.
+    peer: Address | None = None  # The other nodes reach it here, where that differs.
     ports: dict[int, Address] = field(default_factory=dict)
     started: str | None = None
-    hourly_cost: float | None = None  # as the cloud reported it along with the address
+    hourly_cost: float | None = None  # The cloud reported this along with the address.
 
 
 @dataclass(frozen=True)
@@ -98,7 +105,7 @@ class PendingJob:
     """A job that was sent to the head, which has not answered yet."""
 
     key: str
-    digest: str  # of the job, to recognise the same command when it is run again
+    digest: str  # By this, the same command is recognised when it is run again.
 
 
 @dataclass(frozen=True)
@@ -111,36 +118,36 @@ class Rental:
     offer: Offer
     request: OfferRequest
     running_cost: float
-    provider_config: dict[str, Any] = field(default_factory=dict)  # the provisioner's own
-    own_machines: bool = False  # the user's, on which nothing may be installed
-    other_account: str = ""  # a changed key that has been seen to reach the nodes
-    cloud_settings: Mapping[str, Any] = field(default_factory=dict)  # the task's own
+    provider_config: dict[str, Any] = field(default_factory=dict)  # Only the provisioner reads it.
+    own_machines: bool = False  # They are the user's, so nothing may be installed on them.
+    other_account: str = ""  # This is a changed key that has been seen to reach the nodes.
+    cloud_settings: Mapping[str, Any] = field(default_factory=dict)  # These are the task's own.
     labels: Mapping[str, str] = field(default_factory=dict)
     volumes: tuple[str, ...] = ()
     created: float = field(default_factory=time.time)
     ended: float | None = None
     phase: Phase = Phase.RENTING
-    claimed: bool = False  # it may hold data, so only `down` or autodown deletes it
-    entrant: bool = False  # rented in a race. Unless it wins, it is deleted and never resumed
-    host_fault: str = ""  # how its machine failed, if that was the host's doing
-    note: str = ""  # for people only, such as the cloud's own words
-    stale: str = ""  # why the last refresh could not ask the cloud
-    up_since: float = 0.0  # the latest launch or start
+    claimed: bool = False  # It may hold data, so only `down` or autodown deletes it.
+    entrant: bool = False  # It was rented in a race. Unless it wins, it is deleted.
+    host_fault: str = ""  # This says how its machine failed, if that was the host's doing.
+    note: str = ""  # This is for people only, such as the cloud's own words.
+    stale: str = ""  # This says why the last refresh could not ask the cloud.
+    up_since: float = 0.0  # This is the time of the latest launch or start.
     nodes: tuple[Node, ...] = ()
-    envs: Mapping[str, str] = field(default_factory=dict)  # the cloud's defaults for jobs
+    envs: Mapping[str, str] = field(default_factory=dict)  # These are the cloud's defaults.
     meter: Meter = field(default_factory=Meter)
-    limits: Limits = field(default_factory=Limits)  # as asked for
-    armed: Limits | None = None  # as the head last reported them
-    armed_unconfirmed: bool = False  # the head's agent did not answer the latest refresh
-    grace: float = 0.0  # seconds that the armed limits leave a job to end
+    limits: Limits = field(default_factory=Limits)  # These are as the user asked for them.
+    armed: Limits | None = None  # These are as the head last reported them.
+    armed_unconfirmed: bool = False  # The head's agent did not answer the latest refresh.
+    grace: float = 0.0  # The armed limits leave a job this many seconds to end.
     stop: Stop | None = None
-    preparation: StoredTask | None = None  # what `start` repeats
-    setup_key: str | None = None  # changes when that setup must run again
-    writes_back: bool = False  # has buckets that must be saved before a stop or down
-    saved: bool = False  # those were saved, and no job has run since
-    workdir: Path | None = None  # the local folder that was last sent
+    preparation: StoredTask | None = None  # `start` repeats this.
+    setup_key: str | None = None  # It changes when that setup must run again.
+    writes_back: bool = False  # It has buckets that must be saved before a stop or down.
+    saved: bool = False  # Those were saved, and no job has run since.
+    workdir: Path | None = None  # This local folder was last sent.
     pending: PendingJob | None = None
-    purpose: str = ""  # what it was rented for, as `cost-report --by job` names it
+    purpose: str = ""  # This is its name in `cost-report --by job`.
 
     @property
     def status(self) -> Status:
@@ -148,7 +155,7 @@ class Rental:
 
     @property
     def is_race_loser(self) -> bool:
-        """An entrant of a race that has not won it, or not yet."""
+        """Return whether it was rented in a race that it has not won, or not yet."""
         return self.entrant and not self.claimed
 
     @property
@@ -161,11 +168,11 @@ class Rental:
 
     @property
     def secrets_needed(self) -> tuple[str, ...]:
-        """The names of those that `start` must be given again."""
+        """Return the names of the secrets that `start` must be given again."""
         kept = self.preparation
         return kept.secret_names if kept and (kept.task.setup or kept.task.buckets) else ()
 
     @property
     def gpus_per_node(self) -> int:
-        """Where the cloud counts none, as on the user's own machines, the request's word stands."""
+        """Return a node's GPUs as the cloud counts them or, if it counts none, as requested."""
         return math.ceil(self.offer.gpu_count or self.request.gpu_count or 0)

@@ -1,8 +1,6 @@
-"""Finding rentals, and every way in which one changes. docs/architecture.md draws the phases.
+"""Finds rentals, and has every way in which one changes. docs/architecture.md draws the phases.
 
 A transition stores only the fields that it changes, and returns the changed rental.
-
-How named hosts have served lately, read from the rentals that were made on them.
 """
 
 from __future__ import annotations
@@ -28,11 +26,12 @@ _TABLE = database.Table(
 
 
 def present() -> list[Rental]:
+    """Return every rental that is not closed."""
     return _TABLE.select("ended IS NULL ORDER BY name, claimed DESC")
 
 
 def all_named(name: str) -> list[Rental]:
-    """The one that has claimed the name, if any, and then the other attempts."""
+    """Return the rental that has claimed the name, if any, and then the other attempts."""
     return _TABLE.select("ended IS NULL AND name = ? ORDER BY claimed DESC", name)
 
 
@@ -41,33 +40,35 @@ def named(name: str) -> Rental | None:
 
 
 def ever_named(name: str) -> list[Rental]:
+    """Return the rentals under this name, closed ones too."""
     return _TABLE.select("name = ?", name)
 
 
 def cluster(name: str) -> Rental | None:
-    """The rental that a launch under this name would reuse or finish."""
+    """Return the rental that a launch under this name would reuse or finish."""
     return next((rental for rental in all_named(name) if not rental.is_race_loser), None)
 
 
 def race_losers(name: str | None = None) -> list[Rental]:
-    """The entrants of races, under this name or any, that have not won and are not yet gone."""
+    """Return the attempts of races, under this name or any, that have neither won nor gone."""
     found = _TABLE.select("ended IS NULL AND NOT claimed AND name = coalesce(?, name)", name)
     return [rental for rental in found if rental.entrant]
 
 
 def history(since: float = 0.0) -> list[Rental]:
+    """Return the rentals that were closed since this time, oldest first."""
     return _TABLE.select("ended >= ? ORDER BY ended", since)
 
 
 def last_closed(name: str) -> Rental | None:
-    """The losers of a race, which may outlast its winner, do not stand for the cluster."""
+    """Return the last closed rental of this name. A race's loser comes after any other."""
     order = "NOT claimed AND json_extract(data, '$.entrant') IS 1, ended DESC"
     found = _TABLE.select(f"ended NOT NULL AND name = ? ORDER BY {order} LIMIT 1", name)
     return next(iter(found), None)
 
 
 def names_used() -> set[str]:
-    """Of present and past clusters."""
+    """Return the names of present and past clusters."""
     return set(database.read(str, "SELECT DISTINCT json_quote(name) FROM rentals"))
 
 
@@ -85,8 +86,40 @@ def same_accounts(cloud: str, account: str) -> set[str]:
     return known
 
 
+@dataclass(frozen=True)
+class HostVisit:
+    """How a named host served one rental."""
+
+    cloud: str
+    host: str
+    image: str | None
+    at: float
+    fault: str  # This is empty if the machine worked.
+
+
+def host_visits(seconds: float) -> list[HostVisit]:
+    """Return how named hosts have served in the last `seconds`, oldest first.
+
+    A rental that neither worked nor failed, such as a race's loser, is left out.
+    """
+    query = """
+        SELECT json_object(
+            'cloud', json_extract(data, '$.offer.cloud'),
+            'host', json_extract(data, '$.offer.host'),
+            'image', json_extract(data, '$.request.docker_image'),
+            'at', json_extract(data, '$.created'),
+            'fault', coalesce(json_extract(data, '$.host_fault'), '')
+        ) FROM rentals
+        WHERE (ended IS NULL OR ended > ?) AND json_extract(data, '$.created') > ?
+            AND json_extract(data, '$.offer.host') NOT NULL
+            AND (claimed OR json_extract(data, '$.host_fault') != '')
+    """
+    since = time.time() - seconds
+    return sorted(database.read(HostVisit, query, since, since), key=lambda visit: visit.at)
+
+
 def current(rental: Rental) -> Rental:
-    """As it is stored now, closed or not."""
+    """Return the rental as it is stored now, closed or not."""
     return next(iter(_TABLE.select("name_on_cloud = ?", rental.name_on_cloud)), rental)
 
 
@@ -110,13 +143,14 @@ def starting(rental: Rental, limits: Limits) -> Rental:
 
 
 def billing(rental: Rental, since: float) -> Rental:
-    """The cloud has accepted the create or the start."""
+    """Start the meter, since the cloud has accepted the create or the start."""
     ago = time.time() - since
     meter = rental.meter.changed(rental.running_cost, True, rental.meter.now() - ago)
     return _change(rental, up_since=since, meter=meter, nodes=rental.nodes)
 
 
 def located(rental: Rental, nodes: Sequence[Node], envs: Mapping[str, str]) -> Rental:
+    """Record the nodes' addresses, and the cloud's default variables."""
     return _change(rental, nodes=tuple(nodes), envs=dict(envs))
 
 
@@ -135,12 +169,12 @@ def claim(rental: Rental) -> Rental:
 
 
 def up(rental: Rental, note: str = "") -> Rental:
-    """Our agent has just answered on every node."""
+    """Record that our agent has just answered on every node."""
     return _change(rental, **_up(rental, note))
 
 
 def unfinished(rental: Rental) -> Rental:
-    """No command is working on an unclaimed rental any more."""
+    """Record that no command is working on an unclaimed rental any more."""
     note = "its launch did not finish; launch again or down"
     return _change(rental, phase=Phase.RENTING, note=note, stale="")
 
@@ -168,16 +202,18 @@ def deleting(rental: Rental, note: str = "") -> Rental:
 
 
 def close(rental: Rental, note: str = "") -> Rental:
-    """Only once its cloud has confirmed that it is gone, or the user has purged it."""
+    """Close a rental whose cloud has confirmed that it is gone, or that the user has purged."""
     meter = rental.meter.changed(0.0, False)
     return _change(rental, ended=rental.meter.now(), note=note, stale="", meter=meter)
 
 
 def not_asked(rental: Rental, why: str) -> Rental:
+    """Record why a refresh could not ask the cloud."""
     return _change(rental, stale=why)
 
 
 def seen_by(rental: Rental, account: str) -> Rental:
+    """Record that a changed key has reached the nodes."""
     return _change(rental, other_account=account)
 
 
@@ -190,6 +226,7 @@ def limited(rental: Rental, limits: Limits) -> Rental:
 
 
 def armed(rental: Rental, limits: Limits | None, grace: float = 0.0) -> Rental:
+    """Record the limits that the head reports."""
     return _change(rental, armed=limits, grace=grace, armed_unconfirmed=False)
 
 
@@ -211,15 +248,20 @@ def synced(rental: Rental, workdir: Path | None) -> Rental:
 
 
 def writing_back(rental: Rental) -> Rental:
+    """Record that it has buckets to save before a stop or down."""
     return _change(rental, writes_back=True, saved=False)
 
 
 def flushed(rental: Rental, saved: bool) -> Rental:
+    """Record whether its buckets were saved."""
     return _change(rental, saved=saved)
 
 
 def submitting(rental: Rental, pending: PendingJob | None) -> Rental:
-    """With None, the head has answered. A job may write, so nothing counts as saved any more."""
+    """Record a job that is on its way to the head or, with None, that the head has answered.
+
+    A job may write, so nothing counts as saved any more.
+    """
     return _change(rental, pending=pending, saved=False)
 
 
@@ -229,7 +271,7 @@ def _up(rental: Rental, note: str) -> dict[str, Any]:
 
 
 def _change(rental: Rental, **fields: Any) -> Rental:
-    """A closed rental stays as it was closed."""
+    """Store these fields, unless the rental is closed, and return it with them."""
     where, key = "WHERE name_on_cloud = ? AND ended IS NULL", rental.name_on_cloud
     with home.writing(), database.transaction() as state:
         for (old,) in state.execute(f"SELECT data FROM rentals {where}", (key,)).fetchall():
@@ -238,30 +280,3 @@ def _change(rental: Rental, **fields: Any) -> Rental:
                 update = f"UPDATE rentals SET claimed = ?, ended = ?, data = ? {where}"
                 state.execute(update, (data["claimed"], data["ended"], new, key))
     return replace(rental, **fields)
-
-
-@dataclass(frozen=True)
-class HostVisit:
-    cloud: str
-    host: str
-    image: str | None
-    at: float
-    fault: str  # empty if the machine worked
-
-
-def host_visits(seconds: float) -> list[HostVisit]:
-    """Oldest first. A rental that neither worked nor failed, such as a race's loser, is none."""
-    query = """
-        SELECT json_object(
-            'cloud', json_extract(data, '$.offer.cloud'),
-            'host', json_extract(data, '$.offer.host'),
-            'image', json_extract(data, '$.request.docker_image'),
-            'at', json_extract(data, '$.created'),
-            'fault', coalesce(json_extract(data, '$.host_fault'), '')
-        ) FROM rentals
-        WHERE (ended IS NULL OR ended > ?) AND json_extract(data, '$.created') > ?
-            AND json_extract(data, '$.offer.host') NOT NULL
-            AND (claimed OR json_extract(data, '$.host_fault') != '')
-    """
-    since = time.time() - seconds
-    return sorted(database.read(HostVisit, query, since, since), key=lambda visit: visit.at)

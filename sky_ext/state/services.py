@@ -28,7 +28,7 @@ from sky_ext.task.spec import Limits, ServiceSpec
 from sky_ext.task.task import HeldTask
 
 Limit = Literal["max_cost", "max_duration"]
-MORE_KEPT = 2  # stopped replicas with unsaved files, beyond one whole set
+MORE_KEPT = 2  # This many replicas may be kept for unsaved files, beyond one whole set.
 
 
 class EndReason(enum.Enum):
@@ -44,23 +44,26 @@ class EndReason(enum.Enum):
 
 @dataclass
 class Version:
+    """One version of a service: its task, its approved price, and how it has fared."""
+
     number: int
     held: HeldTask
     spec: ServiceSpec
-    fingerprint: str  # of all that a replica is made from
-    price: float  # dollars an hour for one replica, as planned
-    ceiling: float  # the most that was approved for one
-    on_demand_ceiling: float | None = None  # for one that stands in for a spot replica, if any
+    fingerprint: str  # This covers all that a replica is made from.
+    price: float  # This is dollars an hour for one replica, as planned.
+    ceiling: float  # This is the most that was approved for one.
+    on_demand_ceiling: float | None = None  # This is for one that stands in for a spot replica.
     accept_unenforced: bool = False
-    blue_green: bool = False  # it takes all requests at once, and the old replicas stand by
-    waits_for_switch: bool = False  # it gets no requests yet, since an older one is there
-    switched: float = 0.0  # when it last stopped waiting
+    blue_green: bool = False  # It takes all requests at once, and the old replicas stand by.
+    waits_for_switch: bool = False  # It gets no requests yet, since an older one is there.
+    switched: float = 0.0  # It last stopped waiting at this time.
     was_ready: bool = False
-    proven: bool = False  # one of its replicas has stayed ready, and open to requests
+    proven: bool = False  # One of its replicas has stayed ready, and open to requests.
     failed: FailedRentals = field(default_factory=FailedRentals)
     given_up: Halt | None = None
-    accounts: Mapping[str, str] | None = None  # By cloud. With None, its first rental sets them.
-    commit: str = ""  # of a workdir from git, as its first replica found it
+    # These are by cloud. With None, its first rental sets them.
+    accounts: Mapping[str, str] | None = None
+    commit: str = ""  # Its first replica found a workdir from git at this commit.
 
 
 class _OnMachine:
@@ -69,6 +72,8 @@ class _OnMachine:
 
 @dataclass
 class ReplicaRecord(_OnMachine):
+    """What a service knows of one replica's server."""
+
     id: int
     cluster: str
     version: int
@@ -134,32 +139,34 @@ class Traffic:
 
 @dataclass
 class ServiceRecord:
+    """A service, with its versions and replicas."""
+
     name: str
-    id: str  # names the folder with its token and key
-    gateway: str | None  # None: on this computer
-    port: int | None  # on this computer
-    versions: list[Version] = field(default_factory=list)  # oldest first
+    id: str  # It names the folder with its token and key.
+    gateway: str | None  # With None, its proxy is on this computer.
+    port: int | None  # This is its port on this computer.
+    versions: list[Version] = field(default_factory=list)  # The oldest is first.
     replicas: list[ReplicaRecord] = field(default_factory=list)
     created: float = field(default_factory=time.time)
     last_replica: int = 0
-    slots: int = 0  # only grows, since a change costs Caddy a reload
-    needed: int = 1  # replicas, by the autoscaler and without spares
+    slots: int = 0  # It only grows, since a change costs Caddy a reload.
+    needed: int = 1  # The autoscaler asks for this many replicas, before overprovisioning.
     trend: Trend = field(default_factory=Trend)
     told: dict[str, str] = field(default_factory=dict)  # By subject, this is its log's last word.
     is_proxy_silent: bool = False  # It gave no report at the last step.
     rate: float = 0.0
     in_flight: float = 0.0
-    problem: str = ""  # with its gateway
+    problem: str = ""  # This says what is wrong with its gateway.
     ending: bool = False
-    dormant: bool = False  # nothing of it runs, and only a command can change that
-    asleep: float | None = None  # since when it rents nothing until a request arrives
-    previous: Version | None = None  # the last one that served and was dropped, for a rollback
-    most_at_once: int = 0  # replicas of all versions, as approved for the last update
-    own_limits: Limits = field(default_factory=Limits)  # from its tasks
-    limits: Limits = field(default_factory=Limits)  # with those of config.yaml
+    dormant: bool = False  # Nothing of it runs, and only a command can change that.
+    asleep: float | None = None  # Since this time, it rents nothing until a request arrives.
+    previous: Version | None = None  # This is the last dropped one that served, for a rollback.
+    most_at_once: int = 0  # The last update approved this many replicas of all versions.
+    own_limits: Limits = field(default_factory=Limits)  # These come from its tasks.
+    limits: Limits = field(default_factory=Limits)  # These include those of config.yaml.
     reached: Limit | None = None
-    spent_on_ended: float = 0.0  # dollars, on the replicas that are gone
-    vain_wakes: int = 0  # starts from zero since a request was last served
+    spent_on_ended: float = 0.0  # This is dollars, on the replicas that are gone.
+    vain_wakes: int = 0  # This counts its starts from zero since a request was last served.
     recent: Traffic = field(default_factory=Traffic)
 
     @property
@@ -168,25 +175,25 @@ class ServiceRecord:
 
     @property
     def current(self) -> Version | None:
-        """The one that new replicas run."""
+        """Return the version that new replicas run."""
         return next((each for each in reversed(self.versions) if not each.given_up), None)
 
     @property
     def in_force(self) -> Version:
-        """The one whose routing and access count. An update changes those once it serves."""
+        """Return the version whose routing and access count. An update's do once it serves."""
         usable = (each for each in reversed(self.versions) if not each.given_up)
         serving = (each for each in usable if not each.waits_for_switch)
         return next(serving, self.current or self.versions[-1])
 
     @property
     def before_last_update(self) -> Version | None:
-        """The one that a rollback leads to."""
+        """Return the version that a rollback leads to."""
         older = (each for each in reversed(self.versions[:-1]) if not each.given_up)
         return next(older, self.previous)
 
     @property
     def held(self) -> list[HeldTask]:
-        """The tasks whose files and secrets it may still need."""
+        """Return the tasks whose files and secrets it may still need."""
         return [each.held for each in (*self.versions, self.previous) if each]
 
     @property
@@ -195,7 +202,7 @@ class ServiceRecord:
 
     @property
     def keeps_too_many(self) -> bool:
-        """Whether it must rent no more, since each further replica may leave a disk that bills."""
+        """Return whether it must rent no more, since each replica may leave a disk that bills."""
         scaling = self.in_force.spec.scaling
         return len(self.kept) >= scaling.most + scaling.spare + MORE_KEPT
 
@@ -204,14 +211,14 @@ class ServiceRecord:
         return [each for each in self.replicas if each.machine.is_held]
 
     def version_of(self, replica: ReplicaRecord) -> Version:
-        """Of a replica that is live."""
+        """Return the version of a replica that is live."""
         return next(each for each in self.versions if each.number == replica.version)
 
     def cluster(self, replica_id: int) -> str:
         return f"{self.name}-replica-{replica_id}"
 
     def add_replica(self, version: Version, on_demand: bool, now: float) -> ReplicaRecord:
-        """Add a replica with the id `last_replica`, and the wish for its machine."""
+        """Add a replica with the id `last_replica`, and the record of a machine to rent."""
         number = self.last_replica
         replica = ReplicaRecord(number, self.cluster(number), version.number, on_demand)
         replica.machine = Machine(replica.cluster, self.owner, self.owner.key, number, now)
@@ -222,7 +229,7 @@ class ServiceRecord:
         return next((each for each in self.replicas if each.id == replica_id), None)
 
     def serves(self, replica: ReplicaRecord) -> bool:
-        """Whether it gets requests while it is ready."""
+        """Return whether this replica gets requests while it is ready."""
         if not replica.is_running:
             return False
         own, front = self.version_of(replica), self.in_force
@@ -273,7 +280,7 @@ def find(name: str) -> ServiceRecord:
 
 
 def current(service: ServiceRecord) -> ServiceRecord:
-    """As it is stored now. Another service that has taken its name does not count."""
+    """Return the service as it is stored now. Another that has taken its name does not count."""
     if (found := find(service.name)).id != service.id:
         raise _not_found(service.name)
     return found
@@ -317,6 +324,7 @@ def changing(service: ServiceRecord) -> Iterator[ServiceRecord]:
 
 
 def _select(condition: str, *parameters: Any) -> list[ServiceRecord]:
+    """Return the services that meet the condition, with their replicas' machines."""
     with database.snapshot():
         found = _TABLE.select(condition, *parameters)
         for service in found:
@@ -327,6 +335,7 @@ def _select(condition: str, *parameters: Any) -> list[ServiceRecord]:
 
 
 def _store_machines(service: ServiceRecord, before: Mapping[str, Machine]) -> None:
+    """Store what has changed in the replicas' machines, and remove those of dropped replicas."""
     for replica in service.replicas:
         if old := before.get(replica.cluster):
             machines.store_changes(old, replica.machine)

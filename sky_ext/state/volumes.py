@@ -11,15 +11,17 @@ from sky_ext.state import database
 
 @dataclass(frozen=True)
 class VolumeRecord:
+    """A volume that was created or adopted here."""
+
     name: str
     name_on_cloud: str
     cloud: str
     account: str
     zone: str
     size_gb: int
-    id: str | None = None  # None until the cloud has confirmed the create
+    id: str | None = None  # This is None until the cloud has confirmed the create.
     hourly_cost: float = 0.0
-    adopted: bool = False  # made elsewhere
+    adopted: bool = False  # It was made elsewhere.
     created: float = field(default_factory=time.time)
 
 

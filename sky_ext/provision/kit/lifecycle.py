@@ -221,7 +221,7 @@ def _polls(cluster: Primitives[N], timeout: float) -> Iterator[None]:
     while (waited := time.monotonic() - began) < timeout:
         crowd = list(_starting.values()).count(cluster.cloud)
         cluster.pause(Pause(gap, crowd, timeout - waited))
-        gap = min(gap * 1.5, max(_QUICK_GAP, waited * _LATE_BY), cluster.poll_gap)
+        gap = waiting.next_gap(gap, min(max(_QUICK_GAP, waited * _LATE_BY), cluster.poll_gap))
         yield
 
 

@@ -28,23 +28,23 @@ def is_running(folder: Path) -> bool:
 
 def start(folder: Path) -> None:
     """Set a node's folder up as the boot script sets up a rented node."""
-    lasting, environment = folder / ".sky_ext", folder / ".venv"
-    for path in (lasting, folder / "sky_workdir"):
+    persistent, environment = folder / ".sky_ext", folder / ".venv"
+    for path in (persistent, folder / "sky_workdir"):
         path.mkdir(parents=True, exist_ok=True)
     if not environment.exists():
         _make_environment(environment)
     _drop_memory(folder)
     memory = Path(tempfile.mkdtemp(".node", ".sky-ext-", _in_memory()))
-    (lasting / "memory").symlink_to(memory)
+    (persistent / "memory").symlink_to(memory)
     (memory / "python").symlink_to(os.path.realpath(sys.executable))
-    (memory / "console").symlink_to(lasting / "console")
+    (memory / "console").symlink_to(persistent / "console")
     halt = shlex.join([str(memory / "python"), "-I", __file__, str(folder)])
     (memory / "halt").write_text(f'exec {halt} "$@"\n', encoding="utf-8")
     variables = {_MARK: str(folder), "VIRTUAL_ENV": str(environment)}
     lines = [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
     lines.append("PATH=$VIRTUAL_ENV/bin:$PATH\n")
     (memory / "env").write_text("\n".join(lines), encoding="utf-8")
-    (lasting / "started").write_text(memory.name, encoding="utf-8")
+    (persistent / "started").write_text(memory.name, encoding="utf-8")
     (memory / "ready").touch()
 
 
