@@ -73,25 +73,6 @@ IMPOSSIBLE = {
     },
 }
 
-_MANAGED = [kind.name for kind in KINDS if kind.recovers]
-# These rows can happen, and sky-ext does not keep its promises in them yet.
-KNOWN_FAULTS = {
-    "The controller does not ask a preempted disk how its job ended, and runs the job again.": {
-        "kind": _MANAGED,
-        "mishap": ["loss_after_end"],
-    },
-    "Nor does it ask when the preemption came while a finished job's files were uploading.": {
-        "kind": _MANAGED,
-        "output": [output.name for output in OUTPUTS if output.to_bucket],
-        "mishap": ["loss_in_transfer"],
-    },
-    "It takes a spot machine that stopped itself for preempted, and deletes it unasked.": {
-        "kind": _MANAGED,
-        "cloud": ["vast"],
-        "mishap": ["sleeping_controller"],
-    },
-}
-
 
 def is_ruled_out(row, rules):
     return any(
@@ -105,7 +86,7 @@ def every_row(table):
 
 
 def candidates(table):
-    return [row for row in every_row(table) if not is_ruled_out(row, IMPOSSIBLE | KNOWN_FAULTS)]
+    return [row for row in every_row(table) if not is_ruled_out(row, IMPOSSIBLE)]
 
 
 def covering(table):

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.promises.matrix import rows
-from tests.promises.matrix.rows import IMPOSSIBLE, JOBS, KNOWN_FAULTS, SERVICES
+from tests.promises.matrix.rows import IMPOSSIBLE, JOBS, SERVICES
 from tests.support import tiers
 
 each_table = pytest.mark.parametrize("table", [JOBS, SERVICES], ids=["jobs", "services"])
@@ -20,7 +20,7 @@ def left_out(table):
 
 @each_table
 def test_every_pair_that_can_meet_is_in_a_row(table):
-    rules = IMPOSSIBLE | KNOWN_FAULTS
+    rules = IMPOSSIBLE
     allowed = [row for row in rows.every_row(table) if not rows.is_ruled_out(row, rules)]
 
     assert pairs(rows.covering(table)) == pairs(allowed)
@@ -64,7 +64,7 @@ def test_only_these_pairs_are_left_out():
     }
 
 
-@pytest.mark.parametrize("rule", (IMPOSSIBLE | KNOWN_FAULTS).values())
+@pytest.mark.parametrize("rule", IMPOSSIBLE.values())
 def test_a_rule_names_only_values_that_exist(rule):
     for field, values in rule.items():
         assert set(values) <= JOBS[field].keys() | SERVICES[field].keys()
