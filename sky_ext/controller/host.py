@@ -42,7 +42,7 @@ _CHECK_SECONDS = 0.3
 _SUSPICIOUS_SECONDS = 3.0  # A vanished machine sends no reset, and a timeout takes far longer.
 _REFRESH_SECONDS = 15.0
 _WATCHING_SECONDS = 60.0  # A cloud may take this long to list a stop.
-_STALL_SECONDS = 1.5
+_STALL_SECONDS = 1.0
 
 
 class Usage(NamedTuple):

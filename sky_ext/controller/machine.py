@@ -341,13 +341,11 @@ def _ask_disk(
 ) -> float:
     """Start a stopped machine to learn how its jobs ended, so that none is run again on a guess.
 
-    That is needless only if its jobs were seen running up to the moment at which it went off.
+    If it will not start, it is waited for, unless its jobs were seen running until it went off.
     """
     terms, name = workload.terms(machine), machine.name
     was_watched = load.stake is Stake.RUNNING_JOBS and host.is_watched()
     was_watched = was_watched and not _is_at_limit(machine, host) and not machine.starts
-    if was_watched and not machine.wait:
-        return _lose(machine, workload, loss)
     if machine.cancel_requested is Cancel.STOP or machine.starts >= _MOST_STARTS:
         return _keep_unasked(machine, loss)
     if not machine.loss:
@@ -361,7 +359,7 @@ def _ask_disk(
     except (errors.Cancelled, errors.StateError):
         raise
     except errors.SkyExtError as error:
-        if was_watched:  # The cloud was merely slow to list the stop.
+        if was_watched and error.obstacle not in _COULD_NOT_ASK:
             return _lose(machine, workload, loss)
         cause = error.obstacle if error.obstacle in _COULD_NOT_ASK else "start"
         detail = f"waiting for {name} to start, to learn how the job ended. {error.message}"
