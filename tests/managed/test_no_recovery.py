@@ -1,14 +1,8 @@
 """With `job_recovery: none`, a job whose machine is lost fails, and never runs twice."""
 
-from collections import Counter
-
 import pytest
 
 from sky_ext import Task
-from sky_ext.state import book as books
-from sky_ext.task.spec import Recovery
-from tests.managed import test_simulation as simulation
-from tests.managed.world import World
 
 RUN = 'echo "began $SKYPILOT_JOB_RANK"; [ "$SKYPILOT_JOB_RANK" = 1 ] || sleep 600'
 
@@ -51,27 +45,3 @@ def test_it_fails_when_its_machine_is_lost(cli, jobs, pods, task_file, kind):
     assert [job["status"] for job in others] == ["SUCCEEDED"] * (kind == "trial")
     cli.run("jobs", "pool", "down", "--all", "-y")
     jobs.until_over()
-
-
-@pytest.mark.slow
-def test_it_starts_at_most_once_whatever_goes_wrong(monkeypatch):
-    work, losses = World._work, []
-
-    def counted(world, name, box):
-        work(world, name, box)
-        runs = (run for each in world.boxes.values() for run in each.runs.values())
-        starts = Counter(run.what for run in runs if run.what and run.started)
-        assert max(starts.values(), default=1) == 1, f"Some started twice: {starts}."
-
-    def check(history):
-        assert {box.state for box in history.world.boxes.values()} <= {"gone"}
-        with books.reading() as book:
-            losses.extend(job for job in book.jobs("1") if job.outcome.cause == "lost")
-
-    monkeypatch.setattr(simulation, "TASK", Task(run="work", recovery=Recovery("NONE")))
-    monkeypatch.setattr(World, "_work", counted)
-    monkeypatch.setattr(simulation.History, "check", check)
-
-    simulation.simulate(range(60), monkeypatch)
-
-    assert {(job.status, job.outcome.exit_code) for job in losses} == {("FAILED", 75)}

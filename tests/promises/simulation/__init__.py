@@ -1,0 +1,1 @@
+"""The real controller in a simulated world, through seeded histories of things going wrong."""
