@@ -2,8 +2,11 @@
 
 import contextlib
 import json
+import os
 import sqlite3
+import tempfile
 from pathlib import Path
+from unittest import mock
 
 from sky_ext import codec
 from sky_ext.cluster.status import Cluster, Spend
@@ -52,6 +55,8 @@ def opened_whole(cli):
     with (
         contextlib.closing(sqlite3.connect(cli.state / "state.db")) as state,
         contextlib.closing(sqlite3.connect(":memory:")) as copy,
+        tempfile.TemporaryDirectory() as scratch,
+        mock.patch.dict(os.environ, SKY_EXT_HOME=scratch),  # A migration may also change files.
     ):
         state.backup(copy)
         before = _rows(copy)
@@ -110,6 +115,8 @@ def _old_batch(new):
     if pool := new["pool"]:
         pool.update(pressure=pool["trend"]["direction"], pressure_since=pool["trend"]["since"])
         pool.update(failure=_detail(new["halt"]))
+    for stage in new["stages"]:
+        stage["guard"] = Anything() if stage["accept_unenforced"] else "always"
     return new | {"failures": new["failed"]["failures"]}
 
 

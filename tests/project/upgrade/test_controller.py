@@ -272,6 +272,7 @@ def test_its_snapshot_loses_the_file_with_the_secrets(cli, released, jobs):
     flags = ("--infra", "local", "--workdir", code, "--secret-file", code / "keys.env")
     Jobs(released).launch("-d", *flags, "echo began; sleep 600")
     jobs.until_logged("began")
+    assert list(cli.state.glob("snapshots/**/keys.env"))
 
     jobs.until("RUNNING")
 
