@@ -143,6 +143,8 @@ def take_jobs(machine: Machine) -> None:
         if job.submission > replaced_by:  # It needs the pool's new files, which this worker lacks.
             continue
         submission, place = managed.submission(job.submission), machine.placement
+        if submission.in_pool and submission.halt:  # It would take this worker down too.
+            continue
         task = submission.stages[job.stage].held.task
         if owner.pool and any(conflicts.collide(task, other) for other in placed):
             continue  # It would wait in this head's queue, while another worker may be free.
