@@ -88,9 +88,11 @@ class _AwakeClock:
 _clock = functools.cache(_AwakeClock)
 
 
-def usage_of(name: str, since: float = 0.0) -> Usage:
-    """Add up the meters of the rentals under a name, less those that ended before `since`."""
-    every = [each for each in rentals.ever_named(name) if not each.ended or each.ended >= since]
+def usage_of(machine: Machine) -> Usage:
+    """Add up the meters of a machine's rentals."""
+    # Only a replica's name is used again. Dates would mislead after the clock was set back.
+    since = 0.0 if machine.owner.runs_jobs else machine.created
+    every = [e for e in rentals.ever_named(machine.name) if not e.ended or e.ended >= since]
     return Usage(
         sum(each.meter.totals()[0] for each in every),
         sum(each.meter.unproven for each in every),
@@ -108,7 +110,7 @@ class Host:
     """One machine's cloud and head."""
 
     def __init__(self, machine: Machine) -> None:
-        self._name, self._created = machine.name, machine.created
+        self._name, self._machine = machine.name, machine
         self._purpose = Purpose.JOBS if machine.owner.runs_jobs else Purpose.REPLICA
         self._connection = reach.HeadConnection(machine.name, _REFRESH_SECONDS, self._own_keys)
         self._lap, self._changes = _clock().read(), inbox.changes
@@ -130,7 +132,7 @@ class Host:
         return self._lap.seconds - before.seconds
 
     def usage(self) -> Usage:
-        return usage_of(self._name, self._created)
+        return usage_of(self._machine)
 
     def has_new_variables(self) -> bool:
         """Return whether a command has brought new keys or network settings since the last call."""

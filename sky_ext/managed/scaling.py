@@ -215,6 +215,7 @@ def _add_machine(submission_id: int, stage: int, grant: float | None, now: float
     while machines.is_taken(name := f"{stem}-{number}"):
         number += 1
     managed.change_submission(owner.id, machines_made=number)
+    now = max(now, owner.since)  # It counts against max_cost even if the clock was set back.
     machines.put(Machine(name, owner.owner, owner.group(stage), number, now, stage, grant=grant))
 
 

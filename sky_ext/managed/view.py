@@ -208,7 +208,7 @@ def _cost(every: Iterable[Machine]) -> tuple[float, float]:
     for machine in every:
         spent, unproven = machine.spent, machine.unproven
         if machine.is_held:
-            spent, unproven, *_ = usage_of(machine.name, machine.created)
+            spent, unproven, *_ = usage_of(machine)
         least, most = least + spent, most + spent + unproven
     return round(least, 6), round(most, 6)
 

@@ -114,7 +114,9 @@ def _follow_load(service: ServiceRecord, report: dict[str, Any], now: float) -> 
     service.rate, service.in_flight = report["rate"], report["in_flight"]
     service.recent = Traffic(**report["recent"])
     heard = [report["replicas"].get(str(each.id)) for each in service.live if each.is_active]
-    rollout.wake(service, report["last_load"], sum(bool(one and one["health"]) for one in heard))
+    rollout.wake(
+        service, report["last_load"], sum(bool(one and one["health"]) for one in heard), now
+    )
     if (version := service.current) and version.proven and not service.asleep:
         rollout.autoscale(service, version.spec.scaling, now)
 

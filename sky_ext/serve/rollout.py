@@ -73,10 +73,11 @@ def autoscale(service: ServiceRecord, scaling: Scaling, now: float) -> None:
     service.needed, service.trend = group.autoscale(size, asked, service.trend, delays, now)
 
 
-def wake(service: ServiceRecord, last_load: float, heard: int) -> None:
+def wake(service: ServiceRecord, last_load: float, heard: int, now: float) -> None:
     """Wake a sleeping service if it had a request, or if all its replicas turn out to be there."""
     if not (service.asleep and service.current):
         return
+    service.asleep = min(service.asleep, now)  # The clock may have been set back.
     if last_load > service.asleep or heard >= max(target_size(service, service.current), 1):
         service.asleep = None
     service.needed = min(service.needed, sum(each.is_active for each in service.live))
