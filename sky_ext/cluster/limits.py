@@ -12,7 +12,7 @@ from sky_ext.agent.wire import SAVED_MARK
 from sky_ext.cluster import lookup
 from sky_ext.cluster.fleet import Fleet
 from sky_ext.config import Config
-from sky_ext.errors import CloudError
+from sky_ext.errors import CloudError, StateError
 from sky_ext.offers import Feature
 from sky_ext.planner.caveats import unenforceable
 from sky_ext.provision.boot import HALTED_MARK, READY_MARK
@@ -27,6 +27,7 @@ _RESTART_ALLOWANCE = 300.0
 
 _CLOCK_SKEW = 120
 _CAUSES = "|".join(cause.value for cause in Cause)
+_UNSEEN_SECONDS = 60
 _LOGGED = rf"(?m){re.escape(HALTED_MARK)}({_CAUSES})(.*?)(?: at (\d+))?\s*$"
 
 
@@ -165,6 +166,19 @@ def stopped_meter(rental: Rental, rate: float, when: float | None = None) -> Met
     if machine and machine.is_held and machine.owner.runs_jobs and machine.seen:
         return meter.stopped_between(rate, machine.seen, latest)
     return meter.changed(rate, False, latest)
+
+
+def ended_meter(rental: Rental, rate: float) -> Meter:
+    """Return the meter of a rental whose stop or deletion the cloud has just confirmed.
+
+    A job's machine that has not answered lately may have gone off long before that.
+    """
+    meter, machine = rental.meter, None
+    with suppress(StateError):  # A damaged state must not keep a bill running.
+        machine = machines.named(rental.name)
+    if machine and machine.owner.runs_jobs and meter.now() - machine.seen > _UNSEEN_SECONDS:
+        return stopped_meter(rental, rate)
+    return meter.changed(rate, running=False)
 
 
 def halted_itself(rental: Rental, cloud: Cloud, instance_id: str) -> bool:

@@ -13,6 +13,7 @@ from typing import Any
 from sky_ext import errors, parallel, waiting
 from sky_ext.cluster import lookup
 from sky_ext.cluster.connect import progress_of
+from sky_ext.cluster.limits import ended_meter
 from sky_ext.config import Config
 from sky_ext.errors import CloudError
 from sky_ext.events import Notice, Report, Step
@@ -35,7 +36,7 @@ def delete(rental: Rental, cloud: Cloud, note: str = "") -> None:
     except CloudError as error:
         rentals.deleting(rental, error.message)
         raise
-    close(rental, note)
+    close(rentals.metered(rental, ended_meter(rental, 0.0)), note)
 
 
 def close(rental: Rental, note: str = "") -> Rental:
@@ -57,7 +58,7 @@ def stop(rental: Rental, cloud: Cloud, timeout: float, report: Report, note: str
     report(Step(f"Stopping {rental.name}"))
     rental = rentals.stopping(rental)
     _stop(cloud, rental.offer.region, rental.name_on_cloud, rental.provider_config, timeout, report)
-    rental = rentals.metered(rental, rental.meter.changed(rental.stopped_cost, running=False))
+    rental = rentals.metered(rental, ended_meter(rental, rental.stopped_cost))
     rentals.stopped(rental, rental.stop, note)
 
 

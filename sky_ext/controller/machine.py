@@ -430,6 +430,9 @@ def release(
     """
     machine = machines.find(name)
     load = workload.load(machine)
+    if machine.owner.runs_jobs and machine.placement and not host.is_watched():
+        with suppress(errors.CloudError, errors.PluginError, errors.UsageError):
+            host.look(fresh=True)  # It may have gone off unseen, and its bill ended then.
     if machine.keep and not (machine.is_unsaved or force or purge):
         # A cancel must end the bill, even of a machine that cannot stop.
         if host.stop() or not (load.is_cancelled and machine.keep.cause is KeepCause.UNASKED):
