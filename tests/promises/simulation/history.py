@@ -207,7 +207,8 @@ class History:
                 return self.finish()
             self.act()
             self.turn(TICK if turn < 2 * STORM_TURNS else 5 * TICK)
-        world.note(f"{machines.held()} {managed.unfinished()} {services.every()}")
+        for record in (*machines.held(), *managed.live_submissions(), *services.every()):
+            world.note(repr(record))
         raise Broken("It never comes to rest.")
 
     def turn(self, seconds=TICK):
@@ -257,7 +258,7 @@ class History:
     def hold(self, task):
         """Return a task that needs a secret, as `snapshot.hold` does for one that has no files."""
         held = HeldTask(StoredTask(task, tuple(SECRET)), str(self.draw.random()), {"TOKEN": None})
-        return snapshot.vouched(held, SECRET)
+        return snapshot.with_fingerprints(held, SECRET)
 
     def call(self, effect, lost, lets_others_step=True):
         """Make a call over the wire. Anything may happen before it arrives or is answered."""

@@ -127,10 +127,11 @@ class Jobs(History):
         self.call_off(job.id for job in managed.unfinished())
         self.is_closed = True
 
-    def resume(self):
+    def resume(self, about=""):
         """Give the word that `jobs queue` asks for, which gives up a disk or a doubt."""
         for job in handlers.jobs((), (), None):
-            if "jobs resume" in job.details and handlers.resume((job.id,), ()):
+            is_asked = "jobs resume" in job.details and about in job.details
+            if is_asked and handlers.resume((job.id,), ()):
                 self.world.count("resumed", job.details)
                 self.is_waived |= "max_cost" in job.details
                 for box, run in self.world.runs() if "disk" in job.details else ():
@@ -139,8 +140,7 @@ class Jobs(History):
     def look_after(self):
         """Do what a user does in the end, from the right shell."""
         controller.revive_controller()
-        if not controller.has_work():
-            self.resume()
+        self.resume("max_cost")
         if managed.pool("p") and not managed.unfinished():
             self.close_pool()
 
