@@ -33,11 +33,8 @@ if TYPE_CHECKING:
     from sky_ext.cluster.launch import start as start
     from sky_ext.cluster.launch import start_needs as start_needs
     from sky_ext.cluster.lookup import cluster_name as cluster_name
-    from sky_ext.cluster.status import Cluster as Cluster
     from sky_ext.cluster.status import ClusterUse as ClusterUse
     from sky_ext.cluster.status import GpuSample as GpuSample
-    from sky_ext.cluster.status import NodeStatus as NodeStatus
-    from sky_ext.cluster.status import Spend as Spend
     from sky_ext.cluster.status import gpu_use as gpu_use
     from sky_ext.cluster.status import watch as watch
     from sky_ext.cluster.teardown import autostop as autostop
@@ -46,15 +43,15 @@ if TYPE_CHECKING:
     from sky_ext.cluster.volumes import delete_volume as delete_volume
     from sky_ext.cluster.volumes import find_volume as find_volume
     from sky_ext.cluster.volumes import volume_users as volume_users
-    from sky_ext.controller.api import controller_down as controller_down
-    from sky_ext.controller.api import controller_up as controller_up
-    from sky_ext.controller.clusters import cost_report as cost_report
-    from sky_ext.controller.clusters import down as down
-    from sky_ext.controller.clusters import down_effects as down_effects
-    from sky_ext.controller.clusters import spending as spending
-    from sky_ext.controller.clusters import status as status
-    from sky_ext.controller.clusters import stop as stop
-    from sky_ext.controller.clusters import stop_effects as stop_effects
+    from sky_ext.controller.remote.renting import controller_up as controller_up
+    from sky_ext.controller.status import cost_report as cost_report
+    from sky_ext.controller.status import spending as spending
+    from sky_ext.controller.status import status as status
+    from sky_ext.controller.teardown import controller_down as controller_down
+    from sky_ext.controller.teardown import down as down
+    from sky_ext.controller.teardown import down_effects as down_effects
+    from sky_ext.controller.teardown import stop as stop
+    from sky_ext.controller.teardown import stop_effects as stop_effects
     from sky_ext.errors import SkyExtError as SkyExtError
     from sky_ext.gpus import Gpu as Gpu
     from sky_ext.offers import Offer as Offer
@@ -73,6 +70,7 @@ if TYPE_CHECKING:
     from sky_ext.provision.instances import Account as Account
     from sky_ext.serve.api import gateway_down as gateway_down
     from sky_ext.serve.api import gateway_status as gateway_status
+    from sky_ext.serve.api import gateway_up as gateway_up
     from sky_ext.serve.api import serve_down as serve_down
     from sky_ext.serve.api import serve_logs as serve_logs
     from sky_ext.serve.api import serve_revoke as serve_revoke
@@ -83,10 +81,6 @@ if TYPE_CHECKING:
     from sky_ext.serve.deploy import serve_rollback as serve_rollback
     from sky_ext.serve.deploy import serve_up as serve_up
     from sky_ext.serve.deploy import serve_update as serve_update
-    from sky_ext.serve.gateway_up import gateway_up as gateway_up
-    from sky_ext.serve.views import Gateway as Gateway
-    from sky_ext.serve.views import Replica as Replica
-    from sky_ext.serve.views import Service as Service
     from sky_ext.serve.views import ServicePlan as ServicePlan
     from sky_ext.state.controller import Controller as Controller
     from sky_ext.state.controller import controller_status as controller_status
@@ -94,6 +88,13 @@ if TYPE_CHECKING:
     from sky_ext.state.jobs import Job as Job
     from sky_ext.state.records import Status as Status
     from sky_ext.state.rented import RentedController as RentedController
+    from sky_ext.state.summaries import Cluster as Cluster
+    from sky_ext.state.summaries import Gateway as Gateway
+    from sky_ext.state.summaries import Keeper as Keeper
+    from sky_ext.state.summaries import NodeStatus as NodeStatus
+    from sky_ext.state.summaries import Replica as Replica
+    from sky_ext.state.summaries import Service as Service
+    from sky_ext.state.summaries import Spend as Spend
     from sky_ext.state.volumes import VolumeRecord as VolumeRecord
     from sky_ext.state.volumes import list_volumes as list_volumes
     from sky_ext.task.spec import Limits as Limits

@@ -29,6 +29,8 @@ def encode(value: Any) -> Any:
         return {encode(key): encode(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [encode(item) for item in value]
+    if isinstance(value, bytes):
+        return value.decode("latin-1")
     if isinstance(value, frozenset):
         return sorted(map(encode, value))
     return str(value) if isinstance(value, Path) else value
@@ -65,6 +67,8 @@ def _reader(kind: Any) -> Decoder:
         return lambda data: tuple(_decoder(a)(b) for a, b in zip(parts, data, strict=True))
     if origin:
         return lambda data: origin(map(_decoder(parts[0]), data))
+    if kind is bytes:
+        return lambda data: data.encode("latin-1")
     if issubclass(kind, enum.Enum):
         return lambda data: kind[_known(data, kind.__members__)]
     if _is_object(kind):

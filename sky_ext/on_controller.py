@@ -1,32 +1,40 @@
-"""What differs for a process that runs on the rented controller."""
+"""What differs for a process that runs on the rented controller: its settings and its secrets."""
 
 from __future__ import annotations
 
 import json
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from sky_ext import home
 
-MEMORY_VARIABLE = "SKY_EXT_CONTROLLER_MEMORY"  # an owner-only folder that a boot empties
+MEMORY_VARIABLE = "SKY_EXT_CONTROLLER_MEMORY"  # This names a folder that a boot empties.
 
 
 def is_here() -> bool:
+    """Return whether this process runs on the rented controller."""
     return MEMORY_VARIABLE in os.environ
 
 
 def settings_path() -> Path:
-    """The user's settings, which their computer sends at each connection."""
+    """Return the file of the user's settings, which their computer sends at each connection."""
     return home.path() / "config-1.json"
 
 
-def keep_secrets(handle: str, secrets: dict[str, str]) -> None:
-    """They outlast a crash of the controller's process, when nobody is there to give them again."""
-    home.write(_secrets_path(handle), json.dumps(secrets))
+def keep_secrets(by_handle: Mapping[str, Mapping[str, str]]) -> None:
+    """Keep tasks' secrets in the machine's memory, if this is the rented controller.
+
+    They must outlast a crash of the controller's process, when nobody is there to give them again.
+    """
+    if is_here():
+        for handle, values in by_handle.items():
+            home.write(_secrets_path(handle), json.dumps(dict(values)))
 
 
 def secrets(handle: str) -> dict[str, str]:
+    """Return the secrets that are kept for a task."""
     with suppress(FileNotFoundError):
         return dict(json.loads(_secrets_path(handle).read_bytes()))
     return {}

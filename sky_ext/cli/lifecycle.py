@@ -38,7 +38,10 @@ def down(patterns: tuple[str, ...], everything: bool, yes: bool, force: bool, pu
     Example:
       sky-ext down mycluster
     """
+    controller = _refresh_rented_controller() if everything and not patterns else ""
     names = arguments.select(patterns, everything)
+    if controller and controller not in names:  # Its machine is gone, and its volume may not be.
+        names += [each.name for each in sky_ext.list_volumes() if each.name == controller]
     if names and not yes:
         found = parallel.attempt_all(sky_ext.down_effects, names)
         for effects in found:
@@ -53,7 +56,27 @@ def down(patterns: tuple[str, ...], everything: bool, yes: bool, force: bool, pu
         sky_ext.down(name, purge=purge, force=force, report=report)
         return f"{name} is {'no longer recorded' if purge else 'down'}."
 
-    return _for_each(names, delete)
+    if (controller := controller or _rented_controller()) not in names or not names[1:]:
+        return _for_each(names, delete)
+    # The controller must outlive its machines, since it ends their jobs.
+    failed = _for_each([name for name in names if name != controller], delete)
+    return _for_each([controller], delete) or failed
+
+
+def _rented_controller() -> str:
+    """Return the name of the rented controller's cluster, or an empty text if there is none."""
+    with suppress(SkyExtError):  # A `down` needs no state file.
+        if rented := sky_ext.controller_status().rented:
+            return rented.cluster
+    return ""
+
+
+def _refresh_rented_controller() -> str:
+    """Learn of the machines that a rented controller has by now, and return its cluster's name."""
+    if name := _rented_controller():
+        with suppress(SkyExtError), Progress(quiet_steps=True) as progress:
+            sky_ext.status([name], refresh=True, report=progress)
+    return name
 
 
 @click.command()

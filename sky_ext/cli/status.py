@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from rich.table import Table
     from rich.text import Text
 
-    from sky_ext import Cluster, ClusterUse, GpuSample
+    from sky_ext import Cluster, ClusterUse, GpuSample, Keeper
 
 _WAITS = {"jobs": " (logins do not count)", "none": " (activity does not count)"}
 
@@ -235,7 +235,7 @@ def _managed_lines(clusters: Sequence[Cluster]) -> Iterator[str]:
     live = [job for job in sky_ext.jobs.queue(newest=1) if not job.status.is_final]
     single = [job for job in live if not job.sweep]
     for job in single[:_MAX_JOBS]:
-        rate = f"in pool {job.pool}" if job.pool else _rate(clusters, f"managed job {job.id}")
+        rate = f"in pool {job.pool}" if job.pool else _rate(clusters, job.keeper)
         facts = f"{rate}, {terminal.money_range(job.cost, job.cost_at_most)} spent"
         if job.details:
             facts += f"; {job.details}"
@@ -244,11 +244,12 @@ def _managed_lines(clusters: Sequence[Cluster]) -> Iterator[str]:
         yield f"{len(single) - _MAX_JOBS} more managed jobs are in `sky-ext jobs queue`."
     for sweep in sky_ext.jobs.sweeps(live):
         counts = ", ".join(f"{count} {status}" for status, count in sweep.counts.items())
-        rate = _rate(clusters, f"sweep {sweep.name}")
+        rate = _rate(clusters, sky_ext.Keeper("sweep", str(sweep.id)))
         yield f"Sweep {sweep.name} ({counts}): {rate}, {money(sweep.cost)} spent"
     for pool in sky_ext.jobs.pool_status():
         state = f"{pool.status}, {len(pool.workers)}/{pool.target} workers"
-        yield f"Pool {pool.name} ({state}): {_rate(clusters, f'pool {pool.name}')}"
+        rate = _rate(clusters, sky_ext.Keeper("pool", pool.name))
+        yield f"Pool {pool.name} ({state}): {rate}"
 
 
 def _service_lines() -> Iterator[str]:
@@ -262,10 +263,9 @@ def _service_lines() -> Iterator[str]:
         yield from (f"- {each.name}: {warning}" for warning in each.warnings)
 
 
-def _rate(clusters: Sequence[Cluster], keeper: str) -> str:
+def _rate(clusters: Sequence[Cluster], keeper: Keeper) -> str:
     """Return the hourly cost of the machines that a job, a sweep or a pool holds."""
-    keepers = (keeper, f"{keeper}, on the rented controller")
-    return f"{money(sum(each.hourly_cost for each in clusters if each.keeper in keepers))}/h"
+    return f"{money(sum(each.hourly_cost for each in clusters if each.held_for == keeper))}/h"
 
 
 def _watch(patterns: Sequence[str]) -> None:

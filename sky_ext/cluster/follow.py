@@ -1,16 +1,18 @@
-"""Follows a job's log until it ends (step 5 of a launch), and lists and cancels jobs.
+"""The one log follower, and a cluster's jobs: following (step 5 of a launch), listing, cancelling.
 
-Following outlasts a lost connection. When the cluster is off, the local copies answer.
+Following a cluster's job outlasts a lost connection. When the cluster is off, the local copies
+answer.
 """
 
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from pathlib import Path
 
-from sky_ext import errors, home
+from sky_ext import errors, home, waiting
 from sky_ext.agent.jobs.logs import Secrets
 from sky_ext.agent.wire import LOST_CODE
 from sky_ext.cluster import collect, logcopy, lookup, reach
@@ -23,6 +25,66 @@ from sky_ext.state.records import BY_USER, Phase, Rental
 from sky_ext.task.task import Task
 
 _OFF = (errors.ClusterError, reach.NodeDown)
+_LONGEST_LINE = 1 << 16
+
+
+@dataclass(frozen=True)
+class LogPiece:
+    """The next bytes of a log."""
+
+    log: int  # This is the id of its job, worker or replica.
+    data: bytes
+    position: int  # The next read begins here.
+    has_more: bool  # More can be read at once.
+    may_grow: bool  # More may be written.
+
+
+# A reader gets the position in each log that is still followed, and `tail` on its first call.
+Reader = Callable[[Mapping[int, int], int], Iterable[LogPiece]]
+
+
+def follow_logs(
+    read: Reader,
+    starts: Mapping[int, int],
+    report: Report,
+    follow: bool = True,
+    tail: int = 0,
+    pause: float = 0.1,
+) -> None:
+    """Report logs until each has ended or, without `follow`, up to where each ends now.
+
+    `starts` has their first positions. With several logs, each line begins with its job's id.
+    """
+    positions, unfinished_lines = dict(starts), dict.fromkeys(starts, b"")
+    while positions:
+        has_more = False
+        for piece in read(dict(positions), tail):
+            data, is_last = piece.data, not (piece.has_more or (follow and piece.may_grow))
+            if len(starts) > 1:
+                data = unfinished_lines[piece.log] + data
+                data, unfinished_lines[piece.log] = _label_lines(piece.log, data, is_last)
+            if data:
+                report(Output(data))
+            positions[piece.log], has_more = piece.position, has_more or piece.has_more
+            if is_last:
+                del positions[piece.log]
+        tail = 0
+        if positions and not has_more:
+            waiting.sleep(pause)
+
+
+def read_copy(log: int, file: Path, position: int, tail: int, may_grow: bool) -> LogPiece:
+    """Return the next piece of a log's local copy."""
+    data, position = logcopy.read_on(file, position, tail)
+    return LogPiece(log, data, position, bool(data), may_grow)
+
+
+def _label_lines(job_id: int, data: bytes, is_last: bool) -> tuple[bytes, bytes]:
+    """Return the whole lines, each with the job's id before it, and the rest."""
+    *lines, rest = data.split(b"\n")
+    if rest and (is_last or len(rest) > _LONGEST_LINE):
+        lines, rest = [*lines, rest], b""
+    return b"".join(b"(job %d) %s\n" % (job_id, line) for line in lines), rest
 
 
 @dataclass(frozen=True)
@@ -62,20 +124,24 @@ def stream(
     After a lost connection it resumes at the same byte. Given the job's secrets, it keeps a masked
     copy of the log as it goes.
     """
+
+    def read(_: Mapping[int, int], __: int) -> Iterator[LogPiece]:
+        nonlocal job, offset
+        try:
+            for data in nodes.head.stream("log", job_id=job.id, offset=offset, follow=follow):
+                if copy and secrets:
+                    copy.follow(data, offset, secrets)
+                offset += len(data)
+                yield LogPiece(job.id, data, offset, has_more=True, may_grow=True)
+            job = Job.from_json(nodes.head.reply())
+        except errors.NodeUnreachable:
+            if not (ended := _reconnect(nodes, job, report)):
+                return
+            job = ended
+        yield LogPiece(job.id, b"", offset, has_more=False, may_grow=False)
+
     with logcopy.opened(logcopy.path(nodes.rental, job.id)) if secrets else nullcontext() as copy:
-        while True:
-            try:
-                for data in nodes.head.stream("log", job_id=job.id, offset=offset, follow=follow):
-                    if copy and secrets:
-                        copy.follow(data, offset, secrets)
-                    offset += len(data)
-                    report(Output(data))
-                job = Job.from_json(nodes.head.reply())
-                break
-            except errors.NodeUnreachable:
-                if ended := _reconnect(nodes, job, report):
-                    job = ended
-                    break
+        follow_logs(read, {job.id: offset}, report, follow)
         if copy and secrets and job.ended and follow:
             copy.follow(b"", offset, secrets, final=True)
     with home.writes_optional():

@@ -18,10 +18,12 @@ from sky_ext import errors, names, parallel, waiting
 from sky_ext.cluster import fleet, lookup, messages, orphans, reach, refresh
 from sky_ext.config import reader
 from sky_ext.events import Notice, Report, Step, ignore
-from sky_ext.state import locks, machines, rentals
+from sky_ext.state import locks, machines, managed, rentals, services
 from sky_ext.state.jobs import Job
 from sky_ext.state.locks import CapacityWait
+from sky_ext.state.machines import Owner
 from sky_ext.state.records import Rental, Status
+from sky_ext.state.summaries import Cluster, Keeper, NodeStatus, Spend
 
 _GPU_USE = (
     "nvidia-smi --query-gpu=name,utilization.gpu,memory.used,memory.total "
@@ -30,43 +32,6 @@ _GPU_USE = (
 
 _REFRESH_SECONDS = 30  # The cloud is asked this often about a cluster that does not answer.
 _FIRST_WAIT = 3
-
-
-@dataclass(frozen=True)
-class NodeStatus:
-    """A running node, as the API returns it."""
-
-    name: str
-    instance_id: str
-    address: str | None  # This is its sshd, as host:port.
-    internal_ip: str
-    endpoints: dict[int, str]  # Each port on the node maps to a host:port outside.
-
-
-@dataclass(frozen=True)
-class Cluster:
-    """A cluster, as the API returns it."""
-
-    name: str
-    status: Status
-    infra: str
-    num_nodes: int
-    hourly_cost: float  # This is what all nodes cost now.
-    name_on_cloud: str
-    machine: str = ""
-    reason: str = ""
-    # If set, this says why the cloud could not be asked, and the rest is as last seen.
-    stale: str = ""
-    created: float | None = None
-    ended: float | None = None
-    spent: float | None = None  # This is an estimate, in dollars.
-    running_seconds: float | None = None
-    limits: dict[str, Any] | None = None  # These are read back from the head.
-    nodes: list[NodeStatus] = field(default_factory=list)
-    owner: str | None = None  # This is set for another owner's machines.
-    spare: bool = False  # It is a race's attempt that has not won, and shares the winner's name.
-    keeper: str | None = None  # This names its managed job, sweep, pool or service.
-    spent_at_most: float | None = None  # This is above `spent` if nobody saw its bill end.
 
 
 def status(
@@ -154,9 +119,24 @@ def _with_owners(clusters: list[Cluster], patterns: Sequence[str]) -> list[Clust
         if name not in listed and not machine.cancel_requested and names.selects(patterns, name)
     ]
     return [
-        replace(each, keeper=held[each.name].owner.title) if each.name in held else each
+        _held_for(each, held[each.name].owner) if each.name in held else each
         for each in (*clusters, *requested)
     ]
+
+
+def _held_for(cluster: Cluster, owner: Owner) -> Cluster:
+    return replace(cluster, keeper=owner.title, held_for=keeper_of(owner))
+
+
+def keeper_of(owner: Owner) -> Keeper:
+    """Return a machine's owner by the id or name that users know it by."""
+    if owner.runs_jobs:
+        submission = managed.submission(int(owner.id))
+        return Keeper(owner.kind, submission.name if submission.pool else str(submission.first_job))
+    if owner.kind == "service":
+        names_by_id = {each.id: each.name for each in services.every()}
+        return Keeper(owner.kind, names_by_id.get(owner.id, owner.id))
+    return Keeper(owner.kind, owner.id)
 
 
 def _ask_clouds(
@@ -227,18 +207,6 @@ def _describe_orphan(orphan: orphans.Orphan, owner: str, taken: set[str]) -> Clu
 
 def _is_own_cluster(orphan: orphans.Orphan, owner: str) -> bool:
     return orphan.is_cluster and orphan.name.owner == owner
-
-
-@dataclass(frozen=True)
-class Spend:
-    """What one cluster is estimated to have cost on one day."""
-
-    day: str  # This is an ISO date, in local time.
-    cluster: str
-    cloud: str
-    job: str  # This names the managed job, sweep, pool or service, or else the task or cluster.
-    labels: Mapping[str, str]
-    cost: float
 
 
 def cost_report(days: float | None = None) -> list[Cluster]:

@@ -1,66 +1,81 @@
-"""Reports the logs of managed jobs until they end. The controller writes them; this only reads."""
+"""Follows managed jobs until they end. Their controllers write the logs, and this only reads."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from sky_ext import waiting
-from sky_ext.events import Notice, Output, Report, Step
-from sky_ext.managed.model import ManagedJob, News
+from sky_ext.cluster.follow import LogPiece, follow_logs
+from sky_ext.controller.client import Client
+from sky_ext.events import Notice, Report, Step
+from sky_ext.managed import handlers
+from sky_ext.state import rented
+from sky_ext.state.summaries import ManagedJob
 
-Ask = Callable[[Mapping[int, int], int, bool], News]
-
-_GAP = 0.1
-_TIDY_SECONDS = 60  # past which the deletions are left to the controller
-_LONGEST_LINE = 1 << 16
+_RELEASE_SECONDS = 60  # After this long, the deletions are left to the controller.
+_FETCH_PAUSE = 3  # A rented controller's results are fetched no more often than this.
 
 
 def follow(
-    ask: Ask,
+    client: Client,
     ids: Sequence[int],
     report: Report,
     tail: int = 0,
     wait: bool = True,
-    logs: bool = True,
+    with_logs: bool = True,
 ) -> None:
-    """With several jobs, each line starts with its job's id."""
-    positions, held, said = dict.fromkeys(ids, 0), dict.fromkeys(ids, b""), ""
-    while positions:
-        news = ask(positions, tail, logs)
-        positions.update(news.positions)
-        for job in news.jobs:
-            data = news.texts.get(job.id, "").encode("latin-1")
-            done = not data and (job.status.is_final or not wait)
-            if ids[1:]:
-                data, held[job.id] = _labelled(job.id, held[job.id] + data, done)
-            if data:
-                report(Output(data))
-            if done:
-                del positions[job.id]
-            if done and wait and ids[1:]:
-                report(Notice(_ending(job, len(ids) - len(positions), len(ids))))
-        if not (wait or news.jobs):
-            return
-        trouble = next((job.details for job in news.jobs if job.waiting), "")
-        if wait and trouble and trouble != said:
-            report(Step(trouble[0].upper() + trouble[1:]))
-        tail, said = 0, trouble
-        if positions and not any(news.texts.values()):
-            waiting.sleep(_GAP)
-    deadline = time.monotonic() + _TIDY_SECONDS
-    while wait and time.monotonic() < deadline and not ask({ids[0]: 0}, 0, False).tidy:
-        waiting.sleep(_GAP)
+    """Report the jobs' logs and, with `wait`, return once they have ended and their machines go."""
+    reader = _JobsReader(client, len(ids), report, wait, with_logs)
+    follow_logs(reader.read, dict.fromkeys(ids, 0), report, wait, tail)
+    if wait:
+        for _ in waiting.poll(_RELEASE_SECONDS, 0.1, 0.1):
+            if not any(c.call(handlers.is_releasing, ids[0]) for c, _ in client.of_jobs(ids[:1])):
+                break
 
 
-def _labelled(job_id: int, data: bytes, final: bool) -> tuple[bytes, bytes]:
-    """Whole lines, and the rest."""
-    *lines, rest = data.split(b"\n")
-    if rest and (final or len(rest) > _LONGEST_LINE):
-        lines, rest = [*lines, rest], b""
-    return b"".join(b"(job %d) %s\n" % (job_id, line) for line in lines), rest
+class _JobsReader:
+    """Reads jobs' logs for the follower, and reports what the jobs wait for and how they end."""
 
+    def __init__(
+        self, client: Client, count: int, report: Report, wait: bool, with_logs: bool
+    ) -> None:
+        self._client, self._count, self._report = client, count, report
+        self._wait, self._with_logs = wait, with_logs
+        self._ended, self._trouble = 0, ""
+        self._fetched_at, self._has_news = 0.0, False
 
-def _ending(job: ManagedJob, done: int, every: int) -> str:
-    values = "".join(f" {name}={value}" for name, value in job.values.items())
-    return f"[{done}/{every}] Job {job.id}{values}: {job.status}"
+    def read(self, positions: Mapping[int, int], tail: int) -> Iterator[LogPiece]:
+        self._fetch_results()
+        found = list(self._ask(positions, tail))
+        for job, piece in found:
+            yield piece
+            if self._wait and self._count > 1 and not (piece.has_more or piece.may_grow):
+                self._ended, self._has_news = self._ended + 1, True
+                values = "".join(f" {name}={value}" for name, value in job.values.items())
+                ending = f"[{self._ended}/{self._count}] Job {job.id}{values}: {job.status}"
+                self._report(Notice(ending))
+        trouble = next((job.details for job, _ in found if job.waiting), "")
+        if self._wait and trouble and trouble != self._trouble:
+            self._report(Step(trouble[0].upper() + trouble[1:]))
+        self._trouble = trouble
+        if not (self._wait or found):  # The rest have not started, and so have no log.
+            yield from (LogPiece(job_id, b"", at, False, True) for job_id, at in positions.items())
+
+    def _ask(
+        self, positions: Mapping[int, int], tail: int
+    ) -> Iterator[tuple[ManagedJob, LogPiece]]:
+        """Yield each job that has started, with the next piece of its log."""
+        unasked = dict(positions)
+        for client, ids in self._client.of_jobs(positions):
+            its_positions = {job_id: unasked.pop(job_id) for job_id in ids}
+            progress = client.call(handlers.progress, its_positions, tail, self._with_logs)
+            yield from zip(progress.jobs, progress.pieces, strict=True)
+        for job in (each.job for each in rented.jobs(unasked)):  # Their logs have come home.
+            yield job, handlers.next_piece(job, unasked[job.id], tail, self._with_logs)
+
+    def _fetch_results(self) -> None:
+        """Fetch the results of trials that have ended, so that they fill no controller's disk."""
+        if self._has_news and time.monotonic() - self._fetched_at > _FETCH_PAUSE:
+            self._client.catch_up()
+            self._fetched_at, self._has_news = time.monotonic(), False

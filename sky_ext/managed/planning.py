@@ -26,7 +26,6 @@ from sky_ext.errors import TaskError, UsageError
 from sky_ext.events import Notice, Report
 from sky_ext.managed import allocation, selecting
 from sky_ext.managed.jobs_request import DEFAULT_PARALLEL, JobsRequest
-from sky_ext.managed.model import JobsPlan
 from sky_ext.planner import fit, planning
 from sky_ext.planner.plans import Plan, Purpose
 from sky_ext.remote import transfer
@@ -68,6 +67,29 @@ class PoolFiles:
     task_file: Path | None
     # This has each file's signature and content mark, by source and name.
     files: Mapping[str, Mapping[str, tuple[str, ...]]]
+
+
+@dataclass(frozen=True)
+class JobsPlan:
+    """What a submission would rent."""
+
+    name: str
+    plans: tuple[Plan, ...]  # Each task has one, unless the jobs go to a pool.
+    num_jobs: int
+    machines: int  # This is the most at once.
+    jobs_per_machine: int = 1
+    notices: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def hourly_cost(self) -> float:
+        """Return the cost with all machines up, on the first choice of the dearest task."""
+        firsts = [plan.choices[0].hourly_cost for plan in self.plans if plan.choices]
+        return self.machines * max(firsts, default=0.0)
+
+    @property
+    def ceiling(self) -> float:
+        return self.machines * max((plan.ceiling for plan in self.plans), default=0.0)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from sky_ext import errors, names
+from sky_ext import errors
 from sky_ext.agent.jobs import webhook
 from sky_ext.config import reader
 from sky_ext.controller import group, snapshot
@@ -210,9 +210,8 @@ def _drain(machine: Machine) -> None:
 
 def _add_machine(submission_id: int, stage: int, grant: float | None, now: float) -> None:
     owner = managed.submission(submission_id)
-    stem = f"{names.slug(owner.name)[:18].rstrip('-')}-{owner.first_job or f'p{owner.id}'}"
     number = owner.machines_made + 1
-    while machines.is_taken(name := f"{stem}-{number}"):
+    while machines.is_taken(name := f"{owner.machine_stem}-{number}"):
         number += 1
     managed.change_submission(owner.id, machines_made=number)
     now = max(now, owner.since)  # It counts against max_cost even if the clock was set back.

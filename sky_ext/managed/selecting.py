@@ -1,38 +1,58 @@
-"""From the ids and names that users type to records."""
+"""Finds the jobs and pools that users name, among this computer's and a rented controller's."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
 from sky_ext.errors import SkyExtError, UsageError
-from sky_ext.state import managed
-from sky_ext.state.managed import JobRecord, Submission
+from sky_ext.state import database, managed, rented
+from sky_ext.state.managed import Submission
 from sky_ext.task.task import HeldTask
 
 _LARGEST_ID = 2**62
+_LISTS_THEM = "`sky-ext jobs queue` lists them."
 
 
 class JobNotFound(SkyExtError):
     """No managed job or pool has that id or name."""
 
 
-def jobs(ids: Sequence[int], names: Sequence[str], every: bool = False) -> list[JobRecord]:
-    """A name stands for the latest submission under it or, with `every`, for all of them."""
-    found = {job.id: job for job in managed.by_ids([each for each in ids if each < _LARGEST_ID])}
-    for job_id in ids:
-        if job_id not in found:
-            raise JobNotFound(
-                f"There is no managed job {job_id}.", "`sky-ext jobs queue` lists them."
-            )
-    for name in names:
-        named = managed.named(name)
-        if not named:
-            raise JobNotFound(
-                f"No managed job is named {name!r}.", "`sky-ext jobs queue` lists them."
-            )
-        for submission in named if every else named[-1:]:
-            found.update({job.id: job for job in managed.jobs_of(submission)})
-    return [found[job_id] for job_id in sorted(found)]
+def job_ids(ids: Sequence[int], names: Sequence[str], every: bool = False) -> tuple[int, ...]:
+    """Return the ids that are meant, in order. Raise for an id or a name that is not known.
+
+    A name stands for the latest submission under it or, with `every`, for all of them.
+    """
+    with database.snapshot():
+        storable = [each for each in ids if each < _LARGEST_ID]
+        found = {job.id for job in managed.by_ids(storable)}
+        found |= {each.job.id for each in rented.jobs(storable)}
+        for job_id in ids:
+            if job_id not in found:
+                raise JobNotFound(f"There is no managed job {job_id}.", _LISTS_THEM)
+        for name in names:
+            if not (submissions := _submitted_as(name)):
+                raise JobNotFound(f"No managed job is named {name!r}.", _LISTS_THEM)
+            found.update(*(submissions if every else submissions[-1:]))
+    return tuple(sorted(found))
+
+
+def _submitted_as(name: str) -> list[list[int]]:
+    """Return the ids of each submission under this name, oldest first."""
+    own = [list(range(e.first_job, e.first_job + e.num_jobs)) for e in managed.named(name)]
+    mirrored: dict[tuple[str, ...], list[int]] = {}
+    for each in rented.jobs_named(name):
+        mirrored.setdefault(each.handles, []).append(each.job.id)
+    return sorted([*own, *mirrored.values()])
+
+
+def pool(name: str) -> list[Submission]:
+    """Return the versions of a pool of this controller, and raise if there is none."""
+    if not (versions := managed.pool(name)):
+        hint = (
+            "`sky-ext jobs pool status` lists the pools, and `sky-ext jobs pool apply` makes one."
+        )
+        raise JobNotFound(f"There is no pool named {name!r}.", hint)
+    return versions
 
 
 def check_secrets(tasks: Sequence[HeldTask], given: Mapping[str, str]) -> None:
@@ -44,12 +64,3 @@ def check_secrets(tasks: Sequence[HeldTask], given: Mapping[str, str]) -> None:
                 f"A rerun keeps the job's variables, and {name} is not one of its secrets.",
                 f"To run it with that value of {name}, use `sky-ext jobs launch`.",
             )
-
-
-def pool(name: str) -> list[Submission]:
-    if not (versions := managed.pool(name)):
-        hint = (
-            "`sky-ext jobs pool status` lists the pools, and `sky-ext jobs pool apply` makes one."
-        )
-        raise JobNotFound(f"There is no pool named {name!r}.", hint)
-    return versions

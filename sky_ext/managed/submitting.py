@@ -1,8 +1,8 @@
-"""The launching command's part: check, plan, confirm, snapshot, and hand over."""
+"""A command's part in a submission: it checks, plans, confirms, snapshots and hands over."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -10,92 +10,126 @@ from sky_ext import errors, waiting
 from sky_ext.cluster import prepare
 from sky_ext.cluster.failover import Failures
 from sky_ext.controller import snapshot
-from sky_ext.controller.remote import manner
+from sky_ext.controller.client import Client, approve
 from sky_ext.events import ManagedSubmitted, Notice, Report, Step
-from sky_ext.managed import desk, jobs_request, planning
+from sky_ext.managed import handlers, jobs_request, planning
 from sky_ext.managed.jobs_request import JobsRequest
-from sky_ext.managed.model import JobsPlan
-from sky_ext.managed.planning import Proposal
-from sky_ext.managed.rented import handing
-from sky_ext.task.task import StoredTask
+from sky_ext.managed.planning import JobsPlan, Proposal
+from sky_ext.state import database, managed, rented
+from sky_ext.task.task import HeldTask, StoredTask
 
 _PAUSES = (
     "The controller runs on this computer, so recovery pauses while it sleeps. Running jobs go "
     "on, and a machine that is left idle stops itself. `sky-ext controller up` avoids the pause."
 )
+_RESULTS_THERE = "Results for this computer wait there, and arrive with the next `jobs` command."
 _SECRETS_THERE = (
     "Secrets are kept only in the controller's memory. After it restarts, the job cannot be "
     "recovered until a `jobs` command here has sent them again."
 )
+_KEYS_THERE = (
+    "That is what the rented controller sees with its own keys. `sky-ext controller up --key` "
+    "gives it more."
+)
 
 
-def plan(order: JobsRequest, report: Report, is_pool: bool = False) -> JobsPlan:
-    with manner.reporting(report):
-        return _propose(order, report, is_pool)[1].plan
+def plan(request: JobsRequest, report: Report, is_pool: bool = False) -> JobsPlan:
+    """Return what a request would rent."""
+    return _propose(request, report, is_pool)[1].plan
 
 
 def submit(
-    order: JobsRequest,
+    request: JobsRequest,
     confirm: Callable[[JobsPlan], bool] | None,
     report: Report,
     is_pool: bool = False,
 ) -> tuple[int, ...]:
-    with manner.reporting(report):
-        return _submit(order, confirm, report, is_pool)
-
-
-def _submit(
-    order: JobsRequest, confirm: Callable[[JobsPlan], bool] | None, report: Report, is_pool: bool
-) -> tuple[int, ...]:
-    order, proposal, rented = _propose(order, report, is_pool, check_inputs=True)
+    """Hand a request to the controller that takes it, and return its jobs' ids."""
+    request, proposal, client = _propose(request, report, is_pool, check_inputs=True)
     for each in proposal.plan.plans:
         if not each.worth_retrying:
             failure = Failures().failure(each, None)
-            raise errors.LaunchFailed(failure.message, handing.KEYS_HINT) if rented else failure
-    if confirm and not confirm(proposal.plan):
-        raise errors.Cancelled("Not confirmed, so nothing was submitted.")
-    held, secrets = [], {}
-    sources = planning.read_pool_files(order.tasks[0]) if is_pool else None
-    with ExitStack() as undo:
-        for task in order.tasks:
-            kept, secrets_of_task = snapshot.hold(task, report)
-            undo.callback(snapshot.release, kept)
-            held.append(kept)
-            secrets[kept.handle] = secrets_of_task
-        jobs_request.leave_out_old_results(order.tasks, [each.task for each in held])
-        if sources:
-            planning.save_pool_files(sources, held[0].handle)
-        tasks = handing.send_files(held, report) if rented else tuple(held)
-        accept = handing.accept if rented else desk.accept
-        with waiting.uninterruptible():
-            ids = accept(_without_secrets(order), proposal, tasks, secrets)
-            undo.pop_all()
-            if ids:
-                report(ManagedSubmitted(order.name, ids))
+            raise errors.LaunchFailed(failure.message, _KEYS_THERE) if client.is_rented else failure
+    approve(proposal.plan, confirm, "submitted")
+    held, secrets = _snapshot(request, is_pool, report)
+    request = replace(request, tasks=tuple(StoredTask.of(task).task for task in request.tasks))
+    with client.handing_over(held) as tasks, waiting.uninterruptible():
+        if client.is_rented:
+            request = _with_ids(request)
+        try:
+            ids = client.call(handlers.accept, request, proposal, tasks, secrets)
+        except errors.NodeUnreachable as error:
+            hint = "It may have taken the job all the same: see `sky-ext jobs queue`."
+            raise errors.NodeUnreachable(error.message, hint) from error
+        if ids:
+            report(ManagedSubmitted(request.name, ids))
     return ids
 
 
 def _propose(
-    order: JobsRequest, report: Report, is_pool: bool, check_inputs: bool = False
-) -> tuple[JobsRequest, Proposal, bool]:
-    """With whether it is for the rented controller."""
-    order, warnings = jobs_request.check_pool(order) if is_pool else jobs_request.check(order)
-    for notice in dict.fromkeys(notice for task in order.tasks for notice in task.notices):
+    request: JobsRequest, report: Report, is_pool: bool, check_inputs: bool = False
+) -> tuple[JobsRequest, Proposal, Client]:
+    """Check a request, and return it with its plan and the controller that made that."""
+    request, warnings = jobs_request.check_pool(request) if is_pool else jobs_request.check(request)
+    for notice in dict.fromkeys(notice for task in request.tasks for notice in task.notices):
         report(Notice(notice))
-    for task in order.tasks if check_inputs else ():
-        prepare.check_inputs(replace(task, pool=None))
-    if not order.pool:
+    if check_inputs:
+        for task in request.tasks:
+            prepare.check_inputs(replace(task, pool=None))
+    if not request.pool:
         report(Step("Finding offers"))
-    rented = handing.takes(order)
-    proposal = handing.propose(order) if rented else desk.propose(order)
-    if order.pool and proposal.pool_sources:
-        planning.mention_pool_edits(order.pool, proposal.pool_sources, report)
-    places = {name: path for task in order.tasks for name, path in snapshot.sources(task).items()}
-    secrets = [_SECRETS_THERE if rented else snapshot.needs(places)] * bool(places)
-    notices = (*proposal.plan.notices, *[_PAUSES] * (not rented), *secrets)
-    shown = replace(proposal.plan, notices=notices, warnings=(*warnings, *proposal.plan.warnings))
-    return order, replace(proposal, plan=shown, pool_sources=None), rented
+    pool = request.name if is_pool else request.pool
+    client = Client(report).for_jobs(request.tasks, pool, creates_pool=is_pool)
+    proposal = client.call(handlers.propose, request)
+    if request.pool and proposal.pool_sources:
+        planning.mention_pool_edits(request.pool, proposal.pool_sources, report)
+    shown = replace(
+        proposal.plan,
+        notices=(*proposal.plan.notices, *_about_controller(request, client)),
+        warnings=(*warnings, *proposal.plan.warnings),
+    )
+    return request, replace(proposal, plan=shown, pool_sources=None), client
 
 
-def _without_secrets(order: JobsRequest) -> JobsRequest:
-    return replace(order, tasks=tuple(StoredTask.of(task).task for task in order.tasks))
+def _about_controller(request: JobsRequest, client: Client) -> list[str]:
+    """Return the plan's notices on what it means that this controller takes the request."""
+    sources = {name: path for t in request.tasks for name, path in snapshot.sources(t).items()}
+    if not (client.is_rented and (record := rented.record())):
+        return [_PAUSES, snapshot.needs(sources)] if sources else [_PAUSES]
+    notices = [
+        "The rented controller looks after this, so this computer may sleep. It can rent on "
+        f"{', '.join(record.clouds)}; `sky-ext controller up --key` adds a cloud."
+    ]
+    if any(task.local_results for task in request.tasks):
+        notices.append(_RESULTS_THERE)
+    if sources:
+        notices.append(_SECRETS_THERE)
+    return notices
+
+
+def _snapshot(
+    request: JobsRequest, is_pool: bool, report: Report
+) -> tuple[Sequence[HeldTask], handlers.Secrets]:
+    """Copy the tasks' files, and return the tasks as they are stored, and their secrets."""
+    held, secrets = [], {}
+    sources = planning.read_pool_files(request.tasks[0]) if is_pool else None
+    with ExitStack() as undo:
+        for task in request.tasks:
+            kept, values = snapshot.hold(task, report)
+            undo.callback(snapshot.release, kept)
+            held.append(kept)
+            secrets[kept.handle] = values
+        jobs_request.leave_out_old_results(request.tasks, [each.task for each in held])
+        if sources:
+            planning.save_pool_files(sources, held[0].handle)
+        undo.pop_all()
+    return held, secrets
+
+
+def _with_ids(request: JobsRequest) -> JobsRequest:
+    """Give a request's jobs their ids here, so that no two jobs in our sight share one."""
+    with database.transaction():
+        first = managed.next_job_id()
+        if not request.tasks[0].pool:
+            rented.reserve_job_ids(first + request.num_jobs - 1)
+    return replace(request, first_job=first)

@@ -1,42 +1,61 @@
-"""Looking at services and gateways, and ending them. deploy.py starts and updates them."""
+"""The API for gateways, and for looking at services and ending them. deploy.py starts them."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Literal
 
-from sky_ext import errors, names, waiting
-from sky_ext.events import Output, Report, harmless, ignore
-from sky_ext.serve import desk, routing
-from sky_ext.serve.views import Gateway, Service
+from sky_ext import errors, names
+from sky_ext.config import Config, reader
+from sky_ext.controller.client import Client, approve, merged
+from sky_ext.controller.remote import abandoned
+from sky_ext.events import Report, Step, harmless, ignore
+from sky_ext.planner.plans import Plan
+from sky_ext.serve import gateways, handlers, planning, tokens
+from sky_ext.serve.gateways import GatewayRequest
+from sky_ext.state import rented, services
+from sky_ext.state.gateways import named as own_gateway
+from sky_ext.state.summaries import Gateway, Keeper, Service
 
-_FOLLOW_SECONDS = 1.0
+_ON_RENTED_CONTROLLER = (
+    "The rented controller keeps it and its services, and so runs for as long as the gateway does."
+)
 
 
 def serve_status(patterns: Sequence[str] = (), *, refresh: bool = True) -> list[Service]:
-    """The services that these names or wildcards select, or all, as their controller sees them.
+    """Return the services that these names or wildcards select, or all.
 
     Without `refresh`, a rented controller is not asked.
     """
-    return routing.service_status(tuple(patterns), refresh)
+    are_own = bool(patterns) and all(map(services.named, patterns))
+    problem = _catch_up() if refresh and not are_own else ""
+    mirrored = {each.name: each for each in abandoned.services() if not services.named(each.name)}
+    for each in rented.services():
+        mirrored[each.name] = replace(each, problem=problem or each.problem)
+    found = merged(patterns, handlers.service_status, list(mirrored.values()))
+    return sorted(found, key=lambda each: each.name)
 
 
 def serve_token(name: str, *, token_name: str = "default", rotate: bool = False) -> str:
-    """A token for the service's requests. It is made if none has that name yet.
+    """Return a token for the service's requests. It is made if none has that name yet.
 
     With `rotate`, a new one takes the old one's place.
     """
-    return routing.of_service(name).call(desk.token, name, names.check(token_name, "token"), rotate)
+    return (
+        Client().of_service(name).call(tokens.get, name, names.check(token_name, "token"), rotate)
+    )
 
 
 def serve_token_names(name: str) -> list[str]:
-    """The names of the tokens that the service accepts."""
-    return routing.of_service(name).call(desk.token_names, name)
+    """Return the names of the tokens that the service accepts."""
+    return Client().of_service(name).call(tokens.names, name)
 
 
 def serve_revoke(name: str, token_name: str) -> None:
     """Return once the gateway refuses this token. The others go on working."""
-    routing.of_service(name).call(desk.revoke, name, token_name)
+    Client().of_service(name).call(tokens.revoke, name, token_name)
 
 
 def serve_logs(
@@ -48,29 +67,12 @@ def serve_logs(
     report: Report = ignore,
 ) -> None:
     """Report a log as `Output` events: a replica's, by default the newest, or one of the others."""
-    if not isinstance(of, str):
-        _replica_log(name, of, follow, tail, report)
-        return
-    read, offset = {"controller": desk.controller_log, "gateway": desk.gateway_log}[of], 0
-    while True:
-        text, offset = routing.of_service(name).call(read, name, offset, tail)
-        if text:
-            report(Output(text.encode()))
-        if not follow:
-            return
-        tail = 0
-        waiting.sleep(_FOLLOW_SECONDS)
-
-
-def _replica_log(name: str, replica: int | None, follow: bool, tail: int, report: Report) -> None:
-    place = routing.of_service(name)
-    piece = place.call(desk.replica_log, name, replica, 0, tail)
-    while piece.text or (follow and piece.growing):
-        if piece.text:
-            report(Output(piece.text.encode("latin-1")))
-        else:
-            waiting.sleep(_FOLLOW_SECONDS)
-        piece = place.call(desk.replica_log, name, piece.replica, piece.position, 0)
+    client = Client().of_service(name)
+    if isinstance(of, str):
+        handler = {"controller": handlers.controller_log, "gateway": handlers.gateway_log}[of]
+        client.follow_log(handler, name, None, report, follow, tail)
+    else:
+        client.follow_log(handlers.replica_log, name, of, report, follow, tail)
 
 
 def serve_down(
@@ -88,25 +90,100 @@ def serve_down(
     """
     if replica is not None and (purge or force):
         raise errors.UsageError("`purge` and `force` are for a whole service.", "Leave them out.")
-    place = routing.of_service(name)
-    try:
+    report = harmless(report)
+    if replica is None and not services.named(name):
+        _catch_up()
+        if _end_leftovers(Keeper("service", name), rented.services(), purge, force, report):
+            return
+    client = Client(report).of_service(name)
+    with client.changing(is_brief=False):
         if replica is None:
-            place.call(desk.down, name, purge, force, harmless(report))
+            client.call(handlers.down, name, purge, force, report)
         else:
-            place.call(desk.replace_replica, name, replica)
-    finally:
-        place.catch_up()
+            client.call(handlers.replace_replica, name, replica)
+
+
+def gateway_up(
+    name: str,
+    infra: str,
+    *,
+    domain: str | None = None,
+    email: str | None = None,
+    instance_type: str | None = None,
+    confirm: Callable[[Plan], bool] | None = None,
+    report: Report = ignore,
+) -> Gateway:
+    """Rent a small VM with a static address, and return once it has a certificate.
+
+    That is for `domain`, or else for the address. On a gateway that exists, it changes those.
+    """
+    acme_root = _read_acme_root(reader.load(report))
+    request = GatewayRequest(name, infra, domain, email, instance_type, acme_root)
+    client = Client(report).for_gateway(name, infra.partition("/")[0].strip().lower())
+    report(Step("Finding offers"))
+    if plan := client.call(gateways.plan, request):
+        planning.check_has_offers(plan)
+        if client.is_rented:
+            plan = replace(plan, notices=(*plan.notices, _ON_RENTED_CONTROLLER))
+        approve(plan, confirm)
+    with client.changing(is_brief=False):
+        if client.is_rented:
+            rented.expect_gateway(name)
+        return client.call(gateways.bring_up, request, plan.ceiling if plan else 0.0, report)
 
 
 def gateway_status(patterns: Sequence[str] = (), *, refresh: bool = True) -> list[Gateway]:
-    """The rented gateways that these names or wildcards select, or all."""
-    return routing.gateway_status(tuple(patterns), refresh)
+    """Return the rented gateways that these names or wildcards select, or all."""
+    problem = _catch_up() if refresh else ""
+    mirrored = {each.name: each for each in abandoned.gateways() if not own_gateway(each.name)}
+    for each in rented.gateways():
+        mirrored[each.name] = replace(each, status="UNKNOWN") if problem else each
+    found = merged(patterns, handlers.gateway_status, list(mirrored.values()))
+    return sorted(found, key=lambda each: each.name)
 
 
 def gateway_down(name: str, *, purge: bool = False, report: Report = ignore) -> None:
-    """Delete a rented gateway with its address. Refuses while a service is on it."""
-    place = routing.of_gateway(name)
+    """Delete a rented gateway with its address. Refuse while a service is on it."""
+    report = harmless(report)
+    if not own_gateway(name):
+        _catch_up()
+        if _end_leftovers(Keeper("gateway", name), rented.gateways(), purge, True, report):
+            return
+    client = Client(report).of_gateway(name)
+    with client.changing(is_brief=False):
+        client.call(gateways.take_down, name, purge, report)
+
+
+def _catch_up() -> str:
+    """Ask a rented controller that has a gateway, and return why it did not answer, if so."""
+    error = Client(reach="running").catch_up() if rented.gateways() else None
+    return f"It is shown as last seen. {error.message}" if error else ""
+
+
+def _end_leftovers(
+    keeper: Keeper, live: Sequence[Service | Gateway], purge: bool, force: bool, report: Report
+) -> bool:
+    """End the machines that a deleted controller held for this. Return whether that was all.
+
+    Those that may have files that their buckets lack are stopped and kept, unless `force`.
+    """
+    leftovers = abandoned.leftovers([keeper])
+    abandoned.end(leftovers, True if force or purge else None, purge, report)
+    if keeper.id in [each.name for each in live]:
+        return False
+    if kept := [each.cluster.name for each in abandoned.leftovers([keeper])]:
+        raise errors.ClusterError(
+            f"{names.first_few(kept)} may have files that a bucket lacks, and so was only stopped.",
+            f"`sky-ext serve down {keeper.id} --force` deletes those too.",
+        )
+    return bool(leftovers)
+
+
+def _read_acme_root(config: Config) -> str | None:
+    if not config.acme_ca_file:
+        return None
     try:
-        place.call(desk.gateway_down, name, purge, harmless(report))
-    finally:
-        place.catch_up()
+        return Path(config.acme_ca_file).expanduser().read_text("ascii")
+    except (OSError, ValueError) as error:
+        hint = "Name a PEM file in config.yaml, or remove the key."
+        raise errors.UsageError(f"Cannot read acme_ca_file: {error}.", hint) from error

@@ -1,32 +1,40 @@
-"""`serve up`, `update` and `rollback`: planning a version, and handing it to the controller."""
+"""`serve up`, `update` and `rollback`: plan a version, hand it over, and watch it arrive."""
 
 from __future__ import annotations
 
 import hashlib
 import json
 import os
+import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-from sky_ext import codec, errors
+from sky_ext import codec, errors, waiting
 from sky_ext.cluster import prepare
 from sky_ext.config import Config, reader
 from sky_ext.controller import snapshot
+from sky_ext.controller.client import Client, approve
 from sky_ext.events import Notice, Report, Step, ignore
-from sky_ext.managed.rented import handing
 from sky_ext.remote import listing
-from sky_ext.serve import arrival, budget, desk, planning, routing
-from sky_ext.serve.order import Order
-from sky_ext.serve.views import Service, ServicePlan
+from sky_ext.serve import budget, handlers, planning
+from sky_ext.serve.api import serve_status
+from sky_ext.serve.store import ServiceRequest
+from sky_ext.serve.views import ServicePlan
 from sky_ext.state.services import Version
+from sky_ext.state.summaries import Replica, Service
 from sky_ext.task import secrets, usage
 from sky_ext.task.spec import GitSource, Limits, ServiceSpec
 from sky_ext.task.task import HeldTask, StoredTask, Task
 
 Confirm = Callable[[ServicePlan], bool]
+
+_LOG_LINES = 20
+_DRAINING_SECONDS = 300  # A stream may hold an old replica for an hour, and nobody waits so long.
+_SECRETS_SECONDS = 12  # The controller gets this long to try this command's variables.
+_LEAVING = ("DRAINING", "SHUTTING_DOWN")
 
 
 def serve_plan(
@@ -36,7 +44,7 @@ def serve_plan(
     gateway: str | None = None,
     accept_unenforced: bool = False,
 ) -> ServicePlan:
-    """What `serve_up` would rent. Creates nothing."""
+    """Return what `serve_up` would rent, and create nothing."""
     if name is None:
         name = task.name if task.name and task.name[0].isalpha() else None
     name = planning.check_name(
@@ -63,8 +71,8 @@ def serve_up(
     _check_port(gateway, port)
     report(Step("Finding offers"))
     plan = serve_plan(task, name, gateway=gateway, accept_unenforced=accept_unenforced)
-    order = _order(task, plan, False, accept_unenforced, confirm, report)
-    return _deliver(replace(order, gateway=gateway, port=port), _send, detach, report)
+    request = _request(task, plan, False, accept_unenforced, confirm, report)
+    return _deliver(replace(request, gateway=gateway, port=port), detach, report)
 
 
 def serve_update(
@@ -87,12 +95,12 @@ def serve_update(
     if not task:
         if not port:
             raise errors.UsageError("There is nothing to update.", "Give a task file, or --port.")
-        desk.move(name, port)
+        handlers.move(name, port)
         return _existing(name)
     report(Step("Finding offers"))
     plan = _plan(task, name, service.gateway, mode, accept_unenforced)
-    order = _order(task, plan, True, accept_unenforced, confirm, report)
-    return _deliver(replace(order, gateway=service.gateway, port=port), _send, detach, report)
+    request = _request(task, plan, True, accept_unenforced, confirm, report)
+    return _deliver(replace(request, gateway=service.gateway, port=port), detach, report)
 
 
 def serve_rollback(
@@ -105,7 +113,7 @@ def serve_rollback(
 ) -> Service:
     """Update a service to what it ran before its last update, with the files that it had then."""
     gateway = (service := _existing(name)).gateway
-    old = routing.of_gateway(gateway).call(desk.previous, name)
+    old = Client(report).of_gateway(gateway).call(handlers.previous, name)
     task = replace(old.held.task, service=old.spec, limits=Limits())
     report(Step("Finding offers"))
     plan = _plan(task, name, gateway, mode, old.accept_unenforced)
@@ -117,8 +125,10 @@ def serve_rollback(
     _approve(plan := replace(plan, notices=(back, *plan.notices)), confirm)
     version = _version(old.held, old.spec, old.fingerprint, plan, old.accept_unenforced)
     version.commit = old.commit
-    order = Order(name, version, True, plan.most_at_once, Limits(), _default_limits(), gateway)
-    return _deliver(order, lambda place, order, _: place.call(desk.submit, order), detach, report)
+    request = ServiceRequest(
+        name, version, True, plan.most_at_once, Limits(), _default_limits(), gateway
+    )
+    return _deliver(request, detach, report, has_new_files=False)
 
 
 def _check_port(gateway: str | None, port: int | None) -> None:
@@ -127,7 +137,7 @@ def _check_port(gateway: str | None, port: int | None) -> None:
 
 
 def _existing(name: str) -> Service:
-    (service,) = routing.service_status((planning.check_name(name, "service"),), True)
+    (service,) = serve_status([planning.check_name(name, "service")])
     return service
 
 
@@ -139,8 +149,10 @@ def _plan(
     task: Task, name: str, gateway: str | None, mode: planning.Mode | None, accept: bool
 ) -> ServicePlan:
     unused = usage.review(task, "service")
-    plan = routing.for_service(name, gateway).call(
-        desk.propose, name, task, gateway, mode, _default_limits(), accept
+    plan = (
+        Client()
+        .for_service(name, gateway)
+        .call(handlers.propose, name, task, gateway, mode, _default_limits(), accept)
     )
     needs = [snapshot.needs(sources)] if (sources := snapshot.sources(task)) else []
     return replace(plan, notices=(*plan.notices, *unused, *needs))
@@ -149,8 +161,7 @@ def _plan(
 def _approve(plan: ServicePlan, confirm: Confirm | None) -> None:
     for each in filter(None, (plan.replica, plan.on_demand)):
         planning.check_has_offers(each)
-    if confirm and not confirm(plan):
-        raise errors.Cancelled("Not confirmed, so nothing was rented.")
+    approve(plan, confirm)
 
 
 def _version(
@@ -164,14 +175,15 @@ def _version(
     return version
 
 
-def _order(
+def _request(
     task: Task,
     plan: ServicePlan,
     is_update: bool,
     accept: bool,
     confirm: Confirm | None,
     report: Report,
-) -> Order:
+) -> ServiceRequest:
+    """Check a task's files, have its plan approved, and take its snapshot."""
     assert task.service
     spec, config = task.service, reader.load(report)
     for notice in task.notices:
@@ -181,7 +193,7 @@ def _order(
     _approve(plan, confirm)
     fingerprint = _fingerprint(task, spec, is_update, config)
     held, values = snapshot.hold(task, report)
-    return Order(
+    return ServiceRequest(
         plan.name,
         _version(held, spec, fingerprint, plan, accept),
         is_update,
@@ -208,44 +220,148 @@ def _read_tls(certificate: Path, key: Path) -> tuple[str, str]:
 
 
 def _fingerprint(task: Task, spec: ServiceSpec, is_update: bool, config: Config) -> str:
-    """Of all that a replica is made from. It is slow to compute, since secrets are a part."""
+    """Return a hash of all that a replica is made from. It is slow, since secrets are a part."""
     service = ServiceSpec(spec.port, spec.probe, silence=spec.silence)
     own = replace(task, service=service, limits=Limits())
     sources = [task.workdir] if isinstance(task.workdir, Path) else []
     sources += [*task.file_mounts.values(), *(p for each in task.buckets for p in each.uploads)]
     parts = [codec.encode(StoredTask.of(own)), secrets.of(task)]
     parts += [listing.read(path).files for path in sources]
-    if is_update and isinstance(task.workdir, GitSource):  # its branch may have moved
+    if is_update and isinstance(task.workdir, GitSource):  # Its branch may have moved.
         parts.append(os.urandom(8).hex())
     text = json.dumps(parts, sort_keys=True).encode()
     return hashlib.pbkdf2_hmac("sha256", text, config.owner.encode(), 200_000).hex()
 
 
 def _deliver(
-    order: Order,
-    submit: Callable[[routing.Place, Order, Report], int],
+    request: ServiceRequest, detach: bool, report: Report, has_new_files: bool = True
+) -> Service:
+    """Hand a version to its gateway's controller, and watch it arrive."""
+    client, position = Client(report).of_gateway(request.gateway), 0
+    with client.handing_over([request.version.held] if has_new_files else []) as tasks:
+        with suppress(errors.ClusterNotFound):
+            _, position = client.call(handlers.log_entries, request.name, 0, 1)
+        if tasks:
+            (request.version.held,) = tasks
+        number = client.call(handlers.submit, request)
+    with client.changing(is_brief=False):
+        return _watch(client, request, number, position, detach, report)
+
+
+def _watch(
+    client: Client,
+    request: ServiceRequest,
+    number: int,
+    position: int,
     detach: bool,
     report: Report,
 ) -> Service:
-    place, offset = routing.of_gateway(order.gateway), 0
-    with suppress(errors.ClusterNotFound):
-        offset = place.call(desk.controller_log, order.name, 0, 1)[1]
-    number = submit(place, order, report)
-    try:
-        return arrival.watch(place, order, number, offset, detach, report)
-    finally:
-        place.catch_up()
+    """Report the service's log from `position` on, until this version has arrived or failed."""
+    name, spec = request.name, request.version.spec
+    report(Notice(f"The controller is bringing up version {number} of {name}."))
+    patience = spec.start_seconds + spec.trial_seconds
+    most_ready, moved, had_secrets = 0, time.monotonic(), time.monotonic()
+    while True:
+        for _ in waiting.poll(patience, 0.1, 1):
+            (service,) = client.call(handlers.service_status, (name,))
+            entries, position = client.call(handlers.log_entries, name, position, 0)
+            for entry in entries:
+                report(Step(entry.text))
+            if detach:
+                return service
+            if service.asleep:
+                client.call(handlers.wake, name)
+            has_arrived = _has_arrived(service, number, request, report)
+            lacking = [each.reason for each in service.replicas if each.lacks_secrets]
+            had_secrets = had_secrets if lacking else time.monotonic()
+            if time.monotonic() - had_secrets > _SECRETS_SECONDS:
+                raise errors.LaunchFailed(f"Version {number} waits in the background.", lacking[0])
+            moved = moved if _only_drains(service, number) else time.monotonic()
+            if has_arrived or time.monotonic() - moved > _DRAINING_SECONDS:
+                client.call(handlers.settle, name)
+                return _report_warnings(service, has_arrived, report)
+            ready = sum(
+                (each.version, each.status) == (number, "READY") for each in service.replicas
+            )
+            if ready > most_ready:
+                most_ready = ready
+                break
+        else:
+            hint = f"The controller keeps trying. See `sky-ext serve status {name}`."
+            raise errors.LaunchFailed(f"No further replica got ready in {patience:g} s.", hint)
 
 
-def _send(place: routing.Place, order: Order, report: Report) -> int:
-    """Submit a version whose files are new."""
-    held = order.version.held
-    with ExitStack() as undo:
-        if place.is_rented:
-            undo.callback(snapshot.release, held)
-            (order.version.held,) = handing.send_files([held], report)
-        try:
-            return place.call(desk.submit, order)
-        except errors.SkyExtError:
-            snapshot.release(held)
-            raise
+def _has_arrived(service: Service, number: int, request: ServiceRequest, report: Report) -> bool:
+    """Return whether the version is at work. Raise if it never will be."""
+    name = service.name
+    if service.status == "SHUTTING_DOWN" or (service.version or 0) > number:
+        raise errors.Cancelled(f"Another command has changed {name}, or taken it down.")
+    if service.problem:
+        hint = f"The controller keeps trying. `sky-ext serve down {name}` ends the service."
+        raise errors.NodeError(f"The gateway of {name} has a problem. {service.problem}", hint)
+    if service.status == "LIMIT_REACHED":
+        hint = f"Its replicas are being deleted. `sky-ext serve update {name}` can raise the limit."
+        raise errors.LaunchFailed(service.failure, hint)
+    if service.version != number or service.failure:
+        own = [each for each in service.replicas if each.version == number]
+        if service.version == number or all(each.ended or each.is_unsaved for each in own):
+            raise _failure(service, number, own, request, report)
+        return False
+    if request.is_update:
+        return service.proven and not service.updating and service.ready >= min(service.target, 1)
+    return bool(service.ready) or not service.target
+
+
+def _only_drains(service: Service, number: int) -> bool:
+    """Return whether the new version is at work, and only the end of old replicas is awaited."""
+    statuses = {
+        each.status for each in service.replicas if not (each.ended or each.status == "KEPT")
+    }
+    is_at_work = service.version == number and service.proven and "READY" in statuses
+    return is_at_work and statuses <= {"READY", *_LEAVING} and len(statuses) > 1
+
+
+def _report_warnings(service: Service, has_arrived: bool, report: Report) -> Service:
+    if not has_arrived:
+        ids = ", ".join(str(each.id) for each in service.replicas if each.status in _LEAVING)
+        text = (
+            f"Version {service.version} serves. The update goes on in the background once replica "
+            f"{ids} has ended, which bills until then."
+        )
+        report(Notice(text, warning=True))
+    for warning in service.warnings:
+        report(Notice(warning, warning=True))
+    return service
+
+
+def _failure(
+    service: Service, number: int, own: list[Replica], request: ServiceRequest, report: Report
+) -> errors.LaunchFailed:
+    """Report the last replica's log, and return the error that says how the service stands."""
+    name, client = service.name, Client().of_service(service.name)
+    for replica in [each for each in own if each.status != "READY"][-1:]:
+        with suppress(errors.SkyExtError):  # It may never have had a job.
+            data = client.call(handlers.replica_log, name, replica.id, 0, _LOG_LINES).data
+            log = data.decode(errors="replace").rstrip()
+            report(Notice(f"The end of replica {replica.id}'s log:\n{log}"))
+    _report_warnings(service, True, report)
+    bill = f"the service bills ${service.hourly_cost:.2f}/h"
+    ready = sorted({each.version for each in service.replicas if each.status == "READY"})
+    if not service.version:
+        said = ["No replica of the service runs any more."]
+    elif service.version != number:
+        said = [f"No replica of version {number} runs any more."]
+        said += [f"Version {service.version} goes on serving, and {bill}."]
+    elif len(ready) > 1:
+        said = [f"Versions {' and '.join(map(str, ready))} serve side by side, and {bill}."]
+        said += [f"`sky-ext serve rollback {name}` goes back to the older one."]
+    else:
+        said = [f"Its replicas that are ready go on serving, and {bill}."]
+    if request.version.spec.routing.auth != service.auth:
+        said.append(f"Its auth is still {service.auth}.")
+    if request.is_update and request.port:
+        said.append(f"It has moved to {service.endpoint}.")
+    if request.is_update and request.own_limits.any:
+        said.append("The limits that this update gave are in force.")
+    said.append(f"`sky-ext serve update {name} FILE` tries again.")
+    return errors.LaunchFailed(service.failure.rstrip(".") + ".", " ".join(said))

@@ -7,17 +7,27 @@ import os
 import re
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-from sky_ext import home
+from sky_ext import codec, home
 from sky_ext.agent.serve import caddy
 from sky_ext.agent.serve.caddy import TOKEN
+from sky_ext.agent.serve.service_proxy import read_file
 from sky_ext.errors import StateError
 from sky_ext.remote import ssh_files
 from sky_ext.state.services import ServiceRecord
 
 DEFAULT_TOKEN = "default"
 _TOKEN = "token"  # A named one has a dash and its name after this.
+
+
+@dataclass(frozen=True)
+class LogEntry:
+    """One thing that the controller did for a service."""
+
+    at: float | None  # None means that an earlier release wrote it, with the time in the text.
+    text: str
 
 
 def make(service: ServiceRecord) -> None:
@@ -69,11 +79,23 @@ def log_path(service: ServiceRecord) -> Path:
 
 
 def say(service: ServiceRecord, text: str) -> None:
-    """Add a line about what the controller did to the service's log."""
-    line = f"{time.strftime('%Y/%m/%d %H:%M:%S')} {' '.join(text.split())}\n"
-    with suppress(OSError), log_path(service).open("a", encoding="utf-8", errors="replace") as log:
-        log.write(line)
+    """Add an entry to the service's log, which has a JSON object on each line."""
+    entry = json.dumps(codec.encode(LogEntry(time.time(), " ".join(text.split()))))
+    with suppress(OSError), log_path(service).open("a", encoding="ascii") as log:
+        log.write(f"{entry}\n")
     caddy.trim_log(str(log_path(service)))
+
+
+def read_log(service: ServiceRecord, position: int, tail: int) -> tuple[list[LogEntry], int]:
+    """Return the entries from a position on, or the last `tail` ones, and the position after."""
+    text, position = read_file(str(log_path(service)), position, tail)
+    entries = []
+    for line in text.splitlines():
+        try:
+            entries.append(codec.decode(LogEntry, json.loads(line)))
+        except ValueError:
+            entries.append(LogEntry(None, line))
+    return entries, position
 
 
 def _folder_name(service: ServiceRecord) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from sky_ext import errors, waiting
@@ -17,12 +17,11 @@ from sky_ext.planner import planning
 from sky_ext.planner.plans import Plan, Purpose
 from sky_ext.provision import registry
 from sky_ext.serve import views
-from sky_ext.serve.order import GatewayWish
 from sky_ext.serve.planning import check_name
-from sky_ext.serve.views import Gateway
 from sky_ext.state import gateways, rentals, services
 from sky_ext.state.gateways import GatewayRecord
 from sky_ext.state.records import Phase
+from sky_ext.state.summaries import Gateway
 from sky_ext.task.task import Task
 
 _DISK_GB = 32
@@ -36,7 +35,19 @@ _NOTICES = (
 )
 
 
-def plan(request: GatewayWish) -> Plan | None:
+@dataclass(frozen=True)
+class GatewayRequest:
+    """What `gateway up` hands to the controller."""
+
+    name: str
+    infra: str
+    domain: str | None = None  # For these two, None keeps what the gateway has.
+    email: str | None = None
+    instance_type: str | None = None
+    acme_root: str | None = None  # This is the text of acme_ca_file.
+
+
+def plan(request: GatewayRequest) -> Plan | None:
     """Return the plan for a gateway, or None if nothing is to be rented or started."""
     config = reader.load().without_limits()
     task, old = _task(request, config), rentals.cluster(_record_of(request).cluster)
@@ -52,7 +63,7 @@ def plan(request: GatewayWish) -> Plan | None:
     return replace(found, notices=(*found.notices, *_NOTICES))
 
 
-def bring_up(request: GatewayWish, ceiling: float, report: Report) -> Gateway:
+def bring_up(request: GatewayRequest, ceiling: float, report: Report) -> Gateway:
     """Rent or reuse a gateway's machine, and return once it has a certificate.
 
     `ceiling` is the approved price of a new machine.
@@ -102,7 +113,7 @@ def _services_on(name: str) -> list[str]:
     return [service.name for service in running if service.gateway == name]
 
 
-def _record_of(request: GatewayWish) -> GatewayRecord:
+def _record_of(request: GatewayRequest) -> GatewayRecord:
     """Check the request, and return the gateway's record with its domain and email."""
     name, domain, email = check_name(request.name, "gateway"), request.domain, request.email
     old = next((each for each in gateways.present() if each.name == name), GatewayRecord(name))
@@ -114,7 +125,7 @@ def _record_of(request: GatewayWish) -> GatewayRecord:
     return replace(old, domain=domain or old.domain, email=email or old.email)
 
 
-def _task(request: GatewayWish, config: Config) -> Task:
+def _task(request: GatewayRequest, config: Config) -> Task:
     """Return the task for a gateway's machine. Raise if that cloud cannot hold one."""
     resources = {
         "infra": request.infra,

@@ -5,40 +5,57 @@ from __future__ import annotations
 import os
 import time
 import zlib
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from sky_ext import errors
 from sky_ext.agent.serve.service_proxy import is_free
 from sky_ext.config import reader
 from sky_ext.controller import snapshot
 from sky_ext.serve import budget, files, proxy, rollout, views
-from sky_ext.serve.order import Order
 from sky_ext.state import gateways, services
 from sky_ext.state.machines import FailedRentals, Halt, HaltCause
 from sky_ext.state.services import ServiceRecord, Version
+from sky_ext.task.spec import Limits
 
 _PORTS = range(30001, 32001)  # Linux and macOS give higher ones to connections.
 
 
-def add_version(order: Order) -> Version:
+@dataclass(frozen=True)
+class ServiceRequest:
+    """What `serve up`, `serve update` and `serve rollback` hand to the controller."""
+
+    name: str
+    version: Version
+    is_update: bool
+    most_at_once: int  # This many replicas were planned.
+    own_limits: Limits  # These are the task's.
+    default_limits: Limits  # These are from the user's config.yaml.
+    gateway: str | None = None  # This counts for a new service.
+    port: int | None = None
+    needs_ssh: bool = True
+    secrets: dict[str, str] = field(default_factory=dict, repr=False)
+    tls: tuple[str, str] | None = field(default=None, repr=False)  # A certificate and its key.
+
+
+def add_version(request: ServiceRequest) -> Version:
     """Store the requested version, and return the one that counts now.
 
     That is an earlier one if its replicas can be kept.
     """
     with gateways.lock():
-        if not (service := services.named(order.name)) and not order.is_update:
-            return _create(order)
-        service = service or services.find(order.name)
-        if order.tls:
-            files.save_tls(service, *order.tls)
+        if not (service := services.named(request.name)) and not request.is_update:
+            return _create(request)
+        service = service or services.find(request.name)
+        if request.tls:
+            files.save_tls(service, *request.tls)
         with services.changing(service) as fresh:
-            _check_may_change(fresh, order)
-            before = [*fresh.held, order.version.held]
-            _take_terms(fresh, order)
+            _check_may_change(fresh, request)
+            before = [*fresh.held, request.version.held]
+            _take_terms(fresh, request)
             budget.check_allows(fresh, fresh.limits, time.time())
-            if order.port not in (None, fresh.port):
-                fresh.port = _port(fresh.name, order.port)
-            version = advance(fresh, order.version)
+            if request.port not in (None, fresh.port):
+                fresh.port = _port(fresh.name, request.port)
+            version = advance(fresh, request.version)
             fresh.slots, fresh.dormant, fresh.problem = proxy.slots_for(fresh), False, ""
             fresh.reached, fresh.vain_wakes = None, 0
     for held in rollout.unneeded(fresh, before):
@@ -46,21 +63,23 @@ def add_version(order: Order) -> Version:
     return version
 
 
-def _create(order: Order) -> Version:
+def _create(request: ServiceRequest) -> Version:
     """Store a new service with its keys, and return its first version."""
-    if order.gateway:
-        views.check_usable(gateways.find(order.gateway))
+    if request.gateway:
+        views.check_usable(gateways.find(request.gateway))
     else:
-        proxy.check_programs(reader.load(), order.needs_ssh)
-    port = None if order.gateway else _port(order.name, order.port)
-    service = ServiceRecord(order.name, os.urandom(6).hex(), order.gateway, port, [order.version])
+        proxy.check_programs(reader.load(), request.needs_ssh)
+    port = None if request.gateway else _port(request.name, request.port)
+    service = ServiceRecord(
+        request.name, os.urandom(6).hex(), request.gateway, port, [request.version]
+    )
     service.slots = proxy.slots_for(service)
-    _take_terms(service, order)
+    _take_terms(service, request)
     files.make(service)
-    if order.tls:
-        files.save_tls(service, *order.tls)
+    if request.tls:
+        files.save_tls(service, *request.tls)
     services.add(service)
-    return order.version
+    return request.version
 
 
 def advance(service: ServiceRecord, new: Version) -> Version:
@@ -100,14 +119,14 @@ def move(service: ServiceRecord, port: int) -> None:
             fresh.port, fresh.problem, fresh.dormant = _port(fresh.name, port), "", False
 
 
-def _take_terms(service: ServiceRecord, order: Order) -> None:
+def _take_terms(service: ServiceRecord, request: ServiceRequest) -> None:
     """Store the approved limits.
 
     A limit outlasts an update that does not mention it, as a cluster's outlasts a launch.
     """
-    service.own_limits = order.own_limits.over(service.own_limits)
-    service.limits = service.own_limits.over(order.default_limits)
-    service.most_at_once = order.most_at_once
+    service.own_limits = request.own_limits.over(service.own_limits)
+    service.limits = service.own_limits.over(request.default_limits)
+    service.most_at_once = request.most_at_once
 
 
 def _port(name: str, wanted: int | None) -> int:
@@ -130,16 +149,16 @@ def _check_is_staying(service: ServiceRecord) -> None:
         raise errors.ClusterError(f"The service {service.name!r} is being taken down.", hint)
 
 
-def _check_may_change(service: ServiceRecord, order: Order) -> None:
+def _check_may_change(service: ServiceRecord, request: ServiceRequest) -> None:
     """Raise if a repeated `serve up` differs from the service that exists."""
-    name, new, old = service.name, order.version, service.current
+    name, new, old = service.name, request.version, service.current
     _check_is_staying(service)
-    if order.is_update:
+    if request.is_update:
         return
-    if order.gateway != service.gateway or order.port not in (None, service.port):
+    if request.gateway != service.gateway or request.port not in (None, service.port):
         hint = f"Run `sky-ext serve down {name}` first, or choose another name with -n."
-        if order.gateway == service.gateway:
-            hint = f"Move it with `sky-ext serve update {name} --port {order.port}`."
+        if request.gateway == service.gateway:
+            hint = f"Move it with `sky-ext serve update {name} --port {request.port}`."
         raise errors.ClusterError(f"The service {name!r} exists at another address.", hint)
     if old and (old.fingerprint, old.spec) != (new.fingerprint, new.spec):
         hint = f"Change it with `sky-ext serve update {name}`, or choose another name with -n."

@@ -1,4 +1,4 @@
-"""A service's tokens: one for each teammate, so that each can be revoked alone."""
+"""The handlers for a service's tokens. Each teammate has one, so that it can be revoked alone."""
 
 from __future__ import annotations
 
@@ -26,11 +26,12 @@ def get(name: str, token_name: str, rotate: bool) -> str:
 
 
 def names(name: str) -> list[str]:
+    """Return the names of the tokens that the service accepts."""
     return sorted(files.tokens(_with_tokens(name)))
 
 
 def revoke(name: str, token_name: str) -> None:
-    """Return once the gateway refuses it."""
+    """Remove a token, and return once the gateway refuses it."""
     if token_name not in files.tokens(service := services.find(name)):
         _settle_tokens(service)  # An earlier revocation may not have reached the gateway.
     _check_has_token(service, token_name)
@@ -56,7 +57,7 @@ def _check_has_token(service: ServiceRecord, token_name: str) -> None:
 
 
 def _check_is_distinct(service: ServiceRecord, token_name: str) -> None:
-    """Some file systems ignore case, and there one token would replace the other."""
+    """Refuse a name that differs from another only in case, which some file systems ignore."""
     for other in files.tokens(service):
         if other != token_name and other.lower() == token_name.lower():
             cause = f"The service {service.name!r} has a token named {other!r}."
@@ -64,6 +65,7 @@ def _check_is_distinct(service: ServiceRecord, token_name: str) -> None:
 
 
 def _settle_tokens(service: ServiceRecord) -> None:
+    """Return once the gateway has the tokens as they are now."""
     try:
         if not (service.dormant or service.ending):
             proxy.settle(service)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from sky_ext.cluster.status import describe
 from sky_ext.errors import ClusterError
@@ -14,64 +14,7 @@ from sky_ext.state import gateways, rentals
 from sky_ext.state.gateways import GatewayRecord
 from sky_ext.state.machines import MachinePhase
 from sky_ext.state.services import EndReason, ReplicaRecord, ServiceRecord, Version
-
-
-@dataclass(frozen=True)
-class Replica:
-    id: int
-    version: int
-    status: str
-    cluster: str
-    created: float
-    reason: str = ""
-    infra: str = ""
-    machine: str = ""
-    hourly_cost: float = 0.0
-    ended: bool = False
-    is_unsaved: bool = False  # it was to be deleted, and has files that its buckets lack
-    lacks_secrets: bool = False
-
-
-@dataclass(frozen=True)
-class Service:
-    name: str
-    status: str
-    endpoint: str
-    gateway: str | None  # None: on this computer
-    auth: str
-    version: int | None  # the one that new replicas run
-    updating: bool  # that version has yet to prove itself, or to take over from an older one
-    ready: int  # replicas that get requests
-    target: int
-    hourly_cost: float
-    requests_per_second: float
-    requests_in_flight: float
-    created: float
-    failure: str = ""  # why it rents no more of the latest version
-    problem: str = ""  # with the gateway; all else is then as last seen
-    replicas: list[Replica] = field(default_factory=list)
-    proven: bool = True  # that version has stayed up for min_ready_seconds
-    asleep: bool = False  # it rents nothing until a request arrives
-    spent: float = 0.0  # dollars, on all its replicas
-    max_cost: float | None = None
-    max_duration: float | None = None
-    recent_requests: int = 0  # these four are of the last five minutes
-    recent_errors: int = 0
-    median_seconds: float | None = None
-    p95_seconds: float | None = None
-    warnings: list[str] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
-class Gateway:
-    name: str
-    status: str
-    url: str
-    address: str
-    cluster: str
-    infra: str
-    hourly_cost: float
-    services: list[str]
+from sky_ext.state.summaries import Gateway, Replica, Service
 
 
 @dataclass(frozen=True)
@@ -88,14 +31,6 @@ class ServicePlan:
     most_at_once: int = 0  # replicas of all versions, those that drain included
     blue_green: bool = False
     accounts: Mapping[str, str] | None = None  # by cloud, those that will pay
-
-
-@dataclass(frozen=True)
-class LogPiece:
-    replica: int
-    text: str  # bytes, as Latin-1
-    position: int  # to go on from
-    growing: bool
 
 
 def of_service(service: ServiceRecord, is_tended: bool) -> Service:

@@ -59,6 +59,7 @@ def controller_status() -> Controller:
         *(_about_results(*each) for each in holders),
         *_about_services(),
         *_about_failures(),
+        *rented.warnings(),
     ]
     return Controller(
         controller_process.pid(),

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
+from sky_ext import names
 from sky_ext.offers import Offer
 from sky_ext.state import database
 from sky_ext.state.jobs import JobCause
@@ -123,6 +124,11 @@ class Submission:
     @property
     def owner(self) -> Owner:
         return Owner(self.kind, str(self.id), self.title)
+
+    @property
+    def machine_stem(self) -> str:
+        """Return how the names of its machines begin. A dash and a number follow."""
+        return f"{names.slug(self.name)[:18].rstrip('-')}-{self.first_job or f'p{self.id}'}"
 
     @property
     def shares_machines(self) -> bool:

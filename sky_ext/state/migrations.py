@@ -216,6 +216,10 @@ def _unite_machines(database: sqlite3.Connection) -> None:
         database.execute(
             "REPLACE INTO machines VALUES (?, ?, ?, ?, ?)", (*row, json.dumps(machine))
         )
+    database.execute(
+        "UPDATE mirror SET data = json_set(json_remove(data, '$.batch'), '$.submission', "
+        "json_extract(data, '$.batch')) WHERE kind = 'job'"
+    )
 
 
 def _job_machine(old: dict[str, Any], batch: dict[str, Any]) -> dict[str, Any]:

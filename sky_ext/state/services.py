@@ -214,7 +214,7 @@ class ServiceRecord:
         """Return the version of a replica that is live."""
         return next(each for each in self.versions if each.number == replica.version)
 
-    def cluster(self, replica_id: int) -> str:
+    def cluster(self, replica_id: int | str) -> str:
         return f"{self.name}-replica-{replica_id}"
 
     def add_replica(self, version: Version, on_demand: bool, now: float) -> ReplicaRecord:

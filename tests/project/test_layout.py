@@ -14,9 +14,11 @@ import sky_ext
 SOURCE = Path(__file__).parents[2] / "sky_ext"
 LAYERS = [
     "cli",
-    "controller",
+    "jobs",
+    "digest",
     "serve",
     "managed",
+    "controller",
     "cluster",
     "planner",
     "provision",
@@ -40,7 +42,9 @@ SLOW = {
 
 
 def imports(folder):
-    for file in (SOURCE / folder).rglob("*.py"):
+    """Yield what a package or a module imports. A process's entry point may import anything."""
+    files = [*(SOURCE / folder).rglob("*.py"), *SOURCE.glob(f"{folder}.py")]
+    for file in (each for each in files if each.name != "__main__.py" or folder == "agent"):
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Import):
                 yield from (alias.name for alias in node.names)
@@ -53,6 +57,19 @@ def test_imports_run_down(layer):
     above = tuple(f"sky_ext.{name}." for name in LAYERS[: LAYERS.index(layer)])
 
     assert [name for name in imports(layer) if f"{name}.".startswith(above)] == []
+
+
+def test_no_function_imports_one_of_our_modules():
+    late = [
+        f"{file.relative_to(SOURCE)}:{node.lineno}"
+        for file in SOURCE.rglob("*.py")
+        for function in ast.walk(ast.parse(file.read_text()))
+        if isinstance(function, ast.FunctionDef)
+        for node in ast.walk(function)
+        if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("sky_ext")
+    ]
+
+    assert late == []
 
 
 def module_graph(root):

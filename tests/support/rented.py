@@ -16,6 +16,19 @@ def up(cli, cloud, *flags, **options):
     return result, cloud.nodes[0]
 
 
+def key_flags(cli, cloud):
+    """Return the flags that give a controller a key of its own for this cloud."""
+    name = cloud.one_node["infra"].partition("/")[0]
+    if name == "azure":
+        cloud.add_identity("renter", "Owner")
+        trust = "REQUESTS_CA_BUNDLE=/etc/ssl/certs/ca-certificates.crt"
+        return "--identity", "renter", "--key", trust
+    if name == "nebius":
+        (cli.cwd / "key.json").write_text(cloud.iam.issue_key(cloud.tenant.subject))
+        return "--key-file", ".nebius/credentials.json=key.json"
+    return "--key", f"RUNPOD_API_KEY={cloud.second_key()}"
+
+
 def working(cloud, *others):
     """The next node on which the job has begun."""
 

@@ -1,1 +1,1 @@
-"""The rented controller's machine, and the line on which a desk's functions are called there."""
+"""The rented controller: its machine, the calls to it, and the mirror of what it says."""

@@ -1,6 +1,6 @@
-"""Putting this version of sky-ext, and the keys that it is given, on the rented controller.
+"""Puts this version of sky-ext, and the keys that it is given, on the rented controller.
 
-The sky-ext that is running now, as a wheel. It may be a checkout, and on no index.
+The running code may be a checkout and on no index, so it is sent as a wheel that is made here.
 """
 
 from __future__ import annotations
@@ -22,6 +22,9 @@ from sky_ext.remote.connection import Agent
 from sky_ext.state import rented
 
 _WHEELS = "~/.sky_ext/controller/wheels/"
+_PACKAGES = ("sky_ext", "sky_ext.templates", "sky_ext.catalogs")
+_SUFFIXES = (".py", ".j2", ".sh", ".csv", ".json")
+_WHEEL = "Wheel-Version: 1.0\nGenerator: sky-ext\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
 
 
 def install(
@@ -31,13 +34,13 @@ def install(
     files: Mapping[str, str],
     report: Report,
 ) -> None:
-    """pip there fetches the dependencies. Work that is under way goes on with the new code."""
+    """Install the code unless it is there, and add the keys. Work that is under way goes on."""
     code, record = fingerprint(), rented.record()
     if not record or (record.code, record.extras) != (code, extras):
-        with_extras = f", with the extras for {', '.join(extras)}" * bool(extras)
+        with_extras = f", with the extras for {', '.join(extras)}" if extras else ""
         report(Step(f"Installing this version of sky-ext on the controller{with_extras}"))
         with tempfile.TemporaryDirectory() as folder:
-            upload = transfer.Upload.of(write(Path(folder)), _WHEELS)
+            upload = transfer.Upload.of(_write_wheel(Path(folder)), _WHEELS)
             transfer.sync([head], upload, ignore)
         head.call("install_controller", code=code, wheel=upload.destination, extras=extras)
     head.call("activate_controller", code=code, keys=dict(keys), files=dict(files))
@@ -45,7 +48,7 @@ def install(
 
 
 def settings(config: Config) -> Config:
-    """The user's, with this computer's owner id, and less those that make sense only here."""
+    """Return the user's settings with their owner id, less those that make sense only here."""
     clouds = {}
     for name in config.clouds.keys() & registry.installed():
         own = registry.load(name, replace(config, lenient=True)).capabilities.credential_settings
@@ -60,17 +63,13 @@ def settings(config: Config) -> Config:
     )
 
 
-_PACKAGES = ("sky_ext", "sky_ext.templates", "sky_ext.catalogs")
-_SUFFIXES = (".py", ".j2", ".sh", ".csv", ".json")
-_WHEEL = "Wheel-Version: 1.0\nGenerator: sky-ext\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
-
-
 @functools.cache
 def fingerprint() -> str:
+    """Return a mark that changes with anything that would be installed."""
     return hashlib.sha256(repr(sorted(_contents().items())).encode()).hexdigest()[:12]
 
 
-def write(folder: Path) -> Path:
+def _write_wheel(folder: Path) -> Path:
     path, contents = folder / f"{_stem()}-py3-none-any.whl", _contents()
     record = f"{_stem()}.dist-info/RECORD"
     contents[record] = "".join(f"{name},,\n" for name in (*contents, record)).encode()
@@ -81,6 +80,7 @@ def write(folder: Path) -> Path:
 
 
 def _contents() -> dict[str, bytes]:
+    """Return the wheel's files by their names."""
     found = {}
     for package in _PACKAGES:
         root = Path(str(resources.files(package)))

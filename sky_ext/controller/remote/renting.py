@@ -1,4 +1,4 @@
-"""Renting the controller's machine and equipping it. Safe to repeat."""
+"""`controller up`: rents the controller's machine, and equips it. It is safe to repeat."""
 
 from __future__ import annotations
 
@@ -7,20 +7,24 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
 
 from sky_ext import errors
 from sky_ext.cluster import failover, launch, lookup, rent, volumes
 from sky_ext.cluster.failover import Failures
 from sky_ext.cluster.fleet import Fleet
 from sky_ext.config import Config, reader
-from sky_ext.controller.remote import desk, installing, rpc_client
-from sky_ext.events import Notice, Report, Step
+from sky_ext.controller.remote import abandoned, installing, rpc_client
+from sky_ext.controller.teardown import remove_volume
+from sky_ext.events import Notice, Report, Step, ignore
 from sky_ext.offers import Hosting
 from sky_ext.planner import planning
+from sky_ext.planner.clouds import check
 from sky_ext.planner.plans import Plan, Purpose
 from sky_ext.provision import registry
-from sky_ext.state import database, rentals, rented
-from sky_ext.state.rented import NAME
+from sky_ext.state import rentals, rented
+from sky_ext.state.rented import NAME, RentedController
+from sky_ext.task import secrets
 from sky_ext.task.spec import Limits
 from sky_ext.task.task import Task
 
@@ -38,7 +42,7 @@ _IDLE_NOTICE = "It counts as idle only with no job to look after. A `jobs` comma
 
 
 @dataclass(frozen=True)
-class Wish:
+class ControllerRequest:
     infra: str | None
     instance_type: str | None
     disk_gb: int | None
@@ -49,39 +53,74 @@ class Wish:
     accept_unenforced: bool
 
 
-def bring_up(wish: Wish, confirm: failover.Confirm | None, report: Report) -> None:
+@dataclass(frozen=True)
+class Access:
+    """Whether the controller can rent on a cloud that it has a key for."""
+
+    cloud: str
+    problem: str = ""
+    lacks_extra: bool = False
+
+
+def controller_up(
+    infra: str | None = None,
+    *,
+    keys: Mapping[str, str] | None = None,
+    key_files: Mapping[str, str | os.PathLike[str]] | None = None,
+    identity: str | None = None,
+    instance_type: str | None = None,
+    disk_gb: int | None = None,
+    idle_seconds: float | None = None,
+    accept_unenforced: bool = False,
+    confirm: failover.Confirm | None = None,
+    report: Report = ignore,
+) -> RentedController:
+    """Rent a small machine that looks after new managed jobs, or start and update that one.
+
+    It rents with `keys` (variables), `key_files` (by their place in its home) and `identity` alone.
+    """
+    secrets.remember_files((key_files or {}).values())
+    files = {_place(place): _read(Path(path)) for place, path in (key_files or {}).items()}
+    request = ControllerRequest(
+        infra, instance_type, disk_gb, idle_seconds, identity, keys or {}, files, accept_unenforced
+    )
+    with rented.lock():
+        abandoned.search()  # An earlier controller's machines must not be mixed up with its own.
+        _bring_up(request, confirm, report)
+    made = rented.describe()
+    assert made
+    return made
+
+
+def _bring_up(request: ControllerRequest, confirm: failover.Confirm | None, report: Report) -> None:
     config = replace(reader.load(report), limits=Limits())
     with lookup.locked(NAME, config, report):
         nodes = None
         if old := rentals.cluster(NAME):
-            _check_is_same(wish, old.cloud_settings)
-            task = replace(_sized(wish), limits=Limits(wish.idle_seconds))
-            nodes = rent.reuse(old, task, config, wish.accept_unenforced, confirm, report)
-        with nodes or _rent(wish, config, confirm, report) as nodes:
-            _equip(nodes, wish, config, report)
+            _check_is_same(request, old.cloud_settings)
+            task = replace(_sized(request), limits=Limits(request.idle_seconds))
+            nodes = rent.reuse(old, task, config, request.accept_unenforced, confirm, report)
+        with nodes or _rent(request, config, confirm, report) as nodes:
+            _equip(nodes, request, config, report)
 
 
-def remove_volume(purge: bool = False) -> None:
-    if not rentals.all_named(NAME):
-        with suppress(errors.UsageError):  # it has none
-            volumes.delete_volume(NAME, purge=purge)
-
-
-def _check_is_same(wish: Wish, settings: Mapping[str, object]) -> None:
-    if wish.identity and wish.identity not in settings.values():
+def _check_is_same(request: ControllerRequest, settings: Mapping[str, object]) -> None:
+    if request.identity and request.identity not in settings.values():
         hint = "Run `sky-ext controller down` first."
         raise errors.ClusterError("The controller's identity cannot be changed.", hint)
 
 
-def _sized(wish: Wish) -> Task:
-    resources = {"infra": wish.infra, "instance_type": wish.instance_type}
-    return Task.from_dict({"resources": {**resources, "disk_size": wish.disk_gb}})
+def _sized(request: ControllerRequest) -> Task:
+    resources = {"infra": request.infra, "instance_type": request.instance_type}
+    return Task.from_dict({"resources": {**resources, "disk_size": request.disk_gb}})
 
 
-def _rent(wish: Wish, config: Config, confirm: failover.Confirm | None, report: Report) -> Fleet:
-    task, hosting = _task(wish, config)
-    notices = (_IDLE_NOTICE, *[_KEYS_NOTICE] * bool(wish.keys or wish.files))
-    accept = wish.accept_unenforced
+def _rent(
+    request: ControllerRequest, config: Config, confirm: failover.Confirm | None, report: Report
+) -> Fleet:
+    task, hosting = _task(request, config)
+    notices = (_IDLE_NOTICE, *[_KEYS_NOTICE] * bool(request.keys or request.files))
+    accept = request.accept_unenforced
 
     def told(plan: Plan) -> Plan:
         return replace(plan, notices=(*plan.notices, *notices))
@@ -90,7 +129,7 @@ def _rent(wish: Wish, config: Config, confirm: failover.Confirm | None, report: 
         return launch.obtain(
             NAME, task, config, False, accept, confirm, report, told, Purpose.CONTROLLER
         )
-    size = wish.disk_gb or _VOLUME_GB
+    size = request.disk_gb or _VOLUME_GB
     plan = told(planning.plan(replace(task, limits=Limits()), config, purpose=Purpose.CONTROLLER))
     placed = tuple(each for each in plan.choices if each.offer.zone)
     if not placed:
@@ -116,53 +155,51 @@ def _rent(wish: Wish, config: Config, confirm: failover.Confirm | None, report: 
         raise
 
 
-def _task(wish: Wish, config: Config) -> tuple[Task, Hosting]:
+def _task(request: ControllerRequest, config: Config) -> tuple[Task, Hosting]:
     advice = "Use --infra azure, nebius or runpod. Its jobs can run on any cloud."
-    if not (cloud := _sized(wish).candidates[0].cloud):
+    if not (cloud := _sized(request).candidates[0].cloud):
         raise errors.UsageError("There is no rented controller yet, so name its cloud.", advice)
     declared = registry.load(cloud, config).capabilities
     if not (hosting := declared.controller):
         cause = f"{declared.title} cannot hold a controller, whose keys need a cloud's own machine."
         raise errors.UsageError(cause, advice)
-    if wish.identity and not hosting.identity_setting:
+    if request.identity and not hosting.identity_setting:
         raise errors.UsageError(f"A controller on {declared.title} takes no identity.", _HOW_TO)
-    if not (wish.keys or wish.files or wish.identity):
+    if not (request.keys or request.files or request.identity):
         raise errors.UsageError(
             "The controller needs keys or an identity to rent with, and never takes this "
             "computer's unasked.",
             _HOW_TO + " Or give it an identity with --identity." * bool(hosting.identity_setting),
         )
     settings = dict(hosting.settings)
-    if hosting.identity_setting and wish.identity:
-        settings[hosting.identity_setting] = wish.identity
+    if hosting.identity_setting and request.identity:
+        settings[hosting.identity_setting] = request.identity
     resources = {
-        "infra": wish.infra,
-        "instance_type": wish.instance_type,
-        "memory": None if wish.instance_type else _MEMORY,
-        "disk_size": _VOLUME_GB if hosting.needs_volume else wish.disk_gb or _DISK_GB,
+        "infra": request.infra,
+        "instance_type": request.instance_type,
+        "memory": None if request.instance_type else _MEMORY,
+        "disk_size": _VOLUME_GB if hosting.needs_volume else request.disk_gb or _DISK_GB,
     }
-    idle = _IDLE_SECONDS if wish.idle_seconds is None else wish.idle_seconds
+    idle = _IDLE_SECONDS if request.idle_seconds is None else request.idle_seconds
     task = Task.from_dict({"resources": resources})
     return replace(task, cloud_settings={cloud: settings}, limits=Limits(idle), race=1), hosting
 
 
-def _equip(nodes: Fleet, wish: Wish, config: Config, report: Report) -> None:
+def _equip(nodes: Fleet, request: ControllerRequest, config: Config, report: Report) -> None:
     rental = nodes.rental
     record = rented.record()
     if not record or record.name_on_cloud != rental.name_on_cloud:
-        record = rented.Record(rental.name_on_cloud)
-        with database.transaction() as state:
-            rented.put(state, "controller", {"": record})
+        record = rented.create(rental.name_on_cloud)
     keys = {name: url for name, url in os.environ.items() if re.fullmatch(_ENDPOINT, name)}
-    if wish.identity:
+    if request.identity:
         cloud = lookup.cloud_of(rental, config)
         keys |= cloud.optional.identity_variables(rental.account, rental.offer, cloud.settings)
 
-    def install(extras: tuple[str, ...]) -> list[desk.Access]:
-        installing.install(nodes.head, extras, {**keys, **wish.keys}, wish.files, report)
-        rpc_client.hang_up()
+    def install(extras: tuple[str, ...]) -> list[Access]:
+        installing.install(nodes.head, extras, {**keys, **request.keys}, request.files, report)
+        rpc_client.close_sessions()
         report(Step("Checking the controller's keys"))
-        return rpc_client.call(desk.access)
+        return rpc_client.RpcClient(report).call(check_access)
 
     found = install(record.extras)
     if missing := [each.cloud for each in found if each.lacks_extra]:
@@ -176,3 +213,30 @@ def _equip(nodes: Fleet, wish: Wish, config: Config, report: Report) -> None:
     for problem in problems:
         report(Notice(f"The controller cannot rent everywhere. {problem}", warning=True))
     rented.change(clouds=clouds)
+
+
+def check_access() -> list[Access]:
+    """Check each cloud that the controller has a key for. This is a handler, and runs there."""
+    found = []
+    for each in check():
+        if not (each.own or isinstance(each.problem, errors.CredentialsMissing)):
+            problem = each.problem.message if each.problem else ""
+            found.append(Access(each.cloud, problem, isinstance(each.problem, errors.ExtraMissing)))
+    return found
+
+
+def _place(place: str) -> str:
+    path = PurePosixPath(place.removeprefix("~/"))
+    if path.is_absolute() or ".." in path.parts or not path.parts:
+        hint = "Write it as in --key-file .nebius/credentials.json=my-key.json."
+        raise errors.UsageError(f"{place!r} is not a place in the controller's home.", hint)
+    return str(path)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.expanduser().read_text("utf-8-sig", "surrogateescape")
+    except OSError as error:
+        raise errors.UsageError(
+            f"Cannot read {path}: {error.strerror}.", "Check the path."
+        ) from error

@@ -9,12 +9,9 @@ from pathlib import Path
 from unittest import mock
 
 from sky_ext import codec
-from sky_ext.cluster.status import Cluster, Spend
-from sky_ext.managed.model import PoolStatus, Sweep
-from sky_ext.managed.rented.model import Sent
-from sky_ext.serve.views import Gateway, Service
 from sky_ext.state import gateways, jobs, machines, managed, records, rented, services, volumes
 from sky_ext.state.migrations import MIGRATIONS
+from sky_ext.state.summaries import Cluster, Gateway, PoolStatus, Service, Spend, Sweep
 from sky_ext.task.task import Task
 
 # By table, and for the mirror by kind.
@@ -32,7 +29,7 @@ RECORDS = {
     "mirror reserved": bool,
     "mirror results": list[Path],
     "mirror declared": Task,
-    "mirror job": Sent,
+    "mirror job": rented.MirroredJob,
     "mirror sweep": Sweep,
     "mirror pool": PoolStatus,
     "mirror cluster": Cluster,
@@ -149,6 +146,7 @@ AS_IT_WAS = {
     "batches": _old_batch,
     "managed": _old_job,
     "services": _old_service,
+    "mirror job": lambda new: new | {"batch": new["submission"]},
 }
 
 

@@ -6,6 +6,7 @@ import itertools
 import pytest
 
 from tests.fakes import faults
+from tests.fakes.waiting import eventually
 from tests.support import tiers
 
 FAULTS = {
@@ -43,3 +44,12 @@ def sample(every, count):
 def numbered(calls):
     counts = collections.Counter(call.name for call in calls)
     return [(name, nth + 1) for name in sorted(counts) for nth in range(counts[name])]
+
+
+def spoiled(cli, arguments, fake, fault, name, nth, **options):
+    """Run the command to its end or its death. Return its result, and the fault's rule."""
+    started = []
+    spoil = FAULTS[fault](lambda: eventually(lambda: started)[0].kill())
+    rule = fake.inject(spoil, on=name, nth=nth)
+    started.append(cli.start(*arguments))
+    return started[0].wait(**options), rule

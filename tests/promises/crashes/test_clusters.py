@@ -10,7 +10,7 @@ from tests.clusters.race import track
 from tests.fakes import cloud as fakes
 from tests.fakes.command import Cli
 from tests.fakes.waiting import eventually
-from tests.promises.crashes.sweep import FAULTS, cases, numbered
+from tests.promises.crashes.sweep import cases, numbered, spoiled
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 
@@ -63,15 +63,6 @@ def undisturbed(cloud, command):
         if COMMANDS[command][0] > 1:  # its reads are those of one node, which are swept already
             calls = [call for call in calls if call.kind != "read"]
         return numbered(calls), outcome(trial)
-
-
-def spoiled(cli, arguments, fake, fault, name, nth):
-    """Runs the command to its end or its death. Returns its result, and the fault's rule."""
-    started = []
-    spoil = FAULTS[fault](lambda: eventually(lambda: started)[0].kill())
-    rule = fake.inject(spoil, on=name, nth=nth)
-    started.append(cli.start(*arguments))
-    return started[0].wait(), rule
 
 
 def crash(cloud, command, fault, name, nth):

@@ -3,10 +3,9 @@
 from dataclasses import replace
 from pathlib import Path
 
-from sky_ext.managed import desk as handlers
+from sky_ext.managed import handlers
 from sky_ext.managed.jobs_request import JobsRequest
-from sky_ext.managed.model import JobsPlan
-from sky_ext.managed.planning import Proposal, Terms
+from sky_ext.managed.planning import JobsPlan, Proposal, Terms
 from sky_ext.state import controller, machines, managed, rentals
 from sky_ext.state.machines import Cancel
 from sky_ext.task.spec import Bucket, Limits, PoolSize, Recovery

@@ -1,8 +1,7 @@
 """Histories of a service's updates, rollbacks and load, and the checks on its replicas."""
 
-from sky_ext.serve import desk as handlers
-from sky_ext.serve import health, planning, rollout, store
-from sky_ext.serve.order import Order
+from sky_ext.serve import handlers, health, planning, rollout, store
+from sky_ext.serve.store import ServiceRequest
 from sky_ext.serve.views import ServicePlan
 from sky_ext.state import controller, services
 from sky_ext.state.services import Version
@@ -45,7 +44,9 @@ class Service(History):
             plan = planning.with_update(plan, old, version.spec, mode, CEILING)
         version.blue_green, limits = plan.blue_green, Limits(max_cost=self.max_cost)
         self.world.note(f"deploy {version.fingerprint} {version.spec.scaling} {plan.blue_green}")
-        store.add_version(Order("web", version, bool(old), plan.most_at_once, limits, Limits()))
+        store.add_version(
+            ServiceRequest("web", version, bool(old), plan.most_at_once, limits, Limits())
+        )
         controller.send_secrets({version.held.handle: SECRET})
         self.approved, self.world.in_vain = plan.most_at_once, 0
         handlers.wake("web")

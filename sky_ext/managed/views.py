@@ -1,4 +1,4 @@
-"""The records, as the API returns them. Only the state file is read."""
+"""Describes managed jobs, sweeps and pools as the API returns them, from the records alone."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from sky_ext.controller.host import usage_of
 from sky_ext.managed import head, outcomes
-from sky_ext.managed.model import ManagedJob, PoolStatus, Sweep, Worker
 from sky_ext.state import machines, managed, rentals
 from sky_ext.state.jobs import left_by_managed_jobs
 from sky_ext.state.machines import KeepCause, Machine, MachinePhase
 from sky_ext.state.managed import JobRecord, JobStatus, Submission
 from sky_ext.state.records import Rental
+from sky_ext.state.summaries import ManagedJob, PoolStatus, Sweep, Worker
 
 _WORKER_STATUS = {
     MachinePhase.PREPARING: "PROVISIONING",
@@ -61,6 +61,7 @@ class _Group:
 
 
 def jobs(records: Sequence[JobRecord]) -> list[ManagedJob]:
+    """Describe these jobs."""
     groups = {
         submission_id: _Group(submission_id)
         for submission_id in {job.submission for job in records}
@@ -70,6 +71,7 @@ def jobs(records: Sequence[JobRecord]) -> list[ManagedJob]:
 
 
 def sweep(submission: Submission) -> Sweep:
+    """Describe a sweep."""
     counts = {status.value: count for status, count in managed.statuses(submission).items()}
     every = machines.of(submission.owner, past_too=True)
     live = sum(each.is_held for each in every)
@@ -77,6 +79,7 @@ def sweep(submission: Submission) -> Sweep:
 
 
 def pool(versions: Sequence[Submission]) -> PoolStatus:
+    """Describe a pool, given its versions that are not over."""
     latest = versions[-1]
     facts, numbers = latest.pool, {each.id: each.pool.version for each in versions if each.pool}
     assert facts
@@ -167,9 +170,10 @@ def _job(job: JobRecord, group: _Group, now: float) -> ManagedJob:
 def _state(job: JobRecord, group: _Group, machine: Machine | None) -> tuple[JobStatus, bool, str]:
     """Return its status, whether it waits, and the words for that."""
     if job.outcome:
-        kept = machine and machine.stays and machine.keep_until > time.time()
-        note = f"; {machine.name} is kept for debugging" if machine and kept else ""
-        return job.status, False, job.outcome.reason + note * bool(job.outcome.exit_code)
+        reason = job.outcome.reason
+        if job.outcome.exit_code and machine and machine.stays and machine.keep_until > time.time():
+            reason += f"; {machine.name} is kept for debugging"
+        return job.status, False, reason
     troubled = [each for each in group.live if each.wait and not group.working]
     if job.attempt:
         troubled = [machine] if machine and machine.wait else []
