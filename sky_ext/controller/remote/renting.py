@@ -14,6 +14,7 @@ from sky_ext.cluster import failover, launch, lookup, rent, volumes
 from sky_ext.cluster.failover import Failures
 from sky_ext.cluster.fleet import Fleet
 from sky_ext.config import Config, reader
+from sky_ext.controller.client import approve
 from sky_ext.controller.remote import abandoned, installing, rpc_client
 from sky_ext.controller.teardown import remove_volume
 from sky_ext.events import Notice, Report, Step, ignore
@@ -31,8 +32,8 @@ from sky_ext.task.task import Task
 _IDLE_SECONDS = 600.0
 _DISK_GB = 32
 _VOLUME_GB = 10
-_MEMORY = "2+"  # GB: the process and a command each load the clouds' SDKs
-_ENDPOINT = r"SKY_EXT_(?!SECRET_)\w+_URL"  # a variable that overrides a cloud's address
+_MEMORY = "2+"  # This is in GB. The process and a command each load the clouds' SDKs.
+_ENDPOINT = r"SKY_EXT_(?!SECRET_)\w+_URL"  # Such a variable overrides a cloud's address.
 _HOW_TO = "Make a separate key for it, and pass that with --key, --keys or --key-file."
 _KEYS_NOTICE = (
     "The keys that you pass are stored on its disk, so that it works on after a reboot. Whoever "
@@ -43,13 +44,15 @@ _IDLE_NOTICE = "It counts as idle only with no job to look after. A `jobs` comma
 
 @dataclass(frozen=True)
 class ControllerRequest:
+    """What `controller up` was given."""
+
     infra: str | None
     instance_type: str | None
     disk_gb: int | None
     idle_seconds: float | None
     identity: str | None
     keys: Mapping[str, str]
-    files: Mapping[str, str]  # their texts, by their place in the controller's home
+    files: Mapping[str, str]  # These are texts, by their place in the controller's home.
     accept_unenforced: bool
 
 
@@ -93,24 +96,26 @@ def controller_up(
 
 
 def _bring_up(request: ControllerRequest, confirm: failover.Confirm | None, report: Report) -> None:
+    """Reuse or rent the machine, and equip it."""
     config = replace(reader.load(report), limits=Limits())
     with lookup.locked(NAME, config, report):
         nodes = None
         if old := rentals.cluster(NAME):
-            _check_is_same(request, old.cloud_settings)
+            _check_same_identity(request, old.cloud_settings)
             task = replace(_sized(request), limits=Limits(request.idle_seconds))
             nodes = rent.reuse(old, task, config, request.accept_unenforced, confirm, report)
         with nodes or _rent(request, config, confirm, report) as nodes:
             _equip(nodes, request, config, report)
 
 
-def _check_is_same(request: ControllerRequest, settings: Mapping[str, object]) -> None:
+def _check_same_identity(request: ControllerRequest, settings: Mapping[str, object]) -> None:
     if request.identity and request.identity not in settings.values():
         hint = "Run `sky-ext controller down` first."
         raise errors.ClusterError("The controller's identity cannot be changed.", hint)
 
 
 def _sized(request: ControllerRequest) -> Task:
+    """Return a task with only the place and size that were asked for."""
     resources = {"infra": request.infra, "instance_type": request.instance_type}
     return Task.from_dict({"resources": {**resources, "disk_size": request.disk_gb}})
 
@@ -118,44 +123,47 @@ def _sized(request: ControllerRequest) -> Task:
 def _rent(
     request: ControllerRequest, config: Config, confirm: failover.Confirm | None, report: Report
 ) -> Fleet:
+    """Rent a new machine and, where its own disk does not outlast a stop, a volume for it."""
     task, hosting = _task(request, config)
-    notices = (_IDLE_NOTICE, *[_KEYS_NOTICE] * bool(request.keys or request.files))
+    notices = (_IDLE_NOTICE, _KEYS_NOTICE) if request.keys or request.files else (_IDLE_NOTICE,)
     accept = request.accept_unenforced
 
-    def told(plan: Plan) -> Plan:
+    def with_notices(plan: Plan) -> Plan:
         return replace(plan, notices=(*plan.notices, *notices))
 
     if not hosting.needs_volume:
         return launch.obtain(
-            NAME, task, config, False, accept, confirm, report, told, Purpose.CONTROLLER
+            NAME, task, config, False, accept, confirm, report, with_notices, Purpose.CONTROLLER
         )
     size = request.disk_gb or _VOLUME_GB
-    plan = told(planning.plan(replace(task, limits=Limits()), config, purpose=Purpose.CONTROLLER))
+    plan = with_notices(
+        planning.plan(replace(task, limits=Limits()), config, purpose=Purpose.CONTROLLER)
+    )
     placed = tuple(each for each in plan.choices if each.offer.zone)
     if not placed:
         raise Failures().failure(replace(plan, choices=()))
     text = f"Its records are on a volume of {size} GB, which bills until `controller down`."
     shown = replace(plan, choices=placed[:1], limits=task.limits, notices=(*plan.notices, text))
-    if confirm and not confirm(shown):
-        raise errors.Cancelled("Not confirmed, so nothing was rented.")
+    approve(shown, confirm)
 
     def approved(later: Plan) -> Plan:
-        return replace(told(later), ceiling=plan.ceiling)
+        return replace(with_notices(later), ceiling=plan.ceiling)
 
     try:
-        remove_volume()  # that of a controller that is gone, or of a try that was cut short
+        remove_volume()  # An earlier controller or try may have left one.
         volumes.create_volume(NAME, placed[0].offer.cloud, placed[0].offer.zone or "", size)
         task = replace(task, volumes={"/controller": NAME})
         return launch.obtain(
             NAME, task, config, False, accept, None, report, approved, Purpose.CONTROLLER
         )
     except BaseException:
-        with suppress(errors.SkyExtError):  # `controller down` tries again
+        with suppress(errors.SkyExtError):  # `controller down` tries again.
             remove_volume()
         raise
 
 
 def _task(request: ControllerRequest, config: Config) -> tuple[Task, Hosting]:
+    """Check a request for a new controller, and return its task and how its cloud hosts one."""
     advice = "Use --infra azure, nebius or runpod. Its jobs can run on any cloud."
     if not (cloud := _sized(request).candidates[0].cloud):
         raise errors.UsageError("There is no rented controller yet, so name its cloud.", advice)
@@ -166,10 +174,13 @@ def _task(request: ControllerRequest, config: Config) -> tuple[Task, Hosting]:
     if request.identity and not hosting.identity_setting:
         raise errors.UsageError(f"A controller on {declared.title} takes no identity.", _HOW_TO)
     if not (request.keys or request.files or request.identity):
+        hint = _HOW_TO
+        if hosting.identity_setting:
+            hint += " Or give it an identity with --identity."
         raise errors.UsageError(
             "The controller needs keys or an identity to rent with, and never takes this "
             "computer's unasked.",
-            _HOW_TO + " Or give it an identity with --identity." * bool(hosting.identity_setting),
+            hint,
         )
     settings = dict(hosting.settings)
     if hosting.identity_setting and request.identity:
@@ -186,6 +197,7 @@ def _task(request: ControllerRequest, config: Config) -> tuple[Task, Hosting]:
 
 
 def _equip(nodes: Fleet, request: ControllerRequest, config: Config, report: Report) -> None:
+    """Install the code and the keys, and record the clouds on which those work."""
     rental = nodes.rental
     record = rented.record()
     if not record or record.name_on_cloud != rental.name_on_cloud:
@@ -226,6 +238,7 @@ def check_access() -> list[Access]:
 
 
 def _place(place: str) -> str:
+    """Check the place of a key file, and return it relative to the controller's home."""
     path = PurePosixPath(place.removeprefix("~/"))
     if path.is_absolute() or ".." in path.parts or not path.parts:
         hint = "Write it as in --key-file .nebius/credentials.json=my-key.json."

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from sky_ext.jobs import queue
 from sky_ext.managed import handlers
 from sky_ext.managed.jobs_request import JobsRequest
 from sky_ext.managed.planning import JobsPlan, Proposal, Terms
@@ -112,7 +113,7 @@ class Jobs(History):
         self.world.note(f"jobs cancel {ids}")
         self.call_off(ids)
         if ids:
-            self.command(handlers.cancel, ids, (), None)
+            self.command(handlers.cancel, ids)
 
     def call_off(self, ids):
         self.cancelled = dict.fromkeys(ids, self.world.now) | self.cancelled
@@ -128,9 +129,9 @@ class Jobs(History):
 
     def resume(self, about=""):
         """Give the word that `jobs queue` asks for, which gives up a disk or a doubt."""
-        for job in handlers.jobs((), (), None):
+        for job in queue():
             is_asked = "jobs resume" in job.details and about in job.details
-            if is_asked and handlers.resume((job.id,), ()):
+            if is_asked and handlers.resume((job.id,)):
                 self.world.count("resumed", job.details)
                 self.is_waived |= "max_cost" in job.details
                 for box, run in self.world.runs() if "disk" in job.details else ():
@@ -173,7 +174,7 @@ class Jobs(History):
         return job.stage > run.what[1] or bool(outcome and outcome.cause == "exit") or is_home
 
     def finish(self):
-        shown = self.command(handlers.jobs, (), (), None)
+        shown = self.command(queue)
         for job in shown:
             self.world.note(f"job {job.id}: {job.status} {job.details}")
             self.world.seen[str(job.status)] += 1
