@@ -107,7 +107,8 @@ class _ServiceProxy:
             self._caddy.follow(orders["settings"], orders["caddy"])
             self._route(orders, may_add=True)
             self._busy = service_proxy.in_flight()
-            self._old_proxy.retire()
+            serving = [name for name, order in orders["replicas"].items() if order["serving"]]
+            self._old_proxy.retire(can_take_over=bool(self._links) or not serving)
             if time.monotonic() - self._measured > _MEASURE_SECONDS:
                 self._load = self._requests.measure(service_proxy.open_requests(), orders["window"])
                 self._measured = time.monotonic()

@@ -11,6 +11,7 @@ from ..serve import service_proxy
 from ..wire import Refusal
 
 _QUIET_SECONDS = 2
+_TAKEOVER_SECONDS = 60  # Past this, the replicas are beyond the old proxy's reach too.
 _LONGEST_SECONDS = 3600
 
 
@@ -20,13 +21,21 @@ class OldProxy:
     def __init__(self) -> None:
         self._folder = f"../{service_proxy.RETIRING}{os.path.basename(os.getcwd())}"
         self.exists = os.path.isdir(self._folder)
-        self._since = self._busy_at = 0.0
+        self._first_call = self._unable_at = self._since = self._busy_at = 0.0
 
-    def retire(self) -> None:
-        """Take it off the port, and end it once it is quiet. Call this while our Caddy listens."""
+    def retire(self, can_take_over: bool) -> None:
+        """Take it off the port once we can serve in its place, and end it once it is quiet.
+
+        Call this while our Caddy answers, which it does a moment before it listens on the port.
+        """
         if not self.exists:
             return
         now, path = time.monotonic(), f"{self._folder}/{service_proxy.ORDERS}"
+        self._first_call = self._first_call or now
+        self._unable_at = self._unable_at if can_take_over and self._unable_at else now
+        is_settled = now - self._unable_at > _QUIET_SECONDS
+        if not (self._since or is_settled or now - self._first_call > _TAKEOVER_SECONDS):
+            return
         if not self._since:
             self._since = self._busy_at = now
             if (orders := node.load(path)) and not orders["settings"]["socket"]:
