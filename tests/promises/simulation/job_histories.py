@@ -235,8 +235,8 @@ class Jobs(History):
             finding = f"It has cost ${billed:.2f}, and shows ${least:.2f} to ${most:.2f}."
             promise(least - slack <= billed <= most + slack, finding)
         if self.max_cost and not self.is_waived:
-            # A machine is started to be asked even when the budget is used up.
-            billed -= sum(box.billed_to_ask for box in self.world.boxes.values())
+            # A crashed machine has no guard, and a disk is asked even when the budget is used up.
+            billed -= sum(box.unguarded for box in self.world.boxes.values())
             budget = self.max_cost * max(self.versions, 1)
             promise(billed <= budget + slack, f"${billed:.2f} is over the budget of ${budget}.")
 

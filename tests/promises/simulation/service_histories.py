@@ -117,6 +117,7 @@ class Service(History):
             self.take_down()
         promise(not services.exist(), "The service outlives `serve down`.")
         billed = sum(box.billed for box in world.boxes.values())
+        world.note(f"billed {[(box.name, round(box.billed, 2)) for box in world.boxes.values()]}")
         if self.max_cost:
             most = self.max_cost + SLACK * len(world.boxes)
             promise(billed <= most, f"${billed:.2f} is over the budget of ${self.max_cost}.")

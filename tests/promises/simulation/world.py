@@ -78,7 +78,7 @@ class Box:
     can_start: bool = True
     starts: int = 0
     billed: float = 0
-    billed_to_ask: float = 0  # This part was for boots in which it was only started to be asked.
+    unguarded: float = 0  # This part came while it was halted, or only started to be asked.
     halt: tuple | None = None  # These are the cause and the time of its own stop, in this boot.
     was_taken: bool = False
     holders: set = field(default_factory=set)  # These connections keep it from idling.
@@ -161,7 +161,8 @@ class World:
                 box.unheard += step * is_online
             for box in billing:
                 box.billed += box.rate * step / 3600
-                box.billed_to_ask += box.rate * step / 3600 * bool(box.starts)
+                if box.starts or box.state == "halted":
+                    box.unguarded += box.rate * step / 3600
                 if box.state == "on":
                     self.work(box)
                 if box.state == "on":
