@@ -5,6 +5,7 @@ The proxy passes the time that is left on to each replica, so the limits hold wi
 
 from __future__ import annotations
 
+import time
 from dataclasses import replace
 
 from sky_ext import errors
@@ -25,13 +26,14 @@ def cost_of(replica: ReplicaRecord, now: float) -> float:
     """Return what it has cost. One that was cut off has billed only until it deleted itself."""
     total = 0.0
     for rental in rentals.ever_named(replica.cluster):
-        if (rental.ended or now) < replica.machine.created:  # An earlier service had this name.
-            continue
+        if rental.ended and rental.ended < replica.machine.created:
+            continue  # An earlier service had this name.
         total += rental.meter.totals()[0]
         is_held_back = replica.machine.is_unsaved and rental.meter.running  # Its guard waits too.
         if replica.silent_since and not is_held_back and rental.armed and rental.armed.idle_seconds:
             gone = replica.silent_since + rental.armed.idle_seconds + _ENDING_SECONDS
-            until = now if rental.meter.running else rental.meter.at
+            skew = rental.meter.now() - time.time()  # A meter ignores a clock that is set.
+            until = now if rental.meter.running else rental.meter.at - skew
             total -= max(0.0, until - gone) * rental.running_cost / 3600
     return max(total, 0.0)
 

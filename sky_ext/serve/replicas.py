@@ -60,6 +60,8 @@ class Replica:
             if not replica.is_active:
                 raise errors.Cancelled("The replica is no longer wanted.")
             service.version_of(replica).accounts = own
+            # Only later rentals count as its own, and the clock may have been set back.
+            replica.machine.created = min(replica.machine.created, self._host.now())
             return place(service, replica, plan)
 
     def prepare(self, machine: Machine) -> None:
