@@ -182,10 +182,11 @@ class History:
 
     troubles = TROUBLES
 
-    def __init__(self, seed, state):
+    def __init__(self, seed, state, troubles=None):
         self.draw = draw = random.Random(seed)
         share = draw.choice([0.15, 0.4, 0.9])
-        self.world = World(draw, {each for each in self.troubles if draw.random() < share})
+        drawn = {each for each in self.troubles if draw.random() < share}
+        self.world = World(draw, drawn if troubles is None else set(troubles))
         self.state, self.process = state, Process(self)
         names = draw.choice([stand_ins.CLOUDS, stand_ins.CLOUDS[:1], stand_ins.CLOUDS[1:]])
         self.clouds = {name: stand_ins.Cloud(self, name) for name in names}
@@ -328,13 +329,16 @@ class Simulation:
         self._wire_laptop()
         self._wire_clouds()
 
-    def play(self, kind, seeds):
-        """Play a history for each seed, and return how often each kind of trouble came about."""
+    def play(self, kind, seeds, troubles=None):
+        """Play a history for each seed, and return how often each kind of trouble came about.
+
+        Each history draws its kinds of trouble, unless they are given.
+        """
         seen = Counter()
         for seed in seeds:
             with contextlib.closing(sqlite3.connect(":memory:")) as state:
                 self._blank.backup(state)
-                self.history = history = kind(seed, state)
+                self.history = history = kind(seed, state, troubles)
                 stand_ins.SimulatedFleet.history = stand_ins.SimulatedHead.history = history
                 try:
                     history.play()

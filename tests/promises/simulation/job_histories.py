@@ -29,8 +29,8 @@ class Jobs(History):
         *("pool update", "pool resize", "pool down"),
     )
 
-    def __init__(self, seed, state):
-        super().__init__(seed, state)
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
         draw = self.draw
         self.kind = draw.choice(["job", "job", "pipeline", "sweep", "pool", "pool"])
         self.max_cost = draw.choice([None, None, None, 0.15, 0.6, 3.0])
@@ -246,8 +246,8 @@ class Marathon(Jobs):
 
     troubles = ("no stock", "lost reply")
 
-    def __init__(self, seed, state):
-        super().__init__(seed, state)
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
         self.kind, self.max_cost, self.runs_once = "job", None, False
         self._spell = PROGRESS_SECONDS
 

@@ -18,8 +18,8 @@ SLACK = CEILING * 60 / 3600
 class Service(History):
     troubles = (*TROUBLES, "update", "rollback", "load", "mute proxy", "serve down")
 
-    def __init__(self, seed, state):
-        super().__init__(seed, state)
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
         self.world.troubles |= {"update", "load"}
         self.max_cost = self.draw.choice([None, None, None, 1.0])
         self.approved = self.replicas_made = self.steady = 0
@@ -117,7 +117,6 @@ class Service(History):
             self.take_down()
         promise(not services.exist(), "The service outlives `serve down`.")
         billed = sum(box.billed for box in world.boxes.values())
-        world.note(f"billed {[(box.name, round(box.billed, 2)) for box in world.boxes.values()]}")
         if self.max_cost:
             most = self.max_cost + SLACK * len(world.boxes)
             promise(billed <= most, f"${billed:.2f} is over the budget of ${self.max_cost}.")

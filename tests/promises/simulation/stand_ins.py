@@ -17,7 +17,7 @@ from sky_ext.managed.head import SETUP_KEY, Head
 from sky_ext.offers import Offer, OfferRequest
 from sky_ext.planner.plans import Choice, Plan, RuledOut
 from sky_ext.provision.instances import CloudCluster, InstanceState, InstanceStatus
-from sky_ext.serve import budget
+from sky_ext.serve import budget, proxy
 from sky_ext.state import jobs, rentals, services
 from sky_ext.state.machines import MachinePhase
 from sky_ext.state.meter import Meter
@@ -424,9 +424,9 @@ class Proxy:
         }
         self.beat()
         report = {"rate": self.rate, "in_flight": 0, "recent": {}, "problem": ""}
-        report["last_load"] = self.last_load and self.last_load + world.date_error
+        report |= {"last_load": self.last_load, "now": world.now}
         report["replicas"] = {key: self._said(*order) for key, order in self._orders.items()}
-        return self._history.call(lambda: report, errors.NodeError)
+        return proxy._on_our_clock(self._history.call(lambda: report, errors.NodeError))
 
     def beat(self):
         world = self._world
@@ -445,14 +445,14 @@ class Proxy:
             health = "starting"
             if box.server:
                 health, lapses, since = box.server.health(box, world.now)
-        heard = self._heard.get(box.name, box.worked) + world.date_error
+        heard = self._heard.get(box.name, box.worked)
         return {
             **dict.fromkeys(("exposed", "dismissed", "busy"), False),
             "health": health,
             "detail": "",
             "lapses": lapses,
             "failed": 0,
-            "ready_since": since and since + world.date_error,
+            "ready_since": since,
             "silent_since": None if health else heard,
             "served": box.server.served if box.server else 0,
             "drained": not is_serving and world.draw.random() < 0.3,
