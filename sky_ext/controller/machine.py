@@ -236,7 +236,7 @@ def obey_cancel(name: str, workload: Workload) -> None:
 
 def _rent(machine: Machine, host: Host, workload: Workload) -> float:
     """Try once to rent the machine, and else wait or give up."""
-    terms = workload.terms(machine)
+    terms, asked = workload.terms(machine), host.now()
     arrange, report = partial(workload.arrange, machine), partial(workload.report, machine)
     try:
         task = workload.task(machine)
@@ -250,7 +250,7 @@ def _rent(machine: Machine, host: Host, workload: Workload) -> float:
         return _refused(machine, terms, host, workload, error)
     usage = host.usage()
     with machines.changing(machine.name) as machine:
-        machine.claimed(placement, boot, terms.limits, host.now())
+        machine.claimed(placement, boot, terms.limits, asked)
         machine.metered(usage.spent, usage.unproven)
     return 0
 

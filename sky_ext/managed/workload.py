@@ -68,10 +68,11 @@ class Jobs:
         return group.away_from(plan, lost, returns=stage.recovery.strategy == "FAILOVER")
 
     def prepare(self, machine: Machine) -> None:
+        asked = self._host.now()  # This computer may sleep while the last reply is on its way.
         self._head.prepare(self.task(machine), partial(self.report, machine))
         is_worker = machine.owner.kind == "pool"
         with machines.changing(machine.name) as machine:
-            machine.answered(self._host.now())
+            machine.answered(asked)
             machine.advance(MachinePhase.SETTING_UP if is_worker else MachinePhase.READY)
 
     def tend(self, machine: Machine) -> float:
@@ -146,7 +147,9 @@ class Jobs:
         loss = _loss_of(job, machine)
         is_in_doubt = bool(machine.keep and attempt.sent and not attempt.loss)
         if is_in_doubt:
-            self._head.leave_results(submission, job, "")
+            has_ended = attempt.outcome or attempt.has_exited
+            trouble = "Its machine stopped before they were collected." if has_ended else ""
+            self._head.leave_results(submission, job, trouble)
         if attempt.outcome:
             outcomes.conclude(job, machine, now)
         elif is_in_doubt:
