@@ -311,8 +311,9 @@ class History:
         for box in world.boxes.values():
             promise(not box.bills, f"{box.name} is left billing.")
             box.can_start, box.silent_until = True, 0
-        for rental in rentals.present():
-            self.end_machine(rental.name, Cancel.DOWN)
+        for how in (Cancel.DOWN, Cancel.FORCED_DOWN):
+            for rental in rentals.present():
+                self.end_machine(rental.name, how)
         for box in world.boxes.values():
             promise(box.state == "gone", f"The disk of {box.name} has leaked.")
 

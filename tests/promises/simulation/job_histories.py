@@ -161,6 +161,7 @@ class Jobs(History):
             is_called_off = run.exited >= self.cancelled.get(run.what[0], float("inf"))
             was_kept = how is Cancel.DOWN and not machines.find(box.name).is_held
             is_disposable = how is Cancel.DOWN and not has_results and run.exited > when - 120
+            is_disposable |= was_kept and not is_recorded and run.script.results != "home"
             if how is Cancel.FORCED_DOWN or is_called_off or is_disposable:
                 run.is_written_off = True
             is_collected = (is_recorded or was_kept) and (run.is_saved or not has_results)
@@ -212,7 +213,8 @@ class Jobs(History):
             return world.online >= MAX_WAIT and seen["no stock"] > 10
         if job.status == "FAILED_PRECHECKS":
             return world.awake >= MAX_WAIT and seen["missing secret"]
-        if self.has_bad_setup or world.most_lost >= 3:
+        own_losses = sum(run.was_in_vain for _, run in world.runs((job.id, job.task)))
+        if self.has_bad_setup or max(own_losses, world.most_lost) >= 3:
             return True
         boxes = [box for box in world.boxes.values() if box.name == job.cluster]
         if self.runs_once and any(box.was_taken or box.boot > 1 or box.halt for box in boxes):

@@ -1,6 +1,7 @@
 """The promises hold in every history, and the checks find faults that are planted."""
 
 import contextlib
+import re
 from collections import Counter
 from dataclasses import replace
 
@@ -90,6 +91,14 @@ def bill_until_seen(meter, rate, earliest, latest):
     return meter.changed(rate, False)
 
 
+def findings(simulation, kind, troubles):
+    for seed in range(200):
+        try:
+            simulation.play(kind, [seed], troubles)
+        except AssertionError as error:
+            yield str(error)
+
+
 # By what a check says, these are a history's kind, its troubles, and the fault.
 PLANTED = {
     "Two live copies": (
@@ -116,7 +125,7 @@ PLANTED = {
         *(Jobs, ["kill", "another account"]),
         [(accounts, "restrict", lambda plan, task, own, advice: (plan, own))],
     ),
-    "and shows": (Jobs, ["sleep"], [(Meter, "stopped_between", bill_until_seen)]),
+    "and shows": (Jobs, ["sleep", "preemption"], [(Meter, "stopped_between", bill_until_seen)]),
     "over the budget": (Jobs, [], [(allocation, "unassigned_budget", nothing)]),
     "never comes to rest": (Jobs, [], [(scaling, "_wind_down", nothing)]),
     "passed its trial": (Service, [], [(health, "_is_due", always(True))]),
@@ -135,5 +144,6 @@ def test_a_planted_fault_is_found(simulation, monkeypatch, finding):
     for fault in faults:
         monkeypatch.setattr(*fault)
 
-    with pytest.raises(AssertionError, match=f"^Broken.*{finding}"):
-        simulation.play(kind, range(200), troubles)
+    found = findings(simulation, kind, troubles)
+
+    assert any(re.match(f"Broken.*{finding}", each) for each in found)

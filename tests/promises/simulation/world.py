@@ -58,6 +58,7 @@ class Run:
     is_told: bool = False  # The head has told someone of its end.
     is_saved: bool = False  # Its results are where they belong.
     was_cut_off: bool = False
+    was_in_vain: bool = False  # It lost its machine, other than by a preemption after progress.
     is_written_off: bool = False  # Its end was lost through no fault, or given up by the user.
 
 
@@ -269,6 +270,8 @@ class World:
             self.seen["preemption after progress"] += 1
             self.progress()
         else:
+            for run in box.running():
+                run.was_in_vain = True
             self.lost += 1
             self.most_lost = max(self.most_lost, self.lost)
             if is_preemption and spells:
