@@ -19,6 +19,7 @@ from __future__ import annotations
 
 import enum
 import math
+import time
 from collections.abc import Callable, Generator, Iterable
 from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import dataclass, replace
@@ -58,6 +59,7 @@ _PAUSES = (0.5, 15.0)
 _LONGEST_PAUSES = {"secret": 2.0, "credentials": 10.0}  # A file may bring these, with no command.
 _CANCEL_SECONDS = 15.0  # A silent head is waited for this long once its work is cancelled.
 _PREPARE_SECONDS = 60.0  # So is one that has had no work yet.
+_HANGING_SECONDS = 2.0
 _RECENT_SECONDS = 120.0
 _MOST_BAD_HOSTS = 16
 _MOST_STARTS = 3
@@ -216,12 +218,26 @@ def _act(machine: Machine, host: Host, workload: Workload) -> float | None:
     try:
         if machine.phase is MachinePhase.PREPARING:
             return _prepare(machine, host, workload)
-        return workload.tend(machine)
+        with _until_done(machine.name, workload):
+            return workload.tend(machine)
     except SecretsMissing as error:
         host.hang_up()
         return _wait_for(error, machine, host, workload, _PAUSES)
     except errors.NodeError as error:
         return _check_unreachable(machines.find(machine.name), host, workload, error)
+
+
+def _until_done(name: str, workload: Workload) -> AbstractContextManager[None]:
+    """Cut a call to a silent head short once the machine may leave, and no timeout need pass."""
+    began = time.monotonic()
+
+    def check() -> None:
+        if time.monotonic() - began > _HANGING_SECONDS:
+            machine = machines.find(name)
+            if not machine.stays and workload.load(machine).is_done:
+                raise errors.Cancelled("It has nothing left to do.")
+
+    return waiting.interruptible(check)
 
 
 def obey_cancel(name: str, workload: Workload) -> None:

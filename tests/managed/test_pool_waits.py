@@ -44,3 +44,13 @@ def test_an_idle_pool_is_deleted_at_once(cli, jobs, pods, task_file):
 
         eventually(lambda: not pods.nodes, 15, jobs.story)
         down.wait(check=True)
+
+
+def test_so_is_one_whose_worker_has_fallen_silent(cli, jobs, pods, task_file):
+    apply(cli, jobs, pods, task_file, workers=1)
+    pods.nodes[0].machine.run("pkill -STOP -f 'sshd.*[@]notty'")
+
+    down = cli.start("jobs", "pool", "down", "-y", "gpus")
+
+    eventually(lambda: not pods.nodes, 15, jobs.story)
+    down.wait(check=True)
