@@ -249,6 +249,7 @@ SCENES = {
         step(f"jobs launch show.yaml --infra local {CLONED} -y", **FETCHED),
         step(f"jobs launch secret.yaml --infra local -n third {VALUES} -y", code=3),
         step(f"jobs rerun -n third {VALUES} -y", code=3, n="job 3 failed", y=ASKS, **HIDDEN),
+        step("jobs resume -n third", n="None of these waits for your word"),
         step(f"jobs rerun 3 {VALUES} -y -d", "jobs logs 3", d="Follow it"),
         step("jobs launch false --infra local --keep-failed 9m -y", code=1, keep_failed="is kept"),
         step(
