@@ -43,15 +43,16 @@ if TYPE_CHECKING:
     from sky_ext.cluster.volumes import delete_volume as delete_volume
     from sky_ext.cluster.volumes import find_volume as find_volume
     from sky_ext.cluster.volumes import volume_users as volume_users
+    from sky_ext.controller.clusters import controller_down as controller_down
+    from sky_ext.controller.clusters import down as down
+    from sky_ext.controller.clusters import down_effects as down_effects
+    from sky_ext.controller.clusters import status as status
+    from sky_ext.controller.clusters import stop as stop
+    from sky_ext.controller.clusters import stop_effects as stop_effects
+    from sky_ext.controller.listings import cost_report as cost_report
+    from sky_ext.controller.listings import last_status as last_status
+    from sky_ext.controller.listings import spending as spending
     from sky_ext.controller.remote.renting import controller_up as controller_up
-    from sky_ext.controller.status import cost_report as cost_report
-    from sky_ext.controller.status import spending as spending
-    from sky_ext.controller.status import status as status
-    from sky_ext.controller.teardown import controller_down as controller_down
-    from sky_ext.controller.teardown import down as down
-    from sky_ext.controller.teardown import down_effects as down_effects
-    from sky_ext.controller.teardown import stop as stop
-    from sky_ext.controller.teardown import stop_effects as stop_effects
     from sky_ext.errors import SkyExtError as SkyExtError
     from sky_ext.gpus import Gpu as Gpu
     from sky_ext.offers import Offer as Offer

@@ -16,7 +16,8 @@ from typing import Any
 
 from sky_ext import waiting
 from sky_ext.controller import snapshot
-from sky_ext.controller.client import Client, merged
+from sky_ext.controller.client import Client
+from sky_ext.controller.listings import merged
 from sky_ext.controller.remote import abandoned
 from sky_ext.controller.remote.rpc_client import Reach
 from sky_ext.errors import SkyExtError, UsageError

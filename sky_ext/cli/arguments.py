@@ -97,7 +97,7 @@ def known_clusters() -> list[str]:
 
 
 def _recorded() -> list[str]:
-    return list(dict.fromkeys(cluster.name for cluster in sky_ext.status()))
+    return list(dict.fromkeys(cluster.name for cluster in sky_ext.last_status()))
 
 
 def ids_or_names(_: click.Context, __: click.Parameter, words: tuple[str, ...]) -> list[int | str]:

@@ -69,9 +69,11 @@ def status(
     if options["watch"] and (wants_address or output == "json"):
         raise UsageError("--watch only draws.", "Leave it out, or use `sky_ext.watch` in Python.")
     with Progress(quiet_steps=True) as progress:
-        clusters = sky_ext.status(
-            patterns, refresh=refresh, all_owners=options["all_owners"], report=progress
-        )
+        if refresh:
+            owners = options["all_owners"]
+            clusters = sky_ext.status(patterns, refresh=True, all_owners=owners, report=progress)
+        else:
+            clusters = sky_ext.last_status(patterns)
         use = _gpu_use(clusters, progress) if refresh and verbose else {}
     if wants_address:
         _show_addresses(clusters, options, output)

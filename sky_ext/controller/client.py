@@ -11,12 +11,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import ParamSpec, Protocol, TypeVar
+from typing import ParamSpec, TypeVar
 
 from sky_ext import errors, home, names
 from sky_ext.cluster.follow import LogPiece, follow_logs
 from sky_ext.config import reader
 from sky_ext.controller import snapshot
+from sky_ext.controller.listings import HasName
 from sky_ext.controller.remote import abandoned, handlers, mirror
 from sky_ext.controller.remote.rpc_client import Reach, RpcClient
 from sky_ext.events import Report, ignore
@@ -25,15 +26,8 @@ from sky_ext.remote import transfer
 from sky_ext.state import gateways, managed, rentals, rented, services
 from sky_ext.task.task import HeldTask, Task
 
-
-class _HasName(Protocol):
-    @property
-    def name(self) -> str: ...
-
-
 P = ParamSpec("P")
 T = TypeVar("T")
-Named = TypeVar("Named", bound=_HasName)
 
 _LOG_PAUSE = 0.5
 
@@ -232,22 +226,7 @@ def approve(plan: T, confirm: Callable[[T], bool] | None, undone: str = "rented"
         raise errors.Cancelled(f"Not confirmed, so nothing was {undone}.")
 
 
-def merged(
-    patterns: Sequence[str],
-    list_own: Callable[[tuple[str, ...]], list[Named]],
-    mirrored: Sequence[Named],
-) -> list[Named]:
-    """Return what names or wildcards select, or all, of this computer's and the mirror's things.
-
-    `list_own` raises for a name that it does not know, so it gets none that the mirror has.
-    """
-    known = {each.name for each in mirrored}
-    rest = tuple(each for each in patterns if each not in known)
-    own = list_own(rest) if rest or not patterns else []
-    return [*own, *(each for each in mirrored if names.selects(patterns, each.name))]
-
-
-def _has(list_mirrored: Callable[[], Sequence[_HasName]], name: str | None) -> bool:
+def _has(list_mirrored: Callable[[], Sequence[HasName]], name: str | None) -> bool:
     """Return whether a rented controller exists, and was last seen with something of this name."""
     return bool(abandoned.live_controller()) and name in [each.name for each in list_mirrored()]
 

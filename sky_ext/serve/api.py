@@ -9,7 +9,8 @@ from typing import Literal
 
 from sky_ext import errors, names
 from sky_ext.config import Config, reader
-from sky_ext.controller.client import Client, approve, merged
+from sky_ext.controller.client import Client, approve
+from sky_ext.controller.listings import merged
 from sky_ext.controller.remote import abandoned
 from sky_ext.events import Report, Step, harmless, ignore
 from sky_ext.planner.plans import Plan

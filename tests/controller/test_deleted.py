@@ -32,7 +32,7 @@ def test_its_machines_stay_listed_and_a_cancel_ends_them(cli, jobs, pods, contro
         }
     assert "may be billing" in cli.run("jobs", "queue").stderr
 
-    outage = pods.inject(faults.status(500))
+    outage = pods.inject(faults.status(500), times=None)
     assert cli.run("jobs", "cancel", 1, check=False, timeout=300).exit_code == 1
     outage.cancel()
     cancelled = cli.run("jobs", "cancel", 1, 2)

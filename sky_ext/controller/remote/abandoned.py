@@ -227,7 +227,9 @@ def cancel(jobs: Sequence[MirroredJob], report: Report) -> list[int]:
     A pool's workers all go, since nothing can give them work any more.
     """
     jobs = [each for each in jobs if each.is_abandoned or not each.job.pool]
-    end(leftovers({each.job.keeper for each in jobs}), None, False, report)
+    keepers, places = {e.job.keeper for e in jobs}, {e.job.cluster for e in jobs if e.is_abandoned}
+    theirs = [e for e in leftovers() if e.cluster.held_for in keepers or e.cluster.name in places]
+    end(theirs, None, False, report)
     changed = []
     for each in jobs:
         if each.is_abandoned:

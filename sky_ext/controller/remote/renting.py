@@ -15,8 +15,8 @@ from sky_ext.cluster.failover import Failures
 from sky_ext.cluster.fleet import Fleet
 from sky_ext.config import Config, reader
 from sky_ext.controller.client import approve
+from sky_ext.controller.clusters import remove_volume
 from sky_ext.controller.remote import abandoned, installing, rpc_client
-from sky_ext.controller.teardown import remove_volume
 from sky_ext.events import Notice, Report, Step, ignore
 from sky_ext.offers import Hosting
 from sky_ext.planner import planning

@@ -1,15 +1,18 @@
-"""`down` and `stop` for any machine, whichever controller holds it, and `controller down`."""
+"""`status`, `down` and `stop` for any machine, whichever controller has it; `controller down`."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import suppress
 
 from sky_ext import errors, names, parallel, waiting
 from sky_ext.cluster import teardown
+from sky_ext.cluster.status import status as own_status
 from sky_ext.cluster.volumes import delete_volume
 from sky_ext.controller.client import Client
+from sky_ext.controller.listings import last_status, left_machines, merged, rented_machines
 from sky_ext.controller.remote import abandoned, handlers
-from sky_ext.controller.status import rented_machines
+from sky_ext.controller.remote.rpc_client import Asleep
 from sky_ext.events import Notice, Report, harmless, ignore
 from sky_ext.state import machines, rentals, rented, volumes
 from sky_ext.state.rented import NAME
@@ -17,6 +20,37 @@ from sky_ext.state.summaries import Cluster
 
 _WINDING_DOWN_SECONDS = 60
 _FORCE = "`sky-ext controller down --force` deletes it all the same."
+
+
+def status(
+    patterns: Sequence[str] = (),
+    *,
+    refresh: bool = False,
+    all_owners: bool = False,
+    report: Report = ignore,
+) -> list[Cluster]:
+    """Return the clusters that these names or wildcards select, or all. A refresh adds orphans."""
+    if not (refresh or all_owners):
+        return last_status(patterns)
+    is_current = _refresh_mirror(report)
+    mirrored = left_machines()
+    if is_current:  # If not, the clouds show the controller's machines as orphans.
+        mirrored += rented_machines()
+
+    def list_own(patterns: tuple[str, ...]) -> list[Cluster]:
+        found = own_status(patterns, refresh=True, all_owners=all_owners, report=report)
+        known = {each.name_on_cloud for each in mirrored} - {""}
+        return [each for each in found if each.name_on_cloud not in known]
+
+    return merged(patterns, list_own, mirrored)
+
+
+def _refresh_mirror(report: Report) -> bool:
+    """Ask the rented controller if it runs, and return whether the mirror is now up to date."""
+    error = Client(report, "running").catch_up(refresh=True)
+    if error and not isinstance(error, Asleep):
+        report(Notice(f"{error.message} Its machines show as orphans.", warning=True))
+    return not error
 
 
 def down(name: str, *, purge: bool = False, force: bool = False, report: Report = ignore) -> None:

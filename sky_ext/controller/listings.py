@@ -1,41 +1,55 @@
-"""`status` and `cost-report`, over this computer's clusters and a rented controller's machines."""
+"""Listings that join this computer's records with the mirror of a rented controller's.
+
+Nothing here asks that controller, so a plain `status` loads none of the code that would.
+"""
 
 from __future__ import annotations
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Protocol, TypeVar
 
+from sky_ext import names
 from sky_ext.cluster import status as own
-from sky_ext.controller.client import Client, merged
 from sky_ext.controller.remote import abandoned
-from sky_ext.controller.remote.rpc_client import Asleep
-from sky_ext.events import Notice, Report, ignore
 from sky_ext.state import rentals, rented
 from sky_ext.state.records import Status
 from sky_ext.state.summaries import Cluster, Spend
 
 
-def status(
-    patterns: Sequence[str] = (),
-    *,
-    refresh: bool = False,
-    all_owners: bool = False,
-    report: Report = ignore,
-) -> list[Cluster]:
-    """Return the clusters that these names or wildcards select, or all. A refresh adds orphans."""
+class HasName(Protocol):
+    @property
+    def name(self) -> str: ...
 
-    def list_own(patterns: tuple[str, ...]) -> list[Cluster]:
-        found = own.status(patterns, refresh=refresh, all_owners=all_owners, report=report)
-        known = {each.name_on_cloud for each in mirrored} - {""}
-        return [each for each in found if each.name_on_cloud not in known]
 
-    is_current = not (refresh or all_owners) or _refresh_mirror(report)
-    mirrored = [each.cluster for each in abandoned.leftovers()]
-    if is_current:  # If not, the clouds show the controller's machines as orphans.
-        mirrored += rented_machines()
-    return merged(patterns, list_own, mirrored)
+Named = TypeVar("Named", bound=HasName)
+
+
+def last_status(patterns: Sequence[str] = ()) -> list[Cluster]:
+    """Return the clusters that these names or wildcards select, or all, as they were last seen."""
+    return merged(patterns, own.status, [*left_machines(), *rented_machines()])
+
+
+def merged(
+    patterns: Sequence[str],
+    list_own: Callable[[tuple[str, ...]], list[Named]],
+    mirrored: Sequence[Named],
+) -> list[Named]:
+    """Return what names or wildcards select, or all, of this computer's and the mirror's things.
+
+    `list_own` raises for a name that it does not know, so it gets none that the mirror has.
+    """
+    known = {each.name for each in mirrored}
+    rest = tuple(each for each in patterns if each not in known)
+    own = list_own(rest) if rest or not patterns else []
+    return [*own, *(each for each in mirrored if names.selects(patterns, each.name))]
+
+
+def left_machines() -> list[Cluster]:
+    """Return the machines that a deleted controller has left, as last seen."""
+    return [each.cluster for each in abandoned.leftovers()]
 
 
 def rented_machines() -> list[Cluster]:
@@ -49,14 +63,6 @@ def rented_machines() -> list[Cluster]:
         for each in rented.clusters()
         if runs or each.status is Status.STOPPED
     ]
-
-
-def _refresh_mirror(report: Report) -> bool:
-    """Ask the rented controller if it runs, and return whether the mirror is now up to date."""
-    error = Client(report, "running").catch_up(refresh=True)
-    if error and not isinstance(error, Asleep):
-        report(Notice(f"{error.message} Its machines show as orphans.", warning=True))
-    return not error
 
 
 def cost_report(days: float | None = None) -> list[Cluster]:
