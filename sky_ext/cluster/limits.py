@@ -160,6 +160,8 @@ def stopped_meter(rental: Rental, rate: float, when: float | None = None) -> Met
     which notes each answer, only the time up to the last one counts as spent.
     """
     meter, machine = rental.meter, machines.named(rental.name)
+    if when and when > meter.now() + _UNSEEN_SECONDS:  # The node's clock and ours disagree.
+        when = None
     if when or not meter.running:
         return meter.changed(rate, False, when)
     latest = limit_reached(rental)[1]
