@@ -181,7 +181,7 @@ def _updated(job: JobRecord, news: _News, now: float) -> JobRecord:
         outcome = Outcome(JobStatus(said.status), said.exit_code or 0, said.cause, said.reason)
         outcome = replace(outcome, gpu_use=said.gpu_use, no_results=said.no_results)
         outcome = replace(outcome, unsaved_mounts=said.unsaved_mounts)
-        attempt = replace(attempt, ended=said.ended, outcome=outcome)
+        attempt = replace(attempt, ended=said.ended, outcome=outcome, must_upload=seen.unsaved)
     elif said.ended or (news.is_broken and said.started):
         loss = Loss(news.cause, said.reason or _NO_WORKER)
         attempt = replace(attempt, ended=said.ended or now, loss=loss)

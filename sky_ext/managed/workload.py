@@ -128,12 +128,9 @@ class Jobs:
     def released(self, machine: Machine) -> None:
         held, now = managed.jobs_on(machine.name), self._host.now()
         for index, job in enumerate(held):
-            if (
-                job.attempt
-                and job.attempt.outcome
-                and not machine.keep
-                and _task_of(job).local_results
-            ):
+            if not (job.attempt and job.attempt.outcome) or machine.keep:
+                continue
+            if job.attempt.must_upload or _task_of(job).local_results:
                 held[index] = outcomes.without_results(job, _loss_of(job, machine))
         if machine.loss and not machine.cancel_requested:
             _count_loss(machine, machine.loss, held)

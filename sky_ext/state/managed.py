@@ -149,6 +149,7 @@ class Attempt:
     has_exited: bool = False  # Its script has ended, and the head is saving its files.
     ended: float | None = None
     outcome: Outcome | None = None  # This is stored before the results are fetched.
+    must_upload: bool = False  # It has ended with results that are not in their bucket.
     loss: Loss | None = None  # This is the head's word that it was cut off.
     errors: int = 0  # This counts the failed tries to submit it, or to fetch its results.
 
