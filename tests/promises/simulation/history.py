@@ -239,7 +239,8 @@ class History:
                 self.end_machine(name, Cancel.STOP)
 
     def end_machine(self, name, how):
-        self.commands[name] = (how, self.world.now)
+        if self.commands.get(name, (None,))[0] is not Cancel.FORCED_DOWN:
+            self.commands[name] = (how, self.world.now)
         self.world.note(f"{how.value} {name}")
         if how is Cancel.STOP:
             self.command(teardown.stop, name)
@@ -308,6 +309,8 @@ class History:
         world = self.world
         world.is_calm = True
         world.offline_until = world.outage_until = world.full_until = 0
+        if any(box.bills and box.was_taken for box in world.boxes.values()):
+            world.advance(400)  # A kept machine that its cloud has resumed is left to its guard.
         for box in world.boxes.values():
             promise(not box.bills, f"{box.name} is left billing.")
             box.can_start, box.silent_until = True, 0

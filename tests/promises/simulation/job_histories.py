@@ -72,7 +72,10 @@ class Jobs(History):
         for job_id in handlers.accept(request, proposal, held, {e.handle: SECRET for e in held}):
             self.scripts |= {(job_id, stage): self.script() for stage in range(len(held))}
         self.world.note(f"submitted {self.kind}, max_cost {self.max_cost}: {self.scripts}")
-        self.world.in_vain = 0
+        self.world.in_vain, self.world.submissions = 0, len(managed.live_submissions())
+        is_ending = any(m.cancel_requested and not m.cancel_done for m in machines.held())
+        if is_ending or self.process.notes():  # A `down` that is not obeyed yet ends these too.
+            self.call_off(job.id for job in managed.unfinished())
 
     def apply_pool(self):
         draw = self.draw
@@ -156,7 +159,7 @@ class Jobs(History):
             is_recorded, has_results = self.is_recorded(run), bool(run.script.results)
             if not by_us:
                 is_shown = is_recorded and (run.code or run.script.results != "home")
-                run.is_written_off |= not (is_shown and run.is_saved)
+                run.is_written_off |= not (is_shown and run.is_saved) or run.was_cut_off
                 continue
             is_called_off = run.exited >= self.cancelled.get(run.what[0], float("inf"))
             was_kept = how is Cancel.DOWN and not machines.find(box.name).is_held
@@ -184,7 +187,11 @@ class Jobs(History):
         for rental in rentals.present():
             self.world.count("kept disk", rental.name)
             box = self.world.boxes[rental.name_on_cloud]
-            promise(box.runs or box.name in self.commands, f"{box.name} is kept for nothing.")
+            is_unasked = box.silent_until or not box.can_start or box.starts >= 3
+            promise(
+                box.runs or is_unasked or box.name in self.commands,
+                f"{box.name} is kept for nothing.",
+            )
         self.clear_up()
 
     def check_outcome(self, job):

@@ -116,7 +116,8 @@ class Service(History):
             world.seen["service at rest" if held else "service given up"] += 1
             self.take_down()
         promise(not services.exist(), "The service outlives `serve down`.")
-        billed = sum(box.billed for box in world.boxes.values())
+        # A replica learns of the budget from its first heartbeat, and until then only idles out.
+        billed = sum(box.billed - box.unguarded for box in world.boxes.values())
         if self.max_cost:
             most = self.max_cost + SLACK * len(world.boxes)
             promise(billed <= most, f"${billed:.2f} is over the budget of ${self.max_cost}.")

@@ -54,7 +54,7 @@ class Cloud:
         self.api = self.optional = self
 
     def has(self, function):
-        return function != "read_console" or self.name == "centre"
+        return self.name == "centre" if function == "read_console" else hasattr(self, function)
 
     def lacks(self, *_):
         return None

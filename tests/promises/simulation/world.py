@@ -14,7 +14,7 @@ SETUP_SECONDS = 10
 UPLOAD_SECONDS = 15
 CRASH_SECONDS = 20
 PROGRESS_SECONDS = 90  # A job that is preempted after so long has had a spell of progress.
-MOST_IN_VAIN = 14  # This many machines may be rented in a row without progress.
+MOST_IN_VAIN = 12  # A submission may rent this many machines in a row without progress.
 
 
 class Broken(BaseException):
@@ -79,7 +79,7 @@ class Box:
     can_start: bool = True
     starts: int = 0
     billed: float = 0
-    unguarded: float = 0  # This part came while it was halted, or only started to be asked.
+    unguarded: float = 0  # It billed this much while no limit on its cost could hold.
     halt: tuple | None = None  # These are the cause and the time of its own stop, in this boot.
     was_taken: bool = False
     holders: set = field(default_factory=set)  # These connections keep it from idling.
@@ -111,6 +111,7 @@ class World:
         self.boxes = {}
         self.in_flight = []  # These submits have timed out, and may still arrive.
         self.in_vain = 0  # This counts the machines that were rented since the last progress.
+        self.submissions = 1
         self.most_lost = self.lost = 0  # These count those that were lost since then.
         self.on_gone = lambda box, by_us: None
 
@@ -162,7 +163,8 @@ class World:
                 box.unheard += step * is_online
             for box in billing:
                 box.billed += box.rate * step / 3600
-                if box.starts or box.state == "halted":
+                is_untold = box.limits.down and box.deadline == math.inf
+                if box.starts or box.state == "halted" or is_untold:
                     box.unguarded += box.rate * step / 3600
                 if box.state == "on":
                     self.work(box)
@@ -179,7 +181,7 @@ class World:
         self.note(f"rent {box.name} on {box.cloud}")
         self.boxes[name_on_cloud] = box
         self.in_vain += 1
-        promise(self.in_vain <= MOST_IN_VAIN, "Machines are rented without end.")
+        promise(self.in_vain <= MOST_IN_VAIN * self.submissions, "Machines are rented without end.")
 
     def work(self, box):
         """Take a head's jobs as far as they have got by now."""
