@@ -16,6 +16,12 @@ from tests.support import tiers
 pytest.register_assert_rewrite("tests.clusters.lifecycle.trial", "tests.support.jobs")
 
 
+@pytest.fixture(autouse=True)
+def no_real_home(tmp_path_factory, monkeypatch):
+    """Give code that runs in the test's own process a scratch home, unless the test names one."""
+    monkeypatch.setenv("SKY_EXT_HOME", str(tmp_path_factory.getbasetemp() / "stray-home"))
+
+
 @pytest.fixture(scope="session")
 def prepared():
     """Build the machines' roots, and fetch the programs that nodes download."""

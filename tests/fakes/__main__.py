@@ -24,6 +24,7 @@ def main(command):
         print(USAGE)
         return 0
     prepare.become_root()
+    releases.ensure()  # The network that follows has no way out.
     with network.inside(), contextlib.ExitStack() as stack:
         fakes = [stack.enter_context(cloud.load(name)()) for name in cloud.names()]
         for fake in fakes:
@@ -32,8 +33,7 @@ def main(command):
                 fake.luck = SeededMarket(fake.name, float(speed))
             fake.share_python()
         laptop = Laptop(fakes)
-        with contextlib.suppress(releases.Missing):  # only buckets need it
-            laptop.configure(**stack.enter_context(releases.served("rclone")).settings)
+        laptop.configure(**stack.enter_context(releases.served("rclone")).settings)
         kept = {name: os.environ[name] for name in KEPT_VARIABLES if name in os.environ}
         if not command:
             print(f"Fake clouds: {', '.join(cloud.names())}. `exit` ends them.", file=sys.stderr)

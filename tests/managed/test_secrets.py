@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from sky_ext import Task, events
+from sky_ext import Task, codec, events
 from sky_ext.controller import inbox, snapshot
+from sky_ext.state import migrations
 from tests.data.files.folders import tree, write
 from tests.fakes.waiting import eventually
 from tests.support.jobs import L4
@@ -51,14 +52,15 @@ def test_with_no_fingerprint_an_accounts_key_is_never_guessed(hold, monkeypatch)
     assert snapshot.find_secrets(held, {}) == {"TOKEN": "a", "RUNPOD_API_KEY": NARROW}
 
 
-def test_an_earlier_releases_snapshot_loses_its_copy_of_the_file(hold, tmp_path, monkeypatch):
-    monkeypatch.setattr(snapshot, "_ARRIVAL_SECONDS", 0)
+def test_an_earlier_releases_snapshot_loses_its_copy_of_the_file(hold, tmp_path):
     (file := tmp_path / "keys.env").write_text(f"TOKEN={NARROW}")
     held = replace(hold(file, TOKEN=NARROW), fingerprints={})
     kept = {"0/project/sub/keys.env": "OTHER=1", "1/keys.env": "TOKEN=named in file_mounts"}
     write(snapshot.folder(held.handle), kept | {"0/project/keys.env": "TOKEN=since rotated"})
 
-    assert snapshot.restore(held).secrets == {"TOKEN": NARROW}
+    migrations._remove_secret_files(codec.encode(held))
+
+    assert snapshot.find_secrets(held, {}) == {"TOKEN": NARROW}
     assert tree(snapshot.folder(held.handle)) == kept
 
 

@@ -162,6 +162,8 @@ def test_a_manifest_of_version_1_still_tells_our_files_from_a_jobs(node, here):
     root = os.fsencode(node.workdir)
     stored = f".sky_ext/synced/{zlib.crc32(root):08x}{zlib.adler32(root):08x}.json"
     write(node.home, {stored: json.dumps({"digest": "old", "files": files})})
+    write(node.home, {".sky_ext/node.json": json.dumps({"protocol": 1, "rank": 0, "local": True})})
+    node.agent = node.connect()  # A new agent takes the node over.
     write(node.workdir, {"appended": "1 and more"})
     time.sleep(0.02)  # past the grain of the clock that stamps files
 

@@ -20,8 +20,7 @@ def left_out(table):
 
 @each_table
 def test_every_pair_that_can_meet_is_in_a_row(table):
-    rules = IMPOSSIBLE
-    allowed = [row for row in rows.every_row(table) if not rows.is_ruled_out(row, rules)]
+    allowed = [row for row in rows.every_row(table) if not rows.is_ruled_out(row, IMPOSSIBLE)]
 
     assert pairs(rows.covering(table)) == pairs(allowed)
     assert set(rows.covering(table)) <= set(allowed)
@@ -42,10 +41,6 @@ def test_only_these_pairs_are_left_out():
         "local+loss_in_run",
         "local+loss_after_end",
         "local+loss_in_transfer",
-        "managed+loss_after_end",
-        "trial+loss_after_end",
-        "pool+loss_after_end",
-        "stage+loss_after_end",
     }
     assert left_out(SERVICES) == {
         "local+loss_in_request",
