@@ -150,9 +150,11 @@ def _retire_version(version: Submission, loads: Sequence[Load], now: float) -> N
 
 def _fail_stranded(version: Submission, halt: Halt, now: float) -> None:
     """End the jobs that wait for a worker of a version that will have none."""
-    has_old = machines.in_group(version.group())  # Those take only the jobs that came before it.
+    # An old worker takes only the jobs that came before the version after its own.
+    later = (managed.next_version(managed.owner_of(m)) for m in machines.in_group(version.group()))
+    last_taken = max((each.id for each in later if each), default=0)
     unplaced = managed.unplaced(version.group())
-    stranded = [job for job in unplaced if job.submission > version.id or not has_old]
+    stranded = [job for job in unplaced if job.submission > last_taken]
     how = Outcome(JobStatus.FAILED_SETUP, 1, None, f"the pool has no worker: {halt.detail}")
     outcomes.call_off(
         stranded, outcomes.of_halt(halt) if halt.cause is HaltCause.BUDGET else how, now
