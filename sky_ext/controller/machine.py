@@ -305,6 +305,9 @@ def _give_up(machine: Machine, workload: Workload, halt: Halt) -> None:
 
 
 def _prepare(machine: Machine, host: Host, workload: Workload) -> float:
+    # Each try keeps the machine awake, so none is made while its success could not be stored.
+    with machines.changing(machine.name) as machine:
+        machine.postpone(host.now(), 0)
     try:
         workload.prepare(machine)
     except (errors.NodeUnreachable, errors.Cancelled, errors.StateError, SecretsMissing, OwnerGone):
