@@ -201,7 +201,7 @@ class Jobs(History):
         if job.cause == "exit":
             promise(finished and job.exit_code == self.scripts[what].code, wrong)
             promise(job.exit_code or (job.id, job.task + 1) not in self.scripts, wrong)
-            box, run = finished[-1]
+            box, run = max(finished, key=lambda each: each[1].exited)
             is_waiting = box.state != "gone" and job.unfetched
             is_given_up = self.commands.get(box.name, (None,))[0] is Cancel.FORCED_DOWN
             is_safe = run.is_saved or not self.results or is_waiting or is_given_up

@@ -228,7 +228,7 @@ class Agent:
 
     def hold(self):
         self.box.holders.add(self)
-        self.box.active = self.box.worked = self._world.now
+        self.box.active = self._world.now
 
     def guard(self):
         box = self.box

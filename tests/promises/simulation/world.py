@@ -174,6 +174,8 @@ class World:
             self.in_flight.pop()()
 
     def sleep(self):
+        for box in self.boxes.values():
+            box.holders.clear()  # The laptop's connections die.
         self.advance(self.draw.choice([100, 400, 1000, 3000]), is_asleep=True)
         self.stalls, self.woke = self.stalls + 1, self.now
 
