@@ -127,7 +127,7 @@ def _snapshot(
 
 
 def _with_ids(request: JobsRequest) -> JobsRequest:
-    """Give a request's jobs their ids here, so that no two jobs in our sight share one."""
+    """Give a request's jobs their ids here, so that the two controllers never share one."""
     with database.transaction():
         first = managed.next_job_id()
         if not request.tasks[0].pool:

@@ -56,7 +56,7 @@ class Proxy:
                 report = self._call("sync_proxy", orders=_orders(service), limit=limit)
                 if report and not report["problem"]:
                     return _on_our_clock(report)
-        cause = report["problem"] if report else "The gateway's station does not answer."
+        cause = report["problem"] if report else "The service's proxy does not answer."
         error = ProxyFailing(cause, f"See `sky-ext serve logs {self._name} --load-balancer`.")
         error.report = report and _on_our_clock(report)
         raise error

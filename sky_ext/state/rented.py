@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -61,6 +61,8 @@ class Record:
     is_winding_down: bool = False  # All that it holds will go without a further command.
     failure: str = ""  # If set, this says why it cannot do its work.
     is_deleted: bool = False  # Its cloud has said that its machine is gone.
+    # By cloud, these are the ids of the account that it rents on. Each key may have its own id.
+    accounts: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -125,6 +127,7 @@ class Leftover:
     has_files: bool
     is_running: bool = True
     machine_name: str = ""  # This is as in `Work`.
+    accounts: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # As in `Record`.
 
     @property
     def key(self) -> str:

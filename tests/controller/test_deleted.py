@@ -57,6 +57,32 @@ def test_a_cancel_that_is_the_first_to_notice_ends_the_bill(cli, jobs, pods, con
     assert jobs.row()["status"] == "CANCELLED"
 
 
+def test_a_key_of_another_account_proves_nothing_about_its_machines(cli, jobs, pods, controller):
+    jobs.launch("-d", "-n", "plain", *L4, RUN)
+    working(pods, controller)
+    cli.status(refresh=True)
+    pods.delete_node(controller)
+    cli.status(refresh=True)
+
+    pods.switch_account()
+    refused = cli.run("jobs", "cancel", 1, check=False, timeout=300)
+
+    assert refused.exit_code == 1 and "controller's account" in refused.stderr
+    assert cli.status(refresh=True).keys() == {"plain-1-1"} and billing(pods)
+    pods.restore_key()
+    cli.run("jobs", "cancel", 1)
+    assert pods.nodes == [] and cli.status() == {}
+
+
+def test_machines_that_went_with_it_are_forgotten(cli, jobs, pods, controller):
+    jobs.launch("-d", *L4, RUN)
+    worker = working(pods, controller)
+    pods.delete_node(controller)
+    pods.delete_node(worker)
+
+    assert cli.status(refresh=True) == {}
+
+
 def test_down_all_ends_its_machines_and_no_other_orphan(cli, jobs, pods, controller, task_file):
     cli.run("jobs", "pool", "apply", "-y", "-p", "gpus", pool_of(pods, task_file))
     jobs.launch("-d", "--pool", "gpus", RUN)

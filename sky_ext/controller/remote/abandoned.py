@@ -1,8 +1,8 @@
 """What a deleted controller leaves behind: jobs with no outcome, and machines that may still bill.
 
 Those machines are orphans that this computer remembers. They stay listed until their clouds no
-longer show them, and are ended through the clouds, with this computer's keys. Their SSH keys went
-with the controller, so nothing can be fetched from them.
+longer show them to a key of the controller's account, and are ended through the clouds, with this
+computer's keys. Their SSH keys went with the controller, so nothing can be fetched from them.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import re
 import time
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from sky_ext import errors, names, parallel
 from sky_ext.agent.wire import LOST_CODE
@@ -30,6 +30,14 @@ from sky_ext.state.rented import Leftover, MirroredJob, Record
 from sky_ext.state.summaries import Cluster, Gateway, Keeper, PoolStatus, Service
 
 _DELETED = "Its rented controller was deleted."
+
+
+@dataclass(frozen=True)
+class _Listed:
+    """The orphans of this owner that one account lists."""
+
+    account: str
+    orphans: list[Orphan]
 
 
 def live_controller() -> Record | None:
@@ -57,7 +65,7 @@ def _remember_machines(record: Record) -> None:
             each, status=Status.ORPHAN, nodes=[], reason=_reason(each, "as last seen")
         )
         cloud, is_running = each.infra.partition("/")[0], each.status is not Status.STOPPED
-        rented.put_leftover(Leftover(cluster, (cloud,), has_files, is_running))
+        rented.put_leftover(Leftover(cluster, (cloud,), has_files, is_running, "", record.accounts))
     for one in record.renting_for:
         name = one.machine_name.format("unseen")
         if name not in [each.name for each in seen]:
@@ -65,7 +73,9 @@ def _remember_machines(record: Record) -> None:
             cluster = replace(cluster, keeper=one.title, held_for=one.keeper)
             cluster = replace(cluster, reason=_reason(cluster, "any machine that was not seen yet"))
             rented.put_leftover(
-                Leftover(cluster, record.clouds, one.has_files, machine_name=one.machine_name)
+                Leftover(
+                    cluster, record.clouds, one.has_files, True, one.machine_name, record.accounts
+                )
             )
 
 
@@ -96,41 +106,64 @@ def leftovers(keepers: Collection[Keeper] | None = None) -> list[Leftover]:
 def search() -> dict[str, Orphan]:
     """Ask the clouds for the leftovers, record what they show, and return that by name on cloud.
 
-    A leftover whose cloud cannot be asked stays, marked as stale.
+    A leftover stays, marked as stale, if its cloud cannot be asked about the right account.
     """
     if not (before := leftovers()):
         return {}
     clouds = sorted({cloud for each in before for cloud in each.clouds})
     answers = dict(zip(clouds, parallel.map_all(_orphans_on, clouds), strict=True))
     with database.transaction():
+        for cloud, answer in answers.items():
+            if isinstance(answer, _Listed):
+                _note_account(cloud, answer)
         # Those with a name on the cloud come last, since they know more about their machines.
         for each in sorted(rented.leftovers(), key=lambda each: not each.machine_name):
             if answers.keys() >= set(each.clouds):
                 _update(each, answers)
-    listed = (each for some in answers.values() if isinstance(some, list) for each in some)
+    listed = (each for one in answers.values() if isinstance(one, _Listed) for each in one.orphans)
     return {each.name.name_on_cloud: each for each in listed}
 
 
-def _orphans_on(cloud: str) -> list[Orphan] | errors.SkyExtError:
+def _orphans_on(cloud: str) -> _Listed | errors.SkyExtError:
     config = reader.load(lenient=True)
     known = orphans.recorded() | {each.name_on_cloud for each in rented.clusters()}
     try:
-        found = orphans.in_listing(AccountListing.of(registry.load(cloud, config)), known)
+        listing = AccountListing.of(registry.load(cloud, config))
+        found = orphans.in_listing(listing, known)
     except (errors.CloudError, errors.PluginError, errors.UsageError) as error:
         return error
-    return [each for each in found if each.is_cluster and each.name.owner == config.owner]
+    own = [each for each in found if each.is_cluster and each.name.owner == config.owner]
+    return _Listed(listing.account, own)
 
 
-def _update(leftover: Leftover, answers: Mapping[str, list[Orphan] | errors.SkyExtError]) -> None:
+def _note_account(cloud: str, listed: _Listed) -> None:
+    """Record an account as the controller's if it lists any machine that the controller left."""
+    there = [each for each in rented.leftovers() if cloud in each.clouds]
+    if any(_name_of(orphan, each) for orphan in listed.orphans for each in there):
+        for each in there:
+            ids = tuple(sorted({*each.accounts.get(cloud, ()), listed.account}))
+            rented.put_leftover(replace(each, accounts={**each.accounts, cloud: ids}))
+
+
+def _doubt(leftover: Leftover, cloud: str, answer: _Listed | errors.SkyExtError) -> str:
+    """Say why a cloud's answer proves nothing about a leftover, or return an empty text."""
+    if isinstance(answer, errors.SkyExtError):
+        return answer.message
+    if rentals.same_accounts(cloud, answer.account).isdisjoint(leftover.accounts.get(cloud, ())):
+        return f"This computer's key for {cloud} is not known to be for the controller's account."
+    return ""
+
+
+def _update(leftover: Leftover, answers: Mapping[str, _Listed | errors.SkyExtError]) -> None:
     """Replace a leftover by the machines that the clouds list for it."""
     rented.remove_leftover(leftover)
     for cloud in leftover.clouds:
         answer = answers[cloud]
-        if isinstance(answer, errors.SkyExtError):
-            stale = replace(leftover.cluster, stale=answer.message)
-            rented.put_leftover(replace(leftover, cluster=stale))
+        if doubt := _doubt(leftover, cloud, answer):
+            rented.put_leftover(replace(leftover, cluster=replace(leftover.cluster, stale=doubt)))
             continue
-        for orphan in answer:
+        assert isinstance(answer, _Listed)
+        for orphan in answer.orphans:
             if name := _name_of(orphan, leftover):
                 cluster = replace(
                     leftover.cluster,
@@ -142,8 +175,8 @@ def _update(leftover: Leftover, answers: Mapping[str, list[Orphan] | errors.SkyE
                     reason=_reason(leftover.cluster, orphan.contents),
                     stale="",
                 )
-                found = Leftover(cluster, (cloud,), leftover.has_files, orphan.is_running)
-                rented.put_leftover(found)
+                found = replace(leftover, cluster=cluster, clouds=(cloud,), machine_name="")
+                rented.put_leftover(replace(found, is_running=orphan.is_running))
 
 
 def _name_of(orphan: Orphan, leftover: Leftover) -> str | None:
@@ -184,7 +217,8 @@ def end(chosen: Sequence[Leftover], deletes: bool | None, purge: bool, report: R
                 raise errors.CloudUnreachable(
                     f"{name} may be billing, and its cloud could not be asked. "
                     f"{leftover.cluster.stale}",
-                    f"Run this again, or forget it with `sky-ext down --purge {name}`.",
+                    "Run this again with a key of the controller's account. If you know that it "
+                    f"is gone, forget it with `sky-ext down --purge {name}`.",
                 )
             if deletes or (deletes is None and not leftover.has_files):
                 report(Step(f"Deleting {name}"))

@@ -11,6 +11,7 @@ from pathlib import Path, PurePosixPath
 
 from sky_ext import errors
 from sky_ext.cluster import failover, launch, lookup, rent, volumes
+from sky_ext.cluster.cloud_state import AccountListing
 from sky_ext.cluster.failover import Failures
 from sky_ext.cluster.fleet import Fleet
 from sky_ext.config import Config, reader
@@ -63,6 +64,8 @@ class Access:
     cloud: str
     problem: str = ""
     lacks_extra: bool = False
+    account: str = ""
+    sees_itself: bool = False  # Its key lists its own machine, as the key that rented that does.
 
 
 def controller_up(
@@ -211,7 +214,9 @@ def _equip(nodes: Fleet, request: ControllerRequest, config: Config, report: Rep
         installing.install(nodes.head, extras, {**keys, **request.keys}, request.files, report)
         rpc_client.close_sessions()
         report(Step("Checking the controller's keys"))
-        return rpc_client.RpcClient(report).call(check_access)
+        return rpc_client.RpcClient(report).call(
+            check_access, rental.offer.cloud, rental.name_on_cloud
+        )
 
     found = install(record.extras)
     if missing := [each.cloud for each in found if each.lacks_extra]:
@@ -224,16 +229,27 @@ def _equip(nodes: Fleet, request: ControllerRequest, config: Config, report: Rep
         )
     for problem in problems:
         report(Notice(f"The controller cannot rent everywhere. {problem}", warning=True))
-    rented.change(clouds=clouds)
+    accounts = {
+        each.cloud: (each.account, rental.account) if each.sees_itself else (each.account,)
+        for each in found
+        if not each.problem
+    }
+    rented.change(clouds=clouds, accounts=accounts)
 
 
-def check_access() -> list[Access]:
+def check_access(own_cloud: str, own_name: str) -> list[Access]:
     """Check each cloud that the controller has a key for. This is a handler, and runs there."""
     found = []
     for each in check():
-        if not (each.own or isinstance(each.problem, errors.CredentialsMissing)):
-            problem = each.problem.message if each.problem else ""
-            found.append(Access(each.cloud, problem, isinstance(each.problem, errors.ExtraMissing)))
+        if each.account and not each.own:
+            sees_itself = False
+            if each.cloud == own_cloud:
+                cloud = registry.load(own_cloud, reader.load())
+                sees_itself = own_name in AccountListing.of(cloud).clusters
+            found.append(Access(each.cloud, account=each.account.id, sees_itself=sees_itself))
+        elif each.problem and not isinstance(each.problem, errors.CredentialsMissing):
+            lacks_extra = isinstance(each.problem, errors.ExtraMissing)
+            found.append(Access(each.cloud, each.problem.message, lacks_extra))
     return found
 
 
