@@ -165,8 +165,8 @@ def stopped_meter(rental: Rental, rate: float, when: float | None = None) -> Met
     if when or not meter.running:
         return meter.changed(rate, False, when)
     latest = limit_reached(rental)[1]
-    if machine and machine.is_held and machine.owner.runs_jobs and machine.seen:
-        return meter.stopped_between(rate, machine.seen, latest)
+    if machine and machine.is_held and machine.owner.runs_jobs and rental.claimed:
+        return meter.stopped_between(rate, machine.seen or meter.at, latest)
     return meter.changed(rate, False, latest)
 
 
