@@ -378,7 +378,8 @@ def _ask_disk(
     except (errors.Cancelled, errors.StateError):
         raise
     except errors.SkyExtError as error:
-        if was_watched and error.obstacle not in _COULD_NOT_ASK:
+        has_started = isinstance(error, errors.NodeUnreachable | errors.NoLogin)
+        if was_watched and not has_started and error.obstacle not in _COULD_NOT_ASK:
             return _lose(machine, workload, loss)
         cause = error.obstacle if error.obstacle in _COULD_NOT_ASK else "start"
         detail = f"waiting for {name} to start, to learn how the job ended. {error.message}"
@@ -394,7 +395,7 @@ def _ask_disk(
 def _is_at_limit(machine: Machine, host: Host) -> bool:
     """Return whether it may have stopped itself at a hard limit, which ends its jobs for good."""
     armed, usage = machine.armed or Limits(), host.usage()
-    pairs = ((usage.spent, armed.max_cost), (usage.ran, armed.max_duration))
+    pairs = ((usage.spent + usage.unproven, armed.max_cost), (usage.ran, armed.max_duration))
     return any(limit is not None and used >= limit for used, limit in pairs)
 
 
