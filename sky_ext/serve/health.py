@@ -217,6 +217,7 @@ def advance_trial(
 ) -> None:
     """Take a version through its trial. `has_old` is whether an older replica is ready."""
     half = version.spec.trial_seconds / 2
+    version.switched = min(version.switched, now)  # The clock may have been set back.
     if not target:
         version.waits_for_switch, version.proven = False, True
         return
