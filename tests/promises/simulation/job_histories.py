@@ -138,7 +138,7 @@ class Jobs(History):
                 self.world.count("resumed", job.details)
                 self.is_waived |= "max_cost" in job.details
                 for box, run in self.world.runs() if "disk" in job.details else ():
-                    run.is_written_off |= not box.bills
+                    run.is_written_off |= box.name == job.cluster
 
     def look_after(self):
         """Do what a user does in the end, from the right shell."""

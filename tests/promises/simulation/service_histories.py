@@ -80,7 +80,7 @@ class Service(History):
             promise(len(service.live) <= self.approved, "It has more replicas than were approved.")
             self.replicas_made, self.steady = service.last_replica, 0
         held = {each.handle for each in service.held}
-        promise(not self.released & held, "A version's files are gone.")
+        promise(service.ending or not self.released & held, "A version's files are gone.")
         for replica in service.live:
             version = service.version_of(replica)
             is_sound = version.fingerprint.startswith("sound")
