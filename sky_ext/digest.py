@@ -12,9 +12,9 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 
 from sky_ext import home, on_controller
-from sky_ext.cluster import status
+from sky_ext.cluster import logcopy, status
 from sky_ext.controller.remote.handlers import logs_folder, result_folders
-from sky_ext.managed import head, views
+from sky_ext.managed import views
 from sky_ext.managed.handlers import pools
 from sky_ext.serve.handlers import gateway_status, service_status
 from sky_ext.state import controller, database, gateways, machines, managed, rentals, services
@@ -125,7 +125,7 @@ def _link_logs(job_ids: Iterable[int]) -> None:
     folder = logs_folder(home.path())
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
-    for log in map(head.job_log, job_ids):
+    for log in map(logcopy.managed_path, job_ids):
         for part in map(log.with_suffix, (".log.old", ".log", ".at")):
             if part.exists():
                 os.link(part, folder / part.name)

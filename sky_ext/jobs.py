@@ -302,7 +302,7 @@ def pool_down(name: str, timeout: float = 300) -> bool:
     leftovers = abandoned.leftovers([Keeper("pool", name)])
     if client.is_rented or managed.pool(name) or not leftovers:
         with client.changing():
-            client.call(handlers.close_pool, name)
+            client.call(handlers.close_pool, name, client.report)
     abandoned.end(leftovers, True, False, client.report)
     for _ in waiting.poll(timeout, 0.1, 1):
         if not (found := [pool for pool in pool_status() if pool.name == name]):

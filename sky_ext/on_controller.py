@@ -11,11 +11,17 @@ from pathlib import Path
 from sky_ext import home
 
 MEMORY_VARIABLE = "SKY_EXT_CONTROLLER_MEMORY"  # This names a folder that a boot empties.
+COMMAND = "sky-ext ssh sky-ext-controller '~/.sky_ext/controller/sky-ext'"  # The user runs it so.
 
 
 def is_here() -> bool:
     """Return whether this process runs on the rented controller."""
     return MEMORY_VARIABLE in os.environ
+
+
+def command() -> str:
+    """Return what the user types in order to reach this process's machines."""
+    return COMMAND if is_here() else "sky-ext"
 
 
 def settings_path() -> Path:

@@ -19,7 +19,7 @@ from sky_ext.cli.pools import pool
 from sky_ext.cli.progress import INTERRUPTED, Progress, run_summary
 from sky_ext.cli.terminal import counted, duration, money
 from sky_ext.errors import UsageError
-from sky_ext.events import Event, Notice, Step
+from sky_ext.events import Event, Notice, Report, Step
 
 _ROWS = 50
 
@@ -200,15 +200,29 @@ def cancel(
         terminal.confirm(f"Cancel all managed jobs{f' in {pool}' if pool else ''}?")
     if not (ids := api.cancel(*chosen, pool=pool, everything=everything)):
         terminal.say("No such job was waiting or running.")
+        if chosen and (kept := _kept_for_debugging(api.queue(*chosen))):
+            terminal.say(f"What was kept for debugging is being deleted: {', '.join(kept)}.")
         return 0
     terminal.say(f"Cancelling {_named(ids)}. This goes on if you leave.", dim=True)
     if failure := sky_ext.controller_status().failure:
         terminal.say(
-            f"Their machines are stopped. The controller does the rest once it can. {failure}"
+            "The machines that nothing else needs are stopped. The controller does the rest once "
+            f"it can. {failure}"
         )
         return 0
-    parallel.within(_CANCEL_SECONDS, lambda: api.wait(ids))
+    with Progress() as progress:
+        parallel.within(_CANCEL_SECONDS, lambda: api.wait(ids, report=_only_steps(progress)))
     return _say_cancelled(api.queue(ids))
+
+
+def _kept_for_debugging(ended: Sequence[api.ManagedJob]) -> list[str]:
+    held = {job.cluster for job in ended if not (job.kept_on or job.pool)}
+    return [each.name for each in sky_ext.last_status() if each.name in held and each.keeper]
+
+
+def _only_steps(report: Report) -> Report:
+    """Pass on what a cancel waits for, and not each job's end."""
+    return lambda event: report(event) if isinstance(event, Step) else None
 
 
 @jobs.command()
@@ -238,6 +252,8 @@ def rerun(
     if not yes:
         terminal.confirm(f"Run {_named(ids)} again?")
     found: list[api.ManagedJob] | None = api.rerun(*ids, secrets=arguments.read_secrets(options))
+    if not found:  # Another command was quicker.
+        found = api.queue(ids)
     if not detach:
         progress = Progress()
         found = _follow(progress, lambda: api.logs(*ids, report=progress), lambda: ids)

@@ -56,11 +56,15 @@ def down(patterns: tuple[str, ...], everything: bool, yes: bool, force: bool, pu
         sky_ext.down(name, purge=purge, force=force, report=report)
         return f"{name} is {'no longer recorded' if purge else 'down'}."
 
-    if (controller := controller or _rented_controller()) not in names or not names[1:]:
-        return _for_each(names, delete)
-    # The controller must outlive its machines, since it ends their jobs.
-    failed = _for_each([name for name in names if name != controller], delete)
-    return _for_each([controller], delete) or failed
+    return _controller_last(names, delete, controller or _rented_controller())
+
+
+def _controller_last(names: list[str], end: Callable[[str, Report], str], controller: str) -> int:
+    """End these clusters. A rented controller must outlive its machines, as it ends their jobs."""
+    if controller not in names or not names[1:]:
+        return _for_each(names, end)
+    failed = _for_each([name for name in names if name != controller], end)
+    return _for_each([controller], end) or failed
 
 
 def _rented_controller() -> str:
@@ -72,9 +76,15 @@ def _rented_controller() -> str:
 
 
 def _refresh_rented_controller() -> str:
-    """Learn of the machines that a rented controller has by now, and return its cluster's name."""
+    """Learn of the machines that a rented controller has by now, and return its cluster's name.
+
+    A stopped one is started if it may have work, since that work would go on at its next start.
+    """
     if name := _rented_controller():
         with suppress(SkyExtError), Progress(quiet_steps=True) as progress:
+            if sky_ext.last_status([name])[0].status == "STOPPED":
+                with sky_ext.jobs.reporting(progress):
+                    sky_ext.jobs.queue(newest=1)
             sky_ext.status([name], refresh=True, report=progress)
     return name
 
@@ -92,6 +102,7 @@ def stop(patterns: tuple[str, ...], everything: bool, yes: bool, force: bool) ->
       sky-ext stop mycluster
     """
     names, failed = [], 0
+    controller = _refresh_rented_controller() if everything and not patterns else ""
     for name in arguments.select(patterns, everything):
         try:
             terminal.say(sky_ext.stop_effects(name))
@@ -109,12 +120,12 @@ def stop(patterns: tuple[str, ...], everything: bool, yes: bool, force: bool) ->
 
     def halt(name: str, report: Report) -> str:
         sky_ext.stop(name, force=force, report=report)
-        back = (
-            f" `sky-ext start {name}` brings it back." if name in arguments.known_clusters() else ""
-        )
-        return f"{name} is stopped.{back}"
+        with suppress(SkyExtError):  # Only a cluster that is recorded here can be started.
+            sky_ext.start_needs(name)
+            return f"{name} is stopped. `sky-ext start {name}` brings it back."
+        return f"{name} is stopped."
 
-    return _for_each(names, halt) or failed
+    return _controller_last(names, halt, controller or _rented_controller()) or failed
 
 
 @click.command()

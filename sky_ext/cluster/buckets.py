@@ -238,7 +238,8 @@ def save(nodes: Fleet, config: Config, force: bool, report: Report) -> None:
             reason = "the cluster is being shut off"
             nodes.head.call("cancel", job_ids=None, reason=reason, cause="stopped")
         problems += _flush(nodes, final=True)
-    nodes.rental = rentals.flushed(nodes.rental, not problems)
+    if problems or nodes.by_rank:  # Nodes that are gone have saved nothing more.
+        nodes.rental = rentals.flushed(nodes.rental, not problems)
     lines = "".join(f"\n  {problem}." for problem in problems)
     message = f"Cluster {name!r} may hold files that are not in its buckets:{lines}"
     if problems and force:

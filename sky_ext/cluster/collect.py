@@ -15,7 +15,7 @@ from typing import NamedTuple
 from sky_ext import errors, home, waiting
 from sky_ext.agent.jobs import outputs
 from sky_ext.agent.wire import LOST_CODE
-from sky_ext.cluster import logcopy
+from sky_ext.cluster import kept_jobs, logcopy
 from sky_ext.cluster.fleet import Fleet
 from sky_ext.events import Event, Notice, Report, Step
 from sky_ext.names import first_few
@@ -59,6 +59,9 @@ def awaited(
         size = answers[each.key]["log_size"]
         with home.writing():
             copy_log(nodes.head, job.id, logcopy.path(nodes.rental, job.id), size)
+            if each.managed and each.is_unasked and not each.is_rerun:
+                own = logcopy.managed_path(each.managed)
+                copy_log(nodes.head, job.id, own, size, attempt=each.key)
         try:
             if job.ended or running_too:
                 _finish(nodes, each, job, answers[each.key]["unsaved"], report)
@@ -77,6 +80,7 @@ def _finish(nodes: Fleet, waited: Awaited, job: Job, unsaved: bool, report: Repo
     """
     rental = nodes.rental
     if not (job.started and (waited.results or unsaved)):
+        kept_jobs.note_collected(waited, job)
         jobs.collected(waited)
         nodes.head.call("collected" if job.started else "never_ran", job_id=job.id)
         return
@@ -99,6 +103,7 @@ def _finish(nodes: Fleet, waited: Awaited, job: Job, unsaved: bool, report: Repo
                 f"`{waited.command(rental.name)}` fetches them.",
             ) from error
         if job.ended:  # Otherwise it may yet outlive a `down` that is refused.
+            kept_jobs.note_collected(waited, job)
             jobs.collected(waited)
 
 

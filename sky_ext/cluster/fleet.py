@@ -169,6 +169,17 @@ def record_addresses(rental: Rental, cloud: Cloud, info: ClusterInfo) -> Rental:
     return rentals.located(rental, nodes, info.envs)
 
 
+def locate_survivors(rental: Rental, cloud: Cloud) -> Rental:
+    """Record where those of the nodes are that still exist. The others keep their records."""
+    listed = {each.instance_id: each for each in ask_addresses(rental, cloud).instances}
+    wrapped = container.is_needed(rental.request, cloud)
+    nodes = [
+        _node(listed[node.instance_id], node, wrapped) if node.instance_id in listed else node
+        for node in rental.nodes
+    ]
+    return rentals.located(rental, nodes, rental.envs)
+
+
 def expect_restart(node: Node) -> None:
     """Allow a new host key, since the cloud has confirmed that the node restarted."""
     for login in filter(None, (node.login, node.vm)):

@@ -34,7 +34,7 @@ from sky_ext.config import Config, reader
 from sky_ext.events import Notice, Report, harmless, ignore
 from sky_ext.planner import planning
 from sky_ext.planner.plans import Plan, Purpose
-from sky_ext.state import rentals
+from sky_ext.state import jobs, rentals
 from sky_ext.state.records import Phase
 from sky_ext.task import mounts, usage, variables
 from sky_ext.task.spec import Limits
@@ -161,7 +161,10 @@ def start(
         with lookup.locked(name, config, report):
             rental = lookup.find(name)
             task = prepare.recall_task(rental, secrets or {}, report) if setup else Task()
-            messages.mention_unused_secrets(secrets or {}, task, report)
+            waited = (each.uploads for each in jobs.awaited(rental.name_on_cloud) if each.uploads)
+            for_uploads = {key for each in waited for key in each.secret_names}
+            others = {key: text for key, text in (secrets or {}).items() if key not in for_uploads}
+            messages.mention_unused_secrets(others, task, report)
             task = replace(task, notify=mounts.webhook_in(secrets or {}))
             seen = refresh.one(rental, config, report)
             if (rental := seen.rental).ended:
@@ -170,10 +173,15 @@ def start(
                 raise reach.not_up(rental)
             wanted = merge_limits(rental, limits or Limits(), config) or rental.limits
             nodes = failover.until_up(
-                lambda: rent.resume(seen, wanted, None, config, report), retry_until_up, report
+                lambda: rent.resume(seen, wanted, None, config, report, head_suffices=not setup),
+                retry_until_up,
+                report,
             )
             resend_bucket_keys(stack.enter_context(nodes), secrets or {}, config, report)
             collect.awaited(nodes, report)  # A stop may have kept results.
+            if nodes.rental.phase is Phase.DEGRADED:
+                report(Notice(f"Only the head of {name} is of use, since a worker is gone.", True))
+                return Result(name, None)
             prepare.prepare_again(nodes, task, config, report)
             job = submit(nodes, task, (rental.num_nodes, 0), "always", config, report)
         return follow(nodes, job, task, False, report)

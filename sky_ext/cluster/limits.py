@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import time
 from contextlib import suppress
 from dataclasses import asdict, fields, replace
 from typing import Any
@@ -147,7 +148,9 @@ def record_stop(rental: Rental, cloud: Cloud, head_id: str) -> Rental:
         rental, stop = rentals.flushed(rental, saved), Stop((cause,))
     else:
         hard = limit_reached(rental)[0]
-        idle = Cause.IDLE if armed and armed.idle_seconds is not None else None
+        idle_seconds = armed.idle_seconds if armed else None
+        had_time = idle_seconds is not None and time.time() - rental.up_since >= idle_seconds
+        idle = Cause.IDLE if had_time else None
         meter = stopped_meter(rental, rental.stopped_cost)
         stop = Stop(tuple(filter(None, (hard, idle))), certain=False)
     return rentals.stopped(rentals.metered(rental, meter), stop)

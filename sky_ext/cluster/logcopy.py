@@ -29,6 +29,11 @@ def path(rental: Rental, job_id: int) -> Path:
     return home.path() / "logs" / rental.name_on_cloud / f"{int(job_id)}.log"
 
 
+def managed_path(job_id: int) -> Path:
+    """Return where a managed job's log is kept."""
+    return home.path() / "logs" / "jobs" / f"{int(job_id)}.log"
+
+
 def remarks_path(rental: Rental, job_id: int) -> Path:
     """Return the file that keeps what was said when the job's results were fetched."""
     return path(rental, job_id).with_suffix(".results")

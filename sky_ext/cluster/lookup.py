@@ -6,14 +6,14 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from sky_ext import names
+from sky_ext import names, on_controller
 from sky_ext.cluster import messages
 from sky_ext.config import Config
 from sky_ext.errors import AccountMismatch, ClusterNotFound, CredentialsRejected
 from sky_ext.events import Report, Step
 from sky_ext.provision import registry
 from sky_ext.provision.registry import Cloud
-from sky_ext.state import locks, rentals
+from sky_ext.state import locks, rentals, rented
 from sky_ext.state.records import Rental
 from sky_ext.task.task import Task
 
@@ -41,6 +41,12 @@ def not_found(name: str) -> ClusterNotFound:
         return ClusterNotFound(
             f"Cluster {name!r} has no machine yet: its launch is {messages.of_wait(wait)}.",
             f"Try again once it is up, or end the wait with `sky-ext down {name}`.",
+        )
+    if name in [each.name for each in rented.clusters()]:
+        return ClusterNotFound(
+            f"The rented controller holds {name!r}, and has its key.",
+            f"Run the command there, with `{on_controller.COMMAND}` in place of `sky-ext`. "
+            f"`sky-ext download {rented.NAME} PATH` brings home what you have downloaded there.",
         )
     if name.isprintable() and (closed := rentals.last_closed(name)):
         why = f": {closed.note}" if closed.note else ""

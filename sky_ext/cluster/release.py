@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from sky_ext import errors, parallel, waiting
-from sky_ext.cluster import lookup
+from sky_ext.cluster import kept_jobs, lookup
 from sky_ext.cluster.connect import progress_of
 from sky_ext.cluster.limits import ended_meter
 from sky_ext.config import Config
@@ -41,8 +41,11 @@ def delete(rental: Rental, cloud: Cloud, note: str = "") -> None:
 
 def close(rental: Rental, note: str = "") -> Rental:
     """Close a rental's record, and remove its local files."""
+    kept_jobs.note_closed(rental)
     closed = rentals.close(rental, note)
-    remove_files(rental.name_on_cloud)
+    with suppress(errors.StateError):
+        if rentals.current(closed).ended:  # Whoever reads an open record needs its keys.
+            remove_files(rental.name_on_cloud)
     return closed
 
 

@@ -8,17 +8,17 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
 from sky_ext import errors, home, names, parallel, waiting
 from sky_ext.cluster import connect, container, lookup, messages, reach, refresh, release
-from sky_ext.cluster.cloud_state import judge_node
+from sky_ext.cluster.cloud_state import Verdict, judge, judge_node
 from sky_ext.cluster.connect import verify
 from sky_ext.cluster.failover import Confirm, until_up
-from sky_ext.cluster.fleet import Fleet, expect_restart, update_addresses
+from sky_ext.cluster.fleet import Fleet, expect_restart, locate_survivors, update_addresses
 from sky_ext.cluster.follow import interruption_cause
 from sky_ext.cluster.limits import (
     arm_limits,
@@ -46,6 +46,7 @@ from sky_ext.task.task import Task
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
+_STARTING_SECONDS = 60  # A node that is still off after this long has failed to start.
 
 
 def begin(
@@ -315,21 +316,30 @@ def _finish_launch(
 
 
 def resume(
-    seen: refresh.Seen, limits: Limits, login: RegistryLogin | None, config: Config, report: Report
+    seen: refresh.Seen,
+    limits: Limits,
+    login: RegistryLogin | None,
+    config: Config,
+    report: Report,
+    head_suffices: bool = False,
 ) -> Fleet:
-    """Take steps 1 and 2 again. A failure stops the cluster, unless some nodes were running."""
+    """Take steps 1 and 2 again. A failure stops the cluster, unless some nodes were running.
+
+    With `head_suffices`, a cluster that has lost a worker is started for its files, as DEGRADED.
+    """
     rental, states = seen.rental, [each.state for each in seen.instances.values()]
-    if sum(state is not InstanceState.DELETING for state in states) < rental.num_nodes:
-        raise errors.ClusterError(
-            f"Cluster {rental.name!r} cannot be made whole: {messages.reason(rental)}.",
-            f"A lost node is never replaced. Save what you need with `sky-ext download`, then run "
-            f"`sky-ext down {rental.name}` and launch again.",
-        )
+    is_whole = sum(state is not InstanceState.DELETING for state in states) >= rental.num_nodes
+    if not (is_whole or (head_suffices and seen.is_down(0) and _has_head(seen))):
+        raise not_whole(rental)
     check_not_used_up(rental, limits)
     rental = rentals.starting(rentals.current(rental), limits)
     try:
         was_stopped = all(judge_node(each).is_at_rest for each in seen.instances.values())
-        return claim(rent_machines(rental, login, config, report), config, was_stopped)
+        if is_whole:
+            return claim(rent_machines(rental, login, config, report), config, was_stopped)
+        nodes = claim(_start_survivors(rental, config, report), config, was_stopped)
+        nodes.rental = rentals.degraded(nodes.rental, "a worker is missing")
+        return nodes
     except BaseException as error:
         with waiting.uninterruptible(), home.writes_optional():
             rental, note = rentals.current(rental), "the last start failed"
@@ -338,6 +348,42 @@ def resume(
             else:
                 _stop_again(rental, f"{note}: {messages.of_error(error)}", config, harmless(report))
         raise
+
+
+def not_whole(rental: Rental) -> errors.ClusterError:
+    """Return the error for a cluster that has lost a node."""
+    name = rental.name
+    return errors.ClusterError(
+        f"Cluster {name!r} cannot be made whole: {messages.reason(rental)}.",
+        f"A lost node is never replaced. After `sky-ext start {name} --no-setup`, save what you "
+        f"need with `sky-ext download`. Then run `sky-ext down {name}`, and launch again.",
+    )
+
+
+def _has_head(seen: refresh.Seen) -> bool:
+    return judge(seen.rental, seen.instances) is not Verdict.GONE
+
+
+def _start_survivors(rental: Rental, config: Config, report: Report) -> Fleet:
+    """Start the nodes that are left of a cluster, and return them with the head connected."""
+    cloud, region, name = lookup.cloud_of(rental, config), rental.offer.region, rental.name_on_cloud
+    wanted = replace(_render(rental, cloud, config, None), count=1, create_missing=False)
+    wanted = replace(wanted, provider_config=rental.provider_config)
+    report(Step(f"Starting what is left of {rental.name} on {rental.offer.infra}"))
+    began, allowed = time.time(), config.provision_timeout
+    _call_to_the_end(cloud.api.run_instances, region, rental.name, name, wanted)
+    expect_restart(rental.nodes[0])
+    rental = rentals.billing(rental, began)
+    for _ in waiting.poll(allowed, 0.2, 5):  # A cloud's own wait would miss the lost node.
+        verdict = judge(rental, cloud.api.query_instances(name, rental.provider_config))
+        if verdict is Verdict.BROKEN:
+            with suppress(errors.BadHost):  # It may have no address yet.
+                nodes = Fleet(rental := locate_survivors(rental, cloud))
+                if not nodes.connect([0]):
+                    return nodes
+        elif time.time() - began > _STARTING_SECONDS:
+            break
+    raise errors.WaitTimeout(f"The head of {rental.name!r} did not come up.", "Try again later.")
 
 
 def _stop_again(rental: Rental, note: str, config: Config, report: Report) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 
-from sky_ext import errors, home, names, parallel, waiting
+from sky_ext import errors, home, names, on_controller, parallel, waiting
 from sky_ext.cluster import buckets, collect, logcopy, lookup, orphans, refresh, release, rent
 from sky_ext.cluster.buckets import AtRisk
 from sky_ext.cluster.cloud_state import Verdict, judge
@@ -55,6 +55,12 @@ class ResultsAtRisk(AtRisk):
     keep = Keep(KeepCause.UNFETCHED_RESULTS, "it holds results that were not fetched")
 
 
+class MisplacedResults(AtRisk):
+    """A job turns out to have made none of its results, which the user could not know before."""
+
+    keep = Keep(KeepCause.MISPLACED_RESULTS, "a job made none of its results")
+
+
 def down(name: str, *, purge: bool = False, force: bool = False, report: Report = ignore) -> None:
     """Delete a cluster or an orphan, and return once its cloud confirms that it is gone.
 
@@ -67,6 +73,7 @@ def down(name: str, *, purge: bool = False, force: bool = False, report: Report 
         was_waiting = locks.capacity_wait(names.check(name))
         cancel = Cancel.FORCED_DOWN if force or purge else Cancel.DOWN
         owner = _end_owner(name, cancel, report)
+        was_kept = bool(owner and machines.find(name).keep)
         guards_jobs = bool(owner) and cancel is Cancel.DOWN and _await_collection(name, report)
         stack.enter_context(locks.going_down(name, _LOCK_SECONDS))
         existed = _records(name, report)
@@ -81,7 +88,7 @@ def down(name: str, *, purge: bool = False, force: bool = False, report: Report 
             release.await_creates(name)
         if found := _records(name, ignore):
             if guards_jobs:
-                _refuse_for_jobs(found[0], config)
+                _refuse_for_jobs(found[0], was_kept, config)
             parallel.finish_all(lambda rental: _down(rental, config, purge, force, report), found)
         elif not (existed or owner or was_waiting):
             _down_orphans(name, config, existed is not None, report)
@@ -93,6 +100,21 @@ def _down(rental: Rental, config: Config, purge: bool, force: bool, report: Repo
         delete_if_safe(rental, config, report, force, purge)
     except ResultsAtRisk as error:
         raise _refuse_down(rental, error, config, report) from error
+    except MisplacedResults as error:
+        raise _keep(rentals.current(rental), error.message, config) from error
+
+
+@contextmanager
+def down_if_unrecorded(held: Sequence[str], force: bool, report: Report) -> Iterator[None]:
+    """Take these machines down if the block cannot record their owner's end, and then raise."""
+    try:
+        yield
+    except StateError as error:
+        if isinstance(error, database.TooNew) or not held:
+            raise
+        parallel.finish_all(lambda name: down(name, force=force, report=report), held)
+        cause = f"Its machines are deleted, and the rest waits for this computer. {error.message}"
+        raise StateError(cause, error.hint) from error
 
 
 def delete_if_safe(
@@ -164,6 +186,7 @@ def _fetch_results(
             raise
         except errors.SkyExtError as error:
             raise ResultsAtRisk(error.message) from error
+    known = controller.without_results(rental)
     with nodes:
         try:
             collect.awaited(nodes, report, running_too=True)
@@ -176,6 +199,8 @@ def _fetch_results(
             if cloud.capabilities.stop_loses and not isinstance(error, errors.NodeUnreachable):
                 refusal.may_stop = not nodes.head.call("keep_results")
             raise refusal from error
+    if controller.without_results(rental) != known:
+        raise MisplacedResults(controller.reason_to_keep(rental))
     return nodes.rental, True
 
 
@@ -195,7 +220,7 @@ def _reach_head(
         for folder in each.results.values():
             destinations.check(folder, each.drives)
     report(Step(f"Starting {rental.name}, to fetch its results before it is deleted"))
-    return rent.resume(seen, _with_allowance(rental), None, config, report)
+    return rent.resume(seen, _with_allowance(rental), None, config, report, head_suffices=True)
 
 
 def _with_allowance(rental: Rental) -> Limits:
@@ -246,6 +271,8 @@ def _await_collection(name: str, report: Report) -> bool:
         return False
     report(Step(f"Collecting the jobs that have ended on {name}"))
     with suppress(errors.StateError):
+        if not machines.find(name).cancel_requested:  # The home could not be written.
+            return True
         controller.send_secrets({})
         if not _is_obeyed(name):
             controller_process.replace_it()
@@ -261,10 +288,7 @@ def _await_collection(name: str, report: Report) -> bool:
 
 def _is_obeyed(name: str) -> bool:
     """Wait until the controller has acted on the cancel of a machine. Return whether it did."""
-    for _ in waiting.poll(_OBEY_SECONDS, 0.05, 0.2):
-        if (machine := machines.find(name)).cancel_done or not machine.cancel_requested:
-            return True
-    return False
+    return any(machines.find(name).cancel_done for _ in waiting.poll(_OBEY_SECONDS, 0.05, 0.2))
 
 
 def _managed_keys(name: str) -> list[str]:
@@ -275,20 +299,29 @@ def _managed_keys(name: str) -> list[str]:
     return []
 
 
-def _refuse_for_jobs(rental: Rental, config: Config) -> None:
-    """Stop a machine and raise, if it may hold managed jobs that ended and were not collected."""
+def _refuse_for_jobs(rental: Rental, was_kept: bool, config: Config) -> None:
+    """Stop a machine and raise, if it may hold managed jobs' work that the user has not seen."""
     machine, name = machines.find(rental.name), rental.name
-    if machine.phase >= MachinePhase.LEAVING:
-        is_in_doubt = bool(machine.keep and machine.keep.cause is KeepCause.UNASKED)
+    cause = machine.keep.cause if machine.keep else None
+    reason = "it may hold finished jobs that could not be collected"
+    if machine.keep and cause is KeepCause.MISPLACED_RESULTS and not was_kept:
+        is_in_doubt, reason = True, machine.keep.detail
+    elif machine.phase >= MachinePhase.LEAVING:
+        is_in_doubt = cause is KeepCause.UNASKED
     else:  # The controller could not do its part.
         is_in_doubt = _may_have_ended(rental, _managed_keys(name))
     if is_in_doubt and not (rental := refresh.one(rental, config, ignore).rental).ended:
-        state = _stop_in_place_of_down(rental, True, config, ignore)
-        raise errors.ClusterError(
-            f"{name} was not deleted, since it may hold finished jobs that could not be collected.",
-            f"{state} `sky-ext start {name} --no-setup` gets at their files, and "
-            f"`sky-ext down {name} --force` deletes them.",
-        )
+        raise _keep(rental, reason, config)
+
+
+def _keep(rental: Rental, reason: str, config: Config) -> errors.ClusterError:
+    """Stop a cluster whose disk the user should see first, and return the error that says so."""
+    name, state = rental.name, _stop_in_place_of_down(rental, True, config, ignore)
+    return errors.ClusterError(
+        f"{name} was not deleted, since {reason}.",
+        f"{state} `{on_controller.command()} start {name} --no-setup` gets at its files, and "
+        f"`sky-ext down {name} --force` deletes them.",
+    )
 
 
 def _may_have_ended(rental: Rental, keys: list[str]) -> bool:
@@ -317,7 +350,8 @@ def down_effects(name: str) -> str:
     found = _records(names.check(name), ignore)
     with suppress(errors.StateError):
         if owner := machines.owner_of(name):
-            return f"Deleting {name} also ends {owner.title}."
+            kept = _kept_files(found[0]) if found else ""
+            return f"Deleting {name} also ends {owner.title}. {kept}".rstrip()
     if found:
         running = _running_jobs(found[0]) if found[0].claimed and found[0].meter.running else ""
         return " ".join(filter(None, (running, _kept_files(found[0]))))

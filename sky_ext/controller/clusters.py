@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
+from typing import NoReturn
 
 from sky_ext import errors, names, parallel, waiting
 from sky_ext.cluster import teardown
@@ -15,6 +17,7 @@ from sky_ext.controller.remote import abandoned, handlers
 from sky_ext.controller.remote.rpc_client import Asleep
 from sky_ext.events import Notice, Report, harmless, ignore
 from sky_ext.state import machines, rentals, rented, volumes
+from sky_ext.state.records import Status
 from sky_ext.state.rented import NAME
 from sky_ext.state.summaries import Cluster
 
@@ -107,18 +110,21 @@ def _rented_machine(name: str) -> Cluster | None:
 def _end_elsewhere(name: str, deletes: bool, purge: bool, force: bool, report: Report) -> bool:
     """End a machine of the rented controller, or one that it has left. Return whether it was one.
 
-    A controller that runs must do that itself, or it would rent another in the machine's place.
+    The controller must do that itself, since only it can collect the jobs, and it would rent
+    another machine in this one's place. So it is started for one that it is known to have.
     """
     client = Client(report, "running").of_machine(name)
     if client.is_rented:
         try:
-            client.call(handlers.home_folder)
+            client = _awake(client, name)
         except errors.SkyExtError as error:
             if not (record := abandoned.live_controller()):
                 abandoned.search()
             elif record.pending:
                 text = f"If {name} is its machine, it will rent another until the job is cancelled."
                 report(Notice(f"{error.message} {text}", warning=True))
+            if record and deletes and not (force or purge) and _may_hold_files(record, name):
+                _stop_in_place_of_down(name, report)
         else:
             if client.call(end_machine, name, deletes, purge, force, report):
                 client.catch_up(refresh=True)
@@ -126,6 +132,36 @@ def _end_elsewhere(name: str, deletes: bool, purge: bool, force: bool, report: R
     leftovers = abandoned.named(name)
     abandoned.end(leftovers, deletes, purge, report)
     return bool(leftovers)
+
+
+def _awake(client: Client, name: str) -> Client:
+    """Return a client whose controller answers, and start that if the machine is surely its."""
+    try:
+        client.call(handlers.home_folder)
+    except Asleep:
+        record = abandoned.live_controller()
+        if not (_rented_machine(name) or (record and record.work_on(name))):
+            raise
+        client = replace(client, reach="start")
+        client.call(handlers.home_folder)
+    return client
+
+
+def _may_hold_files(record: rented.Record, name: str) -> bool:
+    """Return whether the controller's machine of this name may hold files that are nowhere else."""
+    work, known = record.work_on(name), _rented_machine(name)
+    return work.has_files if work else bool(known and known.status is Status.STOPPED)
+
+
+def _stop_in_place_of_down(name: str, report: Report) -> NoReturn:
+    hint = f"`sky-ext down {name}` tries again, and with --force deletes it with its files."
+    try:
+        teardown.stop(name, report=report)
+    except errors.SkyExtError as error:
+        cause = f"{name} may hold results, and is neither deleted nor stopped. {error.message}"
+        raise errors.ClusterError(cause, hint) from error
+    cause = f"{name} is stopped and kept, since only the rented controller can fetch its results."
+    raise errors.ClusterError(cause, hint)
 
 
 def end_machine(name: str, deletes: bool, purge: bool, force: bool, report: Report) -> bool:
@@ -151,7 +187,7 @@ def controller_down(*, force: bool = False, purge: bool = False, report: Report 
     if force or purge:
         parallel.within(_WINDING_DOWN_SECONDS, Client(report, "running").catch_up)
         record = rented.record()
-        _delete_controller(purge, report)
+        _delete_controller(True, purge, report)
         if record and (record.work or record.pending):
             work = ", ".join(record.work) or "what it was last sent"
             text = f"Nothing looks after {work} any more, and machines may be billing."
@@ -160,7 +196,7 @@ def controller_down(*, force: bool = False, purge: bool = False, report: Report 
         return
     with rented.lock():
         _await_idle(Client(report))
-        _delete_controller(purge, report)
+        _delete_controller(False, purge, report)
     if running := [each.cluster.name for each in abandoned.leftovers() if each.is_running]:
         raise errors.ClusterError(
             f"The controller is gone, but it has left {names.first_few(running)} billing.",
@@ -193,11 +229,13 @@ def _await_idle(client: Client) -> None:
     )
 
 
-def _delete_controller(purge: bool, report: Report) -> None:
+def _delete_controller(force: bool, purge: bool, report: Report) -> None:
     if rentals.all_named(NAME):
         teardown.down(NAME, purge=purge, report=report)
-    remove_volume(purge)
     abandoned.search()
+    if not force:
+        abandoned.check_volume()
+    remove_volume(purge)
 
 
 def remove_volume(purge: bool = False) -> None:

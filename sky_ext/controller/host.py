@@ -243,7 +243,8 @@ class Host:
             seen = refresh.one(lookup.find(self._name), config, ignore)
             if not seen.rental.limits.any:  # It cannot enforce any.
                 limits = Limits()
-            nodes = rent.resume(seen, limits, task.registry_login if task else None, config, ignore)
+            login = task.registry_login if task else None
+            nodes = rent.resume(seen, limits, login, config, ignore, head_suffices=True)
             with nodes.closed_on_failure():
                 if task and nodes.rental.writes_back:
                     mounts = tuple(replace(each, uploads=()) for each in task.buckets)

@@ -15,7 +15,7 @@ from sky_ext import names
 from sky_ext.cluster import status as own
 from sky_ext.controller.remote import abandoned
 from sky_ext.state import rentals, rented
-from sky_ext.state.records import Status
+from sky_ext.state.records import Cause, Status
 from sky_ext.state.summaries import Cluster, Spend
 
 
@@ -53,15 +53,16 @@ def left_machines() -> list[Cluster]:
 
 
 def rented_machines() -> list[Cluster]:
-    """Return the rented controller's machines as last seen. If it is stopped, none was running."""
+    """Return the rented controller's machines as last seen. If it went idle, none was running."""
     if not abandoned.live_controller():
         return []
     controller = rentals.cluster(rented.NAME)
-    runs = bool(controller and controller.meter.running)
+    stop = controller.stop if controller and not controller.meter.running else None
+    was_idle = bool(stop and Cause.IDLE in stop.causes and stop.certain)
     return [
         replace(each, keeper=f"{each.keeper or 'a past job'}, on the rented controller")
         for each in rented.clusters()
-        if runs or each.status is Status.STOPPED
+        if not was_idle or each.status is Status.STOPPED
     ]
 
 

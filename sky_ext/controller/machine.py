@@ -365,7 +365,7 @@ def _ask_disk(
     terms, name = workload.terms(machine), machine.name
     was_watched = load.stake is Stake.RUNNING_JOBS and host.is_watched()
     was_watched = was_watched and not _is_at_limit(machine, host) and not machine.starts
-    if machine.cancel_requested is Cancel.STOP or machine.starts >= _MOST_STARTS:
+    if machine.starts >= _MOST_STARTS:
         return _keep_unasked(machine, loss)
     if not machine.loss:
         workload.report(

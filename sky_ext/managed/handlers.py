@@ -8,15 +8,17 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 from sky_ext import names, on_controller
+from sky_ext.cluster import logcopy, teardown
 from sky_ext.cluster.follow import LogPiece, read_copy
 from sky_ext.config import reader
 from sky_ext.controller import accounts
 from sky_ext.errors import UsageError
+from sky_ext.events import Report
 from sky_ext.managed import cancels, head, outcomes, planning, selecting, store, views
 from sky_ext.managed.jobs_request import JobsRequest
 from sky_ext.managed.planning import Proposal
 from sky_ext.state import controller, database, machines, managed, rented
-from sky_ext.state.machines import FailedRentals, MachinePhase
+from sky_ext.state.machines import FailedRentals, Machine, MachinePhase
 from sky_ext.state.managed import JobRecord, JobStatus, Submission
 from sky_ext.state.summaries import ManagedJob, PoolStatus
 from sky_ext.task.task import HeldTask
@@ -69,7 +71,7 @@ def next_piece(job: ManagedJob, position: int, tail: int, with_log: bool) -> Log
     """Return the next piece of a job's log here or, without `with_log`, an empty one."""
     may_grow = not job.status.is_final
     if with_log:
-        return read_copy(job.id, head.job_log(job.id), position, tail, may_grow)
+        return read_copy(job.id, logcopy.managed_path(job.id), position, tail, may_grow)
     return LogPiece(job.id, b"", position, False, may_grow)
 
 
@@ -97,22 +99,28 @@ def _cancel(found: list[JobRecord]) -> list[int]:
 
 
 def resume(ids: tuple[int, ...]) -> tuple[int, ...]:
-    """Let the jobs go on that wait for the user's word, and return their ids."""
+    """Let the jobs go on that wait for the user's word.
+
+    Returns their ids, with those of the other jobs on a disk that this gives up.
+    """
     found = [job for job in managed.by_ids(ids) if not job.outcome]
-    resumed = set()
+    resumed: set[int] = set()
     for submission in map(managed.submission, {job.submission for job in found}):
-        owners = managed.pool(submission.in_pool) if submission.in_pool else [submission]
-        if [owner for owner in owners if _resume(owner)]:
-            resumed.add(submission.id)
+        for owner in managed.pool(submission.in_pool) if submission.in_pool else [submission]:
+            disks = [each for each in machines.of(owner.owner) if views.is_unaskable(each)]
+            on_them = [job.id for each in disks for job in managed.jobs_on(each.name)]
+            if _resume(owner, disks):
+                resumed.update(
+                    on_them, (job.id for job in found if job.submission == submission.id)
+                )
     controller.send_secrets({})
-    return tuple(job.id for job in found if job.submission in resumed)
+    return tuple(sorted(resumed))
 
 
-def _resume(owner: Submission) -> bool:
+def _resume(owner: Submission, unasked: list[Machine]) -> bool:
     """Waive any doubt about the budget, a disk or an account. Return whether there was one."""
     held = machines.of(owner.owner)
     keyless = [m for m in held if m.wait and m.wait.cause == "credentials" and not m.placement]
-    unasked = [m for m in held if views.is_unaskable(m)]
     with database.transaction():
         for each in machines.of(owner.owner, past_too=True) if owner.is_budget_in_doubt else ():
             with machines.changing(each.name) as machine:
@@ -178,10 +186,10 @@ def resize_pool(name: str, workers: int) -> None:
     controller.send_secrets({})
 
 
-def close_pool(name: str) -> None:
+def close_pool(name: str, report: Report) -> None:
     """Cancel a pool's jobs, and have the controller delete its workers."""
-    with database.transaction():
-        selecting.pool(name)
+    workers = [each.name for each in machines.in_group(selecting.pool(name)[-1].group())]
+    with teardown.down_if_unrecorded(workers, False, report), database.transaction():
         how = replace(outcomes.CANCELLED, reason=f"the pool {name} was deleted")
         outcomes.close_pool(name, how, time.time())
     controller.send_secrets({})

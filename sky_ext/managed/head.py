@@ -170,11 +170,12 @@ class Head:
         return not failures
 
     def leave_results(self, submission: Submission, job: JobRecord, trouble: str) -> None:
-        """Record that the job's results wait on this machine, for `start` or `down` to fetch."""
-        if (rental := rentals.cluster(self._name)) and submission.stages[
-            job.stage
-        ].held.task.results:
-            await_job(replace(_awaited(rental, submission, job), trouble=trouble))
+        """Record that the job's results or outcome wait here, for `start` or `down` to fetch."""
+        is_unasked = not (job.attempt and job.attempt.outcome)
+        has_results = submission.stages[job.stage].held.task.results
+        if (rental := rentals.cluster(self._name)) and (has_results or is_unasked):
+            waited = _awaited(rental, submission, job)
+            await_job(replace(waited, trouble=trouble, is_unasked=is_unasked))
 
     def settle(self, collected: Sequence[Seen], discarded: Sequence[Seen]) -> None:
         """Tell the head which jobs are home, and whose copies of the workdir it may remove."""
@@ -184,7 +185,7 @@ class Head:
             nodes.head.call("settle_managed", job_ids=ids, discarded=folders)
 
     def _log(self, job_id: int | None) -> Path:
-        return job_log(job_id) if job_id else self._own_log
+        return logcopy.managed_path(job_id) if job_id else self._own_log
 
 
 def _spec(nodes: Fleet, task: Task, size: tuple[int, float]) -> dict[str, Any]:
@@ -281,11 +282,6 @@ def _subfolder(place: Path | Bucket, folder: str) -> Path | Bucket:
     if isinstance(place, Path):
         return place / folder
     return replace(place, prefix=posixpath.join(place.prefix, folder))
-
-
-def job_log(job_id: int) -> Path:
-    """Return where a managed job's log is kept."""
-    return home.path() / "logs" / "jobs" / f"{int(job_id)}.log"
 
 
 def worker_log(machine: Machine) -> Path:

@@ -69,17 +69,28 @@ def conclude(job: JobRecord, machine: Machine, now: float) -> None:
     assert job.attempt
     outcome, submission = job.attempt.outcome, managed.submission(job.submission)
     assert outcome
+    is_unsaved = job.attempt.must_upload or outcome.unsaved_mounts
     job = _vacated(job, machine, now)
     has_more = outcome.status is JobStatus.SUCCEEDED and job.stage + 1 < len(submission.stages)
-    if job.called_off and (has_more or outcome.cause == "cancelled"):
-        managed.put_job(job)  # It is CANCELLED once its machine is gone: see scaling.py.
+    if has_more and is_unsaved:
+        fail_unsaved(job, job.stage, now)
     elif has_more:
         job = replace(job, recoveries=job.recoveries + sum(job.restarts.values()))
-        job = replace(job, restarts=dict.fromkeys(job.restarts, 0), status=JobStatus.PENDING)
+        job = replace(job, restarts=dict.fromkeys(job.restarts, 0))
         job = replace(job, unexplained_losses=0, last_spell=None, stage_ran=0)
-        managed.put_job(replace(job, stage=job.stage + 1, group=submission.group(job.stage + 1)))
+        job = job if job.called_off else replace(job, status=JobStatus.PENDING)
+        managed.put_job(job.at_stage(submission, job.stage + 1))
+    elif job.called_off and outcome.cause == "cancelled":
+        managed.put_job(job)  # It is CANCELLED once its machine is gone: see scaling.py.
     else:
         finish(job, outcome, now)
+
+
+def fail_unsaved(job: JobRecord, stage: int, now: float) -> None:
+    """Fail a pipeline at this task, since the next one would find older files in the bucket."""
+    reason = f"task {stage + 1} succeeded, but its files did not reach their bucket"
+    job = job.at_stage(managed.submission(job.submission), stage)
+    finish(job, Outcome(JobStatus.FAILED, 1, "exit", reason), now)
 
 
 def without_results(job: JobRecord, loss: Loss) -> JobRecord:

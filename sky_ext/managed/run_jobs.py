@@ -178,9 +178,7 @@ def _updated(job: JobRecord, news: _News, now: float) -> JobRecord:
     attempt = replace(attempt, started=attempt.started or said.started, has_exited=seen.has_exited)
     attempt = replace(attempt, run_began=attempt.run_began or seen.run_began)
     if said.ended and said.started and (seen.in_doubt or said.cause not in ("lost", "stopped")):
-        outcome = Outcome(JobStatus(said.status), said.exit_code or 0, said.cause, said.reason)
-        outcome = replace(outcome, gpu_use=said.gpu_use, no_results=said.no_results)
-        outcome = replace(outcome, unsaved_mounts=said.unsaved_mounts)
+        outcome = Outcome.of(said)
         attempt = replace(attempt, ended=said.ended, outcome=outcome, must_upload=seen.unsaved)
     elif said.ended or (news.is_broken and said.started):
         loss = Loss(news.cause, said.reason or _NO_WORKER)
@@ -283,7 +281,7 @@ def _collect(
         except errors.SkyExtError as error:
             if _count_error(machine, job, f"its results are not here yet. {error.message}", host):
                 head.leave_results(submission, job, error.message)
-                done[job.id] = _Collected()
+                done[job.id] = _Collected(is_unsaved=seen.unsaved)
             continue
         if collected.is_unsaved:
             head.leave_results(submission, job, "Their bucket has not taken them.")
@@ -325,12 +323,8 @@ def _conclude(job: JobRecord, collected: _Collected, machine: Machine, now: floa
     if collected.are_misplaced:
         why = f"job {job.id} made none of its results, and may have written them elsewhere"
         machine.keep_disk(KeepCause.MISPLACED_RESULTS, why)
-    has_next = job.stage + 1 < len(submission.stages) and not attempt.outcome.exit_code
-    if collected.is_unsaved and has_next:  # The next task would find older files in the bucket.
-        reason = f"task {job.stage + 1} succeeded, but its results did not reach their bucket"
-        outcome = replace(attempt.outcome, status=JobStatus.FAILED, exit_code=1, reason=reason)
-        job = replace(job, attempt=replace(attempt, outcome=outcome))
-    outcomes.conclude(job, machine, now)
+    attempt = replace(attempt, must_upload=collected.is_unsaved)
+    outcomes.conclude(replace(job, attempt=attempt), machine, now)
 
 
 def _withdraw(machine: Machine, held: list[JobRecord], head: Head) -> list[JobRecord]:

@@ -24,8 +24,9 @@ from sky_ext.controller.machine import machine_work
 from sky_ext.controller.snapshot import SecretsMissing
 from sky_ext.managed import allocation, cancels, outcomes
 from sky_ext.managed.workload import Jobs
-from sky_ext.state import database, machines, managed
-from sky_ext.state.machines import Halt, HaltCause, Machine
+from sky_ext.state import database, machines, managed, rentals
+from sky_ext.state.jobs import at_risk
+from sky_ext.state.machines import Halt, HaltCause, Machine, MachinePhase
 from sky_ext.state.managed import JobStatus, Load, Outcome, Pool, Submission
 
 log = logging.getLogger(__name__)
@@ -251,12 +252,25 @@ def _wrap_up(submission: Submission) -> Generator[float, None, None]:
         _notify(submission, ", ".join(f"{count} {status}" for status, count in counts))
     with database.transaction():
         for each in managed.with_files():
-            is_needed = managed.statuses(each).keys() - {JobStatus.SUCCEEDED}
+            is_needed = managed.statuses(each).keys() - {JobStatus.SUCCEEDED} or _is_kept_for(each)
             if each.ended and (not is_needed or time.time() - each.ended > _RERUN_SECONDS):
                 managed.change_submission(each.id, has_files=False)
                 for stage in each.stages:
                     snapshot.release(stage.held)
     yield 0
+
+
+def _is_kept_for(submission: Submission) -> bool:
+    """Return whether a kept disk may hold its results, with whose loss its jobs would fail."""
+    every = machines.of(submission.owner, past_too=True)
+    if submission.in_pool:
+        every = machines.in_group(submission.group(), past_too=True)
+    present = (each for each in every if each.phase is not MachinePhase.GONE)
+    found = ((each, rentals.cluster(each.name)) for each in present)
+    return any(
+        rental and (machine.is_unsaved or machine.must_save or at_risk(rental))
+        for machine, rental in found
+    )
 
 
 def _notify(submission: Submission, summary: str) -> None:

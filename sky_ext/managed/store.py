@@ -10,7 +10,8 @@ from sky_ext.errors import UsageError
 from sky_ext.managed import selecting
 from sky_ext.managed.jobs_request import JobsRequest
 from sky_ext.managed.planning import Proposal
-from sky_ext.state import managed
+from sky_ext.state import jobs as cluster_jobs
+from sky_ext.state import machines, managed
 from sky_ext.state.machines import FailedRentals
 from sky_ext.state.managed import JobRecord, Pool, Stage, Submission
 from sky_ext.task.task import HeldTask
@@ -111,7 +112,23 @@ def reopen(
     for job in jobs:
         fresh = JobRecord(job.id, job.submission, job.group, job.rank, job.submitted, job.values)
         managed.put_job(replace(fresh, stage=job.stage, cost=job.cost))
+    ids = {job.id for job in jobs}
+    for waited in cluster_jobs.left_by_managed_jobs():
+        if waited.managed in ids:
+            cluster_jobs.update(replace(waited, is_rerun=True))
+    for name in {job.last_machine for job in jobs if job.last_machine}:
+        _end_debugging(name)
     return given
+
+
+def _end_debugging(name: str) -> None:
+    """Let a machine go that was kept for jobs which now run again. A lone job gets a new disk."""
+    is_needed = any(job.outcome and job.outcome.exit_code for job in managed.last_on(name))
+    if (found := machines.named(name)) and found.stays and not is_needed:
+        with machines.changing(name) as machine:
+            machine.keep_for_debugging(0)
+            if machine.owner.kind == "job":
+                machine.drain()
 
 
 def _pin_secrets(submission: Submission, given: Mapping[str, Mapping[str, str]]) -> None:

@@ -6,6 +6,7 @@ import functools
 import time
 from collections.abc import Iterable, Iterator, Sequence
 
+from sky_ext import on_controller
 from sky_ext.controller.host import usage_of
 from sky_ext.managed import head, outcomes
 from sky_ext.state import machines, managed, rentals
@@ -35,7 +36,8 @@ class _Group:
         self.machines = {each.name: each for each in every}
         self.live = [each for each in every if each.is_held]
         self.working = any(each.takes_work for each in self.live)
-        self.unfetched = {(e.managed, e.name_on_cloud): e for e in left_by_managed_jobs()}
+        left = (each for each in left_by_managed_jobs() if each.paths and not each.is_rerun)
+        self.unfetched = {(each.managed, each.name_on_cloud): each for each in left}
         self.unfetched_ids = {job_id for job_id, _ in self.unfetched}
         kept = (each for each in every if each.keep or self.unfetched)
         self.rentals = {
@@ -57,7 +59,7 @@ class _Group:
                 yield name, f"{cause} {_kept(machine, rental)}. {fix}"
             elif is_its and machine.keep and machine.keep.cause is not KeepCause.UNFETCHED_RESULTS:
                 since = f"{_kept(machine, rental)}, since {machine.keep.detail}"
-                yield name, f"{since}. {_advice(name)}"
+                yield name, f"{since}. {_advice(machine, rental)}"
 
 
 def jobs(records: Sequence[JobRecord]) -> list[ManagedJob]:
@@ -184,7 +186,7 @@ def _state(job: JobRecord, group: _Group, machine: Machine | None) -> tuple[JobS
         return job.status, True, f"waiting for a secret. {missing}"
     details = job.trouble or next((each.wait.detail for each in troubled if each.wait), "")
     if job.attempt and machine and is_unaskable(machine):
-        details += f" `sky-ext jobs resume {job.id}` gives that disk up, and runs the job again."
+        details += f" `sky-ext jobs resume {job.id}` gives that disk up, and runs its jobs again."
     status = job.status
     if status is JobStatus.RUNNING and machine and machine.phase is MachinePhase.LEAVING:
         status = JobStatus.RECOVERING
@@ -236,7 +238,9 @@ def _kept(machine: Machine, rental: Rental) -> str:
     return f"{machine.name} {cannot}is still running, at ${rental.running_cost:.2f}/h, and is kept"
 
 
-def _advice(name: str) -> str:
-    return (
-        f"`sky-ext start {name} --no-setup` gets at its files, and `sky-ext down {name}` ends it."
-    )
+def _advice(machine: Machine, rental: Rental) -> str:
+    name, start = machine.name, f"{on_controller.command()} start {machine.name}"
+    if machine.is_unsaved:
+        secrets = "".join(f" --secret {each}" for each in rental.secrets_needed)
+        return f"`{start}{secrets}` saves them, and `sky-ext down {name}` then ends it."
+    return f"`{start} --no-setup` gets at its files, and `sky-ext down {name}` ends it."

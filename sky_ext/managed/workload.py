@@ -22,6 +22,7 @@ from sky_ext.state.machines import (
     FailedRentals,
     Halt,
     HaltCause,
+    KeepCause,
     Loss,
     LossCause,
     Machine,
@@ -136,6 +137,10 @@ class Jobs:
             _count_loss(machine, machine.loss, held)
         for job in held:
             self._hand_back(job, machine, now)
+        if machine.keep and machine.keep.cause is KeepCause.UNSAVED_FILES:
+            for job in managed.last_on(machine.name):  # Its next task waits for this release.
+                if job.stage > machine.stage and not (job.outcome or job.attempt):
+                    outcomes.fail_unsaved(job, machine.stage, now)
 
     def _hand_back(self, job: JobRecord, machine: Machine, now: float) -> None:
         """Settle a job whose machine is gone, or stopped and kept."""

@@ -14,6 +14,7 @@ from functools import partial
 from typing import Any
 
 from sky_ext import errors, parallel, waiting
+from sky_ext.cluster import teardown
 from sky_ext.cluster.buckets import AtRisk
 from sky_ext.controller import machine, snapshot
 from sky_ext.controller.host import Host
@@ -144,7 +145,9 @@ def _rest(service: ServiceRecord, its_proxy: proxy.Proxy) -> None:
 def take_down(service: ServiceRecord, purge: bool, force: bool, report: Report) -> None:
     """End a service, delete its replicas, and remove it once none of them runs."""
     with suppress(services.ServiceNotFound):  # The controller was quicker.
-        service = rollout.end_service(service)
+        held = [each.cluster for each in service.live]
+        with teardown.down_if_unrecorded(held, force, report):
+            service = rollout.end_service(service)
         try:
             parallel.finish_all(
                 lambda replica: _release(service, replica, purge, force, report),

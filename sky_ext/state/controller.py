@@ -91,10 +91,15 @@ def _about_failures() -> Iterator[str]:
 
 def reason_to_keep(rental: Rental) -> str:
     """Say why the cluster was not deleted when its work ended, other than for unfetched results."""
-    if empty := [job.id for job in jobs.saved(rental.name_on_cloud) if job.no_results]:
+    if empty := without_results(rental):
         return f"job {empty[-1]} made none of its results, and may have written its work elsewhere"
     machine = machines.named(rental.name)
     return machine.keep.detail if machine and machine.keep else ""
+
+
+def without_results(rental: Rental) -> list[int]:
+    """Return the ids of the cluster's jobs that are known to have made none of their results."""
+    return [job.id for job in jobs.saved(rental.name_on_cloud) if job.no_results]
 
 
 def _about_results(rental: Rental, waiting: list[Awaited]) -> str:

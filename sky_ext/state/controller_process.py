@@ -5,7 +5,8 @@ Its files are in the home's `locks` folder:
 - `controller` has its pid. It holds a lock on that file, so a pid found there is a live one's.
 - `controller.health` says which code it runs, and why it is failing if it is.
 - `controller.inbox` is a named pipe, for what must never be on a disk: secrets and shells' keys.
-- `note.*` are empty files, by whose names a command leaves a cancel when the disk is full.
+- `note.*` are empty files, by whose names a command leaves a cancel when the disk is full. If the
+  home is read-only, they are in a temporary folder.
 """
 
 from __future__ import annotations
@@ -33,6 +34,7 @@ from sky_ext.state import locks
 LOCK_DESCRIPTOR = 3
 INBOX_DESCRIPTOR = 4
 Message = dict[str, Any]
+_LOCK = "the controller"
 _LOCK_SECONDS = 60
 _ENDING_SECONDS = 10
 _SEND_SECONDS = 30
@@ -68,7 +70,7 @@ def is_me() -> bool:
 
 def starting_or_ending() -> AbstractContextManager[None]:
     """Return the lock under which new work is either seen by the controller or finds it gone."""
-    return locks.exclusive("the controller", _LOCK_SECONDS)
+    return locks.exclusive(_LOCK, _LOCK_SECONDS)
 
 
 def start() -> None:
@@ -168,16 +170,34 @@ def report_failure(failure: str, is_broken: bool) -> None:
 
 def leave_note(text: str) -> None:
     """Leave a few words that the state file would not take. A file's name needs no free block."""
-    with suppress(OSError):
-        _path(f"note.{text}").touch()
+    for folder in _note_folders():
+        with suppress(OSError):
+            folder.mkdir(0o700, exist_ok=True)
+            (folder / f"note.{text}").touch()
+            return
 
 
 def notes() -> list[str]:
-    return sorted(path.name.removeprefix("note.") for path in _path("").glob("note.*"))
+    found = (path for folder in _note_folders() for path in folder.glob("note.*"))
+    return sorted({path.name.removeprefix("note.") for path in found})
 
 
 def remove_note(text: str) -> None:
-    _path(f"note.{text}").unlink(missing_ok=True)
+    for folder in _note_folders():
+        (folder / f"note.{text}").unlink(missing_ok=True)
+
+
+def _note_folders() -> Iterator[Path]:
+    """Yield the home's folder for notes, and a temporary one unless another user has made that.
+
+    Its name has the age of this home, so that a later home in the same place obeys no old note.
+    """
+    yield _path("")
+    with suppress(OSError, SkyExtError):
+        name = f"sky-ext-notes-{os.getuid()}-{locks.first_taken(_LOCK)}"
+        folder = Path(os.environ.get("TMPDIR") or "/tmp", name)
+        if not os.path.lexists(folder) or folder.lstat().st_uid == os.getuid():
+            yield folder
 
 
 def _ask_for_memory() -> list[Message]:

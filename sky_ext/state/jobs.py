@@ -68,6 +68,8 @@ class Awaited:
     managed: int | None = None  # This is its id as a managed job, if it is one.
     label: str | None = None  # This names its own folder, in place of the cluster's job.
     trouble: str = ""  # This says why the last try to collect it failed.
+    is_unasked: bool = False  # As a managed job, it was ended before its head could say how.
+    is_rerun: bool = False  # As a managed job, it has been run again since.
 
     @property
     def paths(self) -> list[str]:
@@ -96,7 +98,7 @@ def awaited(name_on_cloud: str | None = None) -> list[Awaited]:
 
 
 def left_by_managed_jobs() -> list[Awaited]:
-    """Return the managed jobs whose results wait on a machine that still exists."""
+    """Return the managed jobs whose results or outcomes wait on a machine that still exists."""
     present = "name_on_cloud IN (SELECT name_on_cloud FROM rentals WHERE ended IS NULL)"
     return _AWAITED.select(f"json_extract(data, '$.managed') AND {present}")
 

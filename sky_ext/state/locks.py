@@ -45,6 +45,11 @@ def exclusive(
             _mine.reset(token)
 
 
+def first_taken(name: str) -> int:
+    """Return when the lock of this name was first taken, in nanoseconds. It may raise `OSError`."""
+    return _path(name, "lock").stat().st_mtime_ns
+
+
 @contextmanager
 def going_down(name: str, timeout: float) -> Iterator[None]:
     """Hold the lock that makes whatever `yields_to_down` on this cluster give up."""

@@ -295,7 +295,8 @@ class Machine:
         """Record that its owner has been ended. It drains, and after `stop` keeps its disk."""
         self.cancel_done = self.draining = True
         self.resume()
-        if self.cancel_requested is Cancel.STOP:
+        is_misplaced = self.keep and self.keep.cause is KeepCause.MISPLACED_RESULTS
+        if self.cancel_requested is Cancel.STOP and not is_misplaced:
             self.keep = Keep(KeepCause.USER, "you stopped it")
         elif self.cancel_requested is Cancel.FORCED_DOWN:
             self.keep = None

@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 from sky_ext import names
 from sky_ext.offers import Offer
 from sky_ext.state import database
-from sky_ext.state.jobs import JobCause
+from sky_ext.state.jobs import Job, JobCause
 from sky_ext.state.machines import FailedRentals, Halt, Loss, Machine, Owner, Placement, Trend
 from sky_ext.task.spec import PoolSize, Recovery
 from sky_ext.task.task import HeldTask
@@ -54,6 +54,12 @@ class Outcome:
     gpu_use: float | None = None
     no_results: bool = False  # It exited with 0 and made none of its results.
     unsaved_mounts: bool = False  # As it ended, a mounted bucket did not take all of its files.
+
+    @classmethod
+    def of(cls, said: Job) -> Outcome:
+        """Return the outcome of a job that has ended on its head."""
+        ending = (JobStatus(said.status), said.exit_code or 0, said.cause, said.reason)
+        return cls(*ending, said.gpu_use, said.no_results, said.unsaved_mounts)
 
 
 @dataclass(frozen=True)
@@ -182,6 +188,10 @@ class JobRecord:
     trouble: str = ""
     remarks: tuple[Remark, ...] = ()
     results_lost: bool = False  # Its machine vanished before they were fetched.
+
+    def at_stage(self, owner: Submission, stage: int) -> JobRecord:
+        """Return the job at this task of its pipeline."""
+        return replace(self, stage=stage, group=owner.group(stage))
 
 
 class Load(NamedTuple):
@@ -338,6 +348,11 @@ def has_unfinished(owner: Submission, cancelling_too: bool = True) -> bool:
 
 def jobs_on(machine: str) -> list[JobRecord]:
     return _JOBS.select("machine = ? ORDER BY id", machine)
+
+
+def last_on(machine: str) -> list[JobRecord]:
+    """Return the jobs whose latest attempt was on this machine, and is over."""
+    return _JOBS.select("json_extract(data, '$.last_machine') = ? ORDER BY id", machine)
 
 
 def unplaced(group: str, most: int = -1) -> list[JobRecord]:

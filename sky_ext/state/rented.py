@@ -7,6 +7,7 @@ that it has left behind.
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
@@ -64,6 +65,12 @@ class Record:
     # By cloud, these are the ids of the account that it rents on. Each key may have its own id.
     accounts: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
+    def work_on(self, machine: str) -> Work | None:
+        """Return the work whose machines have names like this one."""
+        numbered = re.sub(r"\d+$", "{}", machine)
+        found = (each for each in self.renting_for if each.machine_name in (machine, numbered))
+        return next(found, None)
+
 
 @dataclass(frozen=True)
 class RentedController:
@@ -90,6 +97,7 @@ class MirroredJob:
     closed: bool = False  # So is its log, and nothing more will happen to it.
     arrived: tuple[Remark, ...] = ()  # The user's computer said this when it fetched them.
     is_abandoned: bool = False  # Its controller was deleted before it was seen to end.
+    volume: str = ""  # Its deleted controller's volume, by its name on the cloud, may have results.
 
 
 @dataclass(frozen=True)
@@ -268,6 +276,10 @@ def open_jobs() -> list[MirroredJob]:
 
 def abandoned_jobs() -> list[MirroredJob]:
     return _JOBS.select("json_extract(data, '$.is_abandoned')")
+
+
+def jobs_on_volume(name_on_cloud: str) -> list[MirroredJob]:
+    return _JOBS.select("json_extract(data, '$.volume') = ?", name_on_cloud)
 
 
 def recent_jobs(first: int) -> list[MirroredJob]:

@@ -91,6 +91,39 @@ def test_a_cancel_ends_the_bill_although_the_disk_is_full(cli, home, jobs, pods,
     jobs.until_over()
 
 
+@pytest.mark.parametrize(
+    "command", ["down --all", "down --all --force", "stop --all", "jobs cancel 1"]
+)
+def test_a_job_that_is_ended_under_a_read_only_home_stays_ended(cli, home, jobs, pods, command):
+    jobs.launch("-d", *L4, "echo began; sleep 600")
+    jobs.until_logged("began")
+    cli.power_off()
+
+    with home.read_only():
+        cli.run(*command.split(), "-y", timeout=60)
+        assert not billing(pods)
+        cli.power_off()
+
+    jobs.until("CANCELLED")
+    eventually(lambda: not billing(pods), 60, jobs.story)
+    assert rented(pods) == 1
+
+
+def test_a_pool_is_deleted_although_the_disk_is_full(cli, home, jobs, pods, task_file):
+    pool = task_file(pool={"workers": 1}, resources=pods.one_node)
+    cli.run("jobs", "pool", "apply", "-y", "-p", "gpus", pool)
+    jobs.launch("-d", "--pool", "gpus", "echo began; sleep 600")
+    jobs.until_logged("began")
+    home.fill()
+
+    ended = cli.run("jobs", "pool", "down", "-y", "gpus", check=False)
+
+    assert "machines are deleted" in ended.stderr and pods.holdings() == []
+    home.free()
+    jobs.until("CANCELLED")
+    jobs.until_over()
+
+
 @pytest.mark.parametrize("change", [Virtualenv.move, Virtualenv.upgrade])
 def test_a_command_replaces_a_controller_whose_code_has_changed(cli, jobs, pods, change):
     virtualenv = Virtualenv(cli.folder / "venv")

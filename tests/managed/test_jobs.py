@@ -197,3 +197,13 @@ def test_a_job_can_race(jobs, pods):
     assert result.stdout.count("ran 42") == 1
     assert sum(call.kind == "create" for call in pods.calls) == 3
     jobs.until_over()
+
+
+def test_a_rerun_gets_an_empty_disk_and_ends_the_one_kept_for_debugging(cli, jobs):
+    run = f"test ! -e trace && touch trace && test -e {cli.cwd}/mended"
+    jobs.launch(*LOCAL, "--keep-failed", "1h", run, check=False)
+    (cli.cwd / "mended").touch()
+
+    cli.run("jobs", "rerun", "-y", 1)
+
+    jobs.until_over()

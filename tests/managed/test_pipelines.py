@@ -6,6 +6,9 @@ import yaml
 from sky_ext.errors import UsageError
 from sky_ext.managed import jobs_request
 from sky_ext.task.task import Task
+from tests.fakes.waiting import eventually
+from tests.support.buckets import SECRETS, mounted
+from tests.support.jobs import WAIT, has_recorded_an_end, let_go, rented
 
 
 @pytest.fixture
@@ -98,3 +101,44 @@ def test_a_task_that_reads_them_unseen_finds_no_old_copy(cli, jobs):
 
     assert "sees []" in done.stdout and "score is not sent" in done.stderr
     assert [path.read_text() for path in cli.cwd.glob("out*/old")] == ["last week's"]
+
+
+def launch_two(cli, jobs, first, second, *flags):
+    """Submit a pipeline, and wait until its first task has begun."""
+    first = {**first, "run": f"echo began; {WAIT}; {first['run']}"}
+    (cli.cwd / "two.yaml").write_text(yaml.safe_dump_all([{"name": "two"}, first, second]))
+    jobs.launch("-d", "two.yaml", *flags)
+    jobs.until_logged("began")
+
+
+@pytest.mark.slow
+def test_no_task_follows_one_whose_mount_was_not_saved(cli, jobs, with_rclone, store):
+    cloud = with_rclone("runpod")
+    store.put("bucket", {"model": "old"})
+    task = {"resources": cloud.one_node, "envs": store.variables["envs"]}
+    task["file_mounts"] = {"/data": mounted("s3://bucket")}
+    first, second = {**task, "run": "echo new >/data/model"}, {**task, "run": "cat /data/model"}
+    launch_two(cli, jobs, first, second, *SECRETS)
+
+    store.refuse_writes()
+    let_go(cloud.nodes[0])
+
+    row = jobs.until("FAILED")
+    assert row["task"] == 0 and "did not reach their bucket" in row["details"]
+    eventually(lambda: not cli.controller(), 90, jobs.story)
+    assert rented(cloud) == len(cloud.nodes) == 1
+
+
+@pytest.mark.slow
+def test_a_rerun_repeats_no_task_that_had_ended_before_the_cancel(cli, jobs, pods):
+    task = {"resources": pods.one_node, "run": "true"}
+    launch_two(cli, jobs, task, {**task, "run": "echo second"})
+    cli.kill_controller()
+    let_go(pods.nodes[0])
+    eventually(lambda: has_recorded_an_end(pods.nodes[0]))
+    cli.run("jobs", "cancel", 1)
+    assert jobs.row()["status"] == "CANCELLED"
+
+    cli.run("jobs", "rerun", "-y", 1, timeout=60)
+
+    assert jobs.log().count("began") == jobs.log().splitlines().count("second") == 1

@@ -4,7 +4,7 @@ import pytest
 
 from tests.fakes import faults
 from tests.fakes.waiting import eventually
-from tests.support.jobs import L4, WAIT, billing, let_go, node_with, rented
+from tests.support.jobs import L4, WAIT, billing, has_recorded_an_end, let_go, node_with, rented
 from tests.support.laptop import spoil_python
 
 pytestmark = pytest.mark.slow
@@ -67,11 +67,6 @@ def test_a_machine_that_others_stopped_after_its_job_had_ended_is_collected(
     node.gpu_taken = False
 
     assert_collected_and_not_run_again(cli, jobs, cloud)
-
-
-def has_recorded_an_end(node):
-    records = "/root/.sky_ext/jobs/*.json /home/*/.sky_ext/jobs/*.json"
-    return "SUCCEEDED" in node.machine.run(f"cat {records}", check=False)
 
 
 def test_a_stop_that_is_seen_under_a_clock_that_was_set_back_is_collected(

@@ -8,6 +8,7 @@ import pytest
 
 from tests.fakes.waiting import eventually
 from tests.services.driver import creations
+from tests.support.laptop import unwritable
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 
@@ -197,3 +198,14 @@ def test_a_service_whose_port_is_taken_stops_billing_and_can_be_moved(cli, web, 
     assert web.ask()["replica"] == 2
     web.url = web.run("update", "--port", port).stdout.strip()
     assert (web.url, web.ask()["replica"]) == (f"http://127.0.0.1:{port}", 2)
+
+
+def test_serve_down_ends_the_bill_although_the_disk_is_full(cli, web, runpod):
+    web.up()
+    cli.power_off()
+
+    with unwritable(cli.state, "full", size="150m"):
+        ended = web.run("down", "-y", check=False)
+        cli.power_off()
+
+    assert "machines are deleted" in ended.stderr and runpod.holdings() == []

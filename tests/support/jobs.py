@@ -1,6 +1,7 @@
 """Managed jobs as their user sees them, and what a test does on their machines."""
 
 import contextlib
+import re
 import time
 
 from tests.fakes.waiting import eventually
@@ -77,6 +78,12 @@ class Jobs:
 def let_go(node):
     """End a `WAIT` on this node."""
     node.machine.run("touch /tmp/go")
+
+
+def has_recorded_an_end(node):
+    """Return whether a job has ended on this head."""
+    records = "/root/.sky_ext/jobs/*.json /home/*/.sky_ext/jobs/*.json"
+    return bool(re.search(r'"ended": ?\d', node.machine.run(f"cat {records}", check=False)))
 
 
 def node_with(cloud, path):

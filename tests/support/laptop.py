@@ -60,6 +60,7 @@ class Home:
 
     def __init__(self, cli):
         self._folder = cli.state
+        cli.env["TMPDIR"] = cli.folder
         self._folder.mkdir(exist_ok=True)
         linux.mount("home", self._folder, "tmpfs", options="size=16m,mode=700")
 
@@ -71,17 +72,26 @@ class Home:
     def free(self):
         (self._folder / "filler").unlink()
 
+    @contextlib.contextmanager
+    def read_only(self):
+        subprocess.run(["mount", "-o", "remount,ro", self._folder], check=True)
+        try:
+            yield
+        finally:
+            subprocess.run(["mount", "-o", "remount,rw", self._folder], check=True)
+
     def close(self):
         linux.unmount(self._folder)
 
 
 @contextlib.contextmanager
-def unwritable(folder, how):
+def unwritable(folder, how, size="4m"):
     """The folder's files, on a disk that is "full" or "read-only"."""
-    copy = shutil.copytree(folder, folder.with_name("copy"), symlinks=True)
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", folder], check=True)
+    copy = folder.with_name("copy")
+    subprocess.run(["cp", "-a", folder, copy], check=True)
+    subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", folder], check=True)
     try:
-        shutil.copytree(copy, folder, symlinks=True, dirs_exist_ok=True)
+        subprocess.run(["cp", "-a", f"{copy}/.", folder], check=True)
         if how == "full":
             subprocess.run(["dd", "if=/dev/zero", f"of={folder}/filler"], capture_output=True)
         else:

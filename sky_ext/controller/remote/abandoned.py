@@ -23,13 +23,17 @@ from sky_ext.events import Notice, Report, Step
 from sky_ext.offers import Feature
 from sky_ext.provision import registry
 from sky_ext.provision.instances import CloudCluster
-from sky_ext.state import database, rentals, rented
+from sky_ext.state import database, rentals, rented, volumes
 from sky_ext.state.managed import JobStatus
 from sky_ext.state.records import Status
 from sky_ext.state.rented import Leftover, MirroredJob, Record
 from sky_ext.state.summaries import Cluster, Gateway, Keeper, PoolStatus, Service
 
 _DELETED = "Its rented controller was deleted."
+_RESCUE = (
+    f"A cluster whose task has `volumes: {{/old: {rented.NAME}}}` finds them in a folder `outbox` "
+    "below /old."
+)
 
 
 @dataclass(frozen=True)
@@ -89,7 +93,45 @@ def _given_up(mirrored: MirroredJob) -> MirroredJob:
     elif not mirrored.fetched:
         lost = f"The results of job {job.id} were lost with the rented controller."
         job = replace(job, remarks=((lost, True),), unfetched=True)
-    return replace(mirrored, job=job, closed=True, is_abandoned=not mirrored.job.ended)
+    has_results = not mirrored.fetched and any(map(rented.destinations, mirrored.handles))
+    volume = _volume() if has_results else ""
+    if volume:
+        text = (
+            f"Any results that job {job.id} has made may be on the controller's volume. {_RESCUE}"
+        )
+        job = replace(job, remarks=((text, True),))
+    is_abandoned = not mirrored.job.ended
+    return replace(mirrored, job=job, closed=True, is_abandoned=is_abandoned, volume=volume)
+
+
+def _volume() -> str:
+    """Return the name on its cloud of the controller's volume, or an empty text if it has none."""
+    return next((e.name_on_cloud for e in volumes.list_volumes() if e.name == rented.NAME), "")
+
+
+def check_volume() -> None:
+    """Raise if the volume of a deleted controller may hold results that are nowhere else."""
+    if (volume := _volume()) and (found := rented.jobs_on_volume(volume)):
+        ids = names.first_few([str(each.job.id) for each in found])
+        raise errors.ClusterError(
+            f"The deleted controller's volume is kept, as it may have these jobs' results: {ids}.",
+            f"{_RESCUE} `sky-ext controller down --force` deletes it.",
+        )
+
+
+def _note_unfinished(found: Collection[Leftover]) -> None:
+    """Record that a lone job which still has its machine has left nothing on the volume."""
+    keepers = {
+        each.cluster.held_for for each in found if not (each.machine_name or each.cluster.stale)
+    }
+    for each in rented.jobs_on_volume(volume) if (volume := _volume()) else ():
+        job = each.job
+        if (
+            each.is_abandoned
+            and job.keeper in keepers
+            and not (job.sweep or job.pool or job.tasks[1:])
+        ):
+            rented.put_jobs([replace(each, job=replace(job, remarks=()), volume="")])
 
 
 def _reason(cluster: Cluster, contents: str) -> str:
@@ -120,6 +162,7 @@ def search() -> dict[str, Orphan]:
         for each in sorted(rented.leftovers(), key=lambda each: not each.machine_name):
             if answers.keys() >= set(each.clouds):
                 _update(each, answers)
+        _note_unfinished(rented.leftovers())
     listed = (each for one in answers.values() if isinstance(one, _Listed) for each in one.orphans)
     return {each.name.name_on_cloud: each for each in listed}
 

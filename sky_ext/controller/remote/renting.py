@@ -128,6 +128,8 @@ def _rent(
 ) -> Fleet:
     """Rent a new machine and, where its own disk does not outlast a stop, a volume for it."""
     task, hosting = _task(request, config)
+    abandoned.search()  # The last controller may just have turned out to be deleted.
+    abandoned.check_volume()
     notices = (_IDLE_NOTICE, _KEYS_NOTICE) if request.keys or request.files else (_IDLE_NOTICE,)
     accept = request.accept_unenforced
 

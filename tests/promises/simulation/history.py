@@ -409,7 +409,7 @@ class Simulation:
             (registry.installed, lambda: self.history.clouds),
             (registry.load, lambda name, *_: self.history.clouds[name]),
             (launch.obtain, lambda *arguments: self.history.launcher.obtain(*arguments)),
-            (rent.resume, lambda *arguments: self.history.launcher.resume(*arguments)),
+            (rent.resume, lambda *given, **_: self.history.launcher.resume(*given)),
             (fleet.Fleet, stand_ins.SimulatedFleet),
             (fleet.update_addresses, lambda rental, _: rental),
             (messages.node_troubles, lambda _: []),

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from sky_ext.events import ignore
 from sky_ext.jobs import queue
 from sky_ext.managed import handlers
 from sky_ext.managed.jobs_request import JobsRequest
@@ -126,7 +127,7 @@ class Jobs(History):
         super().end_machine(name, how)
 
     def close_pool(self):
-        handlers.close_pool("p")
+        handlers.close_pool("p", ignore)
         self.call_off(job.id for job in managed.unfinished())
         self.is_closed = True
 
