@@ -71,11 +71,13 @@ def test_the_python_names_are_one_environment_before_anything_is_installed(runpo
 
 
 def test_a_node_with_the_first_boot_script_keeps_the_python_that_has_its_packages(
-    runpod, launch, job
+    cli, runpod, launch, job
 ):
     launch(runpod)
     hook = "[ ! -r /dev/.sky-ext/env ] || . /dev/.sky-ext/env"
     runpod.pods[0].machine.run(f"cd /dev/.sky-ext; rm version profile; echo '{hook}' >~/.bashrc")
+
+    cli.run("start", "--all", "--no-setup", "-y")  # This claims the node, as after a boot.
 
     assert job("command -v python; grep -c ext/env ~/.bashrc || :") == "/usr/local/bin/python\n0\n"
 
