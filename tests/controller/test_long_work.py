@@ -61,6 +61,7 @@ def test_a_failing_controller_is_reported_until_it_is_mended(cli, jobs, pods, co
     eventually(lambda: FAILING not in cli.run("status", "--refresh").stderr, 60)
 
 
+@pytest.mark.full
 def test_a_job_that_waits_for_the_users_word_is_resumed_from_here(cli, jobs, pods, controller):
     seconds = 40
     price = jobs.launch("--dryrun", "-o", "json", *L4, "true").json["hourly_cost"] / 3600

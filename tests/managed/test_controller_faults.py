@@ -91,6 +91,7 @@ def test_a_cancel_ends_the_bill_although_the_disk_is_full(cli, home, jobs, pods,
     jobs.until_over()
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     "command", ["down --all", "down --all --force", "stop --all", "jobs cancel 1"]
 )

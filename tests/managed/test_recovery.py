@@ -10,6 +10,7 @@ pytestmark = pytest.mark.slow
 RUN = 'echo "attempt $SKYPILOT_TASK_ID"; sleep 600'
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("name", fakes.names())
 def test_a_preempted_job_gets_another_machine_once_the_old_one_is_gone(
     cli, jobs, start_fake, task_file, name

@@ -34,6 +34,7 @@ def assert_all_failed_with_a_reason(jobs):
         assert row["status"].startswith("FAILED") and row["details"], row
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("how", ["stop_node", "restart_node", "delete_node"])
 def test_a_pool_whose_setup_takes_its_machines_down_fails(cli, jobs, pods, task_file, how):
     def pool():
@@ -47,6 +48,7 @@ def test_a_pool_whose_setup_takes_its_machines_down_fails(cli, jobs, pods, task_
     assert pool()["details"]
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("how", ["crash", "stop_node"])
 def test_a_spot_job_that_crashes_its_machines_fails(jobs, vast, task_file, how):
     vast.boot_delay = 0

@@ -50,6 +50,7 @@ def test_a_spot_machine_that_stopped_itself_during_a_sleep_is_collected(
     assert_collected_and_not_run_again(cli, jobs, vast)
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     ("name", "how"),
     [("vast", "preempt"), ("nebius", "preempt"), ("vast", "stop_node"), ("runpod", "stop_node")],
@@ -173,6 +174,7 @@ def test_down_first_collects_the_trials_that_had_ended(cli, jobs, pods):
     jobs.until_over()
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("can_start", [True, False], ids=["it can start", "it cannot start"])
 @pytest.mark.parametrize("verb", ["down", "jobs cancel"])
 def test_ending_a_stopped_machine_collects_its_trials_or_keeps_its_disk(

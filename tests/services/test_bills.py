@@ -30,6 +30,7 @@ def wait_for_status(web, status, timeout=120):
     eventually(lambda: time.sleep(0.5) or web.status()["status"] == status, timeout, web.status)
 
 
+@pytest.mark.full
 def test_a_version_that_has_served_and_then_only_crashes_ends_as_failed(cli, web, runpod):
     web.up(run='[ "$SKYPILOT_SERVE_REPLICA_ID" = 1 ] || export LIFE=0.1; exec python3 server.py')
     eventually(lambda: web.status()["proven"])
@@ -118,6 +119,7 @@ def test_max_duration_in_config_yaml_bounds_a_service_in_use(cli, web, runpod):
     assert code_of(web.request()) == (503, "max_duration")
 
 
+@pytest.mark.full
 def test_behind_a_rented_gateway_idle_replicas_end_with_this_computer_off(
     cli, web, runpod, azure, authority
 ):

@@ -48,6 +48,7 @@ def test_a_job_runs_once_when_the_reply_to_its_submit_is_lost(trial, quick):
     trial.down()
 
 
+@pytest.mark.sample(2)
 @every_cloud(rented=True)
 def test_a_broken_mirror_costs_one_host_and_an_outage_during_the_boot_costs_none(trial):
     cloud, new_machine, made, outages = trial.cloud, trial.cloud.new_machine, [], []
@@ -112,6 +113,7 @@ def record_with(trial, path, value):
             state.execute("UPDATE rentals SET data = ?", (before,))
 
 
+@pytest.mark.sample(2)
 @every_cloud(having=Feature.SELF_STOP, rented=True)
 @pytest.mark.usefixtures("quick", "served_rclone")
 def test_after_an_autodown_that_could_not_save_only_force_deletes_the_disk(trial, store):

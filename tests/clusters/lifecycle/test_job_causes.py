@@ -20,6 +20,7 @@ def attached(trial, *flags):
     return running
 
 
+@pytest.mark.sample(2)
 @every_cloud(having=Feature.STOP)
 def test_a_job_ends_by_exit_cancel_restart_preemption_stop_limit_or_a_lost_head(trial, quick):
     assert trial.launch(run=f"exit {LOST}", check=False).exit_code == LOST

@@ -119,7 +119,7 @@ def files_left(node, names):
     return eventually(read)
 
 
-@pytest.mark.sample(10)
+@pytest.mark.sample(5)
 @pytest.mark.parametrize(
     ("name", "row"),
     [

@@ -65,6 +65,7 @@ def test_down_stops_a_cluster_whose_results_cannot_come_and_force_deletes(cli, p
     assert pods.nodes == []
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("verb", ["start", "down"])
 def test_a_managed_jobs_results_are_kept_through_the_stop(cli, jobs, pods, task_file, drive, verb):
     file = task_file(resources=pods.one_node, run=SCRIPT, results=RESULTS)

@@ -57,6 +57,7 @@ def test_a_cancel_ends_the_wait_for_a_leftover_process(cli, on_local):
     assert (cli.cwd / "log").read_text().endswith("\n")
 
 
+@pytest.mark.full
 @pytest.mark.slow
 @pytest.mark.parametrize("is_logger", [True, False])
 def test_a_process_that_never_ends_is_ended_only_if_it_writes_results(cli, on_local, is_logger):

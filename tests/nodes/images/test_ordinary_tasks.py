@@ -119,7 +119,7 @@ def on_image(image, cloud, launch):
     return run
 
 
-@pytest.mark.sample(6)
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("task", TASKS)
 @pytest.mark.parametrize("image", DEFAULTS, indirect=True)
 def test_what_setup_installs_is_found_in_run_and_over_ssh(image, on_image, ssh, task):

@@ -17,7 +17,7 @@ pytestmark = [
 ]
 
 
-@pytest.mark.sample(4)
+@pytest.mark.sample(2)
 @each_of(RELEASES)
 @every_cloud(having=Feature.SELF_STOP)
 def test_every_verb_works_on_a_released_cluster(trial, release, released):

@@ -142,6 +142,6 @@ def test_after_any_fault_all_is_in_sight_and_the_same_command_converges(sweep, c
     sweep(undisturbed(cloud, command)[0], crash)
 
 
-@cases(RACING, ["race"], sampled=5)
+@cases(RACING, ["race"], sampled=2)
 def test_a_race_across_two_clouds_leaks_nothing_and_has_one_winner(sweep, cloud):
     sweep(undisturbed_race(cloud), crash_race)

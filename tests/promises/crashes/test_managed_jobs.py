@@ -75,6 +75,6 @@ def crash(cloud, command, fault, name, nth):
         return rule.hits > 0
 
 
-@cases(fakes.names(), COMMANDS, sampled=5)
+@cases(fakes.names(), COMMANDS, sampled=3)
 def test_after_any_fault_the_job_runs_once_and_leaves_nothing(sweep, cloud, command):
     sweep(points(cloud, command), crash)

@@ -91,7 +91,7 @@ def crash(cloud, command, fault, name, nth):
         return rule.hits > 0
 
 
-@cases(fakes.names(), ["serve up", "serve down"], sampled=4)
+@cases(fakes.names(), ["serve up", "serve down"], sampled=2)
 def test_services_leak_nothing_and_converge(sweep, cloud, command):
     sweep(undisturbed(cloud, command)[0], crash)
 

@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 
 def every_row():
-    in_ci = rows.sample(rows.JOBS, 12) + rows.sample(rows.SERVICES, 4)
+    in_ci = rows.sample(rows.JOBS, 8) + rows.sample(rows.SERVICES, 3)
     every = rows.covering(rows.JOBS) + rows.covering(rows.SERVICES)
     return [pytest.param(row, marks=() if row in in_ci else pytest.mark.full) for row in every]
 
