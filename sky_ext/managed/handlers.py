@@ -104,10 +104,12 @@ def resume(ids: tuple[int, ...]) -> tuple[int, ...]:
     Returns their ids, with those of the other jobs on a disk that this gives up.
     """
     found = [job for job in managed.by_ids(ids) if not job.outcome]
+    places = {job.attempt.machine for job in found if job.attempt}
     resumed: set[int] = set()
     for submission in map(managed.submission, {job.submission for job in found}):
         for owner in managed.pool(submission.in_pool) if submission.in_pool else [submission]:
-            disks = [each for each in machines.of(owner.owner) if views.is_unaskable(each)]
+            own = (each for each in machines.of(owner.owner) if each.name in places)
+            disks = [each for each in own if views.is_unaskable(each)]
             on_them = [job.id for each in disks for job in managed.jobs_on(each.name)]
             if _resume(owner, disks):
                 resumed.update(

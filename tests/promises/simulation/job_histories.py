@@ -127,6 +127,11 @@ class Jobs(History):
         super().end_machine(name, how)
 
     def close_pool(self):
+        if self.world.is_full:  # It then takes each worker down.
+            for each in machines.held():
+                self.call_off(job.id for job in managed.unfinished())
+                if self.commands.get(each.name, (None,))[0] is not Cancel.FORCED_DOWN:
+                    self.commands[each.name] = (Cancel.DOWN, self.world.now)
         handlers.close_pool("p", ignore)
         self.call_off(job.id for job in managed.unfinished())
         self.is_closed = True
@@ -239,7 +244,8 @@ class Jobs(History):
 
     def check_money(self, shown):
         billed, slack = self.billed(), self.slack()
-        if self.kind in ("job", "pipeline"):
+        is_knowable = not any(box.came_back_unseen for box in self.world.boxes.values())
+        if self.kind in ("job", "pipeline") and is_knowable:
             least, most = shown[0].cost, shown[0].cost_at_most
             self.world.seen["range of cost"] += most > least + slack
             finding = f"It has cost ${billed:.2f}, and shows ${least:.2f} to ${most:.2f}."

@@ -232,6 +232,7 @@ class Agent:
 
     def guard(self):
         box = self.box
+        box.came_back_unseen = False
         ledger = {"spent": box.billed, "ran": box.billed / box.rate * 3600}
         return {"limits": {**asdict(box.limits), "grace": 0}, "ledger": ledger, "halting": None}
 

@@ -82,6 +82,7 @@ class Box:
     unguarded: float = 0  # It billed this much while no limit on its cost could hold.
     halt: tuple | None = None  # These are the cause and the time of its own stop, in this boot.
     was_taken: bool = False
+    came_back_unseen: bool = False  # Its cloud resumed it, and nobody has read its ledger since.
     holders: set = field(default_factory=set)  # These connections keep it from idling.
     runs: dict = field(default_factory=dict)
     barred: set = field(default_factory=set)
@@ -312,3 +313,4 @@ class World:
                 box.can_start = not self.chance(0.1, "no restart", box.name)
             elif box.state == "preempted" and self.chance(0.05, "comeback", box.name):
                 self.boot(box)
+                box.came_back_unseen = True
