@@ -215,7 +215,8 @@ def _logged_halt(
         return None
     cause, detail, when = marks[-1]
     current = float(when) > rental.up_since - _CLOCK_SKEW if when else not rental.claimed
-    return (Cause(cause), detail == SAVED_MARK, float(when) if when else None) if current else None
+    is_saved = detail == SAVED_MARK or not (detail or rental.writes_back)
+    return (Cause(cause), is_saved, float(when) if when else None) if current else None
 
 
 def _console(rental: Rental, cloud: Cloud, instance_id: str) -> str:

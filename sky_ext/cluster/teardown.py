@@ -214,8 +214,9 @@ def _reach_head(
             for failure in nodes.connect([0]).values():
                 raise failure
         return nodes
+    stopped_instead = rental.limits.down and rental.stop and rental.stop.causes
     for each in at_risk:  # It is not started for a fetch that is sure to fail.
-        if not each.results:
+        if not each.results and (each.trouble or stopped_instead):
             raise errors.ClusterError("They may not have reached their bucket.")
         for folder in each.results.values():
             destinations.check(folder, each.drives)

@@ -106,13 +106,14 @@ def left_by_managed_jobs() -> list[Awaited]:
 def at_risk(rental: Rental) -> list[Awaited]:
     """Return the jobs whose results may be on this cluster's disk, and nowhere else.
 
-    The head uploads by itself, and an autodown becomes a stop when that has failed.
+    The head uploads by itself. If it went off unasked, only its last words say that it was done.
     """
-    stopped_instead = rental.limits.down and not rental.meter.running and rental.stop != BY_USER
+    went_off = not rental.meter.running and rental.stop != BY_USER
+    is_unsure = went_off and (rental.limits.down or not rental.saved)
     return [
         each
         for each in awaited(rental.name_on_cloud)
-        if each.results or (each.uploads and (each.trouble or stopped_instead))
+        if each.results or (each.uploads and (each.trouble or each.is_unasked or is_unsure))
     ]
 
 

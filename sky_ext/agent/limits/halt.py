@@ -104,9 +104,11 @@ def carry_out(halting: dict[str, Any], limits: dict[str, Any]) -> None:
     action = halting["action"] if saved and workers and delivered else "stop"
     if not (saved and workers and delivered):
         until(ends, results.persist_uncollected, persist.save)
+    is_uploaded = not any(left["buckets"] for left in outcomes.uncollected().values())
     logged = reason
-    if attachments.attached():
-        logged += SAVED_MARK if saved and workers else ", and a bucket could not be written"
+    if attachments.attached() or not is_uploaded:
+        is_saved = saved and workers and is_uploaded
+        logged += SAVED_MARK if is_saved else ", and a bucket could not be written"
     with node.locked("queue"), suppress(OSError):
         if node.load(records.HALTING) != halting:  # It was called off during the grace period.
             return

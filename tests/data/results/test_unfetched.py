@@ -6,6 +6,7 @@ import pytest
 
 from tests.data.files.folders import tree
 from tests.fakes.waiting import eventually
+from tests.support.buckets import SECRETS
 
 pytestmark = pytest.mark.slow
 
@@ -126,3 +127,26 @@ def test_down_takes_what_a_running_job_has_made_but_enter_keeps_it(cli, pods, on
     assert kept.exit_code and "[y/N]" in kept.stderr and pods.nodes
     cli.run("down", "work", input="y\n")
     assert (tree(cli.cwd), pods.nodes) == ({"a": "1\n"}, [])
+
+
+@pytest.mark.parametrize("is_refused", [False, True], ids=["uploaded", "refused"])
+def test_down_deletes_a_self_stopped_cluster_only_if_its_upload_was_done(
+    cli, with_rclone, store, task_file, is_refused
+):
+    cloud = with_rclone("vast")
+    store.put("bucket", {"old": "old"})
+    resources = cloud.one_node | {"autostop": {"idle_minutes": "1s"}}
+    task = {"resources": resources, "envs": store.variables["envs"], "run": SCRIPT}
+    file = task_file(**task, results={"/outputs": "s3://bucket/v1"})
+    cli.configure(results_wait="1s")
+    cli.run("launch", file, "-c", "w", "-y", "-d", *SECRETS)
+    cli.power_off()
+    store.refuse_writes(is_refused)
+    cloud.nodes[0].machine.run("touch /tmp/go")
+    until_stopped(cloud)
+
+    ended = cli.run("down", "-y", "w", check=False)
+
+    assert (ended.exit_code, len(cloud.nodes)) == (is_refused, is_refused)
+    assert ("v1/outputs/a" in store.files("bucket")) != is_refused
+    assert is_refused or not any(call.kind == "start" for call in cloud.calls)

@@ -116,7 +116,7 @@ class Service(History):
             world.seen["service at rest" if held else "service given up"] += 1
             self.take_down()
         promise(not services.exist(), "The service outlives `serve down`.")
-        # A replica learns of the budget from its first heartbeat, and until then only idles out.
+        # A replica learns of the budget from heartbeats, and without them only idles out.
         billed = sum(box.billed - box.unguarded for box in world.boxes.values())
         if self.max_cost:
             most = self.max_cost + SLACK * len(world.boxes)

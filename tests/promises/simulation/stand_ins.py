@@ -418,11 +418,14 @@ class Proxy:
         limit = budget.nearest(service, world.date)
         self._ends = limit and world.now + limit[1]
         boxes = {box.name: box for box in world.boxes.values()}
+        before = self._orders
         self._orders = {
             str(each.id): (boxes[each.cluster], service.serves(each))
             for each in service.live
             if each.phase in (MachinePhase.PREPARING, MachinePhase.READY) and each.is_equipped
         }
+        for key in before.keys() - self._orders.keys():
+            before[key][0].is_dropped = True
         self.beat()
         report = {"rate": self.rate, "in_flight": 0, "recent": {}, "problem": ""}
         report |= {"last_load": self.last_load, "now": world.now}

@@ -88,6 +88,7 @@ class Box:
     barred: set = field(default_factory=set)
     server: object = None
     deadline: float = math.inf
+    is_dropped: bool = False  # It is a replica that is to be deleted, and gets no more heartbeats.
 
     @property
     def bills(self):
@@ -164,7 +165,7 @@ class World:
                 box.unheard += step * is_online
             for box in billing:
                 box.billed += box.rate * step / 3600
-                is_untold = box.limits.down and box.deadline == math.inf
+                is_untold = box.is_dropped or (box.limits.down and box.deadline == math.inf)
                 if box.starts or box.state == "halted" or is_untold:
                     box.unguarded += box.rate * step / 3600
                 if box.state == "on":
