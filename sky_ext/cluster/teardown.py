@@ -1,21 +1,18 @@
 """Ends a cluster's bill: `down`, `stop` and `autostop`.
 
-`down` and `stop` need only a credential, whatever state the home is in. Every disk that may hold
-data is deleted through one gate, `delete_if_safe`, which first saves its buckets and fetches its
-results. If that fails, the disk is kept.
+`down` and `stop` need only a credential, whatever state the home is in. They end a machine's owner
+too, or the controller would rent another. gate.py decides whether a disk may be deleted.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
 
 from sky_ext import errors, home, names, on_controller, parallel, waiting
-from sky_ext.cluster import buckets, collect, logcopy, lookup, orphans, refresh, release, rent
-from sky_ext.cluster.buckets import AtRisk
-from sky_ext.cluster.cloud_state import Verdict, judge
+from sky_ext.cluster import buckets, lookup, orphans, refresh, release
 from sky_ext.cluster.fleet import Fleet
+from sky_ext.cluster.gate import MisplacedResults, ResultsAtRisk, delete_if_safe, save_logs
 from sky_ext.cluster.limits import arm_limits, merge_limits
 from sky_ext.cluster.reach import reach
 from sky_ext.config import Config, reader
@@ -24,7 +21,6 @@ from sky_ext.events import Notice, Report, Step, harmless, ignore
 from sky_ext.offers import Feature
 from sky_ext.provision.instances import CloudCluster
 from sky_ext.provision.registry import Cloud
-from sky_ext.remote import destinations
 from sky_ext.state import (
     controller,
     controller_process,
@@ -35,8 +31,7 @@ from sky_ext.state import (
     managed,
     rentals,
 )
-from sky_ext.state.jobs import Awaited
-from sky_ext.state.machines import Cancel, Keep, KeepCause, MachinePhase, Owner
+from sky_ext.state.machines import Cancel, KeepCause, MachinePhase, Owner
 from sky_ext.state.records import Phase, Rental
 from sky_ext.task.spec import Limits
 
@@ -45,20 +40,8 @@ _PROMPT_SECONDS = 3  # A launch that has no record yet may sit at its prompt for
 _ASK_SECONDS = 4
 _MOST_JOBS = 5
 
-_FETCH_SECONDS = 3600  # A cluster that has used up a hard limit gets this long for the fetch.
+_COLLECT_SECONDS = 3600
 _OBEY_SECONDS = 10  # A controller that has not acted on a cancel by then is not working.
-
-
-class ResultsAtRisk(AtRisk):
-    """Results could not be fetched. The error that prevented it is this one's cause."""
-
-    keep = Keep(KeepCause.UNFETCHED_RESULTS, "it holds results that were not fetched")
-
-
-class MisplacedResults(AtRisk):
-    """A job turns out to have made none of its results, which the user could not know before."""
-
-    keep = Keep(KeepCause.MISPLACED_RESULTS, "a job made none of its results")
 
 
 def down(name: str, *, purge: bool = False, force: bool = False, report: Report = ignore) -> None:
@@ -117,124 +100,6 @@ def down_if_unrecorded(held: Sequence[str], force: bool, report: Report) -> Iter
         raise StateError(cause, error.hint) from error
 
 
-def delete_if_safe(
-    rental: Rental,
-    config: Config,
-    report: Report,
-    force: bool,
-    purge: bool,
-    saves_buckets: bool = True,
-) -> None:
-    """Save a rental's buckets, results and logs, and then delete it. The caller holds its lock.
-
-    Raises `AtRisk` if something could not be saved, unless `force` or `purge` is set.
-    """
-    name = rental.name
-    try:
-        cloud = lookup.cloud_of(rental, config)
-        rental = lookup.confirm_account(rental, cloud)
-        if saves_buckets and rental.writes_back and rental.phase is not Phase.DELETING:
-            with Fleet(rental) as nodes:
-                buckets.save(nodes, config, force or purge, report)
-            rental = nodes.rental
-        is_fetched = False
-        if not (force or purge) and _may_hold_results(rental):
-            rental, is_fetched = _fetch_results(rental, cloud, config, report)
-        _save_logs(rental, False, report, fetches=not is_fetched)
-        report(Step(f"Deleting {name}"))
-        release.delete(rental, cloud)
-        logcopy.prune()
-    except (errors.CloudError, errors.PluginError) as error:
-        if purge:
-            release.close(rental, "purged without confirmation")
-            text = f"Forgot {name}, which may still be billing as {rental.name_on_cloud}"
-            report(Notice(f"{text}: {error.message} Check the cloud's console.", warning=True))
-        elif isinstance(error, errors.AccountMismatch):
-            raise
-        else:
-            again = f"It may be billing, so it stays in `status`. Run `sky-ext down {name}` again."
-            message = f"Cluster {name!r} is not confirmed gone. {error.message}"
-            raise type(error)(message, "\n".join(filter(None, (error.hint, again)))) from error
-
-
-def _may_hold_results(rental: Rental) -> bool:
-    """Return whether a job on the rental has results that are not collected yet."""
-    waiting = []
-    with home.writing():  # A state file can be damaged in only this part.
-        waiting = jobs.awaited(rental.name_on_cloud)
-    return rental.phase is not Phase.DELETING and any(each.paths for each in waiting)
-
-
-def _fetch_results(
-    rental: Rental, cloud: Cloud, config: Config, report: Report
-) -> tuple[Rental, bool]:
-    """Fetch all awaited results, starting the cluster if it is stopped.
-
-    Returns the rental, and False if there was no disk to fetch from, or no need. If the fetch
-    fails, it raises `ResultsAtRisk`.
-    """
-    nodes = Fleet(rental)
-    if rental.phase is Phase.STOPPED or nodes.connect([0]):
-        seen = refresh.one(rental, config, report)
-        if seen.rental.ended or judge(rental, seen.instances) is Verdict.GONE:
-            return rental, False
-        if not (at_risk := jobs.at_risk(seen.rental)):
-            return seen.rental, False
-        try:
-            nodes = _reach_head(seen, at_risk, config, report)
-        except errors.Cancelled:
-            raise
-        except errors.SkyExtError as error:
-            raise ResultsAtRisk(error.message) from error
-    known = controller.without_results(rental)
-    with nodes:
-        try:
-            collect.awaited(nodes, report, running_too=True)
-        except errors.Cancelled:
-            raise
-        except errors.SkyExtError as error:
-            cause = error.__cause__ if isinstance(error, collect.Unfetched) else error
-            assert isinstance(cause, errors.SkyExtError)
-            refusal = ResultsAtRisk(cause.message)
-            if cloud.capabilities.stop_loses and not isinstance(error, errors.NodeUnreachable):
-                refusal.may_stop = not nodes.head.call("keep_results")
-            raise refusal from error
-    if controller.without_results(rental) != known:
-        raise MisplacedResults(controller.reason_to_keep(rental))
-    return nodes.rental, True
-
-
-def _reach_head(
-    seen: refresh.Seen, at_risk: Sequence[Awaited], config: Config, report: Report
-) -> Fleet:
-    """Connect to the head for a last fetch, starting the cluster if the head is off."""
-    rental = seen.rental
-    if not seen.is_down(0):
-        with Fleet(rental).closed_on_failure() as nodes:
-            for failure in nodes.connect([0]).values():
-                raise failure
-        return nodes
-    stopped_instead = rental.limits.down and rental.stop and rental.stop.causes
-    for each in at_risk:  # It is not started for a fetch that is sure to fail.
-        if not each.results and (each.trouble or stopped_instead):
-            raise errors.ClusterError("They may not have reached their bucket.")
-        for folder in each.results.values():
-            destinations.check(folder, each.drives)
-    report(Step(f"Starting {rental.name}, to fetch its results before it is deleted"))
-    return rent.resume(seen, _with_allowance(rental), None, config, report, head_suffices=True)
-
-
-def _with_allowance(rental: Rental) -> Limits:
-    """Return the rental's limits, raised far enough to leave time for the fetch."""
-    limits, (spent, ran) = rental.limits, rental.meter.totals()
-    if limits.max_cost is not None:
-        allowance = spent + (rental.running_cost or 1) * _FETCH_SECONDS / 3600
-        limits = replace(limits, max_cost=max(limits.max_cost, allowance))
-    if limits.max_duration is not None:
-        limits = replace(limits, max_duration=max(limits.max_duration, ran + _FETCH_SECONDS))
-    return limits
-
-
 def _refuse_down(
     rental: Rental, error: ResultsAtRisk, config: Config, report: Report
 ) -> errors.ClusterError:
@@ -243,7 +108,7 @@ def _refuse_down(
     The user wants the bill to end, so the cluster is first stopped, if a stop keeps them.
     """
     rental, name = rentals.current(rental), rental.name
-    _save_logs(rental, True, ignore, fetches=False)
+    save_logs(rental, True, ignore, fetches=False)
     state = _stop_in_place_of_down(rental, error.may_stop, config, report)
     waiting = [each for each in jobs.awaited(rental.name_on_cloud) if each.paths]
     paths = ", ".join(dict.fromkeys(path for each in waiting for path in each.paths))
@@ -278,7 +143,7 @@ def _await_collection(name: str, report: Report) -> bool:
         if not _is_obeyed(name):
             controller_process.replace_it()
             controller.send_secrets({})
-        for _ in waiting.poll(_FETCH_SECONDS if _is_obeyed(name) else 0, 0.05, 0.5):
+        for _ in waiting.poll(_COLLECT_SECONDS if _is_obeyed(name) else 0, 0.05, 0.5):
             wait = machines.find(name).wait
             is_stuck = wait and wait.cause in ("credentials", "network", "other")
             if is_stuck or controller.failure() or not _managed_keys(name):
@@ -422,7 +287,7 @@ def stop(name: str, *, force: bool = False, report: Report = ignore) -> None:
             wipes = cloud.capabilities.stop_loses
             if (rental.armed or wipes) and nodes.rental.phase is not Phase.STOPPED:
                 _tell_nodes(nodes, force, report)
-        _save_logs(nodes.rental, True, report)
+        save_logs(nodes.rental, True, report)
         release.stop(nodes.rental, cloud, config.provision_timeout, report)
     return None
 
@@ -588,10 +453,3 @@ def _end_owner(name: str, cancel: Cancel, report: Report) -> Owner | None:
     if owner := controller.request_cancel(name, cancel):
         report(Notice(f"{name} belongs to {owner.title}, which ends with it."))
     return owner
-
-
-def _save_logs(rental: Rental, keeps_disk: bool, report: Report, fetches: bool = True) -> None:
-    """Copy the logs and outcomes of awaited jobs and, with `fetches`, their results."""
-    with home.writing():  # A state file can be damaged in only this part.
-        if jobs.awaited(rental.name_on_cloud):
-            collect.before_teardown(rental, keeps_disk, report, fetches)

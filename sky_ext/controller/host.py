@@ -17,6 +17,7 @@ from sky_ext import errors, parallel, waiting
 from sky_ext.cluster import (
     buckets,
     cloud_state,
+    gate,
     launch,
     lookup,
     reach,
@@ -265,7 +266,7 @@ class Host:
 
         def delete(rental: Rental) -> None:
             if rental.claimed or purge:
-                teardown.delete_if_safe(rental, config, report, force, purge, saves_buckets)
+                gate.delete_if_safe(rental, config, report, force, purge, saves_buckets)
             else:
                 release.delete_unclaimed(rental, config, "")
 
