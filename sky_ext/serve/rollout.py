@@ -29,9 +29,10 @@ def balance(service: ServiceRecord, taken: Collection[str], now: float) -> None:
     """Add replicas and retire others. `taken` are the names of clusters that exist."""
     health.judge_version(service)
     is_sleeping = service.asleep is not None and now - service.asleep > _WAKING_SECONDS
+    rents_none = is_sleeping or service.keeps_too_many
     for replica in [each for each in service.live if each.is_active]:
         if service.version_of(replica).given_up or (
-            is_sleeping and replica.phase is MachinePhase.RENTING
+            rents_none and replica.phase is MachinePhase.RENTING
         ):
             retire(service, replica, now)
     if not (version := service.current) or service.reached:

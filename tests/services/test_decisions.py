@@ -135,6 +135,17 @@ def test_a_first_version_that_has_been_ready_waits_for_capacity():
     assert active(at(service, 1)) == {2: 1}
 
 
+def test_a_replica_that_has_no_machine_yet_gets_none_once_too_many_are_kept():
+    service = started(least=2, most=2)
+    for _ in range(4):
+        lost = next(each for each in service.live if each.is_active)
+        lost.end_reason = EndReason.LOST
+        lost.machine.release(MachinePhase.KEPT)
+        at(service, 40)
+
+    assert service.keeps_too_many and active(service) == {}
+
+
 def test_no_replica_is_added_while_too_many_are_kept_for_their_files():
     service = started()
 
