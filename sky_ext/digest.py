@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 
 from sky_ext import home, on_controller
-from sky_ext.cluster import logcopy, status
+from sky_ext.cluster import listing, logcopy, status
 from sky_ext.controller.remote.handlers import logs_folder, result_folders
 from sky_ext.managed import views
 from sky_ext.managed.handlers import pools
@@ -30,15 +30,15 @@ def take(since: float, refresh: bool) -> Digest:
     With `refresh`, the clouds are asked about the others.
     """
     if refresh and (names := [each.name for each in rentals.present()]):
-        status.status(names, refresh=True)
+        status.status(names)
     with database.snapshot():
         now, submissions = time.time(), {each.id: each for each in managed.undelivered()}
         jobs = tuple(job for each in submissions.values() for job in _jobs_of(each))
         sweeps = tuple(views.sweep(each) for each in submissions.values() if each.kind == "sweep")
     live = [each for each in submissions.values() if not each.ended]
     _link_logs(each.job.id for each in jobs if submissions[each.submission].ended)
-    present = status.status()
-    past = [each for each in status.cost_report((now - since) / 86400) if each.ended]
+    present = listing.clusters()
+    past = [each for each in listing.cost_report((now - since) / 86400) if each.ended]
     held_names = {each.name for each in machines.held()}
     kept = [f"the machine {each.name}" for each in present if each.name not in held_names]
     served, fronts = tuple(service_status(())), tuple(gateway_status(()))
@@ -85,7 +85,7 @@ def _renting_for(live: Sequence[Submission]) -> Iterator[Work]:
     for each in live:
         if not each.in_pool:
             has_files = bool(each.pool) or _leave_files(stage.held for stage in each.stages)
-            keeper = status.keeper_of(each.owner)
+            keeper = listing.keeper_of(each.owner)
             yield Work(keeper, each.title, f"{each.machine_stem}-{{}}", has_files)
     for service in services.every():
         keeper, name = Keeper("service", service.name), service.cluster("{}")
@@ -114,7 +114,7 @@ def _is_winding_down(live: Sequence[Submission]) -> bool:
 
 def _spends(clusters: Sequence[Cluster]) -> dict[str, list[Spend]]:
     found: dict[str, list[Spend]] = {each.name: [] for each in clusters}
-    for each in status.spending():
+    for each in listing.spending():
         if each.cluster in found:
             found[each.cluster].append(each)
     return found

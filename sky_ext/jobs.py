@@ -18,7 +18,7 @@ from sky_ext import waiting
 from sky_ext.controller import snapshot
 from sky_ext.controller.client import Client
 from sky_ext.controller.listings import merged
-from sky_ext.controller.remote import abandoned
+from sky_ext.controller.remote import abandoned, cleanup
 from sky_ext.controller.remote.rpc_client import Reach
 from sky_ext.errors import SkyExtError, UsageError
 from sky_ext.events import Notice, Report, ignore
@@ -195,7 +195,7 @@ def cancel(*jobs: Chosen, pool: str | None = None, everything: bool = False) -> 
             with controller.changing():
                 cancelled += controller.call(handlers.cancel, its_ids)
         mirrored = rented.jobs(ids)
-    return sorted([*cancelled, *abandoned.cancel(mirrored, client.report)])
+    return sorted([*cancelled, *cleanup.cancel(mirrored, client.report)])
 
 
 @checked
@@ -303,7 +303,7 @@ def pool_down(name: str, timeout: float = 300) -> bool:
     if client.is_rented or managed.pool(name) or not leftovers:
         with client.changing():
             client.call(handlers.close_pool, name, client.report)
-    abandoned.end(leftovers, True, False, client.report)
+    cleanup.end(leftovers, True, False, client.report)
     for _ in waiting.poll(timeout, 0.1, 1):
         if not (found := [pool for pool in pool_status() if pool.name == name]):
             return not any(job.pool == name and job.kept_on for job in queue())

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from sky_ext import codec, errors, home, names
 from sky_ext.cluster import fleet, lookup
+from sky_ext.cluster.listing import describe
 from sky_ext.cluster.reach import NodeDown, reach
-from sky_ext.cluster.status import describe
 from sky_ext.events import Notice, Report, ignore
 from sky_ext.remote import downloads, ssh_files, transport
 from sky_ext.state import jobs, rentals

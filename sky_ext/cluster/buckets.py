@@ -17,7 +17,7 @@ from typing import Any
 from urllib.parse import quote
 
 from sky_ext import errors, names, parallel
-from sky_ext.cluster import files, lookup, refresh
+from sky_ext.cluster import cloud_state, files, refresh
 from sky_ext.cluster.fleet import Fleet
 from sky_ext.config import Config
 from sky_ext.errors import TaskError
@@ -112,7 +112,7 @@ def attach(nodes: Fleet, task: Task, config: Config, report: Report) -> None:
     rental = nodes.rental
     if any(bucket.mode != "COPY" for bucket in task.buckets):
         nodes.rental = rentals.writing_back(rental)
-    lacks = lookup.cloud_of(rental, config).lacks(Feature.FUSE, rental.offer)
+    lacks = cloud_state.cloud_of(rental, config).lacks(Feature.FUSE, rental.offer)
     how = {
         "may_mount": not lacks and not rental.nodes[0].login.folder,
         "busy": any(job["ended"] is None for job in nodes.head.call("queue")),
@@ -259,7 +259,7 @@ def _connect_running(nodes: Fleet, config: Config, report: Report) -> list[str]:
     rental = nodes.rental
     if rental.phase is not Phase.STOPPED and not nodes.connect():
         return []
-    cloud = lookup.cloud_of(rental, config)
+    cloud = cloud_state.cloud_of(rental, config)
     instances = cloud.api.query_instances(rental.name_on_cloud, rental.provider_config)
     if all(each.state is InstanceState.DELETING for each in instances.values()):
         return []

@@ -13,11 +13,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from sky_ext import errors, shell_keys
-from sky_ext.cluster import lookup
-from sky_ext.config import reader
+from sky_ext.config import Config, reader
 from sky_ext.provision import registry
 from sky_ext.provision.instances import CloudCluster, InstanceState, InstanceStatus
 from sky_ext.provision.registry import Cloud
+from sky_ext.state import rentals
 from sky_ext.state.records import Rental
 
 Instances = Mapping[str, InstanceStatus]
@@ -103,8 +103,8 @@ def look(rental: Rental, fresh: bool = False) -> Verdict:
         Verdict.PENDING,
     ):
         return verdict
-    cloud = lookup.cloud_of(rental, reader.load(lenient=True))
-    lookup.confirm_account(rental, cloud, listing.account)
+    cloud = cloud_of(rental, reader.load(lenient=True))
+    confirm_account(rental, cloud, listing.account)
     return judge(rental, cloud.api.query_instances(rental.name_on_cloud, rental.provider_config))
 
 
@@ -140,3 +140,30 @@ _listings: dict[tuple[str, str], _SharedListing] = {}
 
 def _shared_listing(cloud: str) -> _SharedListing:
     return _listings.setdefault((cloud, repr(shell_keys.in_use(cloud))), _SharedListing(cloud))
+
+
+def cloud_of(rental: Rental, config: Config) -> Cloud:
+    """Load the rental's cloud, with the settings of its launch."""
+    return registry.load(rental.offer.cloud, config, rental.cloud_settings)
+
+
+def confirm_account(rental: Rental, cloud: Cloud, account: str | None = None) -> Rental:
+    """Raise unless the present credentials see the rental's account, or its nodes.
+
+    Under another account, every listing would say "gone".
+    """
+    account = account or cloud.api.get_account(cloud.settings)
+    if account in (rental.account, rental.other_account):
+        return rental
+    try:
+        seen = bool(cloud.api.query_instances(rental.name_on_cloud, rental.provider_config))
+    except errors.CredentialsRejected:
+        seen = False
+    if not seen:
+        raise errors.AccountMismatch(
+            f"The present {cloud.title} credentials cannot see the account that launched "
+            f"{rental.name!r}, so it may still be billing.",
+            "Switch back to that account. If you know that the cluster is gone, forget it with "
+            f"`sky-ext down --purge {rental.name}`.",
+        )
+    return rentals.seen_by(rental, account)

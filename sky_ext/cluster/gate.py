@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from sky_ext import errors, home
-from sky_ext.cluster import buckets, collect, logcopy, lookup, refresh, release, rent
+from sky_ext.cluster import buckets, cloud_state, collect, logcopy, refresh, release, rent
 from sky_ext.cluster.buckets import AtRisk
 from sky_ext.cluster.cloud_state import Verdict, judge
 from sky_ext.cluster.fleet import Fleet
@@ -55,8 +55,8 @@ def delete_if_safe(
     """
     name = rental.name
     try:
-        cloud = lookup.cloud_of(rental, config)
-        rental = lookup.confirm_account(rental, cloud)
+        cloud = cloud_state.cloud_of(rental, config)
+        rental = cloud_state.confirm_account(rental, cloud)
         if saves_buckets and rental.writes_back and rental.phase is not Phase.DELETING:
             with Fleet(rental) as nodes:
                 buckets.save(nodes, config, force or purge, report)

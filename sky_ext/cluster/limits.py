@@ -10,7 +10,7 @@ from typing import Any
 
 from sky_ext import errors, parallel
 from sky_ext.agent.wire import SAVED_MARK
-from sky_ext.cluster import lookup
+from sky_ext.cluster import cloud_state
 from sky_ext.cluster.fleet import Fleet
 from sky_ext.config import Config
 from sky_ext.errors import CloudError, StateError
@@ -43,7 +43,7 @@ def merge_limits(
     limits = given.over(rental.limits)
     if given.down and not limits.any:
         limits = replace(limits, idle_seconds=_SHORTEST_IDLE)
-    if reason := unenforceable(limits, lookup.cloud_of(rental, config), rental.offer):
+    if reason := unenforceable(limits, cloud_state.cloud_of(rental, config), rental.offer):
         if accept_unenforced:
             return None
         raise errors.Unsupported(
@@ -111,7 +111,7 @@ def guard_arguments(rental: Rental, limits: Limits, config: Config) -> dict[str,
 
 
 def _cannot_stop(rental: Rental, config: Config) -> bool:
-    return bool(lookup.cloud_of(rental, config).lacks(Feature.STOP, rental.offer))
+    return bool(cloud_state.cloud_of(rental, config).lacks(Feature.STOP, rental.offer))
 
 
 def read_back_limits(nodes: Fleet) -> str:

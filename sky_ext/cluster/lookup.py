@@ -1,7 +1,8 @@
-"""Finds a cluster's rental by its name, and the rental's cloud."""
+"""Finds a cluster's rental by its name, and holds its lock."""
 
 from __future__ import annotations
 
+import difflib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,10 +10,8 @@ from contextlib import contextmanager
 from sky_ext import names, on_controller
 from sky_ext.cluster import messages
 from sky_ext.config import Config
-from sky_ext.errors import AccountMismatch, ClusterNotFound, CredentialsRejected
+from sky_ext.errors import ClusterNotFound
 from sky_ext.events import Report, Step
-from sky_ext.provision import registry
-from sky_ext.provision.registry import Cloud
 from sky_ext.state import locks, rentals, rented
 from sky_ext.state.records import Rental
 from sky_ext.task.task import Task
@@ -35,8 +34,6 @@ def find(name: str) -> Rental:
 
 def not_found(name: str) -> ClusterNotFound:
     """Return the error for a name that has no rental, with what became of it or a near name."""
-    import difflib
-
     if wait := next((each for each in locks.capacity_waits() if each.name == name), None):
         return ClusterNotFound(
             f"Cluster {name!r} has no machine yet: its launch is {messages.of_wait(wait)}.",
@@ -67,30 +64,3 @@ def locked(name: str, config: Config, report: Report) -> Iterator[None]:
     )
     with lock, locks.yields_to_down(name):
         yield
-
-
-def cloud_of(rental: Rental, config: Config) -> Cloud:
-    """Load the rental's cloud, with the settings of its launch."""
-    return registry.load(rental.offer.cloud, config, rental.cloud_settings)
-
-
-def confirm_account(rental: Rental, cloud: Cloud, account: str | None = None) -> Rental:
-    """Raise unless the present credentials see the rental's account, or its nodes.
-
-    Under another account, every listing would say "gone".
-    """
-    account = account or cloud.api.get_account(cloud.settings)
-    if account in (rental.account, rental.other_account):
-        return rental
-    try:
-        seen = bool(cloud.api.query_instances(rental.name_on_cloud, rental.provider_config))
-    except CredentialsRejected:
-        seen = False
-    if not seen:
-        raise AccountMismatch(
-            f"The present {cloud.title} credentials cannot see the account that launched "
-            f"{rental.name!r}, so it may still be billing.",
-            "Switch back to that account. If you know that the cluster is gone, forget it with "
-            f"`sky-ext down --purge {rental.name}`.",
-        )
-    return rentals.seen_by(rental, account)

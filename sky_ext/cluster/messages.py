@@ -5,8 +5,8 @@ from __future__ import annotations
 import time
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from sky_ext.cluster.fleet import Fleet
 from sky_ext.errors import SkyExtError
 from sky_ext.events import Notice, Report
 from sky_ext.state import controller
@@ -15,6 +15,9 @@ from sky_ext.state.records import BY_USER, Cause, Phase, Rental
 from sky_ext.task import usage
 from sky_ext.task.spec import NOTIFY_SECRET, Limits
 from sky_ext.task.task import Task
+
+if TYPE_CHECKING:
+    from sky_ext.cluster.fleet import Fleet
 
 _PHASES = {Phase.STARTING: "starting", Phase.STOPPING: "its stop is not confirmed"}
 _CAUSES = {

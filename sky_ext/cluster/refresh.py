@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sky_ext import errors, names, parallel
-from sky_ext.cluster import fleet, lookup, messages, release
+from sky_ext.cluster import cloud_state, fleet, messages, release
 from sky_ext.cluster.cloud_state import AccountListing, Instances, Verdict, judge_node
 from sky_ext.cluster.fleet import update_addresses
 from sky_ext.cluster.limits import (
@@ -44,8 +44,8 @@ class Seen:
 
 def one(rental: Rental, config: Config, report: Report) -> Seen:
     """Refresh one cluster. The caller holds its lock."""
-    cloud = lookup.cloud_of(rental, config)
-    rental = lookup.confirm_account(rental, cloud)
+    cloud = cloud_state.cloud_of(rental, config)
+    rental = cloud_state.confirm_account(rental, cloud)
     instances = cloud.api.query_instances(rental.name_on_cloud, rental.provider_config)
     listed = None if instances else AccountListing.of(cloud).clusters.get(rental.name_on_cloud)
     leftovers = listed.leftovers if listed else ()
@@ -94,11 +94,11 @@ def _refresh_from_listing(
     try:
         if isinstance(listing, errors.SkyExtError):
             raise listing
-        cloud = lookup.cloud_of(rental, config)
+        cloud = cloud_state.cloud_of(rental, config)
         listed = listing.clusters.get(rental.name_on_cloud)
         if listed and listing.account != rental.account:
             rental = rentals.seen_by(rental, listing.account)
-        rental = lookup.confirm_account(rental, cloud, listing.account)
+        rental = cloud_state.confirm_account(rental, cloud, listing.account)
         instances = listed.instances if listed else {}
         if len(instances) < rental.num_nodes:  # Absence is worth a second, direct question.
             instances = cloud.api.query_instances(rental.name_on_cloud, rental.provider_config)

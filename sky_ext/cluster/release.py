@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from sky_ext import errors, parallel, waiting
-from sky_ext.cluster import kept_jobs, lookup
+from sky_ext.cluster import cloud_state, kept_jobs
 from sky_ext.cluster.connect import progress_of
 from sky_ext.cluster.limits import ended_meter
 from sky_ext.config import Config
@@ -116,8 +116,8 @@ def await_creates(name: str) -> None:
 def delete_unclaimed(rental: Rental, config: Config, note: str = "left by a race") -> None:
     """Delete a rental that was never claimed, allowing for a create that is not listed yet."""
     try:
-        cloud = lookup.cloud_of(rental, config)
-        rental = lookup.confirm_account(rental, cloud)
+        cloud = cloud_state.cloud_of(rental, config)
+        rental = cloud_state.confirm_account(rental, cloud)
     except (errors.CloudError, errors.PluginError) as error:
         rentals.deleting(rental, error.message)
         raise

@@ -14,7 +14,7 @@ from functools import partial
 from typing import TypeVar
 
 from sky_ext import errors, home, names, parallel, waiting
-from sky_ext.cluster import connect, container, lookup, messages, reach, refresh, release
+from sky_ext.cluster import cloud_state, connect, container, messages, reach, refresh, release
 from sky_ext.cluster.cloud_state import Verdict, judge, judge_node
 from sky_ext.cluster.connect import verify
 from sky_ext.cluster.failover import Confirm, until_up
@@ -98,7 +98,7 @@ def rent_machines(
     It adopts what exists, starts what is stopped and, unless the rental is claimed, creates the
     rest.
     """
-    cloud = lookup.cloud_of(rental, config)
+    cloud = cloud_state.cloud_of(rental, config)
     region, name = rental.offer.region, rental.name_on_cloud
     wanted = _render(rental, cloud, config, login)
     if rental.claimed:
@@ -198,7 +198,8 @@ def deleted_on_failure(rental: Rental, config: Config, report: Report) -> Iterat
         with waiting.uninterruptible(), home.writes_optional():
             log.debug("The attempt failed.", exc_info=True)
             if not (rental := rentals.current(rental)).claimed:
-                _delete_attempt(rental, lookup.cloud_of(rental, config), harmless(report), error)
+                cloud = cloud_state.cloud_of(rental, config)
+                _delete_attempt(rental, cloud, harmless(report), error)
         raise
 
 
@@ -242,8 +243,8 @@ def reuse(
 ) -> Fleet | None:
     """Return an existing cluster's connected nodes, or None once its name is free again."""
     if rental.phase is Phase.DELETING:
-        cloud = lookup.cloud_of(rental, config)
-        rental = lookup.confirm_account(rental, cloud)
+        cloud = cloud_state.cloud_of(rental, config)
+        rental = cloud_state.confirm_account(rental, cloud)
         report(Step(f"Finishing the deletion of the old {rental.name}"))
         release.delete(rental, cloud)
         return None
@@ -268,8 +269,8 @@ def reuse(
             nodes = _finish_launch(*terms)
     if nodes and ports:
         with nodes.closed_on_failure():
-            cloud = lookup.cloud_of(rental, config)
-            rental = lookup.confirm_account(nodes.rental, cloud)
+            cloud = cloud_state.cloud_of(rental, config)
+            rental = cloud_state.confirm_account(nodes.rental, cloud)
             cloud.optional.open_ports(rental.name_on_cloud, ports, rental.provider_config)
             nodes.rental = update_addresses(rentals.ports_opened(rental, ports), cloud)
     return nodes
@@ -279,7 +280,7 @@ def _new_ports(rental: Rental, task: Task, config: Config) -> list[int]:
     """Return the task's ports that are not open yet. Raise if the cloud cannot open them."""
     wanted = {port for candidate in task.candidates for port in candidate.ports}
     if ports := sorted(wanted - set(rental.request.ports)):
-        cloud, offer = lookup.cloud_of(rental, config), rental.offer
+        cloud, offer = cloud_state.cloud_of(rental, config), rental.offer
         if reason := cloud.lacks(Feature.PORTS, offer) or cloud.lacks(Feature.PORTS_LATER, offer):
             raise errors.ClusterError(
                 f"The task does not fit the cluster {rental.name!r}:\n  ports: {ports[0]} is not "
@@ -366,7 +367,8 @@ def _has_head(seen: refresh.Seen) -> bool:
 
 def _start_survivors(rental: Rental, config: Config, report: Report) -> Fleet:
     """Start the nodes that are left of a cluster, and return them with the head connected."""
-    cloud, region, name = lookup.cloud_of(rental, config), rental.offer.region, rental.name_on_cloud
+    cloud = cloud_state.cloud_of(rental, config)
+    region, name = rental.offer.region, rental.name_on_cloud
     wanted = replace(_render(rental, cloud, config, None), count=1, create_missing=False)
     wanted = replace(wanted, provider_config=rental.provider_config)
     report(Step(f"Starting what is left of {rental.name} on {rental.offer.infra}"))
@@ -391,7 +393,7 @@ def _stop_again(rental: Rental, note: str, config: Config, report: Report) -> No
     name = rental.name
     try:
         release.stop(
-            rental, lookup.cloud_of(rental, config), config.provision_timeout, report, note
+            rental, cloud_state.cloud_of(rental, config), config.provision_timeout, report, note
         )
         report(Notice(f"{name} is stopped again, and its disk is kept."))
     except errors.CloudError as error:

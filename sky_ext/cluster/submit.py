@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from sky_ext import errors
-from sky_ext.cluster import buckets, lookup, messages, reach
+from sky_ext.cluster import buckets, cloud_state, messages, reach
 from sky_ext.cluster.fleet import Fleet
 from sky_ext.config import Config
 from sky_ext.errors import NodeError, TaskError
@@ -142,7 +142,7 @@ def declare_results(nodes: Fleet, task: Task, config: Config, report: Report) ->
     rental = nodes.rental
     if task.local_results and rental.armed and rental.armed.down:
         caveats.offers_keeping_results(
-            [rental.offer], task, rental.armed, lookup.cloud_of(rental, config)
+            [rental.offer], task, rental.armed, cloud_state.cloud_of(rental, config)
         )
     folders = list(map(os.path.realpath, task.local_results.values()))
     return {

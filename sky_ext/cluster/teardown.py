@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 from sky_ext import errors, home, names, on_controller, parallel, waiting
-from sky_ext.cluster import buckets, lookup, orphans, refresh, release
+from sky_ext.cluster import buckets, cloud_state, lookup, orphans, refresh, release
 from sky_ext.cluster.fleet import Fleet
 from sky_ext.cluster.gate import MisplacedResults, ResultsAtRisk, delete_if_safe, save_logs
 from sky_ext.cluster.limits import arm_limits, merge_limits
@@ -269,9 +269,9 @@ def stop(name: str, *, force: bool = False, report: Report = ignore) -> None:
         if not (found := _records(name, report)):
             return _stop_orphan(name, config, found is not None, report)
         rental = found[0]
-        cloud = lookup.cloud_of(rental, config)
+        cloud = cloud_state.cloud_of(rental, config)
         _check_can_stop(rental, cloud)
-        rental = lookup.confirm_account(rental, cloud)
+        rental = cloud_state.confirm_account(rental, cloud)
         if _end_owner(name, Cancel.STOP, report):
             lock.close()  # The controller needs it.
             _await_collection(name, report)
@@ -297,7 +297,7 @@ def stop_and_keep(name: str, config: Config, report: Report = ignore) -> bool:
     with lookup.locked(name, config, ignore):
         if not (rental := rentals.cluster(name)):
             return True
-        cloud = lookup.cloud_of(rental, config)
+        cloud = cloud_state.cloud_of(rental, config)
         rental = refresh.one(rental, config, ignore).rental
         if rental.ended or not rental.meter.running:
             return True
@@ -366,7 +366,7 @@ def stop_effects(name: str) -> str:
     if not (found := _records(names.check(name), ignore)):
         return _orphan_effects(name, _stoppable_orphan(name, config, found is not None, ignore)[0])
     rental = found[0]
-    cloud = lookup.cloud_of(rental, config)
+    cloud = cloud_state.cloud_of(rental, config)
     _check_can_stop(rental, cloud)
     loses, owner = cloud.capabilities.stop_loses, None
     with suppress(errors.StateError):  # A damaged state must not keep a bill running.

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from sky_ext import errors, parallel, shell_keys
-from sky_ext.cluster import lookup
+from sky_ext.cluster import cloud_state
 from sky_ext.config import Config, reader
 from sky_ext.controller import inbox
 from sky_ext.planner.plans import Plan
@@ -154,7 +154,8 @@ def _reaches(cloud: str, keys: Keys, account: str, rental: Rental | None, task: 
     try:
         with shell_keys.using({cloud: keys}):
             if rental:
-                answer = bool(lookup.confirm_account(rental, lookup.cloud_of(rental, config)))
+                loaded = cloud_state.cloud_of(rental, config)
+                answer = bool(cloud_state.confirm_account(rental, loaded))
             else:
                 found = _account(cloud, task, config)
                 answer = not account or found in rentals.same_accounts(cloud, account)

@@ -18,7 +18,7 @@ from sky_ext.cluster.follow import LogPiece, follow_logs
 from sky_ext.config import reader
 from sky_ext.controller import snapshot
 from sky_ext.controller.listings import HasName
-from sky_ext.controller.remote import abandoned, handlers, mirror
+from sky_ext.controller.remote import abandoned, cleanup, handlers, mirror
 from sky_ext.controller.remote.rpc_client import Reach, RpcClient
 from sky_ext.events import Report, ignore
 from sky_ext.provision import registry
@@ -149,7 +149,7 @@ class Client:
             if abandoned.live_controller():
                 return error
         if any(refresh or (e.machine_name and not e.cluster.stale) for e in abandoned.leftovers()):
-            abandoned.search()
+            cleanup.search()
         return None
 
     @contextmanager

@@ -13,7 +13,7 @@ from sky_ext.cluster.status import status as own_status
 from sky_ext.cluster.volumes import delete_volume
 from sky_ext.controller.client import Client
 from sky_ext.controller.listings import last_status, left_machines, merged, rented_machines
-from sky_ext.controller.remote import abandoned, handlers
+from sky_ext.controller.remote import abandoned, cleanup, handlers
 from sky_ext.controller.remote.rpc_client import Asleep
 from sky_ext.events import Notice, Report, harmless, ignore
 from sky_ext.state import machines, rentals, rented, volumes
@@ -41,7 +41,7 @@ def status(
         mirrored += rented_machines()
 
     def list_own(patterns: tuple[str, ...]) -> list[Cluster]:
-        found = own_status(patterns, refresh=True, all_owners=all_owners, report=report)
+        found = own_status(patterns, all_owners=all_owners, report=report)
         known = {each.name_on_cloud for each in mirrored} - {""}
         return [each for each in found if each.name_on_cloud not in known]
 
@@ -119,7 +119,7 @@ def _end_elsewhere(name: str, deletes: bool, purge: bool, force: bool, report: R
             client = _awake(client, name)
         except errors.SkyExtError as error:
             if not (record := abandoned.live_controller()):
-                abandoned.search()
+                cleanup.search()
             elif record.pending:
                 text = f"If {name} is its machine, it will rent another until the job is cancelled."
                 report(Notice(f"{error.message} {text}", warning=True))
@@ -130,7 +130,7 @@ def _end_elsewhere(name: str, deletes: bool, purge: bool, force: bool, report: R
                 client.catch_up(refresh=True)
                 return True
     leftovers = abandoned.named(name)
-    abandoned.end(leftovers, deletes, purge, report)
+    cleanup.end(leftovers, deletes, purge, report)
     return bool(leftovers)
 
 
@@ -232,7 +232,7 @@ def _await_idle(client: Client) -> None:
 def _delete_controller(force: bool, purge: bool, report: Report) -> None:
     if rentals.all_named(NAME):
         teardown.down(NAME, purge=purge, report=report)
-    abandoned.search()
+    cleanup.search()
     if not force:
         abandoned.check_volume()
     remove_volume(purge)

@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Protocol, TypeVar
 
 from sky_ext import names
-from sky_ext.cluster import status as own
+from sky_ext.cluster import listing as own
 from sky_ext.controller.remote import abandoned
 from sky_ext.state import rentals, rented
 from sky_ext.state.records import Cause, Status
@@ -29,7 +29,7 @@ Named = TypeVar("Named", bound=HasName)
 
 def last_status(patterns: Sequence[str] = ()) -> list[Cluster]:
     """Return the clusters that these names or wildcards select, or all, as they were last seen."""
-    return merged(patterns, own.status, [*left_machines(), *rented_machines()])
+    return merged(patterns, own.clusters, [*left_machines(), *rented_machines()])
 
 
 def merged(

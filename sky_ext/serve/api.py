@@ -11,7 +11,7 @@ from sky_ext import errors, names
 from sky_ext.config import Config, reader
 from sky_ext.controller.client import Client, approve
 from sky_ext.controller.listings import merged
-from sky_ext.controller.remote import abandoned
+from sky_ext.controller.remote import abandoned, cleanup
 from sky_ext.events import Report, Step, harmless, ignore
 from sky_ext.planner.plans import Plan
 from sky_ext.serve import gateways, handlers, planning, tokens
@@ -169,7 +169,7 @@ def _end_leftovers(
     Those that may have files that their buckets lack are stopped and kept, unless `force`.
     """
     leftovers = abandoned.leftovers([keeper])
-    abandoned.end(leftovers, True if force or purge else None, purge, report)
+    cleanup.end(leftovers, True if force or purge else None, purge, report)
     if keeper.id in [each.name for each in live]:
         return False
     if kept := [each.cluster.name for each in abandoned.leftovers([keeper])]:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from sky_ext.cluster.status import describe
+from sky_ext.cluster.listing import describe
 from sky_ext.errors import ClusterError
 from sky_ext.planner.plans import Plan
 from sky_ext.serve import budget, health, rollout

@@ -34,6 +34,7 @@ def test_status_loads_nothing_of_clouds_managed_jobs_or_services(cli):
     assert "sky_ext.state.rentals" in modules
     assert not modules & {"requests", "paramiko", "rich", "sky_ext.controller.client"}
     assert not modules & {"sky_ext.cluster.teardown", "sky_ext.managed", "sky_ext.serve"}
+    assert not modules & {"sky_ext.provision.kit", "sky_ext.remote.connection"}
 
 
 @pytest.mark.slow

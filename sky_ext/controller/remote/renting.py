@@ -10,14 +10,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
 from sky_ext import errors
-from sky_ext.cluster import failover, launch, lookup, rent, volumes
+from sky_ext.cluster import cloud_state, failover, launch, lookup, rent, volumes
 from sky_ext.cluster.cloud_state import AccountListing
 from sky_ext.cluster.failover import Failures
 from sky_ext.cluster.fleet import Fleet
 from sky_ext.config import Config, reader
 from sky_ext.controller.client import approve
 from sky_ext.controller.clusters import remove_volume
-from sky_ext.controller.remote import abandoned, installing, rpc_client
+from sky_ext.controller.remote import abandoned, cleanup, installing, rpc_client
 from sky_ext.events import Notice, Report, Step, ignore
 from sky_ext.offers import Hosting
 from sky_ext.planner import planning
@@ -91,7 +91,7 @@ def controller_up(
         infra, instance_type, disk_gb, idle_seconds, identity, keys or {}, files, accept_unenforced
     )
     with rented.lock():
-        abandoned.search()  # An earlier controller's machines must not be mixed up with its own.
+        cleanup.search()  # An earlier controller's machines must not be mixed up with its own.
         _bring_up(request, confirm, report)
     made = rented.describe()
     assert made
@@ -128,7 +128,7 @@ def _rent(
 ) -> Fleet:
     """Rent a new machine and, where its own disk does not outlast a stop, a volume for it."""
     task, hosting = _task(request, config)
-    abandoned.search()  # The last controller may just have turned out to be deleted.
+    cleanup.search()  # The last controller may just have turned out to be deleted.
     abandoned.check_volume()
     notices = (_IDLE_NOTICE, _KEYS_NOTICE) if request.keys or request.files else (_IDLE_NOTICE,)
     accept = request.accept_unenforced
@@ -209,7 +209,7 @@ def _equip(nodes: Fleet, request: ControllerRequest, config: Config, report: Rep
         record = rented.create(rental.name_on_cloud)
     keys = {name: url for name, url in os.environ.items() if re.fullmatch(_ENDPOINT, name)}
     if request.identity:
-        cloud = lookup.cloud_of(rental, config)
+        cloud = cloud_state.cloud_of(rental, config)
         keys |= cloud.optional.identity_variables(rental.account, rental.offer, cloud.settings)
 
     def install(extras: tuple[str, ...]) -> list[Access]:

@@ -10,7 +10,7 @@ import pytest
 from rich.cells import cell_len
 
 from sky_ext.cli import terminal
-from sky_ext.cluster import status
+from sky_ext.cluster import listing
 from sky_ext.offers import Offer, OfferRequest
 from sky_ext.state.meter import Meter
 from sky_ext.state.records import Rental
@@ -78,7 +78,7 @@ def test_spend_falls_on_the_days_on_which_it_ran(has_marks):
     rental = Rental("a", "a", "", offer, OfferRequest(), 2, created=start, ended=end)
     assert time.time() > end
 
-    days = status._by_day(replace(rental, meter=meter if has_marks else replace(meter, marks=())))
+    days = listing._by_day(replace(rental, meter=meter if has_marks else replace(meter, marks=())))
 
     expected = [4, 6, 0] if has_marks else [10 / 24, 5, 110 / 24]
     assert list(days.values()) == pytest.approx(expected)

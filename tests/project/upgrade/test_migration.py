@@ -7,7 +7,7 @@ import sqlite3
 import pytest
 
 from sky_ext import codec
-from sky_ext.cluster.status import describe
+from sky_ext.cluster.listing import describe
 from sky_ext.state import rentals
 from sky_ext.state.records import BY_USER, Cause, Phase, Stop
 from sky_ext.task.spec import Limits
