@@ -10,7 +10,8 @@ from tests.fakes.command import Cli
 from tests.promises.crashes.sweep import cases, numbered, spoiled
 from tests.support.rented import NAME, key_flags
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(7200), pytest.mark.usefixtures("index")]
+# On Nebius `up` makes many calls, and each attempt installs a controller: two hours on two cores.
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(14400), pytest.mark.usefixtures("index")]
 
 DOWN = ("controller", "down", "-y")
 
