@@ -193,6 +193,7 @@ def _replica_order(service: ServiceRecord, replica: ReplicaRecord) -> dict[str, 
     return {
         "way": _tunnel(service, replica, rental) if rental and rental.nodes else None,
         "serving": service.serves(replica),
+        "staying": replica.is_active,
         "can_end": bool(rental and rental.armed),
     }
 

@@ -3,6 +3,7 @@
 import json
 import socket
 import time
+from contextlib import closing
 
 import pytest
 
@@ -156,6 +157,20 @@ def test_strangers_cannot_keep_waking_a_service_that_checks_its_own_keys(web, ru
     wait_for_status(web, "FAILED")
     assert code_of(web.request(Authorization="Bearer wrong")) == (503, "failed")
     assert creations(runpod) == 5
+
+
+def test_a_request_with_no_key_is_not_held_for_a_replica_that_is_draining(web, runpod):
+    web.up(replica_policy={**AT_ZERO, "downscale_delay_seconds": 5}, auth="passthrough")
+    with closing(web.connect()) as connection:
+        # A request with no key is no load, so this one only keeps the replica from going.
+        assert web.send(connection, "/stream?count=300&gap=1", Authorization=None).status == 200
+        web.wait_for({1: "DRAINING"})
+
+        eventually(lambda: web.request(Authorization=None, timeout=20).status != 200)
+        assert code_of(web.request(Authorization=None)) == (401, "no_key")
+
+        assert web.ask()["replica"] == 1, "A request with a key takes the replica back."
+    assert creations(runpod) == 1
 
 
 @pytest.mark.usefixtures("served_rclone")

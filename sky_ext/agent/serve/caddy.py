@@ -46,7 +46,7 @@ _LOG_BYTES = 4 << 20
 
 ADMIN = "admin.sock"
 SIGNS = "signs"
-AWAKE = "awake"  # This sign says that the service has a replica, ready or not.
+AWAKE = "awake"  # This sign says that the service has a replica that stays, ready or not.
 REFUSING = "refusing"  # This slot leads to Caddy's own 503, which releases held requests.
 UPGRADES = "upgrades.sock"  # The relay of each token leads here.
 SLOT_HEADER = "X-Sky-Ext-Slot"

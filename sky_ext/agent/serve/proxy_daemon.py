@@ -226,9 +226,10 @@ class _ServiceProxy:
         wanted, closed = {}, self._closing(orders)
         is_flushing = time.monotonic() < self._flushed
         self._flushed = self._flushed if is_flushing else 0
+        going = {*self._surplus, *self._dismissed}
         for name, tunnel in self._tunnels.items():
             is_linked = str(tunnel.slot) in self._links
-            gets = self._is_ready(name, orders) and name not in {*self._surplus, *self._dismissed}
+            gets = self._is_ready(name, orders) and name not in going
             if gets := gets and (is_linked or may_add) and not is_flushing:
                 wanted[str(tunnel.slot)] = tunnel.path
                 self._linked_at[tunnel.slot] = time.monotonic()
@@ -244,7 +245,8 @@ class _ServiceProxy:
             os.symlink(f"../{wanted[slot]}", slot_path(slot))
             self._links[slot] = wanted[slot]
         signs = {*orders["tokens"], *map(slot_sign, wanted), closed}
-        if self._tunnels.keys() - self._dismissed.keys():
+        # A request with no key wakes nothing, so it must not be held for a replica that is going.
+        if any(orders["replicas"][name]["staying"] for name in self._tunnels.keys() - going):
             signs.add(caddy.AWAKE)
         _show_signs(signs - {""})
 
