@@ -18,7 +18,7 @@ class Authority(contextlib.ExitStack):
         super().__init__()
         folder = network.scratch("pebble")
         self._log = self.enter_context((folder / "log").open("w"))
-        acme, self._management, dns, self._names = (_free_address() for _ in range(4))
+        acme, self._management, dns, self._names = _free_addresses(4)
         own = {
             "certificate": str(tls.ca_file()),
             "privateKey": str(tls.ca_file().parent / "key.pem"),
@@ -58,9 +58,11 @@ class Authority(contextlib.ExitStack):
         self.callback(process.kill)
 
 
-def _free_address():
-    with socket.create_server((network.HUB, 0)) as server:
-        return f"{network.HUB}:{server.getsockname()[1]}"
+def _free_addresses(count):
+    """All are bound at once, since a port that was let go can be drawn again."""
+    with contextlib.ExitStack() as stack:
+        bound = [stack.enter_context(socket.create_server((network.HUB, 0))) for _ in range(count)]
+        return [f"{network.HUB}:{server.getsockname()[1]}" for server in bound]
 
 
 def _listens(address):
