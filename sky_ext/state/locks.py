@@ -19,7 +19,7 @@ from pathlib import Path
 from sky_ext import codec, home, waiting
 from sky_ext.errors import Cancelled, ClusterError, StateError
 
-_mine: ContextVar[frozenset[str]] = ContextVar("locks", default=frozenset())
+_mine: ContextVar[frozenset[Path]] = ContextVar("locks", default=frozenset())
 
 
 class Busy(ClusterError):
@@ -34,15 +34,11 @@ def exclusive(
 
     A cluster's lock has the cluster's name. The others have names that no cluster can have.
     """
-    if name in _mine.get():
+    if (path := _path(name, "lock")) in _mine.get():
         yield
         return
-    with _flock(_path(name, "lock"), name, timeout, on_wait):
-        token = _mine.set(_mine.get() | {name})
-        try:
-            yield
-        finally:
-            _mine.reset(token)
+    with _flock(path, name, timeout, on_wait), _as_mine(path):
+        yield
 
 
 def first_taken(name: str) -> int:
@@ -53,16 +49,22 @@ def first_taken(name: str) -> int:
 @contextmanager
 def going_down(name: str, timeout: float) -> Iterator[None]:
     """Hold the lock that makes whatever `yields_to_down` on this cluster give up."""
-    with _flock(_path(name, "down"), name, timeout, lambda: None):
+    path = _path(name, "down")
+    with _flock(path, name, timeout, lambda: None), _as_mine(path):
         yield
 
 
 @contextmanager
 def yields_to_down(name: str) -> Iterator[None]:
-    """Have every wait inside the block raise `Cancelled` once a `down` of the cluster begins."""
+    """Have every wait inside the block raise `Cancelled` once a `down` of the cluster begins.
+
+    A `down` does not yield to itself, since it waits for the stop of a disk that it must keep.
+    """
     path = _path(name, "down")
 
     def check() -> None:
+        if path in _mine.get():
+            return
         with _opened(path) as descriptor:
             if not _try(descriptor, fcntl.LOCK_SH):
                 raise Cancelled(f"`sky-ext down {name}` interrupted this command.")
@@ -167,6 +169,16 @@ def _flock(path: Path, name: str, timeout: float, on_wait: Callable[[], None]) -
                 "Wait for it or end it, then try again.",
             )
         yield
+
+
+@contextmanager
+def _as_mine(path: Path) -> Iterator[None]:
+    """Tell the block, and the threads that it starts, that their own command holds this lock."""
+    token = _mine.set(_mine.get() | {path})
+    try:
+        yield
+    finally:
+        _mine.reset(token)
 
 
 @contextmanager

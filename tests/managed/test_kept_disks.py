@@ -123,6 +123,37 @@ def test_down_keeps_a_plain_clusters_disk_for_the_same_reason(cli, pods):
     assert pods.holdings() == []
 
 
+@pytest.mark.parametrize("name", ["azure", "nebius"])
+def test_a_refused_down_waits_for_a_stop_that_takes_time(cli, start_fake, name):
+    cloud = start_fake(name)
+    (cli.cwd / "runs").mkdir()
+    cli.run("launch", "-y", "-d", "-c", "c", "--infra", name, "--results", "made=runs", RUN)
+    cli.kill_controller()
+    let_go(node := cloud.nodes[0])
+    eventually(lambda: has_recorded_an_end(node))
+
+    with unwritable(cli.cwd / "runs", "read-only"):
+        refused = cli.run("down", "-y", "c", check=False)
+
+    assert refused.exit_code == 1 and "It is stopped, and only its disk bills" in refused.stderr
+    assert cloud.nodes == [node] and not billing(cloud)
+    assert cli.status()["c"]["status"] == "STOPPED"
+    cli.run("down", "-y", "c")
+    assert (cli.cwd / "runs" / "made").read_text() == "work\n" and not cloud.nodes
+
+
+def test_a_refused_down_waits_for_the_slow_stop_of_a_jobs_machine(cli, jobs, nebius):
+    node = finish_unseen(cli, jobs, nebius, "--infra", "nebius", "--results", "elsewhere", RUN)
+    nebius.boot_delay = 4  # The `down` takes the stop over from the controller.
+
+    refused = cli.run("down", "-y", MACHINE, check=False)
+
+    assert refused.exit_code == 1 and "made none of its results" in refused.stderr
+    assert nebius.nodes == [node] and not billing(nebius)
+    cli.run("down", "-y", MACHINE)
+    assert nebius.holdings() == []
+
+
 def lose_worker(cloud, head):
     (worker,) = [node for node in cloud.nodes if node is not head]
     cloud.delete_node(worker)
