@@ -12,6 +12,7 @@ from typing import Any
 
 from . import controller_install, gpus, node, persist, processes, programs
 from .buckets import attachments, result_upload
+from .checkpoints import requests as checkpoints
 from .environment import profile
 from .jobs import isolation, logs, outcomes, outputs, records, results, scheduler, webhook
 from .limits import activity, guard, halt, ledger, traffic
@@ -99,6 +100,7 @@ def _operations(link: Link) -> dict[str, Callable[..., Any]]:
         "quiet_gpus": gpus.quiet_seconds,
         "end_tree": processes.end_job,
         "halt": halt.obey,
+        **checkpoints.operations(link),
     }
 
 

@@ -166,14 +166,16 @@ def awaited_record(key: str, rental: Rental, task: Task) -> Awaited:
 
 def result_buckets(task: Task) -> dict[str, tuple[Bucket, buckets.Access]]:
     """Return the bucket of each result that goes to one. Raise if the task cannot write there."""
-    found = {}
-    for path, place in task.results.items():
-        if isinstance(place, Bucket):
-            access = buckets.resolve_access(place, {**task.envs, **task.secrets})
-            if access.public_url:
-                raise TaskError(f"Results that go to {access.url} need credentials.", access.hint)
-            found[path] = place, access
-    return found
+    places = {path: place for path, place in task.results.items() if isinstance(place, Bucket)}
+    return {path: (place, writing_access(place, task, "Results")) for path, place in places.items()}
+
+
+def writing_access(bucket: Bucket, task: Task, what: str) -> buckets.Access:
+    """Return the task's way into a bucket that `what` go to. Raise if it has no credentials."""
+    access = buckets.resolve_access(bucket, {**task.envs, **task.secrets})
+    if access.public_url:
+        raise TaskError(f"{what} that go to {access.url} need credentials.", access.hint)
+    return access
 
 
 def send_bucket_keys(

@@ -98,6 +98,7 @@ class Stake(enum.IntEnum):
     """What a machine's disk may hold that is nowhere else."""
 
     NOTHING = enum.auto()
+    CHECKPOINTS = enum.auto()  # Its jobs were cut off, and may have left newer ones than are saved.
     RUNNING_JOBS = enum.auto()  # They were running when last seen, and may have ended since.
     ENDED_JOBS = enum.auto()  # They have ended, and are not collected yet.
 
@@ -112,6 +113,7 @@ class WorkState:
     is_done: bool = True  # No work there can go on, so it may leave once it drains.
     is_cancelled: bool = False
     patience: float | None = None  # Silence is borne this many seconds. With None, it is not timed.
+    unsaved_seconds: float = 0.0  # A stopped machine is waited for this long, for its checkpoints.
 
 
 class Workload(Protocol):
@@ -370,7 +372,7 @@ def _check_unreachable(
     is_recent = (
         load.stake is Stake.RUNNING_JOBS and 0 <= host.now() - machine.seen < _RECENT_SECONDS
     )
-    if load.stake is Stake.NOTHING or (is_disposable and is_recent):
+    if load.stake < Stake.RUNNING_JOBS or (is_disposable and is_recent):
         return _lose(machine, workload, Loss(LossCause.SILENT, f"it was silent for {patience:g} s"))
     return _keep_unasked(machine, Loss(LossCause.SILENT, "it does not answer"))
 
@@ -380,30 +382,36 @@ def _ask_disk(
 ) -> float:
     """Start a stopped machine to learn how its jobs ended, so that none is run again on a guess.
 
-    If it will not start, it is waited for, unless its jobs were seen running until it went off.
+    If it will not start, it is waited for. When its jobs are known to have been cut off, that
+    lasts only as long as their unsaved checkpoints are worth.
     """
     terms, name = workload.terms(machine), machine.name
     was_watched = load.stake is Stake.RUNNING_JOBS and host.is_watched()
     was_watched = was_watched and not _is_at_limit(machine, host) and not machine.starts
+    was_cut_off = was_watched or machine.was_watched or load.stake is Stake.CHECKPOINTS
+    is_for_work = was_cut_off and load.unsaved_seconds
+    purpose = "for its newer checkpoints" if is_for_work else "to learn how the job ended"
     if machine.starts >= _MOST_STARTS:
         return _keep_unasked(machine, loss)
     if not machine.loss:
-        workload.report(
-            machine, Notice(f"{name} has stopped; starting it to learn how the job ended")
-        )
+        workload.report(machine, Notice(f"{name} has stopped; starting it {purpose}"))
     with machines.changing(name) as machine:
         machine.interrupt(loss)
+        if was_watched and load.unsaved_seconds:
+            machine.went_off_while_watched()
     try:
         host.restart(terms.held, terms.idle_limits)
     except (errors.Cancelled, errors.StateError):
         raise
     except errors.SkyExtError as error:
         has_started = isinstance(error, errors.NodeUnreachable | errors.NoLogin)
-        if was_watched and not has_started and error.obstacle not in _COULD_NOT_ASK:
+        has_waited = (machine.wait.seconds if machine.wait else 0) >= load.unsaved_seconds
+        if was_cut_off and has_waited and not has_started and error.obstacle not in _COULD_NOT_ASK:
             return _lose(machine, workload, loss)
         cause = error.obstacle if error.obstacle in _COULD_NOT_ASK else "start"
-        detail = f"waiting for {name} to start, to learn how the job ended. {error.message}"
-        pause = _wait(machine, host, Wait(cause, detail), _RENT_PAUSES)
+        detail = f"waiting for {name} to start, {purpose}. {error.message}"
+        most = load.unsaved_seconds if is_for_work else math.inf
+        pause = _wait(machine, host, Wait(cause, detail), _RENT_PAUSES, most=most)
         wait = machines.find(name).wait
         is_over = load.is_cancelled or bool(wait and wait.seconds >= terms.max_wait)
         return _keep_unasked(machine, loss) if is_over and cause == "start" else pause

@@ -10,7 +10,7 @@ from __future__ import annotations
 import posixpath
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from pathlib import Path
@@ -25,7 +25,7 @@ from sky_ext.cluster.limits import arm_limits
 from sky_ext.controller import snapshot
 from sky_ext.controller.host import Host, machine_config
 from sky_ext.events import Report, ignore
-from sky_ext.managed import allocation
+from sky_ext.managed import allocation, checkpoints
 from sky_ext.state import rentals
 from sky_ext.state.jobs import Awaited, Job, await_job
 from sky_ext.state.machines import Machine
@@ -51,6 +51,7 @@ class Seen:
     run_began: float | None = None
     has_exited: bool = False  # Its script has ended, though its files may not be saved yet.
     was_cut_off: bool = False  # The head went off as it was saving them.
+    moves: bool = False  # It has failed, and its restart is to be on another machine.
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,9 @@ class Head:
             raise
         self._keeps_awake = True
 
+    def nodes(self) -> AbstractContextManager[Fleet]:
+        return self._host.nodes()
+
     def prepare(self, task: Task, report: Report) -> None:
         with self._host.preparing() as nodes:
             prepare.prepare(nodes, task, machine_config(), report)
@@ -107,6 +111,7 @@ class Head:
                 spec = _spec(nodes, task, (count, job.attempt.gpus))
                 spec.update(submit.declare_results(nodes, task, config, ignore))
                 spec.update(_extras(submission, job, config.grace_period))
+                spec.update(checkpoints.declare(nodes, submission, job, task, config))
                 spec["volumes"] += shared.volumes
                 if submission.kind == "job":  # A sweep sends one message, at its end.
                     spec["notify"] = task.notify or config.notify
@@ -215,6 +220,7 @@ def _seen(said: dict[str, Any], skew: float) -> Seen:
         run_began,
         bool(said.get("exit")),
         bool(said.get("was_cut_off")),
+        bool(said.get("moves")),
     )
 
 

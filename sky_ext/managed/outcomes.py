@@ -12,8 +12,8 @@ from dataclasses import replace
 from sky_ext.agent.wire import LOST_CODE
 from sky_ext.controller import group
 from sky_ext.state import managed
-from sky_ext.state.machines import Halt, HaltCause, Loss, Machine
-from sky_ext.state.managed import Attempt, JobRecord, JobStatus, Outcome, Submission
+from sky_ext.state.machines import Halt, HaltCause, Loss, LossCause, Machine
+from sky_ext.state.managed import Attempt, JobRecord, JobStatus, Outcome, Saves, Submission
 
 CANCELLED = Outcome(JobStatus.CANCELLED, 130, "cancelled")
 MOST_UNEXPLAINED_LOSSES = 3  # A job that is on this many machines as they crash is the cause.
@@ -79,6 +79,7 @@ def conclude(job: JobRecord, machine: Machine, now: float) -> None:
         job = replace(job, recoveries=job.recoveries + sum(job.restarts.values()))
         job = replace(job, restarts=dict.fromkeys(job.restarts, 0))
         job = replace(job, unexplained_losses=0, last_spell=None, stage_ran=0)
+        job = replace(job, saves=Saves(job.saves.epoch))
         job = job if job.called_off else replace(job, status=JobStatus.PENDING)
         managed.put_job(job.at_stage(submission, job.stage + 1))
     elif job.called_off and outcome.cause == "cancelled":
@@ -119,7 +120,9 @@ def note_sent(jobs: Iterable[JobRecord]) -> None:
     """Record a submit before it is made, since the job may start and be lost unseen."""
     for job in (managed.job(each.id) for each in jobs):
         if job.attempt:
-            managed.put_job(replace(job, attempt=replace(job.attempt, sent=True)))
+            task = managed.submission(job.submission).stages[job.stage].held.task
+            attempt = replace(job.attempt, sent=True, may_save=bool(task.checkpoints))
+            managed.put_job(replace(job, attempt=attempt))
 
 
 def runs_once(submission: Submission, job: JobRecord) -> bool:
@@ -132,13 +135,15 @@ def take_back(job: JobRecord) -> None:
 
 
 def recover(job: JobRecord, machine: Machine, loss: Loss, now: float) -> None:
-    """Have a job whose machine has left wait for another, unless it must not run again."""
+    """Have a job that no longer runs on its machine wait for another, unless it must not."""
     attempt = job.attempt
     assert attempt
     has_progressed, spell = made_progress(job, machine, loss), spell_of(attempt, machine)
     job = _vacated(job, machine, now)
     if job.called_off:
         managed.put_job(job)
+    elif loss.cause is LossCause.FAULTY:  # The head has counted this as a restart.
+        managed.put_job(replace(job, status=JobStatus.PENDING))
     elif runs_once(managed.submission(job.submission), job) and (attempt.started or attempt.sent):
         when = "" if attempt.started else " after the job was sent to it"
         reason = f"{machine.name} was lost{when} ({loss.detail}), and job_recovery is none"

@@ -24,7 +24,7 @@ from sky_ext.config import Config
 from sky_ext.controller import accounts, snapshot
 from sky_ext.errors import TaskError, UsageError
 from sky_ext.events import Notice, Report
-from sky_ext.managed import allocation, selecting
+from sky_ext.managed import allocation, checkpoints, selecting
 from sky_ext.managed.jobs_request import DEFAULT_PARALLEL, JobsRequest
 from sky_ext.planner import fit, misfits, planning
 from sky_ext.planner.plans import Plan, Purpose
@@ -46,7 +46,7 @@ _UNGUARDED = (
 _FEWER_MACHINES = "It uses no more machines, since their traffic would use up max_cost."
 _DISPOSABLE = (
     "The machines' disks are disposable: a machine is deleted when it is lost or its work is "
-    "done. Keep checkpoints in a bucket or volume, and name what to bring back in `results`."
+    "done. Name what to resume from in `checkpoints`, and what to bring back in `results`."
 )
 
 _POOL_FILES = "sources-1.json"  # It is in the snapshot, so it goes where the pool does.
@@ -262,6 +262,7 @@ def _notices(request: JobsRequest, plans: tuple[Plan, ...]) -> Iterator[str]:
     for task, plan in zip(request.tasks, plans, strict=True):
         if task.recovery and task.recovery.runs_once:
             yield "With job_recovery none, a job whose machine is lost fails and is not run again."
+        checkpoints.check_fit(task, plan)
         if request.num_jobs > 1:
             yield from conflicts.notices(task, task)
         if not plan.choices:

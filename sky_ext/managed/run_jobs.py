@@ -12,7 +12,7 @@ from sky_ext.cluster.cloud_state import Verdict
 from sky_ext.controller.host import Host
 from sky_ext.controller.machine import in_a_line
 from sky_ext.controller.snapshot import SecretsMissing
-from sky_ext.managed import allocation, outcomes
+from sky_ext.managed import allocation, outcomes, stage_results
 from sky_ext.managed.head import SETUP_KEY, Answer, Head, Seen
 from sky_ext.state import database, machines, managed
 from sky_ext.state.machines import FailedRentals, KeepCause, Loss, LossCause, Machine, MachinePhase
@@ -43,7 +43,9 @@ def tend(machine: Machine, host: Host, head: Head) -> float:
             _copy_log(job, answer.jobs.get(_attempt(job).key), machine, owner, head)
         news = _News(answer, _cause_of_losses(machine, held, answer, was_watched, host), is_broken)
         machine, held = _note(machine, held, news, host)
-        _collect(machine, [job for job in held if _attempt(job).outcome], answer, host, head)
+        saved = [job for job in held if not _attempt(job).may_save]
+        _collect(machine, [job for job in saved if _attempt(job).outcome], answer, host, head)
+        _move(machine, saved, host)
         held = [job for job in held if not (_attempt(job).outcome or _attempt(job).loss)]
         held = _withdraw(machine, held, head)
         unsent = [
@@ -196,7 +198,9 @@ def _updated(job: JobRecord, news: _News, now: float) -> JobRecord:
     said = seen.job
     attempt = replace(attempt, started=attempt.started or said.started, has_exited=seen.has_exited)
     attempt = replace(attempt, run_began=attempt.run_began or seen.run_began)
-    if said.ended and said.started and (seen.in_doubt or said.cause not in ("lost", "stopped")):
+    if said.ended and seen.moves:
+        attempt = replace(attempt, ended=said.ended, loss=Loss(LossCause.FAULTY, said.reason))
+    elif said.ended and said.started and (seen.in_doubt or said.cause not in ("lost", "stopped")):
         outcome = Outcome.of(said)
         attempt = replace(attempt, ended=said.ended, outcome=outcome, must_upload=seen.unsaved)
     elif said.ended or (news.is_broken and said.started):
@@ -204,7 +208,7 @@ def _updated(job: JobRecord, news: _News, now: float) -> JobRecord:
         attempt = replace(attempt, ended=said.ended or now, loss=loss)
     status = job.status
     if attempt.started and not job.called_off:
-        status = JobStatus.RECOVERING if attempt.loss else JobStatus.RUNNING
+        status = JobStatus.RECOVERING if attempt.loss and not seen.moves else JobStatus.RUNNING
     job = replace(job, attempt=attempt, status=status, started=job.started or attempt.started)
     return replace(job, restarts=seen.restarts or job.restarts)
 
@@ -222,6 +226,10 @@ def _store(
     with machines.changing(machine.name) as machine:
         if attempt.loss and not attempt.started:  # It was only queued there.
             outcomes.take_back(job)
+        elif attempt.loss and attempt.loss.cause is LossCause.FAULTY:
+            machine.drain()
+            offer = machine.placement.offer if machine.placement else None
+            managed.change_submission(int(machine.owner.id), last_lost=offer)
         elif attempt.loss:
             machine.interrupt(attempt.loss)
         elif outcome and outcome.status is JobStatus.FAILED_SETUP and submission.kind == "sweep":
@@ -235,6 +243,14 @@ def _store(
             machine.keep_for_debugging(now + keep)
     if outcome and outcome.no_results and submission.kind == "sweep":
         _end_if_hopeless(submission, now)
+
+
+def _move(machine: Machine, held: Sequence[JobRecord], host: Host) -> None:
+    """Give up the places of the jobs that are to restart elsewhere, while the others run on."""
+    for job in held:
+        if (loss := _attempt(job).loss) and loss.cause is LossCause.FAULTY:
+            with database.transaction():
+                outcomes.recover(managed.job(job.id), machine, loss, host.now())
 
 
 def _setup_failed(
@@ -305,7 +321,8 @@ def _collect(
         if collected.is_unsaved:
             head.leave_results(submission, job, "Their bucket has not taken them.")
             continue
-        at_home.append(seen)
+        if not collected.are_lost:  # The head clears the checkpoints of a job that is home.
+            at_home.append(seen)
         if not (collected.are_misplaced or (seen.job.exit_code and stage.recovery.keep_failed)):
             discarded.append(seen)
     if done:
@@ -317,6 +334,7 @@ def _collect(
 
 
 def _fetch(submission: Submission, job: JobRecord, seen: Seen, head: Head) -> _Collected:
+    stage_results.keep(submission, job, seen, head)
     fetched = head.fetch(submission, job, seen)
     is_unsaved = seen.unsaved and not head.upload(submission, job, seen)
     are_lost = fetched.was_wiped or (fetched.is_missing and seen.was_cut_off)

@@ -22,7 +22,7 @@ from sky_ext.controller.group import Member
 from sky_ext.controller.loop import Work
 from sky_ext.controller.machine import machine_work
 from sky_ext.controller.snapshot import SecretsMissing
-from sky_ext.managed import allocation, cancels, outcomes
+from sky_ext.managed import allocation, cancels, checkpoints, outcomes, saving
 from sky_ext.managed.workload import Jobs
 from sky_ext.state import database, machines, managed, rentals
 from sky_ext.state.jobs import at_risk
@@ -44,7 +44,7 @@ def work() -> Work:
         ended = scale(time.time())
         held = [each for each in machines.held() if each.owner.runs_jobs]
         lacking = [each for each in managed.awake_submissions() if each.missing_secret]
-    pieces = machine_work(held, Jobs.attend)
+    pieces = machine_work(held, Jobs.attend) | saving.work(held)
     pieces |= {f"secrets {each.id}": partial(_await_secrets, each) for each in lacking}
     return pieces | {f"wrap up {each.id}": partial(_wrap_up, each) for each in ended}
 
@@ -253,10 +253,13 @@ def _wrap_up(submission: Submission) -> Generator[float, None, None]:
     with database.transaction():
         for each in managed.with_files():
             is_needed = managed.statuses(each).keys() - {JobStatus.SUCCEEDED} or _is_kept_for(each)
-            if each.ended and (not is_needed or time.time() - each.ended > _RERUN_SECONDS):
+            if not each.ended or checkpoints.are_kept(each):  # A rerun goes on from them.
+                continue
+            if not is_needed or time.time() - each.ended > _RERUN_SECONDS:
                 managed.change_submission(each.id, has_files=False)
                 for stage in each.stages:
                     snapshot.release(stage.held)
+    checkpoints.prune()
     yield 0
 
 

@@ -116,7 +116,7 @@ def reopen(
         _pin_secrets(submission, given)
     for job in jobs:
         fresh = JobRecord(job.id, job.submission, job.group, job.rank, job.submitted, job.values)
-        managed.put_job(replace(fresh, stage=job.stage, cost=job.cost))
+        managed.put_job(replace(fresh, stage=job.stage, cost=job.cost, saves=job.saves))
     ids = {job.id for job in jobs}
     for waited in cluster_jobs.left_by_managed_jobs():
         if waited.managed in ids:

@@ -15,7 +15,7 @@ from sky_ext.config import reader
 from sky_ext.controller import snapshot
 from sky_ext.controller.client import Client, approve
 from sky_ext.events import ManagedSubmitted, Notice, Report, Step
-from sky_ext.managed import handlers, jobs_request, planning
+from sky_ext.managed import checkpoints, handlers, jobs_request, pipelines, planning
 from sky_ext.managed.jobs_request import JobsRequest
 from sky_ext.managed.planning import JobsPlan, Proposal
 from sky_ext.planner import misfits
@@ -85,6 +85,7 @@ def _propose(
     if check_inputs:
         for task in request.tasks:
             prepare.check_inputs(replace(task, pool=None))
+            checkpoints.check_keys(task)
     config = reader.load()
     # A job in a pool sends nothing. What it finds there is known once the controller has answered.
     named = [_with_swept_values(task, request) for task in request.tasks]
@@ -126,8 +127,10 @@ def _about_controller(request: JobsRequest, client: Client) -> tuple[list[str], 
     """Return the plan's notices and remarks on this controller's taking the request."""
     sources = {name: path for t in request.tasks for name, path in snapshot.sources(t).items()}
     if not (client.is_rented and (record := rented.record())):
-        return [_PAUSES], [_WHILE_PAUSED, *([snapshot.needs(sources)] if sources else [])]
+        pauses = checkpoints.notices(request.tasks, is_rented=False) or [_PAUSES]
+        return pauses, [_WHILE_PAUSED, *([snapshot.needs(sources)] if sources else [])]
     notices = ["The rented controller looks after this, so this computer may sleep."]
+    notices += checkpoints.notices(request.tasks, is_rented=True)
     remarks = [
         f"It can rent on {', '.join(record.clouds)}; `sky-ext controller up --key` adds a cloud."
     ]
@@ -150,7 +153,7 @@ def _snapshot(
             undo.callback(snapshot.release, kept)
             held.append(kept)
             secrets[kept.handle] = values
-        jobs_request.leave_out_old_results(request.tasks, [each.task for each in held])
+        pipelines.leave_out_old_results(request.tasks, [each.task for each in held])
         if sources:
             planning.save_pool_files(sources, held[0].handle)
         undo.pop_all()

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from sky_ext import on_controller
 from sky_ext.controller.host import usage_of
-from sky_ext.managed import head, outcomes
+from sky_ext.managed import checkpoints, head, outcomes
 from sky_ext.state import machines, managed, rentals
 from sky_ext.state.jobs import left_by_managed_jobs
 from sky_ext.state.machines import KeepCause, Machine, MachinePhase
@@ -192,6 +192,7 @@ def _job(job: JobRecord, group: _Group, now: float) -> ManagedJob:
         cluster=machine.name if machine else None,
         infra=place.offer.infra if place else None,
         remarks=(*job.remarks, *((text, True) for text in (*kept.values(), *stranded.values()))),
+        checkpoint=checkpoints.describe(submission, job, now),
         kept_on=job.last_machine if job.last_machine in kept else None,
         unfetched=job.results_lost
         or job.id in group.unfetched_ids

@@ -13,7 +13,7 @@ from sky_ext.controller import group, snapshot
 from sky_ext.controller.host import Host
 from sky_ext.controller.machine import MachineTerms, Stake, WorkState
 from sky_ext.events import Event, Notice, Step
-from sky_ext.managed import allocation, outcomes, run_jobs
+from sky_ext.managed import allocation, checkpoints, outcomes, run_jobs, stage_results
 from sky_ext.managed.head import Head
 from sky_ext.planner.plans import Plan
 from sky_ext.state import database, machines, managed
@@ -71,6 +71,7 @@ class Jobs:
     def prepare(self, machine: Machine) -> None:
         asked = self._host.now()  # This computer may sleep while the last reply is on its way.
         self._head.prepare(self.task(machine), partial(self.report, machine))
+        stage_results.send(machine, self._host, partial(self.report, machine))
         is_worker = machine.owner.kind == "pool"
         with machines.changing(machine.name) as machine:
             machine.answered(asked)
@@ -85,16 +86,19 @@ class Jobs:
             sent = [(job, job.attempt) for job in held if job.attempt and job.attempt.sent]
             unsettled = [(job, attempt) for job, attempt in sent if not attempt.loss]
             has_results = any(_task_of(job).results for job, _ in unsettled)
-        stake = Stake.RUNNING_JOBS if unsettled else Stake.NOTHING
+        is_saving = any(attempt.may_save and attempt.started for _, attempt in sent)
+        stake = Stake.CHECKPOINTS if is_saving else Stake.NOTHING
+        stake = Stake.RUNNING_JOBS if unsettled else stake
         if any(attempt.outcome or attempt.has_exited for _, attempt in unsettled):
             stake = Stake.ENDED_JOBS
         return WorkState(
             stake,
             has_results,
             is_empty=not held,
-            is_done=not unsettled,
+            is_done=not (unsettled or is_saving),
             is_cancelled=bool(held) and all(job.called_off for job in held),
             patience=owner.stages[machine.stage].recovery.max_wait,
+            unsaved_seconds=checkpoints.worth_waiting(held, machine),
         )
 
     def report(self, machine: Machine, event: Event) -> None:
@@ -134,7 +138,7 @@ class Jobs:
             if job.attempt.must_upload or _task_of(job).local_results:
                 held[index] = outcomes.without_results(job, _loss_of(job, machine))
         if machine.loss and not machine.cancel_requested:
-            _count_loss(machine, machine.loss, held)
+            count_loss(machine, machine.loss, held)
         for job in held:
             self._hand_back(job, machine, now)
         if machine.keep and machine.keep.cause is KeepCause.UNSAVED_FILES:
@@ -158,15 +162,17 @@ class Jobs:
             reason = f"{machine.name} could not be asked how the job ended: {loss.detail}"
             outcomes.fail(job, machine, reason, now)
         else:
-            if attempt.started and not job.called_off:
+            if attempt.started and not job.called_off and loss.cause is not LossCause.FAULTY:
                 again = "" if outcomes.runs_once(submission, job) else "; finding another"
                 self._head.remark(
                     job.id, f"{machine.name} was lost: {loss.detail}. It is gone{again}"
                 )
+                if lost_work := checkpoints.lost_work(job, machine):
+                    self._head.remark(job.id, lost_work)
             outcomes.recover(job, machine, loss, now)
 
 
-def _count_loss(machine: Machine, loss: Loss, held: list[JobRecord]) -> None:
+def count_loss(machine: Machine, loss: Loss, held: list[JobRecord]) -> None:
     """Count a lost machine against the submissions that it ran, unless they made progress there."""
     owner = managed.owner_of(machine)
     if machine.placement and loss.cause is not LossCause.UNPREPARED:
@@ -203,6 +209,8 @@ def _count_failure(submission: Submission, loss: Loss) -> None:
 def _loss_of(job: JobRecord, machine: Machine) -> Loss:
     """Return what cut a job off. The cloud's word on its machine says more than the head's."""
     own = job.attempt.loss if job.attempt else None
+    if own and own.cause is LossCause.FAULTY:
+        return own
     return machine.loss or own or Loss(LossCause.TAKEN, "it is gone")
 
 

@@ -26,7 +26,7 @@ class OwnerGone(ClusterNotFound):
 
 
 class MachinePhase(enum.IntEnum):
-    """A machine's phase, which only moves forward."""
+    """A machine's phase, which only moves forward, unless the machine goes on after a stop."""
 
     RENTING = enum.auto()
     PREPARING = enum.auto()
@@ -89,6 +89,7 @@ class LossCause(enum.Enum):
     CRASHED = enum.auto()  # It restarted, halted or lost its processes.
     SILENT = enum.auto()  # It runs, and does not answer.
     UNPREPARED = enum.auto()  # Its files could not be sent, or its setup failed.
+    FAULTY = enum.auto()  # A job failed there, and is to restart on another machine.
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,7 @@ class KeepCause(enum.Enum):
     UNSAVED_FILES = enum.auto()
     UNFETCHED_RESULTS = enum.auto()
     MISPLACED_RESULTS = enum.auto()
+    UNSAVED_CHECKPOINT = enum.auto()
     UNASKED = enum.auto()  # Its disk may know how a job ended, and could not be asked.
 
 
@@ -168,6 +170,7 @@ class Machine:
     refusals: int = 0  # This counts the tries at renting it that gave no machine.
     bad_hosts: int = 0  # This counts its rentals that billed and could not be used.
     starts: int = 0  # This counts how often it was started to be asked, since its last progress.
+    was_watched: bool = False  # Its jobs were seen running until it went off.
     draining: bool = False  # It takes no more work.
     keep_until: float = 0.0  # It stays until then, for debugging.
     has_progressed: bool = False  # A job has run to its own end there.
@@ -281,7 +284,16 @@ class Machine:
 
     def started_to_ask(self) -> None:
         self.starts += 1
-        self.pause = (0.0, 0.0)
+        self.pause, self.was_watched = (0.0, 0.0), False
+
+    def went_off_while_watched(self) -> None:
+        self.was_watched = True
+
+    def go_on(self, boot: str) -> None:
+        """Give it work again after a stop, which may have wiped its files and its limits."""
+        self.boot, self.phase, self.armed, self.starts = boot, MachinePhase.PREPARING, None, 0
+        self.loss, self.draining = None, False
+        self.resume()
 
     def lose(self, loss: Loss) -> None:
         self.interrupt(loss)

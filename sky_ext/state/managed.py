@@ -74,6 +74,7 @@ class Stage:
     # These are by cloud. With None, its first rental sets them.
     accounts: Mapping[str, str] | None = None
     approval: Approval | None = None  # Older releases stored none.
+    code: str | None = None  # This is the version of the code in its workdir.
 
     @property
     def recovery(self) -> Recovery:
@@ -160,6 +161,41 @@ class Attempt:
     loss: Loss | None = None  # This is the head's word that it was cut off.
     errors: int = 0  # This counts the failed tries to submit it, or to fetch its results.
     traffic: float = 0.0  # This is its part of the machine's traffic, in dollars.
+    may_save: bool = False  # Its machine may yet have a checkpoint to give.
+
+
+@dataclass(frozen=True)
+class PastAttempt:
+    """An attempt that has started and is over."""
+
+    stage: int
+    machine: str
+    infra: str
+    hardware: str
+    started: float
+    ended: float
+    end: str  # This is a status, or else LOST or MOVED.
+    reason: str
+    cost: float
+    exit_code: int | None = None
+    lost_seconds: float | None = None  # This much of its work was in no checkpoint.
+
+
+@dataclass(frozen=True)
+class Saves:
+    """What is known of the checkpoints of a job's present task."""
+
+    epoch: int = 0  # Saves of an earlier epoch are never restored.
+    last: str = ""  # This is the id of the last save that is safe.
+    taken: float | None = None  # That save shows the folder as it was at this time.
+    size: int = 0  # The store has this many bytes for the job.
+    has_newer: bool = False  # When last seen, the folder had changed since that save.
+    trouble: str = ""  # This says what keeps it from being saved.
+    follows: str | None = None  # The next attempt goes on with the disk of the one of this key.
+
+    def afresh(self) -> Saves:
+        """Return the record of a job that is to start without any of these."""
+        return Saves(self.epoch + 1)
 
 
 @dataclass(frozen=True)
@@ -190,6 +226,12 @@ class JobRecord:
     trouble: str = ""
     remarks: tuple[Remark, ...] = ()
     results_lost: bool = False  # Its machine vanished before they were fetched.
+    saves: Saves = Saves()
+    history: tuple[PastAttempt, ...] = ()
+    metrics: Mapping[str, Any] = field(default_factory=dict)
+    last_error: str = ""  # This is the line of its log that best tells why it failed.
+    result_paths: Mapping[str, str] = field(default_factory=dict)  # Its results arrived there.
+    code: str | None = None  # This is the version of the code that its latest attempt ran.
 
     def at_stage(self, owner: Submission, stage: int) -> JobRecord:
         """Return the job at this task of its pipeline."""

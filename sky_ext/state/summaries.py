@@ -77,6 +77,22 @@ class Spend:
 
 
 @dataclass(frozen=True)
+class Checkpoint:
+    """How a job's checkpoints stand."""
+
+    path: str
+    bucket: str | None  # With None, they are kept where the controller runs.
+    saved: float | None  # The last save shows the folder as it was then.
+    size: int  # This is the bytes that are kept.
+    warning: str = ""
+
+
+@dataclass(frozen=True)
+class JobAttempt:
+    """One run of a job on one machine."""
+
+
+@dataclass(frozen=True)
 class ManagedJob:
     """A job, a pipeline, or one trial of a sweep."""
 
@@ -108,6 +124,7 @@ class ManagedJob:
     unfetched: bool = False  # It has results that are not at their destination yet.
     kept_on: str | None = None  # This is its machine, while that is kept for its files.
     cost_at_most: float | None = None  # This is above `cost` if nobody saw a bill end.
+    checkpoint: Checkpoint | None = None  # This is None if it has none, or has succeeded.
 
     def __post_init__(self) -> None:
         """Mask the values that look like secrets, also in copies that were stored unmasked."""

@@ -1,7 +1,7 @@
 """Reads what goes to a task's nodes and what comes back.
 
-`workdir`, `file_mounts` and `volumes` go there, and `results` and `notify` come back. A bucket is
-named by a URL, or by a mapping with `name` and `store`.
+`workdir`, `file_mounts` and `volumes` go there, and `results`, `metrics` and `notify` come back.
+`checkpoints` do both. A bucket is named by a URL, or by a mapping with `name` and `store`.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from sky_ext.agent.filesystem import mount_points
+from sky_ext.agent.filesystem import is_inside, is_pattern, mount_points, overlap
 from sky_ext.errors import UsageError
 from sky_ext.task import values
 from sky_ext.task.forms import (
@@ -29,7 +29,7 @@ from sky_ext.task.forms import (
     refused,
 )
 from sky_ext.task.parsing import Invalid, Node, ProblemReport
-from sky_ext.task.spec import NOTIFY_SECRET, Bucket, GitSource
+from sky_ext.task.spec import NOTIFY_SECRET, Bucket, Checkpoints, GitSource
 from sky_ext.task.variables import Variables
 
 SCHEMES = {
@@ -47,6 +47,7 @@ _NAME_RULE = "Use letters, digits, '-', '_' and '.'. If it comes from a variable
 _NO_TUNING = "Mounts are not tuned per bucket."
 _CREATE_FIRST = "Run `sky-ext volumes create`, then mount the volume by name."
 _REMOTE_WORKDIR = "~/sky_workdir"
+_NOT_ONE_JOBS = ("~/.cache", "~/.ssh", "/tmp", "/root", "/home", "/usr", "/opt", "/var", "/etc")
 
 
 def _bucket_name(text: str) -> str:
@@ -192,6 +193,26 @@ class Mounts:
         for key, volume in volumes.items():
             self._add_volume(key, volume, volumes.nodes[key])
 
+    def checkpoints(self, fields: Fields) -> Checkpoints | None:
+        """Return the task's checkpoints. Call it after the mounts, which a restore must spare."""
+        given, line = fields.get("checkpoints"), fields.line_of("checkpoints")
+        keys = given if isinstance(given, Fields) else {"path": given}
+        if isinstance(given, Fields) and "path" not in given.nodes:
+            self._report.problem(line, "`checkpoints` names no folder.", "Add `path: ckpt`.")
+        if not (path := keys.get("path")):
+            return None
+        shared = [*(each.path for each in self.buckets if each.mode != "COPY"), *self.volumes]
+        covered = [each for each in (_REMOTE_WORKDIR, *self._taken) if is_inside(each, path)]
+        if mount := next((each for each in shared if overlap(each, path)), None):
+            cause = f"checkpoints: {path} overlaps the mount at {mount}, which other jobs may use."
+            fix = "Name a folder outside it. To keep the saves in a bucket, add `to: URL`."
+            self._report.problem(line, cause, fix)
+        elif covered or path in _NOT_ONE_JOBS:
+            what = covered[0] if covered else "other programs' files"
+            cause = f"checkpoints: {path} holds {what}, and a restore replaces the whole folder."
+            self._report.problem(line, cause, "Name a folder that is only for them, such as ckpt.")
+        return Checkpoints(path, keys.get("to"), keys.get("every") or 0)
+
     def _add_bucket(self, key: str, source: Fields | Bucket | None, node: Node) -> None:
         if isinstance(source, Fields):
             given = source.get("source")
@@ -306,6 +327,39 @@ def _on_node(text: str) -> str:
 
 _DESTINATION = Scalar(_on_node, "a place to mount at", "Write a path such as /data or ~/data.")
 
+
+def _one_path(text: str) -> str:
+    if "://" in text:
+        raise Invalid("is a URL", "Name the path that the job writes on its node.")
+    if is_pattern(text):
+        raise Invalid("is a pattern", "Name one path, without `*`, `?` or `[`.")
+    if text.startswith("~") and not text.startswith("~/"):
+        raise ValueError
+    home = re.match(r"\$HOME(?=/)|\$\{HOME\}(?=/)", text)
+    return _on_node(f"~{text[home.end() :]}" if home else text)
+
+
+def _bucket(text: str) -> Bucket:
+    if not isinstance(found := _source(text), Bucket):
+        raise ValueError
+    return found
+
+
+_FOLDER = Scalar(_one_path, "a folder on the node", "Write a path such as ckpt.")
+_BUCKET = Scalar(
+    _bucket, "a bucket's URL", "Write s3://BUCKET/FOLDER, or leave it out to need no bucket."
+)
+CHECKPOINTS = Either(
+    _FOLDER,
+    Section(
+        {
+            "path": Key(_FOLDER, "The folder that the job saves into, and resumes from."),
+            "to": Key(_BUCKET, "A bucket for the saves, in place of the controller's disk."),
+            "every": Key(values.DELAY, "The least time between saves."),
+        }
+    ),
+)
+METRICS = Scalar(_one_path, "a file on the node", "Write a path such as metrics.json.")
 RESULTS = MapOf(SOURCE, "Write `PATH_ON_NODE: FOLDER_OR_BUCKET` lines, with no '-'.")
 
 

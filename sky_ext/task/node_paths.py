@@ -33,9 +33,15 @@ def overlap(one: str, other: str) -> bool:
     return filesystem.overlap(full(one), full(other))
 
 
+def outputs(task: Task) -> list[str]:
+    """Return the paths whose files count as the job's: its results, checkpoints and metrics."""
+    others = (task.checkpoints.path if task.checkpoints else None, task.metrics)
+    return [*task.results, *filter(None, others)]
+
+
 def outside_results(task: Task) -> list[str]:
-    """Return the results that a job's own copy of the workdir does not keep from other jobs."""
-    return [path for path in task.results if not is_inside(path, WORKDIR)]
+    """Return the outputs that a job's own copy of the workdir does not keep from other jobs."""
+    return [path for path in outputs(task) if not is_inside(path, WORKDIR)]
 
 
 def shared_mounts(task: Task) -> list[str]:

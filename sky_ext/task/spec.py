@@ -141,6 +141,15 @@ class Bucket:
 
 
 @dataclass(frozen=True)
+class Checkpoints:
+    """A folder that is saved as a whole, and put back before `run` in each new attempt."""
+
+    path: str  # It starts with `~` or `/`.
+    to: Bucket | None = None  # With None, the saves are kept where the controller runs.
+    every: float = 0  # This is the least time between saves.
+
+
+@dataclass(frozen=True)
 class RegistryLogin:
     server: str
     username: str

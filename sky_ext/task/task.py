@@ -11,6 +11,7 @@ from typing import Any
 from sky_ext.task import top_level
 from sky_ext.task.spec import (
     Bucket,
+    Checkpoints,
     GitSource,
     Limits,
     PoolSize,
@@ -53,6 +54,8 @@ class Task:
     service: ServiceSpec | None = None
     recovery: Recovery | None = None
     pool: PoolSize | None = None
+    checkpoints: Checkpoints | None = None
+    metrics: str | None = None  # This is a file's path on the head, which starts with `~` or `/`.
     # A controller can find the secrets again in these files: the task file and the env files.
     sources: tuple[Path, ...] = field(default=(), compare=False)
     # The results' folders are on these mount points. If one is unmounted, nothing is written there.

@@ -28,7 +28,10 @@ from sky_ext.task.policies import NO_HOOKS
 from sky_ext.task.variables import Variables, review_envs
 
 # `$VAR` is replaced in the values of these keys.
-_FILLED_KEYS = ("workdir", "file_mounts", "volumes", "results", "notify", "service")
+_FILLED_KEYS = (
+    *("workdir", "file_mounts", "volumes", "results", "checkpoints", "metrics"),
+    *("notify", "service"),
+)
 _NO_ESTIMATES = "Data transfer is not part of the price."
 _NO_KWARGS = "Use image_id, disk_size, ports, envs and setup in its place."
 _CONFIG = Section(
@@ -55,6 +58,8 @@ TASK_KEYS = {
     "file_mounts": Key(mounts.FILE_MOUNTS, "By path on the node: a local path or a bucket."),
     "volumes": Key(mounts.VOLUMES, "By path on the node: a volume's name."),
     "results": Key(mounts.RESULTS, "By path on the head: the folder or bucket to bring it to."),
+    "checkpoints": Key(mounts.CHECKPOINTS, "A folder that each new attempt of a job gets back."),
+    "metrics": Key(mounts.METRICS, "A JSON, JSON Lines or CSV file for `jobs queue` to show."),
     "notify": Key(mounts.NOTIFY, "A webhook that is told when the job ends or a limit fires."),
     "service": Key(service.SERVICE, "For `serve up`: the probe, the replicas and access."),
     "config": Key(_CONFIG, "A section per cloud, over the one in config.yaml."),
@@ -257,6 +262,8 @@ def _read_task(
         "registry_login": login,
         "cloud_settings": _cloud_settings(fields, flags),
         "results": wanted,
+        "checkpoints": placed.checkpoints(fields),
+        "metrics": fields.get("metrics"),
         "drives": mounts.drives(wanted),
         "notify": given.get("notify"),
         "recovery": recovery,

@@ -17,6 +17,7 @@ _MANAGED: tuple[Use, ...] = ("job", "sweep", "pool job", "pool")
 _SHARING: tuple[Use, ...] = ("sweep", "pool job", "pool")  # Their jobs share machines.
 _OF_MACHINES = ("race", "race_after", "config", "labels")
 _LIMITS = ("autostop", "max_cost", "max_duration", "gpu_idle")
+_OF_JOBS = ("checkpoints", "metrics")
 _TIMEOUT = f"job.{SCHEDULING_TIMEOUT}"
 _WAITS = ("max_wait", _TIMEOUT)
 _RESTARTS = ("max_restarts_on_errors", "recover_on_exit_codes", "keep_failed")
@@ -33,7 +34,8 @@ _UNUSED: tuple[tuple[tuple[Use, ...], tuple[str, ...], str], ...] = (
         (*_OF_MACHINES, "ports", "autostop", "gpu_idle", *_WAITS, "the strategy FAILOVER"),
         "A job in a pool rents nothing, so give those to the pool.",
     ),
-    (("pool",), _RESTARTS, "Give those to the jobs that you send to the pool."),
+    (("launch", "reuse", "exec", "service"), _OF_JOBS, "Only `sky-ext jobs launch` acts on those."),
+    (("pool",), (*_RESTARTS, *_OF_JOBS), "Give those to the jobs that you send to the pool."),
     (
         ("job", "sweep", "pool"),
         ("autostop.down", "switching autostop off"),
@@ -91,6 +93,8 @@ def _keys(task: Task) -> Iterator[str]:
         "race": task.race,
         "race_after": task.race_after,
         "service": task.service,
+        "checkpoints": task.checkpoints,
+        "metrics": task.metrics,
         "results without run": task.results and not (task.run or task.setup),
         "autostop": idle is not None or limits.wait_for or limits.down,
         "autostop.down": limits.down,

@@ -15,6 +15,7 @@ import functools
 import math
 import os
 import posixpath
+import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -53,6 +54,10 @@ def declare(job: dict[str, Any], spec: dict[str, Any]) -> list[str]:
         "first_began": spec.get("first_began"),
     }
     os.makedirs(_folder(job["id"]), exist_ok=True)
+    # What an attempt has left in the workdir that it goes on with is the same job's.
+    if not is_trial and (earlier := node.load(f"{records.KEYS}/{spec.get('follows')}")):
+        with suppress(FileNotFoundError):
+            shutil.copy2(f"{_folder(earlier)}/before.json", _folder(job["id"]))
     node.save(f"{_folder(job['id'])}/declared.json", record)
     linked: list[str] = []
     for path in destinations if job["workdir"] else ():

@@ -22,7 +22,7 @@ from ..limits import activity
 from ..sync import signatures
 from ..takeover import old_jobs
 from ..wire import CHUNK, Link, Refusal
-from . import isolation, outcomes, preemption, records, results
+from . import isolation, metrics, outcomes, preemption, records, results
 
 # On the ordinary disk, so that it is wiped whenever what the setup installed is wiped.
 SETUP_DONE = f"{node.HOME}/.sky_ext_setup"
@@ -171,6 +171,8 @@ class _Runner:
                 isolation.isolate(order["workdir"])
             if outcomes.holds_results():
                 results.begin(order["job"], order["phase"])
+            if order["phase"] == "run" and node.settings()["rank"] == 0:
+                metrics.begin(order["job"])
             if order["notes_start"] and not os.path.exists(records.began_path(order["job"])):
                 os.makedirs(records.FOLDER, exist_ok=True)
                 node.write(records.began_path(order["job"]), "")

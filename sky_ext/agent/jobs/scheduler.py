@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 from .. import node, peers, processes, waiting
+from ..checkpoints import requests as checkpoints
 from ..filesystem import overlap
 from ..limits import activity
 from ..wire import CHUNK, PROTOCOL, Refusal
@@ -196,6 +197,7 @@ def settle_managed(job_ids: list[int], discarded: list[str]) -> None:
     """
     for job_id in job_ids:
         outcomes.collected(job_id)
+        checkpoints.release(records.get(job_id))
     for folder in discarded:
         isolation.release(folder)
     if discarded and node.settings()["rank"] == 0:
@@ -215,6 +217,7 @@ def _add(spec: dict[str, Any]) -> int:
     job.update(command=spec["run"], envs=spec["given_envs"], workdir=spec["workdir"])
     job["hourly_cost"] = spec.get("hourly_cost")
     job["share"] = spec.get("share", 0)  # Only managed jobs reserve a share of the machine.
+    job["checkpoints"] = spec.get("checkpoints")
     if own := spec.get("own_copy"):
         job["workdir"] = own["folder"]
     job["places"] = _declare_results(job, spec)

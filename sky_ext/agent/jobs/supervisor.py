@@ -17,7 +17,7 @@ from .. import node, peers, processes, waiting
 from ..limits import activity
 from ..peers import Peer
 from ..wire import HEARTBEAT_SECONDS, LOST_CODE, PROTOCOL, Link, Refusal
-from . import isolation, outcomes, preemption, records, results, runner, webhook
+from . import isolation, metrics, outcomes, preemption, records, results, runner, webhook
 from .logs import JobLog
 
 _ENDING_SECONDS = 3600  # This follows the grace period, mostly for buckets to be written back.
@@ -55,6 +55,7 @@ def supervise(job: dict[str, Any], spec: dict[str, Any], advance: Callable[[], N
         _end_strays(job["id"], ended.grace)
     for problem in problems:
         gang.log.remark(problem)
+    metrics.finish(job, spec)
     is_safe = True
     if job["places"] is not None:
         if ended.code and ended.cause == "exit":

@@ -1,0 +1,3 @@
+import click
+
+VERBS: tuple[click.Command, ...] = ()

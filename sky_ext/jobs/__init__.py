@@ -1,0 +1,49 @@
+"""Managed jobs, pipelines, sweeps and pools. docs/python.md describes this API.
+
+A job is given by its id. A name stands for all jobs of the latest submission under it. A list
+stands for the jobs in it, and an empty one for none.
+"""
+
+from sky_ext.jobs.access import download, logs, ssh_command, wait
+from sky_ext.jobs.checkpoints import clean
+from sky_ext.jobs.lifecycle import cancel, launch, plan, read_pipeline, rerun, rerun_plan, resume
+from sky_ext.jobs.listing import queue, ranked, reporting, sweeps
+from sky_ext.jobs.pools import pool_apply, pool_down, pool_logs, pool_plan, pool_resize, pool_status
+from sky_ext.managed.planning import JobsPlan
+from sky_ext.managed.selecting import JobNotFound
+from sky_ext.state.managed import JobStatus
+from sky_ext.state.summaries import Checkpoint, JobAttempt, ManagedJob, PoolStatus, Sweep, Worker
+
+__all__ = [
+    "Checkpoint",
+    "JobAttempt",
+    "JobNotFound",
+    "JobStatus",
+    "JobsPlan",
+    "ManagedJob",
+    "PoolStatus",
+    "Sweep",
+    "Worker",
+    "cancel",
+    "clean",
+    "download",
+    "launch",
+    "logs",
+    "plan",
+    "pool_apply",
+    "pool_down",
+    "pool_logs",
+    "pool_plan",
+    "pool_resize",
+    "pool_status",
+    "queue",
+    "ranked",
+    "read_pipeline",
+    "reporting",
+    "rerun",
+    "rerun_plan",
+    "resume",
+    "ssh_command",
+    "sweeps",
+    "wait",
+]
