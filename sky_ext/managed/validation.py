@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from sky_ext.errors import TaskError, UsageError
-from sky_ext.managed import pipelines
+from sky_ext.managed import jobs_request
 from sky_ext.planner import candidates
 from sky_ext.task import top_level
 from sky_ext.task.task import Task
@@ -21,7 +21,7 @@ def validate(path: str | os.PathLike[str]) -> tuple[str, ...]:
     tasks = tuple(Task(**fields) for fields in stages)
     name = name or next((task.name for task in tasks if task.name), "job")
     try:
-        _, warnings = pipelines.check(pipelines.JobsRequest(name, tasks))
+        _, warnings = jobs_request.check(jobs_request.JobsRequest(name, tasks))
     except UsageError as error:
         raise TaskError(f"{path}: {error.message}", error.hint) from error
     return (*notices, *(f"{path}: {text}" for text in dict.fromkeys(warnings)))
