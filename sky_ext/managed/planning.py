@@ -6,7 +6,6 @@ pool's local files have been edited since the pool was applied.
 
 from __future__ import annotations
 
-import hashlib
 import json
 import math
 import os
@@ -17,14 +16,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sky_ext import codec
-from sky_ext.agent.sync import signatures
-from sky_ext.agent.sync.manifest import is_gits
 from sky_ext.cluster import conflicts, volumes
 from sky_ext.config import Config
 from sky_ext.controller import accounts, snapshot
 from sky_ext.errors import TaskError, UsageError
 from sky_ext.events import Notice, Report
 from sky_ext.managed import allocation, checkpoints, selecting
+from sky_ext.managed.code_version import code_files, content_mark
 from sky_ext.managed.jobs_request import DEFAULT_PARALLEL, JobsRequest
 from sky_ext.planner import fit, misfits, planning
 from sky_ext.planner.plans import Plan, Purpose
@@ -50,7 +48,6 @@ _DISPOSABLE = (
 )
 
 _POOL_FILES = "sources-1.json"  # It is in the snapshot, so it goes where the pool does.
-_LARGEST_READ = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -64,6 +61,7 @@ class Terms:
     accept_unenforced: bool = False
     accounts: Mapping[str, str] | None = None
     approval: Approval | None = None
+    code: str | None = None
 
 
 @dataclass(frozen=True)
@@ -224,7 +222,8 @@ def _into_pool(request: JobsRequest, config: Config) -> Proposal:
         cloud = registry.load(place.offer.cloud, config)
         warnings += misfits.failures(place.offer, place.request, cloud, task.survey)
     plan = JobsPlan(request.name, (), request.num_jobs, 0, notices=notices, warnings=warnings)
-    return Proposal(plan, (Terms(own),), saved_pool_files(held.handle), held.task)
+    terms = Terms(own, code=pool.stages[0].code)
+    return Proposal(plan, (terms,), saved_pool_files(held.handle), held.task)
 
 
 def _check_apart(request: JobsRequest, pool: Submission, unfinished: list[Task]) -> None:
@@ -277,8 +276,8 @@ def read_pool_files(task: Task) -> PoolFiles:
     for source in node_paths.local_sources(task).values():
         upload = transfer.Upload.of(source, "")
         files[str(source)] = {
-            name: (signature, _content_mark(upload.path(name), signature))
-            for name, signature in _code_files(upload).items()
+            name: (signature, content_mark(upload.path(name), signature))
+            for name, signature in code_files(upload.files).items()
         }
     return PoolFiles(Path.cwd(), next(iter(task.sources), None), files)
 
@@ -312,7 +311,7 @@ def mention_pool_edits(pool: str, sources: PoolFiles, report: Report) -> None:
 
 def _is_edited(upload: transfer.Upload, before: Mapping[str, tuple[str, ...]]) -> bool:
     """Return whether a file has changed. A mere touch is no edit, and nor is a fetched result."""
-    now = _code_files(upload)
+    now = code_files(upload.files)
     with closing(DownloadIndex(create=False)) as index:
         for name in before.keys() | now.keys():
             path, (signature, content) = upload.path(name), before.get(name, ("", ""))
@@ -321,26 +320,6 @@ def _is_edited(upload: transfer.Upload, before: Mapping[str, tuple[str, ...]]) -
             download = index.get(os.path.realpath(path))
             if download and download.ours and now.get(name, download.here) == download.here:
                 continue
-            if not (signature and name in now and _content_mark(path, now[name]) == content):
+            if not (signature and name in now and content_mark(path, now[name]) == content):
                 return True
     return False
-
-
-def _code_files(upload: transfer.Upload) -> dict[str, str]:
-    """Return the signatures of an upload's files, without folders and git's own files."""
-    files = upload.files.items()
-    return {name: each for name, each in files if not (signatures.is_folder(each) or is_gits(name))}
-
-
-def _content_mark(path: str, signature: str) -> str:
-    """Return a mark that changes with a file's content.
-
-    A large file is known by its size and time, so that no submit waits for it to be read.
-    """
-    mark = f"{signatures.size(signature)}:{signatures.mtime_ns(signature)}"
-    with suppress(OSError):
-        if signatures.is_link(signature):
-            mark = os.readlink(path)
-        elif signatures.size(signature) <= _LARGEST_READ:
-            mark = hashlib.sha256(Path(path).read_bytes()).hexdigest()[:16]
-    return f"{signatures.mode(signature):o}:{mark}"

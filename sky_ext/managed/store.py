@@ -36,6 +36,7 @@ def add(
                 terms.accept_unenforced,
                 terms.accounts,
                 terms.approval,
+                terms.code,
             )
         )
     submission = Submission(

@@ -15,7 +15,7 @@ from sky_ext.config import reader
 from sky_ext.controller import snapshot
 from sky_ext.controller.client import Client, approve
 from sky_ext.events import ManagedSubmitted, Notice, Report, Step
-from sky_ext.managed import checkpoints, handlers, jobs_request, pipelines, planning
+from sky_ext.managed import checkpoints, code_version, handlers, jobs_request, pipelines, planning
 from sky_ext.managed.jobs_request import JobsRequest
 from sky_ext.managed.planning import JobsPlan, Proposal
 from sky_ext.planner import misfits
@@ -61,6 +61,12 @@ def submit(
     for warning in () if confirm else proposal.plan.warnings:  # Nobody has been shown the plan.
         report(Notice(warning, warning=True))
     held, secrets = _snapshot(request, is_pool, report)
+    if not request.pool:
+        terms = (
+            replace(each, code=code_version.of(task.workdir, kept.task.workdir))
+            for each, task, kept in zip(proposal.terms, request.tasks, held, strict=True)
+        )
+        proposal = replace(proposal, terms=tuple(terms))
     request = replace(request, tasks=tuple(StoredTask.of(task).task for task in request.tasks))
     with client.handing_over(held) as tasks, waiting.uninterruptible():
         if client.is_rented:

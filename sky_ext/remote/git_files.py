@@ -102,6 +102,28 @@ def has_stored(file: Path, values: list[str]) -> bool:
     return False
 
 
+def against_head(folder: Path) -> tuple[str, set[str], set[str]] | None:
+    """Return a folder's commit, its tracked files, and the paths that differ from that commit.
+
+    Returns None if git is missing, or has no commit with files of this folder.
+    """
+    questions = (
+        ("rev-parse", "--short=10", "HEAD"),
+        ("ls-files", "-z", "--recurse-submodules"),
+        ("diff", "-z", "--name-only", "--no-renames", "--relative", "HEAD", "--"),
+    )
+    answers = []
+    with suppress(OSError):
+        for question in questions:
+            if (done := _run_git(folder, *question)).returncode:
+                return None
+            answers.append(done)
+        head, tracked, changed = answers
+        if tracked.stdout:
+            return head.stdout.decode().strip(), set(_names(tracked)), set(_names(changed))
+    return None
+
+
 def _run_git(folder: Path, *arguments: str, paths: str = "") -> subprocess.CompletedProcess[bytes]:
     variables = {name: value for name, value in os.environ.items() if name not in _REDIRECTING}
     return subprocess.run(

@@ -119,6 +119,8 @@ class Submission:
     has_files: bool = True  # It still has its snapshot, which a rerun needs.
     missing_secret: str | None = None  # If set, its jobs are not placed. The text is for people.
     is_budget_in_doubt: bool = False  # Only unproven spend stands between it and a machine.
+    depends_on: tuple[int, ...] = ()  # Its jobs start once these have succeeded.
+    waits_for: str | None = None  # While they have not, this says so, and its jobs are not placed.
 
     def group(self, stage: int = 0) -> str:
         """Return the name of the group of machines that runs this task's jobs."""
@@ -232,6 +234,11 @@ class JobRecord:
     last_error: str = ""  # This is the line of its log that best tells why it failed.
     result_paths: Mapping[str, str] = field(default_factory=dict)  # Its results arrived there.
     code: str | None = None  # This is the version of the code that its latest attempt ran.
+    pool_version: int = 0  # This is the id of its pool's latest version when it was rerun.
+
+    def came_after(self, version: float) -> bool:
+        """Return whether it was sent to its pool after the version with this id was applied."""
+        return self.submission > version or self.pool_version >= version
 
     def at_stage(self, owner: Submission, stage: int) -> JobRecord:
         """Return the job at this task of its pipeline."""
@@ -261,7 +268,8 @@ _SUBMISSIONS = database.Table("submissions", Submission, _submission_columns, is
 _JOBS = database.Table("managed", JobRecord, _job_columns, is_flat=True)
 _IN_LIST = "id IN (SELECT value FROM json_each(?))"
 _PLACEABLE = """submission NOT IN (
-    SELECT id FROM submissions WHERE live AND json_extract(data, '$.missing_secret') NOT NULL
+    SELECT id FROM submissions WHERE live
+    AND COALESCE(json_extract(data, '$.missing_secret'), json_extract(data, '$.waits_for')) NOT NULL
 )"""
 
 
@@ -288,6 +296,22 @@ def has_work() -> bool:
 def named(name: str) -> list[Submission]:
     """Return the jobs, pipelines and sweeps that were submitted under this name, oldest first."""
     return _SUBMISSIONS.select("kind != 'pool' AND name = ? ORDER BY id", _storable(name))
+
+
+def parts(whole: Submission) -> list[Submission]:
+    """Return all submissions of a sweep. Trials that are rerun with changes get their own."""
+    return [each for each in named(whole.name) if each.first_job == whole.first_job]
+
+
+def blocked() -> list[Submission]:
+    """Return the submissions that wait for other jobs."""
+    return _SUBMISSIONS.select("live AND json_extract(data, '$.waits_for') NOT NULL ORDER BY id")
+
+
+def dependents(ids: Iterable[int]) -> list[Submission]:
+    """Return the submissions that depend on one of these jobs."""
+    shared = "json_each(data, '$.depends_on') WHERE value IN (SELECT value FROM json_each(?))"
+    return _SUBMISSIONS.select(f"EXISTS (SELECT 1 FROM {shared}) ORDER BY id", json.dumps([*ids]))
 
 
 def pool(name: str) -> list[Submission]:
@@ -415,6 +439,12 @@ def statuses(owner: Submission) -> dict[JobStatus, int]:
     """Count a submission's jobs by status."""
     query = "SELECT status, COUNT(*) FROM managed WHERE submission = ? GROUP BY 1 ORDER BY MIN(id)"
     return {JobStatus(status): count for status, count in database.rows(query, owner.id)}
+
+
+def statuses_of(ids: Iterable[int]) -> dict[int, JobStatus]:
+    """Return these jobs' statuses, without the time that reading thousands of records takes."""
+    query = f"SELECT id, status FROM managed WHERE {_IN_LIST} ORDER BY id"
+    return {each: JobStatus(status) for each, status in database.rows(query, json.dumps([*ids]))}
 
 
 def loads(group: str) -> list[Load]:
