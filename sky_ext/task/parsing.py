@@ -7,6 +7,8 @@ Every scalar stays text until a key's form reads it. That is why `3.10`, `010` a
 from __future__ import annotations
 
 import difflib
+import io
+import json
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -165,22 +167,29 @@ def from_python(data: Any, report: ProblemReport) -> Node:
     return convert(data, 0)
 
 
-def read_text(path: Path, report: ProblemReport) -> str:
+def read_text(
+    path: Path, report: ProblemReport, most: int = MAX_FILE_BYTES, utf16_too: bool = False
+) -> str:
+    """Return the text of a file of at most so many bytes, with `\\n` at the end of its lines."""
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_FILE_BYTES + 1)
+        with path.open("rb") as file:
+            data = file.read(most + 1)
     except OSError as error:
         report.fatal(0, f"Cannot read {path}: {error.strerror}.", "Check the path.")
-    except UnicodeDecodeError:
-        report.fatal(0, f"{path} is not UTF-8 text.", "Save it with the encoding UTF-8.")
-    if len(text.encode()) > MAX_FILE_BYTES:
+    if len(data) > most:
         report.fatal(
             0,
-            f"{path} is larger than the limit of {MAX_FILE_BYTES:,} bytes.",
+            f"{path} is larger than the limit of {most:,} bytes.",
             "Check the path. Long scripts and data belong in the workdir.",
         )
+    encoding = json.detect_encoding(data) if utf16_too else "utf-8-sig"
+    not_text = (f"{path} is not UTF-8 text.", "Save it with the encoding UTF-8.")
+    try:
+        text = io.TextIOWrapper(io.BytesIO(data), encoding).read()
+    except UnicodeDecodeError as error:
+        report.fatal(len(error.object[: error.end].splitlines()) if error.start else 0, *not_text)
     if "\0" in text:
-        report.fatal(0, f"{path} is not UTF-8 text.", "Save it with the encoding UTF-8.")
+        report.fatal(0, *not_text)
     return text
 
 
