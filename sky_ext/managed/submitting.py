@@ -123,7 +123,7 @@ def _propose(
 
 def _with_swept_values(task: Task, request: JobsRequest) -> Task:
     """Return the task with its `run` once for each swept value that may name a file."""
-    given = ((name, value) for name, values in request.sweep.items() for value in values)
+    given = ((name, value) for name, values in request.swept.items() for value in values)
     paths = [(name, value) for name, value in given if os.path.lexists(value)][:_MOST_SWEPT_PATHS]
     runs = [f"({name}={shlex.quote(value)}\n{task.run}\n)" for name, value in paths]
     return replace(task, run="\n".join([*runs, task.run])) if runs and task.run else task

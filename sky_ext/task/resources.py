@@ -7,7 +7,7 @@ typed, since only the planner knows the models.
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -250,14 +250,33 @@ def build_candidates(
     listed = any(choice and choice.ordered for choice in choices)
     if listed and "any_of" in outer and len(layers) > 1:
         report.notice(outer.line_of("any_of"), "Under any_of, the order of GPUs is ignored.")
+    found = _candidates(layers)
+    ordered = len(found) > 1 and ("ordered" in outer or (listed and len(layers) == 1))
+    return found, ordered, _limits(layers, outer, report)
+
+
+def overridden(
+    candidates: Sequence[Resources], flags: Fields, report: ProblemReport
+) -> tuple[Resources, ...]:
+    """Return the candidates of a task that has been read already, with the flags over them."""
+    over = _layer(flags, report)
+    return _candidates([_override(_as_layer(each), over, report) for each in candidates])
+
+
+def _as_layer(candidate: Resources) -> Layer:
+    gpus = candidate.accelerator and GpuChoices((candidate.accelerator,), False)
+    sizes = {"memory": candidate.memory_gb, "disk_size": candidate.disk_gb}
+    return {**vars(candidate), **sizes, "accelerators": gpus}
+
+
+def _candidates(layers: Sequence[Layer]) -> tuple[Resources, ...]:
     found: list[Resources] = []
-    for layer, choice in zip(layers, choices, strict=True):
-        shared = _candidate(layer)
+    for layer in layers:
+        shared, choice = _candidate(layer), layer.get("accelerators")
         for accelerator in choice.accelerators if choice else (None,):
             if (candidate := replace(shared, accelerator=accelerator)) not in found:
                 found.append(candidate)
-    ordered = len(found) > 1 and ("ordered" in outer or (listed and len(layers) == 1))
-    return tuple(found), ordered, _limits(layers, outer, report)
+    return tuple(found)
 
 
 def from_registry(candidate: Resources, login: RegistryLogin) -> Resources:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from sky_ext.task import top_level
+from sky_ext.task.arrivals import Arrival
 from sky_ext.task.spec import (
     Bucket,
     Checkpoints,
@@ -56,6 +58,10 @@ class Task:
     pool: PoolSize | None = None
     checkpoints: Checkpoints | None = None
     metrics: str | None = None  # This is a file's path on the head, which starts with `~` or `/`.
+    # Earlier tasks' results arrive in folders that it mounts. managed/pipelines.py sets this.
+    arrivals: tuple[Arrival, ...] = ()
+    # By key, these variables were filled in as it was read. With None, that is not known.
+    filled: Mapping[str, tuple[str, ...]] | None = field(default=None, compare=False)
     # A controller can find the secrets again in these files: the task file and the env files.
     sources: tuple[Path, ...] = field(default=(), compare=False)
     # The results' folders are on these mount points. If one is unmounted, nothing is written there.
@@ -72,6 +78,18 @@ class Task:
     @property
     def local_results(self) -> dict[str, Path]:
         return {path: place for path, place in self.results.items() if isinstance(place, Path)}
+
+    def keys_filled_from(self, name: str) -> list[str]:
+        """Return the keys whose paths hold a variable's value, which is then too late to change."""
+        if self.filled is not None:
+            return [key for key, names in self.filled.items() if name in names]
+        paths = {
+            "workdir": isinstance(self.workdir, GitSource) and vars(self.workdir),
+            "file_mounts": (self.file_mounts, self.buckets),
+            **{key: getattr(self, key) for key in ("volumes", "results", "checkpoints", "metrics")},
+        }
+        value = re.escape(self.envs.get(name) or f"${{{name}}}")
+        return [key for key, each in paths.items() if re.search(rf"\W{value}\W", repr(each))]
 
     @staticmethod
     def from_yaml(path: str | os.PathLike[str], **overrides: Any) -> Task:

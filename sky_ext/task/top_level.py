@@ -25,7 +25,7 @@ from sky_ext.task.forms import (
 )
 from sky_ext.task.parsing import Node, ProblemReport
 from sky_ext.task.policies import NO_HOOKS
-from sky_ext.task.variables import Variables, review_envs
+from sky_ext.task.variables import Variables, review_envs, used_in
 
 # `$VAR` is replaced in the values of these keys.
 _FILLED_KEYS = (
@@ -126,7 +126,7 @@ def fields_of_file(path: Path, overrides: Mapping[str, Any], label: Label = str)
             "A second YAML document makes a pipeline.",
             "Run it with `sky-ext jobs launch`, or put each task in a file of its own.",
         )
-    _, (contents,) = _read_documents(found, _read_overrides(overrides, label, report), report)
+    _, (contents,) = _read_documents(found, read_overrides(overrides, label, report), report)
     return {**contents, "sources": (path.absolute(),)}
 
 
@@ -136,7 +136,7 @@ def fields_of_pipeline(
     """Return a pipeline's name and its tasks. The overrides apply to every task."""
     report = ProblemReport(str(path))
     found = documents.read(path, report)
-    flags = _read_overrides(overrides, label, report)
+    flags = read_overrides(overrides, label, report)
     renamed = flags.pop("name", None) if found.is_pipeline else None
     name, tasks = _read_documents(found, flags, report)
     return renamed or name, [{**contents, "sources": (path.absolute(),)} for contents in tasks]
@@ -146,7 +146,7 @@ def fields_of_mapping(
     mapping: Mapping[str, Any], overrides: Mapping[str, Any], label: Label = str
 ) -> TaskFields:
     report = ProblemReport()
-    root, flags = parsing.from_python(mapping, report), _read_overrides(overrides, label, report)
+    root, flags = parsing.from_python(mapping, report), read_overrides(overrides, label, report)
     contents = _read_task(root, Fields(), flags, report)
     report.raise_problems()
     return contents
@@ -194,7 +194,8 @@ def _read_documents(
     return name, tasks
 
 
-def _read_overrides(overrides: Mapping[str, Any], label: Label, report: ProblemReport) -> Fields:
+def read_overrides(overrides: Mapping[str, Any], label: Label, report: ProblemReport) -> Fields:
+    """Read the values that go over a task's own, and report those that are wrong."""
     flags = Fields()
     for name, value in overrides.items():
         if name not in _OVERRIDES:
@@ -260,7 +261,7 @@ def _read_task(
         "race_after": given.get("race_after"),
         "service": served,
         "registry_login": login,
-        "cloud_settings": _cloud_settings(fields, flags),
+        "cloud_settings": cloud_settings(fields, flags),
         "results": wanted,
         "checkpoints": placed.checkpoints(fields),
         "metrics": fields.get("metrics"),
@@ -268,7 +269,19 @@ def _read_task(
         "notify": given.get("notify"),
         "recovery": recovery,
         "pool": pool,
+        "filled": _filled(root, flags),
         "notices": report.notices,
+    }
+
+
+def _filled(root: Node, flags: Fields) -> dict[str, tuple[str, ...]]:
+    """Return the variables that have been filled in, by key."""
+    assert isinstance(root.value, dict)
+    texts = {key: str(plain(root.value[key])) for key in _FILLED_KEYS if key in root.value}
+    texts["results"] = f"{texts.get('results')} {list(flags.get('results', ()))}"
+    replaced = flags.keys() & {"workdir", "notify"}
+    return {
+        key: used_in(text) for key, text in texts.items() if key not in replaced and "$" in text
     }
 
 
@@ -303,7 +316,8 @@ def _script(text: str | None) -> str | None:
     return text.replace("\r\n", "\n") if text and text.strip() else None
 
 
-def _cloud_settings(*sources: Fields) -> dict[str, dict[str, Any]]:
+def cloud_settings(*sources: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """Return the sections under `config` of these, with the later ones over the earlier."""
     settings: dict[str, dict[str, Any]] = {}
     for source in sources:
         for cloud, section in source.get("config", {}).items():

@@ -55,7 +55,9 @@ def review(task: Task, use: Use, swept: Iterable[str] = ()) -> list[str]:
             "A pool always replaces a lost worker, so its job_recovery cannot be none.",
             "Give that to the jobs that you send to it.",
         )
-    given, notices = set(_keys(task)), _review_variables(task, set(swept), use)
+    swept = set(swept)
+    given, notices = set(_keys(task)), _review_variables(task, swept, use)
+    notices += _near_misses(task, swept)
     for uses, keys, why in _UNUSED:
         if use in uses and (unused := [key for key in keys if key in given]):
             notices.append(f"Ignored here: {', '.join(unused)}. {why}")
@@ -78,6 +80,17 @@ def _review_variables(task: Task, swept: set[str], use: Use) -> list[str]:
     # The task's reader has told of the other envs.
     untold = {*task.secrets, *(task.envs.keys() - variables.SET_FOR_EVERY_JOB)}
     return [" ".join(variables.overwritten(name)) for name in sorted(untold & ours)]
+
+
+def _near_misses(task: Task, swept: set[str]) -> Iterator[str]:
+    """Yield a notice for each swept name that differs from one of the task's only in case."""
+    own = {*task.envs, *task.secrets, *variables.used_in(task.run or "")} - swept
+    for name in sorted(swept):
+        if twin := next((each for each in sorted(own) if each.lower() == name.lower()), None):
+            yield (
+                f"The sweep sets {name}, and the task uses {twin}. Names that differ in case are "
+                f"different variables, so {twin} is the same in every trial."
+            )
 
 
 def _keys(task: Task) -> Iterator[str]:

@@ -166,6 +166,11 @@ class Variables:
         return self._values.get(name, reference)
 
 
+def used_in(text: str) -> tuple[str, ...]:
+    """Return the names of the variables that a text refers to, as `$VAR` or `${VAR}`."""
+    return tuple(dict.fromkeys(re.findall(rf"\$\{{?({_NAME})", text)))
+
+
 def from_flags(
     flag: str, pairs: Iterable[str], files: Iterable[str]
 ) -> tuple[dict[str, str], list[str]]:
