@@ -33,6 +33,8 @@ if __name__ == "__main__":
         "replica": ("serve.replica", "watch"),
         "service-proxy": ("serve.proxy_daemon", "start"),
         "shell": ("programs", "interactive_shell"),
+        "visit": ("jobs.visits", "shell"),
+        "redirect": ("jobs.visits", "print_redirected"),
         "tool": ("environment.shims", "run"),
         "provide": ("environment.shims", "provide"),
         "rc": ("environment.profile", "print_rc_changes"),

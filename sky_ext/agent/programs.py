@@ -144,7 +144,12 @@ def make_folder(path: str) -> None:
 
 def interactive_shell(*command: str) -> None:
     """Open a shell on a node of the local provisioner, in place of `ssh`."""
-    os.set_inheritable(node.lock("shell", fcntl.LOCK_SH), True)
     os.chdir(node.HOME)
+    become_bash(["-c", " ".join(command)] if command else [], dict(os.environ))
+
+
+def become_bash(arguments: list[str], env: dict[str, str]) -> None:
+    """Put a user's shell in the place of this process."""
+    os.set_inheritable(node.lock("shell", fcntl.LOCK_SH), True)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    os.execvp("bash", ["bash", "-c", " ".join(command)] if command else ["bash"])
+    os.execvpe("bash", ["bash", *arguments], env)

@@ -14,10 +14,21 @@ from . import controller_install, gpus, node, persist, processes, programs
 from .buckets import attachments, result_upload
 from .checkpoints import requests as checkpoints
 from .environment import profile
-from .jobs import isolation, logs, outcomes, outputs, records, results, scheduler, webhook
+from .jobs import (
+    isolation,
+    log_times,
+    logs,
+    outcomes,
+    outputs,
+    records,
+    results,
+    scheduler,
+    visits,
+    webhook,
+)
 from .limits import activity, guard, halt, ledger, traffic
 from .serve import replica, service_proxy, tls_proxy
-from .sync import downloads, uploads
+from .sync import downloads, placing, uploads
 from .takeover import conversion
 from .wire import CHUNK, HEARTBEAT_SECONDS, PROTOCOL, Link, Refusal
 
@@ -40,7 +51,10 @@ def serve() -> None:
 
 
 def _operations(link: Link) -> dict[str, Callable[..., Any]]:
-    return {
+    def visit(job_id: int) -> None:
+        operations.update(visits.download_operations(link, job_id))
+
+    operations: dict[str, Callable[..., Any]] = {
         "claim": _claim,
         "remember_envs": profile.remember_envs,
         "hold": activity.hold,
@@ -51,9 +65,14 @@ def _operations(link: Link) -> dict[str, Callable[..., Any]]:
         "receive": partial(uploads.receive, link),
         "pass_on": uploads.pass_on,
         "commit": uploads.commit,
+        "has_placed": placing.is_done,
+        "place": placing.place,
         "find": downloads.find,
         "send": partial(downloads.send, link),
         "checksums": downloads.checksums,
+        "describe_job": visits.describe,
+        "expect_visit": visits.expect,
+        "visit": visit,
         "attach": partial(attachments.attach, link),
         "flush": attachments.flush,
         "submit": lambda spec: scheduler.submit(profile.with_launch_envs(spec)),
@@ -102,6 +121,7 @@ def _operations(link: Link) -> dict[str, Callable[..., Any]]:
         "halt": halt.obey,
         **checkpoints.operations(link),
     }
+    return operations
 
 
 def wake() -> None:
@@ -195,15 +215,18 @@ def _claim(settings: dict[str, Any], guarding: dict[str, Any] | None, busy: bool
 
 
 def _tail(link: Link, job_id: int, lines: int) -> int:
-    text, size = logs.tail(records.log_path(job_id), lines)
-    for start in range(0, len(text), CHUNK):
-        link.send(text[start : start + CHUNK])
+    path = records.log_path(job_id)
+    last, size = logs.timed_tail(path, lines, path)
+    for piece in last.split(16 * CHUNK):
+        link.send(piece.pack())
     link.send(b"")
     return size
 
 
 def _log(link: Link, job_id: int, offset: int, follow: bool) -> dict[str, Any]:
     for data in scheduler.read_log(job_id, offset, follow):
-        link.send(data)
+        marks = log_times.read(records.log_path(job_id), offset, len(data))
+        link.send(log_times.Timed(data, marks).pack())
+        offset += len(data)
     link.send(b"")
     return records.get(job_id)

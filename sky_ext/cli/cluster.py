@@ -7,6 +7,7 @@ import shlex
 import signal
 import time
 from dataclasses import asdict
+from typing import Any, NoReturn
 
 import click
 
@@ -20,6 +21,9 @@ from sky_ext.task import variables
 _job_ids = click.argument("job_ids", metavar="[JOB]...", nargs=-1, callback=arguments.ids_or_names)
 
 _file = click.argument("file", type=click.Path(readable=False, dir_okay=False))
+timestamps_option = click.option(
+    "--timestamps", is_flag=True, help="Begin each line with the time at which it was written."
+)
 _STATUS_CODES = {"SUCCEEDED": 0, "FAILED": 100, "FAILED_SETUP": 100, "CANCELLED": 103}
 _UNFINISHED_CODE = 101
 _LONGEST_TEXT = 60
@@ -69,13 +73,14 @@ def queue(patterns: tuple[str, ...], skip_finished: bool, output: str) -> int:
 @_job_ids
 @click.option("--follow/--no-follow", default=True, help="Stream until the job ends (default).")
 @click.option("--tail", type=click.IntRange(0), default=0, metavar="N", help="Start N lines back.")
+@timestamps_option
 @click.option(
     "--status",
     "only_status",
     is_flag=True,
     help="Print the status. Exits 0 if succeeded, 100 failed, 101 unfinished, 103 cancelled.",
 )
-def logs(name: str, job_ids: list[int | str], follow: bool, tail: int, only_status: bool) -> int:
+def logs(name: str, job_ids: list[int | str], only_status: bool, **shown: Any) -> int:
     """Show a job's output, by id or name, or the latest job's. When following, exit with its code.
 
     \b
@@ -93,10 +98,10 @@ def logs(name: str, job_ids: list[int | str], follow: bool, tail: int, only_stat
                 state = sky_ext.job(name, job_id, report=progress).status
                 terminal.result(state)
                 return _STATUS_CODES.get(state, _UNFINISHED_CODE)
-            job = sky_ext.logs(name, job_id, follow=follow, tail=tail, report=progress)
+            job = sky_ext.logs(name, job_id, **shown, report=progress)
     except KeyboardInterrupt:
         return say_interrupted(name, job_id)
-    if not follow:
+    if not shown["follow"]:
         return 0
     return say_ended(job) if job else 1  # Without a job, its end was never seen here.
 
@@ -141,6 +146,11 @@ def ssh(name: str, ssh_arguments: tuple[str, ...]) -> None:
     """
     with Progress(quiet_steps=True) as progress:
         command, environment = sky_ext.ssh_command(name, ssh_arguments, report=progress)
+    log_in(command, environment)
+
+
+def log_in(command: list[str], environment: dict[str, str]) -> NoReturn:
+    """Put a login in the place of this process."""
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     try:
         os.execvpe(command[0], command, environment)

@@ -13,11 +13,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sky_ext import errors, home, waiting
+from sky_ext.agent.jobs.log_times import Mark, Timed
 from sky_ext.agent.jobs.logs import Secrets
 from sky_ext.agent.wire import LOST_CODE
 from sky_ext.cluster import collect, logcopy, lookup, reach, traffic
 from sky_ext.cluster.fleet import Fleet
-from sky_ext.events import Notice, Output, Report, ignore
+from sky_ext.cluster.log_output import LogOutput
+from sky_ext.events import Notice, Report, ignore
 from sky_ext.state import jobs, locks, rentals
 from sky_ext.state.controller import revive_controller
 from sky_ext.state.jobs import Job, JobCause
@@ -26,7 +28,6 @@ from sky_ext.task.task import Task
 
 _OFF = (errors.ClusterError, reach.NodeDown)
 _CENT = 0.01
-_LONGEST_LINE = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class LogPiece:
     position: int  # The next read begins here.
     has_more: bool  # More can be read at once.
     may_grow: bool  # More may be written.
+    marks: tuple[Mark, ...] = ()  # These tell when the head got each part of `data`.
 
 
 # A reader gets the position in each log that is still followed, and `tail` on its first call.
@@ -51,21 +53,19 @@ def follow_logs(
     follow: bool = True,
     tail: int = 0,
     pause: float = 0.1,
+    output: LogOutput | None = None,
 ) -> None:
     """Report logs until each has ended or, without `follow`, up to where each ends now.
 
     `starts` has their first positions. With several logs, each line begins with its job's id.
+    An `output` that is given takes the place of `report`.
     """
-    positions, unfinished_lines = dict(starts), dict.fromkeys(starts, b"")
+    positions, output = dict(starts), output or LogOutput(report)
     while positions:
         has_more = False
         for piece in read(dict(positions), tail):
-            data, is_last = piece.data, not (piece.has_more or (follow and piece.may_grow))
-            if len(starts) > 1:
-                data = unfinished_lines[piece.log] + data
-                data, unfinished_lines[piece.log] = _label_lines(piece.log, data, is_last)
-            if data:
-                report(Output(data))
+            is_last = not (piece.has_more or (follow and piece.may_grow))
+            output.add(Timed(piece.data, piece.marks), piece.log if len(starts) > 1 else 0, is_last)
             positions[piece.log], has_more = piece.position, has_more or piece.has_more
             if is_last:
                 del positions[piece.log]
@@ -76,16 +76,8 @@ def follow_logs(
 
 def read_copy(log: int, file: Path, position: int, tail: int, may_grow: bool) -> LogPiece:
     """Return the next piece of a log's local copy."""
-    data, position = logcopy.read_on(file, position, tail)
-    return LogPiece(log, data, position, bool(data), may_grow)
-
-
-def _label_lines(job_id: int, data: bytes, is_last: bool) -> tuple[bytes, bytes]:
-    """Return the whole lines, each with the job's id before it, and the rest."""
-    *lines, rest = data.split(b"\n")
-    if rest and (is_last or len(rest) > _LONGEST_LINE):
-        lines, rest = [*lines, rest], b""
-    return b"".join(b"(job %d) %s\n" % (job_id, line) for line in lines), rest
+    (data, marks), position = logcopy.read_on(file, position, tail)
+    return LogPiece(log, data, position, bool(data), may_grow, tuple(marks))
 
 
 @dataclass(frozen=True)
@@ -119,21 +111,23 @@ def stream(
     report: Report,
     offset: int = 0,
     follow: bool = True,
+    output: LogOutput | None = None,
 ) -> Job:
     """Report a job's log from `offset` on, and collect the job once it has ended.
 
     After a lost connection it resumes at the same byte. Given the job's secrets, it keeps a masked
-    copy of the log as it goes.
+    copy of the log as it goes. `output` has shown the log up to `offset`.
     """
 
     def read(_: Mapping[int, int], __: int) -> Iterator[LogPiece]:
         nonlocal job, offset
         try:
-            for data in nodes.head.stream("log", job_id=job.id, offset=offset, follow=follow):
+            frames = nodes.head.stream("log", job_id=job.id, offset=offset, follow=follow)
+            for piece in map(Timed.unpack, frames):
                 if copy and secrets:
-                    copy.follow(data, offset, secrets)
-                offset += len(data)
-                yield LogPiece(job.id, data, offset, has_more=True, may_grow=True)
+                    copy.follow(piece, offset, secrets)
+                offset += len(piece.data)
+                yield LogPiece(job.id, piece.data, offset, True, True, tuple(piece.marks))
             job = Job.from_json(nodes.head.reply())
         except errors.NodeUnreachable:
             if not (ended := _reconnect(nodes, job, report)):
@@ -142,9 +136,9 @@ def stream(
         yield LogPiece(job.id, b"", offset, has_more=False, may_grow=False)
 
     with logcopy.opened(logcopy.path(nodes.rental, job.id)) if secrets else nullcontext() as copy:
-        follow_logs(read, {job.id: offset}, report, follow)
+        follow_logs(read, {job.id: offset}, report, follow, output=output)
         if copy and secrets and job.ended and follow:
-            copy.follow(b"", offset, secrets, final=True)
+            copy.follow(Timed(b""), offset, secrets, final=True)
     with home.writes_optional():
         jobs.save(nodes.rental.name_on_cloud, [job])
         if job.ended and nodes.by_rank:
@@ -213,39 +207,42 @@ def logs(
     *,
     follow: bool = True,
     tail: int = 0,
+    timestamps: bool = False,
     report: Report = ignore,
 ) -> Job | None:
     """Report a job's log as `Output` events, or only its last `tail` lines.
 
-    For a cluster that is stopped or gone, the local copy is reported, and None is returned if
-    the job's end was not seen.
+    With `timestamps`, each line begins with the time at which the head got it. For a cluster that
+    is stopped or gone, the local copy is reported, and None is returned if the job's end was not
+    seen.
     """
+    output = LogOutput(report, timestamps)
     try:
         nodes = reach.reach(lookup.find(name), [0], report)
     except _OFF as error:
-        return _replay(name, job_id, tail, error, report)
+        return _replay(name, job_id, tail, error, output)
     with nodes:
         found, offset = nodes.head.call("job", job=job_id), 0
         if tail:
-            for data in nodes.head.stream("tail", job_id=found["id"], lines=tail):
-                report(Output(data))
+            for frame in nodes.head.stream("tail", job_id=found["id"], lines=tail):
+                output.add(Timed.unpack(frame))
             offset = nodes.head.reply()
         if found["status"] == "PENDING" and follow:
             report(Notice(f"Job {found['id']} is waiting for its turn."))
         # Secrets are not known here, so only the head can mask a copy.
         secrets = None if offset or found["has_secrets"] else Secrets(())
         was_collected = logcopy.remarks_path(nodes.rental, found["id"]).exists()
-        ended = stream(nodes, Job.from_json(found), secrets, report, offset, follow)
+        ended = stream(nodes, Job.from_json(found), secrets, report, offset, follow, output)
         if was_collected:
             collect.replay_notices(nodes.rental, ended, report)
         return ended
 
 
 def _replay(
-    name: str, wanted: int | str | None, tail: int, error: errors.SkyExtError, report: Report
+    name: str, wanted: int | str | None, tail: int, error: errors.SkyExtError, output: LogOutput
 ) -> Job | None:
     """Report the local copy of a job's log. Raise `error` if the job is not known here."""
-    rental, copies = _copies(name)
+    (rental, copies), report = _copies(name), output.report
     if not rental:
         raise error
     found = _chosen(copies, wanted)
@@ -253,8 +250,8 @@ def _replay(
     job_id = found.id if found else wanted or logcopy.latest(rental)
     if isinstance(job_id, str) or not (found or logcopy.path(rental, job_id).exists()):
         raise error
-    for data in filter(None, logcopy.read(logcopy.path(rental, job_id), tail)):
-        report(Output(data))
+    for piece in logcopy.read(logcopy.path(rental, job_id), tail):
+        output.add(piece)
     what = f"That was the local copy of job {job_id}'s log"
     if not logcopy.path(rental, job_id).exists():
         what = f"There is no local copy of job {job_id}'s log"

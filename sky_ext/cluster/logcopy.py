@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from sky_ext import home
-from sky_ext.agent.jobs.logs import Secrets, tail
+from sky_ext.agent.jobs import log_times
+from sky_ext.agent.jobs.log_times import Timed
+from sky_ext.agent.jobs.logs import Secrets, timed_tail
 from sky_ext.errors import StateError
 from sky_ext.remote.connection import Agent
 from sky_ext.state import jobs, locks
@@ -69,22 +71,23 @@ class LogCopy:
 
     def __init__(self, file: Path, mark: int) -> None:
         self._path, self._mark = file, mark
-        self._held = b""
+        self._held = Timed(b"")
         progress = _read_progress(file)
         self.offset: int = progress["offset"]
         self._before, self._source = progress["before"], progress["source"]
+        self._remarked: int = progress["remarked"]  # The copy ends in this many bytes of ours.
         os.close(os.open(file, os.O_WRONLY | os.O_CREAT, 0o600))
         if (
             file.stat().st_size > progress["size"]
         ):  # Its last writer died before recording the size.
             os.truncate(file, progress["size"])
 
-    def follow(self, data: bytes, at: int, secrets: Secrets, final: bool = False) -> None:
+    def follow(self, piece: Timed, at: int, secrets: Secrets, final: bool = False) -> None:
         """Add the piece of the unmasked log that starts at `at`. A full disk ends the copy."""
-        if (known := self.offset + len(self._held) - at) >= 0:
-            self._held += data[known:]
-            text, taken = secrets.mask(self._held, final)
-            self._held = self._held[taken:]
+        if (known := self.offset + len(self._held.data) - at) >= 0:
+            self._held = log_times.joined([self._held, piece.after(known)])
+            text, taken = secrets.mask_timed(self._held, final)
+            self._held = self._held.after(taken)
             with suppress(OSError):
                 self._add([text])
                 self._reached(self.offset + taken)
@@ -100,72 +103,99 @@ class LogCopy:
         with self._path.open("rb") as file:
             file.seek(max(0, self._path.stat().st_size - 1))
             lead = "" if file.read() in (b"", b"\n") else "\n"
-        self._add([f"{lead}sky-ext: {text}\n".encode(errors="replace")])
+        line = f"{lead}sky-ext: {text}\n".encode(errors="replace")
+        self._append(Timed(line, [(0, int(time.time()))]))
+        self._remarked += len(line)
         self._reached(self.offset)
 
     def fetch(self, head: Agent, job_id: int, most: int) -> None:
         """Add what is new in the head's log, but no more than `most` bytes."""
-        self._add(head.stream("copy_log", job_id=job_id, offset=self.offset, most=most))
+        frames = head.stream("copy_log", job_id=job_id, offset=self.offset, most=most)
+        self._add(map(Timed.unpack, frames))
         self._reached(int(head.reply()))
 
-    def _add(self, pieces: Iterable[bytes]) -> None:
-        """Append the pieces, starting a new part whenever the newest one is full."""
+    def _add(self, pieces: Iterable[Timed]) -> None:
+        """Append pieces of the head's log."""
         for piece in pieces:
-            if self._path.stat().st_size >= PART_BYTES:
-                if (old := self._path.with_suffix(".log.old")).exists():
-                    with self._path.open("r+b") as file:
-                        file.write(_CUT)
-                self._before += self._path.stat().st_size
-                self._path.replace(old)
-                self._path.touch(0o600)
-                self._reached(self.offset)
-            with self._path.open("ab") as file:
-                file.write(piece)
+            if self._remarked and piece.marks:
+                self._backdate_remarks(piece.marks[0][1])
+            self._append(piece)
+
+    def _backdate_remarks(self, second: int) -> None:
+        """Keep the copy's last lines, which are ours, from being later than the output after them.
+
+        After a sleep, this computer notes only now that an attempt began hours ago.
+        """
+        start = self._before + self._path.stat().st_size - self._remarked
+        marks = log_times.read(str(self._path), start, self._remarked)
+        log_times.write(str(self._path), start, [(at, min(s, second or s)) for at, s in marks])
+        self._remarked = 0
+
+    def _append(self, piece: Timed) -> None:
+        """Append a piece, starting a new part if the newest one is full."""
+        if self._path.stat().st_size >= PART_BYTES:
+            if (old := self._path.with_suffix(".log.old")).exists():
+                with self._path.open("r+b") as file:
+                    file.write(_CUT)
+                log_times.forget(str(self._path), self._before)
+            self._before += self._path.stat().st_size
+            self._path.replace(old)
+            self._path.touch(0o600)
+            self._reached(self.offset)
+        with self._path.open("ab") as file:
+            if piece.data:
+                log_times.write(str(self._path), self._before + file.tell(), piece.marks)
+            file.write(piece.data)
 
     def _reached(self, offset: int) -> None:
         """Record how far the copy has come."""
         self.offset = offset
         progress = {"format": 1, "offset": offset, "size": self._path.stat().st_size}
-        progress.update(before=self._before, source=self._source)
+        progress.update(before=self._before, source=self._source, remarked=self._remarked)
         os.pwrite(self._mark, json.dumps(progress).encode().ljust(200), 0)
 
 
-def read(newest: Path, last_lines: int) -> Iterator[bytes]:
+def read(newest: Path, last_lines: int) -> Iterator[Timed]:
     """Yield the whole copy in pieces, or only its last lines."""
-    parts = [part for part in (newest.with_suffix(".log.old"), newest) if part.exists()]
+    old, start = newest.with_suffix(".log.old"), _read_progress(newest)["before"]
+    parts = [(old, max(0, start - old.stat().st_size))] if old.exists() else []
+    parts += [(newest, start)] if newest.exists() else []
     if last_lines:
-        text = b""
-        for part in reversed(parts):
-            if (missing := last_lines - len(text.splitlines())) > 0:
-                text = tail(str(part), missing)[0] + text
+        text = Timed(b"")
+        for part, base in reversed(parts):
+            if (missing := last_lines - len(text.data.splitlines())) > 0:
+                earlier, _ = timed_tail(str(part), missing, str(newest), base)
+                text = log_times.joined([earlier, text])
         yield text
         return
-    for part in parts:
+    for part, position in parts:
         with part.open("rb") as file:
             while data := file.read(1 << 16):
-                yield data
+                yield Timed(data, log_times.read(str(newest), position, len(data)))
+                position += len(data)
 
 
-def read_on(newest: Path, position: int, last_lines: int = 0) -> tuple[bytes, int]:
+def read_on(newest: Path, position: int, last_lines: int = 0) -> tuple[Timed, int]:
     """Return the next piece of a copy that is being written, and the position after it."""
-    progress, data = _read_progress(newest), b""
+    progress, part, data = _read_progress(newest), newest, b""
     start, end = progress["before"], progress["before"] + progress["size"]
     with suppress(FileNotFoundError):
         if last_lines:
-            data, size = tail(str(newest), last_lines)
-            return data, start + size
+            last, size = timed_tail(str(newest), last_lines, str(newest), start)
+            return last, start + size
         if (position := min(position, end)) < start:
-            newest, end = newest.with_suffix(".log.old"), start
-            position = max(position, start := end - newest.stat().st_size)
-        with newest.open("rb") as file:
+            part, end = newest.with_suffix(".log.old"), start
+            position = max(position, start := end - part.stat().st_size)
+        with part.open("rb") as file:
             file.seek(position - start)
             data = file.read(min(end - position, _PIECE))
-    return data, position + len(data)
+    marks = log_times.read(str(newest), position, len(data)) if data else []
+    return Timed(data, marks), position + len(data)
 
 
 def _read_progress(file: Path) -> dict[str, Any]:
     """Read how far the copy has come. That is recorded only after the bytes that it counts."""
-    progress = {"offset": 0, "size": 0, "before": 0, "source": ""}
+    progress = {"offset": 0, "size": 0, "before": 0, "source": "", "remarked": 0}
     with suppress(OSError, ValueError):
         progress.update(json.loads(file.with_suffix(".at").read_bytes()))
     return progress

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from sky_ext import waiting
 from sky_ext.cluster.follow import LogPiece, follow_logs
+from sky_ext.cluster.log_output import LogOutput
 from sky_ext.controller.client import Client
 from sky_ext.events import Notice, Report, Step
 from sky_ext.managed import handlers
@@ -24,10 +25,12 @@ def follow(
     tail: int = 0,
     wait: bool = True,
     with_logs: bool = True,
+    timestamps: bool = False,
 ) -> None:
     """Report the jobs' logs and, with `wait`, return once they have ended and their machines go."""
     reader = _JobsReader(client, len(ids), report, wait, with_logs)
-    follow_logs(reader.read, dict.fromkeys(ids, 0), report, wait, tail)
+    output = LogOutput(report, timestamps)
+    follow_logs(reader.read, dict.fromkeys(ids, 0), report, wait, tail, output=output)
     if wait:
         for _ in waiting.poll(_RELEASE_SECONDS, 0.1, 0.1):
             if not any(c.call(handlers.is_releasing, ids[0]) for c, _ in client.of_jobs(ids[:1])):

@@ -35,6 +35,7 @@ from sky_ext.remote.download_target import DownloadTarget, Fetched, Request
 from sky_ext.state.records import Login
 
 _ROUNDS = 3  # A file that is rewritten while it is being copied gets another try.
+_RELATIVE = "A relative path starts in ~/sky_workdir."
 _SIGNATURE = re.compile(r"(d|[fl]:\d{1,18}:-?\d{1,28}:-?\d{1,28}):[0-7]{1,7}")
 
 # The greeting names what follows. After the tar comes a second one, with tar's exit status.
@@ -67,13 +68,25 @@ class _RemoteFiles:
     links: dict[str, str]  # It holds the links' targets by name.
 
 
-def download(agent: Agent, remote: str, local: str | os.PathLike[str], report: Report) -> Path:
+def download(
+    agent: Agent, remote: str, local: str | os.PathLike[str], report: Report, hint: str = _RELATIVE
+) -> Path:
     """Copy a path into `local` if that is a folder, or else as `local`. Return the copy's path.
 
-    A pattern's matches go into the folder `local`.
+    A pattern's matches go into the folder `local`. `hint` is for a path that does not exist.
     """
     fetched = _fetch(agent, Request.of_download(remote, local), _find(agent, remote), report)
-    return _required(fetched, remote, agent.label)
+    return _required(fetched, remote, agent.label, hint)
+
+
+def download_into(agent: Agent, remote: str, folder: Path, report: Report) -> Path:
+    """Do what `download` does, with a folder that is made if need be."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        cause = f"Cannot make the folder {folder}: {error.strerror}."
+        raise SkyExtError(cause, "Choose another folder.") from error
+    return download(agent, remote, folder, report)
 
 
 def fetch_result(
@@ -105,14 +118,11 @@ def exists(agent: Agent, remote: str) -> bool:
     return bool(_find(agent, remote).files)
 
 
-def _required(fetched: Fetched, remote: str, label: str) -> Path:
+def _required(fetched: Fetched, remote: str, label: str, hint: str = _RELATIVE) -> Path:
     """Return the copy's path, or raise if anything is missing from it."""
     if not fetched.matched:
         cause = f"nothing matches {remote}" if split_pattern(remote)[1] else ""
-        raise NodeError(
-            f"On {label}: {cause or f'{remote} does not exist'}.",
-            "A relative path starts in ~/sky_workdir.",
-        )
+        raise NodeError(f"On {label}: {cause or f'{remote} does not exist'}.", hint)
     if fetched.unsettled:
         raise NodeError(
             f"Not copied, as it kept changing on {label}: {first_few(fetched.unsettled)}.",

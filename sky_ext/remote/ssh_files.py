@@ -11,7 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from sky_ext import home, names
-from sky_ext.state.records import Rental
+from sky_ext.errors import NodeUnreachable
+from sky_ext.state.records import Login, Rental
 
 # Addresses and users come from clouds, and a shell or ssh gives many other characters a meaning.
 PLAIN_WORD = re.compile(r"[A-Za-z0-9_][-A-Za-z0-9_.:]*")
@@ -83,36 +84,58 @@ def alias(cluster: str, rank: int) -> str:
 def write_config(rental: Rental, proxy: str | None = None) -> None:
     """Write the config and the pinned host keys for the nodes that have been reached."""
     known_hosts = key_folder(rental.name_on_cloud) / "known_hosts"
-    blocks, pinned = [], []
+    key, blocks, pinned = key_path(rental.name_on_cloud), [], []
     for rank, node in enumerate(rental.nodes):
-        login = node.login
-        if not (login.addresses and login.host_key):
-            continue
-        host, port = login.addresses[0]
-        if not (PLAIN_WORD.fullmatch(host) and PLAIN_WORD.fullmatch(login.user)):
-            continue
-        pinned.append(f"{names.label(rank)} {login.host_key}\n")
-        options = {
-            "HostName": host,
-            "Port": int(port),
-            "User": login.user,
-            "IdentityFile": _quoted(key_path(rental.name_on_cloud)),
-            "IdentitiesOnly": "yes",
-            "ForwardAgent": "no",  # The host is a stranger's.
-            "HostKeyAlias": names.label(rank),
-            "UserKnownHostsFile": _quoted(known_hosts),
-            "StrictHostKeyChecking": "yes",
-            "CheckHostIP": "no",
-            "UpdateHostKeys": "no",
-            "ServerAliveInterval": 30,
-            **({"ProxyCommand": proxy} if proxy else {}),
-        }
-        lines = [f"  {option} {value}\n" for option, value in options.items()]
-        blocks.append(f"Host {alias(rental.name, rank)}\n{''.join(lines)}")
+        if _is_usable(node.login):
+            host, label = alias(rental.name, rank), names.label(rank)
+            pinned.append(f"{label} {node.login.host_key}\n")
+            blocks.append(_block(host, label, node.login, (key, known_hosts), proxy))
     if blocks:
         home.folder("ssh")
         home.write(known_hosts, "".join(pinned))
         home.write(config_path(rental.name_on_cloud), "\n".join(blocks))
+
+
+def write_host(host: str, login: Login, name_on_cloud: str, proxy: str | None) -> Path:
+    """Write a config for one node that this rental's key opens, and return its path.
+
+    It is kept beside that key, and so goes with it.
+    """
+    if not (_is_usable(login) and PLAIN_WORD.fullmatch(host)):
+        raise NodeUnreachable(f"The address of {host} cannot be given to ssh.")
+    folder = home.folder("clusters", name_on_cloud, "hosts")
+    known_hosts, config = folder / f"{host}.known", folder / f"{host}.conf"
+    home.write(known_hosts, f"{host} {login.host_key}\n")
+    home.write(config, _block(host, host, login, (key_path(name_on_cloud), known_hosts), proxy))
+    return config
+
+
+def _is_usable(login: Login) -> bool:
+    if not (login.addresses and login.host_key):
+        return False
+    return all(map(PLAIN_WORD.fullmatch, (login.addresses[0][0], login.user)))
+
+
+def _block(host: str, label: str, login: Login, files: tuple[Path, Path], proxy: str | None) -> str:
+    """Return a node's part of a config. `files` are the key, and the one that pins `label`."""
+    (address, port), (key, known_hosts) = login.addresses[0], files
+    options = {
+        "HostName": address,
+        "Port": int(port),
+        "User": login.user,
+        "IdentityFile": _quoted(key),
+        "IdentitiesOnly": "yes",
+        "ForwardAgent": "no",  # The host is a stranger's.
+        "HostKeyAlias": label,
+        "UserKnownHostsFile": _quoted(known_hosts),
+        "StrictHostKeyChecking": "yes",
+        "CheckHostIP": "no",
+        "UpdateHostKeys": "no",
+        "ServerAliveInterval": 30,
+        **({"ProxyCommand": proxy} if proxy else {}),
+    }
+    lines = [f"  {option} {value}\n" for option, value in options.items()]
+    return f"Host {host}\n{''.join(lines)}"
 
 
 def _quoted(file: Path) -> str:

@@ -89,6 +89,13 @@ def release(folder: str) -> None:
         node.remove(f"{target}.json")
 
 
+def is_due_for_release(folder: str) -> bool:
+    """Tell whether `release` has been called for a copy, and found it in use."""
+    target = os.path.realpath(node.resolve(folder))
+    with node.locked("copies"):
+        return os.path.isdir(target) and not os.path.exists(f"{target}.json")
+
+
 def save_to_mounts(folder: str) -> list[str]:
     """Save what a job wrote in a folder that it made in place of a mount's link.
 

@@ -5,6 +5,7 @@ Secrets are masked in the copies that leave the node. The launcher uses this too
 
 from __future__ import annotations
 
+import bisect
 import mmap
 import os
 import re
@@ -13,6 +14,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from ..wire import CHUNK
+from . import log_times
+from .log_times import Mark, Timed
 
 _HOLD_SECONDS = 0.25  # The start of a line waits this long for its end.
 _RETURN = re.compile(rb"\r(?=[^\n])")
@@ -28,7 +31,8 @@ class JobLog:
     """
 
     def __init__(self, path: str) -> None:
-        self._file = os.open(path, os.O_WRONLY | os.O_APPEND)
+        self._path, self._file = path, os.open(path, os.O_WRONLY | os.O_APPEND)
+        self._second = log_times.UNKNOWN  # This is the time of the last write.
         self._held: dict[bytes, tuple[bytes, float]] = {}
         self._open: bytes | None = None  # This is the prefix of the line that the log ends in.
         self._open_is_bar = False
@@ -67,6 +71,9 @@ class JobLog:
             data = data[:-1].replace(b"\n", b"\n" + prefix) + data[-1:]
             data = _RETURN.sub(lambda _: b"\r" + prefix, data)
         with suppress(OSError):  # A full disk costs the log, not the job.
+            if (second := int(time.time())) != self._second:
+                self._second = second
+                log_times.write(self._path, os.fstat(self._file).st_size, [(0, second)])
             os.write(self._file, lead + data)
 
 
@@ -83,10 +90,16 @@ class Secrets:
 
         The rest may be the start of a secret.
         """
+        masked, taken = self.mask_timed(Timed(data), final)
+        return masked.data, taken
+
+    def mask_timed(self, piece: Timed, final: bool) -> tuple[Timed, int]:
+        """Do what `mask` does, and move the marks along with their text."""
+        data = piece.data
         if not self._overlap:
-            return data, len(data)
+            return piece, len(data)
         cut = len(data) if final else max(0, len(data) - self._overlap, data.rfind(b"\n") + 1)
-        return hide(data, [match.span() for match in self._pattern.finditer(data)], cut)
+        return hide(piece, [match.span() for match in self._pattern.finditer(data)], cut)
 
     def spans(self, path: str) -> list[tuple[int, int]]:
         with open(path, "rb") as file:
@@ -98,26 +111,52 @@ class Secrets:
 
 def tail(path: str, lines: int) -> tuple[bytes, int]:
     """Return a log's last lines, each as a terminal would leave it, and the log's size."""
+    found, size = _last_lines(path, lines)
+    return b"".join(line for _, line in found), size
+
+
+def timed_tail(path: str, lines: int, log: str, base: int = 0) -> tuple[Timed, int]:
+    """Do what `tail` does, with times. `path` holds the part of `log` that begins at `base`."""
+    found, size = _last_lines(path, lines)
+    first = found[0][0] if found else size
+    marks = log_times.read(log, base + first, size - first)
+    starts = [first + at for at, _ in marks]
+    timed = (Timed(line, [(0, marks[bisect.bisect(starts, at) - 1][1])]) for at, line in found)
+    return log_times.joined(timed), size
+
+
+def _last_lines(path: str, lines: int) -> tuple[list[tuple[int, bytes]], int]:
+    """Return the position and the text of each of the last lines, and the log's size."""
     with open(path, "rb") as file:
         if not (size := file.seek(0, os.SEEK_END)):
-            return b"", 0
+            return [], 0
         with mmap.mmap(file.fileno(), size, prot=mmap.PROT_READ) as log:
-            found: list[bytes] = []
+            found: list[tuple[int, bytes]] = []
             end = size
             while end and len(found) < lines:
                 start = log.rfind(b"\n", 0, end - 1) + 1
                 text_end = end
                 while text_end > start and log[text_end - 1] in b"\r\n":
                     text_end -= 1
-                found.append(log[max(start, log.rfind(b"\r", start, text_end) + 1) : end])
+                shown = max(start, log.rfind(b"\r", start, text_end) + 1)
+                found.append((shown, log[shown:end]))
                 end = start
-    return b"".join(reversed(found)), size
+    return found[::-1], size
 
 
-def hide(data: bytes, spans: Iterable[tuple[int, int]], cut: int) -> tuple[bytes, int]:
-    parts, done = [], 0
+def hide(piece: Timed, spans: Iterable[tuple[int, int]], cut: int) -> tuple[Timed, int]:
+    """Return a piece up to `cut` with these spans masked, and how much of it that has taken."""
+    parts, done, shrunk = [], 0, 0
+    waiting: list[Mark] = list(piece.marks)[::-1]
+    marks = {}
     for start, end in spans:
         if end > 0 and start < cut:
-            parts += [data[done : max(start, 0)], MASK]
-            done = end
-    return b"".join([*parts, data[done:cut]]), max(done, cut)
+            start = max(start, 0)
+            parts += [piece.data[done:start], MASK]
+            while waiting and waiting[-1][0] < end:
+                at, second = waiting.pop()
+                marks[(at if at <= start else start + len(MASK)) - shrunk] = second
+            done, shrunk = end, shrunk + end - start - len(MASK)
+    data = b"".join([*parts, piece.data[done:cut]])
+    marks.update((at - shrunk, second) for at, second in reversed(waiting))
+    return Timed(data, [mark for mark in marks.items() if mark[0] < len(data)]), max(done, cut)

@@ -11,7 +11,8 @@ from typing import Any
 
 from .. import node
 from ..wire import CHUNK, Link
-from . import logs, records
+from . import log_times, logs, records
+from .log_times import Timed
 
 STAGED = f"{node.PERSISTENT_DIR}/results"  # results.py keeps a folder here for each job.
 # Jobs whose results are not safe yet. It lasts, so that no later autodown takes them either.
@@ -64,19 +65,21 @@ def copy_log(link: Link, job_id: int, offset: int, most: int) -> int:
         with open(records.log_path(job_id), "rb") as file:
             if size - offset > most:
                 skipped = file.seek(size - most) + len(file.readline(most // 2)) - offset
-                link.send(b"\nsky-ext: %d bytes of the log are not in this copy\n" % skipped)
                 offset += skipped
+                note = b"\nsky-ext: %d bytes of the log are not in this copy\n" % skipped
+                link.send(Timed(note, log_times.read(file.name, offset, 1)).pack())
             while offset < size:
                 file.seek(offset)
                 data = file.read(min(16 * CHUNK, size - offset))
+                piece = Timed(data, log_times.read(file.name, offset, len(data)))
                 if secrets:
-                    text, taken = secrets.mask(data, final=False)
+                    text, taken = secrets.mask_timed(piece, final=False)
                 else:
                     here = [(start - offset, end - offset) for start, end in spans or ()]
-                    text, taken = logs.hide(data, here, len(data))
+                    text, taken = logs.hide(piece, here, len(data))
                 if not taken:
                     break
-                link.send(text)
+                link.send(text.pack())
                 offset += taken
     link.send(b"")
     return offset

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import glob
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -50,10 +50,14 @@ def find(path: str, staged: bool = False) -> dict[str, Any]:
     return {"root": root, "is_pattern": is_pattern, "files": found}
 
 
-def send(link: Link, root: str, wanted: list[list[Any]]) -> None:
+def send(
+    link: Link, root: str, wanted: list[list[Any]], check: Callable[[], None] = lambda: None
+) -> None:
+    """Send these blocks. `check` may refuse each frame, between its reading and its sending."""
     _stay_busy()
     with _explained():
         for frame in blocks.read(Block(blocks.join(root, name), *at) for name, *at in wanted):
+            check()
             link.send(frame)
     link.send(b"")
 
