@@ -25,7 +25,11 @@ _entrypoint = click.argument(
     "entrypoint", metavar="FILE|COMMAND", nargs=-1, type=click.Path(readable=False)
 )
 _detach = click.option(
-    "-d", "--detach-run", "detach", is_flag=True, help="Return once the job is queued."
+    "-d",
+    "--detach-run",
+    "detach",
+    is_flag=True,
+    help="Once the job is queued, print its id and return.",
 )
 
 
@@ -205,6 +209,7 @@ def _finish(result: sky_ext.Result, detach: bool) -> int:
     if not result.job:
         return 0
     if detach:
+        terminal.result(str(result.job.id))
         say_detached(result.cluster, result.job.id)
         return 0
     return say_ended(result.job)

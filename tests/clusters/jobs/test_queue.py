@@ -11,8 +11,9 @@ HOLD = "until [ -e ~/go ]; do sleep 0.05; done"
 
 def test_jobs_get_gpus_by_count_and_wait_in_order(cli, on_local, statuses):
     on_local(resources={"accelerators": "L4:3"})
-    for gpus in (2, 2, 1):
-        cli.run("exec", "work", "-d", "--gpus", f"L4:{gpus}", f"echo $CUDA_VISIBLE_DEVICES; {HOLD}")
+    run = f"echo $CUDA_VISIBLE_DEVICES; {HOLD}"
+    ids = [cli.run("exec", "work", "-d", "--gpus", f"L4:{n}", run).stdout for n in (2, 2, 1)]
+    assert ids == ["1\n", "2\n", "3\n"]
 
     # The third would fit, but may not overtake. A job with no GPUs waits for none.
     assert statuses() == ["RUNNING", "PENDING", "PENDING"]
