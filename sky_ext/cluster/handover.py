@@ -12,7 +12,7 @@ import os
 import shutil
 from collections.abc import Mapping
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +44,15 @@ class Kept:
     place: str  # On the node, they started in this folder.
     digest: str  # This is of its files' names, sizes and times.
     removed: tuple[str, ...] = ()  # The task found these names there, and deleted them.
+    is_apart: bool = False  # Another result has its names, so it arrives in a folder of its own.
+
+    @property
+    def as_it_arrives(self) -> Kept:
+        """Return the result with the names that it has in its destination."""
+        if not self.is_apart:
+            return self
+        root, apart = os.path.split(self.root)
+        return replace(self, root=root, removed=tuple(f"{apart}/{n}" for n in self.removed))
 
 
 def receives(task: Task, maker: Task, result: str) -> bool:
@@ -164,16 +173,14 @@ def _machine(own: Path, stage: int) -> str:
 
 def _describe(path: str, root: Path, own: Path, staged: Mapping[str, Any]) -> Kept:
     """Return the record of a result whose tree is at `root`."""
-    if (
-        os.listdir(root) == [apart := outputs.clash_folder(path)]
-        and not (root / apart).is_symlink()
-    ):
-        root /= apart
+    apart = root / outputs.clash_folder(path)
+    if is_apart := os.listdir(root) == [apart.name] and not apart.is_symlink():
+        root = apart
     names, (place, pattern) = files_of(root), arrivals.split(path)
     if names and not any(download_target.covers(pattern, name) for name in names):
         place = arrivals.split(path, is_literal=True)[0]  # It only looked like a pattern.
     removed = tuple(map(str, staged.get("removed", {}).get(path, ())))
-    return Kept(str(root.relative_to(own)), place, _digest(names), removed)
+    return Kept(str(root.relative_to(own)), place, _digest(names), removed, is_apart)
 
 
 def _digest(files: Mapping[str, str]) -> str:

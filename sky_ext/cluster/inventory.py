@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from sky_ext.agent.sync import signatures
 from sky_ext.cluster import buckets, files, unsent
 from sky_ext.config import Config
@@ -12,13 +14,19 @@ from sky_ext.task.task import Task
 
 
 def take(
-    task: Task, config: Config, *, has_workdir: bool = False, prepared: Task | None = None
+    task: Task,
+    config: Config,
+    *,
+    has_workdir: bool = False,
+    prepared: Task | None = None,
+    after: Sequence[Task] = (),
 ) -> Inventory:
     """List the task's local files. Raise for one that cannot be read, or that a mount would hide.
 
     `has_workdir` says that the nodes hold a workdir from earlier, and `prepared` is the task whose
-    mounts and setup they have. A bucket without keys is only a warning here, so that a dry run can
-    show it; `prepare.check_inputs` refuses the launch.
+    mounts and setup they have. They also get the results of the tasks that it runs `after`. A
+    bucket without keys is only a warning here, so that a dry run can show it;
+    `prepare.check_inputs` refuses the launch.
     """
     uploads = files.uploads(task, only_looking=True)
     buckets.check_places(task, uploads)
@@ -29,7 +37,8 @@ def take(
     ]
     sent = [_sent(each, each.destination) for each in uploads]
     sent += [_sent(each, url) for url, each in staged]
-    earlier = unsent.Earlier(has_workdir, prepared or Task(), _runs_on_own_machines(task, config))
+    is_own, results = _runs_on_own_machines(task, config), [p for e in after for p in e.results]
+    earlier = unsent.Earlier(has_workdir, prepared or Task(), is_own, results)
     missing = unsent.warnings(task, uploads, [each for _, each in staged], earlier)
     warnings = (*buckets.key_warnings(task), *missing)
     return Inventory(tuple(sent), sum(each.size for each in sent) / 1e9, warnings)

@@ -78,6 +78,7 @@ class Earlier:
     workdir: bool
     prepared: Task  # They have its mounts, and what its setup made.
     absolute_paths: bool  # They are the user's own machines, and may share this disk.
+    results: Sequence[str] = ()  # A pipeline's earlier tasks hand these on.
 
 
 def warnings(
@@ -316,8 +317,8 @@ class _Audit:
         return self.node.has(path) or self.paths.is_made(relative)
 
     def _is_result(self, path: str, local: str = "") -> bool:
-        """Tell whether the task writes results at a node's path, or they come home to `local`."""
-        wanted = (node_paths.full(each) for each in self.task.results)
+        """Tell whether results are at a node's path, or they come home to `local`."""
+        wanted = (node_paths.full(each) for each in (*self.task.results, *self.earlier.results))
         if any(each != WORKDIR and _covers(each, path) for each in wanted):
             return True
         results = self.task.local_results.items()

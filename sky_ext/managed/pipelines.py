@@ -1,134 +1,233 @@
-"""Checks that no task of a pipeline runs on an old copy of an earlier task's results."""
+"""Works out, when a pipeline is submitted, how its results meet the later tasks' local files.
+
+Those files are copied at submission, so they may hold old copies of the results. Such copies are
+left out, and stage_results.py later puts the new ones in their places.
+"""
 
 from __future__ import annotations
 
+import itertools
+import os
 import posixpath
-import re
 from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 from sky_ext.agent import filesystem
-from sky_ext.agent.sync.downloads import split_pattern
+from sky_ext.cluster import handover
 from sky_ext.errors import UsageError
-from sky_ext.task import node_paths
+from sky_ext.names import first_few
+from sky_ext.remote.download_index import DownloadIndex
+from sky_ext.remote.download_target import covers
+from sky_ext.task import arrivals, node_paths
+from sky_ext.task.arrivals import Arrival
+from sky_ext.task.node_paths import WORKDIR
+from sky_ext.task.spec import Bucket, GitSource
 from sky_ext.task.task import Task
 
-_BEFORE_OUTPUT = re.compile(r"(>|\b(mkdir|tee|touch|echo)( +-\w+)*|--(out|save)[\w-]*=?)[ \"']*$")
+_MOST_NAMED = 3
 
 
-class _Overlap(NamedTuple):
-    """A folder that a task is sent, and in which an earlier task's result arrives."""
+def link(tasks: Sequence[Task]) -> tuple[tuple[Task, ...], list[str]]:
+    """Return the tasks with their `arrivals`, and warnings. Raise if one cannot get a result."""
+    linked, warnings = list(tasks[:1]), []
+    for stage, task in enumerate(tasks[1:], 1):
+        for earlier, result in _results(tasks[:stage]):
+            _check_mounts(tasks, earlier, result, stage)
+        task = replace(task, arrivals=tuple(_arrivals(tasks[: stage + 1])))
+        linked.append(replace(task, notices=(*task.notices, *_notices([*linked, task]))))
+        if old := dict.fromkeys(itertools.islice(_old_copies(linked, task), 4 * _MOST_NAMED)):
+            names = first_few([_shown(each) for each in old][:_MOST_NAMED])
+            more = " or the like" if len(old) > _MOST_NAMED else ""
+            warnings.append(
+                f"{_name(tasks, stage)} is not sent {names}{more}, "
+                "since earlier tasks' results go there."
+            )
+    return tuple(linked), warnings
 
-    stage: int
-    place: str  # This is the folder's path on the node.
-    result: str  # This is the result's path or pattern in the folder.
-    is_left_out: bool
-    warning: str
+
+def leave_out_old_results(tasks: Sequence[Task], snapshots: Sequence[Task | None]) -> None:
+    """Remove old copies of earlier tasks' results from the snapshots that are given."""
+    for stage, snapshot in enumerate(snapshots):
+        for path in list(_old_copies(tasks[: stage + 1], snapshot)) if stage and snapshot else ():
+            path.unlink(missing_ok=True)  # Folders stay, for a task that writes in them.
 
 
-def check_pipeline(tasks: Sequence[Task]) -> list[str]:
-    """Refuse a task that counts on an earlier one's local results, and return warnings."""
-    return [each.warning for each in _overlaps(tasks)]
+def stale_on_node(tasks: Sequence[Task]) -> list[str]:
+    """Return the paths and patterns of the old copies that the last task's snapshot cannot omit.
 
-
-def leave_out_old_results(tasks: Sequence[Task], snapshots: Sequence[Task]) -> None:
-    """Remove old copies of earlier tasks' results from the snapshots.
-
-    A task that reads them unseen by `check_pipeline` then fails, and does not succeed on old files.
+    They come with a workdir from git, or as a mount of a single file.
     """
-    for each in _overlaps(tasks):
-        root = node_paths.local_sources(snapshots[each.stage])[each.place].resolve()
-        old = root / each.result
-        if not (each.is_left_out and old.parent.resolve().is_relative_to(root)):
+    task = tasks[-1]
+    stale = [e.place for e in task.arrivals if (s := _mounts(task).get(e.place)) and s.is_file()]
+    others = [*task.file_mounts, *task.volumes, *(each.path for each in task.buckets)]
+    for own in _in_workdir(tasks) if isinstance(task.workdir, GitSource) else ():
+        is_shared = own.is_project and not _is_named(own.result)
+        if not (is_shared or any(node_paths.overlap(own.result, each) for each in others)):
+            stale.append(own.result)
+    return stale
+
+
+def _results(tasks: Sequence[Task]) -> Iterator[tuple[int, str]]:
+    return ((stage, result) for stage, task in enumerate(tasks) for result in task.results)
+
+
+def _name(tasks: Sequence[Task], stage: int) -> str:
+    return tasks[stage].name or f"task {stage + 1}"
+
+
+def _shown(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def _notices(tasks: Sequence[Task]) -> Iterator[str]:
+    """Say, for the plan, which results the last task is sent."""
+    for stage, maker in enumerate(tasks[:-1]):
+        if sent := [each for each in maker.results if handover.receives(tasks[-1], maker, each)]:
+            yield (
+                f"{_name(tasks, len(tasks) - 1)} gets {first_few(sent)} from "
+                f"{_name(tasks, stage)}, by way of the controller's disk."
+            )
+
+
+def _check_mounts(tasks: Sequence[Task], earlier: int, result: str, stage: int) -> None:
+    """Raise if a bucket or volume of this task would show something else in place of a result."""
+    maker, task, to = tasks[earlier], tasks[stage], tasks[earlier].results[result]
+    first, second = _name(tasks, earlier), _name(tasks, stage)
+    for source in (path for each in task.buckets for path in each.uploads):
+        if isinstance(to, Path) and _meet(to.resolve(), source.resolve(), result):
+            raise UsageError(
+                f"{second} would run on the old copy of {source}, which the results of {first} "
+                "fill: a bucket's `source` is copied when the pipeline is submitted.",
+                f"Remove that mount, since {second} finds {result} where {first} wrote it. Or "
+                "mount the folder without a bucket.",
+            )
+    for place in node_paths.shared_mounts(task):
+        ours, theirs = _storage(task, place), _storage(maker, place)
+        is_its_bucket = isinstance(to, Bucket) and ours[:3] == (to.store, to.account, to.name)
+        if node_paths.is_inside(result, place) and not (ours == theirs or is_its_bucket):
+            raise UsageError(
+                f"{second} has a bucket or volume at {place}, where the result {result} of "
+                f"{first} belongs.",
+                f"Give {first} the same mount, or mount it elsewhere.",
+            )
+
+
+def _storage(task: Task, place: str) -> tuple[object, ...]:
+    """Return what tells the bucket or volume that the task writes to at this place from others."""
+    for each in task.buckets:
+        if each.mode != "COPY" and node_paths.full(each.path) == node_paths.full(place):
+            return each.store, each.account, each.name, each.prefix.strip("/")
+    return tuple(
+        v for at, v in task.volumes.items() if node_paths.full(at) == node_paths.full(place)
+    )
+
+
+def _meet(folder: Path, source: Path, result: str) -> bool:
+    """Tell whether a result that arrives in this folder may add to a local source."""
+    if folder.is_relative_to(source):
+        return True
+    pattern = "/".join(arrivals.split(result)[1]) or "**"
+    return source.is_relative_to(folder) and filesystem.overlap(
+        source.relative_to(folder).as_posix(), pattern
+    )
+
+
+def _mounts(task: Task) -> dict[str, Path]:
+    """Return the task's local sources by their own paths on the node."""
+    return {
+        place + source.name if place.endswith("/") and source.is_file() else place: source
+        for place, source in node_paths.local_sources(task).items()
+    }
+
+
+def _arrivals(tasks: Sequence[Task]) -> Iterator[Arrival]:
+    """Yield the places where the last task mounts a local folder that earlier results fill."""
+    projects = [Path.cwd(), *(t.workdir.resolve() for t in tasks if isinstance(t.workdir, Path))]
+    for stage, result in _results(tasks[:-1]):
+        if not (to := tasks[stage].local_results.get(result)):
             continue
-        is_folder = old.is_dir() and not old.is_symlink()
-        for path in list(old.rglob("*")) if is_folder else [old]:
-            if path.is_symlink() or path.is_file():  # Folders stay, for a task that writes in them.
-                path.unlink()
+        is_project = any(each.is_relative_to(to.resolve()) for each in projects)
+        for place, given in _mounts(tasks[-1]).items():
+            # The mount may name a link among the results, which is to lead to the new files.
+            folder, source = to, Path(os.path.abspath(given))
+            if not source.is_relative_to(folder):
+                folder, source = to.resolve(), given.resolve()
+            if folder.is_relative_to(source):
+                there = posixpath.normpath(f"{place}/{folder.relative_to(source)}")
+                yield Arrival(stage, result, ".", there, is_project)
+            elif _meet(folder, source, result):
+                yield Arrival(stage, result, str(source.relative_to(folder)), place, is_project)
 
 
-def _overlaps(tasks: Sequence[Task]) -> Iterator[_Overlap]:
-    """Yield each place where a task is sent a folder in which an earlier result arrives."""
-    for stage, task in enumerate(tasks):
-        uploads = [(each.path, path) for each in task.buckets for path in each.uploads]
-        for place, source in [*node_paths.local_sources(task).items(), *uploads]:
-            for earlier in range(stage):
-                for result in tasks[earlier].local_results:
-                    if found := _judge(tasks, earlier, result, stage, place, source.resolve()):
-                        yield found
+def _in_workdir(tasks: Sequence[Task]) -> Iterator[Arrival]:
+    """Yield the places in the last task's workdir where earlier tasks write their results."""
+    for stage, result in _results(tasks[:-1]):
+        if node_paths.full(result) == WORKDIR:
+            yield Arrival(stage, ".", ".", WORKDIR, True)
+        elif node_paths.is_inside(result, WORKDIR):
+            place = node_paths.full(arrivals.split(result)[0])
+            yield Arrival(stage, result, ".", place, place == WORKDIR)
 
 
-def _judge(
-    tasks: Sequence[Task], earlier: int, result: str, stage: int, place: str, source: Path
-) -> _Overlap | None:
-    """Return the overlap of one result and one folder, if any. Raise if the task may read it."""
-    maker, task = tasks[earlier], tasks[stage]
-    folder, name = maker.local_results[result].resolve(), _arrives_as(result)
-    if not node_paths.overlap(str(arrival := folder / name), str(source)):
-        return None
-    first, second = (tasks[n].name or f"task {n}" for n in (earlier, stage))
-    refusal = UsageError(
-        f"{second} would run on the old copy of {arrival}, which the results of {first} fill: "
-        "local files are copied when the pipeline is submitted.",
-        f"Pass them through a bucket: give {first} `results: {{{result}: s3://BUCKET/run}}`, and "
-        f"{second} `file_mounts: {{/input: s3://BUCKET/run}}`. If it does not read them, send "
-        "them to a folder that it is not given.",
-    )
-    # The project's folder is sent for its code, and results often arrive in it too.
-    is_project = Path.cwd().is_relative_to(source) or (
-        isinstance(maker.workdir, Path) and maker.workdir.resolve() == source
-    )
-    is_sent = place in node_paths.local_sources(task)
-    if not (is_project and is_sent and folder.is_relative_to(source)):
-        raise refusal
-    inside = arrival.relative_to(source).as_posix()
-    there = node_paths.full(f"{place}/{inside}")
-    has_bucket = any(node_paths.is_inside(there, each.path) for each in task.buckets)
-    if not has_bucket and _reads(task, there, maker, result):
-        raise refusal
-    is_exact = name != "." and not filesystem.is_pattern(name)
-    warning = (
-        f"{second} {'is not sent' if is_exact else 'gets only the present copy of'} {arrival}, "
-        f"where the results of {first} arrive. Tasks pass files through a bucket or volume."
-    )
-    return _Overlap(stage, place, inside, is_exact, warning)
+def _is_named(result: str) -> bool:
+    """Tell whether a result is one file or folder with a name, or a pattern inside of one."""
+    return any(not filesystem.is_pattern(each) for each in arrivals.split(result)[1][:1])
 
 
-def _reads(task: Task, there: str, maker: Task, result: str) -> bool:
-    """Return whether `task` names, as an input, a file of the `result` that arrives `there`."""
-    read = {path for path in _named(task, inputs_only=True) if _covers(there, path)}
-    made = {path for path in _named(maker, inputs_only=False) if _covers(result, path)}
-    is_own = any(node_paths.overlap(path, there) for path in task.results)
-    if filesystem.is_pattern(there) or there == node_paths.WORKDIR:  # The project's files match.
-        inputs = set(_named(maker, inputs_only=True))
-        read, made = read - inputs, made - inputs
-    if is_own or there == node_paths.WORKDIR:  # What only this task names may be its own.
-        names = {posixpath.basename(path) for path in made}
-        read = {path for path in read - {there} if posixpath.basename(path) in names}
-    return bool(read)
+def _old_copies(tasks: Sequence[Task], copy: Task) -> Iterator[Path]:
+    """Yield the files of `copy`, the last task or its snapshot, that are where results go.
+
+    Among a project's own files, a pattern spares those that a command names, such as `config.json`,
+    and `.` spares all. Neither spares what has arrived here as such a result.
+    """
+    originals = _mounts(tasks[-1])
+    for arrival in (*_in_workdir(tasks), *tasks[-1].arrivals):
+        pattern, there = arrivals.split(arrival.result)[1], node_paths.full(arrival.place)
+        is_shared = arrival.is_project and not _is_named(arrival.result)
+        fetched = _fetched(tasks[arrival.stage], arrival.result) if is_shared else set()
+        named = _named(tasks) if is_shared and pattern else set()
+        for place, source in _mounts(copy).items():
+            is_own = arrival in tasks[-1].arrivals or place == WORKDIR
+            if not (is_own and node_paths.is_inside(there, place)):
+                continue
+            below = posixpath.relpath(there, node_paths.full(place))
+            was = originals.get(place, source).resolve() / below
+            for name in _matches(source.resolve(), below, arrival):
+                is_spared = is_shared and (not pattern or f"{there}/{name}" in named)
+                if not is_spared or str(was / name) in fetched:
+                    yield source / below / name
 
 
-def _arrives_as(result: str) -> str:
-    """Return the path or pattern of a result's files in their destination."""
-    return "/".join(split_pattern(result)[1]) or posixpath.basename(result)
+def _matches(source: Path, below: str, arrival: Arrival) -> Iterator[str]:
+    """Yield the files and links in this folder of a source that the result's path covers."""
+    root, pattern = source / below, arrivals.split(arrival.result)[1]
+    if root.resolve() != root:  # A link is sent as it is, and what it leads to is not ours.
+        return
+    for parent, folders, files in os.walk(root):
+        links = [each for each in folders if os.path.islink(f"{parent}/{each}")]
+        prefix = posixpath.normpath(f"{arrival.inside}/{os.path.relpath(parent, root)}")
+        inside = {n: posixpath.normpath(f"{prefix}/{n}") for n in (*files, *folders)}
+        wanted = "/".join(pattern) or "**"
+        folders[:] = [n for n in folders if n != ".git" and filesystem.overlap(inside[n], wanted)]
+        for name in (*files, *links):
+            if covers(pattern, inside[name]):
+                yield os.path.relpath(f"{parent}/{name}", root)
 
 
-def _covers(pattern: str, path: str) -> bool:
-    """Return whether the path is a match of the pattern, or lies inside one."""
-    depth = node_paths.full(pattern).replace("/**", "").count("/")
-    is_match = node_paths.overlap(pattern, path) and path.count("/") >= depth
-    return is_match and ("**" not in pattern or Path(path).match(posixpath.basename(pattern)))
+def _fetched(maker: Task, result: str) -> set[str]:
+    """Return the files that an earlier job has brought here as this result."""
+    if not (folder := maker.local_results.get(result)):
+        return set()
+    with closing(DownloadIndex(create=False)) as index:
+        return set(filter(index.is_ours, index.claimed_as(os.path.realpath(folder), [result])))
 
 
-def _named(task: Task, inputs_only: bool) -> Iterator[str]:
-    """Yield the paths in a task's scripts and variables, and in the files that those name."""
-    own = "\n".join([task.setup or "", task.run or "", *task.envs.values()])
-    for text in (own, *node_paths.named_scripts(own, task).values()):
-        for word in node_paths.words(text):
-            before = word.string[max(0, word.start() - 40) : word.start()]
-            # In a program, a bare word is a variable rather than a path.
-            is_path = text is own or "/" in word[0] or before.endswith(("'", '"'))
-            is_output = inputs_only and _BEFORE_OUTPUT.search(before)
-            if is_path and word[0].strip("*?./") and not is_output:
-                yield node_paths.full(word[0])
+def _named(tasks: Sequence[Task]) -> set[str]:
+    """Return the paths in the tasks' scripts and variables, and in the files that those name."""
+    texts = []
+    for task in tasks:
+        own = "\n".join([task.setup or "", task.run or "", *task.envs.values()])
+        texts += [own, *node_paths.named_scripts(own, task).values()]
+    return {node_paths.full(word[0]) for text in texts for word in node_paths.words(text)}

@@ -1,106 +1,233 @@
-"""No task of a pipeline runs on an old copy of an earlier task's results."""
+"""A pipeline's tasks get the results of those before them: whole, new, and with no bucket."""
+
+import shutil
+import subprocess
 
 import pytest
 import yaml
 
 from sky_ext.errors import UsageError
-from sky_ext.managed import jobs_request
+from sky_ext.managed import pipelines
 from sky_ext.task.task import Task
 from tests.fakes.waiting import eventually
 from tests.support.buckets import SECRETS, mounted
-from tests.support.jobs import WAIT, has_recorded_an_end, let_go, rented
+from tests.support.jobs import L4, LOCAL, WAIT, has_recorded_an_end, let_go, rented
+from tests.support.rented import up
+
+FILES = ("config.json", "old.json", "out/old.pt", "out/notes", "runs/out/old.pt", "runs/other")
+
+
+def fill(folder, names=FILES):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text("old\n")
 
 
 @pytest.fixture
-def project(tmp_path, monkeypatch):
-    for folder in ("out/deep", "runs/out", "src", "data"):
-        (tmp_path / "project" / folder).mkdir(parents=True)
+def link(tmp_path, monkeypatch):
+    fill(tmp_path / "project")
     monkeypatch.chdir(tmp_path / "project")
-    (tmp_path / "project/reads.py").write_text('model = load("out/model.pt")')
-    (tmp_path / "project/plain.py").write_text("out = compute()  # not out/model.pt")
 
+    def link(results, later, first=None):
+        tasks = [
+            {"name": "train", "run": "fit config.json", "results": results, **(first or {})},
+            {"name": "score", "run": "true", **later},
+        ]
+        return pipelines.link([Task.from_dict(each) for each in tasks])
 
-def check(results, later):
-    run = "python plain.py config.json >out/model.pt"
-    first = {"name": "train", "workdir": ".", "run": run, "results": results}
-    tasks = [first, {"name": "score", "run": "true", **later}]
-    return jobs_request.check_pipeline([Task.from_dict(each) for each in tasks])
-
-
-@pytest.mark.parametrize(
-    ("results", "later"),
-    [
-        ({"out": "runs"}, {"file_mounts": {"/in": "runs/out"}}),
-        ({"out": "runs"}, {"file_mounts": {"/in": "runs"}}),
-        ({"out": "."}, {"file_mounts": {"/in": "out/deep"}}),
-        ({"out/*.pt": "runs"}, {"file_mounts": {"/in": "runs"}}),
-        ({"/outputs": "runs"}, {"workdir": "runs"}),
-        ({"out": "runs"}, {"file_mounts": {"/in": {"name": "bucket", "source": "runs"}}}),
-        ({"out": "."}, {"workdir": ".", "run": "cat ./out/model.pt"}),
-        ({"out": "."}, {"workdir": ".", "run": "python reads.py"}),
-        ({"out": "."}, {"workdir": ".", "envs": {"FROM": "~/sky_workdir/out"}}),
-        ({"out": "."}, {"workdir": ".", "run": "cat out/model.pt", "results": {"out": "."}}),
-        ({"out": "."}, {"file_mounts": {"/code": "."}, "run": "ls /code/out"}),
-        ({".": "runs"}, {"workdir": ".", "run": "cat runs/out/model.pt"}),
-        ({".": "."}, {"workdir": ".", "run": "cat out/model.pt"}),
-        ({"*.json": "."}, {"workdir": ".", "run": "cat score.json"}),
-    ],
-)
-def test_a_task_that_counts_on_earlier_local_results_is_refused(project, results, later):
-    with pytest.raises(UsageError, match="score would run on the old copy") as refusal:
-        check(results, later)
-
-    assert "through a bucket" in refusal.value.hint
+    return link
 
 
 @pytest.mark.parametrize(
-    ("results", "later", "warnings"),
+    ("results", "later", "left_out"),
     [
-        ({"out": "."}, {"workdir": "src", "file_mounts": {"/data": "data"}}, 0),
-        ({"*.pt": "."}, {"file_mounts": {"/data": "data"}}, 0),
-        ({"out": "s3://bucket/run"}, {"workdir": ".", "run": "cat out/model.pt"}, 0),
-        ({"out": "."}, {"workdir": ".", "run": "python plain.py /input/out/model.pt"}, 1),
-        ({"out": "."}, {"workdir": ".", "run": "mkdir -p out; date >out/now"}, 1),
-        ({"out": "."}, {"workdir": ".", "run": "score out out/b", "results": {"out": "."}}, 1),
-        ({"*.json": "."}, {"workdir": ".", "run": "wc config.json * *.py"}, 1),
-        ({".": "."}, {"workdir": ".", "run": "python plain.py data"}, 1),
+        ({"out": "runs"}, {"workdir": "."}, ["out/notes", "out/old.pt", "runs/out/old.pt"]),
+        ({"out/*.pt": "s3://bucket"}, {"workdir": "."}, ["out/old.pt"]),
+        ({"*.json": "."}, {"workdir": "."}, ["old.json"]),
+        ({".": "."}, {"workdir": "."}, []),
+        ({"~/sky_workdir": "../home"}, {"workdir": "."}, []),
+        ({".": "runs"}, {"workdir": "."}, ["runs/other", "runs/out/old.pt"]),
+        ({"/out": "runs"}, {"file_mounts": {"/in": "runs/out"}}, ["runs/out/old.pt"]),
+        ({"/out": "runs"}, {"file_mounts": {"/out": "out"}}, []),
     ],
 )
-def test_a_task_that_does_not_read_them_is_accepted(project, results, later, warnings):
-    assert len(check(results, later)) == warnings
+def test_old_copies_are_left_out_and_the_projects_own_files_stay(
+    link, tmp_path, results, later, left_out
+):
+    tasks, warnings = link(results, later)
+
+    pipelines.leave_out_old_results(tasks, tasks)
+
+    assert sorted(name for name in FILES if not (tmp_path / "project" / name).exists()) == left_out
+    assert bool(warnings) == bool(left_out)
+
+
+@pytest.mark.parametrize(
+    ("results", "mounts", "is_sent"),
+    [
+        ({"out": "s3://bucket/run"}, {}, True),
+        ({"out": "s3://bucket/run"}, {"/data": "s3://bucket"}, True),
+        ({"out": "s3://bucket/run"}, {"/in": "s3://bucket/run"}, False),
+        ({"/data/out": "s3://bucket"}, {"/data": mounted("s3://bucket")}, False),
+    ],
+)
+def test_a_result_is_sent_unless_the_task_mounts_where_it_goes(link, results, mounts, is_sent):
+    (_, score), _ = link(results, {"file_mounts": mounts})
+
+    assert any("score gets" in each for each in score.notices) == is_sent
+
+
+def test_a_bucket_in_a_results_place_is_refused_unless_the_result_is_in_it(link):
+    later = {"file_mounts": {"/data": mounted("s3://bucket")}}
+    link({"/data/out": "runs"}, later, first=later)
+
+    with pytest.raises(UsageError, match="score has a bucket or volume at /data"):
+        link({"/data/out": "runs"}, later)
+    with pytest.raises(UsageError, match="score would run on the old copy"):
+        link({"out": "runs"}, {"file_mounts": {"/in": {"name": "bucket", "source": "runs"}}})
 
 
 def write(cli, *tasks):
-    (file := cli.cwd / "pipeline.yaml").write_text(yaml.safe_dump_all([{"name": "both"}, *tasks]))
+    (file := cli.cwd / "pipeline.yaml").write_text(yaml.safe_dump_all([{"name": "all"}, *tasks]))
     return file
 
 
-def test_the_refusal_comes_before_anything_is_rented(cli, jobs, pods):
-    (cli.cwd / "runs").mkdir()
-    first = {"name": "train", "run": "date >model", "results": {"model": "runs"}}
-    file = write(cli, first, {"name": "score", "file_mounts": {"/in": "runs"}, "run": "ls /in"})
+def test_the_plan_says_what_is_handed_on_and_misses_none_of_it(cli, jobs):
+    fill(cli.cwd)
+    first = {"name": "train", "run": "date >out/old.pt", "results": {"out": "runs"}}
+    file = write(cli, first, {"name": "score", "run": "cat out/old.pt"})
 
-    refused = jobs.launch("--infra", "runpod", "--gpus", "L4", file, check=False)
+    said = jobs.launch(*LOCAL, "--dryrun", file).stderr
 
-    assert refused.exit_code != 0 and "through a bucket" in refused.stderr
-    assert not pods.holdings() and not jobs.rows()
+    assert "score gets out from train" in said and "Warning" not in said
+
+
+def seen(text):
+    return [line.split("saw ", 1)[1] for line in text.splitlines() if "saw " in line]
 
 
 @pytest.mark.slow
-def test_a_task_that_reads_them_unseen_finds_no_old_copy(cli, jobs):
-    (cli.cwd / "out").mkdir()
-    (cli.cwd / "out/old").write_text("last week's")
-    first = {"name": "train", "workdir": ".", "run": "date >out/new", "results": {"out": "."}}
-    file = write(
-        cli,
-        first,
-        {"name": "score", "workdir": ".", "run": 'echo "sees [$(ls $(echo tuo | rev))]"'},
+def test_later_tasks_find_the_newest_results_where_they_were_written(cli, jobs):
+    fill(cli.cwd)
+    make = (
+        "mkdir -p ~/abs/out; echo 1 | tee out/{a,b,c,.gitignore} ~/abs/out/d e.json; ln -s a out/l"
     )
+    results = {"out": "runs", "~/abs/out": "runs", "*.json": "tables"}
+    first = {"workdir": ".", "run": f"test -e config.json; {make}", "results": results}
+    second = {"workdir": ".", "run": "echo 2 >out/a; rm out/b", "results": {"out": "second"}}
+    third = {
+        "workdir": ".",
+        "num_nodes": 2,
+        "file_mounts": {"~/in": "runs", "~/one": "runs/out/old.pt"},
+        "setup": "echo saw $(ls -A out) $(cat out/l ~/abs/out/d ~/in/{out/a,*/out/d} *.json ~/one)",
+        "run": "true",
+    }
 
-    done = jobs.launch("--infra", "local", file)
+    done = jobs.launch(*LOCAL, write(cli, first, second, third), timeout=120)
 
-    assert "sees []" in done.stdout and "score is not sent" in done.stderr
-    assert [path.read_text() for path in cli.cwd.glob("out*/old")] == ["last week's"]
+    assert seen(done.stdout) == [".gitignore a c l 2 1 1 1 old 1"] * 2
+    assert sorted(each.name for each in (cli.cwd / "second/out").iterdir()) == ["a", "l"]
+    assert (cli.cwd / "runs/out/b").read_text() == "1\n"
+    jobs.until_over()
+    assert not list(cli.state.glob("stage-results-*/*"))
+
+
+@pytest.mark.slow
+def test_a_recovery_and_a_rerun_get_them_whatever_became_of_the_destination(cli, jobs, pods):
+    first = {"name": "train", "run": "mkdir /outputs; echo new >/outputs/model"}
+    first["results"] = {"/outputs": "runs"}
+    second = {"run": f"echo saw $(cat /outputs/model); date >/outputs/model; {WAIT}; false"}
+    jobs.launch("-d", *L4, write(cli, first, second))
+    jobs.until_logged("saw new")
+    (cli.cwd / "runs/outputs/model").write_text("edited")
+    cli.kill_controller()
+    eventually(lambda: pods.nodes)
+    for node in list(pods.nodes):
+        pods.delete_node(node)
+    jobs.rows()
+    jobs.until_logged("saw new", times=2)
+    let_go(pods.nodes[0])
+    jobs.until("FAILED")
+
+    cli.run("jobs", "rerun", "-y", "-d", 1)
+    jobs.until_logged("saw new", times=3)
+    cli.run("jobs", "cancel", 1)
+
+    next(cli.state.glob("stage-results-*/**/model")).unlink()
+    refused = cli.run("jobs", "rerun", "-y", 1, check=False)
+    assert "rerun 1 --from train" in refused.stderr and rented(pods) == 4
+
+
+@pytest.mark.slow
+def test_a_kept_disk_hands_them_on_once_it_is_collected(cli, jobs, pods):
+    first = {"run": "echo new >model", "results": {"model": "runs"}}
+    launch_two(cli, jobs, first, {"run": "echo saw $(cat model)"}, *L4)
+    cli.kill_controller()
+    let_go(node := pods.nodes[0])
+    eventually(lambda: has_recorded_an_end(node))
+    pods.host_full = True
+    pods.stop_node(node)
+    cli.run("jobs", "cancel", 1)
+    pods.host_full = False
+    cli.run("down", "-y", *cli.status())
+    shutil.rmtree(cli.cwd / "runs")
+
+    cli.run("jobs", "rerun", "-y", 1, timeout=60)
+
+    assert seen(jobs.log()) == ["new"] and jobs.log().count("began") == 1
+
+
+@pytest.mark.full
+def test_no_machine_is_rented_for_a_task_whose_input_could_not_be_kept(cli, jobs, pods):
+    first = {"run": "echo new >model", "results": {"model": "runs"}}
+    launch_two(cli, jobs, first, {"run": "echo saw $(cat model)"}, *L4)
+    (blocker := cli.state / "stage-results-1/1/0/files").write_text("")
+    let_go(pods.nodes[0])
+
+    assert "are not kept" in jobs.until_ended(timeout=120)["details"] and rented(pods) == 1
+
+    eventually(lambda: not cli.controller(), 90, jobs.story)
+    blocker.unlink()
+    cli.run("down", "-y", *cli.status())
+    cli.run("jobs", "rerun", "-y", 1, timeout=60)
+    assert seen(jobs.log()) == ["new"] and jobs.log().count("began") == 1
+
+
+@pytest.mark.full
+def test_a_result_that_goes_to_a_bucket_is_handed_on_too(cli, jobs, with_rclone, store):
+    cloud = with_rclone("runpod")
+    store.put("bucket", {"run/other": "old"})
+    task = {"resources": cloud.one_node, "envs": store.variables["envs"]}
+    first = {**task, "run": "echo new >model", "results": {"model": "s3://bucket/run"}}
+
+    done = jobs.launch(write(cli, first, {**task, "run": "echo saw $(cat model)"}), *SECRETS)
+
+    assert seen(done.stdout) == ["new"]
+
+
+@pytest.mark.full
+def test_old_copies_in_a_workdir_from_git_do_not_mix_in(cli, jobs):
+    fill(cli.cwd)
+    commit = "git init -q; git add .; git -c user.name=a -c user.email=a@b commit -qm old"
+    subprocess.run(commit, shell=True, cwd=cli.cwd, check=True)
+    first = {"run": "mkdir out; echo new >out/model", "results": {"out": "runs"}}
+    second = {"workdir": {"url": f"file://{cli.cwd}"}, "run": "echo saw $(cat out/* config.json)"}
+
+    assert seen(jobs.launch(*LOCAL, write(cli, first, second)).stdout) == ["new old"]
+
+
+@pytest.mark.full
+def test_a_rented_controller_hands_them_on(cli, index, jobs, pods):
+    up(cli, pods, "--key", f"RUNPOD_API_KEY={pods.second_key()}")
+    fill(cli.cwd)
+    first = {"run": "mkdir out; echo new >out/model", "results": {"out": "runs"}}
+    second = {"workdir": ".", "file_mounts": {"/in": "runs/out"}}
+    second["run"] = "echo saw $(cat out/* /in/*)"
+
+    done = jobs.launch(*L4, write(cli, first, second), timeout=120)
+
+    assert seen(done.stdout) == ["new new"]
+    assert (cli.cwd / "runs/out/model").read_text() == "new\n"
 
 
 def launch_two(cli, jobs, first, second, *flags):

@@ -114,8 +114,8 @@ def test_a_first_setup_is_a_task_unless_it_says_that_it_is_a_header():
         (["num_nodes: x", "run: a\nnum_nodes: 1", "run: b\nnum_nodes: 1"], "line 1: num_nodes"),
         (["run: a\nnum_nodes: x", "run: b\nnum_nodes: y"], "has 2 problems"),
         (
-            ["workdir: .", "name: a\nrun: a\nresults: {out: .}", "name: b\nrun: cat out/model"],
-            "b would run on the old copy",
+            ["run: a\nresults: {/v/out: .}", "run: b\nfile_mounts: {/v: {source: 's3://bucket'}}"],
+            "task 2 has a bucket or volume at /v",
         ),
     ],
 )
