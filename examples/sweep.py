@@ -7,37 +7,32 @@ If this script is killed, the sweep goes on, and `sky-ext jobs queue` shows it.
 """
 
 import sys
-import tempfile
-from pathlib import Path
 
 import sky_ext
 
 RATES = (0.01, 0.1, 0.4)
 TRAIN = """
-python3 - >loss.txt <<'END'
-import os
+python3 - >metrics.jsonl <<'END'
+import json, os
 weight, rate = 0.0, float(os.environ["RATE"])
-for _ in range(10):
+for step in range(10):
     weight -= rate * 2 * (weight - 3)
-print((weight - 3) ** 2)
+    print(json.dumps({"step": step, "loss": (weight - 3) ** 2}))
 END
 """
 
 
-def losses(folder: str, infra: str = "local", gpus: str | None = None) -> dict[str, float]:
+def sweep(infra: str = "local", gpus: str | None = None) -> list[sky_ext.jobs.ManagedJob]:
     resources = {"infra": infra, "accelerators": gpus, "max_cost": 1}
-    keys = {"run": TRAIN, "resources": resources, "results": {"loss.txt": folder}}
+    keys = {"run": TRAIN, "resources": resources, "metrics": "metrics.jsonl"}
     task = sky_ext.Task.from_dict(keys)
-    trials = sky_ext.jobs.launch(task, "rates", sweep={"RATE": RATES}, max_parallel=2)
-    if failed := [trial for trial in trials if trial.status != "SUCCEEDED"]:
-        sys.exit(f"Trial {failed[0].id} failed: {failed[0].details}")
-    files = {trial.values["RATE"]: Path(folder, f"job-{trial.id}", "loss.txt") for trial in trials}
-    return {rate: float(file.read_text()) for rate, file in files.items()}
+    return sky_ext.jobs.launch(task, "rates", sweep={"RATE": RATES}, max_parallel=2)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        found = losses(scratch, *sys.argv[1:])
-    for rate, loss in found.items():
-        print(f"rate {rate}: loss {loss:.3g}")
-    print(f"best rate: {min(found, key=found.__getitem__)}")
+    trials = sweep(*sys.argv[1:])
+    for trial in trials:
+        print(f"rate {trial.params['RATE']}: {trial.status}, loss {trial.metrics.get('loss')}")
+    if not (best := sky_ext.jobs.best(trials, "loss")):
+        sys.exit("No trial has succeeded.")
+    print(f"best rate: {best.params['RATE']}")

@@ -126,6 +126,6 @@ def _link_logs(job_ids: Iterable[int]) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     for log in map(logcopy.managed_path, job_ids):
-        for part in map(log.with_suffix, (".log.old", ".log", ".at")):
+        for part in map(log.with_suffix, (".log.old", ".log", ".log.times", ".at")):
             if part.exists():
                 os.link(part, folder / part.name)

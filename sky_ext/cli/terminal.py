@@ -85,7 +85,8 @@ def table(
 
 
 def print_json(data: object) -> None:
-    click.echo(json.dumps(data, indent=2))
+    """Write data as JSON, with each record in it as an object."""
+    click.echo(json.dumps(data, indent=2, default=vars))
 
 
 def money(dollars: float) -> str:

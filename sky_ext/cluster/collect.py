@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import replace
@@ -15,7 +15,7 @@ from typing import NamedTuple
 from sky_ext import errors, home, waiting
 from sky_ext.agent.jobs import outputs
 from sky_ext.agent.wire import LOST_CODE
-from sky_ext.cluster import kept_jobs, logcopy
+from sky_ext.cluster import handover, kept_jobs, logcopy
 from sky_ext.cluster.fleet import Fleet
 from sky_ext.events import Event, Notice, Report, Step
 from sky_ext.names import first_few
@@ -62,6 +62,7 @@ def awaited(
             if each.managed and each.is_unasked and not each.is_rerun:
                 own = logcopy.managed_path(each.managed)
                 copy_log(nodes.head, job.id, own, size, attempt=each.key)
+        kept_jobs.note_reading(each, job, answers[each.key])
         try:
             if job.ended or running_too:
                 _finish(nodes, each, job, answers[each.key]["unsaved"], report)
@@ -79,7 +80,7 @@ def _finish(nodes: Fleet, waited: Awaited, job: Job, unsaved: bool, report: Repo
     `unsaved` is the head's word that some of the results are not in their bucket.
     """
     rental = nodes.rental
-    if not (job.started and (waited.results or unsaved)):
+    if not (job.started and (waited.results or unsaved or handover.is_due(nodes, waited, job))):
         kept_jobs.note_collected(waited, job)
         jobs.collected(waited)
         nodes.head.call("collected" if job.started else "never_ran", job_id=job.id)
@@ -109,7 +110,11 @@ def _finish(nodes: Fleet, waited: Awaited, job: Job, unsaved: bool, report: Repo
 
 def _save_results(nodes: Fleet, waited: Awaited, job: Job, unsaved: bool, report: Report) -> None:
     """Fetch a job's local results, and have the head upload those that go to buckets."""
-    if remarks := fetch(nodes, waited, job, report).remarks:
+    if handover.is_due(nodes, waited, job):
+        handover.keep(passive(nodes.head), nodes.rental.name, waited, job)
+    fetched = fetch(nodes, waited, job, report)
+    kept_jobs.note_results(waited, fetched.paths)
+    if remarks := fetched.remarks:
         with suppress(errors.StateError):
             text = json.dumps({"format": 1, "remarks": remarks})
             home.write(logcopy.remarks_path(nodes.rental, job.id), text)
@@ -128,13 +133,14 @@ class Fetched(NamedTuple):
     remarks: Sequence[tuple[str, bool]] = ()  # Each is a text, and whether it is a warning.
     was_wiped: bool = False  # A restart of the head has wiped some of the results.
     is_missing: bool = False  # Nothing was found at one of their paths.
+    paths: Mapping[str, str] = {}  # A managed job's results are there, by their declared paths.
 
 
 def fetch(nodes: Fleet, waited: Awaited, job: Job, report: Report) -> Fetched:
     """Download a job's local results. Return each notice's text, and whether it is a warning."""
     if not waited.results:
         return Fetched()
-    remarks, number, head = [], waited.managed or job.id, _passive(nodes.head)
+    remarks, number, head = [], waited.managed or job.id, passive(nodes.head)
 
     def say(event: Event) -> None:
         if isinstance(event, Notice):
@@ -146,14 +152,17 @@ def fetch(nodes: Fleet, waited: Awaited, job: Job, report: Report) -> Fetched:
     label = waited.label or outputs.label([nodes.rental.name, job.name], job.id)
     now = time.time()
     owner = Owner(waited.key, label, job.status == "SUCCEEDED", min(job.ended or now, now))
-    failure = None
+    failure, record, arrived = None, staged.get("record"), {}
     for folder in dict.fromkeys(waited.results[path] for path in trees if trees[path]):
         own = {
             path: tree for path, tree in trees.items() if tree and waited.results[path] == folder
         }
         try:
             destinations.check(folder, waited.drives)
-            for path, place in destinations.bring(head, own, folder, owner, say).items():
+            arrived.update(
+                found := destinations.bring(head, own, folder, owner, say, False, record)
+            )
+            for path, place in found.items():
                 say(destinations.arrival(path, place, number))
         except (errors.NodeUnreachable, errors.Cancelled):
             raise
@@ -169,17 +178,18 @@ def fetch(nodes: Fleet, waited: Awaited, job: Job, report: Report) -> Fetched:
     for path in (path for path in trees if not trees[path]):
         text = f"The result {path} of job {number} was not found: the job wrote nothing there."
         say(Notice(text, warning=True))
-    return Fetched(remarks, bool(staged["lost"]), not all(trees.values()))
+    paths = destinations.note_arrivals(number, owner, arrived) if waited.managed else {}
+    return Fetched(remarks, bool(staged["lost"]), not all(trees.values()), paths)
 
 
-def _passive(agent: Agent) -> Agent:
+def passive(agent: Agent) -> Agent:
     """Keep this connection, and any that replaces it, from counting as activity.
 
     Otherwise a fetch that keeps failing would keep the GPUs billing.
     """
     agent.call("stay_passive")
     if again := agent.connect_again:
-        agent.connect_again = lambda: _passive(again())
+        agent.connect_again = lambda: passive(again())
     return agent
 
 

@@ -6,13 +6,16 @@ lost with results that the job's success had counted on.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from sky_ext import home
 from sky_ext.agent.wire import LOST_CODE
 from sky_ext.state import database, jobs, machines, managed, rented
 from sky_ext.state.jobs import Awaited, Job
 from sky_ext.state.managed import JobRecord, JobStatus, Outcome
+from sky_ext.state.readings import Reading
 from sky_ext.state.records import Rental
 
 
@@ -23,11 +26,32 @@ def note_collected(waited: Awaited, said: Job) -> None:
     with home.writing(), database.transaction():
         job, outcome = managed.job(waited.managed), Outcome.of(said)
         submission = managed.submission(job.submission)
+        if job.history and (last := job.history[-1]).machine == job.last_machine:
+            last = replace(last, end=outcome.status.value, exit_code=outcome.exit_code)
+            last = replace(last, reason=outcome.reason, lost_seconds=None)
+            job = replace(job, history=(*job.history[:-1], last))
         if outcome.status is JobStatus.SUCCEEDED and job.stage + 1 < len(submission.stages):
             _store(job.at_stage(submission, job.stage + 1))  # A rerun goes on from there.
         else:
             ended = job.ended or said.ended
             _store(replace(job, status=outcome.status, outcome=outcome, ended=ended))
+
+
+def note_reading(waited: Awaited, said: Job, answer: Mapping[str, Any]) -> None:
+    """Give such a job the metrics and the last error that its head now tells."""
+    if waited.managed and waited.is_unasked and said.cause == "exit" and not waited.is_rerun:
+        with home.writing(), database.transaction():
+            job = managed.job(waited.managed)
+            path = managed.submission(job.submission).stages[job.stage].held.task.metrics
+            _store(Reading.from_json(answer).applied(job, Outcome.of(said), path))
+
+
+def note_results(waited: Awaited, paths: Mapping[str, str]) -> None:
+    """Record where the results that had waited on a kept disk have arrived."""
+    if waited.managed and paths and not waited.is_rerun:
+        with home.writing(), database.transaction():
+            job = managed.job(waited.managed)
+            _store(replace(job, result_paths={**job.result_paths, **paths}))
 
 
 def note_closed(rental: Rental) -> None:

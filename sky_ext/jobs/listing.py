@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 
@@ -13,6 +13,7 @@ from sky_ext.errors import SkyExtError, UsageError
 from sky_ext.events import Notice, Report, ignore
 from sky_ext.managed import selecting, views
 from sky_ext.managed.selecting import JobNotFound
+from sky_ext.remote.download_index import DownloadIndex
 from sky_ext.signatures import checked
 from sky_ext.state import database, managed, rented
 from sky_ext.state.summaries import ManagedJob, Sweep
@@ -53,7 +54,7 @@ def queue(*jobs: Chosen, newest: int | None = None) -> list[ManagedJob]:
     for job in (each.job for each in mirrored):
         is_unsure = failure and not job.ended
         found.append(replace(job, waiting=True, details=_UNSURE) if is_unsure else job)
-    return sorted(found, key=lambda job: job.id)
+    return _with_moved_results(sorted(found, key=lambda job: job.id))
 
 
 @checked
@@ -66,11 +67,19 @@ def sweeps(jobs: Sequence[ManagedJob]) -> list[Sweep]:
         return sorted([*own, *rented.sweeps(ids)], key=lambda sweep: sweep.id)
 
 
-@checked
-def ranked(
-    jobs: Sequence[ManagedJob], key: str, *, highest: bool | None = None
-) -> list[ManagedJob]:
-    raise NotImplementedError
+def _with_moved_results(jobs: list[ManagedJob]) -> list[ManagedJob]:
+    """Correct the paths of the results that have since made way for a later job's."""
+    if not any(job.result_paths for job in jobs):
+        return jobs
+    with closing(DownloadIndex(create=False)) as index:
+        moved = index.moved_results()
+    ids = {job_id for job_id, _ in moved}
+
+    def corrected(job: ManagedJob) -> ManagedJob:
+        paths = {name: moved.get((job.id, at), at) for name, at in job.result_paths.items()}
+        return replace(job, result_paths=paths)
+
+    return [corrected(job) if job.id in ids else job for job in jobs]
 
 
 def current_client() -> Client:

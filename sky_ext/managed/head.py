@@ -11,14 +11,14 @@ import posixpath
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
 from sky_ext import errors, home, waiting
 from sky_ext.agent.jobs import outputs
-from sky_ext.cluster import collect, logcopy, prepare, submit, traffic
+from sky_ext.cluster import collect, handover, logcopy, prepare, submit, traffic
 from sky_ext.cluster.collect import Fetched
 from sky_ext.cluster.fleet import Fleet
 from sky_ext.cluster.limits import arm_limits
@@ -30,7 +30,9 @@ from sky_ext.state import rentals
 from sky_ext.state.jobs import Awaited, Job, await_job
 from sky_ext.state.machines import Machine
 from sky_ext.state.managed import JobRecord, Stage, Submission
+from sky_ext.state.readings import Reading
 from sky_ext.state.records import Rental
+from sky_ext.task import variables
 from sky_ext.task.spec import Bucket, Limits
 from sky_ext.task.task import Task
 
@@ -52,6 +54,9 @@ class Seen:
     has_exited: bool = False  # Its script has ended, though its files may not be saved yet.
     was_cut_off: bool = False  # The head went off as it was saving them.
     moves: bool = False  # It has failed, and its restart is to be on another machine.
+    reading: Reading = field(default_factory=Reading)
+    # This says where in their buckets its results went, and whose made way for them.
+    uploads: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -110,7 +115,10 @@ class Head:
                 count = (task.num_nodes or 1) if submission.in_pool else nodes.rental.num_nodes
                 spec = _spec(nodes, task, (count, job.attempt.gpus))
                 spec.update(submit.declare_results(nodes, task, config, ignore))
+                wanted = handover.wanted(submission, job.stage)
+                spec["local_results"] = list(dict.fromkeys([*spec["local_results"], *wanted]))
                 spec.update(_extras(submission, job, config.grace_period))
+                spec["about"] = _about(owner, submission, job)
                 spec.update(checkpoints.declare(nodes, submission, job, task, config))
                 spec["volumes"] += shared.volumes
                 if submission.kind == "job":  # A sweep sends one message, at its end.
@@ -221,6 +229,8 @@ def _seen(said: dict[str, Any], skew: float) -> Seen:
         bool(said.get("exit")),
         bool(said.get("was_cut_off")),
         bool(said.get("moves")),
+        Reading.from_json(said),
+        said.get("uploads") or {},
     )
 
 
@@ -254,10 +264,26 @@ def _task_of(submission: Submission, job: JobRecord, task: Task) -> Task:
         "SKYPILOT_JOB_RANK": str(job.rank),
         "SKYPILOT_NUM_JOBS": str(submission.num_jobs),
     }
-    results = task.results
-    if submission.kind == "sweep":
-        results = {path: _subfolder(place, f"job-{job.id}") for path, place in results.items()}
-    return replace(task, name=submission.name, envs=envs, results=results)
+    return replace(task, name=submission.name, envs=envs, results=results_of(submission, job, task))
+
+
+def results_of(submission: Submission, job: JobRecord, task: Task) -> Mapping[str, Path | Bucket]:
+    """Return where this job's results go. Each trial has a folder of its own."""
+    if submission.kind != "sweep":
+        return task.results
+    return {path: _subfolder(place, f"job-{job.id}") for path, place in task.results.items()}
+
+
+def code_of(owner: Submission, job: JobRecord) -> str | None:
+    """Return the version of the code that a job runs on a machine of `owner`."""
+    return owner.stages[0 if owner.pool else job.stage].code
+
+
+def _about(owner: Submission, submission: Submission, job: JobRecord) -> dict[str, Any]:
+    """Return what the record beside a job's results says of it, apart from how it ended."""
+    stage = submission.stages[job.stage].held.task.name if submission.stages[1:] else None
+    about = {"job": job.id, "name": submission.name, "task": stage, "submitted": job.submitted}
+    return {**about, "params": variables.masked(job.values), "code": code_of(owner, job)}
 
 
 def _extras(submission: Submission, job: JobRecord, grace: float) -> dict[str, Any]:
@@ -271,6 +297,7 @@ def _extras(submission: Submission, job: JobRecord, grace: float) -> dict[str, A
         "workdir": None,
         "awaited": True,
         "restart": rules,
+        "metrics": task.metrics,
     }
     spec.update(task_id=task_id(submission, job, job.stage), share=job.attempt.share)
     spec["label"] = _label(submission, job)

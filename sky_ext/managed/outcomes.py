@@ -11,12 +11,22 @@ from dataclasses import replace
 
 from sky_ext.agent.wire import LOST_CODE
 from sky_ext.controller import group
+from sky_ext.managed import checkpoints
 from sky_ext.state import managed
 from sky_ext.state.machines import Halt, HaltCause, Loss, LossCause, Machine
-from sky_ext.state.managed import Attempt, JobRecord, JobStatus, Outcome, Saves, Submission
+from sky_ext.state.managed import (
+    Attempt,
+    JobRecord,
+    JobStatus,
+    Outcome,
+    PastAttempt,
+    Saves,
+    Submission,
+)
 
 CANCELLED = Outcome(JobStatus.CANCELLED, 130, "cancelled")
 MOST_UNEXPLAINED_LOSSES = 3  # A job that is on this many machines as they crash is the cause.
+MOST_ATTEMPTS = 100  # A job's history has its latest attempts, up to this many.
 
 
 def lost(reason: str) -> Outcome:
@@ -109,7 +119,7 @@ def without_results(job: JobRecord, loss: Loss) -> JobRecord:
 
 def fail(job: JobRecord, machine: Machine, reason: str, now: float) -> None:
     """End a job that may have finished on a machine that has left, and so must not run again."""
-    job = _vacated(job, machine, now)
+    job = _vacated(job, machine, now, Loss(LossCause.STOPPED, reason))
     if job.called_off:
         managed.put_job(job)
     else:
@@ -139,7 +149,7 @@ def recover(job: JobRecord, machine: Machine, loss: Loss, now: float) -> None:
     attempt = job.attempt
     assert attempt
     has_progressed, spell = made_progress(job, machine, loss), spell_of(attempt, machine)
-    job = _vacated(job, machine, now)
+    job = _vacated(job, machine, now, loss)
     if job.called_off:
         managed.put_job(job)
     elif loss.cause is LossCause.FAULTY:  # The head has counted this as a restart.
@@ -177,7 +187,7 @@ def spell_of(attempt: Attempt, machine: Machine) -> float:
     return max(0.0, (attempt.ended or machine.seen) - attempt.run_began)
 
 
-def _vacated(job: JobRecord, machine: Machine, now: float) -> JobRecord:
+def _vacated(job: JobRecord, machine: Machine, now: float, loss: Loss | None = None) -> JobRecord:
     """Return the job without its place, and with the attempt's time and cost added up."""
     attempt = job.attempt
     assert attempt
@@ -188,5 +198,27 @@ def _vacated(job: JobRecord, machine: Machine, now: float) -> JobRecord:
     ran = max(0.0, (attempt.ended or machine.seen or now) - attempt.started)
     rate = machine.placement.rate if machine.placement else 0.0
     job = replace(job, ran=job.ran + ran, stage_ran=job.stage_ran + ran)
-    cost = job.cost + ran * rate * attempt.share / 3600 + attempt.traffic
-    return replace(job, attempt=None, cost=cost, last_machine=machine.name, trouble="")
+    cost = ran * rate * attempt.share / 3600 + attempt.traffic
+    history = (*job.history, _past(job, machine, ran, cost, loss))[-MOST_ATTEMPTS:]
+    job = replace(job, cost=job.cost + cost, history=history)
+    return replace(job, attempt=None, last_machine=machine.name, trouble="")
+
+
+def _past(
+    job: JobRecord, machine: Machine, ran: float, cost: float, loss: Loss | None
+) -> PastAttempt:
+    """Describe the job's attempt, which has ended with its outcome or else with this loss."""
+    attempt, offer = job.attempt, machine.placement.offer if machine.placement else None
+    assert attempt
+    assert attempt.started
+    place = (machine.name, offer.infra if offer else "", offer.machine if offer else "")
+    times = (attempt.started, attempt.started + ran)
+    is_lost = attempt.loss or machine.loss
+    if outcome := attempt.outcome or (None if is_lost else job.called_off):
+        end = "LIMIT" if outcome.cause == "limit" else outcome.status.value
+        reason = job.called_off.reason if job.called_off and end == "CANCELLED" else outcome.reason
+        return PastAttempt(job.stage, *place, *times, end, reason, cost, outcome.exit_code)
+    assert loss
+    end = "MOVED" if loss.cause is LossCause.FAULTY else "LOST"
+    unsaved = checkpoints.lost_seconds(job, machine)
+    return PastAttempt(job.stage, *place, *times, end, loss.detail, cost, lost_seconds=unsaved)

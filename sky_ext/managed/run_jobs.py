@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
@@ -12,8 +12,8 @@ from sky_ext.cluster.cloud_state import Verdict
 from sky_ext.controller.host import Host
 from sky_ext.controller.machine import in_a_line
 from sky_ext.controller.snapshot import SecretsMissing
-from sky_ext.managed import allocation, outcomes, stage_results
-from sky_ext.managed.head import SETUP_KEY, Answer, Head, Seen
+from sky_ext.managed import allocation, outcomes, result_paths, stage_results
+from sky_ext.managed.head import SETUP_KEY, Answer, Head, Seen, code_of
 from sky_ext.state import database, machines, managed
 from sky_ext.state.machines import FailedRentals, KeepCause, Loss, LossCause, Machine, MachinePhase
 from sky_ext.state.managed import Attempt, JobRecord, JobStatus, Outcome, Remark, Submission
@@ -141,7 +141,8 @@ def _note(
     now, answer = host.now(), news.answer
     has_restarted = answer.boot != machine.boot
     is_unfit = answer.is_halting or answer.has_notice or news.is_broken or has_restarted
-    has_changed = any(_updated(job, news, now) != job for job in held)
+    owner = managed.owner_of(machine)
+    has_changed = any(_updated(job, owner, news, now) != job for job in held)
     is_due = not 0 <= now - machine.seen < _NOTE_SECONDS or machine.wait
     if not (has_changed or is_due or (is_unfit and not machine.draining)):
         return machine, held
@@ -151,7 +152,7 @@ def _note(
             machine.answered(answer.asked)
             machine.metered(usage.spent, usage.unproven)
         for old in managed.jobs_on(machine.name):
-            if (job := _updated(old, news, now)) != old:
+            if (job := _updated(old, owner, news, now)) != old:
                 _store(job, answer.jobs.get(_attempt(job).key), machine, has_restarted, now)
         with machines.changing(machine.name) as machine:
             _share_traffic(machine, usage.traffic, last_seen, now)
@@ -187,7 +188,7 @@ def _share_traffic(machine: Machine, counted: float, since: float, now: float) -
         managed.put_job(replace(job, attempt=replace(attempt, traffic=part)))
 
 
-def _updated(job: JobRecord, news: _News, now: float) -> JobRecord:
+def _updated(job: JobRecord, owner: Submission, news: _News, now: float) -> JobRecord:
     """Return the job with what the head says of its attempt."""
     attempt = _attempt(job)
     if attempt.outcome or attempt.loss:
@@ -210,6 +211,15 @@ def _updated(job: JobRecord, news: _News, now: float) -> JobRecord:
     if attempt.started and not job.called_off:
         status = JobStatus.RECOVERING if attempt.loss and not seen.moves else JobStatus.RUNNING
     job = replace(job, attempt=attempt, status=status, started=job.started or attempt.started)
+    if attempt.started:
+        # Only an outcome has anything to say of the file, so a running job is spared the look-up.
+        task = (
+            managed.submission(job.submission).stages[job.stage].held.task
+            if attempt.outcome
+            else None
+        )
+        job = seen.reading.applied(job, attempt.outcome, task.metrics if task else None)
+        job = replace(job, code=code_of(owner, job))
     return replace(job, restarts=seen.restarts or job.restarts)
 
 
@@ -295,6 +305,7 @@ class _Collected(NamedTuple):
     is_unsaved: bool = False  # Some are not in their bucket, and wait on the machine.
     are_lost: bool = False
     are_misplaced: bool = False  # The job made none, and may have written them elsewhere.
+    paths: Mapping[str, str] = {}  # They have arrived there, by their declared paths.
 
 
 def _collect(
@@ -307,7 +318,9 @@ def _collect(
         submission, seen = managed.submission(job.submission), answer.jobs.get(_attempt(job).key)
         stage = submission.stages[job.stage]
         if not seen:  # The head has lost its record.
-            done[job.id] = _Collected(are_lost=bool(stage.held.task.local_results))
+            done[job.id] = _Collected(
+                are_lost=bool(stage.held.task.local_results) or stage_results.is_owed(job)
+            )
             continue
         try:
             done[job.id] = collected = _fetch(submission, job, seen, head)
@@ -327,6 +340,9 @@ def _collect(
             discarded.append(seen)
     if done:
         with machines.changing(machine.name) as machine:
+            for job in ended:
+                if job.id in done and (seen := answer.jobs.get(_attempt(job).key)):
+                    result_paths.follow_moves(job, seen.uploads)
             for job in managed.jobs_on(machine.name):
                 if job.id in done:
                     _conclude(job, done[job.id], machine, host.now())
@@ -338,13 +354,15 @@ def _fetch(submission: Submission, job: JobRecord, seen: Seen, head: Head) -> _C
     fetched = head.fetch(submission, job, seen)
     is_unsaved = seen.unsaved and not head.upload(submission, job, seen)
     are_lost = fetched.was_wiped or (fetched.is_missing and seen.was_cut_off)
-    return _Collected(fetched.remarks, is_unsaved, are_lost, seen.job.no_results)
+    paths = {**fetched.paths, **result_paths.in_buckets(job, seen.uploads)}
+    return _Collected(fetched.remarks, is_unsaved, are_lost, seen.job.no_results, paths)
 
 
 def _conclude(job: JobRecord, collected: _Collected, machine: Machine, now: float) -> None:
     """End a job whose results are home or cannot be, and note that as progress."""
     submission = managed.submission(job.submission)
     job = replace(job, remarks=(*job.remarks, *collected.remarks))
+    job = replace(job, result_paths={**job.result_paths, **collected.paths})
     if collected.are_lost:
         job = outcomes.without_results(job, Loss(LossCause.STOPPED, "it went off"))
     attempt = _attempt(job)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from sky_ext import on_controller
 from sky_ext.controller.host import usage_of
@@ -12,9 +14,9 @@ from sky_ext.managed import checkpoints, head, outcomes
 from sky_ext.state import machines, managed, rentals
 from sky_ext.state.jobs import left_by_managed_jobs
 from sky_ext.state.machines import KeepCause, Machine, MachinePhase
-from sky_ext.state.managed import JobRecord, JobStatus, Submission
+from sky_ext.state.managed import JobRecord, JobStatus, Outcome, Submission
 from sky_ext.state.records import Rental
-from sky_ext.state.summaries import ManagedJob, PoolStatus, Sweep, Worker
+from sky_ext.state.summaries import JobAttempt, ManagedJob, PoolStatus, Sweep, Worker
 
 _WORKER_STATUS = {
     MachinePhase.PREPARING: "PROVISIONING",
@@ -22,6 +24,8 @@ _WORKER_STATUS = {
     MachinePhase.SETTING_UP: "STARTING",
     MachinePhase.READY: "READY",
 }
+# A node tells which of its limits has fired only in the words of its reason.
+_LIMIT_WORDS = {"duration": "time", "cost": "cost", "budget": "cost", "idle": "idle"}
 _RETRIES = (
     "It keeps trying. Once the cause is mended, run `sky-ext jobs queue`, which hands it your "
     "shell's keys and proxy."
@@ -99,10 +103,12 @@ def jobs(records: Sequence[JobRecord]) -> list[ManagedJob]:
 
 def sweep(submission: Submission) -> Sweep:
     """Describe a sweep."""
-    counts = {status.value: count for status, count in managed.statuses(submission).items()}
-    every = machines.of(submission.owner, past_too=True)
+    parts, counts = managed.parts(submission), Counter[str]()
+    for part in parts:
+        counts.update({status.value: count for status, count in managed.statuses(part).items()})
+    every = [each for part in parts for each in machines.of(part.owner, past_too=True)]
     live = sum(each.is_held for each in every)
-    return Sweep(submission.first_job, submission.name, counts, live, _cost(every)[0])
+    return Sweep(submission.first_job, submission.name, dict(counts), live, _cost(every)[0])
 
 
 def pool(versions: Sequence[Submission]) -> PoolStatus:
@@ -155,9 +161,9 @@ def _job(job: JobRecord, group: _Group, now: float) -> ManagedJob:
     running = (
         max(0, (attempt.ended or until) - attempt.started) if attempt and attempt.started else 0
     )
-    cost = job.cost
-    if attempt and place:
-        cost += running * attempt.share * place.rate / 3600 + attempt.traffic
+    rate = place.rate if place else 0.0
+    new_cost = running * attempt.share * rate / 3600 + attempt.traffic if attempt else 0.0
+    cost = job.cost + new_cost
     cost, cost_at_most = (cost, cost) if submission.shares_machines else group.cost
     status, waiting, details = _state(job, group, machine)
     restarts, kept = sum(job.restarts.values()), dict(group.kept(job))
@@ -193,11 +199,52 @@ def _job(job: JobRecord, group: _Group, now: float) -> ManagedJob:
         infra=place.offer.infra if place else None,
         remarks=(*job.remarks, *((text, True) for text in (*kept.values(), *stranded.values()))),
         checkpoint=checkpoints.describe(submission, job, now),
+        metrics=job.metrics,
+        last_error=job.last_error
+        if outcome and outcome.cause == "exit" and outcome.exit_code
+        else "",
+        limit=_limit(outcome),
+        code=job.code,
+        result_paths=job.result_paths,
+        attempts=_attempts(job, group, new_cost),
         kept_on=job.last_machine if job.last_machine in kept else None,
         unfetched=job.results_lost
         or job.id in group.unfetched_ids
         or bool(has_disk and outcome and outcome.unsaved_mounts),
     )
+
+
+def _limit(outcome: Outcome | None) -> str | None:
+    if not (outcome and outcome.cause == "limit"):
+        return None
+    return next((kind for word, kind in _LIMIT_WORDS.items() if word in outcome.reason), "other")
+
+
+def _attempts(job: JobRecord, group: _Group, new_cost: float) -> tuple[JobAttempt, ...]:
+    """Describe a job's attempts. `new_cost` is that of the one under way."""
+    found = [
+        JobAttempt(
+            *(past.stage, past.machine, past.infra, past.hardware, past.started, past.ended),
+            *(past.end, past.reason, past.cost, past.exit_code, past.lost_seconds),
+        )
+        for past in job.history
+    ]
+    if (attempt := job.attempt) and attempt.started:
+        machine = group.machines.get(attempt.machine)
+        offer = machine.placement.offer if machine and machine.placement else None
+        place = (attempt.machine, offer.infra if offer else "", offer.machine if offer else "")
+        found.append(JobAttempt(job.stage, *place, attempt.started, None, None, "", new_cost))
+    if not group.submission.shares_machines:
+        found = _with_whole_machines(found, group)
+    return tuple(replace(each, cost=round(each.cost, 6)) for each in found)
+
+
+def _with_whole_machines(attempts: list[JobAttempt], group: _Group) -> list[JobAttempt]:
+    """Charge a machine's boot and idle time to its first attempt, as a lone job pays for them."""
+    rest = {name: _cost([each])[0] for name, each in group.machines.items()}
+    for attempt in attempts:
+        rest[attempt.cluster] = rest.get(attempt.cluster, 0.0) - attempt.cost
+    return [replace(e, cost=e.cost + max(0.0, rest.pop(e.cluster, 0.0))) for e in attempts]
 
 
 def _state(job: JobRecord, group: _Group, machine: Machine | None) -> tuple[JobStatus, bool, str]:
@@ -210,6 +257,8 @@ def _state(job: JobRecord, group: _Group, machine: Machine | None) -> tuple[JobS
     troubled = [each for each in group.live if each.wait and not group.working]
     if job.attempt:
         troubled = [machine] if machine and machine.wait else []
+    elif not job.called_off and (waits := group.submission.waits_for):
+        return JobStatus.PENDING, True, waits
     elif not job.called_off and group.owner.is_budget_in_doubt:
         owned = machines.of(group.owner.owner, past_too=True)
         return JobStatus.PENDING, True, _budget_doubt(_cost(owned), job.id)

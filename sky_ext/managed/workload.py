@@ -6,6 +6,7 @@ machine is rented, what is at stake on it, and what becomes of its jobs when it 
 
 from __future__ import annotations
 
+import time
 from dataclasses import replace
 from functools import partial
 
@@ -50,6 +51,7 @@ class Jobs:
         return MachineTerms(stage.held, limits, only_idle, stage.accounts, accepts, max_wait)
 
     def task(self, machine: Machine) -> Task:
+        stage_results.check(machine)
         terms = self.terms(machine)
         return replace(snapshot.restore(terms.held), limits=terms.limits)
 
@@ -135,7 +137,7 @@ class Jobs:
         for index, job in enumerate(held):
             if not (job.attempt and job.attempt.outcome) or machine.keep:
                 continue
-            if job.attempt.must_upload or _task_of(job).local_results:
+            if job.attempt.must_upload or _task_of(job).local_results or stage_results.is_owed(job):
                 held[index] = outcomes.without_results(job, _loss_of(job, machine))
         if machine.loss and not machine.cancel_requested:
             count_loss(machine, machine.loss, held)
@@ -162,6 +164,11 @@ class Jobs:
             reason = f"{machine.name} could not be asked how the job ended: {loss.detail}"
             outcomes.fail(job, machine, reason, now)
         else:
+            # A head that has told of the attempt's end has also given all of its log.
+            if attempt.started and not attempt.ended and (machine.loss or not job.called_off):
+                when = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(machine.seen))
+                missing = f"output may be missing here: any after {when} was lost with the machine"
+                self._head.remark(job.id, missing)
             if attempt.started and not job.called_off and loss.cause is not LossCause.FAULTY:
                 again = "" if outcomes.runs_once(submission, job) else "; finding another"
                 self._head.remark(

@@ -3,19 +3,24 @@
 The results gather in a hidden folder there, and take their places once they are whole. The usual
 places belong to the newest job that succeeded. Any other job has a folder of its own beside them.
 A file that we did not write, or that has been changed since, is the user's and is never touched.
+
+A managed job's results come with a *record* of the job, which moves when they do.
 """
 
 from __future__ import annotations
 
 import errno
 import itertools
+import json
 import os
 import re
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
+from typing import Any
 
+from sky_ext.agent.buckets.result_upload import record_name
 from sky_ext.agent.jobs import outputs
 from sky_ext.agent.sync import blocks
 from sky_ext.agent.sync.downloads import split_pattern
@@ -38,6 +43,8 @@ from sky_ext.task.mounts import drive_of
 _LOCK_SECONDS = 3600
 # It owns what we fetched without noting a job, as `download` does.
 _UNKNOWN = Owner("", "earlier", succeeded=True, ended=0)
+_AS_RECORD = ""  # A record is claimed as this result, which no task can declare.
+_LARGEST_RECORD = 1 << 20
 
 
 def check(folder: Path, drives: Sequence[Path]) -> None:
@@ -59,21 +66,24 @@ def bring(
     owner: Owner,
     report: Report,
     any_names: bool = False,
+    record: object = None,
 ) -> dict[str, Path]:
     """Fetch the node's trees, given by the path that each result was declared with.
 
     Returns the folder that each result is then in. It is safe to repeat after a cut. `any_names` is
-    for trees whose names have been checked already, on a machine that is the user's own.
+    for trees whose names have been checked already, on a machine that is the user's own. Those
+    have the job's `record` in them.
     """
     real = os.path.realpath(folder)
-    gathering = f"{real}/{blocks.PARTIAL}{blocks.key(owner.key)[:12]}"
-    parts = {path: f"{gathering}/{blocks.key(path)[:8]}" for path in trees}
+    parts = {path: gathering_place(folder, owner.key, path) for path in trees}
+    gathering = os.path.dirname(gathering_place(folder, owner.key, ""))
     try:
         for path, tree in trees.items():
-            names = _names_of("." if any_names else path)
+            names = names_of("." if any_names else path)
             downloads.fetch_result(agent, tree, Path(parts[path]), path, names, report)
+            record = _take_record(parts[path], owner) if any_names else record
         with locks.exclusive("the results", _LOCK_SECONDS), closing(DownloadIndex()) as index:
-            found = _Placer(real, owner, index, report).place(parts)
+            found = _Placer(real, owner, index, report).place(parts, record)
     except OSError as error:
         hint = "Check its free space and permissions."
         raise SkyExtError(f"Cannot write {folder}: {error.strerror}.", hint) from error
@@ -85,18 +95,48 @@ def bring(
     return {path: folder / os.path.relpath(place, real) for path, place in found.items()}
 
 
+def gathering_place(folder: Path, key: str, path: str) -> str:
+    """Return the hidden folder in which a result of the job with this key gathers."""
+    hidden = f"{blocks.PARTIAL}{blocks.key(key)[:12]}"
+    return f"{os.path.realpath(folder)}/{hidden}/{blocks.key(path)[:8]}"
+
+
+def note_arrivals(job_id: int, owner: Owner, folders: Mapping[str, Path]) -> dict[str, str]:
+    """Return the real paths of a managed job's results, and follow them if they move aside."""
+    real = {path: Path(os.path.realpath(folder)) for path, folder in folders.items()}
+    paths = {path: str(real[path] / name_within(path)) for path in real}
+    with closing(DownloadIndex()) as index:
+        index.note_arrivals(job_id, owner, {paths[path]: str(real[path]) for path in paths})
+    return paths
+
+
+def name_within(path: str) -> str:
+    """Return a result's name in the folder that it arrives in, or nothing if it fills that."""
+    return "" if split_pattern(path)[1] else outputs.top_name(path)
+
+
 def arrival(path: str, folder: Path, job_id: int) -> Notice:
     """Return a notice of where a result arrived, in the past tense since it may move later."""
-    place = folder if split_pattern(path)[1] else folder / outputs.top_name(path)
+    place = folder / name_within(path)
     return Notice(f"The result {path} of job {job_id} arrived in {place}.")
 
 
-def _names_of(path: str) -> list[list[str]]:
+def names_of(path: str) -> list[list[str]]:
     """Return patterns for all that a result can bring, since a node must not choose the names."""
     if not (top := outputs.top_name(path)):
         return [[]]
     plain = [[re.sub(r"([*?[])", r"[\1]", top)], *filter(None, [split_pattern(path)[1]])]
     return [*plain, *([outputs.clash_folder(path), *each] for each in plain)]
+
+
+def _take_record(part: str, owner: Owner) -> Any:
+    """Take the job's record out from among its results, and return it."""
+    file, record = Path(part, record_name(owner.label)), None
+    with suppress(OSError, ValueError):
+        record = json.loads(file.read_bytes())
+        file.unlink()
+        file.parent.rmdir()
+    return record
 
 
 class _Placer:
@@ -110,7 +150,7 @@ class _Placer:
         self._index, self._report = index, report
         self._own = ""
 
-    def place(self, parts: Mapping[str, str]) -> dict[str, str]:
+    def place(self, parts: Mapping[str, str], record: object) -> dict[str, str]:
         """Move each result out of its hidden folder, and return the folder that it is then in."""
         usual = {}
         for path, part in parts.items():
@@ -131,7 +171,33 @@ class _Placer:
         found = {path: self._folder if path in usual else self._own_folder() for path in parts}
         for path, part in parts.items():
             self._move_in(part, found[path], Claim(self._owner, found[path], path))
+        for folder in set(found.values()):
+            self._drop_records(folder)
+            if isinstance(record, dict):
+                self._write_record(record, folder, next(iter(parts.values())))
         return found
+
+    def _drop_records(self, folder: str) -> None:
+        """Remove this job's old record, and any whose results the user has removed."""
+        for file, claim in self._index.claimed_as(folder, [_AS_RECORD]).items():
+            assert claim
+            results = (each for each in self._index.claimed_by(claim.owner, folder) if each != file)
+            if claim.owner.key == self._owner.key or not any(map(os.path.lexists, results)):
+                if self._index.is_ours(file):
+                    os.unlink(file)
+                self._index.forget([file])
+
+    def _write_record(self, record: dict[str, Any], folder: str, part: str) -> None:
+        """Write the job's record beside its results, which are safe even if that fails."""
+        names = (f"{folder}/{record_name(label)}" for label in _numbered(self._owner.label))
+        file, draft = next(name for name in names if not os.path.lexists(name)), f"{part}.json"
+        try:
+            if len(text := json.dumps(record, indent=2, allow_nan=False)) > _LARGEST_RECORD:
+                raise ValueError("it is too large")
+            Path(draft).write_text(f"{text}\n", "utf-8")
+            self._move({draft: file}, Claim(self._owner, folder, _AS_RECORD))
+        except (OSError, ValueError) as error:
+            self._report(Notice(f"Cannot write the job's record {file}: {error}.", warning=True))
 
     def _users_files(self, part: str) -> list[str]:
         """Return what is in the way of this part and was not put there by us."""
@@ -159,7 +225,7 @@ class _Placer:
             key = claim and (claim.owner, claim.folder)
             if (claim and claim.owner.key == self._owner.key) or key in rivals:
                 continue
-            if not self._index.is_ours(file):
+            if (claim and claim.declared == _AS_RECORD) or not self._index.is_ours(file):
                 continue
             if key:
                 rivals[key] = list(filter(self._index.is_ours, self._index.claimed_by(*key)))
@@ -177,6 +243,7 @@ class _Placer:
     def _move_aside(self, owner: Owner, folder: str, files: list[str]) -> None:
         aside = self._folder_of(owner, folder)
         moves = {file: aside + file[len(folder) :] for file in files}
+        self._index.note_aside(owner, folder, aside)
         self._move(moves, None)
         for parent in sorted({p for file in files for p in Path(file).parents}, reverse=True):
             if parent.is_relative_to(folder) and parent != Path(folder):
@@ -223,14 +290,17 @@ class _Placer:
 
     def _folder_of(self, owner: Owner, folder: str) -> str:
         """Return a job's own folder. Two jobs can have one label, so the name may get a number."""
-        names = itertools.chain([owner.label], (f"{owner.label}-{n}" for n in itertools.count(2)))
         path = next(
             path
-            for path in (f"{folder}/{name}" for name in names)
+            for path in (f"{folder}/{name}" for name in _numbered(owner.label))
             if not os.path.lexists(path) or (owner.key and self._index.owner_of(path) == owner.key)
         )
         self._index.set_owner(path, owner.key)
         return path
+
+
+def _numbered(label: str) -> Iterator[str]:
+    return itertools.chain([label], (f"{label}-{n}" for n in itertools.count(2)))
 
 
 def _walk(root: str, name: str = "") -> Iterator[tuple[str, bool]]:

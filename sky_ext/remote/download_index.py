@@ -10,7 +10,7 @@ import logging
 import os
 import sqlite3
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sky_ext import home, waiting
@@ -31,6 +31,9 @@ CREATE TABLE IF NOT EXISTS claims (
 );
 CREATE INDEX IF NOT EXISTS by_result ON claims (folder, declared);
 CREATE TABLE IF NOT EXISTS job_folders (path BLOB PRIMARY KEY, key BLOB);
+CREATE TABLE IF NOT EXISTS arrivals (
+    job, path BLOB, key BLOB, folder BLOB, aside BLOB, PRIMARY KEY (job, path)
+);
 """
 _CLAIM = "path, key, label, succeeded, ended, folder, declared"
 
@@ -134,6 +137,25 @@ class DownloadIndex:
 
     def set_owner(self, job_folder: str, key: str) -> None:
         self._change("REPLACE INTO job_folders VALUES (?, ?)", [_encoded([job_folder, key])])
+
+    def note_arrivals(self, job_id: int, owner: Owner, folders: Mapping[str, str]) -> None:
+        """Record that a managed job's results have these paths, each in its folder."""
+        rows = [[job_id, *_encoded([path, owner.key, folders[path]])] for path in folders]
+        self._change("REPLACE INTO arrivals VALUES (?, ?, ?, ?, NULL)", rows)
+
+    def note_aside(self, owner: Owner, folder: str, aside: str) -> None:
+        statement = "UPDATE arrivals SET aside = ? WHERE key = ? AND folder = ?"
+        self._change(statement, [_encoded([aside, owner.key, folder])])
+
+    def moved_results(self) -> dict[tuple[int, str], str]:
+        """Return where the results that have moved aside are, by managed job and former path."""
+        found = {}
+        for job_id, *row in self._rows(
+            "SELECT job, path, folder, aside FROM arrivals WHERE aside NOT NULL"
+        ):
+            path, folder, aside = map(os.fsdecode, row)
+            found[job_id, path] = aside + path[len(folder) :]
+        return found
 
     def came_from_a_node(self, checksum: str) -> bool:
         return bool(self._row("SELECT 1 FROM files WHERE checksum = ? AND ours LIMIT 1", checksum))

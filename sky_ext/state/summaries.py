@@ -89,7 +89,19 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class JobAttempt:
-    """One run of a job on one machine."""
+    """One run of a job on one machine, with the restarts that it had there."""
+
+    task: int  # This is the index of a pipeline's task.
+    cluster: str
+    infra: str
+    hardware: str
+    started: float
+    ended: float | None
+    end: str | None  # This is a final status, LOST, MOVED or LIMIT, or None while it is under way.
+    reason: str
+    cost: float
+    exit_code: int | None = None
+    lost_seconds: float | None = None  # This much of its work was in no checkpoint.
 
 
 @dataclass(frozen=True)
@@ -125,10 +137,23 @@ class ManagedJob:
     kept_on: str | None = None  # This is its machine, while that is kept for its files.
     cost_at_most: float | None = None  # This is above `cost` if nobody saw a bill end.
     checkpoint: Checkpoint | None = None  # This is None if it has none, or has succeeded.
+    # Each is a number, a truth value or a text. NaN and the infinities are texts, for JSON's sake.
+    metrics: Mapping[str, Any] = field(default_factory=dict)
+    last_error: str = ""  # This is the line of its log that best tells why it failed.
+    limit: str | None = None  # If a limit ended it, this is "time", "cost", "idle" or "other".
+    code: str | None = None  # This is the version of the code that its latest attempt ran.
+    # Each declared result that has arrived is at this absolute path or URL.
+    result_paths: Mapping[str, str] = field(default_factory=dict)
+    attempts: tuple[JobAttempt, ...] = ()  # These are those that have started, oldest first.
 
     def __post_init__(self) -> None:
         """Mask the values that look like secrets, also in copies that were stored unmasked."""
         object.__setattr__(self, "values", variables.masked(self.values))
+
+    @property
+    def params(self) -> Mapping[str, str]:
+        """Return a trial's values, under the name that they have beside its metrics."""
+        return self.values
 
     @property
     def keeper(self) -> Keeper:

@@ -19,6 +19,9 @@ flags = dict(zip(sys.argv[1::2], sys.argv[2::2]))
 for folder in filter(None, map(flags.get, ("--out", "--checkpoints"))):
     pathlib.Path(folder).mkdir(parents=True, exist_ok=True)
     pathlib.Path(folder, "flags").write_text(" ".join(flags.values()))
+if "--batch" in flags:
+    loss = float(flags["--lr"]) * int(flags["--batch"])
+    pathlib.Path(flags["--out"], "metrics.json").write_text('{"loss": %s}' % loss)
 """
 TEST = "import unittest\nclass T(unittest.TestCase):\n    def test(self): print('tested there')"
 
@@ -81,8 +84,9 @@ def test_fine_tuning(cli, follow, served_rclone):
 
 
 def test_sweeping(cli, follow):
-    follow("docs/guides/sweep.md")
+    said = follow("docs/guides/sweep.md")
 
+    assert said.splitlines()[-1].startswith("Best: job 5 (LR=1e-4 BATCH=32)")
     assert len({file.read_text() for file in cli.cwd.glob("runs/job-*/scores/flags")}) == 6
 
 

@@ -13,7 +13,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..jobs import outcomes
 from ..sync import blocks
@@ -30,6 +30,12 @@ _BEAT_SECONDS = 5.0
 _SURE_SECONDS = 30.0  # A holder goes on for this long after its last beat.
 _LOST_SECONDS = 45.0  # After this long, the others take it for lost.
 _POLL_SECONDS = 0.5
+
+
+class Sent(NamedTuple):
+    remarks: list[str]
+    folder: str  # The results are in this folder of the place, or with "" in the place itself.
+    moved: list[dict[str, Any]]  # Each is a managed `job` whose results have moved to a `folder`.
 
 
 def reach(
@@ -49,21 +55,27 @@ def reach(
     return warnings
 
 
-def upload(place: dict[str, str], folders: list[str], owner: dict[str, Any]) -> list[str]:
-    """Send trees that are laid out as the destination must have them. Return remarks."""
+def upload(place: dict[str, str], folders: list[str], owner: dict[str, Any]) -> Sent:
+    """Send trees that are laid out as the destination must have them."""
     files = {name: folder for folder in folders for name in _files_in(folder)}
     if not files:
-        return []
+        return Sent([], "", [])
     remote = _remote(place)
     with BucketLock(remote.at(f"{_RECORDS}/locks"), owner["key"], outcomes.note_fetch) as lock:
         return _Destination(remote, place["url"], lock).receive(files, owner)
+
+
+def record_name(label: str) -> str:
+    """Return the file, in a folder of results, that tells of the job which made them."""
+    return f"{OURS}/{label}.json"
 
 
 class _Destination:
     """The place of results in a bucket, with its ledger.
 
     A job in the ledger has its `entries`, the top-level names of its results. They are at the
-    documented paths if it `is_current`, and else in its `folder`.
+    documented paths if it `is_current`, and else in its `folder`. A managed job also has a
+    `record`, which is the name of the file beside them that tells of it.
     """
 
     def __init__(self, remote: Remote, url: str, lock: BucketLock) -> None:
@@ -73,8 +85,9 @@ class _Destination:
         self.jobs: dict[str, dict[str, Any]] = self.ledger["jobs"]
         self.top = remote.entries()
         self.remarks: list[str] = []
+        self.moved: list[dict[str, Any]] = []
 
-    def receive(self, files: dict[str, str], owner: dict[str, Any]) -> list[str]:
+    def receive(self, files: dict[str, str], owner: dict[str, Any]) -> Sent:
         entries = {name.partition("/")[0] for name in files}
         is_retry = owner["key"] in self.jobs
         new = _new_job(owner["label"], owner["succeeded"], owner["ended"])
@@ -82,6 +95,10 @@ class _Destination:
         if job["is_current"] or not job["folder"]:
             self._place(job, files, entries)
         job["entries"] = sorted({*job["entries"], *entries})
+        self._drop_records()
+        if record := owner.get("record"):
+            job.setdefault("record", self._free_record_name(job["label"]))
+            job.update(job=[record["job"], record["submitted"]], has_top_record=job["is_current"])
         self._save()
         target = self.remote if job["is_current"] else self.remote.at(job["folder"])
         held = target.stamps(files) if is_retry else {}
@@ -89,7 +106,22 @@ class _Destination:
             names = [name for name in files if files[name] == folder]
             names = [it for it in names if held.get(it) != rclone.stamp(f"{folder}/{it}")]
             target.upload(folder, names, self.lock.check)
-        return self.remarks
+        if record:
+            target.write(job["record"], record)
+        return Sent(self.remarks, "" if job["is_current"] else job["folder"], self.moved)
+
+    def _free_record_name(self, label: str) -> str:
+        taken = {each["record"] for each in self.jobs.values() if each.get("has_top_record")}
+        labels = (label, *(f"{label}-{n}" for n in range(2, len(taken) + 3)))
+        return next(name for name in map(record_name, labels) if name not in taken)
+
+    def _drop_records(self) -> None:
+        """Take away the records of the jobs whose results no longer have the documented paths."""
+        for other in self.jobs.values():
+            if other.get("has_top_record") and not other["is_current"]:
+                if not self._delete([other["record"]]):
+                    self.remote.write(other["record"], {"version": 1, "moved_to": other["folder"]})
+                other["has_top_record"] = False
 
     def _place(self, job: dict[str, Any], files: Collection[str], entries: set[str]) -> None:
         """Give the job the documented paths, or else a folder of its own."""
@@ -136,12 +168,15 @@ class _Destination:
             self._name_folder(other, entries)
             self._save()
         folder = self.remote.at(other["folder"])
-        self.remote.copy_to(folder, sizes, self.lock.check)
+        record = [other["record"]] if other.get("has_top_record") else []
+        self.remote.copy_to(folder, [*sizes, *record], self.lock.check)
         if not sizes.items() <= folder.sizes().items():
             return False
         if not (self._delete(sizes) or sizes.keys() <= set(files)):
             return False
         other["is_current"] = False
+        if "job" in other:
+            self.moved.append({"job": other["job"], "folder": other["folder"]})
         whose = "earlier files" if other["label"] == _UNKNOWN else f"results of {other['label']}"
         self.remarks.append(f"the {whose} at {self.url} moved to {self.url}/{other['folder']}")
         return True

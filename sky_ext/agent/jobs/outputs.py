@@ -65,7 +65,7 @@ class Made(NamedTuple):
 
 def listing(workdir: str | None, path: str) -> dict[str, Entry]:
     """List what a result's path or pattern stands for now, with parents first."""
-    found = _find(_locate(workdir, path))
+    found = _find(locate(workdir, path))
     entries = _entries(found, "" if found["is_pattern"] else top_name(path))
     ours = (f"{node.PERSISTENT_DIR}/", f"{os.path.realpath(node.PERSISTENT_DIR)}/")
     if found["root"].startswith(ours):  # A job's own copy of the workdir is among our files.
@@ -119,7 +119,7 @@ def linked_places(path: str) -> list[str]:
 
 def shared_place(workdir: str | None, path: str, volumes: Sequence[str]) -> str | None:
     """Return the real path or pattern of a result, or None if no other job can write there."""
-    folder, pattern = downloads.split_pattern(_locate(None, path))
+    folder, pattern = downloads.split_pattern(locate(None, path))
     real = os.path.realpath(node.resolve(folder))
     in_workdir = filesystem.is_inside(real, os.path.realpath(node.WORKDIR))
     if workdir and in_workdir and not is_mounted(real, volumes):
@@ -276,7 +276,7 @@ def restore_misplaced() -> None:
                     filesystem.copy_over(saved, file)
 
 
-def _locate(workdir: str | None, path: str) -> str:
+def locate(workdir: str | None, path: str) -> str:
     """Return a result's path.
 
     For a job with its own copy, any spelling of a path into the workdir means that copy.

@@ -30,6 +30,7 @@ from . import outcomes, outputs, records
 from .outputs import Entry
 
 _FORMAT = 1
+_RECORD_VERSION = 1  # This is the version of the record that goes with a managed job's results.
 _FROM_SETUP = f"{outcomes.STAGED}/setup.json"  # The versions of the files that setup has made.
 _LOG_BYTES, _LOG_SECONDS = 1 << 20, 10  # A file this small and this fresh may be a daemon's log.
 _MOST_NAMED = 8
@@ -52,6 +53,7 @@ def declare(job: dict[str, Any], spec: dict[str, Any]) -> list[str]:
         "volumes": volumes,
         "has_setup": bool(spec["setup"]),
         "first_began": spec.get("first_began"),
+        "about": spec.get("about"),
     }
     os.makedirs(_folder(job["id"]), exist_ok=True)
     # What an attempt has left in the workdir that it goes on with is the same job's.
@@ -150,6 +152,8 @@ def trees(job_id: int, paths: list[str]) -> dict[str, Any]:
     return {
         "trees": {path: staged["trees"][path] for path in paths},
         "lost": list(map(os.readlink, lost)),
+        "removed": staged.get("removed", {}),
+        "record": _record(job, job["ended"]),
     }
 
 
@@ -172,7 +176,10 @@ def upload(
                 ]
                 if folders := list(filter(None, staged.values())):
                     owner = {**_owner(job), "succeeded": succeeded, "ended": ended or time.time()}
-                    remarks += result_upload.upload(place, folders, owner)
+                    owner["record"] = _record(job, ended)
+                    sent = result_upload.upload(place, folders, owner)
+                    remarks += sent.remarks
+                    _note_upload(job["id"], [path for path in staged if staged[path]], sent)
             except (Refusal, OSError) as error:
                 cause = cause_of(error)
                 failures.append(f"the result {', '.join(paths)} is not saved to {url}: {cause}")
@@ -180,6 +187,11 @@ def upload(
             if ended:  # A job that still runs has more to send later.
                 outcomes.uploaded(job["id"], url)
     return remarks, failures
+
+
+def uploads(job_id: int) -> dict[str, Any]:
+    """Return the folder of its bucket that each result went to, and whose results made way."""
+    return dict(node.load(_uploads_path(job_id)) or {"folders": {}, "moved": []})
 
 
 def upload_again(job_id: int) -> tuple[list[str], list[str]]:
@@ -257,10 +269,19 @@ def _stage(
                 f"links that lead nowhere, or upwards, are left out: {skipped}"
             )
         staged["trees"][path] = tree if os.path.isdir(tree) else None
+        staged.setdefault("removed", {})[path] = _removed(job, path)
     if final:
         os.makedirs(_folder(job["id"]), exist_ok=True)
         node.save(f"{_folder(job['id'])}/staged.json", staged)
     return staged
+
+
+def _removed(job: dict[str, Any], path: str) -> list[str]:
+    """Return the names that were at a result's path when the job began, and are gone."""
+    before = _read(job["id"], "before")
+    if not (before and before["phase"] == "run" and before["states"].get(path)):
+        return []
+    return sorted(before["states"][path].keys() - outputs.listing(job["workdir"], path).keys())
 
 
 def _gather(
@@ -426,6 +447,27 @@ def _owner(job: dict[str, Any]) -> dict[str, Any]:
         "key": record.get("key") or blocks.key(cluster, str(job["submitted"])),
         "label": record.get("label") or outputs.label([cluster, job["name"]], job["id"]),
     }
+
+
+def _record(job: dict[str, Any], ended: float | None) -> dict[str, Any] | None:
+    """Return what the folder of a managed job's results says of the job."""
+    if not (about := (_read(job["id"], "declared") or {}).get("about")):
+        return None
+    outcome = {key: job.get(key) for key in ("status", "exit_code", "cause", "started")}
+    metrics = job.get("metrics", {}).get("values", {})
+    return {"version": _RECORD_VERSION, **about, **outcome, "ended": ended, "metrics": metrics}
+
+
+def _note_upload(job_id: int, paths: list[str], sent: result_upload.Sent) -> None:
+    noted = uploads(job_id)
+    noted["folders"].update(dict.fromkeys(paths, sent.folder))
+    noted["moved"] += [{**each, "path": paths[0]} for each in sent.moved]
+    with suppress(OSError):  # The results are safe all the same.
+        node.save(_uploads_path(job_id), {**noted, "format": _FORMAT})
+
+
+def _uploads_path(job_id: int) -> str:
+    return f"{records.FOLDER}/{job_id}.uploads"
 
 
 def _others_run(job: dict[str, Any]) -> bool:

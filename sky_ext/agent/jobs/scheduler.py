@@ -16,7 +16,7 @@ from ..checkpoints import requests as checkpoints
 from ..filesystem import overlap
 from ..limits import activity
 from ..wire import CHUNK, PROTOCOL, Refusal
-from . import isolation, outcomes, preemption, records, results, supervisor
+from . import isolation, metrics, outcomes, outputs, preemption, records, results, supervisor
 
 _ROUNDING = 1e-6
 
@@ -159,7 +159,8 @@ def watch_managed(keys: list[str], since: str, seconds: float, stay_awake: bool)
         time.sleep(_WATCH_GAP)
     found = outcomes.by_keys(keys)
     for job in found.values():
-        job.update(command=None, envs={})
+        job.update(command=None, envs={}, metrics=metrics.current(job))
+        job["uploads"] = results.uploads(job["id"]) if job["ended"] else None
     ending = {"halting": os.path.exists(records.HALTING), "notice": preemption.heard()}
     return {"jobs": found, "mark": mark, "now": time.time(), **ending}
 
@@ -221,6 +222,9 @@ def _add(spec: dict[str, Any]) -> int:
     if own := spec.get("own_copy"):
         job["workdir"] = own["folder"]
     job["places"] = _declare_results(job, spec)
+    if path := spec.get("metrics"):
+        shared = outputs.shared_place(job["workdir"], path, spec.get("volumes", []))
+        job["metrics_places"] = [shared] if shared else []
     outcomes.expect(job_id, spec)
     node.save(records.spec_path(job_id), spec)
     node.write(records.log_path(job_id), "")
@@ -238,15 +242,14 @@ def _declare_results(job: dict[str, Any], spec: dict[str, Any]) -> list[str] | N
 
 
 def _waits_for_place(job: dict[str, Any], started: list[dict[str, Any]]) -> bool:
-    """Tell whether a started job writes results to the same place.
+    """Tell whether a started job writes results or metrics to the same place.
 
     Such jobs take turns, or nobody could tell whose a file is.
     """
-    if not job["places"]:
-        return False
     for other in started:
-        if any(overlap(a, b) for a in job["places"] for b in other["places"] or ()):
-            reason = f"it waits for job {other['id']}, whose results have the same path"
+        if any(overlap(a, b) for a in _shared_places(job) for b in _shared_places(other)):
+            what = "results" if other["places"] else "metrics"
+            reason = f"it waits for job {other['id']}, whose {what} have the same path"
             if job["reason"] != reason:
                 node.save(
                     records.record_path(job["id"]),
@@ -254,6 +257,10 @@ def _waits_for_place(job: dict[str, Any], started: list[dict[str, Any]]) -> bool
                 )
             return True
     return False
+
+
+def _shared_places(job: dict[str, Any]) -> list[str]:
+    return [*(job["places"] or ()), *job.get("metrics_places", ())]
 
 
 def _allocate(job: dict[str, Any], queue: list[dict[str, Any]]) -> dict[str, list[int]] | None:
@@ -269,8 +276,8 @@ def _allocate(job: dict[str, Any], queue: list[dict[str, Any]]) -> dict[str, lis
         free = [device for device, load in enumerate(used) if load + share <= 1 + _ROUNDING]
         if len(free) >= whole:
             chosen[rank] = free[:whole]
-        elif rank == "0" and job["places"] is not None:  # Results are taken from the head.
-            return None
+        elif rank == "0" and (job["places"] is not None or "metrics_places" in job):
+            return None  # Results and metrics are taken from the head.
         if len(chosen) == job["num_nodes"]:
             return chosen
     return None

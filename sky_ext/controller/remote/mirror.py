@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -32,6 +32,7 @@ class _Arrival(NamedTuple):
 
     remarks: tuple[Remark, ...] = ()
     is_whole: bool = True
+    paths: Mapping[str, str] = {}  # They are there on this computer, by their declared paths.
 
 
 def catch_up(rpc: RpcClient, refresh: bool = False) -> None:
@@ -76,7 +77,7 @@ def _fetch_files(rpc: RpcClient, digest: Digest) -> list[MirroredJob]:
     """Fetch the results and logs that are ready, and return the digest's jobs as seen from here."""
     ends = {each.job.id: each.job.ended for each in digest.jobs}
     arrivals = {
-        each.job.id: _Arrival(each.arrived)
+        each.job.id: _Arrival(each.arrived, paths=each.job.result_paths)
         for each in rented.jobs(ends)
         if each.fetched and each.job.ended == ends[each.job.id]  # A rerun ends anew.
     }
@@ -93,7 +94,7 @@ def _fetch_files(rpc: RpcClient, digest: Digest) -> list[MirroredJob]:
 
 def _fetch_results(head: Agent, its_home: Path, mirrored: MirroredJob, report: Report) -> _Arrival:
     """Fetch a job's results. Notices become its remarks, and so does a failure on this side."""
-    remarks = []
+    remarks, paths = [], {}
 
     def note(event: Event) -> None:
         if isinstance(event, Notice):
@@ -103,25 +104,26 @@ def _fetch_results(head: Agent, its_home: Path, mirrored: MirroredJob, report: R
 
     try:
         for stage in range(len(mirrored.handles)):
-            _fetch_stage(head, its_home, mirrored, stage, note)
+            paths.update(_fetch_stage(head, its_home, mirrored, stage, note))
     except (errors.NodeUnreachable, errors.Cancelled):
         raise
     except errors.SkyExtError as error:
         text = f"The results of job {mirrored.job.id} wait on the rented controller."
         remark = (f"{text} {error.message} `sky-ext jobs queue` fetches them.", True)
         return _Arrival((remark,), is_whole=False)
-    return _Arrival(tuple(remarks))
+    return _Arrival(tuple(remarks), paths=paths)
 
 
 def _fetch_stage(
     head: Agent, its_home: Path, mirrored: MirroredJob, stage: int, report: Report
-) -> None:
-    """Fetch the results of one of a job's tasks into each of their destinations."""
+) -> dict[str, str]:
+    """Fetch the results of one of a job's tasks into their destinations, and return their paths."""
     job, handle = mirrored.job, mirrored.handles[stage]
     task = rented.declared_results(handle)
     label = outputs.label([job.name, job.tasks[stage] if job.tasks[1:] else None], job.id)
     succeeded = stage < job.task or job.status is JobStatus.SUCCEEDED
     owner = Owner(f"{handle} {job.id} {job.ended}", label, succeeded, job.ended or 0)
+    arrived = {}
     for declared in rented.destinations(handle):
         paths = [path for path, to in task.local_results.items() if to.resolve() == declared]
         place = declared / f"job-{job.id}" if job.sweep else declared
@@ -135,6 +137,9 @@ def _fetch_stage(
         for path in paths or ["."]:
             if split_pattern(path)[1] or (found / outputs.top_name(path)).exists():
                 report(destinations.arrival(path, found, job.id))
+                if path in job.result_paths:
+                    arrived[path] = found
+    return destinations.note_arrivals(job.id, owner, arrived)
 
 
 def _as_seen_here(mirrored: MirroredJob, its_home: Path, arrival: _Arrival) -> MirroredJob:
@@ -145,6 +150,8 @@ def _as_seen_here(mirrored: MirroredJob, its_home: Path, arrival: _Arrival) -> M
         outbox = str(handlers.outbox_folder(its_home, handle, Path("/")))
         warnings = [text.replace(outbox, "") for text in warnings]
     remarks = (*((text, True) for text in warnings), *arrival.remarks)
+    in_buckets = {path: url for path, url in job.result_paths.items() if not url.startswith("/")}
+    job = replace(job, result_paths={**arrival.paths, **in_buckets})
     job = replace(job, remarks=remarks, unfetched=job.unfetched or not arrival.is_whole)
     fetched = bool(job.ended and arrival.is_whole and not (job.unfetched and job.kept_on))
     return replace(mirrored, job=job, fetched=fetched, arrived=arrival.remarks)

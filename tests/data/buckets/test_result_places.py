@@ -28,7 +28,7 @@ def send(options, tmp_path, monkeypatch):
         place = {"url": f"s3://runs/{to}", "location": f"runs/{to}"}
         result_upload._remote(place).configure(options)
         owner = {"key": key, "label": label or key, "succeeded": succeeded, "ended": ended}
-        return result_upload.upload(place, [str(folder)], owner)
+        return result_upload.upload(place, [str(folder)], owner).remarks
 
     return upload
 
