@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import sky_ext
-from sky_ext import parallel
+from sky_ext import home, parallel
 from sky_ext.cli import arguments, terminal
 from sky_ext.cli.controller import describe_rented
 from sky_ext.cli.progress import Progress
@@ -215,6 +215,9 @@ def _summary_lines(clusters: Sequence[Cluster], patterns: Sequence[str]) -> Iter
             with sky_ext.jobs.reporting(ignore, "never"):
                 lines = list(_managed_lines(clusters))
             yield from lines
+        # Loading the jobs' code would slow down a `status` that has no use for it.
+        if controller.rented or (home.path() / "checkpoints").exists():
+            yield from _checkpoint_lines()
         if controller.serving or (controller.rented and controller.rented.work):
             yield from _service_lines()
     tasks = []
@@ -255,6 +258,21 @@ def _managed_lines(clusters: Sequence[Cluster]) -> Iterator[str]:
         state = f"{pool.status}, {len(pool.workers)}/{pool.target} workers"
         rate = _rate(clusters, sky_ext.Keeper("pool", pool.name))
         yield f"Pool {pool.name} ({state}): {rate}"
+
+
+def _checkpoint_lines() -> Iterator[str]:
+    """Yield a line on the checkpoints of unfinished jobs, and one on those of ended jobs."""
+    found = sky_ext.jobs.with_checkpoints()
+    for has_ended in (False, True):
+        kept = {j.id: j.checkpoint for j in found if j.checkpoint and bool(j.ended) == has_ended}
+        if not kept:
+            continue
+        whose = f"job {min(kept)}" if len(kept) == 1 else f"{len(kept)} jobs"
+        size = terminal.size(sum(each.size for each in kept.values()))
+        in_buckets = sum(each.size for each in kept.values() if each.bucket)
+        size += f" ({terminal.size(in_buckets)} in buckets)" if in_buckets else ""
+        uses = ", kept for `jobs rerun` and `jobs download` until `jobs clean`" if has_ended else ""
+        yield f"Checkpoints of {whose}: {size}{uses}"
 
 
 def _service_lines() -> Iterator[str]:

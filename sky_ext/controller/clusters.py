@@ -7,15 +7,16 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NoReturn
 
-from sky_ext import errors, names, parallel, waiting
+from sky_ext import errors, home, names, parallel, waiting
 from sky_ext.cluster import teardown
 from sky_ext.cluster.status import status as own_status
 from sky_ext.cluster.volumes import delete_volume
 from sky_ext.controller.client import Client
 from sky_ext.controller.listings import last_status, left_machines, merged, rented_machines
 from sky_ext.controller.remote import abandoned, cleanup, handlers
-from sky_ext.controller.remote.rpc_client import Asleep
+from sky_ext.controller.remote.rpc_client import Asleep, RpcClient
 from sky_ext.events import Notice, Report, harmless, ignore
+from sky_ext.remote import downloads
 from sky_ext.state import machines, rentals, rented, volumes
 from sky_ext.state.records import Status
 from sky_ext.state.rented import NAME
@@ -196,6 +197,7 @@ def controller_down(*, force: bool = False, purge: bool = False, report: Report 
         return
     with rented.lock():
         _await_idle(Client(report))
+        _take_checkpoints(Client(report).rented)
         _delete_controller(False, purge, report)
     if running := [each.cluster.name for each in abandoned.leftovers() if each.is_running]:
         raise errors.ClusterError(
@@ -227,6 +229,22 @@ def _await_idle(client: Client) -> None:
         "Wait, or end it with `sky-ext jobs cancel`, `jobs pool down`, `serve down`, "
         f"`gateway down` or `down`. {_FORCE}",
     )
+
+
+def _take_checkpoints(client: Client) -> None:
+    """Bring home the checkpoints that failed and cancelled jobs have left on the controller."""
+    kept = (each.job.checkpoint for each in rented.jobs_with_saves())
+    if not (abandoned.live_controller() and any(each and not each.bucket for each in kept)):
+        return
+    try:
+        there = str(client.call(handlers.home_folder) / "checkpoints")
+        with RpcClient(client.report, client.reach).agent() as nodes:
+            if downloads.exists(nodes.head, there):
+                downloads.download(nodes.head, there, home.folder(), client.report)
+    except errors.SkyExtError as error:
+        cause = f"The rented controller has checkpoints that are not here. {error.message}"
+        hint = f"`sky-ext jobs clean --all` deletes them. {_FORCE}"
+        raise errors.ClusterError(cause, hint) from error
 
 
 def _delete_controller(force: bool, purge: bool, report: Report) -> None:

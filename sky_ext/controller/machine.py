@@ -9,7 +9,7 @@ A recovery reads from top to bottom:
 1. `Workload.tend` raises, because the head does not answer.
 2. `_check_unreachable` asks the cloud. Only its verdict can make a machine lost.
 3. `_ask_disk` starts a stopped machine whose disk may know how a job ended. The workload then
-   collects what had ended, and learns what was cut off.
+   collects what had ended, and learns what was cut off. Jobs with checkpoints go on there.
 4. `release` deletes the machine through the gate that saves its files, or else stops and keeps it.
 5. `Workload.released` hands back the jobs, which now surely run nowhere, and counts the loss.
 6. The owner's group finds itself a machine short and adds one, for which `_rent` waits.
@@ -196,6 +196,9 @@ def step(name: str, host: Host, workload: Workload) -> float | None:
     if machine.cancel_requested and not machine.cancel_done:
         obey_cancel(name, workload)
         return 0
+    if machine.next_boot and machine.phase is MachinePhase.READY and not machine.cancel_requested:
+        with machines.changing(name) as machine:
+            machine.go_on()
     is_hurried = host.has_new_variables() and bool(machine.wait)
     pause = machine.paused_for(host.now())
     if machine.phase < MachinePhase.LEAVING and (machine.draining or pause):

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import posixpath
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from sky_ext import names, parallel
+from sky_ext.agent.checkpoints import pending
 from sky_ext.cluster import buckets, submit
 from sky_ext.cluster.fleet import Fleet
 from sky_ext.config import Config
 from sky_ext.errors import TaskError
 from sky_ext.managed import checkpoint_store
 from sky_ext.planner.plans import Plan
+from sky_ext.remote.connection import Agent
 from sky_ext.state import database, managed
 from sky_ext.state.machines import Machine
 from sky_ext.state.managed import JobRecord, JobStatus, Submission
@@ -22,6 +25,7 @@ from sky_ext.task.spec import Bucket
 from sky_ext.task.task import Task
 
 _LONG_UNSAVED = 1800  # A job that has run for so long without a save draws a warning.
+_UNSEEN_SECONDS = 60  # A machine that has not answered for this long may have worked on unseen.
 _START_SECONDS = (20.0, 600.0)  # These bound the wait for a stopped machine with newer work.
 
 
@@ -82,12 +86,13 @@ def declare(
     """Return the part of a job's spec about its checkpoints, and give the nodes any keys."""
     if not task.checkpoints:
         return {}
+    store = checkpoint_store.Store(series(job))
     declared = {
         "series": series(job),
         "path": task.checkpoints.path,
         "every": task.checkpoints.every,
         "bucket": give_keys(nodes, submission, job, task, config),
-        "resumes": bool(checkpoint_store.Store(series(job)).newest()),
+        "resumes": not task.checkpoints.to and bool(job.saves.last or store.records()),
     }
     return {"checkpoints": declared, "follows": job.saves.follows}
 
@@ -98,20 +103,21 @@ def give_keys(
     """Let every node reach the bucket of the job's checkpoints, and return that place."""
     if not (bucket := bucket_of(submission, job, task)):
         return None
-    access = submit.writing_access(bucket, task, "Checkpoints")
-    place = {"url": access.url, "location": buckets.location(bucket)}
-    source = {"rclone_url": config.rclone_url, "rclone_sha256": config.rclone_sha256}
     for failure in nodes.connect().values():
         raise failure
     try:
-        parallel.map_all(
-            lambda agent: agent.call(
-                "reach_checkpoints", None, place=place, options=access.options, **source
-            ),
-            nodes.agents,
-        )
+        return reach(nodes.agents, bucket, task, config)
     finally:
         nodes.close_workers()
+
+
+def reach(agents: Sequence[Agent], bucket: Bucket, task: Task, config: Config) -> dict[str, str]:
+    """Give these agents the task's keys for a bucket, and return the place as they know it."""
+    access = submit.writing_access(bucket, task, "Checkpoints")
+    place = {"url": access.url, "location": buckets.location(bucket)}
+    request = {"place": place, "options": access.options}
+    source = {"rclone_url": config.rclone_url, "rclone_sha256": config.rclone_sha256}
+    parallel.map_all(lambda each: each.call("reach_checkpoints", None, **request, **source), agents)
     return place
 
 
@@ -126,7 +132,7 @@ def describe(submission: Submission, job: JobRecord, now: float) -> Checkpoint |
     if saves.trouble and attempt:
         warning = f"The checkpoints of job {job.id} are not being saved: {saves.trouble}."
     elif unsaved > max(_LONG_UNSAVED, 2 * declared.every):
-        why = "has changed without going quiet" if saves.has_newer else "has not changed"
+        why = "has changed without going quiet" if saves.has_newer else "has no new checkpoint"
         warning = (
             f"Job {job.id} has run for {unsaved / 60:.0f} minutes without a save, since "
             f"{declared.path} {why}. A preemption would lose that work."
@@ -161,12 +167,14 @@ def lost_work(job: JobRecord, machine: Machine) -> str:
     """Say how much of an attempt's work went with its machine, if the job makes saves."""
     if (seconds := lost_seconds(job, machine)) is None:
         return ""
-    amount = f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
-    is_known = job.attempt and job.attempt.ended
-    lost = f"{amount} of work" if is_known else f"{amount} of work, and any since it last answered,"
-    if not job.saves.last:
-        return f"{lost} is lost; no checkpoint had been saved"
-    return f"{lost} is lost; the job goes on from its last save"
+    task = managed.submission(job.submission).stages[job.stage].held.task
+    assert task.checkpoints and job.attempt
+    lost = f"{pending.span(seconds)} of work"
+    if not job.attempt.ended and time.time() - machine.seen > _UNSEEN_SECONDS:
+        if task.checkpoints.to:
+            return "the work since the last save in its bucket is lost"
+        lost += f", and any that was done in the last {pending.span(time.time() - machine.seen)},"
+    return f"{lost} is lost; {'the last save stands' if job.saves.last else 'nothing was saved'}"
 
 
 def are_kept(submission: Submission) -> bool:
@@ -191,4 +199,4 @@ def prune() -> None:
 
 def _unsaved_seconds(job: JobRecord, until: float) -> float:
     began = job.attempt.run_began if job.attempt else None
-    return max(0.0, until - max(began, job.saves.taken or 0)) if began else 0.0
+    return max(0.0, until - max(began, job.saves.advanced or 0)) if began else 0.0

@@ -171,6 +171,7 @@ class Machine:
     bad_hosts: int = 0  # This counts its rentals that billed and could not be used.
     starts: int = 0  # This counts how often it was started to be asked, since its last progress.
     was_watched: bool = False  # Its jobs were seen running until it went off.
+    next_boot: str = ""  # It has been started again as this boot, and its jobs are to go on there.
     draining: bool = False  # It takes no more work.
     keep_until: float = 0.0  # It stays until then, for debugging.
     has_progressed: bool = False  # A job has run to its own end there.
@@ -289,10 +290,14 @@ class Machine:
     def went_off_while_watched(self) -> None:
         self.was_watched = True
 
-    def go_on(self, boot: str) -> None:
+    def may_go_on(self, boot: str) -> None:
+        self.next_boot = boot
+
+    def go_on(self) -> None:
         """Give it work again after a stop, which may have wiped its files and its limits."""
-        self.boot, self.phase, self.armed, self.starts = boot, MachinePhase.PREPARING, None, 0
-        self.loss, self.draining = None, False
+        self.boot, self.next_boot, self.phase = self.next_boot, "", MachinePhase.PREPARING
+        self.loss, self.draining, self.has_progressed = None, False, False
+        self.armed, self.starts = None, 0
         self.resume()
 
     def lose(self, loss: Loss) -> None:

@@ -1,11 +1,137 @@
+"""What the controller asks of a node about checkpoints, and what a halt waits for."""
+
 from __future__ import annotations
 
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
+from .. import node, waiting
+from ..jobs import records
+from ..wire import Link, Refusal
+from . import bucket, ranks, saves, staging
+from .bucket import BucketStore
+from .pending import Pending
+from .restore import Draft
+from .staging import Staging
 
-def operations(link: Any) -> dict[str, Any]:
-    return {}
+_GAP = 0.1
+_ASKED = "checkpoints-asked"  # This stamp tells that a controller is listening.
+_LISTENING_SECONDS = 15
+
+
+def operations(link: Link) -> dict[str, Callable[..., Any]]:
+    return {
+        "checkpoint_step": ranks.step,
+        "checkpoint_news": _news,
+        "lease_checkpoint": _lease,
+        "renew_checkpoint": lambda series: Pending(series).renew_lease(),
+        "settle_checkpoint": _settle,
+        "salvage_checkpoint": _salvage,
+        "send_checkpoint": partial(_send, link),
+        "receive_checkpoint": partial(_receive, link),
+        "restored_checkpoint": _restored,
+        "reach_checkpoints": bucket.reach,
+        "bucket_save": _bucket_save,
+        "clear_bucket": lambda place: BucketStore(place, "").clear(),
+    }
 
 
 def release(job: dict[str, Any]) -> None:
-    pass
+    """Free the room of a job that is home. After a success, that goes for its bucket too."""
+    if not (declared := job.get("checkpoints")) or not job["devices"]:
+        return
+    if job["status"] != "SUCCEEDED" and Pending(declared["series"]).is_waiting():
+        return
+    with suppress(Refusal, OSError):
+        if declared["bucket"] and job["status"] == "SUCCEEDED":
+            BucketStore(declared["bucket"], "").clear()
+    with suppress(Refusal, OSError), ranks.connected(declared["series"], _numbers(job)) as every:
+        every.all("clear")
+
+
+def await_controller() -> None:
+    """Hold a halt back while a controller is there to fetch the jobs' last saves."""
+    names = os.listdir(staging.FOLDER) if os.path.isdir(staging.FOLDER) else []
+    for pending in map(Pending, names):
+        while pending.is_waiting() and (
+            pending.is_leased() or node.age(_ASKED) < _LISTENING_SECONDS
+        ):
+            time.sleep(_GAP)
+
+
+def _news(series: str, since: dict[str, Any], seconds: float) -> dict[str, Any]:
+    """Return a job's news once they differ from `since`, or the time is up."""
+    node.stamp(_ASKED)
+    pending = Pending(series)
+    waiting.until(lambda: pending.news() != since, seconds, 2 * _GAP)
+    return {"news": pending.news(), "now": time.time()}
+
+
+def _lease(series: str) -> dict[str, Any] | None:
+    """Return the save that waits, which stays as it is while the controller fetches it."""
+    pending = Pending(series)
+    with pending.holding():
+        pending.renew_lease()
+        return pending.waiting()
+
+
+def _settle(series: str, numbers: list[int], save_id: str, is_stored: bool) -> None:
+    with ranks.connected(series, numbers) as every:
+        Pending(series).settle(every, save_id, is_stored)
+
+
+def _salvage(key: str) -> dict[str, Any] | None:
+    """Make a last save of what a job has left. Return None while the job or its saver is at work.
+
+    A restart wipes the news, so the answer has all that is needed to fetch the save.
+    """
+    node.stamp(_ASKED)
+    job = records.get(job_id) if (job_id := node.load(f"{records.KEYS}/{key}")) else None
+    if not (job and job["started"] and job.get("checkpoints")):
+        return {"news": {}, "now": time.time()}
+    declared, pending = job["checkpoints"], Pending(job["checkpoints"]["series"])
+    if not job["ended"] or node.daemon_runs(pending.name):
+        return None
+    if pending.is_marked():
+        with ranks.connected(pending.series, _numbers(job)) as every:
+            pending.salvage(every)
+    if declared["bucket"] and pending.is_waiting():
+        pending.upload(_numbers(job), declared["bucket"])
+    waiting_id = (pending.waiting() or {}).get("id")
+    news = {**pending.news(), "nodes": _numbers(job), "waiting": waiting_id}
+    return {"news": news, "now": time.time()}
+
+
+def _send(link: Link, series: str, chunks: list[str]) -> None:
+    for data in Staging(series).read(chunks):
+        link.send(data)
+    link.send(b"")
+
+
+def _receive(link: Link, series: str, chunks: list[str]) -> None:
+    try:
+        Draft(series).chunks.receive(chunks, link.stream())
+    except OSError as error:
+        raise Refusal(f"the disk cannot take them: {error.strerror}") from None
+
+
+def _restored(series: str, stored: dict[str, Any] | None, remarks: list[str], problem: str) -> None:
+    """Let the job run, since its drafts are whole, or else fail with this problem."""
+    Pending(series).tell(is_restoring=False, stored=stored, remarks=remarks, problem=problem)
+
+
+def _bucket_save(place: dict[str, str], series: str, folder: str) -> dict[str, Any] | None:
+    """Return the newest save in a bucket, with its chunks fetched into `folder`, for a download."""
+    store = BucketStore(place, series)
+    for save in filter(None, store.saves()):
+        store.fetch(saves.chunks_of(saves.parts_of(save)), folder)
+        return save
+    return None
+
+
+def _numbers(job: dict[str, Any]) -> list[int]:
+    return [int(number) for number in job["devices"]]

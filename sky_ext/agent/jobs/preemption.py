@@ -19,15 +19,15 @@ _ASKING_SECONDS = 3
 _WAKING_SECONDS = 180
 _LINGER_SECONDS = 10
 
-was_signalled = False  # A shutdown sets this, and has then signalled the job too.
+signalled = 0.0  # A shutdown sets this to the time, and has then signalled the job too.
 
 
 def prepare() -> None:
     """Let this process see a job through a notice, which may come as a shutdown."""
 
     def note(*_: object) -> None:
-        global was_signalled
-        was_signalled = True
+        global signalled
+        signalled = signalled or time.monotonic()
 
     if os.path.exists(_SCRIPT):
         signal.signal(signal.SIGTERM, note)

@@ -17,6 +17,7 @@ from typing import Any
 
 from .. import gpus, node, persist, processes, programs
 from ..buckets import attachments
+from ..checkpoints import restore
 from ..environment import profile, shims
 from ..limits import activity
 from ..sync import signatures
@@ -55,7 +56,7 @@ def serve() -> None:
         if runner.is_whole_job:  # It needs no supervisor to go on, and `processes` finds it.
             os._exit(0)
     finally:
-        if preemption.was_signalled and preemption.ask():
+        if preemption.signalled and preemption.ask():
             grace = preemption.grace()
             with suppress(OSError):
                 runner.warn()
@@ -76,9 +77,8 @@ def serve() -> None:
     gpu_use = runner.gpu_use and runner.gpu_use.result()
     activity.touch()
     with suppress(OSError):
-        runner.link.send(
-            {"problems": [*problems, *unsaved], "unsaved": bool(unsaved), "gpu_use": gpu_use}
-        )
+        facts = {"unsaved": bool(unsaved), "gpu_use": gpu_use, "was_killed": runner.has_killed}
+        runner.link.send({"problems": [*problems, *unsaved], **facts})
 
 
 class _Runner:
@@ -97,6 +97,7 @@ class _Runner:
         self.stragglers: _Stragglers | None = None  # It is set while they are waited for.
         self.is_whole_job = False
         self.has_warned = False
+        self.has_killed = False  # Some process has outlasted its grace period.
         self.gpu_use: gpus.AverageUse | None = None  # It is set while `run` runs.
         self.open_files = processes.OpenFileWatch() if attachments.attached() else None
         lifeline, self.to_relief = os.pipe()
@@ -176,6 +177,8 @@ class _Runner:
             if order["notes_start"] and not os.path.exists(records.began_path(order["job"])):
                 os.makedirs(records.FOLDER, exist_ok=True)
                 node.write(records.began_path(order["job"]), "")
+            if order.get("checkpoints"):  # What it puts back counts among the job's results.
+                restore.before_run(order["checkpoints"], order["workdir"])
             login = profile.for_script(order["defaults"])
             if login.problem:
                 self.link.send(f"sky-ext: {login.problem}\n".encode())
@@ -283,10 +286,11 @@ class _Runner:
         """Send SIGTERM to the whole tree, and SIGKILL to what is left of it after `grace`."""
         deadline = time.monotonic() + grace
         # A second SIGTERM may cut its saving short.
-        if not (preemption.was_signalled and preemption.heard()):
+        if not (preemption.signalled and preemption.heard()):
             processes.signal_job(processes.descendants(self.spared), signal.SIGTERM)
         while (left := processes.descendants(self.spared)) and time.monotonic() < deadline + 10:
             if time.monotonic() > deadline:
+                self.has_killed = True
                 processes.signal_job(left, signal.SIGKILL)
             if select.select([self.output], [], [], 0.05)[0]:
                 with suppress(OSError):

@@ -1,7 +1,7 @@
 """One job on the head: starts setup and run on all its nodes at once, and ends them together.
 
 A managed job or a replica's server that fails is restarted here, on the same machine and with no
-controller.
+controller. When the machine may be at fault, a job is left to the controller to move instead.
 """
 
 from __future__ import annotations
@@ -14,15 +14,20 @@ from contextlib import suppress
 from typing import Any
 
 from .. import node, peers, processes, waiting
+from ..checkpoints.saver import SETTLING_SECONDS, Saver
 from ..limits import activity
 from ..peers import Peer
 from ..wire import HEARTBEAT_SECONDS, LOST_CODE, PROTOCOL, Link, Refusal
-from . import isolation, metrics, outcomes, preemption, records, results, runner, webhook
+from . import isolation, metrics, outcomes, preemption, records, results, runner, visits, webhook
 from .logs import JobLog
 
 _ENDING_SECONDS = 3600  # This follows the grace period, mostly for buckets to be written back.
 
 _MOST_RESTARTS_BY_CODE = 100  # `recover_on_exit_codes` may cause this many.
+_MOST_FAILURES = 2  # A job moves once it has failed this often on one machine.
+# A job that had moved here has failed for good, and none has succeeded since. Moving every trial of
+# a broken sweep would rent a machine for each.
+_ERRORS_FOLLOW_JOBS = f"{node.MEMORY}/errors-follow-jobs"
 _LONGEST_PAUSE = 60
 _SERVER_TRIES = 3  # This many may come in a row, with no request served in between.
 _SERVER_CRASHES = 10  # After this many in all, it may well be the machine's fault.
@@ -34,23 +39,26 @@ class _Ended(Exception):
     ) -> None:
         self.status, self.code, self.reason = status, code, reason
         self.cause, self.grace = cause, grace
+        self.is_notice = False  # A cloud is about to take the machine, and the job still runs.
 
 
 def supervise(job: dict[str, Any], spec: dict[str, Any], advance: Callable[[], None]) -> None:
     """Run a job to its end, and record that. `advance` starts the jobs that waited for it."""
     began, server = time.monotonic(), _ServerRestarts()
     preemption.prepare()
+    saver = Saver(job, spec) if spec.get("checkpoints") else None
     while True:
-        gang, tried = _Gang(job, spec, began), time.monotonic()
+        gang, tried = _Gang(job, spec, began, saver), time.monotonic()
         ended, problems = _attempt(gang, advance)
         own_error = ended.code and ended.cause == "exit"
         if own_error and spec.get("server") and ended.status == "FAILED":
             if server.prepare(job, ended.reason, gang.log):
                 continue
             break
-        if not (own_error and _count_restart(job, spec, ended.code, ended.reason, gang.log)):
+        if not (own_error and _count_restart(job, spec, ended, gang)) or job.get("moves"):
             break
         _pause_before_restart(job, time.monotonic() - tried)
+    _note_whether_errors_follow(job, spec, ended)
     if ended.cause == "lost":
         _end_strays(job["id"], ended.grace)
     for problem in problems:
@@ -61,6 +69,8 @@ def supervise(job: dict[str, Any], spec: dict[str, Any], advance: Callable[[], N
         if ended.code and ended.cause == "exit":
             _note_exit(job, ended)
         ended, is_safe = _save_results(job, spec, ended, problems, gang.log)
+    if saver:
+        saver.close()
     if is_safe:
         _release_copy(spec, failed=bool(ended.code))
     outcomes.note_secrets(job["id"], spec)
@@ -69,7 +79,7 @@ def supervise(job: dict[str, Any], spec: dict[str, Any], advance: Callable[[], N
         reason = "; ".join(filter(None, (ended.reason, *problems)))
         records.finish(job, ended.status, ended.code, reason, ended.cause)
     advance()
-    if problem := webhook.job_ended(job, spec.get("notify")):
+    if not job.get("moves") and (problem := webhook.job_ended(job, spec.get("notify"))):
         gang.log.remark(problem)
 
 
@@ -95,8 +105,12 @@ class _Member:
 
 
 class _Gang:
-    def __init__(self, job: dict[str, Any], spec: dict[str, Any], began: float) -> None:
-        self.job, self.spec = job, spec
+    def __init__(
+        self, job: dict[str, Any], spec: dict[str, Any], began: float, saver: Saver | None
+    ) -> None:
+        self.job, self.spec, self.saver = job, spec, saver
+        self.was_killed = False  # Some process has outlasted its grace period.
+        self.is_torn = False  # It has ended in the middle of writing a checkpoint.
         self.deadline = began + (spec.get("max_seconds") or float("inf"))
         self.lost = ""  # This names a node that was found gone while the job was being ended.
         self.settings = node.settings()
@@ -108,6 +122,8 @@ class _Gang:
     def work(self, advance: Callable[[], None]) -> None:
         running = {int(number): devices for number, devices in self.job["devices"].items()}
         everyone = range(len(self.settings["nodes"]))
+        if self.saver:
+            self.saver.start()
         for number in everyone if self.spec["setup"] else running:
             self.members[number] = member = _Member(number)
             self.selector.register(member.reader, selectors.EVENT_READ, member)
@@ -119,16 +135,55 @@ class _Gang:
                 self.job["run_began"] = time.time()
                 node.save(records.record_path(self.job["id"]), {**self.job, "status": "RUNNING"})
             advance()
+        if self.saver:
+            self.await_restore(self.saver)
         if self.spec.get("server"):
             node.stamp(records.RUN_BEGAN)
         if self.spec["run"]:
-            self.phase("run", {number: self.run_env(number, running) for number in running})
+            self.phase("run", {number: self.run_env(number) for number in running})
         if self.spec.get("server"):  # `run` may have left it in the background, or in a container.
             node.stamp(records.RUN_RETURNED)
             while not _server_is_gone():
                 self.listen(())
                 self.check_orders()
             raise _Ended("FAILED", 1, "its server has stopped listening", "exit")
+
+    def await_restore(self, saver: Saver) -> None:
+        """Return once the checkpoints are on every node. A job never runs without them."""
+        while saver.is_restoring():
+            for member, message in self.listen(list(self.members)):
+                _raise_if_lost(member.name, message, "FAILED")
+            self.check_orders()
+            if saver.is_abandoned():
+                raise _Ended("FAILED", LOST_CODE, "its checkpoints did not arrive", "lost")
+        remarks, problem = saver.outcome_of_restore()
+        for remark in remarks:
+            self.log.remark(remark)
+        if problem:
+            self.is_torn = True  # Only another machine makes a new try.
+            raise _Ended("FAILED", 1, f"its checkpoints could not be restored: {problem}", "exit")
+
+    def before_signal(self, saver: Saver, ended: _Ended) -> None:
+        """Let a checkpoint that is under way be finished, if the job still has all its nodes."""
+        began = time.monotonic()
+        if preemption.signalled:
+            saver.before_signal(preemption.signalled - began, lambda: self.listen(()))
+        elif ended.is_notice:
+            saver.before_signal(min(SETTLING_SECONDS, ended.grace / 3), lambda: self.listen(()))
+            ended.grace = max(0, ended.grace - (time.monotonic() - began))
+        elif ended.status == "CANCELLED":
+            saver.before_signal(SETTLING_SECONDS, lambda: self.listen(()))
+        else:
+            saver.note_death()
+
+    def save_last(self, saver: Saver, ended: _Ended) -> list[str]:
+        """Make a last save of the checkpoints, unless the job has succeeded. Return problems."""
+        has_exited = ended.cause == "exit" and ended.code < 128
+        is_whole, trouble = saver.after_end(bool(ended.code), has_exited, self.was_killed)
+        self.is_torn = self.is_torn or not is_whole
+        if not is_whole:
+            self.log.remark("the job ended while writing its checkpoints, so the last save stands")
+        return [f"its checkpoints could not be saved: {trouble}"] if trouble else []
 
     def setup_env(self, number: int) -> dict[str, str]:
         nodes = self.settings["nodes"]
@@ -139,21 +194,11 @@ class _Gang:
             "SKYPILOT_SETUP_NUM_GPUS_PER_NODE": str(self.settings["gpus"]),
         }
 
-    def run_env(self, number: int, running: dict[int, list[int]]) -> dict[str, str]:
+    def run_env(self, number: int) -> dict[str, str]:
         started = time.strftime("%Y-%m-%d-%H-%M-%S", time.gmtime(self.job["submitted"]))
-        env = {
-            "SKYPILOT_NUM_NODES": str(len(running)),
-            "SKYPILOT_NODE_RANK": str(list(running).index(number)),
-            "SKYPILOT_NODE_IPS": "\n".join(self.settings["nodes"][n]["ip"] for n in running),
-            "SKYPILOT_NUM_GPUS_PER_NODE": str(len(running[number])),
-            "SKYPILOT_INTERNAL_JOB_ID": str(self.job["id"]),
-            "SKYPILOT_TASK_ID": f"sky-{started}_{self.settings['cluster']}_{self.job['id']}",
-        }
-        if task_id := self.spec.get("task_id"):
-            env["SKYPILOT_TASK_ID"] = task_id
-        if running[number] and "CUDA_VISIBLE_DEVICES" not in self.spec["env"]:
-            env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, running[number]))
-        return env
+        own_id = f"sky-{started}_{self.settings['cluster']}_{self.job['id']}"
+        env = visits.rank_variables(self.job, number, self.spec["env"])
+        return {**env, "SKYPILOT_TASK_ID": self.spec.get("task_id") or own_id}
 
     def phase(self, phase: str, envs: dict[int, dict[str, str]]) -> None:
         """Return when every node's script has succeeded."""
@@ -169,6 +214,8 @@ class _Gang:
             order.update(workdir=self.spec.get("workdir"), job=self.job["id"], isolate=False)
             if phase == "run" and (own := self.spec.get("own_copy")):
                 order.update(workdir=own["folder"], isolate=True)
+            if phase == "run" and self.saver:
+                order["checkpoints"] = self.saver.order
             has_results = self.job["places"] is not None
             order["has_results"] = has_results and number == 0
             order["notes_start"] = has_results and number > 0 and phase == "run"
@@ -178,9 +225,7 @@ class _Gang:
         while pending:
             for member, message in self.listen(pending):
                 name = names[member.number]
-                if "lost" in message:
-                    why, grace = f"{name} was lost: {message['lost']}", message.get("grace")
-                    raise _Ended(failed, LOST_CODE, why, "lost", grace or records.CANCEL_GRACE)
+                _raise_if_lost(name, message, failed)
                 if code := message["exit"]:
                     raise _Ended(failed, code, f"{phase} on {name} exited with code {code}", "exit")
                 pending.remove(member.number)
@@ -191,6 +236,8 @@ class _Gang:
 
     def check_orders(self) -> None:
         """Raise if the job is cancelled, or has reached its time limit."""
+        if self.saver:
+            self.saver.keep_alive()
         if order_to_cancel := node.load(records.cancel_path(self.job["id"])):
             cause = node.load(records.cause_path(self.job["id"])) or "cancelled"
             raise _Ended("CANCELLED", 130, cause=cause, **order_to_cancel)
@@ -210,6 +257,7 @@ class _Gang:
                     self.lost = f"{member.name} was lost: {message['lost']}"
                 if message.get("unsaved"):
                     self.job["unsaved_mounts"] = True
+                self.was_killed = self.was_killed or message.get("was_killed", False)
                 if "problems" in message:
                     self.drop(member)
                 if message.get("gpu_use") is not None:
@@ -275,6 +323,14 @@ class _ServerRestarts:
         return True
 
 
+def _raise_if_lost(name: str, message: dict[str, Any], status: str) -> None:
+    if "lost" in message:
+        why, grace = f"{name} was lost: {message['lost']}", message.get("grace")
+        ended = _Ended(status, LOST_CODE, why, "lost", grace or records.CANCEL_GRACE)
+        ended.is_notice = "grace" in message
+        raise ended
+
+
 def _attempt(gang: _Gang, advance: Callable[[], None]) -> tuple[_Ended, list[str]]:
     ended = _Ended("SUCCEEDED", 0, "", "exit")
     try:
@@ -289,9 +345,15 @@ def _attempt(gang: _Gang, advance: Callable[[], None]) -> tuple[_Ended, list[str
         node.stamp(records.RUN_ENDED)
     if ended.status == "SUCCEEDED":  # A failure may yet turn out to be a loss, or be restarted.
         _note_exit(gang.job, ended)
+    if gang.saver:
+        with suppress(OSError):  # The job must end, even with no memory left for the saver.
+            gang.before_signal(gang.saver, ended)
     problems = gang.end(None if ended.status == "SUCCEEDED" else ended.grace)
     if gang.lost and ended.code and ended.cause == "exit":  # The survivors often notice first.
         ended = _Ended(ended.status, LOST_CODE, gang.lost, "lost")
+    if gang.saver:
+        with suppress(OSError):
+            problems += gang.save_last(gang.saver, ended)
     return ended, problems
 
 
@@ -331,7 +393,8 @@ def _save_results(
     else:
         if complaint:
             ended, job["no_results"] = _Ended("FAILED", 1, complaint, "exit"), True
-        remarks, failures = results.upload(job, not ended.code, time.time())
+        how = {"status": ended.status, "exit_code": ended.code, "cause": ended.cause}
+        remarks, failures = results.upload({**job, **how}, not ended.code, time.time())
     problems += [*warnings, *remarks, *failures]
     for text in filter(None, (complaint, *warnings, *remarks, *failures)):
         log.remark(text)
@@ -370,24 +433,35 @@ def _fork_runner() -> tuple[int, int]:
     return answers[0], orders[1]
 
 
-def _count_restart(
-    job: dict[str, Any], spec: dict[str, Any], code: int, why: str, log: JobLog
-) -> bool:
-    """Return whether the job is to run again, and if so count and log that."""
+def _count_restart(job: dict[str, Any], spec: dict[str, Any], ended: _Ended, gang: _Gang) -> bool:
+    """Return whether the job is to run again. If so, count that, and decide whether it moves."""
     if not (rules := spec.get("restart")) or os.path.exists(records.cancel_path(job["id"])):
         return False
     used = job.setdefault("restarts", dict(rules["used"]))
-    kind, most = (
-        ("codes", _MOST_RESTARTS_BY_CODE) if code in rules["codes"] else ("errors", rules["most"])
-    )
+    is_listed = ended.code in rules["codes"]
+    kind, most = ("codes", _MOST_RESTARTS_BY_CODE) if is_listed else ("errors", rules["most"])
     if used[kind] >= most:
         return False
     used[kind] += 1
+    has_failed_twice = used["errors"] - rules["used"]["errors"] >= _MOST_FAILURES and not is_listed
+    is_suspect = has_failed_twice and not os.path.exists(_ERRORS_FOLLOW_JOBS)
+    # Half a checkpoint must be replaced by the last save, which a new attempt brings.
+    job["moves"] = is_suspect or ended.status == "FAILED_SETUP" or gang.is_torn
     with node.locked("queue"):
         path = records.record_path(job["id"])
-        node.save(path, {**node.load(path), "restarts": used})
-    log.remark(f"{why}; restart {used[kind]} of at most {most}, on the same machine")
+        node.save(path, {**node.load(path), "restarts": used, "moves": job["moves"]})
+    where = "on another machine" if job["moves"] else "on the same machine"
+    gang.log.remark(f"{ended.reason}; restart {used[kind]} of at most {most}, {where}")
     return True
+
+
+def _note_whether_errors_follow(job: dict[str, Any], spec: dict[str, Any], ended: _Ended) -> None:
+    has_failed_elsewhere = spec.get("restart", {}).get("used", {}).get("errors")
+    with suppress(OSError):
+        if not ended.code:
+            node.remove(_ERRORS_FOLLOW_JOBS)
+        elif ended.cause == "exit" and has_failed_elsewhere and not job.get("moves"):
+            node.write(_ERRORS_FOLLOW_JOBS, "")
 
 
 def _pause_before_restart(job: dict[str, Any], ran: float) -> None:

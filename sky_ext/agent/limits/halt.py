@@ -17,6 +17,7 @@ from typing import Any
 
 from .. import node, peers, persist, programs, waiting
 from ..buckets import attachments
+from ..checkpoints import requests as checkpoints
 from ..jobs import outcomes, records, results, scheduler, webhook
 from ..wire import SAVED_MARK, TRAFFIC_MARK, Refusal
 from . import ledger, timer, traffic
@@ -165,6 +166,7 @@ def _deliver_results(limits: dict[str, Any], reason: str) -> bool:
     """Send the declared results off, and return whether none is left only on this disk."""
     while scheduler.unfinished():  # A job is still sending its results.
         time.sleep(0.1)
+    checkpoints.await_controller()
     for job_id in outcomes.uncollected():  # A bucket that refused them may take them now.
         with suppress(Refusal, OSError):
             results.upload_again(job_id)

@@ -1,0 +1,296 @@
+"""Tells when a job's folder is between two checkpoints, without any help from the job.
+
+A folder has *settled* when nothing in it has changed for a moment, and no file is open for
+writing. Three things refine that:
+
+- A *log* grows all the time, and may stay open, so it holds nothing up.
+- Files that the job replaces more often than that moment lasts are *restless*. They count as quiet
+  in the longest of the pauses that the job does make.
+- A new numbered folder, such as checkpoint-200, is unfinished while it lacks a file that the one
+  before it had.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import stat
+import time
+from collections import deque
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from typing import Dict, NamedTuple
+
+from .. import processes
+from ..sync.blocks import ROOT
+from ..wire import Refusal
+
+QUIET_SECONDS = 3.0
+_IDLE_GAP, _BUSY_GAP = 0.5, 0.05
+_IDLE_SHARE, _BUSY_SHARE = 0.008, 0.1  # Looking takes at most this share of a core.
+_BUSY_SECONDS = 30  # Looks are quick for this long after a change.
+_TRICKLE_BYTES = 1 << 20  # A file that grows by more than this between two looks is no log.
+_TAIL_BYTES = 64
+# Once it has been open for this long, a text file is a log, and any file is.
+_TEXT_SECONDS, _HELD_SECONDS = 15, 600
+_RESTLESS_SECONDS = 20
+_UNFINISHED_SECONDS = 300
+_HANDLER_NS = 500_000_000  # A job that writes this long after SIGTERM has chosen to.
+
+# Programs hold these open for as long as they run. A database is whole whenever it is quiet.
+_LOG_NAME = re.compile(
+    r"\.(log|out|err|jsonl|ndjson|csv|tsv|wandb|lock|pid|db|sqlite3?)(-wal|-shm)?$|tfevents"
+    r"|(^|[/._-])(logs?|stdout|stderr)([._-][^/]*txt)?$"
+)
+_SHARD_NAME = re.compile(r"shard|rank|part|-of-")
+_DIGITS = re.compile(r"\d+")
+
+
+class Status(NamedTuple):
+    """What changes whenever a file does."""
+
+    inode: int
+    mode: int
+    size: int
+    mtime_ns: int
+    ctime_ns: int
+
+    @classmethod
+    def of(cls, found: os.stat_result) -> Status:
+        return cls(found.st_ino, found.st_mode, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+
+    @property
+    def is_file(self) -> bool:
+        return stat.S_ISREG(self.mode)
+
+
+Scan = Dict[str, Status]
+
+
+def scan(root: str) -> Scan:
+    """List a folder's files, folders and links, with parents first. A missing one is empty."""
+    if not os.path.isdir(root):
+        if os.path.exists(root):
+            raise Refusal(f"{root} is a file, and `checkpoints` must name a folder")
+        return {}
+    found, todo = {}, [""]
+    with suppress(FileNotFoundError):
+        found[ROOT] = Status.of(os.stat(root))
+    while todo:
+        prefix = todo.pop()
+        with suppress(FileNotFoundError, NotADirectoryError), os.scandir(f"{root}/{prefix}") as it:
+            for each in it:
+                try:
+                    status = Status.of(each.stat(follow_symlinks=False))
+                except FileNotFoundError:
+                    continue
+                if stat.S_ISDIR(status.mode):
+                    todo.append(f"{prefix}{each.name}/")
+                elif not (status.is_file or stat.S_ISLNK(status.mode)):
+                    continue
+                found[prefix + each.name] = status
+    return found
+
+
+def differences(old: Scan, new: Scan, logs: Collection[str] = ()) -> list[str]:
+    """Return the names that differ, other than the `logs` that have only grown."""
+    if old == new:
+        return []
+    names = (name for name in {*old, *new} if not _is_same(old.get(name), new.get(name)))
+    return [name for name in names if not (name in logs and _has_grown(old, new, name))]
+
+
+class _Kind:
+    """The files whose names differ only in their numbers, since they last went quiet."""
+
+    def __init__(self, now: float) -> None:
+        self.began = self.changed = now
+        self.names: set[str] = set()
+        self.rounds = 0  # So many looks have found one of them replaced.
+
+    @property
+    def is_restless(self) -> bool:
+        is_endless = self.changed - self.began > _RESTLESS_SECONDS
+        return self.rounds > 1 or (is_endless and not _SHARD_NAME.search(next(iter(self.names))))
+
+
+class Watch:
+    """Follows one folder, from the state in which the job has found it."""
+
+    def __init__(self, root: str, known: Scan) -> None:
+        self.root = root
+        self.scan = self.settled = known  # These are the latest one, and the latest settled one.
+        self.is_settled = True
+        self.logs: set[str] = set()
+        self.gap = _IDLE_GAP  # The next look is due after this long.
+        self._tails: dict[str, tuple[int, bytes]] = {}
+        self._opened: dict[str, float] = {}
+        self._is_written = False
+        self._kinds: dict[str, _Kind] = {}
+        self._numbered: dict[str, float] = {}  # This has the time at which each new folder came.
+        self._pauses: deque[float] = deque(maxlen=16)
+        self._disturbed = -math.inf
+        # These are when the job got SIGTERM, and how the folder had last settled before that.
+        self._signal: tuple[int, Scan] | None = None
+
+    def look(self) -> None:
+        now, began = time.monotonic(), time.thread_time()
+        old, self.scan = self.scan, scan(self.root)
+        changed = differences(old, self.scan)
+        if changed or not self.is_settled:
+            self._note_changes(old, changed, time.monotonic())
+            self.is_settled = self._is_quiet(now) and not (self._is_written or self._unfinished())
+        if self.is_settled:
+            self.settled, self._numbered = self.scan, {}
+        cost = time.thread_time() - began
+        is_busy = not self.is_settled or bool(self.restless)
+        if is_busy and now - self._disturbed < _BUSY_SECONDS:
+            self.gap = max(_BUSY_GAP, cost / _BUSY_SHARE)
+        else:
+            self.gap = max(_IDLE_GAP, cost / _IDLE_SHARE)
+
+    @property
+    def restless(self) -> set[str]:
+        return {name for kind in self._kinds.values() if kind.is_restless for name in kind.names}
+
+    def note_signal(self, seconds_ago: float) -> None:
+        """Note that the job has got SIGTERM, or is about to."""
+        self._signal = (time.time_ns() - int(seconds_ago * 1e9), self.settled)
+
+    def is_whole_at_end(self, has_exited: bool, was_killed: bool) -> bool:
+        """Tell whether a job that has ended left a folder that it could resume from.
+
+        It `has_exited` by itself, or else was ended. What it wrote on SIGTERM counts, unless the
+        signal or the kill has cut a checkpoint short.
+        """
+        before = self._signal[1] if self._signal else self.settled
+        self.look()
+        if not (changed := differences(before, self.scan, self.logs)):
+            return True
+        sizes = {n: self.scan[n].size for n in changed if n in self.scan and self.scan[n].is_file}
+        written = {name: size for name, size in sizes.items() if not self._is_log(name)}
+        if self._unfinished(before) or processes.cut_short(self.root, self.root, written):
+            return False
+        if has_exited or not self._signal:
+            return has_exited
+        times = [self.scan[name].ctime_ns - self._signal[0] for name in written] or [0]
+        has_chosen = min(times) >= 0 or max(times) > _HANDLER_NS
+        return has_chosen and (self.is_settled or not was_killed)
+
+    def _note_changes(self, old: Scan, changed: list[str], now: float) -> None:
+        opened = processes.being_written(self.root)
+        self._opened = {name: self._opened.get(name, now) for name in opened if name in self.scan}
+        self.logs.update(name for name in self._opened if opened[name])
+        disturbed = [name for name in changed if not self._has_trickled(name, old)]
+        self._kinds = {
+            name: kind for name, kind in self._kinds.items() if now - kind.changed < QUIET_SECONDS
+        }
+        inodes = {status.inode for status in self.scan.values()} if disturbed else set()
+        replaced = set()
+        for name in disturbed:
+            kind = self._kinds.setdefault(_DIGITS.sub("#", name), _Kind(now))
+            if name in kind.names and _is_replaced(old.get(name), self.scan.get(name), inodes):
+                replaced.add(kind)
+            kind.names.add(name)
+            kind.changed = now
+            if name not in old and _DIGITS.search(name) and stat.S_ISDIR(self.scan[name].mode):
+                self._numbered[name] = now
+        for kind in replaced:
+            kind.rounds += 1
+        if disturbed:
+            if now - self._disturbed < QUIET_SECONDS:
+                self._pauses.append(now - self._disturbed)
+            self._disturbed = now
+        self._is_written = not all(self._may_stay_open(name, now) for name in self._opened)
+
+    def _has_trickled(self, name: str, old: Scan) -> bool:
+        """Tell whether a little has been added to a log. Any other change makes it no log."""
+        size, tail = self._tails.pop(name, (-1, b""))
+        if not (new := self.scan.get(name)) or not new.is_file:
+            self.logs.discard(name)
+            return False
+        is_added_to = _has_grown(old, self.scan, name) and 0 < new.size - size < _TRICKLE_BYTES
+        has_trickled = is_added_to and size >= 0 and self._tail(name, size) == tail
+        self._tails[name] = (new.size, self._tail(name, new.size))
+        if has_trickled and (self._is_log(name) or _is_line(self._tails[name][1])):
+            self.logs.add(name)
+            return True
+        if not _has_grown(old, self.scan, name) and name not in self._opened:
+            self.logs.discard(name)
+        return False
+
+    def _tail(self, name: str, size: int) -> bytes:
+        with suppress(OSError), open(f"{self.root}/{name}", "rb", buffering=0) as file:
+            return os.pread(file.fileno(), min(size, _TAIL_BYTES), max(0, size - _TAIL_BYTES))
+        return b""
+
+    def _is_log(self, name: str) -> bool:
+        return name in self.logs or bool(_LOG_NAME.search(name))
+
+    def _may_stay_open(self, name: str, now: float) -> bool:
+        seconds, tail = now - self._opened[name], self._tails.get(name, (0, b""))[1]
+        is_text = not self.scan[name].size or _is_line(tail)
+        if self._is_log(name) or (is_text and seconds > _TEXT_SECONDS):
+            self.logs.add(name)
+        return name in self.logs or seconds > _HELD_SECONDS
+
+    def _is_quiet(self, now: float) -> bool:
+        """Tell whether nothing has changed for long enough before `now`, when the scan began."""
+        if not all(kind.is_restless for kind in self._kinds.values()):
+            return False
+        if len(self.restless) < 2:  # One file cannot be out of step with itself.
+            return True
+        return now - self._disturbed > 0.7 * max(self._pauses, default=0)
+
+    def _unfinished(self, before: Scan | None = None) -> bool:
+        """Tell whether a new numbered folder lacks files that another of its kind has."""
+        now, before = time.monotonic(), self.settled if before is None else before
+        new = [n for n, at in self._numbered.items() if now - at < _UNFINISHED_SECONDS]
+        if not (new := [name for name in new if name in self.scan]):
+            return False
+        contents = self._contents([*before, *self.scan])
+        present = self._contents(self.scan)
+        return any(
+            present.get(folder, set()) < files
+            for folder in new
+            for other, files in contents.items()
+            if other != folder and _DIGITS.sub("#", other) == _DIGITS.sub("#", folder)
+        )
+
+    def _contents(self, names: Iterable[str]) -> dict[str, set[str]]:
+        """Return the kinds of the files that are directly in each folder, without logs."""
+        found: dict[str, set[str]] = {}
+        for name in names:
+            status = self.scan.get(name) or self.settled.get(name)
+            if status and status.is_file and not self._is_log(name):
+                folder, _, last = name.rpartition("/")
+                found.setdefault(folder, set()).add(_DIGITS.sub("#", last))
+        return found
+
+
+def _is_same(old: Status | None, new: Status | None) -> bool:
+    """Compare two statuses. A folder's times only repeat what its entries show."""
+    if old and new and stat.S_ISDIR(old.mode):
+        return old.mode == new.mode
+    return old == new
+
+
+def _has_grown(old: Scan, new: Scan, name: str) -> bool:
+    if not (name in old and name in new):
+        return False
+    return old[name][:2] == new[name][:2] and old[name].size <= new[name].size
+
+
+def _is_replaced(old: Status | None, new: Status | None, inodes: set[int]) -> bool:
+    """Tell whether a version of a file is gone, rather than renamed or still being written."""
+    if not old:
+        return False
+    if new and new.inode == old.inode:
+        return new.size <= old.size
+    return old.inode not in inodes or bool(new)
+
+
+def _is_line(tail: bytes) -> bool:
+    """Tell whether these are the last bytes of a line of text, or of a progress bar."""
+    return tail.endswith((b"\n", b"\r")) and not re.search(rb"[\x00-\x08\x0e-\x1a]", tail)

@@ -1,0 +1,155 @@
+"""Gets at a job's saves from a command: to download the last one, or to delete them all."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from sky_ext import errors, home, network
+from sky_ext.agent import filesystem
+from sky_ext.agent.checkpoints import saves
+from sky_ext.agent.checkpoints.saves import Chunks, Damaged, Entry, Part
+from sky_ext.agent.sync.blocks import ROOT
+from sky_ext.config import reader
+from sky_ext.controller import snapshot
+from sky_ext.managed import checkpoint_store, checkpoints
+from sky_ext.managed.checkpoint_store import Store
+from sky_ext.provision.local import machine as local_node
+from sky_ext.remote import connection, download_target
+from sky_ext.remote.connection import Agent
+from sky_ext.state import database, locks, managed, rented
+from sky_ext.state.records import Login
+from sky_ext.task.spec import Bucket
+from sky_ext.task.task import HeldTask
+
+_LOCK_SECONDS = 3600
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a job's saves are."""
+
+    series: str
+    held: HeldTask
+    bucket: Bucket | None
+
+
+def place_of(job_id: int) -> Place:
+    """Return where a job's saves are, as a handler."""
+    with database.snapshot():
+        job = managed.job(job_id)
+        submission = managed.submission(job.submission)
+    held = submission.stages[job.stage].held
+    return Place(checkpoints.series(job), held, checkpoints.bucket_of(submission, job, held.task))
+
+
+def set_aside(series: str) -> Path:
+    """Link the last save into a store of its own, which newer saves leave alone, as a handler."""
+    store, aside = Store(series), Store(f"{series}.aside")
+    aside.clear()
+    home.folder(checkpoint_store.FOLDER, aside.folder.name, "chunks")
+    with store.locked():
+        for path, save in store.saves():
+            with suppress(Damaged, FileNotFoundError, FileExistsError):
+                for chunk in saves.chunks_of(saves.parts_of(save)):
+                    os.link(f"{store.chunks.folder}/{chunk}", f"{aside.chunks.folder}/{chunk}")
+                os.link(path, aside.folder / path.name)
+                break
+            aside.chunks.keep_only(())
+    return aside.folder
+
+
+def drop_aside(series: str) -> None:
+    Store(f"{series}.aside").clear()
+
+
+def forget(job_ids: tuple[int, ...]) -> None:
+    """Delete the saves of those of these jobs that have ended, as a handler."""
+    with database.transaction():
+        ended = [job for job in managed.by_ids(job_ids) if job.outcome]
+        rented.mark_undelivered(job.submission for job in ended)
+        for job in ended:
+            managed.put_job(replace(job, saves=job.saves.afresh()))
+    checkpoints.prune()
+
+
+@contextmanager
+def bucket_agent(place: Place) -> Iterator[tuple[Agent, dict[str, str]]]:
+    """Yield an agent on this computer that reaches the job's bucket as its nodes do."""
+    assert place.bucket
+    task = place.held.stored.restored(snapshot.find_secrets(place.held, {}))
+    folder = home.folder(checkpoint_store.FOLDER, "agent")
+    with locks.exclusive("checkpoints agent", _LOCK_SECONDS):
+        local_node.start(folder)
+        try:
+            settings = {"local": True, "client": network.agent_client()}
+            home.write(folder / ".sky_ext/node.json", json.dumps(settings))
+            login = Login([], "", str(folder))
+            with closing(connection.connect("this computer", login, folder)) as agent:
+                yield agent, checkpoints.reach([agent], place.bucket, task, reader.load())
+        finally:
+            local_node.stop(folder)
+
+
+def unpack(save: Any, chunks: Chunks, inside: str | None, folder: Path) -> None:
+    """Make a save's files in a new folder, or only those at the path or pattern `inside` it.
+
+    If several ranks have files, each gets a folder of its own.
+    """
+    parts = {
+        f"rank-{rank}": _selected(each, inside) for rank, each in enumerate(saves.parts_of(save))
+    }
+    parts = {name: part for name, part in parts.items() if part.keys() - {ROOT}}
+    if inside and not parts:
+        raise errors.UsageError(
+            f"The last save has no {inside}.", "Leave the path out for all of it."
+        )
+    size = sum(entry.size for part in parts.values() for entry in part.values())
+    total, _, free = shutil.disk_usage(folder.parent)
+    if total and size > free:
+        cause = (
+            f"The checkpoints need {size / 1e6:,.0f} MB, and {free // 10**6:,} MB is free there."
+        )
+        raise errors.SkyExtError(cause, "Free some space, or name another folder.")
+    folder.mkdir()
+    for rank, part in parts.items():
+        root = str(folder / rank if len(parts) > 1 else folder)
+        saves.write_files(part, root, chunks.read)
+        saves.finish(part, root, _link_text)
+
+
+def _selected(part: Part, inside: str | None) -> Part:
+    """Return the entries at a path or pattern, with their parents and what their links lead to."""
+    if not inside:
+        return _harmless(part)
+    wanted = {name for name in part if download_target.covers(inside.split("/"), name)}
+    for name in [name for name in wanted if part[name].kind == saves.LINK]:
+        text = _link_text(name, part[name])
+        target = os.path.normpath(os.path.join(os.path.dirname(name), text))
+        wanted.update(each for each in part if filesystem.is_inside(each, target))
+    wanted.update(parent.as_posix() for name in list(wanted) for parent in Path(name).parents)
+    chosen = {name: each for name, each in part.items() if name in wanted}
+    twins = {name: part[each.data[0]] for name, each in chosen.items() if each.kind == saves.TWIN}
+    return _harmless({**chosen, **twins})
+
+
+def _harmless(part: Mapping[str, Entry]) -> Part:
+    """Return the entries without set-user-id bits, and with folders that the user can remove."""
+    return {
+        name: each._replace(
+            mode=each.mode & 0o777 | (0o700 if each.kind == saves.FOLDER else 0o600)
+        )
+        for name, each in part.items()
+    }
+
+
+def _link_text(name: str, entry: Entry) -> str:
+    """Return a link's text, relative if it led among the job's own files by an absolute path."""
+    text, *way = entry.data
+    return os.path.relpath(way[0], os.path.dirname(name) or ".") if way else text

@@ -1,0 +1,154 @@
+"""The last save, what is kept after it, and restarts after a job's own errors."""
+
+import pytest
+
+from tests.checkpoints.trainer import RUN, Trainer
+from tests.fakes.waiting import eventually
+from tests.support.jobs import L4, LOCAL, billing, let_go, rented
+from tests.support.rented import up, working
+
+pytestmark = pytest.mark.slow
+
+HOURLY = {"path": "ckpt", "every": "1h"}
+
+
+def downloaded(cli, *arguments):
+    cli.run("jobs", "download", 1, *arguments)
+    return (cli.cwd / "ckpt/step").read_text()
+
+
+def test_a_cancel_makes_a_last_save_which_stays_until_it_is_cleaned(cli, jobs, pods, trainer):
+    node = trainer.launch(checkpoints=HOURLY)
+    trainer.save(node, "echo 1 >step")
+    assert "has not ended" in cli.run("jobs", "clean", 1, "-y", check=False).stderr
+
+    trainer.write(node, "echo 2 >step; ln -s step latest")
+    cli.run("jobs", "cancel", 1)
+
+    jobs.until_over()
+    assert "Checkpoints of job 1: 4 B" in cli.run("status").stdout
+    assert downloaded(cli) == "2\n"
+    (cli.cwd / "ckpt/step").write_text("mine")
+    assert "ckpt.job-1" in cli.run("jobs", "download", 1).output
+    assert (cli.cwd / "ckpt/step").read_text() == "mine"
+    cli.run("jobs", "download", 1, "ckpt/latest", "one")
+    assert (cli.cwd / "one").read_text() == "2\n"
+
+    cli.run("jobs", "clean", "--all", "-y")
+    assert not trainer.stored() and "Checkpoints" not in cli.run("status").stdout
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("limit", [("--max-duration", "8s"), ("--max-cost", "0.002")])
+def test_a_limit_makes_a_last_save(cli, jobs, pods, trainer, limit):
+    trainer.launch(*limit, run=f"trap 'mkdir ckpt; echo last >ckpt/step; exit' TERM; {RUN}")
+
+    assert jobs.until_ended()["cause"] == "limit"
+
+    jobs.until_over()
+    assert downloaded(cli) == "last\n"
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("ending", ["cancel", "kill"])
+def test_half_a_checkpoint_never_replaces_a_whole_one(cli, jobs, pods, trainer, ending):
+    half = "echo 2 >ckpt/step; exec 3>ckpt/model; printf 'ha\\0lf' >&3; echo writing"
+    end = "sleep 600" if ending == "cancel" else "sleep 5; kill -9 $$"
+    node = trainer.launch(run=f"{RUN}; {half}; {end}")
+    trainer.save(node, "echo 1 >step; echo whole >model")
+
+    let_go(node)
+    jobs.until_logged("writing")
+    if ending == "cancel":
+        cli.run("jobs", "cancel", 1)
+
+    jobs.until_ended()
+    assert downloaded(cli) == "1\n" and (cli.cwd / "ckpt/model").read_text() == "whole\n"
+    assert "the last save stands" in jobs.log()
+
+
+def test_a_rerun_goes_on_unless_it_is_fresh(cli, jobs, task_file):
+    run = "mkdir -p ckpt; echo . >>ckpt/runs; echo run $(wc -l <ckpt/runs); exit 3"
+    jobs.launch(task_file(run=run, checkpoints="ckpt"), *LOCAL, check=False)
+
+    cli.run("jobs", "rerun", 1, "-y", check=False)
+    cli.run("jobs", "rerun", 1, "-y", "--fresh", check=False)
+
+    assert [line for line in jobs.log().splitlines() if line[:4] == "run "] == [
+        *("run 1", "run 2", "run 1")
+    ]
+    jobs.until_over()
+    assert len(list(cli.state.glob("checkpoints/1-*"))) == 1
+
+
+def test_a_store_without_room_keeps_its_last_save_and_then_the_disk(
+    cli, home, jobs, pods, task_file
+):
+    trainer = Trainer(jobs, pods, task_file)
+    node = trainer.launch()
+
+    trainer.write(node, "head -c 30000000 /dev/urandom >model")
+
+    eventually(lambda: "MB is free" in jobs.row()["checkpoint"]["warning"], 60, jobs.story)
+    assert "not being saved" in cli.run("jobs", "queue").stderr
+    cli.run("jobs", "cancel", 1)
+    assert jobs.row()["kept_on"] and pods.nodes and not billing(pods)
+
+
+@pytest.mark.full
+def test_a_node_without_room_for_a_copy_saves_all_the_same(cli, jobs, pods, trainer):
+    node = trainer.launch()
+    trainer.write(node, "head -c 60000000 /dev/urandom >model")
+    trainer.save(node, "echo 1 >step")
+    for disk in node.machine.disks:
+        disk.leave_free(70)
+
+    trainer.save(node, "head -c 30000000 /dev/urandom >other; echo 2 >step")
+
+    assert downloaded(cli) == "2\n" and (cli.cwd / "ckpt/other").stat().st_size == 30_000_000
+
+
+@pytest.mark.parametrize(("phase", "machines"), [("run", 2), ("setup", 3)])
+def test_a_restart_moves_when_the_machine_may_be_at_fault(jobs, pods, task_file, phase, machines):
+    recovery = {"max_restarts_on_errors": 2}
+    scripts = {"run": "true", phase: "exit 9"}
+    task = task_file(resources={**pods.one_node, "job_recovery": recovery}, **scripts)
+
+    result = jobs.launch(task, check=False)
+
+    row = jobs.row()
+    assert (result.exit_code, row["restarts"], row["recoveries"]) == (9, 2, 2)
+    assert rented(pods) == machines and "restart 2 of at most 2, on another" in result.stdout
+    jobs.until_over()
+
+
+def test_a_broken_sweep_does_not_rent_a_machine_for_each_trial(jobs, pods, task_file):
+    resources = {**pods.one_node, "job_recovery": {"max_restarts_on_errors": 2}}
+    task = task_file(resources=resources, run="exit 9")
+
+    jobs.launch(task, "--num-jobs", 6, "--max-parallel", 1, check=False)
+
+    assert {(row["status"], row["restarts"]) for row in jobs.rows()} == {("FAILED", 2)}
+    assert rented(pods) == 2
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.usefixtures("index")
+def test_a_rented_controller_keeps_them_and_hands_them_over(cli, jobs, pods, task_file):
+    controller = up(cli, pods, "--key", f"RUNPOD_API_KEY={pods.second_key()}")[1]
+    run = "mkdir -p ckpt; echo . >>ckpt/step; touch /tmp/begun; sleep 600"
+    assert "on its disk" in jobs.launch("-d", task_file(run=run, checkpoints="ckpt"), *L4).stderr
+    old = working(pods, controller)
+    eventually(lambda: jobs.row()["checkpoint"]["saved"], 60)
+
+    pods.delete_node(old)
+    working(pods, controller, old)
+    cli.run("jobs", "cancel", 1)
+
+    assert downloaded(cli) == ".\n.\n"
+    cli.run("controller", "down", "-y")
+    cli.run("jobs", "download", 1, "ckpt", "again")
+    assert (cli.cwd / "again/step").read_text() == ".\n.\n"
+    assert "Checkpoints of job 1" in cli.run("status").stdout
+    cli.run("jobs", "clean", 1, "-y")
+    assert "Checkpoints" not in cli.run("status").stdout

@@ -1,0 +1,141 @@
+"""When a folder counts as being between two checkpoints, on a clock that the test turns."""
+
+import os
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from sky_ext.agent.checkpoints import watch
+
+
+class Folder:
+    def __init__(self, path, monkeypatch):
+        self.path, self.now, self.settled = path, 0.0, []
+        clock = SimpleNamespace(
+            monotonic=lambda: self.now, thread_time=lambda: 0, time_ns=time.time_ns
+        )
+        monkeypatch.setattr(watch, "time", clock)
+        descriptors = watch.processes._descriptors
+        own = lambda _, inside: descriptors([os.getpid()], inside)  # noqa: E731
+        monkeypatch.setattr(watch.processes, "_descriptors", own)
+        self.watch = watch.Watch(str(path), watch.scan(str(path)))
+
+    def write(self, name, text="data", mode="w"):
+        (self.path / name).parent.mkdir(exist_ok=True)
+        with (self.path / name).open(mode) as file:
+            file.write(text)
+        os.utime(self.path / name, (self.now, self.now))
+
+    def wait(self, seconds):
+        """Return whether the folder has settled at any look in this time."""
+        found = []
+        for _ in range(round(seconds * 10)):
+            self.watch.look()
+            found.append(self.watch.is_settled)
+            self.now += 0.1
+        return any(found)
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    return Folder(tmp_path, monkeypatch)
+
+
+def test_files_that_are_written_one_after_the_other_settle_together(folder):
+    for name in ("model", "optimizer", "state.json"):
+        folder.write(name)
+        assert not folder.wait(2.5)
+
+    assert folder.wait(1)
+
+
+def test_a_checkpoint_that_is_held_open_is_waited_for(folder):
+    with (folder.path / "model.pt").open("wb", 0) as file:
+        file.write(b"\0half")
+        assert not folder.wait(60)
+
+    assert folder.wait(0.2)
+
+
+@pytest.mark.parametrize(
+    ("name", "mode", "data"),
+    [
+        ("train.log", "wb", b"no end of line"),
+        ("events.out.tfevents.1.host", "wb", b"\0\1"),
+        ("history", "ab", b"\0\1"),
+        ("progress", "wb", b"a line\n"),
+    ],
+)
+def test_a_log_that_is_held_open_holds_nothing_up(folder, name, mode, data):
+    with (folder.path / name).open(mode, 0) as file:
+        folder.write("model")
+        for _ in range(20):
+            file.write(data)
+            folder.wait(0.2)
+
+        assert folder.watch.is_settled and folder.watch.logs == {name}
+
+
+def test_a_log_that_is_opened_for_each_line_holds_nothing_up(folder):
+    for step in range(20):
+        folder.write("losses", f"{step}\n", "a")
+        folder.wait(0.2)
+
+    assert folder.watch.is_settled
+
+
+def test_a_counter_holds_nothing_up_and_hurries_nothing(folder):
+    def count(seconds):
+        found = []
+        for _ in range(seconds * 10):
+            folder.write("step", f"{folder.now:9.1f}")
+            found.append(folder.wait(0.1))
+        return any(found)
+
+    assert count(5)
+    folder.write("model")
+    assert not count(2)
+    folder.write("optimizer")
+    assert not count(2)
+    assert count(2)
+
+
+def test_checkpoints_in_quick_succession_settle_in_their_pauses(folder):
+    between = []
+    for step in range(10, 30):
+        folder.write("model", str(step))
+        assert not folder.wait(0.3)
+        folder.write("optimizer", str(step))
+        between.append(folder.wait(1))
+
+    assert all(between[5:])
+
+
+def test_shards_that_take_long_to_write_are_never_taken_for_such_checkpoints(folder):
+    for number in range(30):
+        folder.write(f"model-{number}-of-30.safetensors")
+        assert not folder.wait(2 if number % 2 else 1)
+
+
+def test_a_numbered_folder_is_unfinished_until_it_has_what_the_last_one_had(folder):
+    for name in ("model", "state.json"):
+        folder.write(f"checkpoint-10/{name}")
+    assert folder.wait(4)
+
+    folder.write("checkpoint-20/model")
+    assert not folder.wait(60)
+    assert not folder.watch.is_whole_at_end(has_exited=True, was_killed=False)
+
+    folder.write("checkpoint-20/state.json")
+    assert folder.wait(4)
+
+
+def test_a_folder_that_stays_smaller_is_saved_in_the_end(folder):
+    for name in ("run-1/model", "run-1/extra"):
+        folder.write(name)
+    assert folder.wait(4)
+
+    folder.write("run-2/model")
+
+    assert folder.wait(301)
