@@ -14,7 +14,7 @@ from sky_ext.cluster import logcopy
 from sky_ext.cluster.log_output import LogOutput
 from sky_ext.events import Output
 from tests.fakes.waiting import eventually
-from tests.support.jobs import LOCAL
+from tests.support.jobs import L4, let_go, node_with
 
 STAMP = r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d "
 TWO_HOURS_EAST = {"env": {"TZ": "EAST-2"}, "prelude": "import time; time.tzset()"}
@@ -59,15 +59,16 @@ def test_a_clusters_log_has_times_there_and_in_its_copy(cli, on_local):
 
 
 @pytest.mark.slow
-def test_trials_that_ran_while_this_computer_slept_have_their_true_times(cli, jobs, tmp_path):
-    wait = f"until [ $SKYPILOT_JOB_RANK = 0 -o -e {tmp_path}/go ]; do sleep .1; done"
-    run = f"{wait}; {SAY_TIME}; sleep .6; {SAY_TIME}; touch {tmp_path}/done$SKYPILOT_JOB_RANK"
+def test_trials_that_ran_while_this_computer_slept_have_their_true_times(cli, jobs, pods):
+    wait = "until [ $SKYPILOT_JOB_RANK = 0 -o -e /tmp/go ]; do sleep .1; done"
+    run = f"{wait}; {SAY_TIME}; sleep .6; {SAY_TIME}; touch /tmp/done$SKYPILOT_JOB_RANK"
     sweep = ("-n", "grid", "--num-jobs", 3, "--max-parallel", 1)
-    jobs.launch("-d", *LOCAL, *sweep, "--secret", "TOKEN=a-long-secret", run)
-    eventually(lambda: list(cli.state.glob("local/**/.sky_ext/jobs/3.json")))
+    jobs.launch("-d", *L4, *sweep, "--secret", "TOKEN=a-long-secret", run)
+    node = eventually(lambda: node_with(pods, "/tmp/done0"))
+    eventually(lambda: "3.json" in node.machine.run("ls ~/.sky_ext/jobs/"))
     with cli.asleep():
-        (tmp_path / "go").touch()
-        eventually((tmp_path / "done2").exists)
+        let_go(node)
+        eventually(node.machine.path("/tmp/done2").exists)
         time.sleep(2)
     cli.run("jobs", "wait", "grid")
 
