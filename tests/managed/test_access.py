@@ -166,3 +166,16 @@ def test_a_pool_job_and_a_later_stage_are_entered(cli, jobs, pods, task_file):
 
     assert cli.run("jobs", "ssh", 1, "echo $SHARED; cat base mine").stdout == "pool\nmade\nown\n"
     assert cli.run("jobs", "ssh", "both", "cat", "mine").stdout == "second\n"
+
+
+def test_the_checkpoints_folder_means_its_last_save(cli, jobs, task_file, tmp_path):
+    run = f"mkdir -p ckpt; echo 1 >ckpt/step; {gated(tmp_path / 'go')}; exit 3"
+    jobs.launch("-d", *LOCAL, task_file(run=run, checkpoints="ckpt"))
+    eventually(lambda: jobs.row()["checkpoint"]["saved"], 60, jobs.story)
+
+    whole = cli.run("jobs", "download", 1).stdout.strip()
+    (tmp_path / "go").touch()
+    jobs.until("FAILED")
+    cli.run("jobs", "download", 1, "~/sky_workdir/ckpt/step", "one")
+
+    assert [(cli.cwd / name).read_text() for name in (f"{whole}/step", "one")] == ["1\n"] * 2
