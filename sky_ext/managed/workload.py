@@ -6,8 +6,8 @@ machine is rented, what is at stake on it, and what becomes of its jobs when it 
 
 from __future__ import annotations
 
-import time
 from dataclasses import replace
+from datetime import datetime, timezone
 from functools import partial
 
 from sky_ext.controller import group, snapshot
@@ -166,8 +166,8 @@ class Jobs:
         else:
             # A head that has told of the attempt's end has also given all of its log.
             if attempt.started and not attempt.ended and (machine.loss or not job.called_off):
-                when = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(machine.seen))
-                missing = f"output may be missing here: any after {when} was lost with the machine"
+                when = f"{datetime.fromtimestamp(machine.seen, timezone.utc):%Y-%m-%d %H:%M:%S} UTC"
+                missing = f"output may be missing here: any after {when} is lost with the machine"
                 self._head.remark(job.id, missing)
             if attempt.started and not job.called_off and loss.cause is not LossCause.FAULTY:
                 again = "" if outcomes.runs_once(submission, job) else "; finding another"

@@ -64,12 +64,12 @@ def test_a_sweep_is_compared_and_only_a_success_is_named_best(cli, jobs, task_fi
 
 def test_a_lost_attempt_is_listed_and_a_time_limit_is_no_cancel(cli, jobs, pods, task_file):
     run = "echo loss >m.csv; echo 0.5 >>m.csv; printf 0.12 >>m.csv; sleep 600"
-    jobs.launch("-d", *L4, task_file(run=run, metrics="m.csv"), "--max-duration", "12s")
+    jobs.launch("-d", *L4, task_file(run=run, metrics="m.csv"), "--max-duration", "8s")
     eventually(lambda: jobs.row()["metrics"] == {"loss": 0.5}, 60, jobs.story)
     assert "No job has succeeded" in cli.run("jobs", "queue", "--sort", "loss").stdout
     assert [each["end"] for each in jobs.row()["attempts"]] == [None]
 
-    pods.preempt(pods.nodes[0])
+    pods.delete_node(pods.nodes[0])
     row = jobs.until("CANCELLED")
 
     shown = cli.run("jobs", "show", 1).stdout
@@ -79,9 +79,11 @@ def test_a_lost_attempt_is_listed_and_a_time_limit_is_no_cancel(cli, jobs, pods,
     assert lost["cost"] + ended["cost"] == pytest.approx(row["cost"], rel=0.2)
     assert lost["cluster"] in shown and "TIME_LIMIT" in shown and "CANCELLED" not in shown
     assert "TIME_LIMIT" in cli.run("jobs", "queue").stdout
+    assert row["metrics"] == {"loss": 0.5}
     assert jobs.log().count("output may be missing here") == 1
 
 
+@pytest.mark.full
 def test_a_record_stays_with_its_results(cli, jobs):
     def run(code):
         script = f"echo $SKYPILOT_MANAGED_JOB_ID >model; exit {code}"

@@ -16,8 +16,8 @@ TRAINER_STATE = {
 }
 
 
-def read(path, stale=None, is_final=True):
-    return metrics._reading({"path": str(path), "stale": stale}, SECRETS, is_final)
+def read(path, stale=None, is_whole=True):
+    return metrics._reading({"path": str(path), "stale": stale}, SECRETS, is_whole)
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_only_plain_files_are_opened(tmp_path):
 def test_utf_16_is_read_and_a_half_written_row_waits(tmp_path):
     (file := tmp_path / "m.csv").write_text("loss\n0.5\n0.2", "utf-16")
 
-    assert [read(file, is_final=each)["values"]["loss"] for each in (False, True)] == [0.5, 0.2]
+    assert [read(file, is_whole=each)["values"]["loss"] for each in (False, True)] == [0.5, 0.2]
 
 
 def test_sizes_are_bounded(tmp_path, monkeypatch):

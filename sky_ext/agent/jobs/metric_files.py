@@ -63,7 +63,7 @@ class Fields:
             self.has_more = True
 
 
-def read(file: IO[bytes], name: str, span: tuple[int, int], most: int, is_final: bool) -> Fields:
+def read(file: IO[bytes], name: str, span: tuple[int, int], most: int, is_whole: bool) -> Fields:
     """Read the values between these two offsets. Of rows, only the last `most` bytes are read."""
     (begin, end), fields = span, Fields()
     start = file.read(_START_BYTES)
@@ -84,7 +84,7 @@ def read(file: IO[bytes], name: str, span: tuple[int, int], most: int, is_final:
         _read_json(text, fields)
     else:
         header = opening.partition("\n")[0] + "\n" if begin else ""
-        _read_csv(header + text.lstrip("\r\n"), fields, is_final)
+        _read_csv(header + text.lstrip("\r\n"), fields, is_whole)
     if not fields.values:
         raise Unreadable(f"it has no {'whole JSON object' if is_json else 'CSV row'} with a value")
     return fields
@@ -125,9 +125,9 @@ def _documents(text: str) -> Iterator[Any]:
         start = found.start()
 
 
-def _read_csv(text: str, fields: Fields, is_final: bool) -> None:
+def _read_csv(text: str, fields: Fields, is_whole: bool) -> None:
     """Read rows under a header. An empty cell is no value, as in Lightning's metrics.csv."""
-    if not is_final:  # The last row may be half written.
+    if not is_whole:  # The last row may be half written.
         text = text[: text.rfind("\n") + 1]
     rows = _rows(text, max(",\t;", key=text[:_START_BYTES].partition("\n")[0].count))
     header = next(rows, [])

@@ -46,7 +46,9 @@ def finish(job: dict[str, Any], spec: dict[str, Any]) -> None:
     secrets = _secrets(spec)
     job["last_error"] = last_error.in_log(records.log_path(job["id"]), secrets)
     if start := node.load(_start_path(job["id"])):
-        job["metrics"] = _reading(start, secrets, is_final=True)
+        # Only a success has its exit on record by now. Any other end may have cut a row off.
+        is_whole = "exit" in (records.load(job["id"]) or {})
+        job["metrics"] = _reading(start, secrets, is_whole)
         # The node may go off while the results are saved.
         with node.locked("queue"), suppress(OSError):
             if stored := node.load(path := records.record_path(job["id"])):
@@ -63,7 +65,7 @@ def current(job: dict[str, Any]) -> dict[str, Any] | None:
     if spec := node.load(records.spec_path(job["id"])):
         return _watched.setdefault(job["id"], _Watch()).look(start, spec)
     # It has died with the head, and so have the secrets by which texts would be masked.
-    found = _reading(start, logs.Secrets(()), is_final=job["cause"] == "exit")
+    found = _reading(start, logs.Secrets(()), job["status"] == "SUCCEEDED")
     if job["has_secrets"]:
         found["values"] = {k: v for k, v in found["values"].items() if not isinstance(v, str)}
     return found
@@ -83,7 +85,7 @@ class _Watch:
         with suppress(OSError):
             if (stamp := _stamp(os.stat(start["path"]))) != self._stamp:
                 self._stamp, old = stamp, self._found["values"]
-                self._found = found = _reading(start, _secrets(spec), is_final=False)
+                self._found = found = _reading(start, _secrets(spec), False, _LIVE_BYTES)
                 if found["trouble"]:
                     found["values"] = {**old, **found["values"]}
         now = time.monotonic()
@@ -91,10 +93,12 @@ class _Watch:
         return self._found
 
 
-def _reading(start: dict[str, Any], secrets: logs.Secrets, is_final: bool) -> dict[str, Any]:
-    most = metric_files.MOST_BYTES if is_final else _LIVE_BYTES
+def _reading(
+    start: dict[str, Any], secrets: logs.Secrets, is_whole: bool, most: int = 0
+) -> dict[str, Any]:
+    most = most or metric_files.MOST_BYTES
     try:
-        fields = _read(start, most, is_final)
+        fields = _read(start, most, is_whole)
     except FileNotFoundError:
         return {"values": {}, "trouble": "the job did not write it"}
     except OSError as error:
@@ -108,7 +112,7 @@ def _reading(start: dict[str, Any], secrets: logs.Secrets, is_final: bool) -> di
     return {"values": values, "trouble": trouble}
 
 
-def _read(start: dict[str, Any], most: int, is_final: bool) -> Fields:
+def _read(start: dict[str, Any], most: int, is_whole: bool) -> Fields:
     with _opened(start["path"]) as file:
         status, stale, own_from = os.fstat(file.fileno()), start["stale"], 0
         if stale and stale["stamp"] == _stamp(status):
@@ -117,7 +121,7 @@ def _read(start: dict[str, Any], most: int, is_final: bool) -> Fields:
         if stale and status.st_size > (size := stale["stamp"][1]):
             own_from = size if _sample(file, size) == stale["sample"] else 0
         file.seek(0)
-        return metric_files.read(file, start["path"], (own_from, status.st_size), most, is_final)
+        return metric_files.read(file, start["path"], (own_from, status.st_size), most, is_whole)
 
 
 def _opened(path: str) -> IO[bytes]:

@@ -34,7 +34,7 @@ from sky_ext.cluster import (
 from sky_ext.cluster import submit as submitting
 from sky_ext.config import Config, reader
 from sky_ext.controller import accounts, host, inbox, snapshot
-from sky_ext.managed import head, scaling
+from sky_ext.managed import head, scaling, stage_results
 from sky_ext.provision import registry
 from sky_ext.serve import files, proxy, reconcile
 from sky_ext.state import (
@@ -418,6 +418,8 @@ class Simulation:
             (submitting.submit, serve),
             (collect.awaited, stand_ins.collect_awaited),
             (collect.before_teardown, _nothing),
+            # Its machines have no files to hand on to a pipeline's later tasks.
+            *((each, _nothing) for each in (stage_results.send, stage_results.check)),
             (proxy.Proxy, lambda _: self.history.proxy),
             (proxy.check_programs, _nothing),
         )
