@@ -222,7 +222,7 @@ def _seed(copy: Path, path: str, waited: Awaited) -> None:
 def _not_kept(submission: Submission, job: JobRecord, stage: int) -> errors.UsageError:
     name = submission.stages[stage].held.task.name
     cause = f"The results of {name or f'task {stage + 1}'}, which later tasks need, are not kept."
-    again = f"`sky-ext jobs rerun {job.id} --from {name or stage}` makes them again."
+    again = f"`sky-ext jobs rerun {job.id} --from {name or stage + 1}` makes them again."
     if left := [each for each in jobs.left_by_managed_jobs() if each.managed == job.id]:
         machine = _machine(folder(job.id), stage)
         if machine and is_expected(job.id, machine):

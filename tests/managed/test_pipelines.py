@@ -109,9 +109,8 @@ def seen(text):
 @pytest.mark.slow
 def test_later_tasks_find_the_newest_results_where_they_were_written(cli, jobs):
     fill(cli.cwd)
-    make = (
-        "mkdir -p ~/abs/out; echo 1 | tee out/{a,b,c,.gitignore} ~/abs/out/d e.json; ln -s a out/l"
-    )
+    make = "mkdir -p ~/abs/out; ln -s a out/l; "
+    make += "echo 1 | tee out/{a,b,c,.gitignore} ~/abs/out/{c,d} e.json"
     results = {"out": "runs", "~/abs/out": "runs", "*.json": "tables"}
     first = {"workdir": ".", "run": f"test -e config.json; {make}", "results": results}
     second = {"workdir": ".", "run": "echo 2 >out/a; rm out/b", "results": {"out": "second"}}
@@ -129,7 +128,21 @@ def test_later_tasks_find_the_newest_results_where_they_were_written(cli, jobs):
     assert sorted(each.name for each in (cli.cwd / "second/out").iterdir()) == ["a", "l"]
     assert (cli.cwd / "runs/out/b").read_text() == "1\n"
     jobs.until_over()
-    assert not list(cli.state.glob("stage-results-*/*"))
+
+
+@pytest.mark.slow
+def test_a_rerun_from_a_task_has_new_code_and_the_same_results(cli, jobs):
+    (cli.cwd / "score.sh").write_text("echo saw $(cat out/*)")
+    first = {"run": "echo began; mkdir out; echo new >out/model", "results": {"out": "."}}
+    second = {"name": "score", "workdir": ".", "run": "sh score.sh"}
+    jobs.launch(*LOCAL, write(cli, first, second))
+    jobs.until_over()
+    fill(cli.cwd, ["out/model", "out/more"])
+    (cli.cwd / "score.sh").write_text("echo saw again $(cat out/*)")
+
+    cli.run("jobs", "rerun", "-y", 1, "--from", "score", "--workdir", ".", timeout=60)
+
+    assert seen(jobs.log()) == ["new", "again new"] and jobs.log().count("began") == 1
 
 
 @pytest.mark.slow
