@@ -94,6 +94,11 @@ def label(rank: int) -> str:
     return "head" if rank == 0 else f"worker{rank}"
 
 
+def are_ids(word: str) -> bool:
+    """Return whether a word is a job's id, or several with commas or spaces between them."""
+    return bool(re.fullmatch(r"\s*[0-9]+([,\s]+[0-9]+)*\s*", word))
+
+
 def first_few(names: Sequence[str], most: int = 3) -> str:
     """Join the first few names for a message, and count the rest."""
     shown = ", ".join(name if name.isprintable() else ascii(name) for name in names[:most])

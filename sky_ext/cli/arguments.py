@@ -10,7 +10,7 @@ import os
 import re
 import shlex
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -22,6 +22,7 @@ import sky_ext
 from sky_ext import names
 from sky_ext.errors import StateError, UsageError
 from sky_ext.task import policies, secrets, variables
+from sky_ext.task.changes import Changes
 from sky_ext.task.parsing import ProblemReport, from_python
 from sky_ext.task.policies import SHORTEST_IDLE
 from sky_ext.task.spec import Limits
@@ -30,6 +31,7 @@ from sky_ext.task.task import Task, read_file, read_mapping, read_pipeline
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 Options = Mapping[str, Any]
 _FILE_NAME = re.compile(r"\.(ya?ml|json)(\.txt)?$|^/dev/(stdin|fd/[0-9]+)$", re.IGNORECASE)
+_IGNORED_FLAGS = ("--network-tier", "--local-disk", "--priority")
 # These flags stand for the key of the same name. Each has a metavar and a help text, without which
 # it is hidden.
 _KEY_FLAGS = {
@@ -46,9 +48,7 @@ _KEY_FLAGS = {
     "--workdir": ("FOLDER", "The folder to send to ~/sky_workdir."),
     "--git-url": ("URL", "Clone the workdir from this repository."),
     "--git-ref": ("REF", "The branch, tag or commit to clone."),
-    **dict.fromkeys(
-        ("--cloud", "--region", "--zone", "--network-tier", "--local-disk", "--priority"), ("", "")
-    ),
+    **dict.fromkeys(("--cloud", "--region", "--zone", *_IGNORED_FLAGS), ("", "")),
 }
 _OVERRIDES = (
     *(flag[2:].replace("-", "_") for flag in _KEY_FLAGS),
@@ -102,13 +102,15 @@ def _recorded() -> list[str]:
 
 def ids_or_names(_: click.Context, __: click.Parameter, words: tuple[str, ...]) -> list[int | str]:
     """Turn the words that select jobs into ids where they are numbers. This is a click callback."""
-    found = [int(word) if word.isascii() and word.isdigit() else word for word in words]
+    found: list[int | str] = []
+    for word in words:  # A command's output may come as one word, with a line for each id.
+        found += map(int, word.replace(",", " ").split()) if names.are_ids(word) else [word]
     if 0 in found:
         raise click.BadParameter("Jobs are numbered from 1.")
     return found
 
 
-def _combined(*options: Callable[[Any], Any]) -> Callable[[_Command], _Command]:
+def combined(*options: Callable[[Any], Any]) -> Callable[[_Command], _Command]:
     def decorate(command: _Command) -> _Command:
         for option in reversed(options):
             command = option(command)
@@ -121,35 +123,51 @@ def _repeated(*names: str, metavar: str, help: str) -> Callable[[Any], Any]:
     return click.option(*names, multiple=True, metavar=metavar, help=help)
 
 
-secret_options = _combined(
+secret_options = combined(
     _repeated("--env", metavar="NAME[=VALUE]", help="A variable; with no value, your shell's."),
     _repeated("--env-file", metavar="FILE", help="Variables from a .env file."),
     _repeated("--secret", metavar="NAME[=VALUE]", help="As --env, but never stored or logged."),
     _repeated("--secret-file", metavar="FILE", help="Secrets from a .env file."),
 )
 
-task_options = _combined(
+
+def _key_options(flags: Iterable[str]) -> Callable[[Any], Any]:
+    described = ((flag, *_KEY_FLAGS[flag]) for flag in flags)
+    return combined(
+        *(click.option(f, metavar=meta, help=text, hidden=not text) for f, meta, text in described),
+        click.option(
+            "-t", "--instance-type", metavar="TYPE", help="The cloud's name for the machine."
+        ),
+        click.option("--use-spot/--no-use-spot", default=None, help="Rent preemptible machines."),
+        _repeated("--ports", metavar="PORT[-PORT]", help="TCP ports to publish."),
+    )
+
+
+_config_option = _repeated(
+    "--config", "task_config", metavar="CLOUD.KEY=VALUE", help="A cloud's setting."
+)
+task_options = combined(
     click.option("-n", "--name", "task_name", metavar="NAME", help="The task's name."),
-    *(
-        click.option(flag, metavar=metavar, help=text, hidden=not text)
-        for flag, (metavar, text) in _KEY_FLAGS.items()
-    ),
-    click.option("-t", "--instance-type", metavar="TYPE", help="The cloud's name for the machine."),
-    click.option("--use-spot/--no-use-spot", default=None, help="Rent preemptible machines."),
-    _repeated("--ports", metavar="PORT[-PORT]", help="TCP ports to publish."),
+    _key_options(_KEY_FLAGS),
     _repeated("--results", metavar="PATH[=TO]", help="Bring this back, to a folder or a bucket."),
     secret_options,
-    _repeated("--config", "task_config", metavar="CLOUD.KEY=VALUE", help="A cloud's setting."),
+    _config_option,
+)
+# These are the task's flags that can change it after its submission.
+change_options = combined(
+    _key_options([flag for flag in _KEY_FLAGS if flag not in _IGNORED_FLAGS]),
+    secret_options,
+    _config_option,
 )
 
-race_options = _combined(
+race_options = combined(
     click.option("--race", metavar="N", help="Rent up to N offers at once; keep the first ready."),
     click.option(
         "--race-after", metavar="TIME", help="Rent one more only when the last is this late: 3m."
     ),
 )
 
-limit_options = _combined(
+limit_options = combined(
     click.option(
         "-i",
         "--idle-minutes-to-autostop",
@@ -165,7 +183,7 @@ limit_options = _combined(
     click.option("--gpu-idle", metavar="TIME", help="End a job whose GPUs stay at 0% this long."),
 )
 
-managed_limit_options = _combined(
+managed_limit_options = combined(
     click.option(
         "-i",
         "--idle-minutes-to-autostop",
@@ -195,17 +213,7 @@ def read_tasks(
     entrypoint: Sequence[str], options: Options, pipeline: bool = True, is_file: bool = False
 ) -> tuple[str | None, list[Task]]:
     """Return a pipeline's name, if it has one, and its tasks, with the flags applied."""
-    given = {name: options[name] for name in _OVERRIDES if options.get(name) not in (None, ())}
-    given.update(
-        name=options.get("task_name"), config=_cloud_settings(options.get("task_config", ()))
-    )
-    given["results"] = dict(map(_result_pair, options.get("results", ())))
-    notices = []
-    secrets.remember_files(options.get("secret_file", ()))
-    for kind in ("env", "secret"):
-        pairs, files = options.get(kind, ()), options.get(f"{kind}_file", ())
-        given[f"{kind}s"], more = variables.from_flags(f"--{kind}", pairs, files)
-        notices += more
+    given, notices = _overrides(options)
     name = None
     if not (path := Path(entrypoint[0]).expanduser() if is_file else _task_file(entrypoint)):
         tasks = [read_mapping({"run": _command(entrypoint)}, given, label=_flag_name)]
@@ -223,6 +231,35 @@ def read_tasks(
     for task in tasks:
         secrets.remember_files_of(task)
     return name, tasks
+
+
+def read_changes(options: Options) -> tuple[dict[str, Any], list[str]]:
+    """Return the overrides that the flags give for a task that is submitted, and notices."""
+    if options.get("down"):
+        raise UsageError("A job's machines are always deleted at its end.", "Leave out --down.")
+    read_limits(options)  # Its errors name the flags as they are spelled.
+    given, notices = _overrides(options)
+    given.update({key: options.get(key) for key in ("max_cost", "max_duration", "gpu_idle")})
+    given["autostop"] = options.get("idle_minutes")
+    given = {key: value for key, value in given.items() if value not in (None, {})}
+    Changes.read(given, _flag_name)
+    return given, notices
+
+
+def _overrides(options: Options) -> tuple[dict[str, Any], list[str]]:
+    """Return the task's keys that the flags give, apart from its limits, and notices."""
+    given = {name: options[name] for name in _OVERRIDES if options.get(name) not in (None, ())}
+    given.update(
+        name=options.get("task_name"), config=_cloud_settings(options.get("task_config", ()))
+    )
+    given["results"] = dict(map(_result_pair, options.get("results", ())))
+    notices = []
+    secrets.remember_files(options.get("secret_file", ()))
+    for kind in ("env", "secret"):
+        pairs, files = options.get(kind, ()), options.get(f"{kind}_file", ())
+        given[f"{kind}s"], more = variables.from_flags(f"--{kind}", pairs, files)
+        notices += more
+    return given, notices
 
 
 def read_limits(options: Options) -> Limits:

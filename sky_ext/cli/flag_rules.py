@@ -35,7 +35,7 @@ OVERRIDDEN = {
         ("--verbose", "--ip --endpoints --endpoint --watch"),
         ("--all-owners", "--watch"),
     ],
-    "logs": [("--tail --follow", "--status")],
+    "logs": [("--tail --follow --timestamps", "--status")],
     "gpus": [("--infra --cloud --region --use-spot --all --all-regions --verbose", "--names")],
     "cost-report": [("--days", "--all")],
     "jobs launch": [("--accept-unenforced-limits", "--pool")],
@@ -150,7 +150,7 @@ def _review_verbose(values: Mapping[str, Any], words: Sequence[str]) -> None:
     given = values.get("entrypoint")
     if not (values.get("verbose") is True and isinstance(given, tuple) and given):
         return
-    first = given[0]
+    first = next((word for word in given if not word.isdigit()), given[0])  # Those are jobs' ids.
     if values.get("dryrun") or first.lower().endswith((".yaml", ".yml")) or first.split()[1:]:
         return
     ours = words[: words.index("--")] if "--" in words else words

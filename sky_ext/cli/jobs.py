@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import click
@@ -14,15 +15,66 @@ from sky_ext import parallel
 from sky_ext.cli import arguments, checkpoints, jobs_access, jobs_queue, terminal
 from sky_ext.cli.jobs_access import finish, follow_jobs
 from sky_ext.cli.jobs_queue import name_option, named, selection, show_warnings
-from sky_ext.cli.plan import jobs_confirmation, jobs_dry_run, verbose_option
+from sky_ext.cli.plan import (
+    View,
+    jobs_confirmation,
+    jobs_dry_run,
+    no_offer,
+    rerun_confirmation,
+    show_reruns,
+    verbose_option,
+)
 from sky_ext.cli.pools import pool
 from sky_ext.cli.progress import Progress
 from sky_ext.errors import UsageError
 from sky_ext.events import Event, Notice, Report, Step
+from sky_ext.task import sweep_file
 
 _CANCEL_SECONDS = 120
+_NONE_FAILED = "None of these has failed or been cancelled."
 
-_detach = click.option("-d", "--detach-run", "detach", is_flag=True, help="Return once submitted.")
+_detach = click.option(
+    "-d", "--detach-run", "detach", is_flag=True, help="Print the ids, and return."
+)
+_managed_options = arguments.combined(
+    click.option(
+        "--max-parallel", type=int, metavar="N", help="A sweep's most machines. Default: 4."
+    ),
+    click.option("--trial-gpus", type=float, metavar="N", help="GPUs per trial. Default: all."),
+    click.option("--job-recovery", metavar="STRATEGY", help="EAGER_NEXT_REGION, FAILOVER or NONE."),
+    click.option(
+        "--keep-failed", metavar="TIME", help="Keep a failed job's machine this long: 30m."
+    ),
+    click.option("--max-wait", metavar="TIME", help="Wait this long for capacity. Default: 12h."),
+    arguments.race_options,
+    arguments.managed_limit_options,
+)
+
+
+class _Launch(click.Command):
+    """Lets --depends-on take all the ids that follow it, as `$(...)` gives those of a sweep."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        words: list[str] = []
+        for word in args:
+            follows = words[-2:-1] == ["--depends-on"] or "".join(words[-1:]).startswith(
+                "--depends-on="
+            )
+            if follows and word.isascii() and word.isdigit() and "--" not in words:
+                words[-1] += f",{word}"
+            else:
+                words.append(word)
+        return super().parse_args(ctx, words)
+
+
+def _dependencies(
+    context: click.Context, option: click.Parameter, given: tuple[str, ...]
+) -> list[int | str]:
+    """Return the jobs that the --depends-on flags name. This is a click callback."""
+    words = tuple(word.strip() for each in given for word in each.split(","))
+    if "" in words:
+        raise click.BadParameter("A job is missing. Check any shell variable that supplies it.")
+    return arguments.ids_or_names(context, option, words)
 
 
 @click.group()
@@ -49,7 +101,7 @@ for verb in (pool, *jobs_queue.VERBS, *jobs_access.VERBS, *checkpoints.VERBS):
     jobs.add_command(verb)
 
 
-@jobs.command()
+@jobs.command(cls=_Launch)
 @click.argument("entrypoint", metavar="FILE|COMMAND", nargs=-1, type=click.Path(readable=False))
 @terminal.yes_option
 @_detach
@@ -58,16 +110,18 @@ for verb in (pool, *jobs_queue.VERBS, *jobs_access.VERBS, *checkpoints.VERBS):
 @terminal.output_option
 @click.option("--num-jobs", type=int, default=1, metavar="N", help="Run N copies, as a sweep.")
 @click.option("--sweep", multiple=True, metavar="NAME=A,B", help="A trial for each value.")
-@click.option("--max-parallel", type=int, metavar="N", help="A sweep's most machines. Default: 4.")
-@click.option("--trial-gpus", type=float, metavar="N", help="GPUs per trial. Default: all.")
+@click.option("--sweep-file", metavar="FILE", help="A trial for each row of this CSV file.")
 @click.option("-p", "--pool", metavar="NAME", help="Run on this pool's workers.")
-@click.option("--job-recovery", metavar="STRATEGY", help="EAGER_NEXT_REGION, FAILOVER or NONE.")
-@click.option("--keep-failed", metavar="TIME", help="Keep a failed job's machine this long: 30m.")
-@click.option("--max-wait", metavar="TIME", help="Wait this long for capacity. Default: 12h.")
+@click.option(
+    "--depends-on",
+    multiple=True,
+    metavar="JOB,...",
+    callback=_dependencies,
+    help="Start after these succeed, and be cancelled otherwise.",
+)
 @click.option("-c", "--cluster", hidden=True)
 @click.option("-r", "--retry-until-up", is_flag=True, hidden=True)  # A job does this anyway.
-@arguments.race_options
-@arguments.managed_limit_options
+@_managed_options
 @arguments.task_options
 def launch(entrypoint: tuple[str, ...], yes: bool, detach: bool, **options: Any) -> int:
     """Run a task, a pipeline or a sweep.
@@ -80,16 +134,19 @@ def launch(entrypoint: tuple[str, ...], yes: bool, detach: bool, **options: Any)
       sky-ext jobs launch train.yaml --sweep LR=1e-3,1e-4 --sweep BATCH=32,64
     """
     sweep = _sweep_grid(options["sweep"])
-    options["strategy"] = options["job_recovery"]
-    given = [key for key in ("strategy", "keep_failed", "max_wait") if options[key] is not None]
-    options["job_recovery"] = {key: options[key] for key in given} or None
+    file = options["sweep_file"]
+    trials = sweep_file.read(Path(file).expanduser()) if file else []
+    # A column with an empty cell needs the task's own value, which --env may give.
+    swept = [*sweep, *(n for row in trials[:1] for n in row if all(n in e for e in trials))]
+    options = _with_recovery(options)
     options["task_name"] = options["task_name"] or options["cluster"]
-    if both := sweep.keys() & {pair.partition("=")[0] for pair in options["env"]}:
-        raise UsageError(f"--env and --sweep both give {min(both)}.", "Remove one.")
-    options["env"] = (*options["env"], *(f"{name}=${{{name}}}" for name in sweep))
+    if both := {*swept} & {pair.partition("=")[0] for pair in options["env"]}:
+        flag = "--sweep" if min(both) in sweep else "--sweep-file"
+        raise UsageError(f"--env and {flag} both give {min(both)}.", "Remove one.")
+    options["env"] = (*options["env"], *(f"{name}=${{{name}}}" for name in swept))
     name, tasks = arguments.read_tasks(entrypoint, options)
-    keys = ("num_jobs", "max_parallel", "trial_gpus", "pool")
-    order = {"sweep": sweep, **{key: options[key] for key in keys}}
+    keys = ("num_jobs", "max_parallel", "trial_gpus", "pool", "depends_on")
+    order = {"sweep": sweep, "trials": trials or None, **{key: options[key] for key in keys}}
     order["accept_unenforced"] = options["accept_unenforced_limits"]
     if options["dryrun"]:
         with Progress(quiet_steps=True) as progress:
@@ -106,7 +163,20 @@ def launch(entrypoint: tuple[str, ...], yes: bool, detach: bool, **options: Any)
     )
     if found is not None and options["output"] == "json":
         terminal.print_json([vars(job) for job in found])
+    elif found is not None and detach:
+        _print_ids(found)
     return finish(found, detach)
+
+
+def _with_recovery(options: dict[str, Any]) -> dict[str, Any]:
+    """Return the options with the three flags of `job_recovery` as that one key."""
+    flags = {**options, "strategy": options["job_recovery"]}
+    keys = ("strategy", "keep_failed", "max_wait")
+    return {**options, "job_recovery": {k: flags[k] for k in keys if flags[k] is not None} or None}
+
+
+def _print_ids(found: Sequence[api.ManagedJob]) -> None:
+    terminal.result("\n".join(str(job.id) for job in found))
 
 
 @jobs.command()
@@ -159,34 +229,60 @@ def _only_steps(report: Report) -> Report:
 @name_option
 @terminal.yes_option
 @_detach
-@arguments.secret_options
+@click.option("--dryrun", is_flag=True, help="Show what would run, and change nothing.")
+@verbose_option
+@click.option("--from", "from_stage", metavar="STAGE", help="Start at this task: name or number.")
+@click.option("--fresh", is_flag=True, help="Start without the checkpoints.")
+@_managed_options
+@arguments.change_options
 def rerun(
     chosen: list[int | str], names: tuple[str, ...], yes: bool, detach: bool, **options: Any
 ) -> int:
-    """Run the jobs or trials that did not succeed again.
+    """Run the jobs or trials that did not succeed again, with any changes that the flags give.
 
-    They keep their ids, files, variables and price ceiling, so the flags below only supply their
-    secrets. Once all had ended, max_cost counts anew.
+    They keep their ids, their checkpoints, and all that you do not change. With --from, a pipeline
+    that has succeeded runs again too.
 
     \b
     Example:
       sky-ext jobs rerun my-sweep
+      sky-ext jobs rerun 3 --env BATCH=16 --gpus H100 --workdir .
     """
     if not (chosen := [*chosen, *names]):
         raise UsageError("Give a job's id or a sweep's name.", "`sky-ext jobs queue` lists them.")
-    ended = [job for job in api.queue(*chosen) if job.status.is_final]
-    if not (ids := [job.id for job in ended if job.status != "SUCCEEDED"]):
-        terminal.say("None of these has failed or been cancelled.")
+    changes, notices = arguments.read_changes(_with_recovery(options))
+    for notice in notices:
+        terminal.say(notice)
+    changes |= {key: options[key] for key in ("from_stage", "fresh", "max_parallel", "trial_gpus")}
+    changes["accept_unenforced"] = options["accept_unenforced_limits"]
+    changes["secret_files"] = (*options["secret_file"], *options["env_file"])
+    with Progress(quiet_steps=options["dryrun"]) as progress:
+        if options["dryrun"]:
+            plans = api.rerun_plan(*chosen, report=progress, **changes)
+            progress.pause()
+            return _show_dry_rerun(plans, options["verbose"])
+        confirm = rerun_confirmation(yes, options["verbose"], progress)
+        started = api.rerun(*chosen, confirm=confirm, report=progress, **changes)
+    if not (ids := [job.id for job in started]):
+        terminal.say(_NONE_FAILED)
         return 0
-    if not yes:
-        terminal.confirm(f"Run {named(ids)} again?")
-    found: list[api.ManagedJob] | None = api.rerun(*ids, secrets=arguments.read_secrets(options))
-    if not found:  # Another command was quicker.
-        found = api.queue(ids)
-    if not detach:
-        progress = Progress()
-        found = follow_jobs(progress, lambda: api.logs(*ids, report=progress), lambda: ids)
-    return finish(found, detach)
+    if detach:
+        _print_ids(started)
+        return finish(started, True)
+    progress = Progress()
+    return finish(
+        follow_jobs(progress, lambda: api.logs(*ids, report=progress), lambda: ids), False
+    )
+
+
+def _show_dry_rerun(plans: Sequence[api.RerunPlan], verbose: bool) -> int:
+    show_reruns(plans, View(False, verbose))
+    if not plans:
+        terminal.say(_NONE_FAILED)
+    for plan in (one for each in plans if each.plan for one in each.plan.plans):
+        if not plan.worth_retrying:
+            raise no_offer(plan)
+    return 0
 
 
 @jobs.command()

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import click
 
 from sky_ext.cli import terminal
+from sky_ext.cli.jobs_queue import named
 from sky_ext.cli.progress import Progress
 from sky_ext.cli.terminal import counted, duration, money
 from sky_ext.errors import LaunchFailed
@@ -20,7 +21,7 @@ from sky_ext.task.spec import GitSource, Recovery
 
 if TYPE_CHECKING:
     from sky_ext import Choice, Limits, Offer, Plan, Race, RuledOut, Task
-    from sky_ext.jobs import JobsPlan
+    from sky_ext.jobs import JobsPlan, RerunPlan
 
 # A host is a gateway or a controller, which runs no task of the user's.
 Use = Literal["cluster", "job", "pool", "replica", "host"]
@@ -42,6 +43,7 @@ class View:
 
     err: bool = True
     verbose: bool = False
+    with_files: bool = True  # A rerun's plan does not know the files that the job already has.
 
     def write(self, text: str, **style: Any) -> None:
         (terminal.say if self.err else terminal.result)(text, **style)
@@ -155,6 +157,42 @@ def jobs_dry_run(plan: JobsPlan, tasks: Sequence[Task], output: str, verbose: bo
     return 0
 
 
+def rerun_confirmation(
+    yes: bool, verbose: bool, progress: Progress
+) -> Callable[[Sequence[RerunPlan]], bool]:
+    """Return a callback that shows what a rerun will do, and asks for consent."""
+
+    def confirm(plans: Sequence[RerunPlan]) -> bool:
+        progress.pause()
+        show_reruns(plans, View(verbose=verbose))
+        if not yes:
+            is_dearer = any(each.may_cost_more for each in plans)
+            price = ", although that may cost more" if is_dearer else ""
+            jobs = named([job for each in plans for job in each.jobs])
+            terminal.confirm(f"Run {jobs} again{price}?", default=not is_dearer)
+        return True
+
+    return confirm
+
+
+def show_reruns(plans: Sequence[RerunPlan], view: View) -> None:
+    """Show what a rerun does with each job or sweep."""
+    for each in plans:
+        start = ""
+        if each.first_task or each.tasks[1:]:
+            name = each.tasks[0].name
+            start = f", from task {each.first_task + 1}{f' ({name})' if name else ''}"
+        view.write(f"Rerun of {named(each.jobs)} ({each.name}){start}:", bold=True)
+        for line in each.changes or ["No changes."]:
+            view.write(f"  {line}")
+        if versions := dict.fromkeys(filter(None, each.code)):
+            view.write(f"Code: {', '.join(versions)}")
+        if each.plan:
+            _show_jobs_plan(each.plan, each.tasks, replace(view, with_files=False))
+        price = ["It may cost more than was approved at its launch."] if each.may_cost_more else []
+        view.close((*each.notices, *price), (), each.warnings)
+
+
 def _show_jobs_plan(plan: JobsPlan, tasks: Sequence[Task], view: View) -> None:
     for position, (each, task) in enumerate(zip(plan.plans, tasks, strict=False)):
         earlier = [other for other in plan.plans[:position] if _has_same_offers(other, each)]
@@ -175,7 +213,7 @@ def _show_jobs_plan(plan: JobsPlan, tasks: Sequence[Task], view: View) -> None:
         costs += f", plus about {money(traffic * plan.machines)} of traffic"
     if not plan.plans:
         view.write(f"{jobs} for the pool's workers.")
-        for task in tasks:
+        for task in tasks if view.with_files else ():
             view.write(_brought_home(task, "job", view))
     elif not plan.num_jobs:
         view.write(f"Pool: up to {plan.machines} workers, at {costs}.", bold=True)
@@ -393,7 +431,7 @@ def _managed_limits(limits: Limits, recovery: Recovery) -> list[str]:
 
 def _files(plan: Plan, task: Task, use: Use, view: View) -> Iterator[str]:
     """Yield the lines on what is sent, and on what is brought home."""
-    if use == "host" or plan.dearer:
+    if use == "host" or plan.dearer or not view.with_files:
         return
     sent = [
         f"{_path(each.source)} ({counted(each.files, 'file')}, {terminal.size(each.size)})"

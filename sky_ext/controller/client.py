@@ -72,6 +72,10 @@ class Client:
     def rented(self) -> Client:
         return self._at(True)
 
+    @property
+    def local(self) -> Client:
+        return self._at(False)
+
     def of_jobs(self, ids: Iterable[int]) -> list[tuple[Client, tuple[int, ...]]]:
         """Return each controller that has some of these jobs, with their ids.
 
@@ -113,9 +117,14 @@ class Client:
             return self._at(False)
         if pool and not creates_pool:
             return self.rented
+        return self._at(not self.uses_own_machines(tasks))
+
+    @staticmethod
+    def uses_own_machines(tasks: Sequence[Task]) -> bool:
+        """Return whether a task may run on machines that only this computer can reach."""
         named = {each.cloud for task in tasks for each in task.candidates}
         clouds = (registry.load(e, reader.load()) for e in registry.installed() if e in named)
-        return self._at(not any(cloud.capabilities.machines == "own" for cloud in clouds))
+        return any(cloud.capabilities.machines == "own" for cloud in clouds)
 
     def for_gateway(self, name: str, cloud: str) -> Client:
         """Return the client for `gateway up`. A rented controller takes one that it can rent."""
@@ -242,16 +251,8 @@ def _with_paths_there(held: HeldTask, its_home: Path) -> HeldTask:
         name: handlers.outbox_folder(its_home, held.handle, place.resolve())
         for name, place in task.local_results.items()
     }
-    buckets = tuple(
-        replace(each, uploads=tuple(_moved(path, its_home) for path in each.uploads))
-        for each in task.buckets
-    )
+    paths = {path: _moved(path, its_home) for path in snapshot.local_paths(task)}
     moved = replace(
-        task,
-        workdir=_moved(task.workdir, its_home) if isinstance(task.workdir, Path) else task.workdir,
-        file_mounts={place: _moved(path, its_home) for place, path in task.file_mounts.items()},
-        buckets=buckets,
-        results={**task.results, **results},
-        drives=(),
+        snapshot.with_paths(task, paths), results={**task.results, **results}, drives=()
     )
     return replace(held, stored=replace(held.stored, task=moved))

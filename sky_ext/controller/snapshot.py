@@ -44,10 +44,8 @@ def hold(task: Task, report: Report) -> tuple[HeldTask, dict[str, str]]:
 
 def take(task: Task, handle: str, report: Report) -> Task:
     """Copy the files that a sync would send, and return the task with the copies' paths."""
-    workdir = [task.workdir] if isinstance(task.workdir, Path) else []
-    uploads = [path for bucket in task.buckets for path in bucket.uploads]
     files.remember_secrets(task)
-    listed = {path: listing.read(path) for path in (*workdir, *task.file_mounts.values(), *uploads)}
+    listed = {path: listing.read(path) for path in local_paths(task)}
     size = sum(signatures.size(each) for found in listed.values() for each in found.files.values())
     _check_room(size)
     if size > _NOTICEABLE_BYTES:
@@ -65,9 +63,45 @@ def take(task: Task, handle: str, report: Report) -> Task:
             cause = f"Cannot copy {error.filename}: {error.strerror}."
             raise TaskError(cause, "Mend that, or list the path in .skyignore.") from error
         raise
+    return with_paths(task, copies)
+
+
+def adopt(held: HeldTask) -> HeldTask:
+    """Return a task that reads only its own snapshot, into which any other's files are linked."""
+    own, copies = folder(held.handle), {path: path for path in local_paths(held.task)}
+    try:
+        for number, path in enumerate(each for each in copies if not each.is_relative_to(own)):
+            copies[path] = target = own / f"kept-{number}" / path.name
+            target.parent.mkdir(parents=True)
+            if path.is_dir():
+                shutil.copytree(path, target, symlinks=True, copy_function=_link)
+            else:
+                _link(path, target)
+    except OSError as error:
+        cause = f"Cannot copy the job's files to {own}: {error.strerror or 'some are unreadable'}."
+        raise TaskError(cause, "Check its free space, or launch the job again.") from error
+    return replace(held, stored=replace(held.stored, task=with_paths(held.task, copies)))
+
+
+def _link(source: str | Path, target: str | Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # Some file systems have no hard links.
+        shutil.copy2(source, target)
+
+
+def local_paths(task: Task) -> list[Path]:
+    """Return the task's files and folders that a snapshot holds."""
+    workdir = [task.workdir] if isinstance(task.workdir, Path) else []
+    uploads = [path for bucket in task.buckets for path in bucket.uploads]
+    return [*workdir, *task.file_mounts.values(), *uploads]
+
+
+def with_paths(task: Task, copies: Mapping[Path, Path]) -> Task:
+    """Return the task with each of its `local_paths` replaced."""
     return replace(
         task,
-        workdir=copies[workdir[0]] if workdir else task.workdir,
+        workdir=copies[task.workdir] if isinstance(task.workdir, Path) else task.workdir,
         file_mounts={place: copies[path] for place, path in task.file_mounts.items()},
         buckets=tuple(
             replace(bucket, uploads=tuple(copies[path] for path in bucket.uploads))

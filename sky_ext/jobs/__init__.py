@@ -4,13 +4,16 @@ A job is given by its id. A name stands for all jobs of the latest submission un
 stands for the jobs in it, and an empty one for none.
 """
 
-from sky_ext.jobs.access import download, logs, ssh_command, wait
-from sky_ext.jobs.checkpoints import clean
+from sky_ext.jobs.access import StillRunning, download, logs, ssh_command, wait
+from sky_ext.jobs.checkpoints import clean, with_checkpoints
 from sky_ext.jobs.lifecycle import cancel, launch, plan, read_pipeline, rerun, rerun_plan, resume
-from sky_ext.jobs.listing import queue, ranked, reporting, sweeps
+from sky_ext.jobs.listing import queue, reporting, sweeps
 from sky_ext.jobs.pools import pool_apply, pool_down, pool_logs, pool_plan, pool_resize, pool_status
+from sky_ext.jobs.ranking import best, is_higher_better, ranked
 from sky_ext.managed.planning import JobsPlan
+from sky_ext.managed.rerunning import RerunPlan
 from sky_ext.managed.selecting import JobNotFound
+from sky_ext.managed.visiting import NoMachine
 from sky_ext.state.managed import JobStatus
 from sky_ext.state.summaries import Checkpoint, JobAttempt, ManagedJob, PoolStatus, Sweep, Worker
 
@@ -21,12 +24,17 @@ __all__ = [
     "JobStatus",
     "JobsPlan",
     "ManagedJob",
+    "NoMachine",
     "PoolStatus",
+    "RerunPlan",
+    "StillRunning",
     "Sweep",
     "Worker",
+    "best",
     "cancel",
     "clean",
     "download",
+    "is_higher_better",
     "launch",
     "logs",
     "plan",
@@ -46,4 +54,5 @@ __all__ = [
     "ssh_command",
     "sweeps",
     "wait",
+    "with_checkpoints",
 ]

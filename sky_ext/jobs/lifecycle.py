@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from sky_ext.controller import snapshot
 from sky_ext.controller.remote import abandoned, cleanup
 from sky_ext.errors import UsageError
 from sky_ext.events import Report, ignore
@@ -19,14 +18,18 @@ from sky_ext.jobs.listing import (
     queue,
     select,
 )
-from sky_ext.managed import handlers, selecting, submitting
+from sky_ext.managed import handlers, rerunning, submitting
 from sky_ext.managed.jobs_request import JobsRequest
 from sky_ext.managed.planning import JobsPlan
+from sky_ext.managed.rerunning import RerunPlan
+from sky_ext.managed.revising import RerunRequest
 from sky_ext.signatures import checked
 from sky_ext.state import managed, rented
 from sky_ext.state.summaries import ManagedJob
+from sky_ext.task import sweep_file as sweep_files
 from sky_ext.task import task as task_files
 from sky_ext.task import usage
+from sky_ext.task.changes import Changes
 from sky_ext.task.task import Task
 
 Confirm = Callable[[JobsPlan], bool]
@@ -62,8 +65,9 @@ def plan(
 ) -> JobsPlan:
     """Return what `launch` would rent, and create nothing.
 
-    The options are `num_jobs`, `sweep` (values by variable), `max_parallel`, `trial_gpus`, `pool`
-    and `accept_unenforced`.
+    The options are `num_jobs`, `sweep` (values by variable), `trials` (a list of configurations),
+    `sweep_file` (a table of more), `max_parallel`, `trial_gpus`, `pool`, `depends_on` (jobs) and
+    `accept_unenforced`.
     """
     return submitting.plan(_request(task, name, **options), report)
 
@@ -101,31 +105,62 @@ def cancel(*jobs: Chosen, pool: str | None = None, everything: bool = False) -> 
 
 
 @checked
-def rerun(*jobs: Chosen, secrets: Mapping[str, str] | None = None) -> list[ManagedJob]:
-    """Run those again that ended without succeeding, with the files and terms that they had."""
-    failed = [job.id for job in queue(*jobs, []) if job.ended and job.status != "SUCCEEDED"]
-    mirrored, given, client = rented.jobs(failed), secrets or {}, current_client().rented
-    there = tuple(each.job.id for each in mirrored)
-    here = tuple(each for each in failed if each not in there)
-    own_tasks, its_tasks = handlers.tasks_of(here), []
-    if there and abandoned.live_controller():
-        its_tasks = client.call(handlers.tasks_of, there)
-    if {handle for each in mirrored for handle in each.handles} - {e.handle for e in its_tasks}:
-        cause = "Its files went with the rented controller that ran it."
-        raise UsageError(cause, "Launch it again.")
-    selecting.check_secrets([*its_tasks, *own_tasks], given)
-    if there:
-        found = {each.handle: snapshot.find_secrets(each, given) for each in its_tasks}
-        with client.changing():
-            client.call(handlers.rerun, there, {}, found)
-    if here:
-        handlers.rerun(here, given, {})
-    return queue(failed)
+def rerun(
+    *jobs: Chosen,
+    secrets: Mapping[str, str] | None = None,
+    confirm: Callable[[Sequence[RerunPlan]], bool] | None = None,
+    report: Report = ignore,
+    **changes: Any,
+) -> list[ManagedJob]:
+    """Run those again that ended without succeeding, and return them.
+
+    They keep their ids, and all that `changes` leaves alone. Those are as for `rerun_plan`.
+    """
+    request = _rerun_request(*jobs, secrets=secrets, **changes)
+    return queue(rerunning.rerun(request, current_client(), confirm, report))
 
 
 @checked
-def rerun_plan(*jobs: Chosen, **changes: Any) -> JobsPlan:
-    raise NotImplementedError
+def rerun_plan(*jobs: Chosen, report: Report = ignore, **changes: Any) -> list[RerunPlan]:
+    """Return what `rerun` would do with each job or sweep, and change nothing.
+
+    The changes are a task's overrides, such as `envs`, `gpus`, `workdir` and `max_cost`, and also
+    `from_stage` (a task's name, or its number from 1), `fresh`, `max_parallel`, `trial_gpus`,
+    `accept_unenforced` and `secret_files` (where a restarted controller finds new secrets).
+    """
+    return rerunning.plan(_rerun_request(*jobs, **changes), current_client(), report)
+
+
+@checked
+def _rerun_request(
+    *jobs: Chosen,
+    from_stage: int | str | None = None,
+    fresh: bool = False,
+    max_parallel: int | None = None,
+    trial_gpus: float | None = None,
+    accept_unenforced: bool = False,
+    secret_files: Sequence[str | os.PathLike[str]] = (),
+    **overrides: Any,
+) -> RerunRequest:
+    """Return the request that the arguments of `rerun` and `rerun_plan` make."""
+    start = None if from_stage is None else str(from_stage)
+    given, found = Changes.read(overrides), queue(*jobs, [])
+    ids = tuple(job.id for job in found if job.ended and (start or job.status != "SUCCEEDED"))
+    sources = tuple(Path(each).expanduser().absolute() for each in secret_files)
+    request = RerunRequest(
+        ids, given, start, fresh, max_parallel, trial_gpus, accept_unenforced, sources
+    )
+    if (
+        found
+        and not ids
+        and (start or fresh or given.flags or given.envs or request.changes_machines)
+    ):
+        job = next((each for each in found if not each.ended), found[0])
+        fix = f"Cancel it first, with `sky-ext jobs cancel {job.id}`."
+        if job.ended:
+            fix = "Launch it again." if job.sweep else "To run it again all the same, add --from 1."
+        raise UsageError(f"Job {job.id} is {job.status}, so a rerun would change nothing.", fix)
+    return request
 
 
 @checked
@@ -145,9 +180,12 @@ def _request(
     *,
     num_jobs: int = 1,
     sweep: Mapping[str, Sequence[object] | str] | None = None,
+    trials: Sequence[Mapping[str, object]] | None = None,
+    sweep_file: str | os.PathLike[str] | None = None,
     max_parallel: int | None = None,
     trial_gpus: float | None = None,
     pool: str | None = None,
+    depends_on: Chosen = (),
     accept_unenforced: bool = False,
 ) -> JobsRequest:
     """Return the request that the arguments of `launch` and `plan` make."""
@@ -160,16 +198,23 @@ def _request(
     request = JobsRequest(
         name, tasks, num_jobs, grid, max_parallel, trial_gpus, pool, accept_unenforced
     )
+    if trials is not None and not trials:
+        raise UsageError("`trials` is an empty list.", "Give a mapping of values for each trial.")
+    rows = [{k: str(v) for k, v in row.items() if v is not None} for row in trials or ()]
+    rows += sweep_files.read(Path(sweep_file).expanduser()) if sweep_file else ()
+    after = select([depends_on])[0] if depends_on != () else ()
+    request = replace(request, rows=tuple(rows), depends_on=after)
     return reviewed(request, "pool job" if pool else "sweep" if request.is_sweep else "job")
 
 
 def reviewed(request: JobsRequest, use: usage.Use) -> JobsRequest:
     """Refuse what this use cannot obey, and add notices of what it leaves unused to the tasks."""
     lone = ["Ignored here: --max-parallel. Only a sweep or a race has several machines at once."]
+    swept = request.swept
     may_race = any(task.race or task.race_after for task in request.tasks)
     more = lone if use == "job" and request.max_parallel and not may_race else []
     tasks = (
-        replace(task, notices=(*task.notices, *usage.review(task, use, request.sweep), *more))
+        replace(task, notices=(*task.notices, *usage.review(task, use, swept), *more))
         for task in request.tasks
     )
     return replace(request, tasks=tuple(tasks))

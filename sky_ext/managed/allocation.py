@@ -148,7 +148,7 @@ def take_jobs(machine: Machine) -> None:
     for job in sorted(
         managed.unplaced(machine.group, 2 * AHEAD), key=lambda j: j.unexplained_losses
     ):
-        if job.submission > replaced_by:  # It needs the pool's new files, which this worker lacks.
+        if job.came_after(replaced_by):  # It needs the pool's new files, which this worker lacks.
             continue
         submission, place = managed.submission(job.submission), machine.placement
         if submission.in_pool and submission.halt:  # It would take this worker down too.

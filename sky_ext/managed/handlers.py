@@ -11,15 +11,27 @@ from sky_ext import names, on_controller
 from sky_ext.cluster import logcopy, teardown
 from sky_ext.cluster.follow import LogPiece, read_copy
 from sky_ext.config import reader
-from sky_ext.controller import accounts
+from sky_ext.controller import accounts, snapshot
 from sky_ext.errors import UsageError
 from sky_ext.events import Report
-from sky_ext.managed import cancels, head, outcomes, planning, selecting, store, views
+from sky_ext.managed import (
+    cancels,
+    dependencies,
+    head,
+    outcomes,
+    planning,
+    reopening,
+    selecting,
+    store,
+    views,
+)
 from sky_ext.managed.jobs_request import JobsRequest
+from sky_ext.managed.old_results import Maker
 from sky_ext.managed.planning import Proposal
-from sky_ext.state import controller, database, machines, managed, rented
+from sky_ext.managed.reopening import Past, Rerun
+from sky_ext.state import controller, database, machines, managed
 from sky_ext.state.machines import FailedRentals, Machine, MachinePhase
-from sky_ext.state.managed import JobRecord, JobStatus, Submission
+from sky_ext.state.managed import JobRecord, Submission
 from sky_ext.state.summaries import ManagedJob, PoolStatus
 from sky_ext.task.task import HeldTask
 
@@ -48,6 +60,7 @@ def accept(
     on_controller.keep_secrets(secrets)
     with database.transaction():
         submission = store.add(request, proposal, held, time.time())
+        dependencies.review(time.time())
     controller.send_secrets(secrets)
     return tuple(range(submission.first_job, submission.first_job + submission.num_jobs))
 
@@ -140,29 +153,43 @@ def _resume(owner: Submission, unasked: list[Machine]) -> bool:
     return bool(owner.is_budget_in_doubt or keyless or unasked)
 
 
-def tasks_of(ids: tuple[int, ...]) -> list[HeldTask]:
-    """Return the tasks of these jobs' submissions."""
+def makers(ids: tuple[int, ...], rerun: tuple[int, ...]) -> list[Maker]:
+    """Return the tasks whose local results a job that depends on these would not find yet."""
     with database.snapshot():
-        submissions = map(managed.submission, {job.submission for job in managed.by_ids(ids)})
-        return [stage.held for each in submissions for stage in each.stages]
+        jobs = dependencies.yet_to_run(ids, set(rerun))
+        owners = [managed.submission(each) for each in sorted({job.submission for job in jobs})]
+    found = []
+    for owner in owners:
+        trials = tuple(j.id for j in jobs if j.submission == owner.id and owner.kind == "sweep")
+        found += [Maker(owner.title, each.held, trials) for each in owner.stages]
+    return [each for each in found if each.held.task.local_results]
 
 
-def rerun(ids: tuple[int, ...], given: Mapping[str, str], found: Secrets) -> None:
-    """Run again those of these jobs that have ended without succeeding.
+def recall(ids: tuple[int, ...], start: str | None) -> list[Past]:
+    """Describe those of these jobs that a rerun would take. Raise if one is not known here."""
+    with database.snapshot():
+        if len(managed.statuses_of(ids)) < len(ids):
+            raise reopening.files_went()
+        return reopening.recall(ids, start)
 
-    This computer's controller looks for their secrets, unless they are `given`. A rented one gets
-    them as the user's computer has `found` them.
-    """
+
+def rerun(approved: tuple[Rerun, ...], secrets: Secrets) -> None:
+    """Run ended jobs again, with the secrets that the user's computer has found for them."""
+    changed = [managed.submission(each.submission) for each in approved if each.stages]
+    approved = tuple(map(reopening.with_own_files, approved))
     with ExitStack() as undo:  # After a refusal, the other trials keep their values.
-        undo.callback(on_controller.keep_secrets, {e: on_controller.secrets(e) for e in found})
-        on_controller.keep_secrets(found)
+        before = {each: on_controller.secrets(each) for each in secrets if on_controller.is_here()}
+        undo.callback(on_controller.keep_secrets, before)
+        on_controller.keep_secrets(secrets)
         with database.transaction():
-            ended = [job for job in managed.by_ids(ids) if job.outcome]
-            failed = [job for job in ended if job.status is not JobStatus.SUCCEEDED]
-            rented.mark_undelivered(job.submission for job in failed)
-            secrets = store.reopen(failed, given, time.time())
+            for each in approved:
+                reopening.reopen(each, secrets, time.time())
         undo.pop_all()
     controller.send_secrets(secrets)
+    for old in changed:
+        kept = {each.held.handle for each in managed.submission(old.id).stages}
+        for held in (each.held for each in old.stages if each.held.handle not in kept):
+            snapshot.release(held)
 
 
 def pools(patterns: tuple[str, ...]) -> list[PoolStatus]:

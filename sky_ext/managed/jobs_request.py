@@ -62,14 +62,9 @@ class JobsRequest:
         return [values for values in each for _ in range(self.copies)]
 
 
-def names_ids(word: str) -> bool:
-    """Return whether a word is one id or a list of them, and so cannot be a job's name."""
-    return bool(re.fullmatch(r"\s*[0-9]+([,\s]+[0-9]+)*\s*", word))
-
-
 def check(request: JobsRequest) -> tuple[JobsRequest, list[str]]:
     """Return the request as it will be run, and warnings about what it leaves out."""
-    _check_counts(request)
+    check_counts(request)
     request = _with_whole_rows(request)
     tasks, warnings, sweep = request.tasks, [], request.swept
     if tasks[1:] and (request.is_sweep or request.pool):
@@ -141,14 +136,14 @@ def _with_whole_rows(request: JobsRequest) -> JobsRequest:
     return replace(request, rows=tuple(rows))
 
 
-def _check_counts(request: JobsRequest) -> None:
+def check_counts(request: JobsRequest) -> None:
     """Raise for a bad name, or for a number of jobs, machines or GPUs that is out of range."""
     if not request.tasks:
         raise UsageError("There is no task.", "Give a task, or a list of them for a pipeline.")
     if not request.name.isprintable() or not 0 < len(request.name) <= names.MAX_NAME:
         fix = f"Use 1 to {names.MAX_NAME} printable characters."
         raise UsageError(f"{request.name[:80]!r} is not a job's name.", fix)
-    if request.name.isdigit() or names_ids(request.name):
+    if request.name.isdigit() or names.are_ids(request.name):
         raise UsageError(f"The name {request.name} would be taken for an id.", "Add a letter.")
     if not 0 < request.num_jobs <= MAX_JOBS or request.copies < 1:
         raise UsageError(

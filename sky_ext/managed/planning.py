@@ -31,10 +31,10 @@ from sky_ext.remote import transfer
 from sky_ext.remote.download_index import DownloadIndex
 from sky_ext.state import database, machines, managed
 from sky_ext.state.machines import Placement
-from sky_ext.state.managed import Submission
+from sky_ext.state.managed import Stage, Submission
 from sky_ext.task import node_paths
 from sky_ext.task.spec import Approval, Limits, Recovery
-from sky_ext.task.task import Task
+from sky_ext.task.task import HeldTask, Task
 
 _EMPTY_POOL = "The pool has a size of 0, so the job waits until you give it workers."
 _UNGUARDED = (
@@ -62,6 +62,12 @@ class Terms:
     accounts: Mapping[str, str] | None = None
     approval: Approval | None = None
     code: str | None = None
+
+    def stage(self, held: HeldTask) -> Stage:
+        """Return the stage that runs this task on these terms."""
+        stored = replace(held.stored, task=replace(held.task, limits=self.limits))
+        approved = {key: value for key, value in vars(self).items() if key != "limits"}
+        return Stage(replace(held, stored=stored), **approved)
 
 
 @dataclass(frozen=True)

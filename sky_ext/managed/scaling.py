@@ -16,13 +16,14 @@ from functools import partial
 
 from sky_ext import errors, network
 from sky_ext.agent.jobs import webhook
+from sky_ext.cluster import handover
 from sky_ext.config import reader
 from sky_ext.controller import group, snapshot
 from sky_ext.controller.group import Member
 from sky_ext.controller.loop import Work
 from sky_ext.controller.machine import machine_work
 from sky_ext.controller.snapshot import SecretsMissing
-from sky_ext.managed import allocation, cancels, checkpoints, outcomes, saving
+from sky_ext.managed import allocation, cancels, checkpoints, dependencies, outcomes, saving
 from sky_ext.managed.workload import Jobs
 from sky_ext.state import database, machines, managed, rentals
 from sky_ext.state.jobs import at_risk
@@ -56,6 +57,7 @@ def scale(now: float) -> list[Submission]:
         is_over = _scale_pool(submission, now) if submission.pool else _scale_jobs(submission, now)
         if is_over and not machines.of(submission.owner):
             ended.append(managed.change_submission(submission.id, ended=now))
+    dependencies.review(now)
     return ended
 
 
@@ -155,7 +157,7 @@ def _fail_stranded(version: Submission, halt: Halt, now: float) -> None:
     later = (managed.next_version(managed.owner_of(m)) for m in machines.in_group(version.group()))
     last_taken = max((each.id for each in later if each), default=0)
     unplaced = managed.unplaced(version.group())
-    stranded = [job for job in unplaced if job.submission > last_taken]
+    stranded = [job for job in unplaced if job.came_after(last_taken)]
     how = Outcome(JobStatus.FAILED_SETUP, 1, None, f"the pool has no worker: {halt.detail}")
     outcomes.call_off(
         stranded, outcomes.of_halt(halt) if halt.cause is HaltCause.BUDGET else how, now
@@ -259,6 +261,10 @@ def _wrap_up(submission: Submission) -> Generator[float, None, None]:
                 managed.change_submission(each.id, has_files=False)
                 for stage in each.stages:
                     snapshot.release(stage.held)
+        # These outlast a success, for a rerun that starts at a later task.
+        for each in managed.pipelines_ended_before(time.time() - _RERUN_SECONDS):
+            if not each.has_files:
+                handover.remove(each)
     checkpoints.prune()
     yield 0
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from sky_ext.errors import SkyExtError, UsageError
+from sky_ext.errors import SkyExtError
 from sky_ext.state import database, managed, rented
 from sky_ext.state.managed import Submission
-from sky_ext.task.task import HeldTask
 
 _LARGEST_ID = 2**62
 _LISTS_THEM = "`sky-ext jobs queue` lists them."
@@ -39,9 +38,9 @@ def job_ids(ids: Sequence[int], names: Sequence[str], every: bool = False) -> tu
 def _submitted_as(name: str) -> list[list[int]]:
     """Return the ids of each submission under this name, oldest first."""
     own = [list(range(e.first_job, e.first_job + e.num_jobs)) for e in managed.named(name)]
-    mirrored: dict[tuple[str, ...], list[int]] = {}
+    mirrored: dict[int, list[int]] = {}
     for each in rented.jobs_named(name):
-        mirrored.setdefault(each.handles, []).append(each.job.id)
+        mirrored.setdefault(each.job.sweep or each.job.id, []).append(each.job.id)
     return sorted([*own, *mirrored.values()])
 
 
@@ -53,14 +52,3 @@ def pool(name: str) -> list[Submission]:
         )
         raise JobNotFound(f"There is no pool named {name!r}.", hint)
     return versions
-
-
-def check_secrets(tasks: Sequence[HeldTask], given: Mapping[str, str]) -> None:
-    """Refuse the values that a rerun of these tasks would drop. Their own envs may be repeated."""
-    for name, value in given.items():
-        is_secret = any(name in each.sources for each in tasks)
-        if not (is_secret or all(each.task.envs.get(name) == value for each in tasks)):
-            raise UsageError(
-                f"A rerun keeps the job's variables, and {name} is not one of its secrets.",
-                f"To run it with that value of {name}, use `sky-ext jobs launch`.",
-            )

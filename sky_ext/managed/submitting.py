@@ -15,8 +15,19 @@ from sky_ext.config import reader
 from sky_ext.controller import snapshot
 from sky_ext.controller.client import Client, approve
 from sky_ext.events import ManagedSubmitted, Notice, Report, Step
-from sky_ext.managed import checkpoints, code_version, handlers, jobs_request, pipelines, planning
+from sky_ext.managed import (
+    checkpoints,
+    code_version,
+    dependencies,
+    handlers,
+    jobs_request,
+    old_results,
+    pipelines,
+    planning,
+    views,
+)
 from sky_ext.managed.jobs_request import JobsRequest
+from sky_ext.managed.old_results import Maker, Overlap
 from sky_ext.managed.planning import JobsPlan, Proposal
 from sky_ext.planner import misfits
 from sky_ext.remote.inventory import Inventory
@@ -52,15 +63,14 @@ def submit(
     is_pool: bool = False,
 ) -> tuple[int, ...]:
     """Hand a request to the controller that takes it, and return its jobs' ids."""
-    request, proposal, client = _propose(request, report, is_pool, check_inputs=True)
-    for each in proposal.plan.plans:
-        if not each.worth_retrying:
-            failure = Failures().failure(each, None)
-            raise errors.LaunchFailed(failure.message, _KEYS_THERE) if client.is_rented else failure
+    request, proposal, client, stale = _propose(request, report, is_pool, check_inputs=True)
+    check_offers(proposal.plan, client)
     approve(proposal.plan, confirm, "submitted")
     for warning in () if confirm else proposal.plan.warnings:  # Nobody has been shown the plan.
         report(Notice(warning, warning=True))
     held, secrets = _snapshot(request, is_pool, report)
+    for overlaps, kept in zip(stale, held, strict=True):
+        old_results.leave_out(overlaps, kept.task)
     if not request.pool:
         terms = (
             replace(each, code=code_version.of(task.workdir, kept.task.workdir))
@@ -81,10 +91,31 @@ def submit(
     return ids
 
 
+def check_offers(plan: JobsPlan, client: Client) -> None:
+    """Raise if no offer can ever fit one of the plan's tasks."""
+    for each in plan.plans:
+        if not each.worth_retrying:
+            failure = Failures().failure(each, None)
+            raise errors.LaunchFailed(failure.message, _KEYS_THERE) if client.is_rented else failure
+
+
+def makers(client: Client, ids: tuple[int, ...], rerun: tuple[int, ...] = ()) -> list[Maker]:
+    """Return the tasks whose results are yet to arrive here for a job that depends on these."""
+    found = client.call(handlers.makers, ids, rerun) if ids else []
+    if not client.is_rented:
+        return found
+    declared = (StoredTask(rented.declared_results(each.held.handle)) for each in found)
+    pairs = zip(found, declared, strict=True)
+    return [replace(each, held=replace(each.held, stored=stored)) for each, stored in pairs]
+
+
 def _propose(
     request: JobsRequest, report: Report, is_pool: bool, check_inputs: bool = False
-) -> tuple[JobsRequest, Proposal, Client]:
-    """Check a request, and return it with its plan and the controller that made that."""
+) -> tuple[JobsRequest, Proposal, Client, list[list[Overlap]]]:
+    """Check a request, and return it with its plan and the controller that made that.
+
+    Last come the old results that each task is not to be sent.
+    """
     request, warnings = jobs_request.check_pool(request) if is_pool else jobs_request.check(request)
     for notice in dict.fromkeys(notice for task in request.tasks for notice in task.notices):
         report(Notice(notice))
@@ -95,13 +126,20 @@ def _propose(
     config = reader.load()
     # A job in a pool sends nothing. What it finds there is known once the controller has answered.
     named = [_with_swept_values(task, request) for task in request.tasks]
-    found = [Inventory() if request.pool else inventory.take(task, config) for task in named]
+    found = [
+        Inventory() if request.pool else inventory.take(task, config, after=named[:at])
+        for at, task in enumerate(named)
+    ]
     request = replace(request, tasks=tuple(map(misfits.surveyed, request.tasks, found)))
     warnings += dict.fromkeys(text for each in found for text in each.warnings)
     if not request.pool:
         report(Step("Finding offers"))
     pool = request.name if is_pool else request.pool
     client = Client(report).for_jobs(request.tasks, pool, creates_pool=is_pool)
+    request, client, waits = _with_dependencies(request, client)
+    coming = makers(client, request.depends_on)
+    stale = [old_results.find(task, coming) for task in named]
+    warnings += dict.fromkeys(each.warning for overlaps in stale for each in overlaps)
     proposal = client.call(handlers.propose, request)
     if request.pool and proposal.pool_sources:
         planning.mention_pool_edits(request.pool, proposal.pool_sources, report)
@@ -114,11 +152,45 @@ def _propose(
     shown = replace(
         proposal.plan,
         plans=tuple(replace(plan, sent=each.sent) for plan, each in plans),
-        notices=(*proposal.plan.notices, *notices),
+        notices=(*proposal.plan.notices, *notices, *waits),
         remarks=(*proposal.plan.remarks, *remarks),
         warnings=(*warnings, *proposal.plan.warnings),
     )
-    return request, replace(proposal, plan=shown, pool_sources=None, pool_task=None), client
+    return request, replace(proposal, plan=shown, pool_sources=None, pool_task=None), client, stale
+
+
+def _with_dependencies(
+    request: JobsRequest, client: Client
+) -> tuple[JobsRequest, Client, list[str]]:
+    """Return the request and its controller, which must be its dependencies', and notices."""
+    if not request.depends_on:
+        return request, client, []
+    there = [each.job for each in rented.jobs(request.depends_on)]
+    with database.snapshot():
+        here = views.jobs(managed.by_ids(request.depends_on))
+    left = [
+        [j.id for j in jobs if j.status != "SUCCEEDED" or j.unfetched] for jobs in (here, there)
+    ]
+    if client.is_rented and left[0] and not request.pool:
+        client = client.local
+    own, foreign = reversed(left) if client.is_rented else left
+    if foreign:
+        where = "this computer's" if client.is_rented else "the rented"
+        raise errors.UsageError(
+            f"The job cannot wait for {dependencies.named(foreign)}, of {where} controller, since "
+            "it needs the other controller.",
+            f"Run `sky-ext jobs wait {foreign[0]}`, and launch it after that has succeeded.",
+        )
+    notices = []
+    if failed := [job.id for job in (*here, *there) if job.id in own and job.ended]:
+        notices.append(f"It will be cancelled, since {dependencies.named(failed)} ended badly.")
+    elif own:
+        notices.append(
+            f"It rents nothing until the success of {dependencies.named(own)}, and is cancelled "
+            "otherwise."
+        )
+    ids = tuple(job.id for job in (there if client.is_rented else here))
+    return replace(request, depends_on=ids), client, notices
 
 
 def _with_swept_values(task: Task, request: JobsRequest) -> Task:

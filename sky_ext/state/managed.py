@@ -190,6 +190,7 @@ class Saves:
     epoch: int = 0  # Saves of an earlier epoch are never restored.
     last: str = ""  # This is the id of the last save that is safe.
     taken: float | None = None  # That save shows the folder as it was at this time.
+    advanced: float | None = None  # More than its logs had last changed by this time.
     size: int = 0  # The store has this many bytes for the job.
     has_newer: bool = False  # When last seen, the folder had changed since that save.
     trouble: str = ""  # This says what keeps it from being saved.
@@ -332,6 +333,11 @@ def with_files() -> list[Submission]:
     return _SUBMISSIONS.select("json_extract(data, '$.has_files') ORDER BY id")
 
 
+def pipelines_ended_before(moment: float) -> list[Submission]:
+    ended = "json_extract(data, '$.ended') < ? AND json_array_length(data, '$.stages') > 1"
+    return _SUBMISSIONS.select(f"kind = 'job' AND {ended} ORDER BY id", moment)
+
+
 def undelivered() -> list[Submission]:
     """Return the rented controller's submissions that the user's computer lacks news of."""
     delivered = "SELECT key FROM mirror WHERE kind = 'delivered'"
@@ -416,6 +422,20 @@ def has_unfinished(owner: Submission, cancelling_too: bool = True) -> bool:
 
 def jobs_on(machine: str) -> list[JobRecord]:
     return _JOBS.select("machine = ? ORDER BY id", machine)
+
+
+def with_saves() -> list[JobRecord]:
+    """Return the jobs that have a save, and have not succeeded."""
+    has_save = "json_extract(data, '$.saves.last') != ''"
+    return _JOBS.select(f"status != 'SUCCEEDED' AND {has_save} ORDER BY id")
+
+
+def saving() -> list[JobRecord]:
+    """Return the jobs that have started on a machine which may have a checkpoint to give."""
+    return _JOBS.select(
+        "live AND machine NOT NULL AND json_extract(data, '$.attempt.may_save') "
+        "AND json_extract(data, '$.attempt.started') NOT NULL ORDER BY id"
+    )
 
 
 def last_on(machine: str) -> list[JobRecord]:

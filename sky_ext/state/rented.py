@@ -278,6 +278,10 @@ def abandoned_jobs() -> list[MirroredJob]:
     return _JOBS.select("json_extract(data, '$.is_abandoned')")
 
 
+def jobs_with_saves() -> list[MirroredJob]:
+    return _JOBS.select("json_extract(data, '$.job.checkpoint.saved') NOT NULL")
+
+
 def jobs_on_volume(name_on_cloud: str) -> list[MirroredJob]:
     return _JOBS.select("json_extract(data, '$.volume') = ?", name_on_cloud)
 

@@ -5,12 +5,13 @@ The task file may be gone or edited by then, so nothing here reads it.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from sky_ext.errors import UsageError
+from sky_ext.names import first_few
 from sky_ext.task import mounts, policies, resources, top_level, variables
 from sky_ext.task.forms import Fields
 from sky_ext.task.parsing import ProblemReport
@@ -51,6 +52,8 @@ class Changes:
             given.add(flags.pop(key, None), 0, secret=key == "secrets")
         given.require_values()
         report.raise_problems()
+        if report.notices:
+            raise UsageError(report.notices[0], "Leave it out.")
         return cls(flags, given.known(secret=False), given.known(secret=True))
 
     @property
@@ -92,7 +95,7 @@ class Changes:
     def _recovery(self, task: Task, report: ProblemReport) -> Recovery | None:
         if not (read := policies.build_recovery(Fields(), self.flags, report)):
             return task.recovery
-        given = self.flags.get("job_recovery", self.flags.get("spot_recovery"))
+        given = self.flags.get("job_recovery", self.flags.get("spot_recovery")) or ()
         keys = ["strategy"] if isinstance(given, str) else given
         fields = [_RECOVERY_FIELDS.get(key, key) for key in keys]
         return replace(task.recovery or Recovery(), **{key: getattr(read, key) for key in fields})
@@ -104,17 +107,16 @@ def of_machines(task: Task) -> tuple[object, ...]:
     return (task.candidates, task.ordered, task.num_nodes or 1, *how)
 
 
-def of_variables(old: Mapping[str, str], given: Mapping[str, str]) -> Iterator[str]:
-    """Yield a line for each variable that changes. Values that look like secrets are masked."""
-    before, after = variables.masked(old), variables.masked(given)
-    for name in (name for name, value in given.items() if old.get(name) != value):
-        yield _line(name, before.get(name), after[name])
+def of_variable(name: str, before: Sequence[str | None], after: str) -> str:
+    """Return the line for a variable that some jobs had these values of. Secrets are masked."""
+    *old, new = (each and variables.masked({name: each})[name] for each in (*before, after))
+    return line(name, first_few([_text(each) for each in old]), new)
 
 
 def differences(old: Task, new: Task) -> Iterator[str]:
     """Yield a line for each change, apart from those of the variables and the workdir."""
     before, after = _facts(old), _facts(new)
-    yield from (_line(key, before[key], after[key]) for key in after if before[key] != after[key])
+    yield from (line(key, before[key], after[key]) for key in after if before[key] != after[key])
     yield from (f"{key} is new" for key in ("setup", "run") if vars(old)[key] != vars(new)[key])
     if old.cloud_settings != new.cloud_settings:  # A setting may be private.
         yield "config is new"
@@ -125,11 +127,11 @@ def _facts(task: Task) -> dict[str, object]:
     for key in vars(task.candidates[0]):
         values = dict.fromkeys(_text(getattr(each, key)) for each in task.candidates)
         facts[_RESOURCE_WORDS.get(key, key)] = " or ".join(values)
-    facts.update(vars(task.limits), **vars(task.recovery or Recovery()), keys=None)
-    return {**facts, "race": task.race, "race_after": task.race_after}
+    facts.update(vars(task.limits), **vars(task.recovery or Recovery()))
+    return {**facts, "keys": None, "race": task.race, "race_after": task.race_after}
 
 
-def _line(name: str, before: object, after: object) -> str:
+def line(name: str, before: object, after: object) -> str:
     return f"{name}: {_text(before)} -> {_text(after)}"
 
 

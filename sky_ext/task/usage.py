@@ -13,6 +13,7 @@ from sky_ext.task.task import Task
 
 Use = Literal["launch", "reuse", "exec", "job", "sweep", "pool job", "pool", "service"]
 
+IGNORED = "Ignored here: "  # A notice about unused keys starts with this.
 _MANAGED: tuple[Use, ...] = ("job", "sweep", "pool job", "pool")
 _SHARING: tuple[Use, ...] = ("sweep", "pool job", "pool")  # Their jobs share machines.
 _OF_MACHINES = ("race", "race_after", "config", "labels")
@@ -60,7 +61,7 @@ def review(task: Task, use: Use, swept: Iterable[str] = ()) -> list[str]:
     notices += _near_misses(task, swept)
     for uses, keys, why in _UNUSED:
         if use in uses and (unused := [key for key in keys if key in given]):
-            notices.append(f"Ignored here: {', '.join(unused)}. {why}")
+            notices.append(f"{IGNORED}{', '.join(unused)}. {why}")
     return notices
 
 

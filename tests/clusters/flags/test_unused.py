@@ -142,9 +142,8 @@ def test_a_pool_tells_of_what_its_jobs_and_a_resize_cannot_change(cli):
 def test_a_rerun_refuses_a_value_that_it_would_drop(cli):
     cli.run("jobs", "launch", *LOCAL, "--env", "BATCH=64", "-y", "exit 3", check=False)
 
-    for flag, pair in (("--env", "BATCH=32"), ("--env", "NEW=1"), ("--secret", "NEW=1")):
-        refused = cli.run("jobs", "rerun", "1", "-y", flag, pair, check=False)
-        assert refused.exit_code == 2 and "is not one of its secrets" in refused.stderr
+    for flags in ("--env SKYPILOT_JOB_RANK=1", "--max-parallel 2", "--down", "-i -1", "--from 2"):
+        assert cli.run("jobs", "rerun", "1", "-y", *flags.split(), check=False).exit_code == 2
 
     assert cli.run("jobs", "logs", "1", "--no-follow").stdout.count("running on") == 1
     assert cli.run("jobs", "rerun", "1", "-y", "--env", "BATCH=64", check=False).exit_code == 3
