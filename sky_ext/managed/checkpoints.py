@@ -169,7 +169,7 @@ def lost_work(job: JobRecord, machine: Machine) -> str:
         return ""
     task = managed.submission(job.submission).stages[job.stage].held.task
     assert task.checkpoints and job.attempt
-    lost = f"{pending.span(seconds)} of work"
+    lost = f"about {pending.span(max(seconds, 1))} of work"
     if not job.attempt.ended and time.time() - machine.seen > _UNSEEN_SECONDS:
         if task.checkpoints.to:
             return "the work since the last save in its bucket is lost"

@@ -85,6 +85,8 @@ class _Saving:
             self._finish(None)
             return None
         if machine.wait:  # Its own step is finding out what has become of it.
+            if machine.wait.cause == "answer":  # A shutdown ends sshd first, and the job writes on.
+                self._change(has_newer=True)
             self._host.hang_up()
             return 2 * _GAP
         is_over = bool(outcome or job.attempt.loss)

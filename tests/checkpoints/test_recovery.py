@@ -30,7 +30,7 @@ def finish(trainer, node):
 
 def test_the_next_machine_has_the_folder_as_it_was(cli, jobs, pods, trainer):
     logs = "mkdir -p ckpt; (while :; do echo line; sleep .1; done >ckpt/progress) & "
-    old = trainer.launch("--results", "ckpt", run=f"wc -l ckpt/progress; {logs}{RUN}")
+    old = trainer.launch("--results", "ckpt", run=f"wc -l ckpt/progress; {logs}{RUN}; kill $!")
     assert "Checkpoints are kept on this computer" in trainer.plan
     trainer.write(old, FIRST)
     trainer.write(old, SECOND)
@@ -111,7 +111,7 @@ def test_a_preempted_disk_with_newer_work_is_started_again(
 
     with uplink.asleep():
         trainer.write(node, "echo 2 >step")
-        eventually(lambda: trainer.write(node, "ls ../../.sky_ext/checkpoints/*").count("pending"))
+        trainer.until_on_node(node, "pending.json")
         trainer.write(node, "echo 3 >step; sync")
         cloud.preempt(node)
         node.gpu_taken = False
@@ -142,7 +142,7 @@ def test_a_checkpoint_that_was_not_due_yet_is_taken_from_the_stopped_disk(jobs, 
     node = trainer.launch(checkpoints={"path": "ckpt", "every": "1h"})
     trainer.save(node, "echo 1 >step")
     trainer.write(node, "echo 2 >step")
-    eventually(lambda: trainer.write(node, "ls ../../.sky_ext/checkpoints/*").count("mark"))
+    trainer.until_on_node(node, "mark.json")
 
     pods.stop_node(node)
 
@@ -161,11 +161,11 @@ def test_what_a_job_writes_on_notice_is_saved(cli, jobs, start_fake, task_file, 
     cloud.preempt(old, notice=30)
 
     finish(trainer, trainer.next_run())
-    assert "found [warned]" in jobs.log()
+    assert "found [warned]" in jobs.log(), jobs.story()
 
 
 def test_each_rank_gets_its_own_folder_from_one_common_save(jobs, pods, trainer):
-    trainer.launch(num_nodes=2)
+    trainer.launch("--accept-unenforced-limits", num_nodes=2)
     head, worker = pods.nodes
     trainer.write(worker, "echo worker 1 >step")
     trainer.save(head, "echo head 1 >step")

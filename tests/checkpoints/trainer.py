@@ -5,7 +5,7 @@ import json
 from tests.fakes.waiting import eventually
 from tests.support.jobs import WAIT
 
-LIST = "find . -mindepth 1 -printf '%p %y %m %l\\n' | sort; find . -type f | sort | xargs -r md5sum"
+LIST = "find . -mindepth 1 -printf '%p %y %m %l\\n' | sort; md5sum * */* 2>/dev/null; :"
 RUN = f'echo "found [$(cd ckpt 2>/dev/null && cat step)]"; echo began; {WAIT}'
 
 
@@ -30,6 +30,11 @@ class Trainer:
 
     def write(self, node, script):
         return node.machine.run(f"{HOME}; mkdir -p ckpt; cd ckpt; {script}")
+
+    def until_on_node(self, node, name):
+        """Return once the head has this record of the job's saves."""
+        found = f"ls /root/.sky_ext/checkpoints/*/{name} /home/*/.sky_ext/checkpoints/*/{name}"
+        eventually(lambda: node.machine.run(f"{found} 2>/dev/null", check=False))
 
     def listing(self, node):
         return self.write(node, LIST)

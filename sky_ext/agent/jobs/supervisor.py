@@ -28,6 +28,7 @@ _MOST_FAILURES = 2  # A job moves once it has failed this often on one machine.
 # A job that had moved here has failed for good, and none has succeeded since. Moving every trial of
 # a broken sweep would rent a machine for each.
 _ERRORS_FOLLOW_JOBS = f"{node.MEMORY}/errors-follow-jobs"
+_SHUTDOWN_LEAD = 0.25  # A shutdown may signal the job this long before we take note.
 _LONGEST_PAUSE = 60
 _SERVER_TRIES = 3  # This many may come in a row, with no request served in between.
 _SERVER_CRASHES = 10  # After this many in all, it may well be the machine's fault.
@@ -167,7 +168,7 @@ class _Gang:
         """Let a checkpoint that is under way be finished, if the job still has all its nodes."""
         began = time.monotonic()
         if preemption.signalled:
-            saver.before_signal(preemption.signalled - began, lambda: self.listen(()))
+            saver.before_signal(preemption.signalled - _SHUTDOWN_LEAD - began, lambda: self.listen(()))
         elif ended.is_notice:
             saver.before_signal(min(SETTLING_SECONDS, ended.grace / 3), lambda: self.listen(()))
             ended.grace = max(0, ended.grace - (time.monotonic() - began))
