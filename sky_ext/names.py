@@ -99,6 +99,16 @@ def are_ids(word: str) -> bool:
     return bool(re.fullmatch(r"\s*[0-9]+([,\s]+[0-9]+)*\s*", word))
 
 
+def job_ids(ids: Sequence[int]) -> str:
+    """Name some jobs, given in order, for a message."""
+    if not ids[1:]:
+        return f"job {ids[0]}"
+    if ids[2:] and ids[-1] - ids[0] == len(ids) - 1:
+        return f"jobs {ids[0]} to {ids[-1]}"
+    more = f" and {len(ids) - 5} more" if ids[5:] else ""
+    return f"jobs {', '.join(map(str, ids[:5]))}{more}"
+
+
 def first_few(names: Sequence[str], most: int = 3) -> str:
     """Join the first few names for a message, and count the rest."""
     shown = ", ".join(name if name.isprintable() else ascii(name) for name in names[:most])

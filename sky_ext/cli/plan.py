@@ -12,11 +12,10 @@ from typing import TYPE_CHECKING, Any, Literal
 import click
 
 from sky_ext.cli import terminal
-from sky_ext.cli.jobs_queue import named
 from sky_ext.cli.progress import Progress
 from sky_ext.cli.terminal import counted, duration, money
 from sky_ext.errors import LaunchFailed
-from sky_ext.names import first_few
+from sky_ext.names import first_few, job_ids
 from sky_ext.task.spec import GitSource, Recovery
 
 if TYPE_CHECKING:
@@ -168,7 +167,7 @@ def rerun_confirmation(
         if not yes:
             is_dearer = any(each.may_cost_more for each in plans)
             price = ", although that may cost more" if is_dearer else ""
-            jobs = named([job for each in plans for job in each.jobs])
+            jobs = job_ids(sorted(job for each in plans for job in each.jobs))
             terminal.confirm(f"Run {jobs} again{price}?", default=not is_dearer)
         return True
 
@@ -182,7 +181,7 @@ def show_reruns(plans: Sequence[RerunPlan], view: View) -> None:
         if each.first_task or each.tasks[1:]:
             name = each.tasks[0].name
             start = f", from task {each.first_task + 1}{f' ({name})' if name else ''}"
-        view.write(f"Rerun of {named(each.jobs)} ({each.name}){start}:", bold=True)
+        view.write(f"Rerun of {job_ids(each.jobs)} ({each.name}){start}:", bold=True)
         for line in each.changes or ["No changes."]:
             view.write(f"  {line}")
         if versions := dict.fromkeys(filter(None, each.code)):

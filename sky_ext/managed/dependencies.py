@@ -11,23 +11,14 @@ from dataclasses import replace
 
 from sky_ext.errors import UsageError
 from sky_ext.managed import outcomes, views
+from sky_ext.names import job_ids
 from sky_ext.state import machines, managed
 from sky_ext.state.managed import JobRecord, JobStatus, Submission
 
 
-def named(ids: Sequence[int]) -> str:
-    """Name some jobs, given in order, for a message."""
-    if not ids[1:]:
-        return f"job {ids[0]}"
-    if ids[2:] and ids[-1] - ids[0] == len(ids) - 1:
-        return f"jobs {ids[0]} to {ids[-1]}"
-    more = f" and {len(ids) - 5} more" if ids[5:] else ""
-    return f"jobs {', '.join(map(str, ids[:5]))}{more}"
-
-
 def waiting_text(ids: Sequence[int]) -> str | None:
     """Return what a submission says while it waits for these jobs, or None if there are none."""
-    return f"waiting for {named(ids)} to succeed" if ids else None
+    return f"waiting for {job_ids(ids)} to succeed" if ids else None
 
 
 def review(now: float) -> None:
@@ -49,7 +40,7 @@ def _start(submission: Submission, now: float) -> None:
     """Let a submission start, once all files of its dependencies are where they belong."""
     done = managed.by_ids(submission.depends_on)
     if saving := [job.id for job in done if _is_saving(job)]:
-        _wait(submission, f"waiting for the files of {named(saving)} to reach their bucket")
+        _wait(submission, f"waiting for the files of {job_ids(saving)} to reach their bucket")
     elif unsaved := _unsaved(done):
         _cancel(submission, unsaved[0], "succeeded, but its files did not all arrive", now)
     else:
@@ -99,7 +90,7 @@ def check_rerun(submission: Submission, rerun: Collection[int]) -> None:
     if failed:
         both = " ".join(map(str, [*failed[:20], *sorted(rerun)[:20]]))
         raise UsageError(
-            f"The {submission.title} depends on {named(failed)}, which did not succeed.",
+            f"The {submission.title} depends on {job_ids(failed)}, which did not succeed.",
             f"Rerun that first, or together with it: `sky-ext jobs rerun {both}`.",
         )
 

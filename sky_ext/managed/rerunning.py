@@ -18,7 +18,6 @@ from sky_ext.errors import UsageError
 from sky_ext.events import Notice, Report, Step
 from sky_ext.managed import (
     code_version,
-    dependencies,
     handlers,
     old_results,
     pipelines,
@@ -31,6 +30,7 @@ from sky_ext.managed.old_results import Overlap
 from sky_ext.managed.planning import JobsPlan, Proposal
 from sky_ext.managed.reopening import Past, Rerun
 from sky_ext.managed.revising import RerunRequest, Revision
+from sky_ext.names import job_ids
 from sky_ext.state import rented
 from sky_ext.state.managed import Stage
 from sky_ext.task import changes
@@ -208,9 +208,9 @@ def _notices(past: Past, request: RerunRequest, is_afresh: bool | None) -> Itera
     elif request.fresh:
         yield "--fresh is not needed: the task has no checkpoints."
     if depends_on := past.submission.depends_on:
-        yield f"It starts only after the success of {dependencies.named(depends_on)}."
+        yield f"It starts only after the success of {job_ids(depends_on)}."
     if left := past.left_behind:
-        yield f"What depends on it stays cancelled until it is rerun: {dependencies.named(left)}."
+        yield f"What depends on it stays cancelled until it is rerun: {job_ids(left)}."
 
 
 def _may_cost_more(past: Past, tasks: Sequence[Task], proposal: Proposal | None) -> bool:

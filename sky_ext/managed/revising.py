@@ -98,6 +98,9 @@ def revise(past: Past, request: RerunRequest, is_rented: bool) -> Revision:
         checkpoints.check_keys(task)
     _check_checkpoints(past, request, before[past.stage], tasks[past.stage])
     notices = [notice for task in tasks[past.stage :] for notice in task.notices]
+    for task in before[past.stage :]:
+        with_values = replace(task, envs={**task.envs, **past.jobs[0].values})
+        notices += usage.near_misses(with_values, given.envs, "rerun")
     if exposed := variables.secret_like(given.envs):
         notices.append(variables.secret_advice(exposed))
     values = {n: v for n, v in given.envs.items() if _differs(past, before[0], n, v)}

@@ -18,7 +18,6 @@ from sky_ext.events import ManagedSubmitted, Notice, Report, Step
 from sky_ext.managed import (
     checkpoints,
     code_version,
-    dependencies,
     handlers,
     jobs_request,
     old_results,
@@ -29,6 +28,7 @@ from sky_ext.managed import (
 from sky_ext.managed.jobs_request import JobsRequest
 from sky_ext.managed.old_results import Maker, Overlap
 from sky_ext.managed.planning import JobsPlan, Proposal
+from sky_ext.names import job_ids
 from sky_ext.planner import misfits
 from sky_ext.remote.inventory import Inventory
 from sky_ext.state import database, managed, rented
@@ -177,17 +177,16 @@ def _with_dependencies(
     if foreign:
         where = "this computer's" if client.is_rented else "the rented"
         raise errors.UsageError(
-            f"The job cannot wait for {dependencies.named(foreign)}, of {where} controller, since "
+            f"The job cannot wait for {job_ids(foreign)}, of {where} controller, since "
             "it needs the other controller.",
             f"Run `sky-ext jobs wait {foreign[0]}`, and launch it after that has succeeded.",
         )
     notices = []
     if failed := [job.id for job in (*here, *there) if job.id in own and job.ended]:
-        notices.append(f"It will be cancelled, since {dependencies.named(failed)} ended badly.")
+        notices.append(f"It will be cancelled, since {job_ids(failed)} ended badly.")
     elif own:
         notices.append(
-            f"It rents nothing until the success of {dependencies.named(own)}, and is cancelled "
-            "otherwise."
+            f"It rents nothing until the success of {job_ids(own)}, and is cancelled otherwise."
         )
     ids = tuple(job.id for job in (there if client.is_rented else here))
     return replace(request, depends_on=ids), client, notices

@@ -15,7 +15,7 @@ from sky_ext.names import first_few
 from sky_ext.task import mounts, policies, resources, top_level, variables
 from sky_ext.task.forms import Fields
 from sky_ext.task.parsing import ProblemReport
-from sky_ext.task.spec import GitSource, Limits, Recovery
+from sky_ext.task.spec import GitSource, Limits, Recovery, Resources
 from sky_ext.task.task import Task
 from sky_ext.task.top_level import Label
 from sky_ext.task.variables import Variables
@@ -28,7 +28,9 @@ _FIXED = {
 _OF_WORKDIR = ("workdir", "git_url", "git_ref")
 _PLAIN = ("num_nodes", "setup", "run", "race", "race_after")
 _RECOVERY_FIELDS = {"max_restarts_on_errors": "max_restarts", "recover_on_exit_codes": "exit_codes"}
-_RESOURCE_WORDS = {"accelerator": "gpus", "memory_gb": "memory", "disk_gb": "disk_size"}
+_WORDS = {"accelerator": "gpus", "memory_gb": "memory", "disk_gb": "disk_size"}
+_WORDS |= {"idle_seconds": "autostop", "strategy": "job_recovery"}
+_TIMES = ("idle_seconds", "max_duration", "gpu_idle", "max_wait", "keep_failed", "race_after")
 
 
 @dataclass(frozen=True)
@@ -122,13 +124,23 @@ def differences(old: Task, new: Task) -> Iterator[str]:
         yield "config is new"
 
 
-def _facts(task: Task) -> dict[str, object]:
-    facts: dict[str, object] = {"num_nodes": task.num_nodes or 1}
-    for key in vars(task.candidates[0]):
-        values = dict.fromkeys(_text(getattr(each, key)) for each in task.candidates)
-        facts[_RESOURCE_WORDS.get(key, key)] = " or ".join(values)
-    facts.update(vars(task.limits), **vars(task.recovery or Recovery()))
-    return {**facts, "keys": None, "race": task.race, "race_after": task.race_after}
+def _facts(task: Task) -> dict[str, str]:
+    """Return the task's resources, limits and recovery as texts, by the keys that users know."""
+    own = {**vars(task.limits), **vars(task.recovery or Recovery()), "keys": None}
+    own.update(num_nodes=task.num_nodes or 1, race=task.race, race_after=task.race_after)
+    every = {key: [getattr(each, key) for each in task.candidates] for key in vars(Resources())}
+    return {
+        _WORDS.get(key, key): " or ".join(dict.fromkeys(_shown(key, each) for each in values))
+        for key, values in {**every, **{key: [value] for key, value in own.items()}}.items()
+    }
+
+
+def _shown(key: str, value: object) -> str:
+    if isinstance(value, tuple):
+        return ("." if key == "min_cuda" else ", ").join(map(str, value)) or "unset"
+    if key in _TIMES and isinstance(value, int | float):
+        return f"{value:.10g} s" if value >= 0 else "off"
+    return _text(value)
 
 
 def line(name: str, before: object, after: object) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Literal
 
 from sky_ext.errors import TaskError
@@ -58,7 +58,7 @@ def review(task: Task, use: Use, swept: Iterable[str] = ()) -> list[str]:
         )
     swept = set(swept)
     given, notices = set(_keys(task)), _review_variables(task, swept, use)
-    notices += _near_misses(task, swept)
+    notices += near_misses(task, swept)
     for uses, keys, why in _UNUSED:
         if use in uses and (unused := [key for key in keys if key in given]):
             notices.append(f"{IGNORED}{', '.join(unused)}. {why}")
@@ -83,14 +83,14 @@ def _review_variables(task: Task, swept: set[str], use: Use) -> list[str]:
     return [" ".join(variables.overwritten(name)) for name in sorted(untold & ours)]
 
 
-def _near_misses(task: Task, swept: set[str]) -> Iterator[str]:
-    """Yield a notice for each swept name that differs from one of the task's only in case."""
-    own = {*task.envs, *task.secrets, *variables.used_in(task.run or "")} - swept
-    for name in sorted(swept):
+def near_misses(task: Task, given: Collection[str], giver: str = "sweep") -> Iterator[str]:
+    """Yield a notice for each given name that differs from one of the task's only in case."""
+    own = {*task.envs, *task.secrets, *variables.used_in(task.run or "")}.difference(given)
+    for name in sorted(given):
         if twin := next((each for each in sorted(own) if each.lower() == name.lower()), None):
             yield (
-                f"The sweep sets {name}, and the task uses {twin}. Names that differ in case are "
-                f"different variables, so {twin} is the same in every trial."
+                f"The {giver} sets {name}, and the task uses {twin}. Names that differ in case "
+                f"are different variables, so {twin} does not change."
             )
 
 
