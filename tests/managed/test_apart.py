@@ -120,6 +120,7 @@ def test_a_sweep_brings_home_what_the_task_does_alone(cli, jobs, pods, task_file
 
     for n in (1, 2, 3):
         files = [path for path in (cli.cwd / f"runs/job-{n}").rglob("*") if path.is_file()]
+        files = [path for path in files if path.parent.name != ".sky-ext"]
         assert {path.name: path.read_text() for path in files} == dict.fromkeys(
             ("a", "b", "score.json", "c", "d"), f"input\n{n}\n"
         )

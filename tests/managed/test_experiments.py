@@ -166,3 +166,17 @@ def test_a_pipelines_tasks_add_up_and_an_older_file_outside_the_workdir_never_co
 
     assert [row["metrics"] for row in jobs.rows()] == [{"a": 1, "b": 1}, {"n": 1}, {}, {"n": 3}]
     assert [each["task"] for each in jobs.row()["attempts"]] == [0, 1]
+
+
+@pytest.mark.full
+def test_metrics_that_come_back_with_the_checkpoints_count(cli, jobs, task_file):
+    run = "[ -e ckpt/m.csv ] || { mkdir -p ckpt; printf 'loss\\n0.5\\n' >ckpt/m.csv; exit 3; }"
+    jobs.launch(*LOCAL, task_file(run=run, checkpoints="ckpt", metrics="ckpt/m.csv"), check=False)
+    assert "SAVED" in (table := cli.run("jobs", "queue").stdout) and " ago" in table
+    assert "ckpt, saved" in cli.run("jobs", "show", 1).stdout
+
+    cli.run("jobs", "rerun", 1, "-y")
+
+    assert jobs.row()["metrics"] == {"loss": 0.5}
+    assert [each["end"] for each in jobs.row()["attempts"]] == ["FAILED", "SUCCEEDED"]
+    assert "SAVED" not in cli.run("jobs", "queue").stdout

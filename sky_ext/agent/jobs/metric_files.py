@@ -22,6 +22,7 @@ LONGEST_TEXT = 200
 
 _START_BYTES = 1 << 16
 _DEEPEST = 8
+_MOST_BAD_LINES = 100_000  # Each costs an exception, which is slow.
 _OBJECT_LINE = re.compile(r"^(?=\{)", re.MULTILINE)
 _WHOLE = re.compile(r"[-+]?(0|[1-9][0-9]{0,17})")
 # With a leading zero it is an id, such as 007.
@@ -118,10 +119,13 @@ def _documents(text: str) -> Iterator[Any]:
     with suppress(ValueError, RecursionError):
         yield _JSON.decode(text)
         return
-    start = 0
+    start = bad = 0
     for found in _OBJECT_LINE.finditer(f"{text}\n{{"):
-        with suppress(ValueError, RecursionError):
+        try:
             yield _JSON.raw_decode(text[start : found.start()].lstrip())[0]
+        except (ValueError, RecursionError):
+            if (bad := bad + 1) > _MOST_BAD_LINES:
+                raise Unreadable("too many of its lines are not JSON") from None
         start = found.start()
 
 

@@ -20,8 +20,9 @@ def content(path):
 
 
 def tree(root):
-    """What each file and link holds, by name."""
+    """What each file and link holds, by name. Jobs' records beside their results are left out."""
     found = (path for path in root.rglob("*") if path.is_symlink() or path.is_file())
+    found = (path for path in found if not path.match(".sky-ext/*job-*.json"))
     return {str(path.relative_to(root)): content(path) for path in found}
 
 
