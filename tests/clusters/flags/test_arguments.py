@@ -72,7 +72,7 @@ def test_every_parameter_refuses_a_value_of_another_type(function):
     for name, each in parameters.items():
         if each.kind is each.VAR_KEYWORD:
             continue
-        for wrong in (object(), "no" if hints[name] is bool else True):
+        for wrong in (object(), "no" if hints[name] in (bool, bool | None) else True):
             given = [wrong] if each.kind is each.VAR_POSITIONAL else []
             with pytest.raises(UsageError, match=f"`{name}` has the wrong type"):
                 function(*given, **({} if given else {**needed, name: wrong}))
