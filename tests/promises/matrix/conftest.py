@@ -6,10 +6,11 @@ import pytest
 
 
 @pytest.fixture
-def stage_row(pebble, cli, store, with_rclone, rclone):
+def stage_row(request, pebble, cli, store, with_rclone, rclone):
     """Set up a row's scene, and return the arguments of `play`."""
     from tests.clusters.lifecycle.trial import LocalMachines
     from tests.promises.matrix import rows
+    from tests.promises.matrix.checkpoints.trainers import TrainerWitness
     from tests.promises.matrix.scene import Scene
     from tests.promises.matrix.services.traffic import ServerWitness
     from tests.promises.matrix.witness import Witness
@@ -20,7 +21,10 @@ def stage_row(pebble, cli, store, with_rclone, rclone):
             table = row.table
             cloud = LocalMachines(cli) if row.cloud == "local" else with_rclone(row.cloud)
             cli.env["PATH"] = f"{rclone.parent}:{cli.environment()['PATH']}"
-            witness = ServerWitness() if table is rows.SERVICES else Witness()
+            if row.kind == "rented":
+                request.getfixturevalue("index")
+            other = TrainerWitness if table is rows.CHECKPOINTS else Witness
+            witness = ServerWitness() if table is rows.SERVICES else other()
             stack.enter_context(contextlib.closing(witness))
             scene = Scene(cli, cloud, store, witness, table["output"][row.output])
             stack.enter_context(scene.cleanup)

@@ -26,6 +26,8 @@ def without(task, *keys):
 class Kind:
     name: str
     jobs_each = 1  # in one submission
+    num_nodes = 1
+    left_behind = ()  # These are checkpoints that were still on a machine which `close` deleted.
     recovers = False  # whether a job that was lost runs again
 
     def __init__(self, scene):

@@ -37,6 +37,23 @@ class Output:
     last: str = ""  # what the script does just before it ends
     large_input: str | None = None  # a file of the workdir that the job writes into
 
+    @property
+    def needs_bucket(self):
+        return self.to_bucket
+
+    def task_keys(self, places):
+        """Return the task's `run`, and its `results` or `file_mounts`."""
+        reads = " ".join(filter(None, [INPUT, self.large_input]))
+        writes = self.writes.format(**places)
+        keys = {"run": RUN.format(reads=reads, writes=writes, last=self.last)}
+        url = f"s3://{BUCKET}/{DESTINATION}"
+        if self.mount:
+            keys["file_mounts"] = {self.mount.format(**places): {"source": url, "mode": "MOUNT"}}
+        elif self.result:
+            to = url if self.to_bucket else f"./{DESTINATION}"
+            keys["results"] = {self.result.format(**places): to}
+        return keys
+
 
 OUTPUTS = [
     Output("relative", FOLDER.format("out"), "out"),
@@ -65,17 +82,3 @@ def fill_workdir(output, folder):
     (folder / INPUT).write_text(f"{ORIGINAL}\n")
     if output.large_input:
         (folder / output.large_input).write_text(f"{ORIGINAL}\n" + "0" * 9_000_000)
-
-
-def task_keys(output, places):
-    """Return the task's `run`, and its `results` or `file_mounts`."""
-    reads = " ".join(filter(None, [INPUT, output.large_input]))
-    writes = output.writes.format(**places)
-    keys = {"run": RUN.format(reads=reads, writes=writes, last=output.last)}
-    url = f"s3://{BUCKET}/{DESTINATION}"
-    if output.mount:
-        keys["file_mounts"] = {output.mount.format(**places): {"source": url, "mode": "MOUNT"}}
-    elif output.result:
-        to = url if output.to_bucket else f"./{DESTINATION}"
-        keys["results"] = {output.result.format(**places): to}
-    return keys

@@ -6,6 +6,8 @@ import os
 from typing import NamedTuple
 
 from tests.fakes import cloud as fakes
+from tests.promises.matrix.checkpoints import kinds as checkpoint_kinds
+from tests.promises.matrix.checkpoints import mishaps as checkpoint_mishaps
 from tests.promises.matrix.kinds import KINDS
 from tests.promises.matrix.mishaps import LOSSES, MISHAPS
 from tests.promises.matrix.outputs import OUTPUTS, SERVICE_OUTPUTS
@@ -25,6 +27,8 @@ class Row(NamedTuple):
 
     @property
     def table(self):
+        if self.output in CHECKPOINTS["output"]:
+            return CHECKPOINTS
         return SERVICES if self.kind in SERVICES["kind"] else JOBS
 
     def pairs(self):
@@ -44,15 +48,18 @@ def _names(mishaps):
     return [mishap.__name__ for mishap in mishaps]
 
 
-# A row takes all its values from one table, and its kind tells from which.
+# A row takes all its values from one table, and its kind and output tell from which.
 JOBS = _dimensions(KINDS, OUTPUTS, MISHAPS)
 SERVICES = _dimensions(service_kinds.KINDS, SERVICE_OUTPUTS, service_mishaps.MISHAPS)
+CHECKPOINTS = _dimensions(
+    checkpoint_kinds.KINDS, checkpoint_kinds.SAVES, checkpoint_mishaps.MISHAPS
+)
 
 # Each rule has its reason, and the values that a row must all have for the rule to apply.
 IMPOSSIBLE = {
     "Nobody takes this computer away from under its job.": {
         "cloud": ["local"],
-        "mishap": _names(LOSSES + service_mishaps.LOSSES),
+        "mishap": _names(LOSSES + service_mishaps.LOSSES + checkpoint_mishaps.LOSSES),
     },
     "Replicas on this computer sleep when it does, and cost nothing.": {
         "cloud": ["local"],
@@ -66,6 +73,11 @@ IMPOSSIBLE = {
     "A fixed number of replicas does not shrink.": {
         "kind": [kind.name for kind in service_kinds.KINDS if kind.least],
         "mishap": ["idle"],
+    },
+    "RunPod and Vast.ai give no notice.": {"cloud": ["runpod", "vast"], "mishap": ["notice"]},
+    "The tests have no key of its own for a rented controller there.": {
+        "kind": ["rented"],
+        "cloud": ["local", "vast"],
     },
     "There is no bucket to refuse a write.": {
         "output": ["nothing"],
@@ -112,6 +124,14 @@ def covering(table):
 def sample(table, count):
     """Draw rows, preferring those with a value that none of the drawn ones has."""
     return tiers.draw(covering(table), count, tiers.dice("matrix"), lambda row: set(enumerate(row)))
+
+
+def quick_checkpoint_rows():
+    """Draw a job that loses a pod for each kind of store. Most other rows take far longer."""
+    dice = tiers.dice("checkpoints")
+    kinds = dice.sample(["managed", "pool"], 2)
+    losses = dice.sample(_names(checkpoint_mishaps.UNWARNED), 2)
+    return list(map(Row, kinds, ["saves", "saves_in_bucket"], 2 * ["runpod"], losses))
 
 
 def named():

@@ -35,8 +35,9 @@ class Scene:
         self.missed = False  # whether the moment for the mishap never came
         self.cleanup = contextlib.ExitStack()
         self.lost_machines = []
+        self.controller = None  # This is the node of a rented one, which no mishap takes away.
         self._secrets = {"API_TOKEN": API_TOKEN}
-        if output.to_bucket:
+        if output.needs_bucket:
             self._secrets |= store.variables["secrets"]
             store.put(BUCKET, {})
         lines = (f"{name}={value}\n" for name, value in self._secrets.items())
@@ -55,13 +56,14 @@ class Scene:
 
     def task(self, job):
         """Return the whole task. Each kind of work takes the keys that it needs."""
-        keys = outputs.task_keys(self.output, self.places)
+        keys = self.output.task_keys(self.places)
         ask = self.witness.shell_function
+        envs = self.store.variables["envs"] if self.output.needs_bucket else {}
         return keys | {
             "name": "train",
             "resources": dict(self.resources),
             "workdir": ".",
-            "envs": {"JOB": job} | (self.store.variables["envs"] if self.output.to_bucket else {}),
+            "envs": {"JOB": job} | envs,
             "setup": f"{ask}ask setup {job}",
             "run": ask + keys["run"],
         }
@@ -135,8 +137,8 @@ class Scene:
         except OSError:
             return True
 
-    def lose_machines(self):
-        """Take away every machine that runs, without notice, in the cloud's own way."""
+    def lose_machines(self, take_away=None):
+        """Take away every machine that runs: by default without notice, in the cloud's own way."""
         self.disturbed = True
         for run in self.witness.runs:
             run.lost = run.lost or not run.finished
@@ -145,8 +147,8 @@ class Scene:
             if self.is_local:  # This happens only when this computer goes off.
                 self.cloud.stop_node(node)
                 self.lost_machines.append(node)
-            elif node.machine.running:
-                self.cloud.preempt(node)
+            elif node.machine.running and node is not self.controller:
+                (take_away or self.cloud.preempt)(node)
                 self.lost_machines.append(node)
 
     def return_capacity(self):

@@ -8,6 +8,7 @@ import pytest
 from tests.fakes.faults import Call
 from tests.promises.matrix import play as playing
 from tests.promises.matrix import rows
+from tests.promises.matrix.checkpoints import checks as saving
 from tests.promises.matrix.scene import API_TOKEN
 from tests.promises.matrix.services import checks as serving
 
@@ -16,13 +17,16 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 def every_row():
     in_ci = rows.sample(rows.JOBS, 8) + rows.sample(rows.SERVICES, 3)
-    every = rows.covering(rows.JOBS) + rows.covering(rows.SERVICES)
+    in_ci += rows.quick_checkpoint_rows()
+    tables = rows.JOBS, rows.SERVICES, rows.CHECKPOINTS
+    every = dict.fromkeys([*(row for table in tables for row in rows.covering(table)), *in_ci])
     return [pytest.param(row, marks=() if row in in_ci else pytest.mark.full) for row in every]
 
 
 @pytest.mark.parametrize("row", rows.named() or every_row(), ids=str)
 def test_row(stage_row, row):
-    play = serving.play if row.table is rows.SERVICES else playing.play
+    play = saving.play if row.table is rows.CHECKPOINTS else playing.play
+    play = serving.play if row.table is rows.SERVICES else play
 
     broken = play(*stage_row(row))
 

@@ -3,10 +3,12 @@
 import pytest
 
 from tests.promises.matrix import rows
-from tests.promises.matrix.rows import IMPOSSIBLE, JOBS, SERVICES
+from tests.promises.matrix.rows import CHECKPOINTS, IMPOSSIBLE, JOBS, SERVICES
 from tests.support import tiers
 
-each_table = pytest.mark.parametrize("table", [JOBS, SERVICES], ids=["jobs", "services"])
+each_table = pytest.mark.parametrize(
+    "table", [JOBS, SERVICES, CHECKPOINTS], ids=["jobs", "services", "checkpoints"]
+)
 
 
 def pairs(some_rows):
@@ -57,12 +59,26 @@ def test_only_these_pairs_are_left_out():
         "nothing+full_at_down",
         "nothing+full_in_sleep",
     }
+    assert left_out(CHECKPOINTS) == {
+        "local+loss_when_safe",
+        "local+loss_in_writing",
+        "local+deletion_in_save",
+        "local+deletion_in_restore",
+        "local+deletion_in_sleep",
+        "local+notice",
+        "runpod+notice",
+        "vast+notice",
+        "rented+local",
+        "rented+vast",
+    }
 
 
 @pytest.mark.parametrize("rule", IMPOSSIBLE.values())
 def test_a_rule_names_only_values_that_exist(rule):
     for field, values in rule.items():
-        assert set(values) <= JOBS[field].keys() | SERVICES[field].keys()
+        assert (
+            set(values) <= JOBS[field].keys() | SERVICES[field].keys() | CHECKPOINTS[field].keys()
+        )
 
 
 def test_a_sample_has_every_value_and_varies_with_the_seed_alone(monkeypatch):

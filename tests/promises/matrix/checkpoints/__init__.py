@@ -1,0 +1,1 @@
+"""The part of the promise matrix in which the jobs have checkpoints."""
