@@ -46,6 +46,7 @@ bench: dev
 	$(ROOT) $(BIN)/python -m benchmarks.race
 	$(ROOT) $(BIN)/python -m benchmarks.serve
 	$(ROOT) $(BIN)/python -m benchmarks.managed
+	$(ROOT) $(BIN)/python -m benchmarks.checkpoints
 	$(BIN)/python -m benchmarks.planning
 
 live: .venv/.dev

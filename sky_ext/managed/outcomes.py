@@ -36,7 +36,7 @@ def lost(reason: str) -> Outcome:
 def of_halt(halt: Halt) -> Outcome:
     """Return how the jobs end that were waiting for a machine when renting was given up."""
     if halt.cause is HaltCause.BUDGET:
-        return Outcome(JobStatus.CANCELLED, 130, "limit", halt.detail)
+        return Outcome(JobStatus.CANCELLED, 130, "limit", halt.detail, limit="cost")
     if halt.cause is HaltCause.NO_PROGRESS:
         return lost(halt.detail)
     statuses = {

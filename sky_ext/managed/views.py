@@ -24,8 +24,6 @@ _WORKER_STATUS = {
     MachinePhase.SETTING_UP: "STARTING",
     MachinePhase.READY: "READY",
 }
-# A node tells which of its limits has fired only in the words of its reason.
-_LIMIT_WORDS = {"duration": "time", "cost": "cost", "budget": "cost", "idle": "idle"}
 _RETRIES = (
     "It keeps trying. Once the cause is mended, run `sky-ext jobs queue`, which hands it your "
     "shell's keys and proxy."
@@ -217,7 +215,7 @@ def _job(job: JobRecord, group: _Group, now: float) -> ManagedJob:
 def _limit(outcome: Outcome | None) -> str | None:
     if not (outcome and outcome.cause == "limit"):
         return None
-    return next((kind for word, kind in _LIMIT_WORDS.items() if word in outcome.reason), "other")
+    return outcome.limit or "other"
 
 
 def _attempts(job: JobRecord, group: _Group, new_cost: float) -> tuple[JobAttempt, ...]:

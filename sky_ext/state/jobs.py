@@ -15,6 +15,7 @@ from sky_ext.task import variables
 from sky_ext.task.task import StoredTask
 
 JobCause = Literal["exit", "lost", "cancelled", "stopped", "limit"]
+LimitKind = Literal["time", "cost", "idle"]
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Job:
     gpu_use: float | None = None  # This is its GPUs' mean percent during `run`, if sampled.
     no_results: bool = False  # It exited with 0 and made none of its results, so it has failed.
     unsaved_mounts: bool = False  # As it ended, a mounted bucket did not take all of its files.
+    limit: LimitKind | None = None  # A limit of this kind has ended it.
 
     def __post_init__(self) -> None:
         """Mask the envs that look like secrets, also in copies that were stored unmasked."""

@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 from sky_ext import names
 from sky_ext.offers import Offer
 from sky_ext.state import database
-from sky_ext.state.jobs import Job, JobCause
+from sky_ext.state.jobs import Job, JobCause, LimitKind
 from sky_ext.state.machines import FailedRentals, Halt, Loss, Machine, Owner, Placement, Trend
 from sky_ext.task.spec import Approval, PoolSize, Recovery
 from sky_ext.task.task import HeldTask
@@ -54,12 +54,13 @@ class Outcome:
     gpu_use: float | None = None
     no_results: bool = False  # It exited with 0 and made none of its results.
     unsaved_mounts: bool = False  # As it ended, a mounted bucket did not take all of its files.
+    limit: LimitKind | None = None  # Older releases stored none.
 
     @classmethod
     def of(cls, said: Job) -> Outcome:
         """Return the outcome of a job that has ended on its head."""
         ending = (JobStatus(said.status), said.exit_code or 0, said.cause, said.reason)
-        return cls(*ending, said.gpu_use, said.no_results, said.unsaved_mounts)
+        return cls(*ending, said.gpu_use, said.no_results, said.unsaved_mounts, said.limit)
 
 
 @dataclass(frozen=True)

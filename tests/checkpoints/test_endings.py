@@ -39,11 +39,13 @@ def test_a_cancel_makes_a_last_save_which_stays_until_it_is_cleaned(cli, jobs, p
 
 
 @pytest.mark.sample(1)
-@pytest.mark.parametrize("limit", [("--max-duration", "8s"), ("--max-cost", "0.002")])
-def test_a_limit_makes_a_last_save(cli, jobs, pods, trainer, limit):
-    trainer.launch(*limit, run=f"trap 'mkdir ckpt; echo last >ckpt/step; exit' TERM; {RUN}")
+@pytest.mark.parametrize(
+    ("limit", "kind"), [("--max-duration=8s", "time"), ("--max-cost=0.002", "cost")]
+)
+def test_a_limit_makes_a_last_save(cli, jobs, pods, trainer, limit, kind):
+    trainer.launch(limit, run=f"trap 'mkdir ckpt; echo last >ckpt/step; exit' TERM; {RUN}")
 
-    assert jobs.until_ended()["cause"] == "limit"
+    assert jobs.until_ended()["limit"] == kind
 
     jobs.until_over()
     assert downloaded(cli) == "last\n"
@@ -119,6 +121,7 @@ def test_a_restart_moves_when_the_machine_may_be_at_fault(jobs, pods, task_file,
     row = jobs.row()
     assert (result.exit_code, row["restarts"], row["recoveries"]) == (9, 2, 2)
     assert rented(pods) == machines and "restart 2 of at most 2, on another" in result.stdout
+    assert [each["end"] for each in row["attempts"]][:-1] == ["MOVED"] * (machines - 1)
     jobs.until_over()
 
 

@@ -81,7 +81,8 @@ def test_a_save_that_is_cut_off_leaves_the_previous_one(jobs, pods, uplink, trai
     pods.delete_node(old)
     uplink.cut_when(lambda size: False)
 
-    assert trainer.write(new := trainer.next_run(), "ls; cat step").split() == ["step", "1"]
+    new = trainer.next_run()
+    assert trainer.write(new, "ls; cat step").split() == ["step", "1"]
     finish(trainer, new)
 
 

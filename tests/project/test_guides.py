@@ -1,13 +1,11 @@
 """The README and the guides, followed as written, in a real shell."""
 
-import contextlib
 import re
 import subprocess
 
 import pytest
 
 from tests.fakes import releases
-from tests.fakes.bucket_store import Store
 from tests.support.manual import ROOT, blocks
 
 pytestmark = pytest.mark.slow
@@ -70,17 +68,11 @@ def test_the_readme(cli, follow, caddy):
     assert (cli.cwd / "runs/steps.txt").read_text().endswith("step 3\n")
 
 
-def test_fine_tuning(cli, follow, served_rclone):
-    with contextlib.closing(Store()) as store:
-        store.put("my-bucket", {})
-        (cli.cwd / ".gitignore").write_text("keys.env\n")
-        given = {**store.variables["envs"], **store.variables["secrets"]}
-        (cli.cwd / "keys.env").write_text("".join(f"{k}={v}\n" for k, v in given.items()))
+def test_fine_tuning(cli, follow):
+    said = follow("docs/guides/finetune.md")
 
-        follow("docs/guides/finetune.md")
-
-        assert [name.split("/")[1] for name in store.files("my-bucket")] == ["flags"]
-    assert "/checkpoints/sky-managed-" in (cli.cwd / "runs/model/flags").read_text()
+    assert "Checkpoints are kept on this computer" in said
+    assert (cli.cwd / "runs/model/flags").read_text() == "ckpt model"
 
 
 def test_sweeping(cli, follow):

@@ -109,6 +109,10 @@ class _Kind:
         self.names: set[str] = set()
         self.rounds = 0  # So many looks have found one of them replaced.
 
+    def is_current(self, now: float) -> bool:
+        """Tell whether they still count. One slow step does not end a habit of quick ones."""
+        return now - self.changed < QUIET_SECONDS * (3 if self.rounds > 1 else 1)
+
     @property
     def is_restless(self) -> bool:
         is_endless = self.changed - self.began > _RESTLESS_SECONDS
@@ -129,7 +133,7 @@ class Watch:
         self._is_written = False
         self._kinds: dict[str, _Kind] = {}
         self._numbered: dict[str, float] = {}  # This has the time at which each new folder came.
-        self._pauses: deque[float] = deque(maxlen=16)
+        self._pauses: deque[tuple[float, float]] = deque(maxlen=100)  # Each has its end too.
         self._disturbed = -math.inf
         # These are when the job got SIGTERM, and how the folder had last settled before that.
         self._signal: tuple[int, Scan] | None = None
@@ -183,9 +187,7 @@ class Watch:
         self._opened = {name: self._opened.get(name, now) for name in opened if name in self.scan}
         self.logs.update(name for name in self._opened if opened[name])
         disturbed = [name for name in changed if not self._has_trickled(name, old)]
-        self._kinds = {
-            name: kind for name, kind in self._kinds.items() if now - kind.changed < QUIET_SECONDS
-        }
+        self._kinds = {name: kind for name, kind in self._kinds.items() if kind.is_current(now)}
         inodes = {status.inode for status in self.scan.values()} if disturbed else set()
         replaced = set()
         for name in disturbed:
@@ -198,9 +200,10 @@ class Watch:
                 self._numbered[name] = now
         for kind in replaced:
             kind.rounds += 1
+            kind.names = {name for name in kind.names if name in self.scan} or kind.names
         if disturbed:
             if now - self._disturbed < QUIET_SECONDS:
-                self._pauses.append(now - self._disturbed)
+                self._pauses.append((now, now - self._disturbed))
             self._disturbed = now
         self._is_written = not all(self._may_stay_open(name, now) for name in self._opened)
 
@@ -241,7 +244,8 @@ class Watch:
             return False
         if len(self.restless) < 2:  # One file cannot be out of step with itself.
             return True
-        return now - self._disturbed > 0.7 * max(self._pauses, default=0)
+        recent = (pause for ended, pause in self._pauses if self._disturbed - ended < QUIET_SECONDS)
+        return now - self._disturbed > 0.7 * max(recent, default=QUIET_SECONDS)
 
     def _unfinished(self, before: Scan | None = None) -> bool:
         """Tell whether a new numbered folder lacks files that another of its kind has."""

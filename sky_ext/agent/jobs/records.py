@@ -59,6 +59,13 @@ def cause_path(job_id: int) -> str:
     return f"{node.MEMORY}/job-{job_id}.cause"
 
 
+def note_limit(job_id: int, kind: str | None) -> None:
+    """Note which kind of limit is ending a job. The first stands."""
+    if kind and not os.path.exists(_limit_path(job_id)):
+        with suppress(OSError):
+            node.save(_limit_path(job_id), kind)
+
+
 def settle(cause: str) -> None:
     """Give the jobs that died with the last boot a cause that only the launcher knows."""
     with node.locked("queue"):
@@ -112,6 +119,7 @@ def finish(
     """Record how a job has ended, and forget its secrets. Call with the queue locked."""
     job.update(status=status, exit_code=exit_code, reason=reason, cause=cause)
     job["ended"] = ended or time.time()
+    job["limit"] = node.load(_limit_path(job["id"])) if cause == "limit" else None
     if job["started"] and job["hourly_cost"] is not None:
         job["cost"] = round(job["hourly_cost"] * max(0, job["ended"] - job["started"]) / 3600, 6)
     if status.startswith("FAILED") and (full := node.full_disks()):
@@ -120,8 +128,8 @@ def finish(
         node.save(record_path(job["id"]), job)
     node.drop_backups(record_path(job["id"]), log_path(job["id"]))
     processes.forget_job(job["id"])
-    for path in (spec_path(job["id"]), cancel_path(job["id"]), cause_path(job["id"])):
-        node.remove(path)
+    for path_of in (spec_path, cancel_path, cause_path, _limit_path):
+        node.remove(path_of(job["id"]))
 
 
 def is_watched(job_id: int) -> bool:
@@ -132,6 +140,10 @@ def is_watched(job_id: int) -> bool:
 def ids() -> list[int]:
     names = os.listdir(FOLDER) if os.path.isdir(FOLDER) else []
     return sorted(int(name[:-5]) for name in names if name.endswith(".json"))
+
+
+def _limit_path(job_id: int) -> str:
+    return f"{node.MEMORY}/job-{job_id}.limit"
 
 
 def _checked(job_id: int, cause: str = "lost") -> dict[str, Any] | None:

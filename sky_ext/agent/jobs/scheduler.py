@@ -92,6 +92,7 @@ def cancel(
     reason: str,
     cause: str = "cancelled",
     grace: float = records.CANCEL_GRACE,
+    limit: str | None = None,
 ) -> list[int]:
     """End the jobs of these ids or names, or all. Return the ids of those that had not ended."""
     for each in job_ids or ():
@@ -104,6 +105,7 @@ def cancel(
             if wanted is None or wanted & {job["id"], job["name"]}
         ]
         for job in chosen:
+            records.note_limit(job["id"], limit)
             if job["status"] == "PENDING":
                 records.finish(job, "CANCELLED", 130, reason, cause)
             else:

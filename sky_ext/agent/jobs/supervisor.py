@@ -168,7 +168,9 @@ class _Gang:
         """Let a checkpoint that is under way be finished, if the job still has all its nodes."""
         began = time.monotonic()
         if preemption.signalled:
-            saver.before_signal(preemption.signalled - _SHUTDOWN_LEAD - began, lambda: self.listen(()))
+            saver.before_signal(
+                preemption.signalled - _SHUTDOWN_LEAD - began, lambda: self.listen(())
+            )
         elif ended.is_notice:
             saver.before_signal(min(SETTLING_SECONDS, ended.grace / 3), lambda: self.listen(()))
             ended.grace = max(0, ended.grace - (time.monotonic() - began))
@@ -243,6 +245,7 @@ class _Gang:
             cause = node.load(records.cause_path(self.job["id"])) or "cancelled"
             raise _Ended("CANCELLED", 130, cause=cause, **order_to_cancel)
         if time.monotonic() > self.deadline:
+            records.note_limit(self.job["id"], "time")
             raise _Ended("CANCELLED", 130, cause="limit", **self.spec["at_max_seconds"])
 
     def end(self, grace: float | None) -> list[str]:

@@ -210,7 +210,7 @@ class _GpuIdleWatch:
                 self.running_since[job["id"]] = float("inf")
                 time_text = f"{allowed / 60:g} min" if allowed % 60 == 0 else f"{allowed:g} s"
                 reason = f"its GPUs were at 0% for {time_text}, which is the gpu_idle limit"
-                node.detach(partial(scheduler.cancel, [job["id"]], reason, "limit", grace))
+                node.detach(partial(scheduler.cancel, [job["id"]], reason, "limit", grace, "idle"))
 
 
 def _run_guard() -> None:

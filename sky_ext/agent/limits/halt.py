@@ -23,6 +23,7 @@ from ..wire import SAVED_MARK, TRAFFIC_MARK, Refusal
 from . import ledger, timer, traffic
 
 _MARK = "sky-ext: halting: "  # The launcher looks for this in the console.
+_KINDS = {"duration": "time", "budget": "cost", "idle": "idle"}  # These are the limits, by reason.
 _DELETE_TRIES = 3
 _RETRY_SECONDS = 20
 _IDLE_SAVING_SECONDS = 3600  # No budget presses, so a large upload may finish.
@@ -149,7 +150,7 @@ def _why(reason: str) -> str:
 
 def _end_jobs(reason: str, grace: float) -> None:
     with suppress(Refusal):
-        scheduler.cancel(None, _why(reason), "limit", grace)
+        scheduler.cancel(None, _why(reason), "limit", grace, _KINDS.get(reason))
 
 
 def _save_workers(action: str) -> bool:

@@ -33,6 +33,9 @@ FILES = {
     ),
     "portless.yaml": "service: {replicas: 1}\nrun: sleep 600",
     "slow.yaml": "pool: {workers: 1}\nsetup: sleep 600",
+    "scored.yaml": "metrics: m.csv\nrun: printf 'x\\n%s\\n' $X > m.csv",
+    "saving.yaml": "checkpoints: ckpt\nrun: mkdir ckpt; touch ckpt/step; exit 3",
+    "trials.csv": "A\n1\n2\n3",
     "b.env": "B=bee",
     "t.env": "T=seventh",
     "code/note": "sent",
@@ -121,7 +124,64 @@ def managed(verb):
     ]
 
 
+AGAIN = "jobs rerun 1 --dryrun"
+RERUNS = [
+    step(f"jobs launch false {L4} --num-jobs 2 --max-parallel 1 -y", code=1),
+    step(
+        f"{AGAIN} --infra runpod/US-KS-2 --gpus L4:2 --disk-size 137 --image-id docker:my/own:7 "
+        "--min-cuda 12.1 --disk-tier ultra --ports 81 --max-parallel 3 --trial-gpus 1 -v",
+        infra="US-KS-2",
+        gpus="L4:1 -> L4:2",
+        disk_size="137 GB",
+        image_id="my/own:7",
+        min_cuda="CUDA 12.1 or newer",
+        disk_tier="no disk tiers",
+        ports="Ports are TCP only",
+        max_parallel="max_parallel: 1 -> 3",
+        trial_gpus="trial_gpus: unset -> 1",
+        v="INSTANCE",
+        dryrun=ASKS,
+    ),
+    step(
+        f"{AGAIN} --cloud runpod --zone US-KS-2 --gpus H100-SXM:8 --num-nodes 2 "
+        "--accept-unenforced-limits",
+        zone="zone: unset -> US-KS-2",
+        num_nodes="2 nodes",
+        accept_unenforced_limits="!No offer fits",
+    ),
+    step(f"{AGAIN} --race 2 --race-after 7m", race="race: unset -> 2", race_after="-> 420"),
+    step(f"{AGAIN} --cloud vast", code=1, cloud="runpod -> vast"),
+    step(f"{AGAIN} --region atlantis", code=1, region="ATLANTIS"),
+    step(f"{AGAIN} --cpus 99+ --memory 9999+", cpus=r"-> 99\+", memory=r"-> 9999\+"),
+    step(f"{AGAIN} --max-hourly-cost 0.03", max_hourly_cost=r"-> 0.03"),
+    step(f"{AGAIN} -t no-such", code=1, t="no-such"),
+    step(f"{AGAIN} --use-spot", code=1, use_spot="(?i)spot"),
+    step(f"{AGAIN} --config runpod.no_such=1", code=2, config="no_such"),
+    step(f"{AGAIN} --down", code=2, down="always deleted"),
+    step(f"{AGAIN} --from 1", code=2, **{"from": "has no stages"}),
+    step(
+        f"{AGAIN} -i 17 --max-cost 23 --max-duration 5h --gpu-idle 11 --max-wait 7h "
+        "--keep-failed 9m --job-recovery none --workdir code --fresh",
+        i="autostop: unset -> 1020",
+        max_cost=r"\$23.00",
+        max_duration="max_duration: unset -> 18000",
+        gpu_idle="11m of idle GPUs",
+        max_wait="-> 25200",
+        keep_failed="-> 540",
+        job_recovery="-> NONE",
+        workdir="Code: files",
+        fresh="--fresh is not needed",
+    ),
+    step(f"{AGAIN} {CLONED}", git_url="cloned from git", git_ref="Code: old"),
+    step(
+        "jobs launch true --infra local --dryrun --sweep-file trials.csv --depends-on 1",
+        sweep_file="3 jobs",
+        depends_on="It will be cancelled",
+    ),
+]
+
 SCENES = {
+    "reruns and dependencies": RERUNS,
     "plans of launch": [
         *planned("launch --dryrun true", "-i 5"),
         step(f"launch --dryrun true {L4} --ports 81", ports="Ports are TCP only"),
@@ -190,6 +250,7 @@ SCENES = {
         step("launch -c one setup.yaml --repeat-setup", repeat_setup="setup ran"),
         step("launch -c one -d 'echo up; echo two'", d="Follow it"),
         step("logs one --tail 1", tail="!(?m)^up$"),
+        step("logs one --timestamps", timestamps=r"(?m)^\d{4}-\d\d-\d\d \d\d:\d\d:\d\d up$"),
         step("logs one --status", status="^SUCCEEDED"),
         step(
             f"exec one show.yaml {SENT} --results out=taken --isolated -n second {HINTS}",
@@ -271,9 +332,24 @@ SCENES = {
         step("jobs queue -l 1 -a", l="!third", a="--all has no effect with --limit"),
         step("jobs queue --skip-finished -o json", skip_finished="!third", o='"name": "long"'),
         step("jobs queue -s failed", s="!long"),
+        step("jobs logs 3 --no-follow --timestamps", timestamps=r"\d\d:\d\d:\d\d sky-ext: running"),
+        step("jobs wait -n third", code=3, n="job 3 failed"),
+        step("jobs wait long --timeout 3s", code=124, timeout="After 3 s of waiting"),
+        step("jobs ssh --node 1 long true", code=2, node="has no node '1'"),
+        step("jobs download long note --node 1", code=2, node="has no node '1'"),
+        step("jobs show -n third -o json", n='"name": "third"', o='"attempts"'),
         step("jobs cancel -n long", n="Cancelled job 6"),
         step("jobs launch 'sleep 600' --infra local -y -d"),
         step("jobs cancel --all -y", all="Cancelled job 7", y=ASKS),
+    ],
+    "experiments": [
+        step("jobs launch scored.yaml --infra local -y -n scored --sweep X=1,2 --max-parallel 1"),
+        step("jobs queue scored --sort x", sort=r"Best: job \d+ \(X=1\)"),
+        step("jobs queue scored --sort x --highest", highest=r"Best: job \d+ \(X=2\)"),
+        step("jobs launch saving.yaml --infra local -y -n saving", code=3),
+        step("jobs clean -n saving -y", n="of job 3", y=ASKS),
+        step("jobs rerun saving -y", code=3),
+        step("jobs clean --all -y", all="of job 3"),
     ],
     "pools": [
         step(
