@@ -96,6 +96,7 @@ def download_saved(
         raise SkyExtError(
             cause, "Name a folder that has room, and that you may write in."
         ) from error
+    checkpoint_files.note_download(target)
     if target != wanted:
         report(Notice(f"{wanted} exists and is left as it is, so the save is in {target}."))
     return target

@@ -1,4 +1,4 @@
-"""Gets at a job's saves from a command: to download the last one, or to delete them all."""
+"""Checkpoints in a command's hands: unpacking a save, deleting saves, and copies in a workdir."""
 
 from __future__ import annotations
 
@@ -15,18 +15,21 @@ from sky_ext import errors, home, network
 from sky_ext.agent import filesystem
 from sky_ext.agent.checkpoints import saves
 from sky_ext.agent.checkpoints.saves import Chunks, Damaged, Entry, Part
+from sky_ext.agent.sync import signatures
 from sky_ext.agent.sync.blocks import ROOT
 from sky_ext.config import reader
 from sky_ext.controller import snapshot
 from sky_ext.managed import checkpoint_store, checkpoints
 from sky_ext.managed.checkpoint_store import Store
 from sky_ext.provision.local import machine as local_node
-from sky_ext.remote import connection, download_target
+from sky_ext.remote import connection, download_target, listing
 from sky_ext.remote.connection import Agent
+from sky_ext.remote.download_index import DownloadIndex, IndexEntry, signature_of
 from sky_ext.state import database, locks, managed, rented
 from sky_ext.state.records import Login
+from sky_ext.task.node_paths import WORKDIR
 from sky_ext.task.spec import Bucket
-from sky_ext.task.task import HeldTask
+from sky_ext.task.task import HeldTask, Task
 
 _LOCK_SECONDS = 3600
 
@@ -122,6 +125,68 @@ def unpack(save: Any, chunks: Chunks, inside: str | None, folder: Path) -> None:
         root = str(folder / rank if len(parts) > 1 else folder)
         saves.write_files(part, root, chunks.read)
         saves.finish(part, root, _link_text)
+
+
+def note_download(copy: Path) -> None:
+    """Record these files as ours, so that no other job is sent them as its own checkpoints."""
+    paths = _files_at(copy.parent.resolve() / copy.name)
+    with closing(DownloadIndex()) as index:
+        index.add({p: IndexEntry("", signature_of(p) or "", f"save:{p}", True) for p in paths})
+
+
+def review_workdir(task: Task) -> list[str]:
+    """Return warnings about what the task's workdir has in its checkpoints folder."""
+    if not (isinstance(task.workdir, Path) and (inside := _in_workdir(task))):
+        return []
+    if not (folder := task.workdir / inside).is_dir():
+        return []
+    sent = listing.read(task.workdir).files.items()
+    names = {n for n, each in sent if filesystem.is_inside(n, inside) and signatures.size(each)}
+    others, warnings = names.intersection(_downloaded(task)), []
+    if others:
+        warnings.append(
+            f"Another job's checkpoints are in {folder}, and are not sent. To start from them, "
+            "copy them into that folder from elsewhere."
+        )
+    if names - others:
+        warnings.append(
+            f"{folder} is sent with the workdir, so a job without a save starts from it."
+        )
+    return warnings
+
+
+def leave_out_downloaded(task: Task, copy: Task) -> None:
+    """Remove the checkpoints that came from another job from a task's snapshot."""
+    if not isinstance(root := copy.workdir, Path):
+        return
+    for name in _downloaded(task):
+        if (path := root / name).parent.resolve() == root.resolve() / os.path.dirname(name):
+            path.unlink(missing_ok=True)
+            with suppress(OSError):  # An empty checkpoint-200 would be taken for the newest.
+                while (path := path.parent) != root:
+                    path.rmdir()
+
+
+def _in_workdir(task: Task) -> str | None:
+    """Return the name of the checkpoints folder in the workdir, if it is there."""
+    path = task.checkpoints.path if task.checkpoints else ""
+    return path.removeprefix(f"{WORKDIR}/") if path.startswith(f"{WORKDIR}/") else None
+
+
+def _downloaded(task: Task) -> list[str]:
+    """Return the names of the files there that a download or a result has brought."""
+    if not (isinstance(task.workdir, Path) and (inside := _in_workdir(task))):
+        return []
+    root = task.workdir.resolve()
+    with closing(DownloadIndex(create=False)) as index:
+        ours = filter(index.is_ours, index.under(str(root / inside)))
+        return [os.path.relpath(path, root) for path in ours]
+
+
+def _files_at(path: Path) -> list[str]:
+    if not path.is_dir():
+        return [str(path)]
+    return [f"{path}/{name}" for name in filesystem.files_in(str(path), folder_links=True)]
 
 
 def _selected(part: Part, inside: str | None) -> Part:

@@ -17,6 +17,7 @@ from sky_ext.controller.remote import abandoned
 from sky_ext.errors import UsageError
 from sky_ext.events import Notice, Report, Step
 from sky_ext.managed import (
+    checkpoint_files,
     code_version,
     handlers,
     old_results,
@@ -125,6 +126,8 @@ def _part(client: Client, past: Past, request: RerunRequest, report: Report) -> 
         proposal = _propose(client, past, tasks, request, report)
     shown = _describe(past, revision, request, proposal)
     stale = dict.fromkeys(each.warning for found in overlaps for each in found)
+    for task in tasks if revision.sends_workdir and not shown.keeps_checkpoints else ():
+        stale |= dict.fromkeys(checkpoint_files.review_workdir(task))
     shown = replace(shown, warnings=(*shown.warnings, *stale))
     return _Part(client, past, revision, proposal, overlaps, shown)
 
@@ -262,6 +265,7 @@ def _snapshot(
         secrets[held.handle] = secrets_of_task
         code = part.shown.code[index - first]
         if revision.sends_workdir:
+            checkpoint_files.leave_out_downloaded(task, held.task)
             code = code_version.of(task.workdir, held.task.workdir)
             old_results.leave_out(part.overlaps[index - first], held.task)
         found.append((held, code))

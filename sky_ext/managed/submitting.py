@@ -16,6 +16,7 @@ from sky_ext.controller import snapshot
 from sky_ext.controller.client import Client, approve
 from sky_ext.events import ManagedSubmitted, Notice, Report, Step
 from sky_ext.managed import (
+    checkpoint_files,
     checkpoints,
     code_version,
     handlers,
@@ -132,6 +133,7 @@ def _propose(
     ]
     request = replace(request, tasks=tuple(map(misfits.surveyed, request.tasks, found)))
     warnings += dict.fromkeys(text for each in found for text in each.warnings)
+    warnings += dict.fromkeys(w for t in request.tasks for w in checkpoint_files.review_workdir(t))
     if not request.pool:
         report(Step("Finding offers"))
     pool = request.name if is_pool else request.pool
@@ -228,6 +230,7 @@ def _snapshot(
         for task in request.tasks:
             kept, values = snapshot.hold(task, report)
             undo.callback(snapshot.release, kept)
+            checkpoint_files.leave_out_downloaded(task, kept.task)
             held.append(kept)
             secrets[kept.handle] = values
         pipelines.leave_out_old_results(request.tasks, [each.task for each in held])

@@ -207,7 +207,7 @@ class Mounts:
             cause = f"checkpoints: {path} overlaps the mount at {mount}, which other jobs may use."
             fix = "Name a folder outside it. To keep the saves in a bucket, add `to: URL`."
             self._report.problem(line, cause, fix)
-        elif covered or path in _NOT_ONE_JOBS:
+        elif covered or path in _NOT_ONE_JOBS or path.startswith("~/.sky_ext"):
             what = covered[0] if covered else "other programs' files"
             cause = f"checkpoints: {path} holds {what}, and a restore replaces the whole folder."
             self._report.problem(line, cause, "Name a folder that is only for them, such as ckpt.")

@@ -83,6 +83,21 @@ def test_a_rerun_goes_on_unless_it_is_fresh(cli, jobs, task_file):
     assert len(list(cli.state.glob("checkpoints/1-*"))) == 1
 
 
+def test_a_downloaded_save_never_becomes_another_job_s_start(cli, jobs, task_file):
+    run = "echo found $(find ckpt -mindepth 1); mkdir -p ckpt/1; echo 1 >ckpt/1/model; exit 3"
+    task = task_file(workdir=".", run=run, checkpoints="ckpt")
+    jobs.launch(task, *LOCAL, check=False)
+    cli.run("jobs", "download", 1)
+    (cli.cwd / "ckpt/mine").write_text("a start")
+
+    second = jobs.launch(task, *LOCAL, check=False)
+
+    assert "found ckpt/mine\n" in second.stdout
+    said = " ".join(second.stderr.split())
+    assert "Another job's checkpoints" in said and "without a save starts from it" in said
+    assert (cli.cwd / "ckpt/1/model").exists()
+
+
 def test_a_store_without_room_keeps_its_last_save_and_then_the_disk(
     cli, home, jobs, pods, task_file
 ):
