@@ -10,6 +10,7 @@ from tests.promises.matrix.scene import PATIENCE, Tripwire
 from tests.promises.matrix.witness import Gate
 
 SETTLED_SECONDS = 5  # A folder that has not changed for this long has gone quiet.
+SLOW_SECONDS = 5
 
 
 def until_training(scene, kind, job):
@@ -87,7 +88,10 @@ def rerun(scene, kind, job):
 
 
 def none(scene, kind):
-    finish(scene, kind, begin(scene, kind))
+    """Nothing goes wrong, but a bucket takes as long to be cleared as a large one would."""
+    job = begin(scene, kind)
+    scene.store.refuse = lambda request: request.method == "DELETE" and time.sleep(SLOW_SECONDS)
+    finish(scene, kind, job)
 
 
 def loss_when_safe(scene, kind):
