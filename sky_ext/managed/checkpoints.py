@@ -13,13 +13,14 @@ from sky_ext.agent.checkpoints import pending
 from sky_ext.cluster import buckets, submit
 from sky_ext.cluster.fleet import Fleet
 from sky_ext.config import Config
-from sky_ext.errors import TaskError
+from sky_ext.controller import snapshot
+from sky_ext.errors import NodeUnreachable, SkyExtError, TaskError
 from sky_ext.managed import checkpoint_store
 from sky_ext.planner.plans import Plan
 from sky_ext.remote.connection import Agent
 from sky_ext.state import database, managed
 from sky_ext.state.machines import Machine
-from sky_ext.state.managed import JobRecord, JobStatus, Submission
+from sky_ext.state.managed import JobRecord, JobStatus, Remark, Submission
 from sky_ext.state.summaries import Checkpoint
 from sky_ext.task.spec import Bucket
 from sky_ext.task.task import Task
@@ -119,6 +120,24 @@ def reach(agents: Sequence[Agent], bucket: Bucket, task: Task, config: Config) -
     source = {"rclone_url": config.rclone_url, "rclone_sha256": config.rclone_sha256}
     parallel.map_all(lambda each: each.call("reach_checkpoints", None, **request, **source), agents)
     return place
+
+
+def clear_bucket(
+    nodes: Fleet, submission: Submission, job: JobRecord, config: Config
+) -> list[Remark]:
+    """Delete the saves of a task whose results are home. Return a warning if they stay."""
+    held = submission.stages[job.stage].held
+    if not (bucket := bucket_of(submission, job, held.task)):
+        return []
+    try:  # A restart of the head has wiped any keys that it had.
+        place = reach([nodes.head], bucket, snapshot.restore(held), config)
+        nodes.head.call("clear_bucket", place=place)
+    except NodeUnreachable:
+        raise
+    except SkyExtError as error:
+        left = f"The checkpoints of job {job.id} are still in {buckets.url(bucket)}"
+        return [(f"{left}, and can be deleted. {error.message}", True)]
+    return []
 
 
 def describe(submission: Submission, job: JobRecord, now: float) -> Checkpoint | None:

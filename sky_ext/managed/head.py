@@ -29,7 +29,7 @@ from sky_ext.managed import allocation, checkpoints
 from sky_ext.state import rentals
 from sky_ext.state.jobs import Awaited, Job, await_job
 from sky_ext.state.machines import Machine
-from sky_ext.state.managed import JobRecord, Stage, Submission
+from sky_ext.state.managed import JobRecord, Remark, Stage, Submission
 from sky_ext.state.readings import Reading
 from sky_ext.state.records import Rental
 from sky_ext.task import variables
@@ -182,6 +182,13 @@ class Head:
         for text in (*said, *failures):
             self.remark(job.id, text)
         return not failures
+
+    def clear_checkpoints(self, submission: Submission, job: JobRecord) -> list[Remark]:
+        """Delete what a task that has succeeded has saved to a bucket, and return any warning."""
+        if not submission.stages[job.stage].held.task.checkpoints:
+            return []
+        with self._host.nodes() as nodes:
+            return checkpoints.clear_bucket(nodes, submission, job, machine_config())
 
     def leave_results(self, submission: Submission, job: JobRecord, trouble: str) -> None:
         """Record that the job's results or outcome wait here, for `start` or `down` to fetch."""

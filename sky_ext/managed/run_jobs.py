@@ -355,7 +355,11 @@ def _fetch(submission: Submission, job: JobRecord, seen: Seen, head: Head) -> _C
     is_unsaved = seen.unsaved and not head.upload(submission, job, seen)
     are_lost = fetched.was_wiped or (fetched.is_missing and seen.was_cut_off)
     paths = {**fetched.paths, **result_paths.in_buckets(job, seen.uploads)}
-    return _Collected(fetched.remarks, is_unsaved, are_lost, seen.job.no_results, paths)
+    remarks = list(fetched.remarks)
+    # This comes before the job is concluded, since its machine may then leave at once.
+    if seen.job.status == "SUCCEEDED" and not (is_unsaved or are_lost):
+        remarks += head.clear_checkpoints(submission, job)
+    return _Collected(remarks, is_unsaved, are_lost, seen.job.no_results, paths)
 
 
 def _conclude(job: JobRecord, collected: _Collected, machine: Machine, now: float) -> None:

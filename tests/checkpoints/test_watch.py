@@ -77,6 +77,39 @@ def test_a_log_that_is_held_open_holds_nothing_up(folder, name, mode, data):
         assert folder.watch.is_settled and folder.watch.logs == {name}
 
 
+@pytest.mark.parametrize("name", ["model.pt", "weights", "table.csv"])
+def test_a_file_that_is_rewritten_is_no_log_whatever_it_holds(folder, name):
+    for round in range(6):
+        with (folder.path / name).open("wb", 0) as file:
+            halves = [folder.wait(0.2) for _ in range(10) if file.write(b"line\n")]
+        folder.wait(1)
+        assert round < 3 or not any(halves)
+    assert folder.watch.is_settled
+
+
+@pytest.mark.parametrize(
+    ("last", "is_whole"),
+    [
+        ({"model": 9000, "optimizer": 9000}, True),
+        ({"model": 9000, "optimizer": 3000}, False),
+        ({"model": 9000}, False),
+        ({"step-3.pt": 9000}, True),
+        ({"step-3.pt": 3000}, False),
+        ({"crash-report": 10}, True),
+    ],
+)
+def test_an_error_in_the_middle_of_a_checkpoint_shows_in_its_files(folder, last, is_whole):
+    for step in (1, 2):
+        for name in ("model", "optimizer", f"step-{step}.pt"):
+            folder.write(name, "x" * 9000)
+        assert folder.wait(4)
+
+    for name, size in last.items():
+        folder.write(name, "y" * size)
+
+    assert folder.watch.is_whole_at_end(has_exited=True, was_killed=False) == is_whole
+
+
 def test_a_log_that_is_opened_for_each_line_holds_nothing_up(folder):
     for step in range(20):
         folder.write("losses", f"{step}\n", "a")

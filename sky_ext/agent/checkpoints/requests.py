@@ -41,14 +41,11 @@ def operations(link: Link) -> dict[str, Callable[..., Any]]:
 
 
 def release(job: dict[str, Any]) -> None:
-    """Free the room of a job that is home. After a success, that goes for its bucket too."""
+    """Free the room that a job's checkpoints take on its nodes, once it is home."""
     if not (declared := job.get("checkpoints")) or not job["devices"]:
         return
     if job["status"] != "SUCCEEDED" and Pending(declared["series"]).is_waiting():
         return
-    with suppress(Refusal, OSError):
-        if declared["bucket"] and job["status"] == "SUCCEEDED":
-            BucketStore(declared["bucket"], "").clear()
     with suppress(Refusal, OSError), ranks.connected(declared["series"], _numbers(job)) as every:
         every.all("clear")
 

@@ -17,7 +17,7 @@ import os
 import re
 import stat
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from typing import Dict, NamedTuple
@@ -28,7 +28,7 @@ from ..wire import Refusal
 
 QUIET_SECONDS = 3.0
 _IDLE_GAP, _BUSY_GAP = 0.5, 0.05
-_IDLE_SHARE, _BUSY_SHARE = 0.008, 0.1  # Looking takes at most this share of a core.
+_IDLE_SHARE, _BUSY_SHARE = 0.006, 0.1  # Looking takes at most this share of a core.
 _BUSY_SECONDS = 30  # Looks are quick for this long after a change.
 _TRICKLE_BYTES = 1 << 20  # A file that grows by more than this between two looks is no log.
 _TAIL_BYTES = 64
@@ -36,13 +36,18 @@ _TAIL_BYTES = 64
 _TEXT_SECONDS, _HELD_SECONDS = 15, 600
 _RESTLESS_SECONDS = 20
 _UNFINISHED_SECONDS = 300
+_SMALLEST_SHARE = 0.9  # A file that is smaller than this, against the last of its kind, is cut off.
+_MOST_COMPARED = 200
+_SMALL_BYTES = 4096  # Below this, sizes vary too much to tell.
 _HANDLER_NS = 500_000_000  # A job that writes this long after SIGTERM has chosen to.
 
 # Programs hold these open for as long as they run. A database is whole whenever it is quiet.
+_DATABASE_NAME = re.compile(r"\.(lock|pid|db|sqlite3?)(-wal|-shm)?$")
 _LOG_NAME = re.compile(
-    r"\.(log|out|err|jsonl|ndjson|csv|tsv|wandb|lock|pid|db|sqlite3?)(-wal|-shm)?$|tfevents"
+    r"\.(log|out|err|jsonl|ndjson|csv|tsv|wandb)$|tfevents"
     r"|(^|[/._-])(logs?|stdout|stderr)([._-][^/]*txt)?$"
 )
+_DATA_NAME = re.compile(r"\.(pth?|ckpt|bin|safetensors|np[yz]|pkl|pickle|h5|msgpack|tar|zip)$")
 _SHARD_NAME = re.compile(r"shard|rank|part|-of-")
 _DIGITS = re.compile(r"\d+")
 
@@ -130,6 +135,8 @@ class Watch:
         self.gap = _IDLE_GAP  # The next look is due after this long.
         self._tails: dict[str, tuple[int, bytes]] = {}
         self._opened: dict[str, float] = {}
+        self._rewrites: Counter[str] = Counter()
+        self._usual: set[str] = set()  # The last checkpoint has overwritten these files.
         self._is_written = False
         self._kinds: dict[str, _Kind] = {}
         self._numbered: dict[str, float] = {}  # This has the time at which each new folder came.
@@ -145,6 +152,8 @@ class Watch:
         if changed or not self.is_settled:
             self._note_changes(old, changed, time.monotonic())
             self.is_settled = self._is_quiet(now) and not (self._is_written or self._unfinished())
+            if self.is_settled and len(overwritten := self._overwritten(self.settled)) > 1:
+                self._usual = set(overwritten)
         if self.is_settled:
             self.settled, self._numbered = self.scan, {}
         cost = time.thread_time() - began
@@ -173,19 +182,36 @@ class Watch:
         if not (changed := differences(before, self.scan, self.logs)):
             return True
         sizes = {n: self.scan[n].size for n in changed if n in self.scan and self.scan[n].is_file}
-        written = {name: size for name, size in sizes.items() if not self._is_log(name)}
+        written = {n: size for n, size in sizes.items() if not self._may_be_cut(n)}
         if self._unfinished(before) or processes.cut_short(self.root, self.root, written):
             return False
-        if has_exited or not self._signal:
-            return has_exited
+        if any(self._is_short(name, before) for name in sorted(written)[:_MOST_COMPARED]):
+            return False
+        if has_exited or not self._signal:  # An error may have come between two of its files.
+            return has_exited and not set() < {*self._overwritten(before)} < self._usual
         times = [self.scan[name].ctime_ns - self._signal[0] for name in written] or [0]
         has_chosen = min(times) >= 0 or max(times) > _HANDLER_NS
         return has_chosen and (self.is_settled or not was_killed)
 
+    def _overwritten(self, before: Scan) -> list[str]:
+        """Return the files, other than logs, that were there before and have changed."""
+        names = (name for name in differences(before, self.scan) if name in before)
+        return [name for name in names if name in self.scan and not self._may_be_cut(name)]
+
+    def _is_short(self, name: str, before: Scan) -> bool:
+        """Tell whether a file is much smaller than it was, or than the earlier ones of its kind."""
+        kind, size = _DIGITS.sub("#", name), self.scan[name].size
+        if name in before:
+            usual = before[name].size
+        else:
+            sizes = (each.size for other, each in before.items() if _DIGITS.sub("#", other) == kind)
+            usual = min(sizes, default=0)
+        return size < usual * _SMALLEST_SHARE and (usual > _SMALL_BYTES or not size)
+
     def _note_changes(self, old: Scan, changed: list[str], now: float) -> None:
         opened = processes.being_written(self.root)
         self._opened = {name: self._opened.get(name, now) for name in opened if name in self.scan}
-        self.logs.update(name for name in self._opened if opened[name])
+        self.logs.update(n for n in self._opened if opened[n] and not _DATA_NAME.search(n))
         disturbed = [name for name in changed if not self._has_trickled(name, old)]
         self._kinds = {name: kind for name, kind in self._kinds.items() if kind.is_current(now)}
         inodes = {status.inode for status in self.scan.values()} if disturbed else set()
@@ -212,15 +238,17 @@ class Watch:
         size, tail = self._tails.pop(name, (-1, b""))
         if not (new := self.scan.get(name)) or not new.is_file:
             self.logs.discard(name)
+            self._rewrites.pop(name, None)
             return False
         is_added_to = _has_grown(old, self.scan, name) and 0 < new.size - size < _TRICKLE_BYTES
         has_trickled = is_added_to and size >= 0 and self._tail(name, size) == tail
         self._tails[name] = (new.size, self._tail(name, new.size))
-        if has_trickled and (self._is_log(name) or _is_line(self._tails[name][1])):
+        if has_trickled and (self._is_log(name) or self._is_text(name)):
             self.logs.add(name)
             return True
-        if not _has_grown(old, self.scan, name) and name not in self._opened:
+        if name in old and not (_has_grown(old, self.scan, name) and new.size > old[name].size):
             self.logs.discard(name)
+            self._rewrites[name] += 1
         return False
 
     def _tail(self, name: str, size: int) -> bytes:
@@ -229,14 +257,24 @@ class Watch:
         return b""
 
     def _is_log(self, name: str) -> bool:
-        return name in self.logs or bool(_LOG_NAME.search(name))
+        """Tell whether it is known as a log, or is named as one and is seldom rewritten."""
+        return name in self.logs or (bool(_LOG_NAME.search(name)) and self._rewrites[name] < 3)
+
+    def _may_be_cut(self, name: str) -> bool:
+        """Tell whether the file is of use wherever its writer has stopped."""
+        return self._is_log(name) or bool(_DATABASE_NAME.search(name))
+
+    def _is_text(self, name: str) -> bool:
+        """Tell whether it may be a log by its content, which is lines that are only added to."""
+        if self._rewrites[name] > 1 or _DATA_NAME.search(name):
+            return False
+        return not self.scan[name].size or _is_line(self._tails.get(name, (0, b""))[1])
 
     def _may_stay_open(self, name: str, now: float) -> bool:
-        seconds, tail = now - self._opened[name], self._tails.get(name, (0, b""))[1]
-        is_text = not self.scan[name].size or _is_line(tail)
-        if self._is_log(name) or (is_text and seconds > _TEXT_SECONDS):
+        seconds = now - self._opened[name]
+        if self._is_log(name) or (seconds > _TEXT_SECONDS and self._is_text(name)):
             self.logs.add(name)
-        return name in self.logs or seconds > _HELD_SECONDS
+        return name in self.logs or bool(_DATABASE_NAME.search(name)) or seconds > _HELD_SECONDS
 
     def _is_quiet(self, now: float) -> bool:
         """Tell whether nothing has changed for long enough before `now`, when the scan began."""
