@@ -11,7 +11,7 @@ import posixpath
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -194,6 +194,7 @@ def _attach_one(
         "create": bucket.create,
         "public": bool(access.public_url),
         "access_hint": access.hint if access.public_url else "",
+        "inputs": list(map(asdict, bucket.inputs)),
     }
     label, moved = f"Copying {access.url}", {}
 

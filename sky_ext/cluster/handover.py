@@ -59,6 +59,8 @@ def receives(task: Task, maker: Task, result: str) -> bool:
     """Tell whether a task is sent this result of an earlier one, as it does not mount it."""
     if any(node_paths.is_inside(result, place) for place in node_paths.shared_mounts(task)):
         return False
+    if result in task.continued:
+        return True
     to = maker.results[result]
     return not (isinstance(to, Bucket) and any(arrivals.shows(b, to, result) for b in task.buckets))
 

@@ -307,7 +307,7 @@ def _extras(submission: Submission, job: JobRecord, grace: float) -> dict[str, A
         "metrics": task.metrics,
     }
     spec.update(task_id=task_id(submission, job, job.stage), share=job.attempt.share)
-    spec["label"] = _label(submission, job)
+    spec.update(label=_label(submission, job), stage=job.stage, continued=task.continued)
     # A rerun starts afresh, but for its cost. Either way, earlier attempts may have left results.
     spec["first_began"] = job.started or (job.submitted if job.cost else None)
     if submission.shares_machines:

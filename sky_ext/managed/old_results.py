@@ -97,6 +97,11 @@ def _reads(task: Task, there: str, top: str) -> bool:
     own = [*node_paths.outputs(task), *(each.path for each in task.buckets), *task.volumes]
     if any(node_paths.is_inside(there, each) for each in own):
         return False
+    return names(task, there, top)
+
+
+def names(task: Task, there: str, top: str) -> bool:
+    """Return whether a task's scripts or variables name this place, or its folders below `top`."""
     commands = "\n".join([task.setup or "", task.run or "", *task.envs.values()])
     for text in (commands, *node_paths.named_scripts(commands, task).values()):
         for word in node_paths.words(text):

@@ -15,8 +15,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from sky_ext.agent import filesystem
-from sky_ext.cluster import handover
+from sky_ext.cluster import buckets, handover
 from sky_ext.errors import UsageError
+from sky_ext.managed import bucket_inputs
 from sky_ext.names import first_few
 from sky_ext.remote.download_index import DownloadIndex
 from sky_ext.remote.download_target import covers
@@ -32,10 +33,11 @@ _MOST_NAMED = 3
 def link(tasks: Sequence[Task]) -> tuple[tuple[Task, ...], list[str]]:
     """Return the tasks with their `arrivals`, and warnings. Raise if one cannot get a result."""
     linked, warnings = list(tasks[:1]), []
-    for stage, task in enumerate(tasks[1:], 1):
+    for stage, given in enumerate(tasks[1:], 1):
+        task = _continuing(linked, given)
         for earlier, result in _results(tasks[:stage]):
             _check_mounts(tasks, earlier, result, stage)
-        task = replace(task, arrivals=tuple(_arrivals(tasks[: stage + 1])))
+        task = replace(task, arrivals=tuple(_arrivals([*linked, task])))
         linked.append(replace(task, notices=(*task.notices, *_notices([*linked, task]))))
         if old := dict.fromkeys(itertools.islice(_old_copies(linked, task), 4 * _MOST_NAMED)):
             names = first_few([_shown(each) for each in old][:_MOST_NAMED])
@@ -73,6 +75,37 @@ def _results(tasks: Sequence[Task]) -> Iterator[tuple[int, str]]:
     return ((stage, result) for stage, task in enumerate(tasks) for result in task.results)
 
 
+def _continuing(earlier: Sequence[Task], task: Task) -> Task:
+    """Return the task with the earlier results that its own would displace, as its own too.
+
+    What arrives is then whole by itself, whatever other jobs and reruns do to the destination.
+    """
+    made = [(result, _place(to), to) for each in earlier for result, to in each.results.items()]
+    own = {result: _place(to) for result, to in task.results.items()}
+    met = {
+        (result, place)
+        for other, place, _ in made
+        for result in own
+        if filesystem.is_inside(place, own[result])
+        and filesystem.overlap(
+            f"{place}/{arrivals.top(other)}", f"{own[result]}/{arrivals.top(result)}"
+        )
+    }
+    shared = {place for result, place in met if place == own[result]}
+    carried = {result: to for result, place, to in made if place in shared and result not in own}
+    results = {**task.results, **carried}  # Of two with the same names, the first keeps them.
+    continued = {result for result, _ in met}
+    continued.update(result for result, to in results.items() if _place(to) in shared)
+    return replace(task, results=results, continued=tuple(sorted(continued))) if met else task
+
+
+def _place(to: Path | Bucket) -> str:
+    """Return a path that tells a destination from others, and lies in those that hold it."""
+    if isinstance(to, Path):
+        return str(to.resolve())
+    return f"{to.store}:{to.account or ''}/{buckets.location(to)}"
+
+
 def _name(tasks: Sequence[Task], stage: int) -> str:
     return tasks[stage].name or f"task {stage + 1}"
 
@@ -88,6 +121,17 @@ def _notices(tasks: Sequence[Task]) -> Iterator[str]:
             yield (
                 f"{_name(tasks, len(tasks) - 1)} gets {first_few(sent)} from "
                 f"{_name(tasks, stage)}, by way of the controller's disk."
+            )
+    task = tasks[-1]
+    for mount in (each for each in task.buckets if each.mode != "COPY"):
+        sent_there = (pair for maker in tasks[:-1] for pair in maker.results.items())
+        if any(
+            isinstance(to, Bucket) and bucket_inputs.is_read(mount, task, to, result)
+            for result, to in sent_there
+        ):
+            yield (
+                f"{_name(tasks, len(tasks) - 1)} reads earlier results at {mount.path}, so that "
+                "mount is a copy, and must fit on the disk."
             )
 
 

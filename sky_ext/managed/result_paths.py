@@ -8,16 +8,18 @@ from __future__ import annotations
 
 import posixpath
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from sky_ext.agent import filesystem
 from sky_ext.cluster import buckets
 from sky_ext.managed import head
 from sky_ext.remote.destinations import name_within
 from sky_ext.state import managed, rented
 from sky_ext.state.managed import JobRecord
+from sky_ext.task import arrivals
 from sky_ext.task.spec import Bucket
 
 _FOLDER = re.compile(r"[-\w]{0,100}")
@@ -41,14 +43,22 @@ def follow_moves(job: JobRecord, uploads: Mapping[str, Any]) -> None:
             job_id, submitted = move["job"]  # Other computers have jobs of the same ids.
             for other in managed.by_ids([int(job_id)]):
                 if other.submitted == submitted:
-                    _move(other, own[move["path"]], move["folder"])
+                    _move(other, own[move["path"]], move["folder"], move["entries"])
 
 
-def _move(job: JobRecord, destination: str, folder: str) -> None:
+def has_moved(job: JobRecord, path: str, to: Bucket) -> bool:
+    """Tell whether a result is known to be in a folder of its own in this destination."""
+    at, usual = job.result_paths.get(path, ""), _url(buckets.url(to), "", path)
+    return at != usual and at.startswith(f"{buckets.url(to)}/")
+
+
+def _move(job: JobRecord, destination: str, folder: str, entries: Sequence[str]) -> None:
+    """Correct the paths of these entries. Another of the job's tasks may have some that stay."""
     paths = dict(job.result_paths)
     for stage in range(job.stage + 1):
         for path, url in _destinations(job, stage).items():
-            if url == destination and paths.get(path) == _url(url, "", path):
+            is_among = any(filesystem.overlap(str(e), arrivals.top(path)) for e in entries)
+            if is_among and url == destination and paths.get(path) == _url(url, "", path):
                 paths[path] = _url(url, folder, path)
     managed.put_job(replace(job, result_paths=paths))
     rented.mark_undelivered([job.submission])

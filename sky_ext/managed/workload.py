@@ -14,7 +14,14 @@ from sky_ext.controller import group, snapshot
 from sky_ext.controller.host import Host
 from sky_ext.controller.machine import MachineTerms, Stake, WorkState
 from sky_ext.events import Event, Notice, Step
-from sky_ext.managed import allocation, checkpoints, outcomes, run_jobs, stage_results
+from sky_ext.managed import (
+    allocation,
+    bucket_inputs,
+    checkpoints,
+    outcomes,
+    run_jobs,
+    stage_results,
+)
 from sky_ext.managed.head import Head
 from sky_ext.planner.plans import Plan
 from sky_ext.state import database, machines, managed
@@ -52,6 +59,7 @@ class Jobs:
 
     def task(self, machine: Machine) -> Task:
         stage_results.check(machine)
+        bucket_inputs.check(managed.owner_of(machine), machine.stage)
         terms = self.terms(machine)
         return replace(snapshot.restore(terms.held), limits=terms.limits)
 
@@ -72,7 +80,8 @@ class Jobs:
 
     def prepare(self, machine: Machine) -> None:
         asked = self._host.now()  # This computer may sleep while the last reply is on its way.
-        self._head.prepare(self.task(machine), partial(self.report, machine))
+        task = bucket_inputs.attached(managed.owner_of(machine), machine.stage, self.task(machine))
+        self._head.prepare(task, partial(self.report, machine))
         stage_results.send(machine, self._host, partial(self.report, machine))
         is_worker = machine.owner.kind == "pool"
         with machines.changing(machine.name) as machine:

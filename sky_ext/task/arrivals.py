@@ -31,6 +31,11 @@ def split(result: str, is_literal: bool = False) -> tuple[str, list[str]]:
     return "/".join(parts[:first]) or ("/" if result.startswith("/") else "."), parts[first:]
 
 
+def top(result: str) -> str:
+    """Return a pattern for the names that a result has directly in its destination."""
+    return next(iter(split(result)[1]), "*")
+
+
 def is_same_bucket(one: Bucket, other: Bucket) -> bool:
     return (one.store, one.account, one.name) == (other.store, other.account, other.name)
 

@@ -126,6 +126,17 @@ class GitSource:
 
 
 @dataclass(frozen=True)
+class BucketInput:
+    """The results that one task of a managed job has sent to a folder, and another counts on."""
+
+    location: str  # This is BUCKET or BUCKET/PREFIX.
+    job: int
+    submitted: float  # Other computers have jobs of the same ids.
+    stage: int
+    names: tuple[str, ...]  # These patterns match their names in that folder.
+
+
+@dataclass(frozen=True)
 class Bucket:
     """A bucket, or a folder in one, at a path on every node."""
 
@@ -138,6 +149,7 @@ class Bucket:
     create: bool = False  # A bucket that is given by `name` is made when missing.
     uploads: tuple[Path, ...] = ()  # These local paths go into the bucket first.
     region: str | None = None  # An IBM or OCI bucket may be given with one.
+    inputs: tuple[BucketInput, ...] = ()  # It is to show these. managed/bucket_inputs.py sets this.
 
 
 @dataclass(frozen=True)

@@ -60,10 +60,14 @@ class Task:
     metrics: str | None = None  # This is a file's path on the head, which starts with `~` or `/`.
     # Earlier tasks' results arrive in folders that it mounts. managed/pipelines.py sets this.
     arrivals: tuple[Arrival, ...] = ()
+    # These of its results also hold the files that earlier tasks made there. It sets this too.
+    continued: tuple[str, ...] = ()
     # By key, these variables were filled in as it was read. With None, that is not known.
     filled: Mapping[str, tuple[str, ...]] | None = field(default=None, compare=False)
     # A controller can find the secrets again in these files: the task file and the env files.
     sources: tuple[Path, ...] = field(default=(), compare=False)
+    # In a snapshot, the workdir is a copy of this folder. Older releases stored none.
+    origin: Path | None = field(default=None, compare=False)
     # The results' folders are on these mount points. If one is unmounted, nothing is written there.
     drives: tuple[Path, ...] = field(default=(), compare=False)
     survey: Survey = field(default=Survey(), compare=False)  # A launch fills it in before it plans.
@@ -78,6 +82,12 @@ class Task:
     @property
     def local_results(self) -> dict[str, Path]:
         return {path: place for path, place in self.results.items() if isinstance(place, Path)}
+
+    def with_origin(self) -> Task:
+        """Return the task with a note of where its workdir is, for when that is copied."""
+        return replace(
+            self, origin=self.workdir.resolve() if isinstance(self.workdir, Path) else None
+        )
 
     def keys_filled_from(self, name: str) -> list[str]:
         """Return the keys whose paths hold a variable's value, which is then too late to change."""

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.fakes.waiting import eventually
+from tests.support.buckets import SECRETS, mounted
 from tests.support.jobs import L4, LOCAL, WAIT, let_go, node_with, rented
 
 slow, full = pytest.mark.slow, pytest.mark.full
@@ -108,7 +109,7 @@ def test_a_file_of_trials_is_crossed_with_a_grid(cli, jobs, task_file):
         ({}, ("--sweep", "LR=1"), "both give LR"),
         ({}, ("--env", "LR=1"), "--env and --sweep-file both give LR"),
         ({"envs": {"B": "1"}, "results": {"out": "runs-$B"}}, (), "`results` uses it"),
-        ({"checkpoints": "ckpt-$LR"}, (), "`checkpoints` uses it"),
+        ({"checkpoints": "ckpt-$LR"}, (), "has no single value"),
         ({"envs": {"B": None}}, (), "B has no value"),
         ({}, ("--depends-on", 7), "no managed job 7"),
         ({}, ("--depends-on", "1,"), "A job is missing"),
@@ -139,3 +140,48 @@ def test_results_that_miss_their_bucket_cancel_the_dependent(
 
     assert "job 1" in jobs.until("CANCELLED", 2, timeout=200)["details"]
     cli.run("down", "-y", "--force", "--all")
+
+
+@slow
+def test_a_dependent_reads_its_dependencys_results_in_a_bucket_or_does_not_run(
+    cli, jobs, store, with_rclone, task_file
+):
+    cloud = with_rclone("runpod")
+    store.put("bucket", {"other": "x"})
+    task = {"resources": cloud.one_node, "envs": store.variables["envs"]}
+
+    def launch(*flags, check=True, **keys):
+        return jobs.launch(task_file(**task, **keys), *flags, *SECRETS, check=check, timeout=120)
+
+    for name in "ab":
+        launch(run=f"mkdir data; echo {name} >data/{name}", results={"data": "s3://bucket/run"})
+    mounts = {"/in": "s3://bucket/run", "/one": "s3://bucket/run/data/a"}
+
+    done = launch("--depends-on", 1, run="echo saw $(cat /in/data/* /one).", file_mounts=mounts)
+    mounts = {"/in": mounted("s3://bucket/run")}
+    refused = launch("--depends-on", 1, run="true", file_mounts=mounts, check=False)
+
+    assert "saw a a." in done.stdout
+    assert "has moved to s3://bucket/run/" in said(refused) and rented(cloud) == 3
+
+
+@slow
+@full
+def test_a_move_while_a_dependent_runs_does_not_change_its_mount(
+    cli, jobs, store, with_rclone, task_file
+):
+    cloud = with_rclone("azure")
+    store.put("bucket", {"other": "x"})
+    task = {"resources": cloud.one_node, **store.variables}
+    make = {"results": {"data": "s3://bucket/run"}, **task}
+    jobs.launch(task_file(run="echo a >data", **make), timeout=120)
+    run = f"touch /tmp/begun; {WAIT}; echo saw $(cat /in/data)"
+    mounts = {"/in": mounted("s3://bucket/run")}
+    jobs.launch("-d", task_file(run=run, file_mounts=mounts, **task), "--depends-on", 1)
+    node = eventually(lambda: node_with(cloud, "/tmp/begun"), 60, jobs.story)
+
+    jobs.launch(task_file(run="echo b >data", **make), timeout=120)
+    let_go(node)
+
+    jobs.until_logged("saw a", job=2)
+    assert "is copied to the disk" in jobs.log(2)

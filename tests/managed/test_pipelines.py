@@ -282,3 +282,98 @@ def test_a_rerun_repeats_no_task_that_had_ended_before_the_cancel(cli, jobs, pod
     cli.run("jobs", "rerun", "-y", 1, timeout=60)
 
     assert jobs.log().count("began") == jobs.log().splitlines().count("second") == 1
+
+
+@pytest.mark.parametrize(
+    ("results", "later", "whole"),
+    [
+        ({"out": "runs", "cfg": "runs", "log": "logs"}, {"out": "./runs"}, ["cfg", "out"]),
+        ({"out": "s3://bucket/run"}, {".": "s3://bucket/run/"}, [".", "out"]),
+        ({"out/model": "runs/out"}, {"out": "runs"}, ["out"]),
+        ({"out": "runs"}, {"score": "runs", "out": "other"}, []),
+    ],
+)
+def test_a_task_continues_the_results_that_its_own_would_displace(link, results, later, whole):
+    (_, score), _ = link(results, {"results": later})
+
+    assert list(score.continued) == whole and score.results.keys() == {*later, *whole}
+
+
+@pytest.mark.parametrize(
+    ("url", "run", "is_copied"),
+    [
+        ("s3://bucket/run/out", "true", True),
+        ("s3://bucket", "score /in/run/out/model", True),
+        ("s3://bucket", "score --data /in /in/images", False),
+    ],
+)
+def test_a_mount_through_which_results_are_read_is_a_copy(link, url, run, is_copied):
+    later = {"run": run, "file_mounts": {"/in": mounted(url)}}
+    (_, score), _ = link({"out": "s3://bucket/run"}, later)
+
+    assert any("mount is a copy" in each for each in score.notices) == is_copied
+
+
+def adding(to):
+    """Return two tasks, of which the second changes the first one's result."""
+    train = "mkdir out; echo 1 | tee out/{model,draft,notes} cfg"
+    score = "rm out/draft; echo 2 >out/notes; echo $V >out/score-$V"
+    return (
+        {"name": "train", "run": train, "results": {"out": to, "cfg": to}},
+        {"name": "score", "run": score, "results": {"out": to}},
+    )
+
+
+@pytest.mark.slow
+def test_tasks_that_share_a_result_arrive_together_also_after_a_rerun(cli, jobs):
+    jobs.launch(*LOCAL, write(cli, *adding("runs")), "--env", "V=a")
+    jobs.until_over()
+
+    cli.run("jobs", "rerun", "-y", 1, "--from", "score", "--env", "V=b", timeout=60)
+
+    runs = cli.cwd / "runs"
+    found = {each.name: each.read_text() for each in (runs / "out").iterdir()}
+    assert found == {"model": "1\n", "notes": "2\n", "score-b": "b\n"}
+    assert jobs.row()["result_paths"] == {"out": str(runs / "out"), "cfg": str(runs / "cfg")}
+    assert (runs / "cfg").exists() and (runs / "all-train-job-1/out/draft").exists()
+    assert [each.name for each in (runs / ".sky-ext").iterdir()] == ["all-score-job-1.json"]
+
+
+@pytest.mark.slow
+def test_a_task_reads_its_own_jobs_results_in_a_bucket_after_they_have_moved(
+    cli, jobs, with_rclone, store
+):
+    cloud = with_rclone("runpod")
+    store.put("bucket", {"run/other": "x"})
+    task = {"resources": cloud.one_node, "envs": store.variables["envs"]}
+    mounts = {"/run-in": "s3://bucket/run", "/out-in": "s3://bucket/run/out", "/all": "s3://bucket"}
+    look = "echo saw $(cat /run-in/other) $(ls /run-in/out) $(ls /out-in) $(ls /all/run/out)"
+    last = {"run": f"{look}; exit $CODE", "file_mounts": mounts}
+    file = write(cli, *({**task, **each} for each in (*adding("s3://bucket/run"), last)))
+    jobs.launch("-d", file, "--env", "V=a", "--env", "CODE=1", *SECRETS)
+    jobs.until("FAILED", timeout=120)
+    other = {**task, "run": "mkdir out; date >out/other", "results": {"out": "s3://bucket/run"}}
+    jobs.launch(write(cli, other), *SECRETS)
+
+    cli.run("jobs", "rerun", "-y", 1, "--env", "CODE=0", *SECRETS, timeout=120)
+
+    assert seen(jobs.log(1)) == ["x" + " model notes score-a" * 3] * 2
+    moved = "s3://bucket/run/all-score-job-1"
+    assert jobs.rows()[0]["result_paths"] == {"out": f"{moved}/out", "cfg": f"{moved}/cfg"}
+
+
+@pytest.mark.full
+def test_a_rerun_on_a_rented_controller_keeps_the_paths_of_earlier_results(cli, index, jobs, pods):
+    up(cli, pods, "--key", f"RUNPOD_API_KEY={pods.second_key()}")
+    first = {"run": "date >model", "results": {"model": "tables"}}
+    last = {"run": "date >last; exit $CODE", "results": {"last": "tables"}}
+    file = write(cli, first, *adding("runs"), last)
+    jobs.launch("-d", *L4, file, "--env", "V=a", "--env", "CODE=1")
+    cli.run("jobs", "wait", 1, check=False, timeout=180)
+
+    cli.run("jobs", "rerun", "-y", "-d", 1, "--env", "CODE=0")
+    cli.run("jobs", "wait", 1, timeout=120)
+
+    paths = {"model": "tables/model", "last": "tables/last", "out": "runs/out", "cfg": "runs/cfg"}
+    assert jobs.row()["result_paths"] == {name: str(cli.cwd / at) for name, at in paths.items()}
+    assert sorted(e.name for e in (cli.cwd / "runs/out").iterdir()) == ["model", "notes", "score-a"]

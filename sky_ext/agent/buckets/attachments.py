@@ -8,6 +8,7 @@ from __future__ import annotations
 import hashlib
 import os
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -16,7 +17,7 @@ from ..limits import activity
 from ..sync import blocks
 from ..takeover import old_mounts
 from ..wire import Link, Refusal
-from . import mirror, rclone
+from . import mirror, rclone, result_copies
 from .mount import Mount
 from .rclone import Failure, Progress
 
@@ -180,14 +181,19 @@ class Attachment:
 
     def copy(self, progress: Progress) -> list[str]:
         """Copy the bucket to its path, and return warnings."""
-        if self.version:
+        if self.version or self._is_moved_object():
             inside = f"{self.path}/{self.spec['location'].rpartition('/')[2]}"
             folder, name = os.path.split(inside if os.path.isdir(self.path) else self.path)
             programs.make_folder(folder)
-            self._mirror(folder).pull_object(name, self.version, progress)
+            if self.version:
+                self._mirror(folder).pull_object(name, self.version, progress)
+            for fault in self._faults():
+                self._mirror(folder).exchange(name, fault.source, fault.is_foreign, progress)
             return []
         self.make_place()
         self._mirror().pull(True, progress)
+        for fault in self._faults():
+            self._mirror().exchange(fault.name, fault.source, fault.is_foreign, progress)
         return [] if os.listdir(self.path) else [f"There is nothing at {self.url}."]
 
     def mount_or_copy(self, may_mount: bool, busy: bool, progress: Progress) -> list[str]:
@@ -196,7 +202,12 @@ class Attachment:
         if self.is_mount:
             return self._mount_again(busy)
         self.make_place()
-        if may_mount and not os.listdir(self.path):
+        if may_mount and self.spec.get("inputs"):
+            warnings.append(
+                f"{self.url} is copied to the disk, and changes are written back, since another "
+                "job's results could replace those that this one reads there."
+            )
+        elif may_mount and not os.listdir(self.path):
             try:
                 self._start_mount()
                 return []
@@ -208,6 +219,8 @@ class Attachment:
                 )
         warnings += filter(None, [self.flush(final=False)])
         self._mirror().pull(False, progress)
+        if fault := next(self._faults(), None):
+            raise result_copies.refusal(fault, self.spec["path"])
         return warnings
 
     def make_place(self) -> None:
@@ -284,6 +297,14 @@ class Attachment:
             if not self.spec["create"]:
                 raise
             self.remote.create()
+
+    def _faults(self) -> Iterator[result_copies.Fault]:
+        return result_copies.faults(self.remote, self.spec.get("inputs", []))
+
+    def _is_moved_object(self) -> bool:
+        """Tell whether the URL names one file of a result, and that has moved aside."""
+        whole = (each.source for each in self._faults() if each.name == ".")
+        return any(source and source.object_version() for source in whole)
 
     def _mirror(self, folder: str | None = None) -> mirror.Mirror:
         return mirror.Mirror(folder or self.path, self.remote, f"{self.home}/manifest.json")

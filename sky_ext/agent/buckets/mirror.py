@@ -12,6 +12,7 @@ import stat
 import time
 from collections.abc import Collection
 from contextlib import closing, suppress
+from pathlib import PurePosixPath
 from typing import Any
 
 from .. import filesystem, node, peers, processes
@@ -140,6 +141,27 @@ class Mirror:
         self.remote.download(partial, None, progress)
         self._move_in(partial, {self.remote.location.rpartition("/")[2]: name}, True)
         node.save(self._manifest, {**self._same, "/": [version]})  # No file has that name.
+
+    def exchange(self, name: str, source: Remote | None, clears: bool, progress: Progress) -> None:
+        """Fetch another object or folder to this name. It first `clears` what was pulled there."""
+        pulled = [it for it in self._same if name == "." or filesystem.is_inside(it, name)]
+        for each in pulled if clears else ():
+            del self._same[each]
+            with suppress(OSError):  # A job may have removed it, and a folder may hold more.
+                os.unlink(f"{self.folder}/{each}")
+                for parent in list(PurePosixPath(each).parents)[:-1]:
+                    os.rmdir(f"{self.folder}/{parent}")
+        self._same.pop(_ANY, None)  # The next `pull_object` must not count on its last one.
+        self._save()
+        if not source:
+            return
+        partial = f"{self.folder}/{_PARTIAL}"
+        is_object = bool(source.object_version())
+        if is_object or source.entries():
+            source.download(partial, None, progress)
+            names = {it: os.path.normpath(f"{name}/{it}") for it in filesystem.files_in(partial)}
+            is_one = is_object and name != "."
+            self._move_in(partial, dict.fromkeys(names, name) if is_one else names, True)
 
     def discard_saved(self) -> None:
         """Delete the files that the bucket has too, and the links and folders around them."""

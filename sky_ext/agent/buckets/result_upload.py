@@ -35,7 +35,7 @@ _POLL_SECONDS = 0.5
 class Sent(NamedTuple):
     remarks: list[str]
     folder: str  # The results are in this folder of the place, or with "" in the place itself.
-    moved: list[dict[str, Any]]  # Each is a managed `job` whose results have moved to a `folder`.
+    moved: list[dict[str, Any]]  # Each is a managed `job` whose `entries` are now in a `folder`.
 
 
 def reach(
@@ -65,6 +65,13 @@ def upload(place: dict[str, str], folders: list[str], owner: dict[str, Any]) -> 
         return _Destination(remote, place["url"], lock).receive(files, owner)
 
 
+def read_ledger(remote: Remote, url: str) -> dict[str, Any]:
+    """Return the ledger of a place of results. `_Destination` describes its jobs."""
+    ledger = remote.at(_RECORDS).read_all().get(_LEDGER, {"version": _VERSION, "jobs": {}})
+    journal.check_version(ledger, _VERSION, f"{url}/{_RECORDS}/{_LEDGER}")
+    return dict(ledger)
+
+
 def record_name(label: str) -> str:
     """Return the file, in a folder of results, that tells of the job which made them."""
     return f"{OURS}/{label}.json"
@@ -75,13 +82,13 @@ class _Destination:
 
     A job in the ledger has its `entries`, the top-level names of its results. They are at the
     documented paths if it `is_current`, and else in its `folder`. A managed job also has a
-    `record`, which is the name of the file beside them that tells of it.
+    `record`, which is the name of the file beside them that tells of it, and the `stage` of its
+    pipeline that made them.
     """
 
     def __init__(self, remote: Remote, url: str, lock: BucketLock) -> None:
         self.remote, self.url, self.lock = remote, url, lock
-        self.ledger = remote.at(_RECORDS).read_all().get(_LEDGER, {"version": _VERSION, "jobs": {}})
-        journal.check_version(self.ledger, _VERSION, f"{url}/{_RECORDS}/{_LEDGER}")
+        self.ledger = read_ledger(remote, url)
         self.jobs: dict[str, dict[str, Any]] = self.ledger["jobs"]
         self.top = remote.entries()
         self.remarks: list[str] = []
@@ -99,6 +106,7 @@ class _Destination:
         if record := owner.get("record"):
             job.setdefault("record", self._free_record_name(job["label"]))
             job.update(job=[record["job"], record["submitted"]], has_top_record=job["is_current"])
+            job["stage"] = owner.get("stage", 0)
         self._save()
         target = self.remote if job["is_current"] else self.remote.at(job["folder"])
         held = target.stamps(files) if is_retry else {}
@@ -176,7 +184,7 @@ class _Destination:
             return False
         other["is_current"] = False
         if "job" in other:
-            self.moved.append({"job": other["job"], "folder": other["folder"]})
+            self.moved.append({key: other[key] for key in ("job", "folder", "entries")})
         whose = "earlier files" if other["label"] == _UNKNOWN else f"results of {other['label']}"
         self.remarks.append(f"the {whose} at {self.url} moved to {self.url}/{other['folder']}")
         return True

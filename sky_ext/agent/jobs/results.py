@@ -23,7 +23,7 @@ from typing import Any
 
 from .. import filesystem, node, peers
 from ..buckets import result_upload
-from ..sync import blocks, signatures
+from ..sync import blocks, placing, signatures
 from ..sync.manifest import Manifest
 from ..wire import Link, Refusal
 from . import outcomes, outputs, records
@@ -54,6 +54,8 @@ def declare(job: dict[str, Any], spec: dict[str, Any]) -> list[str]:
         "has_setup": bool(spec["setup"]),
         "first_began": spec.get("first_began"),
         "about": spec.get("about"),
+        "stage": spec.get("stage", 0),
+        "continued": spec.get("continued", []),
     }
     os.makedirs(_folder(job["id"]), exist_ok=True)
     # What an attempt has left in the workdir that it goes on with is the same job's.
@@ -77,11 +79,17 @@ def begin(job_id: int, phase: str) -> None:
     workdir = job["workdir"] if phase == "run" else None
     listings = {path: outputs.readable_listing(workdir, path) for path in record["destinations"]}
     from_setup = (node.load(_FROM_SETUP) or {}).get("files", {}) if record["has_setup"] else {}
+    # What earlier tasks have handed on counts as setup's files do, where this task continues it.
+    handed_on = {
+        path: placing.placed({name: each.source for name, each in listings[path].items()})
+        for path in record.get("continued", ())
+    }
     before = {
         "phase": phase,
         "states": {p: {n: e.state for n, e in found.items()} for p, found in listings.items()},
         "from_setup": {
             path: [n for n, e in found.items() if from_setup.get(path, {}).get(n) == e.version]
+            + handed_on.get(path, [])
             for path, found in listings.items()
         },
         "originals": {
@@ -446,6 +454,7 @@ def _owner(job: dict[str, Any]) -> dict[str, Any]:
     return {
         "key": record.get("key") or blocks.key(cluster, str(job["submitted"])),
         "label": record.get("label") or outputs.label([cluster, job["name"]], job["id"]),
+        "stage": record.get("stage", 0),
     }
 
 

@@ -43,10 +43,20 @@ def place(machine: str, targets: list[list[str]], stale: list[str]) -> None:
             f"{error.strerror}.",
             "Raise disk_size, or write the result inside the workdir.",
         ) from None
-    placed = {path for _, path in paths}
-    tops = sorted(path for path in placed if os.path.dirname(path) not in placed)
-    node.save(_RECORD, {"machine": machine, "tops": tops})
+    taken = {path for _, path in paths}
+    tops = sorted(path for path in taken if os.path.dirname(path) not in taken)
+    node.save(_RECORD, {"machine": machine, "tops": tops, "paths": sorted(map(_real, taken))})
     filesystem.remove(incoming)
+
+
+def placed(paths: dict[str, str]) -> list[str]:
+    """Return the names of those of these paths that an earlier task's result was put at."""
+    known = set((node.load(_RECORD) or {}).get("paths", ()))
+    return [name for name, path in paths.items() if _real(path) in known]
+
+
+def _real(path: str) -> str:
+    return os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
 
 
 def _resolve(path: str) -> str:

@@ -76,9 +76,10 @@ def _resend_secrets(rpc: RpcClient, lacking: Sequence[HeldTask]) -> None:
 def _fetch_files(rpc: RpcClient, digest: Digest) -> list[MirroredJob]:
     """Fetch the results and logs that are ready, and return the digest's jobs as seen from here."""
     ends = {each.job.id: each.job.ended for each in digest.jobs}
+    known = rented.jobs(ends)
     arrivals = {
-        each.job.id: _Arrival(each.arrived, paths=each.job.result_paths)
-        for each in rented.jobs(ends)
+        each.job.id: _Arrival(each.arrived)
+        for each in known
         if each.fetched and each.job.ended == ends[each.job.id]  # A rerun ends anew.
     }
     due = [each for each in digest.jobs if each.job.ended and each.job.id not in arrivals]
@@ -89,7 +90,11 @@ def _fetch_files(rpc: RpcClient, digest: Digest) -> list[MirroredJob]:
                 arrivals[each.job.id] = _fetch_results(nodes.head, digest.home, each, rpc.report)
             logs = str(handlers.logs_folder(digest.home))
             downloads.download(nodes.head, logs, home.folder("logs"), ignore)
-    return [_as_seen_here(e, digest.home, arrivals.get(e.job.id, _Arrival())) for e in digest.jobs]
+    before = {each.job.id: each.job.result_paths for each in known}
+    return [
+        _as_seen_here(e, digest.home, arrivals.get(e.job.id, _Arrival()), before.get(e.job.id, {}))
+        for e in digest.jobs
+    ]
 
 
 def _fetch_results(head: Agent, its_home: Path, mirrored: MirroredJob, report: Report) -> _Arrival:
@@ -142,8 +147,14 @@ def _fetch_stage(
     return destinations.note_arrivals(job.id, owner, arrived)
 
 
-def _as_seen_here(mirrored: MirroredJob, its_home: Path, arrival: _Arrival) -> MirroredJob:
-    """Return a job with what came of its fetch. Of the controller's remarks, only warnings hold."""
+def _as_seen_here(
+    mirrored: MirroredJob, its_home: Path, arrival: _Arrival, before: Mapping[str, str]
+) -> MirroredJob:
+    """Return a job with what came of its fetch. Of the controller's remarks, only warnings hold.
+
+    The paths from `before` hold while the controller has those results, as after a rerun from a
+    later task, since nothing is fetched twice.
+    """
     job = mirrored.job
     warnings = [text for text, is_warning in job.remarks if is_warning]
     for handle in mirrored.handles:
@@ -151,7 +162,8 @@ def _as_seen_here(mirrored: MirroredJob, its_home: Path, arrival: _Arrival) -> M
         warnings = [text.replace(outbox, "") for text in warnings]
     remarks = (*((text, True) for text in warnings), *arrival.remarks)
     in_buckets = {path: url for path, url in job.result_paths.items() if not url.startswith("/")}
-    job = replace(job, result_paths={**arrival.paths, **in_buckets})
+    here = {path: at for path, at in before.items() if path in job.result_paths and at[:1] == "/"}
+    job = replace(job, result_paths={**here, **arrival.paths, **in_buckets})
     job = replace(job, remarks=remarks, unfetched=job.unfetched or not arrival.is_whole)
     fetched = bool(job.ended and arrival.is_whole and not (job.unfetched and job.kept_on))
     return replace(mirrored, job=job, fetched=fetched, arrived=arrival.remarks)

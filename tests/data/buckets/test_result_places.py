@@ -6,9 +6,10 @@ from contextlib import suppress
 
 import pytest
 
-from sky_ext.agent.buckets import rclone, result_upload
+from sky_ext.agent.buckets import rclone, result_copies, result_upload
 from sky_ext.agent.buckets.rclone import Failure
 from sky_ext.agent.jobs import outcomes
+from tests.data.buckets.conftest import quiet, tree
 
 pytestmark = pytest.mark.slow
 
@@ -19,7 +20,7 @@ def send(options, tmp_path, monkeypatch):
     monkeypatch.setattr(outcomes, "note_fetch", lambda: None)
     monkeypatch.setattr(rclone, "choose_program", lambda *_: [])
 
-    def upload(key, ended, names="model/a model/b", succeeded=True, label=None, to="v1"):
+    def upload(key, ended, names="model/a model/b", succeeded=True, label=None, to="v1", job=0):
         folder = tmp_path / f"staged-{key}-{ended}"
         for path in (folder / name for name in names.split()):
             if not path.exists():
@@ -28,6 +29,7 @@ def send(options, tmp_path, monkeypatch):
         place = {"url": f"s3://runs/{to}", "location": f"runs/{to}"}
         result_upload._remote(place).configure(options)
         owner = {"key": key, "label": label or key, "succeeded": succeeded, "ended": ended}
+        owner["record"] = job and {"job": job, "submitted": 0.5}
         return result_upload.upload(place, [str(folder)], owner).remarks
 
     return upload
@@ -131,3 +133,27 @@ def test_links_arrive_as_data(store, send, tmp_path):
     send("job", 1, "")
 
     assert store.files("runs") == at("v1", "job", "model/best model/all/9.pt")
+
+
+@pytest.mark.full
+@pytest.mark.timeout(600)
+def test_a_copy_made_at_any_moment_of_a_move_has_the_results_that_it_counts_on(
+    store, send, mirror, tmp_path
+):
+    for count in itertools.count(2):
+        send("old", 1, "model/a model/old", to=f"v{count}", job=1)
+        refused = store.cut_after(count)
+        with suppress(Failure):
+            send("new", 2, to=f"v{count}", job=2)
+        store.refuse_writes(False)
+        copy = mirror(f"runs/v{count}/model", f"copy{count}")
+        wanted = {"location": f"runs/v{count}", "job": 1, "submitted": 0.5, "stage": 0}
+
+        copy.pull(True, quiet)
+        for fault in result_copies.faults(copy.remote, [{**wanted, "names": ["model"]}]):
+            copy.exchange(fault.name, fault.source, fault.is_foreign, quiet)
+
+        assert tree(tmp_path / f"copy{count}") == {"a": "old", "old": "old"}, refused
+        if not refused:
+            break
+    assert count > 8
