@@ -138,5 +138,7 @@ def _described(kind: Any) -> str:
     if origin in _LISTS:
         return "a list" if parts[0] is object else f"a list whose items are {_described(parts[0])}"
     if origin in (abc.Mapping, dict):
+        if parts[1] is object:
+            return "a mapping"
         return f"a mapping whose values are {_described(parts[1])}"
     return _WORDS.get(origin) or f"a {origin.__name__}"

@@ -28,13 +28,7 @@ _MAX_DAYS = 31
 @click.option(
     "--by", "--group-by", metavar="WHAT", help="Sum by day, cloud, job, label or label:KEY."
 )
-@click.option(
-    "-o",
-    "--output",
-    type=click.Choice(["table", "json", "csv"], case_sensitive=False),
-    default="table",
-    help="Print a table, JSON for scripts or CSV for spreadsheets.",
-)
+@terminal.output_or_csv_option
 def cost_report(days: int, everything: bool, by: str | None, output: str) -> None:
     """Show the estimated spend of present and past clusters, stopped disks included.
 

@@ -52,6 +52,13 @@ NEEDLESS = {
     "jobs pool apply": {"--detach-run": "Workers always come up in the background."},
     "jobs pool status": {"--verbose": "Every worker is always shown."},
 }
+# These are the flags of `jobs launch` that a rerun cannot take, with the reasons.
+_FIXED_AT_LAUNCH = {
+    "--results": "Its results replace those of the earlier run, in the same place.",
+    "--sweep --sweep-file --num-jobs": "It keeps the trials, and --env changes their values.",
+    "--pool -p": "A job stays in its pool, or out of all pools.",
+    "--depends-on": "A job keeps its dependencies.",
+}
 # The first two are words for a shell. `status` is empty when `-s` has no value.
 _MAY_BE_EMPTY = ("entrypoint", "ssh_arguments", "status")
 
@@ -100,6 +107,8 @@ def review(verb: str, command: click.Command, words: Sequence[str]) -> None:
         if not words or words[0] not in command.commands:
             return
         verb, command, words = f"{verb} {words[0]}", command.commands[words[0]], words[1:]
+    if verb == "jobs rerun":
+        _refuse_fixed(words)
     context = click.Context(command, resilient_parsing=True, **command.context_settings)
     values, _, order = command.make_parser(context).parse_args(list(words))
     if "help" in values:
@@ -131,6 +140,14 @@ def skypilot_advice(verb: str | None, flag: str) -> str | None:
         if verb in verbs.split() and flag in flags.split()
     )
     return next(matches, None)
+
+
+def _refuse_fixed(words: Sequence[str]) -> None:
+    for flag in (word.partition("=")[0] for word in words):
+        for flags, why in _FIXED_AT_LAUNCH.items():
+            if flag in flags.split():
+                hint = "Leave it out, or use `sky-ext jobs launch`."
+                raise UsageError(f"A rerun takes no {flag}. {why}", hint)
 
 
 def _refuse_empty(given: Sequence[click.Parameter], values: Mapping[str, Any]) -> None:

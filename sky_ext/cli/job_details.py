@@ -64,7 +64,7 @@ def _facts(job: api.ManagedJob) -> dict[str, str]:
         "Job": f"{job.id}, {job.name}",
         "Status": status(job) + code,
         "Details": " ".join(job.details.split()),
-        "Last error": job.last_error,
+        "From its log": job.last_error,
         "Task": task,
         "Pool": job.pool or "",
         "Values": " ".join(comparing.assignments(job.values)),

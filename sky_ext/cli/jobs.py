@@ -1,4 +1,4 @@
-"""The verb `jobs`, and under it `launch`, `cancel`, `rerun` and `resume`."""
+"""The verb `jobs`, and under it `launch`, `cancel`, `rerun`, `resume` and `clean`."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import click
 import sky_ext
 from sky_ext import jobs as api
 from sky_ext import parallel
-from sky_ext.cli import arguments, checkpoints, jobs_access, jobs_queue, terminal
+from sky_ext.cli import arguments, jobs_access, jobs_queue, terminal
 from sky_ext.cli.jobs_access import finish, follow_jobs
 from sky_ext.cli.jobs_queue import name_option, named, selection, show_warnings
 from sky_ext.cli.plan import (
@@ -97,7 +97,7 @@ def _show_event(event: Event) -> None:
         terminal.say(event.text, dim=True)
 
 
-for verb in (pool, *jobs_queue.VERBS, *jobs_access.VERBS, *checkpoints.VERBS):
+for verb in (pool, *jobs_queue.VERBS, *jobs_access.VERBS):
     jobs.add_command(verb)
 
 
@@ -303,6 +303,32 @@ def resume(chosen: list[int | str], names: tuple[str, ...]) -> None:
         terminal.say(f"Resumed {named(ids)}.")
     else:
         terminal.say("None of these waits for your word.")
+
+
+@jobs.command()
+@selection
+@name_option
+@click.option("-a", "--all", "everything", is_flag=True, help="Those of all jobs that have ended.")
+@terminal.yes_option
+def clean(chosen: list[int | str], names: tuple[str, ...], everything: bool, yes: bool) -> None:
+    """Delete the checkpoints that failed or cancelled jobs have left.
+
+    \b
+    Example:
+      sky-ext jobs clean 3
+    """
+    if bool(chosen := [*chosen, *names]) == everything:
+        raise UsageError("Give either jobs or --all.", "`sky-ext status` lists the checkpoints.")
+    found = api.queue(*chosen) if chosen else [job for job in api.with_checkpoints() if job.ended]
+    kept = {job.id: job.checkpoint for job in found if job.checkpoint}
+    kept = {job_id: each for job_id, each in kept.items() if each.saved or each.bucket}
+    if not kept:
+        terminal.say("None of these has left checkpoints.")
+        return
+    size = terminal.size(sum(each.size for each in kept.values()))
+    if not yes:
+        terminal.confirm(f"Delete the checkpoints of {named(list(kept))} ({size})?", default=False)
+    terminal.say(f"Deleted the checkpoints of {named(api.clean(list(kept)))}.")
 
 
 def _sweep_grid(pairs: Sequence[str]) -> dict[str, list[str]]:

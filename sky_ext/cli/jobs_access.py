@@ -59,7 +59,9 @@ def logs(chosen: list[int | str], names: tuple[str, ...], refresh: bool, **shown
 @name_option
 @click.option("--timeout", metavar="TIME", help="Exit with 124 after this long, such as 90s or 2h.")
 def wait(chosen: list[int | str], names: tuple[str, ...], timeout: str | None) -> int:
-    """Wait until these jobs, or the latest one, have ended. Exit with the first failure's code.
+    """Wait until these jobs have ended. Exit with the first failure's code.
+
+    By default, wait for all jobs of the latest launch or rerun.
 
     \b
     Example:
@@ -67,7 +69,9 @@ def wait(chosen: list[int | str], names: tuple[str, ...], timeout: str | None) -
     """
     chosen, seconds, progress = [*chosen, *names], _seconds(timeout), Progress()
     found = follow_jobs(
-        progress, lambda: api.wait(*chosen, timeout=seconds, report=progress), lambda: _ids(chosen)
+        progress,
+        lambda: api.wait(*chosen, timeout=seconds, report=progress),
+        lambda: _ids(chosen) if chosen else [job.id for job in api.latest()],
     )
     if found and not found[1:] and found[0].last_error:  # No log has shown it.
         terminal.say(f"Job {found[0].id} printed: {found[0].last_error}")
@@ -101,7 +105,8 @@ def download(job: int | str, path: str | None, local: str, node: str | None) -> 
     """Copy a file or folder from a running job's folder, into or as LOCAL.
 
     Without PATH, copy its last saved checkpoint, or else its results so far. A quoted pattern's
-    matches go into LOCAL. Run it again to fetch only what is new, or to resume.
+    matches go into LOCAL. Run it again to fetch only what is new, or to resume. It never joins
+    another job's files: the copy then gets a name of its own.
 
     \b
     Example:

@@ -48,13 +48,7 @@ name_option = click.option(
 @click.option(
     "--highest/--lowest", default=None, help="Which is best. The default goes by the key's name."
 )
-@click.option(
-    "-o",
-    "--output",
-    type=click.Choice(["table", "json", "csv"], case_sensitive=False),
-    default="table",
-    help="Print a table, JSON for scripts, or CSV for a spreadsheet.",
-)
+@terminal.output_or_csv_option
 def queue(chosen: list[int | str], names: tuple[str, ...], output: str, **options: Any) -> None:
     """List managed jobs, or all trials of a sweep.
 

@@ -16,6 +16,7 @@ from sky_ext.cli.progress import Progress
 from sky_ext.cli.terminal import counted, duration, money
 from sky_ext.errors import LaunchFailed
 from sky_ext.names import first_few, job_ids
+from sky_ext.task import changes
 from sky_ext.task.spec import GitSource, Recovery
 
 if TYPE_CHECKING:
@@ -184,8 +185,9 @@ def show_reruns(plans: Sequence[RerunPlan], view: View) -> None:
         view.write(f"Rerun of {job_ids(each.jobs)} ({each.name}){start}:", bold=True)
         for line in each.changes or ["No changes."]:
             view.write(f"  {line}")
-        if versions := dict.fromkeys(filter(None, each.code)):
-            view.write(f"Code: {', '.join(versions)}")
+        codes = ([code] if code else [] for code in each.code)
+        for version in changes.by_task(each.tasks, each.first_task, codes):
+            view.write(f"Code: {version}")
         if each.plan:
             _show_jobs_plan(each.plan, each.tasks, replace(view, with_files=False))
         price = ["It may cost more than was approved at its launch."] if each.may_cost_more else []

@@ -10,7 +10,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -26,12 +26,15 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _GAP = 2
 _NARROWEST_PROSE = 24
 
-output_option = click.option(
-    "-o",
-    "--output",
-    type=click.Choice(["table", "json"], case_sensitive=False),
-    default="table",
-    help="Print a table, or JSON for scripts.",
+
+def _output_option(forms: list[str], text: str) -> Callable[[Any], Any]:
+    choice = click.Choice(["table", *forms], case_sensitive=False)
+    return click.option("-o", "--output", type=choice, default="table", help=text)
+
+
+output_option = _output_option(["json"], "Print a table, or JSON for scripts.")
+output_or_csv_option = _output_option(
+    ["json", "csv"], "Print a table, JSON for scripts or CSV for spreadsheets."
 )
 yes_option = click.option("-y", "--yes", is_flag=True, help="Do not ask for confirmation.")
 

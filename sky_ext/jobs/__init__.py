@@ -7,7 +7,7 @@ stands for the jobs in it, and an empty one for none.
 from sky_ext.jobs.access import StillRunning, download, logs, ssh_command, wait
 from sky_ext.jobs.checkpoints import clean, with_checkpoints
 from sky_ext.jobs.lifecycle import cancel, launch, plan, read_pipeline, rerun, rerun_plan, resume
-from sky_ext.jobs.listing import queue, reporting, sweeps
+from sky_ext.jobs.listing import latest, queue, reporting, sweeps
 from sky_ext.jobs.pools import pool_apply, pool_down, pool_logs, pool_plan, pool_resize, pool_status
 from sky_ext.jobs.ranking import best, is_higher_better, ranked
 from sky_ext.managed.planning import JobsPlan
@@ -35,6 +35,7 @@ __all__ = [
     "clean",
     "download",
     "is_higher_better",
+    "latest",
     "launch",
     "logs",
     "plan",

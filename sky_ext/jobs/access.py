@@ -18,12 +18,13 @@ from sky_ext.agent.node import START_COMMAND
 from sky_ext.errors import NodeError, NodeUnreachable, SkyExtError, UsageError
 from sky_ext.events import Notice, Report, ignore
 from sky_ext.jobs import checkpoints
-from sky_ext.jobs.listing import Chosen, current_client, ids_or_latest, queue, reporting
+from sky_ext.jobs.listing import Chosen, current_client, ids_or_latest, latest, queue, reporting
 from sky_ext.managed import following, visiting
 from sky_ext.managed.visiting import NoMachine
 from sky_ext.names import first_few
 from sky_ext.remote import downloads, transport
 from sky_ext.remote.connection import Agent
+from sky_ext.remote.download_target import FromJob
 from sky_ext.signatures import checked
 from sky_ext.state.summaries import ManagedJob
 
@@ -62,7 +63,7 @@ def logs(
 
 @checked
 def wait(*jobs: Chosen, timeout: float | None = None, report: Report = ignore) -> list[ManagedJob]:
-    """Return once these jobs, or the latest one, have ended.
+    """Return once these jobs, or all of the latest launch or rerun, have ended.
 
     After `timeout` seconds it raises `StillRunning`, and the jobs go on.
     """
@@ -74,13 +75,16 @@ def wait(*jobs: Chosen, timeout: float | None = None, report: Report = ignore) -
         if time.monotonic() >= deadline:
             raise _TimeIsUp
 
+    def chosen() -> list[int]:
+        return [job.id for job in (queue(*jobs) if jobs else latest())]
+
     ids: list[int] = []
     with suppress(_TimeIsUp), waiting.interruptible(check):
-        if ids := ids_or_latest(jobs):
+        if ids := chosen():
             following.follow(current_client(), ids, report, with_logs=False)
         return queue(ids)
     with reporting(current_client().report, "running"):
-        found = queue(ids or ids_or_latest(jobs))
+        found = queue(ids or chosen())
     if left := [f"job {job.id} is {job.status}" for job in found if not job.status.is_final]:
         hint = "The work goes on. Wait again, or end it with `sky-ext jobs cancel`."
         raise StillRunning(f"After {timeout:g} s of waiting, {first_few(left)}.", hint)
@@ -187,7 +191,8 @@ def _download_from_node(
     try:
         with closing(entrance.visit()) as agent:
             if remote:
-                return downloads.download(agent, remote, local, report, _relative_hint(job))
+                hint, source = _relative_hint(job), _source(job, report)
+                return downloads.download(agent, remote, local, report, hint, source)
             return _download_results(agent, job, entrance.place.results, Path(local), report)
     except NodeError:
         (now,) = queue(job.id)
@@ -212,8 +217,12 @@ def _download_results(
         name = outputs.top_name(path)
         folder = local / outputs.clash_folder(path) if name in taken else local
         taken.add(name)
-        copy = downloads.download_into(agent, path, folder, report)
+        copy = downloads.download_into(agent, path, folder, report, _source(job, report, False))
     return local if made[1:] else copy
+
+
+def _source(job: ManagedJob, report: Report, is_named: bool = True) -> FromJob:
+    return FromJob(job.id, f"download {job.id} {job.submitted}", report, is_named)
 
 
 def _relative_hint(job: ManagedJob) -> str:

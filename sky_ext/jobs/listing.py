@@ -58,6 +58,15 @@ def queue(*jobs: Chosen, newest: int | None = None) -> list[ManagedJob]:
 
 
 @checked
+def latest() -> list[ManagedJob]:
+    """Return all jobs of the latest launch or rerun."""
+    if ids := selecting.last_rerun():
+        return queue(ids)
+    (last,) = queue(ids_or_latest(()))
+    return queue(list(range(last.sweep, last.id + 1))) if last.sweep else [last]
+
+
+@checked
 def sweeps(jobs: Sequence[ManagedJob]) -> list[Sweep]:
     """Return the sweeps that these jobs are trials of."""
     if not (ids := {job.sweep for job in jobs if job.sweep}):

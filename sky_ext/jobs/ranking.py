@@ -81,7 +81,7 @@ def _check_it_may_come(jobs: Sequence[ManagedJob], key: str) -> None:
 
 
 def _number(value: object) -> float | None:
-    if isinstance(value, str | int | float):
+    if isinstance(value, str | int | float) and not isinstance(value, bool):
         with suppress(ValueError):
             return number if math.isfinite(number := float(value)) else None
     return None

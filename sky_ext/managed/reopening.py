@@ -17,6 +17,7 @@ from sky_ext.state import jobs as cluster_jobs
 from sky_ext.state import machines, managed, rented
 from sky_ext.state.machines import FailedRentals
 from sky_ext.state.managed import JobRecord, JobStatus, Stage, Submission
+from sky_ext.task import changes
 
 
 @dataclass(frozen=True)
@@ -156,12 +157,23 @@ def starts_afresh(job: JobRecord, stage: int, fresh: bool) -> bool:
     return fresh or stage < job.stage or job.status is JobStatus.SUCCEEDED
 
 
+def mixed_values(job: JobRecord, values: Mapping[str, str]) -> list[str]:
+    """Return a warning if a trial's save was made with other values than it is to be shown with."""
+    changed = [name for name, old in job.values.items() if values.get(name, old) != old]
+    if not (changed and job.saves.last):
+        return []
+    listed = "; ".join(changes.of_variable(n, [job.values[n]], values[n]) for n in changed)
+    return [f"Job {job.id} goes on from a checkpoint of its earlier values ({listed})."]
+
+
 def _afresh(job: JobRecord, rerun: Rerun) -> JobRecord:
     """Return the job with only what outlasts a rerun."""
     values = {**job.values, **(rerun.values or {})}
     again = JobRecord(job.id, job.submission, job.group, job.rank, job.submitted, values)
     saves = job.saves.afresh() if starts_afresh(job, rerun.stage, rerun.fresh) else job.saves
     again = replace(again, cost=job.cost, saves=saves, history=job.history)
+    if saves == job.saves:
+        again = replace(again, remarks=tuple((each, True) for each in mixed_values(job, values)))
     if rerun.stage:  # These may be the earlier tasks', which do not run again.
         again = replace(again, metrics=job.metrics, result_paths=job.result_paths)
     return again

@@ -24,6 +24,7 @@ from sky_ext.managed import (
     pipelines,
     reopening,
     revising,
+    selecting,
     submitting,
 )
 from sky_ext.managed.jobs_request import JobsRequest, check_counts
@@ -38,6 +39,7 @@ from sky_ext.task import changes
 from sky_ext.task.task import HeldTask, StoredTask, Task
 
 _NOTICEABLE_GB = 0.1  # A workdir that has grown by this much may need other machines.
+_MOST_WARNED = 3
 _BESIDE = (
     "The sweep's other trials go on unchanged. These get machines of their own, beyond its "
     "--max-parallel, and count against a max_cost of their own."
@@ -69,7 +71,7 @@ class _Part:
     past: Past
     revision: Revision
     proposal: Proposal | None
-    overlaps: Sequence[Sequence[Overlap]]  # Each task that runs has some.
+    overlaps: Mapping[int, Sequence[Overlap]]  # By index, each task that sends a folder has some.
     shown: RerunPlan
 
 
@@ -96,7 +98,8 @@ def rerun(
         report(Notice(warning, warning=True))
     for its_client in dict.fromkeys(each.client for each in parts):
         _hand_over([each for each in parts if each.client == its_client], request, report)
-    return sorted(job for each in shown for job in each.jobs)
+    selecting.note_rerun(ids := sorted(job for each in shown for job in each.jobs))
+    return ids
 
 
 def _prepare(request: RerunRequest, client: Client, report: Report) -> list[_Part]:
@@ -117,17 +120,20 @@ def _prepare(request: RerunRequest, client: Client, report: Report) -> list[_Par
 def _part(client: Client, past: Past, request: RerunRequest, report: Report) -> _Part:
     revision = revising.revise(past, request, client.is_rented)
     tasks = revision.tasks[past.stage :]
+    sending = [at for at in range(len(revision.tasks)) if revision.sends_workdir(at)]
     makers = []
-    if revision.sends_workdir and (depends_on := past.submission.depends_on):
+    if sending and (depends_on := past.submission.depends_on):
         makers = submitting.makers(client, depends_on, request.ids)
-    overlaps = [old_results.find(revising.new_files(task), makers) for task in tasks]
+    overlaps = {
+        at: old_results.find(revising.new_files(revision.tasks[at]), makers) for at in sending
+    }
     proposal = None
     if _needs_plan(past, revision, request):
         proposal = _propose(client, past, tasks, request, report)
     shown = _describe(past, revision, request, proposal)
-    stale = dict.fromkeys(each.warning for found in overlaps for each in found)
-    for task in tasks if revision.sends_workdir and not shown.keeps_checkpoints else ():
-        stale |= dict.fromkeys(checkpoint_files.review_workdir(task))
+    stale = dict.fromkeys(each.warning for found in overlaps.values() for each in found)
+    for at in () if shown.keeps_checkpoints else sending:
+        stale |= dict.fromkeys(checkpoint_files.review_workdir(revision.tasks[at]))
     shown = replace(shown, warnings=(*shown.warnings, *stale))
     return _Part(client, past, revision, proposal, overlaps, shown)
 
@@ -177,13 +183,23 @@ def _describe(
 ) -> RerunPlan:
     old, tasks = past.submission, revision.tasks[past.stage :]
     code = [each.code for each in (past.pool or old).stages[past.stage :]]
-    if revision.has_workdir:
-        versions = {each: code_version.of(each) for each in {task.workdir for task in tasks}}
-        code = [versions[task.workdir] for task in tasks]
+    if renewed := revision.new_workdirs:
+        new = {
+            w: code_version.of(w, None, revision.tasks)
+            for w in {revision.tasks[at].workdir for at in renewed}
+        }
+        for at in renewed:
+            code[at - past.stage] = new[revision.tasks[at].workdir]
     is_beside = revision.is_changed and past.others_run and not old.in_pool
     is_afresh = reopening.starts_afresh(past.jobs[0], past.stage, request.fresh)
     declared = tasks[0].checkpoints or old.stages[past.jobs[0].stage].held.task.checkpoints
     notices = [*revision.notices, *_notices(past, request, is_afresh if declared else None)]
+    kept = (job for job in past.jobs if not reopening.starts_afresh(job, past.stage, request.fresh))
+    mixed = [
+        f"{text} --fresh avoids that."
+        for job in kept
+        for text in reopening.mixed_values(job, revision.values)
+    ]
     return RerunPlan(
         old.name,
         tuple(job.id for job in past.jobs),
@@ -195,7 +211,7 @@ def _describe(
         proposal.plan if proposal else None,
         is_beside or _may_cost_more(past, tasks, proposal),
         tuple(notices),
-        (*revision.warnings, *([_BESIDE] if is_beside else ())),
+        (*revision.warnings, *mixed[:_MOST_WARNED], *([_BESIDE] if is_beside else ())),
     )
 
 
@@ -257,21 +273,21 @@ def _snapshot(
     secrets.update(
         (s.held.handle, revision.secrets[s.held.handle]) for s in past.submission.stages[:first]
     )
-    found = []
+    found, snapshots = [], list[Task | None]([None] * len(revision.tasks))
     for index, task in list(enumerate(revision.tasks))[first:]:
-        bare = revising.new_files(task if revision.sends_workdir else replace(task, workdir=None))
+        sends = revision.sends_workdir(index)
+        bare = revising.new_files(task if sends else replace(task, workdir=None))
         held, secrets_of_task = snapshot.hold(bare, report)
         undo.callback(snapshot.release, held)
         secrets[held.handle] = secrets_of_task
         code = part.shown.code[index - first]
-        if revision.sends_workdir:
+        if sends:
+            code = code_version.of(task.workdir, held.task.workdir, revision.tasks)
             checkpoint_files.leave_out_downloaded(task, held.task)
-            code = code_version.of(task.workdir, held.task.workdir)
-            old_results.leave_out(part.overlaps[index - first], held.task)
+            old_results.leave_out(part.overlaps[index], held.task)
+            snapshots[index] = held.task
         found.append((held, code))
-    if revision.sends_workdir:
-        snapshots = [None] * first + [held.task for held, _ in found]
-        pipelines.leave_out_old_results(revision.tasks, snapshots)
+    pipelines.leave_out_old_results(revision.tasks, snapshots)
     return found
 
 

@@ -17,6 +17,7 @@ from sky_ext.state import rented
 from sky_ext.state.managed import Submission
 from sky_ext.task import changes, node_paths, resources, secrets, usage, variables
 from sky_ext.task.changes import Changes
+from sky_ext.task.spec import GitSource
 from sky_ext.task.task import HeldTask, Task
 
 _OF_POOL = ("workdir", "file_mounts", "volumes")  # A job in a pool has the pool's.
@@ -50,15 +51,14 @@ class Revision:
     secrets: Mapping[str, Mapping[str, str]]  # These are by the tasks' present handles.
     values: Mapping[str, str]  # These go over the trials' own.
     is_changed: bool  # Otherwise the submission's own tasks will do.
-    has_workdir: bool  # The workdir is given anew.
+    new_workdirs: frozenset[int]  # The tasks with these indexes get the workdir that is given.
     lines: tuple[str, ...]  # These say what changes.
     notices: tuple[str, ...]
     warnings: tuple[str, ...]
 
-    @property
-    def sends_workdir(self) -> bool:
-        """Return whether the new workdir is a folder of this computer."""
-        return self.has_workdir and isinstance(self.tasks[-1].workdir, Path)
+    def sends_workdir(self, index: int) -> bool:
+        """Return whether this task has a new workdir, which is a folder of this computer."""
+        return index in self.new_workdirs and isinstance(self.tasks[index].workdir, Path)
 
 
 def sorted_variables(request: RerunRequest, pasts: Sequence[Past]) -> RerunRequest:
@@ -84,15 +84,18 @@ def revise(past: Past, request: RerunRequest, is_rented: bool) -> Revision:
     found = {s.held.handle: snapshot.find_secrets(s.held, given.secrets) for s in old.stages}
     before = [_whole(s.held, found[s.held.handle], request, is_rented) for s in old.stages]
     tasks = [replace(task, limits=given.limits_over(task)) for task in before[: past.stage]]
-    tasks += [_changed(task, past, request) for task in before[past.stage :]]
+    renewed = _new_workdirs(past, given, before)
+    tasks += [
+        _changed(before[at], past, request, at in renewed) for at in range(past.stage, len(before))
+    ]
     is_changed = request.changes_machines or given.has_workdir or _has_own_secret(past, found)
     is_changed = is_changed or any(
         replace(new, notices=()) != task for task, new in zip(before, tasks, strict=True)
     )
-    lines = dict.fromkeys(_lines(past, request, before, tasks))
+    lines = _lines(past, request, before, tasks, renewed)
     warnings: list[str] = []
     if given.has_workdir:
-        tasks, warnings = _with_new_workdir(past, tasks)
+        tasks, warnings = _with_new_workdir(past, tasks, renewed)
     for task in tasks[past.stage :] if is_changed else ():
         prepare.check_inputs(task)
         checkpoints.check_keys(task)
@@ -109,7 +112,7 @@ def revise(past: Past, request: RerunRequest, is_rented: bool) -> Revision:
         found,
         values if old.kind == "sweep" else {},
         is_changed,
-        given.has_workdir,
+        renewed,
         tuple(lines),
         tuple(dict.fromkeys(notices)),
         tuple(dict.fromkeys(warnings)),
@@ -134,9 +137,51 @@ def _whole(
     return replace(task, results={**task.results, **declared.results}, drives=declared.drives)
 
 
-def _changed(task: Task, past: Past, request: RerunRequest) -> Task:
+def _new_workdirs(past: Past, given: Changes, tasks: Sequence[Task]) -> frozenset[int]:
+    """Return the indexes of the tasks that get the given workdir, which all had the same one.
+
+    That is the workdir which the flags name, if a task had it, and otherwise the first task's.
+    """
+    running = range(past.stage, len(tasks))
+    if not (given.has_workdir and tasks[1:]):
+        return frozenset(running if given.has_workdir else ())
+    title, again = past.submission.title, "Launch the pipeline again."
+    named = [at for at, task in enumerate(tasks) if _is_named(task, given)]
+    if named and named[-1] < past.stage and any(tasks[at].workdir for at in running):
+        name = changes.title(tasks[named[-1]], named[-1])
+        raise UsageError(
+            f"That is the workdir of {name}, and of no task of {title} that would run.",
+            f"Add --from {named[-1] + 1} to run {name} again, or give a later task's workdir.",
+        )
+    first = tasks[next((at for at in named if at in running), past.stage)]
+    chosen = frozenset(at for at in running if _source(tasks[at]) == _source(first))
+    others = [at for at in running if at not in chosen and tasks[at].workdir]
+    if others and not (first.origin or isinstance(first.workdir, GitSource)):
+        raise UsageError(f"It is not clear which tasks of {title} are to get this workdir.", again)
+    if past.lacks_workdir and (
+        gone := [at for at in others if isinstance(tasks[at].workdir, Path)]
+    ):
+        name = changes.title(tasks[gone[0]], gone[0])
+        raise UsageError(f"{name} has another workdir, whose copy is no longer kept.", again)
+    return chosen
+
+
+def _source(task: Task) -> Path | GitSource | None:
+    """Return where a stored task's workdir came from or, if that is not known, its copy."""
+    return task.origin or task.workdir
+
+
+def _is_named(task: Task, given: Changes) -> bool:
+    """Return whether the flags name the folder or the repository that this task has."""
+    if "workdir" in given.flags:
+        return bool(task.origin and task.origin == given.over(task).with_origin().origin)
+    source = task.workdir
+    return isinstance(source, GitSource) and given.flags.get("git_url", source.url) == source.url
+
+
+def _changed(task: Task, past: Past, request: RerunRequest, has_new_workdir: bool) -> Task:
     given = request.changes
-    new = given.over(task)
+    new = given.over(task).with_origin() if has_new_workdir else given.without_workdir().over(task)
     if (login := new.registry_login) and "image_id" in given.flags:
         found = tuple(resources.from_registry(each, login) for each in new.candidates)
         new = replace(new, candidates=found)
@@ -197,11 +242,10 @@ def _check_use(past: Past, request: RerunRequest) -> None:
         cause = f"The {old.title} is not a sweep."
         raise UsageError(cause, "Leave out --max-parallel and --trial-gpus.")
     use: usage.Use = "pool job" if old.in_pool else "sweep" if old.kind == "sweep" else "job"
-    alone = given.over(Task(workdir=old.stages[past.stage].held.task.workdir))
-    for unused in usage.review(alone, use, [*given.envs, *request.new_secrets]):
-        if unused.startswith(usage.IGNORED):
-            what, _, why = unused.removeprefix(usage.IGNORED).partition(". ")
-            raise UsageError(f"A rerun of {old.title} cannot use {what}.", why)
+    alone = given.without_workdir().over(Task())
+    usage.review(alone, use, [*given.envs, *request.new_secrets])  # It raises for our variables.
+    for keys, why in usage.unused(alone, use):
+        raise UsageError(f"A rerun of {old.title} cannot use {', '.join(keys)}.", why)
 
 
 def _check_checkpoints(past: Past, request: RerunRequest, old: Task, new: Task) -> None:
@@ -215,14 +259,19 @@ def _check_checkpoints(past: Past, request: RerunRequest, old: Task, new: Task) 
         )
 
 
-def _with_new_workdir(past: Past, tasks: Sequence[Task]) -> tuple[list[Task], list[str]]:
+def _with_new_workdir(
+    past: Past, tasks: Sequence[Task], renewed: frozenset[int]
+) -> tuple[list[Task], list[str]]:
     """Read the new workdir as a launch would. Return the tasks with what that tells, and warnings.
 
     The mounts may be on another machine by now, so what was found out about them is kept.
     """
-    config, found = reader.load(), list(tasks[: past.stage])
+    config, found = reader.load(), list[Task]()
     linked, warnings = pipelines.link([new_files(task) for task in tasks])
-    for task, bare in zip(tasks[past.stage :], linked[past.stage :], strict=True):
+    for index, (task, bare) in enumerate(zip(tasks, linked, strict=True)):
+        if index not in renewed:
+            found.append(task)
+            continue
         if past.submission.kind == "sweep":
             conflicts.check_own_copy(task, task)
         sent = inventory.take(bare, config, prepared=task, after=found)
@@ -239,20 +288,28 @@ def _is_in_mount(place: str, task: Task) -> bool:
 
 
 def _lines(
-    past: Past, request: RerunRequest, before: Sequence[Task], after: Sequence[Task]
-) -> Iterator[str]:
-    """Yield what changes, for people."""
-    old, given = past.submission, request.changes
-    for task, new in list(zip(before, after, strict=True))[past.stage :]:
-        for name, value in given.envs.items():
+    past: Past,
+    request: RerunRequest,
+    before: Sequence[Task],
+    after: Sequence[Task],
+    renewed: frozenset[int],
+) -> list[str]:
+    """Return what changes, for people."""
+
+    def of_task(index: int) -> Iterator[str]:
+        task, new = before[index], after[index]
+        for name, value in request.changes.envs.items():
             had = dict.fromkeys(job.values.get(name, task.envs.get(name)) for job in past.jobs)
             if list(had) != [value]:
                 yield changes.of_variable(name, list(had), value)
         yield from changes.differences(task, new)
-    yield from (f"{name}: a new secret" for name in sorted(request.new_secrets))
-    if given.has_workdir:
-        workdir = after[-1].workdir
-        yield f"workdir: {workdir if isinstance(workdir, Path) else 'cloned from git'}"
+        if index in renewed:
+            yield f"workdir: {new.workdir if isinstance(new.workdir, Path) else 'cloned from git'}"
+
+    old, own = past.submission, map(of_task, range(past.stage, len(after)))
+    lines = changes.by_task(after[past.stage :], past.stage, own)
+    lines += [f"{name}: a new secret" for name in sorted(request.new_secrets)]
     for key in ("max_parallel", "trial_gpus"):
         if (count := getattr(request, key)) not in (None, getattr(old, key)):
-            yield changes.line(key, getattr(old, key), count)
+            lines.append(changes.line(key, getattr(old, key), count))
+    return lines

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
+from contextlib import suppress
 
+from sky_ext import home
 from sky_ext.errors import SkyExtError
 from sky_ext.state import database, managed, rented
 from sky_ext.state.managed import Submission
 
 _LARGEST_ID = 2**62
 _LISTS_THEM = "`sky-ext jobs queue` lists them."
+_LAST_RERUN = "last-rerun-1.json"  # The number is the format's version.
 
 
 class JobNotFound(SkyExtError):
@@ -42,6 +46,20 @@ def _submitted_as(name: str) -> list[list[int]]:
     for each in rented.jobs_named(name):
         mirrored.setdefault(each.job.sweep or each.job.id, []).append(each.job.id)
     return sorted([*own, *mirrored.values()])
+
+
+def note_rerun(ids: Sequence[int]) -> None:
+    """Record that these jobs are the latest that this computer has started, on any controller."""
+    home.write(home.folder() / _LAST_RERUN, json.dumps([managed.next_job_id(), list(ids)]))
+
+
+def last_rerun() -> list[int]:
+    """Return the jobs of the last rerun, unless jobs have been submitted since."""
+    with suppress(OSError, ValueError, TypeError):
+        next_id, ids = json.loads((home.path() / _LAST_RERUN).read_text("utf-8"))
+        if next_id == managed.next_job_id():
+            return list(map(int, ids))
+    return []
 
 
 def pool(name: str) -> list[Submission]:

@@ -69,14 +69,11 @@ def submit(
     approve(proposal.plan, confirm, "submitted")
     for warning in () if confirm else proposal.plan.warnings:  # Nobody has been shown the plan.
         report(Notice(warning, warning=True))
-    held, secrets = _snapshot(request, is_pool, report)
+    held, secrets, codes = _snapshot(request, is_pool, report)
     for overlaps, kept in zip(stale, held, strict=True):
         old_results.leave_out(overlaps, kept.task)
     if not request.pool:
-        terms = (
-            replace(each, code=code_version.of(task.workdir, kept.task.workdir))
-            for each, task, kept in zip(proposal.terms, request.tasks, held, strict=True)
-        )
+        terms = (replace(t, code=code) for t, code in zip(proposal.terms, codes, strict=True))
         proposal = replace(proposal, terms=tuple(terms))
     request = replace(request, tasks=tuple(StoredTask.of(task).task for task in request.tasks))
     with client.handing_over(held) as tasks, waiting.uninterruptible():
@@ -222,14 +219,15 @@ def _about_controller(request: JobsRequest, client: Client) -> tuple[list[str], 
 
 def _snapshot(
     request: JobsRequest, is_pool: bool, report: Report
-) -> tuple[Sequence[HeldTask], handlers.Secrets]:
-    """Copy the tasks' files, and return the tasks as they are stored, and their secrets."""
-    held, secrets = [], {}
+) -> tuple[Sequence[HeldTask], handlers.Secrets, list[str | None]]:
+    """Copy the tasks' files. Return the tasks as they are stored, their secrets and versions."""
+    held, secrets, codes = [], {}, []
     sources = planning.read_pool_files(request.tasks[0]) if is_pool else None
     with ExitStack() as undo:
         for task in request.tasks:
-            kept, values = snapshot.hold(task, report)
+            kept, values = snapshot.hold(task.with_origin(), report)
             undo.callback(snapshot.release, kept)
+            codes.append(code_version.of(task.workdir, kept.task.workdir, request.tasks))
             checkpoint_files.leave_out_downloaded(task, kept.task)
             held.append(kept)
             secrets[kept.handle] = values
@@ -237,7 +235,7 @@ def _snapshot(
         if sources:
             planning.save_pool_files(sources, held[0].handle)
         undo.pop_all()
-    return held, secrets
+    return held, secrets, codes
 
 
 def _with_ids(request: JobsRequest) -> JobsRequest:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import shutil
 import threading
@@ -14,8 +15,12 @@ from typing import IO
 
 from sky_ext.agent.sync import blocks, signatures
 from sky_ext.agent.sync.blocks import ROOT
+from sky_ext.agent.sync.downloads import split_pattern
 from sky_ext.errors import NodeError, SkyExtError
+from sky_ext.events import Notice, Report
 from sky_ext.remote.download_index import DownloadIndex, IndexEntry, checksum_of, signature_of
+
+_NAMELESS = ("", ".", "..", "~")  # Of such a folder, only the contents are copied.
 
 
 @dataclass(frozen=True)
@@ -26,15 +31,28 @@ class Fetched:
 
 
 @dataclass(frozen=True)
+class FromJob:
+    """The managed job that a download is from, whose files must not mix with another job's."""
+
+    id: int
+    key: str  # Unlike the id, this is never used again.
+    report: Report
+    is_named: bool = True  # The user has named the path, and may mean it to replace their own.
+
+
+@dataclass(frozen=True)
 class Request:
     remote: str
     local: Path
     is_exact: bool  # `local` is the copy's own path, even if it is a folder already.
     names_folder: bool = False  # `local` was written with a final slash, which a Path forgets.
+    job: FromJob | None = None
 
     @classmethod
-    def of_download(cls, remote: str, local: str | os.PathLike[str]) -> Request:
-        return cls(remote, Path(local), False, os.fspath(local).endswith("/"))
+    def of_download(
+        cls, remote: str, local: str | os.PathLike[str], job: FromJob | None = None
+    ) -> Request:
+        return cls(remote, Path(local), False, os.fspath(local).endswith("/"), job)
 
 
 class DownloadTarget:
@@ -168,6 +186,8 @@ def open_target(
             target = request.local
             if not is_pattern:
                 target = _target_path(request, is_folder, is_empty, index)
+            if request.job and (is_folder or not request.job.is_named):
+                target = _own_place(target, request.remote, is_pattern, request.job, index)
             target.parent.mkdir(parents=True, exist_ok=True)
             download = DownloadTarget(target, is_folder, index)
             try:
@@ -206,7 +226,7 @@ def covers(pattern: Sequence[str], name: str) -> bool:
 def _target_path(request: Request, is_folder: bool, is_empty: bool, index: DownloadIndex) -> Path:
     """Return the copy's path. As with scp, it is inside `local` if that is a folder."""
     local, name = request.local, os.path.basename(os.path.normpath(request.remote))
-    if request.is_exact or name in ("", ".", "..", "~"):
+    if request.is_exact or name in _NAMELESS:
         return local
     real = os.path.realpath(local)
     if not (local.is_dir() or (request.names_folder and not is_folder)):
@@ -222,6 +242,34 @@ def _target_path(request: Request, is_folder: bool, is_empty: bool, index: Downl
         cause = f"{local / name} is a link, which may lead outside."
         raise SkyExtError(cause, "Choose another folder.")
     return local / name
+
+
+def _own_place(
+    wanted: Path, remote: str, is_pattern: bool, job: FromJob, index: DownloadIndex
+) -> Path:
+    """Reserve the wanted place for a job's files or, if it has others, one named for the job."""
+    pattern = split_pattern(remote)[1] if is_pattern else []
+    is_inside = is_pattern or os.path.basename(os.path.normpath(remote)) in _NAMELESS
+    own = f"{wanted}/job-{job.id}" if is_inside else f"{wanted}.job-{job.id}"
+    others = itertools.chain([own], (f"{own}-{n}" for n in itertools.count(2)))
+    for place in itertools.chain([wanted], map(Path, others)):
+        real = os.path.realpath(place)
+        reserved = "/".join([real, *pattern])
+        fetched = {
+            path: claim
+            for path, claim in index.under(real).items()
+            if covers(pattern, os.path.relpath(path, real)) and os.path.lexists(path)
+        }
+        is_own = index.owner_of(reserved) == job.key and not any(fetched.values())
+        may_join = place is wanted and job.is_named and not fetched
+        if is_own or may_join or not os.path.lexists(place):
+            break
+    index.set_owner(reserved, job.key)
+    if place is not wanted:
+        job.report(
+            Notice(f"The files of job {job.id} go to {place}, apart from those in {wanted}.")
+        )
+    return place
 
 
 def _clash(path: str, coming: str) -> SkyExtError:

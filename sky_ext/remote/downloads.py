@@ -31,7 +31,7 @@ from sky_ext.events import Report, Step
 from sky_ext.names import first_few
 from sky_ext.remote import connection, download_target, transport
 from sky_ext.remote.connection import Agent
-from sky_ext.remote.download_target import DownloadTarget, Fetched, Request
+from sky_ext.remote.download_target import DownloadTarget, Fetched, FromJob, Request
 from sky_ext.state.records import Login
 
 _ROUNDS = 3  # A file that is rewritten while it is being copied gets another try.
@@ -69,24 +69,29 @@ class _RemoteFiles:
 
 
 def download(
-    agent: Agent, remote: str, local: str | os.PathLike[str], report: Report, hint: str = _RELATIVE
+    agent: Agent,
+    remote: str,
+    local: str | os.PathLike[str],
+    report: Report,
+    hint: str = _RELATIVE,
+    job: FromJob | None = None,
 ) -> Path:
     """Copy a path into `local` if that is a folder, or else as `local`. Return the copy's path.
 
     A pattern's matches go into the folder `local`. `hint` is for a path that does not exist.
     """
-    fetched = _fetch(agent, Request.of_download(remote, local), _find(agent, remote), report)
+    fetched = _fetch(agent, Request.of_download(remote, local, job), _find(agent, remote), report)
     return _required(fetched, remote, agent.label, hint)
 
 
-def download_into(agent: Agent, remote: str, folder: Path, report: Report) -> Path:
+def download_into(agent: Agent, remote: str, folder: Path, report: Report, job: FromJob) -> Path:
     """Do what `download` does, with a folder that is made if need be."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         cause = f"Cannot make the folder {folder}: {error.strerror}."
         raise SkyExtError(cause, "Choose another folder.") from error
-    return download(agent, remote, folder, report)
+    return download(agent, remote, folder, report, job=job)
 
 
 def fetch_result(

@@ -5,7 +5,8 @@ The task file may be gone or edited by then, so nothing here reads it.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import copy
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -62,6 +63,13 @@ class Changes:
     def has_workdir(self) -> bool:
         return any(key in self.flags for key in _OF_WORKDIR)
 
+    def without_workdir(self) -> Changes:
+        flags = copy.copy(self.flags)
+        for key in _OF_WORKDIR:
+            flags.pop(key, None)
+        flags.nodes = {key: node for key, node in flags.nodes.items() if key not in _OF_WORKDIR}
+        return replace(self, flags=flags)
+
     def limits_over(self, task: Task) -> Limits:
         return policies.build_limits(self.flags).over(task.limits)
 
@@ -113,6 +121,19 @@ def of_variable(name: str, before: Sequence[str | None], after: str) -> str:
     """Return the line for a variable that some jobs had these values of. Secrets are masked."""
     *old, new = (each and variables.masked({name: each})[name] for each in (*before, after))
     return line(name, first_few([_text(each) for each in old]), new)
+
+
+def by_task(tasks: Sequence[Task], first: int, texts: Iterable[Iterable[str]]) -> list[str]:
+    """Return the texts of a pipeline's tasks from the index `first` on, each with whose it is."""
+    whose: dict[str, list[str]] = {}
+    for index, (task, own) in enumerate(zip(tasks, texts, strict=True), first):
+        for text in own:
+            whose.setdefault(text, []).append(title(task, index))
+    return [f"{text} ({', '.join(names)})" if tasks[1:] else text for text, names in whose.items()]
+
+
+def title(task: Task, index: int) -> str:
+    return task.name or f"task {index + 1}"
 
 
 def differences(old: Task, new: Task) -> Iterator[str]:

@@ -56,6 +56,11 @@ class Task:
     service: ServiceSpec | None = None
     recovery: Recovery | None = None
     pool: PoolSize | None = None
+    # A controller can find the secrets again in these files: the task file and the env files.
+    sources: tuple[Path, ...] = field(default=(), compare=False)
+    # The results' folders are on these mount points. If one is unmounted, nothing is written there.
+    drives: tuple[Path, ...] = field(default=(), compare=False)
+    survey: Survey = field(default=Survey(), compare=False)  # A launch fills it in before it plans.
     checkpoints: Checkpoints | None = None
     metrics: str | None = None  # This is a file's path on the head, which starts with `~` or `/`.
     # Earlier tasks' results arrive in folders that it mounts. managed/pipelines.py sets this.
@@ -64,13 +69,8 @@ class Task:
     continued: tuple[str, ...] = ()
     # By key, these variables were filled in as it was read. With None, that is not known.
     filled: Mapping[str, tuple[str, ...]] | None = field(default=None, compare=False)
-    # A controller can find the secrets again in these files: the task file and the env files.
-    sources: tuple[Path, ...] = field(default=(), compare=False)
     # In a snapshot, the workdir is a copy of this folder. Older releases stored none.
     origin: Path | None = field(default=None, compare=False)
-    # The results' folders are on these mount points. If one is unmounted, nothing is written there.
-    drives: tuple[Path, ...] = field(default=(), compare=False)
-    survey: Survey = field(default=Survey(), compare=False)  # A launch fills it in before it plans.
 
     @property
     def cluster_notices(self) -> tuple[str, ...]:

@@ -13,7 +13,6 @@ from sky_ext.task.task import Task
 
 Use = Literal["launch", "reuse", "exec", "job", "sweep", "pool job", "pool", "service"]
 
-IGNORED = "Ignored here: "  # A notice about unused keys starts with this.
 _MANAGED: tuple[Use, ...] = ("job", "sweep", "pool job", "pool")
 _SHARING: tuple[Use, ...] = ("sweep", "pool job", "pool")  # Their jobs share machines.
 _OF_MACHINES = ("race", "race_after", "config", "labels")
@@ -57,12 +56,16 @@ def review(task: Task, use: Use, swept: Iterable[str] = ()) -> list[str]:
             "Give that to the jobs that you send to it.",
         )
     swept = set(swept)
-    given, notices = set(_keys(task)), _review_variables(task, swept, use)
-    notices += near_misses(task, swept)
+    notices = [*_review_variables(task, swept, use), *near_misses(task, swept)]
+    return notices + [f"Ignored here: {', '.join(keys)}. {why}" for keys, why in unused(task, use)]
+
+
+def unused(task: Task, use: Use) -> Iterator[tuple[list[str], str]]:
+    """Yield each group of the task's keys that this use leaves unused, with the reason."""
+    given = set(_keys(task))
     for uses, keys, why in _UNUSED:
-        if use in uses and (unused := [key for key in keys if key in given]):
-            notices.append(f"{IGNORED}{', '.join(unused)}. {why}")
-    return notices
+        if use in uses and (found := [key for key in keys if key in given]):
+            yield found, why
 
 
 def _review_variables(task: Task, swept: set[str], use: Use) -> list[str]:

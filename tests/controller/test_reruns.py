@@ -43,3 +43,21 @@ def test_trials_are_mended_there_and_a_dependent_joins_its_dependency(cli, jobs,
     assert {row["status"] for row in jobs.rows()} == {"SUCCEEDED"}
     cli.run("controller", "down", "-y")
     assert pods.holdings() == []
+
+
+def test_one_workdir_of_a_pipeline_is_mended_there(cli, jobs, pods):
+    up(cli, pods, "--key", f"RUNPOD_API_KEY={pods.second_key()}")
+    for name, script in (("a", "false"), ("b", "echo b as submitted")):
+        (cli.cwd / name).mkdir()
+        (cli.cwd / name / "go.sh").write_text(script)
+    (cli.cwd / "chain.yaml").write_text(
+        "name: chain\n---\nworkdir: a\nrun: sh go.sh\n---\nworkdir: b\nrun: sh go.sh\n"
+    )
+    jobs.launch(*L4, "chain.yaml", check=False, timeout=200)
+    (cli.cwd / "a/go.sh").write_text("echo a mended")
+
+    cli.run("jobs", "rerun", "-y", "-d", 1, "--workdir", "a")
+    cli.run("jobs", "wait", timeout=200)
+
+    assert "a mended" in jobs.log() and "b as submitted" in jobs.log()
+    cli.run("controller", "down", "-y")

@@ -58,6 +58,17 @@ def test_wait_ends_with_the_jobs_code_and_gives_up_without_ending_it(cli, jobs, 
     assert cli.run("jobs", "wait", "--timeout", "soon", check=False).exit_code == 2
 
 
+def test_wait_without_an_id_is_for_all_of_the_latest_launch_or_rerun(cli, jobs):
+    jobs.launch("-d", *LOCAL, "--sweep", "A=3,0", "--max-parallel", 1, "exit $A")
+    assert cli.run("jobs", "wait", check=False).exit_code == 3
+
+    cli.run("jobs", "rerun", 1, "-y", "-d", "--env", "A=4")
+    assert cli.run("jobs", "wait", check=False).exit_code == 4
+
+    jobs.launch("-d", *LOCAL, "true")
+    assert "job 3 succeeded" in cli.run("jobs", "wait").stderr
+
+
 def test_each_trial_is_entered_in_its_own_folder(cli, jobs, pods, task_file):
     run = f"echo $LR >mine; mkdir out; echo $LR >out/model; [ $LR = a ] || {SERVE}\n"
     file = task_file(name="grid", run=run + gated("/tmp/go"), results={"out": "runs"})
@@ -79,6 +90,15 @@ def test_each_trial_is_entered_in_its_own_folder(cli, jobs, pods, task_file):
     cli.run("jobs", "download", 1, "~/sky_workdir/m*", "first")
     assert cli.run("jobs", "download", 2).stdout == "out\n"
     assert [(cli.cwd / name).read_text() for name in ("first/mine", "out/model")] == ["a\n", "b\n"]
+    for words, copy in [
+        ((1,), "out.job-1"),
+        ((1, "out"), "out.job-1"),
+        ((2,), "out"),
+        ((2, "~/sky_workdir/m*", "first"), "first/job-2"),
+    ]:
+        assert cli.run("jobs", "download", *words).stdout == f"{copy}\n"
+    copies = ("out.job-1/model", "out/model", "first/mine", "first/job-2/mine")
+    assert [(cli.cwd / name).read_text() for name in copies] == ["a\n", "b\n", "a\n", "b\n"]
     for command, code, said in [
         (("ssh", 3), 1, "It is PENDING"),
         (("ssh", "grid"), 2, "These are running: 1, 2"),

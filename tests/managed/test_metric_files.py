@@ -6,7 +6,9 @@ import os
 import pytest
 
 from sky_ext.agent.jobs import last_error, logs, metric_files, metrics
-from sky_ext.jobs.ranking import is_higher_better
+from sky_ext.jobs.ranking import best, is_higher_better
+from sky_ext.state.managed import JobStatus
+from sky_ext.state.summaries import ManagedJob
 
 SECRETS = logs.Secrets(["hunter2hunter2", "12345678"])
 TRAINER_STATE = {
@@ -39,6 +41,12 @@ def read(path, stale=None, is_whole=True):
             {"step": 2, "loss": "NaN", "val": 0.7},
         ),
         ("m.csv", 'id,note\n1,x\nid,note\n007,"a,\n=b"', {"id": "007", "note": "a,\n=b"}),
+        ("m.csv", "step,loss\n1,0.9\nloss,step\n0.55,2\n", {"step": 2, "loss": 0.55}),
+        ("m.csv", "a,b\n1,1\nb,c,a\n2,3,4\nd\n5\n", {"a": 4, "b": 2, "c": 3, "d": 5}),
+        ("m.csv", "a,b\n1,1\n2,2,2\nresumed\n\n3,3,\n", {"a": 3, "b": 3}),
+        ("m.csv", ",a\n0,1\n,a\n0,2\n,a\n", {"a": 2}),
+        ("m.csv", "run,loss\nx,failed\ny,2\n", {"run": "y", "loss": 2}),
+        ("m.json", '{\n "a": 9\n}{\n "a": 8\n}{"a": 7},[{"a": 6}]', {"a": 6}),
         ("m.txt", "a\tb\n-1\t1_0\n", {"a": -1, "b": "1_0"}),
         (
             "m.json",
@@ -65,6 +73,22 @@ def test_a_file_without_values_gives_a_reason(tmp_path, name, data):
     found = read(file)
 
     assert found["trouble"] and not found["values"]
+
+
+@pytest.mark.parametrize("rows", ["2,0.5,0.7\n3,0.6,0.8\n", "2,0.5,0.7", "0.5\n"])
+def test_rows_that_do_not_fit_the_header_leave_no_earlier_value_as_the_last(tmp_path, rows):
+    (file := tmp_path / "m.csv").write_text(f"step,loss\n1,0.01\n{rows}")
+
+    assert read(file)["values"] == {"step": "?", "loss": "?"} and "header" in read(file)["trouble"]
+
+
+def test_a_truth_value_is_never_the_best_number():
+    found = [
+        ManagedJob(n, "s", JobStatus.SUCCEEDED, 0, 0, 0, 0, 0, 0, 0, 1, metrics={"loss": loss})
+        for n, loss in enumerate([False, "?", 0.5])
+    ]
+
+    assert best(found, "loss").id == 2 and best(found[:2], "loss") is None
 
 
 def test_only_plain_files_are_opened(tmp_path):

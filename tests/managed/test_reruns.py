@@ -228,3 +228,60 @@ def test_one_trials_new_secret_is_not_asked_of_the_others(cli, jobs):
 
     assert "5 long" in jobs.log(1) and jobs.log(2).count("3 long") == 2
     assert jobs.row(1)["values"] == {"A": "1"}
+
+
+@slow
+def test_a_new_workdir_reaches_only_the_tasks_that_had_the_same_one(cli, jobs):
+    for name in ("a", "b", "c", "mended"):
+        (cli.cwd / name).mkdir()
+        (cli.cwd / name / "go.sh").write_text(f"echo $T runs {name}; [ {name} != b ]")
+    tasks = [
+        f"---\nname: {name}\nworkdir: {folder}\nenvs: {{T: {name}}}\nrun: sh go.sh\n"
+        for name, folder in zip("abcd", "abcb", strict=True)
+    ]
+    (cli.cwd / "chain.yaml").write_text("name: chain\n" + "".join(tasks))
+    jobs.launch(*LOCAL, "chain.yaml", check=False)
+
+    earlier = rerun(cli, 1, "-y", "--workdir", "a", check=False)
+    later = rerun(cli, 1, "--dryrun", "--workdir", "c", "--env", "T=d", "--num-nodes", 2).stdout
+    mended = rerun(cli, 1, "-y", "--workdir", "mended")
+    jobs.until_over()
+    gone = rerun(cli, 1, "-y", "--from", "b", "--workdir", "mended", check=False)
+
+    assert earlier.exit_code == 2 and "--from 1" in said(earlier)
+    for line in ("/c (c)", "T: b -> d (b)", "T: c -> d (c)", "num_nodes: 1 -> 2 (b, c, d)"):
+        assert line in later
+    assert re.search(r"/mended \(b, d\) Code: \S+ \(b, d\) Code: \S+ \(c\)", said(mended))
+    assert re.findall(r"\w runs \w+", jobs.log())[2:] == [
+        "b runs mended",
+        "c runs c",
+        "d runs mended",
+    ]
+    assert gone.exit_code == 2 and "c has another workdir" in said(gone)
+
+
+@slow
+def test_what_jobs_have_made_is_no_part_of_the_code(cli, jobs):
+    (cli.cwd / "t.yaml").write_text(
+        "workdir: .\ncheckpoints: ckpt\nresults: {model: runs}\n"
+        "run: mkdir -p ckpt; echo $LR | tee ckpt/w model; false\n"
+    )
+    jobs.launch(*LOCAL, "t.yaml", "--sweep", "LR=1,2", "--max-parallel", 1, check=False)
+    code = jobs.row()["code"]
+    for job in (1, 2):
+        cli.run("jobs", "download", job)
+
+    again = rerun(cli, 2, "-y", "--workdir", ".", "--env", "LR=9", check=False)
+
+    assert f"Code: {code}" in said(again) and jobs.row(2)["code"] == code
+    assert "earlier values (LR: 2 -> 9). --fresh" in said(again)
+    assert "earlier values (LR: 2 -> 9)" in said(cli.run("jobs", "queue"))
+    (cli.cwd / "runs/job-1/model").write_text("edited")
+    assert code not in rerun(cli, 1, "--dryrun", "--workdir", ".").stdout
+
+
+@pytest.mark.parametrize("flag", ["--results=out", "--sweep=A=1", "--pool=p", "--depends-on=2"])
+def test_a_flag_that_only_a_launch_takes_is_refused_with_the_reason(cli, flag):
+    refused = rerun(cli, 1, flag, check=False)
+
+    assert refused.exit_code == 2 and f"A rerun takes no {flag.split('=')[0]}. " in said(refused)

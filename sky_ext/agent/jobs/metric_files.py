@@ -9,6 +9,7 @@ from __future__ import annotations
 import codecs
 import csv
 import io
+import itertools
 import json
 import math
 import re
@@ -19,11 +20,14 @@ from typing import IO, Any
 MOST_BYTES = 16 << 20
 MOST_FIELDS = 200
 LONGEST_TEXT = 200
+UNKNOWN = "?"  # A field has this value after a row that may have changed it and cannot be read.
 
 _START_BYTES = 1 << 16
 _DEEPEST = 8
 _MOST_BAD_LINES = 100_000  # Each costs an exception, which is slow.
 _OBJECT_LINE = re.compile(r"^(?=\{)", re.MULTILINE)
+_NEXT_DOCUMENT = re.compile(r"[\s,]*(?=[{[])")
+_NAME = re.compile(r"(?!(nan|inf|infinity|true|false|none|null|n/?a)$)[^\W\d].*", re.IGNORECASE)
 _WHOLE = re.compile(r"[-+]?(0|[1-9][0-9]{0,17})")
 # With a leading zero it is an id, such as 007.
 _DECIMAL = re.compile(
@@ -46,6 +50,16 @@ class Fields:
         self.values: dict[str, Any] = {}
         self.has_more = False  # There were more fields than are kept.
         self.is_partial = False  # The start of the file was not read.
+        self._doubted: set[str] = set()
+
+    @property
+    def has_unknown(self) -> bool:
+        return any(self.values.get(name) == UNKNOWN for name in self._doubted)
+
+    def doubt(self, names: list[str]) -> None:
+        """Give up the values of these fields, which may no longer be the last."""
+        self.add(dict.fromkeys(names, UNKNOWN))
+        self._doubted.update(self.values.keys() & names)
 
     def add(self, value: Any, name: str = "", depth: int = 0) -> None:
         """Add a value. An object's fields get dotted names, and a list is a history."""
@@ -115,14 +129,17 @@ def _read_json(text: str, fields: Fields) -> None:
 
 
 def _documents(text: str) -> Iterator[Any]:
-    """Yield the one document, or else each whole object that starts a line."""
+    """Yield the one document, or else each whole one that starts a line or follows another."""
     with suppress(ValueError, RecursionError):
         yield _JSON.decode(text)
         return
     start = bad = 0
     for found in _OBJECT_LINE.finditer(f"{text}\n{{"):
+        piece, end = text[start : found.start()], 0  # An error takes time by its text's length.
         try:
-            yield _JSON.raw_decode(text[start : found.start()].lstrip())[0]
+            while opening := _NEXT_DOCUMENT.match(piece, end):
+                document, end = _JSON.raw_decode(piece, opening.end())
+                yield document
         except (ValueError, RecursionError):
             if (bad := bad + 1) > _MOST_BAD_LINES:
                 raise Unreadable("too many of its lines are not JSON") from None
@@ -134,15 +151,49 @@ def _read_csv(text: str, fields: Fields, is_whole: bool) -> None:
     if not is_whole:  # The last row may be half written.
         text = text[: text.rfind("\n") + 1]
     rows = _rows(text, max(",\t;", key=text[:_START_BYTES].partition("\n")[0].count))
-    header = next(rows, [])
-    names = [each.strip() for each in header]
-    for row in rows:
-        # A row of another width is cut off, or not of this table. A restart may repeat the header.
-        if len(row) == len(header) and row != header:
+    names = [each.strip() for each in next(rows, [])]
+    is_known = True
+    for row, following in _with_next(filter(None, rows)):
+        if _is_header(row, names, following):
+            old, names, is_known = names, [each.strip() for each in row], True
+            if len(old) == len(names) and not set(old) & set(names):  # It may be a row of texts.
+                fields.doubt(old)
+        elif len(row) == len(names) or (names[1:] and row[len(names) :] == [""]):
+            is_known = True
             for name, cell in zip(names, row):
                 if cell and not cell.isspace():
                     fields.add(cell, name)
+        elif is_known and _has_number(row):
+            is_cut_off = len(row) < len(names) and not (following or text.endswith("\n"))
+            if not is_cut_off:  # Nothing tells which fields these numbers are of.
+                is_known = False
+                fields.doubt(names)
     fields.values = {name: _typed(cell) for name, cell in fields.values.items()}
+
+
+def _with_next(rows: Iterator[list[str]]) -> Iterator[tuple[list[str], list[str]]]:
+    these, later = itertools.tee(rows)
+    return zip(these, itertools.chain(itertools.islice(later, 1, None), [[]]))
+
+
+def _is_header(row: list[str], names: list[str], following: list[str]) -> bool:
+    """Tell whether a row names the fields anew, as a restart or another script may do."""
+    if not _NAME.fullmatch(row[-1].strip()):
+        return [each.strip() for each in row] == names
+    cells = [each.strip() for each in row]
+    named = cells if cells[0] else cells[1:]  # The index of pandas has no name.
+    if not all(map(_NAME.fullmatch, named)):
+        return cells == names
+    if len(row) == len(names) and set(named) & set(names):
+        return True
+    # A row of texts may also be a failed step's. Then the next row has texts in some columns too.
+    is_numeric = all(_has_number([each]) for each in following if each.strip())
+    is_new = len(row) != len(names) or is_numeric
+    return is_new and len(following) == len(row) and _has_number(following)
+
+
+def _has_number(row: list[str]) -> bool:
+    return any(_DECIMAL.fullmatch(each.strip()[:40]) for each in row)
 
 
 def _rows(text: str, delimiter: str) -> Iterator[list[str]]:

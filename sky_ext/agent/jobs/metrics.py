@@ -106,6 +106,8 @@ def _reading(
     except (Unreadable, MemoryError) as error:
         return {"values": {}, "trouble": str(error) or "there is no memory to read it"}
     trouble = f"only its last {most >> 20} MB were read" if fields.is_partial else ""
+    if fields.has_unknown:
+        trouble = "its last rows do not fit its header"
     if fields.has_more:
         trouble = f"only its first {metric_files.MOST_FIELDS} fields are kept"
     values = {_masked(k, secrets): _masked(v, secrets) for k, v in fields.values.items()}

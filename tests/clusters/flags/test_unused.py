@@ -64,7 +64,7 @@ def test_a_new_key_is_first_judged_for_each_verb():
         file_mounts volumes results notify service config pool infra cloud region zone accelerators
         gpus cpus memory instance_type use_spot disk_size ephemeral_storage disk_tier image_id
         min_cuda max_hourly_cost ports labels autostop max_cost max_duration gpu_idle job_recovery
-        spot_recovery job
+        spot_recovery job checkpoints metrics
     """
 
     assert working - set(judged.split()) == set()
