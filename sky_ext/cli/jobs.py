@@ -321,7 +321,7 @@ def clean(chosen: list[int | str], names: tuple[str, ...], everything: bool, yes
         raise UsageError("Give either jobs or --all.", "`sky-ext status` lists the checkpoints.")
     found = api.queue(*chosen) if chosen else [job for job in api.with_checkpoints() if job.ended]
     kept = {job.id: job.checkpoint for job in found if job.checkpoint}
-    kept = {job_id: each for job_id, each in kept.items() if each.saved or each.bucket}
+    kept = {job_id: each for job_id, each in kept.items() if each.may_exist}
     if not kept:
         terminal.say("None of these has left checkpoints.")
         return

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, get_args
 
 import click
 
 from sky_ext import jobs as api
+from sky_ext.agent.checkpoints.saves import Choice
 from sky_ext.cli import arguments, terminal
 from sky_ext.cli.cluster import log_in, timestamps_option
 from sky_ext.cli.job_details import ending
@@ -101,7 +102,8 @@ def ssh(job: int | str, node: str | None, ssh_arguments: tuple[str, ...]) -> Non
 @click.argument("path", required=False)
 @click.argument("local", default=".", type=click.Path(readable=False))
 @_node
-def download(job: int | str, path: str | None, local: str, node: str | None) -> None:
+@click.option("--save", type=click.Choice(get_args(Choice)), help="Copy from this save.")
+def download(job: int | str, path: str | None, local: str, **source: Any) -> None:
     """Copy a file or folder from a running job's folder, into or as LOCAL.
 
     Without PATH, copy its last saved checkpoint, or else its results so far. A quoted pattern's
@@ -114,7 +116,7 @@ def download(job: int | str, path: str | None, local: str, node: str | None) -> 
       sky-ext jobs download 3 'samples/*.png' ./samples
     """
     with Progress() as progress:
-        copy = api.download(job, path, local, node=node, report=progress)
+        copy = api.download(job, path, local, **source, report=progress)
     terminal.result(str(copy))
 
 

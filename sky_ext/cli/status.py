@@ -271,8 +271,8 @@ def _checkpoint_lines() -> Iterator[str]:
         size = terminal.size(sum(each.size for each in kept.values()))
         in_buckets = sum(each.size for each in kept.values() if each.bucket)
         size += f" ({terminal.size(in_buckets)} in buckets)" if in_buckets else ""
-        uses = ", kept for `jobs rerun` and `jobs download` until `jobs clean`" if has_ended else ""
-        yield f"Checkpoints of {whose}: {size}{uses}"
+        until = ", kept until `sky-ext jobs clean`" if has_ended else ""
+        yield f"Checkpoints of {whose}: {size}{until}"
 
 
 def _service_lines() -> Iterator[str]:

@@ -13,6 +13,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from sky_ext import waiting
+from sky_ext.agent.checkpoints.saves import Choice
 from sky_ext.agent.jobs import isolation, outputs
 from sky_ext.agent.node import START_COMMAND
 from sky_ext.errors import NodeError, NodeUnreachable, SkyExtError, UsageError
@@ -136,17 +137,27 @@ def download(
     local: str | os.PathLike[str] = ".",
     *,
     node: int | str | None = None,
+    save: Choice | None = None,
     report: Report = ignore,
 ) -> Path:
     """Copy a path or a pattern's matches from a job's folder. Return the copy's path.
 
     Without `remote`, that is the last save of its checkpoints, or else its results so far. The
-    checkpoints' folder stands for their last save too. With a `node`, files come only from there.
+    checkpoints' folder stands for their last save too. Files come only from the `node` or the
+    `save`, if one is given.
     """
+    if save and node is not None:
+        raise UsageError("A save is on no node.", "Give either --save or --node.")
     found = _one_job(job)
-    inside = _inside_save(found, remote) if node is None else None
-    if inside == ".":
-        return checkpoints.download_saved(found, None, local, report)
+    inside = _inside_checkpoints(found, remote) if node is None else None
+    if save and not inside:
+        cause = f"{remote} is not among the" if found.checkpoint else "There are no"
+        raise UsageError(f"{cause} checkpoints of job {found.id}.", "Leave out --save.")
+    if not (save or _is_saved(found)):
+        inside = None
+    if save or inside == ".":
+        within = None if inside == "." else inside
+        return checkpoints.download_saved(found, within, local, report, save or "last")
     try:
         return _download_from_node(found, remote, local, node or 0, report)
     except (NoMachine, NodeUnreachable) as error:
@@ -169,9 +180,15 @@ def _with_value(flag: str, value: str) -> list[str]:
     return [flag, value] if f"{flag[1]}:" in _SSH_OPTIONS else [flag]
 
 
-def _inside_save(job: ManagedJob, remote: str | None) -> str | None:
-    """Return a path's place in the job's last save, or None if it has none there."""
-    if not (job.checkpoint and job.checkpoint.saved):
+def _is_saved(job: ManagedJob) -> bool:
+    """Tell whether a job has a save. One that has ended may have sent one to its bucket unseen."""
+    kept = job.checkpoint
+    return bool(kept and (kept.saved or (job.ended and kept.may_exist)))
+
+
+def _inside_checkpoints(job: ManagedJob, remote: str | None) -> str | None:
+    """Return a path's place in the job's folder of checkpoints, or None if it is not there."""
+    if not job.checkpoint:
         return None
     folder, path = (
         posixpath.normpath(posixpath.join("/workdir", isolation.ORIGINAL.sub(".", each)))

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from sky_ext.agent import filesystem
-from sky_ext.agent.checkpoints.saves import Chunks
+from sky_ext.agent.checkpoints.saves import Choice, Chunks
 from sky_ext.agent.sync.blocks import PARTIAL
 from sky_ext.agent.wire import Refusal
 from sky_ext.controller.client import Client
@@ -45,10 +45,7 @@ def clean(*jobs: Chosen) -> list[int]:
     if running := [job.id for job in found if not job.ended]:
         hint = f"Wait for it, or run `sky-ext jobs cancel {running[0]}` first."
         raise UsageError(f"Job {running[0]} has not ended, and needs its checkpoints.", hint)
-    # A node may have saved to a bucket while nobody looked.
-    found = [
-        job for job in found if job.checkpoint and (job.checkpoint.saved or job.checkpoint.bucket)
-    ]
+    found = [job for job in found if job.checkpoint and job.checkpoint.may_exist]
     for job in found:
         if not (client := _client_of(job)):
             for series in _brought_home(job):
@@ -63,9 +60,13 @@ def clean(*jobs: Chosen) -> list[int]:
 
 
 def download_saved(
-    job: ManagedJob, inside: str | None, local: str | os.PathLike[str], report: Report
+    job: ManagedJob,
+    inside: str | None,
+    local: str | os.PathLike[str],
+    report: Report,
+    choice: Choice = "last",
 ) -> Path:
-    """Copy a job's last save, or a path in it, and return the copy's path.
+    """Copy one of a job's saves, or a path in it, and return the copy's path.
 
     A save is a whole, so it is never merged with what is there: it then gets a name of its own.
     """
@@ -74,11 +75,11 @@ def download_saved(
     name = os.path.basename(inside if inside and is_one else job.checkpoint.path)
     wanted = Path(local).expanduser().absolute()
     wanted = wanted / name if wanted.is_dir() or os.fspath(local).endswith("/") else wanted
-    report(Step(f"Downloading the last save of job {job.id}"))
+    report(Step(f"Downloading the {choice} save of job {job.id}"))
     try:
         wanted.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=wanted.parent) as scratch:
-            with _last_save(job, Path(scratch), report) as (save, chunks):
+            with _save(job, choice, Path(scratch), report) as (save, chunks):
                 checkpoint_files.unpack(save, chunks, inside, made := Path(scratch, "files"))
             if inside and is_one and (made / inside).exists():
                 made = (made / inside).resolve()
@@ -87,9 +88,9 @@ def download_saved(
                 )
             made.rename(target := _free_name(wanted, job.id))
     except Refusal as error:
-        cause = f"The last save of job {job.id} cannot be read, since {error.args[0]}."
+        cause = f"The {choice} save of job {job.id} cannot be read, since {error.args[0]}."
         raise SkyExtError(
-            cause, "Try again. A rerun would go on from the save before it."
+            cause, "Try again, or take the one before it with --save previous."
         ) from None
     except OSError as error:
         cause = f"Cannot write {wanted}: {error.strerror}."
@@ -103,28 +104,36 @@ def download_saved(
 
 
 @contextmanager
-def _last_save(job: ManagedJob, scratch: Path, report: Report) -> Iterator[tuple[Any, Chunks]]:
-    """Yield the record of a job's last save and its chunks, from wherever they are kept."""
+def _save(
+    job: ManagedJob, choice: Choice, scratch: Path, report: Report
+) -> Iterator[tuple[Any, Chunks]]:
+    """Yield the record of one of a job's saves and its chunks, from wherever they are kept."""
     client = _client_of(job)
     place = client.call(checkpoint_files.place_of, job.id) if client else None
     if place and place.bucket:
         with checkpoint_files.bucket_agent(place) as (agent, known_as):
             chunks = Chunks(str(scratch / "chunks"))
             save = agent.call(
-                "bucket_save", place=known_as, series=place.series, folder=chunks.folder
+                "bucket_save",
+                place=known_as,
+                series=place.series,
+                choice=choice,
+                folder=chunks.folder,
             )
-        yield save or _none_left(job), chunks
+        yield save or _none_left(job, choice), chunks
         return
     store = Store(place.series if place else next(iter(_brought_home(job)), "none"))
     if client and place and client.is_rented:
-        store = _fetched(replace(client, report=report), place.series, scratch)
+        store = _fetched(replace(client, report=report), place.series, choice, scratch)
+        yield store.chosen("last") or _none_left(job, choice), store.chunks
+        return
     with store.locked():
-        yield next((save for _, save in store.saves()), None) or _none_left(job), store.chunks
+        yield store.chosen(choice) or _none_left(job, choice), store.chunks
 
 
-def _fetched(client: Client, series: str, scratch: Path) -> Store:
-    """Return a copy of the rented controller's last save."""
-    there = client.call(checkpoint_files.set_aside, series)
+def _fetched(client: Client, series: str, choice: Choice, scratch: Path) -> Store:
+    """Return a copy of a save that the rented controller has."""
+    there = client.call(checkpoint_files.set_aside, series, choice)
     try:
         with RpcClient(client.report, client.reach).agent() as nodes:
             folder = downloads.download(nodes.head, str(there), scratch, client.report)
@@ -151,8 +160,9 @@ def _is_within_reach(job: ManagedJob) -> bool:
     return bool(_brought_home(job) or _client_of(job))
 
 
-def _none_left(job: ManagedJob) -> Any:
-    raise UsageError(f"No save of job {job.id} is left.", "`sky-ext status` lists those that are.")
+def _none_left(job: ManagedJob, choice: Choice) -> Any:
+    hint = "--save takes last, previous or unfinished, and `sky-ext status` shows what is kept."
+    raise UsageError(f"Job {job.id} has no {choice} save.", hint)
 
 
 def _free_name(wanted: Path, job_id: int) -> Path:

@@ -14,9 +14,10 @@ from typing import Any
 from sky_ext import errors, home, network
 from sky_ext.agent import filesystem
 from sky_ext.agent.checkpoints import saves
-from sky_ext.agent.checkpoints.saves import Chunks, Damaged, Entry, Part
+from sky_ext.agent.checkpoints.saves import Chunks, Entry, Part
 from sky_ext.agent.sync import signatures
 from sky_ext.agent.sync.blocks import ROOT
+from sky_ext.cluster import buckets
 from sky_ext.config import reader
 from sky_ext.controller import snapshot
 from sky_ext.managed import checkpoint_store, checkpoints
@@ -52,19 +53,16 @@ def place_of(job_id: int) -> Place:
     return Place(checkpoints.series(job), held, checkpoints.bucket_of(submission, job, held.task))
 
 
-def set_aside(series: str) -> Path:
-    """Link the last save into a store of its own, which newer saves leave alone, as a handler."""
+def set_aside(series: str, choice: saves.Choice) -> Path:
+    """Link a save into a store of its own, which newer saves leave alone, as a handler."""
     store, aside = Store(series), Store(f"{series}.aside")
     aside.clear()
     home.folder(checkpoint_store.FOLDER, aside.folder.name, "chunks")
     with store.locked():
-        for path, save in store.saves():
-            with suppress(Damaged, FileNotFoundError, FileExistsError):
-                for chunk in saves.chunks_of(saves.parts_of(save)):
-                    os.link(f"{store.chunks.folder}/{chunk}", f"{aside.chunks.folder}/{chunk}")
-                os.link(path, aside.folder / path.name)
-                break
-            aside.chunks.keep_only(())
+        if save := store.chosen(choice):
+            for chunk in store.chunks.sizes().keys() & saves.chunks_of(saves.parts_of(save)):
+                os.link(f"{store.chunks.folder}/{chunk}", f"{aside.chunks.folder}/{chunk}")
+            home.write(aside.folder / "1.json", json.dumps({**save, "is_unfinished": False}))
     return aside.folder
 
 
@@ -85,8 +83,6 @@ def forget(job_ids: tuple[int, ...]) -> None:
 @contextmanager
 def bucket_agent(place: Place) -> Iterator[tuple[Agent, dict[str, str]]]:
     """Yield an agent on this computer that reaches the job's bucket as its nodes do."""
-    assert place.bucket
-    task = place.held.stored.restored(snapshot.find_secrets(place.held, {}))
     folder = home.folder(checkpoint_store.FOLDER, "agent")
     with locks.exclusive("checkpoints agent", _LOCK_SECONDS):
         local_node.start(folder)
@@ -95,9 +91,25 @@ def bucket_agent(place: Place) -> Iterator[tuple[Agent, dict[str, str]]]:
             home.write(folder / ".sky_ext/node.json", json.dumps(settings))
             login = Login([], "", str(folder))
             with closing(connection.connect("this computer", login, folder)) as agent:
-                yield agent, checkpoints.reach([agent], place.bucket, task, reader.load())
+                yield agent, _reach(agent, place)
         finally:
             local_node.stop(folder)
+
+
+def _reach(agent: Agent, place: Place) -> dict[str, str]:
+    """Reach a bucket with the job's own keys or, should those be revoked, with the shell's."""
+    assert place.bucket
+    held, config = place.held, reader.load()
+    needed = {n: at for n, at in held.sources.items() if buckets.reads_variable(place.bucket, n)}
+    exported = {name: os.environ[name] for name in needed if name in os.environ}
+    try:
+        own = snapshot.find_secrets(replace(held, sources=needed), {})
+        return checkpoints.reach([agent], place.bucket, held.stored.restored(own), config)
+    except errors.SkyExtError as error:
+        if not exported or exported.keys() != needed.keys():
+            hint = f"Export {' and '.join(needed)}, with a key that reaches the bucket."
+            raise errors.SkyExtError(error.message, hint if needed else error.hint) from error
+    return checkpoints.reach([agent], place.bucket, held.stored.restored(exported), config)
 
 
 def unpack(save: Any, chunks: Chunks, inside: str | None, folder: Path) -> None:
@@ -110,9 +122,7 @@ def unpack(save: Any, chunks: Chunks, inside: str | None, folder: Path) -> None:
     }
     parts = {name: part for name, part in parts.items() if part.keys() - {ROOT}}
     if inside and not parts:
-        raise errors.UsageError(
-            f"The last save has no {inside}.", "Leave the path out for all of it."
-        )
+        raise errors.UsageError(f"That save has no {inside}.", "Leave the path out for all of it.")
     size = sum(entry.size for part in parts.values() for entry in part.values())
     total, _, free = shutil.disk_usage(folder.parent)
     if total and size > free:
@@ -145,7 +155,7 @@ def review_workdir(task: Task) -> list[str]:
     others, warnings = names.intersection(_downloaded(task)), []
     if others:
         warnings.append(
-            f"Another job's checkpoints are in {folder}, and are not sent. To start from them, "
+            f"The checkpoints that were downloaded to {folder} are not sent. To start from them, "
             "copy them into that folder from elsewhere."
         )
     if names - others:

@@ -17,7 +17,7 @@ from typing import Any
 
 from sky_ext import home
 from sky_ext.agent.checkpoints import saves
-from sky_ext.agent.checkpoints.saves import Chunks, Damaged
+from sky_ext.agent.checkpoints.saves import Choice, Chunks, Damaged
 from sky_ext.errors import SkyExtError
 from sky_ext.state import locks
 
@@ -54,6 +54,9 @@ class Store:
             except ValueError:
                 yield path, None
 
+    def chosen(self, choice: Choice) -> Any:
+        return saves.chosen((save for _, save in self.saves()), choice)
+
     def size(self) -> int:
         return sum(self.chunks.sizes().values())
 
@@ -85,11 +88,13 @@ class Store:
         """Keep only this many saves, and the chunks of one that is coming."""
         needed = set(coming)
         with self.locked():
-            for path in self.records()[count:]:
-                path.unlink()
-            for _, save in self.saves():
+            found = dict(self.saves())
+            for path, is_kept in zip(found, saves.to_keep(found.values(), count), strict=True):
+                if not is_kept:
+                    path.unlink()
+                    continue
                 with suppress(Damaged):
-                    needed.update(saves.chunks_of(saves.parts_of(save)))
+                    needed.update(saves.chunks_of(saves.parts_of(found[path])))
             self.chunks.keep_only(needed)
 
 

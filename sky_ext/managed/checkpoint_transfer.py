@@ -52,6 +52,8 @@ class Transfer:
         remarks, stored = [], None
         with self._store.locked(), self._leased():
             for path, save in self._store.saves():
+                if saves.is_unfinished(save):
+                    continue
                 try:
                     parts = pending.for_ranks(saves.parts_of(save), len(self._numbers))
                     for agent, part in zip(self._agents(), parts, strict=True):

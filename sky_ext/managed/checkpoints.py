@@ -75,8 +75,8 @@ def notices(tasks: Sequence[Task], is_rented: bool) -> list[str]:
             found.append("Checkpoints are kept on its disk, which needs room for two saves.")
         else:
             found.append(
-                "Checkpoints are kept on this computer. A preemption while it sleeps can cost all "
-                "work since it fell asleep; `checkpoints.to` or `controller up` avoids that."
+                "Checkpoints are kept on this computer until the job succeeds. A preemption while "
+                "it sleeps can cost all work since then, unless you use `to` or `controller up`."
             )
     return list(dict.fromkeys(found))
 
@@ -92,6 +92,7 @@ def declare(
         "series": series(job),
         "path": task.checkpoints.path,
         "every": task.checkpoints.every,
+        "grace": config.grace_period,
         "bucket": give_keys(nodes, submission, job, task, config),
         "resumes": not task.checkpoints.to and bool(job.saves.last or store.records()),
     }
@@ -193,7 +194,7 @@ def lost_work(job: JobRecord, machine: Machine) -> str:
         if task.checkpoints.to:
             return "the work since the last save in its bucket is lost"
         lost += f", and any that was done in the last {pending.span(time.time() - machine.seen)},"
-    return f"{lost} is lost; {'the last save stands' if job.saves.last else 'nothing was saved'}"
+    return f"{lost} is lost; {'the last save stands' if job.saves.taken else 'nothing was saved'}"
 
 
 def are_kept(submission: Submission) -> bool:

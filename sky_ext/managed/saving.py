@@ -16,6 +16,7 @@ from functools import partial
 from typing import Any
 
 from sky_ext import errors, home, waiting
+from sky_ext.agent.checkpoints import saves
 from sky_ext.agent.wire import Refusal
 from sky_ext.cluster.fleet import Fleet
 from sky_ext.controller import group, snapshot
@@ -112,7 +113,7 @@ class _Saving:
             return _GAP
         if self._news.get("is_restoring") and not self._has_bucket:
             if not Transfer(nodes, self._series, self._news["nodes"]).restore():
-                self._change(last="", taken=None, advanced=None, size=0)
+                self._change(taken=None, advanced=None)
         else:
             self._take(nodes, said)
         return 0
@@ -147,7 +148,9 @@ class _Saving:
                 stored["size"] = Store(self._series).size()
                 self._change(has_newer=bool(news.get("has_changed")))
         self._change(trouble=str(news.get("trouble") or "")[:500])
-        if stored and stored["id"] != managed.job(self._id).saves.last:
+        if stored and saves.is_unfinished(stored):
+            self._change(last=stored["id"], size=stored["size"])
+        elif stored and stored["id"] != managed.job(self._id).saves.last:
             taken, advanced = (stored[key] and stored[key] + skew for key in ("taken", "advanced"))
             self._change(last=stored["id"], taken=taken, advanced=advanced, size=stored["size"])
 
@@ -188,9 +191,9 @@ class _Saving:
         with database.transaction():
             if not (job := self._current()):
                 return
+            job = replace(job, saves=replace(job.saves, has_newer=False, trouble=""))
             assert job.attempt
-            saves = replace(job.saves, has_newer=False, trouble="")
-            managed.put_job(replace(job, attempt=replace(job.attempt, may_save=False), saves=saves))
+            managed.put_job(replace(job, attempt=replace(job.attempt, may_save=False)))
             if boot:
                 _go_on(machines.find(self._name), boot, self._host)
 
@@ -210,7 +213,7 @@ class _Saving:
         return job if is_ours and machines.find(self._name).phase is MachinePhase.READY else None
 
     def _change(self, **facts: Any) -> None:
-        if replace(saves := managed.job(self._id).saves, **facts) != saves:
+        if replace(old := managed.job(self._id).saves, **facts) != old:
             with database.transaction():
                 if checkpoints.series(job := managed.job(self._id)) == self._series:
                     managed.put_job(replace(job, saves=replace(job.saves, **facts)))
@@ -238,8 +241,8 @@ def _go_on(machine: Machine, boot: str, host: Host) -> None:
         head.remark(job.id, f"{machine.name} was lost: {loss.detail}. It has been started again")
         if lost_work := checkpoints.lost_work(job, machine):
             head.remark(job.id, lost_work)
-        saves = replace(job.saves, follows=job.attempt.key)
-        outcomes.recover(replace(job, saves=saves), machine, loss, host.now())
+        following = replace(job.saves, follows=job.attempt.key)
+        outcomes.recover(replace(job, saves=following), machine, loss, host.now())
     with machines.changing(machine.name) as machine:
         machine.may_go_on(boot)
 
@@ -250,5 +253,5 @@ def _may_run_again(job: JobRecord) -> bool:
     if not (job.attempt and job.attempt.loss) or job.attempt.may_save or job.called_off:
         return False
     # With no save to put back, the job would find half of its first checkpoint.
-    is_clean = submission.shares_machines or bool(job.saves.last)
+    is_clean = submission.shares_machines or bool(job.saves.taken)
     return is_clean and not outcomes.runs_once(submission, job)

@@ -279,7 +279,8 @@ def abandoned_jobs() -> list[MirroredJob]:
 
 
 def jobs_with_saves() -> list[MirroredJob]:
-    return _JOBS.select("json_extract(data, '$.job.checkpoint.saved') NOT NULL")
+    saved, size = (f"json_extract(data, '$.job.checkpoint.{each}')" for each in ("saved", "size"))
+    return _JOBS.select(f"({saved} NOT NULL OR {size} > 0)")
 
 
 def jobs_on_volume(name_on_cloud: str) -> list[MirroredJob]:

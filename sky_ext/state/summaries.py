@@ -86,6 +86,11 @@ class Checkpoint:
     size: int  # This is the bytes that are kept.
     warning: str = ""
 
+    @property
+    def may_exist(self) -> bool:
+        """Tell whether anything is kept. Nodes may have saved to a bucket while nobody looked."""
+        return bool(self.saved or self.size or self.bucket)
+
 
 @dataclass(frozen=True)
 class JobAttempt:

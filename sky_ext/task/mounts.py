@@ -203,7 +203,11 @@ class Mounts:
             return None
         shared = [*(each.path for each in self.buckets if each.mode != "COPY"), *self.volumes]
         covered = [each for each in (_REMOTE_WORKDIR, *self._taken) if is_inside(each, path)]
-        if mount := next((each for each in shared if overlap(each, path)), None):
+        if "$" in path and not self._offline:
+            cause = f"checkpoints: {path} has a variable that has no single value at the launch."
+            fix = "Give it one in `envs`, or leave it out: each job and trial has its own folder."
+            self._report.problem(line, cause, fix)
+        elif mount := next((each for each in shared if overlap(each, path)), None):
             cause = f"checkpoints: {path} overlaps the mount at {mount}, which other jobs may use."
             fix = "Name a folder outside it. To keep the saves in a bucket, add `to: URL`."
             self._report.problem(line, cause, fix)

@@ -1,5 +1,7 @@
 """The last save, what is kept after it, and restarts after a job's own errors."""
 
+from pathlib import Path
+
 import pytest
 
 from tests.checkpoints.trainer import RUN, Trainer
@@ -32,7 +34,11 @@ def test_a_cancel_makes_a_last_save_which_stays_until_it_is_cleaned(cli, jobs, p
     assert "ckpt.job-1" in cli.run("jobs", "download", 1).output
     assert (cli.cwd / "ckpt/step").read_text() == "mine"
     cli.run("jobs", "download", 1, "ckpt/latest", "one")
-    assert (cli.cwd / "one").read_text() == "2\n"
+    cli.run("jobs", "download", 1, "ckpt/step", "older", "--save", "previous")
+    assert [(cli.cwd / name).read_text() for name in ("one", "older")] == ["2\n", "1\n"]
+    for wrong in (["other", "--save", "last"], ["--save", "last", "--node", "0"]):
+        refused = cli.run("jobs", "download", 1, *wrong, check=False)
+        assert refused.returncode == 2 and "--save" in refused.stderr
 
     cli.run("jobs", "clean", "--all", "-y")
     assert not trainer.stored() and "Checkpoints" not in cli.run("status").stdout
@@ -66,7 +72,50 @@ def test_half_a_checkpoint_never_replaces_a_whole_one(cli, jobs, pods, trainer, 
 
     jobs.until_ended()
     assert downloaded(cli) == "1\n" and (cli.cwd / "ckpt/model").read_text() == "whole\n"
-    assert "the last save stands" in jobs.log()
+    assert "in the middle of a checkpoint" in jobs.log()
+    cli.run("jobs", "download", 1, "ckpt", "doubtful", "--save", "unfinished")
+    assert (cli.cwd / "doubtful/step").read_text() == "2\n"
+
+
+@pytest.mark.full
+def test_a_cancel_gives_the_job_time_to_write_a_checkpoint(cli, jobs, trainer):
+    trainer.launch(run=f"trap 'sleep 8; mkdir ckpt; echo slow >ckpt/step; exit' TERM; {RUN}")
+
+    cli.run("jobs", "cancel", 1)
+
+    assert downloaded(cli) == "slow\n"
+
+
+@pytest.mark.full
+def test_a_pool_job_finds_only_what_setup_left_in_a_shared_folder(cli, jobs, task_file):
+    pool = task_file(pool={"workers": 1}, setup="mkdir ~/ck; touch ~/ck/seed")
+    cli.run("jobs", "pool", "apply", "-y", "-p", "p", pool, *LOCAL)
+    jobs.launch("-p", "p", "mkdir ~/ck/other; touch ~/ck/other/file")
+
+    own = jobs.launch("-p", "p", task_file(run="echo found $(ls ~/ck)", checkpoints="~/ck"))
+
+    assert "found seed\n" in own.stdout
+    assert "other seed" in jobs.launch("-p", "p", "echo $(ls ~/ck)").stdout
+    cli.run("jobs", "pool", "down", "-y", "p")
+
+
+@pytest.mark.full
+def test_saves_in_a_bucket_are_reached_with_the_shell_s_key(
+    cli, jobs, with_rclone, store, task_file
+):
+    pods = with_rclone("runpod")
+    store.put("runs", {})
+    secrets = store.variables["secrets"]
+    keys = {"checkpoints": {"path": "ckpt", "to": "s3://runs"}, **store.variables}
+    task = task_file(resources=pods.one_node, run="mkdir ckpt; echo 1 >ckpt/step; exit 3", **keys)
+    jobs.launch(task, check=False)
+    Path(task).unlink()
+    assert "Export AWS_" in cli.run("jobs", "download", 1, check=False).stderr
+
+    cli.run("jobs", "download", 1, env=secrets)
+    cli.run("jobs", "clean", 1, "-y", env=secrets)
+
+    assert (cli.cwd / "ckpt/step").read_text() == "1\n" and not store.files("runs")
 
 
 def test_a_rerun_goes_on_unless_it_is_fresh(cli, jobs, task_file):
@@ -94,7 +143,7 @@ def test_a_downloaded_save_never_becomes_another_job_s_start(cli, jobs, task_fil
 
     assert "found ckpt/mine\n" in second.stdout
     said = " ".join(second.stderr.split())
-    assert "Another job's checkpoints" in said and "without a save starts from it" in said
+    assert "that were downloaded" in said and "without a save starts from it" in said
     assert (cli.cwd / "ckpt/1/model").exists()
 
 

@@ -151,24 +151,47 @@ def test_shards_that_take_long_to_write_are_never_taken_for_such_checkpoints(fol
         assert not folder.wait(2 if number % 2 else 1)
 
 
-def test_a_numbered_folder_is_unfinished_until_it_has_what_the_last_one_had(folder):
-    for name in ("model", "state.json"):
-        folder.write(f"checkpoint-10/{name}")
+def test_a_numbered_folder_is_unfinished_until_it_has_what_the_earlier_ones_had(folder):
+    for name in ("10/model", "10/state.json", "20/model", "20/state.json"):
+        folder.write(f"checkpoint-{name}")
     assert folder.wait(4)
 
-    folder.write("checkpoint-20/model")
-    assert not folder.wait(60)
+    folder.write("checkpoint-30/model")
+    assert not folder.wait(200)
     assert not folder.watch.is_whole_at_end(has_exited=True, was_killed=False)
 
-    folder.write("checkpoint-20/state.json")
+    folder.write("checkpoint-30/state.json")
     assert folder.wait(4)
 
 
-def test_a_folder_that_stays_smaller_is_saved_in_the_end(folder):
-    for name in ("run-1/model", "run-1/extra"):
-        folder.write(name)
+@pytest.mark.parametrize(("took", "waited"), [(0, 15), (20, 100)])
+def test_what_only_one_folder_had_is_waited_for_by_how_long_that_took(folder, took, waited):
+    folder.write("epoch-1/model")
+    folder.wait(took)
+    folder.write("epoch-1/config")
     assert folder.wait(4)
 
-    folder.write("run-2/model")
+    folder.write("epoch-2/model")
 
-    assert folder.wait(301)
+    assert not folder.wait(waited - 1) and folder.wait(2)
+
+
+def test_a_folder_that_is_emptied_ahead_of_the_next_checkpoint_is_not_saved(folder):
+    folder.write("model")
+    assert folder.wait(4)
+
+    (folder.path / "model").unlink()
+
+    assert not folder.wait(200)
+    assert not folder.watch.is_whole_at_end(has_exited=True, was_killed=False)
+    assert folder.wait(101)
+
+
+def test_a_file_that_stays_open_while_checkpoints_come_and_go_holds_nothing_up(folder):
+    with (folder.path / "replay.dat").open("w+b", 0) as file:
+        file.write(bytes(100))
+        assert not folder.wait(20)
+
+        folder.write("model")
+
+        assert folder.wait(4) and folder.watch.held == {"replay.dat"}

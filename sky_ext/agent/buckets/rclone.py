@@ -140,6 +140,12 @@ class Remote:
         bucket = self.root.partition("/")[0]
         self._ask("mkdir", bucket, RCLONE_CONFIG_BUCKET_NO_CHECK_BUCKET="false")
 
+    def probe_or_create(self) -> None:
+        try:
+            self.probe()
+        except Missing:
+            self.create()
+
     def object_version(self) -> str:
         """Return the time and size of the one object that the location names.
 

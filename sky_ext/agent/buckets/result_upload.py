@@ -46,10 +46,7 @@ def reach(
     remote = _remote(place)
     remote.configure(options)
     try:
-        try:
-            remote.probe()
-        except rclone.Missing:
-            remote.create()
+        remote.probe_or_create()
     except Failure as error:
         raise Refusal(f"Results cannot go to {place['url']}: {error}.", error.hint) from None
     return warnings

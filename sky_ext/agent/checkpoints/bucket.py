@@ -5,8 +5,10 @@ The job's folder there has `chunks/HASH` and `saves/SERIES.NUMBER.json`.
 
 from __future__ import annotations
 
+import itertools
 import json
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from .. import filesystem
@@ -32,11 +34,7 @@ class BucketStore:
     def saves(self) -> Iterator[dict[str, Any] | None]:
         """Yield the saves of this series, newest first, with None for one that cannot be read."""
         sizes = self._saves.sizes()
-        for name in self._own(sizes):
-            try:
-                yield json.loads(self._saves.read(name, 0, sizes[name]))
-            except ValueError:
-                yield None
+        return (self._read(name, sizes[name]) for name in self._own(sizes))
 
     def lacking(self, needed: dict[str, int]) -> set[str]:
         present = self._chunks.sizes()
@@ -65,19 +63,17 @@ class BucketStore:
 
     def add(self, save: dict[str, Any]) -> int:
         """Record a save whose chunks are all there, and drop old ones. Return the bytes kept."""
-        sizes, needed = self._saves.sizes(), saves.chunks_of(saves.parts_of(save))
+        sizes = self._saves.sizes()
         earlier = self._own(sizes)
         number = int(earlier[0].split(".")[1]) + 1 if earlier else 1
-        self._saves.write(f"{self._series}.{number}.json", save)
-        kept = []
-        for name in earlier[: saves.KEPT - 1]:
-            try:
-                older = json.loads(self._saves.read(name, 0, sizes[name]))
-                needed.update(saves.chunks_of(saves.parts_of(older)))
-            except (Damaged, ValueError):
-                continue
-            kept.append(name)
-        self._saves.delete(sizes.keys() - kept)
+        found = {f"{self._series}.{number}.json": save}
+        self._saves.write(*next(iter(found.items())))
+        found.update((name, self._read(name, sizes[name])) for name in earlier)
+        kept, needed = dict(itertools.compress(found.items(), saves.to_keep(found.values()))), {}
+        for each in kept.values():
+            with suppress(Damaged):
+                needed.update(saves.chunks_of(saves.parts_of(each)))
+        self._saves.delete(sizes.keys() - kept.keys())
         self._chunks.delete(self._chunks.sizes().keys() - needed.keys())
         return sum(needed.values())
 
@@ -85,6 +81,11 @@ class BucketStore:
         """Remove the records first, so that none is ever left without its chunks."""
         self._saves.delete(list(self._saves.sizes()))
         self._chunks.delete(list(self._chunks.sizes()))
+
+    def _read(self, name: str, size: int) -> Any:
+        with suppress(ValueError):
+            return json.loads(self._saves.read(name, 0, size))
+        return None
 
     def _own(self, names: Iterable[str]) -> list[str]:
         """Return the names of this series' records, newest first."""
@@ -97,17 +98,16 @@ class BucketStore:
 def reach(
     place: dict[str, str], options: dict[str, str], rclone_url: str, rclone_sha256: str
 ) -> None:
-    """Take the credentials, and prove that they can write, before the job spends anything."""
+    """Take the credentials, and try them before the job spends anything."""
     rclone.choose_program(rclone_url, rclone_sha256, rclone.network_variables(options))
     remote = BucketStore(place, "").remote
     remote.configure(options)
     try:
-        try:
-            remote.probe()
-        except rclone.Missing:
-            remote.create()
+        remote.probe_or_create()
     except rclone.Failure as error:
-        raise Refusal(f"Checkpoints cannot go to {place['url']}: {error}.", error.hint) from None
+        raise Refusal(
+            f"{place['url']} cannot be reached for checkpoints: {error}.", error.hint
+        ) from None
 
 
 def _ignore(_: int) -> None:

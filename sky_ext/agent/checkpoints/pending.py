@@ -17,6 +17,7 @@ from .ranks import Ranks
 from .saves import Damaged
 
 _LEASE_SECONDS = 20  # A store that has not asked for more for this long has gone away.
+_LISTENING_SECONDS = 15
 
 
 class Pending:
@@ -68,6 +69,13 @@ class Pending:
     def is_leased(self) -> bool:
         """Tell whether a store is fetching the save, which a newer one must not cut short."""
         return self.lease_age() < _LEASE_SECONDS
+
+    def note_listener(self) -> None:
+        node.stamp(f"{self.name}-asked")
+
+    def is_awaited(self) -> bool:
+        """Tell whether a controller is there to fetch a save that waits."""
+        return self.is_leased() or node.age(f"{self.name}-asked") < _LISTENING_SECONDS
 
     def is_marked(self) -> bool:
         return os.path.exists(self._mark)
@@ -136,6 +144,8 @@ class Pending:
         """Make the drafts of the bucket's newest save that is whole. Return remarks for the log."""
         remarks = []
         for save in BucketStore(place, self.series).saves():
+            if saves.is_unfinished(save):
+                continue
             try:
                 parts = for_ranks(saves.parts_of(save), len(every))
                 lacking = every.each("offer", [[part] for part in parts])

@@ -19,8 +19,6 @@ from .restore import Draft
 from .staging import Staging
 
 _GAP = 0.1
-_ASKED = "checkpoints-asked"  # This stamp tells that a controller is listening.
-_LISTENING_SECONDS = 15
 
 
 def operations(link: Link) -> dict[str, Callable[..., Any]]:
@@ -54,16 +52,14 @@ def await_controller() -> None:
     """Hold a halt back while a controller is there to fetch the jobs' last saves."""
     names = os.listdir(staging.FOLDER) if os.path.isdir(staging.FOLDER) else []
     for pending in map(Pending, names):
-        while pending.is_waiting() and (
-            pending.is_leased() or node.age(_ASKED) < _LISTENING_SECONDS
-        ):
+        while pending.is_waiting() and pending.is_awaited():
             time.sleep(_GAP)
 
 
 def _news(series: str, since: dict[str, Any], seconds: float) -> dict[str, Any]:
     """Return a job's news once they differ from `since`, or the time is up."""
-    node.stamp(_ASKED)
     pending = Pending(series)
+    pending.note_listener()
     waiting.until(lambda: pending.news() != since, seconds, 2 * _GAP)
     return {"news": pending.news(), "now": time.time()}
 
@@ -86,7 +82,6 @@ def _salvage(key: str) -> dict[str, Any] | None:
 
     A restart wipes the news, so the answer has all that is needed to fetch the save.
     """
-    node.stamp(_ASKED)
     job = records.get(job_id) if (job_id := node.load(f"{records.KEYS}/{key}")) else None
     if not (job and job["started"] and job.get("checkpoints")):
         return {"news": {}, "now": time.time()}
@@ -121,13 +116,12 @@ def _restored(series: str, stored: dict[str, Any] | None, remarks: list[str], pr
     Pending(series).tell(is_restoring=False, stored=stored, remarks=remarks, problem=problem)
 
 
-def _bucket_save(place: dict[str, str], series: str, folder: str) -> dict[str, Any] | None:
-    """Return the newest save in a bucket, with its chunks fetched into `folder`, for a download."""
+def _bucket_save(place: dict[str, str], series: str, choice: saves.Choice, folder: str) -> Any:
+    """Return a save in a bucket, with its chunks fetched into `folder`, for a download."""
     store = BucketStore(place, series)
-    for save in filter(None, store.saves()):
+    if save := saves.chosen(store.saves(), choice):
         store.fetch(saves.chunks_of(saves.parts_of(save)), folder)
-        return save
-    return None
+    return save
 
 
 def _numbers(job: dict[str, Any]) -> list[int]:

@@ -153,6 +153,7 @@ def _is_within(path: str, folder: str) -> bool:
 
 
 def _keep_original(real: str) -> None:
+    """Copy a shared folder aside, and leave in it only what `setup` did."""
     _reset(real)  # The last trial may have died before it could.
     kept = f"{_ORIGINALS}/{blocks.key(real)}"
     filesystem.remove(draft := f"{kept}.part")
@@ -160,6 +161,17 @@ def _keep_original(real: str) -> None:
     if os.path.isdir(real):
         shutil.copytree(real, f"{draft}/files", symlinks=True)
     os.rename(draft, kept)
+    marks = (node.SETUP_DONE, f"{node.PERSISTENT_DIR}/claimed")
+    _remove_since(real, max((os.path.getmtime(e) for e in marks if os.path.exists(e)), default=0))
+
+
+def _remove_since(folder: str, since: float) -> None:
+    """Remove what other jobs have written there since the machine was set up."""
+    for parent, folders, files in os.walk(folder, topdown=False):
+        for path in (f"{parent}/{name}" for name in (*files, *folders)):
+            with suppress(OSError):
+                if os.lstat(path).st_mtime > since:
+                    (os.unlink if os.path.islink(path) or os.path.isfile(path) else os.rmdir)(path)
 
 
 def _reset(real: str) -> None:

@@ -27,6 +27,7 @@ _MINOR_SECONDS = 5, 30  # A log or a lone counter is saved this often, to a cont
 _MINOR_SHARE = 0.02
 # A rank that has not changed yet is waited for this long: at the first save, and if it did before.
 _LAG_SECONDS = 10, 120
+_DELIVERY_SECONDS = 30
 _TRIES = 4
 _PAUSES = (1.0, 30.0)
 
@@ -84,15 +85,27 @@ class Saver:
         while not self._pending.news()["has_settled"] and time.monotonic() < deadline + 0.5:
             wait()
 
-    def after_end(self, is_wanted: bool, has_exited: bool, was_killed: bool) -> tuple[bool, str]:
-        """Make a last save. Return whether the folder is whole, and any trouble for the log."""
-        last = {"is_wanted": is_wanted, "has_exited": has_exited, "was_killed": was_killed}
+    def after_end(self, code: int, cause: str, was_killed: bool) -> tuple[bool, list[str]]:
+        """Make a last save, unless the job has succeeded.
+
+        Returns whether the folder is whole, and remarks for the log.
+        """
+        last = {"is_wanted": bool(code), "has_exited": cause == "exit" and code < 128}
+        last.update(was_killed=was_killed, is_lost=cause == "lost")
         node.save(self._orders, {"last": last})
         self.keep_alive(at_once=True)
         while node.daemon_runs(self._pending.name):
             time.sleep(_TICK)
         news = self._pending.news()
-        return news.get("is_whole") is not False, news.get("trouble", "") if is_wanted else ""
+        remarks, is_whole = [], news.get("is_whole") is not False
+        if not is_whole:
+            kept = "" if cause == "lost" else "; `jobs download --save unfinished` has that state"
+            remarks.append(f"it may have ended in the middle of a checkpoint{kept}")
+        elif news.get("is_whole") and not (news.get("latest") or news.get("stored")):
+            remarks.append(f"it has written no checkpoints to {self._declared['path']}")
+        if code and news.get("trouble"):
+            remarks.append(f"its checkpoints could not be saved: {news['trouble']}")
+        return is_whole, remarks
 
     def note_death(self) -> None:
         """Make no more saves of what has merely gone quiet, since the job may have died in one."""
@@ -161,7 +174,7 @@ class _Daemon:
             is_quick = not is_running or "signal_by" in self._orders
             self._sleep(4 * _TICK if is_quick else max(look["gap"] for look in looks))
         if (last := self._orders.get("last")) and last["is_wanted"]:
-            self._save_last(every, last["has_exited"], last["was_killed"])
+            self._save_last(every, last)
 
     def _restore(self, every: Ranks) -> None:
         """Fetch from the bucket in a thread, so that a job that ends meanwhile need not wait."""
@@ -256,19 +269,31 @@ class _Daemon:
         self._pending.tell(has_settled=True)
         return True
 
-    def _save_last(self, every: Ranks, has_exited: bool, was_killed: bool) -> None:
+    def _save_last(self, every: Ranks, last: dict[str, bool]) -> None:
         if not all(every.all("has_begun", self._declared["key"])):
             return
         self._make_up_for_drop(every)
-        is_whole = all(every.all("is_whole_at_end", has_exited, was_killed))
+        is_whole = all(every.all("is_whole_at_end", last["has_exited"], last["was_killed"]))
         looks = every.all("look", self._declared["key"])
         is_whole = is_whole and not (self._latest().get("movers") and self._lags(looks))
         self._pending.tell(is_whole=is_whole)
-        if is_whole and any(look["changed"] for look in looks):
+        # A job that is recovered goes on from a whole save at once. Any other may be looked into.
+        if (is_whole or not last["is_lost"]) and any(look["changed"] for look in looks):
             if self._uploader:  # Its bucket takes one save at a time.
                 self._uploader.join()
-            if self._pending.make(every, facts := self._facts(looks), is_last=True):
+            if not is_whole:  # It must not take the place of a whole save that is on its way.
+                self._deliver_waiting()
+            facts = {**self._facts(looks), "is_unfinished": not is_whole}
+            if (is_whole or not self._pending.is_waiting()) and self._pending.make(
+                every, facts, True
+            ):
                 self._pending.tell(has_changed=False, latest=facts, trouble="")
+
+    def _deliver_waiting(self) -> None:
+        if self._declared["bucket"] and self._pending.is_waiting():
+            self._upload()
+        elif self._pending.is_awaited():
+            waiting.until(lambda: not self._pending.is_waiting(), _DELIVERY_SECONDS, _TICK)
 
     def _upload_soon(self) -> None:
         is_free = not (self._uploader and self._uploader.is_alive())

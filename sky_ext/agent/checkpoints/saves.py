@@ -8,12 +8,13 @@ A store writes a save's record after all of its chunks, so one that is cut off d
 from __future__ import annotations
 
 import hashlib
+import itertools
 import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import Any, Dict, NamedTuple
+from typing import Any, Dict, Literal, NamedTuple
 
 from ..sync import blocks
 from ..sync.blocks import ROOT
@@ -23,6 +24,7 @@ FORMAT = 1
 KEPT = 2  # A store keeps this many saves of a job.
 CHUNK_SIZE = 4 << 20
 FOLDER, FILE, LINK, TWIN = "folder", "file", "link", "twin"  # A twin is a hard link.
+Choice = Literal["last", "previous", "unfinished"]  # A download may ask for any of these.
 _HASH = re.compile(r"[0-9a-f]{64}")
 
 
@@ -70,6 +72,14 @@ def header(save: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in save.items() if key != "parts"}
 
 
+def is_unfinished(save: Any) -> bool:
+    """Tell whether the job may have ended in the middle of this checkpoint.
+
+    Such a save is kept beside the others until there is a new one, and is never restored.
+    """
+    return bool(isinstance(save, dict) and save.get("is_unfinished"))
+
+
 def pieces(entry: Entry) -> Iterator[tuple[str, int, int]]:
     """Yield the hash, offset and length of each of a file's chunks."""
     for index, chunk in enumerate(entry.data if entry.kind == FILE else ()):
@@ -80,6 +90,21 @@ def chunks_of(parts: Iterable[Part]) -> dict[str, int]:
     """Return the length of each chunk that these parts need."""
     entries = (entry for part in parts for entry in part.values())
     return {chunk: length for entry in entries for chunk, _, length in pieces(entry)}
+
+
+def chosen(found: Iterable[Any], choice: Choice) -> Any:
+    """Return one of these saves, which come newest first, or None if there is no such one."""
+    fitting = (each for each in found if each and is_unfinished(each) == (choice == "unfinished"))
+    return next(itertools.islice(fitting, choice == "previous", None), None)
+
+
+def to_keep(found: Iterable[Any], count: int = KEPT) -> list[bool]:
+    """Tell for each of these saves, which come newest first, whether a store keeps it."""
+    kept: list[bool] = []
+    for save in found:
+        kept.append(not kept if is_unfinished(save) else bool(save) and count > 0)
+        count -= kept[-1] and not is_unfinished(save)
+    return kept
 
 
 def hash_of(data: bytes | memoryview) -> str:

@@ -195,6 +195,7 @@ class _Pinned:
     def __init__(self, staging: Staging, found: Watch, is_last: bool) -> None:
         self.scan, self._root, self._logs = found.scan, found.root, set(found.logs)
         self._staging, self._is_last, self._index = staging, is_last, staging.index()
+        self._held = set(found.held)
         self.staged: list[str] = []
         self.linked: dict[str, str] = {}  # These files of a job that has ended are kept as links.
         self._entries: Part = {}
@@ -239,6 +240,8 @@ class _Pinned:
                 self._entries[name] = Entry(saves.LINK, *facts, 0, self._link_data(name))
             elif (first := first_names.setdefault(status, name)) != name:
                 self._entries[name] = Entry(saves.TWIN, *facts, 0, [first])
+            elif name in self._held:  # A write through a mapping need not show in its times.
+                changed.append(name)
             elif self._index["scan"].get(name) == list(status) and _is_file(earlier.get(name)):
                 self._entries[name] = Entry(*earlier[name])
             else:

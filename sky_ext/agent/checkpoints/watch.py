@@ -6,8 +6,7 @@ writing. Three things refine that:
 - A *log* grows all the time, and may stay open, so it holds nothing up.
 - Files that the job replaces more often than that moment lasts are *restless*. They count as quiet
   in the longest of the pauses that the job does make.
-- A new numbered folder, such as checkpoint-200, is unfinished while it lacks a file that the one
-  before it had.
+- A checkpoint that lacks something which the earlier ones had is waited for: see completeness.py.
 """
 
 from __future__ import annotations
@@ -18,13 +17,15 @@ import re
 import stat
 import time
 from collections import Counter, deque
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Dict, NamedTuple
 
 from .. import processes
 from ..sync.blocks import ROOT
 from ..wire import Refusal
+from . import completeness
+from .completeness import kind_of
 
 QUIET_SECONDS = 3.0
 _IDLE_GAP, _BUSY_GAP = 0.5, 0.05
@@ -35,10 +36,7 @@ _TAIL_BYTES = 64
 # Once it has been open for this long, a text file is a log, and any file is.
 _TEXT_SECONDS, _HELD_SECONDS = 15, 600
 _RESTLESS_SECONDS = 20
-_UNFINISHED_SECONDS = 300
-_SMALLEST_SHARE = 0.9  # A file that is smaller than this, against the last of its kind, is cut off.
-_MOST_COMPARED = 200
-_SMALL_BYTES = 4096  # Below this, sizes vary too much to tell.
+_UNFINISHED_SECONDS = (15, 300)
 _HANDLER_NS = 500_000_000  # A job that writes this long after SIGTERM has chosen to.
 
 # Programs hold these open for as long as they run. A database is whole whenever it is quiet.
@@ -49,7 +47,6 @@ _LOG_NAME = re.compile(
 )
 _DATA_NAME = re.compile(r"\.(pth?|ckpt|bin|safetensors|np[yz]|pkl|pickle|h5|msgpack|tar|zip)$")
 _SHARD_NAME = re.compile(r"shard|rank|part|-of-")
-_DIGITS = re.compile(r"\d+")
 
 
 class Status(NamedTuple):
@@ -134,12 +131,14 @@ class Watch:
         self.logs: set[str] = set()
         self.gap = _IDLE_GAP  # The next look is due after this long.
         self._tails: dict[str, tuple[int, bytes]] = {}
+        self.held: set[str] = set()  # These stay open across checkpoints, as a mapped file does.
         self._opened: dict[str, float] = {}
+        self._grew: dict[str, float] = {}
         self._rewrites: Counter[str] = Counter()
         self._usual: set[str] = set()  # The last checkpoint has overwritten these files.
         self._is_written = False
         self._kinds: dict[str, _Kind] = {}
-        self._numbered: dict[str, float] = {}  # This has the time at which each new folder came.
+        self._numbered: set[str] = set()  # These folders have come since it last settled.
         self._pauses: deque[tuple[float, float]] = deque(maxlen=100)  # Each has its end too.
         self._disturbed = -math.inf
         # These are when the job got SIGTERM, and how the folder had last settled before that.
@@ -151,11 +150,12 @@ class Watch:
         changed = differences(old, self.scan)
         if changed or not self.is_settled:
             self._note_changes(old, changed, time.monotonic())
-            self.is_settled = self._is_quiet(now) and not (self._is_written or self._unfinished())
+            self.is_settled = self._is_quiet(now) and not self._is_written
+            self.is_settled = self.is_settled and not self._unfinished(self.settled)
             if self.is_settled and len(overwritten := self._overwritten(self.settled)) > 1:
                 self._usual = set(overwritten)
         if self.is_settled:
-            self.settled, self._numbered = self.scan, {}
+            self.settled, self._numbered = self.scan, set()
         cost = time.thread_time() - began
         is_busy = not self.is_settled or bool(self.restless)
         if is_busy and now - self._disturbed < _BUSY_SECONDS:
@@ -185,7 +185,7 @@ class Watch:
         written = {n: size for n, size in sizes.items() if not self._may_be_cut(n)}
         if self._unfinished(before) or processes.cut_short(self.root, self.root, written):
             return False
-        if any(self._is_short(name, before) for name in sorted(written)[:_MOST_COMPARED]):
+        if completeness.has_short_file(self._data(before), self._data(self.scan)):
             return False
         if has_exited or not self._signal:  # An error may have come between two of its files.
             return has_exited and not set() < {*self._overwritten(before)} < self._usual
@@ -198,32 +198,28 @@ class Watch:
         names = (name for name in differences(before, self.scan) if name in before)
         return [name for name in names if name in self.scan and not self._may_be_cut(name)]
 
-    def _is_short(self, name: str, before: Scan) -> bool:
-        """Tell whether a file is much smaller than it was, or than the earlier ones of its kind."""
-        kind, size = _DIGITS.sub("#", name), self.scan[name].size
-        if name in before:
-            usual = before[name].size
-        else:
-            sizes = (each.size for other, each in before.items() if _DIGITS.sub("#", other) == kind)
-            usual = min(sizes, default=0)
-        return size < usual * _SMALLEST_SHARE and (usual > _SMALL_BYTES or not size)
-
     def _note_changes(self, old: Scan, changed: list[str], now: float) -> None:
         opened = processes.being_written(self.root)
         self._opened = {name: self._opened.get(name, now) for name in opened if name in self.scan}
+        self.held &= self._opened.keys()
         self.logs.update(n for n in self._opened if opened[n] and not _DATA_NAME.search(n))
+        self._grew = {name: at for name, at in self._grew.items() if name in self._opened}
+        for name in self._opened.keys() & changed:
+            if name not in old or old[name].size != self.scan[name].size:
+                self._grew[name] = now
         disturbed = [name for name in changed if not self._has_trickled(name, old)]
         self._kinds = {name: kind for name, kind in self._kinds.items() if kind.is_current(now)}
         inodes = {status.inode for status in self.scan.values()} if disturbed else set()
         replaced = set()
         for name in disturbed:
-            kind = self._kinds.setdefault(_DIGITS.sub("#", name), _Kind(now))
+            kind = self._kinds.setdefault(kind_of(name), _Kind(now))
             if name in kind.names and _is_replaced(old.get(name), self.scan.get(name), inodes):
                 replaced.add(kind)
             kind.names.add(name)
             kind.changed = now
-            if name not in old and _DIGITS.search(name) and stat.S_ISDIR(self.scan[name].mode):
-                self._numbered[name] = now
+            if name not in old and kind_of(name) != name and stat.S_ISDIR(self.scan[name].mode):
+                self._numbered.add(name)
+        self._numbered &= self.scan.keys()
         for kind in replaced:
             kind.rounds += 1
             kind.names = {name for name in kind.names if name in self.scan} or kind.names
@@ -262,7 +258,7 @@ class Watch:
 
     def _may_be_cut(self, name: str) -> bool:
         """Tell whether the file is of use wherever its writer has stopped."""
-        return self._is_log(name) or bool(_DATABASE_NAME.search(name))
+        return self._is_log(name) or name in self.held or bool(_DATABASE_NAME.search(name))
 
     def _is_text(self, name: str) -> bool:
         """Tell whether it may be a log by its content, which is lines that are only added to."""
@@ -271,10 +267,18 @@ class Watch:
         return not self.scan[name].size or _is_line(self._tails.get(name, (0, b""))[1])
 
     def _may_stay_open(self, name: str, now: float) -> bool:
-        seconds = now - self._opened[name]
+        seconds, grew = now - self._opened[name], self._grew.get(name, self._opened[name])
+        is_outlived = self._others_changed(name) - grew > _TEXT_SECONDS
         if self._is_log(name) or (seconds > _TEXT_SECONDS and self._is_text(name)):
             self.logs.add(name)
-        return name in self.logs or bool(_DATABASE_NAME.search(name)) or seconds > _HELD_SECONDS
+        elif seconds > _HELD_SECONDS or _DATABASE_NAME.search(name) or is_outlived:
+            self.held.add(name)
+        return name in self.logs or name in self.held
+
+    def _others_changed(self, name: str) -> float:
+        """Return when a file that is not like this one has last been disturbed."""
+        others = (kind for each, kind in self._kinds.items() if each != kind_of(name))
+        return max((kind.changed for kind in others if not kind.is_restless), default=-math.inf)
 
     def _is_quiet(self, now: float) -> bool:
         """Tell whether nothing has changed for long enough before `now`, when the scan began."""
@@ -285,30 +289,18 @@ class Watch:
         recent = (pause for ended, pause in self._pauses if self._disturbed - ended < QUIET_SECONDS)
         return now - self._disturbed > 0.7 * max(recent, default=QUIET_SECONDS)
 
-    def _unfinished(self, before: Scan | None = None) -> bool:
-        """Tell whether a new numbered folder lacks files that another of its kind has."""
-        now, before = time.monotonic(), self.settled if before is None else before
-        new = [n for n, at in self._numbered.items() if now - at < _UNFINISHED_SECONDS]
-        if not (new := [name for name in new if name in self.scan]):
+    def _unfinished(self, before: Scan) -> bool:
+        """Tell whether the folder lacks something that the job is probably about to write."""
+        quiet = time.monotonic() - self._disturbed
+        if quiet > _UNFINISHED_SECONDS[1]:
             return False
-        contents = self._contents([*before, *self.scan])
-        present = self._contents(self.scan)
-        return any(
-            present.get(folder, set()) < files
-            for folder in new
-            for other, files in contents.items()
-            if other != folder and _DIGITS.sub("#", other) == _DIGITS.sub("#", folder)
-        )
+        old, new = (self._data(each) for each in (before, self.scan))
+        return quiet < completeness.patience(old, new, self._numbered, _UNFINISHED_SECONDS)
 
-    def _contents(self, names: Iterable[str]) -> dict[str, set[str]]:
-        """Return the kinds of the files that are directly in each folder, without logs."""
-        found: dict[str, set[str]] = {}
-        for name in names:
-            status = self.scan.get(name) or self.settled.get(name)
-            if status and status.is_file and not self._is_log(name):
-                folder, _, last = name.rpartition("/")
-                found.setdefault(folder, set()).add(_DIGITS.sub("#", last))
-        return found
+    def _data(self, found: Scan) -> completeness.Files:
+        """Return the files of which a checkpoint is made."""
+        files = ((name, each) for name, each in found.items() if each.is_file)
+        return {n: (each.size, each.mtime_ns) for n, each in files if not self._may_be_cut(n)}
 
 
 def _is_same(old: Status | None, new: Status | None) -> bool:

@@ -25,8 +25,6 @@ from ..takeover import old_jobs
 from ..wire import CHUNK, Link, Refusal
 from . import isolation, metrics, outcomes, preemption, records, results
 
-# On the ordinary disk, so that it is wiped whenever what the setup installed is wiped.
-SETUP_DONE = f"{node.HOME}/.sky_ext_setup"
 _SILENCE_SECONDS = 90  # Without a heartbeat for this long, the head is gone.
 _ORPHAN_GRACE = 5.0
 # Takes over the job's output when we end or are killed: with no reader, printing would kill it.
@@ -159,10 +157,10 @@ class _Runner:
             self.warn()
             return
         if order["phase"] == "setup":
-            if node.load(SETUP_DONE) == order["key"] and not order["repeat"]:
+            if node.load(node.SETUP_DONE) == order["key"] and not order["repeat"]:
                 self.link.send({"exit": 0, "skipped": 1})
                 return
-            node.remove(SETUP_DONE)
+            node.remove(node.SETUP_DONE)
             self.setup_key = order["key"]
         self.order = order
         try:
@@ -248,7 +246,7 @@ class _Runner:
             self.warn()
         if self.setup_key and code == 0:
             with suppress(OSError):  # On a full disk it only runs again.
-                node.save(SETUP_DONE, self.setup_key)
+                node.save(node.SETUP_DONE, self.setup_key)
             self.spared = processes.descendants()
         self.setup_key = None
         profile.repair_dotfiles()

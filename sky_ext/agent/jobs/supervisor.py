@@ -172,21 +172,21 @@ class _Gang:
                 preemption.signalled - _SHUTDOWN_LEAD - began, lambda: self.listen(())
             )
         elif ended.is_notice:
-            saver.before_signal(min(SETTLING_SECONDS, ended.grace / 3), lambda: self.listen(()))
+            patience = min(2 * SETTLING_SECONDS, ended.grace / 3)  # The next may begin meanwhile.
+            saver.before_signal(patience, lambda: self.listen(()))
             ended.grace = max(0, ended.grace - (time.monotonic() - began))
         elif ended.status == "CANCELLED":
             saver.before_signal(SETTLING_SECONDS, lambda: self.listen(()))
+            if ended.cause == "cancelled":  # A checkpoint takes longer than a mere exit.
+                ended.grace = max(ended.grace, self.spec["checkpoints"]["grace"])
         else:
             saver.note_death()
 
-    def save_last(self, saver: Saver, ended: _Ended) -> list[str]:
-        """Make a last save of the checkpoints, unless the job has succeeded. Return problems."""
-        has_exited = ended.cause == "exit" and ended.code < 128
-        is_whole, trouble = saver.after_end(bool(ended.code), has_exited, self.was_killed)
+    def save_last(self, saver: Saver, ended: _Ended) -> None:
+        is_whole, remarks = saver.after_end(ended.code, ended.cause, self.was_killed)
         self.is_torn = self.is_torn or not is_whole
-        if not is_whole:
-            self.log.remark("the job ended while writing its checkpoints, so the last save stands")
-        return [f"its checkpoints could not be saved: {trouble}"] if trouble else []
+        for remark in remarks:
+            self.log.remark(remark)
 
     def setup_env(self, number: int) -> dict[str, str]:
         nodes = self.settings["nodes"]
@@ -357,7 +357,7 @@ def _attempt(gang: _Gang, advance: Callable[[], None]) -> tuple[_Ended, list[str
         ended = _Ended(ended.status, LOST_CODE, gang.lost, "lost")
     if gang.saver:
         with suppress(OSError):
-            problems += gang.save_last(gang.saver, ended)
+            gang.save_last(gang.saver, ended)
     return ended, problems
 
 

@@ -347,6 +347,7 @@ SCENES = {
         step("jobs queue scored --sort x", sort=r"Best: job \d+ \(X=1\)"),
         step("jobs queue scored --sort x --highest", highest=r"Best: job \d+ \(X=2\)"),
         step("jobs launch saving.yaml --infra local -y -n saving", code=3),
+        step("jobs download saving --save previous", code=2, save="has no previous save"),
         step("jobs clean -n saving -y", n="of job 3", y=ASKS),
         step("jobs rerun saving -y", code=3),
         step("jobs clean --all -y", all="of job 3"),

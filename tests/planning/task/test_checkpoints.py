@@ -33,6 +33,7 @@ def test_the_bucket_and_the_pace_are_read_with_variables():
         ({"checkpoints": "."}, "a restore replaces the whole folder"),
         ({"checkpoints": "/tmp"}, "other programs' files"),
         ({"checkpoints": "~/.sky_ext/jobs"}, "other programs' files"),
+        ({"checkpoints": "$OUT/ckpt"}, "has a variable"),
         ({"checkpoints": "~"}, "a folder on the node"),
         ({"checkpoints": "s3://runs"}, "is a URL"),
         ({"checkpoints": "ckpt/*.pt"}, "is a pattern"),
