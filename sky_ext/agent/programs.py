@@ -5,9 +5,11 @@ from __future__ import annotations
 import fcntl
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -140,6 +142,21 @@ def make_folder(path: str) -> None:
     script = 'sudo -n mkdir -p "$FOLDER" && sudo -n chown "$(id -u):$(id -g)" "$FOLDER"'
     if node.settings().get("own") or run_script(script, {"FOLDER": path}, 30)["code"] != 0:
         raise Refusal(f"{path} cannot be written.", "Choose a path under ~.")
+
+
+def take_over(paths: Sequence[str]) -> None:
+    """Make the login user the owner of what a job wrote as root, as `docker run` does."""
+    settings = node.settings()
+    if paths and not (settings.get("local") or settings.get("own")) and shutil.which("sudo"):
+        command = ["sudo", "-n", "xargs", "-0", "chown", "-R", str(os.getuid())]
+        names = b"\0".join(os.fsencode(os.path.realpath(path)) for path in paths)
+        subprocess.run(command, input=names, capture_output=True, check=False)
+
+
+def make_readable(paths: Sequence[str]) -> bool:
+    """Take over those of these paths that cannot be read. Return whether any was taken."""
+    take_over(locked := [e for e in paths if os.path.exists(e) and not os.access(e, os.R_OK)])
+    return any(os.access(path, os.R_OK) for path in locked)
 
 
 def interactive_shell(*command: str) -> None:

@@ -38,7 +38,7 @@ def test_a_cancel_makes_a_last_save_which_stays_until_it_is_cleaned(cli, jobs, p
     assert [(cli.cwd / name).read_text() for name in ("one", "older")] == ["2\n", "1\n"]
     for wrong in (["other", "--save", "last"], ["--save", "last", "--node", "0"]):
         refused = cli.run("jobs", "download", 1, *wrong, check=False)
-        assert refused.returncode == 2 and "--save" in refused.stderr
+        assert refused.exit_code == 2 and "--save" in refused.stderr
 
     cli.run("jobs", "clean", "--all", "-y")
     assert not trainer.stored() and "Checkpoints" not in cli.run("status").stdout

@@ -124,6 +124,21 @@ def test_a_preempted_disk_with_newer_work_is_started_again(
     assert (cli.cwd / "out/first").exists()
 
 
+def test_what_a_job_writes_as_root_is_saved_and_replaced(jobs, nebius, task_file):
+    trainer = Trainer(jobs, nebius, task_file)
+    run = f'echo "found [$(sudo cat ckpt/1/model)]"; echo began; {WAIT}'
+    node = trainer.launch(run=run, resources={"use_spot": True})
+    trainer.save(node, "umask 77; chmod 700 .; mkdir 1; echo whole >1/model; chmod 755 1")
+
+    trainer.write(node, "mkdir 2; echo half >2/model")
+    nebius.preempt(node)
+    node.gpu_taken = False
+
+    assert trainer.next_run() is node and "found [whole]" in jobs.log()
+    assert trainer.write(node, "ls").split() == ["1"]
+    finish(trainer, node)
+
+
 def test_a_disk_that_will_not_start_is_given_up_in_bounded_time(jobs, pods, trainer):
     old = trainer.launch(checkpoints={"path": "ckpt", "every": "1h"})
     trainer.save(old, "echo 1 >step")

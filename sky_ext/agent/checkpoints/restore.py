@@ -11,7 +11,7 @@ import shutil
 from contextlib import suppress
 from typing import Any
 
-from .. import filesystem, node
+from .. import filesystem, node, programs
 from ..buckets import attachments
 from ..jobs import isolation
 from ..sync import blocks
@@ -88,7 +88,8 @@ class Draft:
         with suppress(OSError):
             status = os.lstat(path)
             is_alike = (status.st_size, status.st_mtime_ns) == (entry.size, entry.mtime_ns)
-            if entry.kind == saves.FILE and is_alike and not os.path.islink(path):
+            is_ours = status.st_uid == os.getuid() and not os.path.islink(path)
+            if entry.kind == saves.FILE and is_alike and is_ours:
                 with open(path, "rb") as file:
                     if any(saves.hash_of(file.read(size)) != chunk for chunk, _, size in pieces):
                         return False
@@ -183,6 +184,8 @@ def _reset(real: str) -> None:
 def _replace(folder: str, new: str | None) -> None:
     """Give a folder the content of `new`, or with None remove it. It may be a mount point."""
     if os.path.isdir(folder):
+        if os.getuid():  # A container may have written there as root.
+            programs.take_over([folder])
         with suppress(PermissionError):
             os.chmod(folder, os.stat(folder).st_mode | 0o700)
         for name in os.listdir(folder):

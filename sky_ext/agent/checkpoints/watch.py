@@ -21,7 +21,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import Dict, NamedTuple
 
-from .. import processes
+from .. import processes, programs
 from ..sync.blocks import ROOT
 from ..wire import Refusal
 from . import completeness
@@ -78,13 +78,15 @@ def scan(root: str) -> Scan:
         return {}
     found, todo = {}, [""]
     with suppress(FileNotFoundError):
-        found[ROOT] = Status.of(os.stat(root))
+        found[ROOT] = Status.of(facts := os.stat(root))
+        if _is_roots_alone(facts):
+            programs.make_readable([root])
     while todo:
-        prefix = todo.pop()
+        prefix, locked = todo.pop(), []
         with suppress(FileNotFoundError, NotADirectoryError), os.scandir(f"{root}/{prefix}") as it:
             for each in it:
                 try:
-                    status = Status.of(each.stat(follow_symlinks=False))
+                    status = Status.of(facts := each.stat(follow_symlinks=False))
                 except FileNotFoundError:
                     continue
                 if stat.S_ISDIR(status.mode):
@@ -92,6 +94,10 @@ def scan(root: str) -> Scan:
                 elif not (status.is_file or stat.S_ISLNK(status.mode)):
                     continue
                 found[prefix + each.name] = status
+                if _is_roots_alone(facts):
+                    locked.append(each.path)
+        if locked:
+            programs.make_readable(locked)
     return found
 
 
@@ -301,6 +307,11 @@ class Watch:
         """Return the files of which a checkpoint is made."""
         files = ((name, each) for name, each in found.items() if each.is_file)
         return {n: (each.size, each.mtime_ns) for n, each in files if not self._may_be_cut(n)}
+
+
+def _is_roots_alone(facts: os.stat_result) -> bool:
+    """Tell whether only root may read a file. Taking it over costs a job of root's no right."""
+    return not (facts.st_uid or facts.st_mode & stat.S_IROTH) and bool(os.getuid())
 
 
 def _is_same(old: Status | None, new: Status | None) -> bool:

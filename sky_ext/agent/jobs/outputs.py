@@ -9,14 +9,12 @@ from __future__ import annotations
 
 import os
 import posixpath
-import shutil
-import subprocess
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from .. import filesystem, node
+from .. import filesystem, node, programs
 from ..buckets import attachments
 from ..sync import blocks, downloads, signatures
 from ..wire import Refusal
@@ -95,18 +93,6 @@ def changed_since(began_ns: int) -> Callable[[str, Entry], bool]:
         return any(signatures.ctime_ns(each) >= began_ns for each in own if each)
 
     return is_recent
-
-
-def make_readable(paths: Sequence[str]) -> bool:
-    """Take over what the job wrote as root, as `docker run` does. Return whether any was taken."""
-    settings = node.settings()
-    locked = [path for path in paths if os.path.exists(path) and not os.access(path, os.R_OK)]
-    if not locked or settings.get("local") or settings.get("own") or not shutil.which("sudo"):
-        return False
-    command = ["sudo", "-n", "xargs", "-0", "chown", "-RH", str(os.getuid())]
-    names = b"\0".join(map(os.fsencode, locked))
-    subprocess.run(command, input=names, capture_output=True, check=False)
-    return any(os.access(path, os.R_OK) for path in locked)
 
 
 def linked_places(path: str) -> list[str]:
@@ -297,7 +283,8 @@ def _find(path: str) -> dict[str, Any]:
             return downloads.find(path)
         except Refusal as refusal:
             cause = refusal.__context__
-            if not (isinstance(cause, PermissionError) and make_readable([cause.filename])):
+            locked = [cause.filename] if isinstance(cause, PermissionError) else []
+            if not programs.make_readable(locked):
                 raise
 
 

@@ -21,7 +21,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from .. import filesystem, node, peers
+from .. import filesystem, node, peers, programs
 from ..buckets import result_upload
 from ..sync import blocks, placing, signatures
 from ..sync.manifest import Manifest
@@ -240,7 +240,7 @@ def made_here(job_id: int, workdir: str | None, path: str) -> dict[str, list[str
         return {}
     began_ns = os.stat(mark).st_mtime_ns
     made = outputs.made(outputs.listing(workdir, path), outputs.changed_since(began_ns), began_ns)
-    outputs.make_readable([each.source for each in made.files.values()])
+    programs.make_readable([each.source for each in made.files.values()])
     return {name: [os.path.realpath(e.source), e.signature] for name, e in made.files.items()}
 
 
@@ -266,7 +266,7 @@ def _stage(
             )
             staged["warnings"].append(clash)
         if result.files:
-            outputs.make_readable([each.source for each in result.files.values()])
+            programs.make_readable([each.source for each in result.files.values()])
             _build(posixpath.join(tree, prefix), result)
         if final and record and job["devices"].keys() - {"0"}:
             _gather(
