@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Callable, Sequence
-from typing import Any, get_args
+from typing import Any
 
 import click
 
 from sky_ext import jobs as api
-from sky_ext.agent.checkpoints.saves import Choice
 from sky_ext.cli import arguments, terminal
 from sky_ext.cli.cluster import log_in, timestamps_option
 from sky_ext.cli.job_details import ending
@@ -102,7 +101,9 @@ def ssh(job: int | str, node: str | None, ssh_arguments: tuple[str, ...]) -> Non
 @click.argument("path", required=False)
 @click.argument("local", default=".", type=click.Path(readable=False))
 @_node
-@click.option("--save", type=click.Choice(get_args(Choice)), help="Copy from this save.")
+@click.option(
+    "--save", type=click.Choice(["last", "previous", "unfinished"]), help="Copy from this save."
+)
 def download(job: int | str, path: str | None, local: str, **source: Any) -> None:
     """Copy a file or folder from a running job's folder, into or as LOCAL.
 

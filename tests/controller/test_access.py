@@ -6,8 +6,7 @@ import sys
 import pytest
 
 from tests.fakes.waiting import eventually
-from tests.managed.test_access import SERVE, page_through
-from tests.support.jobs import L4, WAIT, let_go
+from tests.support.jobs import L4, SERVE, WAIT, let_go, page_through
 from tests.support.rented import up, working
 
 # It stands for a firewall that lets this computer reach only one port.

@@ -1,40 +1,15 @@
 """`jobs wait`, `jobs ssh` and `jobs download`, which look into a job while it runs."""
 
-import socket
-import urllib.request
-
 import pytest
 
 from tests.fakes.waiting import eventually
-from tests.support.jobs import L4, LOCAL
+from tests.support.jobs import L4, LOCAL, SERVE, page_through
 
 pytestmark = pytest.mark.slow
-
-SERVE = "python3 -m http.server -b 127.0.0.1 8123 >/dev/null 2>&1 &"
 
 
 def gated(gate):
     return f"echo begun; until [ -e {gate} ]; do sleep .1; done"
-
-
-def page_through(cli, *login):
-    """Return the file `mine` of a job that runs `SERVE`, read through a forwarded port."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    tunnel = cli.start("jobs", "ssh", *login, "-N", "-L", f"{port}:127.0.0.1:8123")
-
-    def page():
-        assert not tunnel.ended, tunnel.stderr
-        try:
-            direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-            return direct.open(f"http://127.0.0.1:{port}/mine", timeout=5).read().decode()
-        except OSError:
-            return None
-
-    try:
-        return eventually(page, 60)
-    finally:
-        tunnel.kill()
 
 
 def test_wait_ends_with_the_jobs_code_and_gives_up_without_ending_it(cli, jobs, tmp_path):

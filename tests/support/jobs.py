@@ -2,13 +2,16 @@
 
 import contextlib
 import re
+import socket
 import time
+import urllib.request
 
 from tests.fakes.waiting import eventually
 
 LOCAL = ("--infra", "local")
 L4 = ("--infra", "runpod", "--gpus", "L4")
 WAIT = "until [ -e /tmp/go ]; do sleep .1; done"
+SERVE = "python3 -m http.server -b 127.0.0.1 8123 >/dev/null 2>&1 &"
 
 
 class Jobs:
@@ -102,3 +105,23 @@ def billing(cloud):
 def rented(cloud):
     """Return how many machines the cloud has been asked for."""
     return sum(call.kind == "create" for call in cloud.calls)
+
+
+def page_through(cli, *login):
+    """Return the file `mine` of a job that runs `SERVE`, read through a forwarded port."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    tunnel = cli.start("jobs", "ssh", *login, "-N", "-L", f"{port}:127.0.0.1:8123")
+
+    def page():
+        assert not tunnel.ended, tunnel.stderr
+        try:
+            direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+            return direct.open(f"http://127.0.0.1:{port}/mine", timeout=5).read().decode()
+        except OSError:
+            return None
+
+    try:
+        return eventually(page, 60)
+    finally:
+        tunnel.kill()
