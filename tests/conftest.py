@@ -178,6 +178,21 @@ def pods(runpod):
 
 
 @pytest.fixture
+def uplink(cli, monkeypatch):
+    from tests.support.laptop import Uplink
+
+    return Uplink(cli, monkeypatch)
+
+
+@pytest.fixture
+def home(cli):
+    from tests.support.laptop import Home
+
+    with contextlib.closing(Home(cli)) as drive:
+        yield drive
+
+
+@pytest.fixture
 def on_local(cli, task_file):
     """Launches `work` on this machine, with these task keys."""
 

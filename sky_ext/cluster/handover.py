@@ -28,7 +28,7 @@ from sky_ext.remote.download_index import DownloadIndex
 from sky_ext.state import jobs, machines, managed
 from sky_ext.state.jobs import Awaited, Job
 from sky_ext.state.managed import JobRecord, Submission
-from sky_ext.task import arrivals, node_paths
+from sky_ext.task import node_paths
 from sky_ext.task.spec import Bucket
 from sky_ext.task.task import Task
 
@@ -62,7 +62,9 @@ def receives(task: Task, maker: Task, result: str) -> bool:
     if result in task.continued:
         return True
     to = maker.results[result]
-    return not (isinstance(to, Bucket) and any(arrivals.shows(b, to, result) for b in task.buckets))
+    return not (
+        isinstance(to, Bucket) and any(node_paths.shows_result(b, to, result) for b in task.buckets)
+    )
 
 
 def wanted(submission: Submission, stage: int, first: int = 0) -> list[str]:
@@ -142,8 +144,8 @@ def check(submission: Submission, job: JobRecord, stage: int) -> dict[int, dict[
     found = {}
     for earlier in range(stage):
         # A task that an older release ran has handed nothing on, and its successors expect nothing.
-        is_old = submission.has_files and not (folder(job.id) / str(earlier)).exists()
-        if is_old and not any(each.stage == earlier for each in job.history):
+        is_old = not (submission.hands_on or (folder(job.id) / str(earlier)).exists())
+        if is_old and submission.has_files:
             continue
         if wanted(submission, earlier, stage):
             if (kept := _read(folder(job.id), earlier)) is None:
@@ -178,9 +180,9 @@ def _describe(path: str, root: Path, own: Path, staged: Mapping[str, Any]) -> Ke
     apart = root / outputs.clash_folder(path)
     if is_apart := os.listdir(root) == [apart.name] and not apart.is_symlink():
         root = apart
-    names, (place, pattern) = files_of(root), arrivals.split(path)
+    names, (place, pattern) = files_of(root), node_paths.split_result(path)
     if names and not any(download_target.covers(pattern, name) for name in names):
-        place = arrivals.split(path, is_literal=True)[0]  # It only looked like a pattern.
+        place = node_paths.split_result(path, is_literal=True)[0]  # It only looked like a pattern.
     removed = tuple(map(str, staged.get("removed", {}).get(path, ())))
     return Kept(str(root.relative_to(own)), place, _digest(names), removed, is_apart)
 

@@ -17,7 +17,7 @@ from sky_ext.errors import UsageError
 from sky_ext.managed import old_results, result_paths
 from sky_ext.state import managed
 from sky_ext.state.managed import JobRecord, Submission
-from sky_ext.task import arrivals, node_paths
+from sky_ext.task import node_paths
 from sky_ext.task.spec import Bucket, BucketInput
 from sky_ext.task.task import Task
 
@@ -39,7 +39,7 @@ def check(submission: Submission, stage: int) -> None:
     task = submission.stages[stage].held.task
     mounts = [each for each in task.buckets if each.mode != "COPY"]
     latest = {
-        (buckets.location(to), arrivals.top(result)): (job, result, to)
+        (buckets.location(to), node_paths.top_of_result(result)): (job, result, to)
         for job, _, maker in (_makers(submission, stage) if mounts else ())
         for result, to in maker.results.items()
         if isinstance(to, Bucket)
@@ -66,12 +66,14 @@ def is_read(mount: Bucket, task: Task, to: Bucket, result: str) -> bool:
     A mount that is written back has to become a copy for that. So one of a larger folder, which may
     be too large to copy, counts only if the task names a path that leads to the result.
     """
-    if arrivals.shows(mount, to, result):
+    if node_paths.shows_result(mount, to, result):
         return True
     ours, theirs = buckets.location(mount), buckets.location(to)
-    if not (arrivals.is_same_bucket(mount, to) and filesystem.is_inside(theirs, ours)):
+    if not (node_paths.is_same_bucket(mount, to) and filesystem.is_inside(theirs, ours)):
         return False
-    there = posixpath.join(mount.path, posixpath.relpath(theirs, ours), arrivals.top(result))
+    there = posixpath.join(
+        mount.path, posixpath.relpath(theirs, ours), node_paths.top_of_result(result)
+    )
     return mount.mode == "COPY" or old_results.names(task, node_paths.full(there), mount.path)
 
 
@@ -105,6 +107,6 @@ def _in(
     names: dict[str, list[str]] = {}
     for result, to in maker.results.items():
         if isinstance(to, Bucket) and is_read(mount, task, to, result):
-            names.setdefault(buckets.location(to), []).append(arrivals.top(result))
+            names.setdefault(buckets.location(to), []).append(node_paths.top_of_result(result))
     for location, tops in names.items():
         yield BucketInput(location, job.id, job.submitted, stage, tuple(tops))

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from sky_ext.agent import filesystem
 from sky_ext.errors import UsageError
-from sky_ext.task import arrivals, node_paths
+from sky_ext.task import node_paths
 from sky_ext.task.task import HeldTask, Task
 
 
@@ -68,7 +68,7 @@ def _arrivals(maker: Maker) -> Iterator[tuple[str, Path]]:
             own = f"job-{maker.trials[0]}" if len(maker.trials) == 1 else "job-*"
             yield result, folder.resolve() / own
         else:
-            yield result, folder.resolve().joinpath(*arrivals.split(result)[1])
+            yield result, folder.resolve().joinpath(*node_paths.split_result(result)[1])
 
 
 def _judge(

@@ -21,10 +21,9 @@ from sky_ext.managed import bucket_inputs
 from sky_ext.names import first_few
 from sky_ext.remote.download_index import DownloadIndex
 from sky_ext.remote.download_target import covers
-from sky_ext.task import arrivals, node_paths
-from sky_ext.task.arrivals import Arrival
+from sky_ext.task import node_paths
 from sky_ext.task.node_paths import WORKDIR
-from sky_ext.task.spec import Bucket, GitSource
+from sky_ext.task.spec import Arrival, Bucket, GitSource
 from sky_ext.task.task import Task
 
 _MOST_NAMED = 3
@@ -88,7 +87,8 @@ def _continuing(earlier: Sequence[Task], task: Task) -> Task:
         for result in own
         if filesystem.is_inside(place, own[result])
         and filesystem.overlap(
-            f"{place}/{arrivals.top(other)}", f"{own[result]}/{arrivals.top(result)}"
+            f"{place}/{node_paths.top_of_result(other)}",
+            f"{own[result]}/{node_paths.top_of_result(result)}",
         )
     }
     shared = {place for result, place in met if place == own[result]}
@@ -172,7 +172,7 @@ def _meet(folder: Path, source: Path, result: str) -> bool:
     """Tell whether a result that arrives in this folder may add to a local source."""
     if folder.is_relative_to(source):
         return True
-    pattern = "/".join(arrivals.split(result)[1]) or "**"
+    pattern = "/".join(node_paths.split_result(result)[1]) or "**"
     return source.is_relative_to(folder) and filesystem.overlap(
         source.relative_to(folder).as_posix(), pattern
     )
@@ -211,13 +211,13 @@ def _in_workdir(tasks: Sequence[Task]) -> Iterator[Arrival]:
         if node_paths.full(result) == WORKDIR:
             yield Arrival(stage, ".", ".", WORKDIR, True)
         elif node_paths.is_inside(result, WORKDIR):
-            place = node_paths.full(arrivals.split(result)[0])
+            place = node_paths.full(node_paths.split_result(result)[0])
             yield Arrival(stage, result, ".", place, place == WORKDIR)
 
 
 def _is_named(result: str) -> bool:
     """Tell whether a result is one file or folder with a name, or a pattern inside of one."""
-    return any(not filesystem.is_pattern(each) for each in arrivals.split(result)[1][:1])
+    return any(not filesystem.is_pattern(each) for each in node_paths.split_result(result)[1][:1])
 
 
 def _old_copies(tasks: Sequence[Task], copy: Task) -> Iterator[Path]:
@@ -228,7 +228,7 @@ def _old_copies(tasks: Sequence[Task], copy: Task) -> Iterator[Path]:
     """
     originals = _mounts(tasks[-1])
     for arrival in (*_in_workdir(tasks), *tasks[-1].arrivals):
-        pattern, there = arrivals.split(arrival.result)[1], node_paths.full(arrival.place)
+        pattern, there = node_paths.split_result(arrival.result)[1], node_paths.full(arrival.place)
         is_shared = arrival.is_project and not _is_named(arrival.result)
         fetched = _fetched(tasks[arrival.stage], arrival.result) if is_shared else set()
         named = _named(tasks) if is_shared and pattern else set()
@@ -246,7 +246,7 @@ def _old_copies(tasks: Sequence[Task], copy: Task) -> Iterator[Path]:
 
 def _matches(source: Path, below: str, arrival: Arrival) -> Iterator[str]:
     """Yield the files and links in this folder of a source that the result's path covers."""
-    root, pattern = source / below, arrivals.split(arrival.result)[1]
+    root, pattern = source / below, node_paths.split_result(arrival.result)[1]
     if root.resolve() != root:  # A link is sent as it is, and what it leads to is not ours.
         return
     for parent, folders, files in os.walk(root):

@@ -19,7 +19,7 @@ from sky_ext.managed import head
 from sky_ext.remote.destinations import name_within
 from sky_ext.state import managed, rented
 from sky_ext.state.managed import JobRecord
-from sky_ext.task import arrivals
+from sky_ext.task import node_paths
 from sky_ext.task.spec import Bucket
 
 _FOLDER = re.compile(r"[-\w]{0,100}")
@@ -57,7 +57,9 @@ def _move(job: JobRecord, destination: str, folder: str, entries: Sequence[str])
     paths = dict(job.result_paths)
     for stage in range(job.stage + 1):
         for path, url in _destinations(job, stage).items():
-            is_among = any(filesystem.overlap(str(e), arrivals.top(path)) for e in entries)
+            is_among = any(
+                filesystem.overlap(str(e), node_paths.top_of_result(path)) for e in entries
+            )
             if is_among and url == destination and paths.get(path) == _url(url, "", path):
                 paths[path] = _url(url, folder, path)
     managed.put_job(replace(job, result_paths=paths))

@@ -28,6 +28,7 @@ def add(
         tuple(stages),
         max_parallel=proposal.plan.machines,
         since=now,
+        hands_on=True,
         depends_on=request.depends_on,
         waits_for=dependencies.waiting_text(request.depends_on),
     )

@@ -118,6 +118,7 @@ class Submission:
     setup_passed: bool = False
     last_lost: Offer | None = None
     has_files: bool = True  # It still has its snapshot, which a rerun needs.
+    hands_on: bool = False  # Its tasks count on earlier ones' results, which 0.1 did not pass on.
     missing_secret: str | None = None  # If set, its jobs are not placed. The text is for people.
     is_budget_in_doubt: bool = False  # Only unproven spend stands between it and a machine.
     depends_on: tuple[int, ...] = ()  # Its jobs start once these have succeeded.

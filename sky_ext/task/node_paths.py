@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from sky_ext.agent import filesystem
+from sky_ext.task.spec import Bucket
 from sky_ext.task.task import Task
 
 WORKDIR = "~/sky_workdir"
@@ -42,6 +43,34 @@ def outputs(task: Task) -> list[str]:
 def outside_results(task: Task) -> list[str]:
     """Return the outputs that a job's own copy of the workdir does not keep from other jobs."""
     return [path for path in outputs(task) if not is_inside(path, WORKDIR)]
+
+
+def split_result(result: str, is_literal: bool = False) -> tuple[str, list[str]]:
+    """Return the folder in which a result has its names, and the parts of their pattern.
+
+    A result such as `.` has no parts, since any name in the folder is its own.
+    """
+    parts = result.split("/")
+    wild = (at for at, part in enumerate(parts) if filesystem.is_pattern(part) and not is_literal)
+    first = next(wild, len(parts) - (parts[-1] not in (".", "..", "~")))
+    return "/".join(parts[:first]) or ("/" if result.startswith("/") else "."), parts[first:]
+
+
+def top_of_result(result: str) -> str:
+    """Return a pattern for the names that a result has directly in its destination."""
+    return next(iter(split_result(result)[1]), "*")
+
+
+def is_same_bucket(one: Bucket, other: Bucket) -> bool:
+    return (one.store, one.account, one.name) == (other.store, other.account, other.name)
+
+
+def shows_result(mount: Bucket, destination: Bucket, result: str) -> bool:
+    """Tell whether a mount is of the very folder that a result goes to, or of part of it."""
+    ours, theirs = (posixpath.join("/b", each.prefix.strip("/")) for each in (mount, destination))
+    ours, theirs = ours.rstrip("/"), theirs.rstrip("/")
+    is_within = is_same_bucket(mount, destination) and filesystem.is_inside(ours, theirs)
+    return is_within and filesystem.overlap(ours, "/".join([theirs, *split_result(result)[1]]))
 
 
 def shared_mounts(task: Task) -> list[str]:

@@ -153,6 +153,17 @@ class Bucket:
 
 
 @dataclass(frozen=True)
+class Arrival:
+    """A place on the node that shows the folder in which an earlier task's result has its names."""
+
+    stage: int
+    result: str  # This is the result's path or pattern.
+    inside: str  # Only this part of the folder is shown, or all of it with ".".
+    place: str
+    is_project: bool = False  # The folder also holds the task's own files.
+
+
+@dataclass(frozen=True)
 class Checkpoints:
     """A folder that is saved as a whole, and put back before `run` in each new attempt."""
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from sky_ext.task import top_level
-from sky_ext.task.arrivals import Arrival
 from sky_ext.task.spec import (
+    Arrival,
     Bucket,
     Checkpoints,
     GitSource,

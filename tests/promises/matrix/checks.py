@@ -46,8 +46,11 @@ def describe(found, content):
     return f"{len(found)} of {len(content)} bytes, beginning {found[:24]!r}"
 
 
-def mixed(scene):
-    """List the folders that hold two jobs' files, and whatever no job wrote or should have read."""
+def mixed(scene, together=()):
+    """List the folders that hold two jobs' files, and whatever no job wrote or should have read.
+
+    Each set in `together` has the tasks of one pipeline, which may add to one result.
+    """
     declared = {path for run in scene.witness.runs for path in run.files}
     problems, authors = [], collections.defaultdict(set)
     for path, content in scene.delivered().items():
@@ -60,7 +63,7 @@ def mixed(scene):
     problems += [
         f"./{root} has files of {' and '.join(sorted(jobs))}"
         for root, jobs in authors.items()
-        if len(jobs) > 1
+        if len(jobs) > 1 and not any(jobs <= each for each in together)
     ]
     for run in scene.witness.runs:
         problems += [

@@ -69,6 +69,10 @@ class Kind:
     def folder(self, job):
         """Return the folder of the destination that the manual sets aside for this job."""
 
+    def pipelines(self):
+        """Return the sets of jobs that are the tasks of one managed job."""
+        return []
+
     def leave_alone(self):
         """Set a short idle limit, where the task could not bring one."""
 
@@ -195,6 +199,9 @@ class Stage(Managed):
     def arguments(self, jobs):
         stages = [self.scene.task(job) | {"name": job.lower()} for job in jobs]
         return self.launch(*self.scene.write({"name": "pipeline"}, *stages))
+
+    def pipelines(self):
+        return [set(each.jobs) for each in self.submissions]
 
 
 KINDS = [Launch, Exec, Managed, Trial, PoolJob, Stage]

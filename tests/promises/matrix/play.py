@@ -28,7 +28,7 @@ def play(scene, kind, mishap):
     note("truth", checks.misreported_jobs(scene, kind))
     note("bill", delete_kept_disks(scene))
     note("whole", checks.missing(scene, kind))
-    note("apart", checks.mixed(scene))
+    note("apart", checks.mixed(scene, kind.pipelines()))
     note("once", checks.repeated(scene, kind))
     note("secrets", checks.leaked(scene))
     note("matrix", ["the moment for the mishap never came"] * scene.missed)
