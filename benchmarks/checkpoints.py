@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import signal
 import sys
 import time
 from collections.abc import Iterator
@@ -26,6 +27,7 @@ def job(run: str = "echo started; sleep 3600") -> Iterator[Bench]:
         rig.run("jobs", "launch", "-d", *POD, task)
         eventually(lambda: logged(rig, "started"))
         yield rig
+        os.kill(_controller(rig), signal.SIGKILL)  # It would write in a home that is being removed.
 
 
 def on_node(rig: Bench, script: str) -> str:
@@ -44,8 +46,7 @@ def save(rig: Bench, megabytes: int) -> tuple[float, float, float]:
         lines = on_node(rig, OWN_PROCESSES.format("status") + " 2>/dev/null").splitlines()
         node_peak = max(node_peak, *(int(x.split()[1]) / 1024 for x in lines if "VmHWM" in x))
         time.sleep(0.3)
-    pid = (rig.laptop.state / "locks/controller").read_text().strip()
-    status = Path(f"/proc/{pid}/status").read_text()
+    status = Path(f"/proc/{_controller(rig)}/status").read_text()
     seconds = records(rig)[0].stat().st_mtime - (time.time() - time.monotonic() + began)
     return seconds, int(status.split("VmHWM:")[1].split()[0]) / 1024, node_peak
 
@@ -101,6 +102,10 @@ def idle(files: int) -> None:
     print(
         f"{files} unchanged files: {percent:.1f}% of a core, {verdict(percent, 2)}; saves: {moved}"
     )
+
+
+def _controller(rig: Bench) -> int:
+    return int((rig.laptop.state / "locks/controller").read_text())
 
 
 def _processor(rig: Bench) -> float:
