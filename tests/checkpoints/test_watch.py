@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from sky_ext.agent.checkpoints import watch
+from sky_ext.agent.checkpoints import completeness, watch
 
 
 class Folder:
@@ -195,3 +195,22 @@ def test_a_file_that_stays_open_while_checkpoints_come_and_go_holds_nothing_up(f
         folder.write("model")
 
         assert folder.wait(4) and folder.watch.held == {"replay.dat"}
+
+
+@pytest.mark.parametrize(
+    ("sizes", "is_full"),
+    [
+        ({"2/model": 9, "2/deep/state": 6}, True),
+        ({"2/model": 9}, False),
+        ({"2/model": 8, "2/deep/state": 6}, False),
+        ({"2/model": 9, "2/deep/state": 6, "step": 1}, False),
+        ({"1/model": 9, "1/deep/state": 6}, False),
+        ({"best/model": 9, "best/deep/state": 6}, False),
+        ({}, False),
+    ],
+)
+def test_only_a_new_folder_as_full_as_the_last_is_whole_without_going_quiet(sizes, is_full):
+    old = {"1/model": (9, 1), "1/deep/state": (5, 1), "step": (1, 1)}
+    new = old | {name: (size, 2) for name, size in sizes.items()}
+
+    assert completeness.has_full_successor(old, new) is is_full

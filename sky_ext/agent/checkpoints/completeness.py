@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import posixpath
 import re
 from collections.abc import Collection
 from typing import Dict, Tuple
@@ -46,6 +47,21 @@ def has_short_file(old: Files, new: Files) -> bool:
         if size < usual * _SMALLEST_SHARE and (usual > _SMALL_BYTES or not size):
             return True
     return False
+
+
+def has_full_successor(old: Files, new: Files) -> bool:
+    """Tell whether all that was written is one new folder, as full as each earlier one."""
+    written = [name for name in new if new[name] != old.get(name)]
+    folder = posixpath.commonpath([posixpath.dirname(name) for name in written] or [""])
+    depth, counterparts = folder.count("/") + 1, []
+    for name, (size, _) in old.items():
+        *parents, rest = name.split("/", depth)
+        if "/".join(parents) == folder:
+            return False
+        if kind_of("/".join(parents)) == kind_of(folder):
+            counterparts.append((f"{folder}/{rest}", size))
+    is_full = all(name in new and new[name][0] >= size for name, size in counterparts)
+    return bool(folder and counterparts) and is_full
 
 
 def _for_folder(

@@ -191,11 +191,14 @@ class Watch:
         written = {n: size for n, size in sizes.items() if not self._may_be_cut(n)}
         if self._unfinished(before) or processes.cut_short(self.root, self.root, written):
             return False
-        if completeness.has_short_file(self._data(before), self._data(self.scan)):
+        old, new = self._data(before), self._data(self.scan)
+        if completeness.has_short_file(old, new):
             return False
         if has_exited or not self._signal:  # An error may have come between two of its files.
             return has_exited and not set() < {*self._overwritten(before)} < self._usual
         times = [self.scan[name].ctime_ns - self._signal[0] for name in written] or [0]
+        if max(times) < 0 and completeness.has_full_successor(old, new):
+            return True  # It was finished before the signal, and only had no time to go quiet.
         has_chosen = min(times) >= 0 or max(times) > _HANDLER_NS
         return has_chosen and (self.is_settled or not was_killed)
 

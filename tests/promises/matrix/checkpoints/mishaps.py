@@ -156,6 +156,7 @@ def notice(scene, kind):
     """The notice comes before the newest checkpoint has gone quiet, and makes a last save."""
     job = begin(scene, kind)
     write(scene, kind, job).is_safe = True
+    time.sleep(1)  # A write in the very moment of a shutdown cannot be told from one that it cut.
     lose(scene, job, functools.partial(scene.cloud.preempt, notice=30))
     finish(scene, kind, job)
 
