@@ -12,14 +12,15 @@ from tests.fakes.laptop import Laptop
 from tests.fakes.seeded_market import SeededMarket
 
 KEPT_VARIABLES = ("TERM", "COLORTERM", "NO_COLOR", "COLUMNS", "TZ", "PYTHONPATH")
-USAGE = """usage: python -m tests.fakes [--with ssh] [--with slurm] [COMMAND...]
+USAGE = """usage: python -m tests.fakes [--with ssh] [--with slurm] [--with kubernetes] [COMMAND...]
 
 Runs COMMAND, or a shell, in a private network with every fake cloud. All of it is gone when the
 command ends. FAKE_BOOT_DELAY sets the seconds that a machine takes to start. With
 FAKE_MARKET_SPEED=20, hosts are slow or dead by chance, and time runs 20 times as fast for them.
 
 `--with ssh` adds two real OpenSSH hosts as ssh/lab, and `--with slurm` a real Slurm cluster as
-slurm/lab. To log in yourself, use `ssh -F ~/ssh_config` with lab1, lab2 or lab-login."""
+slurm/lab. To log in yourself, use `ssh -F ~/ssh_config` with lab1, lab2 or lab-login.
+`--with kubernetes` adds a real Kubernetes cluster as k8s/lab, and puts `kubectl` on the PATH."""
 SITE_OPTIONS = {"ssh": {"hosts": 2}}
 
 
@@ -39,13 +40,14 @@ def main(command):
             fake.share_python()
         laptop = Laptop(fakes)
         laptop.configure(**stack.enter_context(releases.served("rclone")).settings)
+        places = list(cloud.names())
         for name in wanted:
             site = sites.SITES[name](shared=fakes[0].shared, **SITE_OPTIONS.get(name, {}))
             stack.enter_context(site).introduce(laptop)
+            places.append(site.infra)
         kept = {name: os.environ[name] for name in KEPT_VARIABLES if name in os.environ}
         if not command:
-            places = ", ".join([*cloud.names(), *(f"{name}/lab" for name in wanted)])
-            print(f"Fake clouds: {places}. `exit` ends them.", file=sys.stderr)
+            print(f"Fake clouds: {', '.join(places)}. `exit` ends them.", file=sys.stderr)
         code = run(command or ["bash", "--norc"], kept | laptop.environment())
         for fake in fakes:
             if holdings := fake.holdings():

@@ -21,6 +21,8 @@ from tests.fakes import linux, prepare
 # Both ranges are set aside for tests (RFC 2544), and are routed nowhere.
 HUB = "198.18.0.1"
 _PUBLIC = "198.19.0.0"
+# A routing table for packets whose source is fixed. That of a new connection is not, as yet.
+_ANSWERS = 100
 _SCRATCH = "/dev/shm"
 _numbers = itertools.count(2)
 
@@ -49,6 +51,19 @@ def new_address():
 def new_public_address():
     """An address on which only published ports answer."""
     return str(ipaddress.ip_address(_PUBLIC) + next(_numbers))
+
+
+@contextlib.contextmanager
+def answering(cidr, gateway):
+    """Let the hub answer addresses that lie behind a machine, though it cannot call them."""
+    route = f"{cidr} via {gateway} table {_ANSWERS}"
+    with inside():
+        _ip(f"route add {route}")
+    try:
+        yield
+    finally:
+        with inside():
+            _ip(f"route delete {route}")
 
 
 class Stack:
@@ -100,6 +115,7 @@ def _private():
         "link add hub up address 02:00:00:00:00:01 type bridge",
         f"address add {HUB}/16 dev hub",
         f"route add local {_PUBLIC}/16 dev lo",
+        f"rule add from {HUB}/15 table {_ANSWERS}",
     )
     return _current()
 

@@ -23,6 +23,7 @@ EXTRAS = CACHE / "extras"  # packages that an image may lay over its root
 VM_REPOSITORY = CACHE / "vm-repository"  # what a VM can install
 INDEX = CACHE / "index"  # a layer that takes the place of PyPI, for pip and uv
 MPI = CACHE / "mpi"  # a layer from which apt and pip install Open MPI
+CONTAINERS = CACHE / "kubernetes"  # a layer with what Kubernetes runs on
 PEBBLE = CACHE / "pebble"  # a certificate authority
 DEPENDENCIES = CACHE / "dependencies"  # a layer from which pip gets ours, for a controller
 HOST_BIN = CACHE / "host" / "wrappers"
@@ -32,6 +33,7 @@ INSTALLABLE = ["python3", "openssh-server", "ca-certificates"]
 STANDARD = [*INSTALLABLE, "curl", "git", "iproute2", "procps", "rsync", "tmux", "unzip"]
 VM = ["crun", "fuse3", "podman", "sudo"]
 SLURM = ["mount", "munge", "slurm-client", "slurmctld", "slurmd"]
+KUBERNETES = ["containerd", "containernetworking-plugins", "etcd-server", "mount", "runc"]
 ACCOUNTING = ["mariadb-server", "slurmdbd"]
 EXTRA = ["python3-pip", "python3-venv", "rclone", "sudo"]
 WHEELS = ["cowsay", "iniconfig", "six", "uv"]  # all that the look-alikes' package index has
@@ -57,6 +59,7 @@ def ensure():
         _step("standard", lambda: _derive("standard", "bare", STANDARD), BARE, STANDARD)
         _step("vm", lambda: _derive("vm", "standard", VM), BARE, STANDARD, VM)
         _step("slurm", lambda: _derive("slurm", "standard", SLURM), BARE, STANDARD, SLURM)
+        _step("kubernetes", _build_kubernetes, BARE, STANDARD, KUBERNETES)
         _step("layers", _build_layers, BARE, STANDARD, VM)
         _step("extras", _build_extras, BARE, STANDARD, EXTRA)
         _step("index", _build_index, WHEELS)
@@ -249,6 +252,13 @@ def _dependencies():
     wanted = ("", 'extra == "azure"', 'extra == "nebius"')
     todays = {name.strip() for name, marker in pairs if marker.strip() in wanted}
     return sorted(todays | {"pydantic>=2.7"})  # The controller of a release needs that too.
+
+
+def _build_kubernetes():
+    """Only unpacked, like the extras. A node lays it over the standard root."""
+    debs = _empty(CONTAINERS) / "debs"
+    _unpack(_download(KUBERNETES, ROOTS / "standard", debs), _new_root(CONTAINERS))
+    shutil.rmtree(debs)
 
 
 def _build_pebble():

@@ -1,4 +1,4 @@
-"""A Docker registry that serves the stand-in images to the podman on VMs.
+"""A Docker registry that serves the stand-in images to the podman on VMs, and to Kubernetes.
 
 Each image is its root, which every VM already has, under a small layer of its own.
 """
@@ -28,7 +28,19 @@ def start():
         return web.Server(_respond, crashes=[], port=80)
 
 
-def _respond(request):
+def start_for_containerd(describe):
+    """Another registry, with the manifests that `describe(name)` gives. The caller closes it."""
+
+    def respond(request):
+        response = _respond(request, describe)
+        if response.status == 403:  # containerd offers a login only when it is challenged.
+            response.status = 401
+        return response
+
+    return web.Server(respond, crashes=[])
+
+
+def _respond(request, describe=None):
     scheme, _, token = request.headers.get("Authorization", "").partition(" ")
     login = base64.b64decode(token).decode().split(":", 1) if scheme == "Basic" else []
     if request.path == "/v2/":
@@ -42,7 +54,10 @@ def _respond(request):
     name = f"{repository}:{reference}"
     if error := images.pull_error(name, login):
         return _refuse(403, "DENIED") if "denied" in error else _refuse(404, "MANIFEST_UNKNOWN")
-    return web.Response(200, _manifest(name), {"Content-Type": f"{TYPES}.manifest.v1+json"})
+    if reference not in _blobs:  # A client may look up a tag, and then ask by the digest.
+        reference = _store(json.dumps((describe or _manifest)(name)).encode())["digest"]
+    headers = {"Content-Type": f"{TYPES}.manifest.v1+json", "Docker-Content-Digest": reference}
+    return web.Response(200, _blobs[reference], headers)
 
 
 def _refuse(status, code):
@@ -54,7 +69,12 @@ def _refuse(status, code):
 @functools.cache
 def _manifest(name):
     image = images.find(name)
-    layers = [prepare.layer(image.root), _store(_own_layer(image))]
+    return manifest(image, [prepare.layer(image.root), _own_layer(image)])
+
+
+def manifest(image, layers):
+    """Each layer, from the bottom up, is a tar file, or the digest and size of one."""
+    layers = [_store(layer) if isinstance(layer, bytes) else layer for layer in layers]
     environment = {"PATH": prepare.SYSTEM_PATH, **image.env}
     config = {
         "os": "linux",

@@ -26,6 +26,12 @@ LATER_CADDY = "2.11.4"
 _LATER_CADDY_SHA256 = "b7105518e3ed1c0761f232e44fc09345535533c9cb0abf0e12809416c7ac64d9"
 _LATER_CADDY_RUNS = (sys.platform, platform.machine()) == ("linux", "x86_64")
 CADDIES = (VERSIONS["caddy"], LATER_CADDY) if _LATER_CADDY_RUNS else (VERSIONS["caddy"],)
+KUBERNETES = "1.34.3"
+_KUBERNETES_PROGRAMS = {
+    "client": ["kubectl"],
+    "node": ["kubelet"],
+    "server": ["kube-apiserver", "kube-controller-manager", "kube-scheduler"],
+}
 
 
 @functools.cache
@@ -36,11 +42,17 @@ def ensure():
             _build(*each, _from_conda_forge)
         if _LATER_CADDY_RUNS:
             _build("caddy", LATER_CADDY, _from_wheel)
+        _build_kubernetes()
 
 
 def program(name, version=None):
     """The program itself, alone in its folder, for a node that is to have it installed."""
     return _folder(name, version) / "bin" / name
+
+
+def kubernetes(part):
+    """The folder with the programs of the `client`, a `node` or the `server`."""
+    return _folder("kubernetes", KUBERNETES) / part
 
 
 @contextlib.contextmanager
@@ -95,6 +107,21 @@ def _build(name, version, fetch):
             archive.write(built, f"{folder.name}/{name}")
         checksum = hashlib.sha256((draft / "release.zip").read_bytes()).hexdigest()
         (draft / "sha256").write_text(checksum)
+        draft.rename(folder)
+
+
+def _build_kubernetes():
+    if (folder := CACHE / f"kubernetes-{KUBERNETES}").exists():
+        return
+    with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+        print(f"Fetching Kubernetes {KUBERNETES}", file=sys.stderr, flush=True)
+        prefix, draft = Path(scratch, "prefix"), Path(scratch, "draft")
+        packages = [f"kubernetes-{part}=={KUBERNETES}" for part in _KUBERNETES_PROGRAMS]
+        cache.install_from_conda_forge(prefix, *packages)
+        for part, names in _KUBERNETES_PROGRAMS.items():
+            (draft / part).mkdir(parents=True)
+            for name in names:
+                (prefix / "bin" / name).rename(draft / part / name)
         draft.rename(folder)
 
 

@@ -12,17 +12,17 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from tests.fakes import network
 
 
-def ca_file(owner="fake clouds"):
+def ca_file(owner="fake clouds", address=network.HUB):
     """The certificate, which signs itself. Its key lies beside it, as key.pem."""
-    return _certificate_of(owner)
+    return _certificate_of(owner, address)
 
 
 @functools.cache
-def _certificate_of(owner):
+def _certificate_of(owner, address):
     key = ec.generate_private_key(ec.SECP256R1())
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, owner)])
     now, day = datetime.datetime.now(datetime.timezone.utc), datetime.timedelta(days=1)
-    hosts = [x509.IPAddress(ipaddress.ip_address(host)) for host in (network.HUB, "127.0.0.1")]
+    hosts = [x509.IPAddress(ipaddress.ip_address(host)) for host in (address, "127.0.0.1")]
     certificate = (
         x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + 30 * day)
         .add_extension(x509.SubjectAlternativeName(hosts), critical=False)

@@ -1,7 +1,8 @@
-"""The user's own machines, with the real software: OpenSSH hosts, and a Slurm cluster."""
+"""The user's own machines, with the real software: OpenSSH hosts, Slurm and Kubernetes."""
 
 from tests.fakes.gpu import Gpus
 from tests.fakes.sites.host import A100, H100, HOME, OTHER_USER, USER, Host
+from tests.fakes.sites.kubernetes import KubernetesSite
 from tests.fakes.sites.site import KINDS
 from tests.fakes.sites.slurm import SlurmSite, trackers
 from tests.fakes.sites.ssh import SshSite
@@ -16,9 +17,10 @@ __all__ = [
     "USER",
     "Gpus",
     "Host",
+    "KubernetesSite",
     "SlurmSite",
     "SshSite",
     "trackers",
 ]
 
-SITES = {site.provisioner: site for site in (SshSite, SlurmSite)}
+SITES = {site.provisioner: site for site in (SshSite, SlurmSite, KubernetesSite)}

@@ -1,12 +1,12 @@
 """A cluster with Debian's Slurm: a login node, and compute nodes that run no sshd."""
 
-import contextlib
 import os
 import shlex
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from tests.fakes.sites import cgroups
 from tests.fakes.sites.host import H100, OTHER_USER, USER
 from tests.fakes.sites.site import Site
 from tests.fakes.waiting import eventually
@@ -80,12 +80,6 @@ class Job(NamedTuple):
     nodes: str
     reason: str
     name: str
-
-
-class _Cgroup(NamedTuple):
-    """What a machine needs of a disk, in order to mount it."""
-
-    path: Path
 
 
 def trackers():
@@ -204,31 +198,21 @@ class SlurmSite(Site):
             """
 
     def _add_node(self, name):
-        mounts = {"/run/freezer": self._new_cgroup(name)} if self.tracker == "cgroup" else {}
+        mounts = {}
+        if self.tracker == "cgroup":
+            cgroup = cgroups.child(FREEZER, "freezer", f"{self._number}-{name}")
+            mounts["/run/freezer"] = self._exit.enter_context(cgroup)
         options = {"gpus": GPUS, "cpus": CPUS, "memory_gb": 16} | self._host_options
         node = self._add_host(name, self.kinds, hidden=True, **options)
         node.mounts |= mounts
         for cgroup in mounts.values():  # This runs before the node is killed.
-            self._exit.callback(_thaw, cgroup.path)
+            self._exit.callback(cgroups.thaw, cgroup.path)
         node.daemons += f"""{MUNGE}
             for index in $(seq 0 {GPUS.count - 1}); do mknod -m 666 /dev/nvidia$index c 1 3; done
             mount -t tmpfs -o mode=755 cgroups /sys/fs/cgroup
             {SLURMD_IN_CGROUP if mounts else "slurmd"}
             """
         return node
-
-    def _new_cgroup(self, node):
-        lines = Path("/proc/self/cgroup").read_text().splitlines()
-        own = next(line.split(":", 2)[2] for line in lines if ":freezer:" in line)
-        parent = FREEZER / own.lstrip("/")
-        parent = parent if parent.exists() else FREEZER  # A container may see only its own part.
-        for stale in parent.glob("sky-ext-test-*"):  # A killed test run leaves empty ones.
-            if not Path("/proc", stale.name.split("-")[3]).exists():
-                _remove_cgroup(stale)
-        path = parent / f"sky-ext-test-{os.getpid()}-{self._number}-{node}"
-        path.mkdir()
-        self._exit.callback(eventually, lambda: _remove_cgroup(path))
-        return _Cgroup(path)
 
     def _await_port(self, port):
         """A node that finds no controller as it starts is slow to try again."""
@@ -253,18 +237,3 @@ class SlurmSite(Site):
 
 def _counted(program):
     return f'#!/bin/sh\nprintf "%s\\n" "{program} $*" >>{CALLS}\nexec /usr/bin/{program} "$@"\n'
-
-
-def _thaw(path):
-    """A suspended job is frozen, and not even SIGKILL ends it until it is thawed."""
-    for folder, _, _ in os.walk(path):
-        with contextlib.suppress(OSError):
-            Path(folder, "freezer.state").write_text("THAWED")
-
-
-def _remove_cgroup(path):
-    _thaw(path)
-    for folder, _, _ in os.walk(path, topdown=False):
-        with contextlib.suppress(OSError):
-            os.rmdir(folder)
-    return not path.exists()
