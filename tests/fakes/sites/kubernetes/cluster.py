@@ -160,6 +160,7 @@ class KubernetesSite(Site):
         for name in self._list("namespaces") - self._cluster_furniture:
             self._remove_namespace(name.partition("/")[2])
         self._empty(self.namespace, self._furniture)
+        self._add_namespace(self.namespace)  # A test may have changed it, or the user's Role.
         if added := self._list(CLUSTER_KINDS) - self._cluster_furniture:
             self.admin("delete", *added)
         for folder in self._volumes.path.iterdir():
@@ -237,10 +238,9 @@ class KubernetesSite(Site):
         taints = spec.get("taints", [])
         # The control plane's own taints go when their cause does.
         own = [taint for taint in taints if taint["key"].startswith("node.kubernetes.io/")]
+        given = [taint for taint in taints if taint not in own]
         patch = ["patch", "node", node.hostname, "--type=merge", "-p"]
-        if (labels, spec.get("unschedulable")) != (wanted, None) or [
-            taint for taint in taints if taint not in own
-        ] != [*node.taints]:
+        if labels != wanted or given != [*node.taints] or spec.get("unschedulable"):
             metadata = {"labels": dict.fromkeys(labels) | wanted}
             metadata["resourceVersion"] = found["metadata"]["resourceVersion"]
             spec = {"unschedulable": None, "taints": [*own, *node.taints]}
@@ -255,8 +255,8 @@ class KubernetesSite(Site):
 
     def _add_namespace(self, name, restricted=False):
         namespace = _object("v1", "Namespace", name)
-        if restricted:
-            namespace["metadata"]["labels"] = {"pod-security.kubernetes.io/enforce": "restricted"}
+        level = "restricted" if restricted else "privileged"  # The second is the default.
+        namespace["metadata"]["labels"] = {"pod-security.kubernetes.io/enforce": level}
         self.apply(namespace, *_role("Role", "user", RULES, name))
         needed = {"serviceaccount/default", "configmap/kube-root-ca.crt"}  # Every pod mounts them.
         eventually(lambda: needed <= self._list("serviceaccounts,configmaps", name), 120, self.log)
