@@ -20,6 +20,7 @@ MAX_NAME = 63
 MAX_SLUG = 30  # This keeps a node's name within the 60 characters that every cloud takes.
 _NAME = re.compile(r"[a-zA-Z]([-_.a-zA-Z0-9]*[a-zA-Z0-9])?")
 _ON_CLOUD = re.compile(r"(sx-([a-z0-9-]+)-([0-9a-f]{8})-[0-9a-f]{6})(-[a-z0-9-]+)?")
+_CLOUDS = {"kubernetes": "k8s"}  # SkyPilot has both spellings.
 _foreign: ContextVar[str] = ContextVar("foreign", default="")
 
 
@@ -38,6 +39,11 @@ def check(name: str, kind: str = "cluster") -> str:
             f"with a letter or digit, as in {slug(name)!r}.",
         )
     return name
+
+
+def cloud(name: str) -> str:
+    """Return the name of the provisioner that a user means."""
+    return _CLOUDS.get(name.lower(), name.lower())
 
 
 def is_wildcard(pattern: str) -> bool:

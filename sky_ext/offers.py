@@ -65,6 +65,9 @@ class Traits:
     node_home: NodeHome = NodeHome.FOLDER
     queues: bool = False  # A request may wait in a queue, as `InstanceState.QUEUED`.
     idle_seconds: float | None = None  # Unless told otherwise, an idle cluster stops after this.
+    stages: bool = True  # With `queues`, a queued node's route has a `to_storage`.
+    keeps_deadline: bool = False  # It ends nodes at the template's `deadline`, which is then fixed.
+    keeps_records: bool = False  # A node that is gone leaves objects, until `terminate_instances`.
 
 
 VM = Traits(

@@ -4,7 +4,7 @@
 # Clouds limit its size, so whatever can wait for the agent belongs there. To the same end,
 # sky_ext/provision/boot.py strips comments, indentation, and each unindented `if [ "$NAME" ]` block
 # whose variable is empty (so those have no `else`). It sets these above the script:
-#   KEY          the cluster's public key          LOGIN      who logs in
+#   KEY          the cluster's public key          LOGIN      who logs in, if not this user
 #   STORAGE      the folder that lasts, if only one does
 #   ID_VARIABLE  the variable that names this node HIDDEN     variables that hold credentials
 #   PORT         where to start sshd, if we must   CONTAINER  set when the image's ENV matters
@@ -12,6 +12,7 @@
 #   GUARD        seconds until an unclaimed node stops itself
 #   HALT         sh that stops or deletes this node
 #   NOTICE       sh that tells whether the cloud is about to take this node
+#   UPKEEP       sh that keeps the provisioner's own processes alive
 #   IMAGE_ENV    `export -p` from before those were set: an image may have its own PORT or KEY
 
 # The image's PATH may lack the system's own folders.
@@ -176,7 +177,7 @@ chmod 700 "$S"
 # A claimed node that restarts gets its agent back, and with it its limits.
 if [ -e "$S/claimed" ]; then
   start=". $M/env; exec $M/python -I $S/agent/main.py wake"
-  if [ "$(id -un)" = "$LOGIN" ]; then HOME=$H sh -c "$start"; else su "$LOGIN" -c "$start"; fi
+  if [ ! "$LOGIN" ] || [ "$(id -un)" = "$LOGIN" ]; then HOME=$H sh -c "$start"; else su "$LOGIN" -c "$start"; fi
 fi
 
 if [ "$PORT" ]; then
@@ -204,5 +205,8 @@ mend() {
   authorise
   # The agent's: one puts its files back, and the other starts the last-resort timer.
   for name in restore timer; do [ ! -e "$M/$name" ] || sh "$M/$name"; done
+if [ "$UPKEEP" ]; then
+  eval "$UPKEEP"
+fi
 }
 rest mend ${PORT:+listen}

@@ -31,6 +31,7 @@ if __name__ == "__main__":
         "wake": ("server", "wake"),
         "guard": ("server", "wake_guard"),
         "drain": ("limits.halt", "drain"),
+        "leave": ("limits.halt", "leave"),
         "rank": ("jobs.runner", "serve"),
         "replica": ("serve.replica", "watch"),
         "service-proxy": ("serve.proxy_daemon", "start"),

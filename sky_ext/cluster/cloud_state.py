@@ -10,6 +10,7 @@ import math
 import threading
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from sky_ext import errors, shell_keys
@@ -113,6 +114,14 @@ def look(rental: Rental, fresh: bool = False) -> Verdict:
     cloud = cloud_of(rental, reader.load(lenient=True))
     confirm_account(rental, cloud, listing.account)
     return judge(rental, cloud.api.query_instances(rental.name_on_cloud, rental.provider_config))
+
+
+def why_lost(rental: Rental) -> str:
+    """Return the cloud's own reason for taking or restarting the rental's nodes, if it has one."""
+    with suppress(errors.CloudError, errors.PluginError, errors.UsageError):
+        if (cloud := cloud_of(rental, reader.load(lenient=True))).has("explain_loss"):
+            return cloud.optional.explain_loss(rental.name_on_cloud, rental.provider_config)
+    return ""
 
 
 def listed(rental: Rental) -> Instances:

@@ -17,7 +17,7 @@ from sky_ext import errors, home, waiting
 from sky_ext.agent.jobs.log_times import Mark, Timed
 from sky_ext.agent.jobs.logs import Secrets
 from sky_ext.agent.wire import LOST_CODE
-from sky_ext.cluster import collect, logcopy, lookup, reach, traffic
+from sky_ext.cluster import cloud_state, collect, logcopy, lookup, reach, traffic
 from sky_ext.cluster.fleet import Fleet
 from sky_ext.cluster.log_output import LogOutput
 from sky_ext.events import Notice, Report, ignore
@@ -148,10 +148,13 @@ def stream(
             job = ended
         yield LogPiece(job.id, b"", offset, has_more=False, may_grow=False)
 
+    was_over = bool(job.ended)
     with logcopy.opened(logcopy.path(nodes.rental, job.id)) if secrets else nullcontext() as copy:
         follow_logs(read, {job.id: offset}, report, follow, output=output)
         if copy and secrets and job.ended and follow:
             copy.follow(Timed(b""), offset, secrets, final=True)
+    if job.cause == "lost" and not was_over and (why := cloud_state.why_lost(nodes.rental)):
+        job = job if why in job.reason else replace(job, reason=f"{job.reason}; {why}")
     with home.writes_optional():
         jobs.save(nodes.rental.name_on_cloud, [job])
         if job.ended and nodes.by_rank:

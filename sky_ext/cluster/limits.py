@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import time
 from contextlib import suppress
@@ -52,7 +53,34 @@ def merge_limits(
             f"Its limits are unchanged. `sky-ext down {rental.name}` ends its bill.",
         )
     check_not_used_up(rental, limits)
+    check_within_deadline(rental, limits, config)
     return limits
+
+
+def final_deadline(rental: Rental, config: Config) -> float | None:
+    """Return the seconds after which starting nodes have had all their time, and time to save."""
+    if (allowed := rental.limits.max_duration) is None:
+        return None
+    ending = config.grace_period + config.save_timeout + config.guard_seconds
+    return max(allowed - rental.meter.totals()[1], 0) + ending
+
+
+def check_within_deadline(rental: Rental, limits: Limits, config: Config) -> None:
+    """Raise if the limits promise time that the deadline behind the old max_duration would take."""
+    if rental.limits.max_duration is None or not (rental.ends_at and rental.meter.running):
+        return
+    cloud = cloud_state.cloud_of(rental, config)
+    left = rental.ends_at - time.time() - config.grace_period - config.save_timeout
+    most = max(rental.meter.totals()[1] + left, rental.limits.max_duration)
+    if cloud.traits.keeps_deadline and (limits.max_duration or math.inf) > most:
+        again = "stop it, and give the limit to `start`"
+        if cloud.lacks(Feature.STOP, rental.offer):
+            again = "save your work, and launch a new cluster"
+        raise errors.Unsupported(
+            f"{cloud.title} holds a deadline behind the max_duration of {rental.name!r}, and lets "
+            f"nobody put it off. So the limit can be at most {int(most)}s.",
+            f"Its limits are unchanged. For more time, {again}.",
+        )
 
 
 def check_not_used_up(rental: Rental, limits: Limits, certain: bool = False) -> None:

@@ -117,8 +117,9 @@ def _apply(
     rental: Rental, cloud: Cloud, instances: Instances, leftovers: Sequence[str], report: Report
 ) -> Rental:
     """Move the rental to the phase that its instances show, and update its meter."""
-    if not instances and (not leftovers or (rental.armed and rental.armed.down)):
-        if leftovers:  # A node can delete itself, but not all that is around it.
+    keeps_records = cloud.traits.keeps_records
+    if not instances and (keeps_records or not leftovers or (rental.armed and rental.armed.down)):
+        if leftovers or keeps_records:  # A node can delete itself, but not all that is around it.
             cloud.api.terminate_instances(rental.name_on_cloud, rental.provider_config)
         return _close(rental, cloud, report)
     verdicts = {instance_id: judge_node(status) for instance_id, status in instances.items()}
@@ -146,11 +147,13 @@ def _apply(
     elif stopped:
         head = min(instances, key=lambda each: instances[each].rank or 0)
         rental = record_stop(rental, cloud, head)
+        if rental.stop and not rental.stop.certain and (why := cloud_state.why_lost(rental)):
+            rental = rentals.stopped(rental, rental.stop, why)
     elif not rental.claimed:
         rental = rentals.unfinished(rental)
     elif whole and set(verdicts.values()) == {Verdict.RUNNING}:
         running = _count_cost(rental, instances) if rental.is_offline else rental
-        rental = _check_nodes(running, cloud, report)
+        rental = _check_nodes(running, cloud, _warnings(instances), report)
     else:
         rental = rentals.degraded(rental, _trouble(rental, instances, leftovers))
     return _count_cost(rental, instances)
@@ -176,7 +179,7 @@ def _close(rental: Rental, cloud: Cloud, report: Report) -> Rental:
     elif rental.armed and rental.armed.down:
         why = "deleted by autodown or outside sky-ext"
     else:
-        why = "deleted outside sky-ext"
+        why = cloud_state.why_lost(rental) or "deleted outside sky-ext"
     report(Notice(f"Cluster {rental.name} is gone from {cloud.title}: {why}."))
     if paths := sorted({e for job in jobs.awaited(rental.name_on_cloud) for e in job.results}):
         text = f"Its results {', '.join(paths)} were not fetched to this computer."
@@ -184,7 +187,16 @@ def _close(rental: Rental, cloud: Cloud, report: Report) -> Rental:
     return release.close(rentals.metered(rental, stopped_meter(rental, 0.0)), why)
 
 
-def _check_nodes(rental: Rental, cloud: Cloud, report: Report) -> Rental:
+def _warnings(instances: Instances) -> list[str]:
+    """Return the cloud's bad news of nodes that still run."""
+    return [
+        f"on {names.label(each.rank or 0)}, {each.warning}" if len(instances) > 1 else each.warning
+        for each in instances.values()
+        if each.warning
+    ]
+
+
+def _check_nodes(rental: Rental, cloud: Cloud, warnings: Sequence[str], report: Report) -> Rental:
     """Mark a running rental UP if our agent answers on every node, and else DEGRADED."""
     with fleet.Fleet(rental) as nodes:
         try:
@@ -199,13 +211,13 @@ def _check_nodes(rental: Rental, cloud: Cloud, report: Report) -> Rental:
             traffic.exchange(nodes)
             trouble = read_back_limits(nodes) if rental.limits != Limits() else ""
         except (errors.NodeError, errors.BadHost, errors.StateError) as error:
+            said = "; ".join([*warnings, error.message])
             if not nodes.rental.armed or 0 in nodes.by_rank:
-                return rentals.degraded(nodes.rental, error.message)
-            note = f"{error.message.rstrip('.')}, so its limits cannot be confirmed"
+                return rentals.degraded(nodes.rental, said)
+            note = f"{said.rstrip('.')}, so its limits cannot be confirmed"
             return rentals.degraded(rentals.armed_unconfirmed(nodes.rental), note)
-        return rentals.up(
-            nodes.rental, "; ".join(filter(None, [trouble, *messages.node_troubles(nodes)]))
-        )
+        troubles = [*warnings, trouble, *messages.node_troubles(nodes)]
+        return rentals.up(nodes.rental, "; ".join(filter(None, troubles)))
 
 
 def _restart_notice(rental: Rental, cloud: Cloud, restarted: list[str]) -> str:
@@ -234,6 +246,8 @@ def _trouble(rental: Rental, instances: Instances, leftovers: Sequence[str]) -> 
             text = word if status.reason.lower() in ("", word) else f"{word} ({status.reason})"
             troubles.setdefault(text, []).append(names.label(rank))
     parts = [f"{', '.join(labels)} {text}" for text, labels in troubles.items()]
+    if "missing" in troubles and (why := cloud_state.why_lost(rental)):
+        parts.append(why)
     return "; ".join(parts) or f"it has {len(instances)} nodes in place of {rental.num_nodes}"
 
 

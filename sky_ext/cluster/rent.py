@@ -32,6 +32,7 @@ from sky_ext.cluster.fleet import Fleet, expect_restart, locate_survivors, updat
 from sky_ext.cluster.limits import (
     arm_limits,
     check_not_used_up,
+    final_deadline,
     guard_arguments,
     merge_limits,
     read_back_limits,
@@ -205,6 +206,7 @@ def _render(
         labels=rental.labels,
         guard_seconds=config.guard_seconds,
         queue_timeout=config.queue_timeout,
+        deadline=final_deadline(rental, config),
     )
     rendered = template.render(cloud.api.TEMPLATE, context)
     return replace(rendered, registry_login=login if pulls else None)

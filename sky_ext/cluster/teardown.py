@@ -13,7 +13,7 @@ from sky_ext import errors, home, names, on_controller, parallel, waiting
 from sky_ext.cluster import buckets, cloud_state, lookup, orphans, refresh, release, sharing
 from sky_ext.cluster.fleet import Fleet, ask_head
 from sky_ext.cluster.gate import MisplacedResults, ResultsAtRisk, delete_if_safe, save_logs
-from sky_ext.cluster.limits import arm_limits, merge_limits
+from sky_ext.cluster.limits import arm_limits, check_within_deadline, merge_limits
 from sky_ext.cluster.reach import reach
 from sky_ext.config import Config, reader
 from sky_ext.errors import StateError
@@ -322,7 +322,7 @@ def stop_and_keep(name: str, config: Config, report: Report = ignore) -> bool:
             return True
         if cloud.lacks(Feature.STOP, rental.offer):
             return False
-        with _naming_the_bill(name):
+        with _naming_the_bill(name, not rental.is_free):
             release.stop(rental, cloud, config.provision_timeout, report)
     return True
 
@@ -353,7 +353,8 @@ def _tell_nodes(nodes: Fleet, force: bool, report: Report) -> None:
     if lost and force:
         report(Notice(message, warning=True))
     elif lost:
-        hint = "It still bills. Make room, or `sky-ext download` them. To go ahead, add --force."
+        state = "runs" if nodes.rental.is_free else "bills"
+        hint = f"It still {state}. Make room, or `sky-ext download` them. To go ahead, add --force."
         raise errors.ClusterError(message, hint)
 
 
@@ -420,6 +421,8 @@ def autostop(name: str, limits: Limits | None, *, report: Report = ignore) -> Li
     with lookup.locked(name, config, report), _connect_answering(name, report) as nodes:
         if limits is not None:
             limits = merge_limits(nodes.rental, limits, config) or nodes.rental.limits
+        else:
+            check_within_deadline(nodes.rental, Limits(), config)
         arm_limits(nodes, limits or Limits(), config)
         rentals.waived(nodes.rental, False)
         ranks = set(range(nodes.rental.num_nodes)) - nodes.by_rank.keys()

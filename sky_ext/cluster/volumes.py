@@ -50,10 +50,13 @@ def adopt_volume(name: str, cloud_name: str, volume_id: str) -> VolumeRecord:
     """Give a name to a volume that was made elsewhere."""
     cloud = _cloud(cloud_name, reader.load())
     with _locked(name):
-        if (record := _find(name)) and record.id != volume_id:
-            raise _taken(record)
         listed = cloud.optional.list_volumes(cloud.settings)
-        if not (volume := next((each for each in listed if each.id == volume_id), None)):
+        # An id may be a path, whose last part will do if no other volume shares it.
+        meant = [e for e in listed if volume_id in (e.id, e.id.rpartition("/")[2])]
+        volume = meant[0] if len(meant) == 1 else None
+        if (record := _find(name)) and record.id != (volume.id if volume else volume_id):
+            raise _taken(record)
+        if not volume:
             ids = ", ".join(f"{each.id} ({each.name})" for each in listed) or "none"
             raise errors.UsageError(
                 f"{cloud.title} has no volume {volume_id!r}.", f"It has: {ids}."
@@ -141,7 +144,7 @@ def _taken(record: VolumeRecord) -> errors.UsageError:
 
 def _cloud(name: str, config: Config) -> Cloud:
     """Load a cloud, and raise unless it has volumes."""
-    cloud = registry.load(name, config)
+    cloud = registry.load(names.cloud(name), config)
     if reason := cloud.lacks(Feature.VOLUMES):
         raise errors.Unsupported(reason, "A bucket in file_mounts works on every cloud.")
     return cloud

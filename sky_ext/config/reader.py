@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from sky_ext import codec, home, on_controller
+from sky_ext import codec, home, names, on_controller
 from sky_ext.config import Config
 from sky_ext.errors import UsageError, WrongSettings
 from sky_ext.events import Notice, Report, ignore
@@ -31,16 +31,16 @@ from sky_ext.task.spec import Resources
 
 
 def _cloud(text: str, otherwise: str = "") -> str:
-    if text.lower() not in (clouds := registry.installed()):
+    if names.cloud(text) not in (clouds := registry.installed()):
         usual = f"List some of these, one to a line: {', '.join(clouds)}."
         raise Invalid("is not an installed cloud", suggest(text, clouds, otherwise or usual))
-    return text.lower()
+    return names.cloud(text)
 
 
 def _own_place(text: str) -> Resources:
     place = resources.split_infra(text)
     region, zone = (None if place[key] == "*" else place[key] for key in ("region", "zone"))
-    fix = "Name a pool of hosts as ssh/NAME, and a Slurm cluster as slurm/NAME."
+    fix = "Name a pool of hosts as ssh/NAME, and a cluster as slurm/NAME or k8s/CONTEXT."
     return Resources(_cloud(place["cloud"], fix), region, zone)
 
 
@@ -151,8 +151,8 @@ def read(path: Path, lenient: bool = False) -> Config:
             plain[key] = tuple(given) if isinstance(given, list | tuple) else (given,)
     clouds: dict[str, dict[str, Any]] = {}
     for name in (name for name in fields if name not in KEYS):
-        clouds.setdefault(name.lower(), {}).update(fields[name])
-        clouds[name.lower()].pop(_PROXY_KEY, None)
+        clouds.setdefault(names.cloud(name), {}).update(fields[name])
+        clouds[names.cloud(name)].pop(_PROXY_KEY, None)
     plain.update(limits=policies.build_limits(fields), clouds=clouds, cloud_proxies=proxies)
     return Config(**plain, notices=report.notices)
 
@@ -167,7 +167,7 @@ def _cloud_proxies(fields: Fields, report: ProblemReport) -> dict[str, Any]:
             if isinstance(value, dict):
                 value = {region.lower(): command for region, command in value.items()}
             if value:
-                found[name.lower()] = value
+                found[names.cloud(name)] = value
     return found
 
 
@@ -175,5 +175,5 @@ def _form(root: Node) -> Section:
     """Return the form of the fixed keys, and of a section for each cloud in any letter case."""
     others = [key for key in root.value if key not in KEYS] if isinstance(root.value, dict) else []
     clouds = registry.installed() if others else []
-    names = [*clouds, *(key for key in others if key.lower() in clouds)]
-    return Section({**KEYS, **dict.fromkeys(names, Key(Settings(), ""))}, _MISPLACED)
+    sections = [*clouds, *(key for key in others if names.cloud(key) in clouds)]
+    return Section({**KEYS, **dict.fromkeys(sections, Key(Settings(), ""))}, _MISPLACED)

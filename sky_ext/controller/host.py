@@ -240,6 +240,12 @@ class Host:
         is_over = rental and rental.is_offline and not rental.queued
         return (messages.reason(rental) or "it stopped") if rental and is_over else ""
 
+    def why_lost(self) -> str:
+        """Return its cloud's own reason for taking or restarting it, or "" if there is none."""
+        rental = rentals.named(self._name) or rentals.last_closed(self._name)
+        with self._own_keys():
+            return cloud_state.why_lost(rental) if rental else ""
+
     def own_offers(
         self, plan: Plan, task: Task, own: Accounts | None, advice: str
     ) -> tuple[Plan, Accounts | None]:

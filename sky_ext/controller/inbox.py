@@ -22,7 +22,9 @@ from sky_ext.state.controller_process import Message
 # These follow the newest shell, even where that has none.
 _NETWORK = re.compile(r"(?i:\w+_proxy)|SSL_CERT_\w+|\w+_CA_BUNDLE|GRPC_DEFAULT_SSL_ROOTS_FILE_PATH")
 # These follow the newest shell that has them.
-_SETTINGS = re.compile(r"SKY_EXT_(?!HOME$|SECRET_)\w+|SSH_AUTH_SOCK|KRB5CCNAME|KRB5_CONFIG")
+_SETTINGS = re.compile(
+    r"SKY_EXT_(?!HOME$|SECRET_)\w+|SSH_AUTH_SOCK|KRB5CCNAME|KRB5_CONFIG|KUBECONFIG"
+)
 _MOST_VALUES = 16
 
 secrets: dict[str, Mapping[str, str]] = {}  # These are by the handle of their task.

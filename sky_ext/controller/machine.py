@@ -336,7 +336,8 @@ def _check_unreachable(
         detail = f"waiting for {name} or {cloud} to answer. {_why(problem)}"
         return _wait(machine, host, Wait(cause, detail), _PAUSES)
     if not verdict.may_run or (verdict is Verdict.BROKEN and load.stake is Stake.NOTHING):
-        loss = Loss(_LOSSES[verdict][0], host.ending() or _LOSSES[verdict][1].format(cloud))
+        why = host.ending() or host.why_lost() or _LOSSES[verdict][1].format(cloud)
+        loss = Loss(_LOSSES[verdict][0], why)
         if verdict is Verdict.GONE or load.stake is Stake.NOTHING:
             return _lose(machine, workload, loss)
         return _ask_disk(machine, host, workload, loss, load)

@@ -8,15 +8,18 @@ from __future__ import annotations
 import os
 import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from sky_ext import home, on_controller, waiting
 from sky_ext.agent.sync import signatures
 from sky_ext.cluster import files
+from sky_ext.config import reader
 from sky_ext.controller import inbox
 from sky_ext.errors import Obstacle, SkyExtError, TaskError
 from sky_ext.events import Report, Step
+from sky_ext.provision import registry
 from sky_ext.remote import listing
 from sky_ext.task import secrets
 from sky_ext.task.spec import NOTIFY_SECRET
@@ -37,9 +40,23 @@ class SecretsMissing(SkyExtError):
 def hold(task: Task, report: Report) -> tuple[HeldTask, dict[str, str]]:
     """Return what to store, and the secrets to send to the controller under its handle."""
     handle = os.urandom(8).hex()
-    stored = StoredTask.of(take(task, handle, report))
+    stored = StoredTask.of(take(_pinned(task), handle, report))
     values = secrets.of(task)
     return with_fingerprints(HeldTask(stored, handle, sources(task)), values), values
+
+
+def _pinned(task: Task) -> Task:
+    """Add the settings that keep each later attempt where a launch from this shell would go."""
+    config, settings = reader.load(lenient=True), dict(task.cloud_settings)
+    places = (*task.candidates, *config.use_first)
+    for name in {each.cloud for each in places if each.cloud} & {*registry.installed()}:
+        with suppress(SkyExtError):  # The plan has said what is wrong with that cloud.
+            cloud = registry.load(name, config, settings.get(name))
+            regions = {each.region for each in places if each.cloud == name}
+            can_pin = cloud.has("pinned_settings")
+            if can_pin and (pins := cloud.optional.pinned_settings(regions, cloud.settings)):
+                settings[name] = {**settings.get(name, {}), **pins}
+    return replace(task, cloud_settings=settings)
 
 
 def take(task: Task, handle: str, report: Report) -> Task:

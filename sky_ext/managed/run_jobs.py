@@ -41,7 +41,11 @@ def tend(machine: Machine, host: Host, head: Head) -> float:
         answer = head.watch([_attempt(job).key for job in held], 1.0 if held else 0.2)
         for job in held:
             _copy_log(job, answer.jobs.get(_attempt(job).key), machine, owner, head)
-        news = _News(answer, _cause_of_losses(machine, held, answer, was_watched, host), is_broken)
+        cause = _cause_of_losses(machine, held, answer, was_watched, host)
+        is_hit = answer.has_notice or is_broken or answer.boot != machine.boot
+        is_hit = is_hit or any(seen.job.cause == "lost" for seen in answer.jobs.values())
+        is_untold = not all(_attempt(job).loss or _attempt(job).outcome for job in held)
+        news = _News(answer, cause, is_broken, host.why_lost() if is_hit and is_untold else "")
         machine, held = _note(machine, held, news, host)
         saved = [job for job in held if not _attempt(job).may_save]
         _collect(machine, [job for job in saved if _attempt(job).outcome], answer, host, head)
@@ -84,6 +88,7 @@ class _News(NamedTuple):
     answer: Answer
     cause: LossCause  # This is the cause of any loss that the answer tells of.
     is_broken: bool  # The cloud says that a worker is no longer running.
+    why: str = ""  # This is the cloud's own reason for a loss, where it gives one.
 
 
 def _lacks_worker(machine: Machine, host: Host, fresh: bool = False) -> bool:
@@ -160,7 +165,9 @@ def _note(
                 _store(job, answer.jobs.get(_attempt(job).key), machine, has_restarted, now)
         with machines.changing(machine.name) as machine:
             _share_traffic(machine, usage.traffic, last_seen, now)
-            if answer.has_notice:
+            if news.why:
+                machine.interrupt(Loss(news.cause, news.why))
+            elif answer.has_notice:
                 why = answer.why_notice.rstrip(".") or "its cloud gave notice that it is taking it"
                 machine.interrupt(Loss(news.cause, why))
             elif has_restarted and answer.is_offline:
@@ -213,7 +220,7 @@ def _updated(job: JobRecord, owner: Submission, news: _News, now: float) -> JobR
         outcome = Outcome.of(said)
         attempt = replace(attempt, ended=said.ended, outcome=outcome, must_upload=seen.unsaved)
     elif said.ended or (news.is_broken and said.started):
-        loss = Loss(news.cause, said.reason or _NO_WORKER)
+        loss = Loss(news.cause, news.why or said.reason or _NO_WORKER)
         attempt = replace(attempt, ended=said.ended or now, loss=loss)
     status = job.status
     if attempt.started and not job.called_off:

@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from sky_ext import gpus
+from sky_ext import gpus, names
 from sky_ext.config import Config
 from sky_ext.errors import SkyExtError, TaskError, Unsupported
 from sky_ext.offers import TORCH_CUDA, NodeHome, Offer, OfferRequest
@@ -301,17 +302,18 @@ def validate(path: str | os.PathLike[str]) -> tuple[str, ...]:
 
 def _review(task: Fields, report: ProblemReport) -> None:
     """Report the clouds, GPUs and cloud settings that a launch would not know."""
-    outer = task.get("resources", Fields())
+    outer, named = task.get("resources", Fields()), set()
     for resources in (outer, *outer.get("any_of", ()), *outer.get("ordered", ())):
         key = "infra" if "infra" in resources else "cloud"
         cloud = resources.get("infra", resources).get("cloud", "*")
+        named.add(cloud)
         if cloud == "*" or cloud in registry.installed():
             _review_gpus(resources, report)
         else:
             fix = suggest(cloud, registry.installed(), "--infra puts another in its place.")
             text = f"A launch will skip the cloud {quoted(cloud)}, which is not installed. {fix}"
             report.notice(resources.line_of(key), text)
-    _review_settings(task.get("config", Fields()), report)
+    _review_settings(task.get("config", Fields()), named, report)
 
 
 def _review_gpus(resources: Fields, report: ProblemReport) -> None:
@@ -323,15 +325,25 @@ def _review_gpus(resources: Fields, report: ProblemReport) -> None:
                 report.notice(resources.line_of(key), f"{error.message} {error.hint}")
 
 
-def _review_settings(config: Fields, report: ProblemReport) -> None:
+def _review_settings(config: Fields, named: Collection[str], report: ProblemReport) -> None:
+    """Report wrong settings. Those for hardware that the task does not name stop no launch."""
     for cloud, settings in config.items():
         line, entries = config.line_of(cloud), config.nodes[cloud].value
-        if cloud.lower() not in registry.installed():
+        if (name := names.cloud(cloud)) not in registry.installed():
             report.notice(line, f"{inside('config', cloud)} is ignored. It is no installed cloud.")
             continue
         for key, value in settings.items():
             try:
-                registry.load(cloud.lower(), Config(), {key: value})
+                registry.load(name, Config(), {key: value})
             except SkyExtError as error:
                 at = entries[key].line if isinstance(entries, dict) else line
-                report.problem(at, error.message, error.hint)
+                if name in named or not is_named_only(name):
+                    report.problem(at, error.message, error.hint)
+                else:
+                    report.notice(at, f"A launch on {name} would refuse this. {error.message}")
+
+
+def is_named_only(name: str) -> bool:
+    with suppress(SkyExtError):
+        return registry.load(name, Config()).traits.named_only
+    return False

@@ -21,6 +21,7 @@ from sky_ext import errors, gpus, waiting
 from sky_ext.config import Config, reader
 from sky_ext.errors import Cancelled, CloudUnreachable, PluginError, SkyExtError, UsageError
 from sky_ext.events import Notice, Report, ignore
+from sky_ext.names import cloud as cloud_name
 from sky_ext.planner import fit
 from sky_ext.planner.candidates import canonical_region, namesakes
 from sky_ext.provision import kit, registry, retry, sdks
@@ -328,10 +329,10 @@ def enabled_clouds(config: Config, named: Sequence[str] = ()) -> list[str]:
     """Return the clouds named on the command line, or else all that config.yaml allows."""
     installed = registry.installed()
     for name in named:
-        if name.lower() not in installed:
+        if cloud_name(name) not in installed:
             hint = f"{suggest(name, installed, '')} The clouds are: {', '.join(installed)}."
             raise UsageError(f"There is no cloud named {name!r}.", hint.strip())
-    wanted = [name.lower() for name in named]
+    wanted = [cloud_name(name) for name in named]
     return [name for name in installed if (name in wanted if wanted else config.allows(name))]
 
 

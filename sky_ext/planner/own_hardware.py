@@ -91,6 +91,8 @@ def _while_queued(plan: Plan, task: Task, config: Config) -> str:
     keep = "this command running" if plan.purpose is Purpose.CLUSTER else "this computer awake"
     if plan.fallback:
         return f"While it is queued, keep {keep}: the job goes to whichever machine is ready first."
+    if not all(each.traits.stages for each in plan.choices if each.traits.queues):
+        return f"While it is queued, keep {keep}, since only a running node takes the job."
     if needs := usage.needs_running_node(task, bool(config.notify)):
         return f"A queued job waits for {needs}, which only a running node takes, so keep {keep}."
     return "A queued job starts even with this computer closed, since its files are sent first."

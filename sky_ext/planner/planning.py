@@ -16,6 +16,7 @@ from sky_ext.planner import caveats, dead_ends, fit, misfits, own_hardware
 from sky_ext.planner.candidates import (
     Candidate,
     Volumes,
+    is_named_only,
     offer_request,
     read_candidates,
     used_first,
@@ -177,7 +178,11 @@ class _Search:
 
     def cloud(self, name: str, wanted: Sequence[Candidate], found: _Findings) -> bool:
         """Add a cloud's offers for each candidate to `found`. Return whether any is for rent."""
-        cloud = registry.load(name, self.config, self.task.cloud_settings.get(name))
+        overrides = self.task.cloud_settings.get(name)
+        is_named = any(each.resources.cloud == name for each in wanted)
+        if overrides and not is_named and is_named_only(name):
+            overrides = None  # They count for nothing, so a wrong one must not stop the launch.
+        cloud = registry.load(name, self.config, overrides)
         if not cloud.traits.is_free and any(each.is_from_config for each in wanted):
             raise errors.UsageError(
                 f"use_first in config.yaml names {name}, whose machines are rented.",

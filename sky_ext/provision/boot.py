@@ -93,13 +93,13 @@ def build(
         "GUARD": str(round(guard_seconds)),
         "HALT": _halt_command(setup),
     }
-    # It is left out when empty, since clouds limit the size.
-    notice = {"NOTICE": setup.notice_script}
-    given = values | notice if setup.notice_script else values
+    # These are left out when empty, since clouds limit the size.
+    rare = {"NOTICE": setup.notice_script, "UPKEEP": setup.upkeep}
+    given = values | {name: value for name, value in rare.items() if value}
     assignments = [f"{name}={shlex.quote(value)}" for name, value in given.items()]
     # The image's variables are saved first, since some may have the same names as ours.
     save = ['[ "$BASH" ] && set -o posix', "IMAGE_ENV=$(export -p)"]
-    unset = [name for name, value in (values | notice).items() if not value]
+    unset = [name for name, value in (values | rare).items() if not value]
     text = "\n".join([setup.prelude, *save, *assignments, script("boot.sh", unset)])
     return BootScript(text, setup.user, public_key)
 
@@ -132,7 +132,7 @@ def script(name: str, unset: Iterable[str] = ()) -> str:
 def _halt_command(setup: NodeSetup) -> str:
     """Make one command that needs no other file, so that the timer can hold it in memory."""
     if not setup.halt_script:
-        return ""
+        return setup.halt_fallback
     python = f'python3 -Ic {shlex.quote(setup.halt_script)} "$@"'
     if not setup.halt_fallback:
         return python

@@ -8,7 +8,7 @@ found. `settings` is an instance of the package's `Settings`.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -131,6 +131,18 @@ class Optional(Protocol):
 
         It may take seconds. The launcher looks in it for why a boot failed and why a node stopped
         itself.
+        """
+
+    def explain_loss(self, cluster_name_on_cloud: str, provider_config: ProviderConfig) -> str:
+        """Say in a clause why the cloud has taken or restarted nodes, even if they are gone.
+
+        It is asked after a job was lost, and only for messages. Return "" if nothing is known.
+        """
+
+    def pinned_settings(self, regions: Collection[str | None], settings: Any) -> dict[str, Any]:
+        """Return settings that keep later launches where this shell's would go now.
+
+        Managed jobs, pools and services store them with their task. It makes no call to the cloud.
         """
 
     def missing_features(

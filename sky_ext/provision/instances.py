@@ -44,6 +44,7 @@ class InstanceStatus:
     traffic: TrafficPrice | None = None  # the prices at which its traffic is billed
     ends_at: float | None = None  # when the site's time limit ends it, in seconds since the epoch
     is_suspended: bool = False  # It is PENDING because the site has frozen its processes for now.
+    warning: str = ""  # This is bad news of a node that still runs, such as a notice of eviction.
 
 
 @dataclass(frozen=True)
@@ -132,7 +133,7 @@ class Account:
 class NodeSetup:
     """How the shared boot script is to behave on a cloud's machines."""
 
-    user: str = "root"  # who logs in and runs jobs
+    user: str = "root"  # who logs in and runs jobs; empty for whoever runs the boot script
     storage: str | None = None  # the one folder that lasts; None when the whole disk does
     id_variable: str | None = None  # names this node; needed when nodes may share `storage`
     hidden_variables: tuple[str, ...] = ()  # credentials: only `halt_script` gets them
@@ -143,8 +144,9 @@ class NodeSetup:
     # `down` to `stop`. Empty when a node can do neither.
     halt_script: str = ""
     # The same in POSIX sh and curl, with the action in $1. It runs whenever `halt_script` has
-    # failed, as it does once a job has removed Python.
+    # failed, as it does once a job has removed Python, or alone if there is none.
     halt_fallback: str = ""
     # POSIX sh, run every second during a job, and once at boot. If the cloud has announced that it
     # is taking the node, it prints the seconds of notice and exits 0.
     notice_script: str = ""
+    upkeep: str = ""  # POSIX sh that the boot script runs every 20 seconds, once the node is ready

@@ -31,6 +31,7 @@ class TemplateContext:
     labels: Mapping[str, str] = field(default_factory=dict)
     guard_seconds: float = 0.0  # A node that no launcher has claimed ends itself after this.
     queue_timeout: float = 0.0  # A request gives up its place in a queue after this.
+    deadline: float | None = None  # The nodes' own limits should have ended them after so long.
 
 
 def bundled_template(cloud: str) -> Path:

@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from sky_ext import names
 from sky_ext.task import policies, values
 from sky_ext.task.forms import (
     Either,
@@ -39,8 +40,8 @@ _ACCELERATOR_USAGE = (
     "Write H100, H100:8 or 80GB+:2; {H100:1, L4:1} for any; [H100:1, L4:1] for an order."
 )
 # On these clouds, the second part is a context or a pool, whose name may hold slashes.
-_NO_ZONES = ("k8s", "kubernetes", "ssh")
-_BARE_IS_DOCKER = ("runpod", "vast", "k8s", "kubernetes")
+_NO_ZONES = ("k8s", "ssh")
+_BARE_IS_DOCKER = ("runpod", "vast", "k8s")
 _MACHINE_IMAGES = ("ami-", "projects/", "skypilot:", "ocid1.")  # These are of clouds that we lack.
 Layer = dict[str, Any]
 
@@ -150,7 +151,7 @@ def _check_port_count(count: int) -> None:
 def _cloud(text: str) -> str:
     if "/" in text:
         raise Invalid("names more than a cloud", "Use `infra` for cloud/region/zone.")
-    return values.match(r"\*|[a-z][-\w]*", text)[0].lower()
+    return names.cloud(values.match(r"\*|[a-z][-\w]*", text)[0])
 
 
 def split_infra(text: str) -> dict[str, str]:

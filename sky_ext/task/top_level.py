@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from sky_ext import names
 from sky_ext.task import documents, mounts, parsing, policies, resources, service, values, variables
 from sky_ext.task.documents import Documents
 from sky_ext.task.forms import (
@@ -34,10 +35,17 @@ _FILLED_KEYS = (
 )
 _NO_ESTIMATES = "Data transfer is not part of the price."
 _NO_KWARGS = "Use image_id, disk_size, ports, envs and setup in its place."
+# A kubeconfig can name any program for kubectl to run on this computer.
+_KUBERNETES = Settings(
+    dict.fromkeys(
+        ("kubeconfig", "pinned"), refused("Set KUBECONFIG, or kubeconfig in config.yaml.")
+    )
+)
 _CONFIG = Section(
     {
         "hooks": refused(NO_HOOKS),
         "vast": Key(Settings({"create_instance_kwargs": refused(_NO_KWARGS)}), "Vast's settings."),
+        **dict.fromkeys(("kubernetes", "k8s"), Key(_KUBERNETES, "The settings for Kubernetes.")),
         "docker": ignored("Containers start with all GPUs and with no further options."),
         "nvidia_gpus": ignored("The GPUs' settings, such as ECC, stay as the cloud set them."),
     },
@@ -321,5 +329,5 @@ def cloud_settings(*sources: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     settings: dict[str, dict[str, Any]] = {}
     for source in sources:
         for cloud, section in source.get("config", {}).items():
-            settings.setdefault(cloud.lower(), {}).update(section)
+            settings.setdefault(names.cloud(cloud), {}).update(section)
     return settings

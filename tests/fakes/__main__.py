@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from sky_ext import names
 from tests.fakes import cloud, network, prepare, releases, sites
 from tests.fakes.laptop import Laptop
 from tests.fakes.seeded_market import SeededMarket
@@ -60,9 +61,9 @@ def take_sites(words):
     wanted = []
     while words and words[0].partition("=")[0] == "--with":
         _, *words = [*words[0].split("=", 1), *words[1:]]
-        if not words or words[0] not in sites.SITES:
-            raise RuntimeError(f"--with takes {' or '.join(sites.SITES)}.")
-        wanted.append(words.pop(0))
+        if not words or names.cloud(words[0]) not in sites.SITES:
+            raise RuntimeError("--with takes ssh, slurm or kubernetes.")
+        wanted.append(names.cloud(words.pop(0)))
     return sorted(set(wanted)), words
 
 

@@ -9,6 +9,7 @@ import json
 import os
 import select
 import signal
+import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -150,6 +151,16 @@ def drain() -> None:
     attachments.flush()
     if limits := ledger.read_limits():
         ledger.count(limits, stopped=True)
+
+
+def leave() -> None:
+    """Drain, and then exit with 1 if the node is worth keeping for the rest of its notice.
+
+    That is so while the launcher may come for an outcome, or the head for a worker's last save.
+    """
+    was_at_work = processes.any_job_lives() or scheduler.unfinished()
+    drain()
+    sys.exit(1 if was_at_work or outcomes.uncollected() else 0)
 
 
 def _saving_ends(halting: dict[str, Any], limits: dict[str, Any]) -> float:

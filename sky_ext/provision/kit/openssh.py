@@ -18,10 +18,10 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import IO
 
 from sky_ext import home, parallel, waiting
 from sky_ext.errors import CloudError, CloudUnreachable, CredentialsRejected, SkyExtError
+from sky_ext.provision.kit import programs
 
 CHANNELS = 2
 CONNECT_SECONDS = 10
@@ -295,35 +295,10 @@ def _run(
 ) -> subprocess.CompletedProcess[bytes]:
     if not shutil.which("ssh"):
         raise CloudError("The ssh command is missing.", "Install OpenSSH's client.")
-    pipe, deadline = subprocess.PIPE, time.monotonic() + timeout
-    # With a session of its own, `ssh` has no terminal to prompt on, and Ctrl-C does not reach it.
-    child = subprocess.Popen(words, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True)
-    assert child.stdin and child.stdout and child.stderr
-    parallel.Started(partial(_send, child.stdin, stdin))
-    output = parallel.Started(partial(_receive, child.stdout, heard))
-    errors = parallel.Started(partial(_receive, child.stderr, lambda: None))
-    try:
-        while not (output.done() and errors.done() and child.poll() is not None):
-            if time.monotonic() > deadline:
-                late = f"Could not ask {host.address}: it gave no answer in {timeout:.0f} s."
-                raise CloudUnreachable(late, host.hint)
-            waiting.sleep(0.003)
-    finally:
-        child.kill()  # Its group is spared, as a jump host's `ssh` may carry other calls by now.
-        child.wait()
-    return subprocess.CompletedProcess(words, child.returncode, output.result(), errors.result())
-
-
-def _send(stream: IO[bytes], data: bytes) -> None:
-    with suppress(OSError), stream:
-        stream.write(data)
-
-
-def _receive(stream: IO[bytes], heard: Callable[[], object]) -> bytes:
-    with stream:
-        if first := stream.read(1):
-            heard()
-        return first + stream.read()
+    if not (done := programs.run(words, stdin, timeout, heard)):
+        late = f"Could not ask {host.address}: it gave no answer in {timeout:.0f} s."
+        raise CloudUnreachable(late, host.hint)
+    return done
 
 
 def _text(output: bytes) -> str:

@@ -40,6 +40,7 @@ class Node:
     may_be_own_doing: bool = False  # PREEMPTED is also how a poweroff from inside shows
     ends_at: float | None = None  # when the site's time limit ends it
     is_suspended: bool = False  # it is PENDING because the site has frozen its processes for now
+    warning: str = ""  # bad news of a node that still runs
 
     @property
     def label(self) -> str:
@@ -56,6 +57,7 @@ class Node:
             self.may_be_own_doing,
             ends_at=self.ends_at,
             is_suspended=self.is_suspended,
+            warning=self.warning,
         )
 
 

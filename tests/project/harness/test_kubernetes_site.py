@@ -125,7 +125,7 @@ def test_images_are_pulled_as_they_would_be(site):
 
 
 def test_the_user_is_confined_and_a_reset_undoes_what_a_test_did(cli, site):
-    site.introduce(cli, gpus="H100:4")
+    site.introduce(cli, gpus="H100")
     site.new_namespace("strict", restricted=True)
     site.claim("data", "strict")
     folder = site.claim("data")
@@ -137,7 +137,7 @@ def test_the_user_is_confined_and_a_reset_undoes_what_a_test_did(cli, site):
     refusal = kubectl(cli, "--context=strict", "create", "-f-", input=json.dumps(pod("root")))
 
     assert yaml.safe_load((cli.state / "config.yaml").read_text()) == {
-        "kubernetes": {"context_configs": {"lab": {"gpus": "H100:4"}}}
+        "kubernetes": {"context_configs": {"lab": {"gpus": "H100"}}}
     }
     assert "violates PodSecurity" in refusal.stderr
     assert (folder / "file").read_text() == "kept\n"

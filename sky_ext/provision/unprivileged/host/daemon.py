@@ -13,6 +13,7 @@ import signal
 import socket
 import time
 from contextlib import closing, suppress
+from functools import partial
 
 from sky_ext.agent import main as agent
 from sky_ext.provision.unprivileged.host import (
@@ -181,7 +182,7 @@ class _Daemon:
             self.notice.install(memory)
             folders.wipe_abandoned(memory, notices.SCRIPT_NAME)  # Their daemons were killed.
         ranks = range(1 if self.rank else self.settings["size"])
-        self.entrances = {rank: _listen(memory, rank) for rank in ranks}
+        self.entrances = {rank: workers.entrance(memory, rank) for rank in ranks}
         self.must_wake = os.path.exists(f"{self.home}/.sky_ext/claimed")
         if not self.must_wake:
             folders.write(f"{memory}/ready", "")
@@ -263,7 +264,8 @@ class _Daemon:
             if self.server:
                 workers.serve_head(self.memory, self.settings["secret"], self.server, theirs)
             else:
-                workers.serve_worker(self.home, self.memory)
+                note = partial(workers.note_ends, self.home, self.settings["boot"])
+                workers.serve_worker(self.home, self.memory, self.rank, note)
 
         with suppress(OSError):
             self.links = processes.fork(serve, kept)
@@ -349,14 +351,6 @@ class _Daemon:
     def log(self, text: str) -> None:
         with suppress(OSError), open(f"{self.home}/.sky_ext/console", "a") as console:
             console.write(f"sky-ext: {text}\n")
-
-
-def _listen(memory: str, rank: int) -> socket.socket:
-    entrance = socket.socket(socket.AF_UNIX)
-    entrance.bind(f"{memory}/{rank or 'node'}.socket")
-    entrance.listen(128)
-    entrance.setblocking(False)
-    return entrance
 
 
 def _detach(daemon: _Daemon, hold: Sequence[int]) -> None:

@@ -18,7 +18,7 @@ from sky_ext.provision.unprivileged.host import commands, folders, nodes, proces
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import ssl
-    from collections.abc import Sequence
+    from collections.abc import Callable, Sequence
     from typing import Any
 
 # A frame starts with one of these. The first three are the numbers of the standard streams.
@@ -39,6 +39,15 @@ def listen(port: int = 0) -> socket.socket:
     with suppress(OSError):
         return socket.create_server(("", port), family=family, dualstack_ipv6=both, backlog=128)
     return socket.create_server(("", 0), family=family, dualstack_ipv6=both, backlog=128)
+
+
+def entrance(memory: str, rank: int) -> socket.socket:
+    """Listen for the relays that are bound for a worker or, with rank 0, for this node."""
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(f"{memory}/{rank or 'node'}.socket")
+    listener.listen(128)
+    listener.setblocking(False)
+    return listener
 
 
 def own_addresses() -> list[str]:
@@ -65,9 +74,11 @@ def serve_head(
         children -= {pid for pid in children if os.waitpid(pid, os.WNOHANG)[0]}
 
 
-def serve_worker(home: str, memory: str) -> None:
-    """Keep a spare connection to the head, and run the head's command on each that it takes."""
-    boot = nodes.settings(home)["boot"]
+def serve_worker(home: str, memory: str, rank: int, note: Callable[[Channel], object]) -> None:
+    """Keep a spare connection to the head, and run the head's command on each that it takes.
+
+    `note` is called with the first connection, and with any whose addresses are new.
+    """
     contact, told, pause = None, None, 0.05
     while True:
         with suppress(ChildProcessError):
@@ -77,8 +88,9 @@ def serve_worker(home: str, memory: str) -> None:
             if contact := _contact(home, memory) or contact:
                 with closing(dial(home, memory, contact)) as channel:
                     if told != channel.ends():
-                        told = note_ends(home, boot, channel)
-                    channel.send(_HELLO, str(nodes.rank_of(home)).encode())
+                        note(channel)
+                        told = channel.ends()
+                    channel.send(_HELLO, str(rank).encode())
                     channel.expect(_TAKEN)
                     _fork_command(home, channel)
                     pause = 0.05
@@ -86,11 +98,10 @@ def serve_worker(home: str, memory: str) -> None:
         time.sleep(pause := min(1.5 * pause, _PING_SECONDS))
 
 
-def note_ends(home: str, boot: str, channel: Channel) -> dict[str, str]:
-    """Record the addresses by which a worker and its head reach each other, and return them."""
+def note_ends(home: str, boot: str, channel: Channel) -> None:
+    """Record the addresses by which a worker and its head reach each other."""
     with suppress(OSError):
         folders.save(folders.ours(home, "dialled.json"), {"boot": boot, **channel.ends()})
-    return channel.ends()
 
 
 def dial(home: str, memory: str, contact: dict[str, Any]) -> Channel:

@@ -30,8 +30,9 @@ RULES = [
         "pods/exec": "create get",
         "pods/log": "get",
         "events": "list",
-        "secrets": "create get delete",
-        "persistentvolumeclaims": "get",
+        "secrets": "create delete",
+        "persistentvolumeclaims": "get list",
+        "configmaps": "get list create delete",
     }.items()
 ]
 RBAC = "rbac.authorization.k8s.io"
@@ -41,28 +42,31 @@ _numbers = itertools.count(1)
 
 
 class KubernetesSite(Site):
-    provisioner, namespace = "kubernetes", "team"
+    provisioner, namespace = "k8s", "team"
 
     def __init__(self, name="lab", nodes=2, **node_options):
         """`node_options` are for every node. The last node has the taint of GPU nodes."""
         super().__init__(name=name, **{"gpus": GPUS} | node_options)
-        self.infra = f"k8s/{name}"
         self.nodes = []
         self._count = nodes
         self._contexts = {name: self.namespace}
         self._laptops = []
 
     def introduce(self, laptop, **settings):
-        """Give a laptop kubectl and the user's kubeconfig, and the context these settings."""
+        """Give a laptop kubectl and the user's kubeconfig, and the context these settings.
+
+        The user may not list nodes, so by default the settings state the GPUs.
+        """
         self._laptops.append(laptop)
         laptop.env["KUBECONFIG"] = str(laptop.home / ".kube/config")
         laptop.env["PATH"] = f"{releases.kubernetes('client')}:{laptop.environment()['PATH']}"
         self._write_kubeconfigs()
-        if settings:
-            written = laptop.state / "config.yaml"
-            before = yaml.safe_load(written.read_text()) if written.exists() else {}
-            contexts = before.get("kubernetes", {}).get("context_configs", {})
-            laptop.configure(kubernetes={"context_configs": contexts | {self.name: settings}})
+        written = laptop.state / "config.yaml"
+        before = yaml.safe_load(written.read_text()) if written.exists() else {}
+        contexts = before.get("kubernetes", {}).get("context_configs", {})
+        product = self.nodes[0].gpus.name
+        stated = {"gpus": {product: {"nvidia.com/gpu.product": product.replace(" ", "-")}}}
+        laptop.configure(kubernetes={"context_configs": contexts | {self.name: stated | settings}})
 
     def admin(self, *arguments, input="", check=True):
         """Run kubectl with every right, by default in the user's namespace, and return stdout."""
