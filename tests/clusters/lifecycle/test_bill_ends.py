@@ -10,7 +10,7 @@ import time
 import pytest
 
 from sky_ext.provision.offers import Feature
-from tests.clusters.lifecycle.trial import NAME, every_cloud, everywhere
+from tests.clusters.lifecycle.trial import NAME, every_cloud, every_cloud_and_pod, everywhere
 from tests.fakes import faults
 from tests.fakes.waiting import eventually
 from tests.support.laptop import unwritable
@@ -68,7 +68,7 @@ def test_no_state_of_config_yaml_blocks_a_stop_or_a_down(trial, quick):
     trial.assert_nothing_is_left()
 
 
-@every_cloud(having=Feature.STOP, rented=True)
+@every_cloud_and_pod(having=Feature.STOP, rented=True)
 def test_the_bill_ends_with_a_home_that_cannot_be_written_or_no_stderr(trial, quick):
     trial.launch(resources={"autostop": "60m"})
     shutil.rmtree(trial.cli.state / "locks")
@@ -155,7 +155,7 @@ def test_a_closed_terminal_cuts_neither_a_stop_nor_a_down_short(trial, quick):
     trial.assert_nothing_is_left()
 
 
-@every_cloud(having=Feature.STOP, rented=True)
+@every_cloud_and_pod(having=Feature.STOP, rented=True)
 def test_down_names_running_jobs_and_a_node_without_python_blocks_nothing(trial, quick):
     trial.launch(run="echo kept >file", resources={"autostop": "60m"})
     trial.run("exec", "-d", "-n", "tuning", "sleep 3600")

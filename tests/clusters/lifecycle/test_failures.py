@@ -3,7 +3,7 @@
 import pytest
 
 from sky_ext.provision.offers import Feature
-from tests.clusters.lifecycle.trial import NAME, assert_explains, every_cloud
+from tests.clusters.lifecycle.trial import NAME, assert_explains, every_cloud, every_cloud_and_pod
 from tests.fakes import faults, images
 from tests.fakes.machine import Gpus
 from tests.fakes.waiting import eventually
@@ -65,7 +65,7 @@ def test_ctrl_c_while_provisioning_deletes_what_was_made(trial):
     trial.assert_nothing_is_left()
 
 
-@every_cloud(having=Feature.DOCKER_IMAGE)
+@every_cloud_and_pod(having=Feature.DOCKER_IMAGE)
 def test_an_image_that_cannot_be_bootstrapped_fails_at_once_and_says_what_it_lacks(trial, quick):
     refused = trial.launch(check=False, resources={"image_id": f"docker:{images.NO_PACKAGES}"})
     assert_explains(refused, "python3|sshd|openssh")

@@ -7,7 +7,13 @@ import threading
 import pytest
 
 from sky_ext.provision.offers import Feature
-from tests.clusters.lifecycle.trial import NAME, assert_explains, every_cloud, everywhere
+from tests.clusters.lifecycle.trial import (
+    NAME,
+    assert_explains,
+    every_cloud,
+    every_cloud_and_pod,
+    everywhere,
+)
 from tests.fakes import faults
 from tests.fakes.waiting import eventually
 from tests.support.buckets import mounted
@@ -114,7 +120,7 @@ def record_with(trial, path, value):
 
 
 @pytest.mark.sample(2)
-@every_cloud(having=Feature.SELF_STOP, rented=True)
+@every_cloud_and_pod(having=Feature.SELF_STOP, rented=True)
 @pytest.mark.usefixtures("quick", "served_rclone")
 def test_after_an_autodown_that_could_not_save_only_force_deletes_the_disk(trial, store):
     store.put("runs", {"last.pt": "old\n"})
@@ -127,7 +133,7 @@ def test_after_an_autodown_that_could_not_save_only_force_deletes_the_disk(trial
         **store.variables,
     )
     (node,) = trial.cloud.nodes
-    eventually(lambda: not trial.billing(), 120, node.machine.console)
+    eventually(lambda: not trial.billing(), 120, trial.row)
 
     for _ in ("before a refresh", "and after one"):
         assert_explains(trial.run("down", check=False), "(?s)not in its buckets.*--force")

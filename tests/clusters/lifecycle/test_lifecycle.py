@@ -12,7 +12,7 @@ from tests.clusters.lifecycle.trial import (
     NAME,
     assert_explains,
     capabilities,
-    every_cloud,
+    every_cloud_and_pod,
     everywhere,
 )
 from tests.fakes import images
@@ -28,7 +28,7 @@ while True:
 """
 
 
-@everywhere(in_ci=["ssh", "slurm"])
+@everywhere(in_ci=["ssh", "slurm", "k8s"])
 def test_launch_exec_refresh_relaunch_down_and_down_again(trial):
     (trial.cli.cwd / "data.txt").write_text("synced")
     task = {"workdir": ".", "envs": {"WORD": "it's $x"}, "setup": "echo set up >mark"}
@@ -55,7 +55,7 @@ def test_launch_exec_refresh_relaunch_down_and_down_again(trial):
     trial.down()
 
 
-@everywhere(in_ci=["ssh", "slurm"], having=Feature.MULTI_NODE)
+@everywhere(in_ci=["ssh", "slurm", "k8s"], having=Feature.MULTI_NODE)
 def test_every_node_runs_the_job_and_a_lost_worker_degrades_the_cluster(trial):
     run = 'echo "rank $SKYPILOT_NODE_RANK of $SKYPILOT_NUM_NODES:" $SKYPILOT_NODE_IPS'
     output = trial.launch(run=run, num_nodes=2).stdout
@@ -66,7 +66,7 @@ def test_every_node_runs_the_job_and_a_lost_worker_degrades_the_cluster(trial):
 
     trial.cloud.delete_node(trial.cloud.nodes[1])
 
-    if trial.capabilities.traits.queues:  # The allocation ends as a whole.
+    if trial.capabilities.traits.queues and not trial.is_pod:  # The allocation ends as a whole.
         eventually(lambda: not trial.billing())
     assert trial.status() == "DEGRADED"
     trial.down()
@@ -95,7 +95,7 @@ def test_a_stop_ends_the_bill_and_a_start_brings_back_the_workdir_jobs_and_ports
 @contextlib.contextmanager
 def way_to_port(trial):
     """Yield its endpoint, or a forwarded port where this computer has no route to the node."""
-    if not (trial.is_site and trial.cloud.workers[0].lans):
+    if not (trial.is_pod or (trial.is_site and trial.cloud.workers[0].lans)):
         yield trial.run("status", "--endpoint", "8123").stdout.strip()
         return
     tunnel = trial.cli.start("ssh", NAME, "-N", "-L", "8123:localhost:8123")
@@ -132,7 +132,21 @@ def test_refresh_follows_a_restart_a_stop_and_a_deletion_behind_our_back(trial, 
     trial.down()
 
 
-@every_cloud(having=Feature.DOCKER_IMAGE)
+@pytest.mark.full
+@pytest.mark.parametrize("trial", ["k8s_plain"], indirect=True)
+def test_a_stop_that_would_delete_the_disk_is_refused_with_its_reason(trial):
+    reason = trial.capabilities.lacks[Feature.STOP]
+    assert_explains(trial.launch(check=False, resources={"autostop": "5m"}), reason)
+    assert trial.creates() == []
+
+    trial.launch(run="echo kept >file")
+    assert_explains(trial.run("stop", check=False), reason)
+    assert_explains(trial.run("autostop", "-i", "1s", check=False), reason)
+    assert "kept" in trial.run("exec", "cat file").stdout
+    trial.down()
+
+
+@every_cloud_and_pod(having=Feature.DOCKER_IMAGE)
 def test_the_images_own_variables_and_path_reach_setup_and_run(trial, quick):
     report = 'echo "{}: $(image-tool), $IMAGE_GREETING"'
     launched = trial.launch(

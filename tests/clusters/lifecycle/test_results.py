@@ -5,7 +5,8 @@ import signal
 
 import pytest
 
-from tests.clusters.lifecycle.trial import every_cloud, everywhere
+from sky_ext.provision.offers import Feature
+from tests.clusters.lifecycle.trial import every_cloud_and_pod, everywhere
 from tests.fakes.waiting import eventually
 
 pytestmark = pytest.mark.usefixtures("quick")
@@ -31,7 +32,7 @@ def test_a_detached_crash_under_autodown_leaves_its_log_code_and_results(trial):
     trial.assert_site_is_as_it_was()
 
 
-@every_cloud(rented=True)
+@every_cloud_and_pod(having=Feature.STOP, rented=True)
 def test_with_the_controller_killed_the_bill_ends_and_start_fetches_the_results(trial):
     trial.cli.configure(results_wait="1s")
     script = f"until [ -e /tmp/go ]; do sleep .1; done; {CRASH}; "

@@ -2,12 +2,14 @@
 
 import json
 import re
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
 from sky_ext.config import Config
 from sky_ext.provision import registry
+from sky_ext.provision.offers import Feature
 from tests.fakes import cloud as fakes
 from tests.fakes.sites import as_cloud
 from tests.fakes.waiting import eventually
@@ -18,7 +20,12 @@ CLOUDS = ["local", *fakes.names()]
 
 
 def capabilities(place):
-    return registry.load(as_cloud.provisioner(place), Config()).capabilities
+    declared = registry.load(as_cloud.provisioner(place), Config()).capabilities
+    if place != "k8s_plain":
+        return declared
+    # Its offers lack these, and their reason names this setting.
+    no_stop = dict.fromkeys((Feature.STOP, Feature.SELF_STOP), "workdir_claim")
+    return replace(declared, lacks={**declared.lacks, **no_stop})
 
 
 def _fitting(places, having=None, lacking=None, rented=False):
@@ -36,6 +43,13 @@ def _fitting(places, having=None, lacking=None, rented=False):
 def every_cloud(**needs):
     """Run a scenario on each cloud whose declared capabilities call for it."""
     return pytest.mark.parametrize("trial", _fitting(CLOUDS, **needs), indirect=True)
+
+
+def every_cloud_and_pod(rented=False, **needs):
+    """Run it on Kubernetes too, whose pods are whole containers although they are free."""
+    pods = [pytest.param(each, marks=pytest.mark.full) for each in _fitting(as_cloud.PODS, **needs)]
+    clouds = _fitting(CLOUDS, rented=rented, **needs)
+    return pytest.mark.parametrize("trial", clouds + pods, indirect=True)
 
 
 def everywhere(in_ci=(), **needs):
@@ -95,8 +109,9 @@ class Trial:
     def __init__(self, cli, cloud):
         self.cli = cli
         self.cloud = cloud
-        self.capabilities = capabilities(cloud.name)
         self.is_site = isinstance(cloud, as_cloud.SiteCloud)
+        self.is_pod = isinstance(cloud, as_cloud.KubernetesCloud)
+        self.capabilities = capabilities(cloud.place if self.is_site else cloud.name)
         # An allocation whose machine goes off is taken away, as by a preemption.
         self.status_when_off = "DEGRADED" if self.capabilities.traits.queues else "STOPPED"
         # On a busy machine, a slow fake must not be left out of the plan.
@@ -141,8 +156,8 @@ class Trial:
         return [call for call in self.cloud.calls if call.kind == "create"]
 
     def until_back(self):
-        """Wait for a cluster whose machine has rebooted. On a site, the user must start it."""
-        if self.is_site:
+        """Wait for a cluster whose machine has rebooted. On a host, the user must start it."""
+        if self.is_site and not self.is_pod:
             eventually(lambda: self.status() == self.status_when_off, explain=self.row)
             self.run("start")
         eventually(lambda: self.status() == "UP", explain=self.row)

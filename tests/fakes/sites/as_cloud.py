@@ -1,6 +1,6 @@
 """A site with as much of a fake cloud's interface as the scenario table and the matrix use.
 
-Another user has GPU 0 of every machine at all times, so no job of ours may be given that one.
+Where jobs share a machine, another user has its GPU 0 at all times, so none of ours may get that.
 """
 
 import contextlib
@@ -11,7 +11,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tests.fakes import gpu
+from tests.fakes.faults import Call
 from tests.fakes.sites.host import H100, HOME, USER_ID, Host
+from tests.fakes.sites.kubernetes import KubernetesSite
+from tests.fakes.sites.kubernetes.pods import Pod, Pods
 from tests.fakes.sites.site import KINDS
 from tests.fakes.sites.slurm import CPUS, GPUS, SlurmSite, trackers
 from tests.fakes.sites.ssh import SshSite
@@ -19,8 +22,11 @@ from tests.fakes.waiting import eventually
 
 ROOT = f"{HOME}/.sky-ext-nodes"
 TAKEN = 0
-NOTICE = 30  # Slurm gives so many seconds at a preemption, as the fake clouds do.
-PLACES = [*(f"ssh_{kind}" for kind in KINDS), *(f"slurm_{tracker}" for tracker in trackers())]
+NOTICE = 30  # A site gives so many seconds at a preemption, as the fake clouds do.
+HOSTS = [*(f"ssh_{kind}" for kind in KINDS), *(f"slurm_{tracker}" for tracker in trackers())]
+# The first has root and no volume claim. The second has the workdir on a claim, and no root.
+PODS = ["k8s_plain", "k8s_claim"]
+PLACES = HOSTS + PODS
 
 
 def provisioner(place):
@@ -31,7 +37,9 @@ def provisioner(place):
 def build(place, **options):
     """Return a site that is not yet started, as a cloud."""
     name, _, variant = place.partition("_")
-    return {"ssh": SshCloud, "slurm": SlurmCloud}[name](variant, **options)
+    cloud = {"ssh": SshCloud, "slurm": SlurmCloud, "k8s": KubernetesCloud}[name](variant, **options)
+    cloud.place = place
+    return cloud
 
 
 @dataclass(unsafe_hash=True)
@@ -47,6 +55,8 @@ class Node:
 
 class SiteCloud:
     calls = ()
+    mounts = "~"  # A job may mount a bucket in this folder.
+    keeps_disks = True  # The files of a node outlast its preemption.
 
     def __init__(self, site):
         self.site, self.name = site, site.provisioner
@@ -57,10 +67,7 @@ class SiteCloud:
     def __enter__(self):
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.site)
-            for host in self.workers:
-                host.daemons = f"echo 30000 90 >{gpu.USE}/{TAKEN}\n{host.daemons}"
-                host.occupy(TAKEN, utilization=90, listed=False)
-            self._prepare()
+            self._prepare(stack)
             self._before = self.site.snapshot()
             self._exit = stack.pop_all()
         return self
@@ -86,6 +93,12 @@ class SiteCloud:
     def node_at(self, address):
         hosts = (host for host in self.workers if host.address == address)
         return next((Node("", host, host) for host in hosts), None)
+
+    def free_gpus(self, address):
+        """Each way in which CUDA_VISIBLE_DEVICES can name one GPU that is free for us there."""
+        host = self.node_at(address).machine
+        free = [index for index in range(len(host.gpus.cards)) if index != TAKEN]
+        return {name for index in free for name in (str(index), host.gpu_uuid(index))}
 
     def is_billing(self, node):
         """Whether it holds GPUs, which is what it costs here."""
@@ -123,8 +136,10 @@ class SiteCloud:
             with contextlib.suppress(OSError):
                 parent.rmdir()
 
-    def _prepare(self):
-        pass
+    def _prepare(self, stack):
+        for host in self.workers:
+            host.daemons = f"echo 30000 90 >{gpu.USE}/{TAKEN}\n{host.daemons}"
+            host.occupy(TAKEN, utilization=90, listed=False)
 
     def _reboot(self, host):
         host.reboot()
@@ -160,7 +175,8 @@ class SlurmCloud(SiteCloud):
         eventually(lambda: not victims <= {job.id for job in self.site.jobs()}, 120, self.site.log)
         return self.site.cancel(claim)
 
-    def _prepare(self):
+    def _prepare(self, stack):
+        super()._prepare(stack)
         for job in [self._take_gpu(host) for host in self.workers]:
             self._until_running(job)
 
@@ -180,6 +196,97 @@ class SlurmCloud(SiteCloud):
 
     def _until_running(self, job):
         eventually(lambda: self.site.state(job) == "RUNNING", explain=self.site.log)
+
+
+@dataclass(unsafe_hash=True)
+class PodNode:
+    id: str  # This is the name of its pod, and of its folder on the claim.
+    machine: Pod | None = field(compare=False)
+
+
+class KubernetesCloud(SiteCloud):
+    """A node is a pod that has not ended, or the folder that one has left on the claim."""
+
+    def __init__(self, variant, files=(), **options):
+        self.keeps_disks = variant == "claim"
+        self.mounts = "/var/tmp" if self.keeps_disks else "/mnt"
+        site = KubernetesSite(restricted=self.keeps_disks, pod_files=dict(files), **options)
+        super().__init__(site)
+        self.workers = site.nodes
+
+    def introduce(self, laptop):
+        claim = {"workdir_claim": "work"} if self.keeps_disks else {}
+        self.site.introduce(laptop, notice=f"{NOTICE}s", **claim)
+
+    @property
+    def calls(self):
+        return [Call("create pod", "create", request=each) for each in self._pods.created]
+
+    @property
+    def nodes(self):
+        pods = {pod.name: pod for pod in self._live() if not pod.name.endswith("-sweep")}
+        names = {*pods, *(folder.name for folder in self._on_claim(".sky-ext/*"))}
+        return [PodNode(name, pods.get(name)) for name in sorted(names)]
+
+    def node_at(self, address):
+        return (pod := self._pods.at(address)) and PodNode(pod.name, pod)
+
+    def free_gpus(self, address):
+        """A pod sees only the GPUs that it was granted, so with one, "all" is that one too."""
+        return {"0", "all"} if self._pods.at(address).gpu_count == 1 else set()
+
+    def is_billing(self, node):
+        return any(pod.host and pod.gpu_count for pod in self._live(node))
+
+    def holdings(self):
+        objects = [each for each in self.site.objects() if each not in self._furniture]
+        return objects + [f"the folder {each.name}" for each in self._on_claim(".sky-ext/*")]
+
+    def traces(self, *own):
+        left = [f"{each.name} is on the claim" for each in self._on_claim("*")]
+        for host in self.workers:
+            tasks = host.run("ctr -n k8s.io tasks list -q").split()
+            left += [f"{host.hostname} still has the container {each}" for each in tasks]
+        return super().traces(*own) + left
+
+    def stop_node(self, node):
+        """Its pod goes at once, with no grace period."""
+        for pod in self._live(node):
+            pod.kill()
+            self._pods.force_delete(pod.name)
+
+    def restart_node(self, node):
+        """The kubelet starts a container again when it is killed, and keeps the pod's volumes."""
+        for pod in self._live(node):
+            pod.kill()
+
+    def preempt(self, node, notice=0):
+        """With notice, its pod is evicted, as when a node is drained."""
+        if not notice:
+            return self.stop_node(node)
+        for pod in self._live(node):
+            self.site.evict(pod.name)
+            eventually(lambda pod=pod: not pod.running, 2 * NOTICE, self.site.log)
+        return None
+
+    def delete_node(self, node):
+        self.stop_node(node)
+        for folder in self._on_claim(f".sky-ext/{node.id}"):
+            shutil.rmtree(folder, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                folder.parent.rmdir()
+
+    def _prepare(self, stack):
+        self._claim = self.site.claim("work") if self.keeps_disks else None
+        self._furniture = self.site.objects()
+        self._pods = stack.enter_context(contextlib.closing(Pods(self.site)))
+
+    def _live(self, node=None):
+        live = [pod for pod in self._pods.now() if not pod.has_ended]
+        return [pod for pod in live if node is None or pod.name == node.id]
+
+    def _on_claim(self, pattern):
+        return _glob(self._claim, pattern) if self._claim else []
 
 
 def _glob(folder, *patterns):

@@ -4,7 +4,6 @@ import collections
 import re
 import shlex
 
-from tests.fakes.sites.as_cloud import TAKEN
 from tests.promises.matrix.outputs import ORIGINAL
 from tests.promises.matrix.scene import API_TOKEN
 from tests.promises.matrix.witness import author
@@ -100,11 +99,9 @@ def wrong_gpus(scene):
     """List the runs on a site that had anything but one GPU which was theirs alone."""
     problems = []
     for run in (run for run in scene.witness.runs if run.secret):
-        host = scene.cloud.node_at(run.address).machine
-        free = [index for index in range(len(host.gpus.cards)) if index != TAKEN]
-        names = {name for index in free for name in (str(index), host.gpu_uuid(index))}
-        if len(run.gpus) != 1 or not run.gpus <= names:
-            problems.append(f"{run.job} was given the GPUs {sorted(run.gpus)}, of {free} free")
+        free = scene.cloud.free_gpus(run.address)
+        if len(run.gpus) != 1 or not run.gpus <= free:
+            problems.append(f"{run.job} was given the GPUs {sorted(run.gpus)}, of {sorted(free)}")
         sharers = (other.job for other in run.beside if other.gpus & run.gpus)
         problems += [f"{run.job} was given the GPU of {job}" for job in sharers]
     return problems

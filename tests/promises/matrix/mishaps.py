@@ -123,12 +123,19 @@ def loss_after_end(scene, kind):
     """The machine goes after the job has ended, and before this computer has heard of that."""
     with asleep_at_the_end(scene, kind):
         scene.lose_machines()
+        scene.lose_outcome(kind.submissions[-1].jobs[-1])
         scene.return_capacity()
 
 
 def loss_in_transfer(scene, kind):
     rent_spot(scene)
-    wire = during_transfer(scene, kind.next_jobs()[-1], scene.lose_machines)
+    job = kind.next_jobs()[-1]
+
+    def lose():
+        scene.lose_machines()
+        scene.lose_outcome(job)
+
+    wire = during_transfer(scene, job, lose)
     work, gate = submit_until("run", scene, kind)
     gate.opened.set()
     scene.wait(lambda: wire.tripped.is_set() or work.command.ended, "the transfer")

@@ -91,9 +91,13 @@ IMPOSSIBLE = {
     },
     "Other jobs share all that is outside a node's home there, so such a result is refused.": {
         "output": ["absolute"],
-        "cloud": as_cloud.PLACES,
+        "cloud": as_cloud.HOSTS,
     },
     "A host gives no notice.": {"cloud": _places("ssh"), "mishap": ["notice"]},
+    "Without a volume claim a pod cannot stop, so a stop and an idle stop are refused.": {
+        "cloud": ["k8s_plain"],
+        "mishap": ["sleeping_controller", "stop"],
+    },
     "There is no bucket to refuse a write.": {
         "output": ["nothing"],
         "mishap": _names(service_mishaps.REFUSALS),
@@ -155,13 +159,14 @@ def on_sites(table, provisioner):
 
 
 def quick_site_rows():
-    """Draw two jobs on SSH hosts and one on Slurm, with mishaps that need no long wait."""
+    """Draw two jobs on SSH hosts and one on each other site, with mishaps that need no wait."""
     dice = tiers.dice("quick sites")
     quick = ("twice", "loss_in_setup", "loss_in_run", "killed_controller", "cancel")
-    ssh, slurm = (
-        [row for row in on_sites(JOBS, name) if row.mishap in quick] for name in ("ssh", "slurm")
-    )
-    return dice.sample(ssh, 2) + dice.sample(slurm, 1)
+    return [
+        row
+        for name, count in {"ssh": 2, "slurm": 1, "k8s": 1}.items()
+        for row in dice.sample([e for e in on_sites(JOBS, name) if e.mishap in quick], count)
+    ]
 
 
 def quick_checkpoint_rows():

@@ -53,7 +53,7 @@ class Scene:
         if self.is_local:
             self.places = {"root": cli.folder, "mounts": "~"}
         elif self.is_site:
-            self.places["mounts"] = "~"
+            self.places["mounts"] = cloud.mounts
         else:
             self.watch_disks(cloud)
 
@@ -156,6 +156,13 @@ class Scene:
                 (take_away or self.cloud.preempt)(node)
                 self.lost_machines.append(node)
 
+    def lose_outcome(self, job):
+        """Where a lost machine takes its disk along, excuse what only that disk could show."""
+        if self.is_site and not self.cloud.keeps_disks:
+            run, files = self.witness.runs_of(job)[-1], self.delivered().values()
+            run.lost = run.unrecorded = True
+            run.finished = run.finished and all(each in files for each in run.files.values())
+
     def return_capacity(self):
         """Let the machines that were taken away start again when they are asked to."""
         for node in self.lost_machines:
@@ -186,10 +193,11 @@ class Scene:
         self.search("the destination's", self.delivered(), self.secrets | self.tokens)
         for key, text in (self.store.files(BUCKET) or {}).items():
             self.search("the bucket's", {key: text.encode()}, self.secrets | self.tokens)
-        for cloud in self.cli.clouds:
+        for cloud in [*self.cli.clouds, *[self.cloud] * self.is_site]:
             for call in cloud.calls[:]:
                 sent = {call.name: repr(call.request).encode()}
                 self.search("the call", sent, TASK_SECRETS | self.tokens)
+        for cloud in self.cli.clouds:
             for node in list(cloud.nodes):
                 self._search_machine(cloud, node.machine)
         for host in self.cloud.site.machines if self.is_site else ():

@@ -94,6 +94,7 @@ def test_each_provisioner_of_own_machines_meets_every_value_and_kind_of_site(tab
 
     assert met["slurm"] == values | {f"slurm_{tracker}" for tracker in sites.trackers()}
     assert met["ssh"] == values - {"notice"} | {f"ssh_{kind}" for kind in sites.KINDS}
+    assert met["k8s"] == values | {"absolute"} & {*table["output"]} | {"k8s_plain", "k8s_claim"}
 
 
 def test_a_sample_has_every_value_and_varies_with_the_seed_alone(monkeypatch):

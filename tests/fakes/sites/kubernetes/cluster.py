@@ -15,6 +15,7 @@ from tests.fakes.machine import Disk
 from tests.fakes.sites import cgroups
 from tests.fakes.sites.host import H100, SILENCE, USER
 from tests.fakes.sites.kubernetes import machines, pod_images
+from tests.fakes.sites.kubernetes.pods import Pod
 from tests.fakes.sites.site import Site
 from tests.fakes.waiting import eventually
 
@@ -44,11 +45,14 @@ _numbers = itertools.count(1)
 class KubernetesSite(Site):
     provisioner, namespace = "k8s", "team"
 
-    def __init__(self, name="lab", nodes=2, **node_options):
-        """`node_options` are for every node. The last node has the taint of GPU nodes."""
+    def __init__(self, name="lab", nodes=2, restricted=False, **node_options):
+        """`node_options` are for every node. The last node has the taint of GPU nodes.
+
+        If `restricted`, the user's namespace is under that level of Pod Security.
+        """
         super().__init__(name=name, **{"gpus": GPUS} | node_options)
         self.nodes = []
-        self._count = nodes
+        self._count, self._restricted = nodes, restricted
         self._contexts = {name: self.namespace}
         self._laptops = []
 
@@ -144,12 +148,7 @@ class KubernetesSite(Site):
     def pod_path(self, pod, inside, namespace=None):
         """A file in a running pod's first container. Absolute symlinks do not follow."""
         found = self._get("pod", pod, "-n", namespace or self.namespace)
-        (node,) = (node for node in self.nodes if node.hostname == found["spec"]["nodeName"])
-        ids = {each["name"]: each["containerID"] for each in found["status"]["containerStatuses"]}
-        container = ids[found["spec"]["containers"][0]["name"]].rpartition("/")[2]
-        bundle = node.path(f"/run/containerd/io.containerd.runtime.v2.task/k8s.io/{container}")
-        pid = (bundle / "init.pid").read_text()
-        return node.path(f"/proc/{pid}/root") / str(inside).lstrip("/")
+        return Pod(self, found).path(inside)
 
     def reset(self):
         """Remove what tests have made, and mend the machines, so that the site is as new."""
@@ -164,7 +163,8 @@ class KubernetesSite(Site):
         for name in self._list("namespaces") - self._cluster_furniture:
             self._remove_namespace(name.partition("/")[2])
         self._empty(self.namespace, self._furniture)
-        self._add_namespace(self.namespace)  # A test may have changed it, or the user's Role.
+        # A test may have changed it, or the user's Role.
+        self._add_namespace(self.namespace, self._restricted)
         if added := self._list(CLUSTER_KINDS) - self._cluster_furniture:
             self.admin("delete", *added)
         for folder in self._volumes.path.iterdir():
@@ -187,7 +187,7 @@ class KubernetesSite(Site):
         with ThreadPoolExecutor() as threads:
             list(threads.map(lambda machine: machine.switch_on(), self.machines))
         self.apply(*_queueing())
-        self._add_namespace(self.namespace)
+        self._add_namespace(self.namespace, self._restricted)
         kinds = self.admin("api-resources", "--namespaced", "--verbs=list", "-oname").split()
         self._kinds = ",".join(kind for kind in kinds if kind.partition(".")[0] != "events")
         self._furniture = self._list(self._kinds)
@@ -200,6 +200,8 @@ class KubernetesSite(Site):
         self._exit.callback(self.registry.close)
         self._volumes = self._new_disk()
         self.control = self._keep(machines.ControlPlane(hostname=f"{self.name}-control"))
+        if self._relayed:
+            self.control.publish(machines.API_PORT)
         for number in range(1, self._count + 1):
             cgroup = cgroups.child(cgroups.unified(), "", f"{self._number}-node{number}")
             mounts = {"/run/cgroup": self._exit.enter_context(cgroup)}

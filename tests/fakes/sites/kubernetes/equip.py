@@ -21,7 +21,7 @@ def main(bundle):
     if facts["container-type"] != "container":
         return
     limits = find_limits(facts["sandbox-namespace"], facts["sandbox-name"], facts["container-name"])
-    lent = {path: path for path in json.loads(Path("/etc/site/shared").read_text())}
+    lent = json.loads(Path("/etc/site/lent").read_text())
     lent |= {"/proc/meminfo": "/run/meminfo", "/usr/local/bin/nproc": "/usr/local/bin/nproc"}
     lent["/sys/fs/cgroup"] = str(show_limits(limits, bundle / "limits"))
     if count := int(limits.get("nvidia.com/gpu", 0)):

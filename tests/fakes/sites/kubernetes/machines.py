@@ -3,7 +3,7 @@
 import base64
 import json
 import resource
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tests.fakes import prepare, registry, releases, tls
@@ -12,6 +12,8 @@ from tests.fakes.sites.kubernetes import pod_images
 
 ADMIN_TOKEN, USER_TOKEN = "token-of-the-admin", "token-of-the-user"
 VOLUMES = "/srv/volumes"
+API_PORT = 6443
+TASKS = "/run/containerd/io.containerd.runtime.v2.task/k8s.io"
 OWN_LABELS = [  # These are the ones that a kubelet gives its node.
     "kubernetes.io/hostname",
     *(f"{beta}kubernetes.io/{fact}" for beta in ("", "beta.") for fact in ("arch", "os")),
@@ -141,6 +143,8 @@ KUBELET = {
 def kubeconfig(control, token, contexts, name="lab"):
     """`contexts` gives each context's namespace, and the first is the current one."""
     cluster = {"server": control.url, "certificate-authority-data": control.authority}
+    if token == USER_TOKEN and (relay := control.published.get(API_PORT)):
+        cluster |= {"server": "https://{}:{}".format(*relay), "tls-server-name": control.address}
     return {
         "apiVersion": "v1",
         "kind": "Config",
@@ -182,16 +186,16 @@ class ControlPlane(_Member):
 
     def __post_init__(self):
         super().__post_init__()
-        self.url = f"https://{self.address}:6443"
-        self._certificate = tls.ca_file("kubernetes", self.address)
-        self.authority = base64.b64encode(self._certificate.read_bytes()).decode()
+        self.url = f"https://{self.address}:{API_PORT}"
+        self.certificate = tls.ca_file("kubernetes", self.address)
+        self.authority = base64.b64encode(self.certificate.read_bytes()).decode()
         self.daemons = CONTROL_PLANE.format(address=self.address, token=ADMIN_TOKEN)
         self.admin_config = json.dumps(kubeconfig(self, ADMIN_TOKEN, {"admin": "default"}))
 
     def _image(self):
         files = {
-            "ca.pem": self._certificate.read_text(),
-            "key.pem": self._certificate.with_name("key.pem").read_text(),
+            "ca.pem": self.certificate.read_text(),
+            "key.pem": self.certificate.with_name("key.pem").read_text(),
             "tokens": f"{ADMIN_TOKEN},admin,1,system:masters\n{USER_TOKEN},{USER},2\n",
             "admin": self.admin_config,
         }
@@ -204,6 +208,7 @@ class Node(_Member):
     memory_gb: float = 256
     pod_range: str = ""
     taints: tuple[dict, ...] = ()
+    pod_files: dict[str, str] = field(default_factory=dict)  # Every container has these.
 
     def join(self, control, nodes, registry_url):
         """Write the node's settings, which need the addresses of the whole site."""
@@ -216,10 +221,12 @@ class Node(_Member):
             seeds=" ".join(pod_images.SEEDS),
             marker=pod_images.MARKER,
         )
+        lent = {path: f"/etc/site/pod-files{path}" for path in self.pod_files}
         self.files = {
             "/etc/site/node": script,
             "/etc/site/equip.py": Path(__file__).with_name("equip.py").read_text(),
-            "/etc/site/shared": json.dumps([*map(str, self.shared)]),
+            "/etc/site/lent": json.dumps({str(path): str(path) for path in self.shared} | lent),
+            **{lent[path]: text for path, text in self.pod_files.items()},
             "/usr/local/sbin/runc": RUNC,
             "/etc/kubernetes/admin": control.admin_config,
             "/etc/kubernetes/kubelet": json.dumps(KUBELET | {"registerWithTaints": self.taints}),

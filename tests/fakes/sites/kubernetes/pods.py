@@ -1,0 +1,108 @@
+"""The pods of a namespace, seen from outside at far less cost than a run of kubectl."""
+
+import contextlib
+import http.client
+import json
+import shlex
+import socket
+import ssl
+import threading
+from pathlib import Path
+
+from tests.fakes import network
+from tests.fakes.sites.kubernetes import machines
+
+
+class Pods:
+    """It also remembers each pod that has ever been there."""
+
+    def __init__(self, site):
+        self.created = []  # These are the manifests, as the API first had them.
+        self._site = site
+        self._path = f"/api/v1/namespaces/{site.namespace}/pods"
+        self._tls = ssl.create_default_context(cafile=site.control.certificate)
+        self._by_address = {}
+        self._watch = self._request("GET", "?watch=1")
+        self._socket = self._watch.sock
+        self._thread = threading.Thread(target=self._follow, daemon=True)
+        self._thread.start()
+
+    def close(self):
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._thread.join()
+        self._watch.close()
+
+    def now(self):
+        return [Pod(self._site, each) for each in self._ask("GET")["items"]]
+
+    def at(self, address):
+        """Return the pod that has or had this address. None is given out twice in a test."""
+        known = self._by_address.get(address)
+        return next((pod for pod in self.now() if pod.address == address), known)
+
+    def force_delete(self, name):
+        self._ask("DELETE", f"/{name}?gracePeriodSeconds=0")
+
+    def _follow(self):
+        with contextlib.suppress(OSError, ValueError, http.client.HTTPException):
+            for event in map(json.loads, self._watch.getresponse()):
+                if event["type"] == "ADDED":
+                    self.created.append(event["object"])
+                if (pod := Pod(self._site, event["object"])).address:
+                    self._by_address[pod.address] = pod
+
+    def _ask(self, method, tail=""):
+        with contextlib.closing(self._request(method, tail)) as connection:
+            reply = connection.getresponse()
+            assert reply.status in (200, 404), reply.read()
+            return json.load(reply)
+
+    def _request(self, method, tail):
+        connection = http.client.HTTPSConnection(
+            self._site.control.address, machines.API_PORT, context=self._tls
+        )
+        with network.inside():
+            headers = {"Authorization": f"Bearer {machines.ADMIN_TOKEN}"}
+            connection.request(method, self._path + tail, headers=headers)
+        return connection
+
+
+class Pod:
+    """One pod as it was at some moment, with as much of a machine's interface as fits."""
+
+    def __init__(self, site, manifest):
+        self.manifest, self.name = manifest, manifest["metadata"]["name"]
+        spec, status = manifest["spec"], manifest["status"]
+        self.address = status.get("podIP")
+        self.host = next((e for e in site.nodes if e.hostname == spec.get("nodeName")), None)
+        self.has_ended = status["phase"] in ("Succeeded", "Failed")
+        first = spec["containers"][0]
+        self.gpu_count = int(first["resources"].get("limits", {}).get("nvidia.com/gpu", 0))
+        ids = {e["name"]: e.get("containerID", "") for e in status.get("containerStatuses", ())}
+        self._container = ids.get(first["name"], "").rpartition("/")[2]
+
+    @property
+    def running(self):
+        """Whether the container that it had then is alive now."""
+        with contextlib.suppress(OSError):
+            return self.path("/proc/1").exists()
+        return False
+
+    def path(self, inside):
+        return self.host.path(f"/proc/{self._pid()}/root") / str(inside).lstrip("/")
+
+    def run(self, script):
+        """Run a shell script as root in its container, and return the output."""
+        enter = f"nsenter --target {self._pid()} --mount --net --pid --root --wd"
+        return self.host.run(f"{enter} sh -c {shlex.quote(script)}")
+
+    def kill(self):
+        """End its container at once, as the kernel does when memory runs out."""
+        with contextlib.suppress(OSError):
+            self.host.run(f"kill -9 {self._pid()}", check=False)
+
+    def _pid(self):
+        if not self._container:
+            raise FileNotFoundError(f"{self.name} has no container yet.")
+        return self.host.path(Path(machines.TASKS, self._container, "init.pid")).read_text()
