@@ -42,6 +42,7 @@ bench: dev
 	$(ROOT) $(BIN)/python -m benchmarks.commands
 	$(ROOT) $(BIN)/python -m benchmarks.clouds
 	$(ROOT) $(BIN)/python -m benchmarks.own_machines
+	$(ROOT) $(BIN)/python -m benchmarks.kubernetes
 	$(ROOT) $(BIN)/python -m benchmarks.growth
 	$(ROOT) $(BIN)/python -m benchmarks.transfer
 	$(ROOT) $(BIN)/python -m benchmarks.race

@@ -55,14 +55,19 @@ def _search(place: Place, settings: Settings, request: OfferRequest) -> _Search:
     options = settings.options(place.context)
     needs = [account.NEEDED, *([account.FOR_A_CLAIM] if options.workdir_claim else [])]
     needs += [account.FOR_A_LOGIN] if Feature.PRIVATE_IMAGE in request.needs else []
-    wants_gpus = request.gpu_count != 0
-    listing = parallel.Started(lambda: _machines(place) if wants_gpus else None)
-    account.require(place, account.rules_in(place), *needs)
     claims = {path: volumes.claim_name(each, place) for path, each in request.volumes.items()}
-    for claim in {*claims.values(), options.workdir_claim}:
-        if claim and not request.prices_only:
-            volumes.check_claim(place, claim, request.num_nodes)
-    return _Search(place, settings, options, request, listing.result(), claims)
+
+    def look() -> list[Machine] | None:
+        return _machines(place) if request.gpu_count != 0 else None
+
+    def check() -> None:
+        account.require(place, account.rules_in(place), *needs)
+        for claim in {*claims.values(), options.workdir_claim}:
+            if claim and not request.prices_only:
+                volumes.check_claim(place, claim, request.num_nodes)
+
+    machines, _ = parallel.map_all(lambda ask: ask(), (look, check))
+    return _Search(place, settings, options, request, machines, claims)
 
 
 def _machines(place: Place) -> list[Machine] | None:
