@@ -24,6 +24,8 @@ class Route:
     to_storage: tuple[str, ...] = ()
     channels: int = 1  # A large transfer may run this many commands at once.
     hint: str = ""  # This says what to do when the command gets no answer.
+    # The further commands of a large transfer try this first. It is faster, and may not work.
+    for_bulk: tuple[str, ...] = ()
 
     @classmethod
     def here(cls, folder: str) -> Route:

@@ -10,7 +10,7 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -139,8 +139,16 @@ def connect(
     if (channels := login.route.channels if login.route else MAX_CHANNELS) > 1:
         agent.channels = channels
         proven = replace(login, addresses=login.addresses[:1])
-        agent.connect_again = partial(connect, label, proven, key_path, proxy)
+        agent.connect_again = partial(_connect_for_bulk, label, proven, key_path, proxy)
     return agent
+
+
+def _connect_for_bulk(label: str, login: Login, key_path: Path, proxy: str | None) -> Agent:
+    if login.route and login.route.for_bulk:
+        faster = replace(login, route=replace(login.route, command=login.route.for_bulk))
+        with suppress(NodeUnreachable):
+            return connect(label, faster, key_path, proxy)
+    return connect(label, login, key_path, proxy)
 
 
 def start(

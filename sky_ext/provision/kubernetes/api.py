@@ -137,6 +137,13 @@ class Place:
         where = (f"--namespace={self.namespace}", "exec", "-i", "--quiet", "-c", CONTAINER, pod)
         return (*self.kubectl, *where, "--", "sh", "-c", script)
 
+    def bulk_entrance(self, pod: str, script: str) -> tuple[str, ...]:
+        """Return `entrance` over SPDY, which some proxies refuse.
+
+        The API server passes that on as it is, whereas it has to translate a WebSocket.
+        """
+        return ("env", "KUBECTL_REMOTE_COMMAND_WEBSOCKETS=false", *self.entrance(pod, script))
+
     def run(self, pod: str, script: str, stdin: bytes, timeout: float) -> str:
         """Run a script that must succeed in a pod, and return its output."""
         return self._checked(_run(self.entrance(pod, script), stdin, timeout)).decode(
