@@ -353,7 +353,7 @@ def _say_cancelled(jobs: Sequence[api.ManagedJob]) -> int:
     show_warnings(jobs)
     if left := [job for job in jobs if not job.status.is_final]:
         terminal.warn(
-            f"The end of {named([job.id for job in left])} is not confirmed, so a machine may be "
-            f"billing. The controller keeps at it. {left[0].details}"
+            f"The end of {named([job.id for job in left])} is not confirmed, so a machine may "
+            f"still run. The controller keeps at it. {left[0].details}"
         )
     return int(bool(left))

@@ -161,7 +161,8 @@ def start(patterns: tuple[str, ...], everything: bool, yes: bool, **options: Any
             name, secrets=secrets, limits=limits, setup=setup, retry_until_up=retry, report=report
         )
         if result.job and result.job.exit_code:
-            hint = f"It is billing. See `sky-ext logs {name} {result.job.id}`."
+            state = "is billing" if sky_ext.status([name])[0].hourly_cost else "keeps running"
+            hint = f"It {state}. See `sky-ext logs {name} {result.job.id}`."
             raise SkyExtError(f"{name} is up, but {result.job.reason}.", hint)
         if (cluster := sky_ext.status([name])[0]).queued_since:
             return f"{name} is {cluster.reason}."

@@ -99,7 +99,7 @@ def apply(
         terminal.print_json(asdict(found))
     terminal.say(f"Pool {name}, version {found.version}, aims at {found.target} workers.")
     rows = [("Send it a job:", f"sky-ext jobs launch --pool {name} FILE")]
-    terminal.hints([*rows, ("End the bill:", f"sky-ext jobs pool down {name}")])
+    terminal.hints([*rows, ("Delete its workers:", f"sky-ext jobs pool down {name}")])
     return 0
 
 
@@ -187,7 +187,7 @@ def down(patterns: tuple[str, ...], everything: bool, yes: bool) -> int:
             terminal.warn(f"The pool {name} is closed, but not all of its workers are deleted.")
         elif not is_gone:
             left.append(name)
-            terminal.warn(f"Workers of {name} may be billing. The controller keeps deleting them.")
+            terminal.warn(f"Workers of {name} may still run. The controller keeps deleting them.")
         else:
             terminal.say(f"Pool {name} is deleted.")
     return int(bool(left))

@@ -247,7 +247,7 @@ def _replace_replica(names: Sequence[str], replica: int, yes: bool) -> int:
         terminal.confirm(f"Replace replica {replica} of {names[0]}?")
     sky_ext.serve_down(names[0], replica=replica)
     terminal.say(
-        f"Replica {replica} is deleted once it has finished its requests. Until then, it bills "
+        f"Replica {replica} is deleted once it has finished its requests. Until then, it runs "
         "beside its replacement."
     )
     return 0
@@ -298,7 +298,10 @@ def _say_next_steps(service: Service) -> None:
         [
             ("Call it:", f"curl{header if service.auth == 'token' else ''} {service.endpoint}"),
             ("Watch it:", f"sky-ext serve status {name}"),
-            ("End the bill:", f"sky-ext serve down {name}"),
+            (
+                "End the bill:" if service.hourly_cost else "Remove it:",
+                f"sky-ext serve down {name}",
+            ),
         ]
     )
 

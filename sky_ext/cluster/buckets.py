@@ -301,9 +301,10 @@ def save(nodes: Fleet, config: Config, force: bool, report: Report) -> None:
         report(Notice(message, warning=True))
     elif problems:
         secrets = "".join(f" --secret {secret}" for secret in nodes.rental.secrets_needed)
+        still = "" if nodes.rental.is_free else ", and still bills"
         raise AtRisk(
             message,
-            f"It is kept, and still bills. `sky-ext start {name}{secrets}`, or a launch "
+            f"It is kept{still}. `sky-ext start {name}{secrets}`, or a launch "
             "with those buckets, saves them, and `sky-ext download` fetches them. To go ahead "
             "without them, add --force.",
         )

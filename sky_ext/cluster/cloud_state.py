@@ -14,6 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from sky_ext import errors, shell_keys
+from sky_ext.cluster import messages
 from sky_ext.config import Config, reader
 from sky_ext.provision import registry
 from sky_ext.provision.instances import CloudCluster, InstanceState, InstanceStatus, PartlyListed
@@ -184,7 +185,7 @@ def confirm_account(rental: Rental, cloud: Cloud, account: str | None = None) ->
     if not seen:
         raise errors.AccountMismatch(
             f"The present {cloud.title} credentials cannot see the account that launched "
-            f"{rental.name!r}, so it may still be billing.",
+            f"{rental.name!r}, so it may still {messages.risk(rental)}.",
             "Switch back to that account. If you know that the cluster is gone, forget it with "
             f"`sky-ext down --purge {rental.name}`.",
         )

@@ -194,7 +194,8 @@ class Connector:
             except BootFailed as failure:
                 raise _cannot_boot(failure.message) from failure
             for rank in range(self.nodes.rental.num_nodes):
-                text = "waiting for SSH" if rank in failures else "connected"
+                what = "its agent" if self.nodes.rental.nodes[rank].login.route else "SSH"
+                text = f"waiting for {what}" if rank in failures else "connected"
                 self.report(NodeProgress(names.label(rank), text))
             if not failures:
                 return

@@ -201,6 +201,9 @@ def record_addresses(rental: Rental, cloud: Cloud, info: ClusterInfo) -> Rental:
     known = {node.instance_id: node for node in rental.nodes}
     wrapped = container.is_needed(rental.request, cloud)
     nodes = [_node(each, known.get(each.instance_id), wrapped) for each in info.instances]
+    for node, each in zip(nodes, info.instances, strict=True):
+        if each.has_open_ports:
+            node.ports = {port: (each.internal_ip, port) for port in rental.request.ports}
     return rentals.located(rental, nodes, info.envs)
 
 

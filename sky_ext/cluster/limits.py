@@ -50,7 +50,8 @@ def merge_limits(
             return None
         raise errors.Unsupported(
             f"Cluster {rental.name!r} cannot enforce these limits. {reason}",
-            f"Its limits are unchanged. `sky-ext down {rental.name}` ends its bill.",
+            f"Its limits are unchanged. `sky-ext down {rental.name}` ends "
+            f"{'it' if rental.is_free else 'its bill'}.",
         )
     check_not_used_up(rental, limits)
     check_within_deadline(rental, limits, config)

@@ -68,6 +68,11 @@ def unenforced(rental: Rental) -> str:
     return "its limits are not enforced, since it cannot end its own bill"
 
 
+def risk(rental: Rental) -> str:
+    """Say what a rental "may" do whose end is not confirmed."""
+    return "hold GPUs" if rental.is_free else "be billing"
+
+
 def of_wait(wait: CapacityWait) -> str:
     """Say what a launch waits for, and when it tries next."""
     left = wait.next_try - time.time()

@@ -157,7 +157,7 @@ def in_listing(listing: AccountListing, known: Collection[str] | None) -> list[O
     cloud = listing.cloud
     things: list[tuple[str, CloudCluster | Volume]] = list(listing.clusters.items())
     listed = []
-    if cloud.has("list_volumes"):
+    if cloud.has("list_volumes") and not cloud.traits.is_free:  # We make none on those.
         # A key that may not list volumes cannot have made one, and must still see its machines.
         with suppress(errors.CredentialsRejected):
             listed = cloud.optional.list_volumes(cloud.settings)

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from sky_ext import errors, parallel, waiting
-from sky_ext.cluster import cloud_state, kept_jobs, traffic
+from sky_ext.cluster import cloud_state, kept_jobs, messages, traffic
 from sky_ext.cluster.connect import progress_of
 from sky_ext.cluster.limits import ended_meter
 from sky_ext.config import Config
@@ -109,9 +109,11 @@ def clear_race_losers(name: str, config: Config, report: Report) -> None:
     await_creates(name)
     if found := [each for each in rentals.race_losers(name) if not keeps_place(each)]:
         report(Step(f"Deleting what the last race for {name} left"))
-        for outcome in parallel.attempt_all(lambda rental: delete_unclaimed(rental, config), found):
+        outcomes = parallel.attempt_all(lambda rental: delete_unclaimed(rental, config), found)
+        for rental, outcome in zip(found, outcomes, strict=True):
             if isinstance(outcome, errors.CloudError | errors.PluginError):
-                report(Notice(f"One may still be billing. {outcome.message}", warning=True))
+                text = f"One may still {messages.risk(rental)}. {outcome.message}"
+                report(Notice(text, warning=True))
             elif outcome:
                 raise outcome
 

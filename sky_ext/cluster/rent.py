@@ -280,7 +280,7 @@ def _delete_attempt(rental: Rental, cloud: Cloud, report: Report, cause: BaseExc
         failure = errors.TeardownIncomplete(
             f"The launch failed: {messages.of_error(cause)}.\nIts clean-up is not confirmed: "
             f"{error.message}",
-            f"Something may be billing, so {rental.name!r} stays in `sky-ext status`. Run "
+            f"Something may {messages.risk(rental)}, so {rental.name!r} stays in `sky-ext status`. Run "
             f"`sky-ext down {rental.name}`.",
         )
         if isinstance(cause, errors.LoginNeeded):
@@ -472,6 +472,6 @@ def _stop_again(rental: Rental, note: str, config: Config, report: Report) -> No
         report(Notice(f"{name} is stopped again, and its disk is kept."))
     except errors.CloudError as error:
         rentals.degraded(rental, note)
-        text = f"Stopping {name} again failed, so it may be billing: {error.message}"
+        text = f"Stopping {name} again failed, so it may {messages.risk(rental)}: {error.message}"
         login = f" {error.hint}\n" if error.obstacle == "credentials" else " "
         report(Notice(f"{text}{login}Run `sky-ext stop {name}`.", warning=True))

@@ -361,7 +361,7 @@ def _tell_nodes(nodes: Fleet, force: bool, report: Report) -> None:
 def _stop_orphan(name: str, config: Config, has_state: bool, report: Report) -> None:
     """Stop the orphan that the name selects."""
     orphan, cluster = _stoppable_orphan(name, config, has_state, report)
-    with _naming_the_bill(name):
+    with _naming_the_bill(name, not orphan.cloud.traits.is_free):
         release.stop_unrecorded(cluster, orphan.cloud, config.provision_timeout, report)
     who = "the computer that launched it"
     who = who if orphan.cloud.traits.is_free else f"{orphan.cloud.title}'s console, or {who},"

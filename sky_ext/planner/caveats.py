@@ -75,7 +75,7 @@ def annotated(choice: Choice, cloud: Cloud, launch: Circumstances) -> Choice:
         *_traffic(choice, limits),
         *_halting(choice, cloud, limits, launch.purpose),
         *bucket_notes,
-        *(_stopping(cloud, launch) if is_limited else ()),
+        *(_stopping(cloud, offer, launch) if is_limited else ()),
     ]
     if choice.labels and (reason := cloud.lacks(Feature.LABELS, offer)):
         notes.append(f"The labels are ignored. {reason}")
@@ -226,6 +226,9 @@ def offers_keeping_results(
     """Keep the offers whose autodown can keep unfetched results, or raise `Unsupported`."""
     if not (features := result_needs(task, limits)):
         return offers
+    # A node that cannot stop waits for the fetch, which costs nothing here. A deadline would not.
+    if cloud.traits.is_free and limits.max_duration is None:
+        return offers
 
     def lack(offer: Offer) -> str | None:
         # The user has accepted that it never deletes itself.
@@ -239,10 +242,10 @@ def offers_keeping_results(
     raise Unsupported(f"{cause} {lack(offers[0])}", _USE_A_BUCKET)
 
 
-def _stopping(cloud: Cloud, launch: Circumstances) -> Iterator[str]:
+def _stopping(cloud: Cloud, offer: Offer, launch: Circumstances) -> Iterator[str]:
     """Yield the notes on what is at stake when a limit stops the machine."""
     has_results, deletes = bool(launch.task.local_results), launch.limits.down
-    if deletes and has_results:
+    if deletes and has_results and not cloud.lacks(Feature.STOP, offer):
         bills = "" if cloud.traits.is_free else ", and its disk bills"
         yield f"With unfetched results, it stops in place of deleting{bills}."
     may_strand = Feature.STOP in cloud.capabilities.caveats and not cloud.traits.is_free

@@ -88,6 +88,7 @@ class InstanceInfo:
     folder: str | None = None  # short for `route=Route.here(folder)`
     route: Route | None = None  # set in place of `ssh` when a command reaches the node
     devices: tuple[str, ...] | None = None  # its GPUs, as CUDA_VISIBLE_DEVICES has them; None: all
+    has_open_ports: bool = False  # every port is reached at `internal_ip`, so `ports` is not needed
 
     def __post_init__(self) -> None:
         if self.folder and not self.route:

@@ -221,8 +221,10 @@ class Section(Form):
         keys: Mapping[str, Key],
         misplaced: Mapping[str, str] | None = None,
         others: Form | None = None,
+        canonical: Callable[[str], str] = str,
     ) -> None:
         self.keys = keys
+        self.canonical = canonical  # It turns other spellings of a key into the known one.
         self.misplaced = misplaced or {}  # It maps an unknown key to its fix.
         self.others = others
 
@@ -231,7 +233,8 @@ class Section(Form):
     ) -> Fields:
         fields = Fields(node.line, place)
         for key, child in value.items():
-            form = self.keys[key].form if key in self.keys else self.others
+            known = self.keys.get(self.canonical(key))
+            form = known.form if known else self.others
             if form is None:
                 report.problem(child.line, *self.unknown_key(key, place))
             elif child.value is not None:

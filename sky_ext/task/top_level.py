@@ -36,20 +36,20 @@ _FILLED_KEYS = (
 _NO_ESTIMATES = "Data transfer is not part of the price."
 _NO_KWARGS = "Use image_id, disk_size, ports, envs and setup in its place."
 # A kubeconfig can name any program for kubectl to run on this computer.
-_KUBERNETES = Settings(
-    dict.fromkeys(
-        ("kubeconfig", "pinned"), refused("Set KUBECONFIG, or kubeconfig in config.yaml.")
-    )
-)
+_NO_KUBECONFIG = "Set KUBECONFIG, or kubernetes.kubeconfig in config.yaml."
 _CONFIG = Section(
     {
         "hooks": refused(NO_HOOKS),
         "vast": Key(Settings({"create_instance_kwargs": refused(_NO_KWARGS)}), "Vast's settings."),
-        **dict.fromkeys(("kubernetes", "k8s"), Key(_KUBERNETES, "The settings for Kubernetes.")),
+        "k8s": Key(
+            Settings(dict.fromkeys(("kubeconfig", "pinned"), refused(_NO_KUBECONFIG))),
+            "The settings for Kubernetes.",
+        ),
         "docker": ignored("Containers start with all GPUs and with no further options."),
         "nvidia_gpus": ignored("The GPUs' settings, such as ECC, stay as the cloud set them."),
     },
     others=Settings(),
+    canonical=names.cloud,
 )
 
 TASK_KEYS = {

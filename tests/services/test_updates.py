@@ -51,7 +51,7 @@ def test_a_bad_update_shows_its_log_and_leaves_the_old_version_serving(cli, web)
     for said in (
         "no such model",
         "Version 2 was given up",
-        "No replica of version 2 runs any more. Version 1 goes on serving, and the service bills $",
+        "No replica of version 2 runs any more. Version 1 goes on serving. ",
     ):
         assert said in result.stderr
     assert (failures(outcomes), words(outcomes)) == ([], ["one"])

@@ -111,7 +111,7 @@ def _kind(labels: Mapping[str, str], resource: str) -> GpuKind:
 def _models(name: str) -> tuple[Gpu, ...]:
     """Return the models that a whole name may stand for. L40 is never L4."""
     name = _GOOGLES_NAMES.get(name, re.sub("(?i)nvlink", "SXM", name))
-    for spelling in (name, re.sub("(?i)[-_]?SXM", "", name)):
+    for spelling in (name, name.replace("SXM", "SXM5"), name.replace("SXM", "")):
         try:
             return gpus.select(Accelerator(spelling))
         except errors.TaskError:

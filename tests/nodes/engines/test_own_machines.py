@@ -1,4 +1,4 @@
-"""Real PyTorch on real OpenSSH hosts and real Slurm, as a user who is not root."""
+"""Real PyTorch on real OpenSSH hosts, Slurm and Kubernetes, mostly as a user who is not root."""
 
 import re
 import shutil
@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.fakes import prepare
-from tests.fakes.sites import as_cloud
+from tests.fakes.sites import KubernetesSite, as_cloud
 from tests.fakes.waiting import eventually
 from tests.nodes.engines.conftest import ENGINES
 from tests.support.manual import ROOT
@@ -81,3 +81,23 @@ def test_a_job_outlasts_the_time_limit_and_has_the_same_weights(
     assert is_same
     jobs.until_over()
     assert_as_found(cloud)
+
+
+@pytest.mark.parametrize("restricted", [False, True], ids=["root", "restricted"])
+def test_torchrun_learns_what_neither_pod_could_alone(cli, start_site, restricted):
+    site = start_site(
+        KubernetesSite(shared=sorted({ENGINES, Path(sys.base_prefix)} - {Path("/usr")}))
+    )
+    site.new_namespace("research", restricted=restricted)
+    site.introduce(cli, namespace="research")
+    where = ("--infra", site.infra, "--gpus", "H100:4")
+
+    arguments = ("launch", "examples/torchrun.yaml", "-y", *where, *FLAGS)
+    result = cli.run(*arguments, cwd=ROOT, timeout=600)
+
+    learners = dict(re.findall(r"process (\d) of 2 on (\S+) learned \[1.0, 2.0\]", result.stdout))
+    pods = site.pods("research")
+    assert sorted(learners.values()) == [pod["metadata"]["name"] for pod in pods]
+    assert len({pod["spec"]["nodeName"] for pod in pods}) == 2
+    cli.run("down", "-y", "torchrun")
+    assert site.objects("research") == []
