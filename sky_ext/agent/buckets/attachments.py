@@ -22,7 +22,7 @@ from .mount import Mount
 from .rclone import Failure, Progress
 
 # It has each path's spec, and no credentials.
-_WRITTEN_BACK = f"{node.PERSISTENT_DIR}/buckets.json"
+WRITTEN_BACK = f"{node.PERSISTENT_DIR}/buckets.json"
 _PROBLEMS = f"{node.MEMORY}/bucket-problems"  # It has the problem of the latest try at each.
 _INTERVAL = f"{node.MEMORY}/bucket-interval"
 _TICK = 1.0
@@ -65,7 +65,7 @@ def attach(
 
 def attached() -> bool:
     """Tell whether anything on this node is written back."""
-    return os.path.exists(_WRITTEN_BACK)
+    return os.path.exists(WRITTEN_BACK)
 
 
 def flush(final: bool = True) -> list[str]:
@@ -111,9 +111,9 @@ def start_write_back() -> None:
 
 
 def written_back() -> list[Attachment]:
-    specs = node.load(_WRITTEN_BACK)
+    specs = node.load(WRITTEN_BACK)
     if specs is None and attached():
-        raise Refusal(f"{_WRITTEN_BACK} is damaged.", "Download your files, then remove it.")
+        raise Refusal(f"{WRITTEN_BACK} is damaged.", "Download your files, then remove it.")
     return [Attachment(spec) for spec in specs or ()]
 
 
@@ -398,7 +398,7 @@ def _place(
         bucket.upload_source(source, progress)
     if bucket.spec["mode"] == "COPY":
         return bucket.copy(progress)
-    node.save(_WRITTEN_BACK, [*others, bucket.spec])
+    node.save(WRITTEN_BACK, [*others, bucket.spec])
     node.save(_INTERVAL, interval)
     _note(bucket, "")
     try:
@@ -420,7 +420,7 @@ def _make_way(bucket: Attachment, busy: bool) -> list[dict[str, Any]]:
         raise Refusal(f"{old.path} is {old.url} for a job that has not ended.", hint)
     if old:
         old.remove()
-        node.save(_WRITTEN_BACK, others)
+        node.save(WRITTEN_BACK, others)
     links.make_room(bucket.path)
     if writes_back:
         bucket.check_is_empty()

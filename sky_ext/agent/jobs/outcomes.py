@@ -16,7 +16,7 @@ from .log_times import Timed
 
 STAGED = f"{node.PERSISTENT_DIR}/results"  # results.py keeps a folder here for each job.
 # Jobs whose results are not safe yet. It lasts, so that no later autodown takes them either.
-_UNCOLLECTED = f"{records.FOLDER}/uncollected"
+UNCOLLECTED = f"{records.FOLDER}/uncollected"
 # Each job's file is touched when a launcher asks for its outcome.
 _AWAITED = f"{node.MEMORY}/awaited"
 _FETCHING = f"{node.MEMORY}/fetching"
@@ -29,9 +29,9 @@ is_passive = False  # This process serves a collector, whose downloads are not a
 
 def expect(job_id: int, spec: dict[str, Any]) -> None:
     if spec["local_results"] or spec["bucket_results"]:
-        os.makedirs(_UNCOLLECTED, exist_ok=True)
+        os.makedirs(UNCOLLECTED, exist_ok=True)
         left = {"local": spec["local_results"], "buckets": spec["bucket_results"]}
-        node.save(f"{_UNCOLLECTED}/{job_id}", left)
+        node.save(f"{UNCOLLECTED}/{job_id}", left)
     if spec["awaited"]:
         _touch(f"{_AWAITED}/{job_id}")
 
@@ -42,7 +42,7 @@ def by_keys(keys: list[str]) -> dict[str, Any]:
     for key in keys:
         if job_id := node.load(f"{records.KEYS}/{key}"):
             _touch(f"{_AWAITED}/{job_id}")
-            job, left = records.get(job_id), node.load(f"{_UNCOLLECTED}/{job_id}") or {}
+            job, left = records.get(job_id), node.load(f"{UNCOLLECTED}/{job_id}") or {}
             unsaved = bool(left.get("buckets"))
             found[key] = {**job, "log_size": _log_size(job_id), "unsaved": unsaved}
     return found
@@ -125,7 +125,7 @@ def protect_disk(job_id: int) -> None:
 
 
 def uncollected() -> dict[int, dict[str, Any]]:
-    found = {job_id: node.load(f"{_UNCOLLECTED}/{job_id}") for job_id in numbered(_UNCOLLECTED)}
+    found = {job_id: node.load(f"{UNCOLLECTED}/{job_id}") for job_id in numbered(UNCOLLECTED)}
     return {job_id: left for job_id, left in found.items() if left}
 
 
@@ -134,7 +134,7 @@ def was_delivered(job_id: int) -> bool:
 
 
 def holds_results() -> bool:
-    return bool(numbered(_UNCOLLECTED) or numbered(STAGED))
+    return bool(numbered(UNCOLLECTED) or numbered(STAGED))
 
 
 def staging(job_id: int) -> AbstractContextManager[object]:
@@ -167,17 +167,17 @@ def wait(patience: float, may_take_long: bool) -> bool:
         if not (awaited or (to_fetch and now - last_sign < patience)):
             break
         time.sleep(0.1)
-    return not numbered(_UNCOLLECTED)
+    return not numbered(UNCOLLECTED)
 
 
 @contextmanager
 def _changing(job_id: int) -> Iterator[dict[str, Any]]:
     """Change what a job has left to do. Its staged results go once they are all safe."""
-    path = f"{_UNCOLLECTED}/{job_id}"
+    path = f"{UNCOLLECTED}/{job_id}"
     with node.locked("results"):
         yield (left := node.load(path) or {"local": [], "buckets": []})
         if any(left.values()):
-            os.makedirs(_UNCOLLECTED, exist_ok=True)
+            os.makedirs(UNCOLLECTED, exist_ok=True)
             node.save(path, left)
         else:
             node.remove(path)

@@ -2,6 +2,7 @@
 
 It brings the guard back, and stops the node if the guard is late or stays away. It runs under a
 user id of its own where `setpriv` allows that, so that killing all of root's processes spares it.
+A node that cannot stop is deleted, but for idleness only if none of its work can be unsaved.
 """
 
 from __future__ import annotations
@@ -12,6 +13,8 @@ import time
 from typing import Any
 
 from .. import node, programs, traits, waiting
+from ..buckets import attachments
+from ..jobs import outcomes
 
 # Its date says when the timer stopped the node.
 STOPPED_MARK = f"{node.PERSISTENT_DIR}/stopped-by-timer"
@@ -73,10 +76,13 @@ in_use() {
 ask() {
   (eval "$halt") || printf '%s\n' "$halt" | as 0 sh -s "$@"
 }
+may_hold_work() { set -- "$UNCOLLECTED"/*; [ -e "$1" ] || [ -e "$BUCKETS" ]; }
 halt_for() {
+  verb=$action
+  [ "$1" != idle ] || ! may_hold_work || verb=stop
   as "$OWNER" touch "$STOPPED"
   (echo "sky-ext: halting: $1 at $(date +%s)" >&3)
-  ask "$action" "$1" || ask stop "$1" || command -v curl ||
+  ask "$verb" "$1" || ask stop "$1" || command -v curl ||
     as 0 timeout 120 sh -c 'apt-get update; apt-get install -y curl || dnf install -y curl ||
       apk add curl'
   asked=$now
@@ -176,6 +182,8 @@ def start() -> None:
         "TIMER_PID": _TIMER_PID,
         "NAME": _NAME,
         "STOPPED": STOPPED_MARK,
+        "UNCOLLECTED": outcomes.UNCOLLECTED,
+        "BUCKETS": attachments.WRITTEN_BACK,
         "WHOLE": node.IS_WHOLE_TEST,
         "RESTORE": node.RESTORE_SCRIPT,
         "REVIVE": revive,

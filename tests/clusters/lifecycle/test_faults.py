@@ -140,3 +140,34 @@ def test_after_an_autodown_that_could_not_save_only_force_deletes_the_disk(trial
         assert (trial.node_ids(), trial.status()) == ([node.id], "STOPPED")
     trial.run("down", "--force")
     trial.assert_nothing_is_left()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("trial", ["k8s_plain"], indirect=True)
+@pytest.mark.usefixtures("served_rclone")
+def test_idleness_never_deletes_unsaved_files_where_a_node_cannot_stop(trial, store):
+    store.put("runs", {"last.pt": "old\n"})
+    store.refuse_writes()
+    trial.launch(
+        check=False,
+        run="echo new >~/out/last.pt",
+        file_mounts={"~/out": mounted("s3://runs") | {"mode": "MOUNT_CACHED"}},
+        resources={"autostop": {"idle_minutes": "1s", "down": True}},
+        **store.variables,
+    )
+    (node,) = trial.cloud.nodes
+    pod, memory = node.machine, "/root/.sky_ext/memory"
+    eventually(lambda: trial.cloud.halts(node), 120)
+    _, deadline, *_ = pod.run(f"cat {memory}/timer-plan").split()
+    assert int(deadline) >= 10**9
+
+    # Without Python, only the timer is left to act.
+    pod.run(
+        f"rm -f /usr/bin/python3* {memory}/python; kill -9 $(cut -d' ' -f1 {memory}/guard-beat)"
+    )
+    tries = trial.cloud.halts(node)
+    eventually(lambda: trial.cloud.halts(node) >= tries + 2 or not pod.running, 120)
+
+    assert pod.run("cat /root/out/last.pt") == "new\n"
+    trial.run("down", "--force")
+    trial.assert_nothing_is_left()

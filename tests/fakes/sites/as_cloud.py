@@ -238,6 +238,10 @@ class KubernetesCloud(SiteCloud):
     def is_billing(self, node):
         return any(pod.host and pod.gpu_count for pod in self._live(node))
 
+    def halts(self, node):
+        """How often its pod has said that it is ending itself, which it may be unable to do."""
+        return self.site.admin("logs", node.id, check=False).count("sky-ext: halting: ")
+
     def holdings(self):
         objects = [each for each in self.site.objects() if each not in self._furniture]
         return objects + [f"the folder {each.name}" for each in self._on_claim(".sky-ext/*")]
@@ -253,7 +257,7 @@ class KubernetesCloud(SiteCloud):
         """Its pod goes at once, with no grace period."""
         for pod in self._live(node):
             pod.kill()
-            self._pods.force_delete(pod.name)
+            self._pods.force_delete(pod)
 
     def restart_node(self, node):
         """The kubelet starts a container again when it is killed, and keeps the pod's volumes."""

@@ -11,18 +11,19 @@ from pathlib import Path
 
 from tests.fakes import network
 from tests.fakes.sites.kubernetes import machines
+from tests.fakes.waiting import eventually
 
 
 class Pods:
-    """It also remembers each pod that has ever been there."""
+    """One watch keeps them current, and remembers each pod that has ever been there."""
 
     def __init__(self, site):
         self.created = []  # These are the manifests, as the API first had them.
         self._site = site
         self._path = f"/api/v1/namespaces/{site.namespace}/pods"
         self._tls = ssl.create_default_context(cafile=site.control.certificate)
-        self._by_address = {}
-        self._watch = self._request("GET", "?watch=1")
+        self._by_name, self._by_address = {}, {}
+        self._watch = self._request("GET", "?watch=1&resourceVersion=0")
         self._socket = self._watch.sock
         self._thread = threading.Thread(target=self._follow, daemon=True)
         self._thread.start()
@@ -34,29 +35,32 @@ class Pods:
         self._watch.close()
 
     def now(self):
-        return [Pod(self._site, each) for each in self._ask("GET")["items"]]
+        assert self._thread.is_alive(), "The watch has ended."
+        return list(self._by_name.copy().values())
 
     def at(self, address):
         """Return the pod that has or had this address. None is given out twice in a test."""
-        known = self._by_address.get(address)
-        return next((pod for pod in self.now() if pod.address == address), known)
+        return self._by_address.get(address)
 
-    def force_delete(self, name):
-        self._ask("DELETE", f"/{name}?gracePeriodSeconds=0")
+    def force_delete(self, pod):
+        tail = f"/{pod.name}?gracePeriodSeconds=0"
+        with contextlib.closing(self._request("DELETE", tail)) as connection:
+            reply = connection.getresponse()
+            assert reply.status in (200, 404), reply.read()
+        eventually(lambda: pod.uid not in {each.uid for each in self.now()})
 
     def _follow(self):
         with contextlib.suppress(OSError, ValueError, http.client.HTTPException):
             for event in map(json.loads, self._watch.getresponse()):
+                pod = Pod(self._site, event["object"])
                 if event["type"] == "ADDED":
                     self.created.append(event["object"])
-                if (pod := Pod(self._site, event["object"])).address:
+                if event["type"] == "DELETED":
+                    del self._by_name[pod.name]
+                else:
+                    self._by_name[pod.name] = pod
+                if pod.address:
                     self._by_address[pod.address] = pod
-
-    def _ask(self, method, tail=""):
-        with contextlib.closing(self._request(method, tail)) as connection:
-            reply = connection.getresponse()
-            assert reply.status in (200, 404), reply.read()
-            return json.load(reply)
 
     def _request(self, method, tail):
         connection = http.client.HTTPSConnection(
@@ -72,15 +76,19 @@ class Pod:
     """One pod as it was at some moment, with as much of a machine's interface as fits."""
 
     def __init__(self, site, manifest):
-        self.manifest, self.name = manifest, manifest["metadata"]["name"]
+        self.name, self.uid = manifest["metadata"]["name"], manifest["metadata"]["uid"]
         spec, status = manifest["spec"], manifest["status"]
         self.address = status.get("podIP")
         self.host = next((e for e in site.nodes if e.hostname == spec.get("nodeName")), None)
-        self.has_ended = status["phase"] in ("Succeeded", "Failed")
         first = spec["containers"][0]
         self.gpu_count = int(first["resources"].get("limits", {}).get("nvidia.com/gpu", 0))
-        ids = {e["name"]: e.get("containerID", "") for e in status.get("containerStatuses", ())}
-        self._container = ids.get(first["name"], "").rpartition("/")[2]
+        own = next(
+            (e for e in status.get("containerStatuses", ()) if e["name"] == first["name"]), {}
+        )
+        self._container = own.get("containerID", "").rpartition("/")[2]
+        # A container that exits with 0 is not started again, and the phase soon follows.
+        code = own.get("state", {}).get("terminated", {}).get("exitCode")
+        self.has_ended = code == 0 or status["phase"] in ("Succeeded", "Failed")
 
     @property
     def running(self):
