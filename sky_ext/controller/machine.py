@@ -438,7 +438,8 @@ def _leave(machine: Machine, host: Host, workload: Workload) -> float:
         if (machine := machines.find(machine.name)).is_held:
             if not machine.wait:
                 report(Notice(f"{machine.name} is not deleted yet. {error.message}"))
-            detail = "it cannot be stopped, and bills until its files are saved"
+            goes_on = "bills" if machine.placement and machine.placement.rate else "runs"
+            detail = f"it cannot be stopped, and {goes_on} until its files are saved"
             return _wait(machine, host, Wait("save", detail), _PAUSES)
     except errors.SkyExtError as error:
         if not machine.wait:

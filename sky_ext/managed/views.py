@@ -339,7 +339,8 @@ def _kept(machine: Machine, rental: Rental) -> str:
     if not rental.meter.running:
         return f"{machine.name} is stopped and kept"
     cannot = "cannot be stopped, so it " if _cannot_stop(machine) else ""
-    return f"{machine.name} {cannot}is still running, at ${rental.running_cost:.2f}/h, and is kept"
+    price = "" if rental.is_free else f" at ${rental.running_cost:.2f}/h,"
+    return f"{machine.name} {cannot}is still running,{price} and is kept"
 
 
 def _advice(machine: Machine, rental: Rental) -> str:

@@ -342,10 +342,12 @@ def _only_drains(service: Service, number: int) -> bool:
 
 def _report_warnings(service: Service, has_arrived: bool, report: Report) -> Service:
     if not has_arrived:
-        ids = ", ".join(str(each.id) for each in service.replicas if each.status in _LEAVING)
+        leaving = [each for each in service.replicas if each.status in _LEAVING]
+        ids = ", ".join(str(each.id) for each in leaving)
+        bills = ", which bills until then" if any(each.hourly_cost for each in leaving) else ""
         text = (
             f"Version {service.version} serves. The update goes on in the background once replica "
-            f"{ids} has ended, which bills until then."
+            f"{ids} has ended{bills}."
         )
         report(Notice(text, warning=True))
     for warning in service.warnings:
@@ -364,18 +366,18 @@ def _failure(
             log = data.decode(errors="replace").rstrip()
             report(Notice(f"The end of replica {replica.id}'s log:\n{log}"))
     _report_warnings(service, True, report)
-    bill = f"the service bills ${service.hourly_cost:.2f}/h"
+    bill = f", and the service bills ${service.hourly_cost:.2f}/h" if service.hourly_cost else ""
     ready = sorted({each.version for each in service.replicas if each.status == "READY"})
     if not service.version:
         said = ["No replica of the service runs any more."]
     elif service.version != number:
         said = [f"No replica of version {number} runs any more."]
-        said += [f"Version {service.version} goes on serving, and {bill}."]
+        said += [f"Version {service.version} goes on serving{bill}."]
     elif len(ready) > 1:
-        said = [f"Versions {' and '.join(map(str, ready))} serve side by side, and {bill}."]
+        said = [f"Versions {' and '.join(map(str, ready))} serve side by side{bill}."]
         said += [f"`sky-ext serve rollback {name}` goes back to the older one."]
     else:
-        said = [f"Its replicas that are ready go on serving, and {bill}."]
+        said = [f"Its replicas that are ready go on serving{bill}."]
     if request.version.spec.routing.auth != service.auth:
         said.append(f"Its auth is still {service.auth}.")
     if request.is_update and request.port:

@@ -12,7 +12,7 @@ from sky_ext.cluster import volumes
 from sky_ext.cluster.failures import Failures
 from sky_ext.config import Config
 from sky_ext.controller import accounts
-from sky_ext.offers import NodeHome
+from sky_ext.offers import Feature, NodeHome
 from sky_ext.planner import planning
 from sky_ext.planner.candidates import runs_anywhere
 from sky_ext.planner.plans import Plan, Purpose
@@ -244,8 +244,11 @@ def _remarks(task: Task, spec: ServiceSpec, replica: Plan) -> Iterator[str]:
         yield "Replicas publish no port. Their hosts can still read the requests that they serve."
     if any(bucket.mode != "COPY" for bucket in task.buckets):
         bills = ", and its disk bills on top" if replica.rented else ""
+        fate = f"is stopped and kept{bills}"
+        if any(Feature.STOP in each.offer.lacks for each in replica.choices[:1]):
+            fate = "cannot be stopped, so it runs until the bucket takes them"
         yield (
-            f"A replica whose files its bucket refuses is stopped and kept{bills}. With "
+            f"A replica whose files its bucket refuses {fate}. With "
             f"{spec.scaling.most + spec.scaling.spare + services.MORE_KEPT} of those, no more "
             "replicas are rented."
         )

@@ -80,14 +80,18 @@ def about_unsaved(name: str, replica: ReplicaRecord) -> str:
     """Return what has become of a replica that has unsaved files, and what to do about it."""
     cluster = replica.cluster
     rental = rentals.cluster(cluster)
+    is_free = rental and rental.is_free
     if replica.phase is MachinePhase.KEPT and rental and rental.meter.running:
         state = f"was started again. `sky-ext down {cluster}` deletes it once it has saved them"
     elif replica.phase is MachinePhase.KEPT:
         needed = rental.secrets_needed if rental else ()
         start = " ".join([f"sky-ext start {cluster}", *(f"--secret {each}" for each in needed)])
-        state = f"is stopped and kept, and its disk bills. `{start}` saves them"
+        bills = "" if is_free else ", and its disk bills"
+        state = f"is stopped and kept{bills}. `{start}` saves them"
     else:
-        state = "cannot be stopped, so it bills until its buckets take them"
+        state = (
+            f"cannot be stopped, so it {'runs' if is_free else 'bills'} until its buckets take them"
+        )
     return (
         f"{cluster} has files that its buckets may lack. It {state}, and `sky-ext download` "
         f"fetches them. To go ahead without them, run `sky-ext down {cluster} --force`, or "
