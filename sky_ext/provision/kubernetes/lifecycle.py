@@ -6,28 +6,26 @@ import json
 import os
 import time
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
-from sky_ext import errors, names, parallel, waiting
+from sky_ext import errors, names, parallel
 from sky_ext.provision import kit, unprivileged
 from sky_ext.provision.contract import Progress
 from sky_ext.provision.instances import (
-    ClusterInfo,
-    Endpoint,
     InstanceState,
     NodeSetup,
     ProviderConfig,
     ProvisionConfig,
     ProvisionRecord,
 )
-from sky_ext.provision.kubernetes import nodes, pods, scripts
+from sky_ext.provision.kubernetes import nodes, pods, removal, scripts
 from sky_ext.provision.kubernetes.api import Object, Place, Refusal, Watch
 from sky_ext.provision.kubernetes.nodes import Node
 from sky_ext.provision.kubernetes.settings import Settings
 from sky_ext.provision.offers import Offer, OfferRequest
-from sky_ext.provision.retry import Transient, retry_through_outage
+from sky_ext.provision.retry import retry_through_outage
 
 GANG_SECONDS = 30.0  # Some pods may hold GPUs for this long while there is no room for the others.
 _SCALING_SECONDS = 900.0  # They may for this long while an autoscaler makes room.
@@ -35,8 +33,6 @@ _SCALING = ("TriggeredScaleUp", "Nominated")  # These events are the autoscaler'
 _EVENT_SECONDS = 3.0
 _FRESH_SECONDS = 1.0
 _SIGNAL_SECONDS = 5.0
-_REMOVAL_SECONDS = 1800.0  # A shared file system deletes many small files slowly.
-_SWEEPER_START_SECONDS = 300.0
 _SETTINGS_HINT = "Change the task, or the kubernetes section of config.yaml, to suit the cluster."
 
 # A wait ends with the nodes' addresses, so the question that follows it needs no call.
@@ -58,9 +54,7 @@ class Cluster(kit.Primitives[Node]):
         self._events: dict[str, tuple[float, list[Object]]] = {}
 
     def pods(self) -> list[Object]:
-        if not (found := self.place.items("pods", labelSelector=nodes.selector(self.name))):
-            self.place.confirm()
-        return found
+        return nodes.pods_of(self.place, self.name)
 
     def marker(self) -> Object | None:
         return self.place.get("configmaps", self.name) if self.has_claim else None
@@ -85,7 +79,7 @@ class Cluster(kit.Primitives[Node]):
     def start(self, node: Node, config: ProvisionConfig) -> None:
         """Put a new pod in the place of the one that has ended. The files are on the claim."""
         if node.pod:
-            self._clear_pods([node.id])
+            removal.clear_pods(self.place, self.name, [node.id])
         self.rent(node.rank or 0, config)
 
     def _admit(self, pod: Object) -> None:
@@ -214,16 +208,6 @@ class Cluster(kit.Primitives[Node]):
         at, seen = _just_seen.pop(self.name, (0.0, ()))
         return seen if seen and time.monotonic() - at < _FRESH_SECONDS else self.nodes()
 
-    def addresses(self, nodes: Sequence[Node]) -> ClusterInfo:
-        found = (node.info for node in nodes if node.info)
-        ports = self.provider.get("ports", ())
-        return ClusterInfo(
-            tuple(
-                replace(each, ports={port: Endpoint(each.internal_ip, port) for port in ports})
-                for each in found
-            )
-        )
-
     # Stopping and deleting
 
     def stop(self, node: Node) -> None:
@@ -262,7 +246,7 @@ class Cluster(kit.Primitives[Node]):
             by_rank |= nodes.ranked(self._await_removal())
         begun = [pod for pod in by_rank.values() if nodes.has_begun(pod)]
         is_removed = [nodes.last_words(pod) == scripts.DELETED for pod in begun]
-        self._clear_pods([pod["metadata"]["name"] for pod in found])
+        removal.clear_pods(self.place, self.name, [pod["metadata"]["name"] for pod in found])
         if marker and sum(is_removed) < self.size:
             self._sweep(json.loads(marker["data"]["sweeper"]))
         elif self.has_claim and not all(is_removed):
@@ -271,6 +255,9 @@ class Cluster(kit.Primitives[Node]):
             self.place.delete("secrets", self.name)
         if marker:
             self.place.delete("configmaps", self.name)
+
+    def _sweep(self, sweeper: Object) -> None:
+        removal.sweep(self.place, self.name, self.provider["workdir_claim"], sweeper, self._admit)
 
     def _await_removal(self) -> list[Object]:
         """Give the pods a moment to remove their own files. A sweeper takes what they leave."""
@@ -281,66 +268,6 @@ class Cluster(kit.Primitives[Node]):
                     break
                 self.watch.await_change(0.5)
         return found
-
-    def _clear_pods(self, doomed: Sequence[str]) -> None:
-        """Delete pods, and see them gone. Only their kubelet can confirm that they have ended."""
-        is_first = True
-
-        def remaining() -> list[kit.Doomed]:
-            nonlocal is_first
-            if is_first:
-                is_first, left = False, dict.fromkeys(doomed, "")
-            else:
-                found = self.pods()
-                left = {e["metadata"]["name"]: e["spec"].get("nodeName", "") for e in found}
-            return [
-                kit.Doomed(
-                    name,
-                    f"pod {name}{host and f' on {host}'}",
-                    partial(self.place.delete, "pods", name),
-                )
-                for name, host in left.items()
-                if name in doomed
-            ]
-
-        hint = (
-            "A pod stays until its node is back or is removed. If you know that the node is off, "
-            f"run {self.place.typed('delete pod NAME --force')}."
-        )
-        kit.delete_and_confirm(self.place.title, remaining, hint)
-
-    def _sweep(self, sweeper: Object) -> None:
-        """Remove the cluster's folders from its claim, with a pod that holds no GPU."""
-        claim, name = self.provider["workdir_claim"], sweeper["metadata"]["name"]
-        with suppress(errors.CredentialsRejected):
-            if not self.place.get("persistentvolumeclaims", claim):
-                return
-        try:
-            retry_through_outage(partial(self._admit, sweeper))
-            problem = self._await_sweeper(name)
-        except (errors.InvalidRequest, errors.OfferUnavailable) as error:
-            problem = error.message.rstrip(".")
-        self._clear_pods([name])
-        if problem:
-            raise errors.TeardownIncomplete(
-                f"Its pods are gone, but its files in .sky-ext/{self.name}-* on the volume claim "
-                f"{claim} are not. The pod that removes them: {problem}.",
-                "Run the command again once that is mended.",
-            )
-
-    def _await_sweeper(self, name: str) -> str:
-        """Return why the sweeper has failed, or nothing once it has succeeded."""
-        began = time.monotonic()
-        for _ in waiting.poll(_REMOVAL_SECONDS, 0.2, 2):
-            with suppress(Transient):
-                if not (pod := self.place.get("pods", name)):
-                    return "it was deleted"
-                if pod["status"].get("phase") == "Succeeded":
-                    return ""
-                is_late = time.monotonic() - began > _SWEEPER_START_SECONDS
-                if nodes.has_ended(pod) or (is_late and not nodes.is_running(pod)):
-                    return nodes.describe(pod)
-        return f"it had not finished after {_REMOVAL_SECONDS:.0f} s"
 
 
 LIFECYCLE = kit.Lifecycle(Cluster)

@@ -75,6 +75,13 @@ def selector(cluster: str) -> str:
     return f"{pods.CLUSTER}={cluster}"
 
 
+def pods_of(place: Place, cluster: str) -> list[Object]:
+    """List a cluster's pods. That there are none counts only if the right server says so."""
+    if not (found := place.items("pods", labelSelector=selector(cluster))):
+        place.confirm()
+    return found
+
+
 def nodes_of(
     place: Place, cluster: str, found: Iterable[Object], marker: Object | None
 ) -> list[Node]:
@@ -238,9 +245,11 @@ def _node(place: Place, cluster: str, rank: int, pod: Object) -> Node:
         route=Route(
             place.entrance(name, scripts.ENTER),
             from_head=scripts.from_head(rank),
+            for_bulk=place.bulk_entrance(name, scripts.ENTER),
             channels=_CHANNELS,
             hint=hint,
         ),
+        has_open_ports=True,
         devices=None if any(each.endswith("/gpu") for each in limits) else (),
     )
     return Node(
