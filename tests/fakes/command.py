@@ -214,6 +214,10 @@ class Cli(Laptop):
     def run(self, *arguments, check=True, timeout=120, **options):
         return self.start(*arguments, **options).wait(timeout, check)
 
+    def printed(self):
+        """All that its commands have printed so far."""
+        return "\n".join(each.stdout + each.stderr for each in self._started)
+
     def status(self, refresh=False):
         """The rows of `status`, by name."""
         result = self.run("status", "-o", "json", *["--refresh"] * refresh, check=False)

@@ -92,6 +92,19 @@ def test_a_stop_ends_the_bill_and_a_start_brings_back_the_workdir_jobs_and_ports
     trial.down()
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("trial", ["k8s_plain"], indirect=True)
+def test_a_port_that_a_later_launch_adds_has_an_endpoint_on_the_pod(trial):
+    trial.launch(resources={"ports": [8123]})
+    trial.launch(resources={"ports": [8124]})
+
+    (node,) = trial.cloud.nodes
+    for port in (8123, 8124):
+        endpoint = trial.run("status", "--endpoint", port).stdout.strip()
+        assert endpoint == f"{node.machine.address}:{port}"
+    trial.down()
+
+
 @contextlib.contextmanager
 def way_to_port(trial):
     """Yield its endpoint, or a forwarded port where this computer has no route to the node."""

@@ -114,6 +114,8 @@ class Trial:
         self.capabilities = capabilities(cloud.place if self.is_site else cloud.name)
         # An allocation whose machine goes off is taken away, as by a preemption.
         self.status_when_off = "DEGRADED" if self.capabilities.traits.queues else "STOPPED"
+        if self.is_pod:  # Of a pod that is gone, only the files on a claim remain.
+            self.status_when_off = "STOPPED" if cloud.keeps_disks else None
         # On a busy machine, a slow fake must not be left out of the plan.
         cli.configure(plan_timeout=120)
 

@@ -107,6 +107,16 @@ def wrong_gpus(scene):
     return problems
 
 
+def false_bills(scene):
+    """List the lines in which a command said that the user's own machines bill."""
+    lines = scene.cli.printed().splitlines() if scene.is_site else ()
+    return [
+        f"a command said {line.strip()!r}"
+        for line in lines
+        if re.search(r"(?i)(?<!nothing is )\bbill(s|ing)?\b", line)
+    ]
+
+
 def misreported_machines(scene):
     """List where `status --refresh` and the cloud disagree."""
     rows = scene.cli.status(refresh=True).values()

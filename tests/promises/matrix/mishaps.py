@@ -164,7 +164,7 @@ def sleeping_controller(scene, kind):
     scene.cli.configure(results_wait="1s")
     scene.resources["autostop"] = IDLE
     with asleep_at_the_end(scene, kind, kind.leave_alone):
-        scene.wait(lambda: not scene.billing(), "the machine to end its bill")
+        scene.wait(scene.has_halted, "the machine to end its bill")
 
 
 def full_destination(scene, kind):

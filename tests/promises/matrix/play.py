@@ -21,6 +21,7 @@ def play(scene, kind, mishap):
 
     note("truth", checks.wrong_exit_codes(scene, kind))
     kind.close()
+    note("whole", save_from_running_machines(scene, lambda: checks.missing(scene, kind)))
     note("bill", endless_bills(scene))
     note("truth", checks.misreported_machines(scene))
     if not scene.disturbed:
@@ -32,6 +33,7 @@ def play(scene, kind, mishap):
     note("apart", checks.mixed(scene, kind.pipelines()))
     note("once", checks.repeated(scene, kind))
     note("secrets", checks.leaked(scene))
+    note("truth", checks.false_bills(scene))
     note("as_found", disturbances(scene))
     note("matrix", ["the moment for the mishap never came"] * scene.missed)
     return broken
@@ -57,6 +59,17 @@ def disturbances(scene):
     own = f"{scene.places['root']}/out"  # The job's own script writes there.
     comes_true(lambda: not scene.cloud.traces(own), TIME_TO_LEAVE)
     return scene.cloud.traces(own) + checks.wrong_gpus(scene)
+
+
+def save_from_running_machines(scene, missing):
+    """A machine that cannot stop must run on with its files, and send them home once it can."""
+    if scene.can_stop or not scene.unwritable:
+        return []
+    if missing() and not scene.billing():
+        return ["a machine that could not stop was deleted with its files"]
+    scene.mend_destination()
+    comes_true(lambda: not missing())
+    return missing()
 
 
 def fetch_from_kept_disks(scene, missing, disks=1):

@@ -94,9 +94,11 @@ IMPOSSIBLE = {
         "cloud": as_cloud.HOSTS,
     },
     "A host gives no notice.": {"cloud": _places("ssh"), "mishap": ["notice"]},
-    "Without a volume claim a pod cannot stop, so a stop and an idle stop are refused.": {
+    "Without a volume claim, a pod cannot stop.": {"cloud": ["k8s_plain"], "mishap": ["stop"]},
+    "So an idle stop is refused for a cluster of such pods.": {
+        "kind": ["exec"],
         "cloud": ["k8s_plain"],
-        "mishap": ["sleeping_controller", "stop"],
+        "mishap": ["sleeping_controller"],
     },
     "There is no bucket to refuse a write.": {
         "output": ["nothing"],

@@ -26,6 +26,7 @@ class Scene:
         self.output = output
         self.is_local = cloud.name == "local"
         self.is_site = isinstance(cloud, SiteCloud)
+        self.can_stop = not self.is_site or cloud.keeps_disks
         self.resources = dict(cloud.one_node)
         self.folder = cli.cwd / DESTINATION
         self.leaks = set()
@@ -129,6 +130,11 @@ class Scene:
     def billing(self):
         return [node.id for node in self.cloud.nodes if self.cloud.is_billing(node)]
 
+    def has_halted(self):
+        """Tell whether every machine has ended its bill, or has tried to if it cannot stop."""
+        running = [node for node in self.cloud.nodes if self.cloud.is_billing(node)]
+        return not running or (not self.can_stop and self.cloud.halts(running[0]))
+
     def is_recorded(self, run):
         """Tell whether the process that watched over this run has ended, or its machine has."""
         path = Path(f"/proc/{run.supervisor}/stat")
@@ -158,7 +164,7 @@ class Scene:
 
     def lose_outcome(self, job):
         """Where a lost machine takes its disk along, excuse what only that disk could show."""
-        if self.is_site and not self.cloud.keeps_disks:
+        if not self.can_stop:
             run, files = self.witness.runs_of(job)[-1], self.delivered().values()
             run.lost = run.unrecorded = True
             run.finished = run.finished and all(each in files for each in run.files.values())

@@ -57,6 +57,17 @@ PLANTED = [
 ]
 
 
+@pytest.mark.full
+def test_a_claim_that_a_free_machine_bills_is_found(stage_row):
+    scene, kind, mishap = stage_row(ROW)
+
+    def spoiled(scene, kind):
+        mishap(scene, kind)
+        scene.run("ssh", "dev", "echo It bills.", check=True)
+
+    assert playing.play(scene, kind, spoiled) == [("truth", "a command said 'It bills.'")]
+
+
 @pytest.mark.sample(1)
 @pytest.mark.parametrize(("plant", "words"), PLANTED, ids=[plant.__name__ for plant, _ in PLANTED])
 def test_a_planted_fault_is_found_and_nothing_else(stage_row, monkeypatch, plant, words):

@@ -1,7 +1,7 @@
 """Plays a service's row from `serve up` to an empty account, and lists the broken promises."""
 
 from tests.promises.matrix import play as jobs
-from tests.promises.matrix.checks import describe, mixed
+from tests.promises.matrix.checks import describe, false_bills, mixed
 from tests.promises.matrix.scene import API_TOKEN
 from tests.promises.matrix.services.kinds import Broken
 
@@ -27,6 +27,7 @@ def play(scene, kind, mishap):
     scene.look_for_secrets()  # Look first, since `serve down` removes the service's files.
     note("truth", wrong_exit_code(scene, kind.close()))
     note("bill", kind.leave())
+    note("whole", jobs.save_from_running_machines(scene, lambda: missing(scene)))
     note("bill", jobs.endless_bills(scene))
     note("bill", overcharged(kind))
     note("bounded", overrented(kind))
@@ -39,6 +40,7 @@ def play(scene, kind, mishap):
     note("apart", mixed(scene) + misdelivered(kind))
     note("once", repeated(scene, kind))
     note("secrets", leaked(scene))
+    note("truth", false_bills(scene))
     note("as_found", jobs.disturbances(scene))
     return broken
 

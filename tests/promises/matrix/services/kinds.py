@@ -152,7 +152,7 @@ class Single:
             return (
                 whole
                 and self.least <= row["ready"] <= self.most
-                and len(self.scene.billing()) == row["ready"] * self.nodes
+                and len(self.scene.billing()) == (row["ready"] + self.unstoppable(row)) * self.nodes
                 and row["hourly_cost"] >= self.meter.read() - 1e-6
             )
 
@@ -164,6 +164,12 @@ class Single:
         for method in ("POST", "GET"):
             if (answering := self.callers.call(method).version) not in (None, version):
                 raise Broken("truth", f"version {answering} answers, and not version {version}")
+
+    def unstoppable(self, row):
+        """Count the replicas that must run on, since they cannot stop and have unsaved files."""
+        if self.scene.can_stop or not self.scene.unwritable:
+            return 0
+        return sum(each["is_unsaved"] for each in row["replicas"])
 
     def summary(self):
         if not (row := self.status()):

@@ -228,6 +228,9 @@ def full_in_sleep(scene, kind):
     _prepare_to_sleep(kind)
     _leave_unsaved_files(scene, kind)
     with scene.cli.asleep():
+        if not scene.can_stop:  # Its replicas run on, and leave once the bucket takes their files.
+            scene.wait(scene.has_halted, "a replica to try to end itself")
+            scene.mend_destination()
         rented = kind.expect_no_bill()
     stays_at_zero(kind, rented, "NO_REPLICA")
 
