@@ -23,8 +23,11 @@ export USER=${USER:-$_name} LOGNAME=${LOGNAME:-$_name}
 
 [ "$(id -u)" = 0 ] || command -v python3 >/dev/null ||
   refuse "the image lacks python3, and user $(id -u) cannot install it"
-# Pods of other user ids may use the same claim.
 _folder=$STORE/.sky-ext/$SKY_EXT_NODE
+# A start must not pass off an empty folder as the node that was stopped.
+[ ! "$SKY_EXT_RESUMING" ] || [ -e "$_folder" ] || [ ! -x "$STORE" ] || finish "sky-ext: purged"
+unset SKY_EXT_RESUMING
+# Pods of other user ids may use the same claim.
 mkdir -m 1777 "$STORE/.sky-ext" 2>/dev/null
 mkdir -p -m 700 "$_folder" && [ -w "$_folder" ] ||
   refuse "user $(id -u) cannot write to the volume claim that is to hold the workdir"

@@ -10,7 +10,7 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
-from sky_ext import errors, names, parallel
+from sky_ext import errors, names, parallel, waiting
 from sky_ext.provision import kit, unprivileged
 from sky_ext.provision.contract import Progress
 from sky_ext.provision.instances import (
@@ -23,6 +23,7 @@ from sky_ext.provision.instances import (
 from sky_ext.provision.kubernetes import nodes, pods, removal, scripts
 from sky_ext.provision.kubernetes.api import Object, Place, Refusal, Watch
 from sky_ext.provision.kubernetes.nodes import Node
+from sky_ext.provision.kubernetes.patches import merged
 from sky_ext.provision.kubernetes.settings import Settings
 from sky_ext.provision.offers import Offer, OfferRequest
 from sky_ext.provision.retry import retry_through_outage
@@ -50,6 +51,7 @@ class Cluster(kit.Primitives[Node]):
         self.has_claim = bool(provider["workdir_claim"])
         self.watch = Watch(self.place, nodes.selector(name))
         self.seen: Sequence[Node] = ()
+        self.is_starting = False
         self._split_since: float | None = None  # Since then, only some of its pods have room.
         self._events: dict[str, tuple[float, list[Object]]] = {}
 
@@ -73,7 +75,10 @@ class Cluster(kit.Primitives[Node]):
         return retry_through_outage(partial(self.create, rank, config))
 
     def create(self, rank: int, config: ProvisionConfig) -> str:
-        self._admit(pods.of_node(self.name, rank, self.provider, config.node_config))
+        pod = pods.of_node(self.name, rank, self.provider, config.node_config)
+        if not config.create_missing:
+            pod = merged(pod, {"spec": {"containers": [{"env": [scripts.RESUMING]}]}})
+        self._admit(pod)
         return names.node(self.name, rank)
 
     def start(self, node: Node, config: ProvisionConfig) -> None:
@@ -97,7 +102,9 @@ class Cluster(kit.Primitives[Node]):
             self._admit(adapted)
 
     def look(self) -> Sequence[Node]:
-        found = self._nodes_of(self.watch.pods())
+        found = self._nodes_of(listed := self.watch.pods())
+        if self.is_starting:
+            self._check_files(listed)
         is_split = any(e.is_scheduled for e in found) and any(e.is_unschedulable for e in found)
         self._split_since = (self._split_since or time.monotonic()) if is_split else None
         self.seen = [self._explained(node) for node in found]
@@ -161,11 +168,33 @@ class Cluster(kit.Primitives[Node]):
     def join(self, timeout: float) -> None:
         """Record that running pods have files on the claim, and let the head reach its workers."""
         if self.has_claim:
+            self._confirm_files()
             marker = pods.marker(self.name, self.size, self.seen[0].pod)
             retry_through_outage(partial(self._make, "configmaps", marker))
         if self.size > 1:
             retry_through_outage(partial(self._link, max(timeout, 60)))
         _just_seen[self.name] = time.monotonic(), self.seen
+
+    def _confirm_files(self) -> None:
+        """Raise if a new pod lacks the last one's files. It runs a moment before it says so."""
+        resumed = [e for e in self.seen if scripts.RESUMING in pods.container_of(e.pod)["env"]]
+        try:
+            parallel.map_all(
+                lambda node: self.place.run(node.id, scripts.HAS_FILES, b"", _SIGNAL_SECONDS),
+                resumed,
+            )
+        except errors.CloudError:
+            for _ in waiting.poll(_SIGNAL_SECONDS, 0.2, 1):
+                self._check_files(self.pods())
+
+    def _check_files(self, found: Sequence[Object]) -> None:
+        for pod in found:
+            if nodes.last_words(pod) == scripts.PURGED:
+                raise errors.BadHost(
+                    f"The files of {pod['metadata']['name']} are no longer on the volume claim "
+                    f"{self.provider['workdir_claim']}.",
+                    "A lost node is never replaced. Run `sky-ext down`, and launch again.",
+                )
 
     def _link(self, timeout: float) -> None:
         head, secret = self.seen[0], unprivileged.new_secret()
@@ -245,7 +274,7 @@ class Cluster(kit.Primitives[Node]):
         if self.has_claim and any(signalled):
             by_rank |= nodes.ranked(self._await_removal())
         begun = [pod for pod in by_rank.values() if nodes.has_begun(pod)]
-        is_removed = [nodes.last_words(pod) == scripts.DELETED for pod in begun]
+        is_removed = list(map(nodes.has_no_files, begun))
         removal.clear_pods(self.place, self.name, [pod["metadata"]["name"] for pod in found])
         if marker and sum(is_removed) < self.size:
             self._sweep(json.loads(marker["data"]["sweeper"]))
@@ -310,6 +339,7 @@ def wait_instances(
     progress: Progress,
 ) -> None:
     cluster, began = Cluster(cluster_name_on_cloud, provider_config), time.monotonic()
+    cluster.is_starting = state is InstanceState.RUNNING
     with closing(cluster.watch):
         wait = kit.Lifecycle(lambda *_: cluster).wait_instances
         wait(region, cluster_name_on_cloud, state, provider_config, timeout, progress)

@@ -88,9 +88,7 @@ def nodes_of(
     """Return a cluster's nodes by rank. With a marker, a rank that has no pod still has files."""
     by_rank = ranked(found)
     nodes = [
-        _node(place, cluster, rank, pod)
-        for rank, pod in by_rank.items()
-        if last_words(pod) != scripts.DELETED
+        _node(place, cluster, rank, pod) for rank, pod in by_rank.items() if not has_no_files(pod)
     ]
     size = int(marker["metadata"]["labels"][pods.SIZE]) if marker else 0
     off, reason = InstanceState.STOPPED, "it has no pod, and its files are on the volume claim"
@@ -134,6 +132,11 @@ def last_words(pod: Object) -> str:
     return _line(ended.get("message", "")) if ended.get("exitCode") == 0 else ""
 
 
+def has_no_files(pod: Object) -> bool:
+    """Tell whether a pod has ended itself with the word that its folder is gone."""
+    return last_words(pod) in (scripts.DELETED, scripts.PURGED)
+
+
 def describe(pod: Object) -> str:
     """Say what a pod is doing, as for one that a wait has given up on."""
     ended = _container(pod).get("state", {}).get("terminated", {})
@@ -161,7 +164,9 @@ def explain_loss(cluster_name_on_cloud: str, provider_config: ProviderConfig) ->
     by_rank = ranked(place.items("pods", labelSelector=selector(cluster)))
     reasons: dict[int, str] = {}
     for rank in range(provider_config["num_nodes"]):
-        if pod := by_rank.get(rank):
+        if (pod := by_rank.get(rank)) and last_words(pod) == scripts.PURGED:
+            reasons[rank] = f"its files are no longer on the volume claim {pods.claim_of(pod)}"
+        elif pod:
             reading = _read(place.title, pod)
             is_ours = last_words(pod) or reading.state in (
                 InstanceState.QUEUED,

@@ -15,11 +15,14 @@ from sky_ext.provision.kubernetes.host import link
 POD = "/.sky-ext-pod"  # This volume outlasts a restart of the container.
 CLAIM = "/.sky-ext-claim"
 NODE_VARIABLE = "SKY_EXT_NODE"
+RESUMING = {"name": "SKY_EXT_RESUMING", "value": "1"}  # A pod has this if it follows another.
 # A pod that has ended itself leaves one of these as its message.
 STOPPED, DELETED = "sky-ext: stopped", "sky-ext: deleted"
+PURGED = "sky-ext: purged"  # It was to go on with files that are no longer on the claim.
 LINKED, UNLINKED = "sky-ext: linked", "sky-ext: unlinked"
 _SIGNALS = {"STOP": 60, "DOWN": 61, "RESTART": 62}  # No job sends these to process 1 by mistake.
 STOP, DOWN = (f"kill -{_SIGNALS[name]} 1" for name in ("STOP", "DOWN"))
+HAS_FILES = f'test -e "{CLAIM}/.sky-ext/${NODE_VARIABLE}"'
 _TIDYING_SECONDS = 2
 _LINK_SECONDS = 30
 

@@ -139,6 +139,10 @@ def test_refresh_follows_a_restart_a_stop_and_a_deletion_behind_our_back(trial, 
     assert trial.status() == trial.status_when_off
 
     trial.cloud.delete_node(node)
+    if trial.is_pod and trial.cloud.keeps_disks:  # Only a pod can see into a claim.
+        refused = trial.run("start", check=False)
+        assert_explains(refused, "no longer on the volume claim")
+        assert "disk is kept" not in refused.stderr
     # Whatever the node leaves behind, such as its network, keeps the cluster in sight.
     status = trial.status()
     assert status in (("DEGRADED", "DELETING") if trial.cloud.holdings() else (None,))
