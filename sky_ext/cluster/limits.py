@@ -19,7 +19,7 @@ from sky_ext.offers import Feature
 from sky_ext.planner.caveats import unenforceable
 from sky_ext.provision.boot import HALTED_MARK, READY_MARK
 from sky_ext.provision.registry import Cloud
-from sky_ext.state import machines, rentals
+from sky_ext.state import jobs, machines, rentals
 from sky_ext.state.meter import Meter
 from sky_ext.state.records import BY_USER, Cause, Rental, Stop
 from sky_ext.task.spec import Limits
@@ -55,7 +55,24 @@ def merge_limits(
         )
     check_not_used_up(rental, limits)
     check_within_deadline(rental, limits, config)
+    if any(each.results for each in jobs.awaited(rental.name_on_cloud)):
+        check_results_outlast(rental, limits, config)
     return limits
+
+
+def check_results_outlast(rental: Rental, limits: Limits, config: Config) -> None:
+    """Raise if a hard limit would delete local results, on a cluster that cannot stop instead."""
+    has_budget = limits.max_cost is not None and not rental.is_free
+    if (
+        (has_budget or limits.max_duration is not None)
+        and limits.down
+        and _cannot_stop(rental, config)
+    ):
+        raise errors.Unsupported(
+            f"Cluster {rental.name!r} cannot stop, so its max_duration or max_cost would delete "
+            "results that this computer has not fetched in time.",
+            "Send the results to a bucket, or use an idle limit, which waits for the fetch.",
+        )
 
 
 def final_deadline(rental: Rental, config: Config) -> float | None:

@@ -280,8 +280,8 @@ def _delete_attempt(rental: Rental, cloud: Cloud, report: Report, cause: BaseExc
         failure = errors.TeardownIncomplete(
             f"The launch failed: {messages.of_error(cause)}.\nIts clean-up is not confirmed: "
             f"{error.message}",
-            f"Something may {messages.risk(rental)}, so {rental.name!r} stays in `sky-ext status`. Run "
-            f"`sky-ext down {rental.name}`.",
+            f"Something may {messages.risk(rental)}, so {rental.name!r} stays in `sky-ext status`. "
+            f"Run `sky-ext down {rental.name}`.",
         )
         if isinstance(cause, errors.LoginNeeded):
             failure = failure.for_lack_of(cause)
@@ -466,9 +466,12 @@ def _stop_again(rental: Rental, note: str, config: Config, report: Report) -> No
     """Stop a cluster whose start has failed, and warn if that fails too."""
     name = rental.name
     try:
-        release.stop(
-            rental, cloud_state.cloud_of(rental, config), config.provision_timeout, report, note
-        )
+        cloud = cloud_state.cloud_of(rental, config)
+        with suppress(errors.CloudUnreachable):  # The stop may get through all the same.
+            if not cloud.api.query_instances(rental.name_on_cloud, rental.provider_config):
+                rentals.degraded(rental, note)  # The next refresh closes it.
+                return
+        release.stop(rental, cloud, config.provision_timeout, report, note)
         report(Notice(f"{name} is stopped again, and its disk is kept."))
     except errors.CloudError as error:
         rentals.degraded(rental, note)

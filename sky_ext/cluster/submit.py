@@ -12,6 +12,7 @@ from typing import Any, Literal
 from sky_ext import errors
 from sky_ext.cluster import buckets, cloud_state, conflicts, messages, reach
 from sky_ext.cluster.fleet import Fleet
+from sky_ext.cluster.limits import check_results_outlast
 from sky_ext.config import Config
 from sky_ext.errors import NodeError, TaskError
 from sky_ext.events import JobSubmitted, Notice, Report
@@ -43,6 +44,8 @@ def submit(
     With `is_server`, the job is started again whenever it ends.
     """
     isolated = isolated or bool(fill)
+    if task.local_results:
+        check_results_outlast(nodes.rental, nodes.rental.limits, config)
     if any(agent.unsaving for agent in nodes.agents):
         buckets.resume(nodes, task, config, report)
     if notify := task.notify or config.notify:

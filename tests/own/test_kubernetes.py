@@ -149,7 +149,8 @@ def test_two_pods_work_with_or_without_root(cli, site, restricted, image, user):
     site.new_namespace("other", restricted=restricted)
     site.introduce(cli, namespace="other")
     flags = ("--image-id", f"docker:{image}") if image else ()
-    script = 'touch ~/mine && echo "$(id -u) is $(python3 -c "import getpass; print(getpass.getuser())")"'
+    name = 'python3 -c "import getpass; print(getpass.getuser())"'
+    script = f'touch ~/mine && echo "$(id -u) is $({name})"'
 
     done = launch(cli, *ONE, "--num-nodes", 2, *flags, script)
 
@@ -245,7 +246,7 @@ def test_a_kueue_queue_holds_the_pods_as_one_group(cli, site):
     }
     site.admit()
 
-    assert running.wait(check=True).stdout.count("ran") == 2
+    assert running.wait(check=True).stdout.count(" ran") == 2
 
 
 @full
@@ -278,12 +279,12 @@ def test_labels_tolerations_and_patches_reach_the_pod_and_the_tasks_are_shown(cl
 
 @full
 def test_gpus_come_from_the_nodes_or_else_from_the_settings(cli, site):
-    cli.configure(kubernetes={})
+    site.introduce(cli, gpus={})
     assert_explains(launch(cli, *ONE, "true", check=False), "may not list the nodes")
 
     site.admin("label", "node", "lab-node1", "nvidia.com/gpu.product=NVIDIA-L40", "--overwrite")
     with site.grant(NODES, cluster_wide=True):
-        assert {"L40", "H100-SXM"} <= set(cli.run("gpus", "--infra", "k8s/lab").stdout.split())
+        assert {"L40:4", "H100-SXM:4"} <= set(cli.run("gpus", "--infra", "k8s/lab").stdout.split())
         refused = launch(cli, "--infra", "k8s/lab", "--gpus", "L4", "true", check=False)
         assert "NVIDIA-L40:4" in words(refused) and site.objects() == []
         # That node's label is wrong, which its own nvidia-smi shows.
@@ -308,12 +309,15 @@ def test_a_limit_ends_the_pod_with_no_credential_whatever_the_job_kills(cli, sit
 
 
 @full
-def test_the_clusters_deadline_ends_a_frozen_pod_and_cannot_be_put_off(cli, site):
+def test_the_clusters_deadline_ends_a_frozen_pod_and_cannot_be_put_off(cli, site, task_file):
     site.introduce(cli, notice="5s")
     cli.configure(grace_period=1, save_timeout=1, boot_guard=20)
-    launch(cli, *ONE, "--max-duration", "20s", "--down", "true")
-    assert_explains(cli.run("autostop", "a", "--max-duration", "1h", check=False), "deadline")
+    launch(cli, *ONE, "--max-duration", "45s", "--down", "true")
+    longer = cli.run("autostop", "a", "--max-duration", "1h", "--down", check=False)
+    assert_explains(longer, "deadline")
     assert_explains(cli.run("autostop", "a", "--cancel", check=False), "deadline")
+    with_results = task_file(run="touch out", results={"out": "./runs"})
+    assert_explains(cli.run("exec", "a", with_results, check=False), "would delete results")
 
     site.user("exec", *names(site), "--", "sh", "-c", "kill -STOP -1")
 

@@ -40,8 +40,8 @@ CAPABILITIES = Capabilities(
         Feature.FUSE: "Pods have no FUSE.",
     },
     caveats={
-        Feature.STOP: "A stop gives the pods back and keeps the workdir on its `workdir_claim`. `start` "
-        "waits for room again.",
+        Feature.STOP: "A stop gives the pods back and keeps the workdir on its "
+        "`workdir_claim`. `start` waits for room again.",
         Feature.SELF_STOP: "A pod stops itself only with a `workdir_claim`.",
         Feature.PORTS: "A port is open to the other pods, and no Service is made. From this "
         "computer, use `sky-ext ssh -L`.",

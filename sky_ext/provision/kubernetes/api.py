@@ -33,7 +33,7 @@ _WATCH_SECONDS = 240
 _REFUSAL = re.compile(r'Error from server(?: \((\w+)\))?: (.*)|(The \w+ ".*?" is invalid:.*)', re.S)
 _OUTAGES = ("InternalError", "ServiceUnavailable", "Timeout", "ServerTimeout", "")
 _NO_LOGIN = re.compile(
-    r"must be logged in|getting credentials|Please enter Username|input for Password|\(Unauthorized\)"
+    r"must be logged in|getting credentials|enter Username|for Password|\(Unauthorized\)"
 )
 _LOOPBACK = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
 

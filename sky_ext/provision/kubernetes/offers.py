@@ -148,6 +148,9 @@ class _Search:
         cpus, memory_gb = self._size(gpus, machines)
         timeout = self.options.provision_timeout
         pod = self._pod(kind, gpus, cpus, memory_gb)
+        if request.prices_only:  # A listing tells of the nodes, and not of a pod.
+            cpus = max((each.cpus for each in machines), default=0)
+            memory_gb = round(max((each.memory_gb for each in machines), default=0))
         return Offer(
             cloud="k8s",
             instance_type=f"{kind.name}:{gpus}" if kind else "pod",
@@ -156,11 +159,11 @@ class _Search:
             gpu=model.name if model else kind.name if kind else None,
             gpu_count=gpus,
             gpu_memory_gb=model.memory_gb if model else None,
-            cpus=cpus,
-            memory_gb=memory_gb,
+            cpus=cpus or None,
+            memory_gb=memory_gb or None,
             disk_gb=request.disk_gb,
             lacks={} if claim else dict.fromkeys((Feature.STOP, Feature.SELF_STOP), _NO_STOP),
-            notes=tuple(self._notes()),
+            notes=() if request.prices_only else tuple(self._notes()),
             time_limit=pod["spec"].get("activeDeadlineSeconds"),
             # The scheduler grants the sizes, and an image need not have AMD's tools.
             is_checked=not (model and model.vendor == "nvidia"),

@@ -141,6 +141,10 @@ class _UnderTask(Settings):
     def task_layers(self, context: str) -> list[Options]:
         return self.task.layers(context)
 
+    @property
+    def named_contexts(self) -> list[str]:
+        return super().named_contexts or self.task.named_contexts
+
 
 _SINGLE = ("namespace", "gpus", "image", "workdir_claim", "notice", "provision_timeout")
 
