@@ -24,6 +24,7 @@ from sky_ext.events import Notice, Report
 from sky_ext.managed import allocation, checkpoints, selecting
 from sky_ext.managed.code_version import code_files, content_mark
 from sky_ext.managed.jobs_request import DEFAULT_PARALLEL, JobsRequest
+from sky_ext.offers import Feature
 from sky_ext.planner import fit, misfits, planning
 from sky_ext.planner.plans import Plan, Purpose
 from sky_ext.provision import registry
@@ -40,6 +41,10 @@ _EMPTY_POOL = "The pool has a size of 0, so the job waits until you give it work
 _UNGUARDED = (
     "These machines cannot stop themselves. If the controller pauses or is lost, they bill until "
     "it runs again or you run `sky-ext down`."
+)
+_NO_IDLE_LIMIT = (
+    "These machines cannot stop, so no idle limit applies. While the controller is paused, they "
+    "hold their GPUs even after their jobs have ended."
 )
 _FEWER_MACHINES = "It uses no more machines, since their traffic would use up max_cost."
 _DISPOSABLE = (
@@ -147,11 +152,17 @@ def propose(request: JobsRequest, config: Config) -> Proposal:
     is_unguarded = any(choice.is_unguarded for plan in plans for choice in plan.within_ceiling)
     warnings = (_UNGUARDED,) if is_unguarded else ()
     notices = (*dict.fromkeys(_notices(request, plans)), *fewer)
+    notices += (_NO_IDLE_LIMIT,) if any(map(_never_stops, plans)) else ()
     remarks: tuple[str, ...] = (_DISPOSABLE,)
     if not all(plan.choices for plan in plans):  # Only a plan with a choice says so itself.
         notices, remarks = (*notices, *remarks), ()
     whole = JobsPlan(request.name, plans, count, most, each, notices, warnings, remarks)
     return Proposal(_beside_old_workers(whole) if size else whole, terms)
+
+
+def _never_stops(plan: Plan) -> bool:
+    """Return whether its first choice is free, so that it needs no waiver, and cannot stop."""
+    return any(each.is_own and Feature.SELF_STOP in each.offer.lacks for each in plan.choices[:1])
 
 
 def _usual_parallel(plan: Plan) -> int:
@@ -193,6 +204,8 @@ def _of_task(request: JobsRequest, task: Task, config: Config) -> tuple[Plan, Te
     plan = planning.plan(guarded, config, mounted, request.accept_unenforced, Purpose.JOBS)
     plan = replace(plan, limits=replace(plan.limits, max_duration=own.max_duration))
     plan = plan.under(plan.approval)
+    if _never_stops(plan) and not plan.rented:
+        plan = replace(plan, limits=replace(plan.limits, idle_seconds=None))
     terms = replace(terms, accounts=accounts.of_this_shell(plan, task, config))
     if not plan.choices:
         return plan, terms

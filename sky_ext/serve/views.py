@@ -43,7 +43,9 @@ def of_service(service: ServiceRecord, is_tended: bool) -> Service:
     target = rollout.target_size(service, version) if version else 0
     if service.ending or service.reached:
         target = 0
-    behind = any(not version or each.version != version.number for each in service.live)
+    # A replica that runs on only for its unsaved files holds up no update.
+    at_work = (each for each in service.live if not each.machine.is_unsaved)
+    behind = any(not version or each.version != version.number for each in at_work)
     is_awaited = not ready or sum(not each.given_up for each in service.versions) > 1
     now = time.time()
     return Service(

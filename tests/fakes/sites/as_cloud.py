@@ -220,11 +220,14 @@ class KubernetesCloud(SiteCloud):
 
     @property
     def calls(self):
-        return [Call("create pod", "create", request=each) for each in self._pods.created]
+        return [
+            Call("create pod", "create" if _is_node(e["metadata"]["name"]) else "other", request=e)
+            for e in self._pods.created
+        ]
 
     @property
     def nodes(self):
-        pods = {pod.name: pod for pod in self._live() if not pod.name.endswith("-sweep")}
+        pods = {pod.name: pod for pod in self._live() if _is_node(pod.name)}
         names = {*pods, *(folder.name for folder in self._on_claim(".sky-ext/*"))}
         return [PodNode(name, pods.get(name)) for name in sorted(names)]
 
@@ -291,6 +294,11 @@ class KubernetesCloud(SiteCloud):
 
     def _on_claim(self, pattern):
         return _glob(self._claim, pattern) if self._claim else []
+
+
+def _is_node(pod_name):
+    """The other pods only remove a cluster's folders from the claim."""
+    return not pod_name.endswith("-sweep")
 
 
 def _glob(folder, *patterns):

@@ -16,12 +16,17 @@ def finished_runs(scene):
     return list({run.job: run for run in scene.witness.runs if run.finished}.values())
 
 
-def missing(scene, kind):
-    """List the files of finished jobs that are not whole where the manual puts them."""
+def missing(scene, kind, excusable=True):
+    """List the files of finished jobs that are not whole where the manual puts them.
+
+    Those that went with their disk are excused, unless the job is of a kind that then runs again.
+    """
     files, runs = scene.delivered(), finished_runs(scene)
     beside = sorted({path.partition("/")[0] + "/" for path in files})
     problems = []
     for run in runs:
+        if run.wiped and excusable and not kind.recovers:
+            continue
         if scene.output.mount:
             roots = [""]
         elif folder := kind.folder(run.job):
@@ -162,7 +167,7 @@ def wrong_exit_codes(scene, kind):
     problems = []
     for work in kind.submissions:
         code, true = work.result.exit_code, set(_outcomes(scene, kind, work.jobs[-1]).values())
-        if work is kind.submissions[-1] and 0 in true and missing(scene, kind):
+        if work is kind.submissions[-1] and 0 in true and missing(scene, kind, excusable=False):
             # `logs` may speak of the job alone, whereas an attached command also fetches.
             if code == 0 and work.attached:
                 problems.append("the command exited with 0, and the results were not home")

@@ -113,7 +113,7 @@ class Exec(OnCluster):
         if not self.submissions:
             # With a limit, the controller follows even a job whose results go to a bucket.
             cluster = without(task, "run", "results")
-            cluster["resources"] = task["resources"] | {"autostop": "30m"}
+            cluster["resources"] = task["resources"] | {"autostop": self.idle_limit("30m")}
             self.scene.run(
                 "launch", "-y", "-d", "-c", "dev", *self.scene.write(cluster), check=True
             )
@@ -122,8 +122,12 @@ class Exec(OnCluster):
         command = ("exec", "dev", "--isolated", *self.scene.write(job))
         return command, {"cluster": "dev", "number": number}
 
+    def idle_limit(self, idle):
+        return idle if self.scene.can_stop else {"idle_minutes": idle, "down": True}
+
     def leave_alone(self):
-        self.scene.run("autostop", "dev", "-i", IDLE["idle_minutes"], check=True)
+        down = ["--down"] * (not self.scene.can_stop)
+        self.scene.run("autostop", "dev", "-i", IDLE["idle_minutes"], *down, check=True)
 
     def close(self):
         if self.scene.run("down", "-y", "dev").exit_code and self.scene.billing():

@@ -164,7 +164,11 @@ def sleeping_controller(scene, kind):
     scene.cli.configure(results_wait="1s")
     scene.resources["autostop"] = IDLE
     with asleep_at_the_end(scene, kind, kind.leave_alone):
-        scene.wait(scene.has_halted, "the machine to end its bill")
+        if scene.can_stop or not kind.recovers:
+            scene.wait(scene.has_halted, "the machine to end its bill")
+        else:  # A managed machine never deletes itself, so the plan must say that it stays.
+            said = scene.cli.printed()
+            assert "no idle limit applies" in said and "stop after" not in said, said
 
 
 def full_destination(scene, kind):

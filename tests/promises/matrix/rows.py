@@ -95,11 +95,6 @@ IMPOSSIBLE = {
     },
     "A host gives no notice.": {"cloud": _places("ssh"), "mishap": ["notice"]},
     "Without a volume claim, a pod cannot stop.": {"cloud": ["k8s_plain"], "mishap": ["stop"]},
-    "So an idle stop is refused for a cluster of such pods.": {
-        "kind": ["exec"],
-        "cloud": ["k8s_plain"],
-        "mishap": ["sleeping_controller"],
-    },
     "There is no bucket to refuse a write.": {
         "output": ["nothing"],
         "mishap": _names(service_mishaps.REFUSALS),

@@ -165,9 +165,8 @@ class Scene:
     def lose_outcome(self, job):
         """Where a lost machine takes its disk along, excuse what only that disk could show."""
         if not self.can_stop:
-            run, files = self.witness.runs_of(job)[-1], self.delivered().values()
-            run.lost = run.unrecorded = True
-            run.finished = run.finished and all(each in files for each in run.files.values())
+            run = self.witness.runs_of(job)[-1]
+            run.lost = run.unrecorded = run.wiped = True
 
     def return_capacity(self):
         """Let the machines that were taken away start again when they are asked to."""

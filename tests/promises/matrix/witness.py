@@ -41,6 +41,7 @@ class Run:
     finished: bool = False
     lost: bool = False  # its machine was taken away before it finished
     unrecorded: bool = False  # or before its outcome was recorded there, as during an upload
+    wiped: bool = False  # its disk went too, before its results were known to be home
 
 
 class Gate:
