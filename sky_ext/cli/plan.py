@@ -352,7 +352,7 @@ def _managed_limits(limits: Limits, recovery: Recovery) -> list[str]:
     clauses = [
         limits.max_cost is not None and f"{money(limits.max_cost)} in all",
         limits.max_duration is not None and f"{duration(limits.max_duration)} of running",
-        f"stop after {duration(limits.idle_seconds or 0)} idle",
+        limits.idle_seconds is not None and f"stop after {duration(limits.idle_seconds)} idle",
         f"wait up to {duration(recovery.max_wait)} for capacity",
     ]
     return [each for each in clauses if each]

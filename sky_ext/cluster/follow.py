@@ -28,6 +28,7 @@ from sky_ext.state.records import Rental
 from sky_ext.task.task import Task
 
 _OFF = (errors.ClusterError, reach.NodeDown)
+_GONE_HINT = "They went with its disk. `sky-ext jobs launch` would have run the job again."
 _CENT = 0.01
 
 
@@ -207,10 +208,11 @@ def _collect(nodes: Fleet, job: Job, report: Report) -> None:
     except errors.SkyExtError as error:
         if waiting := jobs.at_risk(nodes.rental):
             name = nodes.rental.name
+            hint = f"While {name} has its disk, `{waiting[0].command(name)}` fetches them."
             raise collect.Unfetched(
                 f"Job {job.id} has ended with exit code {job.exit_code}, but its results are not "
                 f"here. {error.message}",
-                f"While {name} has its disk, `{waiting[0].command(name)}` fetches them.",
+                _GONE_HINT if rentals.current(nodes.rental).ended else hint,
             ) from error
 
 

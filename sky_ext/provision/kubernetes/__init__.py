@@ -36,7 +36,7 @@ CAPABILITIES = Capabilities(
         keeps_records=True,
     ),
     lacks={
-        Feature.SPOT: "A Kubernetes cluster's nodes are not rented, so they have no spot price.",
+        Feature.SPOT: "Pods are not rented, so they have no spot price. Leave use_spot out.",
         Feature.FUSE: "Pods have no FUSE.",
     },
     caveats={

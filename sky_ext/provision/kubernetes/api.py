@@ -126,9 +126,9 @@ class Place:
         except Refusal as error:
             self._check_missing(error, name)
 
-    def log(self, pod: str) -> str:
+    def log(self, pod: str, container: str = CONTAINER) -> str:
         path = _with_query(
-            f"{self.path('pods', pod)}/log", {"container": CONTAINER, "tailLines": "200"}
+            f"{self.path('pods', pod)}/log", {"container": container, "tailLines": "200"}
         )
         return self._checked(_run((*self._asking, "get", "--raw", path))).decode(errors="replace")
 

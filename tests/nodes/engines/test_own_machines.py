@@ -89,7 +89,10 @@ def test_torchrun_learns_what_neither_pod_could_alone(cli, start_site, restricte
         KubernetesSite(shared=sorted({ENGINES, Path(sys.base_prefix)} - {Path("/usr")}))
     )
     site.new_namespace("research", restricted=restricted)
-    site.introduce(cli, namespace="research")
+    # This Python may be in /root, which the image lets no other user enter.
+    container = {"volumeMounts": [{"name": "open", "mountPath": "/root"}]}
+    opened = {"spec": {"containers": [container], "volumes": [{"name": "open", "emptyDir": {}}]}}
+    site.introduce(cli, namespace="research", pod_config=opened if restricted else {})
     where = ("--infra", site.infra, "--gpus", "H100:4")
 
     arguments = ("launch", "examples/torchrun.yaml", "-y", *where, *FLAGS)
