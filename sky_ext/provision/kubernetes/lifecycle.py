@@ -135,7 +135,7 @@ class Cluster(kit.Primitives[Node]):
 
     def starting(self, node: Node) -> kit.Outlook:
         if node.failure:
-            return kit.Dead(node.failure)
+            return kit.Dead(nodes.init_failure(self.place, node.pod) or node.failure)
         if node.state in kit.AT_REST:
             return kit.Dead(
                 errors.OfferUnavailable(f"{self.title(node)} did not start: {node.reason}.")

@@ -43,6 +43,9 @@ _IMAGE_HINT = (
     "image_pull_secrets."
 )
 _START_HINT = "Use an image that has sh, bash and Python 3.8 or newer, and check any pod_config."
+_PATCH_HINT = "Check pod_config, and that the Secrets and ConfigMaps that it names exist."
+_INIT_HINT = "Mend that init container, which pod_config or the cluster itself has added."
+_LOG_LINES = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,6 +144,20 @@ def describe(pod: Object) -> str:
     """Say what a pod is doing, as for one that a wait has given up on."""
     ended = _container(pod).get("state", {}).get("terminated", {})
     return _line(ended.get("message", "")) or _read("", pod).reason
+
+
+def init_failure(place: Place, pod: Object) -> errors.CloudError | None:
+    """Return the error for an init container that keeps failing, with the end of its log."""
+    for status in pod["status"].get("initContainerStatuses", ()):
+        ended = status.get("lastState", {}).get("terminated")
+        if ended and status.get("state", {}).get("waiting", {}).get("reason") == "CrashLoopBackOff":
+            text = f"Its init container {status['name']} exits with code {ended.get('exitCode')}"
+            with suppress(errors.CloudError):  # The log only explains.
+                lines = place.log(pod["metadata"]["name"], status["name"]).splitlines()
+                if tail := _line(" ".join(lines[-_LOG_LINES:])[-600:]):
+                    text += f", and its log ends: {tail}"
+            return errors.InvalidRequest(f"{place.title} cannot start the pod. {text}.", _INIT_HINT)
+    return None
 
 
 def events(place: Place, pod_name: str) -> list[Object]:
@@ -302,14 +319,16 @@ def _read(title: str, pod: Object) -> _Reading:
 
 def _starting(title: str, pod: Object, warning: str) -> _Reading:
     statuses = (*pod["status"].get("initContainerStatuses", ()), _container(pod))
-    waits = (each.get("state", {}).get("waiting") for each in statuses)
-    waiting = next(filter(None, waits), {"reason": "Scheduled"})
+    status: Object = next((each for each in statuses if each.get("state", {}).get("waiting")), {})
+    waiting = status["state"]["waiting"] if status else {"reason": "Scheduled"}
     text, failure = ", as ".join(filter(None, (in_words(waiting), warning))), None
     reason = waiting.get("reason")
     if reason in _PULL_FAILURES and _HOPELESS_PULL.search(text):
         failure = errors.InvalidRequest(f"{title} cannot pull the image. {text}.", _IMAGE_HINT)
     elif reason in _CANNOT_START:
-        failure = errors.InvalidRequest(f"{title} cannot start the pod. {text}.", _START_HINT)
+        hint = _START_HINT if status["name"] == CONTAINER else _INIT_HINT
+        hint = _PATCH_HINT if reason == "CreateContainerConfigError" else hint
+        failure = errors.InvalidRequest(f"{title} cannot start the pod. {text}.", hint)
     return _Reading(InstanceState.PENDING, text, failure, warning)
 
 

@@ -6,6 +6,7 @@ from sky_ext.provision.offers import Feature
 from tests.clusters.lifecycle.trial import NAME, assert_explains, every_cloud, every_cloud_and_pod
 from tests.fakes import faults, images
 from tests.fakes.machine import Gpus
+from tests.fakes.sites.kubernetes import PYTHON
 from tests.fakes.waiting import eventually
 
 ALWAYS = 1000
@@ -70,6 +71,22 @@ def test_an_image_that_cannot_be_bootstrapped_fails_at_once_and_says_what_it_lac
     refused = trial.launch(check=False, resources={"image_id": f"docker:{images.NO_PACKAGES}"})
     assert_explains(refused, "python3|sshd|openssh")
     assert len(trial.creates()) == 1
+    trial.assert_nothing_is_left()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("trial", ["k8s_plain"], indirect=True)
+def test_a_pod_that_its_patch_keeps_from_starting_blames_the_patch_and_not_the_image(trial):
+    failing = {"name": "fetch", "image": PYTHON, "command": ["sh", "-c", "echo no data; exit 3"]}
+    lacking = {"envFrom": [{"secretRef": {"name": "absent"}}]}
+    for spec, cause in (
+        ({"initContainers": [failing]}, "fetch exits with code 3, and its log ends: no data"),
+        ({"containers": [lacking]}, '(?s)"absent" not found.*Check pod_config'),
+    ):
+        trial.cloud.site.introduce(trial.cli, pod_config={"spec": spec})
+        refused = trial.launch(check=False)
+        assert_explains(refused, cause)
+        assert "Use an image" not in refused.stderr
     trial.assert_nothing_is_left()
 
 
