@@ -117,4 +117,7 @@ def load(name: str, config: Config, overrides: Mapping[str, Any] | None = None) 
         settings = read(name, api.Settings, configured).under_task(of_task, overrides.keys())
     else:
         settings = read(name, api.Settings, {**configured, **(overrides or {})})
+    regions = [each.region for each in config.use_first if each.cloud == name and each.region]
+    if regions and hasattr(settings, "naming"):  # It asks only the places that the user names.
+        settings = settings.naming(regions)
     return Cloud(name, cast(contract.Provisioner, _Guarded(name, api)), settings)

@@ -56,6 +56,14 @@ def test_the_current_context_is_no_default(cli, calls):
     assert "--context" not in calls()
 
 
+def test_a_context_in_use_first_is_searched_for_orphans_and_no_other_is(cli, calls):
+    cli.configure(use_first=["kubernetes/lab"])
+
+    cli.run("status", "--refresh", check=False)
+
+    assert "--context=lab" in calls() and "production" not in calls()
+
+
 @pytest.mark.parametrize("key", ["kubeconfig", "pinned"])
 @pytest.mark.parametrize("section", ["kubernetes", "k8s", "Kubernetes", "K8S"])
 def test_a_task_file_cannot_name_a_kubeconfig(cli, calls, task_file, section, key):

@@ -111,6 +111,12 @@ class Settings(Options):
             own["allowed_contexts"] = task.allowed_contexts
         return _UnderTask(**own, task=task)
 
+    def naming(self, contexts: Collection[str]) -> Settings:
+        """Return these settings with the contexts that `use_first` names."""
+        return replace(
+            self, context_configs={**dict.fromkeys(contexts, Options()), **self.context_configs}
+        )
+
     @property
     def named_contexts(self) -> list[str]:
         allowed = self.allowed_contexts
