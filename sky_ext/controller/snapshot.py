@@ -19,6 +19,7 @@ from sky_ext.config import reader
 from sky_ext.controller import inbox
 from sky_ext.errors import Obstacle, SkyExtError, TaskError
 from sky_ext.events import Report, Step
+from sky_ext.planner.candidates import runs_anywhere
 from sky_ext.provision import registry
 from sky_ext.remote import listing
 from sky_ext.task import secrets
@@ -48,7 +49,8 @@ def hold(task: Task, report: Report) -> tuple[HeldTask, dict[str, str]]:
 def _pinned(task: Task) -> Task:
     """Add the settings that keep each later attempt where a launch from this shell would go."""
     config, settings = reader.load(lenient=True), dict(task.cloud_settings)
-    places = (*task.candidates, *config.use_first)
+    first = config.use_first if any(map(runs_anywhere, task.candidates)) else ()
+    places = (*task.candidates, *first)
     for name in {each.cloud for each in places if each.cloud} & {*registry.installed()}:
         with suppress(SkyExtError):  # The plan has said what is wrong with that cloud.
             cloud = registry.load(name, config, settings.get(name))
