@@ -229,7 +229,7 @@ def _say_next_steps(name: str, has_results: bool) -> None:
     if cluster.limits:
         limits = limits_text(cluster.limits)
         if has_results and cluster.limits["down"]:
-            limits += ", or only stops if it holds results that are not saved"
+            limits += ", unless it holds results that are not saved"
         terminal.say(f"It {limits}.")
     rows = []
     if cluster.status == "UP":

@@ -108,10 +108,13 @@ def limits_text(limits: Mapping[str, Any]) -> str:
 
 
 def time_limit_text(cluster: Cluster) -> str:
-    """Say when the site's time limit ends a cluster, or return "" if it has none."""
+    """Say when the site's time limit ends a cluster, unless its own max_duration comes first."""
     if not cluster.ends_at:
         return ""
     left, when = cluster.ends_at - time.time(), time.localtime(cluster.ends_at)
+    allowed = (cluster.limits or {}).get("max_duration")
+    if allowed and allowed - (cluster.running_seconds or 0) < left:
+        return ""
     at = time.strftime("%a %H:%M", when)
     return (
         f"its time limit is in {duration(left)}, on {at}"

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import asdict, fields, replace
 from typing import Any
 
-from sky_ext import errors, parallel
+from sky_ext import errors, names, parallel
 from sky_ext.agent.wire import SAVED_MARK, TRAFFIC_MARK
 from sky_ext.cluster import cloud_state, traffic
 from sky_ext.cluster.fleet import Fleet
@@ -96,7 +96,7 @@ def check_within_deadline(rental: Rental, limits: Limits, config: Config) -> Non
             again = "save your work, and launch a new cluster"
         raise errors.Unsupported(
             f"{cloud.title} holds a deadline behind the max_duration of {rental.name!r}, and lets "
-            f"nobody put it off. So the limit can be at most {int(most)}s.",
+            f"nobody put it off. So the limit can be at most {names.duration(most)}.",
             f"Its limits are unchanged. For more time, {again}.",
         )
 

@@ -428,10 +428,11 @@ def resume(
 def not_whole(rental: Rental) -> errors.ClusterError:
     """Return the error for a cluster that has lost a node."""
     name = rental.name
+    first = "Save" if rental.meter.running else f"After `sky-ext start {name} --no-setup`, save"
     return errors.ClusterError(
         f"Cluster {name!r} cannot be made whole: {messages.reason(rental)}.",
-        f"A lost node is never replaced. After `sky-ext start {name} --no-setup`, save what you "
-        f"need with `sky-ext download`. Then run `sky-ext down {name}`, and launch again.",
+        f"A lost node is never replaced. {first} what you need with `sky-ext download`. Then run "
+        f"`sky-ext down {name}`, and launch again.",
     )
 
 

@@ -184,10 +184,12 @@ def _refuse_for_jobs(rental: Rental, was_kept: bool, config: Config) -> None:
 def _keep(rental: Rental, reason: str, config: Config) -> errors.ClusterError:
     """Stop a cluster whose disk the user should see first, and return the error that says so."""
     name, state = rental.name, _stop_in_place_of_down(rental, True, config, ignore)
+    way = f"{on_controller.command()} start {name} --no-setup"
+    if rentals.current(rental).meter.running and not on_controller.is_here():
+        way = f"sky-ext download {name}"
     return errors.ClusterError(
         f"{name} was not deleted, since {reason}.",
-        f"{state} `{on_controller.command()} start {name} --no-setup` gets at its files, and "
-        f"`sky-ext down {name} --force` deletes them.",
+        f"{state} `{way}` gets at its files, and `sky-ext down {name} --force` deletes them.",
     )
 
 

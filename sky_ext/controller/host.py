@@ -286,8 +286,23 @@ class Host:
             raise
         return verdict
 
-    def restart(self, held: HeldTask, limits: Limits) -> None:
-        """Make a stopped machine answer, with its buckets if their secrets are at hand."""
+    def restart(self, held: HeldTask, limits: Limits, is_worth: Callable[[float], bool]) -> None:
+        """Make a stopped machine answer, with its buckets if their secrets are at hand.
+
+        `is_worth` is given the seconds so far, and ends a wait in a queue by returning False.
+        """
+        began = time.monotonic()
+
+        def check() -> None:
+            rental = rentals.cluster(self._name)
+            is_waiting = rental and rental.queued and not rental.has_storage_route
+            if rental and is_waiting and not is_worth(time.monotonic() - began):
+                raise errors.QueueTimeout(f"It is {messages.of_queue(rental)}.")
+
+        with waiting.interruptible(waiting.at_most_every(_CHECK_SECONDS, check)):
+            self._restart(held, limits)
+
+    def _restart(self, held: HeldTask, limits: Limits) -> None:
         config, task = machine_config(), None
         with suppress(snapshot.SecretsMissing):  # An outcome can be read without them.
             task = snapshot.restore(held)

@@ -58,6 +58,7 @@ _QUEUE_PAUSES = (0.5, 5.0)  # The provisioner asks its site less often than this
 _LONGEST_PAUSES = {"secret": 2.0, "credentials": 10.0, "settings": 5.0}
 _CANCEL_SECONDS = 15.0  # A silent head is waited for this long once its work is cancelled.
 _PREPARE_SECONDS = 60.0  # So is one that has had no work yet.
+_QUEUE_SECONDS = 10.0  # A machine whose jobs are known to be cut off may queue at least this long.
 _HANGING_SECONDS = 2.0
 _RECENT_SECONDS = 120.0
 _MOST_BAD_HOSTS = 16
@@ -383,8 +384,13 @@ def _ask_disk(
         machine.interrupt(loss)
         if was_watched and load.unsaved_seconds:
             machine.went_off_while_watched()
+    patience = max(load.unsaved_seconds, _QUEUE_SECONDS) if was_cut_off else terms.max_wait
+
+    def is_worth(waited: float) -> bool:
+        return waited < patience and not workload.load(machines.find(name)).is_cancelled
+
     try:
-        host.restart(terms.held, terms.idle_limits)
+        host.restart(terms.held, terms.idle_limits, is_worth)
     except (errors.Cancelled, errors.StateError):
         raise
     except errors.SkyExtError as error:

@@ -18,12 +18,13 @@ from typing import Any
 from sky_ext import errors, home, waiting
 from sky_ext.agent.checkpoints import saves
 from sky_ext.agent.wire import Refusal
+from sky_ext.cluster.cloud_state import Verdict
 from sky_ext.cluster.fleet import Fleet
 from sky_ext.controller import group, snapshot
 from sky_ext.controller.host import Host, machine_config
 from sky_ext.controller.loop import Work
 from sky_ext.controller.machine import in_a_line
-from sky_ext.managed import checkpoints, outcomes, workload
+from sky_ext.managed import allocation, checkpoints, outcomes, workload
 from sky_ext.managed.checkpoint_store import FOLDER, NoRoom, Store
 from sky_ext.managed.checkpoint_transfer import Transfer
 from sky_ext.managed.head import Head
@@ -75,6 +76,7 @@ class _Saving:
         self._news: dict[str, Any] = {}
         self._errors, self._failed_at = 0, 0.0
         self._over_since: float | None = None  # The job has been known to be over since then.
+        self._has_tried_workers = False
 
     def step(self) -> float | None:
         """Take the next action. Return the seconds until the next, or None if none is left."""
@@ -103,7 +105,7 @@ class _Saving:
             raise
         except (errors.SkyExtError, Refusal, OSError) as error:
             self._host.hang_up()
-            return self._failed(error, is_over)
+            return 0 if is_over and self._start_workers(machine) else self._failed(error, is_over)
         self._errors = 0
         return pause
 
@@ -123,7 +125,8 @@ class _Saving:
     def _end(self, nodes: Fleet, job: JobRecord, machine: Machine) -> float | None:
         """Fetch the last save of a job that is over, and let its machine go."""
         has_restarted = nodes.head.boot != machine.boot
-        if self._has_bucket and has_restarted and not self._news.get("has_keys"):
+        may_lack_keys = has_restarted or self._has_tried_workers
+        if self._has_bucket and may_lack_keys and not self._news.get("has_keys"):
             task = snapshot.restore(self._held)
             checkpoints.give_keys(nodes, self._submission, job, task, machine_config())
             self._news = {"has_keys": True}
@@ -138,6 +141,25 @@ class _Saving:
                 return _GAP
         self._finish(nodes.head.boot if can_go_on else None)
         return None
+
+    def _start_workers(self, machine: Machine) -> bool:
+        """Start the stopped workers of a running head once, for their parts of the last save."""
+        if self._has_tried_workers or not machine.placement:
+            return False
+        with suppress(errors.CloudError, errors.ClusterError, errors.NodeError, errors.UsageError):
+            if machine.placement.request.num_nodes == 1 or self._host.look() is not Verdict.BROKEN:
+                return False
+            self._has_tried_workers, self._news = True, {}
+            self._change(has_newer=True)
+            worth = checkpoints.worth_waiting([managed.job(self._id)], machine)
+
+            def is_worth(waited: float) -> bool:
+                return waited < worth and bool((job := self._current()) and not job.called_off)
+
+            stage = self._submission.stages[managed.job(self._id).stage]
+            self._host.restart(self._held, allocation.idle_limits(stage), is_worth)
+            return True
+        return False
 
     def _take(self, nodes: Fleet, said: dict[str, Any]) -> None:
         """Fetch the save that waits, if it is ours to keep, and record the head's news."""

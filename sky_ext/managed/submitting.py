@@ -119,7 +119,7 @@ def _is_staged_if_queued(submission: Submission) -> bool:
     if not named <= {*registry.installed()} or not Client.uses_own_machines([held.task]):
         return False
     traits = [registry.load(name, config).traits for name in named if name]
-    return all(each.is_free for each in traits) and any(each.queues for each in traits)
+    return all(each.is_free for each in traits) and any(e.queues and e.stages for e in traits)
 
 
 def _staging_obstacle(submission: Submission) -> str | None:

@@ -61,7 +61,7 @@ class _Group:
 
         A job that is to be staged shows as queued only after that, when this computer may sleep.
         """
-        reasons = (_queue_reason(each, only_racing=not self.owner.pool) for each in self.live)
+        reasons = (_queue_reason(each, is_staged=not self.owner.pool) for each in self.live)
         return "" if self.working else next(filter(None, reasons), "")
 
     @functools.cached_property
@@ -161,11 +161,16 @@ def _worker(machine: Machine, version: int) -> Worker:
     )
 
 
-def _queue_reason(machine: Machine, only_racing: bool = False) -> str:
+def _queue_reason(machine: Machine, is_staged: bool = False) -> str:
     """Return why a machine is queued before its claim, when its own record does not say so."""
     attempts = rentals.all_named(machine.name) if machine.phase is MachinePhase.RENTING else ()
-    queued = (each for each in attempts if each.queued and (each.entrant or not only_racing))
+    queued = (each for each in attempts if each.queued and not (is_staged and _can_stage(each)))
     return next(map(messages.of_queue, queued), "")
+
+
+def _can_stage(rental: Rental) -> bool:
+    """Return whether a queued rental is about to be claimed and given its job."""
+    return not rental.entrant and not (rental.nodes and not rental.has_storage_route)
 
 
 def _job(job: JobRecord, group: _Group, now: float) -> ManagedJob:
@@ -282,8 +287,13 @@ def _state(job: JobRecord, group: _Group, machine: Machine | None) -> tuple[JobS
     details = job.trouble or next((each.wait.detail for each in troubled if each.wait), "")
     if not (details or job.attempt or job.called_off):
         details = group.queue_reason
+    rental = rentals.cluster(machine.name) if job.attempt and machine and machine.loss else None
+    if rental and rental.queued and not details:
+        details = f"waiting for {rental.name} to start again; it is {messages.of_queue(rental)}"
     if job.attempt and machine and is_unaskable(machine):
         then = "though the job may go on there" if job.called_off else "and runs its jobs again"
+        if is_out_of_reach(machine) and not machine.loss:
+            details += " The job may well be running. Only if the machine is gone for good:"
         details += f" `sky-ext jobs resume {job.id}` gives that disk up, {then}."
     status = job.status
     if status is JobStatus.RUNNING and machine and machine.phase is MachinePhase.LEAVING:
@@ -348,4 +358,6 @@ def _advice(machine: Machine, rental: Rental) -> str:
     if machine.is_unsaved:
         secrets = "".join(f" --secret {each}" for each in rental.secrets_needed)
         return f"`{start}{secrets}` saves them, and `sky-ext down {name}` then ends it."
+    if rental.meter.running and not on_controller.is_here():
+        return f"`sky-ext download {name}` gets at its files, and `sky-ext down {name}` ends it."
     return f"`{start} --no-setup` gets at its files, and `sky-ext down {name}` ends it."

@@ -47,7 +47,8 @@ _BANNER_SECONDS = 8  # A dead forwarded port may accept and then stay silent.
 _LOGIN_SECONDS = 20
 _STUCK_SECONDS = 0.5
 _EXIT_SECONDS = 0.2  # A child gets this long to end by itself.
-_TAIL_BYTES = 1000
+_TAIL_BYTES = 2000
+_QUERY = re.compile(r'(?<=\w)\?\w+=[^\s"]+')  # A URL may quote the whole command in this part.
 # This is past sshd's own limit, so that sshd starts each rekey. During one of its own, paramiko
 # deadlocks on a message that needs an answer, such as a keepalive or the channel's end.
 _REKEY_BYTES = 1 << 40
@@ -362,6 +363,7 @@ class _Child:
         tail = os.pread(errors, _TAIL_BYTES, max(os.fstat(errors).st_size - _TAIL_BYTES, 0))
         lines = [" ".join(each.split()) for each in tail.decode(errors="replace").splitlines()]
         said = " ".join([each for each in lines if each][-2:])
+        said = _QUERY.sub("", said)
         return "".join(filter(str.isprintable, said)) or otherwise
 
     def close(self) -> None:

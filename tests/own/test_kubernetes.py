@@ -127,6 +127,22 @@ def test_an_evicted_cluster_tells_its_job_and_the_user_why(cli, site, task_file,
 
 
 @full
+def test_a_lost_node_is_named_and_its_pod_is_not_taken_for_gone(cli, site):
+    launch(cli, *ONE, "true")
+    node = next(each for each in site.nodes if each.hostname == site.pods()[0]["spec"]["nodeName"])
+
+    node.switch_off()
+
+    eventually(lambda: f"{node.hostname} is not ready" in row(cli)["reason"], 120)
+    assert len(row(cli)["reason"]) < 400
+    refused = cli.run("down", "-y", "a", check=False, timeout=60)
+    assert_explains(refused, rf"(?s){node.hostname}.*not ready.*--force")
+    node.switch_on()
+    eventually(lambda: not cli.run("down", "-y", "a", check=False).exit_code, 120)
+    assert site.objects() == []
+
+
+@full
 def test_a_killed_container_keeps_its_files_and_says_so(cli, site):
     running = cli.start("launch", "-y", "-c", "a", *ONE, "echo kept >file; echo up; sleep 999")
     running.wait_for("up\n")
@@ -136,7 +152,7 @@ def test_a_killed_container_keeps_its_files_and_says_so(cli, site):
     result = running.wait()
     assert (result.exit_code, "ended with code 137" in words(result)) == (75, True), result
     eventually(lambda: row(cli)["status"] == "UP", explain=lambda: row(cli))
-    assert "was started again" in row(cli)["reason"]
+    assert "Kubernetes restarted it" in row(cli)["reason"]
     assert "kept" in cli.run("exec", "a", "cat file").stdout
 
 
@@ -201,6 +217,68 @@ def test_a_pending_pod_shows_the_schedulers_reason_and_starts_once_there_is_room
     releases[0]()
 
     assert "ran" in running.wait(check=True).stdout
+
+
+@full
+def test_a_detached_job_returns_at_once_and_says_why_it_waits(cli, site, jobs):
+    releases = [fill(site, 4, node.hostname) for node in site.nodes]
+
+    jobs.launch("-d", *ONE, "true", timeout=30)
+
+    eventually(lambda: "Insufficient nvidia.com/gpu" in jobs.row()["details"], explain=jobs.row)
+    releases[0]()
+    jobs.until("SUCCEEDED")
+
+
+@full
+@pytest.mark.parametrize("to_bucket", [False, True])
+def test_an_evicted_worker_is_started_for_its_part_of_the_last_save(
+    cli, site, jobs, task_file, store, served_rclone, to_bucket
+):
+    site.claim("homes")
+    flags = site.claim("flags")
+    mount = {"volumeMounts": [{"name": "flags", "mountPath": "/flags"}]}
+    volume = {"name": "flags", "persistentVolumeClaim": {"claimName": "flags"}}
+    patch = {"spec": {"containers": [mount], "volumes": [volume]}}
+    site.introduce(cli, workdir_claim="homes", notice="10s", pod_config=patch)
+    run = """echo "begins at $(cat ckpt/step)"; [ ! -e ckpt/step ] || exit 0
+        mkdir -p ckpt; until [ -e /flags/asleep ]; do sleep 0.1; done
+        trap 'echo late$SKYPILOT_NODE_RANK >ckpt/step; exit' TERM
+        touch /flags/$SKYPILOT_NODE_RANK; while :; do sleep 0.1 & wait; done"""
+    keys = {"checkpoints": "ckpt"}
+    if to_bucket:
+        store.put("saves", {})
+        keys = {"checkpoints": {"path": "ckpt", "to": "s3://saves/run"}, **store.variables}
+    resources = {"infra": "k8s/lab", "accelerators": "H100"}
+    jobs.launch("-d", task_file(resources=resources, num_nodes=2, run=run, **keys))
+    jobs.until_logged("begins at", times=2)
+
+    with cli.asleep():
+        (flags / "asleep").touch()
+        eventually(lambda: len(os.listdir(flags)) == 3)
+        site.evict(names(site)[1])
+        eventually(lambda: len(names(site)) == 1)
+
+    jobs.until("SUCCEEDED", timeout=180)
+    assert "begins at late0" in jobs.log() and "begins at late1" in jobs.log(), jobs.log()
+
+
+@full
+def test_a_job_whose_stopped_pod_finds_no_room_can_be_cancelled(cli, site, jobs):
+    site.claim("homes")
+    site.introduce(cli, workdir_claim="homes", notice="5s")
+    jobs.launch("-d", *ONE, "echo up; sleep 999")
+    jobs.until_logged("up")
+    with cli.asleep():
+        site.admin("cordon", *(node.hostname for node in site.nodes))
+        site.evict(*names(site))
+        eventually(lambda: not names(site))
+    eventually(lambda: "unschedulable" in jobs.row()["details"], explain=jobs.row)
+
+    cli.run("jobs", "cancel", "-y", "1", check=False)
+
+    jobs.until("CANCELLED")
+    eventually(lambda: not names(site))
 
 
 @full
@@ -344,13 +422,13 @@ def test_a_workdir_on_a_claim_outlasts_an_eviction_and_goes_only_with_down(cli, 
     assert "from the claim" in cli.run("exec", "a", "cat input").stdout
 
     cli.run("stop", "-y", "a")
+    site.admin("delete", "pvc", "data", "--wait=false")
+    assert "deleted the volume claim data" in words(cli.run("start", "-y", "a", check=False))
     cli.run("down", "-y", "a")
-    assert (site.objects(), os.listdir(home), os.listdir(data)) == (
-        ["persistentvolumeclaim/data", "persistentvolumeclaim/homes"],
-        ["theirs"],
-        ["input"],
-    )
-    assert_explains(cli.run("volumes", "delete", "-y", "sets", check=False), "does not delete")
+    eventually(lambda: site.objects() == ["persistentvolumeclaim/homes"], explain=site.objects)
+    assert (os.listdir(home), os.listdir(data)) == (["theirs"], ["input"])
+    cli.run("volumes", "create", "mine", "--infra", "k8s", "--id", "homes")
+    assert_explains(cli.run("volumes", "delete", "-y", "mine", check=False), "does not delete")
 
 
 @full

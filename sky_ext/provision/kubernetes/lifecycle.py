@@ -20,7 +20,7 @@ from sky_ext.provision.instances import (
     ProvisionConfig,
     ProvisionRecord,
 )
-from sky_ext.provision.kubernetes import nodes, pods, removal, scripts
+from sky_ext.provision.kubernetes import nodes, pods, removal, scripts, volumes
 from sky_ext.provision.kubernetes.api import Object, Place, Refusal, Watch
 from sky_ext.provision.kubernetes.nodes import Node
 from sky_ext.provision.kubernetes.patches import merged
@@ -320,6 +320,9 @@ def run_instances(
     region: str, cluster_name: str, cluster_name_on_cloud: str, config: ProvisionConfig
 ) -> ProvisionRecord:
     cluster = Cluster(cluster_name_on_cloud, config.provider_config)
+    if not config.create_missing:  # The plan has checked those of a new cluster.
+        for claim in pods.claims_of(config.node_config["pod"]):
+            volumes.check_claim(cluster.place, claim, cluster.size)
     cluster.give_login(config)
     if not config.create_missing:  # Kueue takes no new pod into a group that has finished.
         group = (

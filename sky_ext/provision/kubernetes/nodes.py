@@ -120,6 +120,11 @@ def is_running(pod: Object) -> bool:
     return pod["status"].get("phase") == "Running" and "running" in _container(pod).get("state", {})
 
 
+def is_cut_off(pod: Object) -> bool:
+    """Tell whether the control plane has overruled the last word of the pod's silent kubelet."""
+    return _condition(pod, "Ready").get("status") == "False" and bool(_container(pod).get("ready"))
+
+
 def has_ended(pod: Object) -> bool:
     return pod["status"].get("phase") in ("Succeeded", "Failed") or bool(last_words(pod))
 
@@ -310,9 +315,8 @@ def _read(title: str, pod: Object) -> _Reading:
     )
     warning = f"its container {_killed(pod, killed)}" if killed else ""
     if is_running(pod):
-        is_silent = _condition(pod, "Ready").get("status") == "False" and container.get("ready")
-        silence = f"its node {pod['spec']['nodeName']} is not ready" if is_silent else ""
-        warning = silence or (warning and f"{warning}, and was started again")
+        silence = f"its node {pod['spec']['nodeName']} is not ready" if is_cut_off(pod) else ""
+        warning = silence or (warning and f"{warning}, and Kubernetes restarted it")
         return _Reading(InstanceState.RUNNING, "Running", warning=warning)
     return _starting(title, pod, warning)
 

@@ -217,6 +217,11 @@ def container_of(pod: Object) -> Object:
     return dict(next(each for each in pod["spec"]["containers"] if each["name"] == CONTAINER))
 
 
+def claims_of(pod: Object) -> list[str]:
+    sources = (each.get("persistentVolumeClaim") for each in pod["spec"]["volumes"])
+    return [each["claimName"] for each in sources if each]
+
+
 def claim_of(pod: Object) -> str | None:
     """Return the claim that holds a pod's workdir, if one does."""
     found = (each for each in pod["spec"].get("volumes", ()) if each["name"] == _CLAIM_VOLUME)

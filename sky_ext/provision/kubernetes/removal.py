@@ -14,19 +14,23 @@ from sky_ext.provision.kubernetes.api import Object, Place
 from sky_ext.provision.retry import Transient, retry_through_outage
 
 _REMOVAL_SECONDS = 1800.0  # A shared file system deletes many small files slowly.
+_SILENCE_SECONDS = 5.0
 _SWEEPER_START_SECONDS = 300.0
 
 
 def clear_pods(place: Place, cluster: str, doomed: Sequence[str]) -> None:
     """Delete pods, and see them gone. Only their kubelet can confirm that they have ended."""
-    is_first = True
+    is_first, began = True, time.monotonic()
 
     def remaining() -> list[kit.Doomed]:
         nonlocal is_first
         if is_first:
             is_first, left = False, dict.fromkeys(doomed, "")
         else:
-            found = nodes.pods_of(place, cluster)
+            found = [e for e in nodes.pods_of(place, cluster) if e["metadata"]["name"] in doomed]
+            is_late = time.monotonic() - began > _SILENCE_SECONDS
+            if found and is_late and all(map(nodes.is_cut_off, found)):
+                raise errors.CloudUnreachable("Its node is not ready, and so cannot end it.")
             left = {e["metadata"]["name"]: e["spec"].get("nodeName", "") for e in found}
         return [
             kit.Doomed(
@@ -35,14 +39,16 @@ def clear_pods(place: Place, cluster: str, doomed: Sequence[str]) -> None:
                 partial(place.delete, "pods", name),
             )
             for name, host in left.items()
-            if name in doomed
         ]
 
     hint = (
         "A pod stays until its node is back or is removed. If you know that the node is off, "
         f"run {place.typed('delete pod NAME --force')}."
     )
-    kit.delete_and_confirm(place.title, remaining, hint)
+    try:
+        kit.delete_and_confirm(place.title, remaining)
+    except errors.TeardownIncomplete as error:  # A managed job shows the message without its hint.
+        raise errors.TeardownIncomplete(f"{error.message}\n{hint}", "Then try again.") from error
 
 
 def sweep(

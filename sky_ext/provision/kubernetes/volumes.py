@@ -56,6 +56,11 @@ def check_claim(place: Place, name: str, num_nodes: int) -> None:
             f"The namespace {place.namespace} of {place.title} has no volume claim named {name!r}.",
             f"{place.typed('get pvc')} lists them.",
         )
+    if claim["metadata"].get("deletionTimestamp"):
+        raise errors.Unsupported(
+            f"Somebody has deleted the volume claim {name}, and it goes with its last pod.",
+            "To keep its data, have an administrator set its volume's reclaim policy to Retain.",
+        )
     modes = claim["spec"].get("accessModes", ())
     if num_nodes > 1 and not any(mode.endswith("Many") for mode in modes):
         raise errors.Unsupported(
