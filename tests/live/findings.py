@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 PAGES = Path(__file__).parents[2] / "docs/clouds"
-# SSH hosts and Slurm have pages too, and no account: the usual tests run their real software.
-CLOUDS = sorted({page.stem for page in PAGES.glob("*.md")} - {"ssh", "slurm"})
+# One's own hardware has pages too, and no account: the usual tests run its real software.
+CLOUDS = sorted({page.stem for page in PAGES.glob("*.md")} - {"ssh", "slurm", "kubernetes"})
 
 
 class Verdict(enum.Enum):

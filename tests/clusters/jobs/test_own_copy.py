@@ -65,7 +65,7 @@ def copies(home, monkeypatch):
     monkeypatch.setattr(node, "PERSISTENT_DIR", f"{home}/.sky_ext")
     monkeypatch.setattr(node, "MEMORY", f"{home}/.sky_ext/memory")
     monkeypatch.setattr(isolation, "_REUSABLE", f"{home}/.sky_ext/spare_workdirs")
-    monkeypatch.setattr(attachments, "_WRITTEN_BACK", f"{home}/.sky_ext/buckets.json")
+    monkeypatch.setattr(attachments, "WRITTEN_BACK", f"{home}/.sky_ext/buckets.json")
     return Copies(home)
 
 

@@ -63,7 +63,7 @@ def test_check_fails_with_no_cloud_to_rent_from_and_refuses_an_unknown_one(cli):
     unknown = cli.run("check", "aws", check=False)
 
     assert nothing.exit_code == 1
-    assert nothing.stdout.count("not set up") == len({*CLOUDS, "ssh", "slurm"})
+    assert nothing.stdout.count("not set up") == len({*CLOUDS, "ssh", "slurm", "k8s"})
     assert unknown.exit_code == 2
     assert "The clouds are: azure, local" in unknown.stderr
 

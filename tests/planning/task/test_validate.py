@@ -48,11 +48,11 @@ def test_validate_needs_no_cloud_no_paths_and_no_values(cli, task_file):
         "envs: {STORE: , BUCKET: ''}\n"
         "secrets: {SKYPILOT_DOCKER_PASSWORD: }\n"
         "file_mounts: {/a: gone, /b: {name: $BUCKET, store: $STORE}, /c: 's3://$OTHER'}\n"
-        "config: {kubernetes: {pod_config: {}}}\n"
+        "config: {gcp: {labels: {}}}\n"
     )
     result = cli.run("validate", path)
     assert result.stdout == f"{path} is valid.\n"
-    for words in ("skip the cloud 'aws'", "mean 'runpod'?", "H1000", "kubernetes is ignored"):
+    for words in ("skip the cloud 'aws'", "mean 'runpod'?", "H1000", "gcp is ignored"):
         assert words in result.stderr
 
 

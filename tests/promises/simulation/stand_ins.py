@@ -14,7 +14,7 @@ from sky_ext.cluster.collect import Fetched
 from sky_ext.cluster.fleet import Fleet
 from sky_ext.controller import snapshot
 from sky_ext.managed.head import SETUP_KEY, Head
-from sky_ext.offers import Offer, OfferRequest
+from sky_ext.offers import VM, Offer, OfferRequest
 from sky_ext.planner.plans import Choice, Plan, RuledOut
 from sky_ext.provision.instances import CloudCluster, InstanceState, InstanceStatus
 from sky_ext.serve import budget, proxy
@@ -46,6 +46,7 @@ class Cloud:
     """A provisioner. Its key, which a shell may lack, is the name of an account."""
 
     capabilities = SimpleNamespace(stop_loses="")
+    traits = VM
     settings = None
 
     def __init__(self, history, name):
