@@ -65,7 +65,7 @@ def test_check_fails_with_no_cloud_to_rent_from_and_refuses_an_unknown_one(cli):
     assert nothing.exit_code == 1
     assert nothing.stdout.count("not set up") == len({*CLOUDS, "ssh", "slurm", "k8s"})
     assert unknown.exit_code == 2
-    assert "The clouds are: azure, local" in unknown.stderr
+    assert "The clouds are: azure, k8s, local" in unknown.stderr
 
 
 def test_gpus_is_useful_before_any_sign_up(cli):
