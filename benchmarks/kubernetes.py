@@ -17,7 +17,7 @@ from tests.fakes import network
 from tests.fakes.laptop import Laptop
 from tests.fakes.sites import KubernetesSite
 
-LAUNCHES, TRANSFERS = 15, 3
+LAUNCHES, TRANSFERS = 15, 5
 GIGABYTE = 1 << 30
 # Both sides ask for the same pod: one GPU, on either node.
 BARE_POD = {

@@ -74,8 +74,10 @@ class Link:
             kind, body = b"D", message
         else:
             kind, body = b"J", json.dumps(message).encode()
+        header = kind + len(body).to_bytes(4, "big")
         with self._writing:
-            self._write(kind + len(body).to_bytes(4, "big") + body)
+            for part in (header, body) if len(body) > CHUNK else (header + body,):
+                self._write(part)
 
     def receive(self) -> dict[str, Any] | bytes:
         header = self._exactly(5)

@@ -176,6 +176,11 @@ def read_back_limits(nodes: Fleet) -> str:
         rental = rentals.metered(rental, rental.meter.corrected(ledger["spent"], ledger["ran"]))
     nodes.rental = rental
     if halting := state["halting"]:
+        if halting["problem"] and Feature.STOP in rental.offer.lacks and rental.is_free:
+            return (
+                f"it has reached its limit ({halting['reason']}), and runs on since it cannot stop "
+                f"and holds work that is not saved; `sky-ext down {rental.name}` saves that first"
+            )
         refused = f", but the cloud refuses: {halting['problem']}" if halting["problem"] else ""
         return f"it is shutting itself off ({halting['reason']}){refused}"
     if (rental.limits.any or rental.limits.watches_gpus) and not rental.armed:

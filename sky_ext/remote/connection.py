@@ -56,6 +56,7 @@ class Agent:
         self.label = label
         self.connect_again: Callable[[], Agent] | None = None  # It is set where more channels help.
         self.channels = MAX_CHANNELS  # With that, a large transfer may use this many.
+        self.has_faster_channels = False  # The further ones move bulk data faster than this one.
         self._has_greeted = False
         self._pipe = channel
         self._link = Link(channel.read, channel.write)
@@ -138,6 +139,7 @@ def connect(
     agent = start(login, key_path, bundle.command(), proxy, partial(_greet, label))
     if (channels := login.route.channels if login.route else MAX_CHANNELS) > 1:
         agent.channels = channels
+        agent.has_faster_channels = bool(login.route and login.route.for_bulk)
         proven = replace(login, addresses=login.addresses[:1])
         agent.connect_again = partial(_connect_for_bulk, label, proven, key_path, proxy)
     return agent
@@ -200,7 +202,7 @@ def spread_over_channels(
             move(channel, batch)
 
     def run(number: int) -> None:
-        if number == 0 or not agent.connect_again:
+        if not agent.connect_again or not (number or (count > 1 and agent.has_faster_channels)):
             return work(agent)
         try:
             channel = agent.connect_again()
@@ -210,7 +212,9 @@ def spread_over_channels(
             return work(channel)
 
     wanted = sum(block.length for block in todo) // _BATCH_BYTES if agent.connect_again else 1
-    parallel.map_all(run, range(max(1, min(wanted, most, agent.channels))))
+    count = max(1, min(wanted, most, agent.channels))
+    parallel.map_all(run, range(count))
+    work(agent)  # None of the others may have connected.
 
 
 def _batches(todo: Sequence[Block]) -> Iterator[list[Block]]:

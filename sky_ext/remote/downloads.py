@@ -21,7 +21,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from sky_ext import waiting
+from sky_ext import parallel, waiting
 from sky_ext.agent.sync import blocks, signatures
 from sky_ext.agent.sync.blocks import ROOT, Block
 from sky_ext.agent.sync.downloads import split_pattern
@@ -264,14 +264,16 @@ class _Copy:
 
         One of several blocks may mix two versions, so it is checked.
         """
-        files, ours, large = self._found.files, {}, []
-        for name in names:
-            if os.path.exists(partial := self._partial(name)):
-                size = os.path.getsize(partial)
-                ours[name] = blocks.checksum(partial, size, waiting.checkpoint)
-                if max(size, signatures.size(files[name])) >= blocks.SIZE:
-                    large.append(name)
-        theirs = {**ours, **dict.fromkeys(large), **self._checksums(agent, large)}
+        files, partials = self._found.files, {name: self._partial(name) for name in names}
+        sizes = {name: os.path.getsize(at) for name, at in partials.items() if os.path.exists(at)}
+        large = [e for e in sizes if max(sizes[e], signatures.size(files[e])) >= blocks.SIZE]
+
+        def here() -> dict[str, str]:
+            return {e: blocks.checksum(partials[e], sizes[e], waiting.checkpoint) for e in sizes}
+
+        sides = (here, lambda: self._checksums(agent, large))
+        ours, there = parallel.map_all(lambda side: side(), sides) if large else (here(), {})
+        theirs = {**ours, **dict.fromkeys(large), **there}
         for name in names:
             if name in ours and ours[name] == theirs[name]:
                 self._target.file(name, files[name], self._partial(name), ours[name])

@@ -127,6 +127,31 @@ def test_an_evicted_cluster_tells_its_job_and_the_user_why(cli, site, task_file,
 
 
 @full
+def test_an_idle_head_ends_without_its_evicted_worker(cli, site):
+    launch(cli, *ONE, "--num-nodes", 2, "true")
+    cli.run("autostop", "a", "-i", "20s", "--down")
+
+    site.evict(names(site)[1])
+
+    eventually(lambda: [pod["status"]["phase"] for pod in site.pods()] == ["Succeeded"], 180)
+    assert (row(cli), site.objects()) == (None, [])
+
+
+@full
+def test_an_idle_pod_that_holds_work_says_why_it_runs_on(cli, site, task_file):
+    cli.configure(results_wait=1)
+    resources = {"infra": "k8s/lab", "autostop": {"idle_minutes": "3s", "down": True}}
+    task = task_file(resources=resources, run="touch other", results={"model": "./runs"})
+
+    assert launch(cli, task, check=False).exit_code == 1
+
+    eventually(
+        lambda: "holds work that is not saved" in row(cli)["reason"], explain=lambda: row(cli)
+    )
+    assert [pod["status"]["phase"] for pod in site.pods()] == ["Running"]
+
+
+@full
 def test_a_lost_node_is_named_and_its_pod_is_not_taken_for_gone(cli, site):
     launch(cli, *ONE, "true")
     node = next(each for each in site.nodes if each.hostname == site.pods()[0]["spec"]["nodeName"])

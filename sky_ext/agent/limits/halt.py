@@ -100,7 +100,7 @@ def carry_out(halting: dict[str, Any], limits: dict[str, Any]) -> None:
     saved, workers, delivered, _ = until(
         sending_ends,
         lambda: not attachments.flush(),
-        partial(_save_workers, halting["action"]) if has_workers else lambda: True,
+        partial(_save_workers, halting["action"], limits) if has_workers else lambda: True,
         partial(_deliver_results, limits, reason) if is_head else lambda: True,
         persist.save,
     )
@@ -184,13 +184,16 @@ def _end_jobs(reason: str, grace: float) -> None:
         scheduler.cancel(None, _why(reason), "limit", grace, _KINDS.get(reason))
 
 
-def _save_workers(action: str) -> bool:
+def _save_workers(action: str, limits: dict[str, Any]) -> bool:
     """Have the workers save, and return whether all did.
 
-    One that does not answer may still be at work, so nothing is then deleted.
+    One that does not answer may still be at work, so nothing is then deleted. A head that cannot
+    stop would wait for ever for one that is gone, so it leaves that to the worker's own guard.
     """
     if action == "stop" and not attachments.attached():
         return True
+    if not limits["can_stop"]:
+        return not any(peers.ask_all("flush", final=True).values())
     return peers.flush_workers(final=True)
 
 

@@ -116,9 +116,10 @@ def read(blocks: Iterable[Block]) -> Iterator[bytes]:
             file.seek(offset)
             data = file.read(length)
         frame += len(data).to_bytes(4, "big")
-        frame += data
-        if len(frame) >= CHUNK:
-            yield bytes(frame)
+        if len(frame) + len(data) < CHUNK:
+            frame += data
+        else:
+            yield bytes(frame) + data
             frame.clear()
     if frame:
         yield bytes(frame)
