@@ -7,6 +7,7 @@ time, over one connection.
 from __future__ import annotations
 
 import io
+import functools
 import math
 import os
 import re
@@ -271,7 +272,7 @@ class _Copy:
         def here() -> dict[str, str]:
             return {e: blocks.checksum(partials[e], sizes[e], waiting.checkpoint) for e in sizes}
 
-        sides = (here, lambda: self._checksums(agent, large))
+        sides = (here, functools.partial(self._checksums, agent, large))
         ours, there = parallel.map_all(lambda side: side(), sides) if large else (here(), {})
         theirs = {**ours, **dict.fromkeys(large), **there}
         for name in names:
