@@ -61,17 +61,13 @@ def merge_limits(
 
 
 def check_results_outlast(rental: Rental, limits: Limits, config: Config) -> None:
-    """Raise if a hard limit would delete local results, on a cluster that cannot stop instead."""
-    has_budget = limits.max_cost is not None and not rental.is_free
-    if (
-        (has_budget or limits.max_duration is not None)
-        and limits.down
-        and _cannot_stop(rental, config)
-    ):
+    """Raise if a limit would delete local results, on a cluster that cannot stop instead."""
+    may_wait = rental.is_free and limits.max_duration is None
+    if limits.any and limits.down and not may_wait and _cannot_stop(rental, config):
         raise errors.Unsupported(
-            f"Cluster {rental.name!r} cannot stop, so its max_duration or max_cost would delete "
-            "results that this computer has not fetched in time.",
-            "Send the results to a bucket, or use an idle limit, which waits for the fetch.",
+            f"Cluster {rental.name!r} cannot stop, so its limit would delete results that this "
+            "computer has not fetched in time.",
+            "Send the results to a bucket, or use a cluster that can stop.",
         )
 
 

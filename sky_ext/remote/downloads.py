@@ -7,7 +7,6 @@ time, over one connection.
 from __future__ import annotations
 
 import io
-import functools
 import math
 import os
 import re
@@ -272,9 +271,11 @@ class _Copy:
         def here() -> dict[str, str]:
             return {e: blocks.checksum(partials[e], sizes[e], waiting.checkpoint) for e in sizes}
 
-        sides = (here, functools.partial(self._checksums, agent, large))
-        ours, there = parallel.map_all(lambda side: side(), sides) if large else (here(), {})
-        theirs = {**ours, **dict.fromkeys(large), **there}
+        def there() -> dict[str, str]:
+            return self._checksums(agent, large)
+
+        ours, said = parallel.map_all(lambda side: side(), (here, there)) if large else (here(), {})
+        theirs = {**ours, **dict.fromkeys(large), **said}
         for name in names:
             if name in ours and ours[name] == theirs[name]:
                 self._target.file(name, files[name], self._partial(name), ours[name])

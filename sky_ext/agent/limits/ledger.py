@@ -81,7 +81,7 @@ def set_timer(limits: dict[str, Any], halting: dict[str, Any] | None = None) -> 
     """Give the timer its deadlines, after new limits or a halt. Call with the queue locked."""
     reason, left = nearest_limit(limits)
     last = None if left is None else left + ending_seconds(limits)
-    if halting and halting["reason"] == "idle" and not limits["can_stop"]:
+    if halting and halting["reason"] == "idle" and timer.waits_for_saving(limits):
         halting = None  # It waits until its work is saved, and only a hard limit ends that wait.
     if halting and (last is None or halting["by"] - time.monotonic() < last):
         reason, left, last = halting["reason"], 0, halting["by"] - time.monotonic()

@@ -2,7 +2,7 @@
 
 It brings the guard back, and stops the node if the guard is late or stays away. It runs under a
 user id of its own where `setpriv` allows that, so that killing all of root's processes spares it.
-A node that cannot stop is deleted, but for idleness only if none of its work can be unsaved.
+A node that cannot stop is deleted. If it is free, idleness does that only with all its work saved.
 """
 
 from __future__ import annotations
@@ -79,7 +79,7 @@ ask() {
 may_hold_work() { set -- "$UNCOLLECTED"/*; [ -e "$1" ] || [ -e "$BUCKETS" ]; }
 halt_for() {
   verb=$action
-  [ "$1" != idle ] || ! may_hold_work || verb=stop
+  [ "$1:$patience" != idle:waits ] || ! may_hold_work || verb=stop
   as "$OWNER" touch "$STOPPED"
   (echo "sky-ext: halting: $1 at $(date +%s)" >&3)
   ask "$verb" "$1" || ask stop "$1" || command -v curl ||
@@ -104,7 +104,7 @@ watch() {
       echo "$plan" >"$KNOWN"
     [ "$plan" != off ] || exit
     set -- $plan
-    limit=$1 last=$2 idle=$3 grace=$4 wait_for=$5 action=$6 reason=$7
+    limit=$1 last=$2 idle=$3 grace=$4 wait_for=$5 action=$6 reason=$7 patience=$8
     note_jobs
     eval "$WHOLE" || as "$OWNER" sh "$RESTORE"
     if guard_runs; then
@@ -142,7 +142,13 @@ def plan(limits: dict[str, Any], reason: str, left: float | None, last: float | 
     times = (*ends, _NEVER if idle is None else idle, limits["grace"])
     action = "down" if limits["down"] and not limits["can_stop"] else "stop"
     words = [*(str(int(min(each, _NEVER)) + 1) for each in times), limits["wait_for"], action]
-    node.write(_PLAN, f"{' '.join(words)} {reason}\n")
+    patience = " waits" if waits_for_saving(limits) else ""
+    node.write(_PLAN, f"{' '.join(words)} {reason}{patience}\n")
+
+
+def waits_for_saving(limits: dict[str, Any]) -> bool:
+    """Tell whether an idle node may run on for its unsaved work, as that costs nothing."""
+    return not (limits["can_stop"] or limits["hourly_cost"])
 
 
 def dismiss() -> None:

@@ -8,13 +8,13 @@ from __future__ import annotations
 import csv
 import datetime
 import io
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from sky_ext import gpus, home
+from sky_ext import errors, gpus, home, parallel
 from sky_ext.gpus import Gpu
 from sky_ext.offers import Offer, OfferRequest, meets, same_count
 
@@ -133,3 +133,16 @@ def write_snapshot(cloud: str, rows: Sequence[Mapping[str, str]]) -> Path:
     target = home.folder("catalogs") / f"{cloud}.csv"
     home.write(target, text.getvalue())
     return target
+
+
+def offers_of_places(ask: Callable[[str], list[Offer]], places: Iterable[str]) -> list[Offer]:
+    """Ask places side by side. One that fails holds up no other, unless none has an offer."""
+    outcomes = parallel.attempt_all(ask, places)
+    failures = [each for each in outcomes if isinstance(each, Exception)]
+    offers = [offer for each in outcomes if isinstance(each, list) for offer in each]
+    for failure in failures:
+        if not isinstance(failure, errors.CloudError):
+            raise failure
+    if failures and not offers:
+        raise min(failures, key=lambda each: isinstance(each, errors.Unsupported))
+    return offers

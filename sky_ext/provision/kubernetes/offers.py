@@ -10,6 +10,7 @@ from typing import Any
 
 from sky_ext import errors, parallel
 from sky_ext.gpus import Gpu
+from sky_ext.provision import kit
 from sky_ext.provision.kubernetes import account, hardware, pods, volumes
 from sky_ext.provision.kubernetes.api import NoRight, Object, Place
 from sky_ext.provision.kubernetes.hardware import GpuKind, Machine
@@ -39,15 +40,7 @@ def list_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
         return _search(account.place_of(context, settings), settings, request).offers()
 
     named = account.contexts_for(request.region or request.zone, settings)
-    outcomes = parallel.attempt_all(offers_of, named)
-    failures = [each for each in outcomes if isinstance(each, Exception)]
-    offers = [offer for each in outcomes if isinstance(each, list) for offer in each]
-    for failure in failures:
-        if not isinstance(failure, errors.CloudError):
-            raise failure
-    if failures and not offers:
-        raise min(failures, key=lambda each: isinstance(each, errors.Unsupported))
-    return offers
+    return kit.offers_of_places(offers_of, named)
 
 
 def _search(place: Place, settings: Settings, request: OfferRequest) -> _Search:

@@ -9,8 +9,9 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
 
-from sky_ext import errors, parallel
+from sky_ext import errors
 from sky_ext.gpus import MEMORY_SLACK, Gpu
+from sky_ext.provision import kit
 from sky_ext.provision.offers import Feature, Offer, OfferRequest
 from sky_ext.provision.slurm import hardware
 from sky_ext.provision.slurm.api import Place
@@ -42,15 +43,7 @@ def list_offers(request: OfferRequest, settings: Settings) -> list[Offer]:
         partition = request.zone or (None if named else request.region)
         return _Search(place.pinned(survey), sites[name], survey, request).offers(partition)
 
-    outcomes = parallel.attempt_all(offers_of, named or sites)
-    failures = [each for each in outcomes if isinstance(each, Exception)]
-    offers = [offer for each in outcomes if isinstance(each, list) for offer in each]
-    for failure in failures:
-        if not isinstance(failure, errors.CloudError):
-            raise failure
-    if failures and not offers:
-        raise min(failures, key=lambda each: isinstance(each, errors.Unsupported))
-    return offers
+    return kit.offers_of_places(offers_of, named or sites)
 
 
 @dataclass(frozen=True)
