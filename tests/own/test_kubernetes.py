@@ -349,7 +349,7 @@ def test_a_kueue_queue_holds_the_pods_as_one_group(cli, site):
     }
     site.admit()
 
-    assert running.wait(check=True).stdout.count(" ran") == 2
+    assert running.wait(check=True).stdout.count(") ran") == 2
 
 
 @full
