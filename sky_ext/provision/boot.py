@@ -132,7 +132,7 @@ def script(name: str, unset: Iterable[str] = ()) -> str:
 def _halt_command(setup: NodeSetup) -> str:
     """Make one command that needs no other file, so that the timer can hold it in memory."""
     if not setup.halt_script:
-        return setup.halt_fallback
+        return ""
     python = f'python3 -Ic {shlex.quote(setup.halt_script)} "$@"'
     if not setup.halt_fallback:
         return python

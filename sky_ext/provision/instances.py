@@ -145,7 +145,7 @@ class NodeSetup:
     # `down` to `stop`. Empty when a node can do neither.
     halt_script: str = ""
     # The same in POSIX sh and curl, with the action in $1. It runs whenever `halt_script` has
-    # failed, as it does once a job has removed Python, or alone if there is none.
+    # failed, as it does once a job has removed Python.
     halt_fallback: str = ""
     # POSIX sh, run every second during a job, and once at boot. If the cloud has announced that it
     # is taking the node, it prints the seconds of notice and exits 0.

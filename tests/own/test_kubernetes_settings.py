@@ -6,8 +6,8 @@ import pytest
 
 from sky_ext import errors
 from sky_ext.config import Config
-from sky_ext.provision import registry
-from sky_ext.provision.instances import InstanceState
+from sky_ext.provision import boot, registry
+from sky_ext.provision.instances import InstanceState, NodeSetup
 from sky_ext.provision.kubernetes import hardware, nodes, pods
 from sky_ext.provision.kubernetes.api import Place
 from tests.fakes import releases
@@ -217,3 +217,9 @@ def test_a_pod_is_reported_in_the_clusters_own_words(status, container, state, w
     assert node.state is InstanceState[state]
     assert words in f"{node.reason} {node.warning}"
     assert bool(node.failure) == (state == "FAILED")
+
+
+def test_a_fallback_alone_gives_a_node_no_halt():
+    setup = NodeSetup(halt_fallback="echo fallback")
+
+    assert "echo fallback" not in boot.build(setup, "key", 60, container=True).text

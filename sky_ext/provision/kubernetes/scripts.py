@@ -34,6 +34,8 @@ if [ "$1" = down ] || {{ [ "$2" = unclaimed ] && [ ! -e {store}/.sky-ext/${node}
 then {down}
 else {stop}
 fi"""
+# A `halt_script` is Python, and a node without one has no halt at all.
+_THROUGH_PYTHON = "import os, sys; os.execvp('sh', ['sh', '-c', {!r}, 'sh', *sys.argv[1:]])"
 _NO_STOP = "echo 'Without a volume claim, a stop would delete its files.'; false"
 _NOTICE = """read -r by <~/.sky_ext/memory/notice-by &&
 echo $((by - $(date +%s))) Kubernetes is taking the pod away"""
@@ -81,6 +83,7 @@ def node_setup(has_claim: bool) -> NodeSetup:
     store = CLAIM if has_claim else POD
     values = {"POD": POD, "STORE": store, **_SIGNALS}
     stop = STOP if has_claim else _NO_STOP
+    halt = _HALT.format(store=store, node=NODE_VARIABLE, down=DOWN, stop=stop)
     # Assignments would overwrite the image's own variables of these names.
     prelude = boot.script("pod.sh")
     for name, value in values.items():
@@ -91,7 +94,8 @@ def node_setup(has_claim: bool) -> NodeSetup:
         id_variable=NODE_VARIABLE,
         start_sshd=False,
         prelude=prelude,
-        halt_fallback=_HALT.format(store=store, node=NODE_VARIABLE, down=DOWN, stop=stop),
+        halt_script=_THROUGH_PYTHON.format(halt),
+        halt_fallback=halt,
         notice_script=_NOTICE,
         upkeep=f"[ ! -e {POD}/link ] || sh {POD}/link",
     )
