@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Literal
 
 # This is what a caller that tries again later is waiting for.
@@ -211,3 +212,16 @@ class TeardownIncomplete(CloudError):
         error = TeardownIncomplete(self.message, f"{login.hint}\n{self.hint}")
         error.obstacle = login.obstacle
         return error
+
+
+def cloud_failures(outcomes: Sequence[object], one_must_work: bool = False) -> list[CloudError]:
+    """Return the failures of places that were asked side by side, and raise any other error.
+
+    With `one_must_work`, the first failure is raised if no place has answered.
+    """
+    failures = [each for each in outcomes if isinstance(each, Exception)]
+    is_hopeless = one_must_work and len(failures) == len(outcomes)
+    for failure in failures:
+        if is_hopeless or not isinstance(failure, CloudError):
+            raise failure
+    return [each for each in failures if isinstance(each, CloudError)]

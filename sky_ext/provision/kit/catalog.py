@@ -138,11 +138,8 @@ def write_snapshot(cloud: str, rows: Sequence[Mapping[str, str]]) -> Path:
 def offers_of_places(ask: Callable[[str], list[Offer]], places: Iterable[str]) -> list[Offer]:
     """Ask places side by side. One that fails holds up no other, unless none has an offer."""
     outcomes = parallel.attempt_all(ask, places)
-    failures = [each for each in outcomes if isinstance(each, Exception)]
+    failures = errors.cloud_failures(outcomes)
     offers = [offer for each in outcomes if isinstance(each, list) for offer in each]
-    for failure in failures:
-        if not isinstance(failure, errors.CloudError):
-            raise failure
     if failures and not offers:
         raise min(failures, key=lambda each: isinstance(each, errors.Unsupported))
     return offers

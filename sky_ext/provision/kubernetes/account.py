@@ -45,10 +45,7 @@ def check_credentials(settings: Settings) -> Account:
         return lacking and f"On {place.title} you may not {lacking}, so messages will say less."
 
     outcomes = parallel.attempt_all(check, named)
-    failures = [each for each in outcomes if isinstance(each, Exception)]
-    for failure in failures:
-        if len(failures) == len(named) or not isinstance(failure, errors.CloudError):
-            raise failure
+    errors.cloud_failures(outcomes, one_must_work=True)  # Those that it returns become notes.
     notes = tuple(" ".join(str(each).splitlines()) for each in outcomes if each)
     return Account(get_account(settings), f"kubectl, for {', '.join(named)}", notes=notes)
 
@@ -64,8 +61,8 @@ def contexts_for(region: str | None, settings: Settings) -> list[str]:
     """Return the contexts that a task means. The current one is no default, as it changes."""
     named = named_contexts(settings)
     if region:
-        exact = region in {*named, *settings.pinned, *api.contexts(_files(region, settings))}
         known = (*named, *api.contexts(_files(region, settings)))
+        exact = region in known or region in settings.pinned
         context = (
             region if exact else next((e for e in known if e.lower() == region.lower()), region)
         )

@@ -214,14 +214,9 @@ def list_clusters(settings: Settings) -> list[CloudCluster]:
     found = {
         each.name_on_cloud: each for some in outcomes if isinstance(some, list) for each in some
     }
-    failures = [each for each in outcomes if isinstance(each, Exception)]
-    for failure in failures:
-        if not isinstance(failure, errors.CloudError):
-            raise failure
-    if said := [each for each in failures if isinstance(each, errors.CloudError)]:
-        raise PartlyListed(
-            " ".join(each.message for each in said), said[0].hint, list(found.values())
-        )
+    if failures := errors.cloud_failures(outcomes):
+        said = " ".join(each.message for each in failures)
+        raise PartlyListed(said, failures[0].hint, list(found.values()))
     return list(found.values())
 
 

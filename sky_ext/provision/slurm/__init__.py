@@ -56,10 +56,7 @@ def check_credentials(settings: Settings) -> Account:
     """Ask every site for its partitions. One that answers is enough."""
     places = [Place.of_site(name, site) for name, site in settings.sites().items()]
     outcomes = parallel.attempt_all(lambda at: at.ask(login.survey, folder=at.folder), places)
-    failures = [each for each in outcomes if isinstance(each, Exception)]
-    for failure in failures:
-        if len(failures) == len(places) or not isinstance(failure, errors.CloudError):
-            raise failure
+    failures = errors.cloud_failures(outcomes, one_must_work=True)
     notes = tuple(" ".join(str(each).splitlines()) for each in failures)
     source = f"ssh to {', '.join(place.host for place in places)}"
     return Account(get_account(settings), source, notes=notes)

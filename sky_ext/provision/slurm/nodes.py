@@ -90,13 +90,9 @@ def list_clusters(settings: Settings) -> list[CloudCluster]:
     for look in parallel.attempt_all(api.listing, set(others) - covered):
         if isinstance(look, Look):
             found = _clusters(look.place, look) | found
-    failures = [each for each in looks if isinstance(each, Exception)]
-    for failure in failures:
-        if not isinstance(failure, errors.CloudError) or len(places) == 1:
-            raise failure
-    if failures:
-        said = " ".join(each.message for each in failures if isinstance(each, errors.CloudError))
-        raise PartlyListed(said, getattr(failures[0], "hint", ""), list(found.values()))
+    if failures := errors.cloud_failures(looks, one_must_work=len(places) == 1):
+        said = " ".join(each.message for each in failures)
+        raise PartlyListed(said, failures[0].hint, list(found.values()))
     return list(found.values())
 
 

@@ -119,10 +119,7 @@ def record_with(trial, path, value):
             state.execute("UPDATE rentals SET data = ?", (before,))
 
 
-@pytest.mark.sample(2)
-@every_cloud_and_pod(having=Feature.SELF_STOP, rented=True)
-@pytest.mark.usefixtures("quick", "served_rclone")
-def test_after_an_autodown_that_could_not_save_only_force_deletes_the_disk(trial, store):
+def launch_with_an_autodown_that_cannot_save(trial, store):
     store.put("runs", {"last.pt": "old\n"})
     store.refuse_writes()
     trial.launch(
@@ -133,6 +130,14 @@ def test_after_an_autodown_that_could_not_save_only_force_deletes_the_disk(trial
         **store.variables,
     )
     (node,) = trial.cloud.nodes
+    return node
+
+
+@pytest.mark.sample(2)
+@every_cloud_and_pod(having=Feature.SELF_STOP, rented=True)
+@pytest.mark.usefixtures("quick", "served_rclone")
+def test_after_an_autodown_that_could_not_save_only_force_deletes_the_disk(trial, store):
+    node = launch_with_an_autodown_that_cannot_save(trial, store)
     eventually(lambda: not trial.billing(), 120, trial.row)
 
     for _ in ("before a refresh", "and after one"):
@@ -146,16 +151,7 @@ def test_after_an_autodown_that_could_not_save_only_force_deletes_the_disk(trial
 @pytest.mark.parametrize("trial", ["k8s_plain"], indirect=True)
 @pytest.mark.usefixtures("served_rclone")
 def test_idleness_never_deletes_unsaved_files_where_a_node_cannot_stop(trial, store):
-    store.put("runs", {"last.pt": "old\n"})
-    store.refuse_writes()
-    trial.launch(
-        check=False,
-        run="echo new >~/out/last.pt",
-        file_mounts={"~/out": mounted("s3://runs") | {"mode": "MOUNT_CACHED"}},
-        resources={"autostop": {"idle_minutes": "1s", "down": True}},
-        **store.variables,
-    )
-    (node,) = trial.cloud.nodes
+    node = launch_with_an_autodown_that_cannot_save(trial, store)
     pod, memory = node.machine, "/root/.sky_ext/memory"
     eventually(lambda: trial.cloud.halts(node), 120)
     _, deadline, *_ = pod.run(f"cat {memory}/timer-plan").split()
